@@ -1,0 +1,27 @@
+"""How much of the context window each part may take."""
+
+from attrs import frozen
+
+_CHARS_PER_TOKEN = 3
+
+
+@frozen
+class Bounds:
+    """The defaults suit a window of 200,000 tokens, or an unknown one."""
+
+    result_chars: int = 12_000
+    memory_chars: int = 48_000
+    context_tokens: int = 50_000
+    symbols: int = 100
+
+    @classmethod
+    def for_limit(cls, limit: int | None) -> "Bounds":
+        if limit is None:
+            return cls()
+        chars = limit * _CHARS_PER_TOKEN
+        return cls(
+            result_chars=min(max(chars // 12, 400), 24_000, max(chars // 50, 12_000)),
+            memory_chars=max(chars * 8 // 100, 400),
+            context_tokens=limit // 4,
+            symbols=min(max(limit // 200, 10), 100),
+        )

@@ -1,0 +1,159 @@
+"""All that happens in a session. The journal stores these; every view is made from them.
+
+The names and fields of the stored events are the journal's format (docs/journal.md).
+"""
+
+from typing import Literal
+
+from attrs import frozen
+
+from addenda.context._messages import Message, Place, Reply, Route, System, Usage
+
+StopReason = Literal["answered", "max_steps", "bad_replies", "refused", "cancelled", "error"]
+CellStatus = Literal["ok", "error", "refused", "timeout", "interrupted", "memory", "crashed"]
+
+
+@frozen
+class SessionStarted:
+    format: int
+    id: str
+    version: str
+    workspace: str | None
+
+
+@frozen
+class Routed:
+    route: Route
+
+
+@frozen
+class PromptFrozen:
+    system: System
+
+
+@frozen
+class NoteSet:
+    app: str
+    text: str  # blank removes the note
+
+
+@frozen
+class TurnStarted:
+    turn: int
+    text: str
+
+
+@frozen
+class MessageAdded:
+    message: Message
+
+
+@frozen
+class RequestSent:
+    place: Place
+    hash: str
+    tokens: int
+    reused_tokens: int  # of the request before, which this one starts with
+    estimated: bool
+    digest: dict[str, str]  # the worker's own hash of each key of its dict, in its order
+
+
+@frozen
+class RequestRetried:
+    place: Place
+    attempt: int
+    error: str
+    wait: float
+
+
+@frozen
+class ReplyReceived:
+    place: Place
+    reply: Reply
+    seconds: float
+
+
+@frozen
+class ReplyRejected:
+    place: Place
+    reason: str
+
+
+@frozen
+class CellStarted:
+    place: Place
+    code: str
+
+
+@frozen
+class ToolStarted:
+    place: Place
+    call: int  # counts the cell's calls, which may overlap
+    name: str
+    arguments: str  # as they would be written between the parentheses
+
+
+@frozen
+class ToolEnded:
+    place: Place
+    call: int
+    name: str
+    result: str | None  # a Python literal
+    error: str | None
+    seconds: float
+
+
+@frozen
+class CellEnded:
+    place: Place
+    result: str  # as the model reads it, below the section
+    status: CellStatus
+    seconds: float
+    memory: str | None = None  # a Python literal, when the cell changed it
+
+
+@frozen
+class TurnEnded:
+    turn: int
+    stop_reason: StopReason
+    answer: str
+    usage: Usage
+    steps: int
+    hash: str  # of the prompt as the turn left it
+    error: str | None = None
+
+
+@frozen
+class TextStreamed:
+    """Part of a reply, as it arrives. A `RequestRetried` voids the parts before it."""
+
+    place: Place
+    kind: Literal["text", "reasoning", "code"]
+    text: str
+
+
+@frozen
+class OutputStreamed:
+    place: Place
+    stream: Literal["stdout", "stderr"]
+    text: str
+
+
+Stored = (
+    SessionStarted
+    | Routed
+    | PromptFrozen
+    | NoteSet
+    | TurnStarted
+    | MessageAdded
+    | RequestSent
+    | RequestRetried
+    | ReplyReceived
+    | ReplyRejected
+    | CellStarted
+    | ToolStarted
+    | ToolEnded
+    | CellEnded
+    | TurnEnded
+)
+Event = Stored | TextStreamed | OutputStreamed

@@ -1,0 +1,158 @@
+"""What is sent to a model and what comes back, in no provider's format."""
+
+import hashlib
+import json
+import re
+from typing import Literal
+
+from attrs import frozen
+
+from addenda.errors import ConfigError
+
+Actions = Literal["native", "fenced"]
+TOOL_NAME = "python"
+
+_PLACE = re.compile(r"t([1-9]\d{0,8})(?:/i([1-9]\d{0,8})(?:\.([1-9]\d{0,8}))?)?")
+
+
+@frozen(order=True)
+class Place:
+    """`t2` is a turn's boundary, `t2/i3` its third step, `t2/i3.2` that step's second cell."""
+
+    turn: int
+    step: int = 0
+    cell: int = 1
+
+    @classmethod
+    def parse(cls, text: str) -> "Place":
+        match = _PLACE.fullmatch(text.strip())
+        if not match:
+            raise ConfigError(f"{text[:40]!r} is not a step; write it like t2, t2/i3 or t2/i3.2")
+        return cls(int(match[1]), int(match[2] or 0), int(match[3] or 1))
+
+    def __str__(self) -> str:
+        step = f"/i{self.step}" if self.step else ""
+        return f"t{self.turn}{step}" + (f".{self.cell}" if self.cell > 1 else "")
+
+
+@frozen
+class Call:
+    """A native tool call. The arguments stay the JSON text that the model wrote."""
+
+    id: str
+    name: str
+    arguments: str
+
+
+@frozen
+class Opaque:
+    """Reasoning, signatures and the like, as JSON text, for the wire that they came from."""
+
+    wire: str
+    data: str
+
+
+@frozen
+class Message:
+    """One message. Once sent it has this one form, for good."""
+
+    role: Literal["user", "assistant", "tool"]
+    place: Place
+    text: str
+    calls: tuple[Call, ...] = ()
+    call_id: str | None = None
+    is_error: bool = False
+    opaque: Opaque | None = None
+
+
+@frozen
+class System:
+    """The start of a prompt, from the most widely shared part to the least."""
+
+    tool_description: str | None  # None with fenced actions, where no tool is declared
+    anchor: str
+    instructions: str
+    block: str
+
+    @property
+    def parts(self) -> tuple[str, ...]:
+        return tuple(part for part in (self.anchor, self.instructions, self.block) if part)
+
+    @property
+    def text(self) -> str:
+        return "\n\n".join(self.parts)
+
+
+@frozen
+class Prompt:
+    system: System
+    messages: tuple[Message, ...]
+
+    def extends(self, earlier: "Prompt") -> bool:
+        kept = self.messages[: len(earlier.messages)]
+        return self.system == earlier.system and kept == earlier.messages
+
+
+@frozen
+class Usage:
+    """Tokens as the provider reported them. None means unknown, never zero."""
+
+    input: int | None = None  # the whole prompt, cached or not
+    cache_read: int | None = None
+    cache_write: int | None = None
+    output: int | None = None
+
+    @property
+    def fresh(self) -> int | None:
+        """Prompt tokens neither read from a cache nor charged as written to one."""
+        if self.input is None or self.cache_read is None:
+            return None
+        return self.input - self.cache_read - (self.cache_write or 0)
+
+    def __add__(self, other: "Usage") -> "Usage":
+        pairs = ((getattr(self, name), getattr(other, name)) for name in self.__match_args__)
+        return Usage(*(None if a is None or b is None else a + b for a, b in pairs))
+
+
+NO_USAGE = Usage(0, 0, 0, 0)
+
+
+@frozen
+class Reply:
+    text: str = ""
+    calls: tuple[Call, ...] = ()
+    stop: Literal["done", "length", "refusal"] = "done"
+    usage: Usage = Usage()
+    reasoning: str = ""
+    opaque: Opaque | None = None
+    body_hash: str | None = None  # SHA-256 of the bytes that asked for this reply
+
+
+@frozen
+class Route:
+    """Which model answers, and all that is needed to encode a prompt for it again."""
+
+    provider: str
+    model: str
+    effort: str | None = None
+    context_limit: int | None = None
+    actions: Actions = "native"
+    wire: str | None = None  # with the encoder's version, as in "chat/1"
+    wire_options: str = "{}"
+
+
+def chain_hash(previous: str, part: System | Message) -> str:
+    """A prompt's hash covers the one before it, so each message is hashed once."""
+    fields: list[object]
+    if isinstance(part, System):
+        fields = [part.tool_description, part.anchor, part.instructions, part.block]
+    else:
+        calls = [[call.id, call.name, call.arguments] for call in part.calls]
+        opaque = part.opaque and [part.opaque.wire, part.opaque.data]
+        fields = [part.role, part.text, calls, part.call_id, part.is_error, opaque]
+    return hashlib.sha256((previous + json.dumps(fields)).encode()).hexdigest()[:32]
+
+
+def sendable(text: str) -> str:
+    """`text` with lone surrogates spelled out, since UTF-8 cannot carry them."""
+    return text if text.isascii() else text.encode("utf-8", "backslashreplace").decode()

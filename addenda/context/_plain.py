@@ -1,0 +1,169 @@
+"""Plain data: None, bool, int, float, str, list and string-keyed dict, and nothing else.
+
+State and tool results pass through one converter, so all that the model reads has a literal.
+"""
+
+import dataclasses
+import datetime
+import decimal
+import enum
+import functools
+import json
+import numbers
+import pathlib
+import uuid
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping, Set, ValuesView
+from typing import Any, TypeVar
+
+from addenda.errors import StateError
+
+Data = dict[str, Any]
+T = TypeVar("T")
+
+MAX_DEPTH = 64
+MAX_ITEMS = 2_000_000
+MAX_INT_BITS = 400_000
+_SCALARS = frozenset({type(None), bool, float, str})
+
+
+def to_plain(value: object, name: str = "value", *, max_items: int = MAX_ITEMS) -> Any:
+    """A copy of `value` as plain data, or a `StateError` with the path, under `name`, at fault."""
+    try:
+        return _Converter(max_items).convert(value)
+    except _Refused as refused:
+        keys = refused.keys[::-1][: 3 if refused.everywhere else None]
+        path = "".join(f"[{json.dumps(key, ensure_ascii=False)[:80]}]" for key in keys)
+        raise StateError(f"{name}{path} {refused.reason}") from None
+
+
+def register_converter(kind: type[T], convert: Callable[[T], object]) -> None:
+    """Teach `to_plain` a type. `convert` may return anything that it already takes."""
+    _simplify.register(kind, convert)
+
+
+def copy_plain(value: T) -> T:
+    """A deep copy of data that is already plain, in ordinary dicts and lists."""
+    if isinstance(value, dict):
+        return {key: copy_plain(item) for key, item in value.items()}  # type: ignore[return-value]
+    if isinstance(value, list):
+        return [copy_plain(item) for item in value]  # type: ignore[return-value]
+    return value
+
+
+class _Refused(Exception):
+    def __init__(self, reason: str, everywhere: bool = False) -> None:
+        self.reason = reason
+        self.everywhere = everywhere  # the whole value is at fault, so a long path helps nobody
+        self.keys: list[str | int] = []  # innermost first: collected while unwinding
+
+
+class _Converter:
+    def __init__(self, max_items: int) -> None:
+        self._max_items = max_items
+        self._items = 0
+        self._ancestors: set[int] = set()
+
+    def convert(self, value: Any) -> Any:
+        self._items += 1
+        if self._items > self._max_items:
+            raise _Refused(f"takes the whole past {self._max_items:,} items", everywhere=True)
+        if type(value) in _SCALARS:
+            return value
+        if type(value) is int:
+            if value.bit_length() > MAX_INT_BITS:
+                raise _Refused(f"is an int of more than {MAX_INT_BITS:,} bits")
+            return value
+        if id(value) in self._ancestors:
+            raise _Refused("contains itself")
+        if len(self._ancestors) >= MAX_DEPTH:
+            raise _Refused(f"is nested more than {MAX_DEPTH} levels deep", everywhere=True)
+        self._ancestors.add(id(value))
+        try:
+            return self._compound(value if type(value) in (dict, list) else _simplified(value))
+        finally:
+            self._ancestors.remove(id(value))
+
+    def _compound(self, value: Any) -> Any:
+        if type(value) is list:
+            return [self._child(index, item) for index, item in enumerate(value)]
+        if type(value) is not dict:
+            return self.convert(value)
+        plain: Data = {}
+        for key, item in value.items():
+            text = key if type(key) is str else self._key(key)
+            if text in plain:
+                raise _Refused(f"has two keys that both read {text[:80]!r}")
+            plain[text] = self._child(text, item)
+        return plain
+
+    def _key(self, key: object) -> str:
+        text = self.convert(key)
+        if type(text) is not str:
+            raise _Refused(f"has a key of type {type(key).__name__}; keys must be strings")
+        return text
+
+    def _child(self, key: str | int, item: object) -> Any:
+        try:
+            return self.convert(item)
+        except _Refused as refused:
+            refused.keys.append(key)
+            raise
+
+
+def _simplified(value: object) -> object:
+    try:
+        # An enum may also be a str or an int, which dispatch would prefer.
+        if isinstance(value, enum.Enum) and type(value) not in _simplify.registry:
+            return value.value
+        return _simplify(value)
+    except _Refused:
+        raise
+    except Exception as error:
+        raise _Refused(f"could not be converted: {type(error).__name__}: {error}") from error
+
+
+@functools.singledispatch
+def _simplify(value: Any) -> object:
+    """One step towards plain data. Record types are known by shape, so none is imported."""
+    kind = type(value)
+    if dataclasses.is_dataclass(kind):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(kind)}
+    if hasattr(kind, "__attrs_attrs__"):
+        return {field.name: getattr(value, field.name) for field in kind.__attrs_attrs__}
+    if hasattr(kind, "__pydantic_fields__") and hasattr(kind, "model_dump"):
+        return value.model_dump()
+    if kind.__module__ == "numpy" and getattr(value, "shape", None) == ():
+        return value.item()
+    raise _Refused(f"is of type {kind.__name__}, which is not plain data")
+
+
+def _in_order(items: Iterable[Any]) -> list[Any]:
+    """A set's own order changes with the hash seed."""
+
+    def rank(item: Any) -> tuple[int, Any]:
+        if isinstance(item, int | float) and item == item:
+            return 0, item
+        return (
+            (1, item) if isinstance(item, str) else (2, ascii(_Converter(MAX_ITEMS).convert(item)))
+        )
+
+    return sorted(items, key=rank)
+
+
+def _range_items(items: range) -> list[int]:
+    return list(items[: MAX_ITEMS + 1])  # enough to be refused, too few to exhaust memory
+
+
+for _kind in (list, tuple, deque, ValuesView):
+    _simplify.register(_kind, list)
+for _text_kind in (decimal.Decimal, uuid.UUID, pathlib.PurePath, datetime.timedelta):
+    _simplify.register(_text_kind, str)
+for _time_kind in (datetime.date, datetime.time):
+    _simplify.register(_time_kind, lambda moment: moment.isoformat())
+_simplify.register(Mapping, dict)
+_simplify.register(Set, _in_order)
+_simplify.register(range, _range_items)
+_simplify.register(str, str.__str__)
+_simplify.register(float, float)
+_simplify.register(numbers.Integral, int)

@@ -1,0 +1,45 @@
+"""The typed events of a session, as `Agent.stream` and `on_event` give them."""
+
+from addenda.context._events import (
+    CellEnded,
+    CellStarted,
+    Event,
+    MessageAdded,
+    NoteSet,
+    OutputStreamed,
+    PromptFrozen,
+    ReplyReceived,
+    ReplyRejected,
+    RequestRetried,
+    RequestSent,
+    Routed,
+    SessionStarted,
+    TextStreamed,
+    ToolEnded,
+    ToolStarted,
+    TurnEnded,
+    TurnStarted,
+)
+from addenda.context._messages import Place
+
+__all__ = [
+    "CellEnded",
+    "CellStarted",
+    "Event",
+    "MessageAdded",
+    "NoteSet",
+    "OutputStreamed",
+    "Place",
+    "PromptFrozen",
+    "ReplyReceived",
+    "ReplyRejected",
+    "RequestRetried",
+    "RequestSent",
+    "Routed",
+    "SessionStarted",
+    "TextStreamed",
+    "ToolEnded",
+    "ToolStarted",
+    "TurnEnded",
+    "TurnStarted",
+]

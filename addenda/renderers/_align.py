@@ -1,0 +1,68 @@
+"""Which items of two lists are the same items, in time linear in the lists' length."""
+
+from collections.abc import Hashable, Sequence
+
+from attrs import frozen
+
+_STEPS_PER_ITEM = 8
+_STEPS_AT_LEAST = 20_000
+
+
+@frozen
+class Gap:
+    """A run of the old list that a run of the new one replaces. One of them may be empty."""
+
+    old: range
+    new: range
+
+
+def gaps(old: Sequence[Hashable], new: Sequence[Hashable]) -> list[Gap]:
+    # An item that only one list has cannot be kept. Leaving those out makes the usual
+    # changes (a sliding window, a new list) free for the search, whatever their size.
+    in_both = set(old) & set(new)
+    old_at = [i for i, item in enumerate(old) if item in in_both]
+    new_at = [j for j, item in enumerate(new) if item in in_both]
+    kept = _common([old[i] for i in old_at], [new[j] for j in new_at])
+
+    found, next_old, next_new = [], 0, 0
+    for i, j in [*((old_at[x], new_at[y]) for x, y in kept), (len(old), len(new))]:
+        if i > next_old or j > next_new:
+            found.append(Gap(range(next_old, i), range(next_new, j)))
+        next_old, next_new = i + 1, j + 1
+    return found
+
+
+def _common(a: Sequence[Hashable], b: Sequence[Hashable]) -> list[tuple[int, int]]:
+    """Index pairs of a longest common subsequence (Myers, 1986), within a linear budget."""
+    steps = _STEPS_AT_LEAST + _STEPS_PER_ITEM * (len(a) + len(b))
+    # For each number of edits: how far along `a` each diagonal (x - y) has got.
+    rounds: list[dict[int, int]] = [{1: 0}]
+    while steps > 0:
+        edits, reached = len(rounds) - 1, {}
+        for diagonal in range(-edits, edits + 1, 2):
+            x = start = _entry(rounds[-1], diagonal)[1]
+            while x < len(a) and x - diagonal < len(b) and a[x] == b[x - diagonal]:
+                x += 1
+            if x >= len(a) and x - diagonal >= len(b):
+                return _walk_back(rounds, diagonal, x)
+            reached[diagonal] = x
+            steps -= 1 + x - start
+        rounds.append(reached)
+    return [(i, i) for i, (left, right) in enumerate(zip(a, b, strict=False)) if left == right]
+
+
+def _entry(reached: dict[int, int], diagonal: int) -> tuple[int, int]:
+    """The neighbouring diagonal from which one more edit gets furthest, and the x it gets to."""
+    by_deleting, by_inserting = reached.get(diagonal - 1, -2) + 1, reached.get(diagonal + 1, -1)
+    if by_inserting >= by_deleting:
+        return diagonal + 1, by_inserting
+    return diagonal - 1, by_deleting
+
+
+def _walk_back(rounds: list[dict[int, int]], diagonal: int, x: int) -> list[tuple[int, int]]:
+    pairs: list[tuple[int, int]] = []
+    for reached in reversed(rounds):
+        source, start = _entry(reached, diagonal)
+        pairs += ((i, i - diagonal) for i in range(x - 1, start - 1, -1))
+        diagonal, x = source, reached[source]
+    return pairs[::-1]

@@ -1,0 +1,38 @@
+"""The block: the dict, shown once and frozen, at the end of the system text."""
+
+import re
+from collections.abc import Mapping
+
+from addenda.context._plain import Data
+from addenda.context._projection import static_map, without_turn_keys
+from addenda.renderers._literals import literal
+
+_OPENING_LINE = "# The live `session` dict, as it began. Each later <context> section updates it."
+_BLOCK = re.compile(
+    rf"<context>\n(`{{3,}})python\n{re.escape(_OPENING_LINE)}\nsession = (.*)\n\1\n</context>"
+)
+
+
+def render_block(state: Mapping[str, object]) -> str:
+    """The block for `state`. The turn, goal, notes and utilization are never in it."""
+    return render_projected_block(static_map(state))
+
+
+def render_projected_block(projected: Data) -> str:
+    """The block for a dict that the model already knows, in its order, as a rebase needs it."""
+    code = f"{_OPENING_LINE}\nsession = {literal(without_turn_keys(projected))}"
+    return f"<context>\n{fenced(code)}\n</context>"
+
+
+def is_block(text: str) -> bool:
+    return block_literal(text) is not None
+
+
+def block_literal(text: str) -> str | None:
+    match = _BLOCK.fullmatch(text.strip())
+    return match and match[2]
+
+
+def fenced(code: str, language: str = "python") -> str:
+    fence = "`" * max(3, *(len(run) + 1 for run in re.findall("`+", code)), 0)
+    return f"{fence}{language}\n{code}\n{fence}"

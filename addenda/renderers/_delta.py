@@ -1,0 +1,104 @@
+"""Deltas: the statements that turn one dict into another, for exactly the keys that moved."""
+
+from collections.abc import Hashable, Iterable, Mapping
+from typing import Any
+
+from addenda.context._changes import Assign, Change, Delete, Key, KeyPath
+from addenda.context._plain import Data, to_plain
+from addenda.errors import StateError
+from addenda.renderers._align import Gap, gaps
+from addenda.renderers._literals import literal, shorter_than
+
+
+def render_delta(before: Mapping[str, object], after: Mapping[str, object]) -> str | None:
+    """The statements that turn `before` into `after`, one a line, or None if nothing moved."""
+    return render_changes(diff(_plain_dict(before), _plain_dict(after))) or None
+
+
+def diff(before: Data, after: Data, path: KeyPath = ()) -> list[Change]:
+    """The changes between two plain dicts, in the order in which they must be applied."""
+    changes: list[Change] = [Delete((*path, key)) for key in before if key not in after]
+    for key, value in after.items():
+        if key not in before:
+            changes.append(Assign((*path, key), value))
+        elif before[key] is not value:
+            changes += _diff_value(before[key], value, (*path, key))
+    return changes
+
+
+def render_changes(changes: Iterable[Change]) -> str:
+    return "\n".join(map(render_change, changes))
+
+
+def render_change(change: Change) -> str:
+    if isinstance(change, Delete):
+        return f"del {render_path(change.path)}"
+    return f"{render_path(change.path)} = {literal(change.value)}"
+
+
+def render_path(path: KeyPath) -> str:
+    return "session" + "".join(f"[{_render_key(key)}]" for key in path)
+
+
+def _render_key(key: Key) -> str:
+    return f"{key.start or ''}:{key.stop}" if isinstance(key, slice) else literal(key)
+
+
+def _plain_dict(state: Mapping[str, object]) -> Data:
+    plain = to_plain(state, "session")
+    if not isinstance(plain, dict):
+        raise StateError(f"the session must be a mapping, not {type(state).__name__}")
+    return plain
+
+
+def _diff_value(old: Any, new: Any, path: KeyPath) -> list[Change]:
+    if type(old) is dict and type(new) is dict:
+        changes = diff(old, new, path)
+        # Assigning it whole must restate no key that stayed, at any depth.
+        replaced = sum(isinstance(c, Assign) and len(c.path) == len(path) + 1 for c in changes)
+        return _shorter(changes, Assign(path, new)) if replaced == len(new) else changes
+    if type(old) is list and type(new) is list:
+        return _shorter(_diff_list(old, new, path), Assign(path, new))
+    return [] if _identity(old) == _identity(new) else [Assign(path, new)]
+
+
+def _diff_list(old: list[Any], new: list[Any], path: KeyPath) -> list[Change]:
+    old_items, new_items = [_identity(i) for i in old], [_identity(i) for i in new]
+    if old_items == new_items:
+        return []
+    return [change for gap in gaps(old_items, new_items) for change in _close(gap, old, new, path)]
+
+
+def _close(gap: Gap, old: list[Any], new: list[Any], path: KeyPath) -> list[Change]:
+    """Gaps close from left to right, so all that precedes this one is at its new index."""
+    pairs = list(zip(gap.old, gap.new, strict=False))
+    changes = [change for i, j in pairs for change in _diff_value(old[i], new[j], (*path, j))]
+    start, surplus = gap.new.start + len(pairs), len(gap.old) - len(pairs)
+    if surplus:
+        changes.append(Delete((*path, start if surplus == 1 else slice(start, start + surplus))))
+    elif start < gap.new.stop:
+        changes.append(Assign((*path, slice(start, start)), new[start : gap.new.stop]))
+    if not pairs:
+        return changes
+    run = slice(gap.new.start, gap.new.start + len(gap.old))
+    return _shorter(changes, Assign((*path, run), new[gap.new.start : gap.new.stop]))
+
+
+def _shorter(changes: list[Change], whole: Assign) -> list[Change]:
+    if not changes:
+        return changes
+    room = len(render_changes(changes)) - len(f"{render_path(whole.path)} = ")
+    return [whole] if shorter_than(whole.value, room) else changes
+
+
+def _identity(value: Any) -> Hashable:
+    """Equal where no delta is due: 1, 1.0 and True differ, NaN is NaN, key order is ignored."""
+    kind = type(value)
+    if kind is dict:
+        return frozenset([(key, _identity(item)) for key, item in value.items()])
+    if kind is list:
+        return tuple([_identity(item) for item in value])
+    if kind is float or kind is bool:
+        return repr(value).encode()
+    scalar: Hashable = value
+    return scalar

@@ -1,0 +1,66 @@
+"""Plain data as one line of Python that evaluates back to it, types and key order included."""
+
+import hashlib
+import math
+import re
+from typing import Any
+
+from addenda.context._plain import Data
+
+# Beyond this, `int()` may refuse to read decimal digits (640 at the lowest setting).
+_DECIMAL_BITS = 2000
+_ESCAPED = re.compile(
+    r'["\\\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]'
+    r"|[\u202a-\u202e\u2066-\u2069\ufeff]"  # invisible, and they reorder what a reader sees
+    r"|<(?=/?context)"  # no value may look like a section's tag
+)
+_SHORT_ESCAPES = {'"': '\\"', "\\": "\\\\", "\n": "\\n", "\r": "\\r", "\t": "\\t"}
+
+
+def literal(value: Any) -> str:
+    if isinstance(value, str):
+        return f'"{_ESCAPED.sub(_escape, value)}"'
+    if isinstance(value, dict):
+        return "{" + ", ".join([f"{literal(k)}: {literal(v)}" for k, v in value.items()]) + "}"
+    if isinstance(value, list):
+        return "[" + ", ".join([literal(item) for item in value]) + "]"
+    if isinstance(value, float) and not math.isfinite(value):
+        return f'float("{value}")'
+    if isinstance(value, int) and value.bit_length() > _DECIMAL_BITS:
+        return hex(value)
+    return repr(value)
+
+
+def shorter_than(value: Any, chars: int) -> bool:
+    """Whether `value`'s literal has fewer than `chars` characters, in time bounded by `chars`."""
+    return _left(value, chars) > 0
+
+
+def digest(state: Data) -> dict[str, str]:
+    """A hash of each key's value, in the dict's order, so that a mismatch names its key."""
+    return {
+        str(key): hashlib.blake2b(
+            literal(value).encode(errors="replace"), digest_size=6
+        ).hexdigest()
+        for key, value in state.items()
+    }
+
+
+def _escape(match: re.Match[str]) -> str:
+    code = ord(match[0])
+    return _SHORT_ESCAPES.get(match[0]) or (f"\\x{code:02x}" if code < 256 else f"\\u{code:04x}")
+
+
+def _left(value: Any, chars: int) -> int:
+    if isinstance(value, str) and len(value) >= chars:
+        return 0
+    if not isinstance(value, dict | list) or not value:
+        return chars - len(literal(value))
+    # Each key and each item brings two characters of punctuation.
+    for item in value:
+        chars = _left(item, chars - 2)
+        if isinstance(value, dict):
+            chars = _left(value[item], chars - 2)
+        if chars <= 0:
+            break
+    return chars

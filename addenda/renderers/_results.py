@@ -1,0 +1,22 @@
+"""A cell's result, as the model reads it below the section."""
+
+from collections.abc import Sequence
+
+from addenda.renderers._values import cut_text
+
+NOT_RUN = "[not run: an earlier cell of this reply failed]"
+
+
+def render_result(
+    place: str, stdout: str, stderr: str, outcome: str, notices: Sequence[str], limit: int
+) -> str:
+    """What was printed, then the `outcome` (a value or an error), then the host's notices."""
+    room = max(limit - len(outcome), limit // 3)
+    stderr_room = min(len(stderr), max(room // 3, room - len(stdout)))
+    parts = [
+        cut_text(stdout, room - stderr_room, recall=place, of="stdout"),
+        stderr and "[stderr]\n" + cut_text(stderr, stderr_room, recall=place, of="stderr"),
+        outcome,
+        *(f"[{notice}]" for notice in notices),
+    ]
+    return "\n".join(part.removesuffix("\n") for part in parts if part) or "[no output]"
