@@ -1,0 +1,62 @@
+"""The first code of a fork server or a worker, run by path in an interpreter without addenda.
+
+    python _boot.py ROLE NAME=FOLDER...
+
+It loads addenda's own copies of a few pure-Python packages from those folders, and nothing else
+from addenda's environment.
+"""
+
+import importlib.util
+import sys
+import types
+from importlib.machinery import ModuleSpec
+
+
+class _Borrowed:
+    def __init__(self, folders: dict[str, str]) -> None:
+        self._folders = folders
+
+    def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
+        folder = self._folders.get(name)
+        return (
+            importlib.util.spec_from_file_location(name, f"{folder}/__init__.py")
+            if folder
+            else None
+        )
+
+
+def _boot(role: str, *packages: str) -> None:
+    folders = dict(package.split("=", 1) for package in packages)
+    finder = _Borrowed(folders)
+    # A .pth file may have imported the environment's own versions.
+    theirs = {n: sys.modules.pop(n) for n in list(sys.modules) if n.partition(".")[0] in folders}
+    sys.meta_path.insert(0, finder)
+    # The real __init__ would load the host's half of the sandbox.
+    package = sys.modules["addenda.sandbox"] = types.ModuleType("addenda.sandbox")
+    package.__path__ = [f"{folders['addenda']}/sandbox"]
+
+    from addenda.sandbox._walls import _seccomp, _server
+    from addenda.sandbox._worker import _main
+
+    sys.meta_path.remove(finder)
+    ours = [name for name in sys.modules if name.partition(".")[0] in folders]
+
+    def work() -> None:
+        # Cells get their own environment's attrs, or addenda, if they import one.
+        hidden = {name: sys.modules.pop(name) for name in ours}
+        sys.modules.update(theirs)
+        _main.serve(hidden)
+
+    if role == "server":
+        _main.warm_up()
+        _server.serve(work)
+    else:
+        if role == "confined-worker":
+            _seccomp.forbid_exec()
+        work()
+
+
+if __name__ == "__main__":
+    if sys.version_info < (3, 11):  # noqa: UP036 (a user's own interpreter may be older)
+        sys.exit("cells need Python 3.11 or later")
+    _boot(*sys.argv[1:])

@@ -1,0 +1,183 @@
+"""The host's end of the bridge: each tool call of a cell runs in a thread of its own."""
+
+import asyncio
+import builtins
+import concurrent.futures
+import contextlib
+import contextvars
+import inspect
+import os
+import socket
+import stat
+import threading
+import time
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from typing import Any
+
+from addenda.context._plain import to_plain
+from addenda.errors import StateError
+from addenda.renderers._values import render_value
+from addenda.sandbox._channel import Garbage, pack_order, receive_report
+
+Tools = Mapping[str, Callable[..., Any]]
+
+MAX_CALLS_AT_ONCE = 64
+_TRANSFER_SECONDS = 30
+
+
+class Clock:
+    """A cell's running time, which stands still while any of its calls waits for a person."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._started = time.monotonic()
+        self._pauses = 0
+        self._paused_at = 0.0
+
+    @property
+    def elapsed(self) -> float:
+        with self._lock:
+            return (self._paused_at if self._pauses else time.monotonic()) - self._started
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        with self._lock:
+            self._paused_at = self._paused_at if self._pauses else time.monotonic()
+            self._pauses += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._pauses -= 1
+                self._started += 0 if self._pauses else time.monotonic() - self._paused_at
+
+
+_CLOCK: contextvars.ContextVar[Clock | None] = contextvars.ContextVar("clock", default=None)
+
+
+def off_the_clock() -> contextlib.AbstractContextManager[None]:
+    """In a tool: time spent in this block, such as asking a user, is not the cell's."""
+    clock = _CLOCK.get()
+    return clock.paused() if clock else contextlib.nullcontext()
+
+
+class Bridge:
+    """The calls of one cell."""
+
+    def __init__(self, tools: Tools, loop: asyncio.AbstractEventLoop | None) -> None:
+        self.clock = Clock()
+        self.completed: list[str] = []
+        self.running: dict[socket.socket, str] = {}
+        self._tools = tools
+        self._loop = loop
+        self._awaited: set[concurrent.futures.Future[Any]] = set()
+
+    def accept(self, calls: socket.socket) -> None:
+        data, fds, _, _ = socket.recv_fds(calls, 1, 1)
+        if not data:
+            raise EOFError
+        if not fds:
+            raise Garbage
+        if not stat.S_ISSOCK(os.fstat(fds[0]).st_mode):
+            os.close(fds[0])
+            raise Garbage
+        connection = socket.socket(fileno=fds[0])
+        connection.set_inheritable(False)
+        self.running[connection] = ""
+        context = contextvars.copy_context()
+        context.run(_CLOCK.set, self.clock)
+        threading.Thread(target=context.run, args=(self._serve, connection), daemon=True).start()
+
+    def abandon(self) -> None:
+        """The cell was stopped. Async tools are cancelled; a thread cannot be."""
+        for future in list(self._awaited):
+            future.cancel()
+
+    def _serve(self, connection: socket.socket) -> None:
+        with connection, contextlib.suppress(OSError, EOFError, Garbage):
+            try:
+                connection.settimeout(_TRANSFER_SECONDS)
+                answer = self._answer(connection, receive_report(connection))
+            finally:
+                del self.running[connection]
+            connection.sendall(pack_order(answer))
+
+    def _answer(self, connection: socket.socket, request: Any) -> tuple[object, object]:
+        match request:
+            case {"name": str(name), "args": list(args), "kwargs": dict(kwargs)}:
+                pass
+            case _:
+                raise Garbage
+        if _hung_up(connection):
+            raise EOFError  # left in the queue by a cell that has since been stopped
+        self.running[connection] = label = _label(name, args, kwargs)
+        try:
+            if name not in self._tools:
+                raise NameError(f"there is no tool named {name[:80]!r}")
+            result = self._tools[name](*to_plain(args), **to_plain(kwargs))
+            result = self._wait(result) if inspect.isawaitable(result) else result
+            self.completed.append(label)
+            return None, to_plain(result, f"the result of {name}()")
+        except concurrent.futures.CancelledError:
+            raise EOFError from None
+        except BaseException as error:
+            if not isinstance(error, StateError):
+                self.completed.append(f"{label}, which raised {type(error).__name__}")
+            return _failure(error), None
+
+    def _wait(self, awaitable: Awaitable[Any]) -> Any:
+        async def wait() -> Any:
+            return await awaitable
+
+        future = asyncio.run_coroutine_threadsafe(wait(), self._loop or _background_loop())
+        self._awaited.add(future)
+        try:
+            return future.result()
+        finally:
+            self._awaited.discard(future)
+
+
+_background: dict[int, asyncio.AbstractEventLoop] = {}
+_background_lock = threading.Lock()
+
+
+def _background_loop() -> asyncio.AbstractEventLoop:
+    """Where async tools run for a caller that has no event loop. By pid, as forks lose threads."""
+    with _background_lock:
+        if os.getpid() not in _background:
+            loop = _background[os.getpid()] = asyncio.new_event_loop()
+            threading.Thread(target=loop.run_forever, name="addenda-tools", daemon=True).start()
+        return _background[os.getpid()]
+
+
+def _hung_up(connection: socket.socket) -> bool:
+    connection.setblocking(False)
+    try:
+        return not connection.recv(1, socket.MSG_PEEK)
+    except BlockingIOError:
+        return False
+    finally:
+        connection.settimeout(_TRANSFER_SECONDS)
+
+
+def _label(name: str, args: list[Any], kwargs: dict[str, Any]) -> str:
+    shown = [render_value([value], 80)[1:-1] for value in args[:4]]
+    shown += [f"{key[:40]}={render_value([kwargs[key]], 80)[1:-1]}" for key in list(kwargs)[:4]]
+    return f"{name[:80]}({', '.join(shown)})"
+
+
+def _failure(error: BaseException) -> tuple[str, list[str], list[Any]]:
+    """Enough for the worker to raise the like: a name, the built-in bases and the arguments."""
+    kind = TypeError if isinstance(error, StateError) else type(error)
+    bases = [
+        base.__name__
+        for base in kind.__mro__
+        if vars(builtins).get(base.__name__) is base and issubclass(base, Exception)
+    ]
+    args: list[Any] = [str(error)]
+    if isinstance(error, OSError) and isinstance(error.errno, int) and error.strerror:
+        args = [error.errno, str(error.strerror), error.filename and str(error.filename)]
+    elif isinstance(error, KeyError):
+        with contextlib.suppress(StateError):
+            args = to_plain(error.args)
+    return kind.__name__, bases or ["Exception"], args

@@ -1,0 +1,28 @@
+"""What running a cell gives."""
+
+from typing import Any
+
+from attrs import frozen
+
+from addenda.context._events import CellStatus
+from addenda.renderers._results import render_result
+
+
+@frozen
+class Cell:
+    place: str
+    status: CellStatus
+    stdout: str
+    stderr: str
+    value: Any = None  # the last expression's, as plain data, or else as its text
+    shown: str = ""  # that value as a model reads it
+    error: str | None = None
+    notices: tuple[str, ...] = ()  # what the host adds: what was kept, undone or lost
+    killed: bool = False
+    dropped_bytes: int = 0
+    seconds: float = 0.0
+
+    def render(self, limit: int = 12_000) -> str:
+        """The whole result in about `limit` characters, as a model reads it."""
+        outcome = self.error or self.shown
+        return render_result(self.place, self.stdout, self.stderr, outcome, self.notices, limit)

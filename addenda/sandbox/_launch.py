@@ -1,0 +1,37 @@
+"""What the host asks a warden to start."""
+
+from attrs import frozen
+
+
+@frozen
+class Walls:
+    """What the kernel is to allow. Paths are real paths, and cover all that is beneath them."""
+
+    landlock_abi: int
+    read: tuple[str, ...]
+    write: tuple[str, ...]
+    network: bool
+
+
+@frozen
+class Limits:
+    memory_mb: int
+    processes: int
+    file_mb: int
+
+
+@frozen
+class Launch:
+    """A process to start. It gets the descriptors sent along as 1, 2, 3 and so on."""
+
+    argv: tuple[str, ...] | None  # None: the worker that the fork server has already loaded
+    cwd: str
+    env: dict[str, str]
+    walls: Walls | None
+    limits: Limits
+    is_worker: bool = True
+
+
+# A worker's descriptors, after stdout and stderr.
+CHANNEL_FD, CALLS_FD, REVIVAL_FD = 3, 4, 5
+STANDBY_NAME = "addenda-standby"

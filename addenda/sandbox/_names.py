@@ -1,0 +1,76 @@
+"""A tool's name in Python, and how it is written for a model."""
+
+import inspect
+import keyword
+import re
+import unicodedata
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from addenda.errors import ConfigError
+
+_TAKEN = ("session", "tools", "recall")
+
+
+def python_name(name: str) -> str:
+    """`shell/run` is `shell_run`, `find-terms` is `find_terms`, and `ask?` is `ask`."""
+    text = re.sub(r"\W+", "_", unicodedata.normalize("NFKC", name).rstrip("?!"))
+    text = f"_{text}" if text[:1].isdigit() else text
+    text = f"{text}_" if keyword.iskeyword(text) else text
+    if not text.isidentifier() or not text.strip("_") or text.startswith("__") or text in _TAKEN:
+        raise ConfigError(f"{name!r} cannot be the name of a tool")
+    return text
+
+
+def by_python_name(
+    tools: Iterable[Callable[..., Any]] | Mapping[str, Callable[..., Any]],
+) -> dict[str, Callable[..., Any]]:
+    named = {}
+    pairs = tools.items() if isinstance(tools, Mapping) else ((name_of(f), f) for f in tools)
+    for name, function in pairs:
+        if python_name(name) in named:
+            raise ConfigError(f"two tools are both named {python_name(name)}")
+        named[python_name(name)] = function
+    return named
+
+
+def name_of(function: Callable[..., Any]) -> str:
+    name = getattr(function, "__name__", None)
+    if not callable(function) or not isinstance(name, str) or name == "<lambda>":
+        raise ConfigError(f"a tool must be a function with a name, which {function!r} is not")
+    return name
+
+
+def signature_of(function: Callable[..., Any]) -> str:
+    """As in a `def`, without quotes around postponed annotations or anything that varies by run."""
+    try:
+        signature = inspect.signature(function)
+    except (TypeError, ValueError):
+        return "(...)"
+    parameters = [
+        p.replace(annotation=_annotation(p.annotation), default=_default(p.default))
+        for p in signature.parameters.values()
+    ]
+    returned = _annotation(signature.return_annotation)
+    return str(signature.replace(parameters=parameters, return_annotation=returned))
+
+
+class _Text(str):
+    __repr__ = str.__str__
+
+
+def _annotation(annotation: object) -> object:
+    if annotation is inspect.Parameter.empty:
+        return annotation
+    text = annotation if isinstance(annotation, str) else inspect.formatannotation(annotation)
+    return _Text(
+        re.sub(r"""('[^']*'|"[^"]*")|(?:[A-Za-z_]\w*\.|<locals>\.)+(?=[\w<])""", r"\1", text)
+    )
+
+
+def _default(value: object) -> object:
+    """Only short, simple defaults are shown: others may hold an address, or a secret."""
+    simple = (
+        value is None or type(value) in (bool, int, float, str) or value is inspect.Parameter.empty
+    )
+    return value if simple and (type(value) is not str or len(value) <= 16) else _Text("...")

@@ -1,0 +1,274 @@
+"""The REPL as the host knows it: the worker's dict, its cells, and what to do when it is lost."""
+
+import asyncio
+import contextlib
+import functools
+import signal
+import threading
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+from attrs import evolve
+
+from addenda.context._bounds import Bounds
+from addenda.context._changes import Assign, Change
+from addenda.context._events import CellStatus
+from addenda.context._plain import Data
+from addenda.errors import SandboxError
+from addenda.sandbox._access import Access
+from addenda.sandbox._bridge import Bridge, Tools
+from addenda.sandbox._cell import Cell
+from addenda.sandbox._memory import settle
+from addenda.sandbox._output import Capture
+from addenda.sandbox._process import LOST, WorkerProcess
+from addenda.sandbox._reports import Report, calls_notice, read_digest
+from addenda.sandbox._watch import Watch
+
+OnOutput = Callable[[Literal["stdout", "stderr"], str], None]
+
+MAX_CODE_CHARS = 1_000_000
+_RECALLED_CHARS = 16_000_000
+
+
+class Repl:
+    """Blocking, for one thread at a time; only `interrupt` and `close` may come from another."""
+
+    def __init__(
+        self, access: Access, *, timeout: float | None, checkpoint: bool, max_output: int
+    ) -> None:
+        self.access = access
+        self.timeout = timeout
+        self.bounds = Bounds()
+        self.policy = "open" if access.level == "kernel" else "guarded"
+        self.memory: Data = {}  # as the last cell left it, which the dict may not yet state
+        self.symbols: dict[str, str] = {}
+        self.python_version = ""
+        self._checkpoint = checkpoint
+        self._max_output = max_output
+        self._state: Data = {"memory": {}}
+        self._tools: Tools = {"recall": self._recall}
+        self._tool_docs: dict[str, str] = {}
+        self._updates: list[tuple[str, Any]] = []
+        self._memory_moved = False
+        self._process: WorkerProcess | None = None
+        self._cells = 0  # that the present worker has run
+        self._checkpointed = 0
+        self._outputs: dict[str, Cell] = {}
+        self._output_chars = 0
+        self._untold: list[str] = []
+        self._interrupted = False
+        self._busy = threading.RLock()
+        self._closed = False
+
+    @property
+    def process(self) -> WorkerProcess:
+        if self._closed:
+            raise SandboxError("the sandbox is closed")
+        if self._process is None:
+            self._process = WorkerProcess(self.access, self.policy)
+            self.python_version = self._process.python_version
+        return self._process
+
+    def describe(self) -> Data:
+        """`session["access"]`. It starts the worker, since only that shows what is in force."""
+        with self._busy:
+            stated = self.access.describe(self.process.brokered)
+        return stated | {"cell_seconds": self.timeout, "memory_mb": self.access.limits.memory_mb}
+
+    def set_tools(self, tools: Tools, docs: dict[str, str]) -> None:
+        self._tools, self._tool_docs = {**tools, "recall": self._recall}, docs
+        self._updates.append(("tools", docs))
+
+    def reset(self, state: Data) -> None:
+        """Make the worker's dict `state`, which the caller must not change afterwards."""
+        self._state, self.memory = state, state["memory"]
+        self._updates = [("tools", self._tool_docs), ("reset", state)]
+
+    def update(self, changes: Sequence[Change], state: Data) -> None:
+        """Have the worker apply `changes`, which lead to `state`."""
+        self._state, self.memory = state, state["memory"]
+        hosts = [c for c in changes if c.path[0] != "memory"]
+        if hosts:
+            wire = [(c.path, c.value) if isinstance(c, Assign) else (c.path,) for c in hosts]
+            self._updates.append(("changes", wire))
+        # The cell made these changes itself. What is left to settle is the order of the keys.
+        if self._memory_moved or len(hosts) < len(changes):
+            self._updates.append(("memory", self.memory))
+            self._memory_moved = False
+
+    def digest(self) -> dict[str, str]:
+        """The worker's own hashes of its dict. If it was lost while idle, it is replaced first."""
+        with self._busy:
+            for _ in range(3):
+                with contextlib.suppress(*LOST):
+                    self.process.send(("digest", self._take_updates()))
+                    return read_digest(self.process.receive())
+                self._replace_idle_worker()
+            raise SandboxError("the sandbox's worker keeps dying")
+
+    def checkpoint(self) -> None:
+        """Have the worker fork a standby now, while nobody waits for it."""
+        if self._checkpoint and self._checkpointed != self._cells:
+            self._checkpointed = self._cells
+            with contextlib.suppress(*LOST):  # the next order will find out
+                self.process.send("checkpoint")
+
+    def run(
+        self,
+        code: str,
+        place: str,
+        on_output: OnOutput | None = None,
+        loop: asyncio.AbstractEventLoop | None = None,
+        stop: threading.Event | None = None,
+    ) -> Cell:
+        """Run a cell, until `stop` is set. Async tools run on `loop`.
+
+        A Ctrl-C stops the cell, and is then raised.
+        """
+        if len(code) > MAX_CODE_CHARS:
+            error = f"Refused, and nothing ran: a cell has at most {MAX_CODE_CHARS:,} characters."
+            return Cell(place, "refused", "", "", error=error)
+        with self._busy:
+            if stop and stop.is_set():
+                return Cell(place, "interrupted", "", "", error="Stopped before it began.")
+            self._interrupted = False
+            self._send_cell(code, place)
+            return self._attend(place, on_output, Bridge(self._tools, loop), stop)
+
+    def interrupt(self) -> None:
+        self._interrupted = True
+
+    def close(self) -> None:
+        self.interrupt()
+        with self._busy:
+            self._closed = True
+            if self._process:
+                self._process.close()
+                self._process = None
+
+    def _take_updates(self) -> list[tuple[str, Any]]:
+        updates, self._updates = self._updates, []
+        return updates
+
+    def _send_cell(self, code: str, place: str) -> None:
+        limits = self.bounds.result_chars * 2 // 3, self.bounds.memory_chars, self.bounds.symbols
+        for _ in range(3):
+            self.checkpoint()
+            try:
+                return self.process.send(("run", self._take_updates(), code, place, limits))
+            except LOST:
+                self._replace_idle_worker()
+        raise SandboxError("the sandbox's worker keeps dying")
+
+    def _attend(
+        self, place: str, on_output: OnOutput | None, bridge: Bridge, stop: threading.Event | None
+    ) -> Cell:
+        def told_to_stop() -> bool:
+            return self._interrupted or bool(stop and stop.is_set())
+
+        started = time.monotonic()
+        out = Capture(self._max_output, on_output and functools.partial(on_output, "stdout"))
+        err = Capture(self._max_output, on_output and functools.partial(on_output, "stderr"))
+        watch = Watch(self.process, (out, err), bridge, self.timeout, told_to_stop)
+        report = watch.wait(self.bounds)
+        if report is None:
+            with contextlib.suppress(SandboxError):
+                watch.exit_code, watch.broken_limit = self.process.kill()
+            self.process.drain((out, err))
+            status, error = self._why_killed(watch)
+            report = Report(error=error, notices=[self._recover()])
+        else:
+            self._cells += 1
+            status, report = self._accept(report, watch)
+        untold, self._untold = self._untold, []
+        notices = [*untold, *report.notices]
+        if watch.stopped or watch.lost:
+            notices += calls_notice(bridge.completed, watch.unfinished_calls)
+        cell = Cell(
+            place, status, out.text(), err.text(), report.value, report.shown, report.error,
+            tuple(notices), watch.lost, out.dropped + err.dropped, time.monotonic() - started,
+        )  # fmt: skip
+        self._remember_output(cell)
+        if watch.raised:
+            raise watch.raised
+        return cell
+
+    def _accept(self, report: Report, watch: Watch) -> tuple[CellStatus, Report]:
+        if report.symbols is not None:
+            self.symbols = report.symbols
+        if report.memory is not None:
+            self.memory, problems = settle(self.memory, report.memory, self.bounds.memory_chars)
+            self._memory_moved = True
+            report.notices.extend(problems)
+        if watch.stopped:
+            why = self._why_stopped(watch.stopped)
+            where = (report.error or "").removesuffix("KeyboardInterrupt").rstrip("\n")
+            report.notices.append("all variables are kept, as the cell left them")
+            return watch.stopped, evolve(report, error=f"{where}\n{why}.".lstrip("\n"))
+        if report.error is None:
+            return "ok", report
+        if report.kept:
+            report.notices.append(f"assigned before the error, and kept: {', '.join(report.kept)}")
+        return "refused" if report.refused else "error", report
+
+    def _why_stopped(self, status: CellStatus) -> str:
+        if status == "timeout":
+            return f"TimeoutError: the cell was stopped after {self.timeout:g} s"
+        return "KeyboardInterrupt: the cell was stopped by the user"
+
+    def _why_killed(self, watch: Watch) -> tuple[CellStatus, str]:
+        limits = self.access.limits
+        if watch.broken_limit == "memory":
+            return "memory", f"MemoryError: the cell was killed for passing {limits.memory_mb} MB."
+        if watch.broken_limit:
+            return "crashed", "The cell was killed for starting too many processes or threads."
+        if watch.stopped:
+            return watch.stopped, f"{self._why_stopped(watch.stopped)}, and had to be killed."
+        if watch.garbled:
+            return "crashed", "The cell garbled the worker's link to the host, and was killed."
+        code = watch.exit_code or 0
+        how = f"signal {-code}, {signal.strsignal(-code)}" if code < 0 else f"exit status {code}"
+        return "crashed", f"The cell crashed the interpreter ({how})."
+
+    def _replace_idle_worker(self) -> None:
+        with contextlib.suppress(SandboxError):
+            self.process.kill()
+        self._untold.append(f"the interpreter died before this cell; {self._recover('then')}")
+
+    def _recover(self, moment: str = "before this cell") -> str:
+        """Get a working worker again, and say what it has."""
+        had, names = self._cells, [name for name in self.symbols if name != "..."]
+        try:
+            revived = self._checkpointed == had > 0 and self.process.revive() == had
+            if not revived:
+                self.process.start()
+        except SandboxError:  # the warden is gone too
+            self.process.close()
+            self._process, revived = None, False
+        self._checkpointed = 0  # the standby is the worker now, and needs one of its own
+        self.reset({**self._state, "memory": self.memory})
+        if revived:
+            return (
+                f"variables and memory are back as they were {moment}; "
+                "files are not rolled back, and threads and connections are gone"
+            )
+        self._cells, self.symbols = 0, {}
+        lost = f"these variables are lost: {', '.join(names)}" if names else "it has no variables"
+        return f"the interpreter was restarted and {lost}; memory, tools and files remain"
+
+    def _remember_output(self, cell: Cell) -> None:
+        if cell.stdout or cell.stderr:
+            self._outputs[cell.place] = evolve(cell, value=None, shown="")
+            self._output_chars += len(cell.stdout) + len(cell.stderr) + 500
+            while self._output_chars > _RECALLED_CHARS and len(self._outputs) > 1:
+                oldest = self._outputs.pop(next(iter(self._outputs)))
+                self._output_chars -= len(oldest.stdout) + len(oldest.stderr) + 500
+
+    def _recall(self, place: str, part: str) -> str:
+        if part not in ("value", "stdout", "stderr"):
+            raise ValueError('the part to recall is "value", "stdout" or "stderr"')
+        if part == "value" or place not in self._outputs:
+            raise LookupError(f"nothing is held for {place!r}: it gave nothing, or is too old")
+        cell = self._outputs[place]
+        return cell.stdout if part == "stdout" else cell.stderr

@@ -1,0 +1,117 @@
+"""`Sandbox`: the REPL by itself, for programs that bring their own model or need none."""
+
+import asyncio
+import inspect
+import threading
+import warnings
+import weakref
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Self, Unpack
+
+from addenda.context._changes import applied
+from addenda.context._plain import Data, copy_plain
+from addenda.renderers._delta import diff
+from addenda.sandbox._access import LANGUAGE_WARNING, PathLike
+from addenda.sandbox._cell import Cell
+from addenda.sandbox._names import by_python_name, signature_of
+from addenda.sandbox._options import SandboxKeywords, SandboxOptions
+from addenda.sandbox._repl import OnOutput
+from addenda.sandbox._threads import to_the_end
+
+
+class Sandbox:
+    """A persistent Python REPL in a confined process.
+
+    Cells may read and write in `workspace` and a private temp folder. `tools` run on the host,
+    and cells call them by name. docs/sandbox.md describes the other keywords.
+    """
+
+    def __init__(
+        self,
+        workspace: PathLike | None = None,
+        *,
+        tools: Iterable[Callable[..., Any]] | Mapping[str, Callable[..., Any]] = (),
+        **options: Unpack[SandboxKeywords],
+    ) -> None:
+        chosen = SandboxOptions(**options)
+        repl = self._repl = chosen.make_repl(workspace)
+        self._close = weakref.finalize(self, repl.close)
+        self._lock = threading.Lock()
+        self._count = 0
+        named = by_python_name(tools)
+        docs = {n: f"{n}{signature_of(f)}\n{inspect.getdoc(f) or ''}" for n, f in named.items()}
+        repl.set_tools(named, docs)
+        root = repl.access.workspace
+        self._state: Data = {
+            "workspace": root and {"root": str(root)},
+            "access": repl.describe(),
+            "symbols": {},
+            "memory": {},
+        }
+        repl.reset(self._state)
+        if chosen.isolation == "auto" and repl.access.level == "language":
+            warnings.warn(LANGUAGE_WARNING, RuntimeWarning, stacklevel=2)
+
+    @property
+    def session(self) -> Data:
+        """A copy of the `session` dict that the next cell will see."""
+        return copy_plain(self._state)
+
+    def run(self, code: str, *, on_output: OnOutput | None = None) -> Cell:
+        """Run a cell. Whatever it does, the sandbox stays usable and the result says what happened.
+
+        `on_output(stream, text)` gets the output as it is written.
+        """
+        return self._run(code, on_output, None)
+
+    async def arun(self, code: str, *, on_output: OnOutput | None = None) -> Cell:
+        """`run` for asyncio. Async tools and `on_output` run on this loop."""
+        loop = asyncio.get_running_loop()
+        cancelled = threading.Event()
+
+        def relay(stream: Any, text: str) -> None:
+            if on_output:
+                loop.call_soon_threadsafe(on_output, stream, text)
+
+        cell, _ = await to_the_end(lambda: self._run(code, relay, loop, cancelled), cancelled.set)
+        if cancelled.is_set():
+            raise asyncio.CancelledError
+        return cell
+
+    def interrupt(self) -> None:
+        """Stop the running cell, if there is one. This may be called from any thread."""
+        self._repl.interrupt()
+
+    def close(self) -> None:
+        """End every process of the sandbox, and remove its temp folder."""
+        self._close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _run(
+        self,
+        code: str,
+        on_output: OnOutput | None,
+        loop: asyncio.AbstractEventLoop | None,
+        stop: threading.Event | None = None,
+    ) -> Cell:
+        repl = self._repl
+        with self._lock:
+            self._count += 1
+            symbols, memory = repl.symbols, repl.memory
+            try:
+                return repl.run(code, f"t1/i{self._count}", on_output, loop, stop)
+            finally:
+                repl.checkpoint()
+                if repl.symbols is not symbols or repl.memory is not memory:
+                    self._restate()
+
+    def _restate(self) -> None:
+        # No prompt states this dict, so `memory` can keep the order that the cell gave it.
+        changes = diff(self._state, {**self._state, "symbols": self._repl.symbols})
+        self._state = applied(self._state, changes) | {"memory": self._repl.memory}
+        self._repl.update(changes, self._state)

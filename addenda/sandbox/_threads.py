@@ -1,0 +1,44 @@
+"""Blocking work, awaited without holding up the event loop."""
+
+import asyncio
+import concurrent.futures
+import contextvars
+import threading
+from collections.abc import Callable
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+def in_thread(work: Callable[[], T]) -> "asyncio.Future[T]":
+    """Like `asyncio.to_thread`, but with a thread of its own.
+
+    Cells and tools can block for minutes. In the loop's small shared pool they would starve
+    other sessions, and one that hangs would keep the process from ending.
+    """
+    future: concurrent.futures.Future[T] = concurrent.futures.Future()
+    context = contextvars.copy_context()
+
+    def run() -> None:
+        if future.set_running_or_notify_cancel():
+            try:
+                future.set_result(context.run(work))
+            except BaseException as error:
+                # A future cannot carry StopIteration, and SystemExit would end the loop.
+                usual = isinstance(error, Exception) and not isinstance(error, StopIteration)
+                future.set_exception(error if usual else RuntimeError(repr(error)))
+
+    threading.Thread(target=run, name="addenda", daemon=True).start()
+    return asyncio.wrap_future(future)
+
+
+async def to_the_end(work: Callable[[], T], stop: Callable[[], None]) -> tuple[T, bool]:
+    """Await `work`. A cancellation calls `stop` and still waits; the flag says that one came."""
+    future, cancelled = in_thread(work), False
+    while not future.done():
+        try:
+            await asyncio.wait([future])
+        except asyncio.CancelledError:
+            cancelled = True
+            stop()
+    return future.result(), cancelled

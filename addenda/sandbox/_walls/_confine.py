@@ -1,0 +1,80 @@
+"""What a warden's new child does to itself before any of the model's code can run."""
+
+import contextlib
+import fcntl
+import os
+import resource
+import signal
+import socket
+from collections.abc import Callable, Sequence
+from typing import NoReturn
+
+from addenda.sandbox._launch import Launch, Limits
+from addenda.sandbox._walls import _landlock, _linux, _seccomp
+
+READY = b"\0"
+
+
+def become(launch: Launch, fds: Sequence[int], report: int, work: Callable[[], None]) -> NoReturn:
+    """Sends `READY` and the broker's descriptor, or else why it failed, on `report`."""
+    try:
+        with socket.socket(fileno=_arrange([*fds, report])) as warden:
+            try:
+                listener = _enter(launch)
+            except (OSError, ValueError) as error:
+                warden.send(str(error).encode(errors="replace"))
+                raise
+            socket.send_fds(warden, [READY], [] if listener is None else [listener])
+        if listener is not None:
+            os.close(listener)  # whoever holds it can answer for the warden
+        if launch.argv is None:
+            os.environ.clear()
+            os.environ.update(launch.env)
+            work()
+        else:
+            for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
+                signal.signal(ignored_by_python, signal.SIG_DFL)
+            os.execve(launch.argv[0], launch.argv, launch.env)
+    except BaseException as error:
+        os.write(2, f"{type(error).__name__}: {error}\n".encode(errors="replace"))
+    finally:
+        os._exit(127)
+
+
+def _arrange(fds: Sequence[int]) -> int:
+    """Make `fds` 1, 2, 3 and so on, close all others but stdin, and return the last."""
+    parked = [fcntl.fcntl(fd, fcntl.F_DUPFD, len(fds) + 1) for fd in fds]
+    for number, fd in enumerate(parked, start=1):
+        os.dup2(fd, number)
+    os.closerange(len(fds) + 1, max(*parked, *fds) + 64)
+    return len(fds)
+
+
+def _enter(launch: Launch) -> int | None:
+    signal.set_wakeup_fd(-1)
+    for handled_by_warden in (signal.SIGCHLD, signal.SIGTERM):
+        signal.signal(handled_by_warden, signal.SIG_DFL)
+    os.setsid()
+    _linux.prctl(_linux.PR_SET_PDEATHSIG, signal.SIGKILL)
+    os.chdir(launch.cwd)
+    _set_limits(launch.limits, launch.is_worker)
+    if launch.walls is None:
+        return None
+    _linux.prctl(_linux.PR_SET_NO_NEW_PRIVS, 1)
+    _landlock.restrict(launch.walls)
+    # A shell's forks are not put to the broker: a SIGCHLD during the wait would fail them.
+    may_exec = launch.argv is not None
+    return _seccomp.install(launch.walls, may_exec=may_exec, count_forks=launch.is_worker)
+
+
+def _set_limits(limits: Limits, is_worker: bool) -> None:
+    wanted = {resource.RLIMIT_FSIZE: limits.file_mb << 20, resource.RLIMIT_CORE: 0}
+    if is_worker:
+        # A backstop that turns one absurd allocation into a MemoryError; the warden enforces the
+        # real cap. It is loose because thread stacks and BLAS buffers count, touched or not.
+        wanted[resource.RLIMIT_DATA] = (
+            2 * limits.memory_mb + 1024 + 128 * (os.cpu_count() or 1)
+        ) << 20
+    for kind, value in wanted.items():
+        with contextlib.suppress(ValueError, OSError):  # already lower, or unknown to this system
+            resource.setrlimit(kind, (value, value))

@@ -1,0 +1,88 @@
+"""Waiting for one cell: first an interrupt, and if that is not enough, giving it up for lost."""
+
+import time
+from collections.abc import Callable
+
+from addenda.context._bounds import Bounds
+from addenda.context._events import CellStatus
+from addenda.errors import SandboxError
+from addenda.sandbox._bridge import Bridge
+from addenda.sandbox._channel import Garbage
+from addenda.sandbox._output import Capture
+from addenda.sandbox._process import LOST, WorkerProcess
+from addenda.sandbox._reports import Report, read_report
+
+GRACE_SECONDS = 1.0
+_TICK_SECONDS = 0.05
+
+
+class Watch:
+    def __init__(
+        self,
+        process: WorkerProcess,
+        captures: tuple[Capture, Capture],
+        bridge: Bridge,
+        timeout: float | None,
+        told_to_stop: Callable[[], bool],
+    ) -> None:
+        self.stopped: CellStatus | None = None
+        self.lost = False
+        self.garbled = False
+        self.exit_code: int | None = None
+        self.broken_limit: str | None = None
+        self.raised: BaseException | None = None  # in the host, to be raised once the cell is over
+        self._process = process
+        self._captures = captures
+        self._bridge = bridge
+        self._timeout = timeout
+        self._told_to_stop = told_to_stop
+        self._interrupt_at: list[float] = []
+        self._give_up_at = float("inf")
+        self._cancelled: list[str] = []
+
+    @property
+    def unfinished_calls(self) -> list[str]:
+        running = dict.fromkeys([*self._cancelled, *list(self._bridge.running.values())])
+        return [call for call in running if call and call not in self._bridge.completed]
+
+    def wait(self, bounds: Bounds) -> Report | None:
+        """The cell's report, or None if the worker must be killed."""
+        while time.monotonic() < self._give_up_at:
+            try:
+                report = self._process.poll(_TICK_SECONDS, self._captures, self._bridge)
+                if report is not None:
+                    if self.stopped:
+                        self._abandon_calls()
+                    return read_report(report, bounds)
+                self._hurry()
+            except (*LOST, SandboxError) as error:
+                self.garbled = isinstance(error, Garbage)
+                break
+            except BaseException as error:  # a Ctrl-C, or a failing output callback
+                if self.raised and isinstance(error, KeyboardInterrupt):
+                    break
+                self.raised = self.raised or error
+                self._begin_stopping("interrupted")
+        self.lost = True
+        self._abandon_calls()
+        return None
+
+    def _hurry(self) -> None:
+        if self._told_to_stop():
+            self._begin_stopping("interrupted")
+        elif self._timeout is not None and self._bridge.clock.elapsed >= self._timeout:
+            self._begin_stopping("timeout")
+        if self._interrupt_at and time.monotonic() >= self._interrupt_at[0]:
+            del self._interrupt_at[0]
+            self._process.interrupt()
+
+    def _begin_stopping(self, why: CellStatus) -> None:
+        if not self.stopped:
+            now = time.monotonic()
+            self.stopped, self._give_up_at = why, now + GRACE_SECONDS
+            # Twice, since the first may arrive before the cell has begun.
+            self._interrupt_at = [now, now + GRACE_SECONDS / 2]
+
+    def _abandon_calls(self) -> None:
+        self._cancelled = list(self._bridge.running.values())
+        self._bridge.abandon()

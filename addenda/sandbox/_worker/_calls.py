@@ -1,0 +1,63 @@
+"""The cell's end of the bridge to the host's tools.
+
+Each call gets a socket of its own. So threads and forked children can call at once with no
+lock, and an interrupt in the middle of one call cannot garble another.
+"""
+
+import builtins
+import contextlib
+import functools
+import socket
+from collections.abc import Callable
+from typing import Any
+
+from addenda.context._plain import to_plain
+from addenda.errors import StateError
+from addenda.sandbox._channel import pack_report, receive_order
+
+
+def call_host(calls: socket.socket, name: str, args: tuple[Any, ...], kwargs: Any) -> Any:
+    try:
+        request = {
+            "name": name,
+            "args": to_plain(args, f"{name}(): argument"),
+            "kwargs": to_plain(kwargs, f"{name}(): argument"),
+        }
+    except StateError as error:
+        raise TypeError(str(error)) from None
+    message = pack_report(request)
+    ours, theirs = socket.socketpair()
+    with ours:
+        ours.settimeout(None)  # whatever default a cell has set
+        with theirs:
+            socket.send_fds(calls, [b"c"], [theirs.fileno()])
+        try:
+            ours.sendall(message)
+            failure, result = receive_order(ours)
+        except (EOFError, OSError):
+            failure, result = ("ConnectionError", ["ConnectionError"], ["the host hung up"]), None
+    if failure:
+        raise _exception(*failure)
+    return result
+
+
+def make_tool(calls: socket.socket, name: str, doc: str) -> Callable[..., Any]:
+    def tool(*args: Any, **kwargs: Any) -> Any:
+        return call_host(calls, name, args, kwargs)
+
+    tool.__name__ = tool.__qualname__ = name
+    tool.__module__, tool.__doc__ = "builtins", doc
+    return tool
+
+
+def _exception(name: str, builtin_bases: list[str], args: list[Any]) -> Exception:
+    """The host's exception, under its own name, caught by the same built-in classes."""
+    for base in builtin_bases:
+        with contextlib.suppress(TypeError, AttributeError):  # it needs other arguments
+            return _exception_class(name, getattr(builtins, base))(*args)
+    return Exception(*args)
+
+
+@functools.cache
+def _exception_class(name: str, base: type[Exception]) -> type[Exception]:
+    return base if name == base.__name__ else type(name, (base,), {"__module__": "builtins"})

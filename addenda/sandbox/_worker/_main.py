@@ -1,0 +1,176 @@
+"""The worker: it takes the host's orders one at a time, and reports on each."""
+
+import contextlib
+import ctypes
+import importlib
+import os
+import signal
+import socket
+import sys
+import time
+from types import FrameType, ModuleType
+from typing import Any
+
+from addenda.context._plain import to_plain
+from addenda.errors import StateError
+from addenda.renderers._literals import shorter_than
+from addenda.renderers._values import cut_text, render_value
+from addenda.sandbox._channel import pack_report, receive_order
+from addenda.sandbox._launch import CALLS_FD, CHANNEL_FD
+from addenda.sandbox._walls._linux import libc
+from addenda.sandbox._worker import _guards, _stdlib
+from addenda.sandbox._worker._execute import Executor, describe_error
+from addenda.sandbox._worker._live import Live
+from addenda.sandbox._worker._namespace import Namespace
+from addenda.sandbox._worker._policy import Policy, Refused
+from addenda.sandbox._worker._standby import Standby
+from addenda.sandbox._worker._symbols import Symbols
+
+MAX_VALUE_CHARS = 1_000_000
+_POLICIES = {"open": Policy, "guarded": _guards.GuardedPolicy, "none": None}
+_flush_c_streams = libc.fflush
+
+
+class Worker:
+    def __init__(self, channel: socket.socket, policy: str) -> None:
+        self._channel = channel
+        self._live = Live()
+        calls = socket.socket(fileno=CALLS_FD)
+        self._namespace = Namespace(self._live.session, calls, guarded=policy == "guarded")
+        self._executor = Executor(self._namespace.globals, _POLICIES[policy])
+        self._symbols = Symbols(self._namespace.globals)
+        self._standby = Standby()
+        self._pid = os.getpid()
+        self._cells = 0
+        self._in_cell = False
+
+    def serve(self) -> None:
+        signal.signal(signal.SIGINT, self._interrupt)
+        self._greet()
+        while True:
+            match receive_order(self._channel):
+                case ("run", updates, source, place, limits):
+                    self._update(updates)
+                    self._report(self._run(source, place, *limits))
+                case ("digest", updates):
+                    self._update(updates)
+                    self._report({"digest": self._live.digest()})
+                case "checkpoint" if self._standby.renew():
+                    self._pid = os.getpid()
+                    self._executor.forget_loop()
+                    self._greet()
+
+    def _greet(self) -> None:
+        version = ".".join(map(str, sys.version_info[:3]))
+        self._report({"pid": self._pid, "cells": self._cells, "python": version})
+
+    def _report(self, report: dict[str, Any]) -> None:
+        self._channel.sendall(pack_report(report))
+
+    def _update(self, updates: list[tuple[str, Any]]) -> None:
+        for kind, content in updates:
+            match kind:
+                case "reset":
+                    self._live.reset(content)
+                case "changes":
+                    # Only a dict that a cell forced open can fail here, and its digest will tell.
+                    with contextlib.suppress(LookupError, TypeError, AttributeError):
+                        self._live.apply(content)
+                case "memory":
+                    self._live.set_memory(content)
+                case "tools":
+                    self._namespace.set_tools(content)
+
+    def _interrupt(self, number: int, frame: FrameType | None) -> None:
+        if self._in_cell:
+            raise KeyboardInterrupt
+
+    def _run(
+        self, source: str, place: str, chars: int, memory_chars: int, symbols: int
+    ) -> dict[str, Any]:
+        report: dict[str, Any] = {}
+        scope = self._namespace.globals
+        before: dict[str, int] = {}
+        self._cells += 1
+        try:
+            try:
+                self._in_cell = True
+                cell = self._executor.compile(source, f"<{place}>")
+                before = {name: id(scope.get(name, scope)) for name in cell.names}
+                value = self._executor.run(cell)
+                if value is not None:
+                    self._namespace.remember(place, value)
+                    report["shown"] = render_value(value, chars, recall=place)
+                    report["value"] = _as_data(value, report["shown"])
+            finally:
+                self._in_cell = False
+        except BaseException as error:
+            if not (isinstance(error, SystemExit) and error.code in (0, None)):
+                report["error"] = cut_text(describe_error(error), chars)
+                report["refused"] = isinstance(error, Refused)
+                kept = (n for n in before if n in scope and id(scope[n]) != before[n])
+                report["kept"] = [name[:80] for name in kept][:20]
+        _flush()
+        if os.getpid() != self._pid:
+            os._exit(0)  # a child that the cell forked has run off its end
+        if signal.getsignal(signal.SIGINT) != self._interrupt:
+            signal.signal(signal.SIGINT, self._interrupt)
+        notices = self._namespace.newly_hidden(before)
+        report["memory"], problems = self._live.settle_memory(memory_chars)
+        report["symbols"] = self._symbols.refresh(before, symbols)
+        report["notices"] = [notice[:1000] for notice in notices[:20] + problems]
+        return report
+
+
+def serve(hidden: dict[str, ModuleType]) -> None:
+    """Run a worker on the descriptors that the warden arranged. `hidden` holds its modules."""
+    channel = socket.socket(fileno=CHANNEL_FD)
+    policy, workspace = receive_order(channel)
+    _prepare_interpreter()
+    worker = Worker(channel, policy)
+    if policy == "guarded":
+        _guards.audit()
+    else:
+        _stdlib.adapt_to_walls()
+        sys.path.insert(0, workspace)
+    with contextlib.suppress(EOFError, ConnectionError):
+        worker.serve()
+    os._exit(0)
+
+
+def warm_up() -> None:
+    """Do once, in the fork server, what each worker would otherwise do on its first cell."""
+    importlib.import_module("encodings.ascii")
+    executor = Executor({}, Policy)
+    render_value(to_plain(executor.run(executor.compile("x = (1, 2)\nx", "<warm-up>"))))
+
+
+def _prepare_interpreter() -> None:
+    sys.argv = [""]
+    sys.dont_write_bytecode = True  # no litter, and no stale code after a quick edit
+    time.tzset()
+    # By lines, so that output streams, keeps its order, and mostly survives a kill.
+    for fd, name in ((1, "stdout"), (2, "stderr")):
+        stream = open(fd, "w", 1, "utf-8", "backslashreplace", closefd=False)  # noqa: SIM115
+        setattr(sys, name, stream)
+        setattr(sys, f"__{name}__", stream)
+    with contextlib.suppress(ValueError):  # the symbol has other names off Linux
+        libc.setvbuf(ctypes.c_void_p.in_dll(libc, "stdout"), None, 1, 0)
+
+
+def _flush() -> None:
+    for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
+        try:  # noqa: SIM105 (this is on every cell's path)
+            stream.flush()  # type: ignore[union-attr]
+        except Exception:
+            pass
+    _flush_c_streams(None)
+
+
+def _as_data(value: object, shown: str) -> object:
+    """The value for a program that embeds the sandbox: plain data, or else its text."""
+    try:
+        plain = to_plain(value, max_items=MAX_VALUE_CHARS // 10)
+    except StateError:
+        return shown
+    return plain if shorter_than(plain, MAX_VALUE_CHARS) else shown

@@ -1,0 +1,62 @@
+"""The names that a cell finds: a real `__main__`, with `session`, `recall` and the tools."""
+
+import builtins
+import contextlib
+import socket
+import sys
+import types
+from collections.abc import Iterable
+from typing import Any
+
+from addenda.sandbox._worker import _calls, _guards
+
+_RECALLED_VALUES = 64
+_PYTHONS_OWN = frozenset(vars(builtins))
+
+
+class Namespace:
+    def __init__(self, session: object, calls: socket.socket, guarded: bool) -> None:
+        main = sys.modules["__main__"] = types.ModuleType("__main__")
+        self.globals = vars(main)
+        # The real builtins where possible, so that patching them works as it does anywhere.
+        self._builtins = _guards.guarded_builtins() if guarded else vars(builtins)
+        self.globals["__builtins__"] = self._builtins if guarded else builtins
+        self._calls = calls
+        self._tools = types.SimpleNamespace()
+        self._values: dict[str, object] = {}
+        self._hidden: set[str] = set()
+        self._builtins.update(session=session, tools=self._tools, recall=self.recall)
+
+    def recall(self, step: str, part: str | None = None) -> Any:
+        """The whole of a step's result: its value if it had one, or "stdout" or "stderr"."""
+        if part in (None, "value") and step in self._values:
+            return self._values[step]
+        return _calls.call_host(self._calls, "recall", (step, part or "stdout"), {})
+
+    def remember(self, step: str, value: object) -> None:
+        self._values[step] = value
+        if len(self._values) > _RECALLED_VALUES:
+            del self._values[next(iter(self._values))]
+
+    def set_tools(self, docs: dict[str, str]) -> None:
+        for name in vars(self._tools).keys() - _PYTHONS_OWN:
+            self._builtins.pop(name, None)
+        vars(self._tools).clear()
+        for name, doc in docs.items():
+            setattr(self._tools, name, tool := _calls.make_tool(self._calls, name, doc))
+            if name not in _PYTHONS_OWN:  # libraries rely on those
+                self._builtins[name] = tool
+
+    def newly_hidden(self, touched: Iterable[str]) -> list[str]:
+        """Notices, once each, for the tools that a cell's own names now hide."""
+        notices = []
+        with contextlib.suppress(KeyError):
+            del self.globals["session"]  # put there by a way that the policy cannot see
+            notices.append("`session` cannot be rebound; it is the live dict again")
+        for name in touched:
+            ours = name in vars(self._tools) or name in ("tools", "recall")
+            if ours and name in self.globals and name not in self._hidden | _PYTHONS_OWN:
+                self._hidden.add(name)
+                way = f"tools.{name}" if name in vars(self._tools) else f"`del {name}`"
+                notices.append(f"your `{name}` hides the built-in one, which {way} still gives")
+        return notices
