@@ -1,0 +1,55 @@
+"""Running a reply's cells. Every one of them gets a result, whatever happens."""
+
+import asyncio
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+from attrs import evolve
+
+from addenda.context._events import CellEnded, CellStarted, OutputStreamed
+from addenda.context._messages import Place
+from addenda.loop._replies import Action
+from addenda.loop._session import Session
+from addenda.loop._toolbox import CURRENT_CELL, RunningCell
+from addenda.renderers._literals import literal
+from addenda.renderers._results import NOT_RUN
+from addenda.sandbox._cell import Cell
+from addenda.sandbox._threads import to_the_end
+
+
+async def run_actions(session: Session, step: Place, actions: Sequence[Action]) -> None:
+    stop, failed = threading.Event(), False
+    for number, action in enumerate(actions, start=1):
+        place, result, last = evolve(step, cell=number), NOT_RUN, number == len(actions)
+        if not failed:
+            cell, result = await _run_cell(session, place, action.code, stop)
+            failed = cell.error is not None or stop.is_set()
+        try:
+            if last and not stop.is_set():
+                await session.refresh()
+        finally:
+            session.tell(place, result, call_id=action.call_id, is_error=failed, ends_step=last)
+    if stop.is_set():
+        raise asyncio.CancelledError
+
+
+async def _run_cell(
+    session: Session, place: Place, code: str, stop: threading.Event
+) -> tuple[Cell, str]:
+    loop, log, repl = asyncio.get_running_loop(), session.log, session.repl
+    memory = repl.memory
+
+    def on_output(stream: Any, text: str) -> None:
+        loop.call_soon_threadsafe(log.record, OutputStreamed(place, stream, text))
+
+    def run() -> Cell:
+        CURRENT_CELL.set(RunningCell(place))
+        return repl.run(code, str(place), on_output, loop, stop)
+
+    log.record(CellStarted(place, code))
+    cell, _ = await to_the_end(run, stop.set)
+    result = cell.render(repl.bounds.result_chars)
+    changed = None if repl.memory is memory else literal(repl.memory)
+    log.record(CellEnded(place, result, cell.status, round(cell.seconds, 4), changed))
+    return cell, result

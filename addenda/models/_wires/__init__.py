@@ -1,0 +1,1 @@
+"""The wire formats, and the HTTP that carries them."""

@@ -1,0 +1,170 @@
+"""Streaming a request to an endpoint. Whatever goes wrong comes out as a `ModelError`."""
+
+import asyncio
+import contextlib
+import functools
+import json
+import ssl
+from collections.abc import AsyncGenerator, AsyncIterator
+from typing import Any
+
+import httpx
+from attrs import field, frozen
+from httpx_sse import EventSource
+
+from addenda.errors import ConfigError, ModelError
+from addenda.models._wires._faults import fault_in
+
+_CONNECT_SECONDS = 10
+_PROBE_SECONDS = 3
+_MAX_BODY_BYTES = 32 << 20
+
+_clients: dict[asyncio.AbstractEventLoop, tuple[httpx.AsyncClient, object]] = {}
+
+
+@frozen
+class Endpoint:
+    base_url: str
+    headers: dict[str, str] = field(repr=False)
+    key: str | None = field(repr=False)
+    idle_timeout: float
+
+    def __attrs_post_init__(self) -> None:
+        try:
+            url = httpx.URL(self.base_url)
+            usable = url.scheme in ("http", "https") and url.host and (url.port or 0) < 1 << 16
+        except (httpx.InvalidURL, ValueError):
+            usable = False
+        if not usable:
+            raise ConfigError("the base URL must look like http://localhost:8080/v1")
+        if self.key and not (self.key.isascii() and self.key.isprintable()):
+            raise ConfigError("the API key holds a character that cannot be sent in a header")
+
+    @property
+    def name(self) -> str:
+        """The address without any credentials in it."""
+        url = httpx.URL(self.base_url)
+        return f"{url.scheme}://{url.netloc.decode()}{url.path.rstrip('/')}"
+
+    async def post(self, path: str, body: bytes) -> AsyncGenerator[dict[str, Any], None]:
+        """The JSON events of the reply. `[DONE]` comes as `{"type": "done"}`."""
+        try:
+            async with contextlib.aclosing(self._exchange(path, body)) as events:
+                while True:
+                    # Pings and comments do not count: a server can send those for ever.
+                    async with asyncio.timeout(self.idle_timeout):
+                        event = await anext(events, None)
+                    if event is None:
+                        return
+                    yield event
+        except TimeoutError:
+            raise self._failure(f"sent nothing for {self.idle_timeout:g} s") from None
+        except (httpx.ConnectError, httpx.ConnectTimeout) as error:
+            raise self._failure(f"cannot be reached ({_reason(error)})") from None
+        except httpx.HTTPError as error:
+            raise self._failure(f"broke off its reply ({_reason(error)})") from None
+        except ModelError as error:
+            message = self._redacted(f"{self.name} {error}")[:600]
+            raise ModelError(message, error.fault, error.retry_after) from None
+
+    async def get(self, path: str) -> Any:
+        """What an optional endpoint says, or None."""
+        client = await _client()
+        with contextlib.suppress(
+            httpx.HTTPError, ValueError, RecursionError, TimeoutError, ModelError
+        ):
+            async with (
+                asyncio.timeout(_PROBE_SECONDS),
+                client.stream("GET", self._url(path), headers=self.headers) as response,
+            ):
+                return json.loads(await _body(response)) if response.is_success else None
+        return None
+
+    async def _exchange(self, path: str, body: bytes) -> AsyncGenerator[dict[str, Any], None]:
+        client = await _client()
+        headers = {**self.headers, "content-type": "application/json"}
+        async with client.stream(
+            "POST", self._url(path), content=body, headers=headers
+        ) as response:
+            if not response.is_success:
+                raise fault_in(await _body(response), response.status_code, response.headers)
+            if "text/event-stream" not in response.headers.get("content-type", ""):
+                yield _event(await _body(response))  # it ignored the request to stream
+                return
+            async for sent in EventSource(response).aiter_sse():
+                if sent.event != "ping" and sent.data.strip():
+                    event = _event(sent.data)
+                    if event.get("type") != "ping":
+                        yield event
+
+    def _url(self, path: str) -> httpx.URL:
+        """`path` is relative to the base, unless it starts with a slash. A query is kept."""
+        base = httpx.URL(self.base_url)
+        return base.copy_with(path=path if path[0] == "/" else f"{base.path.rstrip('/')}/{path}")
+
+    def _failure(self, what: str) -> ModelError:
+        return ModelError(self._redacted(f"{self.name} {what}"), "transient")
+
+    def _redacted(self, text: str) -> str:
+        url = httpx.URL(self.base_url)
+        for secret in (self.key, url.password, *url.params.values()):
+            if secret and len(secret) >= 6:
+                text = text.replace(secret, "[hidden]")
+        return " ".join(text.split())
+
+
+def _event(data: str) -> dict[str, Any]:
+    if data.strip() == "[DONE]":
+        return {"type": "done"}
+    try:
+        event = json.loads(data, strict=False)
+    except (ValueError, RecursionError):
+        event = None
+    if not isinstance(event, dict):
+        raise ModelError(f"sent something that is not a JSON object: {data[:2000]}", "transient")
+    if event.get("error") or event.get("type") == "error":
+        raise fault_in(data, None, {})
+    return event
+
+
+async def _body(response: httpx.Response) -> str:
+    data = bytearray()
+    async for part in response.aiter_bytes():
+        data += part
+        if len(data) > _MAX_BODY_BYTES:
+            raise ModelError(f"sent more than {_MAX_BODY_BYTES >> 20} MB")
+    return data.decode(errors="replace")
+
+
+def _reason(error: BaseException) -> str:
+    while isinstance(cause := error.__cause__ or error.__context__, Exception):
+        error = cause
+    refused = isinstance(error, ConnectionRefusedError)
+    return "connection refused" if refused else str(error) or type(error).__name__
+
+
+async def _client() -> httpx.AsyncClient:
+    """One connection pool for each event loop, closed when that loop shuts down."""
+    loop = asyncio.get_running_loop()
+    if loop not in _clients:
+        lifetime = _lifetime(loop)  # a loop finishes its async generators as it shuts down
+        _clients[loop] = await anext(lifetime), lifetime
+    return _clients[loop][0]
+
+
+async def _lifetime(loop: asyncio.AbstractEventLoop) -> AsyncIterator[httpx.AsyncClient]:
+    client = httpx.AsyncClient(
+        verify=_tls(),
+        timeout=httpx.Timeout(None, connect=_CONNECT_SECONDS),
+        limits=httpx.Limits(max_connections=None, keepalive_expiry=60),
+    )
+    try:
+        yield client
+    finally:
+        _clients.pop(loop, None)
+        await client.aclose()
+
+
+@functools.cache
+def _tls() -> ssl.SSLContext:
+    return httpx.create_ssl_context()
