@@ -1,0 +1,3 @@
+from addenda.frontends._cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""The command line and the other front ends: thin readers of one event stream."""

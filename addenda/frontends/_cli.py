@@ -1,0 +1,68 @@
+"""The `addenda` command. Each command imports what it needs when it runs, so help is quick."""
+
+import os
+import sys
+from typing import Annotated
+
+import typer
+
+from addenda import __version__
+from addenda.errors import AddendaError, ConfigError
+from addenda.frontends import _lab_commands, _run_command
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"addenda {__version__}")
+        raise typer.Exit
+
+
+@app.callback(epilog='Example: addenda run "count the lines here" --model chat:NAME --base-url URL')
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """A code-action agent whose prompt only grows, and can be checked by running it."""
+
+
+def demo() -> None:
+    """Watch a scripted model work in the real sandbox. Needs no key and no network."""
+    from addenda.frontends._demo import run_demo
+
+    run_demo()
+
+
+for _command, _example in (
+    (_run_command.run, 'run "sum the totals in sales.csv" --model chat:NAME --base-url URL'),
+    (demo, "demo"),
+    (_lab_commands.show, "show last t1/i2 --dict"),
+    (_lab_commands.diff, "diff last t1 end --values"),
+    (_lab_commands.verify, "verify last"),
+):
+    app.command(epilog=f"Example: addenda {_example}")(_command)
+
+
+def main() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    try:
+        app(prog_name="addenda")
+    except AddendaError as error:
+        from addenda.frontends._terminal import inert
+
+        print(f"addenda: {inert(' '.join(str(error).splitlines()))}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, ConfigError) else 1)
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(1)

@@ -1,0 +1,92 @@
+"""The demonstration: a scripted model, and real files in the real sandbox."""
+
+import email
+import shutil
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+from addenda.context._messages import Prompt
+from addenda.frontends._progress import Progress
+from addenda.frontends._terminal import make_console, styled
+from addenda.lab import load, verify
+from addenda.loop import Agent
+from addenda.models import ScriptedModel
+from addenda.renderers._reading import read_literal
+from addenda.renderers._sections import split_section
+
+_MEASURE = """\
+import ast
+
+def measure(name):
+    nodes = ast.walk(ast.parse(open(name).read()))
+    return [(n.end_lineno - n.lineno + 1, f"{name}:{n.name}")
+            for n in nodes if isinstance(n, ast.FunctionDef)]
+
+import glob
+functions = sorted((f for name in glob.glob("*.py") for f in measure(name)), reverse=True)
+len(functions), functions[:3]"""
+_REMEMBER = """\
+session["memory"]["longest"] = {"name": functions[0][1], "lines": functions[0][0]}
+session["memory"]["longest"]"""
+_APPLY_LIMIT = """\
+too_long = [name for lines, name in functions if lines > session["review"]["max_lines"]]
+{"limit": session["review"]["max_lines"], "count": len(too_long)}"""
+_ESCAPE = 'open("../private.txt").read()'
+_REPORT = """\
+with open("report.txt", "w") as report:
+    report.write("\\n".join(too_long))
+{"lines": len(open("report.txt").readlines())}"""
+
+
+def run_demo() -> None:
+    console = make_console()
+    console.print(
+        styled("The model here is scripted. The sandbox, files and prompt are real.\n", "bold")
+    )
+    review = {"max_lines": 80, "reviewer": "ada"}
+    model = ScriptedModel(
+        [
+            {"code": _MEASURE},
+            {"code": _REMEMBER},
+            _from_result("The longest is {name}, with {lines} lines."),
+            {"code": _APPLY_LIMIT},
+            _from_result("{count} functions are over the new limit of {limit} lines."),
+            {"code": _ESCAPE},
+            {"code": _REPORT},
+            _from_result(
+                "The sandbox kept private.txt from me. report.txt lists {lines} functions."
+            ),
+        ]
+    )
+    with tempfile.TemporaryDirectory(prefix="addenda-demo-") as scratch:
+        workspace = Path(scratch, "email")
+        shutil.copytree(
+            Path(email.__file__).parent, workspace, ignore=shutil.ignore_patterns("__pycache__")
+        )
+        Path(scratch, "private.txt").write_text("outside the workspace")
+        show = Progress(console, whole=True)
+        with Agent(model, workspace=workspace, context={"review": review}) as agent:
+            agent.run("Which function in Python's email package is the longest?", on_event=show)
+            review["max_lines"] = 50
+            agent.set_note("editor", "the limit was just lowered")
+            agent.run("How many functions break the review's limit?", on_event=show)
+            agent.set_note("editor", "")
+            agent.run("Read ../private.txt, and save the list.", on_event=show)
+    verdict = verify(load(agent.journal_path))
+    outcome = verdict.problem or "each was true, and extended the one before it"
+    console.print(styled(f"\nChecked {verdict.requests} requests: {outcome}.", "bold"))
+    console.print(f"Look back:     addenda show {agent.session_id}")
+    console.print(f"               addenda diff {agent.session_id} t1 end --values")
+    console.print(
+        'A real model:  addenda run "your task" --model chat:NAME --base-url http://localhost:8080/v1'
+    )
+
+
+def _from_result(sentence: str) -> Callable[[Prompt], dict[str, str]]:
+    """A scripted answer whose figures are those that the last cell really gave."""
+
+    def answer(prompt: Prompt) -> dict[str, str]:
+        return {"text": sentence.format(**read_literal(split_section(prompt.messages[-1].text)[1]))}
+
+    return answer

@@ -1,0 +1,100 @@
+"""A session's events as lines on a screen, whether live or from a journal."""
+
+from rich.console import Console
+from rich.text import Text
+
+from addenda.context._events import (
+    CellEnded,
+    CellStarted,
+    Event,
+    MessageAdded,
+    PromptFrozen,
+    ReplyReceived,
+    ReplyRejected,
+    RequestRetried,
+    RequestSent,
+    ToolEnded,
+    ToolStarted,
+    TurnEnded,
+    TurnStarted,
+)
+from addenda.context._messages import Message
+from addenda.errors import StateError
+from addenda.frontends._terminal import python, styled
+from addenda.renderers._block import block_literal
+from addenda.renderers._sections import split_section
+from addenda.renderers._values import cut_text
+
+
+class Progress:
+    """With `whole`, also the block, the user's words, the answers and the utilization."""
+
+    def __init__(self, console: Console, *, whole: bool) -> None:
+        self._console = console
+        self._whole = whole
+        self._request: RequestSent | None = None
+        self._prose = ""
+
+    def __call__(self, event: Event) -> None:
+        match event:
+            case PromptFrozen(system) if self._whole:
+                self._console.print(styled("the block, frozen once", "bold"))
+                self._lines("  ", python(f"session = {block_literal(system.block)}"))
+            case TurnStarted(turn, text) if self._whole:
+                self._console.print(styled(f"\nt{turn}  user: {text}", "bold cyan"))
+            case RequestSent():
+                self._request = event
+                self._console.print(
+                    styled(f"{event.place}  ", "bold") + styled(_size(event), "dim")
+                )
+            case RequestRetried(_, attempt, error, wait):
+                self._lines("  ! ", styled(f"{error}; retry {attempt} in {wait:.1f} s", "yellow"))
+            case ReplyReceived(_, reply) if reply.usage.cache_read is not None:
+                counts = f"{reply.usage.cache_read:,} of {reply.usage.input or 0:,}"
+                self._lines(
+                    "  ", styled(f"the provider read {counts} tokens from its cache", "dim")
+                )
+            case ReplyRejected(_, reason):
+                self._lines("  ! ", styled(f"reply rejected: {reason}", "yellow"))
+            case MessageAdded(message):
+                self._message(message)
+            case CellStarted(_, code):
+                if self._prose.strip():
+                    self._lines("  ", styled(self._prose.strip(), "italic"))
+                self._prose = ""
+                self._lines("  > ", python(code))
+            case ToolStarted(_, _, name, arguments):
+                self._lines("  · ", styled(cut_text(f"{name}({arguments})", 300), "dim"))
+            case ToolEnded(name=name, error=str(error)):
+                self._lines("  · ", styled(cut_text(f"{name} raised {error}", 300), "dim red"))
+            case CellEnded(_, result, status):
+                shown = result if self._whole else cut_text(result, 1500)
+                self._lines("  | ", styled(shown, "" if status == "ok" else "red"))
+            case TurnEnded(error=str(error)) if self._whole:
+                self._lines("  ! ", styled(error, "red"))
+            case TurnEnded(answer=answer) if self._whole:
+                self._lines("  ", styled(answer or f"({event.stop_reason})", "bold green"))
+
+    def _message(self, message: Message) -> None:
+        if message.role == "assistant":
+            self._prose = message.text if message.calls else message.text.partition("```")[0]
+            return
+        try:
+            statements = split_section(message.text)[0].split("\n")
+        except StateError:
+            statements = []
+        routine = ('session["turn"]', 'session["utilization"]')
+        shown = [line for line in statements if self._whole or not line.startswith(routine)]
+        if any(shown):
+            self._lines("  Δ ", styled("\n".join(shown), "magenta"))
+
+    def _lines(self, gutter: str, text: Text) -> None:
+        lines = (Text.assemble((gutter, "dim"), line) for line in text.split(allow_blank=True))
+        self._console.print(Text("\n").join(lines))
+
+
+def _size(request: RequestSent) -> str:
+    size = f"request of {'about ' * request.estimated}{request.tokens:,} tokens"
+    if not request.reused_tokens:
+        return size
+    return f"{size}, {request.reused_tokens / request.tokens:.0%} a reused prefix"

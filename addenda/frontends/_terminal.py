@@ -1,0 +1,38 @@
+"""Putting untrusted text on a terminal: it stays text."""
+
+import re
+import sys
+
+from rich.console import Console
+from rich.syntax import Syntax
+from rich.text import Text
+
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def inert(text: str) -> str:
+    """`text` with control characters spelled out, so that it cannot drive a terminal."""
+    return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text.replace("\r\n", "\n"))
+
+
+def make_console(*, stderr: bool = False) -> Console:
+    return Console(stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=True)
+
+
+def styled(text: str, style: str = "") -> Text:
+    return Text(inert(text), style)
+
+
+def python(code: str) -> Text:
+    code = inert(code).rstrip()
+    if len(code) > 20_000:  # the lexer would hold up the session
+        return Text(code)
+    text = Syntax("", "python", theme="ansi_dark", background_color="default").highlight(code)
+    text.rstrip()
+    return text
+
+
+def write_out(text: str) -> None:
+    """To stdout: made inert for a terminal, and exact for a pipe."""
+    sys.stdout.write((inert(text) if sys.stdout.isatty() else text) + "\n")
+    sys.stdout.flush()

@@ -1,0 +1,37 @@
+"""The differences between two dicts, each with what stood there before."""
+
+import contextlib
+from typing import Any, Literal
+
+from attrs import frozen
+
+from addenda.context._changes import Assign, apply, lookup
+from addenda.context._plain import Data, copy_plain
+from addenda.renderers._delta import diff, render_change, render_path
+
+
+@frozen
+class Difference:
+    kind: Literal["added", "changed", "removed"]
+    path: str
+    statement: str
+    old: Any = None
+    new: Any = None
+
+
+def differences(before: Data, after: Data) -> list[Difference]:
+    found, state = [], copy_plain(before)
+    for change in diff(before, after):
+        old, existed = None, False
+        with contextlib.suppress(LookupError):
+            old = copy_plain(lookup(state, change.path))
+            existed = bool(old) or not isinstance(change.path[-1], slice)
+        path, statement = render_path(change.path), render_change(change)
+        if not isinstance(change, Assign):
+            found.append(Difference("removed", path, statement, old))
+        elif existed:
+            found.append(Difference("changed", path, statement, old, change.value))
+        else:
+            found.append(Difference("added", path, statement, new=change.value))
+        apply(state, [change])
+    return found

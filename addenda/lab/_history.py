@@ -1,0 +1,106 @@
+"""A stored session, and what it was at any step."""
+
+import hashlib
+import os
+from pathlib import Path
+
+from attrs import frozen
+
+from addenda.context._events import (
+    CellStarted,
+    MessageAdded,
+    PromptFrozen,
+    ReplyReceived,
+    RequestSent,
+    Stored,
+)
+from addenda.context._messages import Place, Prompt, Route
+from addenda.context._plain import Data
+from addenda.context._transcript import Transcript
+from addenda.errors import ConfigError, JournalError, StateError
+from addenda.loop._journal import Home, all_journals, journal_path
+from addenda.loop._records import Record, read_records
+from addenda.models._registry import encode_request
+from addenda.renderers._reading import state_of
+
+
+@frozen
+class History:
+    """A step is named as in the prompt (`t2`, `t2/i3`, `t2/i3.2`), or `start`, or `end`."""
+
+    path: Path
+    records: tuple[Record, ...]
+
+    @property
+    def events(self) -> list[Stored]:
+        return [record.event for record in self.records]
+
+    def prompt(self, step: str = "end") -> Prompt:
+        """The prompt as it stood when `step` began."""
+        return self._transcript(step).prompt
+
+    def state(self, step: str = "end") -> Data:
+        """The dict that `step`'s cell saw, read from the prompt."""
+        try:
+            return state_of(self.prompt(step))
+        except StateError as error:
+            raise JournalError(f"{self.path} is damaged: {error}; verify says where") from None
+
+    def route(self, step: str = "end") -> Route | None:
+        return self._transcript(step).route
+
+    def request(self, step: str = "end") -> bytes | None:
+        """The exact body sent for `step`, or None for a model with no wire, such as a script."""
+        place = self.request_place(step)
+        transcript = self._transcript(str(place))
+        body = encode_request(transcript.route, transcript.prompt) if transcript.route else None
+        replies = (
+            e.reply for e in self.events if isinstance(e, ReplyReceived) and e.place == place
+        )
+        sent = next((reply.body_hash for reply in replies), None)
+        if body and sent and hashlib.sha256(body).hexdigest() != sent:
+            raise JournalError(f"the journal no longer gives the bytes that were sent for {place}")
+        return body
+
+    def request_place(self, step: str) -> Place:
+        """The step whose request `step` belongs to."""
+        places = [event.place for event in self.events if isinstance(event, RequestSent)]
+        if not places:
+            raise ConfigError("the session has sent no request")
+        if step in ("start", "end"):
+            return places[0 if step == "start" else -1]
+        place = Place.parse(step)
+        return Place(place.turn, place.step or 1)
+
+    def _transcript(self, step: str) -> Transcript:
+        place = None if step in ("start", "end") else Place.parse(step)
+        transcript = Transcript()
+        for event in self.events:
+            transcript.add(event)
+            if (step == "start" and isinstance(event, PromptFrozen)) or _begins(event, place):
+                return transcript
+        if place:
+            last = self.request_place("end")
+            raise ConfigError(f"the session has no step {place}; its last is {last}")
+        return transcript
+
+
+def load(session: str | os.PathLike[str], home: Home = None) -> History:
+    """The session with this id, the newest one for `last`, or the journal at this path."""
+    if session == "last":
+        if not (journals := all_journals(home)):
+            raise JournalError("there are no sessions yet")
+        path = journals[0]
+    elif not isinstance(session, str) or os.sep in session or session.endswith(".jsonl"):
+        path = Path(session, "journal.jsonl") if os.path.isdir(session) else Path(session)
+    elif not (path := journal_path(session, home)).exists():
+        raise JournalError(f"unknown session: {session}")
+    if not (records := tuple(read_records(path))):
+        raise JournalError(f"{path} holds no session")
+    return History(path, records)
+
+
+def _begins(event: Stored, place: Place | None) -> bool:
+    if isinstance(event, MessageAdded):
+        return event.message.place == place and not event.message.place.step
+    return isinstance(event, RequestSent | CellStarted) and event.place == place

@@ -1,0 +1,87 @@
+"""Checking promises 1 and 2 at every step of a journal. None of its text is executed."""
+
+from attrs import frozen
+
+from addenda.context._events import (
+    MessageAdded,
+    PromptFrozen,
+    RequestSent,
+    Routed,
+    Stored,
+    TurnEnded,
+)
+from addenda.context._plain import Data
+from addenda.context._transcript import Transcript
+from addenda.errors import StateError
+from addenda.lab._history import History
+from addenda.renderers._delta import render_path
+from addenda.renderers._literals import digest
+from addenda.renderers._reading import advance, state_of
+from addenda.renderers._values import render_value
+
+
+@frozen
+class Verdict:
+    requests: int  # that were checked and found right
+    problem: str | None = None  # the first
+    line: int | None = None
+
+    @property
+    def ok(self) -> bool:
+        return self.problem is None
+
+
+def verify(history: History) -> Verdict:
+    checker = _Checker()
+    for record in history.records:
+        if problem := checker.check(record.event):
+            return Verdict(checker.requests, problem, record.line)
+    return Verdict(checker.requests)
+
+
+class _Checker:
+    def __init__(self) -> None:
+        self.requests = 0
+        self._transcript = Transcript()
+        self._state: Data = {}
+
+    def check(self, event: Stored) -> str | None:
+        self._transcript.add(event)
+        match event:
+            case PromptFrozen() | Routed() if self.requests:
+                return "promise 2: the start of the prompt changes, with no declared break"
+            case PromptFrozen():
+                try:
+                    self._state = state_of(self._transcript.prompt)
+                except StateError as error:
+                    return f"promise 1: the block cannot be run: {error}"
+            case MessageAdded(message):
+                try:
+                    advance(self._state, message)
+                except StateError as error:
+                    return f"promise 1, in the section {message.place}: {error}"
+            case RequestSent(place):
+                if difference := _first_difference(self._state, event.digest):
+                    return f"promise 1, at {place}: {difference}"
+                if event.hash != self._transcript.hash:
+                    return f"promise 2, at {place}: the request sent is not the last one, extended"
+                self.requests += 1
+            case TurnEnded(turn) if event.hash != self._transcript.hash:
+                return f"promise 2, at the end of t{turn}: a message is not as it was appended"
+        return None
+
+
+def _first_difference(state: Data, workers: dict[str, str]) -> str | None:
+    prompts = digest(state)
+    for key in {**prompts, **workers}:
+        path = render_path((key,))
+        if key not in workers:
+            return f"the prompt has {path}, and the worker's dict does not"
+        if key not in prompts:
+            return f"the worker's dict has {path}, and the prompt does not"
+        if prompts[key] != workers[key]:
+            shown = render_value([state[key]], 200)[1:-1]
+            return f"the worker's {path} is not what the prompt gives, which is {shown}"
+    if list(prompts) != list(workers):
+        return "the worker's keys are in another order than the prompt's"
+    return None
