@@ -1,5 +1,6 @@
 """The `addenda` command. Each command imports what it needs when it runs, so help is quick."""
 
+import io
 import os
 import sys
 from typing import Annotated
@@ -53,7 +54,9 @@ for _command, _example in (
 
 def main() -> None:
     for stream in (sys.stdout, sys.stderr):
-        stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+        if isinstance(stream, io.TextIOWrapper):
+            unset = stream.encoding.lower() in ("ascii", "ansi_x3.4-1968")  # no locale was chosen
+            stream.reconfigure(encoding="utf-8" if unset else None, errors="backslashreplace")
     try:
         app(prog_name="addenda")
     except AddendaError as error:

@@ -16,6 +16,7 @@ _NOT_SAID = re.compile(
 _OPENED_MID_LINE = re.compile(
     r"[^\s`][ \t]*(?<!`)`{3,}+(?:python3?|py)[ \t]*$", re.I | re.MULTILINE
 )
+_THOUGHT_ENDS = re.compile(r"^</think>", re.MULTILINE)
 _QUOTES = re.compile(r"""\\.|#|\"\"\"|'''|["']""")
 
 
@@ -31,8 +32,17 @@ class BrokenFence(Exception):
 
 def first_fence(text: str) -> Fence | None:
     """Not one that is quoted, inside another fence, commented out, or only thought."""
+    fence = _first_fence(text, 0)
+    # Some templates open the thinking themselves, so that the reply only closes it.
+    close = fence and _THOUGHT_ENDS.search(text, fence.end)
+    if close and "<think>" not in text[: close.start()]:
+        return _first_fence(text, close.end())
+    return fence
+
+
+def _first_fence(text: str, start: int) -> Fence | None:
     lines = re.findall(r"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+", text)
-    said = _NOT_SAID.sub(lambda hidden: re.sub(r"[^\r\n]+", "", hidden[0]), _after_thinking(text))
+    said = _blank(text[:start]) + _NOT_SAID.sub(lambda hidden: _blank(hidden[0]), text[start:])
     quoted = 0
     for token in _parser().parse(said):
         quoted += token.nesting if token.type.startswith("blockquote") else 0
@@ -45,12 +55,8 @@ def first_fence(text: str) -> Fence | None:
     return None
 
 
-def _after_thinking(text: str) -> str:
-    """Some templates open the thinking themselves, so that the reply only closes it."""
-    close = re.search(r"^</think>[ \t]*\r?$", text, re.MULTILINE)
-    if close and "<think>" not in text[: close.start()]:
-        return re.sub(r"[^\r\n]+", "", text[: close.end()]) + text[close.end() :]
-    return text
+def _blank(text: str) -> str:
+    return re.sub(r"[^\r\n]+", "", text)
 
 
 def _read_code(lines: list[str], opening: int, markup: str) -> Fence:

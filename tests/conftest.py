@@ -1,0 +1,85 @@
+import contextlib
+import os
+from pathlib import Path
+
+import hypothesis
+import pytest
+
+from addenda import Agent, Sandbox
+from addenda.models import ScriptedModel
+from tests.servers import Server
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def home(tmp_path_factory, monkeypatch):
+    """No test sees the user's state, settings or keys, or downloads a vocabulary."""
+    for name in list(os.environ):
+        if name.endswith(("_API_KEY", "_BASE_URL")) or name == "ADDENDA_MODEL":
+            monkeypatch.delenv(name)
+    folder = tmp_path_factory.mktemp("home")
+    monkeypatch.setenv("ADDENDA_HOME", str(folder))
+    monkeypatch.setenv("ADDENDA_VOCABULARY", "off")
+    return folder
+
+
+@pytest.fixture
+def workspace(tmp_path):
+    (tmp_path / "workspace").mkdir()
+    return tmp_path / "workspace"
+
+
+@pytest.fixture
+def closing():
+    with contextlib.ExitStack() as stack:
+        yield stack.enter_context
+
+
+@pytest.fixture
+def make_box(workspace, closing):
+    return lambda **options: closing(Sandbox(**{"workspace": workspace, **options}))
+
+
+@pytest.fixture
+def box(make_box):
+    return make_box()
+
+
+@pytest.fixture
+def make_agent(workspace, closing):
+    return lambda model, **options: closing(Agent(model, **{"workspace": workspace, **options}))
+
+
+@pytest.fixture
+def scripted(make_agent):
+    """An agent and its scripted model. A string is a cell."""
+
+    def make(*replies, **options):
+        model = ScriptedModel([{"code": r} if isinstance(r, str) else r for r in replies])
+        return make_agent(model, **options), model
+
+    return make
+
+
+@pytest.fixture
+def server(closing):
+    return closing(Server())
+
+
+@pytest.fixture
+def outside_data():
+    def find(name):
+        path = Path(os.environ.get("ADDENDA_TEST_DATA", "/nonexistent"), name)
+        if not path.exists():
+            pytest.skip(f"set ADDENDA_TEST_DATA to a folder that holds {name}")
+        return path
+
+    return find

@@ -1,0 +1,78 @@
+import json
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from tests.support import addenda, eventually
+
+
+@pytest.fixture
+def script(tmp_path, workspace):
+    def write(*replies):
+        (tmp_path / "script.json").write_text(json.dumps(replies))
+        return "--model", f"script:{tmp_path}/script.json", "--cwd", str(workspace)
+
+    return write
+
+
+def test_run_then_show_diff_and_verify(script, home):
+    cell = {"code": "session['memory']['n'] = 42\nprint('\\x1b[2J[bold]hi')"}
+    ran = addenda("run", "go", *script(cell, {"text": "It is 42."}), "--session-id", "s1")
+    assert (ran.returncode, ran.stdout) == (0, "It is 42.\n")
+    assert "\\x1b[2J[bold]hi" in ran.stderr
+    assert "\x1b" not in ran.stderr
+
+    assert "It is 42." in addenda("show", "s1").stdout
+    scope = {}
+    exec(addenda("show", "s1", "t1/i2", "--dict").stdout, scope)
+    assert scope["session"]["memory"] == {"n": 42}
+    assert len(json.loads(addenda("show", "s1", "t1/i2", "--request").stdout)["messages"]) == 3
+    assert 'session["memory"]["n"] = 42\n' in addenda("diff", "s1", "t1", "end").stdout
+    assert "(absent) -> 42" in addenda("diff", "last", "t1", "end", "--values").stdout
+    assert addenda("verify", "s1").returncode == 0
+
+    journal = home / "sessions/s1/journal.jsonl"
+    journal.write_text(journal.read_text().replace('\\"] = 42', '\\"] = 43'))
+    failed = addenda("verify", "s1")
+    assert (failed.returncode, 'session["memory"]' in failed.stdout) == (1, True)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "message"),
+    [
+        (["run", "go"], 2, "no model is configured"),
+        (["run", "go", "--model", "script:/no/file"], 2, "cannot read the script"),
+        (["run", "go", "--model", "chat:m", "--base-url", "nonsense"], 2, "base URL"),
+        (["show", "nobody"], 1, "unknown session: nobody"),
+    ],
+)
+def test_bad_input_gets_one_line(arguments, status, message):
+    ran = addenda(*arguments)
+    assert (ran.returncode, ran.stdout, len(ran.stderr.splitlines())) == (status, "", 1)
+    assert message in ran.stderr
+
+
+def test_no_answer_is_a_failure(script):
+    ran = addenda("run", "go", *script({"code": "1"}), "--max-steps", 1, "-q")
+    assert (ran.returncode, ran.stderr) == (1, "addenda: no answer within 1 steps\n")
+
+
+def test_ctrl_c_ends_with_130_and_a_whole_journal(script, workspace):
+    arguments = script({"code": "open('began', 'w')\nwhile True: pass"})
+    command = [sys.executable, "-m", "addenda", "run", "go", *arguments]
+    with subprocess.Popen(command, stdin=subprocess.DEVNULL, stderr=subprocess.PIPE) as process:
+        eventually((workspace / "began").exists)
+        process.send_signal(signal.SIGINT)
+        assert b"addenda/" not in process.stderr.read()
+    assert process.returncode == 130
+    assert "stopped by the user" in addenda("show", "last").stdout
+
+
+def test_the_demo_says_what_it_is_and_ends_with_the_next_step():
+    lines = addenda("demo").stdout.splitlines()
+    assert "scripted" in lines[0]
+    assert any("a reused prefix" in line for line in lines)
+    assert any("each was true" in line for line in lines)
+    assert "addenda run" in lines[-1]

@@ -1,0 +1,195 @@
+import asyncio
+import contextlib
+import subprocess
+
+import pytest
+
+from addenda import Agent, events, lab
+from addenda.errors import ConfigError, ModelError, PromiseError, SessionBusyError, StateError
+from addenda.models import ScriptedModel
+from tests.support import DONE, results, section
+
+
+def test_a_turn_runs_cells_until_a_reply_has_none(scripted):
+    agent, model = scripted("x = 6 * 7", "x", {"text": "42"})
+    turn = agent.run("compute")
+    assert (turn.answer, turn.stop_reason, turn.steps) == ("42", "answered", 3)
+    assert turn.usage.input is None
+    assert results(model) == ["[no output]", "42"]
+
+
+def test_the_step_limit_ends_the_turn_and_the_session_goes_on(scripted):
+    agent, _ = scripted("1", "2", DONE, max_steps=2)
+    assert agent.run("go").stop_reason == "max_steps"
+    assert agent.run("go on").answer == "done"
+
+
+def test_after_a_failed_cell_the_rest_are_not_run(scripted):
+    agent, model = scripted({"code": ["print(1)", "1 / 0", "print(3)"]}, DONE)
+    agent.run("go")
+    answers = model.prompts[-1].messages[-3:]
+    assert [str(m.place) for m in answers] == ["t1/i1", "t1/i1.2", "t1/i1.3"]
+    assert [m.is_error for m in answers] == [False, True, True]
+    assert "not run" in answers[2].text
+
+
+def test_aliases_hold_while_the_host_changes_the_dict(scripted):
+    state = {"cart": {"a": 1, "b": 1}}
+
+    def change_all():
+        state["cart"] = {"a": 2, "b": 2}
+
+    agent, model = scripted(
+        'session["memory"]["todo"] = ["a"]',
+        'q = session["memory"]["todo"]; q.append("b"); cart = session["cart"]; change_all()',
+        'q, q is session["memory"]["todo"], cart',
+        DONE,
+        context=state,
+        tools=[change_all],
+    )
+    agent.run("go")
+    assert results(model)[-1] == '(["a", "b"], True, {"a": 2, "b": 2})'
+
+
+def test_the_first_step_repeats_nothing_of_the_boundary(scripted):
+    agent, model = scripted("1", DONE, context={"app": 1})
+    agent.set_note("page", "hello")
+    agent.run("go")
+    (line,) = section(model.prompts[-1].messages[-1]).splitlines()
+    assert line.startswith('session["utilization"]["tokens"] = ')
+
+
+def test_a_branch_change_arrives_as_a_delta(scripted, workspace):
+    subprocess.run(["git", "init", "-q", "-b", "main", workspace], check=True)
+    agent, model = scripted('open(".git/HEAD", "w").write("ref: refs/heads/fix")', DONE)
+    agent.run("go")
+    assert '"branch": "main"' in model.prompts[-1].system.block
+    assert 'session["workspace"]["branch"] = "fix"' in section(model.prompts[-1].messages[-1])
+
+
+def test_the_anchor_is_the_same_for_every_session(scripted, tmp_path):
+    (first, one), (second, other) = scripted(DONE), scripted(DONE, workspace=None, tools=[print])
+    first.run("a")
+    second.run("b")
+    assert one.prompts[0].system.anchor == other.prompts[0].system.anchor
+
+
+def test_context_may_be_an_async_function(scripted):
+    async def context():
+        return {"now": ("fresh",)}
+
+    agent, model = scripted('session["now"]', DONE, context=context)
+    agent.run("go")
+    assert results(model) == ['["fresh"]']
+
+
+@pytest.mark.parametrize(
+    ("bad", "message"),
+    [
+        (lambda: 1 / 0, "context failed: ZeroDivisionError"),
+        (lambda: {"memory": {}}, "reserved key 'memory'"),
+        (lambda: {"a": {"b": object()}}, r'session\["a"\]\["b"\] is of type object'),
+        (lambda: [1], "not a mapping"),
+        (
+            lambda: {"s": 1, "a": {"b": 1, "c": ["x"] * 10**5}},
+            r'largest part is session\["a"\]\["c"\],',
+        ),
+    ],
+)
+def test_bad_context_names_its_cause_and_loses_nothing(scripted, bad, message):
+    sources = [bad, dict, bad, dict]
+    agent, model = scripted("print('ran')", DONE, context=lambda: sources.pop(0)())
+    for _ in ("before the turn", "after its first cell"):
+        with pytest.raises(StateError, match=message):
+            agent.run("go")
+    assert agent.run("again").answer == "done"
+    assert results(model) == ["ran"]
+    assert lab.verify(lab.load(agent.session_id)).ok
+
+
+def test_tool_calls_are_journaled_with_arguments_results_and_timings(scripted):
+    def halve(n: int, *, exact: bool = False) -> tuple:
+        if exact and n % 2:
+            raise ValueError("odd")
+        return divmod(n, 2)
+
+    agent, model = scripted("halve(5)", "halve(5, exact=True)", DONE, tools=[halve])
+    agent.run("go")
+    stored = lab.load(agent.session_id).events
+    started = [e.arguments for e in stored if isinstance(e, events.ToolStarted)]
+    ended = [(e.result, e.error, e.seconds >= 0) for e in stored if isinstance(e, events.ToolEnded)]
+    assert started == ["5", "5, exact=True"]
+    assert ended == [("[2, 1]", None, True), (None, "ValueError: odd", True)]
+    assert "def halve(n: int, *, exact: bool = False) -> tuple" in model.prompts[0].system.text
+
+
+def test_the_stream_gives_typed_events_in_order(scripted):
+    agent, _ = scripted("print('hi')", DONE)
+
+    async def collect():
+        return [type(event).__name__ async for event in agent.stream("go")]
+
+    assert " ".join(asyncio.run(collect())) == (
+        "Routed PromptFrozen TurnStarted MessageAdded RequestSent ReplyReceived MessageAdded "
+        "CellStarted OutputStreamed CellEnded MessageAdded "
+        "RequestSent TextStreamed ReplyReceived MessageAdded TurnEnded"
+    )
+
+
+def test_run_works_inside_a_running_event_loop(scripted):
+    agent, _ = scripted("1", DONE)
+
+    async def notebook_cell():
+        return agent.run("go").answer
+
+    assert asyncio.run(notebook_cell()) == "done"
+
+
+def test_closing_the_stream_stops_the_cell_and_keeps_the_session(scripted):
+    agent, model = scripted({"code": ["x = 1\nprint(x)\nwhile True: pass", "2"]}, "x", DONE)
+
+    async def walk_away():
+        async with contextlib.aclosing(agent.stream("go")) as stream:
+            async for event in stream:
+                if isinstance(event, events.OutputStreamed):
+                    with pytest.raises(SessionBusyError):
+                        await agent.arun("me too")
+                    break
+
+    asyncio.run(walk_away())
+    agent.run("again")
+    stopped, skipped, after = results(model)
+    assert ("stopped by the user" in stopped, "not run" in skipped, after) == (True, True, "1")
+
+
+def test_a_request_that_does_not_extend_the_last_is_never_sent(scripted):
+    agent, model = scripted("1", DONE, DONE)
+    agent.run("go")
+    del agent._log.transcript.messages[1]
+    with pytest.raises(PromiseError):
+        agent.run("again")
+    assert len(model.prompts) == 2
+
+
+def test_a_script_that_runs_out_is_an_error(scripted):
+    with pytest.raises(ModelError, match="run out after 1 replies"):
+        scripted("1")[0].run("go")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"model": None}, "no model is configured"),
+        ({"model": "gpt"}, "known kind.*chat"),
+        ({"workspace": "/no/such/place"}, "/no/such/place does not exist"),
+        ({"session_id": "../x"}, "cannot be a session id"),
+        ({"max_steps": 0}, "max_steps"),
+        ({"timeout": float("nan")}, "timeout"),
+        ({"context": 5}, "context must be"),
+        ({"tools": [lambda: 1]}, "with a name"),
+    ],
+)
+def test_bad_arguments_are_refused_before_anything_is_stored(options, message, home):
+    with pytest.raises(ConfigError, match=message):
+        Agent(**{"model": ScriptedModel([]), "workspace": None, **options})
+    assert not list(home.iterdir())

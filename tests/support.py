@@ -1,0 +1,73 @@
+"""Checks that share no code with the product: prompts are verified by really running them."""
+
+import re
+import subprocess
+import sys
+import time
+
+from hypothesis import strategies as st
+
+DONE = {"text": "done"}
+
+texts = st.text(st.characters(exclude_categories=()), max_size=6) | st.sampled_from(
+    ["a", "b", "c", "</context>", "\n</context>\n", "```", '"', "\\", "\ud83d\ude00", "é漢"]
+)
+scalars = (
+    st.sampled_from([None, True, False, 0, 1, 0.0, -0.0, 1.0, "1"])
+    | st.integers()
+    | st.floats()
+    | st.integers(1, 3).map(lambda n: n * (-7) ** 6001)
+    | texts
+)
+values = st.recursive(
+    scalars,
+    lambda inner: st.lists(inner, max_size=6) | st.dictionaries(texts, inner, max_size=4),
+    max_leaves=20,
+)
+states = st.dictionaries(texts, values, max_size=5)
+
+
+def exact(value, ordered=True):
+    """Equal only where types are too, and key order unless told otherwise."""
+    if isinstance(value, dict):
+        items = [(key, exact(item, ordered)) for key, item in value.items()]
+        return ["dict", [list(item) for item in (items if ordered else sorted(items))]]
+    if isinstance(value, list):
+        return ["list", [exact(item, ordered) for item in value]]
+    return hex(value) if type(value) is int else ascii(value)
+
+
+def run_prompt(prompt):
+    scope = {}
+    exec(re.search(r"^`+python\n(.*)\n`+$", prompt.system.block, re.S | re.M)[1], scope)
+    for message in prompt.messages:
+        if message.role != "assistant":
+            exec(section(message), scope)
+    return scope["session"]
+
+
+def section(message):
+    return re.match(r"<context [^>]+>\n(.*?)</context>", message.text, re.S)[1]
+
+
+def body(message):
+    return message.text.split("</context>", 1)[1].removeprefix("\n")
+
+
+def results(model):
+    """What the model was told after each of its cells."""
+    return [body(m) for m in model.prompts[-1].messages if m.role != "assistant" and m.place.step]
+
+
+def addenda(*arguments, **options):
+    command = [sys.executable, "-m", "addenda", *map(str, arguments)]
+    options = {"stdin": subprocess.DEVNULL} | options if "input" not in options else options
+    return subprocess.run(command, capture_output=True, text=True, timeout=100, **options)
+
+
+def eventually(condition, seconds=20):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.01)
+    return result
