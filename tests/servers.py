@@ -89,7 +89,9 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_GET(self):
         page = self.server.pages.get(self.path)
-        self._send(failure(200 if page else 404, page or {}))
+        self._send(
+            page if isinstance(page, Response) else failure(200 if page else 404, page or {})
+        )
 
     def do_POST(self):
         raw = self.rfile.read(int(self.headers["content-length"]))

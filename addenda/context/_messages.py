@@ -121,7 +121,7 @@ NO_USAGE = Usage(0, 0, 0, 0)
 class Reply:
     text: str = ""
     calls: tuple[Call, ...] = ()
-    stop: Literal["done", "length", "refusal"] = "done"
+    stop: Literal["done", "calls", "length", "refusal"] = "done"
     usage: Usage = Usage()
     reasoning: str = ""
     opaque: Opaque | None = None
@@ -154,5 +154,8 @@ def chain_hash(previous: str, part: System | Message) -> str:
 
 
 def sendable(text: str) -> str:
-    """`text` with lone surrogates spelled out, since UTF-8 cannot carry them."""
-    return text if text.isascii() else text.encode("utf-8", "backslashreplace").decode()
+    """`text` with surrogates paired up or else spelled out, since UTF-8 cannot carry them."""
+    if text.isascii():
+        return text
+    paired = text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "surrogatepass")
+    return paired.encode("utf-8", "backslashreplace").decode()

@@ -90,7 +90,7 @@ class _Converter:
         if type(value) is not dict:
             return self.convert(value)
         plain: Data = {}
-        for key, item in value.items():
+        for key, item in value.copy().items():  # another thread may be changing it
             text = key if type(key) is str else self._key(key)
             if text in plain:
                 raise _Refused(f"has two keys that both read {text[:80]!r}")

@@ -1,6 +1,8 @@
 """The prompt as a view of events: the running agent and the lab build it the same way."""
 
 from addenda.context._events import (
+    CellEnded,
+    CellStarted,
     Event,
     MessageAdded,
     NoteSet,
@@ -19,6 +21,7 @@ class Transcript:
         self.messages: list[Message] = []
         self.hash = ""
         self.turn = 0
+        self.last_cell: CellStarted | CellEnded | None = None
         self.notes: dict[str, str] = {}
 
     def add(self, event: Event) -> None:
@@ -31,6 +34,8 @@ class Transcript:
                 self.hash = chain_hash("", system)
                 for message in self.messages:
                     self.hash = chain_hash(self.hash, message)
+            case CellStarted() | CellEnded():
+                self.last_cell = event
             case Routed(route):
                 self.route = route
             case TurnStarted(turn):

@@ -101,6 +101,6 @@ def load(session: str | os.PathLike[str], home: Home = None) -> History:
 
 
 def _begins(event: Stored, place: Place | None) -> bool:
-    if isinstance(event, MessageAdded):
-        return event.message.place == place and not event.message.place.step
+    if isinstance(event, MessageAdded):  # a turn's boundary, or a cell that was not run
+        return event.message.place == place
     return isinstance(event, RequestSent | CellStarted) and event.place == place

@@ -3,6 +3,7 @@
 from attrs import frozen
 
 from addenda.context._events import (
+    CellEnded,
     MessageAdded,
     PromptFrozen,
     RequestSent,
@@ -10,13 +11,15 @@ from addenda.context._events import (
     Stored,
     TurnEnded,
 )
+from addenda.context._messages import Message, sendable
 from addenda.context._plain import Data
 from addenda.context._transcript import Transcript
-from addenda.errors import StateError
+from addenda.errors import JournalError, StateError
 from addenda.lab._history import History
 from addenda.renderers._delta import render_path
 from addenda.renderers._literals import digest
 from addenda.renderers._reading import advance, state_of
+from addenda.renderers._sections import split_section
 from addenda.renderers._values import render_value
 
 
@@ -36,6 +39,11 @@ def verify(history: History) -> Verdict:
     for record in history.records:
         if problem := checker.check(record.event):
             return Verdict(checker.requests, problem, record.line)
+    if checker.requests:
+        try:
+            history.request("end")  # it holds all the others
+        except JournalError as error:
+            return Verdict(checker.requests - 1, f"promise 2: {error}", history.records[-1].line)
     return Verdict(checker.requests)
 
 
@@ -44,6 +52,7 @@ class _Checker:
         self.requests = 0
         self._transcript = Transcript()
         self._state: Data = {}
+        self._unanswered: list[str] = []
 
     def check(self, event: Stored) -> str | None:
         self._transcript.add(event)
@@ -60,7 +69,10 @@ class _Checker:
                     advance(self._state, message)
                 except StateError as error:
                     return f"promise 1, in the section {message.place}: {error}"
+                return self._check_pairing(message)
             case RequestSent(place):
+                if self._unanswered:
+                    return f"at {place}: the call {self._unanswered[0]} has no result"
                 if difference := _first_difference(self._state, event.digest):
                     return f"promise 1, at {place}: {difference}"
                 if event.hash != self._transcript.hash:
@@ -68,6 +80,17 @@ class _Checker:
                 self.requests += 1
             case TurnEnded(turn) if event.hash != self._transcript.hash:
                 return f"promise 2, at the end of t{turn}: a message is not as it was appended"
+        return None
+
+    def _check_pairing(self, message: Message) -> str | None:
+        self._unanswered += [call.id for call in message.calls]
+        if message.call_id in self._unanswered:
+            self._unanswered.remove(message.call_id)
+        cell = self._transcript.last_cell
+        if not isinstance(cell, CellEnded) or cell.place != message.place:
+            return None
+        if split_section(message.text)[1] != sendable(cell.result):
+            return f"at {message.place}: the cell's recorded result is not what the model was told"
         return None
 
 

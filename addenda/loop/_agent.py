@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import inspect
 import os
 import threading
 import weakref
@@ -19,7 +20,7 @@ from addenda.context._projection import MAX_NOTE_CHARS
 from addenda.context._vocabulary import choose_vocabulary
 from addenda.errors import ConfigError, SessionBusyError
 from addenda.loop._application import Context, check_context
-from addenda.loop._blocking import run_blocking
+from addenda.loop._blocking import Blocking
 from addenda.loop._journal import Home, Journal, journal_path, new_session_id
 from addenda.loop._log import Listener, Log
 from addenda.loop._records import FORMAT
@@ -55,7 +56,7 @@ class Agent:
         workspace: str | os.PathLike[str] | None = ".",
         tools: Iterable[Callable[..., Any]] = (),
         context: Context | None = None,
-        instructions: str = "",
+        instructions: str | None = None,
         session_id: str | None = None,
         home: Home = None,
         base_url: str | None = None,
@@ -74,6 +75,8 @@ class Agent:
             max_steps=max_steps, context_limit=context_limit, context_tokens=context_tokens
         )
         check_context(context)
+        if not isinstance(instructions, str | None):
+            raise ConfigError(f"instructions must be text, not a {type(instructions).__name__}")
         if model is None or isinstance(model, str):
             settings = ModelSettings(
                 base_url=base_url or os.environ.get("ADDENDA_BASE_URL"),
@@ -88,13 +91,14 @@ class Agent:
         self._vocabulary = choose_vocabulary()
         session_id = new_session_id() if session_id is None else session_id
         log = self._log = Log(Journal(journal_path(session_id, home)), self._vocabulary)
-        self._close = weakref.finalize(self, _close, repl.close, log.journal.close)
+        self._blocking = Blocking()
+        self._close = weakref.finalize(self, _close, repl.close, self._blocking.close, log.close)
         root = repl.access.workspace
         log.record(SessionStarted(FORMAT, session_id, __version__, str(root) if root else None))
         self._toolbox.connect(repl, log)
         self._session = Session(session_id, log, repl, context, context_tokens)
         self._requester = Requester(model, log, max_retries)
-        self._instructions = instructions
+        self._instructions = instructions or ""
         self._actions = actions
         self._context_limit = context_limit
         self._max_steps = max_steps
@@ -109,13 +113,19 @@ class Agent:
         return self._log.journal.path
 
     @property
+    def warnings(self) -> list[str]:
+        """What the user should know, such as that isolation is weak. The model is told too."""
+        return list(self._session.warnings)
+
+    @property
     def session(self) -> Data:
         """A copy of the dict as the model was last told it."""
         return copy_plain(self._session.baseline)
 
     def run(self, prompt: str, *, on_event: Listener | None = None) -> Turn:
         """Take one turn. After an error or a Ctrl-C, the session can go on with another."""
-        return run_blocking(lambda: self.arun(prompt, on_event=on_event))
+        self._check_open()
+        return self._blocking.run(lambda: self.arun(prompt, on_event=on_event))
 
     async def arun(self, prompt: str, *, on_event: Listener | None = None) -> Turn:
         """`run` for asyncio. Cancelling it stops the cell or the request that is under way."""
@@ -124,7 +134,8 @@ class Agent:
         else:
             async with contextlib.aclosing(self.stream(prompt)) as events:
                 async for event in events:
-                    on_event(event)
+                    if inspect.isawaitable(handled := on_event(event)):
+                        await handled
                     if isinstance(event, TurnEnded):
                         ended = event
         return Turn(
@@ -194,7 +205,7 @@ class Agent:
             self._running.release()
 
     async def _route(self) -> Route:
-        route = await self._requester.model.describe()
+        route = await self._requester.describe()
         actions = route.actions if self._actions == "auto" else self._actions
         return evolve(
             route, actions=actions, context_limit=self._context_limit or route.context_limit

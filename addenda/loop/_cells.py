@@ -1,6 +1,7 @@
 """Running a reply's cells. Every one of them gets a result, whatever happens."""
 
 import asyncio
+import itertools
 import threading
 from collections.abc import Sequence
 from typing import Any
@@ -9,11 +10,11 @@ from attrs import evolve
 
 from addenda.context._events import CellEnded, CellStarted, OutputStreamed
 from addenda.context._messages import Place
-from addenda.loop._replies import Action
+from addenda.loop._replies import Action, call_ids_of
 from addenda.loop._session import Session
 from addenda.loop._toolbox import CURRENT_CELL, RunningCell
 from addenda.renderers._literals import literal
-from addenda.renderers._results import NOT_RUN
+from addenda.renderers._results import INTERRUPTED, NEVER_STARTED, NOT_RUN
 from addenda.sandbox._cell import Cell
 from addenda.sandbox._threads import to_the_end
 
@@ -32,6 +33,26 @@ async def run_actions(session: Session, step: Place, actions: Sequence[Action]) 
             session.tell(place, result, call_id=action.call_id, is_error=failed, ends_step=last)
     if stop.is_set():
         raise asyncio.CancelledError
+
+
+def answer_open_cells(session: Session) -> None:
+    """If the host failed in the middle of a step, give its cells their results. None runs again."""
+    transcript = session.log.transcript
+    since = list(
+        itertools.takewhile(lambda m: m.role != "assistant", reversed(transcript.messages))
+    )
+    if len(since) == len(transcript.messages):
+        return
+    asked = transcript.messages[-len(since) - 1]
+    call_ids = call_ids_of(asked, session.route.actions)
+    for number in range(len(since) + 1, len(call_ids) + 1):
+        place, result, failed = evolve(asked.place, cell=number), NEVER_STARTED, True
+        match transcript.last_cell:
+            case CellEnded(ended, its_result, status) if ended == place:
+                result, failed = its_result, status != "ok"
+            case CellStarted(started) if started == place:
+                result = INTERRUPTED
+        session.tell(place, result, call_id=call_ids[number - 1], is_error=failed, ends_step=False)
 
 
 async def _run_cell(

@@ -1,22 +1,17 @@
 """Finding the one fence of a reply that is meant to run."""
 
-import functools
 import re
-from typing import TYPE_CHECKING
 
 from attrs import frozen
 
-if TYPE_CHECKING:
-    from markdown_it import MarkdownIt
-
-_RUNS = ("python", "py", "python3")
-_NOT_SAID = re.compile(
-    r"^[ \t]*(?:<(think|thinking)>.*?(?:</\1>|\Z)|<!--.*?(?:-->|\Z))", re.DOTALL | re.MULTILINE
-)
-_OPENED_MID_LINE = re.compile(
-    r"[^\s`][ \t]*(?<!`)`{3,}+(?:python3?|py)[ \t]*$", re.I | re.MULTILINE
-)
-_THOUGHT_ENDS = re.compile(r"^</think>", re.MULTILINE)
+_LINE = re.compile(r"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+")
+# Not a Markdown parser: Markdown ends a fence inside a string, or inside a README being shown.
+_FENCE = re.compile(r"[ \t]*+(?:(?:[-*+]|\d{1,9}[.)])[ \t]++)?(`{3,}+|~{3,}+)(.*)")
+_PYTHON = re.compile(r"(?:python3?|py)(?![\w-])(.*)", re.IGNORECASE)
+_OPENED_MID_LINE = re.compile(r"```(?:python3?|py)[ \t]*$", re.IGNORECASE)
+_ASIDES = {"<think>": "</think>", "<thinking>": "</thinking>", "<!--": "-->"}
+_ASIDE = re.compile(r"`[^`\n]*`|(<think>|<thinking>|<!--)")
+_THOUGHT = re.compile(r"\s*<(think|thinking)>.*?(?:</\1>|\Z)\s*", re.DOTALL)
 _QUOTES = re.compile(r"""\\.|#|\"\"\"|'''|["']""")
 
 
@@ -30,48 +25,62 @@ class BrokenFence(Exception):
     """A fence was meant to run, but where its code starts or ends is not certain."""
 
 
+def without_thought(text: str) -> str:
+    """A reply without the `<think>` block that some servers leave at its start."""
+    return text[thought.end() :] if (thought := _THOUGHT.match(text)) else text
+
+
 def first_fence(text: str) -> Fence | None:
     """Not one that is quoted, inside another fence, commented out, or only thought."""
     fence = _first_fence(text, 0)
     # Some templates open the thinking themselves, so that the reply only closes it.
-    close = fence and _THOUGHT_ENDS.search(text, fence.end)
-    if close and "<think>" not in text[: close.start()]:
-        return _first_fence(text, close.end())
+    if fence and (close := text.find("</think>", fence.end)) >= 0 and "<think>" not in text[:close]:
+        return _first_fence(text, close + len("</think>"))
     return fence
 
 
-def _first_fence(text: str, start: int) -> Fence | None:
-    lines = re.findall(r"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+", text)
-    said = _blank(text[:start]) + _NOT_SAID.sub(lambda hidden: _blank(hidden[0]), text[start:])
-    quoted = 0
-    for token in _parser().parse(said):
-        quoted += token.nesting if token.type.startswith("blockquote") else 0
-        if quoted or not token.map:
-            continue
-        if token.type == "fence" and token.info.strip().lower() in _RUNS:
-            return _read_code(lines, token.map[0], token.markup)
-        if token.type == "inline" and _OPENED_MID_LINE.search(token.content):
+def _first_fence(text: str, position: int) -> Fence | None:
+    while line := _LINE.match(text, position):
+        position, words = line.end(), line[0].rstrip()
+        if opening := _FENCE.match(words):
+            python = _PYTHON.match(opening[2].strip())
+            if python and not python[1]:
+                return _read_code(text, position, opening[1], indent=opening.start(1))
+            if python and python[1].strip() != "show":
+                raise BrokenFence("only `show` may follow ```python on its line")
+            position = position if "`" in opening[2] else _skip_fence(text, position, opening[1])
+        elif aside := next((found for found in _ASIDE.finditer(words) if found[1]), None):
+            close = text.find(_ASIDES[aside[1]], line.start() + aside.end())
+            if close < 0:
+                if text.find("```", position) >= 0 and not _THOUGHT.match(words):
+                    raise BrokenFence(f"its {aside[1]} is never closed")
+                return None
+            position = close + len(_ASIDES[aside[1]])
+        elif _OPENED_MID_LINE.search(words) and not words.lstrip().startswith(">"):
             raise BrokenFence("its ```python fence does not start on a line of its own")
     return None
 
 
-def _blank(text: str) -> str:
-    return re.sub(r"[^\r\n]+", "", text)
+def _skip_fence(text: str, position: int, marks: str) -> int:
+    """Past a fence that is only shown. A fence with a language inside it is a nested one."""
+    depth = 1
+    while depth and (line := _LINE.match(text, position)):
+        position = line.end()
+        if (inner := _FENCE.match(line[0])) and inner[1].startswith(marks):
+            depth += 1 if inner[2].strip() else -1
+    return position
 
 
-def _read_code(lines: list[str], opening: int, markup: str) -> Fence:
-    """Markdown would close the fence inside a string that holds one, and run half a cell."""
-    indent = max(lines[opening].find(markup), 0)
-    closing = re.compile(rf"[ \t]*{markup}{markup[0]}*\s*")
+def _read_code(text: str, position: int, marks: str, indent: int) -> Fence:
+    closing = re.compile(rf"[ \t]*+{marks}{marks[0]}*+\s*")
+    margin = re.compile(rf"^[ \t]{{0,{indent}}}")
     code: list[str] = []
     quote = ""
-    for number in range(opening + 1, len(lines)):
-        line = lines[number]
-        if not quote and closing.fullmatch(line):
-            end = sum(map(len, lines[:number])) + len(line.rstrip())
-            return Fence("\n".join(code), end)
-        code.append(re.sub(rf"^[ \t]{{0,{indent}}}", "", line.rstrip("\r\n")))
-        quote = _open_quote(code[-1], quote)
+    while line := _LINE.match(text, position):
+        if not quote and closing.fullmatch(line[0]):
+            return Fence("\n".join(code), position + len(line[0].rstrip()))
+        code.append(margin.sub("", line[0].rstrip("\r\n")))
+        position, quote = line.end(), _open_quote(code[-1], quote)
     raise BrokenFence("its ```python fence is never closed, or ends inside a string")
 
 
@@ -87,11 +96,3 @@ def _open_quote(line: str, quote: str) -> str:
         elif not quote and match[0][0] != "\\":
             quote = match[0]
     return quote if len(quote) == 3 or line.endswith("\\") else ""
-
-
-@functools.cache
-def _parser() -> "MarkdownIt":
-    from markdown_it import MarkdownIt
-
-    # Models indent fences under list items freely, so indentation alone makes no code block.
-    return MarkdownIt("commonmark", {"html": False}).disable(["code", "inline", "reference"])

@@ -23,9 +23,9 @@ def new_session_id() -> str:
 
 
 def journal_path(session_id: str, home: Home = None) -> Path:
-    if not _ID.fullmatch(session_id) or session_id == "last":
+    if not isinstance(session_id, str) or not _ID.fullmatch(session_id) or session_id == "last":
         raise ConfigError(
-            f"{session_id[:40]!r} cannot be a session id: use up to 128 letters, digits and ._@-,"
+            f"{session_id!r:.40} cannot be a session id: use up to 128 letters, digits and ._@-,"
             ' starting with a letter or a digit, and not "last"'
         )
     return state_folder(home).absolute() / "sessions" / session_id / "journal.jsonl"
@@ -55,6 +55,8 @@ class Journal:
 
     def append(self, event: Stored) -> None:
         """Write the whole record or none of it."""
+        if self._file.closed:
+            raise JournalError("the session was closed")
         data = encode_record(event, time.time())
         try:
             written = 0
@@ -71,7 +73,11 @@ class Journal:
         with contextlib.suppress(OSError, ValueError):
             os.fsync(self._file.fileno())
 
-    def close(self) -> None:
+    def close(self, *, discard: bool) -> None:
+        if discard:
+            with contextlib.suppress(OSError):
+                self.path.unlink()
+                self.path.parent.rmdir()
         self._file.close()
 
 

@@ -30,6 +30,11 @@ class Log:
             for listener in self._listeners:
                 listener(event)
 
+    def close(self) -> None:
+        """A session in which nothing was said leaves nothing behind."""
+        with self._lock:
+            self.journal.close(discard=not self.transcript.turn and not self.transcript.notes)
+
     @contextlib.contextmanager
     def listening(self, listener: Listener) -> Iterator[None]:
         """`listener` must not raise: it is called in the middle of a step."""

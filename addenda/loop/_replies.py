@@ -6,7 +6,7 @@ import re
 from attrs import evolve, frozen
 
 from addenda.context._messages import TOOL_NAME, Actions, Call, Message, Place, Reply, sendable
-from addenda.loop._fences import BrokenFence, first_fence
+from addenda.loop._fences import BrokenFence, first_fence, without_thought
 from addenda.renderers._values import cut_text
 
 MAX_CELLS = 64
@@ -23,6 +23,10 @@ class Action:
 class Accepted:
     message: Message
     actions: tuple[Action, ...]  # none: the message is the answer
+
+    @property
+    def answer(self) -> str:
+        return without_thought(self.message.text)
 
 
 @frozen
@@ -43,8 +47,10 @@ def read_reply(reply: Reply, place: Place, actions: Actions) -> Accepted | Rejec
             raise _Unusable(
                 "it was cut off by the output limit", "Split the work into smaller steps"
             )
-        if not reply.calls and not reply.text.strip():
+        if not reply.calls and not without_thought(reply.text).strip():
             raise _Unusable("it was empty", "Run a cell, or answer")
+        if reply.stop == "calls" and not reply.calls:
+            raise _Unusable("its tool call did not arrive", "Make the call again")
         if actions == "native":
             return _read_calls(reply.calls, message)
         if reply.calls:
@@ -55,6 +61,12 @@ def read_reply(reply: Reply, place: Place, actions: Actions) -> Accepted | Rejec
         kept = Message("assistant", place, cut_text(message.text, 1000))
         reason, advice = unusable.args
         return Rejected(reason, advice, kept if kept.text.strip() else None)
+
+
+def call_ids_of(message: Message, actions: Actions) -> list[str | None]:
+    """One entry for each cell that an accepted reply asked for."""
+    read = read_reply(Reply(message.text, message.calls), message.place, actions)
+    return [action.call_id for action in read.actions] if isinstance(read, Accepted) else []
 
 
 def _read_fence(message: Message) -> Accepted:

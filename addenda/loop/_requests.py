@@ -4,15 +4,18 @@ import asyncio
 import contextlib
 import random
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from typing import TypeVar
 
 from attrs import evolve
 
 from addenda.context._events import ReplyReceived, RequestRetried, RequestSent, TextStreamed
-from addenda.context._messages import Place, Prompt, Reply
+from addenda.context._messages import Place, Prompt, Reply, Route
 from addenda.errors import ModelError, PromiseError
 from addenda.loop._log import Log
 from addenda.models._protocol import Model
+
+T = TypeVar("T")
 
 _FIRST_WAIT, _LONGEST_WAIT, _LONGEST_ASKED_WAIT = 0.5, 8.0, 120.0
 
@@ -25,6 +28,9 @@ class Requester:
         self._last: Prompt | None = None
         self._last_tokens = 0
 
+    async def describe(self) -> Route:
+        return await self._with_retries(self.model.describe, Place(self._log.transcript.turn + 1))
+
     async def send(self, place: Place, digest: dict[str, str]) -> Reply:
         log, prompt = self._log, self._log.transcript.prompt
         if self._last and not prompt.extends(self._last):
@@ -33,17 +39,17 @@ class Requester:
         reused = min(self._last_tokens, tokens)
         log.record(RequestSent(place, log.transcript.hash, tokens, reused, estimated, digest))
         self._last, self._last_tokens, started = prompt, tokens, time.monotonic()
-        reply = await self._with_retries(prompt, place)
+        reply = await self._with_retries(lambda: self._once(prompt, place), place)
         self._last_tokens = reply.usage.input or tokens
         seconds = round(time.monotonic() - started, 4)
         log.record(ReplyReceived(place, evolve(reply, opaque=None), seconds))  # the message has it
         return reply
 
-    async def _with_retries(self, prompt: Prompt, place: Place) -> Reply:
+    async def _with_retries(self, ask: Callable[[], Awaitable[T]], place: Place) -> T:
         attempt = 0
         while True:
             try:
-                return await self._once(prompt, place)
+                return await ask()
             except ModelError as error:
                 attempt += 1
                 wait = _backoff(attempt) if error.retry_after is None else error.retry_after

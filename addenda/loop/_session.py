@@ -16,7 +16,6 @@ from addenda.renderers._delta import diff
 from addenda.renderers._instructions import render_system
 from addenda.renderers._literals import digest
 from addenda.renderers._sections import boundary_changes, render_section
-from addenda.sandbox._access import LANGUAGE_WARNING
 from addenda.sandbox._repl import Repl
 from addenda.sandbox._threads import in_thread
 
@@ -34,6 +33,7 @@ class Session:
         self.log = log
         self.repl = repl
         self.baseline: Data = {}
+        self.warnings = repl.access.warnings
         self._context = context
         self._context_tokens = context_tokens
         self._access: Data | None = None
@@ -62,7 +62,7 @@ class Session:
             "access": self._access,
             "env": env_facts(self.repl.python_version),
             "routing": {key: value for key, value in routing.items() if value},
-            "warnings": [LANGUAGE_WARNING] if access.level == "language" else [],
+            "warnings": self.warnings,
             "notes": dict(self.log.transcript.notes),
             "utilization": self._host.get("utilization"),
             **application,

@@ -4,7 +4,7 @@ import asyncio
 
 from addenda.context._events import MessageAdded, ReplyRejected, StopReason, TurnEnded
 from addenda.context._messages import NO_USAGE, Place
-from addenda.loop._cells import run_actions
+from addenda.loop._cells import answer_open_cells, run_actions
 from addenda.loop._replies import Accepted, Rejected, read_reply
 from addenda.loop._requests import Requester
 from addenda.loop._session import Session
@@ -22,6 +22,7 @@ class TurnLoop:
         self._usage = NO_USAGE
 
     async def run(self, text: str) -> TurnEnded:
+        answer_open_cells(self._session)
         self._turn = self._session.open_turn(text)
         try:
             ended = await self._take_steps()
@@ -44,10 +45,10 @@ class TurnLoop:
             if reply.stop == "refusal":
                 return self._end("refused", reply.text, "the model declined to go on")
             match read_reply(reply, place, session.route.actions):
-                case Accepted(message, actions):
+                case Accepted(message, actions) as accepted:
                     session.log.record(MessageAdded(message))
                     if not actions:
-                        return self._end("answered", message.text)
+                        return self._end("answered", accepted.answer)
                     await run_actions(session, place, actions)
                     rejected = 0
                 case Rejected() as rejection:

@@ -71,6 +71,13 @@ def _diff_list(old: list[Any], new: list[Any], path: KeyPath) -> list[Change]:
 
 def _close(gap: Gap, old: list[Any], new: list[Any], path: KeyPath) -> list[Change]:
     """Gaps close from left to right, so all that precedes this one is at its new index."""
+    paired = min(len(gap.old), len(gap.new))
+    if 0 < paired < max(len(gap.old), len(gap.new)):
+        first, last = (_likeness(old[gap.old[end]], new[gap.new[end]]) for end in (0, -1))
+        if last > first:  # what was added or dropped is at the start, and the rest was edited
+            front = Gap(gap.old[:-paired], gap.new[:-paired])
+            rest = Gap(gap.old[-paired:], gap.new[-paired:])
+            return _close(front, old, new, path) + _close(rest, old, new, path)
     pairs = list(zip(gap.old, gap.new, strict=False))
     changes = [change for i, j in pairs for change in _diff_value(old[i], new[j], (*path, j))]
     start, surplus = gap.new.start + len(pairs), len(gap.old) - len(pairs)
@@ -82,6 +89,12 @@ def _close(gap: Gap, old: list[Any], new: list[Any], path: KeyPath) -> list[Chan
         return changes
     run = slice(gap.new.start, gap.new.start + len(gap.old))
     return _shorter(changes, Assign((*path, run), new[gap.new.start : gap.new.stop]))
+
+
+def _likeness(old: Any, new: Any) -> int:
+    if type(old) is not dict or type(new) is not dict:
+        return 0
+    return sum(key in old and old[key] == item for key, item in new.items())
 
 
 def _shorter(changes: list[Change], whole: Assign) -> list[Change]:

@@ -1,11 +1,19 @@
 import asyncio
 import contextlib
+import resource
 import subprocess
 
 import pytest
 
 from addenda import Agent, events, lab
-from addenda.errors import ConfigError, ModelError, PromiseError, SessionBusyError, StateError
+from addenda.errors import (
+    ConfigError,
+    JournalError,
+    ModelError,
+    PromiseError,
+    SessionBusyError,
+    StateError,
+)
 from addenda.models import ScriptedModel
 from tests.support import DONE, results, section
 
@@ -185,6 +193,8 @@ def test_a_script_that_runs_out_is_an_error(scripted):
         ({"session_id": "../x"}, "cannot be a session id"),
         ({"max_steps": 0}, "max_steps"),
         ({"timeout": float("nan")}, "timeout"),
+        ({"session_id": 42}, "cannot be a session id"),
+        ({"tools": print}, "a list"),
         ({"context": 5}, "context must be"),
         ({"tools": [lambda: 1]}, "with a name"),
     ],
@@ -193,3 +203,48 @@ def test_bad_arguments_are_refused_before_anything_is_stored(options, message, h
     with pytest.raises(ConfigError, match=message):
         Agent(**{"model": ScriptedModel([]), "workspace": None, **options})
     assert not list(home.iterdir())
+
+
+def test_a_session_without_a_turn_leaves_nothing_behind(scripted, home):
+    agent, _ = scripted()
+    with agent, pytest.raises(ConfigError, match="blank"):
+        agent.run(" ")
+    assert not list((home / "sessions").iterdir())
+
+
+def test_all_turns_share_one_event_loop(scripted):
+    loops = []
+
+    async def note_loop():
+        loops.append(asyncio.get_running_loop())
+
+    agent, _ = scripted("note_loop()", DONE, "note_loop()", DONE, tools=[note_loop])
+    agent.run("one")
+    agent.run("two")
+    assert loops[0] is loops[1]
+
+
+def test_an_alias_of_a_row_never_becomes_another_row(scripted):
+    state = {"rows": [{"id": 1}, {"id": 2}]}
+    agent, model = scripted('row = session["rows"][0]', DONE, "row", DONE, context=state)
+    agent.run("one")
+    state["rows"] = [{"id": 2, "n": 5}]
+    agent.run("two")
+    assert results(model)[-1] == '{"id": 1}'
+
+
+def test_a_full_disk_in_mid_step_leaves_no_call_without_a_result(scripted):
+    usual = resource.getrlimit(resource.RLIMIT_FSIZE)
+
+    def fill_disk():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (agent.journal_path.stat().st_size + 9, usual[1]))
+
+    agent, model = scripted({"code": ["fill_disk()", "2"]}, DONE, tools=[fill_disk])
+    try:
+        with pytest.raises(JournalError, match="cannot write"):
+            agent.run("go")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, usual)
+    agent.run("again")
+    assert [result.split(":")[0] for result in results(model)] == ["[interrupted", "[not run"]
+    assert lab.verify(lab.load(agent.session_id)).ok

@@ -21,6 +21,10 @@ README = 'doc = """usage\n```sh\nmake\n```\n</code>"""\nprint(doc)'
         ("~~~py\nx = 1\n~~~", "x = 1"),
         ("1. First:\n   ```python\n   if x:\n       y()\n   ```", "if x:\n    y()"),
         ("```python\nx = '\u2028'\n```", "x = '\u2028'"),
+        ("So:\n```python\nrm()\n```\nis risky.</think>\nNo.", None),
+        ("Okay. <think>\n```python\nrm()\n```\n</think> Done.", None),
+        ("```markdown\n```bash\nmake\n```\nUse:\n```python\nrm()\n```\n```", None),
+        ("```html\n<!--\n```\nThe `<!--` is open.\n```python\nok()\n```", "ok()"),
         ("```python show\nrm()\n```", None),
         ("````markdown\n```python\nrm()\n```\n````", None),
         ("~~~\n```python\nrm()\n```\n~~~", None),
@@ -39,7 +43,14 @@ def test_only_a_fence_that_is_meant_to_run_is_found(reply, code):
 
 
 @pytest.mark.parametrize(
-    "reply", ["```python\nrm()", '```python\ns = """\n```\n', "Run: ```python\nrm()\n```"]
+    "reply",
+    [
+        "```python\nrm()",
+        '```python\ns = """\n```\n',
+        "Run: ```python\nrm()\n```",
+        "```python rm()```",
+        "```python title=a.py\nrm()\n```",
+    ],
 )
 def test_a_fence_of_uncertain_extent_is_not_guessed_at(reply):
     with pytest.raises(BrokenFence):
@@ -67,6 +78,8 @@ GOOD = Call("a", "python", "{\"code\": \"open('ran', 'w')\"}")
     [
         (Reply(), "empty"),
         (Reply(" \n"), "empty"),
+        (Reply("<think>hm</think>"), "empty"),
+        (Reply("Let me run it", stop="calls"), "did not arrive"),
         (Reply(calls=(GOOD,), stop="length"), "Split the work"),
         (Reply(calls=(GOOD, Call("b", "python", '{"code": "x'))), "not valid JSON"),
         (Reply(calls=(GOOD, Call("b", "python", '{"code": 1}'))), "no string"),

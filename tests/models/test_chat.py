@@ -75,3 +75,17 @@ def test_an_unreachable_server_is_named(make_agent):
         agent = make_agent("chat:m", base_url=f"http://me:password@{address}", max_retries=0)
         with pytest.raises(ModelError, match=f"^http://{address} cannot be reached"):
             agent.run("go")
+
+
+def test_a_reply_that_the_server_gave_up_on_is_no_answer(server, make_agent):
+    server.responses = [Response([chunk("abort", content="It is 12"), END]), says("It is 1234")]
+    assert make_agent("chat:m", base_url=server.url).run("go").answer == "It is 1234"
+
+
+def test_a_server_that_is_still_loading_is_waited_for(server, make_agent):
+    server.pages["/props"] = failure(503, {"error": {"message": "Loading model"}})
+    server.responses = [says("ok")]
+    agent = make_agent("chat:m", base_url=server.url)
+    ready = {"default_generation_settings": {"n_ctx": 4096}, "chat_template_caps": None}
+    agent.run("go", on_event=lambda _: server.pages.update({"/props": ready}))
+    assert agent.session["utilization"]["limit"] == 4096

@@ -101,6 +101,11 @@ LONG = "a value long enough to be worth keeping"
         ({"a": {"x": 1, "y": 1}}, {"a": {"x": 2, "y": 1}}, 'session["a"]["x"] = 2'),
         ({"a": {"x": 1, "y": 1}}, {"a": {"x": 2, "y": 2}}, 'session["a"] = {"x": 2, "y": 2}'),
         ({"a": {"x": 1}}, {"a": {"x": 2}}, 'session["a"]["x"] = 2'),
+        (
+            {"a": [{"s": "x", "n": 0}, {"s": LONG, "n": 1}]},
+            {"a": [{"s": LONG, "n": 2}]},
+            'del session["a"][0]\nsession["a"][0]["n"] = 2',
+        ),
         ({"a": [1]}, {"a": [1, 2]}, 'session["a"] = [1, 2]'),
         ({"a": [LONG]}, {"a": [LONG, 2]}, 'session["a"][1:1] = [2]'),
         ({"a": [1, 2, LONG]}, {"a": [LONG]}, 'del session["a"][:2]'),

@@ -32,7 +32,7 @@ class ChatModel:
     async def describe(self) -> Route:
         match await self._endpoint.get("/props"):  # llama.cpp
             case {"default_generation_settings": {"n_ctx": int(limit)}} as props if limit > 0:
-                native = props.get("chat_template_caps", {}).get("supports_tools", True)
+                native = (props.get("chat_template_caps") or {}).get("supports_tools", True)
                 actions: Any = "native" if native else "fenced"
                 return evolve(self._route, context_limit=limit, actions=actions)
         return self._route
@@ -127,8 +127,12 @@ class Decoder:
     def reply(self, body_hash: str) -> Reply:
         if self._finish is None:
             raise ModelError("the reply's stream ended before the reply did", "transient")
+        if self._finish in ("error", "abort", "aborted", "insufficient_system_resource"):
+            raise ModelError(f"the server gave up on its reply ({self._finish})", "transient")
         calls = tuple(Call(c.id, c.name, "".join(c.arguments)) for c in self._calls)
-        stop: Any = {"length": "length", "content_filter": "refusal"}.get(self._finish, "done")
+        stop: Any = {"length": "length", "content_filter": "refusal", "tool_calls": "calls"}.get(
+            self._finish, "done"
+        )
         text, reasoning = "".join(self._text), "".join(self._reasoning)
         return Reply(text, calls, stop, self._usage, reasoning, body_hash=body_hash)
 

@@ -5,7 +5,7 @@ import contextlib
 import functools
 import json
 import ssl
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from typing import Any
 
 import httpx
@@ -16,7 +16,7 @@ from addenda.errors import ConfigError, ModelError
 from addenda.models._wires._faults import fault_in
 
 _CONNECT_SECONDS = 10
-_PROBE_SECONDS = 3
+_PROBE_SECONDS = 15
 _MAX_BODY_BYTES = 32 << 20
 
 _clients: dict[asyncio.AbstractEventLoop, tuple[httpx.AsyncClient, object]] = {}
@@ -48,7 +48,7 @@ class Endpoint:
 
     async def post(self, path: str, body: bytes) -> AsyncGenerator[dict[str, Any], None]:
         """The JSON events of the reply. `[DONE]` comes as `{"type": "done"}`."""
-        try:
+        with self._as_model_errors(self.idle_timeout):
             async with contextlib.aclosing(self._exchange(path, body)) as events:
                 while True:
                     # Pings and comments do not count: a server can send those for ever.
@@ -57,8 +57,31 @@ class Endpoint:
                     if event is None:
                         return
                     yield event
+
+    async def get(self, path: str) -> Any:
+        """What an optional endpoint says, or None if the server has no such thing.
+
+        A server that is still starting raises: to go on without its answer would be to guess.
+        """
+        client = await _client()
+        with self._as_model_errors(_PROBE_SECONDS):
+            async with (
+                asyncio.timeout(_PROBE_SECONDS),
+                client.stream("GET", self._url(path), headers=self.headers) as response,
+            ):
+                body = await _body(response)
+            if response.status_code == 503 and "loading" in body.lower():
+                raise fault_in(body, 503, response.headers)
+        with contextlib.suppress(ValueError, RecursionError):
+            return json.loads(body) if response.is_success else None
+        return None
+
+    @contextlib.contextmanager
+    def _as_model_errors(self, patience: float) -> Iterator[None]:
+        try:
+            yield
         except TimeoutError:
-            raise self._failure(f"sent nothing for {self.idle_timeout:g} s") from None
+            raise self._failure(f"sent nothing for {patience:g} s") from None
         except (httpx.ConnectError, httpx.ConnectTimeout) as error:
             raise self._failure(f"cannot be reached ({_reason(error)})") from None
         except httpx.HTTPError as error:
@@ -66,19 +89,6 @@ class Endpoint:
         except ModelError as error:
             message = self._redacted(f"{self.name} {error}")[:600]
             raise ModelError(message, error.fault, error.retry_after) from None
-
-    async def get(self, path: str) -> Any:
-        """What an optional endpoint says, or None."""
-        client = await _client()
-        with contextlib.suppress(
-            httpx.HTTPError, ValueError, RecursionError, TimeoutError, ModelError
-        ):
-            async with (
-                asyncio.timeout(_PROBE_SECONDS),
-                client.stream("GET", self._url(path), headers=self.headers) as response,
-            ):
-                return json.loads(await _body(response)) if response.is_success else None
-        return None
 
     async def _exchange(self, path: str, body: bytes) -> AsyncGenerator[dict[str, Any], None]:
         client = await _client()
@@ -153,11 +163,19 @@ async def _client() -> httpx.AsyncClient:
 
 
 async def _lifetime(loop: asyncio.AbstractEventLoop) -> AsyncIterator[httpx.AsyncClient]:
-    client = httpx.AsyncClient(
-        verify=_tls(),
-        timeout=httpx.Timeout(None, connect=_CONNECT_SECONDS),
-        limits=httpx.Limits(max_connections=None, keepalive_expiry=60),
-    )
+    try:
+        client = httpx.AsyncClient(
+            verify=_tls(),
+            timeout=httpx.Timeout(None, connect=_CONNECT_SECONDS),
+            limits=httpx.Limits(max_connections=None, keepalive_expiry=60),
+            mounts=dict.fromkeys(("all://localhost", "all://127.0.0.1", "all://[::1]")),  # no proxy
+        )
+    except (OSError, ImportError, ValueError, httpx.InvalidURL) as error:
+        # Its message is left out, since a proxy's address may hold a password.
+        raise ConfigError(
+            "HTTP cannot be set up with this environment's SSL_CERT_FILE, SSL_CERT_DIR or *_PROXY "
+            f"({type(error).__name__}); a SOCKS proxy needs httpx[socks]"
+        ) from None
     try:
         yield client
     finally:
