@@ -42,9 +42,19 @@ def demo() -> None:
     run_demo()
 
 
+def doctor(
+    python: Annotated[str | None, typer.Option(metavar="PATH", help="Try this Python.")] = None,
+) -> None:
+    """Report what isolation this machine gives, by trying it."""
+    from addenda.frontends._doctor import report
+
+    raise typer.Exit(0 if report(python) else 1)
+
+
 for _command, _example in (
     (_run_command.run, 'run "sum the totals in sales.csv" --model chat:NAME --base-url URL'),
     (demo, "demo"),
+    (doctor, "doctor --python .venv/bin/python"),
     (_lab_commands.show, "show last t1/i2 --dict"),
     (_lab_commands.diff, "diff last t1 end --values"),
     (_lab_commands.verify, "verify last"),

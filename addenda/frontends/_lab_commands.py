@@ -4,7 +4,7 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
-from addenda.errors import ConfigError
+from addenda.errors import ConfigError, JournalError
 
 SessionName = Annotated[str, Argument(metavar="ID", help="A session's id, `last`, or a journal.")]
 _STEP = "A step such as t2/i3, a turn such as t2, `start` or `end`."
@@ -57,4 +57,6 @@ def verify(session: SessionName) -> None:
     if verdict.problem:
         write_out(inert(f"FAILED at line {verdict.line}: {verdict.problem}"))
         raise Exit(1)
+    if not verdict.requests:
+        raise JournalError("the journal holds no request, so there is nothing to verify")
     write_out(f"ok: {verdict.requests} requests, each true and extending the one before it")

@@ -29,8 +29,9 @@ from addenda.renderers._values import cut_text
 class Progress:
     """With `whole`, also the block, the user's words, the answers and the utilization."""
 
-    def __init__(self, console: Console, *, whole: bool) -> None:
+    def __init__(self, console: Console, session_id: str = "", *, whole: bool = False) -> None:
         self._console = console
+        self._session_id = session_id
         self._whole = whole
         self._request: RequestSent | None = None
         self._prose = ""
@@ -42,6 +43,8 @@ class Progress:
                 self._lines("  ", python(f"session = {block_literal(system.block)}"))
             case TurnStarted(turn, text) if self._whole:
                 self._console.print(styled(f"\nt{turn}  user: {text}", "bold cyan"))
+            case TurnStarted():
+                self._console.print(styled(f"session {self._session_id}", "dim"))
             case RequestSent():
                 self._request = event
                 self._console.print(

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import sys
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Literal
@@ -17,8 +18,6 @@ from addenda.sandbox._walls import _landlock
 
 Isolation = Literal["kernel", "auto", "language"]
 PathLike = str | os.PathLike[str]
-
-LANGUAGE_WARNING = "no kernel isolation: only language guards confine cells"
 
 _SYSTEM = (
     *("/lib", "/lib64", "/usr/lib", "/usr/lib64", "/usr/share", "/usr/local/lib"),
@@ -59,6 +58,15 @@ class Access:
             *map(str, granted),
         ]
         return Walls(self.landlock_abi, tuple(read), (*map(str, self.write), temp), self.network)
+
+    @property
+    def warnings(self) -> list[str]:
+        if self.level == "language":
+            return ["no kernel isolation: only language guards confine cells"]
+        ours = (sys.prefix, _interpreter.borrowed_packages()["addenda"])
+        if any(_passes_through(Path(folder), self.write) for folder in ours):
+            return ["addenda is installed where cells can write, so they could alter its next run"]
+        return []
 
     def describe(self, brokered: bool) -> Data:
         """`session["access"]`: what is really in force."""

@@ -25,6 +25,8 @@ def python_name(name: str) -> str:
 def by_python_name(
     tools: Iterable[Callable[..., Any]] | Mapping[str, Callable[..., Any]],
 ) -> dict[str, Callable[..., Any]]:
+    if not isinstance(tools, Iterable):
+        raise ConfigError("tools must be a list of functions")
     named = {}
     pairs = tools.items() if isinstance(tools, Mapping) else ((name_of(f), f) for f in tools)
     for name, function in pairs:

@@ -11,7 +11,7 @@ from typing import Any, Self, Unpack
 from addenda.context._changes import applied
 from addenda.context._plain import Data, copy_plain
 from addenda.renderers._delta import diff
-from addenda.sandbox._access import LANGUAGE_WARNING, PathLike
+from addenda.sandbox._access import PathLike
 from addenda.sandbox._cell import Cell
 from addenda.sandbox._names import by_python_name, signature_of
 from addenda.sandbox._options import SandboxKeywords, SandboxOptions
@@ -50,7 +50,7 @@ class Sandbox:
         }
         repl.reset(self._state)
         if chosen.isolation == "auto" and repl.access.level == "language":
-            warnings.warn(LANGUAGE_WARNING, RuntimeWarning, stacklevel=2)
+            warnings.warn(repl.access.warnings[0], RuntimeWarning, stacklevel=2)
 
     @property
     def session(self) -> Data:

@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from addenda import lab
 from tests.support import addenda, eventually
 
 
@@ -76,3 +77,23 @@ def test_the_demo_says_what_it_is_and_ends_with_the_next_step():
     assert any("a reused prefix" in line for line in lines)
     assert any("each was true" in line for line in lines)
     assert "addenda run" in lines[-1]
+
+
+def test_access_flags_reach_the_sandbox(script, tmp_path):
+    (tmp_path / "data").mkdir()
+    flags = "--read-only", "--allow-write", tmp_path / "data", "--allow-net", "--timeout", 9
+    assert addenda("run", "go", *script({"text": "ok"}), *flags).returncode == 0
+    access = lab.load("last").state()["access"]
+    assert (access["write"][0], access["network"]) == (str(tmp_path / "data"), True)
+    assert access["cell_seconds"] == 9
+
+
+def test_the_language_level_comes_with_a_warning(script):
+    ran = addenda("run", "go", *script({"text": "ok"}), "--isolation", "language", "-q")
+    assert ran.stderr.startswith("warning: no kernel isolation")
+
+
+def test_the_doctor_tries_the_walls():
+    ran = addenda("doctor")
+    assert ran.returncode == 0
+    assert "isolation      kernel\nread outside   refused" in ran.stdout

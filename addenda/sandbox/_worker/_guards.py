@@ -48,7 +48,7 @@ _MORE_BUILTINS = (
     *("aiter", "all", "anext", "any", "ascii", "bin", "bytearray", "classmethod", "dict", "dir"),
     *("enumerate", "filter", "format", "frozenset", "iter", "list", "map", "max", "memoryview"),
     *("min", "next", "object", "print", "property", "reversed", "set", "staticmethod", "sum"),
-    *("super", "type", "NotImplemented", "Ellipsis"),
+    *("super", "tuple", "range", "type", "NotImplemented", "Ellipsis"),
 )
 _FORBIDDEN_EVENTS = frozenset(
     {"os.system", "os.exec", "os.posix_spawn", "os.spawn", "subprocess.Popen", "os.remove"}

@@ -103,7 +103,7 @@ class Live:
         elif isinstance(key, slice):
             kind.__setitem__(parent, key, _as_host(None, value[0]))
         else:
-            old = parent.get(key) if kind is dict else parent[key]
+            old = parent.get(key) if kind is dict else None  # a list's item is another item now
             kind.__setitem__(parent, key, _as_host(old, value[0]))
 
 
@@ -129,7 +129,12 @@ def _conform(live: Any, target: Any, dicts: type, lists: type, used: set[int]) -
         dict.update(live, items)
     else:
         olds = [*live, *[None] * (len(target) - len(live))]
-        news = [_conform(o, v, dicts, lists, used) for o, v in zip(olds, target, strict=False)]
+        # An alias of an item must not turn into the different item that now has its position.
+        pairs = zip(olds, target, strict=False)
+        news = [
+            _conform(o if lists is list or o == v else None, v, dicts, lists, used)
+            for o, v in pairs
+        ]
         list.__setitem__(live, slice(None), news)
     return live
 

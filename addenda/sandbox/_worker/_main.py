@@ -1,5 +1,6 @@
 """The worker: it takes the host's orders one at a time, and reports on each."""
 
+import builtins
 import contextlib
 import ctypes
 import importlib
@@ -106,7 +107,9 @@ class Worker:
                 self._in_cell = False
         except BaseException as error:
             if not (isinstance(error, SystemExit) and error.code in (0, None)):
-                report["error"] = cut_text(describe_error(error), chars)
+                if len(described := describe_error(error)) > chars:
+                    self._namespace.remember(place, described)
+                report["error"] = cut_text(described, chars, recall=place)
                 report["refused"] = isinstance(error, Refused)
                 kept = (n for n in before if n in scope and id(scope[n]) != before[n])
                 report["kept"] = [name[:80] for name in kept][:20]
@@ -147,6 +150,7 @@ def warm_up() -> None:
 
 def _prepare_interpreter() -> None:
     sys.argv = [""]
+    vars(builtins).update(exit=sys.exit, quit=sys.exit)  # site's would close stdin
     sys.dont_write_bytecode = True  # no litter, and no stale code after a quick edit
     time.tzset()
     # By lines, so that output streams, keeps its order, and mostly survives a kill.

@@ -8,8 +8,11 @@ import types
 from collections.abc import Iterable
 from typing import Any
 
+from addenda.sandbox._worker._live import ReadOnlyDict, ReadOnlyList, Session
+
 MAX_CHARS = 80
 MORE = "..."
+_AS_PLAIN: dict[type, type] = {ReadOnlyDict: dict, Session: dict, ReadOnlyList: list}
 _DESCRIBED = (types.FunctionType, type, types.ModuleType)
 
 
@@ -43,7 +46,7 @@ class Symbols:
 
     def _describe(self, name: str, value: object) -> str:
         if not issubclass(type(value), _DESCRIBED):
-            return type(value).__name__[:MAX_CHARS]
+            return _AS_PLAIN.get(type(value), type(value)).__name__[:MAX_CHARS]
         if self._definitions.get(name, (0, ""))[0] != id(value):
             text = _definition(value)
             text = text if len(text) <= MAX_CHARS else text[: MAX_CHARS - 3] + "..."

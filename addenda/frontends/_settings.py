@@ -1,0 +1,65 @@
+"""The flags that every command with an agent takes."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import attrs
+from typer import Option
+
+
+def _flag(help: str, *names: str, **more: Any) -> Any:
+    return Option(*names, help=help, show_default=False, **more)
+
+
+@attrs.frozen(kw_only=True)
+class Settings:
+    """Each is named as `Agent` names it. None leaves it at the library's default."""
+
+    model: Annotated[str | None, _flag("Such as chat:NAME.", metavar="KIND:NAME")] = None
+    base_url: Annotated[str | None, _flag("The model's server.", metavar="URL")] = None
+    actions: Annotated[
+        Literal["auto", "native", "fenced"] | None, _flag("Tool calls, or fenced code.")
+    ] = None
+    context_limit: Annotated[int | None, _flag("The model's window, in tokens.")] = None
+    max_output_tokens: Annotated[int | None, _flag("Cap each reply.")] = None
+    max_steps: Annotated[int | None, _flag("Stop a turn after this many replies (100).")] = None
+    isolation: Annotated[
+        Literal["auto", "kernel", "language"] | None, _flag("How cells are confined (auto).")
+    ] = None
+    allow_read: Annotated[list[Path] | None, _flag("Let cells read this too. Repeatable.")] = None
+    allow_write: Annotated[list[Path] | None, _flag("Let cells write this too. Repeatable.")] = None
+    allow_net: Annotated[bool | None, _flag("Let cells use the network.", "--allow-net")] = None
+    read_only: Annotated[bool | None, _flag("Change nothing in the workspace.", "--read-only")] = (
+        None
+    )
+    python: Annotated[str | None, _flag("Run cells in this Python.", metavar="PATH")] = None
+    timeout: Annotated[float | None, _flag("Seconds that a cell may run (120).")] = None
+    memory_mb: Annotated[int | None, _flag("Memory that cells may use (4096).")] = None
+    max_processes: Annotated[int | None, _flag("Processes that cells may have (128).")] = None
+    max_file_mb: Annotated[int | None, _flag("The largest file that cells may write (4096).")] = (
+        None
+    )
+
+    def keywords(self) -> dict[str, Any]:
+        given = attrs.asdict(self, recurse=False, filter=lambda _, value: value is not None)
+        return {"isolation": "auto"} | given
+
+
+def with_settings(command: Callable[..., None]) -> Callable[..., None]:
+    """Give `command` a flag for each setting. It gets them together, as `settings`."""
+    fields = attrs.fields(Settings)
+
+    @functools.wraps(command)
+    def expanded(**given: Any) -> None:
+        settings = Settings(**{field.name: given.pop(field.name) for field in fields})
+        command(settings=settings, **given)
+
+    own = [p for p in inspect.signature(command).parameters.values() if p.name != "settings"]
+    kind = inspect.Parameter.KEYWORD_ONLY
+    flags = [inspect.Parameter(f.name, kind, default=None, annotation=f.type) for f in fields]
+    expanded.__signature__ = inspect.Signature([*own, *flags])  # type: ignore[attr-defined]
+    expanded.__annotations__ = {p.name: p.annotation for p in (*own, *flags)}
+    return expanded

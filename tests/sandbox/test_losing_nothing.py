@@ -1,0 +1,252 @@
+import asyncio
+import os
+import signal
+import subprocess
+import sys
+import threading
+import tracemalloc
+from pathlib import Path
+
+import pytest
+
+from addenda.errors import SandboxError
+from addenda.sandbox import _watch
+from tests.support import eventually
+
+STUBBORN = """
+def spin():
+    while True: pass
+while True:
+    try: spin()
+    except: pass
+"""
+
+
+@pytest.fixture(autouse=True)
+def short_grace(monkeypatch):
+    monkeypatch.setattr(_watch, "GRACE_SECONDS", 0.4)
+
+
+def alive(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
+    except OSError:
+        return False
+
+
+@pytest.mark.parametrize(
+    "hang",
+    ["while True: pass", "import time; time.sleep(99)", "import asyncio; await asyncio.sleep(99)"],
+)
+def test_a_timeout_first_interrupts_and_keeps_the_namespace(make_box, hang):
+    box = make_box(timeout=0.5)
+    cell = box.run(f"x = 1; print('so far', end='')\n{hang}")
+    assert (cell.status, cell.killed, cell.stdout) == ("timeout", False, "so far")
+    assert box.run("x").value == 1
+
+
+@pytest.mark.parametrize(
+    ("doom", "status"),
+    [
+        (STUBBORN, "timeout"),
+        ("sum(range(10**12))", "timeout"),
+        ("os.kill(os.getpid(), 19)", "timeout"),
+        ("import ctypes; ctypes.string_at(0)", "crashed"),
+        ("os._exit(3)", "crashed"),
+        ("os.closerange(3, 9)", "crashed"),
+        ("hog = [bytearray(1 << 20) for _ in range(900)]; import time; time.sleep(99)", "memory"),
+    ],
+    ids=range(7),
+)
+def test_a_killed_cell_rolls_back_to_the_variables_before_it(make_box, doom, status):
+    calls = []
+    box = make_box(
+        timeout=0.5 if status == "timeout" else 60, memory_mb=128, tools={"pay": calls.append}
+    )
+    box.run("import os; keep = [1]; lazy = iter('abc'); session['memory']['m'] = 1")
+    for _ in range(2):  # the standby that took over must have one of its own
+        cell = box.run(
+            f"keep.append(2); next(lazy); session['memory']['m'] = 2\n"
+            f"new = pay(5); print('x')\n{doom}"
+        )
+        assert (cell.status, cell.killed, cell.stdout) == (status, True, "x\n")
+        assert "back as they were before this cell" in cell.notices[0]
+        assert "pay(5)" in cell.notices[1]
+    after = box.run("keep, next(lazy), session['memory'], 'new' in dir(), pay(6)")
+    assert after.value == [[1], "a", {"m": 1}, False, None]
+    assert calls == [5, 5, 6]
+
+
+def test_without_checkpoints_the_result_lists_what_was_lost(make_box):
+    box = make_box(checkpoint=False, tools=[divmod])
+    box.run("keep = 1; session['memory']['m'] = 1")
+    assert "these variables are lost: keep" in box.run("import os; os.abort()").notices[0]
+    assert box.run("session['symbols'], session['memory'], tools.divmod(7, 2)").value == [
+        {},
+        {"m": 1},
+        [3, 1],
+    ]
+
+
+def test_pools_loops_and_seeds_work_after_a_rollback(box):
+    box.run(
+        "import asyncio, concurrent.futures, os, random\n"
+        "pool = concurrent.futures.ThreadPoolExecutor(1); pool.submit(int).result()\n"
+        "random.seed(1); await asyncio.sleep(0)"
+    )
+    box.run("os.abort()")
+    cell = box.run(
+        "pool.submit(abs, -1).result(5), await asyncio.to_thread(abs, -2), random.random()"
+    )
+    assert cell.value == [1, 2, 0.13436424411240122]
+
+
+def test_a_worker_that_dies_while_idle_is_replaced_and_the_cell_runs_once(box):
+    pid = box.run("import os; n = 0; os.getpid()").value
+    box.run("pass")
+    standby = f"pgrep -P {pid} -x addenda-standby"
+    threading.Event().wait(0.3)
+    assert subprocess.run(standby.split(), capture_output=True).stdout
+    os.kill(pid, signal.SIGKILL)
+    eventually(lambda: not alive(pid))
+    cell = box.run("n += 1; n")
+    assert (cell.value, "died before this cell" in cell.notices[0]) == (1, True)
+
+
+def test_one_absurd_allocation_is_an_ordinary_error(make_box):
+    box = make_box(memory_mb=512)
+    assert "MemoryError" in box.run("x = 1; bytearray(80 << 30)").error
+    assert box.run("x").value == 1
+
+
+def test_memory_counts_children_and_not_the_standby(make_box):
+    box = make_box(memory_mb=160)
+    box.run("import os, time; data = bytearray(90 << 20)")
+    assert box.run("data[::4096] = b'x' * len(data[::4096]); time.sleep(0.3)").error is None
+    assert (
+        box.run("os.fork(); data[::4096] = bytes(len(data[::4096])); time.sleep(20)").status
+        == "memory"
+    )
+
+
+def test_endless_output_leaves_the_hosts_memory_flat(make_box):
+    box, streamed = make_box(timeout=1, max_output_mb=1), []
+    tracemalloc.start()
+    cell = box.run(
+        'while True: print("z" * 65536, end="")', on_output=lambda _, t: streamed.append(len(t))
+    )
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 8 << 20 < cell.dropped_bytes
+    assert f"{cell.dropped_bytes:,} bytes dropped" in cell.stdout
+    assert 0 < sum(streamed) <= 1 << 20
+
+
+def test_output_streams_while_the_cell_runs_c_writes_included(box, workspace):
+    code = (
+        "import ctypes, os, time\n"
+        "print('py'); os.write(1, b'raw\\xff\\n'); ctypes.CDLL(None).printf(b'c\\nno newline')\n"
+        "while not os.path.exists('seen'): time.sleep(0.01)"
+    )
+    cell = box.run(code, on_output=lambda *_: (workspace / "seen").touch())
+    assert cell.stdout == "py\nraw\ufffd\nc\nno newline"
+
+
+@pytest.mark.parametrize(
+    "garbage",
+    [
+        "os.write(3, b'\\xff' * 9)",
+        "say(b'not json')",
+        "say(b'[' * 100_000)",
+        "say(b'{\"error\": 5}')",
+        'say(b\'{"symbols": {"a": []}}\')',
+        "say(b'{\"value\": ' + b'9' * 10**6 + b'}')",
+        "say(pickle.dumps(print))",
+        "os.write(4, b'x')",
+    ],
+)
+def test_garbage_costs_the_worker_and_never_the_host(box, garbage):
+    box.run("import os, pickle, time\ndef say(data): os.write(3, len(data).to_bytes(4) + data)")
+    cell = box.run(f"{garbage}; time.sleep(60)")
+    assert (cell.status, "garbled" in cell.error) == ("crashed", True)
+    assert box.run("say.__name__").value == "say"
+
+
+DAEMON = """
+import os, time
+if not os.fork():
+    os.setsid()
+    if not os.fork():
+        open("pid.tmp", "w").write(str(os.getpid())); os.rename("pid.tmp", "pid"); time.sleep(99)
+    os._exit(0)
+while not os.path.exists("pid"): time.sleep(0.01)
+[os.getpid(), os.getppid(), int(open("pid").read())], os.environ["TMPDIR"]
+"""
+
+
+def test_no_process_outlives_the_sandbox(box):
+    pids, temp = box.run(DAEMON).value
+    assert all(map(alive, pids))
+    box.close()
+    assert not alive(pids[0])
+    assert not alive(pids[2])
+    assert not os.path.exists(temp)
+    with pytest.raises(SandboxError, match="closed"):
+        box.run("1")
+
+
+def host_program(workspace, lines):
+    code = f"from addenda import Sandbox\nbox = Sandbox({str(workspace)!r})\n{lines}"
+    return subprocess.Popen([sys.executable, "-uc", code], stdout=subprocess.PIPE, text=True)
+
+
+def test_no_process_outlives_a_killed_host(workspace):
+    with host_program(
+        workspace, f"print(box.run({DAEMON!r}).value)\nbox.run({STUBBORN!r})"
+    ) as host:
+        pids, temp = eval(host.stdout.readline())
+        host.kill()
+    eventually(lambda: not any(map(alive, pids)) and not os.path.exists(temp))
+
+
+def test_a_killed_warden_costs_only_the_variables(box):
+    warden = box.run("import os; session['memory']['m'] = 1; os.getppid()").value
+    os.kill(warden, signal.SIGKILL)
+    eventually(lambda: not alive(warden))
+    box.run("pass")
+    assert box.run("session['memory']").value == {"m": 1}
+
+
+def test_ctrl_c_interrupts_the_cell_and_keeps_the_namespace(workspace):
+    program = (
+        "try: box.run('x = 7; print(1)\\nwhile True: pass', on_output=print)\n"
+        "except KeyboardInterrupt: print(box.run('x').value)"
+    )
+    with host_program(workspace, program) as host:
+        host.stdout.readline()
+        host.send_signal(signal.SIGINT)
+        assert host.stdout.read().split() == ["7"]
+
+
+def test_cancelling_arun_stops_the_cell(box):
+    async def main():
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(box.arun("x = 1\nwhile True: pass"), 0.5)
+        return await box.arun("x")
+
+    assert asyncio.run(main()).value == 1
+
+
+def test_many_sandboxes_at_once_share_nothing_and_leak_nothing(make_box):
+    make_box().close()
+    descriptors = len(os.listdir("/proc/self/fd"))
+    boxes = [make_box() for _ in range(100)]
+
+    async def everywhere(code):
+        return await asyncio.gather(*(box.arun(code.format(n)) for n, box in enumerate(boxes)))
+
+    asyncio.run(everywhere("mine = {}"))
+    assert [cell.value for cell in asyncio.run(everywhere("mine"))] == list(range(100))
+    for box in boxes:
+        box.close()
+    assert len(os.listdir("/proc/self/fd")) <= descriptors
