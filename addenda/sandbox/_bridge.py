@@ -18,6 +18,7 @@ from addenda.context._plain import to_plain
 from addenda.errors import StateError
 from addenda.renderers._values import render_value
 from addenda.sandbox._channel import Garbage, pack_order, receive_report
+from addenda.sandbox._threads import background_loop
 
 Tools = Mapping[str, Callable[..., Any]]
 
@@ -129,25 +130,12 @@ class Bridge:
         async def wait() -> Any:
             return await awaitable
 
-        future = asyncio.run_coroutine_threadsafe(wait(), self._loop or _background_loop())
+        future = asyncio.run_coroutine_threadsafe(wait(), self._loop or background_loop())
         self._awaited.add(future)
         try:
             return future.result()
         finally:
             self._awaited.discard(future)
-
-
-_background: dict[int, asyncio.AbstractEventLoop] = {}
-_background_lock = threading.Lock()
-
-
-def _background_loop() -> asyncio.AbstractEventLoop:
-    """Where async tools run for a caller that has no event loop. By pid, as forks lose threads."""
-    with _background_lock:
-        if os.getpid() not in _background:
-            loop = _background[os.getpid()] = asyncio.new_event_loop()
-            threading.Thread(target=loop.run_forever, name="addenda-tools", daemon=True).start()
-        return _background[os.getpid()]
 
 
 def _hung_up(connection: socket.socket) -> bool:

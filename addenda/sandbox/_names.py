@@ -44,11 +44,14 @@ def name_of(function: Callable[..., Any]) -> str:
 
 
 def signature_of(function: Callable[..., Any]) -> str:
-    """As in a `def`, without quotes around postponed annotations or anything that varies by run."""
     try:
-        signature = inspect.signature(function)
+        return render_signature(inspect.signature(function))
     except (TypeError, ValueError):
         return "(...)"
+
+
+def render_signature(signature: inspect.Signature) -> str:
+    """As in a `def`, without quotes around postponed annotations or anything that varies by run."""
     parameters = [
         p.replace(annotation=_annotation(p.annotation), default=_default(p.default))
         for p in signature.parameters.values()

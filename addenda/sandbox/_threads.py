@@ -3,6 +3,7 @@
 import asyncio
 import concurrent.futures
 import contextvars
+import os
 import threading
 from collections.abc import Callable
 from typing import TypeVar
@@ -42,3 +43,16 @@ async def to_the_end(work: Callable[[], T], stop: Callable[[], None]) -> tuple[T
             cancelled = True
             stop()
     return future.result(), cancelled
+
+
+_background: dict[int, asyncio.AbstractEventLoop] = {}
+_background_lock = threading.Lock()
+
+
+def background_loop() -> asyncio.AbstractEventLoop:
+    """For async work of a caller that has no event loop. By pid, since a fork loses threads."""
+    with _background_lock:
+        if os.getpid() not in _background:
+            loop = _background[os.getpid()] = asyncio.new_event_loop()
+            threading.Thread(target=loop.run_forever, name="addenda-tools", daemon=True).start()
+        return _background[os.getpid()]

@@ -66,15 +66,15 @@ class Executor:
 
     def _compile(self, source: str, filename: str) -> Compiled:
         tree: Any = compile(source, filename, "exec", self._flags | ast.PyCF_ONLY_AST, True)
-        if self._policy:
+        if self._policy and self._policy.may_object_to(source):
             self._policy().apply(tree)
         last = tree.body.pop().value if tree.body and type(tree.body[-1]) is ast.Expr else None
         statements = compile(tree, filename, "exec", self._flags, True) if tree.body else None
         if statements:
             self._flags |= statements.co_flags & __future__.annotations.compiler_flag
         expression = last and compile(ast.Expression(last), filename, "eval", self._flags, True)
-        for code in (statements, expression):
-            if code and self._policy:
+        if self._policy and ("session" in source or not source.isascii()):
+            for code in filter(None, (statements, expression)):
                 refuse_rebinding(code)
         return Compiled(statements, expression)
 

@@ -62,6 +62,10 @@ _LEVEL = "under language isolation"
 
 
 class GuardedPolicy(Policy):
+    @staticmethod
+    def may_object_to(source: str) -> bool:
+        return True
+
     def rule_Attribute(self, node: ast.Attribute) -> None:
         if _is_internal(node.attr):
             self.error(node, f"{node.attr} is not available {_LEVEL}; use public attributes.")

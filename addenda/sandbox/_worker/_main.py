@@ -30,6 +30,7 @@ from addenda.sandbox._worker._symbols import Symbols
 MAX_VALUE_CHARS = 1_000_000
 _POLICIES = {"open": Policy, "guarded": _guards.GuardedPolicy, "none": None}
 _flush_c_streams = libc.fflush
+_get_handler = importlib.import_module("_signal").getsignal  # the wrapper takes 30 times as long
 
 
 class Worker:
@@ -116,12 +117,16 @@ class Worker:
         _flush()
         if os.getpid() != self._pid:
             os._exit(0)  # a child that the cell forked has run off its end
-        if signal.getsignal(signal.SIGINT) != self._interrupt:
+        if _get_handler(signal.SIGINT) != self._interrupt:
             signal.signal(signal.SIGINT, self._interrupt)
         notices = self._namespace.newly_hidden(before)
-        report["memory"], problems = self._live.settle_memory(memory_chars)
-        report["symbols"] = self._symbols.refresh(before, symbols)
-        report["notices"] = [notice[:1000] for notice in notices[:20] + problems]
+        memory, problems = self._live.settle_memory(memory_chars)
+        if memory is not None:
+            report["memory"] = memory
+        if (names := self._symbols.refresh(before, symbols)) is not None:
+            report["symbols"] = names
+        if notices or problems:
+            report["notices"] = [notice[:1000] for notice in notices[:20] + problems]
         return report
 
 

@@ -1,7 +1,6 @@
 """The names that a cell finds: a real `__main__`, with `session`, `recall` and the tools."""
 
 import builtins
-import contextlib
 import socket
 import sys
 import types
@@ -50,7 +49,7 @@ class Namespace:
     def newly_hidden(self, touched: Iterable[str]) -> list[str]:
         """Notices, once each, for the tools that a cell's own names now hide."""
         notices = []
-        with contextlib.suppress(KeyError):
+        if "session" in self.globals:
             del self.globals["session"]  # put there by a way that the policy cannot see
             notices.append("`session` cannot be rebound; it is the live dict again")
         for name in touched:

@@ -5,6 +5,7 @@ Under kernel isolation it only refuses; it rewrites nothing, so code runs at CPy
 
 import ast
 import dis
+import re
 from types import CodeType
 from typing import Any
 
@@ -17,6 +18,7 @@ _ESCAPES = {
     "f_builtins": "import builtins instead",
     "f_back": "pass what you need as an argument",
 }
+_WATCHED = re.compile("|".join([*_ESCAPES, "__subclasses__"]))
 _TO_THE_ROOT = ("__base__", "__bases__", "__mro__", "mro")
 
 
@@ -29,6 +31,11 @@ class Policy(RestrictingNodeTransformer):
 
     The stock `visit_` methods guard every operation, and reject much of today's Python.
     """
+
+    @staticmethod
+    def may_object_to(source: str) -> bool:
+        """Most cells need no walk of their tree. Non-ASCII text can spell a name in other ways."""
+        return not source.isascii() or _WATCHED.search(source) is not None
 
     def apply(self, tree: ast.Module) -> None:
         for node in list(ast.walk(tree)):  # not recursive: long expressions are deep trees
