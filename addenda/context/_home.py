@@ -1,4 +1,4 @@
-"""Where addenda keeps its state."""
+"""Where addenda keeps its state and the user's settings."""
 
 import os
 from pathlib import Path
@@ -9,3 +9,8 @@ import platformdirs
 def state_folder(home: str | os.PathLike[str] | None = None) -> Path:
     chosen = home or os.environ.get("ADDENDA_HOME")
     return Path(chosen).expanduser() if chosen else platformdirs.user_state_path("addenda")
+
+
+def config_folder(home: str | os.PathLike[str] | None = None) -> Path:
+    chosen = home or os.environ.get("ADDENDA_HOME")
+    return Path(chosen).expanduser() if chosen else platformdirs.user_config_path("addenda")

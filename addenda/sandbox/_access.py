@@ -9,7 +9,7 @@ from typing import Literal
 
 from attrs import frozen
 
-from addenda.context._home import state_folder
+from addenda.context._home import config_folder, state_folder
 from addenda.context._plain import Data
 from addenda.errors import ConfigError, SandboxError
 from addenda.sandbox import _interpreter
@@ -50,14 +50,17 @@ class Access:
             needed += _interpreter.folders_of(self.python)
             needed += _interpreter.borrowed_packages().values()
         granted = (*self.read, *self.write)
-        # A path that passes through a writable folder may have become a link to anywhere.
-        outside = [p for p in map(Path, needed) if not _passes_through(p, self.write)]
+        outside = [path for path in map(Path, needed) if not self.is_untrusted(path)]
         read = [
             *_system_paths(self.network, self.python is None),
             *(os.path.realpath(path) for path in outside),
             *map(str, granted),
         ]
         return Walls(self.landlock_abi, tuple(read), (*map(str, self.write), temp), self.network)
+
+    def is_untrusted(self, path: Path) -> bool:
+        """What the model or a repository's author could write may be a link to anywhere."""
+        return _passes_through(path, [*self.write, *filter(None, [self.workspace])])
 
     @property
     def warnings(self) -> list[str]:
@@ -108,6 +111,8 @@ def plan_access(
     read = [_existing(path, "readable path") for path in _several(allow_read)]
     write = [_existing(path, "writable path") for path in _several(allow_write)]
     if root:
+        if read_only and any(root.is_relative_to(path) for path in write):
+            raise ConfigError(f"the workspace {root} cannot be both read-only and writable")
         (read if read_only else write).insert(0, root)
     state = state_folder(home).resolve()
     for path in (*read, *write):
@@ -116,12 +121,15 @@ def plan_access(
                 f"{path} would expose addenda's state folder, {state}, to the model; "
                 "choose a narrower folder, or set ADDENDA_HOME to one outside it"
             )
+    if any(config_folder(home).resolve().is_relative_to(path) for path in write):
+        raise ConfigError(f"cells may not write addenda's own settings, in {config_folder(home)}")
     interpreter = None if python is None else _interpreter.find_python(python)
-    if interpreter and level == "language" and _passes_through(interpreter, write):
-        raise ConfigError(f"{interpreter} is the model's to write, so it needs kernel isolation")
+    access = Access(level, abi, root, tuple(read), tuple(write), allow_net, interpreter, limits)
+    if interpreter and level == "language" and access.is_untrusted(interpreter):
+        raise ConfigError(f"{interpreter} is in the workspace, so it needs kernel isolation")
     if interpreter:
         _interpreter.folders_of(interpreter)
-    return Access(level, abi, root, tuple(read), tuple(write), allow_net, interpreter, limits)
+    return access
 
 
 def _choose_level(isolation: Isolation) -> tuple[Literal["kernel", "language"], int]:
@@ -138,7 +146,7 @@ def _choose_level(isolation: Isolation) -> tuple[Literal["kernel", "language"], 
 
 def _several(paths: Iterable[PathLike] | PathLike) -> Iterable[PathLike]:
     """A lone string would be taken letter by letter, and its "/" would grant everything."""
-    return [paths] if isinstance(paths, str | os.PathLike) else paths
+    return [paths] if isinstance(paths, str | os.PathLike) else paths or ()
 
 
 def _existing(path: PathLike, what: str) -> Path:

@@ -36,16 +36,18 @@ def _boot(role: str, *packages: str) -> None:
     package.__path__ = [f"{folders['addenda']}/sandbox"]
 
     from addenda.sandbox._walls import _seccomp, _server
-    from addenda.sandbox._worker import _main
+    from addenda.sandbox._worker import _helper, _main
 
     sys.meta_path.remove(finder)
     ours = [name for name in sys.modules if name.partition(".")[0] in folders]
 
-    def work() -> None:
+    def work(job: str = "worker") -> None:
+        if job == "helper":
+            return _helper.serve()
         # Cells get their own environment's attrs, or addenda, if they import one.
         hidden = {name: sys.modules.pop(name) for name in ours}
         sys.modules.update(theirs)
-        _main.serve(hidden)
+        return _main.serve(hidden)
 
     if role == "server":
         _main.warm_up()
@@ -57,6 +59,4 @@ def _boot(role: str, *packages: str) -> None:
 
 
 if __name__ == "__main__":
-    if sys.version_info < (3, 11):  # noqa: UP036 (a user's own interpreter may be older)
-        sys.exit("cells need Python 3.11 or later")
     _boot(*sys.argv[1:])

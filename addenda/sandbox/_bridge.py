@@ -1,7 +1,6 @@
 """The host's end of the bridge: each tool call of a cell runs in a thread of its own."""
 
 import asyncio
-import builtins
 import concurrent.futures
 import contextlib
 import contextvars
@@ -18,6 +17,7 @@ from addenda.context._plain import to_plain
 from addenda.errors import StateError
 from addenda.renderers._values import render_value
 from addenda.sandbox._channel import Garbage, pack_order, receive_report
+from addenda.sandbox._exceptions import describe_exception
 from addenda.sandbox._threads import background_loop
 
 Tools = Mapping[str, Callable[..., Any]]
@@ -68,6 +68,7 @@ class Bridge:
     def __init__(self, tools: Tools, loop: asyncio.AbstractEventLoop | None) -> None:
         self.clock = Clock()
         self.completed: list[str] = []
+        self.cut_short: list[str] = []
         self.running: dict[socket.socket, str] = {}
         self._tools = tools
         self._loop = loop
@@ -91,6 +92,7 @@ class Bridge:
 
     def abandon(self) -> None:
         """The cell was stopped. Async tools are cancelled; a thread cannot be."""
+        self.cut_short = [label for label in list(self.running.values()) if label]
         for future in list(self._awaited):
             future.cancel()
 
@@ -124,7 +126,7 @@ class Bridge:
         except BaseException as error:
             if not isinstance(error, StateError):
                 self.completed.append(f"{label}, which raised {type(error).__name__}")
-            return _failure(error), None
+            return describe_exception(error), None
 
     def _wait(self, awaitable: Awaitable[Any]) -> Any:
         async def wait() -> Any:
@@ -152,20 +154,3 @@ def _label(name: str, args: list[Any], kwargs: dict[str, Any]) -> str:
     shown = [render_value([value], 80)[1:-1] for value in args[:4]]
     shown += [f"{key[:40]}={render_value([kwargs[key]], 80)[1:-1]}" for key in list(kwargs)[:4]]
     return f"{name[:80]}({', '.join(shown)})"
-
-
-def _failure(error: BaseException) -> tuple[str, list[str], list[Any]]:
-    """Enough for the worker to raise the like: a name, the built-in bases and the arguments."""
-    kind = TypeError if isinstance(error, StateError) else type(error)
-    bases = [
-        base.__name__
-        for base in kind.__mro__
-        if vars(builtins).get(base.__name__) is base and issubclass(base, Exception)
-    ]
-    args: list[Any] = [str(error)]
-    if isinstance(error, OSError) and isinstance(error.errno, int) and error.strerror:
-        args = [error.errno, str(error.strerror), error.filename and str(error.filename)]
-    elif isinstance(error, KeyError):
-        with contextlib.suppress(StateError):
-            args = to_plain(error.args)
-    return kind.__name__, bases or ["Exception"], args

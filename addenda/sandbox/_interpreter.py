@@ -7,6 +7,7 @@ nothing that it says can grant more than the library folder of a real Python ins
 import functools
 import importlib.util
 import os
+import re
 import shutil
 import site
 import sys
@@ -39,12 +40,15 @@ def folders_of(python: Path) -> list[Path]:
         with config.open(errors="replace") as file:
             settings = (line.partition("=") for line in file.read(8192).splitlines())
             candidates += (Path(v.strip()).parent for k, _, v in settings if k.strip() == "home")
-    bases = [base for base in candidates if any(base.glob("lib*/python3*/os.py"))]
+    bases = [base for base in candidates if any(base.glob("lib*/python[23]*/os.py"))]
     if not bases:
         raise ConfigError(
             f"{python} is not the interpreter of a Python installation (a shim?); "
             "give the path that its sys.executable prints"
         )
+    version = re.search(r"(\d)\.(\d+)", real.name)
+    if version and (int(version[1]), int(version[2])) < (3, 11):
+        raise ConfigError(f"{python} is Python {version[0]}, and cells need 3.11 or later")
     roots = [*bases, environment] if config.is_file() else bases
     binary = [real] if real.name.startswith("python") and real.parent.name == "bin" else []
     return [*binary, config, *(root / name for root in roots for name in _LIBRARY_FOLDERS)]

@@ -1,5 +1,7 @@
 """What the host asks a warden to start."""
 
+from typing import Literal
+
 from attrs import frozen
 
 
@@ -24,12 +26,16 @@ class Limits:
 class Launch:
     """A process to start. It gets the descriptors sent along as 1, 2, 3 and so on."""
 
-    argv: tuple[str, ...] | None  # None: the worker that the fork server has already loaded
+    role: Literal["worker", "helper", "program"]
+    argv: tuple[str, ...] | None  # None: run by the code that the fork server has loaded
     cwd: str
     env: dict[str, str]
     walls: Walls | None
     limits: Limits
-    is_worker: bool = True
+
+    @property
+    def is_worker(self) -> bool:
+        return self.role == "worker"
 
 
 # A worker's descriptors, after stdout and stderr.

@@ -51,6 +51,9 @@ class SandboxOptions:
             isinstance(self.timeout, int | float) and self.timeout > 0
         ):
             raise ConfigError(f"timeout must be a number of seconds above 0, not {self.timeout!r}")
+        for name in ("allow_net", "read_only", "checkpoint"):
+            if not isinstance(getattr(self, name), bool):
+                raise ConfigError(f"{name} must be True or False, not {getattr(self, name)!r}")
         access = plan_access(
             workspace,
             isolation=self.isolation,

@@ -139,6 +139,7 @@ class WorkerProcess:
         role = "confined-worker" if access.level == "kernel" else "worker"
         env = {"HOME": self.temp, "TMPDIR": self.temp, "USER": "sandbox", "LANG": "C.UTF-8"}
         return Launch(
+            role="worker",
             argv=boot_command(str(access.python), role) if access.python else None,
             cwd=folder,
             env=env | {"MPLBACKEND": "agg"},
@@ -149,7 +150,8 @@ class WorkerProcess:
     def _meet(self, seconds: float) -> tuple[int, int]:
         self._channel.settimeout(seconds)
         match receive_report(self._channel):
-            case {"pid": int(pid), "cells": int(cells), "python": str(version)}:
+            case {"pid": int(pid), "cells": int(cells), "python": str(version)} as greeting:
+                self.closed_files = bool(greeting.get("closed_files"))
                 self.python_version = version[:20]
             case _:
                 raise Garbage

@@ -184,7 +184,7 @@ class Repl:
         untold, self._untold = self._untold, []
         notices = [*untold, *report.notices]
         if watch.stopped or watch.lost:
-            notices += calls_notice(bridge.completed, watch.unfinished_calls)
+            notices += calls_notice(bridge.completed, bridge.cut_short)
         cell = Cell(
             place, status, out.text(), err.text(), report.value, report.shown, report.error,
             tuple(notices), watch.lost, out.dropped + err.dropped, time.monotonic() - started,
@@ -249,9 +249,10 @@ class Repl:
         self._checkpointed = 0  # the standby is the worker now, and needs one of its own
         self.reset({**self._state, "memory": self.memory})
         if revived:
+            files = ", and those open for writing must be opened again" * self.process.closed_files
             return (
-                f"variables and memory are back as they were {moment}; "
-                "files are not rolled back, and threads and connections are gone"
+                f"variables and memory are back as they were {moment}; threads, process pools "
+                f"and connections are gone; files are not rolled back{files}"
             )
         self._cells, self.symbols = 0, {}
         lost = f"these variables are lost: {', '.join(names)}" if names else "it has no variables"

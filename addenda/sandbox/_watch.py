@@ -38,12 +38,6 @@ class Watch:
         self._told_to_stop = told_to_stop
         self._interrupt_at: list[float] = []
         self._give_up_at = float("inf")
-        self._cancelled: list[str] = []
-
-    @property
-    def unfinished_calls(self) -> list[str]:
-        running = dict.fromkeys([*self._cancelled, *list(self._bridge.running.values())])
-        return [call for call in running if call and call not in self._bridge.completed]
 
     def wait(self, bounds: Bounds) -> Report | None:
         """The cell's report, or None if the worker must be killed."""
@@ -52,7 +46,7 @@ class Watch:
                 report = self._process.poll(_TICK_SECONDS, self._captures, self._bridge)
                 if report is not None:
                     if self.stopped:
-                        self._abandon_calls()
+                        self._bridge.abandon()
                     return read_report(report, bounds)
                 self._hurry()
             except (*LOST, SandboxError) as error:
@@ -64,7 +58,7 @@ class Watch:
                 self.raised = self.raised or error
                 self._begin_stopping("interrupted")
         self.lost = True
-        self._abandon_calls()
+        self._bridge.abandon()
         return None
 
     def _hurry(self) -> None:
@@ -82,7 +76,3 @@ class Watch:
             self.stopped, self._give_up_at = why, now + GRACE_SECONDS
             # Twice, since the first may arrive before the cell has begun.
             self._interrupt_at = [now, now + GRACE_SECONDS / 2]
-
-    def _abandon_calls(self) -> None:
-        self._cancelled = list(self._bridge.running.values())
-        self._bridge.abandon()

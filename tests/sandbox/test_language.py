@@ -104,6 +104,7 @@ KERNEL_ONLY = {
         def square(n): return n * n
         with multiprocessing.Pool(2) as pool: print(pool.map(square, [2, 3]))
         with futures.ProcessPoolExecutor(2) as pool: print(list(pool.map(square, [4])))
+        print(multiprocessing.Value("i", 3).value)
         inbox, outbox = queue.Queue(), queue.Queue()
         threading.Thread(target=lambda: outbox.put(inbox.get() + 1), daemon=True).start()
         read, write = os.pipe()
@@ -185,7 +186,7 @@ def test_workspace_modules_and_the_data_libraries(box, workspace):
         "().__class__.__base__.__subclasses__()",
         "object.__subclasses__()",
         "recall.__globals__",
-        "import sys; sys._getframe().f_back",
+        "import sys; sys._getframe().f_globals",
         "session = {}",
         "del session",
         "for session in []: pass",
@@ -232,8 +233,9 @@ def test_an_environment_in_the_workspace_never_runs_unconfined(
     (workspace / ".venv/share").symlink_to(tmp_path)
     plant = f"import os; open('tried', 'w'); open({str(tmp_path / 'escaped')!r}, 'w')\n"
     (environment / "plant.pth").write_text(plant)
-    box = make_box(python=workspace / ".venv")
-    assert "PermissionError" in box.run(f"open({str(tmp_path / 'secret')!r})").error
+    for read_only in (False, True):
+        box = make_box(python=workspace / ".venv", read_only=read_only)
+        assert "PermissionError" in box.run(f"open({str(tmp_path / 'secret')!r})").error
     assert (workspace / "tried").exists()
     assert not (tmp_path / "escaped").exists()
     with pytest.raises(ConfigError, match="needs kernel isolation"):

@@ -250,3 +250,50 @@ def test_many_sandboxes_at_once_share_nothing_and_leak_nothing(make_box):
     for box in boxes:
         box.close()
     assert len(os.listdir("/proc/self/fd")) <= descriptors
+
+
+def test_a_rollback_cannot_undo_what_was_committed_to_a_file(box, workspace):
+    box.run(
+        "import os, sqlite3\n"
+        "db = sqlite3.connect('db'); db.execute('create table t(n)'); db.commit()\n"
+        "db.execute('insert into t values (1)'); log = open('log', 'w'); log.write('one')"
+    )
+    cell = box.run("db.execute('insert into t values (2)'); db.commit(); log.close(); os.abort()")
+    assert "must be opened again" in cell.notices[0]
+    assert box.run("db.commit()").error
+    box.run("del db, log")
+    assert box.run("sqlite3.connect('db').execute('select n from t').fetchall()").value == [
+        [1],
+        [2],
+    ]
+    assert (workspace / "log").read_text() == "one"
+
+
+def test_files_that_a_killed_cell_only_read_are_rewound(box, workspace):
+    (workspace / "data").write_text("abc")
+    box.run("import os; data = open('data', 'rb', 0); data.read(1); out = open('out', 'wb', 0)")
+    box.run("data.read(); os.abort()")
+    assert box.run("out.write(data.read())").value == 2
+
+
+def test_a_thread_that_was_printing_does_not_wedge_the_standby(box):
+    box.run(
+        "import os, threading\n"
+        "def chatter():\n    while True: print('x' * 1000)\n"
+        "threading.Thread(target=chatter, daemon=True).start()"
+    )
+    box.run("os.abort()")
+    assert box.run("print('fine')").stdout.endswith("fine\n")
+
+
+def test_the_standby_has_room_when_cells_use_every_process(make_box):
+    box = make_box(max_processes=4)
+    box.run("import os, signal\nwhile True:\n    if not os.fork(): signal.pause()")
+    box.run("x = 5")
+    box.run("os.abort()")
+    assert box.run("x").value == 5
+
+
+def test_a_cell_cannot_break_printing_for_later_ones(box):
+    box.run("import os, sys; sys.stdout.close(); os.getpid = int")
+    assert box.run("print(1)").stdout == "1\n"

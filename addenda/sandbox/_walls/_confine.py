@@ -15,7 +15,9 @@ from addenda.sandbox._walls import _landlock, _linux, _seccomp
 READY = b"\0"
 
 
-def become(launch: Launch, fds: Sequence[int], report: int, work: Callable[[], None]) -> NoReturn:
+def become(
+    launch: Launch, fds: Sequence[int], report: int, work: Callable[[str], None]
+) -> NoReturn:
     """Sends `READY` and the broker's descriptor, or else why it failed, on `report`."""
     try:
         with socket.socket(fileno=_arrange([*fds, report])) as warden:
@@ -30,7 +32,7 @@ def become(launch: Launch, fds: Sequence[int], report: int, work: Callable[[], N
         if launch.argv is None:
             os.environ.clear()
             os.environ.update(launch.env)
-            work()
+            work(launch.role)
         else:
             for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
                 signal.signal(ignored_by_python, signal.SIG_DFL)
@@ -63,7 +65,7 @@ def _enter(launch: Launch) -> int | None:
     _linux.prctl(_linux.PR_SET_NO_NEW_PRIVS, 1)
     _landlock.restrict(launch.walls)
     # A shell's forks are not put to the broker: a SIGCHLD during the wait would fail them.
-    may_exec = launch.argv is not None
+    may_exec = launch.argv is not None or not launch.is_worker
     return _seccomp.install(launch.walls, may_exec=may_exec, count_forks=launch.is_worker)
 
 

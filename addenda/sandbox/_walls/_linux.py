@@ -69,11 +69,11 @@ def prctl(option: int, argument: int | bytes) -> None:
 
 def drop_capabilities() -> None:
     """Root keeps only its right to use files that others own, which Landlock still bounds."""
-    dac_override, fowner = 1 << 1, 1 << 3
+    chown, dac_override, fowner = 1 << 0, 1 << 1, 1 << 3
     header = ctypes.create_string_buffer(struct.pack("Ii", 0x20080522, 0))
     held = ctypes.create_string_buffer(24)
     checked(libc.capget(header, held))
-    kept = struct.unpack_from("I", held)[0] & (dac_override | fowner)
+    kept = struct.unpack_from("I", held)[0] & (chown | dac_override | fowner)
     checked(libc.capset(header, struct.pack("6I", kept, kept, 0, 0, 0, 0)))
 
 

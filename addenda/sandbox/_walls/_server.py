@@ -14,7 +14,7 @@ from addenda.sandbox._walls import _landlock, _seccomp
 from addenda.sandbox._walls._warden import Warden
 
 
-def serve(work: Callable[[], None]) -> None:
+def serve(work: Callable[[str], None]) -> None:
     """Fork a warden for each socket that arrives on stdin, until the host is gone."""
     host = socket.socket(fileno=os.dup(0))
     with open(os.devnull, "rb") as nothing:

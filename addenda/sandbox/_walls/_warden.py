@@ -23,7 +23,7 @@ _FASTEST_GROWTH = 4 << 30  # bytes a second; looks are spaced so that this canno
 
 
 class Warden:
-    def __init__(self, control: socket.socket, work: Callable[[], None]) -> None:
+    def __init__(self, control: socket.socket, work: Callable[[str], None]) -> None:
         self._control = control
         self._work = work
         self._host_pid, self._temp = receive_order(control)
@@ -115,11 +115,12 @@ class Warden:
 
     def _may_fork(self) -> bool:
         assert self._launch
-        allowed = self._launch.limits.processes + 1  # and the standby
+        allowed = self._launch.limits.processes
         if len(self._known) + self._forks >= allowed:
             self._known, self._forks = _tree.descendants(), 0
-        if len(self._known) + self._forks >= allowed:
-            return False
+            # A worker bears the standby's name while it forks one, so that fork always has room.
+            if len(_tree.without_standby(self._known)) >= allowed:
+                return False
         self._forks += 1
         self._scans_due = 2  # the first may come before the fork has finished
         self._next_look = min(self._next_look, time.monotonic() + 0.1)

@@ -4,9 +4,6 @@ Each call gets a socket of its own. So threads and forked children can call at o
 lock, and an interrupt in the middle of one call cannot garble another.
 """
 
-import builtins
-import contextlib
-import functools
 import socket
 from collections.abc import Callable
 from typing import Any
@@ -14,6 +11,7 @@ from typing import Any
 from addenda.context._plain import to_plain
 from addenda.errors import StateError
 from addenda.sandbox._channel import pack_report, receive_order
+from addenda.sandbox._exceptions import rebuild_exception
 
 
 def call_host(calls: socket.socket, name: str, args: tuple[Any, ...], kwargs: Any) -> Any:
@@ -37,7 +35,7 @@ def call_host(calls: socket.socket, name: str, args: tuple[Any, ...], kwargs: An
         except (EOFError, OSError):
             failure, result = ("ConnectionError", ["ConnectionError"], ["the host hung up"]), None
     if failure:
-        raise _exception(*failure)
+        raise rebuild_exception(*failure)
     return result
 
 
@@ -48,16 +46,3 @@ def make_tool(calls: socket.socket, name: str, doc: str) -> Callable[..., Any]:
     tool.__name__ = tool.__qualname__ = name
     tool.__module__, tool.__doc__ = "builtins", doc
     return tool
-
-
-def _exception(name: str, builtin_bases: list[str], args: list[Any]) -> Exception:
-    """The host's exception, under its own name, caught by the same built-in classes."""
-    for base in builtin_bases:
-        with contextlib.suppress(TypeError, AttributeError):  # it needs other arguments
-            return _exception_class(name, getattr(builtins, base))(*args)
-    return Exception(*args)
-
-
-@functools.cache
-def _exception_class(name: str, base: type[Exception]) -> type[Exception]:
-    return base if name == base.__name__ else type(name, (base,), {"__module__": "builtins"})

@@ -7,6 +7,7 @@ import inspect
 import io
 import linecache
 import os
+import re
 import sys
 import traceback
 from types import CodeType
@@ -102,12 +103,23 @@ class Executor:
 def describe_error(error: BaseException) -> str:
     if isinstance(error, Refused):
         return f"Refused, and nothing ran. {error}"
+    try:
+        return _traceback(error)
+    except Exception:  # an exception can misbehave in any way
+        return f"{type(error).__name__}, which could not be described"
+
+
+def _traceback(error: BaseException) -> str:
     report = traceback.TracebackException.from_exception(error, lookup_lines=False)
     pending = [report]
     for part in pending:
         part.stack = traceback.StackSummary.from_list(_worth_showing(part.stack))
         pending += filter(None, [part.__cause__, part.__context__, *(part.exceptions or ())])
-    return "".join(report.format()).rstrip("\n")
+    text = "".join(report.format()).rstrip("\n")
+    awaited_data = re.search(r"object (dict|list|str|int|NoneType) can't be used in 'await'", text)
+    return text + "\n(If that was a tool, it has run: call tools without await.)" * bool(
+        awaited_data
+    )
 
 
 def _worth_showing(stack: traceback.StackSummary) -> list[traceback.FrameSummary]:

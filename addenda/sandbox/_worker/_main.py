@@ -2,13 +2,13 @@
 
 import builtins
 import contextlib
-import ctypes
 import importlib
 import os
 import signal
 import socket
 import sys
 import time
+from os import getpid  # by name, since a cell may patch `os`
 from types import FrameType, ModuleType
 from typing import Any
 
@@ -18,31 +18,31 @@ from addenda.renderers._literals import shorter_than
 from addenda.renderers._values import cut_text, render_value
 from addenda.sandbox._channel import pack_report, receive_order
 from addenda.sandbox._launch import CALLS_FD, CHANNEL_FD
-from addenda.sandbox._walls._linux import libc
 from addenda.sandbox._worker import _guards, _stdlib
 from addenda.sandbox._worker._execute import Executor, describe_error
 from addenda.sandbox._worker._live import Live
 from addenda.sandbox._worker._namespace import Namespace
 from addenda.sandbox._worker._policy import Policy, Refused
 from addenda.sandbox._worker._standby import Standby
+from addenda.sandbox._worker._streams import Streams
 from addenda.sandbox._worker._symbols import Symbols
 
 MAX_VALUE_CHARS = 1_000_000
 _POLICIES = {"open": Policy, "guarded": _guards.GuardedPolicy, "none": None}
-_flush_c_streams = libc.fflush
 _get_handler = importlib.import_module("_signal").getsignal  # the wrapper takes 30 times as long
 
 
 class Worker:
     def __init__(self, channel: socket.socket, policy: str) -> None:
         self._channel = channel
+        self._streams = Streams()
         self._live = Live()
         calls = socket.socket(fileno=CALLS_FD)
         self._namespace = Namespace(self._live.session, calls, guarded=policy == "guarded")
         self._executor = Executor(self._namespace.globals, _POLICIES[policy])
         self._symbols = Symbols(self._namespace.globals)
         self._standby = Standby()
-        self._pid = os.getpid()
+        self._pid = getpid()
         self._cells = 0
         self._in_cell = False
 
@@ -58,13 +58,15 @@ class Worker:
                     self._update(updates)
                     self._report({"digest": self._live.digest()})
                 case "checkpoint" if self._standby.renew():
-                    self._pid = os.getpid()
+                    self._pid = getpid()
                     self._executor.forget_loop()
+                    self._streams.unlock()
                     self._greet()
 
     def _greet(self) -> None:
         version = ".".join(map(str, sys.version_info[:3]))
-        self._report({"pid": self._pid, "cells": self._cells, "python": version})
+        greeting = {"pid": self._pid, "cells": self._cells, "python": version}
+        self._report(greeting | {"closed_files": self._standby.closed_files})
 
     def _report(self, report: dict[str, Any]) -> None:
         self._channel.sendall(pack_report(report))
@@ -114,8 +116,8 @@ class Worker:
                 report["refused"] = isinstance(error, Refused)
                 kept = (n for n in before if n in scope and id(scope[n]) != before[n])
                 report["kept"] = [name[:80] for name in kept][:20]
-        _flush()
-        if os.getpid() != self._pid:
+        self._streams.flush()
+        if getpid() != self._pid:
             os._exit(0)  # a child that the cell forked has run off its end
         if _get_handler(signal.SIGINT) != self._interrupt:
             signal.signal(signal.SIGINT, self._interrupt)
@@ -158,22 +160,6 @@ def _prepare_interpreter() -> None:
     vars(builtins).update(exit=sys.exit, quit=sys.exit)  # site's would close stdin
     sys.dont_write_bytecode = True  # no litter, and no stale code after a quick edit
     time.tzset()
-    # By lines, so that output streams, keeps its order, and mostly survives a kill.
-    for fd, name in ((1, "stdout"), (2, "stderr")):
-        stream = open(fd, "w", 1, "utf-8", "backslashreplace", closefd=False)  # noqa: SIM115
-        setattr(sys, name, stream)
-        setattr(sys, f"__{name}__", stream)
-    with contextlib.suppress(ValueError):  # the symbol has other names off Linux
-        libc.setvbuf(ctypes.c_void_p.in_dll(libc, "stdout"), None, 1, 0)
-
-
-def _flush() -> None:
-    for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
-        try:  # noqa: SIM105 (this is on every cell's path)
-            stream.flush()  # type: ignore[union-attr]
-        except Exception:
-            pass
-    _flush_c_streams(None)
 
 
 def _as_data(value: object, shown: str) -> object:

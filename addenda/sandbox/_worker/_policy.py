@@ -16,7 +16,6 @@ _ESCAPES = {
     "__builtins__": "import builtins instead",
     "f_globals": "use globals() for your own names",
     "f_builtins": "import builtins instead",
-    "f_back": "pass what you need as an argument",
 }
 _WATCHED = re.compile("|".join([*_ESCAPES, "__subclasses__"]))
 _TO_THE_ROOT = ("__base__", "__bases__", "__mro__", "mro")

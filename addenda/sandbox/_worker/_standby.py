@@ -1,6 +1,7 @@
 """The standby: a sleeping fork that takes over, with its variables, if the worker is killed."""
 
 import contextlib
+import fcntl
 import gc
 import os
 import select
@@ -9,17 +10,25 @@ import socket
 import stat
 import sys
 import warnings
+from typing import NamedTuple
 
 from addenda.sandbox._launch import CHANNEL_FD, REVIVAL_FD, STANDBY_NAME
 from addenda.sandbox._walls._linux import PR_SET_NAME, PR_SET_PDEATHSIG, prctl
 
 _WORKER_NAME = b"addenda-worker"
-_SCANNED_FDS = 1024
+_LONGEST_GAP = 24  # between open descriptors; the kernel hands out the lowest free number
+
+
+class _Descriptor(NamedTuple):
+    fd: int
+    status: os.stat_result
+    offset: int
 
 
 class Standby:
     def __init__(self) -> None:
         self._revival = socket.socket(fileno=REVIVAL_FD)
+        self.closed_files = False
         self._pid = 0
         self._forking = False
         prctl(PR_SET_NAME, _WORKER_NAME)
@@ -33,11 +42,13 @@ class Standby:
                 os.kill(old, signal.SIGKILL)
         random = sys.modules.get("random")
         seed = random and hasattr(random, "getstate") and random.getstate()
+        held = _open_descriptors()
         if self._fork() == 0:
-            self._sleep()
+            self._sleep(held)
+            self.closed_files = _settle_files(held)
             if random and seed:
                 random.setstate(seed)  # a fork reseeds it
-            _restart_thread_pools()
+            _mend_pools()
             return True
         with contextlib.suppress(OSError):
             if old:
@@ -67,13 +78,14 @@ class Standby:
         if not self._forking:
             _disconnect(REVIVAL_FD)
 
-    def _sleep(self) -> None:
+    def _sleep(self, held: list[_Descriptor]) -> None:
         try:
             if not select.select([self._revival], [], [], 0.02)[0]:  # else soon replaced anyway
-                _let_go_of_connections()
+                _let_go_of_connections(held)
             (channel,) = socket.recv_fds(self._revival, 1, 1)[1]
         except BaseException:
             os._exit(0)
+        _let_go_of_connections(held)
         os.dup2(channel, CHANNEL_FD)
         os.close(channel)
         prctl(PR_SET_NAME, _WORKER_NAME)
@@ -83,27 +95,58 @@ class Standby:
 def _disconnect(fd: int) -> None:
     """Its number stays taken, since some object may still close it."""
     with contextlib.suppress(OSError):
-        nothing = os.open(os.devnull, os.O_RDWR)
+        nothing = os.open(os.devnull, os.O_RDONLY)  # so that writing fails, and does not vanish
         os.dup2(nothing, fd)
         os.close(nothing)
 
 
-def _let_go_of_connections() -> None:
-    """While the standby holds a copy of a pipe or a socket, closing it would not end it."""
-    for fd in range(REVIVAL_FD + 1, _SCANNED_FDS):
+def _open_descriptors() -> list[_Descriptor]:
+    held, fd, last_open = [], REVIVAL_FD, REVIVAL_FD
+    while (fd := fd + 1) - last_open <= _LONGEST_GAP:
         try:
-            mode = os.fstat(fd).st_mode
+            status, last_open = os.fstat(fd), fd
+            offset = os.lseek(fd, 0, os.SEEK_CUR) if stat.S_ISREG(status.st_mode) else 0
         except OSError:
             continue
-        if stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode):
+        held.append(_Descriptor(fd, status, offset))
+    return held
+
+
+def _let_go_of_connections(held: list[_Descriptor]) -> None:
+    """While the standby holds a copy of a pipe or a socket, closing it would not end it."""
+    for fd, status, _ in held:
+        if stat.S_ISFIFO(status.st_mode) or stat.S_ISSOCK(status.st_mode):
             _disconnect(fd)
 
 
-def _restart_thread_pools() -> None:
-    """No thread survives a fork, and a pool that believes in its idle threads would hang."""
-    if pools := sys.modules.get("concurrent.futures.thread"):
-        for pool in gc.get_objects():
-            if issubclass(type(pool), pools.ThreadPoolExecutor):
-                pool._threads.clear()
-                pool._work_queue = pools.queue.SimpleQueue()
-                pool._idle_semaphore = pools.threading.Semaphore(0)
+def _settle_files(held: list[_Descriptor]) -> bool:
+    """Rewind open files. If the killed cell wrote to any, cut off all that can be written.
+
+    Their buffers and transactions are from before those writes, and would damage them. All go,
+    since a database is several files.
+    """
+    files = [file for file in held if stat.S_ISREG(file.status.st_mode)]
+    writable = [file for file in files if fcntl.fcntl(file.fd, fcntl.F_GETFL) & os.O_ACCMODE]
+    for fd, _, offset in files:
+        os.lseek(fd, offset, os.SEEK_SET)
+    now = [(os.fstat(fd), then) for fd, then, _ in writable]
+    stale = any((a.st_size, a.st_ctime_ns) != (b.st_size, b.st_ctime_ns) for a, b in now)
+    for file in writable if stale else ():
+        _disconnect(file.fd)
+    return stale
+
+
+def _mend_pools() -> None:
+    """No thread or child survives the takeover, and a pool that believed in them would hang."""
+    threads = sys.modules.get("concurrent.futures.thread")
+    processes = sys.modules.get("concurrent.futures.process")
+    classic = sys.modules.get("multiprocessing.pool")
+    for pool in gc.get_objects() if threads or processes or classic else ():
+        if threads and issubclass(type(pool), threads.ThreadPoolExecutor):
+            pool._threads.clear()
+            pool._work_queue = threads.queue.SimpleQueue()
+            pool._idle_semaphore = threads.threading.Semaphore(0)
+        elif processes and issubclass(type(pool), processes.ProcessPoolExecutor):
+            pool._broken = "its processes ended with the cell that was killed"
+        elif classic and issubclass(type(pool), classic.Pool):
+            pool._state = classic.TERMINATE

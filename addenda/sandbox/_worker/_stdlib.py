@@ -7,6 +7,7 @@ import importlib
 import mmap
 import os
 import sys
+from importlib.machinery import ModuleSpec, PathFinder
 from typing import Any, NoReturn
 
 from addenda.sandbox._walls._linux import checked, libc
@@ -22,6 +23,7 @@ def adapt_to_walls() -> None:
     _posixsubprocess.fork_exec = _no_programs
     if subprocess := sys.modules.get("subprocess"):
         subprocess._fork_exec = _no_programs  # type: ignore[attr-defined]
+    sys.meta_path.insert(0, _HeapInTemp())
     _multiprocessing.SemLock = _AnonymousSemLock
 
 
@@ -42,3 +44,20 @@ class _AnonymousSemLock:
         address = ctypes.addressof(ctypes.c_char.from_buffer(page))
         checked(libc.sem_init(ctypes.c_void_p(address), 1, value))
         return _SemLock._rebuild(address, kind, maximum, None)
+
+
+class _HeapInTemp:
+    """Keeps multiprocessing's shared values out of /dev/shm, without importing it beforehand."""
+
+    def find_spec(self, name: str, path: Any, target: object = None) -> ModuleSpec | None:
+        spec = PathFinder.find_spec(name, path) if name == "multiprocessing.heap" else None
+        if spec:
+            loader: Any = spec.loader
+            run = loader.exec_module
+
+            def run_and_adapt(module: Any) -> None:
+                run(module)
+                module.Arena._dir_candidates = []
+
+            loader.exec_module = run_and_adapt
+        return spec
