@@ -3,13 +3,18 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 
-.PHONY: demo test lint format
+.PHONY: demo test test-live lint format
 
 demo: $(VENV)/.base
 	@$(BIN)/addenda demo
 
 test: $(VENV)/.dev
 	$(BIN)/pytest -q -n auto $(ARGS)
+
+# The first run fetches llama.cpp and two models (a 3.7 GB download) into .live/.
+test-live: $(VENV)/.dev $(VENV)/.live
+	$(BIN)/python -m tests.live.provision
+	$(BIN)/pytest -m live tests/live $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
