@@ -8,21 +8,22 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from addenda.errors import AddendaError
-    from addenda.loop import Agent, Turn
+    from addenda.loop import Agent, PermissionRequest, ToolCall, Turn
     from addenda.sandbox import Sandbox
+    from addenda.tools import tool
 
 __version__ = "0.1.0"
-__all__ = ["AddendaError", "Agent", "Sandbox", "Turn"]
+__all__ = ["AddendaError", "Agent", "PermissionRequest", "Sandbox", "ToolCall", "Turn", "tool"]
 
 # Loaded on first use, so that `--help` and the sandbox's worker start quickly.
-_HOMES = {"AddendaError": "errors", "Agent": "loop", "Sandbox": "sandbox", "Turn": "loop"}
+_HOMES = {"AddendaError": "errors", "Sandbox": "sandbox", "tool": "tools"}
 
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
-        if name not in _HOMES:
+        if name not in __all__:
             raise AttributeError(f"module 'addenda' has no attribute {name!r}")
-        return getattr(importlib.import_module(f"addenda.{_HOMES[name]}"), name)
+        return getattr(importlib.import_module(f"addenda.{_HOMES.get(name, 'loop')}"), name)
 
     def __dir__() -> list[str]:
         return sorted({*globals(), *__all__})

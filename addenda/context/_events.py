@@ -5,11 +5,12 @@ The names and fields of the stored events are the journal's format (docs/journal
 
 from typing import Literal
 
-from attrs import frozen
+from attrs import Factory, frozen
 
 from addenda.context._messages import Message, Place, Reply, Route, System, Usage
 
 StopReason = Literal["answered", "max_steps", "bad_replies", "refused", "cancelled", "error"]
+BreakCause = Literal["model", "effort", "actions", "encoder"]
 CellStatus = Literal["ok", "error", "refused", "timeout", "interrupted", "memory", "crashed"]
 
 
@@ -29,6 +30,48 @@ class Routed:
 @frozen
 class PromptFrozen:
     system: System
+    tools: dict[str, str] = Factory(dict)  # the signatures of those that the prompt knows
+    instructions: dict[str, str] = Factory(dict)  # a hash of each named part
+
+
+@frozen
+class BreakDeclared:
+    """The next request need not extend the last."""
+
+    cause: BreakCause
+    tokens: int  # of the prompt, that a cache can no longer serve
+
+
+@frozen
+class MessageQueued:
+    text: str
+
+
+@frozen
+class Said:
+    text: str
+
+
+@frozen
+class Warned:
+    text: str
+
+
+@frozen
+class Completed:
+    """A model call beside the session."""
+
+    system: str
+    prompt: str
+    reply: Reply
+    seconds: float
+
+
+@frozen
+class PermissionDecided:
+    place: Place
+    key: str
+    allowed: bool
 
 
 @frozen
@@ -88,7 +131,7 @@ class CellStarted:
 @frozen
 class ToolStarted:
     place: Place
-    call: int  # counts the cell's calls, which may overlap
+    call: int  # pairs it with its end, since calls may overlap
     name: str
     arguments: str  # as they would be written between the parentheses
 
@@ -143,6 +186,12 @@ Stored = (
     SessionStarted
     | Routed
     | PromptFrozen
+    | BreakDeclared
+    | MessageQueued
+    | Said
+    | Warned
+    | Completed
+    | PermissionDecided
     | NoteSet
     | TurnStarted
     | MessageAdded

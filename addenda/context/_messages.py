@@ -10,9 +10,11 @@ from attrs import frozen
 from addenda.errors import ConfigError
 
 Actions = Literal["native", "fenced"]
+# Of a host's message: a user's turn, a cell's result, a word of the host's, an added message.
+Kind = Literal["turn", "result", "notice", "aside"]
 TOOL_NAME = "python"
 
-_PLACE = re.compile(r"t([1-9]\d{0,8})(?:/i([1-9]\d{0,8})(?:\.([1-9]\d{0,8}))?)?")
+_PLACE = re.compile(r"t(\d{1,9})(?:/i([1-9]\d{0,8})(?:\.([1-9]\d{0,8}))?)?")
 
 
 @frozen(order=True)
@@ -63,6 +65,7 @@ class Message:
     call_id: str | None = None
     is_error: bool = False
     opaque: Opaque | None = None
+    kind: Kind | None = None
 
 
 @frozen
@@ -73,6 +76,10 @@ class System:
     anchor: str
     instructions: str
     block: str
+
+    @property
+    def actions(self) -> Actions:
+        return "fenced" if self.tool_description is None else "native"
 
     @property
     def parts(self) -> tuple[str, ...]:

@@ -1,6 +1,13 @@
 """How large the prompt is: the provider's last count, plus our own of what came after it."""
 
-from addenda.context._events import Event, MessageAdded, PromptFrozen, ReplyReceived
+from addenda.context._events import (
+    BreakDeclared,
+    Event,
+    MessageAdded,
+    PromptFrozen,
+    ReplyReceived,
+    RequestSent,
+)
 from addenda.context._plain import Data
 from addenda.context._vocabulary import Vocabulary
 
@@ -11,17 +18,22 @@ _FRAMING_TOKENS = 4  # the role and the separators around each message
 class Meter:
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
-        self._tokens = 0
+        self._tokens = self._reused = 0
         self._guesses: list[tuple[str, int]] = []  # counted again when the vocabulary arrives
 
     def add(self, event: Event) -> None:
         match event:
-            case PromptFrozen(system):
+            case PromptFrozen(system) if not self._tokens:
                 self._count(system.text + (system.tool_description or ""))
             case MessageAdded(message):
                 self._count(message.text + "".join(call.arguments for call in message.calls))
             case ReplyReceived(reply=reply) if reply.usage.input:
-                self._tokens, self._guesses = reply.usage.input, []
+                self._tokens = self._reused = reply.usage.input
+                self._guesses = []
+            case RequestSent(tokens=tokens):
+                self._reused = tokens
+            case BreakDeclared(tokens=lost):
+                self._reused = max(self._reused - lost, 0)
 
     @property
     def tokens(self) -> int:
@@ -30,6 +42,11 @@ class Meter:
                 text, guess = self._guesses.pop()
                 self._tokens += self._vocabulary.count(text) - guess
         return self._tokens
+
+    @property
+    def reused(self) -> int:
+        """How much of the prompt the last request already had."""
+        return min(self._reused, self.tokens)
 
     @property
     def estimated(self) -> bool:

@@ -18,6 +18,7 @@ STATIC_KEYS = (
     "env",
     "routing",
     "tools",
+    "instructions",
     "warnings",
     "symbols",
     "memory",
@@ -25,7 +26,9 @@ STATIC_KEYS = (
 TURN_KEYS = ("turn", "goal", "notes", "utilization")
 RESERVED_KEYS = frozenset(STATIC_KEYS + TURN_KEYS)
 
-_ABSENT_WHEN_EMPTY = frozenset({"tools", "warnings", "goal", "notes", "utilization"})
+_ABSENT_WHEN_EMPTY = frozenset(
+    {"tools", "instructions", "warnings", "goal", "notes", "utilization"}
+)
 # Of no use to the model, and a clock would put a delta in every step.
 _HIDDEN = (("env", "host", "clock"), ("goal", "id"))
 

@@ -15,7 +15,7 @@ _MARKS = (
 )
 
 
-def sniff_encoding(data: bytes) -> tuple[bytes, str]:
+def sniff_encoding(data: bytes, *, whole: bool = True) -> tuple[bytes, str]:
     """The byte order mark that `data` starts with, if any, and the encoding of the rest."""
     for mark, encoding in _MARKS:
         if data.startswith(mark):
@@ -24,16 +24,22 @@ def sniff_encoding(data: bytes) -> tuple[bytes, str]:
     even, odd = sample[::2].count(0), sample[1::2].count(0)
     if len(data) % 2 == 0 and max(even, odd) > len(sample) // 4 and not min(even, odd):
         return b"", "utf-16-le" if odd else "utf-16-be"
-    try:
-        data.decode()
-    except UnicodeDecodeError:
-        return b"", "cp1252"
-    return b"", "utf-8"
+    if data.isascii():
+        return b"", "utf-8"
+    # A stray byte does not make a file of UTF-8 something else.
+    text = codecs.getincrementaldecoder("utf-8")("replace").decode(data, final=whole)
+    invalid = text.count("\ufffd") - data.count("\ufffd".encode())
+    valid = len(text) - len(text.encode("ascii", "ignore")) - invalid
+    return b"", "utf-8" if valid >= invalid else "cp1252"
 
 
-def decode_text(data: bytes) -> str:
+def is_binary(data: bytes, encoding: str) -> bool:
+    return encoding in ("utf-8", "cp1252") and b"\0" in data[:8192]
+
+
+def decode_text(data: bytes, *, whole: bool = True) -> str:
     """`data` as text with LF line ends."""
-    mark, encoding = sniff_encoding(data)
+    mark, encoding = sniff_encoding(data, whole=whole)
     text = data[len(mark) :].decode(encoding, "replace")
     return text.replace("\r\n", "\n").replace("\r", "\n")
 

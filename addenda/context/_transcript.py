@@ -1,23 +1,31 @@
 """The prompt as a view of events: the running agent and the lab build it the same way."""
 
 from addenda.context._events import (
+    BreakDeclared,
     CellEnded,
     CellStarted,
+    Completed,
     Event,
     MessageAdded,
+    MessageQueued,
     NoteSet,
     PromptFrozen,
+    ReplyReceived,
+    RequestSent,
     Routed,
     TurnStarted,
 )
-from addenda.context._messages import Message, Prompt, Route, System, chain_hash
+from addenda.context._messages import NO_USAGE, Message, Prompt, Route, chain_hash
 from addenda.errors import JournalError
 
 
 class Transcript:
     def __init__(self) -> None:
         self.route: Route | None = None
-        self.system: System | None = None
+        self.frozen: PromptFrozen | None = None
+        self.broken = False  # a break has been declared since the last request
+        self.queued: list[str] = []
+        self.usage = self.turn_usage = NO_USAGE
         self.messages: list[Message] = []
         self.hash = ""
         self.turn = 0
@@ -28,9 +36,11 @@ class Transcript:
         match event:
             case MessageAdded(message):
                 self.messages.append(message)
+                if message.kind == "aside":
+                    del self.queued[:1]
                 self.hash = chain_hash(self.hash, message)
             case PromptFrozen(system):
-                self.system = system
+                self.frozen = event
                 self.hash = chain_hash("", system)
                 for message in self.messages:
                     self.hash = chain_hash(self.hash, message)
@@ -39,7 +49,14 @@ class Transcript:
             case Routed(route):
                 self.route = route
             case TurnStarted(turn):
-                self.turn = turn
+                self.turn, self.turn_usage = turn, NO_USAGE
+            case BreakDeclared() | RequestSent():
+                self.broken = isinstance(event, BreakDeclared)
+            case ReplyReceived(reply=reply) | Completed(reply=reply):
+                self.usage += reply.usage
+                self.turn_usage += reply.usage
+            case MessageQueued(text):
+                self.queued.append(text)
             case NoteSet(app, text) if text:
                 self.notes[app] = text
             case NoteSet(app):
@@ -47,6 +64,6 @@ class Transcript:
 
     @property
     def prompt(self) -> Prompt:
-        if self.system is None:
+        if self.frozen is None:
             raise JournalError("the session has no prompt yet")
-        return Prompt(self.system, tuple(self.messages))
+        return Prompt(self.frozen.system, tuple(self.messages))

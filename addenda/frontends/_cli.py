@@ -53,6 +53,8 @@ def doctor(
 
 for _command, _example in (
     (_run_command.run, 'run "sum the totals in sales.csv" --model chat:NAME --base-url URL'),
+    (_run_command.tools, "tools --read-only"),
+    (_run_command.trust, "trust --cwd my-project"),
     (demo, "demo"),
     (doctor, "doctor --python .venv/bin/python"),
     (_lab_commands.show, "show last t1/i2 --dict"),

@@ -16,15 +16,13 @@ from addenda.renderers._reading import read_literal
 from addenda.renderers._sections import split_section
 
 _MEASURE = """\
-import ast
+import re
 
-def measure(name):
-    nodes = ast.walk(ast.parse(open(name).read()))
-    return [(n.end_lineno - n.lineno + 1, f"{name}:{n.name}")
-            for n in nodes if isinstance(n, ast.FunctionDef)]
+def measure(path):
+    bodies = re.finditer(r"^( *)def (\\w+).*\\n(?:\\1 +.*\\n|\\n)*", read(path)["text"], re.M)
+    return [(len(body[0].strip().splitlines()), f"{path}:{body[2]}") for body in bodies]
 
-import glob
-functions = sorted((f for name in glob.glob("*.py") for f in measure(name)), reverse=True)
+functions = sorted((f for path in find("*.py")["paths"] for f in measure(path)), reverse=True)
 len(functions), functions[:3]"""
 _REMEMBER = """\
 session["memory"]["longest"] = {"name": functions[0][1], "lines": functions[0][0]}
@@ -34,9 +32,8 @@ too_long = [name for lines, name in functions if lines > session["review"]["max_
 {"limit": session["review"]["max_lines"], "count": len(too_long)}"""
 _ESCAPE = 'open("../private.txt").read()'
 _REPORT = """\
-with open("report.txt", "w") as report:
-    report.write("\\n".join(too_long))
-{"lines": len(open("report.txt").readlines())}"""
+write("report.txt", "\\n".join(too_long))
+{"lines": read("report.txt")["lines"]}"""
 
 
 def run_demo() -> None:
@@ -66,7 +63,9 @@ def run_demo() -> None:
         )
         Path(scratch, "private.txt").write_text("outside the workspace")
         show = Progress(console, whole=True)
-        with Agent(model, workspace=workspace, context={"review": review}) as agent:
+        with Agent(
+            model, workspace=workspace, isolation="auto", context={"review": review}
+        ) as agent:
             agent.run("Which function in Python's email package is the longest?", on_event=show)
             review["max_lines"] = 50
             agent.set_note("editor", "the limit was just lowered")

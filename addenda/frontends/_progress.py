@@ -4,6 +4,7 @@ from rich.console import Console
 from rich.text import Text
 
 from addenda.context._events import (
+    BreakDeclared,
     CellEnded,
     CellStarted,
     Event,
@@ -13,10 +14,12 @@ from addenda.context._events import (
     ReplyRejected,
     RequestRetried,
     RequestSent,
+    Said,
     ToolEnded,
     ToolStarted,
     TurnEnded,
     TurnStarted,
+    Warned,
 )
 from addenda.context._messages import Message
 from addenda.errors import StateError
@@ -59,6 +62,12 @@ class Progress:
                 )
             case ReplyRejected(_, reason):
                 self._lines("  ! ", styled(f"reply rejected: {reason}", "yellow"))
+            case Said(text):
+                self._lines("  ", styled(text, "cyan"))
+            case Warned(text):
+                self._lines("warning: ", styled(text, "yellow"))
+            case BreakDeclared(cause, tokens):
+                self._lines("  ! ", styled(f"cache break ({cause}): {tokens:,} tokens", "yellow"))
             case MessageAdded(message):
                 self._message(message)
             case CellStarted(_, code):
@@ -88,6 +97,8 @@ class Progress:
             statements = []
         routine = ('session["turn"]', 'session["utilization"]')
         shown = [line for line in statements if self._whole or not line.startswith(routine)]
+        if message.kind == "aside" and self._whole:
+            self._lines("  + ", styled(message.text.partition("</context>\n")[2], "cyan"))
         if any(shown):
             self._lines("  Δ ", styled("\n".join(shown), "magenta"))
 

@@ -1,4 +1,4 @@
-"""The flags that every command with an agent takes."""
+"""The settings that every command with an agent takes, as flags."""
 
 import functools
 import inspect
@@ -10,13 +10,13 @@ import attrs
 from typer import Option
 
 
-def _flag(help: str, *names: str, **more: Any) -> Any:
-    return Option(*names, help=help, show_default=False, **more)
+def _flag(help: str, **more: Any) -> Any:
+    return Option(help=help, show_default=False, **more)
 
 
 @attrs.frozen(kw_only=True)
 class Settings:
-    """Each is named as `Agent` names it. None leaves it at the library's default."""
+    """Each is named as `Agent` names it. None leaves it to the environment and files."""
 
     model: Annotated[str | None, _flag("Such as chat:NAME.", metavar="KIND:NAME")] = None
     base_url: Annotated[str | None, _flag("The model's server.", metavar="URL")] = None
@@ -31,10 +31,8 @@ class Settings:
     ] = None
     allow_read: Annotated[list[Path] | None, _flag("Let cells read this too. Repeatable.")] = None
     allow_write: Annotated[list[Path] | None, _flag("Let cells write this too. Repeatable.")] = None
-    allow_net: Annotated[bool | None, _flag("Let cells use the network.", "--allow-net")] = None
-    read_only: Annotated[bool | None, _flag("Change nothing in the workspace.", "--read-only")] = (
-        None
-    )
+    allow_net: Annotated[bool | None, _flag("Let cells use the network.")] = None
+    read_only: Annotated[bool | None, _flag("Change nothing in the workspace.")] = None
     python: Annotated[str | None, _flag("Run cells in this Python.", metavar="PATH")] = None
     timeout: Annotated[float | None, _flag("Seconds that a cell may run (120).")] = None
     memory_mb: Annotated[int | None, _flag("Memory that cells may use (4096).")] = None
@@ -42,10 +40,14 @@ class Settings:
     max_file_mb: Annotated[int | None, _flag("The largest file that cells may write (4096).")] = (
         None
     )
-
-    def keywords(self) -> dict[str, Any]:
-        given = attrs.asdict(self, recurse=False, filter=lambda _, value: value is not None)
-        return {"isolation": "auto"} | given
+    yolo: Annotated[bool | None, _flag("Approve every request. No wall is removed.")] = None
+    approve_writes: Annotated[bool | None, _flag("Ask before the workspace is changed.")] = None
+    unconfined_shell: Annotated[bool | None, _flag("Allow shell without kernel isolation.")] = None
+    builtins: Annotated[bool | None, _flag("Give the model file tools, shell and ask (yes).")] = (
+        None
+    )
+    extension: Annotated[list[Path] | None, _flag("Load this extension file. Repeatable.")] = None
+    mcp_config: Annotated[list[Path] | None, _flag("Use these MCP servers. Repeatable.")] = None
 
 
 def with_settings(command: Callable[..., None]) -> Callable[..., None]:

@@ -16,11 +16,12 @@ from addenda.context._plain import Data
 from addenda.context._transcript import Transcript
 from addenda.errors import JournalError, StateError
 from addenda.lab._history import History
+from addenda.loop._runtime import break_between
 from addenda.renderers._delta import render_path
 from addenda.renderers._literals import digest
 from addenda.renderers._reading import advance, state_of
 from addenda.renderers._sections import split_section
-from addenda.renderers._values import render_value
+from addenda.renderers._values import render_data
 
 
 @frozen
@@ -55,9 +56,13 @@ class _Checker:
         self._unanswered: list[str] = []
 
     def check(self, event: Stored) -> str | None:
+        route = self._transcript.route
         self._transcript.add(event)
+        undeclared = self.requests and not self._transcript.broken
         match event:
-            case PromptFrozen() | Routed() if self.requests:
+            case Routed(new) if undeclared and route and (cause := break_between(route, new)):
+                return f"promise 2: the {cause} changes, with no declared break"
+            case PromptFrozen() if undeclared:
                 return "promise 2: the start of the prompt changes, with no declared break"
             case PromptFrozen():
                 try:
@@ -87,7 +92,11 @@ class _Checker:
         if message.call_id in self._unanswered:
             self._unanswered.remove(message.call_id)
         cell = self._transcript.last_cell
-        if not isinstance(cell, CellEnded) or cell.place != message.place:
+        if (
+            not isinstance(cell, CellEnded)
+            or cell.place != message.place
+            or message.kind != "result"
+        ):
             return None
         if split_section(message.text)[1] != sendable(cell.result):
             return f"at {message.place}: the cell's recorded result is not what the model was told"
@@ -103,7 +112,7 @@ def _first_difference(state: Data, workers: dict[str, str]) -> str | None:
         if key not in prompts:
             return f"the worker's dict has {path}, and the prompt does not"
         if prompts[key] != workers[key]:
-            shown = render_value([state[key]], 200)[1:-1]
+            shown = render_data(state[key], 200)
             return f"the worker's {path} is not what the prompt gives, which is {shown}"
     if list(prompts) != list(workers):
         return "the worker's keys are in another order than the prompt's"

@@ -1,126 +1,94 @@
-"""`Agent`: one session, and the public way to drive it."""
+"""`Agent`: one session, and the public way to drive and extend it."""
 
-import asyncio
 import contextlib
-import inspect
-import os
+import re
 import threading
 import weakref
-from collections.abc import AsyncGenerator, Callable, Iterable
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
 from pathlib import Path
-from typing import Any, Literal, Self, Unpack
+from typing import Any, Self, TypeVar, Unpack
 
-from attrs import evolve, frozen
-
-from addenda import __version__
-from addenda.context._events import Event, NoteSet, SessionStarted, StopReason, TurnEnded
-from addenda.context._messages import Route, Usage
-from addenda.context._plain import Data, copy_plain
+from addenda.context._events import Event, MessageQueued, NoteSet, Said
+from addenda.context._messages import Usage
+from addenda.context._plain import Data, copy_plain, to_plain
 from addenda.context._projection import MAX_NOTE_CHARS
-from addenda.context._vocabulary import choose_vocabulary
 from addenda.errors import ConfigError, SessionBusyError
-from addenda.loop._application import Context, check_context
+from addenda.loop._advice import Step, awaited
+from addenda.loop._assembly import assemble
 from addenda.loop._blocking import Blocking
-from addenda.loop._journal import Home, Journal, journal_path, new_session_id
-from addenda.loop._log import Listener, Log
-from addenda.loop._records import FORMAT
-from addenda.loop._requests import Requester
-from addenda.loop._session import Session
-from addenda.loop._toolbox import Toolbox
-from addenda.loop._turn import TurnLoop
-from addenda.models._protocol import Model, ModelSettings
-from addenda.models._registry import create_model
-from addenda.sandbox._options import SandboxKeywords, SandboxOptions
+from addenda.loop._extensions import Extension
+from addenda.loop._facts import read_beneath
+from addenda.loop._log import Listener
+from addenda.loop._options import AgentKeywords, split_options
+from addenda.loop._permissions import PermissionRequest, ToolCall
+from addenda.loop._recipes import DEFAULT_EXTENSIONS
+from addenda.loop._turn import Turn, TurnLoop
+from addenda.models._protocol import Model
+from addenda.renderers._values import render_value
 from addenda.sandbox._threads import in_thread
+from addenda.tools._table import OpTable
+
+T = TypeVar("T")
+Command = Callable[[str], str | Awaitable[str | None] | None]
 
 MAX_NOTES = 64
 
 
-@frozen
-class Turn:
-    number: int
-    answer: str
-    stop_reason: StopReason
-    usage: Usage
-    steps: int
-    error: str | None  # why there is no answer
-
-
 class Agent:
-    """A model, a sandbox and a journal. docs/library.md describes the arguments."""
+    """A model, a sandbox and a journal. docs/library.md describes the keywords."""
 
-    def __init__(
-        self,
-        model: str | Model | None = None,
-        *,
-        workspace: str | os.PathLike[str] | None = ".",
-        tools: Iterable[Callable[..., Any]] = (),
-        context: Context | None = None,
-        instructions: str | None = None,
-        session_id: str | None = None,
-        home: Home = None,
-        base_url: str | None = None,
-        api_key: str | None = None,
-        actions: Literal["auto", "native", "fenced"] = "auto",
-        context_limit: int | None = None,
-        context_tokens: int | None = None,
-        max_output_tokens: int | None = None,
-        max_steps: int = 100,
-        max_retries: int = 4,
-        **sandbox: Unpack[SandboxKeywords],
-    ) -> None:
-        if actions not in ("auto", "native", "fenced"):
-            raise ConfigError(f"actions must be auto, native or fenced, not {actions!r}")
-        _check_counts(
-            max_steps=max_steps, context_limit=context_limit, context_tokens=context_tokens
-        )
-        check_context(context)
-        if not isinstance(instructions, str | None):
-            raise ConfigError(f"instructions must be text, not a {type(instructions).__name__}")
-        if model is None or isinstance(model, str):
-            settings = ModelSettings(
-                base_url=base_url or os.environ.get("ADDENDA_BASE_URL"),
-                api_key=api_key,
-                max_output_tokens=max_output_tokens,
-            )
-            model = create_model(model or os.environ.get("ADDENDA_MODEL"), settings)
-        elif not isinstance(model, Model):
-            raise ConfigError("model must be KIND:NAME, or an object with describe and stream")
-        repl = SandboxOptions(**sandbox).make_repl(workspace, home)
-        self._toolbox = Toolbox(tools)
-        self._vocabulary = choose_vocabulary()
-        session_id = new_session_id() if session_id is None else session_id
-        log = self._log = Log(Journal(journal_path(session_id, home)), self._vocabulary)
+    def __init__(self, model: str | Model | None = None, **keywords: Unpack[AgentKeywords]) -> None:
+        self._options, sandbox = split_options(keywords)
         self._blocking = Blocking()
-        self._close = weakref.finalize(self, _close, repl.close, self._blocking.close, log.close)
-        root = repl.access.workspace
-        log.record(SessionStarted(FORMAT, session_id, __version__, str(root) if root else None))
-        self._toolbox.connect(repl, log)
-        self._session = Session(session_id, log, repl, context, context_tokens)
-        self._requester = Requester(model, log, max_retries)
-        self._instructions = instructions or ""
-        self._actions = actions
-        self._context_limit = context_limit
-        self._max_steps = max_steps
+        with contextlib.ExitStack() as parts:
+            self._runtime = assemble(self._options.make_model(model), self._options, sandbox, parts)
+            parts.callback(self._blocking.close)
+            self._close = weakref.finalize(self, parts.pop_all().close)
+        self._log = self._runtime.log
+        self._commands: dict[str, Command] = {}
         self._running = threading.Lock()
+        for setup in DEFAULT_EXTENSIONS:
+            setup(weakref.proxy(self))  # so that an agent that is dropped unclosed is still freed
+        self.extend(*self._options.extensions)
+
+    # What it is
 
     @property
     def session_id(self) -> str:
-        return self._session.id
+        return self._runtime.session.id
 
     @property
     def journal_path(self) -> Path:
         return self._log.journal.path
 
     @property
-    def warnings(self) -> list[str]:
-        """What the user should know, such as that isolation is weak. The model is told too."""
-        return list(self._session.warnings)
+    def workspace(self) -> Path | None:
+        return self._runtime.session.repl.access.workspace
 
     @property
     def session(self) -> Data:
         """A copy of the dict as the model was last told it."""
-        return copy_plain(self._session.baseline)
+        return copy_plain(self._runtime.session.baseline)
+
+    @property
+    def usage(self) -> Usage:
+        """Of the whole session, with every side call."""
+        return self._log.transcript.usage
+
+    @property
+    def warnings(self) -> list[str]:
+        """What the user should know, such as that isolation is weak. The model is told too."""
+        return list(self._runtime.session.warnings)
+
+    @property
+    def tools(self) -> OpTable:
+        return self._runtime.toolbox.table
+
+    @property
+    def commands(self) -> dict[str, Command]:
+        return dict(sorted(self._commands.items()))
+
+    # Taking turns
 
     def run(self, prompt: str, *, on_event: Listener | None = None) -> Turn:
         """Take one turn. After an error or a Ctrl-C, the session can go on with another."""
@@ -129,36 +97,30 @@ class Agent:
 
     async def arun(self, prompt: str, *, on_event: Listener | None = None) -> Turn:
         """`run` for asyncio. Cancelling it stops the cell or the request that is under way."""
-        if on_event is None:
-            ended = await self._take_turn(prompt)
-        else:
-            async with contextlib.aclosing(self.stream(prompt)) as events:
-                async for event in events:
-                    if inspect.isawaitable(handled := on_event(event)):
-                        await handled
-                    if isinstance(event, TurnEnded):
-                        ended = event
-        return Turn(
-            ended.turn, ended.answer, ended.stop_reason, ended.usage, ended.steps, ended.error
-        )
+        return await self._log.watch(lambda: self._take_turn(prompt), on_event)
 
-    async def stream(self, prompt: str) -> AsyncGenerator[Event, None]:
+    def stream(self, prompt: str) -> AsyncGenerator[Event, None]:
         """Take one turn, and yield its events up to `TurnEnded`. Closing this cancels the turn."""
-        loop = asyncio.get_running_loop()
-        queue: asyncio.Queue[Event | None] = asyncio.Queue()
-        with self._log.listening(lambda event: loop.call_soon_threadsafe(queue.put_nowait, event)):
-            turn = asyncio.create_task(self._take_turn(prompt))
-            turn.add_done_callback(lambda _: queue.put_nowait(None))
-            try:
-                while event := await queue.get():
-                    yield event
-                await turn
-            finally:
-                turn.cancel()
-                await asyncio.gather(turn, return_exceptions=True)
+        return self._log.events_of(lambda: self._take_turn(prompt))
+
+    def command(self, line: str, *, on_event: Listener | None = None) -> str | None:
+        """Run a slash command, such as "/usage". `run` never takes its prompt for one."""
+        self._check_open()
+        return self._blocking.run(lambda: self.acommand(line, on_event=on_event))
+
+    async def acommand(self, line: str, *, on_event: Listener | None = None) -> str | None:
+        name, argument = [*line.strip().removeprefix("/").split(None, 1), "", ""][:2]
+        if name not in self._commands:
+            raise ConfigError(f"there is no command /{name:.40}; /help lists them")
+        said: str | None = await self._log.watch(
+            lambda: awaited(self._commands[name](argument)), on_event
+        )
+        return said
+
+    # Telling the model, from any thread and at any time
 
     def set_note(self, app: str, text: str) -> None:
-        """Set the newest note of `app`, from any thread, at any time. Blank text removes it."""
+        """Set the newest note of `app`. Blank text removes it."""
         notes = self._log.transcript.notes
         if not app.strip() or len(app) > 200:
             raise ConfigError("a note's app needs a name of 1 to 200 characters")
@@ -168,8 +130,79 @@ class Agent:
             )
         if text.strip() and app not in notes and len(notes) >= MAX_NOTES:
             raise ConfigError(f"at most {MAX_NOTES} apps can have a note; remove one first")
-        self._check_open()
         self._log.record(NoteSet(app, text if text.strip() else ""))
+
+    def append(self, text: str) -> None:
+        """Add a message to the prompt, between steps. This steers a turn that is running."""
+        self._log.record(MessageQueued(_not_blank(text, "message")))
+
+    def add_tools(self, *tools: object) -> None:
+        """Once the prompt is frozen, they are announced by a delta."""
+        self._runtime.toolbox.add(tools)
+
+    def set_model(self, model: str | Model) -> None:
+        """Change the model from the next step on. It is a declared break."""
+        self._runtime.next_model = self._options.make_model(model)
+
+    # Extending
+
+    def extend(self, *extensions: Extension) -> None:
+        """Call each with this agent. One that raises is undone, and becomes a warning."""
+        advice, toolbox = self._runtime.advice, self._runtime.toolbox
+        for extension in extensions:
+            before = advice.snapshot(), toolbox.table, dict(self._commands)
+            try:
+                getattr(extension, "setup", extension)(self)
+            except (Exception, SystemExit) as error:
+                advice.restore(before[0])
+                toolbox.table, self._commands = before[1:]
+                name = getattr(extension, "__qualname__", None) or repr(extension)
+                self.warn(f"the extension {name} was left out: {type(error).__name__}: {error}")
+
+    def advise(self, step: Step, key: str, advice: Callable[..., Any]) -> None:
+        """Have `advice(proceed, ...)` run in place of a step. The same key replaces."""
+        self._runtime.advice.add(step, key, advice)
+
+    def unadvise(self, step: Step, key: str) -> None:
+        self._runtime.advice.remove(step, key)
+
+    def add_command(self, name: str, command: Command) -> None:
+        """`command` gets the rest of the line and returns what to show. Its docstring is help."""
+        if not re.fullmatch(r"/?[\w-]+", name):
+            raise ConfigError(f"{name!r} cannot be the name of a command")
+        self._commands[name.removeprefix("/")] = command
+
+    def say(self, text: str) -> None:
+        """Show the user something. The model does not see it."""
+        self._log.record(Said(text))
+
+    def warn(self, text: str) -> None:
+        self._runtime.session.warn(text)
+
+    async def complete(self, prompt: str, *, system: str = "") -> str:
+        """One model call without tools or transcript. It is journaled, and counted in usage."""
+        return await self._runtime.requester.complete(prompt, system)
+
+    async def call_tool(
+        self, name: str, arguments: Mapping[str, Any] | None = None, *, tell: bool = True
+    ) -> Any:
+        """Call a tool as a cell would. With `tell`, the model is shown the call and its result."""
+        call = ToolCall(self.tools[name], (), to_plain(arguments or {}, "arguments"))
+        result = await self._runtime.toolbox.call(name, **call.kwargs)
+        if tell:
+            shown = render_value(result, self._runtime.session.repl.bounds.result_chars)
+            self.append(f"[The host called {call.name}({call.written}) for you.]\n{shown}")
+        return result
+
+    async def request_permission(self, key: str, action: str) -> bool:
+        """Ask the user whether `action` may be done. An "always" answer is kept under `key`."""
+        return await self._runtime.toolbox.request_permission(PermissionRequest(key, action))
+
+    def read_file(self, name: str, *, limit: int = 1_000_000) -> str | None:
+        """Up to `limit` characters of a workspace file, or None. No link leads it outside."""
+        return read_beneath(self.workspace, name, limit) if self.workspace else None
+
+    # Ending
 
     def close(self) -> None:
         self._close()
@@ -186,42 +219,25 @@ class Agent:
     async def __aexit__(self, *_: object) -> None:
         await in_thread(self.close)
 
-    async def _take_turn(self, prompt: str) -> TurnEnded:
+    async def _take_turn(self, prompt: str) -> Turn:
         self._check_open()
-        if not isinstance(prompt, str) or not prompt.strip():
-            raise ConfigError("the prompt must be text that is not blank")
+        _not_blank(prompt, "prompt")
         if not self._running.acquire(blocking=False):
             raise SessionBusyError(f"the session {self.session_id} is in the middle of a turn")
         try:
-            session, transcript = self._session, self._log.transcript
-            if transcript.system is None:
-                session.set_route(route := await self._route())
-                self._vocabulary.load(download=route.provider != "script")
-            await session.refresh()
-            if transcript.system is None:
-                session.freeze([self._toolbox.render(), self._instructions])
-            return await TurnLoop(session, self._requester, self._max_steps).run(prompt)
+            return await self._runtime.advice.around("loop", self._loop)(prompt)
         finally:
             self._running.release()
 
-    async def _route(self) -> Route:
-        route = await self._requester.describe()
-        actions = route.actions if self._actions == "auto" else self._actions
-        return evolve(
-            route, actions=actions, context_limit=self._context_limit or route.context_limit
-        )
+    async def _loop(self, prompt: str) -> Turn:
+        return await TurnLoop(self._runtime, self._options.max_steps).run(prompt)
 
     def _check_open(self) -> None:
         if not self._close.alive:
             raise ConfigError("the agent is closed")
 
 
-def _check_counts(**counts: int | None) -> None:
-    for name, count in counts.items():
-        if count is not None and (not isinstance(count, int) or count < 1):
-            raise ConfigError(f"{name} must be a whole number from 1, not {count!r}")
-
-
-def _close(*closers: Callable[[], None]) -> None:
-    for close in closers:
-        close()
+def _not_blank(text: str, what: str) -> str:
+    if not isinstance(text, str) or not text.strip():
+        raise ConfigError(f"the {what} must be text that is not blank")
+    return text

@@ -1,6 +1,7 @@
 """Running a reply's cells. Every one of them gets a result, whatever happens."""
 
 import asyncio
+import functools
 import itertools
 import threading
 from collections.abc import Sequence
@@ -11,27 +12,32 @@ from attrs import evolve
 from addenda.context._events import CellEnded, CellStarted, OutputStreamed
 from addenda.context._messages import Place
 from addenda.loop._replies import Action, call_ids_of
+from addenda.loop._runtime import Runtime
 from addenda.loop._session import Session
-from addenda.loop._toolbox import CURRENT_CELL, RunningCell
+from addenda.loop._toolbox import CURRENT_CELL
 from addenda.renderers._literals import literal
-from addenda.renderers._results import INTERRUPTED, NEVER_STARTED, NOT_RUN
+from addenda.renderers._results import AFTER_FINISH, INTERRUPTED, NEVER_STARTED, NOT_RUN
 from addenda.sandbox._cell import Cell
 from addenda.sandbox._threads import to_the_end
 
 
-async def run_actions(session: Session, step: Place, actions: Sequence[Action]) -> None:
+async def run_actions(runtime: Runtime, step: Place, actions: Sequence[Action]) -> None:
     stop, failed = threading.Event(), False
     for number, action in enumerate(actions, start=1):
-        place, result, last = evolve(step, cell=number), NOT_RUN, number == len(actions)
-        if not failed:
-            cell, result = await _run_cell(session, place, action.code, stop)
+        place, last = evolve(step, cell=number), number == len(actions)
+        result = AFTER_FINISH if runtime.finished else NOT_RUN
+        if not failed and not runtime.finished:
+            cell, result = await _run_cell(runtime, place, action.code, stop)
             failed = cell.error is not None or stop.is_set()
         try:
             if last and not stop.is_set():
-                await session.refresh()
+                await runtime.prepare()
         finally:
-            session.tell(place, result, call_id=action.call_id, is_error=failed, ends_step=last)
+            runtime.session.tell(
+                "result", place, result, call_id=action.call_id, is_error=failed, ends_step=last
+            )
     if stop.is_set():
+        runtime.session.watch_git()
         raise asyncio.CancelledError
 
 
@@ -52,24 +58,29 @@ def answer_open_cells(session: Session) -> None:
                 result, failed = its_result, status != "ok"
             case CellStarted(started) if started == place:
                 result = INTERRUPTED
-        session.tell(place, result, call_id=call_ids[number - 1], is_error=failed, ends_step=False)
+        session.tell(
+            "result", place, result, call_id=call_ids[number - 1], is_error=failed, ends_step=False
+        )
 
 
 async def _run_cell(
-    session: Session, place: Place, code: str, stop: threading.Event
+    runtime: Runtime, place: Place, code: str, stop: threading.Event
 ) -> tuple[Cell, str]:
-    loop, log, repl = asyncio.get_running_loop(), session.log, session.repl
+    loop, log, repl = asyncio.get_running_loop(), runtime.log, runtime.session.repl
     memory = repl.memory
 
     def on_output(stream: Any, text: str) -> None:
         loop.call_soon_threadsafe(log.record, OutputStreamed(place, stream, text))
 
-    def run() -> Cell:
-        CURRENT_CELL.set(RunningCell(place))
-        return repl.run(code, str(place), on_output, loop, stop)
+    def run(source: str) -> Cell:
+        CURRENT_CELL.set(place)
+        return repl.run(source, str(place), on_output, loop, stop)
 
-    log.record(CellStarted(place, code))
-    cell, _ = await to_the_end(run, stop.set)
+    async def run_cell(source: str) -> Cell:
+        log.record(CellStarted(place, source))
+        return (await to_the_end(functools.partial(run, source), stop.set))[0]
+
+    cell = await runtime.advice.around("run_cell", run_cell)(code)
     result = cell.render(repl.bounds.result_chars)
     changed = None if repl.memory is memory else literal(repl.memory)
     log.record(CellEnded(place, result, cell.status, round(cell.seconds, 4), changed))

@@ -1,5 +1,6 @@
 """What the host says of its surroundings: the workspace and the environment."""
 
+import contextlib
 import datetime
 import os
 import re
@@ -8,6 +9,7 @@ import sys
 from pathlib import Path
 
 from addenda.context._plain import Data
+from addenda.context._text import decode_text
 
 
 def workspace_facts(root: Path | None) -> Data | None:
@@ -46,3 +48,20 @@ def _first_line(path: Path) -> str:
         return data.decode(errors="replace").partition("\n")[0].strip()
     finally:
         os.close(fd)
+
+
+def read_beneath(root: Path, name: str, limit: int) -> str | None:
+    """The host reads this unconfined, so each step of the resolved path is opened as no link."""
+    try:
+        parts = (root / name).resolve(strict=True).relative_to(root).parts
+        with contextlib.ExitStack() as opened:
+            fd = None
+            for part in (str(root), *parts):
+                fd = os.open(part, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=fd)
+                opened.callback(os.close, fd)
+            if fd is None or not stat.S_ISREG(os.fstat(fd).st_mode):
+                return None
+            data = os.read(fd, 4 * limit + 4)
+            return decode_text(data, whole=len(data) < 4 * limit + 4)[:limit]
+    except (OSError, ValueError, RuntimeError):
+        return None

@@ -40,7 +40,9 @@ class _Unusable(Exception):
     pass
 
 
-def read_reply(reply: Reply, place: Place, actions: Actions) -> Accepted | Rejected:
+def read_reply(
+    reply: Reply, place: Place, actions: Actions, *, must_act: bool = False
+) -> Accepted | Rejected:
     message = Message("assistant", place, sendable(reply.text), opaque=reply.opaque)
     try:
         if reply.stop == "length":
@@ -51,11 +53,12 @@ def read_reply(reply: Reply, place: Place, actions: Actions) -> Accepted | Rejec
             raise _Unusable("it was empty", "Run a cell, or answer")
         if reply.stop == "calls" and not reply.calls:
             raise _Unusable("its tool call did not arrive", "Make the call again")
-        if actions == "native":
-            return _read_calls(reply.calls, message)
-        if reply.calls:
+        if reply.calls and actions == "fenced":
             raise _Unusable("it called a tool, and there are none", "Write a ```python fence")
-        return _read_fence(message)
+        read = _read_calls(reply.calls, message) if actions == "native" else _read_fence(message)
+        if must_act and not read.actions:
+            raise _Unusable("prose cannot end this turn", "Call finish(value) in a cell")
+        return read
     except _Unusable as unusable:
         # Its calls are left out: broken arguments would fail every later request on some servers.
         kept = Message("assistant", place, cut_text(message.text, 1000))

@@ -9,9 +9,17 @@ from typing import TypeVar
 
 from attrs import evolve
 
-from addenda.context._events import ReplyReceived, RequestRetried, RequestSent, TextStreamed
-from addenda.context._messages import Place, Prompt, Reply, Route
+from addenda.context._events import (
+    Completed,
+    ReplyReceived,
+    RequestRetried,
+    RequestSent,
+    TextStreamed,
+)
+from addenda.context._messages import Message, Place, Prompt, Reply, Route, System, sendable
 from addenda.errors import ModelError, PromiseError
+from addenda.loop._advice import Advice
+from addenda.loop._fences import without_thought
 from addenda.loop._log import Log
 from addenda.models._protocol import Model
 
@@ -21,29 +29,54 @@ _FIRST_WAIT, _LONGEST_WAIT, _LONGEST_ASKED_WAIT = 0.5, 8.0, 120.0
 
 
 class Requester:
-    def __init__(self, model: Model, log: Log, max_retries: int) -> None:
+    def __init__(self, model: Model, log: Log, advice: Advice, max_retries: int) -> None:
         self.model = model
         self._log = log
+        self._advice = advice
         self._max_retries = max_retries
         self._last: Prompt | None = None
-        self._last_tokens = 0
 
-    async def describe(self) -> Route:
-        return await self._with_retries(self.model.describe, Place(self._log.transcript.turn + 1))
+    async def describe(self, model: Model) -> Route:
+        return await self._with_retries(model.describe, Place(self._log.transcript.turn + 1))
 
     async def send(self, place: Place, digest: dict[str, str]) -> Reply:
         log, prompt = self._log, self._log.transcript.prompt
-        if self._last and not prompt.extends(self._last):
+        if self._last and not log.transcript.broken and not prompt.extends(self._last):
             raise PromiseError(f"the request for {place} does not extend the one before it")
-        tokens, estimated = log.meter.tokens, log.meter.estimated
-        reused = min(self._last_tokens, tokens)
-        log.record(RequestSent(place, log.transcript.hash, tokens, reused, estimated, digest))
-        self._last, self._last_tokens, started = prompt, tokens, time.monotonic()
-        reply = await self._with_retries(lambda: self._once(prompt, place), place)
-        self._last_tokens = reply.usage.input or tokens
+
+        async def call_model(given: Prompt) -> Reply:
+            if given != prompt:
+                raise PromiseError("advice may read the prompt but not change it; use append")
+            started = time.monotonic()
+            reply = await self._with_retries(lambda: self._once(prompt, place), place)
+            seconds = round(time.monotonic() - started, 4)
+            log.record(
+                ReplyReceived(place, evolve(reply, opaque=None), seconds)
+            )  # its message has it
+            return reply
+
+        meter = log.meter
+        log.record(
+            RequestSent(
+                place, log.transcript.hash, meter.tokens, meter.reused, meter.estimated, digest
+            )
+        )
+        self._last = prompt
+        return await self._advice.around("call_model", call_model)(prompt)
+
+    async def complete(self, text: str, system: str = "") -> str:
+        """A call beside the session: no tool and no transcript."""
+        place, started = Place(self._log.transcript.turn), time.monotonic()
+        message = Message("user", place, sendable(text))
+        prompt = Prompt(System(None, sendable(system), "", ""), (message,))
+        reply = await self._with_retries(lambda: self._once(prompt, None), place)
         seconds = round(time.monotonic() - started, 4)
-        log.record(ReplyReceived(place, evolve(reply, opaque=None), seconds))  # the message has it
-        return reply
+        self._log.record(Completed(system, text, evolve(reply, opaque=None), seconds))
+        if reply.stop in ("length", "refusal"):
+            raise ModelError(
+                f"the model's reply was {'cut off' if reply.stop == 'length' else 'withheld'}"
+            )
+        return without_thought(reply.text)
 
     async def _with_retries(self, ask: Callable[[], Awaitable[T]], place: Place) -> T:
         attempt = 0
@@ -62,7 +95,7 @@ class Requester:
                 self._log.record(RequestRetried(place, attempt, str(error), round(wait, 3)))
             await asyncio.sleep(wait)
 
-    async def _once(self, prompt: Prompt, place: Place) -> Reply:
+    async def _once(self, prompt: Prompt, shown_at: Place | None) -> Reply:
         async with contextlib.AsyncExitStack() as stack:
             parts = self.model.stream(prompt)
             if isinstance(parts, AsyncGenerator):
@@ -70,7 +103,8 @@ class Requester:
             async for part in parts:
                 if isinstance(part, Reply):
                     return part
-                self._log.record(TextStreamed(place, part.kind, part.text))
+                if shown_at:
+                    self._log.record(TextStreamed(shown_at, part.kind, part.text))
         raise ModelError("the model's stream ended without a reply", "transient")
 
 

@@ -1,23 +1,31 @@
 """Keeps promise 1: the prompt, the baseline and the worker's dict move by the same changes."""
 
-from collections.abc import Sequence
+import hashlib
+from collections.abc import Mapping
+
+from attrs import evolve
 
 from addenda.context._bounds import Bounds
 from addenda.context._changes import applied
-from addenda.context._events import MessageAdded, PromptFrozen, Routed, TurnStarted
-from addenda.context._messages import Message, Place, Route, sendable
+from addenda.context._events import MessageAdded, PromptFrozen, TurnStarted, Warned
+from addenda.context._messages import Kind, Message, Place, Route, sendable
 from addenda.context._plain import Data
 from addenda.context._projection import current_map, without_turn_keys
 from addenda.loop._application import Context, read_context
 from addenda.loop._facts import env_facts, workspace_facts
+from addenda.loop._git_watch import GitWatch
 from addenda.loop._log import Log
+from addenda.loop._toolbox import Toolbox
 from addenda.renderers._block import render_projected_block
 from addenda.renderers._delta import diff
-from addenda.renderers._instructions import render_system
+from addenda.renderers._instructions import render_instructions, render_system
 from addenda.renderers._literals import digest
 from addenda.renderers._sections import boundary_changes, render_section
 from addenda.sandbox._repl import Repl
 from addenda.sandbox._threads import in_thread
+from addenda.tools._listing import signatures
+
+_MOST_WARNINGS = 10
 
 
 class Session:
@@ -36,6 +44,7 @@ class Session:
         self.warnings = repl.access.warnings
         self._context = context
         self._context_tokens = context_tokens
+        self._git = GitWatch(repl.access.workspace)
         self._access: Data | None = None
         self._host: Data = {}  # as last read; it moves only between steps
 
@@ -44,53 +53,68 @@ class Session:
         assert self.log.transcript.route
         return self.log.transcript.route
 
-    def set_route(self, route: Route) -> None:
-        self.repl.bounds = Bounds.for_limit(route.context_limit)
-        if route != self.log.transcript.route:
-            self.log.record(Routed(route))
+    def warn(self, text: str) -> None:
+        """Tell the user now, and the model with the next delta."""
+        text = " ".join(text.split())[:500]
+        self.warnings = [*(old for old in self.warnings if old != text), text][-_MOST_WARNINGS:]
+        self.log.record(Warned(text))
 
-    async def refresh(self) -> None:
+    def watch_git(self) -> None:
+        if changed := self._git.changed():
+            self.warn(
+                f"{', '.join(changed)} changed; git may run what is there outside the sandbox"
+            )
+
+    async def refresh(self, toolbox: Toolbox, instructions: Mapping[str, str]) -> None:
         """Read what the host and the application have to say now. If that fails, nothing moves."""
-        self._access = self._access or await in_thread(self.repl.describe)
-        budget = self._context_tokens or self.repl.bounds.context_tokens
+        route, repl = self.route, self.repl
+        repl.bounds = Bounds.for_limit(route.context_limit)
+        self._access = self._access or await in_thread(repl.describe)
+        budget = self._context_tokens or repl.bounds.context_tokens
         application = await read_context(self._context, budget)
-        route, access = self.route, self.repl.access
         routing = {"provider": route.provider, "model": route.model, "effort": route.effort}
         self._host = {
             "id": self.id,
-            "workspace": workspace_facts(access.workspace),
+            "workspace": workspace_facts(repl.access.workspace),
             "access": self._access,
-            "env": env_facts(self.repl.python_version),
+            "env": env_facts(repl.python_version),
             "routing": {key: value for key, value in routing.items() if value},
             "warnings": self.warnings,
             "notes": dict(self.log.transcript.notes),
             "utilization": self._host.get("utilization"),
             **application,
         }
-
-    def freeze(self, instructions: Sequence[str]) -> None:
-        self.baseline = without_turn_keys(self._current())
-        block = render_projected_block(self.baseline)
-        texts = [sendable(text) for text in instructions]
-        self.log.record(PromptFrozen(render_system(self.route.actions, texts, block)))
-        self.repl.reset(self.baseline)
+        texts = {name: sendable(text) for name, text in instructions.items() if text}
+        frozen = self.log.transcript.frozen or self._freeze(toolbox, texts)
+        if frozen.system.actions != route.actions:  # that break has been declared
+            system = render_system(route.actions, frozen.system.instructions, frozen.system.block)
+            self.log.record(frozen := evolve(frozen, system=system))
+        # What was frozen stays as it is. The dict says how today's tools and instructions differ.
+        self._host["tools"] = toolbox.announcements(frozen.tools)
+        self._host["instructions"] = {
+            name: texts.get(name)
+            for name in {**frozen.instructions, **texts}
+            if frozen.instructions.get(name) != _fingerprint(texts.get(name, ""))
+        }
 
     def open_turn(self, text: str) -> int:
         turn = self.log.transcript.turn + 1
         self.log.record(TurnStarted(turn, text))
-        self.tell(Place(turn), text)
+        self.tell("turn", Place(turn), text)
         return turn
 
     def tell(
-        self, place: Place, body: str, *, call_id: str | None = None, is_error: bool = False,
-        ends_step: bool = True,
+        self, kind: Kind, place: Place, body: str, *, call_id: str | None = None,
+        is_error: bool = False, ends_step: bool = True,
     ) -> None:  # fmt: skip
         """Append a message of the host's, opening with all that has moved since the last one."""
         if ends_step:
             self._host["utilization"] = self.log.meter.utilization(self.route.context_limit)
-        changes = (diff if place.step else boundary_changes)(self.baseline, self._current())
+        changes = (boundary_changes if kind == "turn" else diff)(self.baseline, self._current())
         text = sendable(render_section(place, changes, body))
-        message = Message("tool" if call_id else "user", place, text, (), call_id, is_error)
+        message = Message(
+            "tool" if call_id else "user", place, text, (), call_id, is_error, kind=kind
+        )
         self.log.record(MessageAdded(message))
         self.baseline = applied(self.baseline, changes)
         self.repl.update(changes, self.baseline)
@@ -108,6 +132,19 @@ class Session:
             self.repl.reset(self.baseline)
         return said
 
+    def _freeze(self, toolbox: Toolbox, instructions: dict[str, str]) -> PromptFrozen:
+        self.baseline = without_turn_keys(self._current())
+        text = sendable(render_instructions(toolbox.render(), instructions))
+        system = render_system(self.route.actions, text, render_projected_block(self.baseline))
+        fingerprints = {name: _fingerprint(part) for name, part in instructions.items()}
+        self.log.record(frozen := PromptFrozen(system, signatures(toolbox.table), fingerprints))
+        self.repl.reset(self.baseline)
+        return frozen
+
     def _current(self) -> Data:
         cells = {"symbols": self.repl.symbols, "memory": self.repl.memory}
         return current_map({**self._host, **cells, "turn": self.log.transcript.turn})
+
+
+def _fingerprint(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:12]

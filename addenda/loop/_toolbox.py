@@ -1,72 +1,111 @@
-"""The agent's tools, as cells call them: each call is journaled."""
+"""The agent's tools. Every call is advised, checked, authorised and journaled, in that order."""
 
 import contextvars
 import functools
-import inspect
 import itertools
-import textwrap
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
-from attrs import Factory, frozen
-
-from addenda.context._events import ToolEnded, ToolStarted
+from addenda.context._events import PermissionDecided, ToolEnded, ToolStarted
 from addenda.context._messages import Place
 from addenda.context._plain import to_plain
+from addenda.loop._advice import Advice
 from addenda.loop._log import Log
-from addenda.renderers._block import fenced
-from addenda.renderers._literals import literal
-from addenda.renderers._values import render_value
-from addenda.sandbox._names import by_python_name, signature_of
+from addenda.loop._permissions import PermissionRequest, Permissions, ToolCall
+from addenda.renderers._values import render_data
+from addenda.sandbox._bridge import off_the_clock
+from addenda.sandbox._exceptions import EndCell
 from addenda.sandbox._repl import Repl
-from addenda.sandbox._threads import in_thread
+from addenda.tools import _listing
+from addenda.tools._table import OpTable, invoke
 
 _JOURNALED_CHARS = 1_000_000
 
-
-@frozen
-class RunningCell:
-    place: Place
-    calls: Iterator[int] = Factory(lambda: itertools.count(1))
-
-
-CURRENT_CELL: contextvars.ContextVar[RunningCell] = contextvars.ContextVar("cell")
+CURRENT_CELL: contextvars.ContextVar[Place | None] = contextvars.ContextVar("cell", default=None)
 
 
 class Toolbox:
-    def __init__(self, functions: Iterable[Callable[..., Any]]) -> None:
-        self._functions = dict(sorted(by_python_name(functions).items()))
+    def __init__(
+        self, repl: Repl, log: Log, advice: Advice, permissions: Permissions, read_only: bool
+    ) -> None:
+        self.table = OpTable()
+        self.permissions = permissions
+        self.unasked: set[str] = set()  # tagged write, but only within what cells may write anyway
+        self._repl = repl
+        self._log = log
+        self._advice = advice
+        self._read_only = read_only
+        self._built_in: set[str] = set()
+        self._connected: OpTable | None = None
+        self._announced: tuple[object, object, dict[str, str | None]] = (None, None, {})
+        self._calls = itertools.count(1)
 
-    def connect(self, repl: Repl, log: Log) -> None:
-        calls = {name: functools.partial(self._call, log, name) for name in self._functions}
-        repl.set_tools(calls, {name: self._stub(name) for name in self._functions})
+    def add(self, sources: Iterable[object], *, built_in: bool = False) -> None:
+        added = OpTable(sources)
+        added = added.safe_reads() if self._read_only else added
+        self.table = OpTable([self.table, added])
+        if built_in:
+            self._built_in |= {op.python_name for op in added}
+
+    def connect(self) -> None:
+        """Give cells the table as it is now. Tools change between steps, like the dict."""
+        if (table := self.table) is not self._connected:
+            self._connected = table
+            calls = {op.python_name: functools.partial(self.call, op.name) for op in table}
+            self._repl.set_tools(calls, {op.python_name: op.stub() for op in table})
 
     def render(self) -> str:
-        stubs = "\n".join(map(self._stub, self._functions))
-        return stubs and f"# Tools\n{fenced(stubs)}"
+        return _listing.render_tools(self.table, self._built_in)
 
-    def _stub(self, name: str) -> str:
-        function = self._functions[name]
-        doc = inspect.getdoc(function)
-        body = "\n" + textwrap.indent(f'"""{doc}"""', "    ") if doc else " ..."
-        return f"def {name}{signature_of(function)}:{body}"
+    def announcements(self, frozen: dict[str, str]) -> dict[str, str | None]:
+        if self._announced[0] is not self.table or self._announced[1] is not frozen:
+            self._announced = self.table, frozen, _listing.announcements(self.table, frozen)
+        return self._announced[2]
 
-    async def _call(self, log: Log, name: str, /, *args: Any, **kwargs: Any) -> Any:
-        cell, function = CURRENT_CELL.get(), self._functions[name]
-        number, started = next(cell.calls), time.monotonic()
-        written = [*map(literal, args), *(f"{key}={literal(v)}" for key, v in kwargs.items())]
-        log.record(ToolStarted(cell.place, number, name, ", ".join(written)))
+    async def call(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        call, log = ToolCall(self.table[name], args, kwargs), self._log
+        place, number, started = self._place, next(self._calls), time.monotonic()
+        log.record(ToolStarted(place, number, call.name, call.written))
         shown = error = None
         try:
-            result = await in_thread(lambda: function(*args, **kwargs))
-            result = await result if inspect.isawaitable(result) else result
-            result = to_plain(result, f"the result of {name}()")
-            shown = render_value([result], _JOURNALED_CHARS)[1:-1]
+            result = await self._advice.around("call_tool", self._make)(call)
+            result = to_plain(result, f"the result of {call.name}()")
+            shown = render_data(result, _JOURNALED_CHARS)
             return result
+        except EndCell:
+            raise
         except BaseException as failure:
             error = f"{type(failure).__name__}: {failure}"
             raise
         finally:
             seconds = round(time.monotonic() - started, 4)
-            log.record(ToolEnded(cell.place, number, name, shown, error, seconds))
+            log.record(ToolEnded(place, number, call.name, shown, error, seconds))
+
+    async def request_permission(self, request: PermissionRequest) -> bool:
+        with off_the_clock():
+            allowed = await self._advice.around("approve", self.permissions.decide)(request) is True
+        self._log.record(PermissionDecided(self._place, request.key, allowed))
+        return allowed
+
+    @property
+    def _place(self) -> Place:
+        return CURRENT_CELL.get() or Place(self._log.transcript.turn)
+
+    async def _make(self, call: ToolCall) -> Any:
+        ready = call.op.bind(call.args, call.kwargs)
+        if call.op.tag != "read" and call.name not in self.unasked:
+            request = PermissionRequest(call.name, f"{call.name}({call.written})", call)
+            if not await self.request_permission(request):
+                raise PermissionError(self._refusal(call.name))
+        return await invoke(ready)
+
+    def _refusal(self, name: str) -> str:
+        if self.permissions.nobody_to_ask:
+            return (
+                f"{name} needs the user's permission, and there is nobody to ask; "
+                "they can run with --yolo, or give the agent an approve= callback"
+            )
+        return (
+            f"permission for this call of {name} was refused; do not look for another way to do it"
+        )

@@ -32,6 +32,11 @@ def render_value(value: object, limit: int = DEFAULT_CHARS, *, recall: str | Non
     return _largest_cut(value, max(limit - len(hint), _LEAST_CHARS)) + hint
 
 
+def render_data(value: object, limit: int) -> str:
+    """Like `render_value`, but a literal even for a bare string."""
+    return render_value([value], limit)[1:-1]
+
+
 def cut_text(text: str, limit: int, *, recall: str | None = None, of: str = "") -> str:
     """`text`, or its head and tail around a line that counts what is left out."""
     if len(text) <= limit:

@@ -3,7 +3,7 @@
 import functools
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Literal
 
@@ -42,7 +42,7 @@ class Access:
     python: Path | None
     limits: Limits
 
-    def walls(self, temp: str, also_read: Iterable[PathLike] = ()) -> Walls | None:
+    def walls(self, temp: str, also_read: Sequence[PathLike] = ()) -> Walls | None:
         if self.level == "language":
             return None
         needed = [*also_read]
@@ -52,7 +52,7 @@ class Access:
         granted = (*self.read, *self.write)
         outside = [path for path in map(Path, needed) if not self.is_untrusted(path)]
         read = [
-            *_system_paths(self.network, self.python is None),
+            *_system_paths(self.network, self.python is None or bool(also_read)),
             *(os.path.realpath(path) for path in outside),
             *map(str, granted),
         ]

@@ -15,7 +15,7 @@ from typing import Any
 
 from addenda.context._plain import to_plain
 from addenda.errors import StateError
-from addenda.renderers._values import render_value
+from addenda.renderers._values import render_data
 from addenda.sandbox._channel import Garbage, pack_order, receive_report
 from addenda.sandbox._exceptions import describe_exception
 from addenda.sandbox._threads import background_loop
@@ -151,6 +151,6 @@ def _hung_up(connection: socket.socket) -> bool:
 
 
 def _label(name: str, args: list[Any], kwargs: dict[str, Any]) -> str:
-    shown = [render_value([value], 80)[1:-1] for value in args[:4]]
-    shown += [f"{key[:40]}={render_value([kwargs[key]], 80)[1:-1]}" for key in list(kwargs)[:4]]
+    shown = [render_data(value, 80) for value in args[:4]]
+    shown += [f"{key[:40]}={render_data(kwargs[key], 80)}" for key in list(kwargs)[:4]]
     return f"{name[:80]}({', '.join(shown)})"

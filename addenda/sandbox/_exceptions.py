@@ -37,10 +37,11 @@ def rebuild_exception(name: str, bases: list[str], args: list[Any]) -> BaseExcep
     for base in (vars(builtins).get(base_name) for base_name in bases):
         if isinstance(base, type) and issubclass(base, BaseException):
             with contextlib.suppress(TypeError):  # it needs other arguments
-                return _exception_class(name, base)(*args)
+                return _exception_class(name, base.__name__)(*args)
     return Exception(*args)
 
 
 @functools.lru_cache(256)
-def _exception_class(name: str, base: type) -> type[BaseException]:
+def _exception_class(name: str, base_name: str) -> type[BaseException]:
+    base: type[BaseException] = vars(builtins)[base_name]
     return base if name == base.__name__ else type(name, (base,), {"__module__": "builtins"})

@@ -67,6 +67,8 @@ class _Text(str):
 def _annotation(annotation: object) -> object:
     if annotation is inspect.Parameter.empty:
         return annotation
+    if annotation == dict[str, Any]:
+        return _Text("dict")  # it says no more
     text = annotation if isinstance(annotation, str) else inspect.formatannotation(annotation)
     return _Text(
         re.sub(r"""('[^']*'|"[^"]*")|(?:[A-Za-z_]\w*\.|<locals>\.)+(?=[\w<])""", r"\1", text)

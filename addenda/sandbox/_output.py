@@ -1,6 +1,10 @@
 """A stream of output, kept within a bound as it arrives: its head, its tail and a count."""
 
 import codecs
+import fcntl
+import os
+import struct
+import termios
 from collections.abc import Callable
 
 
@@ -33,3 +37,9 @@ class Capture:
             return ""
         gap = f"\n[... {self.dropped:,} bytes dropped]\n" if self.dropped else ""
         return (self._head + gap.encode() + self._tail).decode(errors="replace")
+
+
+def drain(fd: int, capture: Capture) -> None:
+    """Take the output that is waiting, and no more, since a thread may never stop writing."""
+    if waiting := struct.unpack("i", fcntl.ioctl(fd, termios.FIONREAD, bytes(4)))[0]:
+        capture.add(os.read(fd, waiting))

@@ -1,14 +1,11 @@
 """The host's handle on a worker process. All that comes from it is untrusted data."""
 
 import contextlib
-import fcntl
 import os
 import select
 import shutil
 import socket
-import struct
 import tempfile
-import termios
 from typing import Any
 
 from addenda.errors import SandboxError
@@ -17,7 +14,7 @@ from addenda.sandbox._bridge import MAX_CALLS_AT_ONCE, Bridge
 from addenda.sandbox._channel import Garbage, ReportReader, pack_order, receive_report
 from addenda.sandbox._interpreter import boot_command
 from addenda.sandbox._launch import Launch
-from addenda.sandbox._output import Capture
+from addenda.sandbox._output import Capture, drain
 from addenda.sandbox._spawn import WardenHandle
 
 # What a worker that has died, hung or gone wrong raises in the host.
@@ -113,10 +110,8 @@ class WorkerProcess:
         return None
 
     def drain(self, captures: tuple[Capture, Capture]) -> None:
-        """Take the output that is waiting, and no more, since a thread may never stop writing."""
         for fd, capture in zip(self._outputs, captures, strict=True):
-            if waiting := struct.unpack("i", fcntl.ioctl(fd, termios.FIONREAD, bytes(4)))[0]:
-                capture.add(os.read(fd, waiting))
+            drain(fd, capture)
 
     def interrupt(self) -> None:
         self._warden.ask("interrupt")

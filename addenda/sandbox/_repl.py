@@ -70,6 +70,10 @@ class Repl:
             self.python_version = self._process.python_version
         return self._process
 
+    @property
+    def temp(self) -> str:
+        return self.process.temp
+
     def describe(self) -> Data:
         """`session["access"]`. It starts the worker, since only that shows what is in force."""
         with self._busy:

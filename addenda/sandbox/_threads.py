@@ -45,6 +45,16 @@ async def to_the_end(work: Callable[[], T], stop: Callable[[], None]) -> tuple[T
     return future.result(), cancelled
 
 
+async def stoppable(work: Callable[[threading.Event], T]) -> T:
+    """Await `work`. A cancellation sets its event, and is raised once it has stopped."""
+    stop = threading.Event()
+    try:
+        return (await to_the_end(lambda: work(stop), stop.set))[0]
+    finally:
+        if stop.is_set():
+            raise asyncio.CancelledError
+
+
 _background: dict[int, asyncio.AbstractEventLoop] = {}
 _background_lock = threading.Lock()
 

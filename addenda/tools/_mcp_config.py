@@ -79,7 +79,7 @@ def parse_servers(config: Mapping[str, Any] | str, source: str) -> dict[str, Ser
         try:
             if not isinstance(name, str) or not name.strip() or not name.isprintable():
                 raise ConfigError("its name must be one line of text")
-            parsed[name] = _parse(entry)
+            parsed[name] = entry if isinstance(entry, ServerConfig) else _parse(entry)
         except ConfigError as error:
             raise ConfigError(f"{source}: MCP server {name!r:.80}: {error}") from None
     return parsed

@@ -82,6 +82,17 @@ class OpTable:
         found = sorted((op for op in self if score(op) or not words), key=score, reverse=True)
         return {" | ".join(op.signatures): op.summary for op in found[:limit]}
 
+    def reference(self) -> str:
+        """A Markdown table of the ops."""
+        rows = [("Tool", "Tag", "What it does"), ("---",) * 3]
+        rows += [
+            (" ".join(f"`{s}`" for s in op.signatures), op.tag, " ".join(op.doc.split()))
+            for op in self
+        ]
+        return "\n".join(
+            "| " + " | ".join(c.replace("|", r"\|") for c in row) + " |" for row in rows
+        )
+
     def dispatch(
         self, name: str, arguments: object = None, *, limit: int = DEFAULT_CHARS
     ) -> Outcome:

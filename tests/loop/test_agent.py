@@ -194,7 +194,7 @@ def test_a_script_that_runs_out_is_an_error(scripted):
         ({"max_steps": 0}, "max_steps"),
         ({"timeout": float("nan")}, "timeout"),
         ({"session_id": 42}, "cannot be a session id"),
-        ({"tools": print}, "a list"),
+        ({"tools": [5]}, "has no @tool"),
         ({"context": 5}, "context must be"),
         ({"tools": [lambda: 1]}, "with a name"),
     ],

@@ -5,13 +5,12 @@ import subprocess
 import sys
 import threading
 import tracemalloc
-from pathlib import Path
 
 import pytest
 
 from addenda.errors import SandboxError
 from addenda.sandbox import _watch
-from tests.support import eventually
+from tests.support import alive, eventually
 
 STUBBORN = """
 def spin():
@@ -25,13 +24,6 @@ while True:
 @pytest.fixture(autouse=True)
 def short_grace(monkeypatch):
     monkeypatch.setattr(_watch, "GRACE_SECONDS", 0.4)
-
-
-def alive(pid):
-    try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
-    except OSError:
-        return False
 
 
 @pytest.mark.parametrize(

@@ -72,7 +72,7 @@ def encode(route: Route, prompt: Prompt) -> bytes:
     if description := prompt.system.tool_description:
         function = {"name": TOOL_NAME, "description": description, "parameters": PARAMETERS}
         body["tools"] = [{"type": "function", "function": function}]
-    messages = [{"role": "system", "content": prompt.system.text}]
+    messages = [{"role": "system", "content": text}] if (text := prompt.system.text) else []
     body["messages"] = messages + [_message(message) for message in prompt.messages]
     return json.dumps(body, ensure_ascii=False).encode("utf-8", "backslashreplace")
 

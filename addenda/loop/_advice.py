@@ -1,0 +1,53 @@
+"""The one way to extend an agent: keyed, removable advice around its named steps."""
+
+import functools
+import inspect
+import typing
+from collections.abc import Awaitable, Callable
+from typing import Any, Literal, TypeVar
+
+from addenda.errors import ConfigError
+
+Step = Literal["system_prompt", "call_model", "run_cell", "call_tool", "approve", "loop"]
+T = TypeVar("T")
+
+
+class Advice:
+    def __init__(self) -> None:
+        self._around: dict[str, dict[str, Callable[..., Any]]] = {
+            s: {} for s in typing.get_args(Step)
+        }
+
+    def add(self, step: Step, key: str, advice: Callable[..., Any]) -> None:
+        """Later advice goes around earlier. The same key replaces, and keeps its place."""
+        if not callable(advice):
+            raise ConfigError(f"the advice {key!r} is not a function")
+        self._for(step)[key] = advice
+
+    def remove(self, step: Step, key: str) -> None:
+        self._for(step).pop(key, None)
+
+    def around(self, step: Step, core: Callable[..., Awaitable[T]]) -> Callable[..., Awaitable[T]]:
+        for advice in list(self._around[step].values()):
+            core = functools.partial(_advised, advice, core)
+        return core
+
+    def snapshot(self) -> dict[str, dict[str, Callable[..., Any]]]:
+        return {step: dict(advice) for step, advice in self._around.items()}
+
+    def restore(self, snapshot: dict[str, dict[str, Callable[..., Any]]]) -> None:
+        self._around = snapshot
+
+    def _for(self, step: str) -> dict[str, Callable[..., Any]]:
+        if step not in self._around:
+            raise ConfigError(f"there is no step {step!r}; they are {', '.join(self._around)}")
+        return self._around[step]
+
+
+async def awaited(result: Any) -> Any:
+    """The result of a function that may be sync or async."""
+    return await result if inspect.isawaitable(result) else result
+
+
+async def _advised(advice: Callable[..., Any], proceed: Callable[..., Any], *arguments: Any) -> Any:
+    return await awaited(advice(proceed, *arguments))

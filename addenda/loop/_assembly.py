@@ -1,0 +1,101 @@
+"""Putting an agent's parts together."""
+
+import contextlib
+import os
+from pathlib import Path
+
+from attrs import evolve
+
+from addenda import __version__
+from addenda.context._events import SessionStarted
+from addenda.context._text import read_text
+from addenda.context._vocabulary import choose_vocabulary
+from addenda.errors import ConfigError
+from addenda.loop import _own_tools
+from addenda.loop._advice import Advice
+from addenda.loop._journal import Journal, journal_path, new_session_id
+from addenda.loop._log import Log
+from addenda.loop._options import AgentOptions
+from addenda.loop._permissions import Permissions
+from addenda.loop._records import FORMAT
+from addenda.loop._requests import Requester
+from addenda.loop._runtime import Runtime
+from addenda.loop._session import Session
+from addenda.loop._toolbox import Toolbox
+from addenda.models._protocol import Model
+from addenda.sandbox._options import SandboxOptions
+from addenda.tools._mcp import McpServers, parse_servers
+from addenda.tools._table import OpTable
+
+
+def assemble(
+    model: Model, options: AgentOptions, sandbox: SandboxOptions, parts: contextlib.ExitStack
+) -> Runtime:
+    """`parts` gets all that must be closed."""
+    read_only = sandbox.read_only
+    sandbox = evolve(sandbox, read_only=True) if options.approve_writes else sandbox
+    repl = sandbox.make_repl(options.workspace, options.home)
+    tools, vocabulary, root = OpTable(options.tools), choose_vocabulary(), repl.access.workspace
+    session_id = new_session_id() if options.session_id is None else options.session_id
+    log = Log(Journal(journal_path(session_id, options.home)), vocabulary)
+    parts.callback(log.close)
+    parts.callback(repl.close)
+    log.record(SessionStarted(FORMAT, session_id, __version__, str(root) if root else None))
+
+    advice = Advice()
+    runtime = Runtime(
+        Session(session_id, log, repl, options.context, options.context_tokens),
+        Requester(model, log, advice, options.max_retries),
+        Toolbox(repl, log, advice, Permissions(options.approve, options.yolo), read_only),
+        advice,
+        vocabulary,
+    )
+    runtime.instructions = {"instructions": options.instructions or ""}
+    runtime.actions = None if options.actions == "auto" else options.actions
+    runtime.context_limit = options.context_limit
+    runtime.must_finish = options.output_type is not None
+    _add_tools(runtime, tools, options, parts)
+    if options.mcp_servers:
+        _add_mcp_servers(runtime, options, parts)
+    return runtime
+
+
+def _add_tools(
+    runtime: Runtime, tools: OpTable, options: AgentOptions, parts: contextlib.ExitStack
+) -> None:
+    toolbox = runtime.toolbox
+    toolbox.add(
+        [_own_tools.Guide(runtime), _own_tools.finish_tool(runtime, options.output_type)],
+        built_in=True,
+    )
+    if options.builtins:
+        toolbox.add([_own_tools.ask_tool(runtime)], built_in=True)
+    if options.builtins and options.workspace is not None:
+        close = _own_tools.add_workspace_tools(
+            runtime,
+            approve_writes=options.approve_writes,
+            unconfined_shell=options.unconfined_shell,
+        )
+        parts.callback(close)
+    if taken := [op.python_name for op in tools if op.name in toolbox.table]:
+        raise ConfigError(f"{taken[0]} is a built-in tool; rename yours, or pass builtins=False")
+    toolbox.add(tools)
+
+
+def _add_mcp_servers(runtime: Runtime, options: AgentOptions, parts: contextlib.ExitStack) -> None:
+    given = options.mcp_servers or {}
+    if isinstance(given, str | os.PathLike):
+        configured = parse_servers(read_text(Path(given), "list of MCP servers"), os.fspath(given))
+    else:
+        configured = parse_servers(given, "mcp_servers")
+    servers = McpServers(configured, runtime.session.repl.access.workspace)
+    parts.callback(servers.close)
+
+    async def connect() -> None:
+        ops, problems = await servers.connect()
+        taken = [op for op in ops if op.name in runtime.toolbox.table]
+        runtime.toolbox.add(op for op in ops if op not in taken)
+        for problem in (*problems, *(f"the MCP tool {op.name}'s name is taken" for op in taken)):
+            runtime.session.warn(problem)
+
+    runtime.before_first_step.append(connect)

@@ -1,0 +1,106 @@
+"""An agent's settings, checked before anything is started or stored."""
+
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal
+
+import attrs
+from attrs import field, frozen
+
+from addenda.errors import ConfigError
+from addenda.loop._application import Context, check_context
+from addenda.loop._extensions import Extension
+from addenda.loop._journal import Home
+from addenda.loop._permissions import Approver
+from addenda.models._protocol import Model, ModelSettings
+from addenda.models._registry import create_model
+from addenda.sandbox._access import PathLike
+from addenda.sandbox._options import SandboxKeywords, SandboxOptions
+
+ActionsChoice = Literal["auto", "native", "fenced"]
+
+
+class AgentKeywords(SandboxKeywords, total=False):
+    workspace: PathLike | None
+    tools: Iterable[object]
+    builtins: bool
+    mcp_servers: Mapping[str, Any] | PathLike | None
+    context: Context | None
+    context_tokens: int | None
+    instructions: str | None
+    output_type: Any
+    extensions: Iterable[Extension]
+    approve: Approver | None
+    yolo: bool
+    approve_writes: bool
+    unconfined_shell: bool
+    session_id: str | None
+    home: Home
+    base_url: str | None
+    api_key: str | None
+    actions: ActionsChoice
+    context_limit: int | None
+    max_output_tokens: int | None
+    max_steps: int
+    max_retries: int
+
+
+@frozen(kw_only=True)
+class AgentOptions:
+    workspace: PathLike | None = "."
+    tools: Iterable[object] = ()
+    builtins: bool = True
+    mcp_servers: Mapping[str, Any] | PathLike | None = field(default=None, repr=False)
+    context: Context | None = None
+    context_tokens: int | None = None
+    instructions: str | None = None
+    output_type: Any = None
+    extensions: Iterable[Extension] = ()
+    approve: Approver | None = None
+    yolo: bool = False
+    approve_writes: bool = False
+    unconfined_shell: bool = False
+    session_id: str | None = None
+    home: Home = None
+    base_url: str | None = field(default=None, repr=False)
+    api_key: str | None = field(default=None, repr=False)
+    actions: ActionsChoice = "auto"
+    context_limit: int | None = None
+    max_output_tokens: int | None = None
+    max_steps: int = 100
+    max_retries: int = 4
+
+    def __attrs_post_init__(self) -> None:
+        check_context(self.context)
+        if self.actions not in ("auto", "native", "fenced"):
+            raise ConfigError(f"actions must be auto, native or fenced, not {self.actions!r}")
+        if not isinstance(self.instructions, str | None):
+            raise ConfigError(f"instructions must be text, not {type(self.instructions).__name__}")
+        for name in ("builtins", "yolo", "approve_writes", "unconfined_shell"):
+            if not isinstance(getattr(self, name), bool):
+                raise ConfigError(f"{name} must be True or False, not {getattr(self, name)!r}")
+        for name in ("max_steps", "context_limit", "context_tokens", "max_output_tokens"):
+            if (count := getattr(self, name)) is not None and not (
+                isinstance(count, int) and count > 0
+            ):
+                raise ConfigError(f"{name} must be a whole number from 1, not {count!r}")
+
+    def make_model(self, model: str | Model | None) -> Model:
+        if isinstance(model, Model):
+            return model
+        if not isinstance(model, str | None):
+            raise ConfigError("model must be KIND:NAME, or an object with describe and stream")
+        settings = ModelSettings(
+            base_url=self.base_url or os.environ.get("ADDENDA_BASE_URL"),
+            api_key=self.api_key,
+            max_output_tokens=self.max_output_tokens,
+        )
+        return create_model(model or os.environ.get("ADDENDA_MODEL"), settings)
+
+
+def split_options(keywords: AgentKeywords) -> tuple[AgentOptions, SandboxOptions]:
+    own: dict[str, Any] = dict(keywords)
+    if unknown := sorted(own.keys() - AgentKeywords.__optional_keys__):
+        raise TypeError(f"Agent() got an unexpected keyword argument {unknown[0]!r}")
+    sandbox = {name: own.pop(name) for name in attrs.fields_dict(SandboxOptions) if name in own}
+    return AgentOptions(**own), SandboxOptions(**sandbox)

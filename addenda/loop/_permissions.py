@@ -1,0 +1,82 @@
+"""Asking the user. Answers are remembered for the session, and never read back from a journal."""
+
+import asyncio
+import contextlib
+import functools
+import typing
+import weakref
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any, Literal
+
+from attrs import Factory, frozen
+
+from addenda.renderers._literals import literal
+from addenda.tools._op import Op
+from addenda.tools._table import invoke
+
+Approval = Literal["allow_once", "allow_always", "reject_once", "reject_always"]
+
+
+@frozen
+class ToolCall:
+    op: Op
+    args: tuple[Any, ...] = ()
+    kwargs: Mapping[str, Any] = Factory(dict)
+
+    @property
+    def name(self) -> str:
+        return self.op.python_name
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """All that were given, by name."""
+        for shape in self.op.shapes:
+            with contextlib.suppress(TypeError):
+                return shape.signature.bind_partial(*self.args, **self.kwargs).arguments
+        return dict(self.kwargs)
+
+    @property
+    def written(self) -> str:
+        """The arguments as they would stand between the parentheses."""
+        named = (f"{key}={literal(value)}" for key, value in self.kwargs.items())
+        return ", ".join([*map(literal, self.args), *named])
+
+
+@frozen
+class PermissionRequest:
+    key: str  # what an "always" answer applies to: for a tool, its name
+    action: str  # all of what would be done, for the user to read
+    call: ToolCall | None = None
+
+
+Approver = Callable[[PermissionRequest], Approval | bool | Awaitable[Approval | bool]]
+
+
+class Permissions:
+    def __init__(self, approver: Approver | None, yolo: bool) -> None:
+        self.approver = approver
+        self._yolo = yolo
+        self._always: dict[str, bool] = {}
+        self._turns_to_ask: weakref.WeakKeyDictionary[object, asyncio.Lock] = (
+            weakref.WeakKeyDictionary()
+        )
+
+    @property
+    def nobody_to_ask(self) -> bool:
+        return self.approver is None and not self._yolo
+
+    async def decide(self, request: PermissionRequest) -> bool:
+        approver = self.approver
+        if self._yolo or approver is None:
+            return self._yolo
+        # One question at a time, so that an "always" also answers those that are waiting.
+        async with self._turns_to_ask.setdefault(asyncio.get_running_loop(), asyncio.Lock()):
+            if request.key in self._always:
+                return self._always[request.key]
+            answer = await invoke(functools.partial(approver, request))
+            if not isinstance(answer, bool) and answer not in typing.get_args(Approval):
+                raise ValueError(f"the approval callback answered {answer!r}, which is no approval")
+            allowed = answer in (True, "allow_once", "allow_always")
+            if answer in ("allow_always", "reject_always"):
+                self._always[request.key] = allowed
+            return allowed

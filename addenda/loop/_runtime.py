@@ -1,0 +1,84 @@
+"""An agent's working parts, and bringing them up to date between steps."""
+
+from collections.abc import Awaitable, Callable, Mapping
+from typing import TYPE_CHECKING
+
+from attrs import evolve
+
+from addenda.context._events import BreakCause, BreakDeclared, Routed
+from addenda.context._messages import Actions, Route
+from addenda.context._vocabulary import Vocabulary
+from addenda.errors import ConfigError
+from addenda.loop._advice import Advice
+from addenda.loop._requests import Requester
+from addenda.loop._session import Session
+from addenda.loop._toolbox import Toolbox
+from addenda.models._protocol import Model
+from addenda.tools._shell import Shell
+
+if TYPE_CHECKING:
+    from addenda.loop._own_tools import Finish
+
+
+class Runtime:
+    def __init__(
+        self,
+        session: Session,
+        requester: Requester,
+        toolbox: Toolbox,
+        advice: Advice,
+        vocabulary: Vocabulary,
+    ) -> None:
+        self.session = session
+        self.log = session.log
+        self.requester = requester
+        self.toolbox = toolbox
+        self.advice = advice
+        self.shell: Shell | None = None
+        self.instructions: dict[str, str] = {}
+        self.actions: Actions | None = None  # these two overrule what the model says of itself
+        self.context_limit: int | None = None
+        self.next_model: Model | None = requester.model
+        self.must_finish = False
+        self.finished: Finish | None = None
+        self.before_first_step: list[Callable[[], Awaitable[None]]] = []
+        self._vocabulary = vocabulary
+
+    async def prepare(self) -> None:
+        """Take in all that the next request should know. Host changes land here, and only here."""
+        self.session.watch_git()
+        while self.before_first_step:
+            await self.before_first_step[0]()
+            del self.before_first_step[0]
+        if model := self.next_model:
+            await self._switch_to(model)
+        instructions = await self.advice.around("system_prompt", self._own_instructions)()
+        if not isinstance(instructions, Mapping):
+            raise ConfigError("system_prompt advice must return a dict of named texts")
+        self.toolbox.connect()
+        await self.session.refresh(self.toolbox, instructions)
+
+    async def _own_instructions(self) -> dict[str, str]:
+        return dict(self.instructions)
+
+    async def _switch_to(self, model: Model) -> None:
+        route = await self.requester.describe(model)
+        limit = self.context_limit or route.context_limit
+        route = evolve(route, actions=self.actions or route.actions, context_limit=limit)
+        self.requester.model = model
+        self.next_model = None if self.next_model is model else self.next_model
+        self._vocabulary.load(download=route.provider != "script")
+        if route != (old := self.log.transcript.route):
+            if old and (cause := break_between(old, route)):
+                self.log.record(BreakDeclared(cause, self.log.meter.tokens))
+            self.log.record(Routed(route))
+
+
+def break_between(old: Route, new: Route) -> BreakCause | None:
+    moved: dict[BreakCause, bool] = {
+        "model": (old.provider, old.model) != (new.provider, new.model),
+        "effort": old.effort != new.effort,
+        "actions": old.actions != new.actions,
+        "encoder": (old.wire, old.wire_options) != (new.wire, new.wire_options),
+    }
+    return next((cause for cause, differs in moved.items() if differs), None)

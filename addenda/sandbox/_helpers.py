@@ -1,0 +1,140 @@
+"""Processes other than the worker that the host starts inside the same walls."""
+
+import contextlib
+import os
+import select
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from attrs import frozen
+
+from addenda.errors import SandboxError
+from addenda.sandbox._access import Access, PathLike
+from addenda.sandbox._channel import Garbage, ReportReader, pack_order
+from addenda.sandbox._exceptions import rebuild_exception
+from addenda.sandbox._launch import Launch
+from addenda.sandbox._output import Capture, drain
+from addenda.sandbox._spawn import WardenHandle
+
+_TICK_SECONDS = 0.02
+
+
+class Helper:
+    """Runs functions of addenda's, one at a time, in a confined process that stays."""
+
+    def __init__(self, access: Access, temp: Callable[[], str], also_read: Iterable[PathLike]):
+        self._access = access
+        self._temp = temp
+        self._also_read = tuple(also_read)
+        self._lock = threading.Lock()
+        self._running: tuple[WardenHandle, socket.socket, str] | None = None
+
+    def call(self, function: str, arguments: Sequence[object], stop: threading.Event) -> Any:
+        """`function` is `module:name`. Setting `stop` kills the helper."""
+        with self._lock:
+            try:
+                report = self._exchange(pack_order((function, arguments)), stop)
+            except (OSError, EOFError, Garbage) as error:
+                self.close()
+                raise RuntimeError("the tool was stopped, or ran out of memory") from error
+        if "failure" in report:
+            raise rebuild_exception(*report["failure"])
+        return report["result"]
+
+    def close(self) -> None:
+        if running := self._running:
+            self._running = None
+            running[0].close()
+            running[1].close()
+
+    def _exchange(self, order: bytes, stop: threading.Event) -> Any:
+        if self._running and self._running[2] != self._temp():
+            self.close()
+        _, channel, _ = self._running = self._running or self._start()
+        if not stop.is_set():
+            channel.settimeout(None)
+            channel.sendall(order)
+        reader = ReportReader()
+        channel.settimeout(_TICK_SECONDS)
+        while not stop.is_set():
+            with contextlib.suppress(TimeoutError):
+                if (report := reader.feed(channel.recv(1 << 18))) is not None:
+                    return report
+        raise EOFError
+
+    def _start(self) -> tuple[WardenHandle, socket.socket, str]:
+        access, temp = self._access, self._temp()
+        walls = access.walls(temp, self._also_read)
+        env = {"HOME": temp, "TMPDIR": temp}
+        launch = Launch("helper", None, str(access.workspace or temp), env, walls, access.limits)
+        ours, theirs = socket.socketpair()
+        with theirs, open(os.devnull, "wb") as nowhere:
+            return (
+                _launch(launch, [nowhere.fileno(), nowhere.fileno(), theirs.fileno()]),
+                ours,
+                temp,
+            )
+
+
+@frozen
+class Finished:
+    exit_code: int | None  # None if it was stopped
+    stdout: str
+    stderr: str
+    stopped: str | None  # "timeout", "interrupted", or the limit that it broke
+
+
+def run_program(launch: Launch, timeout: float, max_output: int, stop: threading.Event) -> Finished:
+    """When it ends or is stopped, so does all that it started, and its output so far is kept."""
+    with contextlib.ExitStack() as stack:
+        pipes = [os.pipe(), os.pipe()]
+        captures = {ours: Capture(max_output) for ours, _ in pipes}
+        for ours in captures:
+            stack.callback(os.close, ours)
+        try:
+            warden = _launch(launch, [theirs for _, theirs in pipes])
+        finally:
+            for _, theirs in pipes:
+                os.close(theirs)
+        stack.callback(warden.close)
+        stopped = _wait(warden, captures, time.monotonic() + timeout, stop)
+        ended = warden.ask(("kill", False))
+        for fd, capture in captures.items():
+            drain(fd, capture)
+    stopped = stopped or ended["cause"]
+    stdout, stderr = (capture.text() for capture in captures.values())
+    return Finished(None if stopped else ended["exit_code"], stdout, stderr, stopped)
+
+
+def _wait(
+    warden: WardenHandle, captures: dict[int, Capture], deadline: float, stop: threading.Event
+) -> str | None:
+    poll, next_ask, still_open = select.poll(), 0.0, len(captures)
+    for fd in captures:
+        poll.register(fd, select.POLLIN)
+    while not stop.is_set():
+        if (now := time.monotonic()) >= deadline:
+            return "timeout"
+        # The pipes cannot tell: a child left in the background holds them open.
+        if now >= next_ask or not still_open:
+            next_ask = now + _TICK_SECONDS
+            if warden.ask("status")["exit_code"] is not None:
+                return None
+        for fd, _ in poll.poll(_TICK_SECONDS * (1000 if still_open else 100)):
+            if data := os.read(fd, 1 << 16):
+                captures[fd].add(data)
+            else:
+                poll.unregister(fd)
+                still_open -= 1
+    return "interrupted"
+
+
+def _launch(launch: Launch, fds: Sequence[int]) -> WardenHandle:
+    warden = WardenHandle(None)
+    if "error" in (started := warden.ask(launch, fds)):
+        warden.close()
+        raise SandboxError(f"the helper could not start: {started['error']}")
+    return warden

@@ -1,0 +1,81 @@
+"""The built-in file tools, as cells see them. The work is done in a confined helper."""
+
+import os
+import shutil
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from addenda.context._plain import Data
+from addenda.sandbox._access import Access
+from addenda.sandbox._helpers import Helper
+from addenda.sandbox._interpreter import borrowed_packages
+from addenda.sandbox._threads import stoppable
+from addenda.tools._confined._scope import Scope
+from addenda.tools._op import tool
+
+
+class FileTools:
+    def __init__(self, access: Access, temp: Callable[[], str]) -> None:
+        self._access = access
+        self._temp = temp
+        found = shutil.which("rg")
+        self._ripgrep = (
+            os.path.realpath(found) if found and not access.is_untrusted(Path(found)) else None
+        )
+        own = [*borrowed_packages().values(), *filter(None, [self._ripgrep])]
+        self._helper = Helper(access, temp, own)
+
+    @tool
+    async def read(self, path: str, line: int = 1, end_line: int | None = None) -> Data:
+        """A text file, or some lines of it: {"text", "line", "end_line", "lines", ...}."""
+        return await self._call("_reading:read", path, line, end_line)
+
+    @tool(tag="write")
+    async def write(self, path: str, text: str) -> Data:
+        """Create or replace a file, and its folders."""
+        return await self._call("_writing:write", path, text)
+
+    @tool(tag="write")
+    async def edit(self, path: str, old: str, new: str, every: bool = False) -> Data:
+        """Replace the exact text `old`, which must occur just once, unless `every`."""
+        return await self._call("_writing:edit", path, old, new, every)
+
+    @tool(ceilings={"limit": 5000})
+    async def ls(self, path: str = ".", limit: int = 5000) -> Data:
+        """A folder: {"entries": [{"name", "bytes" or "type"}]}."""
+        return await self._call("_searching:ls", path, limit)
+
+    @tool(ceilings={"limit": 50_000})
+    async def find(self, pattern: str = "*", path: str = ".", limit: int = 50_000) -> Data:
+        """Files by glob, such as "*.py" or "src/**/test_*", without ignored ones: {"paths"}."""
+        return await self._call("_searching:find", pattern, path, limit)
+
+    @tool(ceilings={"limit": 2000})
+    async def grep(
+        self,
+        pattern: str,
+        path: str = ".",
+        glob: str | None = None,
+        ignore_case: bool = False,
+        limit: int = 2000,
+    ) -> Data:
+        """Lines by regex, without ignored files: {"matches": [{"path", "line", "text"}]}."""
+        return await self._call("_searching:grep", pattern, path, glob, ignore_case, limit)
+
+    def close(self) -> None:
+        self._helper.close()
+
+    async def _call(self, function: str, *arguments: object) -> Data:
+        access = self._access
+
+        def work(stop: threading.Event) -> Any:
+            write = (*map(str, access.write), self._temp())
+            scope = Scope(str(access.workspace), tuple(map(str, access.read)), write, self._ripgrep)
+            return self._helper.call(
+                f"addenda.tools._confined.{function}", (scope, *arguments), stop
+            )
+
+        result: Data = await stoppable(work)
+        return result

@@ -1,0 +1,1 @@
+../addenda/loop/_recipes/commands.py

@@ -1,0 +1,187 @@
+import dataclasses
+import runpy
+from pathlib import Path
+
+import attrs
+import pytest
+
+from addenda import events, lab
+from addenda.errors import ConfigError, PromiseError
+from addenda.models import Reply, ScriptedModel, Usage
+from tests.support import DONE, body, results, run_prompt
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+def example(name):
+    return runpy.run_path(EXAMPLES / f"{name}.py")["setup"]
+
+
+def test_advice_is_keyed_ordered_removable_and_per_agent(scripted):
+    agent, model = scripted("1", DONE, "1", DONE)
+    other, its_model = scripted("1", DONE)
+    agent.advise("run_cell", "a", lambda proceed, code: proceed(f"{code} + 1"))
+    agent.advise("run_cell", "b", lambda proceed, code: proceed(f"({code}) * 10"))
+    agent.advise("run_cell", "a", lambda proceed, code: proceed(f"{code} + 2"))
+    agent.run("go")
+    agent.unadvise("run_cell", "b")
+    agent.run("go")
+    other.run("go")
+    assert (results(model), results(its_model)) == (["12", "3"], ["1"])
+    with pytest.raises(ConfigError, match="call_model"):
+        agent.advise("call_modle", "k", print)
+
+
+def test_tool_advice_can_change_a_call_and_its_result(scripted):
+    async def doubled(proceed, call):
+        return [*await proceed(attrs.evolve(call, args=(call.args[0] * 2, 3))), call.name]
+
+    agent, model = scripted("tools.divmod(4, 1)", DONE, tools=[divmod])
+    agent.advise("call_tool", "k", doubled)
+    agent.run("go")
+    assert results(model) == ['[2, 2, "divmod"]']
+
+
+def test_advice_cannot_rewrite_the_prompt(scripted):
+    agent, model = scripted(DONE)
+    agent.advise("call_model", "k", lambda proceed, p: proceed(attrs.evolve(p, messages=())))
+    with pytest.raises(PromiseError):
+        agent.run("go")
+    assert not model.prompts
+
+
+def test_a_broken_extension_is_undone_and_becomes_a_warning(scripted):
+    def broken(agent):
+        agent.advise("loop", "k", lambda *_: 1 / 0)
+        raise OSError("no disk")
+
+    agent, _ = scripted(DONE, extensions=[broken])
+    assert agent.run("go").answer == "done"
+    assert "OSError: no disk" in agent.session["warnings"][0]
+
+
+def test_a_message_appended_while_the_model_answers_keeps_the_turn_going(scripted):
+    agent, model = scripted(lambda _: agent.append("in euros") or {"text": "$5"}, {"text": "€4"})
+    assert agent.run("price?").answer == "€4"
+    assert body(model.prompts[-1].messages[-1]) == "in euros"
+    assert lab.verify(lab.load(agent.session_id)).ok
+
+
+def test_request_permission_and_say(scripted):
+    async def gate(proceed, text):
+        agent.say(str(await agent.request_permission("deploy", "deploy to production")))
+        return await proceed(text)
+
+    agent, model = scripted(DONE, approve=lambda request: request.key == "deploy")
+    agent.advise("loop", "gate", gate)
+    seen = []
+    agent.run("go", on_event=seen.append)
+    assert events.Said("True") in seen
+    assert len(model.prompts[0].messages) == 1
+
+
+@pytest.mark.parametrize("handler", ["except Exception", "except"])
+def test_finish_holds_whatever_the_cell_catches(scripted, workspace, handler):
+    code = f"try: finish('ok'); write('after', '')\n{handler}: finish('failed')"
+    agent, _ = scripted({"code": [code, "write('later', '')"]}, DONE)
+    turn = agent.run("go")
+    assert (turn.answer, turn.value, turn.stop_reason, turn.steps) == ("ok", "ok", "answered", 1)
+    assert not list(workspace.iterdir())
+    assert agent.run("again").answer == "done"
+
+
+@dataclasses.dataclass
+class Report:
+    count: int
+
+
+def test_output_type_is_checked_and_prose_does_not_do(scripted):
+    replies = {"text": "3"}, "finish([{'count': 'many'}])", "finish([{'count': 3}])"
+    agent, model = scripted(*replies, output_type=list[Report])
+    turn = agent.run("go")
+    assert (turn.value, turn.answer) == ([Report(3)], '[{"count": 3}]')
+    assert "finish(value)" in results(model)[0]
+    assert "value[0]['count']: Input should be a valid integer" in results(model)[1]
+
+
+def test_ask_is_a_call_without_tools_that_counts_in_usage(scripted):
+    def counted(text):
+        return Reply(text, usage=Usage(10, 0, 0, 1))
+
+    replies = counted("```python\nask('2 + 2?')\n```"), counted("4"), counted("done")
+    agent, model = scripted(*replies, actions="fenced")
+    assert agent.run("go").usage == Usage(30, 0, 0, 3)
+    assert ([m.text for m in model.prompts[1].messages], results(model)) == (["2 + 2?"], ["4"])
+    assert agent.command("/usage").startswith("30 in")
+
+
+def test_project_instructions_follow_edits_without_a_break(scripted, workspace):
+    (workspace / "CLAUDE.md").write_text("Use tabs.", "utf-16")
+    agent, model = scripted("write('AGENTS.md', 'Use spaces.')", DONE)
+    agent.run("go")
+    assert "# CLAUDE.md\nUse tabs." in model.prompts[-1].system.instructions
+    assert run_prompt(model.prompts[-1])["instructions"] == {
+        "CLAUDE.md": None,
+        "AGENTS.md": "Use spaces.",
+    }
+    assert model.prompts[-1].extends(model.prompts[0])
+
+
+def test_project_instructions_cannot_be_a_link_to_a_secret(scripted, workspace, tmp_path):
+    (tmp_path / "secret").write_text("hunter2")
+    (workspace / "AGENTS.md").symlink_to(tmp_path / "secret")
+    agent, _ = scripted(DONE)
+    agent.run("go")
+    assert "hunter2" not in agent.journal_path.read_text()
+
+
+def test_changing_the_model_shows_in_routing_and_is_a_declared_break(scripted, tmp_path):
+    (tmp_path / "other.json").write_text('[{"text": "second"}]')
+    agent, _ = scripted(DONE)
+    agent.run("one")
+    agent.command(f"/model script:{tmp_path}/other.json")
+    assert agent.run("two").answer == "second"
+    assert agent.command("/model") == "script:other.json"
+    history = lab.load(agent.session_id)
+    assert [e.cause for e in history.events if isinstance(e, events.BreakDeclared)] == ["model"]
+    assert lab.verify(history).ok
+
+
+def test_ls_here_shows_the_user_and_the_model(scripted, workspace):
+    (workspace / "notes.txt").touch()
+    agent, model = scripted(DONE)
+    assert agent.command("/ls-here") == "notes.txt"
+    agent.run("/ls-here is only text in a prompt")
+    assert "notes.txt" in model.prompts[0].messages[-1].text
+    assert "/ls-here" in agent.command("/help")
+
+
+def test_the_search_tool_example(scripted, workspace):
+    (workspace / "a").write_text("the refund policy")
+    (workspace / "b").write_text("the shipping policy")
+    agent, model = scripted("search('refund policy', 1)", DONE, extensions=[example("search_tool")])
+    agent.run("go")
+    assert results(model) == ['[{"path": "a", "line": 1, "text": "the refund policy"}]']
+
+
+def test_the_permission_policy_example(scripted):
+    asked = []
+    cells = (f"shell({command!r})" for command in ("git status", "git push", "git status; ls"))
+    agent, model = scripted(
+        *cells,
+        DONE,
+        extensions=[example("permission_policy")],
+        approve=lambda r: not asked.append(r),
+    )
+    agent.run("go")
+    assert ["PermissionError" in result for result in results(model)] == [False, True, False]
+    assert [request.action for request in asked] == ['shell("git status; ls")']
+
+
+@pytest.mark.parametrize(("review", "answer"), [("APPROVED", "first"), ("no tests", "second")])
+def test_the_plan_execute_review_example(make_agent, review, answer):
+    model = ScriptedModel({"text": text} for text in ("1. do it", "first", review, "second"))
+    agent = make_agent(model, extensions=[example("plan_execute_review")])
+    assert agent.run("task").answer == answer
+    assert "1. do it" in model.prompts[1].messages[0].text
+    assert lab.verify(lab.load(agent.session_id)).ok

@@ -1,0 +1,200 @@
+import asyncio
+import codecs
+import os
+import shutil
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from addenda.models import ScriptedModel
+from addenda.tools._confined import _writing
+from addenda.tools._confined._scope import Scope
+from tests.support import DONE, results
+
+
+@pytest.fixture
+def caller(make_agent):
+    def make(**options):
+        agent = make_agent(ScriptedModel([]), **options)
+        return lambda name, /, **given: asyncio.run(agent.call_tool(name, given, tell=False))
+
+    return make
+
+
+@pytest.fixture
+def call(caller):
+    return caller()
+
+
+def test_read_gives_lines_by_plain_numbers(call, workspace):
+    (workspace / "f").write_text("é\nb\nc", "utf-16", newline="\r\n")
+    whole = {"path": "f", "line": 1, "end_line": 3, "lines": 3, "text": "é\nb\nc"}
+    assert call("read", path="f") == whole
+    assert call("read", path="f", line=2, end_line=2) == whole | {
+        "line": 2,
+        "end_line": 2,
+        "text": "b\n",
+    }
+    with pytest.raises(ValueError, match="only 3 lines"):
+        call("read", path="f", line=9)
+
+
+def test_binary_huge_and_special_files_get_a_bounded_answer(call, workspace):
+    (workspace / "image").write_bytes(b"\x89PNG\0\0\0" * 9)
+    (workspace / "long").write_bytes(b"x" * (20 << 20) + b"\nend\n")
+    os.mkfifo(workspace / "pipe")
+    assert call("read", path="image") == {"path": "image", "binary": True, "bytes": 63}
+    long = call("read", path="long")
+    assert (len(long["text"]), long["truncated"]) == (1_000_000, True)
+    assert call("read", path="long", line=2)["text"] == "end\n"
+    assert call("grep", pattern="PNG|end")["matches"] == [
+        {"path": "long", "line": 2, "text": "end"}
+    ]
+    with pytest.raises(OSError, match="not a regular file"):
+        call("read", path="pipe")
+
+
+def test_lf_text_edits_a_crlf_file_and_keeps_its_mode_and_link(call, workspace):
+    (workspace / "f").write_bytes(b"a=1\r\nb=2\r\n")
+    (workspace / "f").chmod(0o555)
+    (workspace / "link").symlink_to("f")
+    assert call("edit", path="link", old="a=1\nb=2", new="a=1\nb=3") == {
+        "path": "f",
+        "line": 1,
+        "end_line": 2,
+    }
+    assert (workspace / "f").read_bytes() == b"a=1\r\nb=3\r\n"
+    assert (workspace / "f").stat().st_mode & 0o777 == 0o555
+    assert sorted(os.listdir(workspace)) == ["f", "link"]
+    assert (workspace / "link").is_symlink()
+
+
+@pytest.mark.parametrize(
+    ("content", "old", "new", "error"),
+    [
+        (b"all:\n\techo a\n", "    echo a", "x", r'nearest is line 2: "\\techo a"'),
+        (b"x\nx\n", "x", "y", r"more than once \(lines 1 and 2\)"),
+        (b"aaa", "aa", "b", "more than once"),
+        (b"caf\xe9", "caf", "漢", "cp1252"),
+        (b"a\0\0\0\0b", "a", "b", "binary"),
+        (b"a", "", "b", "empty"),
+    ],
+)
+def test_a_refused_edit_changes_nothing(call, workspace, content, old, new, error):
+    (workspace / "f").write_bytes(content)
+    with pytest.raises(ValueError, match=error):
+        call("edit", path="f", old=old, new=new)
+    assert (workspace / "f").read_bytes() == content
+
+
+def test_an_edit_that_cannot_be_written_leaves_the_file_whole(caller, workspace):
+    (workspace / "f").write_text("a")
+    with pytest.raises(OSError, match="too large"):
+        caller(max_file_mb=1)("edit", path="f", old="a", new="b" * (2 << 20))
+    assert (os.listdir(workspace), (workspace / "f").read_text()) == (["f"], "a")
+
+
+FORMS = [
+    (b"", "utf-8"),
+    (codecs.BOM_UTF8, "utf-8"),
+    (codecs.BOM_UTF16_LE, "utf-16-le"),
+    (codecs.BOM_UTF16_BE, "utf-16-be"),
+    (codecs.BOM_UTF32_LE, "utf-32-le"),
+    (b"", "cp1252"),
+]
+around = st.text("ab \t\r\né€\x0c", max_size=30)
+
+
+@given(
+    st.sampled_from(FORMS),
+    around,
+    around,
+    st.sampled_from(["\n", "\r\n", "\r"]),
+    st.binary(max_size=3),
+)
+def test_an_edit_leaves_all_other_bytes_alone(tmp_path, form, before, after, end, stray):
+    mark, encoding = form
+    stray = bytes(byte | 0x80 for byte in stray) if encoding in ("utf-8", "cp1252") else b""
+    head, tail = mark + before.encode(encoding), after.encode(encoding) + stray
+    (tmp_path / "f").write_bytes(head + f"OLD{end}TEXT".encode(encoding) + tail)
+    scope = Scope(str(tmp_path), (), (str(tmp_path),), None)
+    _writing.edit(scope, "f", "OLD\nTEXT", "1\n2\n\\3", False)
+    assert (tmp_path / "f").read_bytes() == head + f"1{end}2{end}\\3".encode(encoding) + tail
+
+
+def test_write_makes_folders_and_keeps_an_existing_files_form(call, workspace):
+    assert call("write", path="a/b", text="x\n") == {"path": "a/b", "bytes": 2, "created": True}
+    (workspace / "f").write_bytes(codecs.BOM_UTF8 + b"a\r\n")
+    call("write", path="f", text=call("read", path="f")["text"] + "b\n")
+    assert (workspace / "f").read_bytes() == codecs.BOM_UTF8 + b"a\r\nb\r\n"
+
+
+@pytest.fixture(params=["ripgrep", "no ripgrep"])
+def tree(request, workspace, caller, monkeypatch):
+    if request.param == "no ripgrep":
+        monkeypatch.setenv("PATH", "")
+    elif not shutil.which("rg"):
+        pytest.skip("ripgrep is not installed")
+    files = {
+        ".gitignore": "build/\n*.log\n",
+        "src/.gitignore": "!keep.log\n",
+        "src/a.py": "x = 1\r\nneedle = 2\r\n",
+        "src/deep/b.txt": "Needle\n",
+        **dict.fromkeys(
+            ["src/keep.log", "src/x.log", "build/c.py", ".git/d", ".hidden"], "needle\n"
+        ),
+    }
+    for name, text in files.items():
+        (workspace / name).parent.mkdir(parents=True, exist_ok=True)
+        (workspace / name).write_text(text, newline="")
+    return caller()
+
+
+def test_grep_and_find_honour_gitignore(tree):
+    def paths(**given):
+        return [match["path"] for match in tree("grep", **given)["matches"]]
+
+    assert paths(pattern="needle") == [".hidden", "src/a.py", "src/keep.log"]
+    assert paths(pattern="needle", path="src") == ["src/a.py", "src/keep.log"]
+    assert paths(pattern="^needle$", ignore_case=True, glob="*.{txt,py}") == ["src/deep/b.txt"]
+    assert tree("grep", pattern="(?<=needle = )2$") == tree("grep", pattern="2$", path="src/a.py")
+    assert tree("grep", pattern="2$") == {
+        "matches": [{"path": "src/a.py", "line": 2, "text": "needle = 2"}]
+    }
+    assert tree("grep", pattern="needle", limit=1)["truncated"]
+    assert tree("find", pattern="*.py") == {"paths": ["src/a.py"]}
+    assert tree("find", pattern="src/**/*.txt") == {"paths": ["src/deep/b.txt"]}
+    assert tree("ls", path="src/deep") == {"entries": [{"name": "b.txt", "bytes": 7}]}
+    with pytest.raises(ValueError, match="not a regular expression"):
+        tree("grep", pattern="(")
+
+
+@pytest.mark.parametrize("isolation", ["kernel", "language"])
+def test_no_file_tool_reaches_outside(caller, workspace, tmp_path, isolation):
+    (tmp_path / "secret").write_text("needle")
+    (workspace / "link").symlink_to(tmp_path / "secret")
+    (workspace / "up").symlink_to(tmp_path)
+    call = caller(isolation=isolation)
+    for name, more in {
+        "read": {},
+        "ls": {},
+        "write": {"text": ""},
+        "grep": {"pattern": "n"},
+    }.items():
+        for path in ("link", "../secret", "up/secret"):
+            with pytest.raises(PermissionError):
+                call(name, path=path, **more)
+    assert call("grep", pattern="needle") == {"matches": []}
+    assert (
+        caller(isolation=isolation, allow_read=[tmp_path / "secret"])("read", path="link")["text"]
+        == "needle"
+    )
+
+
+def test_a_search_that_never_ends_is_stopped_with_its_cell(scripted, workspace):
+    (workspace / "f").write_text("a" * 60 + "b")
+    agent, model = scripted("grep('(?=(a+)+$)')", "read('f')['lines']", DONE, timeout=1.5)
+    agent.run("go")
+    assert "TimeoutError" in results(model)[0]
+    assert results(model)[1] == "1"

@@ -1,0 +1,104 @@
+import asyncio
+import socket
+import subprocess
+
+import pytest
+
+from addenda import events, lab
+from addenda.models import ScriptedModel
+from tests.support import DONE, alive, results
+
+
+@pytest.fixture
+def shell(make_agent):
+    def run(command, timeout=None, **options):
+        agent = make_agent(ScriptedModel([]), yolo=True, **options)
+        return asyncio.run(agent.call_tool("shell", {"command": command, "timeout": timeout}))
+
+    return run
+
+
+def git(workspace, *arguments):
+    identity = ["-c", "user.name=test", "-c", "user.email=test@localhost"]
+    return subprocess.check_output(["git", *identity, *arguments], cwd=workspace, text=True)
+
+
+def test_a_bug_is_found_fixed_tested_and_committed_all_confined(scripted, workspace):
+    (workspace / "shop.py").write_text("def total(prices):\n    return sum(prices[1:])\n")
+    (workspace / "test_shop.py").write_text(
+        "import shop\ndef test(): assert shop.total([1, 2]) == 3\n"
+    )
+    for command in (["init", "-q"], ["add", "."], ["commit", "-qm", "Start"]):
+        git(workspace, *command)
+    agent, model = scripted(
+        "shell('pytest -q')['exit_code']",
+        "(hit,) = grep(r'sum\\(')['matches']; hit",
+        "edit(hit['path'], 'prices[1:]', 'prices')",
+        "shell('pytest -q && git commit -qam Fix')",
+        DONE,
+        yolo=True,
+    )
+    agent.run("fix the tests")
+    red, hit, _, green = map(eval, results(model))
+    assert (red, hit["line"], green["exit_code"], green["stderr"]) == (1, 2, 0, "")
+    assert "1 passed" in green["stdout"]
+    assert git(workspace, "log", "-1", "--format=%s") == "Fix\n"
+    assert (agent.session["access"]["isolation"], agent.warnings) == ("kernel", [])
+
+
+def test_a_timeout_ends_every_process_and_keeps_the_output(shell):
+    ran = shell("sleep 300 & echo $!; setsid sleep 300 & echo $!; sleep 300", timeout=1)
+    assert (ran["exit_code"], ran["stopped"]) == (None, "timeout")
+    assert [alive(pid) for pid in ran["stdout"].split()] == [False, False]
+
+
+def test_a_child_left_in_the_background_holds_nothing_up(shell):
+    ran = shell("sleep 300 & echo $! | cat; echo oh > /dev/stderr; exit 3")
+    assert (ran["exit_code"], ran["stderr"], alive(ran["stdout"].strip())) == (3, "oh\n", False)
+
+
+def test_yolo_removes_no_wall(shell, tmp_path, monkeypatch):
+    (tmp_path / "secret").write_text("s")
+    monkeypatch.setenv("MY_API_KEY", "hunter2")
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        connect = f"echo > /dev/tcp/127.0.0.1/{server.getsockname()[1]}"
+        for command in (
+            f"cat {tmp_path}/secret",
+            f"touch {tmp_path}/new",
+            "chmod 777 ../secret",
+            connect,
+        ):
+            assert shell(command)["exit_code"] != 0
+        assert shell(connect, allow_net=True)["exit_code"] == 0
+    assert "hunter2" not in shell("env")["stdout"]
+
+
+def test_a_command_is_held_to_the_limits(shell):
+    assert (
+        shell("for n in $(seq 40); do sleep 30 & done; wait", max_processes=9)["stopped"]
+        == "processes"
+    )
+    hog = "python -c 'import time; x = b\"x\" * (200 << 20); time.sleep(30)'"
+    assert shell(hog, memory_mb=100)["stopped"] == "memory"
+
+
+def test_an_explicit_timeout_may_outlast_the_cells(scripted):
+    agent, model = scripted(
+        "shell('sleep 1', timeout=9)['exit_code']", DONE, timeout=0.6, yolo=True
+    )
+    agent.run("go")
+    assert results(model) == ["0"]
+
+
+def test_without_kernel_walls_the_shell_needs_a_flag_of_its_own(shell):
+    with pytest.raises(PermissionError, match="--unconfined-shell"):
+        shell("true", isolation="language")
+    assert shell("true", isolation="language", unconfined_shell=True)["exit_code"] == 0
+
+
+def test_a_new_git_hook_is_reported(scripted, workspace):
+    git(workspace, "init", "-q")
+    agent, _ = scripted("write('.git/hooks/pre-commit', 'x')", DONE)
+    agent.run("go")
+    (warned,) = (e for e in lab.load(agent.session_id).events if isinstance(e, events.Warned))
+    assert warned.text.startswith(".git/hooks/pre-commit changed")

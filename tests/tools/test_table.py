@@ -1,0 +1,216 @@
+import asyncio
+import dataclasses
+import datetime
+import sqlite3
+import types
+import typing
+from pathlib import Path
+
+import attrs
+import jsonschema
+import pytest
+
+from addenda import tool
+from addenda.errors import ConfigError
+from addenda.tools import Op, OpTable, Outcome, python_name
+from tests.support import DONE, results
+
+
+class Shop:
+    """An application's operations, over a real database."""
+
+    def __init__(self):
+        self.db = sqlite3.connect(":memory:", check_same_thread=False)
+        self.db.execute("create table orders(id, day)")
+        self.db.executemany(
+            "insert into orders values (?, '2026-01-02')", ([n] for n in range(900))
+        )
+
+    @property
+    def trap(self):
+        raise AssertionError("looking for tools must run no property")
+
+    @tool(name="orders/find-by-day", ceilings={"limit": 50})
+    def orders(self, day: datetime.date, limit: int) -> list[int]:
+        """The orders of a day."""
+        query = "select id from orders where day = ? limit ?"
+        return [row[0] for row in self.db.execute(query, (day.isoformat(), limit))]
+
+    @tool(name="orders/cancel!", tag="write")
+    def cancel(self, id: int) -> int:
+        """Cancel an order."""
+        return self.db.execute("delete from orders where id = ?", (id,)).rowcount
+
+    @tool(tag="execute")
+    def vacuum(self):
+        self.db.execute("vacuum")
+
+    @tool
+    def size_of(self, path: Path | None) -> int:
+        return path.stat().st_size
+
+    @tool(unbounded=True)
+    def dump(self) -> list:
+        return self.db.execute("select * from orders").fetchall()
+
+
+@pytest.fixture
+def table():
+    return OpTable([Shop()])
+
+
+@pytest.mark.parametrize(
+    ("name", "python"),
+    [
+        ("shell/run", "shell_run"),
+        ("find-terms", "find_terms"),
+        ("ask?", "ask"),
+        ("in", "in_"),
+        ("3d", "_3d"),
+    ],
+)
+def test_an_ops_python_name(name, python):
+    assert python_name(name) == python
+
+
+def test_either_name_finds_the_op_and_its_tag(table):
+    assert table["orders/cancel!"].tag == table["orders_cancel"].tag == "write"
+
+
+def test_collisions_are_errors_and_order_is_by_name():
+    with pytest.raises(ConfigError, match=r"both a_b\(\)"):
+        OpTable([Op.of(print, name="a-b"), Op.of(print, name="a/b")])
+    assert [op.name for op in OpTable([sum, abs])] == [op.name for op in OpTable([abs, sum])]
+
+
+def test_a_module_gives_its_marked_functions():
+    module = types.ModuleType("m")
+    exec("from addenda import tool\n@tool\ndef one(): ...\ndef helper(): ...", vars(module))
+    assert [op.name for op in OpTable([module])] == ["one"]
+
+
+def test_the_safe_subset_reads_and_lacks_each_excluded_kind(scripted):
+    safe = OpTable([Shop()]).safe_reads()
+    assert [op.name for op in safe] == ["orders/find-by-day"]
+    for options in ({"tools": safe}, {"tools": [Shop()], "read_only": True}):
+        agent, model = scripted(
+            "orders_find_by_day('2026-01-02', 2)", "sorted(vars(tools))", DONE, **options
+        )
+        agent.run("go")
+        rows, names = map(eval, results(model))
+        assert rows == [0, 1]
+        assert not {"orders_cancel", "vacuum", "size_of", "dump"} & set(names)
+    assert not {"write", "edit", "shell"} & set(names)
+    assert "grep" in names
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error"),
+    [
+        ({"day": "2026-01-02", "limit": 51}, "limit must be from 0 to 50"),
+        ({"day": "2026-01-02", "limit": -1}, "limit must be from 0 to 50"),
+        ({"day": "soon"}, "day: Input should be a valid date"),
+        (
+            {"day": "2026-01-02", "colour": 1},
+            "'colour'. It takes orders_find_by_day(day: date, limit: int)",
+        ),
+        (None, "missing a required argument: 'day'"),
+        ([1], "must be a JSON object"),
+        ("null", "must be a JSON object"),
+        ("{", "JSONDecodeError"),
+        ("[" * 99_999, "RecursionError"),
+    ],
+    ids=range(9),
+)
+def test_dispatch_refuses_without_raising(table, arguments, error):
+    outcome = table.dispatch("orders/find-by-day", arguments)
+    assert not outcome.ok
+    assert error in outcome.error
+
+
+def test_dispatch_fills_in_ceilings_and_bounds_its_result(table):
+    assert table.dispatch("orders_find_by_day", '{"day": "2026-01-02"}').result == str(
+        list(range(50))
+    )
+    everything = table.dispatch("dump").result
+    assert len(everything) <= 4000
+    assert "more items" in everything
+    assert "did you mean dump" in table.dispatch("dumb").error
+    assert "FileNotFoundError" in table.dispatch("size_of", {"path": "/no/such"}).error
+    assert not table.dispatch(None).ok
+
+
+@typing.overload
+def area(side: int): ...
+@typing.overload
+def area(side: int, height: int): ...
+async def area(side, height=None):
+    return side * (height or side)
+
+
+def test_the_longest_signature_that_the_input_satisfies_wins():
+    table = OpTable(
+        [area, Op.of(lambda a: "short", lambda a, b=1: "long", lambda c: "other", name="f")]
+    )
+    assert [table.dispatch("f", given).result for given in ({"a": 1}, {"c": 1})] == [
+        "long",
+        "other",
+    ]
+    assert table.dispatch("area", {"side": 2, "height": 3}) == Outcome(True, "6")
+    refused = asyncio.run(table.adispatch("area", {"side": 2, "depth": 3}))
+    assert "area(side: int) or area(side: int, height: int)" in refused.error
+
+
+@attrs.frozen
+class Item:
+    sku: str
+    count: int = 1
+
+
+@dataclasses.dataclass
+class Receipt:
+    total: int
+
+
+def order(items: list[Item], note: "str | None" = None) -> Receipt:
+    return Receipt(sum(item.count for item in items))
+
+
+def test_typed_arguments_arrive_as_their_types_and_schemas_agree(table):
+    given = {"items": [{"sku": "a"}, {"sku": "b", "count": 2}]}
+    (schema,) = (entry["input_schema"] for entry in OpTable([order]).schemas())
+    jsonschema.validate(given, schema)
+    assert not jsonschema.Draft202012Validator(schema).is_valid({"items": [{"count": 1}]})
+    assert OpTable([order]).dispatch("order", given).result == '{"total": 3}'
+    (only,) = table.schemas(only=["dump", "orders/find-by-day"], exclude=["dump"])
+    assert only["input_schema"]["properties"]["limit"]["maximum"] == 50
+    with pytest.raises(LookupError):
+        table.schemas(exclude=["typo"])
+
+
+def test_200_tools_stay_within_the_budget_and_are_all_found(scripted):
+    many = [
+        Op.of(abs, name=f"op{n:03}", doc=f"Handles topic{n}x. " + "More words. " * 30)
+        for n in range(200)
+    ]
+    agent, model = scripted("apropos('topic199x')", "doc('op199')", "op199(-1)", DONE, tools=many)
+    agent.run("go")
+    listing = model.prompts[0].system.instructions
+    assert len(listing) < 7200
+    assert "def shell(" in listing
+    assert "op199" not in listing
+    found, doc, value = results(model)
+    assert ("op199(" in found, doc.count("More words."), value) == (True, 30, "1")
+
+
+def test_a_tool_added_in_mid_session_is_announced_by_a_delta(scripted):
+    agent, model = scripted(DONE, "order([{'sku': 'a'}])", DONE)
+    agent.run("one")
+    agent.add_tools(order)
+    agent.run("two")
+    assert model.prompts[-1].system == model.prompts[0].system
+    assert (
+        'session["tools"] = {"order": "order(items: list[Item]'
+        in model.prompts[1].messages[-1].text
+    )
+    assert results(model) == ['{"total": 1}']
