@@ -9,7 +9,9 @@ from attrs import Factory, frozen
 
 from addenda.context._messages import Message, Place, Reply, Route, System, Usage
 
-StopReason = Literal["answered", "max_steps", "bad_replies", "refused", "cancelled", "error"]
+StopReason = Literal[
+    "answered", "max_steps", "max_cost", "max_time", "bad_replies", "refused", "cancelled", "error"
+]
 BreakCause = Literal["model", "effort", "actions", "encoder"]
 CellStatus = Literal["ok", "error", "refused", "timeout", "interrupted", "memory", "crashed"]
 
@@ -110,10 +112,19 @@ class RequestRetried:
 
 
 @frozen
+class Miss:
+    """Tokens that the last request had, and that the provider's cache did not serve."""
+
+    cause: Literal["declared break", "expired", "too short to cache", "unexplained"]
+    tokens: int
+
+
+@frozen
 class ReplyReceived:
     place: Place
     reply: Reply
     seconds: float
+    miss: Miss | None = None
 
 
 @frozen

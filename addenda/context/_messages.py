@@ -3,15 +3,16 @@
 import hashlib
 import json
 import re
-from typing import Literal
+from typing import Any, Literal
 
-from attrs import frozen
+from attrs import field, frozen
 
 from addenda.errors import ConfigError
 
 Actions = Literal["native", "fenced"]
 # Of a host's message: a user's turn, a cell's result, a word of the host's, an added message.
 Kind = Literal["turn", "result", "notice", "aside"]
+Stop = Literal["done", "calls", "length", "refusal", "invalid"]
 TOOL_NAME = "python"
 
 _PLACE = re.compile(r"t(\d{1,9})(?:/i([1-9]\d{0,8})(?:\.([1-9]\d{0,8}))?)?")
@@ -94,10 +95,16 @@ class System:
 class Prompt:
     system: System
     messages: tuple[Message, ...]
+    effort: str | None = None
+    # How many of the messages an earlier request already ended with: where a cache marker goes.
+    cached_messages: int = field(default=0, eq=False)
 
     def extends(self, earlier: "Prompt") -> bool:
         kept = self.messages[: len(earlier.messages)]
-        return self.system == earlier.system and kept == earlier.messages
+        return (self.system, self.effort) == (
+            earlier.system,
+            earlier.effort,
+        ) and kept == earlier.messages
 
 
 @frozen
@@ -107,7 +114,9 @@ class Usage:
     input: int | None = None  # the whole prompt, cached or not
     cache_read: int | None = None
     cache_write: int | None = None
-    output: int | None = None
+    output: int | None = None  # reasoning included
+    cost: float | None = None  # US dollars
+    saved: float | None = None  # by caching; less than 0 while writes outweigh reads
 
     @property
     def fresh(self) -> int | None:
@@ -118,17 +127,18 @@ class Usage:
 
     def __add__(self, other: "Usage") -> "Usage":
         pairs = ((getattr(self, name), getattr(other, name)) for name in self.__match_args__)
-        return Usage(*(None if a is None or b is None else a + b for a, b in pairs))
+        sums: list[Any] = [None if a is None or b is None else a + b for a, b in pairs]
+        return Usage(*sums)
 
 
-NO_USAGE = Usage(0, 0, 0, 0)
+NO_USAGE = Usage(0, 0, 0, 0, 0.0, 0.0)
 
 
 @frozen
 class Reply:
     text: str = ""
     calls: tuple[Call, ...] = ()
-    stop: Literal["done", "calls", "length", "refusal"] = "done"
+    stop: Stop = "done"
     usage: Usage = Usage()
     reasoning: str = ""
     opaque: Opaque | None = None
@@ -146,6 +156,8 @@ class Route:
     actions: Actions = "native"
     wire: str | None = None  # with the encoder's version, as in "chat/1"
     wire_options: str = "{}"
+    cache_seconds: int | None = None  # how long an entry lasts unused
+    cache_minimum: int = 0  # tokens; a shorter prompt is not cached
 
 
 def chain_hash(previous: str, part: System | Message) -> str:

@@ -9,7 +9,7 @@ import typer
 
 from addenda import __version__
 from addenda.errors import AddendaError, ConfigError
-from addenda.frontends import _lab_commands, _run_command
+from addenda.frontends import _lab_commands, _models_command, _run_command
 
 app = typer.Typer(
     add_completion=False,
@@ -55,6 +55,7 @@ for _command, _example in (
     (_run_command.run, 'run "sum the totals in sales.csv" --model chat:NAME --base-url URL'),
     (_run_command.tools, "tools --read-only"),
     (_run_command.trust, "trust --cwd my-project"),
+    (_models_command.models, "models anthropic --json"),
     (demo, "demo"),
     (doctor, "doctor --python .venv/bin/python"),
     (_lab_commands.show, "show last t1/i2 --dict"),
@@ -74,7 +75,7 @@ def main() -> None:
     except AddendaError as error:
         from addenda.frontends._terminal import inert
 
-        print(f"addenda: {inert(' '.join(str(error).splitlines()))}", file=sys.stderr)
+        print(f"addenda: {inert(str(error))}", file=sys.stderr)
         sys.exit(2 if isinstance(error, ConfigError) else 1)
     except KeyboardInterrupt:
         sys.exit(130)

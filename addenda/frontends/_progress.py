@@ -26,6 +26,7 @@ from addenda.errors import StateError
 from addenda.frontends._terminal import python, styled
 from addenda.renderers._block import block_literal
 from addenda.renderers._sections import split_section
+from addenda.renderers._usage import render_usage
 from addenda.renderers._values import cut_text
 
 
@@ -55,11 +56,13 @@ class Progress:
                 )
             case RequestRetried(_, attempt, error, wait):
                 self._lines("  ! ", styled(f"{error}; retry {attempt} in {wait:.1f} s", "yellow"))
-            case ReplyReceived(_, reply) if reply.usage.cache_read is not None:
-                counts = f"{reply.usage.cache_read:,} of {reply.usage.input or 0:,}"
-                self._lines(
-                    "  ", styled(f"the provider read {counts} tokens from its cache", "dim")
-                )
+            case ReplyReceived(_, reply, _, miss) if reply.usage.input is not None:
+                self._lines("  ", styled(render_usage(reply.usage), "dim"))
+                if miss:
+                    self._lines(
+                        "  ! ",
+                        styled(f"cache miss of {miss.tokens:,} tokens: {miss.cause}", "yellow"),
+                    )
             case ReplyRejected(_, reason):
                 self._lines("  ! ", styled(f"reply rejected: {reason}", "yellow"))
             case Said(text):
@@ -82,10 +85,12 @@ class Progress:
             case CellEnded(_, result, status):
                 shown = result if self._whole else cut_text(result, 1500)
                 self._lines("  | ", styled(shown, "" if status == "ok" else "red"))
-            case TurnEnded(error=str(error)) if self._whole:
-                self._lines("  ! ", styled(error, "red"))
-            case TurnEnded(answer=answer) if self._whole:
-                self._lines("  ", styled(answer or f"({event.stop_reason})", "bold green"))
+            case TurnEnded(turn, reason, answer, usage, error=error):
+                if self._whole:
+                    ending = error or answer or f"({reason})"
+                    self._lines("  ", styled(ending, "red" if error else "bold green"))
+                if usage.input:
+                    self._console.print(styled(f"t{turn} in all: {render_usage(usage)}", "dim"))
 
     def _message(self, message: Message) -> None:
         if message.role == "assistant":

@@ -25,6 +25,15 @@ class Settings:
     ] = None
     context_limit: Annotated[int | None, _flag("The model's window, in tokens.")] = None
     max_output_tokens: Annotated[int | None, _flag("Cap each reply.")] = None
+    effort: Annotated[str | None, _flag("Reasoning effort, such as low or high.")] = None
+    cache_ttl: Annotated[str | None, _flag("The cache's lifetime, such as 5m or 1h.")] = None
+    prices: Annotated[
+        str | None, _flag("Dollars a million tokens.", metavar="IN,OUT[,READ,WRITE]")
+    ] = None
+    idle_timeout: Annotated[float | None, _flag("Seconds to wait for a silent model (300).")] = None
+    max_retries: Annotated[int | None, _flag("Further tries of a failed request (4).")] = None
+    max_cost: Annotated[float | None, _flag("Stop once this many dollars are spent.")] = None
+    max_time: Annotated[float | None, _flag("Stop after this many seconds.")] = None
     max_steps: Annotated[int | None, _flag("Stop a turn after this many replies (100).")] = None
     isolation: Annotated[
         Literal["auto", "kernel", "language"] | None, _flag("How cells are confined (auto).")

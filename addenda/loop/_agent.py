@@ -16,9 +16,11 @@ from addenda.errors import ConfigError, SessionBusyError
 from addenda.loop._advice import Step, awaited
 from addenda.loop._assembly import assemble
 from addenda.loop._blocking import Blocking
+from addenda.loop._budget import Budget
 from addenda.loop._extensions import Extension
 from addenda.loop._facts import read_beneath
 from addenda.loop._log import Listener
+from addenda.loop._model_choice import ModelChoice
 from addenda.loop._options import AgentKeywords, split_options
 from addenda.loop._permissions import PermissionRequest, ToolCall
 from addenda.loop._recipes import DEFAULT_EXTENSIONS
@@ -41,10 +43,12 @@ class Agent:
         self._options, sandbox = split_options(keywords)
         self._blocking = Blocking()
         with contextlib.ExitStack() as parts:
-            self._runtime = assemble(self._options.make_model(model), self._options, sandbox, parts)
+            self._models = ModelChoice(self._options, parts)
+            self._runtime = assemble(self._models.make(model), self._options, sandbox, parts)
             parts.callback(self._blocking.close)
             self._close = weakref.finalize(self, parts.pop_all().close)
-        self._log = self._runtime.log
+        log = self._log = self._runtime.log
+        self._models.on_progress = lambda text: log.record(Said(text))
         self._commands: dict[str, Command] = {}
         self._running = threading.Lock()
         for setup in DEFAULT_EXTENSIONS:
@@ -142,7 +146,12 @@ class Agent:
 
     def set_model(self, model: str | Model) -> None:
         """Change the model from the next step on. It is a declared break."""
-        self._runtime.next_model = self._options.make_model(model)
+        self._runtime.next_model = self._models.make(model)
+
+    def set_effort(self, effort: str | None) -> None:
+        """Change the reasoning effort from the next step on. It is a declared break."""
+        runtime = self._runtime
+        runtime.effort, runtime.next_model = effort, runtime.next_model or runtime.requester.model
 
     # Extending
 
@@ -225,6 +234,7 @@ class Agent:
         if not self._running.acquire(blocking=False):
             raise SessionBusyError(f"the session {self.session_id} is in the middle of a turn")
         try:
+            self._runtime.requester.budget = Budget(self._options.max_cost, self._options.max_time)
             return await self._runtime.advice.around("loop", self._loop)(prompt)
         finally:
             self._running.release()

@@ -43,15 +43,17 @@ def assemble(
     log.record(SessionStarted(FORMAT, session_id, __version__, str(root) if root else None))
 
     advice = Advice()
+    session = Session(session_id, log, repl, options.context, options.context_tokens)
     runtime = Runtime(
-        Session(session_id, log, repl, options.context, options.context_tokens),
-        Requester(model, log, advice, options.max_retries),
+        session,
+        Requester(model, log, advice, options.max_retries, session.warn),
         Toolbox(repl, log, advice, Permissions(options.approve, options.yolo), read_only),
         advice,
         vocabulary,
     )
     runtime.instructions = {"instructions": options.instructions or ""}
     runtime.actions = None if options.actions == "auto" else options.actions
+    runtime.effort = options.effort
     runtime.context_limit = options.context_limit
     runtime.must_finish = options.output_type is not None
     _add_tools(runtime, tools, options, parts)

@@ -4,7 +4,6 @@ import contextlib
 import os
 import re
 import secrets
-import time
 from pathlib import Path
 
 from addenda.context._events import Stored
@@ -53,11 +52,11 @@ class Journal:
             raise JournalError(f"cannot create the journal {path}: {error.strerror}") from None
         self._size = 0
 
-    def append(self, event: Stored) -> None:
+    def append(self, event: Stored, time: float) -> None:
         """Write the whole record or none of it."""
         if self._file.closed:
             raise JournalError("the session was closed")
-        data = encode_record(event, time.time())
+        data = encode_record(event, time)
         try:
             written = 0
             while written < len(data):

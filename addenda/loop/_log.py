@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import threading
+import time
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from typing import TypeVar
 
@@ -11,6 +12,7 @@ from addenda.context._meter import Meter
 from addenda.context._transcript import Transcript
 from addenda.context._vocabulary import Vocabulary
 from addenda.loop._advice import awaited
+from addenda.loop._cache_watch import CacheWatch
 from addenda.loop._journal import Journal
 
 T = TypeVar("T")
@@ -22,13 +24,15 @@ class Log:
         self.journal = journal
         self.transcript = Transcript()
         self.meter = Meter(vocabulary)
+        self.cache = CacheWatch()
         self._listeners: list[Listener] = []
         self._lock = threading.RLock()  # notes come from any thread
 
     def record(self, event: Event) -> None:
         with self._lock:
             if not isinstance(event, TextStreamed | OutputStreamed):
-                self.journal.append(event)
+                self.journal.append(event, now := time.time())
+                self.cache.add(event, now)
                 self.transcript.add(event)
                 self.meter.add(event)
             for listener in self._listeners:

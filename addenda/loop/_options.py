@@ -1,6 +1,5 @@
 """An agent's settings, checked before anything is started or stored."""
 
-import os
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
@@ -12,8 +11,7 @@ from addenda.loop._application import Context, check_context
 from addenda.loop._extensions import Extension
 from addenda.loop._journal import Home
 from addenda.loop._permissions import Approver
-from addenda.models._protocol import Model, ModelSettings
-from addenda.models._registry import create_model
+from addenda.models._protocol import Prices
 from addenda.sandbox._access import PathLike
 from addenda.sandbox._options import SandboxKeywords, SandboxOptions
 
@@ -43,6 +41,13 @@ class AgentKeywords(SandboxKeywords, total=False):
     max_output_tokens: int | None
     max_steps: int
     max_retries: int
+    max_cost: float | None
+    max_time: float | None
+    effort: str | None
+    cache_ttl: str | None
+    prices: Prices | str | None
+    headers: Mapping[str, str] | None
+    idle_timeout: float
 
 
 @frozen(kw_only=True)
@@ -69,6 +74,13 @@ class AgentOptions:
     max_output_tokens: int | None = None
     max_steps: int = 100
     max_retries: int = 4
+    max_cost: float | None = None
+    max_time: float | None = None
+    effort: str | None = None
+    cache_ttl: str | None = None
+    prices: Prices | str | None = None
+    headers: Mapping[str, str] | None = field(default=None, repr=False)
+    idle_timeout: float = 300
 
     def __attrs_post_init__(self) -> None:
         check_context(self.context)
@@ -84,18 +96,10 @@ class AgentOptions:
                 isinstance(count, int) and count > 0
             ):
                 raise ConfigError(f"{name} must be a whole number from 1, not {count!r}")
-
-    def make_model(self, model: str | Model | None) -> Model:
-        if isinstance(model, Model):
-            return model
-        if not isinstance(model, str | None):
-            raise ConfigError("model must be KIND:NAME, or an object with describe and stream")
-        settings = ModelSettings(
-            base_url=self.base_url or os.environ.get("ADDENDA_BASE_URL"),
-            api_key=self.api_key,
-            max_output_tokens=self.max_output_tokens,
-        )
-        return create_model(model or os.environ.get("ADDENDA_MODEL"), settings)
+        for name in ("max_cost", "max_time", "idle_timeout"):
+            amount = getattr(self, name)
+            if amount is not None and not (isinstance(amount, int | float) and amount > 0):
+                raise ConfigError(f"{name} must be a number above 0, not {amount!r}")
 
 
 def split_options(keywords: AgentKeywords) -> tuple[AgentOptions, SandboxOptions]:

@@ -7,6 +7,7 @@ from attrs import evolve, frozen
 
 from addenda.context._messages import TOOL_NAME, Actions, Call, Message, Place, Reply, sendable
 from addenda.loop._fences import BrokenFence, first_fence, without_thought
+from addenda.renderers._block import is_block
 from addenda.renderers._values import cut_text
 
 MAX_CELLS = 64
@@ -49,6 +50,8 @@ def read_reply(
             raise _Unusable(
                 "it was cut off by the output limit", "Split the work into smaller steps"
             )
+        if reply.stop == "invalid":
+            raise _Unusable("its call did not fit the tool's schema", "Make the call again")
         if not reply.calls and not without_thought(reply.text).strip():
             raise _Unusable("it was empty", "Run a cell, or answer")
         if reply.stop == "calls" and not reply.calls:
@@ -56,6 +59,10 @@ def read_reply(
         if reply.calls and actions == "fenced":
             raise _Unusable("it called a tool, and there are none", "Write a ```python fence")
         read = _read_calls(reply.calls, message) if actions == "native" else _read_fence(message)
+        copied = not read.actions or is_block(read.answer + "\n</context>")
+        if copied and read.answer.lstrip().startswith("<context"):
+            message = evolve(message, text="")  # or a small model would go on copying it
+            raise _Unusable("only the host writes sections", "Run a cell, or answer in plain words")
         if must_act and not read.actions:
             raise _Unusable("prose cannot end this turn", "Call finish(value) in a cell")
         return read

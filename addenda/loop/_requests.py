@@ -19,6 +19,7 @@ from addenda.context._events import (
 from addenda.context._messages import Message, Place, Prompt, Reply, Route, System, sendable
 from addenda.errors import ModelError, PromiseError
 from addenda.loop._advice import Advice
+from addenda.loop._budget import Budget
 from addenda.loop._fences import without_thought
 from addenda.loop._log import Log
 from addenda.models._protocol import Model
@@ -29,8 +30,12 @@ _FIRST_WAIT, _LONGEST_WAIT, _LONGEST_ASKED_WAIT = 0.5, 8.0, 120.0
 
 
 class Requester:
-    def __init__(self, model: Model, log: Log, advice: Advice, max_retries: int) -> None:
+    def __init__(
+        self, model: Model, log: Log, advice: Advice, max_retries: int, warn: Callable[[str], None]
+    ) -> None:
         self.model = model
+        self.budget = Budget()
+        self.warn = warn
         self._log = log
         self._advice = advice
         self._max_retries = max_retries
@@ -48,11 +53,18 @@ class Requester:
             if given != prompt:
                 raise PromiseError("advice may read the prompt but not change it; use append")
             started = time.monotonic()
-            reply = await self._with_retries(lambda: self._once(prompt, place), place)
+            reply, tried_at = await self._with_retries(lambda: self._once(prompt, place), place)
+            self.budget.charge(reply.usage)
+            if warning := log.cache.truncation(reply.usage):
+                self.warn(warning)
+            miss = (
+                log.cache.miss(reply.usage, log.transcript.route, tried_at)
+                if log.transcript.route
+                else None
+            )
             seconds = round(time.monotonic() - started, 4)
-            log.record(
-                ReplyReceived(place, evolve(reply, opaque=None), seconds)
-            )  # its message has it
+            # Its opaque part is kept once, in its message.
+            log.record(ReplyReceived(place, evolve(reply, opaque=None), seconds, miss))
             return reply
 
         meter = log.meter
@@ -69,7 +81,10 @@ class Requester:
         place, started = Place(self._log.transcript.turn), time.monotonic()
         message = Message("user", place, sendable(text))
         prompt = Prompt(System(None, sendable(system), "", ""), (message,))
-        reply = await self._with_retries(lambda: self._once(prompt, None), place)
+        if why := self.budget.overspent:
+            raise ModelError(why, "quota")
+        reply, _ = await self._with_retries(lambda: self._once(prompt, None), place)
+        self.budget.charge(reply.usage)
         seconds = round(time.monotonic() - started, 4)
         self._log.record(Completed(system, text, evolve(reply, opaque=None), seconds))
         if reply.stop in ("length", "refusal"):
@@ -95,14 +110,16 @@ class Requester:
                 self._log.record(RequestRetried(place, attempt, str(error), round(wait, 3)))
             await asyncio.sleep(wait)
 
-    async def _once(self, prompt: Prompt, shown_at: Place | None) -> Reply:
+    async def _once(self, prompt: Prompt, shown_at: Place | None) -> tuple[Reply, float]:
+        """The reply, and when it was asked for."""
+        asked_at = time.time()
         async with contextlib.AsyncExitStack() as stack:
             parts = self.model.stream(prompt)
             if isinstance(parts, AsyncGenerator):
                 stack.push_async_callback(parts.aclose)
             async for part in parts:
                 if isinstance(part, Reply):
-                    return part
+                    return part, asked_at
                 if shown_at:
                     self._log.record(TextStreamed(shown_at, part.kind, part.text))
         raise ModelError("the model's stream ended without a reply", "transient")

@@ -36,8 +36,9 @@ class Runtime:
         self.advice = advice
         self.shell: Shell | None = None
         self.instructions: dict[str, str] = {}
-        self.actions: Actions | None = None  # these two overrule what the model says of itself
+        self.actions: Actions | None = None  # these three overrule what the model says of itself
         self.context_limit: int | None = None
+        self.effort: str | None = None
         self.next_model: Model | None = requester.model
         self.must_finish = False
         self.finished: Finish | None = None
@@ -64,7 +65,12 @@ class Runtime:
     async def _switch_to(self, model: Model) -> None:
         route = await self.requester.describe(model)
         limit = self.context_limit or route.context_limit
-        route = evolve(route, actions=self.actions or route.actions, context_limit=limit)
+        route = evolve(
+            route,
+            actions=self.actions or route.actions,
+            context_limit=limit,
+            effort=self.effort or route.effort,
+        )
         self.requester.model = model
         self.next_model = None if self.next_model is model else self.next_model
         self._vocabulary.load(download=route.provider != "script")
@@ -77,8 +83,8 @@ class Runtime:
 def break_between(old: Route, new: Route) -> BreakCause | None:
     moved: dict[BreakCause, bool] = {
         "model": (old.provider, old.model) != (new.provider, new.model),
-        "effort": old.effort != new.effort,
         "actions": old.actions != new.actions,
-        "encoder": (old.wire, old.wire_options) != (new.wire, new.wire_options),
+        "encoder": old.wire != new.wire,
+        "effort": old.effort != new.effort,
     }
     return next((cause for cause, differs in moved.items() if differs), None)

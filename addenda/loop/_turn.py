@@ -40,9 +40,11 @@ class TurnLoop:
         await self._runtime.prepare()
         answer_open_cells(self._session)
         self._place = Place(self._session.open_turn(text))
+        budget = self._runtime.requester.budget
         try:
-            while not (turn := self._limit_reached() or await self._step()):
-                pass
+            turn = await self._steps_until(budget.deadline) or self._end(
+                "max_time", error=f"no answer within {budget.max_time} s"
+            )
         except (asyncio.CancelledError, KeyboardInterrupt):
             self._end("cancelled")
             raise
@@ -50,6 +52,17 @@ class TurnLoop:
             self._end("error", error=str(error))
             raise
         await in_thread(self._log.journal.sync)
+        return turn
+
+    async def _steps_until(self, deadline: float | None) -> Turn | None:
+        turn = None
+        try:
+            async with asyncio.timeout_at(deadline) as clock:
+                while not turn:
+                    turn = self._limit_reached() or await self._step()
+        except TimeoutError:
+            if not clock.expired():
+                raise
         return turn
 
     async def _step(self) -> Turn | None:
@@ -75,6 +88,8 @@ class TurnLoop:
     def _limit_reached(self) -> Turn | None:
         if self._place.step >= self._max_steps:
             return self._end("max_steps", error=f"no answer within {self._max_steps} steps")
+        if why := self._runtime.requester.budget.overspent:
+            return self._end("max_cost", error=why)
         return None
 
     async def _answered(self, read: Accepted) -> Turn | None:

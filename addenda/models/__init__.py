@@ -1,7 +1,7 @@
 """The `Model` protocol, the registry of model kinds, and the scripted model."""
 
 from addenda.context._messages import Call, Message, Opaque, Prompt, Reply, Route, System, Usage
-from addenda.models._protocol import Fragment, Model, ModelSettings
+from addenda.models._protocol import Fragment, Model, ModelSettings, Prices
 from addenda.models._registry import create_model, register_model
 from addenda.models._script import ScriptedModel
 
@@ -12,6 +12,7 @@ __all__ = [
     "Model",
     "ModelSettings",
     "Opaque",
+    "Prices",
     "Prompt",
     "Reply",
     "Route",

@@ -1,11 +1,12 @@
 """What the loop needs of a model."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable, Mapping
 from typing import Literal, Protocol, runtime_checkable
 
-from attrs import field, frozen
+from attrs import Factory, field, frozen
 
 from addenda.context._messages import Prompt, Reply, Route
+from addenda.errors import ConfigError
 
 
 @frozen
@@ -18,16 +19,44 @@ class Fragment:
 
 @runtime_checkable
 class Model(Protocol):
+    """One that the agent made from `KIND:NAME` may also have `close()`, called at the end."""
+
     async def describe(self) -> Route:
-        """Which model this is, and what it can take. Asked once, before the first request."""
+        """Which model this is, and what it can take. Asked before its first request."""
 
     def stream(self, prompt: Prompt) -> AsyncIterator[Fragment | Reply]:
         """Any fragments, then the whole reply. Raises `ModelError`; the loop does the retrying."""
 
 
+@frozen
+class Prices:
+    """US dollars for a million tokens. Cached tokens cost as much as fresh ones unless stated."""
+
+    input: float
+    output: float
+    cache_read: float | None = None
+    cache_write: float | None = None
+
+    @classmethod
+    def parse(cls, text: str) -> "Prices":
+        try:
+            rates = [float(part) for part in text.split(",")]
+        except ValueError:
+            rates = []
+        if not 2 <= len(rates) <= 4 or not all(0 <= rate < float("inf") for rate in rates):
+            raise ConfigError(
+                f"prices are INPUT,OUTPUT[,CACHE_READ[,CACHE_WRITE]], not {text!r:.60}"
+            )
+        return cls(*rates)
+
+
 @frozen(kw_only=True)
 class ModelSettings:
-    base_url: str | None = None
+    base_url: str | None = field(default=None, repr=False)
     api_key: str | None = field(default=None, repr=False)
+    headers: Mapping[str, str] = field(default=Factory(dict), repr=False)
     max_output_tokens: int | None = None
+    cache_ttl: str | None = None
+    prices: Prices | None = None
     idle_timeout: float = 300
+    on_progress: Callable[[str], object] | None = None  # of getting a model ready

@@ -5,6 +5,8 @@ from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from attrs import evolve
+
 from addenda.context._messages import TOOL_NAME, Call, Prompt, Reply, Route
 from addenda.context._text import read_text
 from addenda.errors import ConfigError, ModelError
@@ -36,7 +38,7 @@ class ScriptedModel:
         prompts, whole = [], self._last
         for last_before_break, length in reversed(self._lengths):
             assert whole
-            prompts.append(Prompt(whole.system, whole.messages[:length]))
+            prompts.append(evolve(whole, messages=whole.messages[:length]))
             whole = last_before_break or whole
         return prompts[::-1]
 

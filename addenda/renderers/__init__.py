@@ -4,6 +4,7 @@ from addenda.renderers._block import is_block, render_block, render_projected_bl
 from addenda.renderers._delta import render_delta
 from addenda.renderers._prompt_text import render_prompt
 from addenda.renderers._sections import Boundary, render_boundary
+from addenda.renderers._usage import render_usage
 from addenda.renderers._values import render_value
 
 __all__ = [
@@ -14,5 +15,6 @@ __all__ = [
     "render_delta",
     "render_projected_block",
     "render_prompt",
+    "render_usage",
     "render_value",
 ]

@@ -43,7 +43,6 @@ def test_run_then_show_diff_and_verify(script, home):
 @pytest.mark.parametrize(
     ("arguments", "status", "message"),
     [
-        (["run", "go"], 2, "no model is configured"),
         (["run", "go", "--model", "script:/no/file"], 2, "cannot read the script"),
         (["run", "go", "--model", "chat:m", "--base-url", "nonsense"], 2, "base URL"),
         (["show", "nobody"], 1, "unknown session: nobody"),
@@ -97,3 +96,9 @@ def test_the_doctor_tries_the_walls():
     ran = addenda("doctor")
     assert ran.returncode == 0
     assert "isolation      kernel\nread outside   refused" in ran.stdout
+
+
+def test_with_no_model_three_lines_say_how_to_get_one():
+    ran = addenda("run", "go")
+    assert (ran.returncode, len(ran.stderr.splitlines())) == (2, 3)
+    assert "ANTHROPIC_API_KEY" in ran.stderr

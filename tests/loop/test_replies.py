@@ -78,6 +78,7 @@ GOOD = Call("a", "python", "{\"code\": \"open('ran', 'w')\"}")
     [
         (Reply(), "empty"),
         (Reply(" \n"), "empty"),
+        (Reply('<context t1>\nsession["turn"] = 1\n</context>'), "only the host"),
         (Reply("<think>hm</think>"), "empty"),
         (Reply("Let me run it", stop="calls"), "did not arrive"),
         (Reply(calls=(GOOD,), stop="length"), "Split the work"),

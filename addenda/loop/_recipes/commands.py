@@ -1,4 +1,4 @@
-"""`/model`, `/ls-here` and `/help`."""
+"""`/model`, `/effort`, `/ls-here` and `/help`."""
 
 import inspect
 from typing import TYPE_CHECKING
@@ -15,6 +15,11 @@ def setup(agent: "Agent") -> None:
             return f"{spec} answers from the next step on, with a cold cache"
         return ":".join(agent.session.get("routing", {}).values()) or "no model has answered yet"
 
+    def effort(level: str) -> str:
+        """Change the reasoning effort: /effort high. Alone, go back to the model's default."""
+        agent.set_effort(level or None)
+        return f"the effort is {level or 'the default'} from the next step on"
+
     async def ls_here(path: str) -> str:
         """List a folder, for you and for the model."""
         listing = await agent.call_tool("ls", {"path": path or "."})
@@ -25,6 +30,7 @@ def setup(agent: "Agent") -> None:
         return "\n".join(f"/{n:10} {inspect.getdoc(f) or ''}" for n, f in agent.commands.items())
 
     agent.add_command("model", model)
+    agent.add_command("effort", effort)
     agent.add_command("help", help_)
     if "ls" in agent.tools:
         agent.add_command("ls-here", ls_here)

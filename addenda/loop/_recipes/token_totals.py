@@ -2,15 +2,15 @@
 
 from typing import TYPE_CHECKING
 
+from addenda.renderers import render_usage
+
 if TYPE_CHECKING:
     from addenda import Agent
 
 
 def setup(agent: "Agent") -> None:
     def usage(_: str) -> str:
-        """Show the tokens that this session has used."""
-        total = agent.usage
-        counts = {"in": total.input, "of them cached": total.cache_read, "out": total.output}
-        return ", ".join(f"{'unknown' if n is None else f'{n:,}'} {k}" for k, n in counts.items())
+        """Show the tokens that this session has used, and their cost."""
+        return render_usage(agent.usage)
 
     agent.add_command("usage", usage)

@@ -1,92 +1,81 @@
 """OpenAI's Chat Completions, and the many servers that speak it."""
 
-import contextlib
-import hashlib
 import json
-import os
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import Iterator
 from typing import Any
 
-from attrs import Factory, define, evolve
+from attrs import Factory, define
 
-from addenda.context._messages import TOOL_NAME, Call, Message, Prompt, Reply, Route, Usage
-from addenda.errors import ConfigError, ModelError
-from addenda.models._protocol import Fragment, ModelSettings
-from addenda.models._wires._http import Endpoint
+from addenda.context._messages import TOOL_NAME, Call, Message, Opaque, Prompt, Reply, Stop, Usage
+from addenda.errors import ModelError
+from addenda.models._presets import Options
+from addenda.models._protocol import Fragment
+from addenda.models._wires._messages import cache_control, system_blocks
+from addenda.models._wires._wire import (
+    PARAMETERS,
+    Json,
+    Wire,
+    cache_key,
+    count,
+    marked_messages,
+    messages_of,
+    opaque_data,
+)
 
-WIRE = "chat/1"
-PARAMETERS = {
-    "type": "object",
-    "properties": {"code": {"type": "string"}},
-    "required": ["code"],
-    "additionalProperties": False,
+_NAME = "chat/1"
+_STOPS: dict[str, Stop] = {"length": "length", "content_filter": "refusal", "tool_calls": "calls"}
+_GAVE_UP = ("error", "abort", "aborted", "insufficient_system_resource")
+_NO_SIGNATURE = {
+    "extra_content": {"google": {"thought_signature": "skip_thought_signature_validator"}}
 }
 
 
-class ChatModel:
-    def __init__(self, name: str, endpoint: Endpoint, max_output_tokens: int | None) -> None:
-        self._endpoint = endpoint
-        options = json.dumps({"max_tokens": max_output_tokens} if max_output_tokens else {})
-        self._route = Route("chat", name, wire=WIRE, wire_options=options)
-
-    async def describe(self) -> Route:
-        match await self._endpoint.get("/props"):  # llama.cpp
-            case {"default_generation_settings": {"n_ctx": int(limit)}} as props if limit > 0:
-                native = (props.get("chat_template_caps") or {}).get("supports_tools", True)
-                actions: Any = "native" if native else "fenced"
-                return evolve(self._route, context_limit=limit, actions=actions)
-        return self._route
-
-    async def stream(self, prompt: Prompt) -> AsyncIterator[Fragment | Reply]:
-        body, decoder = encode(self._route, prompt), Decoder()
-        async with contextlib.aclosing(self._endpoint.post("chat/completions", body)) as chunks:
-            async for chunk in chunks:
-                try:
-                    fragments = list(decoder.feed(chunk))
-                except (TypeError, AttributeError, LookupError):
-                    name = self._endpoint.name
-                    raise ModelError(f"{name} sent a malformed chunk", "transient") from None
-                for fragment in fragments:
-                    yield fragment
-                if chunk.get("type") == "done":
-                    break
-        yield decoder.reply(hashlib.sha256(body).hexdigest())
-
-
-def create(name: str, settings: ModelSettings) -> ChatModel:
-    base_url = settings.base_url or os.environ.get("OPENAI_BASE_URL")
-    if not base_url:
-        raise ConfigError(
-            "a chat: model needs its server, as in --base-url http://localhost:8080/v1"
+def encode(model: str, options: Options, prompt: Prompt) -> Json:
+    body: Json = {"model": model, "stream": True, "stream_options": {"include_usage": True}}
+    if options.max_tokens:
+        body[options.max_tokens_field] = options.max_tokens
+    if prompt.effort:
+        nested = options.effort_style == "nested"
+        body |= (
+            {"reasoning": {"effort": prompt.effort}}
+            if nested
+            else {"reasoning_effort": prompt.effort}
         )
-    key = settings.api_key or os.environ.get("ADDENDA_API_KEY") or os.environ.get("OPENAI_API_KEY")
-    key = key and key.strip()
-    headers = {"authorization": f"Bearer {key}"} if key else {}
-    endpoint = Endpoint(base_url, headers, key, settings.idle_timeout)
-    return ChatModel(name, endpoint, settings.max_output_tokens)
-
-
-def encode(route: Route, prompt: Prompt) -> bytes:
-    body: dict[str, Any] = {"model": route.model, "stream": True}
-    body |= {"stream_options": {"include_usage": True}, **json.loads(route.wire_options)}
+    if options.cache_key_field:
+        body[options.cache_key_field] = cache_key(prompt)
     if description := prompt.system.tool_description:
         function = {"name": TOOL_NAME, "description": description, "parameters": PARAMETERS}
         body["tools"] = [{"type": "function", "function": function}]
-    messages = [{"role": "system", "content": text}] if (text := prompt.system.text) else []
-    body["messages"] = messages + [_message(message) for message in prompt.messages]
-    return json.dumps(body, ensure_ascii=False).encode("utf-8", "backslashreplace")
+    marker, marked = cache_control(options), marked_messages(prompt)
+    system = system_blocks(prompt, marker) if options.markers else prompt.system.text
+    messages: list[Json] = [{"role": "system", "content": system}] if system else []
+    for index, message in enumerate(messages_of(prompt)):
+        if message.role == "assistant":
+            messages.append(_reply(message, options))
+            continue
+        if options.alternate and messages and message.role == messages[-1]["role"] == "user":
+            messages.append({"role": "assistant", "content": "..."})
+        parts = [{"type": "text", "text": message.text} | (marker if index in marked else {})]
+        encoded = {"role": message.role, "content": parts if options.markers else message.text}
+        messages.append(encoded | ({"tool_call_id": message.call_id} if message.call_id else {}))
+    return body | {"messages": messages}
 
 
-def _message(message: Message) -> dict[str, Any]:
-    encoded: dict[str, Any] = {"role": message.role, "content": message.text}
-    if message.call_id:
-        encoded["tool_call_id"] = message.call_id
-    if message.calls:
-        encoded["tool_calls"] = [
-            {"id": c.id, "type": "function", "function": {"name": c.name, "arguments": c.arguments}}
-            for c in message.calls
-        ]
-    return encoded
+def _reply(message: Message, options: Options) -> Json:
+    came_with = opaque_data(message, _NAME) or {"fields": {}, "calls": []}
+    encoded: Json = {"role": "assistant", "content": message.text}
+    encoded |= ({"reasoning_content": ""} if options.reasoning_required else {}) | came_with[
+        "fields"
+    ]
+    extras = came_with["calls"] or [{}] * len(message.calls)
+    if options.signature_required and extras and not extras[0]:  # made by another model
+        extras = [_NO_SIGNATURE, *extras[1:]]
+    calls = [
+        {"id": c.id, "type": "function", "function": {"name": c.name, "arguments": c.arguments}}
+        | extra
+        for c, extra in zip(message.calls, extras, strict=False)
+    ]
+    return encoded | ({"tool_calls": calls, "content": message.text or None} if calls else {})
 
 
 @define
@@ -95,53 +84,129 @@ class _PartialCall:
     id: str = ""
     name: str = ""
     arguments: list[str] = Factory(list)
+    extra: Json = Factory(dict)
+
+    @property
+    def whole(self) -> bool:
+        try:
+            return isinstance(json.loads("".join(self.arguments)), dict)
+        except (ValueError, RecursionError):
+            return False
 
 
 class Decoder:
     def __init__(self) -> None:
-        self._text: list[str] = []
-        self._reasoning: list[str] = []
+        self.finished = self.whole = False
+        self._texts: dict[str, list[str]] = {}  # by the field that they came in
+        self._details: list[Json] = []
         self._calls: list[_PartialCall] = []
         self._finish: str | None = None
         self._usage = Usage()
 
-    def feed(self, chunk: dict[str, Any]) -> Iterator[Fragment]:
-        if chunk.get("type") == "done":
-            self._finish = self._finish or "stop"
-        if usage := chunk.get("usage"):
-            cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
-            counts = usage.get("prompt_tokens"), cached, None, usage.get("completion_tokens")
-            self._usage = Usage(*(n if type(n) is int else None for n in counts))
-        for choice in (chunk.get("choices") or [])[:1]:
+    def feed(self, event: Json) -> Iterator[Fragment]:
+        self.finished = event.get("type") == "done"
+        if usage := event.get("usage"):
+            self._usage = _usage(usage, event.get("timings"))
+        for choice in (event.get("choices") or [])[:1]:
             self._finish = choice.get("finish_reason") or self._finish
             delta = choice.get("delta") or choice.get("message") or {}
-            if reasoning := delta.get("reasoning_content") or delta.get("reasoning"):
-                self._reasoning.append("" + reasoning)
-                yield Fragment("reasoning", reasoning)
-            if text := delta.get("content"):
-                self._text.append("" + text)
-                yield Fragment("text", text)
+            for field in ("reasoning_content", "reasoning", "content", "refusal"):
+                if text := _text_of(delta.get(field)):
+                    self._texts.setdefault(field, []).append(text)
+                    if field != "reasoning" or "reasoning_content" not in self._texts:
+                        yield Fragment("reasoning" if "reasoning" in field else "text", text)
+            for detail in delta.get("reasoning_details") or []:
+                self._add_detail(detail)
             for piece in delta.get("tool_calls") or []:
                 yield self._add_to_call(piece)
+        # Some servers close the stream after the finish reason, without `[DONE]`.
+        self.whole = self.finished or self._finish is not None
 
-    def reply(self, body_hash: str) -> Reply:
-        if self._finish is None:
-            raise ModelError("the reply's stream ended before the reply did", "transient")
-        if self._finish in ("error", "abort", "aborted", "insufficient_system_resource"):
-            raise ModelError(f"the server gave up on its reply ({self._finish})", "transient")
-        calls = tuple(Call(c.id, c.name, "".join(c.arguments)) for c in self._calls)
-        stop: Any = {"length": "length", "content_filter": "refusal", "tool_calls": "calls"}.get(
-            self._finish, "done"
+    def reply(self) -> Reply:
+        if self._finish in _GAVE_UP:
+            raise ModelError(f"gave up on its reply ({self._finish})", "transient")
+        fields: Json = {field: "".join(pieces) for field, pieces in self._texts.items()}
+        text, refusal = fields.pop("content", ""), fields.pop("refusal", "")
+        reasoning = fields.get("reasoning_content") or fields.get("reasoning", "")
+        # Reasoning goes back in the field that it came in.
+        fields |= {"reasoning_details": self._details} if self._details else {}
+        extras = [call.extra for call in self._calls]
+        opaque = Opaque(_NAME, json.dumps({"fields": fields, "calls": extras}))
+        calls = tuple(Call(call.id, call.name, "".join(call.arguments)) for call in self._calls)
+        stop = "refusal" if refusal else _STOPS.get(self._finish or "", "done")
+        return Reply(
+            text + refusal,
+            calls,
+            stop,
+            self._usage,
+            reasoning,
+            opaque if fields or any(extras) else None,
         )
-        text, reasoning = "".join(self._text), "".join(self._reasoning)
-        return Reply(text, calls, stop, self._usage, reasoning, body_hash=body_hash)
 
-    def _add_to_call(self, piece: dict[str, Any]) -> Fragment:
-        index, function = piece.get("index"), piece.get("function") or {}
-        call = next((c for c in reversed(self._calls) if c.index == index), None)
-        if call is None or (piece.get("id") and call.id and piece["id"] != call.id):
+    def _add_detail(self, detail: Json) -> None:
+        """A signature holds only for the whole text, so fragments are joined."""
+        last = self._details[-1] if self._details else {}
+        same = last and all(last.get(key) == detail.get(key) for key in ("type", "index"))
+        if not same or last.get("id", detail.get("id")) != detail.get("id", last.get("id")):
+            self._details.append(dict(detail))
+            return
+        for key, value in detail.items():
+            if key in ("text", "summary", "data"):
+                last[key] = (last.get(key) or "") + (value or "")
+            elif value:
+                last[key] = value
+
+    def _add_to_call(self, piece: Json) -> Fragment:
+        function = piece.get("function") or {}
+        name, arguments = "" + (function.get("name") or ""), function.get("arguments")
+        arguments = json.dumps(arguments) if isinstance(arguments, dict) else "" + (arguments or "")
+        call = self._call_for(piece.get("index"), str(piece.get("id") or ""), name, arguments)
+        call.name = (
+            name if name.startswith(call.name) else call.name + name
+        )  # repeated, or in parts
+        so_far = "".join(call.arguments) if arguments.startswith('{"') else ""
+        if len(so_far) > 2 and arguments.startswith(so_far):  # each piece restates all so far
+            arguments = arguments[len(so_far) :]
+        call.arguments.append(arguments)
+        call.extra |= {
+            k: v for k, v in piece.items() if v and k not in ("index", "id", "type", "function")
+        }
+        return Fragment("code", arguments)
+
+    def _call_for(self, index: object, call_id: str, name: str, arguments: str) -> _PartialCall:
+        """Servers number calls, or give them all 0, or give no number, or no id, or neither."""
+        same_index = [c for c in self._calls if index is None or c.index in (index, None)]
+        call = next((c for c in reversed(same_index) if call_id and c.id == call_id), None)
+        if call is None and same_index:
+            call = same_index[-1]
+            other_id = call_id and call.id and (name or call.whole)
+            call = None if other_id or (name and arguments.strip() and call.whole) else call
+        if call is None and not name and not call_id and self._calls and not self._calls[-1].whole:
+            call = self._calls[-1]  # the number went up with every piece
+        if call is None:
             self._calls.append(call := _PartialCall(index))
-        call.id = call.id or str(piece.get("id") or "")
-        call.name = call.name or "" + (function.get("name") or "")
-        call.arguments.append("" + (function.get("arguments") or ""))
-        return Fragment("code", call.arguments[-1])
+        call.id = call.id or call_id
+        return call
+
+
+def _text_of(content: Any) -> str:
+    if isinstance(content, list):
+        return "".join(part.get("text") or "" for part in content)
+    return "" + (content or "")
+
+
+def _usage(usage: Json, timings: Any) -> Usage:
+    prompt, output = count(usage, "prompt_tokens"), count(usage, "completion_tokens")
+    cached = (
+        count(usage, "prompt_tokens_details", "cached_tokens"),
+        count(usage, "prompt_cache_hit_tokens"),
+        count(timings, "cache_n"),
+    )
+    if prompt is not None and (total := count(usage, "total_tokens") or 0) > prompt + (output or 0):
+        output = total - prompt  # reasoning that is billed, but left out of the completion's count
+    written = count(usage, "prompt_tokens_details", "cache_write_tokens")
+    cost = float(usage["cost"]) if type(usage.get("cost")) in (int, float) else None
+    return Usage(prompt, next((n for n in cached if n is not None), None), written, output, cost)
+
+
+WIRE = Wire(_NAME, "chat/completions", encode, Decoder)

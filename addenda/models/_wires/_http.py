@@ -26,7 +26,7 @@ _clients: dict[asyncio.AbstractEventLoop, tuple[httpx.AsyncClient, object]] = {}
 class Endpoint:
     base_url: str
     headers: dict[str, str] = field(repr=False)
-    key: str | None = field(repr=False)
+    secrets: tuple[str, ...] = field(repr=False)
     idle_timeout: float
 
     def __attrs_post_init__(self) -> None:
@@ -37,8 +37,10 @@ class Endpoint:
             usable = False
         if not usable:
             raise ConfigError("the base URL must look like http://localhost:8080/v1")
-        if self.key and not (self.key.isascii() and self.key.isprintable()):
-            raise ConfigError("the API key holds a character that cannot be sent in a header")
+        if not all(
+            text.isascii() and text.isprintable() for pair in self.headers.items() for text in pair
+        ):
+            raise ConfigError("the API key or a header holds a character that cannot be sent")
 
     @property
     def name(self) -> str:
@@ -48,7 +50,7 @@ class Endpoint:
 
     async def post(self, path: str, body: bytes) -> AsyncGenerator[dict[str, Any], None]:
         """The JSON events of the reply. `[DONE]` comes as `{"type": "done"}`."""
-        with self._as_model_errors(self.idle_timeout):
+        with self.as_model_errors():
             async with contextlib.aclosing(self._exchange(path, body)) as events:
                 while True:
                     # Pings and comments do not count: a server can send those for ever.
@@ -58,30 +60,34 @@ class Endpoint:
                         return
                     yield event
 
-    async def get(self, path: str) -> Any:
+    async def get(self, path: str, *, body: object = None, **query: str) -> Any:
         """What an optional endpoint says, or None if the server has no such thing.
 
         A server that is still starting raises: to go on without its answer would be to guess.
         """
-        client = await _client()
-        with self._as_model_errors(_PROBE_SECONDS):
+        client, url = await _client(), self._url(path)
+        method, url = (
+            "GET" if body is None else "POST",
+            url.copy_merge_params(query) if query else url,
+        )
+        with self.as_model_errors(_PROBE_SECONDS):
             async with (
                 asyncio.timeout(_PROBE_SECONDS),
-                client.stream("GET", self._url(path), headers=self.headers) as response,
+                client.stream(method, url, json=body, headers=self.headers) as response,
             ):
-                body = await _body(response)
-            if response.status_code == 503 and "loading" in body.lower():
-                raise fault_in(body, 503, response.headers)
+                text = await _body(response)
+            if response.status_code == 503 and "loading" in text.lower():
+                raise fault_in(text, 503, response.headers)
         with contextlib.suppress(ValueError, RecursionError):
-            return json.loads(body) if response.is_success else None
+            return json.loads(text) if response.is_success else None
         return None
 
     @contextlib.contextmanager
-    def _as_model_errors(self, patience: float) -> Iterator[None]:
+    def as_model_errors(self, patience: float | None = None) -> Iterator[None]:
         try:
             yield
         except TimeoutError:
-            raise self._failure(f"sent nothing for {patience:g} s") from None
+            raise self._failure(f"sent nothing for {patience or self.idle_timeout:g} s") from None
         except (httpx.ConnectError, httpx.ConnectTimeout) as error:
             raise self._failure(f"cannot be reached ({_reason(error)})") from None
         except httpx.HTTPError as error:
@@ -117,7 +123,7 @@ class Endpoint:
 
     def _redacted(self, text: str) -> str:
         url = httpx.URL(self.base_url)
-        for secret in (self.key, url.password, *url.params.values()):
+        for secret in (*self.secrets, url.password, *url.params.values()):
             if secret and len(secret) >= 6:
                 text = text.replace(secret, "[hidden]")
         return " ".join(text.split())

@@ -1,0 +1,54 @@
+"""What a provider's counts say about its cache, and about whether it read the whole prompt."""
+
+from addenda.context._events import BreakDeclared, Event, Miss, ReplyReceived, RequestSent
+from addenda.context._messages import Route, Usage
+
+# Caches work in blocks, and a template's last few tokens are never reused.
+_SLACK_TOKENS, _SLACK_SHARE = 128, 0.05
+
+
+class CacheWatch:
+    def __init__(self) -> None:
+        self._last_input: int | None = None
+        self._last_start = self._start = 0.0
+        self._broken = False
+        self._sent: RequestSent | None = None
+
+    def add(self, event: Event, time: float) -> None:
+        match event:
+            case RequestSent():
+                self._sent, self._start = event, time
+            case BreakDeclared():
+                self._broken = True
+            case ReplyReceived(reply=reply):
+                # A cache's clock starts with the request, so a long reply or cell uses it up.
+                self._last_input, self._last_start = reply.usage.input, self._start
+                self._broken = False
+
+    def miss(self, usage: Usage, route: Route, now: float) -> Miss | None:
+        """For a request that has just been answered, and whose last try started at `now`."""
+        if usage.cache_read is None or usage.input is None or self._last_input is None:
+            return None
+        expected = min(self._last_input, usage.input)
+        if (lost := expected - usage.cache_read) <= max(_SLACK_TOKENS, expected * _SLACK_SHARE):
+            return None
+        if self._broken:
+            return Miss("declared break", lost)
+        if expected < route.cache_minimum:
+            return Miss("too short to cache", lost)
+        expired = route.cache_seconds is not None and now - self._last_start > route.cache_seconds
+        return Miss("expired" if expired else "unexplained", lost)
+
+    def truncation(self, usage: Usage) -> str | None:
+        sent, counted = self._sent, usage.input
+        if sent is None or not counted:
+            return None
+        # At a new turn a template may drop old reasoning, so only within one must the count grow.
+        within_turn = sent.place.step > 1 and not self._broken and self._last_input is not None
+        stalled = within_turn and counted <= (self._last_input or 0) < sent.tokens - 100
+        if stalled or counted < sent.tokens / 2 - 500:
+            return (
+                f"the server counted {counted:,} tokens of about {sent.tokens:,}, so it "
+                "seems to cut the prompt silently; raise its context size, or set --context-limit"
+            )
+        return None

@@ -1,0 +1,78 @@
+"""What tokens cost, and how large a model's window is, from genai-prices' bundled data."""
+
+import contextlib
+import datetime
+from typing import Any
+
+from attrs import evolve
+
+from addenda.context._messages import Usage
+from addenda.models._protocol import Prices
+
+# Models that are newer than that data: their prices, and their window.
+BUILT_IN = {
+    ("anthropic", "claude-opus-5-6"): (Prices(4, 20, 0.2, 5), 1_000_000),
+    ("anthropic", "claude-sonnet-5-6"): (Prices(2, 10, 0.1, 2.5), 1_000_000),
+}
+# What a write for the longer lifetime costs, as a multiple of fresh input.
+_LONG_WRITE = {"1h": 2.0, "12h": 2.5}
+
+
+def priced(
+    usage: Usage, provider: str | None, model: str, ttl: str | None, override: Prices | None
+) -> Usage:
+    """With its cost, and what the cache saved, where these can be known.
+
+    Tokens that are not reported as cached are priced as fresh.
+    """
+    if usage.input is None or usage.output is None:
+        return usage
+    prices = override or listed_prices(provider, model, usage.input)
+    if prices is None:
+        return usage
+    if ttl in _LONG_WRITE and not override and prices.cache_write is not None:
+        prices = evolve(prices, cache_write=prices.input * _LONG_WRITE[ttl])
+    read, written = usage.cache_read or 0, usage.cache_write or 0
+    discounts = ((read, prices.cache_read), (written, prices.cache_write))
+    saved = sum(n * (prices.input - rate) for n, rate in discounts if rate is not None) / 1e6
+    uncached = (usage.input * prices.input + usage.output * prices.output) / 1e6
+    cost = uncached - saved if usage.cost is None else usage.cost  # a billed figure beats ours
+    return evolve(usage, cost=cost, saved=None if usage.cache_read is None else saved)
+
+
+def listed_prices(provider: str | None, model: str, prompt_tokens: int = 0) -> Prices | None:
+    """Today's, for a prompt of this size."""
+    if not (entry := _entry(provider, model)):
+        return BUILT_IN.get((provider or "", model), (None, 0))[0]
+    today = entry.get_prices(datetime.datetime.now(datetime.UTC))
+    names = ("input_mtok", "output_mtok", "cache_read_mtok", "cache_write_mtok")
+    fresh, output, read, write = (_rate(getattr(today, n, None), prompt_tokens) for n in names)
+    return None if fresh is None or output is None else Prices(fresh, output, read, write)
+
+
+def listed_window(provider: str | None, model: str) -> int | None:
+    entry = _entry(provider, model)
+    return entry.context_window if entry else BUILT_IN.get((provider or "", model), (0, None))[1]
+
+
+def listed_models(provider: str | None) -> list[str]:
+    from genai_prices.data_snapshot import get_snapshot
+
+    known = [m.id for p in get_snapshot().providers if p.id == provider for m in p.models]
+    return sorted({*known, *(model for owner, model in BUILT_IN if owner == provider)})
+
+
+def _entry(provider: str | None, model: str) -> Any:
+    if provider:
+        from genai_prices.data_snapshot import get_snapshot
+
+        with contextlib.suppress(LookupError):
+            return get_snapshot().find_provider_model(model, None, provider, None)[1]
+    return None
+
+
+def _rate(price: Any, prompt_tokens: int) -> float | None:
+    if not hasattr(price, "tiers"):
+        return None if price is None else float(price)
+    reached = [tier for tier in price.tiers if prompt_tokens > tier.start]
+    return float(max(reached, key=lambda tier: tier.start).price if reached else price.base)

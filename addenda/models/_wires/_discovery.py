@@ -1,0 +1,75 @@
+"""What a server says of its models."""
+
+from typing import Any
+from urllib.parse import quote
+
+from attrs import evolve, frozen
+
+from addenda.models._wires._http import Endpoint
+from addenda.models._wires._wire import count
+
+_WINDOW_FIELDS = ("max_input_tokens", "context_length", "context_window", "max_model_len")
+
+
+@frozen
+class Facts:
+    window: int | None = None
+    max_output: int | None = None
+    native_tools: bool = True
+    adaptive_thinking: bool = False
+
+
+async def discover(kind: str, model: str, endpoint: Endpoint, *, hosted: bool) -> Facts:
+    if not hosted and kind != "ollama":
+        match await endpoint.get("/props"):  # llama.cpp, whichever wire it is spoken to in
+            case {"default_generation_settings": {"n_ctx": int(window)}} as props if window > 0:
+                native = _at(props, "chat_template_caps", "supports_tools") is not False
+                return Facts(window, native_tools=native)
+    if kind == "anthropic":
+        return facts_in(await endpoint.get(f"models/{quote(model, safe='')}"))
+    if kind == "ollama":
+        return await _ask_ollama(model, endpoint)
+    if kind in ("openai", "gemini"):  # their lists have no limits
+        return Facts()
+    return facts_in((await list_models(kind, endpoint)).get(model))
+
+
+async def list_models(kind: str, endpoint: Endpoint) -> dict[str, Any]:
+    listing = await endpoint.get("models", **({"limit": "1000"} if kind == "anthropic" else {}))
+    entries = _at(listing, "data")
+    named = (
+        (e for e in entries if isinstance(_at(e, "id"), str)) if isinstance(entries, list) else ()
+    )
+    return {entry["id"].removeprefix("models/"): entry for entry in named}
+
+
+def facts_in(entry: Any) -> Facts:
+    parameters = _at(entry, "supported_parameters")
+    return Facts(
+        window=next(filter(None, (count(entry, field) for field in _WINDOW_FIELDS)), None),
+        max_output=count(entry, "max_tokens"),
+        native_tools=not isinstance(parameters, list) or "tools" in parameters,
+        adaptive_thinking=_at(entry, "capabilities", "thinking", "types", "adaptive", "supported")
+        is True,
+    )
+
+
+async def _ask_ollama(model: str, endpoint: Endpoint) -> Facts:
+    """Only a loaded model has a window; the model's own maximum is seldom what is in force."""
+    abilities = _at(await endpoint.get("/api/show", body={"model": model}), "capabilities")
+    loaded = _at(await endpoint.get("/api/ps"), "models")
+    names = (model, f"{model}:latest")
+    entry = (
+        next((m for m in loaded if _at(m, "name") in names), None)
+        if isinstance(loaded, list)
+        else None
+    )
+    return evolve(
+        facts_in(entry), native_tools=not isinstance(abilities, list) or "tools" in abilities
+    )
+
+
+def _at(value: Any, *path: str) -> Any:
+    for key in path:
+        value = value.get(key) if isinstance(value, dict) else None
+    return value

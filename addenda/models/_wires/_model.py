@@ -1,0 +1,161 @@
+"""A model behind HTTP: a preset, a wire and an endpoint, put together."""
+
+import asyncio
+import contextlib
+import hashlib
+import json
+import os
+import re
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator
+
+import attrs
+import httpx
+from attrs import evolve
+
+from addenda.context._messages import Prompt, Reply, Route
+from addenda.errors import ConfigError, ModelError
+from addenda.models._presets import PRESETS, Options
+from addenda.models._prices import listed_window, priced
+from addenda.models._protocol import Fragment, ModelSettings, Prices
+from addenda.models._wires import _chat, _messages, _responses
+from addenda.models._wires._discovery import Facts, discover
+from addenda.models._wires._http import Endpoint
+
+_WIRES = {"chat": _chat.WIRE, "messages": _messages.WIRE, "responses": _responses.WIRE}
+_OPENAI_WITH_MARKERS = re.compile(r"gpt-(5\.[6-9]|[6-9]|\d\d\b)")
+_OPENAI_REASONING = re.compile(r"(gpt-([5-9]|\d\d\b)|o\d)(?!.*chat)")
+_DEFAULT_OUTPUT, _MOST_OUTPUT = 8192, 32_000  # for the wire on which a cap is mandatory
+
+
+class HttpModel:
+    def __init__(self, kind: str, name: str, settings: ModelSettings) -> None:
+        self._kind, self._name, self._settings = kind, name, settings
+        self._preset = PRESETS[kind]
+        self._wire = _WIRES[self._preset.wire]
+        self._endpoint, self._hosted = endpoint_of(kind, settings)
+        self._route: Route | None = None
+        if (ttl := settings.cache_ttl) and ttl not in self._preset.cache_ttls:
+            choices = " or ".join(self._preset.cache_ttls) or "nothing"
+            raise ConfigError(f"{kind} offers {choices} as a cache's lifetime, not {ttl!r:.20}")
+
+    async def describe(self) -> Route:
+        if self._route is None:
+            preset, name = self._preset, self._name
+            facts = await discover(self._kind, name, self._endpoint, hosted=self._hosted)
+            # This also loads the price data, which takes a while, off the event loop.
+            listed = await asyncio.to_thread(listed_window, preset.price_provider, name)
+            options = attrs.asdict(self._options(facts), filter=lambda f, value: value != f.default)
+            ttls = preset.cache_ttls
+            self._route = Route(
+                self._kind,
+                name,
+                context_limit=facts.window or listed,
+                actions="native" if facts.native_tools else "fenced",
+                wire=self._wire.name,
+                wire_options=json.dumps(options),
+                cache_seconds=self._cache_seconds(ttls),
+                cache_minimum=next((n for p, n in preset.cache_minimums if re.search(p, name)), 0),
+            )
+        return self._route
+
+    async def stream(self, prompt: Prompt) -> AsyncGenerator[Fragment | Reply, None]:
+        body, decoder = encode(await self.describe(), prompt), self._wire.decoder()
+        assert body
+        async with contextlib.aclosing(self._endpoint.post(self._wire.path, body)) as events:
+            async for event in events:
+                with self._decoding():
+                    fragments = [fragment for fragment in decoder.feed(event) if fragment.text]
+                for fragment in fragments:
+                    yield fragment
+                if decoder.finished:
+                    await _read_to_the_end(events)
+                    break
+        with self._decoding():
+            if not decoder.whole:
+                raise ModelError("ended its stream before the reply was whole", "transient")
+            reply = decoder.reply()
+        prices = self._settings.prices or (Prices(0, 0) if self._preset.free else None)
+        usage = priced(
+            reply.usage, self._preset.price_provider, self._name, self._settings.cache_ttl, prices
+        )
+        yield evolve(reply, usage=usage, body_hash=hashlib.sha256(body).hexdigest())
+
+    @contextlib.contextmanager
+    def _decoding(self) -> Iterator[None]:
+        with self._endpoint.as_model_errors():
+            try:
+                yield
+            except (TypeError, AttributeError, LookupError) as error:
+                raise ModelError(f"sent a malformed event ({error!r})", "transient") from None
+
+    def _cache_seconds(self, ttls: dict[str, int]) -> int | None:
+        if self._kind == "openai" and not _OPENAI_WITH_MARKERS.match(self._name):
+            return 1800 if self._settings.cache_ttl == "12h" else 300  # the least that they keep
+        return ttls.get(self._settings.cache_ttl or next(iter(ttls), ""))
+
+    def _options(self, facts: Facts) -> Options:
+        settings, name = self._settings, self._name
+        options = evolve(
+            self._preset.options,
+            max_tokens=settings.max_output_tokens,
+            cache_ttl=settings.cache_ttl,
+        )
+        match self._kind:
+            case "anthropic":
+                cap = options.max_tokens or min(facts.max_output or _DEFAULT_OUTPUT, _MOST_OUTPUT)
+                return evolve(options, max_tokens=cap, thinking=facts.adaptive_thinking)
+            case "openai":
+                # On models with markers a key would only keep sessions from sharing the anchor.
+                markers, thinking = _OPENAI_WITH_MARKERS.match(name), _OPENAI_REASONING.match(name)
+                key = None if markers else "prompt_cache_key"
+                return evolve(
+                    options, markers=bool(markers), cache_key_field=key, thinking=bool(thinking)
+                )
+            case "openrouter":
+                return evolve(options, markers=name.startswith("anthropic/"))
+            case "chat" if _OPENAI_REASONING.match(name):
+                return evolve(options, max_tokens_field="max_completion_tokens", alternate=False)
+        return options
+
+
+def encode(route: Route, prompt: Prompt) -> bytes | None:
+    wire = next((wire for wire in _WIRES.values() if wire.name == route.wire), None)
+    if wire is None:
+        return None
+    body = wire.encode(route.model, Options(**json.loads(route.wire_options)), prompt)
+    return json.dumps(body, ensure_ascii=False).encode("utf-8", "backslashreplace")
+
+
+def endpoint_of(kind: str, settings: ModelSettings) -> tuple[Endpoint, bool]:
+    """Where to send, and whether that is the hosted service itself."""
+    preset = PRESETS[kind]
+    base_url = (
+        settings.base_url or os.environ.get(preset.base_url_variable or "") or preset.base_url
+    )
+    if not base_url:
+        raise ConfigError(
+            f"a {kind}: model needs its server, as in --base-url http://localhost:8080/v1"
+        )
+    base_url = base_url.rstrip("/")
+    if kind == "anthropic" and not base_url.endswith("/v1") and "?" not in base_url:
+        base_url += "/v1"  # its SDK's convention leaves that off
+    keys = (settings.api_key, *map(os.environ.get, preset.key_variables))
+    key = next((key.strip() for key in keys if key and key.strip()), None)
+    hosted = preset.hosted and base_url == preset.base_url
+    if hosted and not key:
+        raise ConfigError(f"{kind} needs a key; set {preset.key_variables[0]}")
+    headers = {"authorization": f"Bearer {key}"} if key else {}
+    if kind == "anthropic":
+        # Gateways may know only the earlier version, and its own header for the key.
+        headers["anthropic-version"] = "2026-10-21" if hosted else "2023-06-01"
+        headers |= {"x-api-key": key} if key and not hosted else {}
+    headers |= {name.lower(): value for name, value in settings.headers.items()}
+    secrets = tuple(filter(None, [key, *(v for n, v in headers.items() if "version" not in n)]))
+    return Endpoint(base_url, headers, secrets, settings.idle_timeout), hosted
+
+
+async def _read_to_the_end(events: AsyncIterator[object]) -> None:
+    """So that the connection can be used again. A server that lingers is not waited for."""
+    with contextlib.suppress(TimeoutError, ModelError, httpx.HTTPError):
+        async with asyncio.timeout(0.1):
+            await anext(events, None)

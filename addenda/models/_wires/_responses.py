@@ -1,0 +1,147 @@
+"""OpenAI's Responses, stateless: nothing is stored there, and every item is sent back."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from addenda.context._messages import TOOL_NAME, Call, Message, Prompt, Reply, Stop, Usage
+from addenda.models._presets import Options
+from addenda.models._protocol import Fragment
+from addenda.models._wires._faults import fault_in
+from addenda.models._wires._wire import (
+    PARAMETERS,
+    Json,
+    Layout,
+    Wire,
+    cache_key,
+    count,
+    laid_out,
+    marked_messages,
+    messages_of,
+    safe_id,
+)
+
+_NAME = "responses/1"
+_DELTAS: dict[str, Any] = {
+    "response.output_text.delta": "text",
+    "response.refusal.delta": "text",
+    "response.reasoning_summary_text.delta": "reasoning",
+    "response.reasoning_text.delta": "reasoning",
+    "response.function_call_arguments.delta": "code",
+}
+
+
+def encode(model: str, options: Options, prompt: Prompt) -> Json:
+    body: Json = {"model": model, "stream": True, "store": False}
+    if options.max_tokens:
+        body["max_output_tokens"] = options.max_tokens
+    if options.thinking:
+        body["include"] = ["reasoning.encrypted_content"]
+    reasoning = {"effort": prompt.effort, "summary": "auto" if options.thinking else None}
+    if any(reasoning.values()):
+        body["reasoning"] = {key: value for key, value in reasoning.items() if value}
+    if options.cache_key_field:
+        body[options.cache_key_field] = cache_key(prompt)
+    if options.cache_ttl and options.markers:
+        body["prompt_cache_options"] = {"ttl": options.cache_ttl}
+    elif options.cache_ttl == "12h":
+        body["prompt_cache_retention"] = "24h"  # the longer of an earlier model's two choices
+    if description := prompt.system.tool_description:
+        tool = {"name": TOOL_NAME, "description": description, "parameters": PARAMETERS}
+        body["tools"] = [{"type": "function", **tool, "strict": True}]
+
+    def part(text: str, marked: bool) -> Json:
+        marker = {"prompt_cache_breakpoint": {"mode": "explicit"}}
+        return {"type": "input_text", "text": text} | (marker if marked and options.markers else {})
+
+    system, messages = prompt.system, messages_of(prompt)
+    parts = [part(t, bool(system.block) and t is not system.instructions) for t in system.parts]
+    # The service writes the new end by itself, which is the fourth of the four allowed.
+    marked = marked_messages(prompt) - {len(messages) - 1}
+    items = [{"type": "message", "role": "developer", "content": parts}] if parts else []
+    for index, message in enumerate(messages):
+        content = [part(message.text, index in marked)]
+        if message.role == "assistant":
+            items += _reply_items(message)
+        elif message.call_id:
+            call_id, output = safe_id(message.call_id), content if options.markers else message.text
+            items.append({"type": "function_call_output", "call_id": call_id, "output": output})
+        else:
+            items.append({"type": "message", "role": "user", "content": content})
+    return body | {"input": items}
+
+
+def _reply_items(message: Message) -> Iterator[Json]:
+    for item, content in laid_out(message, _NAME):
+        if content is None:
+            yield item
+        elif isinstance(content, Call):
+            call = {
+                "call_id": safe_id(content.id),
+                "name": content.name,
+                "arguments": content.arguments,
+            }
+            yield {"type": "function_call", **item, **call}
+        elif "id" in item:
+            yield item | {"content": [{"type": "output_text", "text": content, "annotations": []}]}
+        else:
+            yield {"type": "message", "role": "assistant", "content": content}
+
+
+class Decoder:
+    def __init__(self) -> None:
+        self.finished = self.whole = False
+        self._items: list[Json] = []
+        self._response: Json = {}
+
+    def feed(self, event: Json) -> Iterator[Fragment]:
+        kind = event.get("type")
+        if kind in _DELTAS:
+            yield Fragment(_DELTAS[kind], "" + event["delta"])
+        elif kind == "response.output_item.done":  # the copy in `.added` may be partial
+            self._items.append(event["item"])
+        elif kind in ("response.completed", "response.incomplete", "response.failed"):
+            self._response, self.finished, self.whole = event["response"], True, True
+            if kind == "response.failed":
+                raise fault_in(
+                    json.dumps({"error": self._response.get("error") or "failed"}), None, {}
+                )
+        elif event.get("object") == "response":  # not streamed after all
+            self._response, self.finished, self.whole = event, True, True
+
+    def reply(self) -> Reply:
+        text, reasoning, refused, calls, layout = "", "", False, [], Layout()
+        for item in self._items or self._response.get("output") or []:
+            fields = {key: value for key, value in item.items() if value is not None}
+            if item["type"] == "message":
+                parts = fields.pop("content")
+                refused |= any(part["type"] == "refusal" for part in parts)
+                layout.text(
+                    fields, piece := "".join(p.get("text") or p.get("refusal") or "" for p in parts)
+                )
+                text += piece
+            elif item["type"] == "function_call":
+                calls.append(
+                    Call(*(str(fields.pop(key, "")) for key in ("call_id", "name", "arguments")))
+                )
+                layout.call(fields)
+            else:
+                reasoning += "\n".join(
+                    p["text"] for p in item.get("summary") or item.get("content") or []
+                )
+                layout.keep(fields)
+        stop: Stop = "refusal" if refused else "done"
+        if self._response.get("status") == "incomplete":
+            why = (self._response.get("incomplete_details") or {}).get("reason")
+            stop = "refusal" if why == "content_filter" else "length"
+        usage = self._response.get("usage")
+        cached = (
+            count(usage, "input_tokens_details", n) for n in ("cached_tokens", "cache_write_tokens")
+        )
+        counts = Usage(
+            count(usage, "input_tokens"), next(cached), next(cached), count(usage, "output_tokens")
+        )
+        return Reply(text, tuple(calls), stop, counts, reasoning, layout.opaque(_NAME))
+
+
+WIRE = Wire(_NAME, "responses", encode, Decoder)

@@ -1,0 +1,123 @@
+"""What a wire format is, and what the three have in common."""
+
+import hashlib
+import json
+import re
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol
+
+from attrs import evolve, frozen
+
+from addenda.context._messages import Call, Message, Opaque, Prompt, Reply
+from addenda.models._presets import Options
+from addenda.models._protocol import Fragment
+from addenda.renderers._block import fenced
+
+Json = dict[str, Any]
+
+PARAMETERS = {
+    "type": "object",
+    "properties": {"code": {"type": "string"}},
+    "required": ["code"],
+    "additionalProperties": False,
+}
+
+
+class Decoder(Protocol):
+    finished: bool  # the stream's last event has come
+    whole: bool  # enough has come for the stream to end
+
+    def feed(self, event: Json) -> Iterator[Fragment]: ...
+
+    def reply(self) -> Reply: ...
+
+
+@frozen
+class Wire:
+    name: str  # with a version, which goes up whenever a stored prompt would encode differently
+    path: str
+    encode: Callable[[str, Options, Prompt], Json]
+    decoder: Callable[[], Decoder]
+
+
+def messages_of(prompt: Prompt) -> tuple[Message, ...]:
+    """If no tool is declared, calls that an earlier model made are written as fences."""
+    if prompt.system.actions == "native":
+        return prompt.messages
+    return tuple(_as_fenced(m) if m.calls or m.call_id else m for m in prompt.messages)
+
+
+def marked_messages(prompt: Prompt) -> set[int]:
+    """The end of the last request, which a cache may not find by looking back, and the new end."""
+    if not prompt.system.block:  # a side call, which no later request extends
+        return set()
+    return {prompt.cached_messages - 1, len(prompt.messages) - 1}
+
+
+def cache_key(prompt: Prompt) -> str:
+    """The same for a session and its forks, whose prompts start alike."""
+    return hashlib.sha256(prompt.system.text.encode()).hexdigest()[:32]
+
+
+def safe_id(call_id: str) -> str:
+    """Another provider's ids may not fit this one's rules."""
+    fits = re.fullmatch(r"[A-Za-z0-9_-]{1,64}", call_id)
+    return call_id if fits else "call_" + hashlib.sha256(call_id.encode()).hexdigest()[:24]
+
+
+def opaque_data(message: Message, wire: str) -> Any:
+    return (
+        json.loads(message.opaque.data) if message.opaque and message.opaque.wire == wire else None
+    )
+
+
+class Layout:
+    """A reply's items in the order in which they came, without what the message itself holds."""
+
+    def __init__(self) -> None:
+        self._items: list[Json] = []
+
+    def keep(self, item: Json) -> None:
+        self._items.append({"item": item})
+
+    def text(self, item: Json, text: str) -> None:
+        self._items.append({"item": item, "chars": len(text)})
+
+    def call(self, item: Json) -> None:
+        self._items.append({"item": item, "call": True})
+
+    def opaque(self, wire: str) -> Opaque:
+        return Opaque(wire, json.dumps(self._items))
+
+
+def laid_out(message: Message, wire: str) -> Iterator[tuple[Json, str | Call | None]]:
+    """Each item's own fields, with the message's text or call that belongs in it."""
+    text, calls = message.text, list(message.calls)
+    entries = opaque_data(message, wire) or []
+    last_text = max((n for n, entry in enumerate(entries) if "chars" in entry), default=None)
+    for number, entry in enumerate(entries):
+        if "chars" in entry:
+            end = len(text) if number == last_text else entry["chars"]
+            piece, text = text[:end], text[end:]
+            yield entry["item"], piece
+        elif "call" not in entry:
+            yield entry["item"], None
+        elif calls:
+            yield entry["item"], calls.pop(0)
+    if text:
+        yield {}, text
+    yield from (({}, call) for call in calls)
+
+
+def count(fields: Any, *path: str) -> int | None:
+    """A reported number of tokens, or None."""
+    for key in path:
+        fields = fields.get(key) if isinstance(fields, dict) else None
+    return fields if type(fields) is int and fields >= 0 else None
+
+
+def _as_fenced(message: Message) -> Message:
+    cells = (fenced(json.loads(call.arguments)["code"]) for call in message.calls)
+    text = "\n".join(filter(None, [message.text, *cells]))
+    role = "user" if message.role == "tool" else message.role
+    return evolve(message, role=role, text=text, calls=(), call_id=None)
