@@ -42,6 +42,8 @@ def _boot(role: str, *packages: str) -> None:
     ours = [name for name in sys.modules if name.partition(".")[0] in folders]
 
     def work(job: str = "worker") -> None:
+        if job == "warm-up":
+            return _main.warm_up()
         if job == "helper":
             return _helper.serve()
         # Cells get their own environment's attrs, or addenda, if they import one.

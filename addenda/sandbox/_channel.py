@@ -5,15 +5,19 @@ The host sends pickles, since they trust it. They send JSON, since it does not t
 
 import decimal
 import json
+import os
 import pickle
 import socket
 import struct
 import sys
+import time
+from collections.abc import Callable
 from typing import Any
 
 from addenda.context._plain import MAX_INT_BITS
 
 MAX_MESSAGE_BYTES = 64 << 20
+_SPIN_SECONDS = 100e-6 if (os.cpu_count() or 1) > 1 else 0
 _LENGTH = struct.Struct("!I")
 _ENCODER = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), check_circular=False)
 
@@ -35,7 +39,7 @@ def receive_order(channel: socket.socket) -> Any:
 
 def pack_report(report: object) -> bytes:
     try:
-        text = _ENCODER.encode(report)
+        text = _ENCODER.encode(report) if report else "{}"
     except ValueError:  # an int past the interpreter's limit on decimal digits
         limit = sys.get_int_max_str_digits()
         sys.set_int_max_str_digits(0)
@@ -76,6 +80,14 @@ class ReportReader:
         if not isinstance(report, dict):
             raise Garbage
         return report
+
+
+def spin(ready: Callable[[int], list[tuple[int, int]]]) -> list[tuple[int, int]]:
+    """Poll for a moment without sleeping, since waking a core takes longer than a small cell."""
+    until = time.perf_counter() + _SPIN_SECONDS
+    while not (events := ready(0)) and time.perf_counter() < until:
+        pass
+    return events
 
 
 def receive_report(channel: socket.socket) -> Any:

@@ -11,7 +11,7 @@ from typing import Any
 from addenda.errors import SandboxError
 from addenda.sandbox._access import Access
 from addenda.sandbox._bridge import MAX_CALLS_AT_ONCE, Bridge
-from addenda.sandbox._channel import Garbage, ReportReader, pack_order, receive_report
+from addenda.sandbox._channel import Garbage, ReportReader, pack_order, receive_report, spin
 from addenda.sandbox._interpreter import boot_command
 from addenda.sandbox._launch import Launch
 from addenda.sandbox._output import Capture, drain
@@ -90,9 +90,8 @@ class WorkerProcess:
     def poll(self, seconds: float, captures: tuple[Capture, Capture], bridge: Bridge) -> Any:
         """Serve a running cell for up to `seconds`. Returns its report once that has come."""
         busy = len(bridge.running) >= MAX_CALLS_AT_ONCE
-        ready = dict(
-            (self._without_calls if busy else self._everything).poll(1 if busy else seconds * 1000)
-        )
+        poll = (self._without_calls if busy else self._everything).poll
+        ready = dict(spin(poll) or poll(1 if busy else seconds * 1000))
         for fd, capture in zip(self._outputs, captures, strict=True):
             if fd in ready:
                 if data := os.read(fd, 1 << 16):

@@ -204,16 +204,18 @@ class Repl:
         if report.memory is not None:
             self.memory, problems = settle(self.memory, report.memory, self.bounds.memory_chars)
             self._memory_moved = True
-            report.notices.extend(problems)
+            report = _noting(report, *problems)
         if watch.stopped:
             why = self._why_stopped(watch.stopped)
             where = (report.error or "").removesuffix("KeyboardInterrupt").rstrip("\n")
-            report.notices.append("all variables are kept, as the cell left them")
+            report = _noting(report, "all variables are kept, as the cell left them")
             return watch.stopped, evolve(report, error=f"{where}\n{why}.".lstrip("\n"))
         if report.error is None:
             return "ok", report
         if report.kept:
-            report.notices.append(f"assigned before the error, and kept: {', '.join(report.kept)}")
+            report = _noting(
+                report, f"assigned before the error, and kept: {', '.join(report.kept)}"
+            )
         return "refused" if report.refused else "error", report
 
     def _why_stopped(self, status: CellStatus) -> str:
@@ -277,3 +279,7 @@ class Repl:
             raise LookupError(f"nothing is held for {place!r}: it gave nothing, or is too old")
         cell = self._outputs[place]
         return cell.stdout if part == "stdout" else cell.stderr
+
+
+def _noting(report: Report, *notices: str) -> Report:
+    return evolve(report, notices=[*report.notices, *notices])

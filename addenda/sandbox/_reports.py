@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from attrs import Factory, frozen
+from attrs import frozen
 
 from addenda.context._bounds import Bounds
 from addenda.context._plain import Data
@@ -21,10 +21,15 @@ class Report:
     kept: Sequence[str] = ()
     memory: Data | None = None
     symbols: dict[str, str] | None = None
-    notices: list[str] = Factory(list)
+    notices: Sequence[str] = ()
+
+
+_NOTHING = Report()
 
 
 def read_report(fields: Data, bounds: Bounds) -> Report:
+    if not fields:
+        return _NOTHING
     try:
         report = Report(**fields)
     except TypeError:
@@ -37,7 +42,6 @@ def read_report(fields: Data, bounds: Bounds) -> Report:
         and (report.symbols is None or _is_table(report.symbols, bounds.symbols + 1))
         and _are_lines(report.kept)
         and _are_lines(report.notices)
-        and type(report.notices) is list
     ):
         raise Garbage
     return report

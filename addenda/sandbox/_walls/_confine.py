@@ -7,17 +7,42 @@ import resource
 import signal
 import socket
 from collections.abc import Callable, Sequence
-from typing import NoReturn
 
-from addenda.sandbox._launch import Launch, Limits
+from addenda.sandbox._channel import pack_order, pack_report, receive_order
+from addenda.sandbox._launch import Launch, Limits, Walls
 from addenda.sandbox._walls import _landlock, _linux, _seccomp
 
 READY = b"\0"
 
 
-def become(
-    launch: Launch, fds: Sequence[int], report: int, work: Callable[[str], None]
-) -> NoReturn:
+def fork_waiting(work: Callable[[str], None]) -> tuple[int, socket.socket]:
+    """A child that waits, on the socket returned, for descriptors and a `Launch`."""
+    ours, theirs = socket.socketpair()
+    if pid := os.fork():
+        theirs.close()
+        return pid, ours
+    try:
+        ours.close()
+        rehearse()
+        work("warm-up")
+        fds = socket.recv_fds(theirs, 1, 8)[1]
+        _become(receive_order(theirs), fds, theirs.detach(), work)
+    finally:
+        os._exit(127)
+
+
+def rehearse() -> None:
+    """After a fork each page is copied when it is first touched. That is best paid while idle."""
+    launch = Launch("worker", None, "/", {}, Walls(0, (), (), False), Limits(1, 1, 1))
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        socket.send_fds(ours, [b"r"], [0])
+        ours.sendall(pack_order(launch))
+        os.close(socket.recv_fds(theirs, 1, 1)[1][0])
+        pack_report({"role": receive_order(theirs).role, "abi": _landlock.abi()})
+
+
+def _become(launch: Launch, fds: Sequence[int], report: int, work: Callable[[str], None]) -> None:
     """Sends `READY` and the broker's descriptor, or else why it failed, on `report`."""
     try:
         with socket.socket(fileno=_arrange([*fds, report])) as warden:
@@ -39,8 +64,6 @@ def become(
             os.execve(launch.argv[0], launch.argv, launch.env)
     except BaseException as error:
         os.write(2, f"{type(error).__name__}: {error}\n".encode(errors="replace"))
-    finally:
-        os._exit(127)
 
 
 def _arrange(fds: Sequence[int]) -> int:
@@ -62,6 +85,7 @@ def _enter(launch: Launch) -> int | None:
     _set_limits(launch.limits, launch.is_worker)
     if launch.walls is None:
         return None
+    _linux.drop_capabilities()
     _linux.prctl(_linux.PR_SET_NO_NEW_PRIVS, 1)
     _landlock.restrict(launch.walls)
     # A shell's forks are not put to the broker: a SIGCHLD during the wait would fail them.

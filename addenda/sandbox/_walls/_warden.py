@@ -13,7 +13,7 @@ import socket
 import time
 from collections.abc import Callable
 
-from addenda.sandbox._channel import pack_report, receive_order
+from addenda.sandbox._channel import pack_order, pack_report, receive_order
 from addenda.sandbox._launch import Launch
 from addenda.sandbox._walls import _confine, _linux, _tree
 from addenda.sandbox._walls._broker import Broker
@@ -23,10 +23,12 @@ _FASTEST_GROWTH = 4 << 30  # bytes a second; looks are spaced so that this canno
 
 
 class Warden:
-    def __init__(self, control: socket.socket, work: Callable[[str], None]) -> None:
-        self._control = control
+    def __init__(self, work: Callable[[str], None]) -> None:
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        _linux.prctl(_linux.PR_SET_CHILD_SUBREAPER, 1)
         self._work = work
-        self._host_pid, self._temp = receive_order(control)
+        self._unborn: tuple[int, socket.socket] | None = _confine.fork_waiting(work)
+        _confine.rehearse()
         self._launch: Launch | None = None
         self._broker: Broker | None = None
         self._leader = 0  # the process that the host talks to
@@ -38,12 +40,12 @@ class Warden:
         self._scans_due = 0
         self._next_look = 0.0
 
-    def serve(self) -> None:
-        _linux.prctl(_linux.PR_SET_CHILD_SUBREAPER, 1)
+    def serve(self, control: socket.socket) -> None:
+        self._control = control
+        self._host_pid, self._temp = receive_order(control)
         woken, wake = os.pipe()
         os.set_blocking(wake, False)
         signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
-        signal.signal(signal.SIGCHLD, lambda *_: None)
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         try:
             while True:
@@ -94,17 +96,17 @@ class Warden:
         if self._launch:
             self._kill(spare_standby=False)
             self._dismiss_broker()
-        if launch.walls:
-            _linux.drop_capabilities()
-        ours, theirs = socket.socketpair()
+        pid, child = self._unborn or _confine.fork_waiting(self._work)
+        self._unborn, self._leader, self._session = None, pid, pid
         self._launch, self._exit_code, self._cause = launch, None, None
-        self._leader = self._session = os.fork()
-        if not self._leader:
-            _confine.become(launch, fds, theirs.fileno(), self._work)
-        for fd in (*fds, theirs.detach()):
-            os.close(fd)
-        with ours:
-            said, listeners, _, _ = socket.recv_fds(ours, 1024, 1)
+        with child:
+            socket.send_fds(child, [b"l"], fds)
+            child.sendall(pack_order(launch))
+            for fd in fds:
+                os.close(fd)
+            if launch.walls:
+                _linux.drop_capabilities()
+            said, listeners, _, _ = socket.recv_fds(child, 1024, 1)
         if said != _confine.READY:
             return {"error": said.decode(errors="replace") or "it died while being confined"}
         if listeners and launch.walls:

@@ -4,6 +4,7 @@ import builtins
 import contextlib
 import importlib
 import os
+import select
 import signal
 import socket
 import sys
@@ -16,7 +17,7 @@ from addenda.context._plain import to_plain
 from addenda.errors import StateError
 from addenda.renderers._literals import shorter_than
 from addenda.renderers._values import cut_text, render_value
-from addenda.sandbox._channel import pack_report, receive_order
+from addenda.sandbox._channel import pack_report, receive_order, spin
 from addenda.sandbox._launch import CALLS_FD, CHANNEL_FD
 from addenda.sandbox._worker import _guards, _stdlib
 from addenda.sandbox._worker._execute import Executor, describe_error
@@ -49,7 +50,10 @@ class Worker:
     def serve(self) -> None:
         signal.signal(signal.SIGINT, self._interrupt)
         self._greet()
+        orders = select.poll()
+        orders.register(CHANNEL_FD, select.POLLIN)
         while True:
+            spin(orders.poll)
             match receive_order(self._channel):
                 case ("run", updates, source, place, limits):
                     self._update(updates)
@@ -149,7 +153,7 @@ def serve(hidden: dict[str, ModuleType]) -> None:
 
 
 def warm_up() -> None:
-    """Do once, in the fork server, what each worker would otherwise do on its first cell."""
+    """Do while nobody waits what a worker would otherwise do on its first cell."""
     importlib.import_module("encodings.ascii")
     executor = Executor({}, Policy)
     render_value(to_plain(executor.run(executor.compile("x = (1, 2)\nx", "<warm-up>"))))
