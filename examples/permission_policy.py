@@ -2,7 +2,8 @@
 
 import re
 
-ALLOWED = re.compile(r"(pytest|git (status|diff|log))( [\w./=-]+)*")
+# No options, since git has some that write. pytest still runs whatever the workspace holds.
+ALLOWED = re.compile(r"(pytest|git (status|diff|log))( \w[\w./-]*)*")
 FORBIDDEN = re.compile(r"\bgit\s+push\b")
 
 

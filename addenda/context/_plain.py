@@ -8,6 +8,7 @@ import datetime
 import decimal
 import enum
 import functools
+import itertools
 import json
 import numbers
 import pathlib
@@ -133,6 +134,8 @@ def _simplify(value: Any) -> object:
         return {field.name: getattr(value, field.name) for field in kind.__attrs_attrs__}
     if hasattr(kind, "__pydantic_fields__") and hasattr(kind, "model_dump"):
         return value.model_dump()
+    if kind.__module__ == "sqlite3" and hasattr(kind, "keys"):
+        return dict(value)
     if kind.__module__ == "numpy" and getattr(value, "shape", None) == ():
         return value.item()
     raise _Refused(f"is of type {kind.__name__}, which is not plain data")
@@ -151,8 +154,10 @@ def _in_order(items: Iterable[Any]) -> list[Any]:
     return sorted(items, key=rank)
 
 
-def _range_items(items: range) -> list[int]:
-    return list(items[: MAX_ITEMS + 1])  # enough to be refused, too few to exhaust memory
+def _drawn(items: Iterable[Any]) -> list[Any]:
+    return list(
+        itertools.islice(items, MAX_ITEMS + 1)
+    )  # enough to be refused, too few to exhaust memory
 
 
 for _kind in (list, tuple, deque, ValuesView):
@@ -163,7 +168,7 @@ for _time_kind in (datetime.date, datetime.time):
     _simplify.register(_time_kind, lambda moment: moment.isoformat())
 _simplify.register(Mapping, dict)
 _simplify.register(Set, _in_order)
-_simplify.register(range, _range_items)
+_simplify.register(range, _drawn)
 _simplify.register(str, str.__str__)
 _simplify.register(float, float)
 _simplify.register(numbers.Integral, int)

@@ -11,6 +11,14 @@ from addenda.errors import ConfigError
 Step = Literal["system_prompt", "call_model", "run_cell", "call_tool", "approve", "loop"]
 T = TypeVar("T")
 
+_RETURNS = {
+    "system_prompt": "dict",
+    "call_model": "Reply",
+    "run_cell": "Cell",
+    "approve": "bool",
+    "loop": "Turn",
+}
+
 
 class Advice:
     def __init__(self) -> None:
@@ -28,8 +36,8 @@ class Advice:
         self._for(step).pop(key, None)
 
     def around(self, step: Step, core: Callable[..., Awaitable[T]]) -> Callable[..., Awaitable[T]]:
-        for advice in list(self._around[step].values()):
-            core = functools.partial(_advised, advice, core)
+        for key, advice in list(self._around[step].items()):
+            core = functools.partial(_advised, step, key, advice, core)
         return core
 
     def snapshot(self) -> dict[str, dict[str, Callable[..., Any]]]:
@@ -49,5 +57,10 @@ async def awaited(result: Any) -> Any:
     return await result if inspect.isawaitable(result) else result
 
 
-async def _advised(advice: Callable[..., Any], proceed: Callable[..., Any], *arguments: Any) -> Any:
-    return await awaited(advice(proceed, *arguments))
+async def _advised(step: str, key: str, advice: Callable[..., Any], *arguments: Any) -> Any:
+    result = await awaited(advice(*arguments))
+    if (expected := _RETURNS.get(step)) and expected not in (
+        c.__name__ for c in type(result).__mro__
+    ):
+        raise ConfigError(f"the {step} advice {key!r} must return a {expected}, not {result!r:.40}")
+    return result

@@ -1,6 +1,7 @@
 """`Agent`: one session, and the public way to drive and extend it."""
 
 import contextlib
+import inspect
 import re
 import threading
 import weakref
@@ -12,7 +13,7 @@ from addenda.context._events import Event, MessageQueued, NoteSet, Said
 from addenda.context._messages import Usage
 from addenda.context._plain import Data, copy_plain, to_plain
 from addenda.context._projection import MAX_NOTE_CHARS
-from addenda.errors import ConfigError, SessionBusyError
+from addenda.errors import AddendaError, ConfigError, SessionBusyError
 from addenda.loop._advice import Step, awaited
 from addenda.loop._assembly import assemble
 from addenda.loop._blocking import Blocking
@@ -116,9 +117,13 @@ class Agent:
         name, argument = [*line.strip().removeprefix("/").split(None, 1), "", ""][:2]
         if name not in self._commands:
             raise ConfigError(f"there is no command /{name:.40}; /help lists them")
-        said: str | None = await self._log.watch(
-            lambda: awaited(self._commands[name](argument)), on_event
-        )
+        command = self._commands[name]
+        try:
+            said: str | None = await self._log.watch(lambda: awaited(command(argument)), on_event)
+        except AddendaError:
+            raise
+        except Exception as error:
+            raise AddendaError(f"/{name} failed: {type(error).__name__}: {error}") from error
         return said
 
     # Telling the model, from any thread and at any time
@@ -159,12 +164,19 @@ class Agent:
         """Call each with this agent. One that raises is undone, and becomes a warning."""
         advice, toolbox = self._runtime.advice, self._runtime.toolbox
         for extension in extensions:
-            before = advice.snapshot(), toolbox.table, dict(self._commands)
+            before = (
+                advice.snapshot(),
+                toolbox.table,
+                dict(self._commands),
+                self._runtime.next_model,
+            )
             try:
-                getattr(extension, "setup", extension)(self)
+                if inspect.iscoroutine(unrun := getattr(extension, "setup", extension)(self)):
+                    unrun.close()
+                    raise TypeError("setup must be an ordinary function, not async")
             except (Exception, SystemExit) as error:
                 advice.restore(before[0])
-                toolbox.table, self._commands = before[1:]
+                toolbox.table, self._commands, self._runtime.next_model = before[1:]
                 name = getattr(extension, "__qualname__", None) or repr(extension)
                 self.warn(f"the extension {name} was left out: {type(error).__name__}: {error}")
 

@@ -16,7 +16,7 @@ Extension = Callable[[Any], object]
 def from_file(path: Path, source: str | None = None) -> Extension:
     """The file's `setup(agent)`. `source` is its text, where that has been read and trusted."""
 
-    def setup(agent: Any) -> None:
+    def setup(agent: Any) -> object:
         module = types.ModuleType(
             f"addenda_extension_{hashlib.sha256(bytes(path)).hexdigest()[:8]}"
         )
@@ -26,7 +26,7 @@ def from_file(path: Path, source: str | None = None) -> Extension:
         exec(compile(text, path, "exec", dont_inherit=True), vars(module))
         if not hasattr(module, "setup"):
             raise AttributeError("it has no function setup(agent)")
-        module.setup(agent)
+        return module.setup(agent)
 
     setup.__qualname__ = str(path)
     return setup
@@ -34,9 +34,9 @@ def from_file(path: Path, source: str | None = None) -> Extension:
 
 def from_entry_points() -> list[Extension]:
     def late(point: Any) -> Extension:
-        def setup(agent: Any) -> None:
+        def setup(agent: Any) -> object:
             found = point.load()
-            getattr(found, "setup", found)(agent)
+            return getattr(found, "setup", found)(agent)
 
         setup.__qualname__ = point.name
         return setup

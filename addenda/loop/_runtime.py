@@ -1,6 +1,6 @@
 """An agent's working parts, and bringing them up to date between steps."""
 
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING
 
 from attrs import evolve
@@ -54,7 +54,7 @@ class Runtime:
         if model := self.next_model:
             await self._switch_to(model)
         instructions = await self.advice.around("system_prompt", self._own_instructions)()
-        if not isinstance(instructions, Mapping):
+        if not all(isinstance(text, str | None) for text in instructions.values()):
             raise ConfigError("system_prompt advice must return a dict of named texts")
         self.toolbox.connect()
         await self.session.refresh(self.toolbox, instructions)

@@ -84,7 +84,7 @@ class Toolbox:
 
     async def request_permission(self, request: PermissionRequest) -> bool:
         with off_the_clock():
-            allowed = await self._advice.around("approve", self.permissions.decide)(request) is True
+            allowed = await self._advice.around("approve", self.permissions.decide)(request)
         self._log.record(PermissionDecided(self._place, request.key, allowed))
         return allowed
 

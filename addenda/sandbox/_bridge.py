@@ -62,6 +62,12 @@ def off_the_clock() -> contextlib.AbstractContextManager[None]:
     return clock.paused() if clock else contextlib.nullcontext()
 
 
+def cell_elapsed() -> float:
+    """In a tool: the seconds that its cell has used."""
+    clock = _CLOCK.get()
+    return clock.elapsed if clock else 0.0
+
+
 class Bridge:
     """The calls of one cell."""
 
@@ -122,7 +128,7 @@ class Bridge:
             self.completed.append(label)
             return None, to_plain(result, f"the result of {name}()")
         except concurrent.futures.CancelledError:
-            raise EOFError from None
+            return describe_exception(RuntimeError(f"{name}() was cancelled")), None
         except BaseException as error:
             if not isinstance(error, StateError):
                 self.completed.append(f"{label}, which raised {type(error).__name__}")

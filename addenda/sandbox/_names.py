@@ -3,6 +3,7 @@
 import inspect
 import keyword
 import re
+import typing
 import unicodedata
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -67,6 +68,8 @@ class _Text(str):
 def _annotation(annotation: object) -> object:
     if annotation is inspect.Parameter.empty:
         return annotation
+    if typing.get_origin(annotation) is typing.Annotated:
+        return _annotation(typing.get_args(annotation)[0])
     if annotation == dict[str, Any]:
         return _Text("dict")  # it says no more
     text = annotation if isinstance(annotation, str) else inspect.formatannotation(annotation)

@@ -24,7 +24,11 @@ class FileTools:
         self._ripgrep = (
             os.path.realpath(found) if found and not access.is_untrusted(Path(found)) else None
         )
-        own = [*borrowed_packages().values(), *filter(None, [self._ripgrep])]
+        own = [
+            *borrowed_packages().values(),
+            *filter(None, [self._ripgrep]),
+            *_ignore_files_above(access.workspace),
+        ]
         self._helper = Helper(access, temp, own)
 
     @tool
@@ -79,3 +83,11 @@ class FileTools:
 
         result: Data = await stoppable(work)
         return result
+
+
+def _ignore_files_above(workspace: Path | None) -> list[str]:
+    """Those of the repository that the workspace is a part of."""
+    above = list(workspace.parents) if workspace and not (workspace / ".git").exists() else []
+    depth = next((n for n, folder in enumerate(above, start=1) if (folder / ".git").exists()), 0)
+    files = (folder / ".gitignore" for folder in above[:depth])
+    return [str(file) for file in files if file.is_file() and not file.is_symlink()]

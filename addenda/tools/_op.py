@@ -59,7 +59,9 @@ class Shape:
         bound = self.signature.bind(*given.args, **given.kwargs)
         for name, value in bound.arguments.items():
             gathers = parameters[name].kind in (_P.VAR_POSITIONAL, _P.VAR_KEYWORD)
-            if not gathers and not (value is None and parameters[name].default is None):
+            if parameters[name].kind is _P.VAR_POSITIONAL:
+                bound.arguments[name] = tuple(self._checkers[name].check(v, name) for v in value)
+            elif not gathers and not (value is None and parameters[name].default is None):
                 bound.arguments[name] = self._checkers[name].check(value, name)
         return bound
 
@@ -103,14 +105,12 @@ class Op:
     @classmethod
     def of(cls, *functions: Callable[..., Any], **given: Unpack[OpKeywords]) -> "Op":
         """An op from a function, or from several that are its overloads."""
-        stated: Any = {**getattr(functions[0], MARK, {}), **given}
-        stated["name"] = stated.get("name") or name_of(functions[0])
+        inner = _innermost(functions[0])
+        stated: Any = {**marks_of(functions[0]), **given}
+        stated["name"] = stated.get("name") or name_of(inner)
         shapes = tuple(shape for function in functions for shape in _shapes_of(function))
         annotations = (p.annotation for s in shapes for p in s.signature.parameters.values())
-        found = {
-            "doc": inspect.getdoc(functions[0]) or "",
-            "host_path": any(map(is_path, annotations)),
-        }
+        found = {"doc": inspect.getdoc(inner) or "", "host_path": any(map(is_path, annotations))}
         return cls(shapes=shapes, **found | stated)
 
     @property
@@ -131,7 +131,10 @@ class Op:
 
     def stub(self, *, brief: bool = False) -> str:
         """The op as Python, for a model to read."""
-        limits = "; ".join(f"{name} is at most {most}" for name, most in self.ceilings.items())
+        limits = "; ".join(
+            f"{name} is at most {most}, and that if left out"
+            for name, most in self.ceilings.items()
+        )
         doc = (
             self.summary if brief else "\n".join(filter(None, [self.doc, limits and f"{limits}."]))
         )
@@ -180,8 +183,14 @@ def tool(function: Any = None, /, **keywords: Unpack[OpKeywords]) -> Any:
     if unknown := sorted(keywords.keys() - OpKeywords.__optional_keys__):
         raise ConfigError(f"@tool takes no {unknown[0]}=")
 
-    def mark(target: F) -> F:
-        setattr(getattr(target, "__func__", target), MARK, keywords)
+    if function is not None and not callable(function):
+        raise ConfigError(f"@tool takes keywords, as in @tool(name={function!r})")
+
+    def mark(target: Any) -> Any:
+        if inspect.ismethod(target):  # marking its function would mark it for every instance
+            target = functools.partial(target)
+        owner = getattr(target, "__func__", target)  # of a staticmethod or a classmethod
+        setattr(owner, MARK, marks_of(owner) | keywords)
         return target
 
     return mark if function is None else mark(function)
@@ -196,8 +205,36 @@ def _shapes_of(function: Callable[..., Any]) -> Iterable[Shape]:
     return [Shape(function, _signature(variant)) for variant in declared or [function]]
 
 
+def marks_of(function: Any) -> dict[str, Any]:
+    """What `@tool` said of it, of what it wraps, and of what it overrides: a tag is never lost."""
+    inherited: dict[str, Any] = {}
+    if isinstance(function, functools.partial):
+        inherited = marks_of(function.func)
+    elif inspect.ismethod(function):
+        for base in reversed(type(function.__self__).__mro__):
+            inherited |= getattr(vars(base).get(function.__name__), MARK, {})
+    own: dict[str, Any] = getattr(function, MARK, {})
+    return inherited | own
+
+
+def _innermost(function: Any) -> Any:
+    return _innermost(function.func) if isinstance(function, functools.partial) else function
+
+
 def _signature(function: Callable[..., Any]) -> inspect.Signature:
-    for resolving in (True, False):
+    try:
+        signature = inspect.signature(function)
+    except (TypeError, ValueError):
+        return inspect.Signature([_P("args", _P.VAR_POSITIONAL), _P("kwargs", _P.VAR_KEYWORD)])
+    scope = getattr(inspect.unwrap(_innermost(function)), "__globals__", {})
+
+    def resolved(annotation: Any) -> Any:
         with contextlib.suppress(Exception):  # a name that is only imported for type checkers
-            return inspect.signature(function, eval_str=resolving)
-    return inspect.Signature([_P("args", _P.VAR_POSITIONAL), _P("kwargs", _P.VAR_KEYWORD)])
+            return eval(annotation, scope) if isinstance(annotation, str) else annotation
+        return annotation
+
+    fixed = function.keywords if isinstance(function, functools.partial) else {}  # not the model's
+    free = [p for p in signature.parameters.values() if p.name not in fixed]
+    return signature.replace(
+        parameters=[p.replace(annotation=resolved(p.annotation)) for p in free]
+    )

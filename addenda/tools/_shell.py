@@ -15,7 +15,7 @@ from addenda.context._plain import Data
 from addenda.errors import ConfigError
 from addenda.sandbox import _interpreter
 from addenda.sandbox._access import Access
-from addenda.sandbox._bridge import off_the_clock
+from addenda.sandbox._bridge import cell_elapsed, off_the_clock
 from addenda.sandbox._helpers import Finished, run_program
 from addenda.sandbox._launch import Launch
 from addenda.sandbox._threads import stoppable
@@ -42,10 +42,11 @@ class Shell:
         """Run a command in a new shell: {"exit_code", "stdout", "stderr"}.
 
         All that it starts ends with it. `timeout`, in seconds, may be longer than a cell's."""
-        seconds = self._cell_seconds * 0.9 if timeout is None else timeout
-        if not 0 < seconds <= MAX_SECONDS and timeout is not None:
+        if timeout is not None and not 0 < timeout <= MAX_SECONDS:
             raise ValueError(f"timeout must be above 0 and at most {MAX_SECONDS} seconds")
-        with off_the_clock() if seconds >= self._cell_seconds else contextlib.nullcontext():
+        # By default it ends just before its cell would, so that its output is not lost with that.
+        seconds = timeout or (self._cell_seconds - cell_elapsed()) * 0.9
+        with off_the_clock() if timeout else contextlib.nullcontext():
             ran = await self.run(command, seconds, cwd)
         result = {"exit_code": ran.exit_code, "stdout": ran.stdout, "stderr": ran.stderr}
         return result | {"stopped": ran.stopped} if ran.stopped else result
@@ -62,13 +63,10 @@ class Shell:
 
     def _launch(self, command: str, folder: Path) -> Launch:
         access, temp = self._access, self._temp()
-        pythons = self._pythons()
-        readable = [
-            *map(Path, _PROGRAMS),
-            *(path for folders in pythons.values() for path in folders),
-        ]
+        python_bin, python_folders = self._python()
+        readable = [*map(Path, _PROGRAMS), python_bin, *python_folders]
         usable = (*readable, *access.read, *access.write)
-        path = [str(python.parent) for python in pythons] + [
+        path = [str(python_bin)] + [
             entry
             for entry in os.environ.get("PATH", os.defpath).split(os.pathsep)
             if access.level == "language" or any(map(Path(entry).is_relative_to, usable))
@@ -78,6 +76,8 @@ class Shell:
         # Bytecode is checked by the second, so it would hide an edit made within one.
         env |= {"PYTHONDONTWRITEBYTECODE": "1", "PYTHONUNBUFFERED": "1", "GIT_EDITOR": "true"}
         env |= {"GIT_CONFIG_SYSTEM": self._git_config(temp), "GIT_ATTR_NOSYSTEM": "1"}
+        if (python_bin.parent / "pyvenv.cfg").exists():
+            env["VIRTUAL_ENV"] = str(python_bin.parent)
         needed = [
             *readable,
             *map(Path, (*_FOR_PROGRAMS, *_interpreter.borrowed_packages().values())),
@@ -86,15 +86,15 @@ class Shell:
         walls = access.walls(temp, needed)
         return Launch("program", (shell, "-c", command), str(folder), env, walls, access.limits)
 
-    def _pythons(self) -> dict[Path, list[Path]]:
-        """The interpreters on the PATH, best first, with the folders that each needs."""
-        access, found = self._access, {}
+    def _python(self) -> tuple[Path, list[Path]]:
+        """The folder of the one interpreter for the PATH, and the folders that it needs."""
+        access = self._access
         project = access.workspace and access.workspace / ".venv/bin/python"
-        for python in filter(None, (access.python, project, Path(sys.executable))):
+        for python in filter(None, (access.python, project)):
             with contextlib.suppress(ConfigError, OSError, RuntimeError):
                 if python.exists():
-                    found[python] = [python.parent, *_interpreter.folders_of(python)]
-        return found
+                    return python.parent, _interpreter.folders_of(python)
+        return Path(sys.executable).parent, _interpreter.folders_of(Path(sys.executable))
 
     def _git_config(self, temp: str) -> str:
         """The user's name, without the rest of their git settings, which may hold tokens."""

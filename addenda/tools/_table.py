@@ -2,6 +2,7 @@
 
 import asyncio
 import difflib
+import functools
 import inspect
 import json
 import re
@@ -16,6 +17,8 @@ from addenda.renderers._values import DEFAULT_CHARS, cut_text, render_value
 from addenda.sandbox._names import python_name
 from addenda.sandbox._threads import background_loop, in_thread
 from addenda.tools._op import MARK, Op
+
+_EVIDENT = {"type", "minimum", "maximum"}  # a signature already says as much
 
 
 @frozen
@@ -70,7 +73,10 @@ class OpTable:
 
     def doc(self, name: str) -> str:
         """A tool's signatures and its whole documentation."""
-        return self[name].stub()
+        op = self[name]
+        schema = op.json_schema()
+        flat = all(p.keys() <= _EVIDENT for p in schema.get("properties", {"": {"": ""}}).values())
+        return op.stub() if flat else f"{op.stub()}\n# arguments: {json.dumps(schema)}"
 
     def apropos(self, text: str, limit: int = 20) -> dict[str, str]:
         """The tools whose name or documentation has these words, best first, with summaries."""
@@ -158,7 +164,11 @@ def _ops_in(source: Any) -> Iterator[Op]:
         yield source
     elif isinstance(source, Mapping):
         yield from (Op.of(function, name=name) for name, function in source.items())
-    elif inspect.isroutine(source) or hasattr(source, "__wrapped__"):
+    elif (
+        inspect.isroutine(source)
+        or isinstance(source, functools.partial)
+        or hasattr(source, "__wrapped__")
+    ):
         yield Op.of(source)
     elif marked := [name for name in dir(source) if _is_marked(source, name)]:
         if inspect.isclass(source):
@@ -173,6 +183,6 @@ def _ops_in(source: Any) -> Iterator[Op]:
 
 def _is_marked(owner: object, name: str) -> bool:
     """Looked up statically, so that no property runs."""
-    member = inspect.getattr_static(owner, name, None)
-    member = member.__func__ if isinstance(member, staticmethod | classmethod) else member
-    return inspect.getattr_static(member, MARK, None) is not None
+    found = (inspect.getattr_static(o, name, None) for o in (owner, *type(owner).__mro__))
+    members = (m.__func__ if isinstance(m, staticmethod | classmethod) else m for m in found)
+    return any(inspect.getattr_static(member, MARK, None) is not None for member in members)

@@ -58,11 +58,18 @@ class Checker:
             return pydantic.TypeAdapter(Any)
 
 
-def is_path(annotation: Any) -> bool:
-    kind = typing.get_origin(annotation) or annotation
-    if isinstance(kind, type) and issubclass(kind, os.PathLike):
-        return True
-    return any(map(is_path, typing.get_args(annotation)))
+def is_path(annotation: Any, within: tuple[type, ...] = ()) -> bool:
+    """Whether a path is anywhere in it, the fields of records included."""
+    if isinstance(annotation, str):
+        return "Path" in annotation
+    kind, parts = typing.get_origin(annotation) or annotation, list(typing.get_args(annotation))
+    if isinstance(kind, type) and kind not in within:
+        if issubclass(kind, os.PathLike):
+            return True
+        own = (base for base in kind.__mro__ if not base.__module__.startswith("pydantic"))
+        parts += (hint for base in own for hint in inspect.get_annotations(base).values())
+        within = (*within, kind)
+    return kind is not typing.Literal and any(is_path(part, within) for part in parts)
 
 
 def _members(annotation: Any) -> tuple[Any, ...]:

@@ -185,3 +185,10 @@ def test_the_plan_execute_review_example(make_agent, review, answer):
     assert agent.run("task").answer == answer
     assert "1. do it" in model.prompts[1].messages[0].text
     assert lab.verify(lab.load(agent.session_id)).ok
+
+
+def test_advice_that_forgets_to_return_is_named(scripted):
+    agent, _ = scripted("1", DONE)
+    agent.advise("run_cell", "forgetful", lambda proceed, code: None)
+    with pytest.raises(ConfigError, match="advice 'forgetful' must return a Cell"):
+        agent.run("go")

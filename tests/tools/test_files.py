@@ -29,7 +29,14 @@ def call(caller):
 
 def test_read_gives_lines_by_plain_numbers(call, workspace):
     (workspace / "f").write_text("é\nb\nc", "utf-16", newline="\r\n")
-    whole = {"path": "f", "line": 1, "end_line": 3, "lines": 3, "text": "é\nb\nc"}
+    whole = {
+        "path": "f",
+        "encoding": "utf-16-le",
+        "line": 1,
+        "end_line": 3,
+        "lines": 3,
+        "text": "é\nb\nc",
+    }
     assert call("read", path="f") == whole
     assert call("read", path="f", line=2, end_line=2) == whole | {
         "line": 2,
@@ -162,6 +169,7 @@ def test_grep_and_find_honour_gitignore(tree):
     assert tree("grep", pattern="2$") == {
         "matches": [{"path": "src/a.py", "line": 2, "text": "needle = 2"}]
     }
+    assert tree("find", pattern="!*.*") == {"paths": []}
     assert tree("grep", pattern="needle", limit=1)["truncated"]
     assert tree("find", pattern="*.py") == {"paths": ["src/a.py"]}
     assert tree("find", pattern="src/**/*.txt") == {"paths": ["src/deep/b.txt"]}
@@ -198,3 +206,20 @@ def test_a_search_that_never_ends_is_stopped_with_its_cell(scripted, workspace):
     agent.run("go")
     assert "TimeoutError" in results(model)[0]
     assert results(model)[1] == "1"
+
+
+def test_grep_finds_text_however_it_was_saved(tree, workspace):
+    forms = {"a": "cp1252", "b": "utf-16", "c": "utf-16-le", "d": "utf-32", "e": "utf-8-sig"}
+    for name, encoding in forms.items():
+        (workspace / name).write_text("café crème\n", encoding)
+    (workspace / "f").write_text("x\ncafé crème\n", newline="\r")
+    (workspace / os.fsdecode(b"caf\xe9")).touch()
+    assert [m["path"] for m in tree("grep", pattern=r"^caf\w cr.me$")["matches"]] == list("abcdef")
+
+
+def test_the_ignore_files_of_a_repository_above_the_workspace_count(caller, workspace):
+    (workspace.parent / ".git").mkdir()
+    (workspace.parent / ".gitignore").write_text("*.log")
+    (workspace / "a.log").write_text("x")
+    call = caller()
+    assert (call("find"), call("grep", pattern="x")) == ({"paths": []}, {"matches": []})

@@ -102,3 +102,10 @@ def test_a_new_git_hook_is_reported(scripted, workspace):
     agent.run("go")
     (warned,) = (e for e in lab.load(agent.session_id).events if isinstance(e, events.Warned))
     assert warned.text.startswith(".git/hooks/pre-commit changed")
+
+
+def test_a_command_late_in_a_cell_still_keeps_its_output(scripted):
+    code = "import time; time.sleep(1); shell('echo partial; sleep 20')['stdout']"
+    agent, model = scripted(code, DONE, timeout=3, yolo=True)
+    agent.run("go")
+    assert results(model) == ["partial"]

@@ -1,6 +1,7 @@
 import asyncio
 import dataclasses
 import datetime
+import functools
 import sqlite3
 import types
 import typing
@@ -214,3 +215,30 @@ def test_a_tool_added_in_mid_session_is_announced_by_a_delta(scripted):
         in model.prompts[1].messages[-1].text
     )
     assert results(model) == ['{"total": 1}']
+
+
+def test_a_tag_is_never_lost_and_a_partials_keywords_are_not_the_models():
+    class Archive(Shop):
+        def cancel(self, id): ...
+
+    shop = Shop()
+    ops = [OpTable([Archive()])["orders/cancel!"], Op.of(functools.partial(shop.cancel, id=1))]
+    ops.append(Op.of(tool(name="undo")(shop.cancel)))
+    assert [(op.name, op.tag) for op in ops] == [("orders/cancel!", "write")] * 2 + [
+        ("undo", "write")
+    ]
+    assert not OpTable([ops[1]]).dispatch("orders_cancel", {"id": 2}).ok
+    assert "undo" not in OpTable([shop])
+
+
+def test_paths_and_checks_survive_annotations_that_cannot_be_resolved():
+    @dataclasses.dataclass
+    class Export:
+        target: Path
+
+    def cat(path: "Path", n: "int") -> "OnlyForTypeCheckers": ...  # noqa: F821
+    def export(job: list[Export]): ...
+
+    assert not OpTable([cat, export]).safe_reads()
+    assert "valid integer" in OpTable([cat]).dispatch("cat", {"path": "/x", "n": "abc"}).error
+    assert '"target"' in OpTable([export]).doc("export")

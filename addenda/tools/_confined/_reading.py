@@ -22,6 +22,7 @@ def read(scope: Scope, path: str, line: int, end_line: int | None) -> dict[str, 
         text = open_text(file)
         if text is None:
             return found | {"binary": True, "bytes": size}
+        found |= {} if text.encoding == "utf-8" else {"encoding": text.encoding}
         kept: list[str] = []
         room, last, number, cut = MAX_CHARS, line - 1, 0, False
         for number, content in enumerate(lines_of(text), start=1):
@@ -42,12 +43,13 @@ def read(scope: Scope, path: str, line: int, end_line: int | None) -> dict[str, 
     return found | ({"truncated": True} if cut else {}) | {"text": "".join(kept)}
 
 
-def open_text(file: IO[bytes]) -> IO[str] | None:
+def open_text(file: IO[bytes]) -> io.TextIOWrapper | None:
     """The file as text with LF line ends, or None if it is binary."""
-    sample = file.read(_SAMPLE_BYTES)
-    mark, encoding = sniff_encoding(sample, whole=len(sample) < _SAMPLE_BYTES)
-    if is_binary(sample, encoding):
+    sample = file.read(8192)
+    if b"\0" in sample and is_binary(sample, sniff_encoding(sample, whole=False)[1]):
         return None
+    sample += file.read(_SAMPLE_BYTES - len(sample))
+    mark, encoding = sniff_encoding(sample, whole=len(sample) < _SAMPLE_BYTES)
     file.seek(len(mark))
     return io.TextIOWrapper(file, encoding, "replace")
 

@@ -16,9 +16,16 @@ from addenda.tools._confined._reading import lines_of, open_text
 from addenda.tools._confined._scope import Scope
 
 _LINE_CHARS = 400
+_SMALL_BYTES = 1 << 16
+_SEES_LINE_EDGES = re.compile(r"\\[AZ]|\(\?<?!|\(\?>|[*+?}]\+")
+# Signs of UTF-16 or UTF-32, of Windows-1252, and of CR line ends: such files are left to Python.
+_UNUSUAL_TEXT = (
+    r"(?-u:\x00|[\xc0-\xff](?:[\x00-\x7f]|$)|(?:^|[\x00-\x7f])[\x80-\xbf]|\r.|\xef\xbb\xbf)"
+)
 _RIPGREP_FLAGS = (
-    *("--files-with-matches", "--null", "--no-config", "--no-messages", "--crlf", "--hidden"),
-    *("--no-require-git", "--no-ignore-global", "--glob=!.git"),
+    *("--files-with-matches", "--null", "--no-config", "--no-messages", "--hidden"),
+    *("--no-require-git", "--no-ignore-global", "--no-ignore-dot", "--glob=!.git"),
+    *("--text", "--encoding=none", "-e", _UNUSUAL_TEXT),
 )
 # Python reads these otherwise than ripgrep, or can match text that ripgrep sees as other bytes.
 _DIALECT = re.compile(r"[^\x00-\x7f]|\\[<>AxuUN]|\[.*(?:\[|&&|--|~~)|\{,")
@@ -55,6 +62,9 @@ def grep(
     real = scope.resolve(path)
     likely = _ask_ripgrep(scope, pattern, ignore_case, real)
     files = _matching(_walk(real) if likely is None else likely, real, glob or "*")
+    if not _SEES_LINE_EDGES.search(pattern):
+        anywhere = re.compile(pattern, regex.flags | re.MULTILINE)
+        files = (file for file in files if _may_match(file, anywhere))
     return _bounded("matches", (m for file in files for m in _search(scope, file, regex)), limit)
 
 
@@ -69,6 +79,7 @@ def _walk(real: str) -> list[str]:
     entries: Any = rignore.walk(
         Path(real),
         ignore_hidden=False,
+        read_ignore_files=False,
         require_git=False,
         read_global_git_ignore=False,
         overrides=["!.git"],
@@ -79,7 +90,7 @@ def _walk(real: str) -> list[str]:
             entry = os.fspath(next(entries))
             if stat.S_ISREG(os.lstat(entry).st_mode):
                 files.append(entry)
-        except OSError:
+        except (OSError, ValueError):
             continue  # one that cannot be read must not hide the rest
         except StopIteration:
             return sorted(files)
@@ -89,6 +100,7 @@ def _ask_ripgrep(scope: Scope, pattern: str, ignore_case: bool, real: str) -> li
     if not scope.ripgrep or _DIALECT.search(pattern) or "\0" in pattern or not os.path.isdir(real):
         return None
     command = [scope.ripgrep, *_RIPGREP_FLAGS, "-i" if ignore_case else "-s", "-e", pattern, real]
+    command += ["-e", r"\r"] if "$" in pattern else []  # to ripgrep, a line ends after the CR
     try:
         ran = subprocess.run(command, capture_output=True, check=False)
     except OSError:
@@ -99,9 +111,14 @@ def _ask_ripgrep(scope: Scope, pattern: str, ignore_case: bool, real: str) -> li
 
 
 def _matching(files: list[str], root: str, glob: str) -> Iterator[str]:
-    """A glob without a slash is for a file's name, and one with a slash for its path."""
-    matches = re.compile("|".join(map(_glob_regex, _expand_braces(glob.removeprefix("./"))))).match
-    return (file for file in files if matches(file[len(root) + 1 :] or os.path.basename(file)))
+    """A glob without a slash is for a file's name, one with a slash for its path. `!` negates."""
+    wanted = not glob.startswith("!")
+    glob = glob.removeprefix("!").removeprefix(root + "/").removeprefix("./")
+    matches = re.compile(
+        "|".join([re.escape(glob) + "$", *map(_glob_regex, _expand_braces(glob))])
+    ).match
+    names = ((file, file[len(root) + 1 :] or os.path.basename(file)) for file in files)
+    return (file for file, name in names if bool(matches(name)) == wanted)
 
 
 def _expand_braces(glob: str) -> list[str]:
@@ -119,6 +136,20 @@ def _glob_regex(glob: str) -> str:
     return (
         "".join(wild.get(piece, other) for piece, other in zip(pieces, sets, strict=True)) + r"\Z"
     )
+
+
+def _may_match(real: str, anywhere: re.Pattern[str]) -> bool:
+    """One search of a small, plain file is far quicker than one of each of its lines."""
+    try:
+        fd = os.open(real, os.O_RDONLY)
+        try:
+            data = os.read(fd, _SMALL_BYTES)
+        finally:
+            os.close(fd)
+    except OSError:
+        return False
+    plain = len(data) < _SMALL_BYTES and data.isascii() and b"\r" not in data and b"\0" not in data
+    return not plain or anywhere.search(data.decode()) is not None
 
 
 def _search(scope: Scope, real: str, regex: re.Pattern[str]) -> Iterator[dict[str, Any]]:

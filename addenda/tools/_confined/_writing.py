@@ -18,6 +18,8 @@ _ANY_LINE_END = r"(?:\r\n|(?<!\r)\n|\r(?!\n))"
 
 
 def write(scope: Scope, path: str, text: str) -> dict[str, Any]:
+    if path.endswith("/"):
+        raise IsADirectoryError(f"{path} names a folder")
     real, data = scope.resolve(path, writing=True), None
     existed = os.path.lexists(real)
     if existed and check_regular(real, path).st_size <= MAX_EDITED_BYTES:
@@ -26,10 +28,11 @@ def write(scope: Scope, path: str, text: str) -> dict[str, Any]:
             document = _Document(real, path)
             styled = text if "\r" in text else text.replace("\n", document.line_end(0))
             data = document.mark + document.encode(styled)
+    recoded = {"encoding": "utf-8"} if existed and data is None else {}  # the old one could not do
     data = text.encode() if data is None else data
     os.makedirs(os.path.dirname(real), exist_ok=True)
     _replace(real, data)
-    return {"path": scope.shown(real), "bytes": len(data), "created": not existed}
+    return {"path": scope.shown(real), "bytes": len(data), "created": not existed, **recoded}
 
 
 def edit(scope: Scope, path: str, old: str, new: str, every: bool) -> dict[str, Any]:
@@ -124,4 +127,5 @@ def _nearest(text: str, old: str) -> str:
     if not (near := difflib.get_close_matches(missing.strip(), set(stripped), 1, 0.5)):
         return ""
     index = stripped.index(near[0])
-    return f"; the nearest is line {index + 1}: {literal(lines[index])}"
+    shown = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in literal(lines[index]))
+    return f"; the nearest is line {index + 1}: {shown}"
