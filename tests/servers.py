@@ -95,9 +95,11 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_POST(self):
         raw = self.rfile.read(int(self.headers["content-length"]))
+        if self.path.startswith("/api/"):  # Ollama's pages are asked for by POST
+            return self.do_GET()
         headers = {name.lower(): value for name, value in self.headers.items()}
         self.server.requests.append(request := Request(self.path, headers, raw, time.monotonic()))
-        self._send(self.server.respond(request))
+        return self._send(self.server.respond(request))
 
     def _send(self, response):
         self.send_response(response.status)

@@ -1,6 +1,13 @@
 """What a provider's counts say about its cache, and about whether it read the whole prompt."""
 
-from addenda.context._events import BreakDeclared, Event, Miss, ReplyReceived, RequestSent
+from addenda.context._events import (
+    BreakDeclared,
+    Event,
+    Miss,
+    ReplyReceived,
+    RequestRetried,
+    RequestSent,
+)
 from addenda.context._messages import Route, Usage
 
 # Caches work in blocks, and a template's last few tokens are never reused.
@@ -18,6 +25,8 @@ class CacheWatch:
         match event:
             case RequestSent():
                 self._sent, self._start = event, time
+            case RequestRetried(place=place, wait=wait) if self._sent and place == self._sent.place:
+                self._start = time + wait
             case BreakDeclared():
                 self._broken = True
             case ReplyReceived(reply=reply):

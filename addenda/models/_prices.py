@@ -26,7 +26,7 @@ def priced(
     Tokens that are not reported as cached are priced as fresh.
     """
     if usage.input is None or usage.output is None:
-        return usage
+        return evolve(usage, cost=usage.cost or 0.0) if override == Prices(0, 0) else usage
     prices = override or listed_prices(provider, model, usage.input)
     if prices is None:
         return usage

@@ -20,6 +20,7 @@ from addenda.models._wires._wire import (
     marked_messages,
     messages_of,
     opaque_data,
+    with_safe_ids,
 )
 
 _NAME = "chat/1"
@@ -49,7 +50,9 @@ def encode(model: str, options: Options, prompt: Prompt) -> Json:
     marker, marked = cache_control(options), marked_messages(prompt)
     system = system_blocks(prompt, marker) if options.markers else prompt.system.text
     messages: list[Json] = [{"role": "system", "content": system}] if system else []
-    for index, message in enumerate(messages_of(prompt)):
+    # Markers mean that Claude is behind this server, with its rules for ids.
+    said = with_safe_ids(messages_of(prompt)) if options.markers else messages_of(prompt)
+    for index, message in enumerate(said):
         if message.role == "assistant":
             messages.append(_reply(message, options))
             continue
@@ -161,12 +164,16 @@ class Decoder:
         name, arguments = "" + (function.get("name") or ""), function.get("arguments")
         arguments = json.dumps(arguments) if isinstance(arguments, dict) else "" + (arguments or "")
         call = self._call_for(piece.get("index"), str(piece.get("id") or ""), name, arguments)
-        call.name = (
-            name if name.startswith(call.name) else call.name + name
-        )  # repeated, or in parts
-        so_far = "".join(call.arguments) if arguments.startswith('{"') else ""
-        if len(so_far) > 2 and arguments.startswith(so_far):  # each piece restates all so far
-            arguments = arguments[len(so_far) :]
+        if arguments.startswith("{"):
+            so_far = "".join(call.arguments)
+            if so_far == "{}":  # a placeholder
+                call.arguments.clear()
+            elif arguments.startswith(so_far):  # each piece restates all so far
+                arguments = arguments[len(so_far) :]
+            elif call.whole:  # nothing else tells the next call from this one
+                self._calls.append(call := _PartialCall(call.index, name=name or call.name))
+        # A name may be repeated, or come in parts.
+        call.name = name if name.startswith(call.name) else call.name + name
         call.arguments.append(arguments)
         call.extra |= {
             k: v for k, v in piece.items() if v and k not in ("index", "id", "type", "function")
@@ -181,8 +188,9 @@ class Decoder:
             call = same_index[-1]
             other_id = call_id and call.id and (name or call.whole)
             call = None if other_id or (name and arguments.strip() and call.whole) else call
-        if call is None and not name and not call_id and self._calls and not self._calls[-1].whole:
-            call = self._calls[-1]  # the number went up with every piece
+        last = self._calls[-1] if self._calls else None
+        if call is None and last and not name and call_id in ("", last.id) and not last.whole:
+            call = last  # the number went up with every piece
         if call is None:
             self._calls.append(call := _PartialCall(index))
         call.id = call.id or call_id

@@ -49,7 +49,7 @@ def _classify(body: str, status: int, wait: float | None, advice: str | None) ->
         return "quota"
     if status != 429 and (status == 413 or _OVERFLOW.search(body)):
         return "overflow"
-    if status in (401, 403):
+    if status in (401, 403) or "API key not valid" in body:  # Gemini says so with a 400
         return "auth"
     transient = status in (402, 408, 409, 429) or (status >= 500 and status != 501)
     return "transient" if advice == "true" or (transient and advice != "false") else "refused"

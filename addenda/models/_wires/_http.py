@@ -63,7 +63,7 @@ class Endpoint:
     async def get(self, path: str, *, body: object = None, **query: str) -> Any:
         """What an optional endpoint says, or None if the server has no such thing.
 
-        A server that is still starting raises: to go on without its answer would be to guess.
+        A server that is busy or starting raises: to go on without its answer would be to guess.
         """
         client, url = await _client(), self._url(path)
         method, url = (
@@ -76,8 +76,9 @@ class Endpoint:
                 client.stream(method, url, json=body, headers=self.headers) as response,
             ):
                 text = await _body(response)
-            if response.status_code == 503 and "loading" in text.lower():
-                raise fault_in(text, 503, response.headers)
+            status = response.status_code
+            if status in (429, 529) or (status == 503 and "loading" in text.lower()):
+                raise fault_in(text, status, response.headers)
         with contextlib.suppress(ValueError, RecursionError):
             return json.loads(text) if response.is_success else None
         return None
@@ -110,7 +111,7 @@ class Endpoint:
             async for sent in EventSource(response).aiter_sse():
                 if sent.event != "ping" and sent.data.strip():
                     event = _event(sent.data)
-                    if event.get("type") != "ping":
+                    if not _is_ping(event):
                         yield event
 
     def _url(self, path: str) -> httpx.URL:
@@ -141,6 +142,14 @@ def _event(data: str) -> dict[str, Any]:
     if event.get("error") or event.get("type") == "error":
         raise fault_in(data, None, {})
     return event
+
+
+def _is_ping(event: dict[str, Any]) -> bool:
+    match event:
+        case {"choices": [{"delta": dict(delta)} as choice]}:  # a chunk that says nothing
+            said = (value for name, value in delta.items() if name != "role")
+            return not (any(said) or choice.get("finish_reason") or event.get("usage"))
+    return event.get("type") in ("ping", "keepalive")
 
 
 async def _body(response: httpx.Response) -> str:

@@ -34,7 +34,10 @@ class LocalModel:
         if not (found := shutil.which(program)):
             raise ConfigError(f"{program} was not found; install llama.cpp, or set LLAMA_SERVER")
         self._command = [found, *_source(name), "--host", "127.0.0.1", "--parallel", "1"]
-        self._command += shlex.split(os.environ.get("ADDENDA_LLAMA_ARGS", ""))
+        try:
+            self._command += shlex.split(os.environ.get("ADDENDA_LLAMA_ARGS", ""))
+        except ValueError as error:
+            raise ConfigError(f"ADDENDA_LLAMA_ARGS cannot be read: {error}") from None
         self._name = Path(name).name if name.endswith(".gguf") else name
         self._settings = settings
         self._running = contextlib.ExitStack()
@@ -92,12 +95,12 @@ class LocalModel:
         why = next(
             (line for line in lines if re.search(r"error|fail", line, re.IGNORECASE)), lines[-1]
         )
-        raise ModelError(f"llama-server could not serve {self._name}: {why}")
+        raise ModelError(f"llama-server could not serve {self._name}: {why or 'no output'}")
 
 
 def _source(name: str) -> list[str]:
-    if (path := Path(name).expanduser()).is_file():
-        return ["--model", str(path.absolute())]
+    if os.path.isfile(path := os.path.expanduser(name)):
+        return ["--model", str(Path(path).absolute())]
     if not name.endswith(".gguf") and re.fullmatch(r"\w[\w.-]*/[\w.-]+(:[\w.-]+)?", name):
         return ["--hf-repo", name]
     raise ConfigError(f"{name} is neither a GGUF file nor a hub repository like OWNER/NAME[:QUANT]")
@@ -105,7 +108,7 @@ def _source(name: str) -> list[str]:
 
 def _last_lines(fd: int) -> list[str]:
     tail = os.pread(fd, 4096, max(os.fstat(fd).st_size - 4096, 0)).decode(errors="replace")
-    return [line.strip()[:200] for line in tail.splitlines() if line.strip()] or ["no output"]
+    return [line.strip()[:200] for line in tail.splitlines() if line.strip()] or [""]
 
 
 def _stop(process: subprocess.Popen[bytes]) -> None:

@@ -17,7 +17,7 @@ from addenda.models._wires._wire import (
     laid_out,
     marked_messages,
     messages_of,
-    safe_id,
+    with_safe_ids,
 )
 
 _NAME = "messages/1"
@@ -61,7 +61,7 @@ def encode(model: str, options: Options, prompt: Prompt) -> Json:
     if system := system_blocks(prompt, cache_control(options)):
         body["system"] = system
     marked, messages, role_before = marked_messages(prompt), [], None
-    for index, message in enumerate(messages_of(prompt)):
+    for index, message in enumerate(with_safe_ids(messages_of(prompt))):
         if message.role == "assistant":
             messages.append({"role": "assistant", "content": list(_reply_blocks(message))})
         else:
@@ -79,7 +79,7 @@ def _host_block(message: Message) -> Json:
         return {"type": "text", "text": message.text}
     block = {
         "type": "tool_result",
-        "tool_use_id": safe_id(message.call_id),
+        "tool_use_id": message.call_id,
         "content": message.text,
     }
     return block | {"is_error": True} if message.is_error else block
@@ -91,7 +91,7 @@ def _reply_blocks(message: Message) -> Iterator[Json]:
             yield item
         elif isinstance(content, Call):
             call = {
-                "id": safe_id(content.id),
+                "id": content.id,
                 "name": content.name,
                 "input": json.loads(content.arguments),
             }

@@ -12,7 +12,7 @@ import attrs
 import httpx
 from attrs import evolve
 
-from addenda.context._messages import Prompt, Reply, Route
+from addenda.context._messages import Prompt, Reply, Route, Usage
 from addenda.errors import ConfigError, ModelError
 from addenda.models._presets import PRESETS, Options
 from addenda.models._prices import listed_window, priced
@@ -75,9 +75,8 @@ class HttpModel:
                 raise ModelError("ended its stream before the reply was whole", "transient")
             reply = decoder.reply()
         prices = self._settings.prices or (Prices(0, 0) if self._preset.free else None)
-        usage = priced(
-            reply.usage, self._preset.price_provider, self._name, self._settings.cache_ttl, prices
-        )
+        provider, ttl = self._preset.price_provider, self._settings.cache_ttl
+        usage = priced(_plausible(reply.usage), provider, self._name, ttl, prices)
         yield evolve(reply, usage=usage, body_hash=hashlib.sha256(body).hexdigest())
 
     @contextlib.contextmanager
@@ -152,6 +151,15 @@ def endpoint_of(kind: str, settings: ModelSettings) -> tuple[Endpoint, bool]:
     headers |= {name.lower(): value for name, value in settings.headers.items()}
     secrets = tuple(filter(None, [key, *(v for n, v in headers.items() if "version" not in n)]))
     return Endpoint(base_url, headers, secrets, settings.idle_timeout), hosted
+
+
+def _plausible(usage: Usage) -> Usage:
+    if usage.input is None:
+        return usage
+    if (cached := (usage.cache_read or 0) + (usage.cache_write or 0)) > usage.input:
+        return evolve(usage, input=usage.input + cached)  # a gateway that counts as Messages does
+    # No prompt is empty, so zeros come from a server that does not count.
+    return usage if usage.input else Usage(cost=usage.cost)
 
 
 async def _read_to_the_end(events: AsyncIterator[object]) -> None:

@@ -18,7 +18,7 @@ from addenda.models._wires._wire import (
     laid_out,
     marked_messages,
     messages_of,
-    safe_id,
+    with_safe_ids,
 )
 
 _NAME = "responses/1"
@@ -59,12 +59,12 @@ def encode(model: str, options: Options, prompt: Prompt) -> Json:
     # The service writes the new end by itself, which is the fourth of the four allowed.
     marked = marked_messages(prompt) - {len(messages) - 1}
     items = [{"type": "message", "role": "developer", "content": parts}] if parts else []
-    for index, message in enumerate(messages):
+    for index, message in enumerate(with_safe_ids(messages)):
         content = [part(message.text, index in marked)]
         if message.role == "assistant":
             items += _reply_items(message)
         elif message.call_id:
-            call_id, output = safe_id(message.call_id), content if options.markers else message.text
+            call_id, output = message.call_id, content if options.markers else message.text
             items.append({"type": "function_call_output", "call_id": call_id, "output": output})
         else:
             items.append({"type": "message", "role": "user", "content": content})
@@ -77,7 +77,7 @@ def _reply_items(message: Message) -> Iterator[Json]:
             yield item
         elif isinstance(content, Call):
             call = {
-                "call_id": safe_id(content.id),
+                "call_id": content.id,
                 "name": content.name,
                 "arguments": content.arguments,
             }

@@ -59,10 +59,20 @@ def cache_key(prompt: Prompt) -> str:
     return hashlib.sha256(prompt.system.text.encode()).hexdigest()[:32]
 
 
-def safe_id(call_id: str) -> str:
-    """Another provider's ids may not fit this one's rules."""
-    fits = re.fullmatch(r"[A-Za-z0-9_-]{1,64}", call_id)
-    return call_id if fits else "call_" + hashlib.sha256(call_id.encode()).hexdigest()[:24]
+def with_safe_ids(messages: tuple[Message, ...]) -> Iterator[Message]:
+    """Another server's call ids may hold other characters, or come again in every step."""
+    newest: dict[str, str] = {}  # what each id was last sent as
+    for message in messages:
+        for call in message.calls:
+            fits = call.id not in newest and re.fullmatch(r"[A-Za-z0-9_-]{1,64}", call.id)
+            seed = f"{message.place} {call.id}".encode(errors="replace")
+            newest[call.id] = call.id if fits else "call_" + hashlib.sha256(seed).hexdigest()[:24]
+        if any(newest[call.id] != call.id for call in message.calls):
+            yield evolve(message, calls=tuple(evolve(c, id=newest[c.id]) for c in message.calls))
+        elif message.call_id and newest.get(message.call_id, message.call_id) != message.call_id:
+            yield evolve(message, call_id=newest[message.call_id])
+        else:
+            yield message
 
 
 def opaque_data(message: Message, wire: str) -> Any:

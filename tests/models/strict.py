@@ -1,0 +1,465 @@
+"""Servers that hold a request to its vendor's SDK types and documented rules, and keep a cache.
+
+They share no code with the product. A token is four characters of a request's JSON.
+"""
+
+import functools
+import hashlib
+import itertools
+import json
+import re
+import types
+import typing
+from collections.abc import Iterable
+
+import typing_extensions
+from anthropic.types import message_create_params
+from attrs import frozen
+from openai.types.chat import completion_create_params
+from openai.types.responses import response_create_params
+
+from tests.servers import END, Response, Server, call_piece, chunk, failure
+
+MARKERS = ("cache_control", "prompt_cache_breakpoint")
+OUTPUT_TOKENS = 50
+
+
+class Refused(Exception):
+    pass
+
+
+def need(condition, rule):
+    if not condition:
+        raise Refused(rule)
+
+
+@functools.cache
+def _fields(kind):
+    hints = typing_extensions.get_type_hints(kind, include_extras=True)
+    required = {n for n, h in hints.items() if typing.get_origin(h) is typing_extensions.Required}
+    return typing_extensions.get_type_hints(kind), required
+
+
+def mismatch(value, kind, at="body"):
+    """Where `value` departs from an SDK's type, or None."""
+    origin, inner = typing.get_origin(kind), typing.get_args(kind)
+    if origin in (typing.Union, types.UnionType):
+        found = []
+        for choice in inner:
+            if not (why := mismatch(value, choice, at)):
+                return None
+            found.append(why)
+        return max(found, key=lambda why: ("unknown field" in why, len(why)))
+    if origin is typing.Literal:
+        fits = any(type(value) is type(choice) and value == choice for choice in inner)
+    elif typing_extensions.is_typeddict(kind) and (fits := isinstance(value, dict)):
+        fields, required = _fields(kind)
+        for tag in {"type", "role"} & fields.keys() & value.keys():
+            if mismatch(value[tag], fields[tag]):
+                return f"{at}: wrong {tag}"
+        if missing := required - value.keys():
+            return f"{at}: missing {min(missing)}"
+        if unknown := value.keys() - fields.keys():
+            return f"{at}: unknown field {min(unknown)}"
+        return _first(mismatch(item, fields[n], f"{at}.{n}") for n, item in value.items())
+    elif typing_extensions.is_typeddict(kind):
+        fits = False
+    elif origin is dict:
+        fits = isinstance(value, dict)
+    elif origin and issubclass(origin, Iterable):
+        if fits := isinstance(value, list):
+            return _first(_item_mismatch(json.dumps(item), inner[0], at) for item in value)
+    else:
+        fits = kind is object or type(value) is kind or (kind, type(value)) == (float, int)
+    return None if fits else f"{at}: wrong value"
+
+
+@functools.cache
+def _item_mismatch(text, kind, at):  # each message comes again in every later request
+    return mismatch(json.loads(text), kind, f"{at}[]")
+
+
+def _first(problems):
+    return next(filter(None, problems), None)
+
+
+def without(value, names=MARKERS):
+    if isinstance(value, dict):
+        return {name: without(item, names) for name, item in value.items() if name not in names}
+    return [without(item, names) for item in value] if isinstance(value, list) else value
+
+
+def digest(*parts):
+    return hashlib.sha256("|".join(parts).encode()).hexdigest()[:24]
+
+
+def pieces(text):
+    return [text[start : start + 9] for start in range(0, len(text), 9)]
+
+
+@frozen
+class Say:
+    """A reply, which each server sends in its own format."""
+
+    text: str = ""
+    cells: tuple = ()
+    thinking: str | None = None
+    cut_off: bool = False
+
+
+@frozen
+class Unit:
+    """One block of a prompt."""
+
+    role: str
+    block: dict
+    before: str  # a hash of all that precedes it
+    upto: str
+    tokens: int  # up to its end
+    marker: dict | None
+
+
+class Strict(Server):
+    """`responses` holds `Say`s, raw `Response`s, and functions that spoil the next `Say`."""
+
+    minimum = 0
+
+    def __init__(self):
+        super().__init__()
+        self.now = 0
+        self.counts = []  # of each reply: the whole prompt, read, written
+        self._cache = {}
+
+    def respond(self, request):
+        try:
+            need(request.path == self.path, "wrong path")
+            need(request.headers["content-type"] == "application/json", "not JSON")
+            body = request.body
+            problem = mismatch(self.standard(body), self.request_type)
+            need(not problem, problem)
+            units = self.units(body)
+            self.check(body, units, request.headers)
+        except Refused as refusal:
+            error = {"type": "invalid_request_error", "message": str(refusal)}
+            return failure(400, {"type": "error", "error": error})
+        if not isinstance(self.responses[0], Response):
+            self.counts.append(self._use_cache(body, units))
+        return self.reply(body, units[-1].upto, self.counts[-1] if self.counts else ())
+
+    def reply(self, body, prefix, counts):
+        if isinstance(planned := self.responses.pop(0), Response):
+            return planned
+        say, spoil = planned, list
+        if callable(planned):
+            say, spoil = next(r for r in self.responses if isinstance(r, Say)), planned
+        return Response(spoil(list(self.stream(say, body, prefix, *counts))))
+
+    def standard(self, body):
+        return body
+
+    def units(self, body):
+        units, upto, tokens = [], "", 0
+        for role, block in self.blocks(body):
+            marker = next((block[name] for name in MARKERS if name in block), None)
+            bare = {name: item for name, item in block.items() if name not in MARKERS}
+            text = json.dumps(bare, sort_keys=True)
+            before, upto, tokens = upto, digest(upto, role, text), tokens + len(text) // 4
+            units.append(Unit(role, block, before, upto, tokens, marker))
+        return units
+
+    def _use_cache(self, body, units):
+        effort = str([body.get(n) for n in ("output_config", "reasoning", "reasoning_effort")])
+
+        def key(unit):
+            return body["model"], unit.upto, unit.role not in ("tools", "system") and effort
+
+        points, read = self.write_points(units), 0
+        for point in points:
+            for unit in self.within_reach(units[: point + 1]):
+                if self._cache.get(key(unit), -1) >= self.now:
+                    read = max(read, unit.tokens)
+                    break
+        stored = [units[point] for point in points if units[point].tokens >= self.minimum]
+        for unit in stored:
+            ttl = (unit.marker or body.get("prompt_cache_options", {})).get("ttl")
+            self._cache[key(unit)] = self.now + {"1h": 3600, "12h": 43_200}.get(ttl, self.seconds)
+        return units[-1].tokens, read, max([read, *(unit.tokens for unit in stored)]) - read
+
+    def write_points(self, units):
+        return [index for index, unit in enumerate(units) if unit.marker] + [len(units) - 1]
+
+    def within_reach(self, units):
+        return reversed(units)
+
+
+def check_pairing(steps):
+    """`steps` are ("call", id), ("result", id), ("reply", None) or ("other", None), in order."""
+    waiting, answering = [], False
+    for what, call_id in steps:
+        if what == "result":
+            need(call_id in waiting, "a result without its call")
+            waiting.remove(call_id)
+        else:
+            need(not waiting or (what != "other" and not answering), "results must come first")
+            waiting += [call_id] if what == "call" else []
+        answering = what == "result"
+    need(not waiting, "a call without its result")
+
+
+def check_ids(ids):
+    need(all(re.fullmatch(r"[a-zA-Z0-9_-]{1,64}", i) for i in ids), "a call id is malformed")
+    need(len(set(ids)) == len(ids), "call ids must be unique")
+
+
+def check_markers(units):
+    ttls = [unit.marker.get("ttl", "5m") for unit in units if unit.marker]
+    need(len(ttls) <= 4, "at most 4 markers")
+    need(ttls == sorted(ttls), "1h markers must precede 5m ones")
+
+
+def as_blocks(content):
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content or []
+
+
+class Messages(Strict):
+    spec, path, seconds = "anthropic:claude-sonnet-5-6", "/v1/messages", 300
+    request_type = message_create_params.MessageCreateParamsStreaming
+    minimum = 512
+
+    def __init__(self):
+        super().__init__()
+        thinking = {"supported": True, "types": {"adaptive": {"supported": True}}}
+        self.pages["/v1/models/claude-sonnet-5-6"] = {
+            "max_input_tokens": 1_000_000,
+            "max_tokens": 128_000,
+            "capabilities": {"thinking": thinking},
+        }
+
+    def blocks(self, body):
+        yield from (("tools", tool) for tool in body.get("tools", []))
+        yield from (("system", block) for block in as_blocks(body.get("system")))
+        for message in body["messages"]:
+            yield from ((message["role"], block) for block in as_blocks(message["content"]))
+
+    def check(self, body, units, headers):
+        need(headers.get("anthropic-version") in ("2023-06-01", "2026-10-21"), "no version")
+        need(all(message["content"] for message in body["messages"]), "an empty message")
+        need(body["messages"][0]["role"] == body["messages"][-1]["role"] == "user", "no prefill")
+        check_markers(units)
+        steps = []
+        for unit in units:
+            match unit.block:
+                case {"type": "tool_use", "id": call_id}:
+                    need(body.get("tools"), "calls need tools")
+                    steps.append(("call", call_id))
+                case {"type": "tool_result", "tool_use_id": call_id}:
+                    steps.append(("result", call_id))
+                case {"type": "thinking", "thinking": text, "signature": signature}:
+                    signed = digest(unit.before, text)
+                    need(signature == signed, "thinking is bound to a different conversation")
+                case {"type": "text", "text": text}:
+                    need(text.strip(), "an empty text block")
+                    steps.append(("reply" if unit.role == "assistant" else "other", None))
+        check_ids([call_id for what, call_id in steps if what == "call"])
+        check_pairing(steps)
+
+    def write_points(self, units):
+        return super().write_points(units)[:-1]
+
+    def within_reach(self, units):
+        def position(unit):  # a run of calls, or of results, counts once
+            kind = unit.block.get("type")
+            return kind if kind in ("tool_use", "tool_result") else unit.upto
+
+        for _, run in itertools.islice(itertools.groupby(reversed(units), position), 20):
+            yield from run
+
+    def stream(self, say, body, prefix, total, read, written):
+        usage = {
+            "input_tokens": total - read - written,
+            "cache_read_input_tokens": read,
+            "cache_creation_input_tokens": written,
+            "output_tokens": 1,
+        }
+        message = {"id": "msg_1", "type": "message", "role": "assistant", "model": body["model"]}
+        yield {"type": "message_start", "message": message | {"content": [], "usage": usage}}
+        yield {"type": "ping"}
+        blocks = []
+        if say.thinking is not None:
+            deltas = [{"type": "thinking_delta", "thinking": p} for p in pieces(say.thinking)]
+            deltas += [{"type": "signature_delta", "signature": digest(prefix, say.thinking)}]
+            blocks.append(({"type": "thinking", "thinking": "", "signature": ""}, deltas))
+            blocks.append(({"type": "redacted_thinking", "data": digest(prefix)}, []))
+        for text in filter(None, say.text.split("|")):  # a bar starts another block
+            deltas = [{"type": "text_delta", "text": piece} for piece in pieces(text)]
+            blocks.append(({"type": "text", "text": "", "citations": None}, deltas))
+        for number, code in enumerate(say.cells):
+            call = {"type": "tool_use", "id": f"toolu_{prefix}{number}", "name": "python"}
+            parts = ["", *pieces(json.dumps({"code": code}))]
+            deltas = [{"type": "input_json_delta", "partial_json": part} for part in parts]
+            blocks.append((call | {"input": {}, "caller": {"type": "direct"}}, deltas))
+        for index, (block, deltas) in enumerate(blocks):
+            yield {"type": "content_block_start", "index": index, "content_block": block}
+            yield from ({"type": "content_block_delta", "index": index, "delta": d} for d in deltas)
+            yield {"type": "content_block_stop", "index": index}
+        stop = "max_tokens" if say.cut_off else "tool_use" if say.cells else "end_turn"
+        usage = {"output_tokens": OUTPUT_TOKENS, "cache_read_input_tokens": None}
+        yield {"type": "message_delta", "delta": {"stop_reason": stop}, "usage": usage}
+        yield {"type": "message_stop"}
+
+
+class Responses(Strict):
+    spec, path, seconds = "openai:gpt-6.2-sol", "/v1/responses", 1800
+    request_type = response_create_params.ResponseCreateParamsStreaming
+    minimum = 1024
+
+    def __init__(self):
+        super().__init__()
+        self._issued = {}  # by id: the item, and the id of the one that it followed
+
+    def blocks(self, body):
+        yield from (("tools", tool) for tool in body.get("tools", []))
+        for item in body["input"]:
+            role = {"developer": "system", "user": "user"}.get(item.get("role"))
+            if role:
+                yield from ((role, part) for part in as_blocks(item["content"]))
+            elif item.get("type") == "function_call_output":
+                yield from (("tool", part) for part in as_blocks(item["output"]))
+            else:
+                yield "assistant", item
+
+    def check(self, body, units, headers):
+        need(body.get("store") is False, "it must be stateless")
+        markers = sum(bool(unit.marker) for unit in units)
+        need(markers <= 3, "at most 4 markers, the implicit one included")
+        if re.match(r"gpt-(4|5\.[0-5])", body["model"]):
+            need(not markers and "prompt_cache_options" not in body, "too old for markers")
+        need(not {"prompt_cache_options", "prompt_cache_retention"} <= body.keys(), "two TTLs")
+        for unit in units:
+            need(unit.block.get("text", "-") and unit.block.get("content", "-"), "an empty text")
+            if unit.block.get("type") == "reasoning":
+                sealed = unit.block.get("encrypted_content") == digest(unit.before)
+                need(sealed, "reasoning is bound to a different conversation")
+        steps, last_id = [], None
+        for item in body["input"]:
+            if "id" in item:
+                issued, follows = self._issued.get(item["id"], ({}, None))
+                if item["type"] == "message":  # whose text a client may shorten
+                    item, issued = without([item, issued], ["content"])
+                need(item == issued, "an item was changed")
+                need(follows in (None, last_id), "an item came without its reasoning")
+            last_id = item.get("id")
+            what = {"function_call": "call", "function_call_output": "result", "reasoning": "reply"}
+            other = "reply" if item.get("role") == "assistant" else "other"
+            steps.append((what.get(item.get("type"), other), item.get("call_id")))
+        check_ids([call_id for what, call_id in steps if what == "call"])
+        check_pairing(steps)
+
+    def stream(self, say, body, prefix, total, read, written):
+        events = self._events(say, body, prefix, total, read, written)
+        for number, (name, fields) in enumerate(events):
+            yield {"type": f"response.{name}", "sequence_number": number, **fields}
+
+    def _events(self, say, body, prefix, total, read, written):
+        response = {"id": "resp_1", "object": "response", "model": body["model"], "error": None}
+        yield "created", {"response": response | {"status": "in_progress", "output": []}}
+        items = []  # each whole, as first announced, and what comes between
+        if say.thinking is not None:
+            summary = [{"type": "summary_text", "text": say.thinking}] if say.thinking else []
+            item = {"type": "reasoning", "summary": summary, "encrypted_content": digest(prefix)}
+            deltas = [("reasoning_summary_text.delta", {"delta": p}) for p in pieces(say.thinking)]
+            items.append((item, {"summary": [], "encrypted_content": "partial"}, deltas))
+        for text in filter(None, say.text.split("|")):
+            part = {"type": "output_text", "text": text, "annotations": [], "logprobs": []}
+            item = {"type": "message", "role": "assistant", "status": "completed"}
+            item |= {"content": [part], "phase": "commentary" if say.cells else "final_answer"}
+            deltas = [("content_part.added", {"part": part | {"text": ""}})]
+            deltas += [("output_text.delta", {"delta": p, "logprobs": []}) for p in pieces(text)]
+            items.append((item, {"content": [], "status": "in_progress"}, deltas))
+        for number, code in enumerate(say.cells):
+            item = {"type": "function_call", "call_id": f"call_{prefix}{number}", "name": "python"}
+            item |= {"arguments": (arguments := json.dumps({"code": code})), "status": "completed"}
+            deltas = [("function_call_arguments.delta", {"delta": p}) for p in pieces(arguments)]
+            items.append((item, {"arguments": "", "status": "in_progress"}, deltas))
+        for index, (item, partial, deltas) in enumerate(items):
+            item["id"] = f"item_{prefix}{index}"
+            follows = f"item_{prefix}0" if index == 1 and say.thinking is not None else None
+            self._issued[item["id"]] = item, follows
+            at = {"output_index": index, "item_id": item["id"], "content_index": 0}
+            yield "output_item.added", {"output_index": index, "item": item | partial}
+            yield from ((name, at | fields | {"obfuscation": "xx"}) for name, fields in deltas)
+            yield "output_item.done", {"output_index": index, "item": item}
+        usage = {
+            "input_tokens": total,
+            "input_tokens_details": {"cached_tokens": read, "cache_write_tokens": written},
+            "output_tokens": OUTPUT_TOKENS,
+            "output_tokens_details": {"reasoning_tokens": 20},
+            "total_tokens": total + OUTPUT_TOKENS,
+        }
+        status = "incomplete" if say.cut_off else "completed"
+        response |= {"status": status, "output": [item for item, *_ in items], "usage": usage}
+        response["incomplete_details"] = {"reason": "max_output_tokens"} if say.cut_off else None
+        yield status, {"response": response}
+
+
+class Chat(Strict):
+    """`extensions` are the fields, at any depth, that this server knows beyond OpenAI's."""
+
+    spec, path, seconds = "chat:m", "/v1/chat/completions", 300
+    request_type = completion_create_params.CompletionCreateParamsStreaming
+    extensions = ("reasoning_content",)
+
+    def __init__(self):
+        super().__init__()
+        self._thoughts = {}
+
+    def standard(self, body):
+        return without(body, self.extensions)
+
+    def blocks(self, body):
+        yield from (("tools", tool) for tool in body.get("tools", []))
+        for message in body["messages"]:
+            if message["role"] == "assistant":
+                yield "assistant", message
+            else:
+                yield from ((message["role"], part) for part in as_blocks(message["content"]))
+
+    def check(self, body, units, headers):
+        check_markers(units)
+        steps = []
+        for number, message in enumerate(body["messages"]):
+            calls, role = message.get("tool_calls", []), message["role"]
+            need(role != "system" or not number, "the system message must be first")
+            need(message.get("content") or calls, "an empty message")
+            need(calls or "tool_calls" not in message, "an empty list of calls")
+            need(not calls or body.get("tools"), "calls need tools")
+            need(all(0 < len(call["id"]) <= 40 for call in calls), "a call id is malformed")
+            what = "result" if role == "tool" else "other"
+            steps += [(what, message.get("tool_call_id")), *(("call", c["id"]) for c in calls)]
+        check_pairing(steps)
+        for unit in units:
+            if thought := unit.block.get("reasoning_content"):
+                same = self._thoughts.get(unit.before) == thought
+                need(same, "reasoning is bound to a different conversation")
+
+    def stream(self, say, body, prefix, total, read, written):
+        self._thoughts[prefix] = say.thinking
+        yield chunk(role="assistant", content="")
+        yield from (chunk(reasoning_content=piece) for piece in pieces(say.thinking or ""))
+        yield from (chunk(content=piece) for piece in pieces(say.text.replace("|", "")))
+        for index, code in enumerate(say.cells):
+            yield call_piece("", index, f"call_{prefix}{index}", "python")
+            yield from (call_piece(piece, index) for piece in pieces(json.dumps({"code": code})))
+        yield chunk("length" if say.cut_off else "tool_calls" if say.cells else "stop")
+        if body.get("stream_options", {}).get("include_usage"):
+            usage = {
+                "prompt_tokens": total,
+                "prompt_tokens_details": {"cached_tokens": read, "cache_write_tokens": written},
+                "completion_tokens": OUTPUT_TOKENS,
+                "total_tokens": total + OUTPUT_TOKENS,
+            }
+            yield chunk() | {"choices": [], "usage": usage}
+        yield END
+
+
+FORMATS = (Messages, Responses, Chat)
