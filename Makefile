@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 
-.PHONY: demo bench test test-live lint format
+.PHONY: crashes demo bench test test-live lint format
 
 demo: $(VENV)/.base
 	@$(BIN)/addenda demo
@@ -15,6 +15,9 @@ test: $(VENV)/.dev
 test-live: $(VENV)/.dev $(VENV)/.live
 	$(BIN)/python -m tests.live.provision
 	$(BIN)/pytest -m live tests/live $(ARGS)
+
+crashes: $(VENV)/.dev
+	$(BIN)/python -m benchmarks crashes
 
 bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks $(ARGS)

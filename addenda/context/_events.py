@@ -7,12 +7,23 @@ from typing import Literal
 
 from attrs import Factory, frozen
 
+from addenda.context._goal import Goal
 from addenda.context._messages import Message, Place, Reply, Route, System, Usage
 
 StopReason = Literal[
-    "answered", "max_steps", "max_cost", "max_time", "bad_replies", "refused", "cancelled", "error"
+    "answered",
+    "max_steps",
+    "max_cost",
+    "max_time",
+    "context_full",
+    "out_of_budget",
+    "stalled",
+    "bad_replies",
+    "refused",
+    "cancelled",
+    "error",
 ]
-BreakCause = Literal["model", "effort", "actions", "encoder"]
+BreakCause = Literal["model", "effort", "actions", "encoder", "fold", "rebase", "handoff"]
 CellStatus = Literal["ok", "error", "refused", "timeout", "interrupted", "memory", "crashed"]
 
 
@@ -22,6 +33,58 @@ class SessionStarted:
     id: str
     version: str
     workspace: str | None
+    handed_off_by: str | None = None
+
+
+@frozen
+class Inherited:
+    """What a session takes over at a handoff, besides its prompt."""
+
+    turn: int
+    request: tuple[str, ...]
+    usage: Usage
+    turn_usage: Usage
+    goal: Goal | None
+    goal_steps: int
+    last_finished: Place | None
+
+
+@frozen
+class HandedOff:
+    """Always a journal's last record."""
+
+    to: str
+    reason: str
+
+
+@frozen
+class Forked:
+    """The records before this one are copies of another session's."""
+
+    source: str
+    at: str
+
+
+@frozen
+class GoalSet:
+    goal: Goal
+
+
+@frozen
+class Folded:
+    """`message` replaces the messages from `start` up to `stop`. With `system`, it is a rebase."""
+
+    start: int
+    stop: int
+    message: Message
+    system: System | None = None
+
+
+@frozen
+class Decided:
+    place: Place
+    action: Literal["continue", "compact", "hand off"]
+    reason: str
 
 
 @frozen
@@ -67,6 +130,7 @@ class Completed:
     prompt: str
     reply: Reply
     seconds: float
+    after_messages: int = 0  # of the session's own prompt, which the call started with
 
 
 @frozen
@@ -197,6 +261,12 @@ Stored = (
     SessionStarted
     | Routed
     | PromptFrozen
+    | Inherited
+    | HandedOff
+    | Forked
+    | GoalSet
+    | Folded
+    | Decided
     | BreakDeclared
     | MessageQueued
     | Said

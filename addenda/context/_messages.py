@@ -10,8 +10,8 @@ from attrs import field, frozen
 from addenda.errors import ConfigError
 
 Actions = Literal["native", "fenced"]
-# Of a host's message: a user's turn, a cell's result, a word of the host's, an added message.
-Kind = Literal["turn", "result", "notice", "aside"]
+# Of a host's message: a user's turn, a cell's result, a word of the host's, an added one, a fold.
+Kind = Literal["turn", "result", "notice", "aside", "gist"]
 Stop = Literal["done", "calls", "length", "refusal", "invalid"]
 TOOL_NAME = "python"
 
@@ -67,6 +67,7 @@ class Message:
     is_error: bool = False
     opaque: Opaque | None = None
     kind: Kind | None = None
+    until: Place | None = None  # of a gist: the last step that it stands for
 
 
 @frozen

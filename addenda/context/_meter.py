@@ -1,13 +1,17 @@
-"""How large the prompt is: the provider's last count, plus our own of what came after it."""
+"""How large the prompt is: our count of each message, corrected by the provider's last total."""
+
+from attrs import define
 
 from addenda.context._events import (
     BreakDeclared,
     Event,
+    Folded,
     MessageAdded,
     PromptFrozen,
     ReplyReceived,
     RequestSent,
 )
+from addenda.context._messages import Message, System
 from addenda.context._plain import Data
 from addenda.context._vocabulary import Vocabulary
 
@@ -15,21 +19,35 @@ FOLD_ABOVE = 0.8
 _FRAMING_TOKENS = 4  # the role and the separators around each message
 
 
+@define(eq=False)
+class _Count:
+    tokens: int
+    guessed: str | None  # the text, to be counted again when the vocabulary arrives
+
+
 class Meter:
     def __init__(self, vocabulary: Vocabulary) -> None:
-        self._vocabulary = vocabulary
-        self._tokens = self._reused = 0
-        self._guesses: list[tuple[str, int]] = []  # counted again when the vocabulary arrives
+        self.vocabulary = vocabulary
+        self._counts = [_Count(0, None)]  # the system text's, then each message's
+        self._unconfirmed: list[_Count] = []  # guesses that no provider's total has covered
+        self._own = self._correction = self._reused = 0
 
     def add(self, event: Event) -> None:
         match event:
-            case PromptFrozen(system) if not self._tokens:
-                self._count(system.text + (system.tool_description or ""))
+            case PromptFrozen(system):
+                self._replace(0, 1, system)
             case MessageAdded(message):
-                self._count(message.text + "".join(call.arguments for call in message.calls))
+                self._replace(len(self._counts), len(self._counts), message)
+            case Folded(start, stop, message, system):
+                before = self._own
+                self._replace(start + 1, stop + 1, message)
+                if system:
+                    self._replace(0, 1, system)
+                self._correction = self._correction * self._own // max(before, 1)
+                self._unconfirmed = [count for count in self._counts if count.guessed is not None]
             case ReplyReceived(reply=reply) if reply.usage.input:
-                self._tokens = self._reused = reply.usage.input
-                self._guesses = []
+                self._correction, self._reused = reply.usage.input - self._own, reply.usage.input
+                self._unconfirmed = []
             case RequestSent(tokens=tokens):
                 self._reused = tokens
             case BreakDeclared(tokens=lost):
@@ -37,11 +55,12 @@ class Meter:
 
     @property
     def tokens(self) -> int:
-        if self._vocabulary.ready:
-            while self._guesses:
-                text, guess = self._guesses.pop()
-                self._tokens += self._vocabulary.count(text) - guess
-        return self._tokens
+        while self.vocabulary.ready and self._unconfirmed:
+            count = self._unconfirmed.pop()
+            exact = self.measure(count.guessed or "")
+            self._own += exact - count.tokens
+            count.tokens, count.guessed = exact, None
+        return self._own + self._correction
 
     @property
     def reused(self) -> int:
@@ -50,16 +69,35 @@ class Meter:
 
     @property
     def estimated(self) -> bool:
-        return bool(self._guesses)
+        return bool(self._unconfirmed)
+
+    def sizes(self) -> list[int]:
+        """The system text's tokens, then each message's, scaled to the corrected total."""
+        total = self.tokens
+        return [count.tokens * total // max(self._own, 1) for count in self._counts]
+
+    def measure(self, text: str) -> int:
+        return self.vocabulary.count(text) + _FRAMING_TOKENS
 
     def utilization(self, limit: int | None) -> Data:
         fold_above = None if limit is None else int(limit * FOLD_ABOVE)
-        stated = {"tokens": self.tokens, "limit": limit, "fold_above": fold_above}
-        return stated | {"estimated": True} if self.estimated else stated
+        stated: Data = {"tokens": self.tokens, "limit": limit, "fold_above": fold_above}
+        if self.estimated:
+            stated["estimated"] = True
+        if fold_above and self.tokens > fold_above:
+            stated["hint"] = "fold settled steps now"
+        return stated
 
-    def _count(self, text: str) -> None:
-        exact = self._vocabulary.ready
-        tokens = self._vocabulary.count(text)
-        self._tokens += tokens + _FRAMING_TOKENS
-        if not exact:
-            self._guesses.append((text, tokens))
+    def _replace(self, start: int, stop: int, part: System | Message) -> None:
+        if isinstance(part, System):
+            text = part.text + (part.tool_description or "")
+        else:
+            text = part.text + "".join(call.arguments for call in part.calls)
+        guessed = None if self.vocabulary.ready else text
+        count, gone = _Count(self.measure(text), guessed), self._counts[start:stop]
+        self._own += count.tokens - sum(old.tokens for old in gone)
+        self._counts[start:stop] = [count]
+        if start == 0:
+            self._unconfirmed = [other for other in self._unconfirmed if other is not gone[0]]
+        if guessed is not None:
+            self._unconfirmed.append(count)

@@ -5,8 +5,6 @@ The prompt's text and the sandbox's live dict are both made from its result.
 
 from collections.abc import Mapping
 
-from attrs import frozen
-
 from addenda.context._plain import Data, to_plain
 from addenda.errors import StateError
 
@@ -31,15 +29,6 @@ _ABSENT_WHEN_EMPTY = frozenset(
 )
 # Of no use to the model, and a clock would put a delta in every step.
 _HIDDEN = (("env", "host", "clock"), ("goal", "id"))
-
-MAX_NOTE_CHARS = 4000
-
-
-@frozen
-class Goal:
-    objective: str
-    status: str = "active"
-    budget: int | None = None
 
 
 def current_map(state: Mapping[str, object]) -> Data:

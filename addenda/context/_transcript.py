@@ -2,74 +2,37 @@
 
 from attrs import evolve
 
-from addenda.context._events import (
-    BreakDeclared,
-    CellEnded,
-    CellStarted,
-    Completed,
-    Event,
-    MessageAdded,
-    MessageQueued,
-    NoteSet,
-    PromptFrozen,
-    ReplyReceived,
-    RequestSent,
-    Routed,
-    TurnStarted,
-)
-from addenda.context._messages import NO_USAGE, Message, Prompt, Route, chain_hash
+from addenda.context import _events as ev
+from addenda.context._goal import Goal
+from addenda.context._messages import NO_USAGE, Message, Place, Prompt, Route, chain_hash
 from addenda.errors import JournalError
+
+HOSTS_CALL = "[The host called"
+_MOST_STEERING = 5
 
 
 class Transcript:
     def __init__(self) -> None:
         self.route: Route | None = None
-        self.frozen: PromptFrozen | None = None
-        self.broken = False  # a break has been declared since the last request
-        self.queued: list[str] = []
-        self.usage = self.turn_usage = NO_USAGE
+        self.frozen: ev.PromptFrozen | None = None
         self.messages: list[Message] = []
-        self._request_ends: list[int] = []  # how many messages each request had
         self.hash = ""
-        self.turn = 0
-        self.last_cell: CellStarted | CellEnded | None = None
-        self.notes: dict[str, str] = {}
+        self.broken = False  # a break has been declared since the last request
+        self._request_ends: list[int] = []  # how many messages each request had
 
-    def add(self, event: Event) -> None:
-        match event:
-            case MessageAdded(message):
-                self.messages.append(message)
-                if message.kind == "aside":
-                    del self.queued[:1]
-                self.hash = chain_hash(self.hash, message)
-            case PromptFrozen():
-                self.frozen = event
-                self._rehash()
-            case CellStarted() | CellEnded():
-                self.last_cell = event
-            case Routed(route):
-                self.route = route
-            case TurnStarted(turn):
-                self.turn, self.turn_usage = turn, NO_USAGE
-            case BreakDeclared(cause):
-                self.broken = True
-                if cause != "effort":  # signed reasoning holds only for its own model and prefix
-                    self.messages = [evolve(message, opaque=None) for message in self.messages]
-                    self._request_ends = []
-                    self._rehash()
-            case RequestSent():
-                self.broken = False
-                if self._request_ends[-1:] != [len(self.messages)]:
-                    self._request_ends.append(len(self.messages))
-            case ReplyReceived(reply=reply) | Completed(reply=reply):
-                self.usage += reply.usage
-                self.turn_usage += reply.usage
-            case MessageQueued(text):
-                self.queued.append(text)
-            case NoteSet(app, text) if text:
-                self.notes[app] = text
-            case NoteSet(app):
-                self.notes.pop(app, None)
+        self.turn = self.replies = self.goal_steps = 0
+        self.usage = self.turn_usage = NO_USAGE
+        self.request: list[str] = []  # the user's words that the open turn is about
+        self.queued: list[str] = []
+        self.notes: dict[str, str] = {}
+        self.goal: Goal | None = None
+        self.last_cell: ev.CellStarted | ev.CellEnded | None = None
+        self.last_finished: Place | None = None
+        self.just_forked = False
+
+    def add(self, event: ev.Event) -> None:
+        self._move_prompt(event)
+        self._move_rest(event)
 
     @property
     def prompt(self) -> Prompt:
@@ -79,7 +42,78 @@ class Transcript:
         effort = self.route.effort if self.route else None
         return Prompt(self.frozen.system, tuple(self.messages), effort, cached)
 
-    def _rehash(self) -> None:
+    @property
+    def last_sent(self) -> Prompt | None:
+        """What the next request must extend."""
+        if self.broken or not self._request_ends:
+            return None
+        return evolve(self.prompt, messages=tuple(self.messages[: self._request_ends[-1]]))
+
+    def _move_prompt(self, event: ev.Event) -> None:
+        match event:
+            case ev.MessageAdded(message):
+                self.messages.append(message)
+                self.hash = chain_hash(self.hash, message)
+            case ev.RequestSent():
+                self.broken = False
+                if self._request_ends[-1:] != [len(self.messages)]:
+                    self._request_ends.append(len(self.messages))
+            case ev.PromptFrozen():
+                self.frozen = event
+                self._rewritten_from(0)
+            case ev.Folded(start, stop, message, system):
+                self.messages[start:stop] = [message]
+                if system and self.frozen:
+                    self.frozen = evolve(self.frozen, system=system)
+                self._rewritten_from(start)
+            case ev.BreakDeclared(cause):
+                self.broken = True
+                if cause in ("model", "actions", "encoder"):
+                    self._rewritten_from(0)
+            case ev.Inherited():
+                self.broken = True
+            case ev.Routed(route):
+                self.route = route
+
+    def _rewritten_from(self, index: int) -> None:
+        """Signed reasoning holds only for its own model, after its own prefix."""
+        self.messages[index:] = [evolve(message, opaque=None) for message in self.messages[index:]]
+        self._request_ends = [end for end in self._request_ends if end <= index]
         self.hash = chain_hash("", self.frozen.system) if self.frozen else ""
         for message in self.messages:
             self.hash = chain_hash(self.hash, message)
+
+    def _move_rest(self, event: ev.Event) -> None:
+        match event:
+            case ev.MessageAdded(message) if message.kind == "aside" and self.queued:
+                if not (text := self.queued.pop(0)).startswith(HOSTS_CALL):
+                    self.request = [*self.request[:1], *[*self.request[1:], text][-_MOST_STEERING:]]
+            case ev.ReplyReceived(reply=reply) | ev.Completed(reply=reply):
+                self.usage += reply.usage
+                self.turn_usage += reply.usage
+                self.replies += isinstance(event, ev.ReplyReceived)
+                self.goal_steps += isinstance(event, ev.ReplyReceived)
+            case ev.CellStarted():
+                self.last_cell = event
+            case ev.CellEnded(place):
+                self.last_cell, self.last_finished = event, place
+            case ev.TurnStarted(turn, text):
+                self.turn, self.turn_usage, self.request = turn, NO_USAGE, [text]
+                self.just_forked = False
+            case ev.TurnEnded():
+                self.request = []
+            case ev.MessageQueued(text):
+                self.queued.append(text)
+            case ev.NoteSet(app, text) if text:
+                self.notes[app] = text
+            case ev.NoteSet(app):
+                self.notes.pop(app, None)
+            case ev.GoalSet(goal):
+                self.goal, self.goal_steps = goal, 0
+            case ev.Forked():
+                self.just_forked = True
+            case ev.Inherited():
+                self.turn, self.request = event.turn, list(event.request)
+                self.usage, self.turn_usage = event.usage, event.turn_usage
+                self.goal, self.goal_steps = event.goal, event.goal_steps
+                self.last_finished = event.last_finished

@@ -9,7 +9,7 @@ import typer
 
 from addenda import __version__
 from addenda.errors import AddendaError, ConfigError
-from addenda.frontends import _lab_commands, _models_command, _run_command
+from addenda.frontends import _lab_commands, _models_command, _run_command, _session_commands
 
 app = typer.Typer(
     add_completion=False,
@@ -56,6 +56,10 @@ for _command, _example in (
     (_run_command.tools, "tools --read-only"),
     (_run_command.trust, "trust --cwd my-project"),
     (_models_command.models, "models anthropic --json"),
+    (_session_commands.sessions, "sessions --remove k3f9abcd"),
+    (_session_commands.fork, "fork last t2/i3"),
+    (_session_commands.note, 'note last editor "line 40 is selected"'),
+    (_session_commands.steer, 'steer last "leave the tests alone"'),
     (demo, "demo"),
     (doctor, "doctor --python .venv/bin/python"),
     (_lab_commands.show, "show last t1/i2 --dict"),

@@ -8,6 +8,9 @@ from addenda.context._events import (
     CellEnded,
     CellStarted,
     Event,
+    Folded,
+    GoalSet,
+    HandedOff,
     MessageAdded,
     PromptFrozen,
     ReplyReceived,
@@ -22,6 +25,7 @@ from addenda.context._events import (
     Warned,
 )
 from addenda.context._messages import Message
+from addenda.context._steps import Span
 from addenda.errors import StateError
 from addenda.frontends._terminal import python, styled
 from addenda.renderers._block import block_literal
@@ -71,6 +75,16 @@ class Progress:
                 self._lines("warning: ", styled(text, "yellow"))
             case BreakDeclared(cause, tokens):
                 self._lines("  ! ", styled(f"cache break ({cause}): {tokens:,} tokens", "yellow"))
+            case Folded(message=gist):
+                self._lines("  ≡ ", styled(f"{Span.of(gist)} folded", "blue"))
+                if self._whole:
+                    self._lines("  ≡ ", styled(gist.text.partition("</context>\n")[2], "blue"))
+            case HandedOff(successor, reason):
+                self._lines("  ≡ ", styled(f"handed off to {successor}: {reason}", "blue"))
+            case GoalSet(goal):
+                self._lines(
+                    "  ", styled(f"goal {goal.status}: {goal.reason or goal.objective}", "cyan")
+                )
             case MessageAdded(message):
                 self._message(message)
             case CellStarted(_, code):

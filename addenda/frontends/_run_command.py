@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from addenda.errors import AddendaError
+from addenda.errors import AddendaError, ConfigError
 from addenda.frontends._settings import Settings, with_settings
 
 Workspace = Annotated[Path, Option(help="The workspace.")]
@@ -14,19 +14,42 @@ Workspace = Annotated[Path, Option(help="The workspace.")]
 @with_settings
 def run(
     settings: Settings,
-    prompt: Annotated[str, Argument(help="The task.")],
+    prompt: Annotated[
+        str | None, Argument(help="The task. With a goal, it can be left out.")
+    ] = None,
     cwd: Workspace = Path(),
     session_id: Annotated[str | None, Option(metavar="ID", help="Name the new session.")] = None,
+    resume: Annotated[str | None, Option(metavar="ID", help="Go on with this session.")] = None,
+    go_on: Annotated[
+        bool, Option("--continue", help="Go on with this folder's last session.")
+    ] = False,
+    goal: Annotated[str | None, Option(help="Work on until this is achieved.")] = None,
+    goal_file: Annotated[Path | None, Option(help="Read the goal from this file.")] = None,
+    goal_budget: Annotated[int, Option(min=1, help="The steps that the goal may take.")] = 200,
+    check: Annotated[
+        str | None, Option(metavar="COMMAND", help="Must pass to complete the goal.")
+    ] = None,
     quiet: Annotated[bool, Option("--quiet", "-q", help="Show no progress.")] = False,
 ) -> None:
     """Give the agent one task, and print its answer."""
+    from addenda.context._text import read_text
     from addenda.events import Event, Warned
     from addenda.frontends._configure import make_agent
     from addenda.frontends._progress import Progress
     from addenda.frontends._terminal import make_console, styled, write_out
 
+    if goal is not None and goal_file:
+        raise ConfigError("give --goal or --goal-file, not both")
+    goal = read_text(goal_file, "goal") if goal_file else goal
+    if check and goal is None:
+        raise ConfigError("--check needs --goal or --goal-file")
     console = make_console(stderr=True)
-    with make_agent(settings, cwd, session_id=session_id) as agent:
+    with make_agent(settings, cwd, session_id=_session(session_id, resume, go_on, cwd)) as agent:
+        if goal is not None:
+            agent.set_goal(goal, budget=goal_budget, check=check)
+        pursued = bool(agent.goal and agent.goal.status == "active")
+        if not (prompt := "Work on the goal." if prompt is None and pursued else prompt):
+            raise ConfigError("give a prompt, or a goal")
         for warning in agent.warnings:
             console.print(styled(f"warning: {warning}", "yellow"))
         progress = Progress(console, agent.session_id)
@@ -42,7 +65,23 @@ def run(
         write_out(turn.answer)
     if turn.error:
         raise AddendaError(turn.error)
+    if pursued and agent.goal and agent.goal.status != "complete":
+        raise AddendaError(f"the goal is {agent.goal.status}: {agent.goal.reason}")
     return None
+
+
+def _session(new: str | None, resume: str | None, go_on: bool, cwd: Path) -> str | None:
+    from addenda.loop import _store
+
+    if (new is not None) + (resume is not None) + go_on > 1:
+        raise ConfigError("choose one of --session-id, --resume and --continue")
+    if new is not None and _store.journal_path(new).exists():
+        raise ConfigError(f"the session {new} already exists; --resume goes on with it")
+    if go_on:
+        here = (each.id for each in _store.summaries() if each.workspace == str(cwd.resolve()))
+        if not (resume := next(here, None)):
+            raise AddendaError(f"no session was started in {cwd.resolve()}")
+    return new if resume is None else _store.existing(resume).parent.name
 
 
 @with_settings

@@ -34,7 +34,9 @@ class Settings:
     max_retries: Annotated[int | None, _flag("Further tries of a failed request (4).")] = None
     max_cost: Annotated[float | None, _flag("Stop once this many dollars are spent.")] = None
     max_time: Annotated[float | None, _flag("Stop after this many seconds.")] = None
-    max_steps: Annotated[int | None, _flag("Stop a turn after this many replies (100).")] = None
+    max_steps: Annotated[
+        int | None, _flag("Stop a turn after this many replies (100; none with a goal).")
+    ] = None
     isolation: Annotated[
         Literal["auto", "kernel", "language"] | None, _flag("How cells are confined (auto).")
     ] = None

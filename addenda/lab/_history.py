@@ -1,6 +1,7 @@
 """A stored session, and what it was at any step."""
 
 import hashlib
+import itertools
 import os
 from pathlib import Path
 
@@ -13,13 +14,15 @@ from addenda.context._events import (
     ReplyReceived,
     RequestSent,
     Stored,
+    TurnStarted,
 )
 from addenda.context._messages import Place, Prompt, Route
 from addenda.context._plain import Data
 from addenda.context._transcript import Transcript
 from addenda.errors import ConfigError, JournalError, StateError
-from addenda.loop._journal import Home, all_journals, journal_path
+from addenda.loop import _store
 from addenda.loop._records import Record, read_records
+from addenda.loop._store import Home
 from addenda.models._registry import encode_request
 from addenda.renderers._reading import state_of
 
@@ -72,6 +75,20 @@ class History:
         place = Place.parse(step)
         return Place(place.turn, place.step or 1)
 
+    def fork(self, step: str = "end", *, session_id: str | None = None, home: Home = None) -> str:
+        """Store a new session that is this one as it stood before `step`. Gives its id."""
+        self._transcript(step)  # refuses a step that there is not
+        place = None if step == "end" else Place(1) if step == "start" else Place.parse(step)
+
+        def is_before(record: Record) -> bool:
+            event = record.event
+            opens_turn = isinstance(event, TurnStarted) and Place(event.turn) == place
+            return not opens_turn and not _begins(event, place)
+
+        return _store.fork(
+            self.path, list(itertools.takewhile(is_before, self.records)), step, session_id, home
+        )
+
     def _transcript(self, step: str) -> Transcript:
         place = None if step in ("start", "end") else Place.parse(step)
         transcript = Transcript()
@@ -87,14 +104,10 @@ class History:
 
 def load(session: str | os.PathLike[str], home: Home = None) -> History:
     """The session with this id, the newest one for `last`, or the journal at this path."""
-    if session == "last":
-        if not (journals := all_journals(home)):
-            raise JournalError("there are no sessions yet")
-        path = journals[0]
-    elif not isinstance(session, str) or os.sep in session or session.endswith(".jsonl"):
+    if not isinstance(session, str) or os.sep in session or session.endswith(".jsonl"):
         path = Path(session, "journal.jsonl") if os.path.isdir(session) else Path(session)
-    elif not (path := journal_path(session, home)).exists():
-        raise JournalError(f"unknown session: {session}")
+    else:
+        path = _store.existing(session, home)
     if not (records := tuple(read_records(path))):
         raise JournalError(f"{path} holds no session")
     return History(path, records)
@@ -102,5 +115,5 @@ def load(session: str | os.PathLike[str], home: Home = None) -> History:
 
 def _begins(event: Stored, place: Place | None) -> bool:
     if isinstance(event, MessageAdded):  # a turn's boundary, or a cell that was not run
-        return event.message.place == place
+        return event.message.place == place and event.message.kind != "gist"
     return isinstance(event, RequestSent | CellStarted) and event.place == place

@@ -4,6 +4,7 @@ from attrs import frozen
 
 from addenda.context._events import (
     CellEnded,
+    Folded,
     MessageAdded,
     PromptFrozen,
     RequestSent,
@@ -17,7 +18,7 @@ from addenda.context._transcript import Transcript
 from addenda.errors import JournalError, StateError
 from addenda.lab._history import History
 from addenda.loop._runtime import break_between
-from addenda.renderers._delta import render_path
+from addenda.renderers._delta import diff, render_path
 from addenda.renderers._literals import digest
 from addenda.renderers._reading import advance, state_of
 from addenda.renderers._sections import split_section
@@ -62,13 +63,15 @@ class _Checker:
         match event:
             case Routed(new) if undeclared and route and (cause := break_between(route, new)):
                 return f"promise 2: the {cause} changes, with no declared break"
-            case PromptFrozen() if undeclared:
-                return "promise 2: the start of the prompt changes, with no declared break"
-            case PromptFrozen():
+            case PromptFrozen() | Folded() if undeclared:
+                return "promise 2: what was sent is rewritten, with no declared break"
+            case PromptFrozen() | Folded():
                 try:
-                    self._state = state_of(self._transcript.prompt)
+                    before, self._state = self._state, state_of(self._transcript.prompt)
                 except StateError as error:
-                    return f"promise 1: the block cannot be run: {error}"
+                    return f"promise 1: the new prompt cannot be run: {error}"
+                if isinstance(event, Folded) and (moved := diff(before, self._state)):
+                    return f"promise 1: a fold changes {render_path(moved[0].path)}"
             case MessageAdded(message):
                 try:
                     advance(self._state, message)

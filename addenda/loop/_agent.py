@@ -1,23 +1,27 @@
 """`Agent`: one session, and the public way to drive and extend it."""
 
 import contextlib
+import functools
 import inspect
 import re
 import threading
 import weakref
-from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self, TypeVar, Unpack
 
-from addenda.context._events import Event, MessageQueued, NoteSet, Said
+from addenda.context._events import Event, MessageQueued, Said
+from addenda.context._goal import DEFAULT_BUDGET, Goal, Status
 from addenda.context._messages import Usage
 from addenda.context._plain import Data, copy_plain, to_plain
-from addenda.context._projection import MAX_NOTE_CHARS
+from addenda.context._steps import parse_spans
+from addenda.context._transcript import HOSTS_CALL
 from addenda.errors import AddendaError, ConfigError, SessionBusyError
 from addenda.loop._advice import Step, awaited
 from addenda.loop._assembly import assemble
 from addenda.loop._blocking import Blocking
 from addenda.loop._budget import Budget
+from addenda.loop._cells import answer_open_cells
 from addenda.loop._extensions import Extension
 from addenda.loop._facts import read_beneath
 from addenda.loop._log import Listener
@@ -26,6 +30,7 @@ from addenda.loop._options import AgentKeywords, split_options
 from addenda.loop._permissions import PermissionRequest, ToolCall
 from addenda.loop._recipes import DEFAULT_EXTENSIONS
 from addenda.loop._turn import Turn, TurnLoop
+from addenda.loop._words import check_room, make_note, not_blank
 from addenda.models._protocol import Model
 from addenda.renderers._values import render_value
 from addenda.sandbox._threads import in_thread
@@ -33,8 +38,6 @@ from addenda.tools._table import OpTable
 
 T = TypeVar("T")
 Command = Callable[[str], str | Awaitable[str | None] | None]
-
-MAX_NOTES = 64
 
 
 class Agent:
@@ -45,7 +48,9 @@ class Agent:
         self._blocking = Blocking()
         with contextlib.ExitStack() as parts:
             self._models = ModelChoice(self._options, parts)
-            self._runtime = assemble(self._models.make(model), self._options, sandbox, parts)
+            self._runtime = assemble(
+                functools.partial(self._models.make, model), self._options, sandbox, parts
+            )
             parts.callback(self._blocking.close)
             self._close = weakref.finalize(self, parts.pop_all().close)
         log = self._log = self._runtime.log
@@ -79,6 +84,10 @@ class Agent:
     def usage(self) -> Usage:
         """Of the whole session, with every side call."""
         return self._log.transcript.usage
+
+    @property
+    def goal(self) -> Goal | None:
+        return self._log.transcript.goal
 
     @property
     def warnings(self) -> list[str]:
@@ -126,24 +135,39 @@ class Agent:
             raise AddendaError(f"/{name} failed: {type(error).__name__}: {error}") from error
         return said
 
+    async def fold(self, steps: str | Iterable[str] | None = None, gist: str = "") -> int:
+        """Between turns: fold `steps`, else all but the last. Gives the tokens freed."""
+        runtime = self._runtime
+        if not self._log.transcript.messages:
+            raise ConfigError("there is nothing to fold yet")
+        with self._exclusively():
+            await runtime.prepare()
+            answer_open_cells(runtime.session)
+            before = self._log.meter.tokens
+            if steps is None:
+                await runtime.control.compact()
+            else:
+                runtime.folder.apply(parse_spans(steps), gist)
+        return before - self._log.meter.tokens
+
     # Telling the model, from any thread and at any time
 
     def set_note(self, app: str, text: str) -> None:
         """Set the newest note of `app`. Blank text removes it."""
-        notes = self._log.transcript.notes
-        if not app.strip() or len(app) > 200:
-            raise ConfigError("a note's app needs a name of 1 to 200 characters")
-        if len(text) > MAX_NOTE_CHARS:
-            raise ConfigError(
-                f"a note has at most {MAX_NOTE_CHARS:,} characters, not {len(text):,}"
-            )
-        if text.strip() and app not in notes and len(notes) >= MAX_NOTES:
-            raise ConfigError(f"at most {MAX_NOTES} apps can have a note; remove one first")
-        self._log.record(NoteSet(app, text if text.strip() else ""))
+        self._log.record(check_room(make_note(app, text), self._log.transcript.notes))
+
+    def set_goal(
+        self, objective: str, *, budget: int = DEFAULT_BUDGET, check: str | None = None
+    ) -> None:
+        """While it is active, prose does not end a turn. `check` must pass to complete it."""
+        self._runtime.goals.set(Goal(objective.strip(), "active", budget, check))
+
+    def update_goal(self, status: Status, reason: str = "") -> None:
+        self._runtime.goals.move(status, reason)
 
     def append(self, text: str) -> None:
         """Add a message to the prompt, between steps. This steers a turn that is running."""
-        self._log.record(MessageQueued(_not_blank(text, "message")))
+        self._log.record(MessageQueued(not_blank(text, "message")))
 
     def add_tools(self, *tools: object) -> None:
         """Once the prompt is frozen, they are announced by a delta."""
@@ -212,7 +236,7 @@ class Agent:
         result = await self._runtime.toolbox.call(name, **call.kwargs)
         if tell:
             shown = render_value(result, self._runtime.session.repl.bounds.result_chars)
-            self.append(f"[The host called {call.name}({call.written}) for you.]\n{shown}")
+            self.append(f"{HOSTS_CALL} {call.name}({call.written}) for you.]\n{shown}")
         return result
 
     async def request_permission(self, key: str, action: str) -> bool:
@@ -241,13 +265,18 @@ class Agent:
         await in_thread(self.close)
 
     async def _take_turn(self, prompt: str) -> Turn:
+        not_blank(prompt, "prompt")
+        with self._exclusively():
+            return await self._runtime.advice.around("loop", self._loop)(prompt)
+
+    @contextlib.contextmanager
+    def _exclusively(self) -> Iterator[None]:
         self._check_open()
-        _not_blank(prompt, "prompt")
         if not self._running.acquire(blocking=False):
             raise SessionBusyError(f"the session {self.session_id} is in the middle of a turn")
         try:
             self._runtime.requester.budget = Budget(self._options.max_cost, self._options.max_time)
-            return await self._runtime.advice.around("loop", self._loop)(prompt)
+            yield
         finally:
             self._running.release()
 
@@ -257,9 +286,3 @@ class Agent:
     def _check_open(self) -> None:
         if not self._close.alive:
             raise ConfigError("the agent is closed")
-
-
-def _not_blank(text: str, what: str) -> str:
-    if not isinstance(text, str) or not text.strip():
-        raise ConfigError(f"the {what} must be text that is not blank")
-    return text

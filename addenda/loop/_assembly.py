@@ -2,23 +2,26 @@
 
 import contextlib
 import os
+from collections.abc import Callable
 from pathlib import Path
 
 from attrs import evolve
 
 from addenda import __version__
 from addenda.context._events import SessionStarted
+from addenda.context._messages import Route
 from addenda.context._text import read_text
 from addenda.context._vocabulary import choose_vocabulary
-from addenda.errors import ConfigError
-from addenda.loop import _own_tools
+from addenda.errors import ConfigError, JournalError, StateError
+from addenda.loop import _own_tools, _store
 from addenda.loop._advice import Advice
-from addenda.loop._journal import Journal, journal_path, new_session_id
+from addenda.loop._journal import Journal, private
 from addenda.loop._log import Log
 from addenda.loop._options import AgentOptions
 from addenda.loop._permissions import Permissions
 from addenda.loop._records import FORMAT
 from addenda.loop._requests import Requester
+from addenda.loop._resume import resume_dict, resume_variables
 from addenda.loop._runtime import Runtime
 from addenda.loop._session import Session
 from addenda.loop._toolbox import Toolbox
@@ -29,27 +32,33 @@ from addenda.tools._table import OpTable
 
 
 def assemble(
-    model: Model, options: AgentOptions, sandbox: SandboxOptions, parts: contextlib.ExitStack
+    make_model: Callable[[Route | None], Model],
+    options: AgentOptions,
+    sandbox: SandboxOptions,
+    parts: contextlib.ExitStack,
 ) -> Runtime:
     """`parts` gets all that must be closed."""
     read_only = sandbox.read_only
     sandbox = evolve(sandbox, read_only=True) if options.approve_writes else sandbox
     repl = sandbox.make_repl(options.workspace, options.home)
     tools, vocabulary, root = OpTable(options.tools), choose_vocabulary(), repl.access.workspace
-    session_id = new_session_id() if options.session_id is None else options.session_id
-    log = Log(Journal(journal_path(session_id, options.home)), vocabulary)
+    session_id = _store.new_session_id() if options.session_id is None else options.session_id
+    path = _store.follow(_store.journal_path(session_id, options.home))
+    log = Log(Journal(path), vocabulary)
     parts.callback(log.close)
+    if log.is_new:
+        log.record(SessionStarted(FORMAT, session_id, __version__, str(root) if root else None))
+    repl.slots = [_open_slot(path.with_name(name), parts) for name in _store.SLOTS]
     parts.callback(repl.close)
-    log.record(SessionStarted(FORMAT, session_id, __version__, str(root) if root else None))
 
-    advice = Advice()
-    session = Session(session_id, log, repl, options.context, options.context_tokens)
+    advice, model = Advice(), make_model(log.transcript.route)
+    session = Session(log, repl, options.context, options.context_tokens)
     runtime = Runtime(
         session,
         Requester(model, log, advice, options.max_retries, session.warn),
         Toolbox(repl, log, advice, Permissions(options.approve, options.yolo), read_only),
         advice,
-        vocabulary,
+        options.policy,
     )
     runtime.instructions = {"instructions": options.instructions or ""}
     runtime.actions = None if options.actions == "auto" else options.actions
@@ -59,7 +68,29 @@ def assemble(
     _add_tools(runtime, tools, options, parts)
     if options.mcp_servers:
         _add_mcp_servers(runtime, options, parts)
+    if log.transcript.frozen:
+        _resume(runtime)
     return runtime
+
+
+def _open_slot(path: Path, parts: contextlib.ExitStack) -> int:
+    try:
+        parts.callback(os.close, fd := private(str(path), os.O_RDWR))
+    except OSError as error:
+        raise JournalError(f"cannot open {path}: {error.strerror}") from None
+    return fd
+
+
+def _resume(runtime: Runtime) -> None:
+    async def variables() -> None:
+        runtime.toolbox.connect()  # a variable may be a tool
+        runtime.session.news = await resume_variables(runtime.session)
+
+    try:
+        resume_dict(runtime.session)
+    except StateError as error:
+        raise JournalError(f"{runtime.log.journal.path} is damaged: {error}") from None
+    runtime.before_first_step.append(variables)
 
 
 def _add_tools(
@@ -67,7 +98,12 @@ def _add_tools(
 ) -> None:
     toolbox = runtime.toolbox
     toolbox.add(
-        [_own_tools.Guide(runtime), _own_tools.finish_tool(runtime, options.output_type)],
+        [
+            runtime.goals,
+            runtime.folder,
+            _own_tools.Guide(runtime),
+            _own_tools.finish_tool(runtime, options.output_type),
+        ],
         built_in=True,
     )
     if options.builtins:

@@ -21,14 +21,15 @@ from addenda.sandbox._cell import Cell
 from addenda.sandbox._threads import to_the_end
 
 
-async def run_actions(runtime: Runtime, step: Place, actions: Sequence[Action]) -> None:
-    stop, failed = threading.Event(), False
+async def run_actions(runtime: Runtime, step: Place, actions: Sequence[Action]) -> list[str]:
+    stop, failed, results = threading.Event(), False, []
     for number, action in enumerate(actions, start=1):
         place, last = evolve(step, cell=number), number == len(actions)
         result = AFTER_FINISH if runtime.finished else NOT_RUN
         if not failed and not runtime.finished:
             cell, result = await _run_cell(runtime, place, action.code, stop)
             failed = cell.error is not None or stop.is_set()
+        results.append(result)
         try:
             if last and not stop.is_set():
                 await runtime.prepare()
@@ -39,6 +40,7 @@ async def run_actions(runtime: Runtime, step: Place, actions: Sequence[Action]) 
     if stop.is_set():
         runtime.session.watch_git()
         raise asyncio.CancelledError
+    return results
 
 
 def answer_open_cells(session: Session) -> None:

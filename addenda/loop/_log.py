@@ -7,13 +7,24 @@ import time
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from typing import TypeVar
 
-from addenda.context._events import Event, OutputStreamed, TextStreamed
+from addenda.context._events import (
+    BreakDeclared,
+    Event,
+    HandedOff,
+    OutputStreamed,
+    RequestSent,
+    Stored,
+    TextStreamed,
+    TurnEnded,
+)
 from addenda.context._meter import Meter
 from addenda.context._transcript import Transcript
 from addenda.context._vocabulary import Vocabulary
+from addenda.errors import JournalError
 from addenda.loop._advice import awaited
 from addenda.loop._cache_watch import CacheWatch
 from addenda.loop._journal import Journal
+from addenda.loop._records import Record
 
 T = TypeVar("T")
 Listener = Callable[[Event], object]
@@ -21,28 +32,67 @@ Listener = Callable[[Event], object]
 
 class Log:
     def __init__(self, journal: Journal, vocabulary: Vocabulary) -> None:
-        self.journal = journal
-        self.transcript = Transcript()
-        self.meter = Meter(vocabulary)
-        self.cache = CacheWatch()
+        self._vocabulary = vocabulary
         self._listeners: list[Listener] = []
         self._lock = threading.RLock()  # notes come from any thread
+        self._start(journal)
+        self.is_new = True
+        try:
+            for record in journal.replay():
+                self._replay(record)
+        except BaseException:
+            journal.close()
+            raise
 
     def record(self, event: Event) -> None:
         with self._lock:
             if not isinstance(event, TextStreamed | OutputStreamed):
                 self.journal.append(event, now := time.time())
-                self.cache.add(event, now)
-                self.transcript.add(event)
-                self.meter.add(event)
+                self._view(event, now)
             for listener in self._listeners:
                 listener(event)
+
+    def move_to(self, journal: Journal, seed: list[Stored], farewell: HandedOff) -> None:
+        """Go on in another journal. The old one points to it only once it is whole."""
+        with self._lock:
+            try:
+                for event in seed:
+                    journal.append(event, time.time())
+                journal.sync()
+                self.record(BreakDeclared("handoff", self.meter.tokens))
+                self.record(farewell)
+            except JournalError:
+                journal.close(discard=True)
+                raise
+            self.journal.close()
+            self._start(journal)
+            for event in seed:
+                self._view(event, time.time())
 
     def close(self) -> None:
         """A session in which nothing was said leaves nothing behind."""
         with self._lock:
             told = self.transcript
-            self.journal.close(discard=not (told.turn or told.notes or told.queued))
+            said = told.turn or told.notes or told.queued or told.goal
+            self.journal.close(discard=self.is_new and not said)
+
+    def _start(self, journal: Journal) -> None:
+        self.journal, self.transcript = journal, Transcript()
+        self.meter, self.cache = Meter(self._vocabulary), CacheWatch()
+
+    def _view(self, event: Stored, when: float) -> None:
+        self.cache.add(event, when)
+        self.transcript.add(event)
+        self.meter.add(event)
+
+    def _replay(self, record: Record) -> None:
+        self.is_new, event = False, record.event
+        if isinstance(event, RequestSent | TurnEnded) and event.hash != self.transcript.hash:
+            raise JournalError(
+                f"{self.journal.path} is damaged before line {record.line}: "
+                "its messages are not those that were sent"
+            )
+        self._view(event, record.time)
 
     async def watch(self, work: Callable[[], Awaitable[T]], listener: Listener | None) -> T:
         """Do `work`, and hand its events to `listener`. If that raises, the work is cancelled."""

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from attrs import evolve
 
+from addenda.context._messages import Route
 from addenda.errors import ConfigError
 from addenda.loop._options import AgentOptions
 from addenda.models._protocol import Model, ModelSettings, Prices
@@ -29,7 +30,10 @@ class ModelChoice:
         self._first: str | None = None
         self._made = parts.enter_context(contextlib.ExitStack())
 
-    def make(self, model: str | Model | None) -> Model:
+    def make(self, model: str | Model | None, stored: Route | None = None) -> Model:
+        """With none named, a resumed session keeps its model, if its name is enough to reach it."""
+        if not model and stored and stored.wire and stored.provider != "local":
+            model = f"{stored.provider}:{stored.model}"
         if isinstance(model, Model):
             return model
         if not isinstance(model, str | None):

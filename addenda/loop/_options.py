@@ -9,8 +9,9 @@ from attrs import field, frozen
 from addenda.errors import ConfigError
 from addenda.loop._application import Context, check_context
 from addenda.loop._extensions import Extension
-from addenda.loop._journal import Home
 from addenda.loop._permissions import Approver
+from addenda.loop._policy import Policy, default_policy
+from addenda.loop._store import Home
 from addenda.models._protocol import Prices
 from addenda.sandbox._access import PathLike
 from addenda.sandbox._options import SandboxKeywords, SandboxOptions
@@ -39,7 +40,8 @@ class AgentKeywords(SandboxKeywords, total=False):
     actions: ActionsChoice
     context_limit: int | None
     max_output_tokens: int | None
-    max_steps: int
+    max_steps: int | None
+    policy: Policy
     max_retries: int
     max_cost: float | None
     max_time: float | None
@@ -72,7 +74,8 @@ class AgentOptions:
     actions: ActionsChoice = "auto"
     context_limit: int | None = None
     max_output_tokens: int | None = None
-    max_steps: int = 100
+    max_steps: int | None = None
+    policy: Policy = default_policy
     max_retries: int = 4
     max_cost: float | None = None
     max_time: float | None = None

@@ -47,6 +47,8 @@ def finish_tool(runtime: "Runtime", output_type: Any) -> Op:
     checker = Checker(Any if output_type is None else output_type)
 
     async def finish(value: Any) -> None:
+        if runtime.goals.active:
+            raise RuntimeError("the goal is still active; call update_goal first")
         # The host records it, so it holds even if the cell swallows the exception.
         runtime.finished = runtime.finished or Finish(checker.check(value, "value"))
         raise EndCell
@@ -76,9 +78,10 @@ def add_workspace_tools(
     if approve_writes and access.workspace:  # cells cannot write it, and approved calls can
         access = evolve(access, write=(access.workspace, *access.write))
     files = FileTools(access, lambda: repl.temp)
-    runtime.shell = Shell(access, lambda: repl.temp, repl.timeout)
+    shell = Shell(access, lambda: repl.temp, repl.timeout)
     confined = access.level == "kernel" or unconfined_shell
-    toolbox.add([files, runtime.shell if confined else _no_shell()], built_in=True)
+    toolbox.add([files, shell if confined else _no_shell()], built_in=True)
+    runtime.goals.shell = shell if confined else None
     toolbox.unasked = set() if approve_writes else {"write", "edit"}
     return files.close
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import cattrs
-from attrs import frozen
+from attrs import evolve, frozen
 
 from addenda.context._events import SessionStarted, Stored
 from addenda.context._messages import Place
@@ -27,6 +27,7 @@ class Record:
     line: int
     time: float
     event: Stored
+    end: int = 0  # the offset just past it
 
 
 def encode_record(event: Stored, time: float) -> bytes:
@@ -39,18 +40,19 @@ def read_records(path: Path) -> Iterator[Record]:
     """A journal's records. A last line that was cut off is left out; other damage is an error."""
     try:
         with path.open("rb") as file:
-            started = False
+            started, end = False, 0
             for number, line in enumerate(file, start=1):
-                if line.strip() and (record := _decode(line, number, path)):
+                end += len(line)
+                if line.strip() and (record := decode_record(line, number, path)):
                     if not started and not isinstance(record.event, SessionStarted):
                         raise JournalError(f"{path} does not start like a journal")
                     started = True
-                    yield record
+                    yield evolve(record, end=end)
     except OSError as error:
         raise JournalError(f"cannot read the journal {path}: {error.strerror}") from None
 
 
-def _decode(line: bytes, number: int, path: Path) -> Record | None:
+def decode_record(line: bytes, number: int, path: Path) -> Record | None:
     try:
         fields = json.loads(line.decode("utf-8-sig"))
     except (ValueError, RecursionError):

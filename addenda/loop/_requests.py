@@ -39,7 +39,7 @@ class Requester:
         self._log = log
         self._advice = advice
         self._max_retries = max_retries
-        self._last: Prompt | None = None
+        self._last = log.transcript.last_sent
 
     async def describe(self, model: Model) -> Route:
         return await self._with_retries(model.describe, Place(self._log.transcript.turn + 1))
@@ -78,20 +78,29 @@ class Requester:
 
     async def complete(self, text: str, system: str = "") -> str:
         """A call beside the session: no tool and no transcript."""
-        place, started = Place(self._log.transcript.turn), time.monotonic()
-        message = Message("user", place, sendable(text))
-        prompt = Prompt(System(None, sendable(system), "", ""), (message,))
-        if why := self.budget.overspent:
-            raise ModelError(why, "quota")
-        reply, _ = await self._with_retries(lambda: self._once(prompt, None), place)
-        self.budget.charge(reply.usage)
-        seconds = round(time.monotonic() - started, 4)
-        self._log.record(Completed(system, text, evolve(reply, opaque=None), seconds))
+        message = Message("user", Place(self._log.transcript.turn), sendable(text))
+        reply = await self.aside(Prompt(System(None, sendable(system), "", ""), (message,)))
         if reply.stop in ("length", "refusal"):
             raise ModelError(
                 f"the model's reply was {'cut off' if reply.stop == 'length' else 'withheld'}"
             )
         return without_thought(reply.text)
+
+    async def aside(self, prompt: Prompt) -> Reply:
+        """A request whose last message, and whose reply, stay out of the transcript."""
+        if why := self.budget.overspent:
+            raise ModelError(why, "quota")
+        started, (*earlier, asked) = time.monotonic(), prompt.messages
+        reply, _ = await self._with_retries(lambda: self._once(prompt, None), asked.place)
+        self.budget.charge(reply.usage)
+        system, seconds = (
+            "" if earlier else prompt.system.text,
+            round(time.monotonic() - started, 4),
+        )
+        self._log.record(
+            Completed(system, asked.text, evolve(reply, opaque=None), seconds, len(earlier))
+        )
+        return reply
 
     async def _with_retries(self, ask: Callable[[], Awaitable[T]], place: Place) -> T:
         attempt = 0

@@ -5,16 +5,20 @@ from typing import TYPE_CHECKING
 
 from attrs import evolve
 
-from addenda.context._events import BreakCause, BreakDeclared, Routed
+from addenda.context._events import BreakCause, BreakDeclared, NoteSet, Routed
 from addenda.context._messages import Actions, Route
-from addenda.context._vocabulary import Vocabulary
 from addenda.errors import ConfigError
+from addenda.loop import _store
 from addenda.loop._advice import Advice
+from addenda.loop._control import Control
+from addenda.loop._folding import Folder
+from addenda.loop._goals import Goals
+from addenda.loop._policy import Policy
 from addenda.loop._requests import Requester
 from addenda.loop._session import Session
 from addenda.loop._toolbox import Toolbox
+from addenda.loop._words import check_room
 from addenda.models._protocol import Model
-from addenda.tools._shell import Shell
 
 if TYPE_CHECKING:
     from addenda.loop._own_tools import Finish
@@ -27,14 +31,16 @@ class Runtime:
         requester: Requester,
         toolbox: Toolbox,
         advice: Advice,
-        vocabulary: Vocabulary,
+        policy: Policy,
     ) -> None:
         self.session = session
         self.log = session.log
         self.requester = requester
         self.toolbox = toolbox
         self.advice = advice
-        self.shell: Shell | None = None
+        self.goals = Goals(self.log)
+        self.folder = Folder(session)
+        self.control = Control(session, requester, self.folder, policy)
         self.instructions: dict[str, str] = {}
         self.actions: Actions | None = None  # these three overrule what the model says of itself
         self.context_limit: int | None = None
@@ -43,11 +49,12 @@ class Runtime:
         self.must_finish = False
         self.finished: Finish | None = None
         self.before_first_step: list[Callable[[], Awaitable[None]]] = []
-        self._vocabulary = vocabulary
+        self._routed = False
 
     async def prepare(self) -> None:
         """Take in all that the next request should know. Host changes land here, and only here."""
         self.session.watch_git()
+        self.read_inbox()
         while self.before_first_step:
             await self.before_first_step[0]()
             del self.before_first_step[0]
@@ -59,11 +66,24 @@ class Runtime:
         self.toolbox.connect()
         await self.session.refresh(self.toolbox, instructions)
 
+    def read_inbox(self) -> None:
+        for event in _store.collect(self.log.journal.path):
+            try:
+                notes = self.log.transcript.notes
+                self.log.record(check_room(event, notes) if isinstance(event, NoteSet) else event)
+            except ConfigError as error:
+                self.session.warn(f"a note was dropped: {error}")
+
     async def _own_instructions(self) -> dict[str, str]:
         return dict(self.instructions)
 
     async def _switch_to(self, model: Model) -> None:
         route = await self.requester.describe(model)
+        old = self.log.transcript.route
+        if old and not self._routed and (old.provider, old.model) == (route.provider, route.model):
+            # A resumed session goes on as it was, unless told otherwise.
+            self.effort, self.actions = self.effort or old.effort, self.actions or old.actions
+        self._routed = True
         limit = self.context_limit or route.context_limit
         route = evolve(
             route,
@@ -73,8 +93,8 @@ class Runtime:
         )
         self.requester.model = model
         self.next_model = None if self.next_model is model else self.next_model
-        self._vocabulary.load(download=route.provider != "script")
-        if route != (old := self.log.transcript.route):
+        self.log.meter.vocabulary.load(download=route.provider != "script")
+        if route != old:
             if old and (cause := break_between(old, route)):
                 self.log.record(BreakDeclared(cause, self.log.meter.tokens))
             self.log.record(Routed(route))

@@ -31,22 +31,25 @@ _MOST_WARNINGS = 10
 class Session:
     def __init__(
         self,
-        session_id: str,
         log: Log,
         repl: Repl,
         context: Context | None,
         context_tokens: int | None,
     ) -> None:
-        self.id = session_id
         self.log = log
         self.repl = repl
         self.baseline: Data = {}
         self.warnings = repl.access.warnings
+        self.news: str | None = None  # a line for the start of the next turn
         self._context = context
         self._context_tokens = context_tokens
         self._git = GitWatch(repl.access.workspace)
         self._access: Data | None = None
         self._host: Data = {}  # as last read; it moves only between steps
+
+    @property
+    def id(self) -> str:
+        return self.log.journal.path.parent.name
 
     @property
     def route(self) -> Route:
@@ -74,14 +77,14 @@ class Session:
         application = await read_context(self._context, budget)
         routing = {"provider": route.provider, "model": route.model, "effort": route.effort}
         self._host = {
-            "id": self.id,
             "workspace": workspace_facts(repl.access.workspace),
             "access": self._access,
             "env": env_facts(repl.python_version),
             "routing": {key: value for key, value in routing.items() if value},
             "warnings": self.warnings,
             "notes": dict(self.log.transcript.notes),
-            "utilization": self._host.get("utilization"),
+            "goal": goal.stated() if (goal := self.log.transcript.goal) else None,
+            "utilization": self.baseline.get("utilization"),
             **application,
         }
         texts = {name: sendable(text) for name, text in instructions.items() if text}
@@ -100,8 +103,14 @@ class Session:
     def open_turn(self, text: str) -> int:
         turn = self.log.transcript.turn + 1
         self.log.record(TurnStarted(turn, text))
-        self.tell("turn", Place(turn), text)
+        self.tell("turn", Place(turn), f"{self.news}\n{text}" if self.news else text)
+        self.news = None
         return turn
+
+    def adopt(self, state: Data) -> None:
+        """After a fold: the same dict, though a rebase may have put its keys in another order."""
+        self.baseline = state
+        self.repl.reset(state)
 
     def tell(
         self, kind: Kind, place: Place, body: str, *, call_id: str | None = None,
@@ -142,7 +151,7 @@ class Session:
         return frozen
 
     def _current(self) -> Data:
-        cells = {"symbols": self.repl.symbols, "memory": self.repl.memory}
+        cells = {"id": self.id, "symbols": self.repl.symbols, "memory": self.repl.memory}
         return current_map({**self._host, **cells, "turn": self.log.transcript.turn})
 
 

@@ -6,13 +6,17 @@ from typing import Any
 from attrs import frozen
 
 from addenda.context._events import MessageAdded, ReplyRejected, StopReason, TurnEnded
-from addenda.context._messages import Place, Usage
+from addenda.context._messages import Place, Reply, Usage
+from addenda.errors import ModelError
 from addenda.loop._cells import answer_open_cells, run_actions
+from addenda.loop._control import ContextFull
+from addenda.loop._goals import GO_ON
 from addenda.loop._replies import Accepted, Rejected, read_reply
 from addenda.loop._runtime import Runtime
 from addenda.sandbox._threads import in_thread
 
 MAX_REJECTED_IN_A_ROW = 3
+MAX_STEPS_WITHOUT_GOAL = 100
 
 
 @frozen
@@ -27,16 +31,17 @@ class Turn:
 
 
 class TurnLoop:
-    def __init__(self, runtime: Runtime, max_steps: int) -> None:
+    def __init__(self, runtime: Runtime, max_steps: int | None) -> None:
         self._runtime = runtime
         self._session = runtime.session
         self._log = runtime.log
         self._max_steps = max_steps
         self._place = Place(0)
-        self._rejected = 0
+        self._rejected = self._steps_without_goal = 0
 
     async def run(self, text: str) -> Turn:
         self._runtime.finished = None
+        self._runtime.goals.start_turn()
         await self._runtime.prepare()
         answer_open_cells(self._session)
         self._place = Place(self._session.open_turn(text))
@@ -51,7 +56,7 @@ class TurnLoop:
         except Exception as error:
             self._end("error", error=str(error))
             raise
-        await in_thread(self._log.journal.sync)
+        await in_thread(self._settle)
         return turn
 
     async def _steps_until(self, deadline: float | None) -> Turn | None:
@@ -60,6 +65,8 @@ class TurnLoop:
             async with asyncio.timeout_at(deadline) as clock:
                 while not turn:
                     turn = self._limit_reached() or await self._step()
+        except ContextFull as full:
+            return self._end("context_full", error=str(full))
         except TimeoutError:
             if not clock.expired():
                 raise
@@ -67,10 +74,9 @@ class TurnLoop:
 
     async def _step(self) -> Turn | None:
         runtime, session = self._runtime, self._session
-        while self._log.transcript.queued:
-            session.tell("aside", self._place, self._log.transcript.queued[0])
-        place = self._place = Place(self._place.turn, self._place.step + 1)
-        reply = await runtime.requester.send(place, await session.workers_digest())
+        if not (reply := await self._ask()):
+            return None
+        place = self._place
         if reply.stop == "refusal":
             return self._end("refused", reply.text, "the model declined to go on")
         read = read_reply(reply, place, session.route.actions, must_act=runtime.must_finish)
@@ -80,23 +86,56 @@ class TurnLoop:
         self._log.record(MessageAdded(read.message))
         if not read.actions:
             return await self._answered(read)
-        await run_actions(runtime, place, read.actions)
+        results = await run_actions(runtime, place, read.actions)
+        runtime.goals.note_step(([action.code for action in read.actions], results))
         if finished := runtime.finished:
+            runtime.folder.apply_asked()
             return self._end("answered", finished.answer, value=finished.value)
         return None
 
+    async def _ask(self) -> Reply | None:
+        """None if the prompt was too long, which the next step will mend."""
+        session, control = self._session, self._runtime.control
+        while self._log.transcript.queued:
+            session.tell("aside", self._place, self._log.transcript.queued[0])
+        await control.make_room(self._place)
+        self._place = Place(self._place.turn, self._place.step + 1)
+        self._steps_without_goal += not self._runtime.goals.active
+        try:
+            reply = await self._runtime.requester.send(self._place, await session.workers_digest())
+        except ModelError as error:
+            if error.fault != "overflow":
+                raise
+            control.note_overflow()
+            return None
+        control.note_reply()
+        return reply
+
     def _limit_reached(self) -> Turn | None:
-        if self._place.step >= self._max_steps:
-            return self._end("max_steps", error=f"no answer within {self._max_steps} steps")
+        most = self._max_steps or MAX_STEPS_WITHOUT_GOAL
+        if (self._place.step if self._max_steps else self._steps_without_goal) >= most:
+            return self._end("max_steps", error=f"no answer within {most} steps")
         if why := self._runtime.requester.budget.overspent:
             return self._end("max_cost", error=why)
+        if stop := self._runtime.goals.stop():
+            return self._end(stop[0], error=stop[1])
         return None
 
     async def _answered(self, read: Accepted) -> Turn | None:
-        if self._log.transcript.queued:  # it was written without what has just come in
-            await self._runtime.prepare()
-            return None
-        return self._end("answered", read.answer)
+        runtime = self._runtime
+        runtime.read_inbox()
+        if not self._log.transcript.queued and not runtime.goals.active:
+            return self._end("answered", read.answer)
+        # It is only progress, or was written without a message that has just come in.
+        await runtime.prepare()
+        if not self._log.transcript.queued:
+            runtime.goals.note_step(None)
+            self._session.tell("notice", self._place, GO_ON)
+        return None
+
+    def _settle(self) -> None:
+        self._session.repl.checkpoint()  # whose standby saves the variables
+        self._log.journal.sync()
 
     async def _reject(self, rejection: Rejected) -> Turn | None:
         self._log.record(ReplyRejected(self._place, rejection.reason))

@@ -11,6 +11,7 @@ from addenda.context._changes import Assign, Change, Delete, applied
 from addenda.context._messages import Place
 from addenda.context._plain import Data
 from addenda.context._projection import TURN_KEYS, current_map, without_turn_keys
+from addenda.context._steps import Span
 from addenda.errors import StateError
 from addenda.renderers._delta import diff, render_change
 
@@ -42,7 +43,7 @@ def boundary_changes(baseline: Data, current: Data) -> list[Change]:
     return changes + diff(without_turn_keys(baseline), without_turn_keys(current))
 
 
-def render_section(place: Place, changes: Sequence[Change], body: str = "") -> str:
+def render_section(place: Place | Span, changes: Sequence[Change], body: str = "") -> str:
     lines = [f"<context {place}>", *map(render_change, changes), "</context>"]
     return "\n".join([*lines, body] if body else lines)
 

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from addenda.errors import ConfigError
 
-_BORROWED = ("addenda", "attr", "attrs", "RestrictedPython")
+_BORROWED = ("addenda", "attr", "attrs", "cloudpickle", "RestrictedPython")
 _LIBRARY_FOLDERS = ("lib", "lib64", "share")
 
 

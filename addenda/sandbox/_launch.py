@@ -40,4 +40,5 @@ class Launch:
 
 # A worker's descriptors, after stdout and stderr.
 CHANNEL_FD, CALLS_FD, REVIVAL_FD = 3, 4, 5
+SLOT_FDS = (6, 7)  # only for a sandbox whose variables are saved
 STANDBY_NAME = "addenda-standby"

@@ -6,13 +6,14 @@ import select
 import shutil
 import socket
 import tempfile
+from collections.abc import Sequence
 from typing import Any
 
 from addenda.errors import SandboxError
 from addenda.sandbox._access import Access
 from addenda.sandbox._bridge import MAX_CALLS_AT_ONCE, Bridge
 from addenda.sandbox._channel import Garbage, ReportReader, pack_order, receive_report, spin
-from addenda.sandbox._interpreter import boot_command
+from addenda.sandbox._interpreter import boot_command, borrowed_packages
 from addenda.sandbox._launch import Launch
 from addenda.sandbox._output import Capture, drain
 from addenda.sandbox._spawn import WardenHandle
@@ -25,7 +26,8 @@ _ANSWER_SECONDS = 10
 
 
 class WorkerProcess:
-    def __init__(self, access: Access, policy: str) -> None:
+    def __init__(self, access: Access, policy: str, slots: Sequence[int] = ()) -> None:
+        self._slots = slots
         self._access = access
         self._policy = policy
         self._open = contextlib.ExitStack()
@@ -53,9 +55,10 @@ class WorkerProcess:
             fds = [fd for _, fd in pipes] + [
                 handed_over.enter_context(s).fileno() for _, s in pairs
             ]
+            saving_with = borrowed_packages()["cloudpickle"] if self._slots else None
             folder = str(self._access.workspace or self.temp)
-            self._channel.sendall(pack_order((self._policy, folder)))
-            started = self._warden.ask(self._launch(folder), fds)
+            self._channel.sendall(pack_order((self._policy, folder, saving_with)))
+            started = self._warden.ask(self._launch(folder), [*fds, *self._slots])
         if "error" in started:
             raise SandboxError(f"the sandbox could not start: {started['error']}")
         self.brokered = bool(started["brokered"])

@@ -28,6 +28,7 @@ from addenda.sandbox._watch import Watch
 OnOutput = Callable[[Literal["stdout", "stderr"], str], None]
 
 MAX_CODE_CHARS = 1_000_000
+_CHORE_SECONDS = 60
 _RECALLED_CHARS = 16_000_000
 
 
@@ -44,13 +45,14 @@ class Repl:
         self.memory: Data = {}  # as the last cell left it, which the dict may not yet state
         self.symbols: dict[str, str] = {}
         self.python_version = ""
+        self.slots: Sequence[int] = ()  # two open files for the variables, if they are to be saved
         self._checkpoint = checkpoint
         self._max_output = max_output
         self._state: Data = {"memory": {}}
         self._tools: Tools = {"recall": self._recall}
         self._tool_docs: dict[str, str] = {}
         self._updates: list[tuple[str, Any]] = []
-        self._memory_moved = False
+        self.memory_moved = False
         self._process: WorkerProcess | None = None
         self._cells = 0  # that the present worker has run
         self._checkpointed = 0
@@ -66,7 +68,7 @@ class Repl:
         if self._closed:
             raise SandboxError("the sandbox is closed")
         if self._process is None:
-            self._process = WorkerProcess(self.access, self.policy)
+            self._process = WorkerProcess(self.access, self.policy, self.slots)
             self.python_version = self._process.python_version
         return self._process
 
@@ -97,9 +99,9 @@ class Repl:
             wire = [(c.path, c.value) if isinstance(c, Assign) else (c.path,) for c in hosts]
             self._updates.append(("changes", wire))
         # The cell made these changes itself. What is left to settle is the order of the keys.
-        if self._memory_moved or len(hosts) < len(changes):
+        if self.memory_moved or len(hosts) < len(changes):
             self._updates.append(("memory", self.memory))
-            self._memory_moved = False
+            self.memory_moved = False
 
     def digest(self) -> dict[str, str]:
         """The worker's own hashes of its dict. If it was lost while idle, it is replaced first."""
@@ -113,7 +115,7 @@ class Repl:
 
     def checkpoint(self) -> None:
         """Have the worker fork a standby now, while nobody waits for it."""
-        if self._checkpoint and self._checkpointed != self._cells:
+        if self._checkpoint and self._checkpointed != self._cells and not self._closed:
             self._checkpointed = self._cells
             with contextlib.suppress(*LOST):  # the next order will find out
                 self.process.send("checkpoint")
@@ -137,8 +139,24 @@ class Repl:
             if stop and stop.is_set():
                 return Cell(place, "interrupted", "", "", error="Stopped before it began.")
             self._interrupted = False
-            self._send_cell(code, place)
+            self._send("run", code, place)
             return self._attend(place, on_output, Bridge(self._tools, loop), stop)
+
+    def restore_variables(self) -> tuple[str | None, list[str]]:
+        """After which cell they were saved, if any were, and the names that could not be."""
+        match self._chore("restore"):
+            case {"after": str(place), "lost": list(names)}:
+                return place[:40], [str(name)[:80] for name in names[:100]]
+        return None, []
+
+    def _chore(self, chore: str) -> object:
+        with self._busy:
+            timeout, self.timeout, self._interrupted = self.timeout, _CHORE_SECONDS, False
+            try:
+                self._send("chore", chore, chore)
+                return self._attend(chore, None, Bridge({}, None), None).value
+            finally:
+                self.timeout = timeout
 
     def interrupt(self) -> None:
         self._interrupted = True
@@ -146,6 +164,9 @@ class Repl:
     def close(self) -> None:
         self.interrupt()
         with self._busy:
+            if self.slots and self._cells and not self._closed:
+                with contextlib.suppress(SandboxError):
+                    self._chore("save")
             self._closed = True
             if self._process:
                 self._process.close()
@@ -155,12 +176,13 @@ class Repl:
         updates, self._updates = self._updates, []
         return updates
 
-    def _send_cell(self, code: str, place: str) -> None:
+    def _send(self, order: str, code: str, place: str) -> None:
         limits = self.bounds.result_chars * 2 // 3, self.bounds.memory_chars, self.bounds.symbols
         for _ in range(3):
-            self.checkpoint()
+            if order == "run":
+                self.checkpoint()
             try:
-                return self.process.send(("run", self._take_updates(), code, place, limits))
+                return self.process.send((order, self._take_updates(), code, place, limits))
             except LOST:
                 self._replace_idle_worker()
         raise SandboxError("the sandbox's worker keeps dying")
@@ -203,7 +225,7 @@ class Repl:
             self.symbols = report.symbols
         if report.memory is not None:
             self.memory, problems = settle(self.memory, report.memory, self.bounds.memory_chars)
-            self._memory_moved = True
+            self.memory_moved = True
             report = _noting(report, *problems)
         if watch.stopped:
             why = self._why_stopped(watch.stopped)

@@ -138,9 +138,9 @@ def test_the_stream_gives_typed_events_in_order(scripted):
         return [type(event).__name__ async for event in agent.stream("go")]
 
     assert " ".join(asyncio.run(collect())) == (
-        "Routed PromptFrozen TurnStarted MessageAdded RequestSent ReplyReceived MessageAdded "
-        "CellStarted OutputStreamed CellEnded MessageAdded "
-        "RequestSent TextStreamed ReplyReceived MessageAdded TurnEnded"
+        "Routed PromptFrozen TurnStarted MessageAdded Decided RequestSent ReplyReceived "
+        "MessageAdded CellStarted OutputStreamed CellEnded MessageAdded "
+        "Decided RequestSent TextStreamed ReplyReceived MessageAdded TurnEnded"
     )
 
 
@@ -199,10 +199,10 @@ def test_a_script_that_runs_out_is_an_error(scripted):
         ({"tools": [lambda: 1]}, "with a name"),
     ],
 )
-def test_bad_arguments_are_refused_before_anything_is_stored(options, message, home):
+def test_bad_arguments_are_refused_and_nothing_is_stored(options, message, home):
     with pytest.raises(ConfigError, match=message):
         Agent(**{"model": ScriptedModel([]), "workspace": None, **options})
-    assert not list(home.iterdir())
+    assert not list(home.glob("sessions/*"))
 
 
 def test_a_session_without_a_turn_leaves_nothing_behind(scripted, home):

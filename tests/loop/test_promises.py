@@ -6,8 +6,10 @@ import json
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, rule
 
-from addenda import Agent, lab
+from addenda import Agent, events, lab
+from addenda.loop import Decision
 from addenda.models import ScriptedModel
 from addenda.renderers._literals import literal
 from tests.support import DONE, exact, run_prompt, texts, values
@@ -82,3 +84,108 @@ def test_the_prompt_is_true_and_only_grows(turns, actions):
         assert later.system == earlier.system
         assert later.messages[: len(earlier.messages)] == earlier.messages
     assert lab.verify(lab.load(agent.session_id)) == lab.Verdict(len(prompts))
+
+
+class LongSession(RuleBasedStateMachine):
+    """Each cell reports the dict that it sees, and each request is compared with the last."""
+
+    def __init__(self):
+        super().__init__()
+        self.state, self.replies, self.seen, self.told = {}, [], [], []
+        self.last, self.hand_off = None, False
+        self.open(None)
+
+    def open(self, session_id):
+        def saw(dict_in_the_sandbox):
+            self.seen.append(dict_in_the_sandbox)
+
+        def policy(_):
+            action, self.hand_off = "hand off" if self.hand_off else "continue", False
+            return Decision(action, "chosen")
+
+        options = {"workspace": None, "tools": [saw], "context": self.state, "policy": policy}
+        self.agent = Agent(ScriptedModel([self.answer] * 999), session_id=session_id, **options)
+
+    def answer(self, prompt):
+        if "Write that gist now" in prompt.messages[-1].text:
+            self.last = None
+            return {"text": "a gist"}
+        stored = lab.load(self.agent.journal_path).events
+        since = itertools.takewhile(lambda e: not isinstance(e, events.ReplyReceived), stored[::-1])
+        if self.last and not any(isinstance(event, events.BreakDeclared) for event in since):
+            assert prompt.system == self.last.system
+            assert prompt.messages[: len(self.last.messages)] == self.last.messages
+        self.last = prompt
+        if not self.replies:
+            return DONE
+        self.told.append(exact(run_prompt(prompt)))
+        return {"code": LOOK + self.replies.pop(0)}
+
+    def sent(self):
+        return [
+            e.place
+            for e in lab.load(self.agent.journal_path).events
+            if isinstance(e, events.RequestSent)
+        ]
+
+    @initialize()
+    def first_turn(self):
+        self.turn(["print('z' * 9000)"], {})
+
+    @rule(cells=st.lists(writes, min_size=1, max_size=3), state=st.dictionaries(keys, small))
+    def turn(self, cells, state):
+        self.state.clear()
+        self.state.update(state)
+        self.replies = list(cells)
+        self.agent.run("go")
+        assert json.dumps(self.seen) == json.dumps(self.told)
+
+    @rule(data=st.data(), cells=st.lists(writes, max_size=2))
+    def fold(self, data, cells):
+        first, last = sorted(data.draw(st.sampled_from(self.sent())) for _ in "ab")
+        steps = data.draw(
+            st.sampled_from([f"{first}-{last}", f"t{first.turn}-t{last.turn}", f"{first},{last}"])
+        )
+        self.turn([*cells, f"fold({steps!r}, 'a gist')", "pass"], dict(self.state))
+
+    @rule()
+    def compact(self):
+        self.agent.command("/fold")
+
+    @rule()
+    def handoff(self):
+        self.hand_off = True
+        self.turn(["pass"], dict(self.state))
+
+    @rule(app=keys, text=st.just("") | texts)
+    def note(self, app, text):
+        self.agent.set_note(app, text)
+
+    @rule(budget=st.integers(4, 9))
+    def goal(self, budget):
+        self.agent.set_goal("win", budget=budget)
+
+    @rule()
+    def resume(self):
+        self.teardown()
+        self.open(self.agent.session_id)
+
+    @rule(data=st.data())
+    def fork(self, data):
+        step, history = (
+            str(data.draw(st.sampled_from(self.sent()[1:] or ["end"]))),
+            lab.load(self.agent.journal_path),
+        )
+        self.teardown()
+        self.last = None
+        self.open(history.fork(step))
+        self.turn(["pass"], dict(self.state))
+
+    def teardown(self):
+        if self.agent.session:
+            assert lab.verify(lab.load(self.agent.journal_path)).problem is None
+        self.agent.close()
+
+
+TestLongSession = LongSession.TestCase
+TestLongSession.settings = settings(max_examples=15, stateful_step_count=12)

@@ -24,6 +24,7 @@ from addenda.sandbox._worker._execute import Executor, describe_error
 from addenda.sandbox._worker._live import Live
 from addenda.sandbox._worker._namespace import Namespace
 from addenda.sandbox._worker._policy import Policy, Refused
+from addenda.sandbox._worker._saving import Saver
 from addenda.sandbox._worker._standby import Standby
 from addenda.sandbox._worker._streams import Streams
 from addenda.sandbox._worker._symbols import Symbols
@@ -34,7 +35,7 @@ _get_handler = importlib.import_module("_signal").getsignal  # the wrapper takes
 
 
 class Worker:
-    def __init__(self, channel: socket.socket, policy: str) -> None:
+    def __init__(self, channel: socket.socket, policy: str, saving_with: str | None) -> None:
         self._channel = channel
         self._streams = Streams()
         self._live = Live()
@@ -42,7 +43,9 @@ class Worker:
         self._namespace = Namespace(self._live.session, calls, guarded=policy == "guarded")
         self._executor = Executor(self._namespace.globals, _POLICIES[policy])
         self._symbols = Symbols(self._namespace.globals)
-        self._standby = Standby()
+        self._saver = Saver(self._namespace.globals, self._live.session, saving_with or "")
+        self._unsaved: str | None = None  # the last cell, if its variables are still to be saved
+        self._standby = Standby(self._save if saving_with else None)
         self._pid = getpid()
         self._cells = 0
         self._in_cell = False
@@ -58,6 +61,9 @@ class Worker:
                 case ("run", updates, source, place, limits):
                     self._update(updates)
                     self._report(self._run(source, place, *limits))
+                case ("chore", updates, chore, _, limits):
+                    self._update(updates)
+                    self._report(self._do_chore(chore, limits[-1]))
                 case ("digest", updates):
                     self._update(updates)
                     self._report({"digest": self._live.digest()})
@@ -89,6 +95,22 @@ class Worker:
                 case "tools":
                     self._namespace.set_tools(content)
 
+    def _save(self) -> None:
+        if self._unsaved:
+            self._saver.save(self._unsaved)
+
+    def _do_chore(self, chore: str, symbols: int) -> dict[str, Any]:
+        """Saving and restoring run the model's code, so the host watches them as it does cells."""
+        self._cells, self._in_cell, outcome = self._cells + 1, True, None
+        with contextlib.suppress(BaseException):
+            try:
+                self._standby.dismiss()
+                self._save()
+                outcome = self._saver.restore() if chore == "restore" else None
+            finally:
+                self._in_cell = False
+        return {"value": outcome, "symbols": self._symbols.refresh((), symbols)}
+
     def _interrupt(self, number: int, frame: FrameType | None) -> None:
         if self._in_cell:
             raise KeyboardInterrupt
@@ -99,7 +121,7 @@ class Worker:
         report: dict[str, Any] = {}
         scope = self._namespace.globals
         before: dict[str, int] = {}
-        self._cells += 1
+        self._cells, self._unsaved = self._cells + 1, place
         try:
             try:
                 self._in_cell = True
@@ -125,6 +147,8 @@ class Worker:
             os._exit(0)  # a child that the cell forked has run off its end
         if _get_handler(signal.SIGINT) != self._interrupt:
             signal.signal(signal.SIGINT, self._interrupt)
+        if "import" in source:
+            self._saver.dotted_imports.update(name for name in before if "." in name)
         notices = self._namespace.newly_hidden(before)
         memory, problems = self._live.settle_memory(memory_chars)
         if memory is not None:
@@ -139,9 +163,9 @@ class Worker:
 def serve(hidden: dict[str, ModuleType]) -> None:
     """Run a worker on the descriptors that the warden arranged. `hidden` holds its modules."""
     channel = socket.socket(fileno=CHANNEL_FD)
-    policy, workspace = receive_order(channel)
+    policy, workspace, saving_with = receive_order(channel)
     _prepare_interpreter()
-    worker = Worker(channel, policy)
+    worker = Worker(channel, policy, saving_with)
     if policy == "guarded":
         _guards.audit()
     else:

@@ -10,9 +10,10 @@ import socket
 import stat
 import sys
 import warnings
+from collections.abc import Callable
 from typing import NamedTuple
 
-from addenda.sandbox._launch import CHANNEL_FD, REVIVAL_FD, STANDBY_NAME
+from addenda.sandbox._launch import CHANNEL_FD, REVIVAL_FD, SLOT_FDS, STANDBY_NAME
 from addenda.sandbox._walls._linux import PR_SET_NAME, PR_SET_PDEATHSIG, prctl
 
 _WORKER_NAME = b"addenda-worker"
@@ -26,7 +27,9 @@ class _Descriptor(NamedTuple):
 
 
 class Standby:
-    def __init__(self) -> None:
+    def __init__(self, while_idle: Callable[[], None] | None) -> None:
+        """`while_idle` runs in the standby, where it holds up no cell."""
+        self._while_idle = while_idle
         self._revival = socket.socket(fileno=REVIVAL_FD)
         self.closed_files = False
         self._pid = 0
@@ -36,13 +39,10 @@ class Standby:
 
     def renew(self) -> bool:
         """Replace the standby. In the standby this returns True, once it has taken over."""
-        old, self._pid = self._pid, 0
-        with contextlib.suppress(OSError):  # a cell may have reaped it
-            if old and not os.waitpid(old, os.WNOHANG)[0]:
-                os.kill(old, signal.SIGKILL)
+        old = self._kill()
         random = sys.modules.get("random")
         seed = random and hasattr(random, "getstate") and random.getstate()
-        held = _open_descriptors()
+        held = _open_descriptors(max(SLOT_FDS) if self._while_idle else REVIVAL_FD)
         if self._fork() == 0:
             self._sleep(held)
             self.closed_files = _settle_files(held)
@@ -50,10 +50,34 @@ class Standby:
                 random.setstate(seed)  # a fork reseeds it
             _mend_pools()
             return True
-        with contextlib.suppress(OSError):
-            if old:
-                os.waitpid(old, 0)
+        _reap(old)
         return False
+
+    def dismiss(self) -> None:
+        _reap(self._kill())
+
+    def _kill(self) -> int:
+        old, self._pid = self._pid, 0
+        with contextlib.suppress(OSError):  # a cell may have reaped it
+            if old and not os.waitpid(old, os.WNOHANG)[0]:
+                os.kill(old, signal.SIGKILL)
+        return old
+
+    def _work_until_needed(self) -> None:
+        def check(*_: object) -> None:
+            if select.select([self._revival], [], [], 0)[0]:
+                signal.setitimer(signal.ITIMER_REAL, 0)
+                raise KeyboardInterrupt
+
+        if self._while_idle:
+            theirs = signal.signal(signal.SIGALRM, check)
+            with contextlib.suppress(BaseException):
+                try:
+                    signal.setitimer(signal.ITIMER_REAL, 0.1, 0.1)
+                    self._while_idle()
+                finally:
+                    signal.setitimer(signal.ITIMER_REAL, 0)
+            signal.signal(signal.SIGALRM, theirs or signal.SIG_DFL)
 
     def _fork(self) -> int | None:
         # The child must have its name from birth, or the warden could miss that it is the standby.
@@ -82,6 +106,7 @@ class Standby:
         try:
             if not select.select([self._revival], [], [], 0.02)[0]:  # else soon replaced anyway
                 _let_go_of_connections(held)
+                self._work_until_needed()
             (channel,) = socket.recv_fds(self._revival, 1, 1)[1]
         except BaseException:
             os._exit(0)
@@ -92,6 +117,12 @@ class Standby:
         prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
+def _reap(pid: int) -> None:
+    with contextlib.suppress(OSError):
+        if pid:
+            os.waitpid(pid, 0)
+
+
 def _disconnect(fd: int) -> None:
     """Its number stays taken, since some object may still close it."""
     with contextlib.suppress(OSError):
@@ -100,8 +131,8 @@ def _disconnect(fd: int) -> None:
         os.close(nothing)
 
 
-def _open_descriptors() -> list[_Descriptor]:
-    held, fd, last_open = [], REVIVAL_FD, REVIVAL_FD
+def _open_descriptors(after: int) -> list[_Descriptor]:
+    held, fd, last_open = [], after, after
     while (fd := fd + 1) - last_open <= _LONGEST_GAP:
         try:
             status, last_open = os.fstat(fd), fd

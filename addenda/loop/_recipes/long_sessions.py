@@ -1,0 +1,33 @@
+"""`/goal`, `/note` and `/fold`."""
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from addenda import Agent
+    from addenda.context._goal import Status
+
+_VERBS: dict[str, "Status"] = {"pause": "paused", "resume": "active", "cancel": "cancelled"}
+
+
+def setup(agent: "Agent") -> None:
+    def goal(words: str) -> str:
+        """Show the goal; set it, with /goal TEXT; or /goal pause, resume or cancel."""
+        if words in _VERBS:
+            agent.update_goal(_VERBS[words])
+        elif words:
+            agent.set_goal(words)
+        return f"{agent.goal.status}: {agent.goal.objective}" if agent.goal else "there is no goal"
+
+    def note(words: str) -> str:
+        """Set an app's note, with /note APP TEXT, or remove it, with /note APP."""
+        app, text = [*words.split(None, 1), "", ""][:2]
+        agent.set_note(app, text)
+        return f"the note of {app} is {'set' if text else 'removed'}"
+
+    async def fold(words: str) -> str:
+        """Fold all but the last steps, with a gist by the model; or /fold STEPS GIST."""
+        steps, gist = [*words.split(None, 1), "", ""][:2]
+        return f"{await agent.fold(steps or None, gist):,} tokens freed"
+
+    for command in (goal, note, fold):
+        agent.add_command(command.__name__, command)

@@ -1,0 +1,70 @@
+"""What takes the place of folded messages: their gist, and their net delta.
+
+The messages that follow were written against the dict as the folded ones left it, so the net
+delta must give exactly that dict, key order included.
+"""
+
+from typing import Any
+
+from attrs import evolve
+
+from addenda.context._changes import Assign, Change, Delete, KeyPath, applied
+from addenda.context._events import Folded
+from addenda.context._messages import Message, Prompt, sendable
+from addenda.context._plain import Data
+from addenda.context._projection import TURN_KEYS
+from addenda.context._steps import Span
+from addenda.renderers._block import render_projected_block
+from addenda.renderers._delta import diff
+from addenda.renderers._reading import state_of
+from addenda.renderers._sections import render_section
+
+
+def fold(prompt: Prompt, start: int, stop: int, body: str) -> Folded:
+    before, after = _state_before(prompt, start), _state_before(prompt, stop)
+    return Folded(
+        start, stop, gist_message(_span(prompt, start, stop), net_changes(before, after), body)
+    )
+
+
+def rebase(prompt: Prompt, stop: int, body: str) -> Folded:
+    """Fold all before `stop` into a new block, and one section with that moment's own keys."""
+    state = _state_before(prompt, stop)
+    restated = [Assign((key,), value) for key, value in state.items() if key in TURN_KEYS]
+    system = evolve(prompt.system, block=render_projected_block(state))
+    return Folded(0, stop, gist_message(_span(prompt, 0, stop), restated, body), system)
+
+
+def gist_message(span: Span, changes: list[Change] | list[Assign], body: str) -> Message:
+    text = sendable(render_section(span, changes, body))
+    return Message("user", span.first, text, kind="gist", until=span.last)
+
+
+def net_changes(before: Data, after: Data) -> list[Change]:
+    changes = diff(before, after)
+    return changes + _reorder(applied(before, changes), after, ())
+
+
+def _reorder(have: Any, want: Any, path: KeyPath) -> list[Change]:
+    """Equal values, so only order is left. A key moves to the end by being removed and set."""
+    if isinstance(want, list):
+        pairs = enumerate(zip(have, want, strict=True))
+        return [change for i, (old, new) in pairs for change in _reorder(old, new, (*path, i))]
+    if not isinstance(want, dict):
+        return []
+    changes: list[Change] = []
+    remaining = iter(have)
+    for key, value in want.items():
+        if key in remaining:  # consumes it, so once one key is out of order, all later ones are
+            changes += _reorder(have[key], value, (*path, key))
+        else:
+            changes += [Delete((*path, key)), Assign((*path, key), value)]
+    return changes
+
+
+def _state_before(prompt: Prompt, index: int) -> Data:
+    return state_of(evolve(prompt, messages=prompt.messages[:index]))
+
+
+def _span(prompt: Prompt, start: int, stop: int) -> Span:
+    return Span(Span.of(prompt.messages[start]).first, Span.of(prompt.messages[stop - 1]).last)

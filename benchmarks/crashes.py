@@ -1,0 +1,12 @@
+"""`kill -9` at 200 random moments. Any lost step or repeated cell fails an assertion."""
+
+import tempfile
+from pathlib import Path
+
+from tests.loop.crashing import survive
+
+
+def main():
+    with tempfile.TemporaryDirectory() as workspace:
+        finished, cut_short = survive(Path(workspace), kills=200)
+    print(f"200 kills: {finished:,} steps finished and kept, {cut_short} cut short, none run twice")

@@ -1,0 +1,243 @@
+import asyncio
+import json
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from addenda import events, lab
+from addenda.errors import JournalError, SessionBusyError
+from tests.loop.crashing import survive
+from tests.servers import calls, says
+from tests.support import DONE, addenda, body, eventually, results
+
+
+@pytest.fixture
+def once(scripted):
+    """One turn of session "s", by an agent that is then closed."""
+
+    def run(*replies, session_id="s", **options):
+        agent, model = scripted(*replies, DONE, session_id=session_id, **options)
+        with agent:
+            agent.run("go")
+        return model
+
+    return run
+
+
+def test_a_resumed_session_sends_the_bytes_of_an_unbroken_one(server, make_agent, home):
+    def run(*groups):
+        shutil.rmtree(home / "sessions", ignore_errors=True)
+        server.requests.clear()
+        server.responses = [calls("x = 1"), says("one"), calls("x"), says("two")]
+        for number, prompts in enumerate(groups):
+            with make_agent(
+                None if number else "chat:m", base_url=server.url, session_id="s"
+            ) as agent:
+                for prompt in prompts:
+                    agent.run(prompt)
+        return [request.raw for request in server.requests]
+
+    assert run(["a"], ["b"]) == run(["a", "b"])
+
+
+def test_what_changed_meanwhile_is_a_delta_and_access_is_todays(once, tmp_path):
+    (tmp_path / "elsewhere").mkdir()
+    before = once(allow_net=True, yolo=True, tools=[divmod])
+    after = once("shell('true')", workspace=tmp_path / "elsewhere")
+    assert after.prompts[0].extends(before.prompts[-1])
+    boundary = after.prompts[0].messages[-1].text
+    assert 'session["access"]["network"] = False' in boundary
+    assert 'session["tools"] = {"divmod": None}' in boundary
+    assert "elsewhere" in boundary
+    assert "nobody to ask" in results(after)[-1]
+
+
+DEFINITIONS = """
+import concurrent.futures, dataclasses, enum, functools, math as m
+print("ran", file=open("ran", "a"))
+RATE, rows = 2, [1]
+same, box = rows, {"rows": rows}
+session["memory"]["todo"] = todo = []
+@dataclasses.dataclass
+class Point:
+    x: int
+    def scaled(self): return self.x * RATE
+class Child(Point):
+    def scaled(self): return super().scaled() + 1
+Colour = enum.Enum("Colour", "RED")
+@functools.cache
+def fib(n): return n if n < 2 else fib(n - 1) + fib(n - 2)
+def counter(start=5):
+    def step(): return start
+    return step
+def uses_handle(): return handle
+point, step, red, reader = Child(3), counter(), Colour.RED, read
+lazy, handle, huge = (n for n in rows), open("ran"), bytearray(70 << 20)
+"""
+
+
+def test_the_sandbox_comes_back_and_the_model_is_told_what_did_not(once, workspace):
+    once(DEFINITIONS)
+    model = once(
+        "RATE = 10; rows.append(2); todo.append(1)\n"
+        "point.scaled(), isinstance(point, Point), fib(30), step(), red is Colour.RED, m.pi > 3, "
+        "same, box, concurrent.futures.__name__, session['memory'], reader('ran')['lines']"
+    )
+    told = model.prompts[0].messages[-1]
+    assert (
+        body(told) == "[The session was resumed; these variables are lost: lazy, handle, huge.]\ngo"
+    )
+    assert 'del session["symbols"]["lazy"]' in told.text
+    assert eval(results(model)[-1]) == (
+        *(31, True, 832040, 5, True, True, [1, 2], {"rows": [1, 2]}),
+        *("concurrent.futures", {"todo": [1]}, 1),
+    )
+
+
+def test_variables_are_restored_inside_the_walls_and_one_failure_spares_the_rest(once, tmp_path):
+    escape = f"class Trap:\n    def __reduce__(self): return open, ({str(tmp_path / 'out')!r}, 'w')"
+    once(f"{escape}\nfirst = ['a']; trap = Trap(); last = [first, 'b']")
+    model = once("last, last[0] is first")
+    assert "lost: trap." in model.prompts[0].messages[-1].text
+    assert results(model)[-1] == '([["a"], "b"], True)'
+    assert not (tmp_path / "out").exists()
+
+
+def test_damaged_saved_variables_are_only_lost(once, home):
+    once("x = 1; session['memory']['m'] = 2")
+    for slot in home.glob("sessions/s/variables.*"):
+        slot.write_bytes(slot.read_bytes()[:-1])
+    model = once("session['memory']")
+    assert "lost: x." in model.prompts[0].messages[-1].text
+    assert results(model)[-1] == '{"m": 2}'
+
+
+def test_a_host_killed_in_a_cell_keeps_variables_and_never_runs_it_again(
+    once, workspace, tmp_path, home
+):
+    hang = "print(1, file=open('ran', 'a'), flush=True)\nwhile True: pass"
+    (tmp_path / "s.json").write_text(json.dumps([{"code": "x = 41"}, {"code": [hang, "2"]}]))
+    run = ["run", "go", "-q", "--model", f"script:{tmp_path}/s.json", "--session-id", "s"]
+    with subprocess.Popen([sys.executable, "-m", "addenda", *run], cwd=workspace) as host:
+        eventually((workspace / "ran").exists)
+        eventually(
+            lambda: any(
+                p.read_bytes()[:7] == b"addenda" for p in home.glob("sessions/s/variables.*")
+            )
+        )
+        with pytest.raises(SessionBusyError):
+            once()
+        host.kill()
+    told = results(once("x + 1"))
+    assert [told[1].split(":")[0], told[2].split(":")[0], told[3]] == [
+        "[interrupted",
+        "[not run",
+        "42",
+    ]
+    assert (workspace / "ran").read_text() == "1\n"
+
+
+def test_kills_at_random_moments(workspace):
+    finished, _ = survive(workspace, kills=10)
+    assert finished >= 5
+
+
+def test_cancelling_arun_leaves_a_session_that_resumes(scripted, once):
+    agent, _ = scripted("x = 1; print(x)\nwhile True: pass", session_id="s")
+
+    async def main():
+        def cancel(event):
+            if isinstance(event, events.OutputStreamed):
+                turn.cancel()
+
+        turn = asyncio.create_task(agent.arun("go", on_event=cancel))
+        await asyncio.wait([turn])
+        return turn.cancelled()
+
+    with agent:
+        assert asyncio.run(main())
+    assert results(once("x"))[-1] == "1"
+
+
+@pytest.mark.parametrize("cut", [1, 9])
+def test_a_torn_last_record_is_repaired_and_later_turns_are_kept(once, home, cut):
+    once("1")
+    journal = home / "sessions/s/journal.jsonl"
+    journal.write_bytes(journal.read_bytes()[:-cut])
+    once("2")
+    assert results(once("3")) == ["1", "2", "3"]
+    assert lab.verify(lab.load("s")).ok
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ('{"type": "turn_started"', "\0\0\0\n{", "damaged at line 4"),
+        ("</context>\\ngo", "</context>\\nstop", "damaged before line 7"),
+        ('"format": 1', '"format": 2', "has format 2"),
+    ],
+)
+def test_other_damage_is_reported_and_nothing_is_touched(once, home, old, new, message):
+    once("1")
+    journal = home / "sessions/s/journal.jsonl"
+    journal.write_text(damaged := journal.read_text().replace(old, new))
+    with pytest.raises(JournalError, match=message):
+        once()
+    assert journal.read_text() == damaged
+
+
+def test_files_are_private(once, home):
+    once("x = 1")
+    addenda("note", "s", "app", "text")
+    assert {path.stat().st_mode & 0o077 for path in (home / "sessions").rglob("*")} == {0}
+
+
+def test_a_fork_shares_the_prefix_and_says_what_was_not_rewound(once, home):
+    parent = once("x = session['memory']['n'] = 1", "session['memory']['n'] = 2")
+    before = (home / "sessions/s/journal.jsonl").read_bytes()
+    forked = addenda("fork", "s", "t1/i2", "--session-id", "f")
+    assert (forked.stdout, "Files are not rewound" in forked.stderr) == ("f\n", True)
+    child = once("session['id'], session['memory']", session_id="f")
+    assert child.prompts[0].extends(parent.prompts[1])
+    assert re.search("lost: x; .*files were not rewound", child.prompts[0].messages[-1].text)
+    assert results(child)[-1] == '("f", {"n": 1})'
+    assert (home / "sessions/s/journal.jsonl").read_bytes() == before
+
+
+def test_another_process_can_note_and_steer_a_running_turn(scripted):
+    def from_outside(_):
+        assert addenda("note", "s", "editor", "line 40").returncode == 0
+        assert addenda("steer", "s", "use tabs").returncode == 0
+        return {"code": "1"}
+
+    agent, model = scripted(from_outside, DONE, session_id="s")
+    agent.run("go")
+    result, steering = model.prompts[-1].messages[-2:]
+    assert 'session["notes"] = {"editor": "line 40"}' in result.text
+    assert body(steering) == "use tabs"
+    assert "busy" in addenda("sessions", "--remove", "s").stderr
+
+
+def test_the_command_line_lists_continues_and_removes(once, workspace, tmp_path):
+    once("x = 7")
+    (tmp_path / "s.json").write_text('[{"code": "finish(x)"}]')
+    run = "run", "again", "-q", "--cwd", workspace, "--model", f"script:{tmp_path}/s.json"
+    assert addenda(*run, "--continue").stdout == "7\n"
+    assert "already exists" in addenda(*run, "--session-id", "s").stderr
+    assert [s["id"] for s in json.loads(addenda("sessions", "--json").stdout)] == ["s"]
+    addenda("sessions", "--remove", "s")
+    gone = addenda(*run, "--resume", "s")
+    assert (gone.returncode, gone.stderr) == (1, "addenda: unknown session: s\n")
+
+
+def test_a_stored_session_of_format_1_still_opens(once, home):
+    shutil.copytree(Path(__file__).parent / "format_1", home / "sessions")
+    assert lab.verify(lab.load("first")).ok
+    model = once(
+        "session['memory'], session['notes'], history('t1/i1')[0]['code']", session_id="first"
+    )
+    assert eval(results(model)[-1]) == ({"kept": [1, 2.0]}, {"editor": "line 40"}, "rows = [1, 2]")
