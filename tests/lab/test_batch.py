@@ -1,0 +1,274 @@
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import pytest
+
+from addenda import Agent
+from addenda.errors import AddendaError, ConfigError
+from addenda.lab._batch import run_batch
+from addenda.lab._batch_attempt import attempt
+from addenda.lab._batch_results import ResultsFile, TaskResult
+from addenda.lab._batch_tasks import Task, read_tasks
+from addenda.lab._pool import run_all
+from addenda.models import ScriptedModel
+from tests.servers import calls, failure, says
+from tests.support import addenda, alive, eventually
+
+USAGE = {"choices": [], "usage": {"prompt_tokens": 1000, "completion_tokens": 10}}
+# Its answer is right only in a workspace where it has not run before.
+ADD = """\
+with open("n", "a") as file: file.write(" {n}")
+total = sum(map(int, open("n").read().split()))
+print(total)"""
+
+
+class Adder:
+    """A scripted server. It holds one task's second request until it is let go."""
+
+    def __init__(self, server, folder):
+        self.hold, self.held, self.go = None, threading.Event(), threading.Event()
+        server.respond = self.respond
+        (folder / "seed").mkdir()
+        (folder / "seed/n").write_text("100")
+        tasks = [{"prompt": f"add {n}", "seed": "seed", "expect": 100 + n} for n in (1, 2, 3)]
+        tasks.append({"prompt": "add 4", "seed": "seed", "check": "cat n; grep -q 5 n"})
+        (folder / "tasks.jsonl").write_text("\n".join(map(json.dumps, tasks)))
+        self.command = ["batch", "tasks.jsonl", "--model", "chat:m", "--base-url", server.url]
+        self.command += ["--prices", "1,10", "--json"]
+        self.folder = folder
+
+    def respond(self, request):
+        messages = request.body["messages"]
+        n = int(messages[1]["content"].split()[-1])
+        if len(messages) == 2:
+            return calls(ADD.format(n=n), USAGE)
+        if n == self.hold and not self.held.is_set():
+            self.held.set()
+            self.go.wait(60)
+        return says(messages[-1]["content"].split()[-1], USAGE)
+
+    def start(self, closing, *more):
+        return spawn(closing, "addenda", *self.command, *more, cwd=self.folder)
+
+
+@pytest.fixture
+def adder(server, tmp_path):
+    yield (made := Adder(server, tmp_path))
+    made.go.set()
+
+
+def spawn(closing, *arguments, **options):
+    command = [sys.executable, "-m", *map(str, arguments)]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "stdin": subprocess.DEVNULL}
+    process = closing(subprocess.Popen(command, text=True, **pipes | options))
+    closing.__self__.callback(process.kill)
+    return process
+
+
+def finished(process):
+    out, err = process.communicate(timeout=100)
+    assert process.returncode == 0, err
+    return json.loads(out)
+
+
+def comparable(report):
+    own = ("seconds", "session", "workspace")
+    return [{k: v for k, v in row.items() if k not in own} for row in report["results"]]
+
+
+def assert_right(report):
+    assert [row["answer"] for row in report["results"]] == ["101", "102", "103", "104"]
+    assert [row["success"] for row in report["results"]] == [True, True, True, False]
+    assert report["results"][3]["why"] == "the check failed (exit status 1)\n100 4"
+    assert len({row["session"] for row in report["results"]}) == 4
+    assert report["summary"]["success_rate"] == 0.75
+    assert report["summary"]["usage"]["input"] == 8000
+    assert report["summary"]["cost_per_success"] == pytest.approx(8 * 0.0011 / 3)
+
+
+def test_it_resumes_after_kill_9_from_a_clean_workspace(adder, server, closing, tmp_path):
+    adder.hold, results = 3, tmp_path / "tasks.batch/results.jsonl"
+    first = adder.start(closing, "--workers", 1)
+    assert adder.held.wait(60)
+    eventually(lambda: results.read_text().count("\n") == 2)
+    children = Path(f"/proc/{first.pid}/task/{first.pid}/children").read_text().split()
+    first.kill()
+    assert children
+    eventually(lambda: not any(map(alive, children)))
+    with results.open("a") as file:
+        file.write('{"format": 1, "vers')
+    server.requests.clear()
+
+    report = finished(adder.start(closing))
+    assert_right(report)
+    assert len(server.requests) == 4
+    assert report["results"][2]["workspace"].endswith("workspaces/3/2")
+    assert (tmp_path / "seed/n").read_text() == "100"
+    assert json.loads(results.with_name("summary.json").read_text())["passed"] == 3
+
+    again = addenda(*adder.command[:-1], cwd=tmp_path)
+    assert "0 to run, 4 already done" in again.stderr
+    assert "3 passed, 1 failed; 75% success, $0.0029 a success" in again.stdout
+    assert len(server.requests) == 4
+
+
+def test_a_cluster_that_loses_a_worker_gives_the_local_results(adder, server, closing, tmp_path):
+    pytest.importorskip("distributed", reason="needs the dask extra")
+    found = tmp_path / "scheduler.json"
+    common = ("--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0")
+    common += ("--scheduler-file", found)
+    quiet = {"stderr": subprocess.DEVNULL}
+    spawn(closing, "distributed.cli.dask_scheduler", *common, "--port", 0, **quiet)
+    single = ("--no-nanny", "--nthreads", 1, "--local-directory", tmp_path)
+    workers = {
+        f"Bearer {key}": spawn(
+            closing,
+            *("distributed.cli.dask_worker", *common, *single),
+            env=os.environ | {"ADDENDA_API_KEY": key},
+            **quiet,
+        )
+        for key in ("key-of-a", "key-of-b")
+    }
+    local = finished(adder.start(closing, "--out", "local"))
+    address = eventually(lambda: found.exists() and found.read_text())
+    with pytest.importorskip("distributed").Client(json.loads(address)["address"]) as client:
+        client.wait_for_workers(2, timeout=60)
+    server.requests.clear()
+    adder.hold = 3
+    batch = adder.start(closing, "--scheduler", json.loads(address)["address"])
+    assert adder.held.wait(60)
+    key = next(r.headers["authorization"] for r in server.requests if b"add 3" in r.raw)
+    workers[key].kill()
+
+    report = finished(batch)
+    assert_right(report)
+    assert comparable(report) == comparable(local)
+    assert report["results"][2]["workspace"].endswith("workspaces/3/2")
+    assert {r.headers["authorization"] for r in server.requests if b"add 3" in r.raw} == {*workers}
+    assert "key-of" not in (tmp_path / "tasks.batch/results.jsonl").read_text()
+
+
+def test_only_errors_and_edited_tasks_run_again(server, tmp_path):
+    def run(*tasks):
+        url = server.url
+        report = run_batch(
+            tasks,
+            lambda workspace: Agent("chat:m", base_url=url, workspace=workspace),
+            tmp_path / "out",
+            workers=1,
+        )
+        return [result.outcome for result in report.results]
+
+    server.responses += [says("1"), failure(400, {"error": "no"}), says("1")]
+    kept, broken = Task("../a", "x", expect=2), Task("b", "x")
+    assert run(kept, broken, Task("c", "x", expect=2)) == ["failed", "error", "failed"]
+    server.responses += [says("1"), says("1")]
+    assert run(kept, broken, Task("c", "x", expect=1)) == ["failed", "unjudged", "passed"]
+    assert len(server.requests) == 5
+    assert sorted(os.listdir(tmp_path / "out/workspaces")) == ["___a", "b", "c"]
+
+
+def try_one(folder, reply, isolation="kernel", **judge):
+    def make(workspace):
+        return Agent(ScriptedModel([reply]), workspace=workspace, isolation=isolation)
+
+    return attempt(make, folder, Task("t", "go", **judge))
+
+
+@pytest.mark.parametrize(
+    ("reply", "expect", "success"),
+    [
+        ({"text": "Paris\n"}, "Paris", True),
+        ({"text": "not Paris"}, "Paris", False),
+        ({"text": "0.0"}, 0, True),
+        ({"code": "finish({'a': [1, None]})"}, {"a": [1, None]}, True),
+        ({"code": "finish(True)"}, 1, False),
+    ],
+)
+def test_an_expected_answer(tmp_path, reply, expect, success):
+    assert try_one(tmp_path, reply, expect=expect).success is success
+
+
+def test_a_check_is_confined_and_timed(tmp_path):
+    outside, done = tmp_path / "outside", {"text": "done"}
+    assert "Permission denied" in try_one(tmp_path, done, check=f"echo > {outside}").why
+    assert "timeout" in try_one(tmp_path, done, check="sleep 60", check_timeout=0.1).why
+    with pytest.raises(ConfigError, match="needs kernel isolation"):
+        try_one(tmp_path, done, "language", check=f"echo > {outside}")
+    assert not outside.exists()
+
+
+def test_a_refused_key_ends_the_batch(server, tmp_path):
+    server.responses.append(failure(401, {"error": "bad key"}))
+    with pytest.raises(AddendaError, match="401"):
+        attempt(
+            lambda w: Agent("chat:m", base_url=server.url, workspace=w), tmp_path, Task("a", "x")
+        )
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+def test_tasks_as_people_save_them(tmp_path, encoding):
+    text = '\r\n{"prompt": "café", "check": null}\r\n \r\n{"id": 7, "prompt": "b", "seed": "s"}'
+    (path := tmp_path / "t.jsonl").write_bytes(text.encode(encoding))
+    assert read_tasks(path) == [Task("1", "café"), Task("7", "b", tmp_path / "s")]
+
+
+@pytest.mark.parametrize(
+    ("line", "said"),
+    [
+        ("{", "line 2: not valid JSON"),
+        ("[]", "line 2: a task is one object"),
+        ('{"prompt": " "}', 'line 2: "prompt" must be text'),
+        ('{"prompt": "a", "expected": 1}', "line 2: 'expected' is none of"),
+        ('{"prompt": "a", "check_timeout": "1"}', 'line 2: "check_timeout" must be'),
+        ('{"prompt": "a", "id": 1}', "several tasks have the id '1'"),
+        ('{"prompt": "a", "seed": "none"}', "is not a folder"),
+        ('{"prompt": "a", "seed": "."}', "holds the results folder"),
+    ],
+)
+def test_a_bad_task_is_refused_before_any_runs(tmp_path, line, said):
+    (path := tmp_path / "t.jsonl").write_text('{"prompt": "a"}\n' + line)
+    with pytest.raises(ConfigError, match=said):
+        run_batch(read_tasks(path), Agent, tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+def test_results_are_never_mixed_or_overwritten(tmp_path):
+    results, path = ResultsFile(tmp_path, {"model": "a"}), tmp_path / "results.jsonl"
+    results.add(TaskResult(id="1", digest=""))
+    with pytest.raises(AddendaError, match="busy"):
+        ResultsFile(tmp_path, {"model": "a"})
+    results.close()
+    for text, said in [
+        (path.read_text(), "holds results for"),
+        ('{"format": 2}\n', "has format 2"),
+        ("somebody's own file", "line 1, is no result"),
+    ]:
+        path.write_text(text)
+        with pytest.raises(ConfigError, match=said):
+            ResultsFile(tmp_path, {"model": "b"})
+        assert path.read_text() == text
+
+
+def test_a_local_worker_that_dies_is_replaced(tmp_path):
+    def square(n):
+        if n == 2 and not (mark := tmp_path / "died").exists():
+            mark.touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+        return n * n
+
+    assert sorted(run_all(square, range(4), workers=2)) == [(0, 0), (1, 1), (2, 4), (3, 9)]
+    assert (tmp_path / "died").exists()
+    with pytest.raises(AddendaError, match="died 3 times"):
+        list(run_all(os._exit, [1]))
+
+
+def test_a_missing_extra_is_named(monkeypatch):
+    monkeypatch.setitem(sys.modules, "distributed", None)
+    with pytest.raises(ConfigError, match=r'pip install ".\[dask\]"'):
+        list(run_all(abs, [1], scheduler="unused"))
