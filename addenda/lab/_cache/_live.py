@@ -1,0 +1,167 @@
+"""The same requests, sent to a real endpoint, beside what the simulator predicts for them."""
+
+import random
+import secrets
+from collections.abc import Callable, Iterable, Sequence
+
+from attrs import evolve, frozen
+
+from addenda.context._messages import Prompt, Route, Usage
+from addenda.errors import ConfigError, ModelError
+from addenda.lab._cache._recording import recorded
+from addenda.lab._cache._rules import CACHES, Rules, rules_named
+from addenda.lab._cache._sending import Sender, sender_to
+from addenda.lab._cache._simulator import Traffic, Use
+from addenda.lab._cache._strategies import OURS, STRATEGIES, without_reasoning
+from addenda.lab._cache._switches import arm_name, arms, prompts_of
+from addenda.lab._cache._tokens import ServerTokenizer, tokenizer_for
+from addenda.lab._history import History
+from addenda.models._presets import PRESETS
+from addenda.models._prices import priced
+from addenda.models._protocol import ModelSettings, Prices
+
+MOST_REPEATS = 100
+
+
+@frozen
+class Trial:
+    """One arm's requests, sent once from cold. After an `error`, those that were answered."""
+
+    strategy: str
+    predicted: tuple[Use, ...]
+    reported: tuple[Usage, ...]
+    first_token_seconds: tuple[float, ...]
+    error: str | None = None
+
+    @property
+    def usage(self) -> Usage:
+        return sum(self.reported[1:], self.reported[0]) if self.reported else Usage()
+
+    @property
+    def predicted_cached(self) -> int:
+        return sum(use.cached for use in self.predicted)
+
+    @property
+    def computed(self) -> int | None:
+        total = self.usage
+        return None if None in (total.input, total.cache_read) else _computed(total)
+
+
+@frozen
+class Bill:
+    """What is about to be sent. Dollars are None where the model's prices are unknown."""
+
+    model: str
+    requests: int
+    tokens: int
+    predicted_dollars: float | None
+    uncached_dollars: float | None
+
+
+@frozen
+class Measurement:
+    model: str
+    rules: Rules
+    tokenizer: str
+    trials: tuple[Trial, ...]  # in the order in which they ran
+
+
+def measure(
+    history: History,
+    model: str,
+    settings: ModelSettings | None = None,
+    *,
+    strategies: Iterable[str] = tuple(STRATEGIES),
+    switches: Iterable[str] = (),
+    cache: str | Rules | None = None,
+    repeats: int = 1,
+    confirm: Callable[[Bill], bool] = bool,
+    progress: Callable[[str, int, Usage], object] = lambda *_: None,
+) -> Measurement | None:
+    """Send each arm's requests to `model`, for a few tokens each. None if `confirm` declines."""
+    if not 1 <= repeats <= MOST_REPEATS:
+        raise ConfigError(f"repeats must be from 1 to {MOST_REPEATS}")
+    order, requests = arms(strategies, switches) * repeats, recorded(history)
+    random.shuffle(order)
+    fewest = 16 if model.startswith("openai") else 1
+    settings = evolve(settings or ModelSettings(), max_output_tokens=fewest)
+    with sender_to(model, settings) as sender:
+        tokenizer = tokenizer_for(sender, settings)
+        exact = isinstance(tokenizer, ServerTokenizer)
+        rules = rules_named(cache or _likely_cache(sender.route, exact))
+        plans = []
+        for strategy, switch in order:
+            mark = secrets.token_hex(8)
+            prompts = [_cold(sender.fitted(p), mark) for p in prompts_of(requests, strategy, switch)]
+            # They go without pauses, and with markers where the wire puts them.
+            uses = Traffic(prompts, tokenizer).simulate(
+                rules, [0] * len(prompts), hindsight=strategy != OURS
+            )
+            plans.append((arm_name(strategy, switch), prompts, uses))
+        every_use = [use for *_, uses in plans for use in uses]
+        if not confirm(_bill(model, sender.route, settings, every_use)):
+            return None
+        trials = tuple(_trial(sender, *plan, progress) for plan in plans)
+    if not any(trial.reported for trial in trials):
+        raise ModelError(trials[0].error or "the model gave no reply")
+    return Measurement(model, rules, tokenizer.name, trials)
+
+
+def _trial(
+    sender: Sender,
+    name: str,
+    prompts: Sequence[Prompt],
+    predicted: Sequence[Use],
+    progress: Callable[[str, int, Usage], object],
+) -> Trial:
+    reported, waits, failure = [], [], None
+    try:
+        for number, prompt in enumerate(prompts, start=1):
+            reply, seconds = sender.send(prompt)
+            reported.append(reply.usage)
+            waits.append(round(seconds, 4))
+            progress(name, number, reply.usage)
+    except ModelError as error:  # one arm may outgrow the window, and the others are paid for
+        failure = str(error)
+    return Trial(name, tuple(predicted[: len(reported)]), tuple(reported), tuple(waits), failure)
+
+
+def _cold(prompt: Prompt, mark: str) -> Prompt:
+    """Starting with `mark`, which no cache has seen. Signed reasoning would not survive that."""
+    tool, anchor = prompt.system.tool_description, prompt.system.anchor
+    system = evolve(
+        prompt.system, tool_description=tool and f"{mark} {tool}", anchor=f"{mark}\n{anchor}"
+    )
+    return without_reasoning(evolve(prompt, system=system))
+
+
+def _likely_cache(route: Route, is_llama: bool) -> Rules:
+    if is_llama or route.provider in ("local", "ollama"):
+        return CACHES["llama.cpp"]
+    name = "anthropic" if route.model.startswith("anthropic/") else route.provider
+    rules = CACHES.get(name, CACHES["vllm"])
+    return evolve(rules, minimum=route.cache_minimum or rules.minimum)
+
+
+def _bill(model: str, route: Route, settings: ModelSettings, uses: Sequence[Use]) -> Bill:
+    preset = PRESETS.get(route.provider)
+    free = route.provider == "local" or (preset and preset.free)
+    prices = settings.prices or (Prices(0, 0) if free else None)
+
+    def dollars(usages: Iterable[Usage]) -> float | None:
+        provider = preset.price_provider if preset else None
+        costs = [priced(u, provider, route.model, settings.cache_ttl, prices).cost for u in usages]
+        return None if None in costs else sum(cost or 0 for cost in costs)
+
+    output = settings.max_output_tokens
+    return Bill(
+        model,
+        len(uses),
+        sum(use.tokens for use in uses),
+        dollars(Usage(use.tokens, use.cached, use.written, output) for use in uses),
+        dollars(Usage(use.tokens, 0, use.tokens, output) for use in uses),
+    )
+
+
+def _computed(usage: Usage) -> int:
+    return (usage.input or 0) - (usage.cache_read or 0)

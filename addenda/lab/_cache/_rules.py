@@ -1,0 +1,80 @@
+"""Prompt caches, as data. The hosted ones are read from their makers' documentation."""
+
+from attrs import frozen
+
+from addenda.errors import ConfigError
+
+
+@frozen(kw_only=True)
+class Rules:
+    name: str
+    like: str
+    markers: bool = False  # entries end only at markers, which stand between content blocks
+    block: int = 1  # a hit is a whole number of blocks of this many tokens
+    minimum: int = 0  # tokens; a shorter prefix is not cached
+    ttl: float | None = None  # seconds from an entry's last use
+    one_slot: bool = False  # only the last request is kept
+    # What a token costs, as a multiple of a fresh one.
+    read: float = 0.0
+    write: float = 1.0
+    output: float = 1.0
+    dollars: float | None = None  # for a million fresh tokens
+    # Longer lifetimes, each with what a write then costs.
+    longer: tuple[tuple[float, float], ...] = ()
+
+    def billed(self, tokens: int, cached: int, written: int) -> float:
+        """In fresh tokens."""
+        return tokens - cached - written + cached * self.read + written * self.write
+
+    def __str__(self) -> str:
+        facts = [
+            "entries end at markers" if self.markers else f"hits in blocks of {self.block}",
+            self.minimum and f"at least {self.minimum:,} tokens",
+            "keeps the last request only" if self.one_slot else "never full",
+            self.ttl is not None and f"entries last {self.ttl:g} s",
+            f"reads cost {self.read:g}x and writes {self.write:g}x",
+            *(f"{write:g}x for up to {ttl:g} s" for ttl, write in self.longer),
+            self.dollars is not None and f"${self.dollars:g} a million fresh tokens",
+        ]
+        return f"{self.name} ({self.like}): " + "; ".join(fact for fact in facts if fact)
+
+
+CACHES = {
+    rules.name: rules
+    for rules in (
+        Rules(
+            name="anthropic",
+            like="Claude Sonnet 5.6",
+            markers=True,
+            minimum=512,
+            ttl=300,
+            read=0.05,
+            write=1.25,
+            output=5,
+            dollars=2,
+            longer=((3600, 2.0),),
+        ),
+        Rules(
+            name="openai",
+            like="GPT-6.2 Sol",
+            markers=True,
+            minimum=1024,
+            ttl=1800,
+            read=0.05,
+            write=1.25,
+            output=5,
+            dollars=2,
+            longer=((43_200, 2.5),),
+        ),
+        Rules(name="vllm", like="block-based", block=16),
+        Rules(name="llama.cpp", like="llama-server with one slot", one_slot=True),
+    )
+}
+
+
+def rules_named(cache: str | Rules) -> Rules:
+    if isinstance(cache, Rules):
+        return cache
+    if cache not in CACHES:
+        raise ConfigError(f"there is no cache {cache!r:.60}; choose {', '.join(CACHES)}")
+    return CACHES[cache]

@@ -1,0 +1,62 @@
+"""One request as a strategy sees it: our prompt, and the same taken apart into talk and state."""
+
+import re
+
+from attrs import evolve, frozen
+
+from addenda.context._messages import Message, Prompt, System, sendable
+from addenda.context._plain import Data, copy_plain
+from addenda.renderers._literals import literal
+from addenda.renderers._reading import advance, read_block
+from addenda.renderers._sections import split_section
+
+SNAPSHOT = "<state>\n"
+
+_ON_DELTAS = re.compile(r"It is shown once, below\..*?Never write one yourself\.", re.S)
+_ON_SNAPSHOTS = "The latest <state> shows its value now, so don't print it."
+
+
+@frozen
+class Step:
+    prompt: Prompt  # as addenda sends it
+    bare: Prompt  # with no block and no sections
+    state: Data  # the dict now
+    snapshots: tuple[str, ...]  # the whole dict as text at each message; empty at the model's
+
+    @property
+    def snapshot(self) -> str:
+        return self.snapshots[-1]
+
+
+class StepReader:
+    """Takes a session's prompts apart in order, reading each message once."""
+
+    def __init__(self) -> None:
+        self._last: Prompt | None = None
+        self._state: Data = {}
+        self._bare: list[Message] = []
+        self._snapshots: list[str] = []
+
+    def read(self, prompt: Prompt) -> Step:
+        if not (self._last and prompt.extends(self._last)):
+            self._state, self._bare, self._snapshots = read_block(prompt.system.block), [], []
+        for message in prompt.messages[len(self._bare) :]:
+            advance(self._state, message)
+            hosts = message.role != "assistant"
+            text = split_section(message.text)[1] or "(no output)" if hosts else message.text
+            self._bare.append(evolve(message, text=text))
+            self._snapshots.append(_snapshot(self._state) if hosts else "")
+        self._last = prompt
+        bare = evolve(prompt, system=_bare_system(prompt.system), messages=tuple(self._bare))
+        return Step(prompt, bare, copy_plain(self._state), tuple(self._snapshots))
+
+
+def _snapshot(state: Data) -> str:
+    # The token counter moves at every step, and no rival would choose to break its cache for it.
+    shown = {key: value for key, value in state.items() if key != "utilization"}
+    return sendable(f"{SNAPSHOT}session = {literal(shown)}\n</state>")
+
+
+def _bare_system(system: System) -> System:
+    # The wires mark a prompt for caching only if it has a block, so this sentence stands there.
+    return evolve(system, anchor=_ON_DELTAS.sub("", system.anchor), block=_ON_SNAPSHOTS)

@@ -1,0 +1,119 @@
+"""Prompts as tokens, in the pieces between which a cache marker can stand."""
+
+import functools
+import json
+import os
+from collections.abc import Iterator, Sequence
+from typing import Protocol
+
+from attrs import frozen
+
+from addenda.context._messages import Message, Prompt, Route
+from addenda.context._vocabulary import choose_vocabulary
+from addenda.errors import ModelError
+from addenda.lab._cache._sending import Sender
+from addenda.lab._cache._steps import SNAPSHOT
+from addenda.models._protocol import ModelSettings
+from addenda.models._registry import encode_request
+
+_FRAMING_TOKENS = 4  # the role and the separators around each message
+
+
+@frozen(eq=False)
+class Piece:
+    """Equal content is the same object, so that comparing long prompts is quick."""
+
+    content: str | tuple[int, ...]
+    tokens: int
+
+
+class Tokenizer(Protocol):
+    name: str
+
+    def pieces(self, prompt: Prompt) -> list[Piece]: ...
+
+    def shared(self, one: Piece, other: Piece) -> int:
+        """How many tokens two pieces start with alike."""
+
+
+class TextTokenizer:
+    """Counts with the project's vocabulary, or else with its estimate."""
+
+    def __init__(self) -> None:
+        self._vocabulary = choose_vocabulary()
+        self._vocabulary.load(download=False)
+        exact = self._vocabulary.wait(60)
+        self.name = "tiktoken's o200k_base" if exact else "an estimate of 3.5 bytes a token"
+        self._piece = functools.cache(self._make)
+        self._of_message: dict[int, tuple[Message, list[Piece]]] = {}
+
+    def pieces(self, prompt: Prompt) -> list[Piece]:
+        system = (prompt.system.tool_description, *prompt.system.parts)
+        pieces = [self._piece(text, 0) for text in system if text]
+        for message in prompt.messages:
+            if id(message) not in self._of_message:  # kept alive there, so that its id is its own
+                self._of_message[id(message)] = message, list(self._split(message))
+            pieces += self._of_message[id(message)][1]
+        return pieces
+
+    def shared(self, one: Piece, other: Piece) -> int:
+        text = str(one.content)[: common_length(one.content, other.content)]
+        return min(self._vocabulary.count(text), one.tokens, other.tokens)
+
+    def size(self, prompt: Prompt) -> int:
+        return sum(piece.tokens for piece in self.pieces(prompt))
+
+    def _split(self, message: Message) -> Iterator[Piece]:
+        reasoning = message.opaque.data if message.opaque else ""
+        text = reasoning + message.text + "".join(call.arguments for call in message.calls)
+        talk, opening, state = text.rpartition(f"\n{SNAPSHOT}")
+        yield self._piece(talk if opening else text, _FRAMING_TOKENS)
+        if opening:  # a rival would give its snapshot a content block of its own
+            yield self._piece(opening + state, 0)
+
+    def _make(self, text: str, framing: int) -> Piece:
+        return Piece(text, self._vocabulary.count(text) + framing)
+
+
+class ServerTokenizer:
+    """Has llama-server apply its own chat template and vocabulary. This touches no cache."""
+
+    name = "the server's own template and vocabulary"
+
+    def __init__(self, sender: Sender, settings: ModelSettings) -> None:
+        from addenda.models._wires._model import endpoint_of
+
+        self._sender, self._endpoint = sender, endpoint_of(sender.route.provider, settings)[0]
+
+    def pieces(self, prompt: Prompt) -> list[Piece]:
+        body = json.loads(encode_request(self._sender.route, prompt) or "{}")
+        match self._ask("/apply-template", body):
+            case {"prompt": str(text)}:
+                match self._ask("/tokenize", {"content": text, "add_special": True}):
+                    case {"tokens": list(tokens)}:
+                        return [Piece(tuple(tokens), len(tokens))]
+        raise ModelError("the server did not tokenize a prompt")
+
+    def shared(self, one: Piece, other: Piece) -> int:
+        return common_length(one.content, other.content)
+
+    def is_offered(self) -> bool:
+        match self._ask("/props", None):
+            case {"default_generation_settings": dict(), "chat_template": str()}:
+                return True
+        return False
+
+    def _ask(self, path: str, body: object) -> object:
+        return self._sender.blocking.run(lambda: self._endpoint.get(path, body=body))
+
+
+def tokenizer_for(sender: Sender, settings: ModelSettings) -> Tokenizer:
+    route: Route = sender.route
+    if route.provider in ("chat", "llamacpp"):
+        if (server := ServerTokenizer(sender, settings)).is_offered():
+            return server
+    return TextTokenizer()
+
+
+def common_length(one: Sequence[object], other: Sequence[object]) -> int:
+    return len(os.path.commonprefix([one, other]))  # type: ignore[type-var]
