@@ -5,6 +5,8 @@ import functools
 import operator
 import os
 import statistics
+import subprocess
+import sys
 import time
 import warnings
 from pathlib import Path
@@ -55,6 +57,21 @@ def cpython():
     return functools.partial(lambda scope, code: exec(code, scope), {})
 
 
+def plain_process(stack):
+    """A bare interpreter. This one is no baseline: its large, warm heap spares it page faults."""
+    loop = "scope = {}\nwhile True: exec(eval(input()), scope); print(flush=True)"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+    process = stack.enter_context(
+        subprocess.Popen([sys.executable, "-c", loop], text=True, **pipes)
+    )
+
+    def run(code):
+        print(repr(code), file=process.stdin, flush=True)
+        assert process.stdout.readline() == "\n"
+
+    return run
+
+
 def restricted():
     more = {"sum": sum, "sorted": sorted, "range": range}
     scope = {
@@ -88,12 +105,12 @@ def on(code, runners):
 
 def compute(stack, pool):
     runners = {
-        "CPython": cpython(),
+        "CPython": plain_process(stack),
         "addenda": addenda(stack),
         "Monty": stack.enter_context(pool.checkout()).feed_run,
         "RestrictedPython": restricted(),
     }
-    seconds = race(on(COMPUTE.replace("SIZE", "300"), runners), rounds=15)
+    seconds = race(on(COMPUTE.replace("SIZE", "300"), runners), rounds=25)
     table("Compute: calls, dicts, sorting, grids", seconds)
     small = {"CPython": cpython(), "smolagents": smolagents()}
     slow = race(on(COMPUTE.replace("SIZE", "5"), small), rounds=3)

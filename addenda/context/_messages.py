@@ -159,6 +159,7 @@ class Route:
     wire_options: str = "{}"
     cache_seconds: int | None = None  # how long an entry lasts unused
     cache_minimum: int = 0  # tokens; a shorter prompt is not cached
+    strategy: str | None = None  # a rival way to carry state, which is outside the promises
 
 
 def chain_hash(previous: str, part: System | Message) -> str:

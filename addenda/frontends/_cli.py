@@ -3,13 +3,23 @@
 import io
 import os
 import sys
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
 
 from addenda import __version__
 from addenda.errors import AddendaError, ConfigError
-from addenda.frontends import _lab_commands, _models_command, _run_command, _session_commands
+from addenda.frontends import (
+    _audit_commands,
+    _batch_commands,
+    _cache_commands,
+    _inspect_commands,
+    _lab_commands,
+    _models_command,
+    _run_command,
+    _session_commands,
+)
 
 app = typer.Typer(
     add_completion=False,
@@ -51,7 +61,13 @@ def doctor(
     raise typer.Exit(0 if report(python) else 1)
 
 
-for _command, _example in (
+def _add(group: typer.Typer, *commands: tuple[Callable[..., None], str]) -> None:
+    for command, example in commands:
+        group.command(epilog=f"Example: addenda {example}")(command)
+
+
+_add(
+    app,
     (_run_command.run, 'run "sum the totals in sales.csv" --model chat:NAME --base-url URL'),
     (_run_command.tools, "tools --read-only"),
     (_run_command.trust, "trust --cwd my-project"),
@@ -64,9 +80,18 @@ for _command, _example in (
     (doctor, "doctor --python .venv/bin/python"),
     (_lab_commands.show, "show last t1/i2 --dict"),
     (_lab_commands.diff, "diff last t1 end --values"),
+    (_lab_commands.blame, "blame last memory.plan"),
+    (_lab_commands.replay, "replay last"),
     (_lab_commands.verify, "verify last"),
-):
-    app.command(epilog=f"Example: addenda {_example}")(_command)
+    *_inspect_commands.COMMANDS,
+    *_batch_commands.COMMANDS,
+)
+
+cache = typer.Typer(
+    help="Experiment with prompt caches.", no_args_is_help=True, rich_markup_mode=None
+)
+app.add_typer(cache, name="cache", epilog="Example: addenda cache compare last")
+_add(cache, *_cache_commands.COMMANDS, *_audit_commands.COMMANDS)
 
 
 def main() -> None:

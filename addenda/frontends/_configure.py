@@ -50,11 +50,16 @@ def make_agent(flags: Settings, workspace: Path, **keywords: Any) -> Agent:
     if text := files.get(_project.MCP_SERVERS):
         servers = parse_servers(text, _project.MCP_SERVERS) | servers
 
+    strategy = chosen.pop("strategy", None)
     can_ask = sys.stdin and sys.stdin.isatty() and sys.stderr.isatty()
     keywords = {"approve": ask_at_terminal if can_ask else None, **keywords}
     agent = Agent(
         workspace=workspace, extensions=extensions, mcp_servers=servers, **chosen | keywords
     )
+    if strategy:
+        from addenda.lab._cache import with_strategy
+
+        agent.set_model(with_strategy(agent.model, strategy))
     if project.files and not files:
         agent.warn(f"{', '.join(project.files)} ignored until you read it and run `addenda trust`")
     return agent

@@ -1,5 +1,6 @@
-"""The commands that read a stored session."""
+"""The commands that read a stored session. Each follows its handoffs."""
 
+from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Exit, Option
@@ -7,6 +8,7 @@ from typer import Argument, Exit, Option
 from addenda.errors import ConfigError, JournalError
 
 SessionName = Annotated[str, Argument(metavar="ID", help="A session's id, `last`, or a journal.")]
+AsJson = Annotated[bool, Option("--json", help="For programs.")]
 _STEP = "A step such as t2/i3, a turn such as t2, `start` or `end`."
 
 
@@ -16,47 +18,92 @@ def show(
     as_dict: Annotated[bool, Option("--dict", help="The dict that the step saw.")] = False,
     prompt: Annotated[bool, Option("--prompt", help="The step's whole prompt, as text.")] = False,
     request: Annotated[bool, Option("--request", help="The exact body that was sent.")] = False,
+    errors: Annotated[
+        bool, Option("--errors", help="Only steps in which something failed.")
+    ] = False,
+    tool: Annotated[str | None, Option(metavar="NAME", help="Only steps that called it.")] = None,
+    text: Annotated[str | None, Option(help="Only steps that hold this, in any case.")] = None,
+    follow: Annotated[bool, Option("--follow", "-f", help="Go on while the session runs.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Show a session's transcript, its dict at a step, or a step's exact request."""
+    from addenda import lab
     from addenda.frontends import _lab_views
-    from addenda.lab import load
 
-    if as_dict + prompt + request > 1:
-        raise ConfigError("choose one of --dict, --prompt and --request")
-    history = load(session)
+    filtered = errors or tool is not None or text is not None
+    if as_dict + prompt + request + filtered + follow > 1 or (follow and (step or as_json)):
+        raise ConfigError("choose one of --dict, --prompt, --request, --follow and the filters")
+    history = lab.load(session, whole=True)
     if as_dict:
-        _lab_views.show_dict(history, step or "end")
+        _lab_views.show_dict(history.state(step or "end"), as_json=as_json)
     elif prompt:
-        _lab_views.show_prompt(history, step or "end")
+        _lab_views.show_prompt(history.prompt(step or "end"), as_json=as_json)
     elif request:
         _lab_views.show_request(history, step or "end")
     else:
-        _lab_views.show_transcript(history, step)
+        steps = _lab_views.at(
+            history, step, lab.steps(history, errors=errors, tool=tool, text=text)
+        )
+        _lab_views.show_steps(steps, as_json=as_json)
+        if follow:
+            _lab_views.show_events(history.follow())
 
 
 def diff(
     session: SessionName,
     before: Annotated[str, Argument(metavar="A", help=_STEP)],
-    after: Annotated[str, Argument(metavar="B", help="Another.")],
+    after: Annotated[str, Argument(metavar="B", help="Another, or OTHER_ID:STEP.")],
     values: Annotated[bool, Option("--values", help="Old values beside new ones.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Show how the dict changed between two steps, as the statements that would do it."""
+    from addenda import lab
     from addenda.frontends._lab_views import show_differences
-    from addenda.lab import differences, load
 
-    history = load(session)
-    show_differences(differences(history.state(before), history.state(after)), values=values)
+    names = [named.rpartition(":") for named in (before, after)]
+    histories = {name: lab.load(name or session, whole=True) for name in {n for n, _, _ in names}}
+    old, new = (histories[name].state(step) for name, _, step in names)
+    show_differences(lab.differences(old, new), values=values, as_json=as_json)
 
 
-def verify(session: SessionName) -> None:
+def blame(
+    session: SessionName,
+    path: Annotated[str, Argument(help='Such as memory.plan, or session["cart"]["items"][0].')],
+    as_json: AsJson = False,
+) -> None:
+    """Show every step that changed a key, and who changed it."""
+    from addenda import lab
+    from addenda.frontends._lab_views import show_edits
+
+    show_edits(lab.blame(lab.load(session, whole=True), path), as_json=as_json)
+
+
+def replay(
+    session: SessionName,
+    workspace: Annotated[Path | None, Option(help="A copy of the workspace as it was.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Run a session's cells again in a scratch folder. Exits 1 if any result differs."""
+    from addenda import lab
+    from addenda.frontends._lab_views import show_replay
+
+    if not show_replay(lab.replay(lab.load(session, whole=True), workspace), as_json=as_json):
+        raise Exit(1)
+
+
+def verify(session: SessionName, as_json: AsJson = False) -> None:
     """Check that every prompt was true, and extended the one before it."""
     from addenda import lab
+    from addenda.frontends._lab_views import write_json
     from addenda.frontends._terminal import inert, write_out
 
-    verdict = lab.verify(lab.load(session))
-    if verdict.problem:
-        write_out(inert(f"FAILED at line {verdict.line}: {verdict.problem}"))
-        raise Exit(1)
-    if not verdict.requests:
+    verdict = lab.verify(lab.load(session, whole=True))
+    if verdict.ok and not verdict.requests:
         raise JournalError("the journal holds no request, so there is nothing to verify")
-    write_out(f"ok: {verdict.requests} requests, each true and extending the one before it")
+    if as_json:
+        write_json(verdict)
+    elif verdict.problem:
+        write_out(inert(f"FAILED at line {verdict.line}: {verdict.problem}"))
+    else:
+        write_out(f"ok: {verdict.requests} requests, each true and extending the one before it")
+    raise Exit(0 if verdict.ok else 1)

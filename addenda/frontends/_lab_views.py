@@ -1,80 +1,147 @@
-"""How the lab's findings look on a terminal."""
+"""How the lab's findings look on a terminal, and as JSON."""
 
+import difflib
 import json
+import math
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 import attrs
 from rich.text import Text
 
-from addenda.context._events import MessageAdded, Stored, TurnEnded, TurnStarted
-from addenda.context._messages import Place
+from addenda.context._events import Stored
+from addenda.context._messages import Place, Prompt
+from addenda.context._plain import Data
 from addenda.frontends._progress import Progress
 from addenda.frontends._terminal import make_console, python, styled, write_out
-from addenda.lab import Difference, History
-from addenda.renderers._literals import literal, shorter_than
+from addenda.lab import Difference, Edit, History, Replayed, Step
+from addenda.loop._records import event_fields
+from addenda.renderers._literals import laid_out, literal
 from addenda.renderers._prompt_text import render_prompt
+from addenda.renderers._values import cut_text, render_data
 
 
-def show_transcript(history: History, step: str | None) -> None:
-    events = history.events
-    if step:
-        history.prompt(step)  # refuses a step that there is not
-        wanted = history.request_place(step) if step in ("start", "end") else Place.parse(step)
-        events = [event for event in events if _within(event, wanted)]
+def at(history: History, step: str | None, steps: list[Step]) -> list[Step]:
+    if step is None:
+        return steps
+    history.prompt(step)  # refuses a step that there is not
+    wanted = history.request_place(step) if step in ("start", "end") else Place.parse(step)
+    return [s for s in steps if s.place.turn == wanted.turn and wanted.step in (0, s.place.step)]
+
+
+def show_steps(steps: list[Step], *, as_json: bool) -> None:
+    if as_json:
+        marks = (
+            {"step": str(s.place), "folded": s.folded, "cut": s.cut, "failed": s.failed}
+            for s in steps
+        )
+        events = ([event_fields(event) for event in step.events] for step in steps)
+        return write_json(
+            [mark | {"events": them} for mark, them in zip(marks, events, strict=True)]
+        )
+    console = make_console()
+    show = Progress(console, whole=True)
+    for step in steps:
+        for event in step.events:
+            show(event)
+        if step.cut:
+            console.print(styled(f"  ≡ {step.place} was cut: the model saw only the above", "blue"))
+        if step.folded:
+            console.print(
+                styled(f"  ≡ {step.place} was later folded out of the model's sight", "blue")
+            )
+    return None if steps else make_console(stderr=True).print("no step matches")
+
+
+def show_events(events: Iterable[Stored]) -> None:
     show = Progress(make_console(), whole=True)
     for event in events:
         show(event)
 
 
-def show_dict(history: History, step: str) -> None:
-    make_console().print(python(f"session = {_laid_out(history.state(step), '')}"))
+def show_dict(state: Data, *, as_json: bool) -> None:
+    write_json(state) if as_json else make_console().print(python(f"session = {laid_out(state)}"))
 
 
-def show_prompt(history: History, step: str) -> None:
-    write_out(render_prompt(history.prompt(step)))
+def show_prompt(prompt: Prompt, *, as_json: bool) -> None:
+    write_json(prompt) if as_json else write_out(render_prompt(prompt))
 
 
 def show_request(history: History, step: str) -> None:
     body = history.request(step)
     if body is None:  # no wire: the prompt itself is what the model was handed
-        prompt = history.prompt(str(history.request_place(step)))
-        fields = attrs.asdict(prompt, filter=lambda field, _: field.name != "place")
-        write_out(json.dumps(fields, ensure_ascii=False, indent=2))
+        write_json(history.prompt(str(history.request_place(step))))
     elif sys.stdout.isatty():
-        write_out(json.dumps(json.loads(body), ensure_ascii=False, indent=2))
+        write_json(json.loads(body))
     else:
         sys.stdout.buffer.write(body)
 
 
-def show_differences(found: list[Difference], *, values: bool) -> None:
+def show_differences(found: list[Difference], *, values: bool, as_json: bool) -> None:
+    if as_json:
+        return write_json(found)
     console = make_console()
     for difference in found:
         console.print(_side_by_side(difference) if values else python(difference.statement))
-    if not found:
-        make_console(stderr=True).print("no differences")
+    return None if found else make_console(stderr=True).print("no differences")
+
+
+def show_edits(edits: list[Edit], *, as_json: bool) -> None:
+    if as_json:
+        return write_json(edits)
+    console = make_console()
+    for edit in edits:
+        value = render_data(edit.value, 200) if edit.present else "(removed)"
+        console.print(
+            Text.assemble((f"{edit.place:10} ", "bold"), (f"{edit.who:12}", "cyan"), styled(value))
+        )
+        for line in cut_text(edit.code or "", 400).splitlines():
+            console.print(Text.assemble((" " * 11 + "> ", "dim"), python(line)))
+    return None
+
+
+def show_replay(cells: Iterable[Replayed], *, as_json: bool) -> bool:
+    """Whether every result was the same."""
+    console, seen = make_console(), []
+    for cell in cells:
+        seen.append(cell)
+        if not cell.same and not as_json:
+            console.print(styled(f"{cell.place} differs", "bold"), python(cell.code), sep="\n")
+            lines = difflib.unified_diff(
+                cell.recorded.splitlines(), cell.replayed.splitlines(), "then", "now", lineterm=""
+            )
+            for line in (*lines, *(f"+{line}" for line in cell.memory_delta.splitlines())):
+                console.print(styled(line, {"-": "red", "+": "green"}.get(line[:1], "dim")))
+    same = sum(cell.same for cell in seen)
+    if as_json:
+        write_json([attrs.asdict(cell) | {"same": cell.same} for cell in seen])
+    else:
+        write_out(f"{same} of {len(seen)} cells gave the same result")
+    return same == len(seen)
+
+
+def write_json(value: object) -> None:
+    write_out(json.dumps(_for_json(value), indent=1))
+
+
+def _for_json(value: Any) -> Any:
+    """What JSON has no number for becomes its Python literal, as a string."""
+    if isinstance(value, Place):
+        return str(value)
+    if attrs.has(type(value)):
+        value = attrs.asdict(value, recurse=False)
+    if isinstance(value, dict):
+        return {key: _for_json(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_for_json(item) for item in value]
+    huge = isinstance(value, int) and value.bit_length() > 2000
+    return (
+        literal(value) if huge or (isinstance(value, float) and not math.isfinite(value)) else value
+    )
 
 
 def _side_by_side(difference: Difference) -> Text:
     old = styled("(absent)" if difference.kind == "added" else literal(difference.old), "red")
     new = styled("(absent)" if difference.kind == "removed" else literal(difference.new), "green")
     return Text.assemble(styled(difference.path, "bold"), ": ", old, " -> ", new)
-
-
-def _within(event: Stored, wanted: Place) -> bool:
-    if isinstance(event, TurnStarted | TurnEnded):
-        steps = event.steps if isinstance(event, TurnEnded) else 0
-        place: Place | None = Place(event.turn, steps)
-    else:
-        place = getattr(event.message if isinstance(event, MessageAdded) else event, "place", None)
-    return place is not None and place.turn == wanted.turn and wanted.step in (0, place.step)
-
-
-def _laid_out(value: Any, indent: str) -> str:
-    if not isinstance(value, dict | list) or not value or shorter_than(value, 76 - len(indent)):
-        return literal(value)
-    inner = indent + "    "
-    if isinstance(value, list):
-        return "[\n" + "".join(f"{inner}{_laid_out(v, inner)},\n" for v in value) + indent + "]"
-    items = (f"{inner}{literal(key)}: {_laid_out(v, inner)},\n" for key, v in value.items())
-    return "{\n" + "".join(items) + indent + "}"

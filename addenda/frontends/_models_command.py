@@ -26,6 +26,7 @@ def models(
     from addenda.models._presets import PRESETS
     from addenda.models._protocol import ModelSettings
 
+    base_url = base_url or os.environ.get("ADDENDA_BASE_URL")
     hosted = [name for name, preset in PRESETS.items() if preset.hosted]
     with_keys = [name for name in hosted if any(map(os.environ.get, PRESETS[name].key_variables))]
     listed = []

@@ -57,6 +57,10 @@ class Settings:
     builtins: Annotated[bool | None, _flag("Give the model file tools, shell and ask (yes).")] = (
         None
     )
+    keep_workspace: Annotated[bool | None, _flag("Copy a small workspace, for replay (yes).")] = (
+        None
+    )
+    strategy: Annotated[str | None, _flag("Carry state a rival way, outside the promises.")] = None
     extension: Annotated[list[Path] | None, _flag("Load this extension file. Repeatable.")] = None
     mcp_config: Annotated[list[Path] | None, _flag("Use these MCP servers. Repeatable.")] = None
 

@@ -3,16 +3,20 @@
 import hashlib
 import itertools
 import os
+import time
+from collections.abc import Iterator
 from pathlib import Path
 
 from attrs import frozen
 
 from addenda.context._events import (
     CellStarted,
+    HandedOff,
     MessageAdded,
     PromptFrozen,
     ReplyReceived,
     RequestSent,
+    SessionStarted,
     Stored,
     TurnStarted,
 )
@@ -21,6 +25,7 @@ from addenda.context._plain import Data
 from addenda.context._transcript import Transcript
 from addenda.errors import ConfigError, JournalError, StateError
 from addenda.loop import _store
+from addenda.loop._journal import is_open
 from addenda.loop._records import Record, read_records
 from addenda.loop._store import Home
 from addenda.models._registry import encode_request
@@ -37,6 +42,28 @@ class History:
     @property
     def events(self) -> list[Stored]:
         return [record.event for record in self.records]
+
+    @property
+    def first_folder(self) -> Path:
+        """Of the session that began it all."""
+        starts = [event for event in self.events if isinstance(event, SessionStarted)]
+        return (_store.sibling(self.path, starts[0].id) if len(starts) > 1 else self.path).parent
+
+    def follow(self) -> Iterator[Stored]:
+        """The events after these, as they are written, for as long as the session is open."""
+        path = self.path
+        last: Record | None = self.records[-1]
+        while True:
+            running = is_open(
+                path
+            )  # asked first, so that nothing written before it closed is missed
+            for last in read_records(path, last):  # noqa: B020
+                yield last.event
+            if last and isinstance(last.event, HandedOff):
+                path, last = _store.sibling(path, last.event.to), None
+            elif not running:
+                return
+            time.sleep(0.1)
 
     def prompt(self, step: str = "end") -> Prompt:
         """The prompt as it stood when `step` began."""
@@ -85,14 +112,15 @@ class History:
             opens_turn = isinstance(event, TurnStarted) and Place(event.turn) == place
             return not opens_turn and not _begins(event, place)
 
-        return _store.fork(
-            self.path, list(itertools.takewhile(is_before, self.records)), step, session_id, home
-        )
+        kept = list(itertools.takewhile(is_before, self.records))
+        start = max(n for n, record in enumerate(kept) if isinstance(record.event, SessionStarted))
+        return _store.fork(self.path, kept[start:], step, session_id, home)
 
     def _transcript(self, step: str) -> Transcript:
         place = None if step in ("start", "end") else Place.parse(step)
         transcript = Transcript()
         for event in self.events:
+            transcript = Transcript() if isinstance(event, SessionStarted) else transcript
             transcript.add(event)
             if (step == "start" and isinstance(event, PromptFrozen)) or _begins(event, place):
                 return transcript
@@ -102,14 +130,21 @@ class History:
         return transcript
 
 
-def load(session: str | os.PathLike[str], home: Home = None) -> History:
-    """The session with this id, the newest one for `last`, or the journal at this path."""
+def load(session: str | os.PathLike[str], home: Home = None, *, whole: bool = False) -> History:
+    """The session with this id, the newest one for `last`, or the journal at this path.
+
+    With `whole`, together with the sessions that handoffs link to it.
+    """
     if not isinstance(session, str) or os.sep in session or session.endswith(".jsonl"):
         path = Path(session, "journal.jsonl") if os.path.isdir(session) else Path(session)
     else:
         path = _store.existing(session, home)
     if not (records := tuple(read_records(path))):
         raise JournalError(f"{path} holds no session")
+    if whole and path.parent.parent.name == "sessions":  # else it is a copy, away from its kin
+        last = _store.follow(path)
+        if last != path or getattr(records[0].event, "handed_off_by", None):
+            return History(last, tuple(_store.lineage(last)))
     return History(path, records)
 
 

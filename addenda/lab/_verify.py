@@ -9,6 +9,7 @@ from addenda.context._events import (
     PromptFrozen,
     RequestSent,
     Routed,
+    SessionStarted,
     Stored,
     TurnEnded,
 )
@@ -52,15 +53,20 @@ def verify(history: History) -> Verdict:
 class _Checker:
     def __init__(self) -> None:
         self.requests = 0
+        self._sent = False
         self._transcript = Transcript()
         self._state: Data = {}
         self._unanswered: list[str] = []
 
     def check(self, event: Stored) -> str | None:
+        if isinstance(event, SessionStarted):  # the next one, after a handoff
+            self._transcript, self._sent = Transcript(), False
         route = self._transcript.route
         self._transcript.add(event)
-        undeclared = self.requests and not self._transcript.broken
+        undeclared = self._sent and not self._transcript.broken
         match event:
+            case Routed(new) if new.strategy:
+                return f"it ran under the strategy {new.strategy!r}, which is outside the promises"
             case Routed(new) if undeclared and route and (cause := break_between(route, new)):
                 return f"promise 2: the {cause} changes, with no declared break"
             case PromptFrozen() | Folded() if undeclared:
@@ -85,7 +91,7 @@ class _Checker:
                     return f"promise 1, at {place}: {difference}"
                 if event.hash != self._transcript.hash:
                     return f"promise 2, at {place}: the request sent is not the last one, extended"
-                self.requests += 1
+                self.requests, self._sent = self.requests + 1, True
             case TurnEnded(turn) if event.hash != self._transcript.hash:
                 return f"promise 2, at the end of t{turn}: a message is not as it was appended"
         return None

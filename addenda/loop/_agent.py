@@ -72,6 +72,11 @@ class Agent:
         return self._log.journal.path
 
     @property
+    def model(self) -> Model:
+        """The one that answers the next request."""
+        return self._runtime.next_model or self._runtime.requester.model
+
+    @property
     def workspace(self) -> Path | None:
         return self._runtime.session.repl.access.workspace
 
@@ -180,7 +185,7 @@ class Agent:
     def set_effort(self, effort: str | None) -> None:
         """Change the reasoning effort from the next step on. It is a declared break."""
         runtime = self._runtime
-        runtime.effort, runtime.next_model = effort, runtime.next_model or runtime.requester.model
+        runtime.effort, runtime.next_model = effort, self.model
 
     # Extending
 

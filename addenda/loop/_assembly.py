@@ -24,9 +24,11 @@ from addenda.loop._requests import Requester
 from addenda.loop._resume import resume_dict, resume_variables
 from addenda.loop._runtime import Runtime
 from addenda.loop._session import Session
+from addenda.loop._snapshot import keep_workspace
 from addenda.loop._toolbox import Toolbox
 from addenda.models._protocol import Model
 from addenda.sandbox._options import SandboxOptions
+from addenda.sandbox._threads import in_thread
 from addenda.tools._mcp import McpServers, parse_servers
 from addenda.tools._table import OpTable
 
@@ -70,6 +72,10 @@ def assemble(
         _add_mcp_servers(runtime, options, parts)
     if log.transcript.frozen:
         _resume(runtime)
+    elif root and options.keep_workspace:
+        runtime.before_first_step.append(
+            lambda: in_thread(lambda: keep_workspace(root, path.parent))
+        )
     return runtime
 
 

@@ -71,5 +71,15 @@ class Journal:
         self._size += len(data)
 
 
+def is_open(path: Path) -> bool:
+    """Whether some agent is writing this journal."""
+    with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+    return False
+
+
 def private(path: str, flags: int) -> int:
     return os.open(path, flags | os.O_CREAT, 0o600)

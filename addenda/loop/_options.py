@@ -23,6 +23,7 @@ class AgentKeywords(SandboxKeywords, total=False):
     workspace: PathLike | None
     tools: Iterable[object]
     builtins: bool
+    keep_workspace: bool
     mcp_servers: Mapping[str, Any] | PathLike | None
     context: Context | None
     context_tokens: int | None
@@ -57,6 +58,7 @@ class AgentOptions:
     workspace: PathLike | None = "."
     tools: Iterable[object] = ()
     builtins: bool = True
+    keep_workspace: bool = True
     mcp_servers: Mapping[str, Any] | PathLike | None = field(default=None, repr=False)
     context: Context | None = None
     context_tokens: int | None = None

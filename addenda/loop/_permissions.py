@@ -5,7 +5,7 @@ import contextlib
 import functools
 import typing
 import weakref
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any, Literal
 
 from attrs import Factory, frozen
@@ -37,9 +37,12 @@ class ToolCall:
 
     @property
     def written(self) -> str:
-        """The arguments as they would stand between the parentheses."""
-        named = (f"{key}={literal(value)}" for key, value in self.kwargs.items())
-        return ", ".join([*map(literal, self.args), *named])
+        return written(self.args, self.kwargs)
+
+
+def written(args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
+    """The arguments as they would stand between the parentheses."""
+    return ", ".join([*map(literal, args), *(f"{k}={literal(v)}" for k, v in kwargs.items())])
 
 
 @frozen

@@ -30,18 +30,24 @@ class Record:
     end: int = 0  # the offset just past it
 
 
+def event_fields(event: Stored) -> dict[str, Any]:
+    return {"type": _NAMES[type(event)], **_CONVERTER.unstructure(event)}
+
+
 def encode_record(event: Stored, time: float) -> bytes:
-    fields = {"type": _NAMES[type(event)], "time": round(time, 3), **_CONVERTER.unstructure(event)}
+    fields = {"type": _NAMES[type(event)], "time": round(time, 3)} | event_fields(event)
     # A lone surrogate comes out as its JSON escape.
     return json.dumps(fields, ensure_ascii=False).encode("utf-8", "backslashreplace") + b"\n"
 
 
-def read_records(path: Path) -> Iterator[Record]:
+def read_records(path: Path, after: Record | None = None) -> Iterator[Record]:
     """A journal's records. A last line that was cut off is left out; other damage is an error."""
     try:
         with path.open("rb") as file:
-            started, end = False, 0
-            for number, line in enumerate(file, start=1):
+            started, end = bool(after), after.end if after else 0
+            if after:
+                file.seek(end)
+            for number, line in enumerate(file, start=after.line + 1 if after else 1):
                 end += len(line)
                 if line.strip() and (record := decode_record(line, number, path)):
                     if not started and not isinstance(record.event, SessionStarted):

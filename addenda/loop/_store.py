@@ -24,6 +24,7 @@ from addenda.context._events import (
 )
 from addenda.context._home import state_folder
 from addenda.errors import ConfigError, JournalError
+from addenda.loop import _snapshot
 from addenda.loop._journal import Journal, private
 from addenda.loop._records import FORMAT, Record, decode_record, encode_record, read_records
 
@@ -141,9 +142,9 @@ def fork(path: Path, records: list[Record], at: str, session_id: str | None, hom
         except JournalError:
             shutil.rmtree(target.parent)
             raise
-        for slot in SLOTS if at == "end" else ():
+        for name in (_snapshot.NAME, *(SLOTS if at == "end" else ())):
             with contextlib.suppress(OSError):
-                shutil.copy(path.with_name(slot), target.parent)
+                shutil.copy(path.with_name(name), target.parent)
     return session_id
 
 

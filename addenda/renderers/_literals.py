@@ -36,6 +36,17 @@ def shorter_than(value: Any, chars: int) -> bool:
     return _left(value, chars) > 0
 
 
+def laid_out(value: Any, indent: str = "") -> str:
+    """The literal over several lines, for people."""
+    if not isinstance(value, dict | list) or not value or shorter_than(value, 76 - len(indent)):
+        return literal(value)
+    inner = indent + "    "
+    if isinstance(value, list):
+        return "[\n" + "".join(f"{inner}{laid_out(v, inner)},\n" for v in value) + indent + "]"
+    items = (f"{inner}{literal(key)}: {laid_out(v, inner)},\n" for key, v in value.items())
+    return "{\n" + "".join(items) + indent + "}"
+
+
 def digest(state: Data) -> dict[str, str]:
     """A hash of each key's value, in the dict's order, so that a mismatch names its key."""
     return {

@@ -77,7 +77,7 @@ class Bridge:
         self.cut_short: list[str] = []
         self.running: dict[socket.socket, str] = {}
         self._tools = tools
-        self._loop = loop
+        self.loop = loop
         self._awaited: set[concurrent.futures.Future[Any]] = set()
 
     def accept(self, calls: socket.socket) -> None:
@@ -138,7 +138,7 @@ class Bridge:
         async def wait() -> Any:
             return await awaitable
 
-        future = asyncio.run_coroutine_threadsafe(wait(), self._loop or background_loop())
+        future = asyncio.run_coroutine_threadsafe(wait(), self.loop or background_loop())
         self._awaited.add(future)
         try:
             return future.result()

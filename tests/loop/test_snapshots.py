@@ -1,15 +1,6 @@
-import re
-
 import pytest
-from syrupy.extensions.single_file import SingleFileSnapshotExtension, WriteMode
 
 from addenda.models import Reply
-from addenda.renderers import render_prompt
-
-
-class TextFile(SingleFileSnapshotExtension):
-    _write_mode = WriteMode.TEXT
-    file_extension = "txt"
 
 
 def stock(sku: str) -> dict:
@@ -18,9 +9,9 @@ def stock(sku: str) -> dict:
 
 
 @pytest.mark.parametrize("actions", ["native", "fenced"])
-def test_a_whole_prompt(scripted, workspace, snapshot, actions):
+def test_a_whole_prompt(scripted_agent, prompt_snapshot, actions):
     cart = {"items": ["pen"], "total": 2.5}
-    agent, model = scripted(
+    agent = scripted_agent(
         'level = stock("pen")\nsession["memory"]["pens"] = level["count"]\nlevel',
         {"text": "There are 3."},
         Reply("rows = [", stop="length"),
@@ -28,7 +19,6 @@ def test_a_whole_prompt(scripted, workspace, snapshot, actions):
         {"text": "It is 9.0."},
         tools=[stock],
         context={"cart": cart},
-        session_id="demo",
         actions=actions,
         context_limit=200_000,
     )
@@ -38,7 +28,4 @@ def test_a_whole_prompt(scripted, workspace, snapshot, actions):
     agent.set_note("shop", "")
     agent.run("And my total?")
 
-    text = render_prompt(model.prompts[-1]).replace(str(workspace), "/workspace")
-    text = re.sub(r'"env": \{.*?\}', '"env": {...}', text)
-    text = re.sub(r'("tokens"\]?(?::| =)) \d+', r"\1 N", text)  # they depend on the path's length
-    assert text + "\n" == snapshot.use_extension(TextFile)
+    assert agent.model.prompts[-1] == prompt_snapshot

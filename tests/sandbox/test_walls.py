@@ -4,14 +4,20 @@ Every target is the test's own: its files, its loopback servers, its child proce
 """
 
 import contextlib
+import json
 import os
+import shutil
 import socket
 import subprocess
 import sys
+import tempfile
+from pathlib import Path
 
+import platformdirs
 import pytest
 
 from addenda.errors import ConfigError, SandboxError
+from addenda.sandbox import _interpreter
 from addenda.sandbox._options import SandboxOptions
 from addenda.sandbox._walls import _landlock
 
@@ -255,3 +261,54 @@ def test_nothing_may_expose_the_state_folder(make_box, home, workspace):
     for options in ({"workspace": home.parent}, {"allow_read": [workspace / "link"]}):
         with pytest.raises(ConfigError, match="state folder"):
             make_box(**options)
+
+
+PROBE = """
+import json, sys
+from addenda import Sandbox
+inside, outside = sys.argv[1:]
+cells = ["open('f', 'w')", "import os; os.chmod('f', 0o600)", f"open({outside!r})",
+         f"os.chmod({outside!r}, 0o600)", "x = 1", "os.abort()", "x"]
+with Sandbox(inside) as box:
+    print(json.dumps([box.session["access"].get("caveats"), *(box.run(c).status for c in cells)]))
+"""
+
+
+def test_an_ordinary_user_gets_the_same_walls():
+    if os.geteuid():
+        pytest.skip("all the other tests have just run as one")
+    with tempfile.TemporaryDirectory() as folder:
+        # Root's own Python and checkout may be out of that user's reach.
+        for package in _interpreter.borrowed_packages().values():
+            shutil.copytree(package, f"{folder}/lib/{os.path.basename(package)}")
+        shutil.copytree(os.path.dirname(platformdirs.__file__), f"{folder}/lib/platformdirs")
+        os.mkdir(f"{folder}/inside")
+        Path(folder, "outside").touch()
+        for path in (folder, f"{folder}/inside", f"{folder}/outside"):
+            os.chown(path, 65534, 65534)
+        python = "/usr/bin/python3"
+        if not os.path.exists(python) or subprocess.call([python, "-c", "import tomllib"]):
+            pytest.skip("the system has no Python 3.11 for that user")
+        said = subprocess.check_output(
+            [python, "-c", PROBE, f"{folder}/inside", f"{folder}/outside"],
+            cwd=f"{folder}/lib",
+            env={"ADDENDA_HOME": f"{folder}/home"},
+            user=65534,
+            group=65534,
+            extra_groups=[],
+        )
+    assert json.loads(said) == [None, "ok", "ok", "error", "error", "ok", "crashed", "ok"]
+
+
+def test_inside_another_sandbox_that_holds_the_broker(workspace, outside):
+    outer = (
+        "from addenda.sandbox._walls import _linux, _seccomp\n"
+        "_linux.prctl(_linux.PR_SET_NO_NEW_PRIVS, 1)\n"
+        "_seccomp._attach(_seccomp._assemble({}), _seccomp._NEW_LISTENER)"
+    )
+    said = subprocess.check_output(
+        [sys.executable, "-c", outer + PROBE, workspace, outside / "secret"]
+    )
+    caveats, *statuses = json.loads(said)
+    assert caveats == ["no file's mode or times can be changed"]
+    assert statuses == ["ok", "error", "error", "error", "ok", "crashed", "ok"]

@@ -171,6 +171,9 @@ def _reason(error: BaseException) -> str:
 async def _client() -> httpx.AsyncClient:
     """One connection pool for each event loop, closed when that loop shuts down."""
     loop = asyncio.get_running_loop()
+    if not _tls.cache_info().currsize:  # loading the certificates would hold up the loop
+        with contextlib.suppress(OSError):
+            await asyncio.to_thread(_tls)
     if loop not in _clients:
         lifetime = _lifetime(loop)  # a loop finishes its async generators as it shuts down
         _clients[loop] = await anext(lifetime), lifetime

@@ -1,0 +1,161 @@
+"""Running a session's cells again, with no model, to see whether they give what they gave."""
+
+import ast
+import collections
+import contextlib
+import functools
+import os
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from attrs import frozen
+
+from addenda.context import _events as ev
+from addenda.context._bounds import Bounds
+from addenda.context._messages import Place
+from addenda.context._plain import Data, to_plain
+from addenda.errors import ConfigError, JournalError, StateError
+from addenda.lab import _scratch
+from addenda.lab._history import History
+from addenda.loop._permissions import written
+from addenda.renderers._delta import diff, render_changes
+from addenda.renderers._literals import literal
+from addenda.renderers._reading import advance, read_block, read_literal
+from addenda.sandbox._exceptions import EndCell, rebuild_exception
+from addenda.sandbox._options import SandboxOptions
+from addenda.sandbox._repl import Repl
+from addenda.tools._files import FileTools
+from addenda.tools._listing import signatures
+from addenda.tools._shell import Shell
+from addenda.tools._table import OpTable
+
+
+@frozen
+class Replayed:
+    place: str
+    code: str
+    recorded: str
+    replayed: str
+    memory_delta: str = ""  # from what the cell left then to what it leaves now
+
+    @property
+    def same(self) -> bool:
+        return self.recorded == self.replayed and not self.memory_delta
+
+
+def replay(history: History, workspace: str | os.PathLike[str] | None = None) -> Iterator[Replayed]:
+    """Each cell sees the dict that it saw. `workspace` is a copy of the one that the session found.
+
+    The walls are today's defaults, whatever the journal says: no network and no other folder.
+    """
+    frozen_at = next((r for r in history.records if isinstance(r.event, ev.PromptFrozen)), None)
+    if frozen_at is None or not isinstance(frozen_at.event, ev.PromptFrozen):
+        raise JournalError("the session has no step to replay")
+    root = (history.state("start").get("workspace") or {}).get("root")
+    with tempfile.TemporaryDirectory(prefix="addenda-replay-") as folder:
+        scratch = Path(folder).resolve()
+        if workspace is not None and not os.path.isdir(workspace):
+            raise ConfigError(f"the workspace {workspace} is not a folder")
+        if workspace is not None:
+            _scratch.copy(Path(workspace), scratch, set())
+        elif root:
+            _scratch.rebuild(Path(root), frozen_at.time, history.first_folder, scratch)
+        with contextlib.closing(_Replayer(history, frozen_at.event, root, scratch)) as replayer:
+            try:
+                yield from replayer.cells()
+            except StateError as error:
+                raise JournalError(f"{history.path} is damaged: {error}") from None
+
+
+class _Replayer:
+    def __init__(self, history: History, start: ev.PromptFrozen, root: str | None, scratch: Path):
+        self._history = history
+        self._state = read_block(start.system.block)
+        self._root, self._scratch = root or str(scratch), str(scratch)
+        access = self._state.get("access", {})
+        isolation: Any = (
+            "language" if access.get("isolation") == "language" and not root else "auto"
+        )
+        options = SandboxOptions(timeout=access.get("cell_seconds") or 120, isolation=isolation)
+        self._repl: Repl = options.make_repl(scratch)
+        self._files = FileTools(self._repl.access, lambda: self._repl.temp)
+        shell = Shell(self._repl.access, lambda: self._repl.temp, self._repl.timeout)
+        built_in = OpTable([self._files, *([shell] if self._repl.access.level == "kernel" else [])])
+        # The built-ins that work on files run again. All other tools answer from the record.
+        self._real = OpTable(
+            built_in[n] for n, s in signatures(built_in).items() if start.tools.get(n) == s
+        )
+        self._answers = _recorded_calls(history)
+        self._place = Place(0)
+        names = {*start.tools, *(name for _, name, _ in self._answers)}
+        self._repl.set_tools(
+            {n: functools.partial(self._call, n) for n in names}, dict.fromkeys(names, "")
+        )
+
+    def cells(self) -> Iterator[Replayed]:
+        code = ""
+        for event in self._history.events:
+            match event:
+                case ev.Routed(route):
+                    self._repl.bounds = Bounds.for_limit(route.context_limit)
+                case ev.MessageAdded(message) if message.kind != "gist":
+                    advance(self._state, message)
+                case ev.CellStarted():
+                    code = event.code
+                case ev.CellEnded() if code:
+                    yield self._run(code, event)
+                    code = ""
+
+    def close(self) -> None:
+        self._files.close()
+        self._repl.close()
+
+    def _run(self, code: str, recorded: ev.CellEnded) -> Replayed:
+        repl, self._place = self._repl, recorded.place
+        repl.reset(self._moved(self._state, self._root, self._scratch))
+        cell = repl.run(code.replace(self._root, self._scratch), str(recorded.place))
+        result = cell.render(repl.bounds.result_chars).replace(self._scratch, self._root)
+        then = read_literal(recorded.memory) if recorded.memory else self._state["memory"]
+        moved = diff(
+            {"memory": then}, {"memory": self._moved(repl.memory, self._scratch, self._root)}
+        )
+        return Replayed(str(recorded.place), code, recorded.result, result, render_changes(moved))
+
+    def _call(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        arguments = written(args, kwargs).replace(self._scratch, self._root)
+        answers = self._answers.get((self._place, name, arguments))
+        ended = answers.popleft() if answers else None
+        refused = ended and (ended.error or "").startswith("PermissionError")
+        if name in self._real and not refused:
+            return self._real[name].bind(args, kwargs)()
+        if ended is None:
+            raise LookupError(f"the record has no call {name}({arguments:.200})")
+        if ended.error:
+            kind, _, message = ended.error.partition(": ")
+            with contextlib.suppress(ValueError, SyntaxError):
+                message = ast.literal_eval(message) if kind == "KeyError" else message
+            raise rebuild_exception(kind, [kind, "Exception"], [message])
+        if ended.result is None:
+            raise EndCell
+        return read_literal(ended.result)
+
+    @staticmethod
+    def _moved(data: Data, old: str, new: str) -> Any:
+        return read_literal(literal(to_plain(data)).replace(literal(old)[1:-1], literal(new)[1:-1]))
+
+
+def _recorded_calls(
+    history: History,
+) -> dict[tuple[Place, str, str], collections.deque[ev.ToolEnded]]:
+    calls = collections.defaultdict[tuple[Place, str, str], collections.deque[ev.ToolEnded]](
+        collections.deque
+    )
+    arguments = {}
+    for event in history.events:
+        if isinstance(event, ev.ToolStarted):
+            arguments[event.call] = event.arguments
+        elif isinstance(event, ev.ToolEnded):
+            calls[event.place, event.name, arguments.get(event.call, "")].append(event)
+    return calls

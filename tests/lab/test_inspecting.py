@@ -1,0 +1,171 @@
+import json
+import subprocess
+import sys
+import threading
+
+import pytest
+
+from addenda import lab
+from addenda.errors import ConfigError, JournalError
+from addenda.loop import Decision
+from addenda.testing import assert_prefix_stable
+from tests.support import DONE, addenda, eventually
+
+
+@pytest.fixture
+def shop(scripted):
+    """A session with an error, a cut, a fold and a handoff."""
+    state = {"cart": {"items": ["a long name for a pen", "ink"], "total": 1}}
+    actions = iter(["continue"] * 5 + ["hand off"])
+    agent, _ = scripted(
+        "session['memory']['plan'] = ['look']",
+        "ls(); 1 / 0",
+        "print('z' * 99_999)",
+        "fold('t1/i2', 'it failed')",
+        DONE,
+        {"text": "a gist"},
+        "session['memory']['plan'].append('pay'); update_goal('complete')",
+        DONE,
+        context=state,
+        session_id="s",
+        policy=lambda _: Decision(next(actions, "continue"), "chosen"),
+    )
+    with agent:
+        agent.run("first")
+        state["cart"] = {"items": ["ink"], "total": float("inf")}
+        agent.set_goal("pay")
+        agent.run("second")
+    return lab.load("s", whole=True)
+
+
+def test_steps_are_filtered_and_marked_across_a_handoff(shop):
+    def places(**filters):
+        return [str(step.place) for step in lab.steps(shop, **filters)]
+
+    assert places(errors=True) == places(tool="ls") == ["t1/i2"]
+    assert places(text="APPEND(") == ["t2/i1"]
+    assert [str(step.place) for step in lab.steps(shop) if step.cut] == ["t1/i3"]
+    assert [str(step.place) for step in lab.steps(shop) if not step.folded] == [
+        "t0",
+        "t2/i1",
+        "t2/i2",
+    ]
+    shown = addenda("show", "s", "--errors").stdout
+    assert ("ZeroDivisionError" in shown, "folded out of" in shown, "zzz" in shown) == (
+        True,
+        True,
+        False,
+    )
+    assert [s["step"] for s in json.loads(addenda("show", "s", "t2", "--json").stdout)] == [
+        "t2",
+        "t2/i1",
+        "t2/i2",
+    ]
+    assert json.loads(addenda("verify", "s", "--json").stdout)["requests"] == 7
+
+
+@pytest.mark.parametrize(
+    ("path", "edits"),
+    [
+        ("memory.plan", [("t1/i1", "cell", ["look"]), ("t2/i1", "cell", ["look", "pay"])]),
+        (
+            'session["cart"]["items"][1]',
+            [("start", "application", "ink"), ("t2", "application", None)],
+        ),
+        ("goal.status", [("t2", "user", "active"), ("t2/i1", "cell", "complete")]),
+    ],
+)
+def test_blame_says_when_and_who(shop, path, edits):
+    assert [(edit.place, edit.who, edit.value) for edit in lab.blame(shop, path)] == edits
+
+
+def test_blame_and_diff_on_the_command_line(shop, scripted):
+    assert ".append('pay')" in addenda("blame", "s", "memory.plan[1]").stdout
+    assert (
+        json.loads(addenda("blame", "s", "cart.total", "--json").stdout)[-1]["value"]
+        == 'float("inf")'
+    )
+    with pytest.raises(ConfigError, match="never existed"):
+        lab.blame(shop, "cart.colour")
+    scripted(DONE, session_id="other")[0].run("go")
+    assert 'del session["cart"]' in addenda("diff", "s", "t1", "other:end").stdout
+
+
+def test_show_follows_a_running_session_to_its_end(scripted):
+    watched = threading.Event()
+    agent, _ = scripted(
+        "wait(); print('late' + 'r')", DONE, tools={"wait": watched.wait}, session_id="s"
+    )
+    running = threading.Thread(target=lambda: (agent.run("go"), agent.close()))
+    running.start()
+    eventually(lambda: "tool_started" in agent.journal_path.read_text())
+    with subprocess.Popen(
+        [sys.executable, "-m", "addenda", "show", "s", "-f"], stdout=subprocess.PIPE
+    ) as show:
+        while b"wait()" not in show.stdout.readline():
+            pass
+        watched.set()
+        assert b"later" in show.stdout.read()
+    running.join()
+
+
+def test_replay_starts_from_the_workspace_as_it_was_and_touches_nothing(scripted, workspace):
+    paid = []
+
+    def pay(cents):
+        paid.append(cents)
+        return {"receipt": len(paid)}[("receipt", "gone")[cents < 0]]
+
+    (workspace / "n").write_text("1")
+    (workspace / "old").touch()
+    agent, _ = scripted(
+        f"import os, time; os.remove('old'); edit('n', '1', '12'); open('{workspace}/n').read()",
+        "pay(5), pay(5), shell('cat n; ls')['stdout'], session['workspace']['root']",
+        "pay(-1)",
+        "session['memory']['at'] = time.time()",
+        "finish(os.urandom(0) or 'ok')",
+        tools=[pay],
+        yolo=True,
+    )
+    agent.run("go")
+    cells = list(lab.replay(lab.load("last")))
+    assert [cell.same for cell in cells] == [True, True, True, False, True]
+    assert cells[3].memory_delta.startswith('session["memory"]["at"] = ')
+    assert (paid, (workspace / "n").read_text()) == ([5, 5, -1], "12")
+    ran = addenda("replay", "last")
+    assert (ran.returncode, ran.stdout.splitlines()[-1]) == (1, "4 of 5 cells gave the same result")
+
+
+def test_replay_says_why_it_cannot(scripted, workspace, tmp_path):
+    (workspace / "big").write_bytes(bytes(6 << 20))
+    scripted("write('new', 'x')['created']", DONE)[0].run("go")
+    with pytest.raises(JournalError, match="new has changed since, and the session kept no copy"):
+        list(lab.replay(lab.load("last")))
+    (tmp_path / "pristine").mkdir()
+    assert [cell.same for cell in lab.replay(lab.load("last"), tmp_path / "pristine")] == [True]
+
+
+def test_the_kept_workspace_has_no_ignored_or_env_file(scripted, workspace):
+    for name, text in {
+        ".gitignore": "token",
+        "token": "hunter2",
+        ".env": "hunter2",
+        "a": "kept",
+    }.items():
+        (workspace / name).write_text(text)
+    agent, _ = scripted(DONE)
+    agent.run("go")
+    stored = agent.journal_path.with_name("workspace.1.tar").read_bytes()
+    assert (b"kept" in stored, b"hunter2" in stored) == (True, False)
+
+
+def test_assert_prefix_stable_takes_prompts_and_anyones_bodies(scripted_agent):
+    agent = scripted_agent("1", DONE)
+    agent.run("go")
+    assert_prefix_stable(agent.model.prompts)
+    bodies = [
+        {"model": "m", "messages": [{"role": "system", "content": f"It is 12:0{n}:00"}]}
+        for n in (1, 2)
+    ]
+    with pytest.raises(AssertionError, match=r"request 2 does not extend.*messages\[0\]"):
+        assert_prefix_stable(map(json.dumps, bodies))
