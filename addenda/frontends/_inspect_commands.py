@@ -1,0 +1,63 @@
+"""The command that writes a session as a page."""
+
+import json
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from addenda.errors import ConfigError
+from addenda.frontends._lab_commands import SessionName
+
+
+def inspect(
+    session: SessionName,
+    output: Annotated[
+        Path | None, Option("--output", "-o", metavar="FILE", help="By default, ID.html here.")
+    ] = None,
+    launch: Annotated[bool, Option("--open", help="Open it in a browser.")] = False,
+    as_json: Annotated[bool, Option("--json", help="Say what was written, as JSON.")] = False,
+) -> None:
+    """Write a session as one HTML page: its steps, its dict and its use of the cache."""
+    import webbrowser
+
+    from addenda.frontends._terminal import make_console, styled, write_out
+    from addenda.lab import load
+    from addenda.lab._inspector._page import render_page
+    from addenda.lab._inspector._timeline import timeline
+
+    whole = timeline(load(session))
+    name = re.sub(r"[^A-Za-z0-9._@-]", "_", whole.sessions[0])
+    path, page = output or Path(f"{name}.html"), render_page(whole).encode()
+    _write(path, page)
+    steps = sum(entry.kind == "step" for entry in whole.entries)
+    if as_json:
+        facts = {"path": str(path), "sessions": whole.sessions, "steps": steps, "bytes": len(page)}
+        write_out(json.dumps(facts))
+    else:
+        size = f"  {steps:,} step{'s' * (steps != 1)}, {len(page) / 1000:,.0f} kB"
+        make_console().print(styled("Wrote ") + styled(str(path), "bold") + styled(size, "dim"))
+    if launch and not webbrowser.open(path.absolute().as_uri()):
+        make_console(stderr=True).print(styled("No browser was found to open it in.", "yellow"))
+
+
+def _write(path: Path, page: bytes) -> None:
+    """As private as the journal, and over nothing but an earlier page."""
+    from addenda.lab._inspector._page import SIGNATURE
+    from addenda.loop._journal import private
+
+    try:
+        if path.is_file():
+            with path.open("rb") as file:
+                if (start := file.read(500)) and SIGNATURE.encode() not in start:
+                    raise ConfigError(f"{path} is not an inspector's page; name another with -o")
+        with open(path, "wb", opener=private) as target:
+            target.write(page)
+    except OSError as error:
+        raise ConfigError(f"cannot write {path}: {error.strerror}") from None
+
+
+# Each command, with the example for its help.
+COMMANDS: tuple[tuple[Callable[..., None], str], ...] = ((inspect, "inspect last --open"),)

@@ -1,0 +1,107 @@
+"""What the page says about each event."""
+
+from collections.abc import Iterator
+from typing import Literal
+
+from attrs import frozen
+
+from addenda.context import _events as ev
+from addenda.context._messages import Message
+from addenda.renderers._sections import split_section
+
+_TOOL_CHARS = 2000  # the model read only what the cell showed, and the journal keeps a million
+
+
+@frozen
+class Part:
+    """A "note" is one line. A "detail" is closed until it is asked for."""
+
+    kind: Literal["user", "prose", "code", "result", "delta", "note", "detail"]
+    label: str
+    text: str
+    tone: Literal["", "error", "warning"] = ""
+    aside: str = ""
+
+
+def parts_of(event: ev.Stored) -> Iterator[Part]:
+    match event:
+        case ev.TurnStarted(_, text):
+            yield Part("user", "User", text)
+        case ev.MessageAdded(message) | ev.Folded(message=message):
+            yield from _message(message)
+        case ev.PromptFrozen(system):
+            yield Part("detail", "System text", system.text)
+        case ev.ReplyReceived(_, reply, _, miss):
+            if miss:
+                lost = f"{miss.tokens:,} tokens were not served: {miss.cause}"
+                yield Part("note", "Cache miss", lost, "warning")
+            if reply.reasoning:
+                yield Part("detail", "Reasoning", reply.reasoning)
+        case ev.CellStarted(place, code):
+            yield Part("code", "Cell" if place.cell == 1 else f"Cell {place.cell}", code)
+        case ev.ToolStarted(name=name, arguments=arguments):
+            yield Part("detail", f"Called {name}", _cut(arguments))
+        case ev.ToolEnded(name=name, error=str(error)):
+            yield Part("detail", f"{name} raised", _cut(error), "warning")
+        case ev.CellEnded(_, result, "ok", seconds):
+            yield Part("result", "Result", result, aside=_duration(seconds))
+        case ev.CellEnded(_, result, status, seconds):
+            yield Part("result", status.capitalize(), result, "error", _duration(seconds))
+        case ev.Completed(_, prompt, reply, seconds):
+            exchange = f"{_cut(prompt)}\n\n→ {_cut(reply.text)}"
+            yield Part("detail", "Side call to the model", exchange, aside=_duration(seconds))
+        case _ if note := _note(event):
+            yield note
+
+
+def _message(message: Message) -> Iterator[Part]:
+    if message.role == "assistant":
+        if message.text:
+            yield Part("prose", "Model", message.text)
+        return
+    delta, body = split_section(message.text)
+    if message.kind == "gist":
+        yield Part("prose", "Gist", body, aside=f"for {message.place} to {message.until}")
+    elif body and message.kind in ("notice", "aside"):
+        yield Part("prose", "Host" if message.kind == "notice" else "Added message", body)
+    if delta:
+        yield Part("delta", "Delta", delta, aside="appended to the prompt")
+
+
+def _note(event: ev.Stored) -> Part | None:
+    match event:
+        case ev.SessionStarted(id=name, version=version):
+            return Part("note", "Session", f"{name}, recorded by addenda {version}")
+        case ev.Routed(route):
+            return Part("note", "Model", f"{route.provider}:{route.model}")
+        case ev.BreakDeclared(cause, tokens):
+            lost = f"{cause}: a cache can no longer serve {tokens:,} tokens"
+            return Part("note", "Declared break", lost)
+        case ev.Decided(_, action, reason) if action != "continue":
+            return Part("note", "Policy", f"{action}: {reason}")
+        case ev.HandedOff(to, reason):
+            return Part("note", "Handed off", f"to {to}: {reason}")
+        case ev.Forked(source, at):
+            return Part("note", "Forked", f"from {source}, at {at}")
+        case ev.RequestRetried(error=error, wait=wait):
+            return Part("note", "Retried", f"after {_duration(wait)}: {error}", "warning")
+        case ev.ReplyRejected(_, reason):
+            return Part("note", "Reply rejected", reason, "error")
+        case ev.PermissionDecided(_, key, allowed):
+            return Part("note", "Allowed", key) if allowed else Part("note", "Denied", key, "error")
+        case ev.Warned(text):
+            return Part("note", "Warning", text, "warning")
+        case ev.Said(text):
+            return Part("note", "Said", text)
+        case ev.TurnEnded(stop_reason=reason, error=error) if reason != "answered":
+            return Part("note", "Turn stopped", f"{reason}: {error}" if error else reason, "error")
+    return None
+
+
+def _cut(text: str) -> str:
+    left = len(text) - _TOOL_CHARS
+    return f"{text[:_TOOL_CHARS]}… [{left:,} more characters in the journal]" if left > 0 else text
+
+
+def _duration(seconds: float) -> str:
+    return f"{seconds * 1000:.0f} ms" if seconds < 1 else f"{seconds:.1f} s"

@@ -1,0 +1,150 @@
+"""A session as the entries of a timeline. Each holds its changes to the dict, never the dict."""
+
+import contextlib
+from collections.abc import Iterable
+from typing import Literal
+
+from attrs import Factory, evolve, frozen
+
+from addenda.context import _events as ev
+from addenda.context._changes import Change
+from addenda.context._messages import Message, Reply
+from addenda.context._plain import Data
+from addenda.context._transcript import Transcript
+from addenda.context._vocabulary import estimate_tokens
+from addenda.errors import JournalError, StateError
+from addenda.lab._history import History
+from addenda.lab._inspector._parts import Part, parts_of
+from addenda.loop._records import Record
+from addenda.loop._store import follow, lineage
+from addenda.renderers._folds import net_changes
+from addenda.renderers._reading import advance, state_of
+
+Kind = Literal["start", "turn", "step", "fold", "break", "handoff"]
+_BREAKS: dict[str, Kind] = {"fold": "fold", "rebase": "fold", "handoff": "handoff"}
+
+
+@frozen
+class Tokens:
+    cached: int
+    fresh: int  # with those written to the cache
+    output: int
+    reported: bool  # by the provider; otherwise `cached` is the prefix that the host reused
+
+
+@frozen
+class Entry:
+    kind: Kind
+    name: str
+    time: float
+    parts: list[Part] = Factory(list)
+    changes: list[Change] = Factory(list)
+    tokens: Tokens | None = None
+    missed: bool = False
+    folded_by: int | None = None  # the entry that took it out of the prompt
+
+
+@frozen
+class Timeline:
+    sessions: tuple[str, ...]
+    models: tuple[str, ...]
+    cost: float | None
+    entries: tuple[Entry, ...]
+
+
+def timeline(history: History) -> Timeline:
+    """The whole session, with those that it was handed off from and to."""
+    builder, records = _Builder(), _whole(history)
+    for record in records:
+        try:
+            builder.add(record)
+        except StateError as error:
+            session = builder.sessions[-1]
+            raise JournalError(f"{session} is damaged at line {record.line}: {error}") from None
+    routes = (r.event.route for r in records if isinstance(r.event, ev.Routed))
+    models = dict.fromkeys(f"{route.provider}:{route.model}" for route in routes)
+    cost = builder.transcript.usage.cost
+    return Timeline(tuple(builder.sessions), tuple(models), cost, tuple(builder.entries))
+
+
+def _whole(history: History) -> list[Record]:
+    """A journal that was copied elsewhere has lost its neighbours, and is shown alone."""
+    path = history.path.resolve()
+    if path.parent.parent.name != "sessions":
+        return list(history.records)
+    with contextlib.suppress(JournalError):  # then it ends with the handoff to what is gone
+        path = follow(path)
+    return lineage(path)
+
+
+class _Builder:
+    def __init__(self) -> None:
+        self.sessions: list[str] = []
+        self.entries: list[Entry] = []
+        self.transcript = Transcript()
+        self._state: Data = {}
+        self._owners: list[int | None] = []  # of each message in the prompt: whose own it is
+
+    def add(self, record: Record) -> None:
+        event = record.event
+        if isinstance(event, ev.SessionStarted):
+            self.sessions.append(event.id)
+            self.transcript = Transcript()
+            self._fold(self._owners)
+            self._owners = []
+        self.transcript.add(event)
+        if entry := self._opened_by(event, record.time):
+            self.entries.append(entry)
+        self.entries[-1].parts.extend(parts_of(event))
+        match event:
+            case ev.MessageAdded(message):
+                self.entries[-1].changes.extend(advance(self._state, message))
+                self._owners.append(len(self.entries) - 1 if self._is_own(message) else None)
+            case ev.Folded(start, stop):
+                self._fold(self._owners[start:stop])
+                self._owners[start:stop] = [len(self.entries) - 1]
+                self._read_again()
+            case ev.PromptFrozen():
+                self._read_again()
+            case ev.ReplyReceived(reply=reply, miss=miss) if sent := self.entries[-1].tokens:
+                tokens = _answered(sent, reply)
+                self.entries[-1] = evolve(self.entries[-1], tokens=tokens, missed=bool(miss))
+
+    def _opened_by(self, event: ev.Stored, time: float) -> Entry | None:
+        match event:
+            case ev.SessionStarted() if not self.entries:
+                return Entry("start", "start", time)
+            case ev.TurnStarted(turn):
+                return Entry("turn", f"t{turn}", time)
+            case ev.RequestSent(place, tokens=tokens, reused_tokens=reused):
+                counted = Tokens(reused, max(tokens - reused, 0), 0, reported=False)
+                return Entry("step", str(place), time, tokens=counted)
+            case ev.BreakDeclared(cause):
+                kind = _BREAKS.get(cause, "break")
+                return Entry(kind, cause if cause in _BREAKS else kind, time)
+        return None
+
+    def _is_own(self, message: Message) -> bool:
+        """Not a result or a notice, which may be folded apart from the entry that it fell in."""
+        opens_turn = message.kind == "turn" and self.entries[-1].kind == "turn"
+        return opens_turn or message.role == "assistant" or message.kind == "gist"
+
+    def _fold(self, owners: Iterable[int | None]) -> None:
+        for index in owners:
+            if index is not None:
+                self.entries[index] = evolve(self.entries[index], folded_by=len(self.entries) - 1)
+
+    def _read_again(self) -> None:
+        prompt = self.transcript.prompt
+        self.entries[-1].changes.extend(net_changes(self._state, state_of(prompt)))
+        self._state = state_of(prompt)  # not the one whose values the changes hold
+
+
+def _answered(sent: Tokens, reply: Reply) -> Tokens:
+    usage, output = reply.usage, reply.usage.output
+    if output is None:
+        written = [reply.reasoning, reply.text, *(call.arguments for call in reply.calls)]
+        output = estimate_tokens("".join(written))
+    if usage.input is None or usage.cache_read is None:
+        return evolve(sent, output=output)
+    return Tokens(usage.cache_read, max(usage.input - usage.cache_read, 0), output, reported=True)

@@ -1,0 +1,74 @@
+// One entry: its line in the timeline, and all that happened in it.
+
+const MOST_DETAILS = 3; // in a row; more, such as a loop's tool calls, are gathered into one
+
+function marksOf({ kind, parts, missed }) {
+  const marks = {
+    turn: kind === "turn",
+    error: parts.some((part) => part.tone === "error"),
+    break: ["fold", "break", "handoff"].includes(kind),
+    miss: missed,
+  };
+  return new Set(Object.keys(marks).filter((name) => marks[name]));
+}
+
+function headline({ kind, parts }) {
+  const order = kind === "step" ? ["code", "prose", "note"] : ["user", "prose", "note"];
+  const part = order.map((wanted) => parts.find((p) => p.kind === wanted)).find(Boolean);
+  const lines = (part?.text ?? "").slice(0, 2000).split("\n").filter((line) => line.trim());
+  const telling = lines.find((line) => !/^(import |from \S+ import |\[.*\]$)/.test(line));
+  return el("span", `headline ${part?.kind ?? ""}`, clip(telling ?? lines[0] ?? "", PREVIEW));
+}
+
+function timelineRow(entry) {
+  const tags = ["error", "miss"].filter((name) => entry.marks.has(name));
+  if (entry.folded_by !== null) tags.push("folded");
+  const row = el(
+    "div",
+    `item is-${entry.kind}${entry.folded_by === null ? "" : " gone"}`,
+    el("span", "place", entry.name),
+    headline(entry),
+    tags.map((name) => el("span", `tag ${name}`, name)),
+  );
+  return Object.assign(row, { id: `entry-${entry.index}`, role: "option" });
+}
+
+function partView({ kind, label, text, tone, aside }, pattern) {
+  const className = `part ${kind} ${tone}`;
+  if (kind === "note") return el("p", className, el("b", "", label), el("span", "text", text));
+  const body = el("pre", "text", kind === "code" || kind === "delta" ? python(text) : text);
+  const title = [label, el("small", "", aside)];
+  if (kind !== "detail") return el("section", className, el("h3", "", title), body);
+  const summary = el("summary", "", title, el("span", "preview", clip(text, PREVIEW)));
+  const open = Boolean(pattern) && `${label}\n${text}`.search(pattern) >= 0;
+  return Object.assign(el("details", className, summary, body), { open });
+}
+
+function gathered(parts) {
+  const runs = [];
+  for (const part of parts) {
+    if (part.kind === "detail" && runs.at(-1)?.[0].kind === "detail") runs.at(-1).push(part);
+    else runs.push([part]);
+  }
+  return runs.flatMap((run) => {
+    if (run.length <= MOST_DETAILS) return run;
+    const text = run.map((part) => `${part.label}: ${part.text}`).join("\n");
+    return { kind: "detail", label: plural(run.length, "call"), text, tone: "", aside: "" };
+  });
+}
+
+function entryView(entry, entries, pattern) {
+  const views = gathered(entry.parts).map((part) => partView(part, pattern));
+  if (entry.folded_by !== null) {
+    const by = entries[entry.folded_by];
+    const link = Object.assign(el("a", "", `a later ${by.name}`), { href: `#${by.address}` });
+    const words = el("span", "", "After ", link, ", the model saw only a gist of this.");
+    views.unshift(el("p", "part note", el("b", "", "Folded"), words));
+  }
+  return el("div", "", views);
+}
+
+function elapsed(seconds) {
+  if (seconds < 60) return `${seconds.toFixed(1)} s`;
+  return seconds < 7200 ? `${Math.round(seconds / 60)} min` : `${(seconds / 3600).toFixed(1)} h`;
+}

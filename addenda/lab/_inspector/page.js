@@ -1,0 +1,159 @@
+// The page: which entry is selected, which are listed, and the keys that change either.
+
+const { sessions, models, cost, entries } = JSON.parse($("data").textContent);
+const MOST_HIGHLIGHTS = 500;
+
+const named = new Map();
+for (const [index, entry] of entries.entries()) {
+  const nth = (named.get(entry.name) ?? 0) + 1;
+  named.set(entry.name, nth);
+  entry.index = index;
+  entry.address = nth > 1 ? `${entry.name}-${nth}` : entry.name;
+  entry.marks = marksOf(entry);
+  entry.row = timelineRow(entry);
+  entry.row.onclick = () => select(index);
+}
+const requests = entries.filter((entry) => entry.tokens);
+const lively = new Set(
+  entries.flatMap(({ kind, changes }) => (kind === "step" ? changes.map(([path]) => path[0]) : [])),
+);
+const statesAt = statesOf(entries);
+const showTree = makeTree(lively, (path) => {
+  $("search").value = path;
+  filter();
+});
+const showCursor = makeChart(entries, requests, select);
+
+const isAbout = {
+  turn: ({ marks }) => marks.has("turn"),
+  error: ({ marks }) => marks.has("error"),
+  cache: ({ marks }) => marks.has("break") || marks.has("miss"),
+};
+let current = entries[0];
+let listed = entries;
+let pattern = null;
+let addressTimer;
+
+function select(index) {
+  if (index === undefined) return;
+  current.row.ariaSelected = false;
+  current = entries[index];
+  current.row.ariaSelected = true;
+  $("timeline").setAttribute("aria-activedescendant", current.row.id);
+  $("name").textContent = current.name;
+  $("when").textContent = `${elapsed(current.time - entries[0].time)} into the session`;
+  $("tree-name").textContent = `The dict ${index ? "after" : "at the"} ${current.name}`;
+  $("entry").replaceChildren(entryView(current, entries, pattern));
+  $("entry").scrollTop = 0;
+  showCursor(current);
+  const [before, after] = statesAt(index);
+  showTree(index ? before : after, after);
+  if (!current.row.hidden) reveal($("timeline"), current.row);
+  highlight();
+  // Browsers throttle a page that changes its address at the rate of a held key.
+  clearTimeout(addressTimer);
+  addressTimer = setTimeout(() => history.replaceState(null, "", `#${current.address}`), 150);
+}
+
+function highlight() {
+  const ranges = [];
+  const texts = document.querySelectorAll("#entry .text, #tree .key, #tree .value");
+  for (const range of pattern ? occurrences(texts, pattern) : []) {
+    if (ranges.push(range) === MOST_HIGHLIGHTS) break;
+  }
+  CSS.highlights?.set("found", new Highlight(...ranges));
+  if ($("entry").contains(ranges[0]?.startContainer ?? null)) reveal($("entry"), ranges[0]);
+}
+
+function filter() {
+  const [query, only] = [$("search").value, isAbout[$("only").value]];
+  pattern = query ? new RegExp(query.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&"), "gi") : null;
+  const says = (text) => text.search(pattern) >= 0;
+  const has = ({ label, text, kind }) => says(text) || (kind === "detail" && says(label));
+  for (const entry of entries) {
+    const found = !pattern || entry.name === query || entry.parts.some(has);
+    entry.row.hidden = !(found && (!only || only(entry)));
+  }
+  listed = entries.filter((entry) => !entry.row.hidden);
+  $("found").textContent = pattern || only ? `${count(listed.length)} found` : "";
+  select((current.row.hidden ? (listed[0] ?? current) : current).index);
+}
+
+const next = (test = Boolean) => listed.find((e) => e.index > current.index && test(e));
+const previous = (test = Boolean) => listed.findLast((e) => e.index < current.index && test(e));
+const MOVES = {
+  ArrowRight: next,
+  ArrowDown: next,
+  j: next,
+  ArrowLeft: previous,
+  ArrowUp: previous,
+  k: previous,
+  Home: () => listed[0],
+  End: () => listed.at(-1),
+  t: () => next(isAbout.turn),
+  T: () => previous(isAbout.turn),
+  e: () => next(isAbout.error),
+  E: () => previous(isAbout.error),
+  b: () => next(isAbout.cache),
+  B: () => previous(isAbout.cache),
+};
+
+function onKey({ key, shiftKey, target }) {
+  const typing = target === $("search");
+  if (key === "Escape") {
+    $("search").value = $("only").value = "";
+    $("timeline").focus({ preventScroll: true });
+    filter();
+  } else if (typing && key === "Enter") {
+    select((shiftKey ? (previous() ?? listed.at(-1)) : (next() ?? listed[0]))?.index);
+  } else if (target === $("only") || (typing && key !== "ArrowDown" && key !== "ArrowUp")) {
+    return false;
+  } else if (key === "/") {
+    $("search").focus();
+    $("search").select();
+  } else if (Object.hasOwn(MOVES, key)) {
+    select(MOVES[key]()?.index);
+  } else return false;
+  return true;
+}
+
+function totals() {
+  const sum = (name) => requests.reduce((total, { tokens }) => total + tokens[name], 0);
+  const having = (mark) => entries.filter(({ marks }) => marks.has(mark)).length;
+  const input = sum("cached") + sum("fresh");
+  const reported = requests.every(({ tokens }) => tokens.reported);
+  const figures = [
+    ["turns", count(having("turn"))],
+    ["steps", count(requests.length)],
+    ["errors", count(having("error"))],
+    ["breaks", count(having("break"))],
+    ["tokens in", count(input)],
+    [seriesName("cached", reported), input && `${((100 * sum("cached")) / input).toFixed(1)}%`],
+    ["cost", cost && `$${cost.toFixed(cost < 1 ? 4 : 2)}`],
+  ];
+  const view = ([name, figure]) => el("div", "", el("dt", "", name), el("dd", "", figure));
+  return figures.filter(([, figure]) => figure).map(view);
+}
+
+function goToAddress() {
+  const addressed = entries.find(({ address }) => `#${address}` === location.hash);
+  select((addressed ?? requests[0] ?? entries[0]).index);
+}
+
+document.title = `${sessions[0]} · addenda`;
+$("session").append(visible(sessions.join(" → ")));
+$("models").append(visible(models.join(", ")));
+$("totals").append(...totals());
+$("timeline").append(el("div", "", entries.map((entry) => entry.row)));
+$("search").oninput = filter;
+$("only").onchange = filter;
+$("theme").onclick = () => {
+  const { style } = document.documentElement;
+  const system = matchMedia("(prefers-color-scheme: dark)").matches ? "dark" : "light";
+  style.colorScheme = (style.colorScheme || system) === "dark" ? "light" : "dark";
+};
+addEventListener("keydown", (event) => {
+  if (!event.ctrlKey && !event.metaKey && !event.altKey && onKey(event)) event.preventDefault();
+});
+addEventListener("hashchange", goToAddress);
+goToAddress();

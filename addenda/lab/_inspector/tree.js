@@ -1,0 +1,109 @@
+// The dict as a tree, with what one entry added, changed and removed.
+
+const SIGNS = { added: "+", changed: "~", removed: "−" };
+const MOST_ROWS = 40; // of a container; past them, only what moved is listed until more is asked
+const PREVIEW = 120; // characters
+
+const isContainer = (value) => typeof value === "object";
+const alike = (a, b) => isContainer(a) && isContainer(b) && a.constructor === b.constructor;
+const clip = (text, most) => (text.length > most ? `${text.slice(0, most)}…` : text);
+
+function statusOf(old, now) {
+  if (old === undefined) return "added";
+  if (now === undefined) return "removed";
+  if (old === now || literal(old) === literal(now)) return "same";
+  return alike(old, now) ? "within" : "changed";
+}
+
+function tally(before, after, counts = { added: 0, changed: 0, removed: 0 }) {
+  for (const [, old, now] of aligned(before, after)) {
+    const status = statusOf(old, now);
+    if (status === "within") tally(old, now, counts);
+    else if (status !== "same") counts[status]++;
+  }
+  return counts;
+}
+
+// `lively` has the top-level keys that start open. `onPath` is told of a click on "history".
+function makeTree(lively, onPath) {
+  const opened = new Map(); // by path: the reader's choices, which hold from step to step
+  const whole = new Set();
+  let shown;
+
+  function* children(before, after, path, depth) {
+    let [listed, moved, skipped] = [0, 0, 0];
+    for (const [key, old, now] of aligned(before, after)) {
+      const status = statusOf(old, now);
+      const fits = status === "same" ? listed < MOST_ROWS : moved++ < MOST_ROWS * 5;
+      if (fits || !depth || whole.has(path)) {
+        if (skipped) yield more(skipped, path, depth);
+        [listed, skipped] = [listed + 1, 0];
+        yield* rows(String(key), old, now, status, `${path}[${key}]`, depth);
+      } else skipped++;
+    }
+    if (skipped) yield more(skipped, path, depth);
+  }
+
+  function* rows(key, old, now, status, path, depth) {
+    const value = now ?? old;
+    const size = isContainer(value) ? (value.size ?? value.length) : 0;
+    const opens = size > 0 || status === "within";
+    const isLongAndNew = now !== undefined && status !== "same" && literal(now).length > 48;
+    const byDefault = status === "within" || (depth ? isLongAndNew && depth < 3 : lively.has(key));
+    const open = opens && (opened.get(path) ?? byDefault);
+
+    const name = el(opens ? "button" : "span", "key", key.replace(/^"(.+)"$/s, "$1"));
+    if (opens) {
+      name.ariaExpanded = open;
+      name.onclick = () => redraw(path, () => opened.set(path, !open));
+    }
+    const text = opens ? clip(literal(value), PREVIEW) : literal(value);
+    const content = open
+      ? el("span", "size", plural(size, Array.isArray(value) ? "item" : "key"))
+      : el("span", opens ? "value preview" : "value", python(text));
+    const was = status === "changed" && el("del", "", clip(literal(old), PREVIEW));
+    const history = el("button", "history", "history");
+    history.title = "Search for the deltas that name this path";
+    history.tabIndex = -1;
+    history.onclick = () => onPath(path);
+    const row = line(status, depth, name, el("span", "values", was, content), history);
+    row.dataset.path = path;
+    yield row;
+    if (open) {
+      const none = new value.constructor();
+      yield* children(alike(old, value) ? old : none, now ?? none, path, depth + 1);
+    }
+  }
+
+  function more(skipped, path, depth) {
+    const button = el("button", "more", `… ${count(skipped)} more`);
+    button.onclick = () => redraw(path, () => whole.add(path));
+    return line("", depth, button);
+  }
+
+  function line(status, depth, ...content) {
+    const row = el("div", `row ${status}`, el("span", "sign", SIGNS[status]), content);
+    row.style.setProperty("--depth", depth);
+    return row;
+  }
+
+  function draw() {
+    $("tree").replaceChildren(el("div", "", [...children(...shown, "session", 0)]));
+  }
+
+  function redraw(path, change) {
+    change();
+    draw();
+    $("tree").querySelector(`[data-path="${CSS.escape(path)}"] button`)?.focus();
+  }
+
+  return (before, after) => {
+    shown = [before, after];
+    draw();
+    const moved = Object.entries(tally(before, after)).filter(([, n]) => n);
+    const tags = moved.map(([status, n]) => el("span", `tag ${status}`, `${count(n)} ${status}`));
+    $("moved").replaceChildren(...(tags.length ? tags : ["nothing moved"]));
+    const first = $("tree").querySelector(".added, .changed, .removed");
+    if (first) reveal($("tree"), first);
+  };
+}

@@ -1,0 +1,239 @@
+"""The lab's pages, in a real browser."""
+
+import json
+import random
+import shutil
+from pathlib import Path
+
+import pytest
+
+from addenda import lab
+from addenda.lab._inspector import inspector_page
+from addenda.models import Call, Reply, Usage
+from addenda.renderers._literals import literal
+from tests.support import DONE, addenda, run_prompt
+
+FLAGS = [
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+    "--no-first-run",
+    "--disable-quic",
+    "--disable-gpu",
+]
+MARKUP = "</script><!--<script>document.title='ran'</script><img src=x><b id=planted>&amp;{{7*7}}"
+HANDED_OFF = Path(__file__).parent.parent / "loop/format_1"
+
+
+@pytest.fixture(scope="module")
+def browser():
+    playwright = pytest.importorskip("playwright.sync_api")
+    if not (program := shutil.which("chromium") or shutil.which("chromium-browser")):
+        pytest.skip("needs chromium on PATH")
+    with playwright.sync_playwright() as driver:
+        yield driver.chromium.launch(executable_path=program, args=FLAGS)
+
+
+@pytest.fixture
+def visit(browser, tmp_path):
+    """Opens a page, which must raise no error and ask for nothing but itself."""
+    page, problems, path = browser.new_page(), [], tmp_path / "page.html"
+    page.on("pageerror", problems.append)
+    page.on("console", lambda message: message.type == "error" and problems.append(message.text))
+    page.on("request", lambda sent: sent.url.startswith(path.as_uri()) or problems.append(sent.url))
+
+    def open_page(html, address=""):
+        path.write_text(html, "utf-8")
+        page.goto(path.as_uri() + address)
+        return page
+
+    yield open_page
+    page.close()
+    assert not problems
+
+
+def page_of(agent):
+    return inspector_page(lab.load(agent.journal_path))
+
+
+def texts(page, selector):
+    return page.locator(selector).all_text_contents()
+
+
+def marked(page):
+    """The rows that moved, without the count of tokens, which always does."""
+    rows = page.locator("#tree :is(.added, .changed, .removed):not([data-path*=utilization])")
+    return rows.evaluate_all(
+        "rows => rows.map(row => [row.classList[1], row.dataset.path,"
+        " ...[...row.querySelectorAll('del, .value')].map(part => part.textContent)])"
+    )
+
+
+def after(page, *keys):
+    for key in keys:
+        page.keyboard.press(key)
+    return page.text_content("#name")
+
+
+def billed(code, *counts):
+    return Reply(calls=(Call("c", "python", json.dumps({"code": code})),), usage=Usage(*counts))
+
+
+def test_markup_stays_text(scripted, visit):
+    cell = f"print({MARKUP!r}, '\\x1b[2J\\u202e'); session['memory'][{MARKUP!r}] = {MARKUP!r}"
+    agent, _ = scripted(cell, {"text": MARKUP}, context={"__proto__": {"constructor": 1}})
+    agent.run(MARKUP)
+    page = visit(page_of(agent), "#t1")
+    assert texts(page, "#entry .user pre") == texts(page, ".is-turn .headline") == [MARKUP]
+    assert {"__proto__", "memory"} <= set(texts(page, "#tree .key"))
+    after(page, "ArrowRight")
+    assert texts(page, "#entry .code pre") == [cell]
+    assert texts(page, "#entry .result pre")[0].strip() == MARKUP + r" \u001b[2J\u202e"
+    assert texts(page, "#tree .added .key") == [MARKUP]
+    assert texts(page, "#tree .added .value") == [f'"{MARKUP}"']
+    assert page.locator("img, #planted").count() == 0
+    after(page, "ArrowRight")
+    assert texts(page, "#entry .prose pre") == [MARKUP]
+    assert page.title() == f"{agent.session_id} · addenda"
+
+
+def test_the_tree_marks_what_moved_and_keeps_types_and_order(scripted, visit):
+    agent, _ = scripted(
+        "session['memory'].update({'b': 1, '2': 1, '1': 2**70, 'gone': None, 'xs': [1, 2, 3]})",
+        "session['memory'].update({'b': 1.0, '2': True, 'xs': [2, 3, 4]})\n"
+        "del session['memory']['gone']",
+        DONE,
+    )
+    agent.run("go")
+    page, memory = visit(page_of(agent)), 'session["memory"]'
+    assert texts(page, "#tree .added .key") == ["b", "2", "1", "gone", "xs"]
+    assert ["added", f'{memory}["1"]', str(2**70)] in marked(page)
+    after(page, "j")
+    assert marked(page) == [
+        ["changed", f'{memory}["b"]', "1", "1.0"],
+        ["changed", f'{memory}["2"]', "1", "True"],
+        ["removed", f'{memory}["xs"][0]', "1"],
+        ["added", f'{memory}["xs"][2]', "4"],
+        ["removed", f'{memory}["gone"]', "None"],
+    ]
+    after(page, "j")
+    assert marked(page) == []
+
+
+def test_the_pages_dict_is_what_running_each_prompt_gives(scripted, visit):
+    rng, rows = random.Random(0), [f"a row of some length, {n}" for n in range(9)]
+
+    def churn():
+        at = rng.randrange(len(rows))
+        new = [rng.choice([1, 1.0, True, "é\ud800", float("nan"), {"9": [at], "1": -0.0}])]
+        rows[at : at + rng.randrange(3)] = new * rng.randrange(1, 3)
+        return {"app": {"rows": rows, str(rng.randrange(3)): at}}
+
+    cells = ["x = 1"] * 6 + ["fold('t1/i2-i4', 'a gist')"] + ["y = 1"] * 30
+    agent, model = scripted(*cells, DONE, context=churn)
+    agent.run("go")
+    # The page's own functions are private to it, so the same source is run beside it.
+    source = Path(lab.__file__).with_name("_inspector").joinpath("state.js").read_text()
+    seen = visit(page_of(agent)).evaluate(
+        f"""() => {{ {source}
+        const {{ entries }} = JSON.parse(document.getElementById("data").textContent);
+        const at = statesOf(entries);
+        return entries.flatMap((entry, i) => (entry.tokens ? literal(at(i)[0]) : [])); }}"""
+    )
+    assert seen == [literal(run_prompt(prompt)) for prompt in model.prompts]
+
+
+def test_keys_step_and_search_narrows(scripted, visit):
+    agent, _ = scripted("print('a Needle (1)')", "1 / 0", DONE, "z = 'needle (1)'", DONE)
+    agent.run("one")
+    agent.run("two")
+    page = visit(page_of(agent))
+    keys = ["ArrowRight", "k", "Home", "ArrowLeft", "e", "t", "End", "j", "T"]
+    places = ["t1/i2", "t1/i1", "start", "start", "t1/i2", "t2", "t2/i2", "t2/i2", "t2"]
+    assert [after(page, key) for key in keys] == places
+    after(page, "/")
+    page.keyboard.type("needle (")
+    assert texts(page, ".item:not([hidden]) .place") == ["t1/i1", "t2/i1"]
+    assert page.evaluate("[...CSS.highlights.get('found')].map(String)") == ["Needle ("] * 2
+    assert [after(page, "Enter") for _ in range(2)] == ["t2/i1", "t1/i1"]
+    page.keyboard.type("nowhere")
+    assert page.text_content("#found") == "0 found"
+    assert after(page, "Enter", "Escape", "j") == "t1/i2"
+    assert "ZeroDivisionError" in page.text_content("#entry .error pre")
+
+    after(page, "End")
+    row = page.locator("""[data-path='session["symbols"]["z"]']""")
+    row.hover()
+    row.locator(".history").click()
+    assert texts(page, ".item:not([hidden]) .place") == ["t2/i1"]
+
+
+def test_the_chart_says_whose_counts_it_shows(scripted, visit):
+    replies = billed("1", 2000, 0, 0, 30), billed("2", 2100, 2000, 0, 9), billed("3", 2200, 0, 0, 5)
+    agent, _ = scripted(*replies, DONE)
+    agent.run("go")
+    page = visit(page_of(agent), "#t1/i2")
+    assert page.text_content("#readout") == "t1/i2: 2,000 cached · 100 fresh · 9 output"
+    assert "1 of 4 requests. Those paler bars are the host's own" in page.text_content("#source")
+    assert page.locator("#plot .miss").count() == 1
+    assert after(page, "b") == "t1/i3"
+    assert "2,100 tokens were not served" in page.text_content("#entry .warning")
+    page.click("#plot", position={"x": 5, "y": 30})
+    assert page.text_content("#name") == "t1/i1"
+
+    agent, _ = scripted(DONE)
+    agent.run("go")
+    page = visit(page_of(agent))
+    assert "the host's own counts of the reused prefix" in page.text_content("#source")
+    assert texts(page, "#legend span") == ["reused", "fresh", "output"]
+
+
+@pytest.mark.parametrize("session", ["first", "second"])
+def test_handoffs_are_followed_both_ways_and_folds_are_marked(session, home, visit):
+    shutil.copytree(HANDED_OFF, home / "sessions")
+    page = visit(inspector_page(lab.load(session)))
+    assert page.text_content("#session") == "first → second"
+    assert texts(page, ".place")[-6:] == ["t1/i4", "fold", "t1/i5", "t2", "handoff", "t2/i1"]
+    assert page.locator("#plot .break").count() == 2
+    assert after(page, "j") == "t1/i2"
+    assert page.get_attribute("#entry a", "href") == "#fold"
+    assert after(page, "b", "b") == "handoff"
+    assert marked(page) == [["changed", 'session["id"]', '"first"', '"second"']]
+
+
+def test_light_and_dark(visit):
+    page = visit(inspector_page(lab.load(HANDED_OFF / "first")))
+
+    def is_dark():
+        colour = page.evaluate("getComputedStyle(document.body).backgroundColor")
+        return int(colour[4:].split(",")[0]) < 128
+
+    assert not is_dark()
+    page.emulate_media(color_scheme="dark")
+    assert is_dark()
+    page.click("#theme")
+    assert not is_dark()
+
+
+def test_a_step_adds_its_delta_to_the_page_and_not_the_dict(scripted):
+    agent, _ = scripted(*(["1"] * 10 + [DONE]) * 2, context={"big": "unchanging " * 500})
+    agent.run("one")
+    first = page_of(agent)
+    agent.run("two")
+    second = page_of(agent)
+    assert first.count("unchanging") == second.count("unchanging") > 0
+    assert 0 < len(second) - len(first) < 11 * 1000
+
+
+def test_the_command_writes_a_private_page_over_nothing_else(home, tmp_path):
+    shutil.copytree(HANDED_OFF, home / "sessions")
+    facts = json.loads(addenda("inspect", "second", "--json", cwd=tmp_path).stdout)
+    page = tmp_path / facts["path"]
+    assert (page.name, facts["sessions"], facts["steps"]) == ("first.html", ["first", "second"], 6)
+    assert (page.stat().st_size, page.stat().st_mode & 0o777) == (facts["bytes"], 0o600)
+
+    copy = Path(shutil.copy(HANDED_OFF / "first/journal.jsonl", tmp_path))
+    assert "5 steps" in addenda("inspect", copy, "-o", page).stdout
+    refused = addenda("inspect", copy, "-o", copy)
+    assert (refused.returncode, refused.stderr.count("\n")) == (2, 1)
+    assert copy.read_bytes() == (HANDED_OFF / "first/journal.jsonl").read_bytes()
