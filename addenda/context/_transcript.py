@@ -28,7 +28,7 @@ class Transcript:
         self.goal: Goal | None = None
         self.last_cell: ev.CellStarted | ev.CellEnded | None = None
         self.last_finished: Place | None = None
-        self.just_forked = False
+        self.just_forked = self.answered = False
 
     def add(self, event: ev.Event) -> None:
         self._move_prompt(event)
@@ -53,6 +53,7 @@ class Transcript:
         match event:
             case ev.MessageAdded(message):
                 self.messages.append(message)
+                self.answered = self.answered and message.role != "assistant"
                 self.hash = chain_hash(self.hash, message)
             case ev.RequestSent():
                 self.broken = False
@@ -100,8 +101,8 @@ class Transcript:
             case ev.TurnStarted(turn, text):
                 self.turn, self.turn_usage, self.request = turn, NO_USAGE, [text]
                 self.just_forked = False
-            case ev.TurnEnded():
-                self.request = []
+            case ev.TurnEnded(stop_reason=reason):
+                self.request, self.answered = [], reason == "answered"
             case ev.MessageQueued(text):
                 self.queued.append(text)
             case ev.NoteSet(app, text) if text:

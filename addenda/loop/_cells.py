@@ -49,7 +49,7 @@ def answer_open_cells(session: Session) -> None:
     since = list(
         itertools.takewhile(lambda m: m.role != "assistant", reversed(transcript.messages))
     )
-    if len(since) == len(transcript.messages):
+    if transcript.answered or len(since) == len(transcript.messages):
         return
     asked = transcript.messages[-len(since) - 1]
     call_ids = call_ids_of(asked, session.route.actions)

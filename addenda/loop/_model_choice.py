@@ -32,13 +32,14 @@ class ModelChoice:
 
     def make(self, model: str | Model | None, stored: Route | None = None) -> Model:
         """With none named, a resumed session keeps its model, if its name is enough to reach it."""
+        model = model or os.environ.get("ADDENDA_MODEL")
         if not model and stored and stored.wire and stored.provider != "local":
             model = f"{stored.provider}:{stored.model}"
         if isinstance(model, Model):
             return model
         if not isinstance(model, str | None):
             raise ConfigError("model must be KIND:NAME, or an object with describe and stream")
-        if not model and self._settings.base_url and not os.environ.get("ADDENDA_MODEL"):
+        if not model and self._settings.base_url:
             raise ConfigError("a base URL needs its model too, as in --model chat:NAME")
         spec, settings = model or default_model(), self._settings
         self._first = self._first or spec

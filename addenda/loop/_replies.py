@@ -75,7 +75,9 @@ def read_reply(
 
 def call_ids_of(message: Message, actions: Actions) -> list[str | None]:
     """One entry for each cell that an accepted reply asked for."""
-    read = read_reply(Reply(message.text, message.calls), message.place, actions)
+    if message.calls:  # whatever the mode is now
+        return [call.id for call in message.calls]
+    read = read_reply(Reply(message.text), message.place, actions)
     return [action.call_id for action in read.actions] if isinstance(read, Accepted) else []
 
 

@@ -29,7 +29,7 @@ def test_each_wire_is_understood_and_cached(base_url, sent, kind):
 
 
 def test_local_starts_a_server_and_stops_it(monkeypatch):
-    monkeypatch.setenv("LLAMA_SERVER", find_server())
+    monkeypatch.setenv("LLAMA_SERVER", str(find_server()))
     seen = []
     with Agent(f"local:{find_model(MODEL)}", **LEAN) as agent:
         turn = agent.run("Say hello.", on_event=seen.append)

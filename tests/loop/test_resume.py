@@ -241,3 +241,10 @@ def test_a_stored_session_of_format_1_still_opens(once, home):
         "session['memory'], session['notes'], history('t1/i1')[0]['code']", session_id="first"
     )
     assert eval(results(model)[-1]) == ({"kept": [1, 2.0]}, {"editor": "line 40"}, "rows = [1, 2]")
+
+
+def test_an_answer_that_shows_code_is_not_taken_for_a_cell_when_the_mode_changes(scripted, once):
+    with scripted({"text": "```python\nprint(1)\n```"}, session_id="s")[0] as agent:
+        agent.run("show me")
+    assert results(once(actions="fenced")) == []
+    assert lab.verify(lab.load("s")).ok
