@@ -87,11 +87,13 @@ def _on_cluster(
         dask = importlib.import_module("distributed")
     except ImportError:
         raise ConfigError('a scheduler needs Dask: pip install ".[dask]"') from None
-    if not scheduler.strip():  # Dask would start a cluster of its own
-        raise ConfigError("the scheduler's address is blank")
     try:
+        # A client that was given a malformed address cannot be closed.
+        _, port = dask.comm.get_address_host_port(scheduler)
+        if not 0 < port < 65536:
+            raise ValueError("write it as tcp://HOST:PORT")
         client = dask.Client(scheduler, timeout=_CONNECT_SECONDS, set_as_default=False)
-    except (OSError, ValueError, TypeError) as error:
+    except (OSError, ValueError, TypeError, RuntimeError) as error:
         raise ConfigError(f"cannot reach the Dask scheduler {scheduler}: {error}") from None
     with contextlib.closing(client):
         waiting, running = iter(calls), {}

@@ -272,3 +272,10 @@ def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "distributed", None)
     with pytest.raises(ConfigError, match=r'pip install ".\[dask\]"'):
         list(run_all(abs, [1], scheduler="unused"))
+
+
+@pytest.mark.parametrize("address", ["", "foo://127.0.0.1:1", "127.0.0.1", "127.0.0.1:99999"])
+def test_a_malformed_address_is_refused(address):
+    pytest.importorskip("distributed", reason="needs the dask extra")
+    with pytest.raises(ConfigError, match="Dask scheduler"):
+        list(run_all(abs, [1], scheduler=address))
