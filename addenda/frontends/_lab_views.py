@@ -41,7 +41,7 @@ def show_steps(steps: list[Step], *, as_json: bool) -> None:
             [mark | {"events": them} for mark, them in zip(marks, events, strict=True)]
         )
     console = make_console()
-    show = Progress(console, whole=True)
+    show = Progress(console, whole=True, most_calls=200)
     for step in steps:
         for event in step.events:
             show(event)

@@ -37,12 +37,16 @@ from addenda.renderers._values import cut_text
 class Progress:
     """With `whole`, also the block, the user's words, the answers and the utilization."""
 
-    def __init__(self, console: Console, session_id: str = "", *, whole: bool = False) -> None:
+    def __init__(
+        self, console: Console, session_id: str = "", *, whole: bool = False, most_calls: int = 4
+    ) -> None:
         self._console = console
         self._session_id = session_id
         self._whole = whole
         self._request: RequestSent | None = None
         self._prose = ""
+        self._most_calls = most_calls  # listed for one cell
+        self._calls = 0
 
     def __call__(self, event: Event) -> None:
         match event:
@@ -93,10 +97,16 @@ class Progress:
                 self._prose = ""
                 self._lines("  > ", python(code))
             case ToolStarted(_, _, name, arguments):
-                self._lines("  · ", styled(cut_text(f"{name}({arguments})", 300), "dim"))
+                self._calls += 1
+                if self._calls <= self._most_calls:
+                    call = f"{name}({arguments[:100]}{'...' * (len(arguments) > 100)})"
+                    self._lines("  · ", styled(call, "dim"))
             case ToolEnded(name=name, error=str(error)):
                 self._lines("  · ", styled(cut_text(f"{name} raised {error}", 300), "dim red"))
             case CellEnded(_, result, status):
+                if (more := self._calls - self._most_calls) > 0:
+                    self._lines("  · ", styled(f"and {more:,} more calls", "dim"))
+                self._calls = 0
                 shown = result if self._whole else cut_text(result, 1500)
                 self._lines("  | ", styled(shown, "" if status == "ok" else "red"))
             case TurnEnded(turn, reason, answer, usage, error=error):
