@@ -12,9 +12,9 @@ from addenda.lab._cache._recording import recorded
 from addenda.lab._cache._rules import CACHES, Rules, rules_named
 from addenda.lab._cache._sending import Sender, sender_to
 from addenda.lab._cache._simulator import Traffic, Use
-from addenda.lab._cache._strategies import OURS, STRATEGIES, without_reasoning
+from addenda.lab._cache._strategies import STRATEGIES, without_reasoning
 from addenda.lab._cache._switches import arm_name, arms, prompts_of
-from addenda.lab._cache._tokens import ServerTokenizer, tokenizer_for
+from addenda.lab._cache._tokens import TextTokenizer, server_tokenizer
 from addenda.lab._history import History
 from addenda.models._presets import PRESETS
 from addenda.models._prices import priced
@@ -44,7 +44,9 @@ class Trial:
     @property
     def computed(self) -> int | None:
         total = self.usage
-        return None if None in (total.input, total.cache_read) else _computed(total)
+        if total.input is None or total.cache_read is None:
+            return None
+        return total.input - total.cache_read
 
 
 @frozen
@@ -86,17 +88,17 @@ def measure(
     fewest = 16 if model.startswith("openai") else 1
     settings = evolve(settings or ModelSettings(), max_output_tokens=fewest)
     with sender_to(model, settings) as sender:
-        tokenizer = tokenizer_for(sender, settings)
-        exact = isinstance(tokenizer, ServerTokenizer)
-        rules = rules_named(cache or _likely_cache(sender.route, exact))
+        exact = server_tokenizer(sender, settings)
+        rules = rules_named(cache or _likely_cache(sender.route, bool(exact)))
+        tokenizer = exact if exact and not rules.markers else TextTokenizer()
         plans = []
         for strategy, switch in order:
             mark = secrets.token_hex(8)
-            prompts = [_cold(sender.fitted(p), mark) for p in prompts_of(requests, strategy, switch)]
+            prompts = [
+                _cold(sender.fitted(p), mark) for p in prompts_of(requests, strategy, switch)
+            ]
             # They go without pauses, and with markers where the wire puts them.
-            uses = Traffic(prompts, tokenizer).simulate(
-                rules, [0] * len(prompts), hindsight=strategy != OURS
-            )
+            uses = Traffic(prompts, tokenizer).simulate(rules, [0] * len(prompts), hindsight=False)
             plans.append((arm_name(strategy, switch), prompts, uses))
         every_use = [use for *_, uses in plans for use in uses]
         if not confirm(_bill(model, sender.route, settings, every_use)):
@@ -161,7 +163,3 @@ def _bill(model: str, route: Route, settings: ModelSettings, uses: Sequence[Use]
         dollars(Usage(use.tokens, use.cached, use.written, output) for use in uses),
         dollars(Usage(use.tokens, 0, use.tokens, output) for use in uses),
     )
-
-
-def _computed(usage: Usage) -> int:
-    return (usage.input or 0) - (usage.cache_read or 0)

@@ -85,7 +85,7 @@ def with_state(requests: list[Request], tokens: float, churn: float) -> list[Req
 def folded(
     requests: list[Request], above: float, size: Callable[[Prompt], int]
 ) -> Iterator[tuple[Request, bool]]:
-    """Each request, and whether a fold came before it, had every prompt past `above` been folded."""
+    """Each request, and whether a fold came before it, had each prompt past `above` been folded."""
     messages: list[Message] = []
     seen = 0
     for request in requests:

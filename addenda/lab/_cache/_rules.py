@@ -28,7 +28,8 @@ class Rules:
 
     def __str__(self) -> str:
         facts = [
-            "entries end at markers" if self.markers else f"hits in blocks of {self.block}",
+            "entries end at markers" if self.markers else "any shared prefix is a hit",
+            self.block > 1 and f"in blocks of {self.block} tokens",
             self.minimum and f"at least {self.minimum:,} tokens",
             "keeps the last request only" if self.one_slot else "never full",
             self.ttl is not None and f"entries last {self.ttl:g} s",
@@ -36,7 +37,9 @@ class Rules:
             *(f"{write:g}x for up to {ttl:g} s" for ttl, write in self.longer),
             self.dollars is not None and f"${self.dollars:g} a million fresh tokens",
         ]
-        return f"{self.name} ({self.like}): " + "; ".join(fact for fact in facts if fact)
+        return f"{self.name} ({self.like}): " + "; ".join(
+            fact for fact in facts if isinstance(fact, str)
+        )
 
 
 CACHES = {

@@ -1,10 +1,10 @@
 """What a cache would serve of each request."""
 
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate
 
-from attrs import frozen
+from attrs import evolve, frozen
 
 from addenda.context._messages import Prompt
 from addenda.lab._cache._rules import Rules
@@ -24,13 +24,12 @@ class Traffic:
     """Requests as paths in a tree of pieces, in which each node stands for one prefix."""
 
     def __init__(self, prompts: Iterable[Prompt], tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
+        self._prompts, self._tokenizer = list(prompts), tokenizer
         self._paths: list[list[int]] = []
-        self._system_parts: list[int] = []
         self._pieces: list[Piece] = []
         self._needed_until: dict[int, int] = {}
         nodes: dict[tuple[int, Piece], int] = {}
-        for number, prompt in enumerate(prompts):
+        for number, prompt in enumerate(self._prompts):
             path, node = [], -1
             for piece in tokenizer.pieces(prompt):
                 node = nodes.setdefault((node, piece), len(nodes))
@@ -39,9 +38,6 @@ class Traffic:
                 path.append(node)
             self._needed_until |= dict.fromkeys(path, number)
             self._paths.append(path)
-            self._system_parts.append(
-                len(prompt.system.parts) + bool(prompt.system.tool_description)
-            )
 
     def simulate(self, rules: Rules, times: Sequence[float], *, hindsight: bool) -> list[Use]:
         """With `hindsight`, markers go exactly where later requests will need them."""
@@ -57,31 +53,36 @@ class Traffic:
             hits = [i for i in long_enough if _alive(rules, times, used.get(path[i]), number)]
             if hindsight:
                 marked = [i for i in long_enough if self._needed_until[path[i]] > number]
-            else:  # as addenda's wires do: after the parts of the system text, and at the end
-                system, last = self._system_parts[number], len(path) - 1
-                marked = [i for i in long_enough if i < system or i == last]
+            else:
+                marked = [i for i in self._wire_markers(number) if ends[i] >= rules.minimum]
             cached = ends[hits[-1]] if hits else 0
             used |= {path[i]: number for i in (*hits[-1:], *marked)}
             yield Use(ends[-1], cached, max(ends[marked[-1]] - cached, 0) if marked else 0)
 
+    def _wire_markers(self, number: int) -> list[int]:
+        """After each part of the system text, after what is known to be stable, and at the end."""
+        prompt, last = self._prompts[number], len(self._paths[number]) - 1
+        system = len(self._tokenizer.pieces(evolve(prompt, messages=())))
+        tail = evolve(prompt, messages=prompt.messages[prompt.cached_messages :])
+        return [*range(system), last - (len(self._tokenizer.pieces(tail)) - system), last]
+
     def _automatic(self, rules: Rules, times: Sequence[float]) -> Iterator[Use]:
         used: dict[int, int] = {}
-        branches: dict[int, deque[int]] = defaultdict(lambda: deque(maxlen=_BRANCHES_TRIED))
+        branches: dict[int, list[int]] = defaultdict(list)
         for number, path in enumerate(self._paths):
             ends, shared = self._ends(path), 0
             for parent, node, end in zip([-1, *path], path, ends, strict=False):
                 if _alive(rules, times, used.get(node), number):
                     shared = end
                     continue
-                others = (b for b in branches[parent] if _alive(rules, times, used[b], number))
+                newest = branches[parent][-_BRANCHES_TRIED:]
+                others = (b for b in newest if _alive(rules, times, used[b], number))
                 piece = self._pieces[node]
                 inside = (self._tokenizer.shared(piece, self._pieces[other]) for other in others)
                 shared += max(inside, default=0)
-                branches[parent].append(node)
                 break
-            # A piece's first continuation is a branch too, for those that come to differ from it.
-            for parent, node in zip(path, path[1:], strict=False):
-                if parent not in used:
+            for parent, node in zip([-1, *path], path, strict=False):
+                if node not in used:
                     branches[parent].append(node)
             used |= dict.fromkeys(path, number)
             # The last token is always computed, to have something to sample from.

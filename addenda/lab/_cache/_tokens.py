@@ -2,13 +2,12 @@
 
 import functools
 import json
-import os
 from collections.abc import Iterator, Sequence
 from typing import Protocol
 
 from attrs import frozen
 
-from addenda.context._messages import Message, Prompt, Route
+from addenda.context._messages import Message, Prompt
 from addenda.context._vocabulary import choose_vocabulary
 from addenda.errors import ModelError
 from addenda.lab._cache._sending import Sender
@@ -107,13 +106,13 @@ class ServerTokenizer:
         return self._sender.blocking.run(lambda: self._endpoint.get(path, body=body))
 
 
-def tokenizer_for(sender: Sender, settings: ModelSettings) -> Tokenizer:
-    route: Route = sender.route
-    if route.provider in ("chat", "llamacpp"):
-        if (server := ServerTokenizer(sender, settings)).is_offered():
-            return server
-    return TextTokenizer()
+def server_tokenizer(sender: Sender, settings: ModelSettings) -> ServerTokenizer | None:
+    if sender.route.provider not in ("chat", "llamacpp"):
+        return None
+    server = ServerTokenizer(sender, settings)
+    return server if server.is_offered() else None
 
 
 def common_length(one: Sequence[object], other: Sequence[object]) -> int:
-    return len(os.path.commonprefix([one, other]))  # type: ignore[type-var]
+    pairs = enumerate(zip(one, other, strict=False))
+    return next((index for index, (a, b) in pairs if a != b), min(len(one), len(other)))

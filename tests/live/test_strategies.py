@@ -1,0 +1,46 @@
+"""One 50-step session under each way of carrying state, on a real server's cache."""
+
+import shutil
+import sysconfig
+from pathlib import Path
+
+import pytest
+
+from addenda import Agent, lab
+from addenda.lab._cache import measure
+from addenda.models import ModelSettings, ScriptedModel
+from tests.live.provision import SMALL
+
+MODEL = SMALL
+pytestmark = [pytest.mark.live, pytest.mark.timeout(3600)]
+
+STEPS = 50
+
+
+def record_session(workspace, **options):
+    """A scripted model reads the standard library's modules, one a step, and keeps its place."""
+    modules = sorted(Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py"))[: STEPS - 1]
+    for module in modules:
+        shutil.copy(module, workspace)
+    cells = [f'session["memory"]["at"] = f = "{m.name}"\nopen(f).read(50)' for m in modules]
+    model = ScriptedModel([*({"code": cell} for cell in cells), {"text": "Done."}])
+    options |= {"workspace": workspace, "builtins": False, "actions": "fenced", "max_steps": STEPS}
+    with Agent(model, **options) as agent:
+        assert agent.run("Read how each module starts.").stop_reason == "answered"
+        return agent.session_id
+
+
+def test_ours_computes_each_token_once_and_the_simulator_agrees(base_url, workspace):
+    history = lab.load(record_session(workspace))
+    live = measure(history, f"chat:{MODEL}", ModelSettings(base_url=base_url))
+    trials = {trial.strategy: trial for trial in live.trials}
+    for name, trial in trials.items():
+        cached = trial.usage.cache_read
+        print(f"{name}: {len(trial.reported)} requests, {trial.computed} tokens computed,")
+        print(f"  {cached} cached, {trial.predicted_cached} predicted")
+        assert trial.predicted_cached == pytest.approx(cached, rel=0.02)
+        # Snapshots outgrow a window of 8,192 tokens before the end.
+        assert len(trial.reported) >= (25 if name == "snapshots" else STEPS)
+    ours = trials["addenda"]
+    assert ours.computed <= 1.05 * ours.reported[-1].input
+    assert trials["rerender"].computed >= 10 * ours.computed
