@@ -20,6 +20,7 @@ CLOCK = re.compile(
     r"(?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)[a-z]{0,6} +\d{1,4}\b(?:, \d{4})?"
 )
 UUID = re.compile(r"[0-9a-f]{8}(?:-?[0-9a-f]{4}){3}-?[0-9a-f]{12}")
+_HINT = re.compile(r"\d(?:[:/.-]\w|\d{3})")  # of either, and far quicker to look for
 
 _MARKERS = ("cache_control", "prompt_cache_breakpoint")
 # These reach the prompt as they were written, so the order of their keys counts.
@@ -52,7 +53,9 @@ class Block:
     path: str  # within its tool or message
     value: Any
     key: str  # equal for blocks that a cache takes for the same
-    likeness: int  # equal for blocks that differ only in clocks and random ids
+    # Equal for blocks that differ only in clocks and random ids. 0 for those that do not tell one
+    # conversation from another.
+    likeness: int
     tokens: int
 
     @property
@@ -200,10 +203,12 @@ def _block(section: Section, role: str, path: str, value: Any, call: Any = None)
     text, encoded = _ENCODED.subn("", text) if len(text) > 4000 else (text, 0)
     seen = section not in (Section.MODEL, Section.SETTINGS)
     tokens = estimate_tokens(text) + encoded * _ENCODED_TOKENS if seen else 0
-    # A clock is put at the start or the end of a text, and searching it all is slow.
-    ends = key if len(key) < 400 else f"{key[:200]} {key[-200:]}"
-    steady = CLOCK.sub("", UUID.sub("", ends))
-    return Block(section, role, path, value, key, hash((steady, key[200:-200])), tokens)
+    said = section == Section.MESSAGES and role not in ("system", "developer", "reasoning")
+    return Block(section, role, path, value, key, _likeness(key) if said else 0, tokens)
+
+
+def _likeness(key: str) -> int:
+    return hash(CLOCK.sub("", UUID.sub("", key)) if _HINT.search(key) else key)
 
 
 _FIELDS: tuple[tuple[str, Callable[[str, Any], Iterator[Block]]], ...] = (

@@ -1,7 +1,6 @@
 """Where one request stops extending another, and the likely reason."""
 
 import json
-import os
 import re
 from collections.abc import Mapping
 from typing import Any, Literal
@@ -68,7 +67,8 @@ def first_break(earlier: Mapping[str, Any], later: Mapping[str, Any]) -> Break |
         raise ConfigError('a request is a mapping that holds "messages" or "input"')
     if is_stateful(bodies[1]):
         bodies = [body | {"input": []} for body in bodies]
-    return break_between(*map(Splitter().layout, bodies))
+    splitter = Splitter()
+    return break_between(splitter.layout(bodies[0]), splitter.layout(bodies[1]))
 
 
 def break_between(earlier: Layout, later: Layout, end: int | None = None) -> Break | None:
@@ -94,7 +94,7 @@ def break_between(earlier: Layout, later: Layout, end: int | None = None) -> Bre
     path, was, now = _descend(later.path(at), old.value, new.value)
     if _text(was) == _text(now):  # only who said it, or which call it answers
         was, now = old.key, new.key
-    first = len(os.path.commonprefix([_text(was), _text(now)]))
+    first = _first_difference(_text(was), _text(now))
     cause = _cause(old, was, now, first)
     return Break(path, cause, _excerpt(was, first), _excerpt(now, first), lost)
 
@@ -125,6 +125,11 @@ def _descend(path: str, was: Any, now: Any) -> tuple[str, Any, Any]:
         if json.dumps(a) != json.dumps(b):
             return _descend(path + step, a, b)
     return path, was, now
+
+
+def _first_difference(was: str, now: str) -> int:
+    pairs = enumerate(zip(was, now, strict=False))
+    return next((i for i, (a, b) in pairs if a != b), min(len(was), len(now)))
 
 
 def _within(pattern: re.Pattern[str], text: str, index: int) -> bool:
