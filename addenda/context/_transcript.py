@@ -20,7 +20,7 @@ class Transcript:
         self.broken = False  # a break has been declared since the last request
         self._request_ends: list[int] = []  # how many messages each request had
 
-        self.turn = self.replies = self.goal_steps = 0
+        self.turn = self.request_turn = self.replies = self.goal_steps = 0
         self.usage = self.turn_usage = NO_USAGE
         self.request: list[str] = []  # the user's words that the open turn is about
         self.queued: list[str] = []
@@ -99,10 +99,15 @@ class Transcript:
             case ev.CellEnded(place):
                 self.last_cell, self.last_finished = event, place
             case ev.TurnStarted(turn, text):
-                self.turn, self.turn_usage, self.request = turn, NO_USAGE, [text]
+                self.turn, self.turn_usage = turn, NO_USAGE
+                # "Go on" means nothing without the task that an earlier turn left unfinished.
+                self.request_turn = self.request_turn if self.request else turn
+                self.request = [*self.request[:1], text]
                 self.just_forked = False
             case ev.TurnEnded(stop_reason=reason):
-                self.request, self.answered = [], reason == "answered"
+                self.answered = reason == "answered"
+                if reason in ("answered", "cancelled", "refused", "context_full"):
+                    self.request = []
             case ev.MessageQueued(text):
                 self.queued.append(text)
             case ev.NoteSet(app, text) if text:

@@ -1,5 +1,8 @@
 """Reading journals: a session's prompt and dict at any step, and whether they were true."""
 
+from addenda.lab._batch import run_batch
+from addenda.lab._batch_results import BatchReport, TaskResult
+from addenda.lab._batch_tasks import Task, read_tasks
 from addenda.lab._blame import Edit, blame
 from addenda.lab._diff import Difference, differences
 from addenda.lab._history import History, load
@@ -8,16 +11,21 @@ from addenda.lab._steps import Step, steps
 from addenda.lab._verify import Verdict, verify
 
 __all__ = [
+    "BatchReport",
     "Difference",
     "Edit",
     "History",
     "Replayed",
     "Step",
+    "Task",
+    "TaskResult",
     "Verdict",
     "blame",
     "differences",
     "load",
+    "read_tasks",
     "replay",
+    "run_batch",
     "steps",
     "verify",
 ]

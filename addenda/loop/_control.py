@@ -28,6 +28,7 @@ from addenda.renderers._sections import render_section
 from addenda.renderers._values import cut_text
 
 MAX_TRIES = 3
+_LEAST_GIST = 30
 # As shares of the window: the recent steps that are kept, the gist, and the most left afterwards.
 _KEPT, _GIST, _AFTERWARDS = 0.15, 0.08, 0.75
 _ASK = (
@@ -64,8 +65,6 @@ class Control:
 
     async def make_room(self, place: Place) -> None:
         """Before each request. `place` is that of the last message."""
-        if told := self._folder.apply_asked():
-            self._session.tell("notice", place, told)
         if self._overflows > MAX_TRIES:
             self._overflows = 0
             raise ContextFull(self._what_does_not_fit("the provider keeps refusing it"))
@@ -93,22 +92,20 @@ class Control:
         kept = min(window * _KEPT, sum(sizes) / 2)
         after = list(itertools.accumulate(reversed(sizes), initial=0))[::-1]
         stop = next(index for index in self._boundaries() if index and after[index] <= kept)
+        if (
+            self._room(stop, after[stop]) < _LEAST_GIST
+        ):  # the last steps may be what shrank the dict
+            stop = len(sizes)
         body = await self._gist(stop, after[stop])
         self._folder.commit(_folds.rebase(self._log.transcript.prompt, stop, body))
         self._compactions, self._compacted_at = self._compactions + 1, self._log.transcript.replies
 
     async def _gist(self, stop: int, kept: int) -> str:
         """For the messages before `stop`, once it is sure that it leaves enough room."""
-        log, window = self._log, self._window()
-        fixed = self._after_rebase(stop, self._folder.with_request("", 0, stop)) + kept
-        limit = self._session.route.context_limit
-        room = min(window * _GIST, limit * _AFTERWARDS - fixed if limit else window, 4000)
-        if room < 30 and limit:
+        log, window, limit = self._log, self._window(), self._session.route.context_limit
+        if (room := self._room(stop, kept)) < _LEAST_GIST:
             raise ContextFull(self._what_does_not_fit("folding would free too little"))
-        room, sizes = (
-            max(room, 200) if not limit else room,
-            list(itertools.accumulate(log.meter.sizes())),
-        )
+        sizes = list(itertools.accumulate(log.meter.sizes()))
         ask = _ASK.format(words=int(room * 0.6))
         fits = (limit or sizes[-1] * 2) - log.meter.measure(ask) - 20 - min(room, window * 0.05)
         for _ in range(MAX_TRIES):
@@ -209,16 +206,22 @@ class Control:
         starts = (i for i, m in enumerate(messages) if m.role == "assistant" or m.kind == "turn")
         return [*starts, len(messages)]
 
-    def _after_rebase(self, stop: int, body: str) -> int:
+    def _room(self, stop: int, kept: int) -> float:
+        """The tokens that a gist may have, if all before `stop` is folded."""
+        if not (limit := self._session.route.context_limit):
+            return 1000
+        body = self._folder.with_request("", 0, stop)
         folded = _folds.rebase(self._log.transcript.prompt, stop, body)
         assert folded.system
-        return self._log.meter.measure(folded.system.text + folded.message.text) + 100
+        fixed = self._log.meter.measure(folded.system.text + folded.message.text) + kept + 100
+        return min(limit * _GIST, limit * _AFTERWARDS - fixed, 4000)
 
     def _what_does_not_fit(self, outcome: str) -> str:
         transcript, meter = self._log.transcript, self._log.meter
         request = meter.measure("".join(transcript.request))
+        notes = meter.measure("".join(transcript.notes.values()))
         return (
             f"the prompt has {meter.tokens:,} tokens for a window of {self._window():,}, and "
             f"{outcome}: the system text (tools, instructions and the dict) takes "
-            f"{meter.sizes()[0]:,} and the request {request:,}"
+            f"{meter.sizes()[0]:,}, the request {request:,} and the notes {notes:,}"
         )

@@ -107,12 +107,10 @@ class Folder:
         transcript = self._log.transcript
         if not transcript.request:
             return body
-        opening = Span(Place(transcript.turn), Place(transcript.turn))
-        folded = transcript.messages[start:stop]
-        if any(
-            Span.of(m).covers(opening) or (m.kind == "aside" and m.place.turn == transcript.turn)
-            for m in folded
-        ):
+        carriers = (
+            m for m in transcript.messages[start:stop] if m.kind in ("turn", "aside", "gist")
+        )
+        if any(Span.of(message).last.turn >= transcript.request_turn for message in carriers):
             return f"{body}\n\n[The user's open request:]\n" + "\n\n".join(transcript.request)
         return body
 

@@ -23,7 +23,7 @@ class Goals:
         self.shell: Shell | None = None
         self._log = log
         self._last: object = None
-        self._repeats = 0
+        self._repeats = self._prose = 0
 
     @property
     def active(self) -> Goal | None:
@@ -41,13 +41,14 @@ class Goals:
         self._log.record(GoalSet(goal.to(status, reason)))
 
     def note_step(self, work: object) -> None:
-        """`work` is a step's code and result, or None for prose."""
-        work = work and re.sub(r"t\d+/i\d+", "", repr(work))  # a traceback names its step
-        self._repeats = self._repeats + 1 if work == self._last else 1
-        self._last = work
+        """`work` is a step's code, results and memory, or None for prose."""
+        self._prose = 0 if work else self._prose + 1
+        if work:
+            work = re.sub(r"t\d+/i\d+", "", ascii(work))  # a traceback names its step
+            self._last, self._repeats = work, self._repeats + 1 if work == self._last else 1
 
     def start_turn(self) -> None:
-        self._last, self._repeats = None, 0
+        self._last, self._repeats, self._prose = None, 0, 0
 
     def stop(self) -> tuple[StopReason, str] | None:
         """Why no further step may be taken for the goal, which then ceases to be active."""
@@ -56,8 +57,8 @@ class Goals:
         if self._log.transcript.goal_steps >= goal.budget:
             self.move("out of budget")
             return "out_of_budget", f"the goal's budget of {goal.budget} steps is spent"
-        if self._repeats >= (MAX_SAME_STEP if self._last else MAX_PROSE_IN_A_ROW):
-            why = f"{self._repeats} steps in a row made no progress"
+        if self._repeats >= MAX_SAME_STEP or self._prose >= MAX_PROSE_IN_A_ROW:
+            why = f"{max(self._repeats, self._prose)} steps in a row made no progress"
             self.move("blocked", why)
             return "stalled", why
         return None

@@ -17,6 +17,7 @@ from addenda import __version__
 from addenda.context._events import (
     Forked,
     HandedOff,
+    Inherited,
     MessageQueued,
     NoteSet,
     SessionStarted,
@@ -108,6 +109,7 @@ def summaries(home: Home = None) -> Iterator[Summary]:
         try:
             for event in (record.event for record in itertools.islice(read_records(path), 200)):
                 workspace = event.workspace if isinstance(event, SessionStarted) else workspace
+                prompt = "".join(event.request[:1]) if isinstance(event, Inherited) else prompt
                 if isinstance(event, TurnStarted):
                     prompt = event.text
                     break
@@ -120,8 +122,18 @@ def summaries(home: Home = None) -> Iterator[Summary]:
 
 
 def remove(path: Path) -> None:
-    with contextlib.closing(Journal(path)):  # refuses a session that is running
-        shutil.rmtree(path.parent)
+    """With the sessions that handoffs link to it, since none is whole without the others."""
+    try:
+        last = follow(path)
+        # Found from each one's own last record, since a fork also names where it came from.
+        chain = {other for other in all_journals(path.parents[2]) if _leads_to(other, last)}
+    except (JournalError, ConfigError):
+        chain = {path}
+    with contextlib.ExitStack() as locks:
+        for journal in chain:
+            locks.callback(Journal(journal).close)  # refuses a session that is running
+        for journal in chain:
+            shutil.rmtree(journal.parent)
 
 
 def fork(path: Path, records: list[Record], at: str, session_id: str | None, home: Home) -> str:
@@ -142,7 +154,7 @@ def fork(path: Path, records: list[Record], at: str, session_id: str | None, hom
         except JournalError:
             shutil.rmtree(target.parent)
             raise
-        for name in (_snapshot.NAME, *(SLOTS if at == "end" else ())):
+        for name in (_snapshot.NAME, *(SLOTS if at == "end" and not _successor(path) else ())):
             with contextlib.suppress(OSError):
                 shutil.copy(path.with_name(name), target.parent)
     return session_id
@@ -172,6 +184,12 @@ def collect(path: Path) -> Iterator[NoteSet | MessageQueued]:
         if record and isinstance(record.event, NoteSet | MessageQueued):
             yield record.event
         letter.unlink(missing_ok=True)
+
+
+def _leads_to(path: Path, last: Path) -> bool:
+    with contextlib.suppress(JournalError, ConfigError):
+        return follow(path) == last
+    return False
 
 
 def _successor(path: Path) -> str | None:

@@ -13,6 +13,7 @@ from addenda.loop._control import ContextFull
 from addenda.loop._goals import GO_ON
 from addenda.loop._replies import Accepted, Rejected, read_reply
 from addenda.loop._runtime import Runtime
+from addenda.renderers._literals import literal
 from addenda.sandbox._threads import in_thread
 
 MAX_REJECTED_IN_A_ROW = 3
@@ -87,9 +88,12 @@ class TurnLoop:
         if not read.actions:
             return await self._answered(read)
         results = await run_actions(runtime, place, read.actions)
-        runtime.goals.note_step(([action.code for action in read.actions], results))
+        runtime.goals.note_step(
+            ([a.code for a in read.actions], results, literal(session.repl.memory))
+        )
+        if folded := runtime.folder.apply_asked():
+            session.tell("notice", place, folded)
         if finished := runtime.finished:
-            runtime.folder.apply_asked()
             return self._end("answered", finished.answer, value=finished.value)
         return None
 

@@ -9,7 +9,7 @@ from addenda.errors import ModelError
 from addenda.loop import Decision
 from addenda.models import Call, Opaque, Reply, ScriptedModel
 from addenda.renderers import render_prompt
-from tests.support import DONE, body, results, run_prompt
+from tests.support import DONE, addenda, body, results, run_prompt
 
 GIST = {"text": "I was counting."}
 
@@ -207,3 +207,22 @@ def test_a_handoff_keeps_the_sandbox_and_the_totals_and_resume_follows_it(make_a
     assert asyncio.run(resumed.arun("again")).value == [1, 7, {"app": "a note"}, 1]
     assert (resumed.session_id, resumed.session["turn"]) == (agent.session_id, 2)
     assert [lab.verify(lab.load(name)).ok for name in ("s", agent.session_id)] == [True, True]
+    resumed.close()
+    addenda("sessions", "--remove", agent.session_id)
+    assert not list((home / "sessions").iterdir())
+
+
+def test_removing_notes_that_filled_the_window_lets_the_session_go_on(make_agent):
+    agent = make_agent(with_gists(DONE), context_limit=8000)
+    for text, stop in (("word " * 790, "context_full"), ("", "answered")):
+        for app in "abcdef":
+            agent.set_note(app, text)
+        assert agent.run("go").stop_reason == stop
+
+
+def test_an_unfinished_task_outlives_a_fold_in_a_later_turn(make_agent):
+    agent = make_agent(model := with_gists("print('x' * 5000)", DONE), max_steps=1)
+    agent.run("the real task")
+    agent.command("/fold")
+    agent.run("go on")
+    assert "the real task" in model.prompts[-1].messages[0].text

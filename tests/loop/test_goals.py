@@ -34,8 +34,9 @@ def test_complete_counts_only_when_the_check_passes(scripted):
         ([str(n) for n in range(200)], "out_of_budget", "out of budget", 120),
         ([{"text": "soon"}] * 9, "stalled", "blocked", 3),
         (["1 / 0"] * 20, "stalled", "blocked", 10),
+        (["pass", {"text": "soon"}] * 20, "stalled", "blocked", 19),
     ],
-    ids=range(3),
+    ids=range(4),
 )
 def test_a_goal_has_a_budget_and_stops_when_nothing_progresses(
     scripted, replies, stop, status, steps

@@ -248,3 +248,16 @@ def test_an_answer_that_shows_code_is_not_taken_for_a_cell_when_the_mode_changes
         agent.run("show me")
     assert results(once(actions="fenced")) == []
     assert lab.verify(lab.load("s")).ok
+
+
+def test_nothing_comes_back_half_built_or_unshared(once):
+    once(
+        "class Odd(Exception):\n    def __init__(self, a, b): super().__init__(a)\n"
+        "state = {'rows': [1, Odd(1, 2)]}; rows = state['rows']\n"
+        "def pair(n=0):\n    def up():\n        nonlocal n; n += 1; return up\n"
+        "    return up, lambda: n\n"
+        "up, get = pair()"
+    )
+    model = once("up() is up, get()")
+    assert "lost: state, rows." in model.prompts[0].messages[-1].text
+    assert results(model)[-1] == "(True, 1)"

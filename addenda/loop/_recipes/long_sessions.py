@@ -12,9 +12,9 @@ _VERBS: dict[str, "Status"] = {"pause": "paused", "resume": "active", "cancel": 
 def setup(agent: "Agent") -> None:
     def goal(words: str) -> str:
         """Show the goal; set it, with /goal TEXT; or /goal pause, resume or cancel."""
-        if words in _VERBS:
-            agent.update_goal(_VERBS[words])
-        elif words:
+        if status := _VERBS.get(words.lower()):
+            agent.update_goal(status)
+        elif words.lower() not in ("", "status", "show"):
             agent.set_goal(words)
         return f"{agent.goal.status}: {agent.goal.objective}" if agent.goal else "there is no goal"
 

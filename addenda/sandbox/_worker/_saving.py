@@ -59,19 +59,18 @@ class Saver:
         if data is None:
             return {"after": None, "lost": []}
         file = io.BytesIO(data)
-        found: dict[str, Any] = {}
         place, names, aliases, imports = pickle.loads(file.read(*_LENGTH.unpack(file.read(4))))
         for module in imports:
             with contextlib.suppress(Exception):
                 importlib.import_module(module)
                 self.dotted_imports.add(module)
         with self._modules():
-            unpickler = pickle.Unpickler(file)
-            while prefix := file.read(_LENGTH.size):
-                end = file.tell() + _LENGTH.unpack(prefix)[0]
-                with contextlib.suppress(Exception):
-                    found.update([unpickler.load()])
-                file.seek(end)
+            start = file.tell()
+            try:
+                found = _load_all(file, careful=False)
+            except Exception:
+                file.seek(start)
+                found = _load_all(file, careful=True)
         for name, path in aliases.items():
             with contextlib.suppress(LookupError, TypeError):
                 found[name] = lookup(self._session, path)
@@ -113,7 +112,7 @@ class Saver:
                 sys.modules.setdefault(ours[0], importlib.util.module_from_spec(spec))
             )
             helpers = sys.modules[_HELPERS] = types.ModuleType(_HELPERS)
-            for function in (_new_function, _fill_function, _cached):
+            for function in (_new_function, _new_cell, _fill, _cached):
                 function.__module__ = _HELPERS
                 setattr(helpers, function.__name__, function)
             yield sys.modules[ours[0]]
@@ -121,6 +120,25 @@ class Saver:
             for name in ours:
                 sys.modules.pop(name, None)
             sys.modules.update(theirs)
+
+
+def _load_all(file: io.BytesIO, *, careful: bool) -> dict[str, Any]:
+    """With `careful`, a variable that fails is skipped, as is any that shares a part of it."""
+    # Only the slower, pure-Python unpickler lets its memo be edited.
+    unpickler: Any = (pickle._Unpickler if careful else pickle.Unpickler)(file)
+    found: dict[str, Any] = {}
+    while prefix := file.read(_LENGTH.size):
+        end, known = file.tell() + _LENGTH.unpack(prefix)[0], len(unpickler.memo) if careful else 0
+        try:
+            found.update([unpickler.load()])
+        except Exception:
+            if not careful:
+                raise
+            for index in list(unpickler.memo)[known:]:
+                if not isinstance(unpickler.memo[index], str | bytes | type | types.FunctionType):
+                    del unpickler.memo[index]  # it may be half built
+        file.seek(end)
+    return found
 
 
 class _Sink:
@@ -145,8 +163,12 @@ def _pickler_class(cloudpickle: Any, namespace: dict[str, Any]) -> Any:
         # cloudpickle would give a function a copy of its globals; it must share the cells' own.
         if type(value) is types.FunctionType and value.__globals__ is namespace:
             state = {name: getattr(value, name) for name in _FUNCTION_STATE}
-            cells = value.__closure__ or ()
-            return _new_function, (value.__code__,), (state, cells), None, None, _fill_function
+            return _new_function, (value.__code__, value.__closure__), state, None, None, _fill
+        if type(value) is types.CellType:  # by identity, so that closures go on sharing it
+            state = {}
+            with contextlib.suppress(ValueError):  # it is empty
+                state = {"cell_contents": value.cell_contents}
+            return _new_cell, (), state, None, None, _fill
         if type(value) is _CACHED and value.__module__ == "__main__":
             return _cached, (value.__wrapped__, value.cache_parameters())
         # It would also pass off an open file's contents as the file, and copy a huge array first.
@@ -170,17 +192,17 @@ def _bytes_in(value: Any) -> int:
     return int(value.nbytes) if type(value).__name__ == "ndarray" else 0
 
 
-def _new_function(code: types.CodeType) -> types.FunctionType:
-    cells = tuple(types.CellType() for _ in code.co_freevars)
+def _new_function(code: types.CodeType, cells: Any) -> types.FunctionType:
     return types.FunctionType(code, vars(sys.modules["__main__"]), None, None, cells)
 
 
-def _fill_function(function: types.FunctionType, saved: tuple[dict[str, Any], Any]) -> None:
-    for name, value in saved[0].items():
-        setattr(function, name, value)
-    for cell, saved_cell in zip(function.__closure__ or (), saved[1], strict=True):
-        with contextlib.suppress(ValueError):  # it was empty
-            cell.cell_contents = saved_cell.cell_contents
+def _new_cell() -> types.CellType:
+    return types.CellType()
+
+
+def _fill(target: object, attributes: dict[str, Any]) -> None:
+    for name, value in attributes.items():
+        setattr(target, name, value)
 
 
 def _cached(function: Any, parameters: dict[str, Any]) -> Any:
