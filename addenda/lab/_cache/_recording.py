@@ -54,7 +54,7 @@ def with_state(requests: list[Request], tokens: float, churn: float) -> list[Req
     """The same talk over a made-up dict, of which the share `churn` changes at each step."""
     chance = random.Random(0)
     table = {f"item{n}": chance.randrange(1000, 9000) for n in range(int(tokens // ENTRY_TOKENS))}
-    block = render_projected_block({"app": dict(table), "utilization": {}})
+    block = render_projected_block({"app": dict(table)})
     messages: list[Message] = []
     due = 0.0
     for message in requests[-1].prompt.messages:

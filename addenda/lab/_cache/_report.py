@@ -142,7 +142,7 @@ def _measured(trials: list[Trial]) -> tuple[str, ...]:
         _spread([trial.computed for trial in trials]),
         _spread(cached),
         _spread(predicted),
-        _spread(errors, ".2f", "%"),
+        _spread(errors, "z.2f", "%"),
         _spread([_wait(trial) for trial in trials], ".2f", " s"),
     )
 

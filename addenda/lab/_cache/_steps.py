@@ -17,7 +17,7 @@ _ON_SNAPSHOTS = "The latest <state> shows its value now, so don't print it."
 
 
 @frozen
-class Step:
+class StepView:
     prompt: Prompt  # as addenda sends it
     bare: Prompt  # with no block and no sections
     state: Data  # the dict now
@@ -37,7 +37,7 @@ class StepReader:
         self._bare: list[Message] = []
         self._snapshots: list[str] = []
 
-    def read(self, prompt: Prompt) -> Step:
+    def read(self, prompt: Prompt) -> StepView:
         if not (self._last and prompt.extends(self._last)):
             self._state, self._bare, self._snapshots = read_block(prompt.system.block), [], []
         for message in prompt.messages[len(self._bare) :]:
@@ -48,7 +48,7 @@ class StepReader:
             self._snapshots.append(_snapshot(self._state) if hosts else "")
         self._last = prompt
         bare = evolve(prompt, system=_bare_system(prompt.system), messages=tuple(self._bare))
-        return Step(prompt, bare, copy_plain(self._state), tuple(self._snapshots))
+        return StepView(prompt, bare, copy_plain(self._state), tuple(self._snapshots))
 
 
 def _snapshot(state: Data) -> str:

@@ -11,7 +11,7 @@ from attrs import evolve
 from addenda.context._messages import Message, Prompt
 from addenda.context._text import read_text
 from addenda.errors import ConfigError
-from addenda.lab._cache._steps import Step
+from addenda.lab._cache._steps import StepView
 from addenda.renderers._sections import split_section
 
 OURS = "addenda"
@@ -19,21 +19,21 @@ _RESULTS_KEPT = 3
 
 
 class Strategy(Protocol):
-    def rewrite(self, step: Step) -> Prompt:
+    def rewrite(self, step: StepView) -> Prompt:
         """What to send in place of `step.prompt`."""
 
 
 class Addenda:
     """A frozen block, then deltas."""
 
-    def rewrite(self, step: Step) -> Prompt:
+    def rewrite(self, step: StepView) -> Prompt:
         return step.prompt
 
 
 class Rerender:
     """The state re-rendered at the end of the system prompt."""
 
-    def rewrite(self, step: Step) -> Prompt:
+    def rewrite(self, step: StepView) -> Prompt:
         system = step.bare.system
         return evolve(step.bare, system=evolve(system, block=f"{system.block}\n\n{step.snapshot}"))
 
@@ -41,7 +41,7 @@ class Rerender:
 class Snapshots:
     """A full snapshot appended at each step."""
 
-    def rewrite(self, step: Step) -> Prompt:
+    def rewrite(self, step: StepView) -> Prompt:
         return evolve(
             step.bare, messages=tuple(map(_followed_by, step.bare.messages, step.snapshots))
         )
@@ -50,7 +50,7 @@ class Snapshots:
 class LastMessage:
     """A snapshot after the last message only."""
 
-    def rewrite(self, step: Step) -> Prompt:
+    def rewrite(self, step: StepView) -> Prompt:
         *earlier, last = step.bare.messages
         if step.bare.system.actions == "fenced":  # where roles must take turns
             ending = [_followed_by(last, step.snapshot)]
@@ -63,7 +63,7 @@ class LastMessage:
 class Pruned:
     """Deltas, with all but the last three results pruned."""
 
-    def rewrite(self, step: Step) -> Prompt:
+    def rewrite(self, step: StepView) -> Prompt:
         messages = list(step.prompt.messages)
         old = [i for i, message in enumerate(messages) if message.kind == "result"][:-_RESULTS_KEPT]
         for index in old:
@@ -91,10 +91,12 @@ def make_strategy(name: str) -> Strategy:
             f"there is no strategy {name!r:.60}; choose {', '.join(STRATEGIES)} or FILE.py:CLASS"
         )
     try:
-        if source.endswith(".py"):
+        if source.lower().endswith(".py"):
             module = types.ModuleType(__name__)
             text = read_text(Path(source).expanduser(), "strategy")
             exec(compile(text, source, "exec"), vars(module))
+            if not hasattr(module, attribute):
+                raise ConfigError(f"{source} defines no {attribute!r:.60}")
             return _Checked(name, getattr(module, attribute)())
         return _Checked(name, pkgutil.resolve_name(name)())
     except ConfigError:
@@ -107,7 +109,7 @@ class _Checked:
     def __init__(self, name: str, strategy: Strategy) -> None:
         self._name, self._rewrite = name, strategy.rewrite
 
-    def rewrite(self, step: Step) -> Prompt:
+    def rewrite(self, step: StepView) -> Prompt:
         try:
             prompt: object = self._rewrite(step)
         except Exception as error:
