@@ -7,13 +7,15 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
 
 import httpx
 import pytest
 
 from addenda.errors import ConfigError
-from addenda.lab._audit import Recorder, audit
-from tests.servers import Response, Server, calls, failure, says
+from addenda.lab._audit import Recorder, audit, first_break
+from tests.models.strict import FORMATS, Say
+from tests.servers import Response, Server, failure, says
 from tests.support import addenda
 
 BODY = {"model": "m", "messages": [{"role": "user", "content": "hi"}]}
@@ -128,12 +130,15 @@ def test_bad_arguments_are_refused_and_change_nothing(server, log):
     assert log.read_text() == "half a line"
 
 
-def test_addenda_itself_breaks_nothing(server, recorder, log, make_agent):
-    server.responses = [calls("x = 1"), calls("x + 1"), says("2"), says("again")]
-    agent = make_agent("chat:m", base_url=recorder.url)
+@pytest.mark.parametrize("kind", FORMATS, ids=lambda kind: kind.__name__)
+def test_addenda_itself_breaks_nothing(kind, log, closing, make_agent):
+    server = closing(kind())
+    server.responses = [Say("", ("x = 1", "x"), "hm"), Say("", ("x + 1",)), Say("2"), Say("again")]
+    agent = make_agent(server.spec, base_url=closing(Recorder(server.url, log)).url)
     assert [agent.run("count").answer, agent.run("more").answer] == ["2", "again"]
     report = audit(log)
     assert (report.requests, report.conversations, report.findings) == (4, 1, ())
+    assert [first_break(*pair) for pair in pairwise(bodies(log))] == [None] * 3
 
 
 def completion(request):
