@@ -1,5 +1,6 @@
 """Reading journals: a session's prompt and dict at any step, and whether they were true."""
 
+from addenda.lab._audit import Audit, Break, Finding, Recorder, audit, first_break
 from addenda.lab._batch import run_batch
 from addenda.lab._batch_results import BatchReport, TaskResult
 from addenda.lab._batch_tasks import Task, read_tasks
@@ -11,17 +12,23 @@ from addenda.lab._steps import Step, steps
 from addenda.lab._verify import Verdict, verify
 
 __all__ = [
+    "Audit",
     "BatchReport",
+    "Break",
     "Difference",
     "Edit",
+    "Finding",
     "History",
+    "Recorder",
     "Replayed",
     "Step",
     "Task",
     "TaskResult",
     "Verdict",
+    "audit",
     "blame",
     "differences",
+    "first_break",
     "load",
     "read_tasks",
     "replay",
