@@ -6,8 +6,12 @@ import shutil
 from pathlib import Path
 
 import pytest
+from attrs import evolve
 
 from addenda import lab
+from addenda.lab._cache import compare
+from addenda.lab._cache._page import as_page
+from addenda.lab._cache._rules import rules_named
 from addenda.lab._inspector import inspector_page
 from addenda.models import Call, Reply, Usage
 from addenda.renderers._literals import literal
@@ -31,7 +35,7 @@ def browser():
     if not (program := shutil.which("chromium") or shutil.which("chromium-browser")):
         pytest.skip("needs chromium on PATH")
     with playwright.sync_playwright() as driver:
-        yield driver.chromium.launch(executable_path=program, args=FLAGS)
+        yield driver.chromium.launch(executable_path=program, args=FLAGS).new_context()
 
 
 @pytest.fixture
@@ -153,7 +157,7 @@ def test_keys_step_and_search_narrows(scripted, visit):
     assert [after(page, key) for key in keys] == places
     after(page, "/")
     page.keyboard.type("needle (")
-    assert texts(page, ".item:not([hidden]) .place") == ["t1/i1", "t2/i1"]
+    assert texts(page, ".place") == ["t1/i1", "t2/i1"]
     assert page.evaluate("[...CSS.highlights.get('found')].map(String)") == ["Needle ("] * 2
     assert [after(page, "Enter") for _ in range(2)] == ["t2/i1", "t1/i1"]
     page.keyboard.type("nowhere")
@@ -164,8 +168,8 @@ def test_keys_step_and_search_narrows(scripted, visit):
     after(page, "End")
     row = page.locator("""[data-path='session["symbols"]["z"]']""")
     row.hover()
-    row.locator(".history").click()
-    assert texts(page, ".item:not([hidden]) .place") == ["t2/i1"]
+    row.locator(".find").click()
+    assert texts(page, ".place") == ["t2/i1"]
 
 
 def test_the_chart_says_whose_counts_it_shows(scripted, visit):
@@ -237,3 +241,25 @@ def test_the_command_writes_a_private_page_over_nothing_else(home, tmp_path):
     refused = addenda("inspect", copy, "-o", copy)
     assert (refused.returncode, refused.stderr.count("\n")) == (2, 1)
     assert copy.read_bytes() == (HANDED_OFF / "first/journal.jsonl").read_bytes()
+
+
+def test_the_comparisons_page_has_charts_and_its_names_stay_text(visit):
+    caches = ["vllm", evolve(rules_named("anthropic"), name=MARKUP)]
+    found = compare(
+        lab.load(HANDED_OFF / "first"), strategies=["addenda", "rerender"], caches=caches
+    )
+    rows = [
+        evolve(r, strategy="<img src=x>") if r.strategy == "rerender" else r for r in found.rows
+    ]
+    page = visit(as_page(evolve(found, session=MARKUP, rows=tuple(rows)), command=MARKUP))
+    charts = page.locator("svg").all()
+    assert len(charts) == len(caches)
+    for chart in charts:
+        assert chart.bounding_box()["height"] > 100
+        assert chart.locator("polyline").count() == 2
+        assert "<img src=x>" in chart.text_content()
+    assert MARKUP in page.title()
+    assert MARKUP in charts[1].text_content()
+    assert "<img src=x>" in texts(page, "td")
+    assert texts(page, "code") == [MARKUP]
+    assert page.locator("script, img, #planted").count() == 0

@@ -64,7 +64,9 @@ def _message(message: Message) -> Iterator[Part]:
         yield Part("prose", "Gist", body, aside=f"for {message.place} to {message.until}")
     elif body and message.kind in ("notice", "aside"):
         yield Part("prose", "Host" if message.kind == "notice" else "Added message", body)
-    if delta:
+    if delta and message.kind == "gist":
+        yield Part("delta", "Net delta", delta, aside="in place of the folded steps")
+    elif delta:
         yield Part("delta", "Delta", delta, aside="appended to the prompt")
 
 

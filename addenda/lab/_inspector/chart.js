@@ -60,8 +60,8 @@ function makeChart(entries, requests, onPick) {
     const label = (top * share).toLocaleString("en-US", { notation: "compact" });
     plot.appendChild(el("div", "grid", el("span", "", label))).style.bottom = `${100 * share}%`;
   }
-  const cursor = plot.appendChild(el("div", "cursor"));
   plot.append(bars(requests, slots, top));
+  const cursor = plot.appendChild(el("div", "cursor"));
 
   const slotOf = []; // by entry: how many requests came before it
   const labelled = { turn: -Infinity, break: -Infinity };

@@ -1,5 +1,6 @@
 // One entry: its line in the timeline, and all that happened in it.
 
+const GROUP = 40; // rows
 const MOST_DETAILS = 3; // in a row; more, such as a loop's tool calls, are gathered into one
 
 function marksOf({ kind, parts, missed }) {
@@ -31,6 +32,16 @@ function timelineRow(entry) {
     tags.map((name) => el("span", `tag ${name}`, name)),
   );
   return Object.assign(row, { id: `entry-${entry.index}`, role: "option" });
+}
+
+// In groups, so that the browser can skip whole those that are out of view.
+function showTimeline(entries) {
+  $("timeline").replaceChildren();
+  for (let start = 0; start < entries.length; start += GROUP) {
+    const rows = entries.slice(start, start + GROUP).map((entry) => entry.row);
+    const group = $("timeline").appendChild(el("div", "group", rows));
+    group.style.setProperty("--rows", rows.length);
+  }
 }
 
 function partView({ kind, label, text, tone, aside }, pattern) {

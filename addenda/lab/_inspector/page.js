@@ -42,13 +42,16 @@ function select(index) {
   $("timeline").setAttribute("aria-activedescendant", current.row.id);
   $("name").textContent = current.name;
   $("when").textContent = `${elapsed(current.time - entries[0].time)} into the session`;
-  $("tree-name").textContent = `The dict ${index ? "after" : "at the"} ${current.name}`;
+  const article = current.kind === "step" || current.kind === "turn" ? "" : "the ";
+  $("tree-name").textContent = `The dict ${index ? "after" : "at"} ${article}${current.name}`;
   $("entry").replaceChildren(entryView(current, entries, pattern));
-  $("entry").scrollTop = 0;
   showCursor(current);
   const [before, after] = statesAt(index);
   showTree(index ? before : after, after);
-  if (!current.row.hidden) reveal($("timeline"), current.row);
+  $("entry").scrollTop = 0;
+  const moved = $("tree").querySelector(".added, .changed, .removed");
+  if (moved) reveal($("tree"), moved);
+  if (current.row.isConnected) reveal($("timeline"), current.row);
   highlight();
   // Browsers throttle a page that changes its address at the rate of a held key.
   clearTimeout(addressTimer);
@@ -70,13 +73,11 @@ function filter() {
   pattern = query ? new RegExp(query.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&"), "gi") : null;
   const says = (text) => text.search(pattern) >= 0;
   const has = ({ label, text, kind }) => says(text) || (kind === "detail" && says(label));
-  for (const entry of entries) {
-    const found = !pattern || entry.name === query || entry.parts.some(has);
-    entry.row.hidden = !(found && (!only || only(entry)));
-  }
-  listed = entries.filter((entry) => !entry.row.hidden);
+  const isFound = (entry) => !pattern || entry.name === query || entry.parts.some(has);
+  listed = entries.filter((entry) => (!only || only(entry)) && isFound(entry));
+  showTimeline(listed);
   $("found").textContent = pattern || only ? `${count(listed.length)} found` : "";
-  select((current.row.hidden ? (listed[0] ?? current) : current).index);
+  select((current.row.isConnected ? current : (listed[0] ?? current)).index);
 }
 
 const next = (test = Boolean) => listed.find((e) => e.index > current.index && test(e));
@@ -144,7 +145,7 @@ document.title = `${sessions[0]} · addenda`;
 $("session").append(visible(sessions.join(" → ")));
 $("models").append(visible(models.join(", ")));
 $("totals").append(...totals());
-$("timeline").append(el("div", "", entries.map((entry) => entry.row)));
+showTimeline(entries);
 $("search").oninput = filter;
 $("only").onchange = filter;
 $("theme").onclick = () => {

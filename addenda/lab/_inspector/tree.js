@@ -1,7 +1,7 @@
 // The dict as a tree, with what one entry added, changed and removed.
 
 const SIGNS = { added: "+", changed: "~", removed: "−" };
-const MOST_ROWS = 40; // of a container; past them, only what moved is listed until more is asked
+const MOST_ROWS = 20; // of a container; past them, only what moved is listed until more is asked
 const PREVIEW = 120; // characters
 
 const isContainer = (value) => typeof value === "object";
@@ -24,17 +24,18 @@ function tally(before, after, counts = { added: 0, changed: 0, removed: 0 }) {
   return counts;
 }
 
-// `lively` has the top-level keys that start open. `onPath` is told of a click on "history".
+// `lively` has the top-level keys that start open. `onPath` is told of a click on "find".
 function makeTree(lively, onPath) {
   const opened = new Map(); // by path: the reader's choices, which hold from step to step
   const whole = new Set();
+  let drawn = new Map(); // the rows on the page, by what they show
   let shown;
 
   function* children(before, after, path, depth) {
     let [listed, moved, skipped] = [0, 0, 0];
     for (const [key, old, now] of aligned(before, after)) {
       const status = statusOf(old, now);
-      const fits = status === "same" ? listed < MOST_ROWS : moved++ < MOST_ROWS * 5;
+      const fits = status === "same" ? listed < MOST_ROWS : moved++ < MOST_ROWS * 10;
       if (fits || !depth || whole.has(path)) {
         if (skipped) yield more(skipped, path, depth);
         [listed, skipped] = [listed + 1, 0];
@@ -52,33 +53,42 @@ function makeTree(lively, onPath) {
     const byDefault = status === "within" || (depth ? isLongAndNew && depth < 3 : lively.has(key));
     const open = opens && (opened.get(path) ?? byDefault);
 
-    const name = el(opens ? "button" : "span", "key", key.replace(/^"(.+)"$/s, "$1"));
-    if (opens) {
-      name.ariaExpanded = open;
-      name.onclick = () => redraw(path, () => opened.set(path, !open));
-    }
     const text = opens ? clip(literal(value), PREVIEW) : literal(value);
-    const content = open
-      ? el("span", "size", plural(size, Array.isArray(value) ? "item" : "key"))
-      : el("span", opens ? "value preview" : "value", python(text));
-    const was = status === "changed" && el("del", "", clip(literal(old), PREVIEW));
-    const history = el("button", "history", "history");
-    history.title = "Search for the deltas that name this path";
-    history.tabIndex = -1;
-    history.onclick = () => onPath(path);
-    const row = line(status, depth, name, el("span", "values", was, content), history);
-    row.dataset.path = path;
-    yield row;
+    const summary = open && plural(size, Array.isArray(value) ? "item" : "key");
+    const was = status === "changed" && clip(literal(old), PREVIEW);
+    const facts = { key, path, depth, status, opens, open, text: summary || text, was };
+    const signature = JSON.stringify(facts);
+    yield [signature, drawn.get(signature) ?? rowView(facts)];
     if (open) {
       const none = new value.constructor();
       yield* children(alike(old, value) ? old : none, now ?? none, path, depth + 1);
     }
   }
 
+  function rowView({ key, path, depth, status, opens, open, text, was }) {
+    const name = el(opens ? "button" : "span", "key", key.replace(/^"(.+)"$/s, "$1"));
+    if (opens) {
+      name.ariaExpanded = open;
+      name.onclick = () => redraw(path, () => opened.set(path, !open));
+    }
+    const content = open
+      ? el("span", "size", text)
+      : el("span", opens ? "value preview" : "value", python(text));
+    const find = el("button", "find", "find");
+    find.title = "Search for the deltas that name this path";
+    find.tabIndex = -1;
+    find.onclick = () => onPath(path);
+    const values = el("span", "values", was && el("del", "", was), content);
+    const row = line(status, depth, name, values, find);
+    row.dataset.path = path;
+    return row;
+  }
+
   function more(skipped, path, depth) {
     const button = el("button", "more", `… ${count(skipped)} more`);
     button.onclick = () => redraw(path, () => whole.add(path));
-    return line("", depth, button);
+    const row = line("", depth, button);
+    return [row, row];
   }
 
   function line(status, depth, ...content) {
@@ -87,8 +97,16 @@ function makeTree(lively, onPath) {
     return row;
   }
 
+  // Most rows are the same from step to step, and one left in place costs no layout.
   function draw() {
-    $("tree").replaceChildren(el("div", "", [...children(...shown, "session", 0)]));
+    const wanted = new Map(children(...shown, "session", 0));
+    for (const [signature, row] of drawn) if (!wanted.has(signature)) row.remove();
+    let next = $("tree").firstChild;
+    for (const row of wanted.values()) {
+      if (row === next) next = next.nextSibling;
+      else $("tree").insertBefore(row, next);
+    }
+    drawn = wanted;
   }
 
   function redraw(path, change) {
@@ -103,7 +121,5 @@ function makeTree(lively, onPath) {
     const moved = Object.entries(tally(before, after)).filter(([, n]) => n);
     const tags = moved.map(([status, n]) => el("span", `tag ${status}`, `${count(n)} ${status}`));
     $("moved").replaceChildren(...(tags.length ? tags : ["nothing moved"]));
-    const first = $("tree").querySelector(".added, .changed, .removed");
-    if (first) reveal($("tree"), first);
   };
 }
