@@ -7,6 +7,7 @@ from addenda.lab._batch_tasks import Task, read_tasks
 from addenda.lab._blame import Edit, blame
 from addenda.lab._diff import Difference, differences
 from addenda.lab._history import History, load
+from addenda.lab._inspector import inspector_page
 from addenda.lab._replay import Replayed, replay
 from addenda.lab._steps import Step, steps
 from addenda.lab._verify import Verdict, verify
@@ -29,6 +30,7 @@ __all__ = [
     "blame",
     "differences",
     "first_break",
+    "inspector_page",
     "load",
     "read_tasks",
     "replay",

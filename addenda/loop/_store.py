@@ -59,7 +59,7 @@ def journal_path(session_id: str, home: Home = None) -> Path:
 
 
 def sibling(path: Path, session_id: str) -> Path:
-    return journal_path(session_id, path.parents[2])
+    return journal_path(session_id, path.absolute().parent.parent.parent)
 
 
 def all_journals(home: Home = None) -> list[Path]:
