@@ -47,9 +47,6 @@ def _serving(server: str, model: Path, log: Path) -> Iterator[str]:
     command += ["--threads", str(min(os.cpu_count() or 1, 8))]
     command += ["--parallel", "1"]  # one slot, so that every request meets the same cache
     command += ["--temp", "0", "--seed", "1"]
-    # SmolLM2 tends to reply with a copy of the <context> section, and any change to the prompt
-    # can tip it over. So a reply may not start with "<"; the rest is the model's own.
-    command += ["--grammar", "root ::= [^<] .*"]
     with log.open("wb") as output:
         process = subprocess.Popen(command, stdout=output, stderr=output)
     try:
