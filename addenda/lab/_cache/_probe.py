@@ -95,7 +95,7 @@ def _questions(seed: int, depths: set[int], actions: Actions) -> Iterator[_Quest
         messages.append(Message("tool", place, result, call_id=call.id, kind="result"))
         for key, values in held.items():
             if step in depths and len(values) > 1:
-                ask = f'What is session["stock"]["{key}"] now? Reply with the number only.'
+                ask = f'What is session["stock"]["{key}"] now? Run no code; give only the number.'
                 ending = (Message("assistant", Place(1, step + 1), "Done."), _turn(2, ask))
                 prompt = Prompt(system, (*messages, *ending), cached_messages=len(messages))
                 yield _Question(step, key, tuple(values), prompt)
