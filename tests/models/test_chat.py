@@ -89,3 +89,13 @@ def test_a_server_that_is_still_loading_is_waited_for(server, make_agent):
     ready = {"default_generation_settings": {"n_ctx": 4096}, "chat_template_caps": None}
     agent.run("go", on_event=lambda _: server.pages.update({"/props": ready}))
     assert agent.session["utilization"]["limit"] == 4096
+
+
+def test_a_connection_closed_before_any_answer_is_opened_again_at_once(server, make_agent):
+    def hang_up_once(request):
+        server.respond = lambda _: says("ok")
+        raise ConnectionResetError
+
+    server.respond, server.handle_error = hang_up_once, lambda *_: None
+    assert make_agent("chat:m", base_url=server.url, max_retries=0).run("go").answer == "ok"
+    assert len(server.requests) == 2

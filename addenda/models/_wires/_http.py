@@ -100,9 +100,13 @@ class Endpoint:
     async def _exchange(self, path: str, body: bytes) -> AsyncGenerator[dict[str, Any], None]:
         client = await _client()
         headers = {**self.headers, "content-type": "application/json"}
-        async with client.stream(
-            "POST", self._url(path), content=body, headers=headers
-        ) as response:
+        request = client.build_request("POST", self._url(path), content=body, headers=headers)
+        try:
+            response = await client.send(request, stream=True)
+        except (httpx.RemoteProtocolError, httpx.ReadError):
+            # A server may close a kept connection just as it is reused, which is no failure.
+            response = await client.send(request, stream=True)
+        async with contextlib.aclosing(response):
             if not response.is_success:
                 raise fault_in(await _body(response), response.status_code, response.headers)
             if "text/event-stream" not in response.headers.get("content-type", ""):
