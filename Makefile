@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+NODE := tests/node
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 
 .PHONY: crashes demo bench test test-live lint format
@@ -8,7 +9,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c c
 demo: $(VENV)/.base
 	@$(BIN)/addenda demo
 
-test: $(VENV)/.dev
+test: $(VENV)/.dev $(if $(shell command -v npm),$(NODE)/node_modules)
 	$(BIN)/pytest -q -n auto $(ARGS)
 
 # The first run fetches llama.cpp and two models (a 3.7 GB download) into .live/.
@@ -31,6 +32,10 @@ lint: $(VENV)/.dev
 format: $(VENV)/.dev
 	$(BIN)/ruff check --fix .
 	$(BIN)/ruff format .
+
+$(NODE)/node_modules: $(NODE)/package.json
+	cd $(NODE) && npm install --silent --no-package-lock --no-audit --no-fund --ignore-scripts
+	@touch $@
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("addenda needs Python 3.11 or later: make PYTHON=python3.11")'

@@ -1,5 +1,6 @@
 import contextlib
 import os
+import shutil
 from pathlib import Path
 
 import hypothesis
@@ -83,3 +84,11 @@ def outside_data():
         return path
 
     return find
+
+
+@pytest.fixture
+def node_modules():
+    folder = Path(__file__).parent / "node" / "node_modules"
+    if not shutil.which("node") or not folder.exists():
+        pytest.skip("needs Node.js and npm, with which `make test` installs tests/node")
+    return folder
