@@ -1,0 +1,142 @@
+"""A run's events as the JSON lines of omp and pi, arranged for how the adapter reads them."""
+
+import json
+import sys
+from typing import IO, Any
+
+import attrs
+
+from addenda.context import _events as ev
+from addenda.context._messages import TOOL_NAME, Reply, Usage
+from addenda.frontends._paperclip._stale import disguise_json
+from addenda.frontends._terminal import inert
+from addenda.loop._fences import without_thought
+from addenda.renderers._values import cut_text
+
+# The adapter keeps only the last 4 MiB. That must always hold the session's id, and in the end
+# the whole answer too, at up to 12 bytes a character.
+_ANNOUNCE_EVERY_BYTES = 1 << 19
+_MOST_CHARS = 250_000
+
+
+class EventStream:
+    def __init__(self, out: IO[bytes], session_id: str | None) -> None:
+        self.session_id = session_id
+        self.show_thinking = True
+        self.route: dict[str, str] = {}  # the provider and the model
+        self._out = out
+        self._unannounced_bytes = 0
+        self._total = Usage()
+        self._reply: Reply | None = None  # held until it is known whether it has cells
+        self._summary = ""  # the adapter's: the last text of the assistant's, even a thought
+        self._summary_is_thought = False
+
+    def start(self, session_id: str, prompt: str) -> None:
+        self.session_id = session_id
+        self.announce()
+        self._write("agent_start")
+        self._write("message_end", message={"role": "user", "content": _content(prompt)})
+
+    def announce(self) -> None:
+        self._unannounced_bytes = 0
+        if self.session_id:
+            self._write("session", id=self.session_id)
+
+    def __call__(self, event: ev.Event) -> None:
+        match event:
+            case ev.RequestSent():
+                self._show_reply("stop")
+                self._write("turn_start")
+            case ev.RequestRetried(_, attempt, error, wait):
+                delay = round(wait * 1000)
+                self._write("auto_retry_start", attempt=attempt, delayMs=delay, errorMessage=error)
+            case ev.ReplyReceived(reply=reply):
+                self._total, self._reply = _known_sum(self._total, reply.usage), reply
+            case ev.Completed(reply=reply):
+                self._total = _known_sum(self._total, reply.usage)
+                self._assistant([], stopReason="stop", usage=_usage(reply.usage))
+            case ev.ReplyRejected(_, reason):
+                self._show_reply("error", errorMessage=f"reply rejected: {reason}")
+            case ev.CellStarted(place, code):
+                self._show_reply("toolUse")
+                call = {"toolCallId": str(place), "toolName": TOOL_NAME}
+                self._write("tool_execution_start", **call, args={"code": code})
+            case ev.CellEnded(place, result, status):
+                call = {"toolCallId": str(place), "toolName": TOOL_NAME}
+                shown = {"content": _content(result)}
+                self._write("tool_execution_end", **call, result=shown, isError=status != "ok")
+            case ev.HandedOff(successor):
+                self.session_id = successor
+                self.announce()
+            case ev.Warned(text):
+                warn(text)
+            case ev.Said(text):
+                print(inert(text), file=sys.stderr)
+
+    def end(self, answer: str = "", error: str | None = None) -> None:
+        self._show_reply("stop")
+        if answer and answer != self._summary:  # it came from `finish`, or from an extension
+            self._assistant(_content(answer), stopReason="stop")
+        elif self._summary_is_thought:
+            self._assistant(_content("(no answer)"), stopReason="error" if error else "stop")
+        if error:
+            self._write("error", error=cut_text(error, 4000))
+        self.announce()
+        # The last usage wins, so this one is the sum. With text, it would be shown once more.
+        totals = {"role": "assistant", "content": [], **self.route, "usage": _usage(self._total)}
+        self._write("agent_end", message=totals)
+
+    def _show_reply(self, stop: str, **more: str) -> None:
+        if not (reply := self._reply):
+            return
+        self._reply = None
+        if self.show_thinking and reply.reasoning.strip():
+            # Apart from the text, which the adapter would join it to.
+            self._assistant(_content(reply.reasoning, "thinking"))
+            self._summary, self._summary_is_thought = "", True
+        text = "" if stop == "error" else without_thought(reply.text)
+        if stop == "toolUse" and not reply.calls:
+            text = text.partition("```")[0].strip()
+        self._assistant(_content(text), stopReason=stop, usage=_usage(reply.usage), **more)
+        if text:
+            self._summary, self._summary_is_thought = text, False
+
+    def _assistant(self, content: list[dict[str, str]], **more: object) -> None:
+        message = {"role": "assistant", "content": content, **self.route, **more}
+        self._write("message_end", message=message)
+
+    def _write(self, kind: str, **fields: object) -> None:
+        # In ASCII, since the adapter decodes each chunk of the pipe by itself.
+        line = disguise_json(json.dumps({"type": kind, **fields}).encode()) + b"\n"
+        self._out.write(line)
+        self._out.flush()
+        self._unannounced_bytes += len(line)
+        if self._unannounced_bytes > _ANNOUNCE_EVERY_BYTES:
+            self.announce()
+
+
+def warn(text: str) -> None:
+    print(f"addenda: warning: {inert(text)}", file=sys.stderr)
+
+
+def _content(text: str, kind: str = "text") -> list[dict[str, str]]:
+    return [{"type": kind, "text": cut_text(text, _MOST_CHARS)}] if text else []
+
+
+def _known_sum(total: Usage, more: Usage) -> Usage:
+    """Unlike `+`, it lets no reply without figures hide what the others cost."""
+    pairs = zip(attrs.astuple(total), attrs.astuple(more), strict=True)
+    return Usage(*(b if a is None else a + (b or 0) for a, b in pairs))
+
+
+def _usage(usage: Usage) -> dict[str, Any]:
+    """As in pi, `input` is only what was neither read from a cache nor written to one."""
+    read, written = usage.cache_read or 0, usage.cache_write or 0
+    figures = {
+        "input": None if usage.input is None else usage.input - read - written,
+        "output": usage.output,
+        "cacheRead": usage.cache_read,
+        "cacheWrite": usage.cache_write,
+        "cost": None if usage.cost is None else {"total": usage.cost},
+    }
+    return {name: figure for name, figure in figures.items() if figure is not None}
