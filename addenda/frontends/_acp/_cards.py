@@ -1,0 +1,184 @@
+"""Cells, and the tools that they call, as the protocol's tool calls. An editor shows a card."""
+
+import ast
+import uuid
+from collections.abc import Callable
+from typing import Any
+
+from acp import schema
+
+from addenda.context._events import CellEnded, ToolEnded, ToolStarted
+from addenda.context._messages import sendable
+from addenda.frontends._acp._text import one_line, text_block, verbatim
+from addenda.loop import Agent, PermissionRequest
+from addenda.loop._permissions import ToolCall
+from addenda.renderers._values import cut_text
+
+MOST_CALLS = 20  # of one cell, that get a card without asking for permission
+_SHOWN_CHARS = 4000
+_KINDS = {"read": "read", "write": "edit", "execute": "execute"}  # by a tool's tag
+_SEARCHES = ("find", "grep", "apropos")
+
+
+class Cards:
+    def __init__(
+        self, agent: Agent, send: Callable[[schema.ToolCallStart | schema.ToolCallProgress], None]
+    ) -> None:
+        self._agent = agent
+        self._send = send
+        self._open: dict[str, list[Any]] = {}  # what stays on each unfinished card
+        self._cell: str | None = None
+        self._code = self._output = ""
+        self._calls: dict[int, ToolStarted] = {}  # that are running
+        self._cards_of_calls: dict[int, str] = {}
+        self._asked: set[int] = set()
+        self._calls_in_cell = 0
+
+    # A cell
+
+    def add_code(self, text: str) -> None:
+        self._cell = self._cell or self._start("python", kind="execute", status="pending")
+        self._code += text
+
+    def start_cell(self, code: str) -> None:
+        self._code, self._output, self._calls_in_cell = code, "", 0
+        title = one_line(code) or "python"
+        fields = {
+            "kind": "execute",
+            "status": "in_progress",
+            "content": self._cell_content(),
+            "raw_input": {"code": sendable(code)},
+        }
+        if self._cell:
+            self._change(self._cell, title=title, **fields)
+        else:
+            self._cell = self._start(title, **fields)
+
+    def add_output(self, text: str) -> None:
+        self._output = (self._output + text)[-_SHOWN_CHARS:]
+
+    def refresh_cell(self) -> None:
+        """Each update replaces a card's whole content, so the caller sets the pace."""
+        if self._cell:
+            self._change(self._cell, content=self._cell_content())
+
+    def end_cell(self, ended: CellEnded) -> None:
+        if not self._cell:  # advice answered in its place
+            self.start_cell("")
+        self._end_cell(ended.result, failed=ended.status != "ok")
+
+    def _end_cell(self, result: str, *, failed: bool) -> None:
+        if self._cell:
+            self._output, self._open[self._cell] = result, []
+            self._end(self._cell, self._cell_content(), failed, raw_output=sendable(result))
+        self._cell, self._code, self._output, self._calls_in_cell = None, "", "", 0
+
+    def _cell_content(self) -> list[Any]:
+        return [*_shown(self._code, "python"), *_shown(self._output)]
+
+    # The tools that it calls
+
+    def start_call(self, call: ToolStarted) -> None:
+        self._calls[call.call] = call
+        self._calls_in_cell += 1
+        if self._calls_in_cell <= MOST_CALLS:
+            self._card_of(call)
+
+    def end_call(self, ended: ToolEnded) -> None:
+        self._calls.pop(ended.call, None)
+        self._asked.discard(ended.call)
+        if card := self._cards_of_calls.pop(ended.call, None):
+            result = cut_text(ended.error or ended.result or "", _SHOWN_CHARS)
+            self._end(card, _shown(result), ended.error is not None)
+
+    def _card_of(self, call: ToolStarted) -> str:
+        if call.call not in self._cards_of_calls:
+            title = one_line(f"{call.name}({call.arguments})")
+            card = self._start(title, status="in_progress", **self._details(call))
+            self._cards_of_calls[call.call] = card
+        return self._cards_of_calls[call.call]
+
+    def _details(self, call: ToolStarted) -> dict[str, Any]:
+        """Its kind; and for a file tool the place, so that the editor can follow, and the diff."""
+        tools, workspace = self._agent.tools, self._agent.workspace
+        if call.name not in tools:
+            return {"kind": "other"}
+        op = tools[call.name]
+        details: dict[str, Any] = {"kind": "search" if op.name in _SEARCHES else _KINDS[op.tag]}
+        if workspace and op.name in ("read", "write", "edit"):
+            given = ToolCall(op, *_read_arguments(call.arguments)).arguments
+            texts = {name: sendable(text) for name, text in given.items() if isinstance(text, str)}
+            if "path" in texts:
+                path = sendable(str(workspace / texts["path"]))
+                details["locations"] = [schema.ToolCallLocation(path=path)]
+                if "old" in texts and "new" in texts:
+                    details["content"] = [
+                        schema.FileEditToolCallContent(
+                            path=path, old_text=texts["old"], new_text=texts["new"]
+                        )
+                    ]
+        return details
+
+    # Asking the user
+
+    def call_of(self, request: PermissionRequest) -> ToolStarted | None:
+        waiting = (call for call in self._calls.values() if call.call not in self._asked)
+        return next((c for c in waiting if f"{c.name}({c.arguments})" == request.action), None)
+
+    def ask(self, request: PermissionRequest) -> schema.ToolCallUpdate:
+        """The card to ask on. It holds all of the action, which a title may not."""
+        title = one_line(request.action)
+        if call := self.call_of(request):
+            self._asked.add(call.call)
+        card = self._card_of(call) if call else self._start(title, kind="other", status="pending")
+        content = [*self._open[card], *_shown(request.action, "python" if call else "text")]
+        return schema.ToolCallUpdate(
+            tool_call_id=card, title=title, status="pending", content=content
+        )
+
+    def answered(self, card: str, *, allowed: bool) -> None:
+        if card not in self._cards_of_calls.values():
+            self._end(card, [], not allowed)
+        elif allowed:
+            self._change(card, status="in_progress")
+
+    # All of them
+
+    def abandon(self, why: str) -> None:
+        """Fail the cards whose end will not be heard of, or they would spin for good."""
+        self._end_cell(f"{self._output.rstrip()}\n[{why}]".lstrip("\n"), failed=True)
+        for card in list(self._open):
+            self._end(card, _shown(f"[{why}]"), True)
+        for calls in (self._calls, self._cards_of_calls, self._asked):
+            calls.clear()
+
+    def _start(self, title: str, **fields: Any) -> str:
+        card = str(uuid.uuid4())  # a count would repeat in a resumed session
+        self._open[card] = fields.get("content", [])
+        self._send(schema.ToolCallStart(tool_call_id=card, title=title, **fields))
+        return card
+
+    def _change(self, card: str, **fields: Any) -> None:
+        self._send(schema.ToolCallProgress(tool_call_id=card, **fields))
+
+    def _end(self, card: str, result: list[Any], failed: bool, **fields: Any) -> None:
+        if (kept := self._open.pop(card, None)) is not None:
+            content = result if failed else [*kept, *result]  # no diff of an edit that failed
+            status = "failed" if failed else "completed"
+            self._change(card, status=status, content=content or None, **fields)
+
+
+def _shown(text: str, language: str = "text") -> list[schema.ContentToolCallContent]:
+    if not text:
+        return []
+    return [schema.ContentToolCallContent(content=text_block(verbatim(text, language)))]
+
+
+def _read_arguments(written: str) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    try:
+        call = ast.parse(f"f({written})", mode="eval").body
+        assert isinstance(call, ast.Call)
+        named = {str(each.arg): ast.literal_eval(each.value) for each in call.keywords}
+        return tuple(map(ast.literal_eval, call.args)), named
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return (), {}

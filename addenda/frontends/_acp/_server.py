@@ -1,0 +1,160 @@
+"""The protocol's methods. The SDK calls them by name, with more keywords than they use."""
+
+import asyncio
+import contextlib
+from collections.abc import Iterator, Sequence
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+import acp
+from acp import RequestError, schema
+
+from addenda import __version__
+from addenda.context._messages import sendable
+from addenda.errors import AddendaError, ConfigError
+from addenda.frontends._acp._given import Block, McpServer, prompt_text, workspace_at
+from addenda.frontends._acp._session import EditorSession
+from addenda.frontends._acp._text import one_line
+from addenda.frontends._settings import Settings
+from addenda.loop import _store
+from addenda.sandbox._threads import in_thread
+
+_INVALID_PARAMS, _INTERNAL_ERROR, _NOT_FOUND = -32602, -32603, -32002
+
+
+@contextlib.contextmanager
+def _as_replies() -> Iterator[None]:
+    """Editors show an error's message, so that is where its one line goes."""
+    try:
+        yield
+    except AddendaError as error:
+        code = _INVALID_PARAMS if isinstance(error, ConfigError) else _INTERNAL_ERROR
+        raise RequestError(code, one_line(str(error), 2000)) from None
+
+
+class Server:
+    _client: acp.Client
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._sessions: dict[str, EditorSession] = {}  # by the id that the client knows
+        self._opening = asyncio.Lock()
+
+    def on_connect(self, client: acp.Client) -> None:
+        self._client = client
+
+    async def initialize(self, **_: Any) -> schema.InitializeResponse:
+        return schema.InitializeResponse(
+            protocol_version=1,
+            agent_info=schema.Implementation(name="addenda", version=__version__),
+            auth_methods=[],
+            agent_capabilities=schema.AgentCapabilities(
+                load_session=True,
+                prompt_capabilities=schema.PromptCapabilities(embedded_context=True),
+                mcp_capabilities=schema.McpCapabilities(http=True),
+                session_capabilities=schema.SessionCapabilities(
+                    list=schema.SessionListCapabilities(),
+                    resume=schema.SessionResumeCapabilities(),
+                    close=schema.SessionCloseCapabilities(),
+                ),
+            ),
+        )
+
+    async def new_session(
+        self, cwd: str, mcp_servers: Sequence[McpServer], **_: Any
+    ) -> schema.NewSessionResponse:
+        with _as_replies():
+            session = await self._open(_store.new_session_id(), workspace_at(cwd), mcp_servers)
+        session.greet_soon()
+        return schema.NewSessionResponse(session_id=session.id)
+
+    async def load_session(
+        self, session_id: str, cwd: str, mcp_servers: Sequence[McpServer], **_: Any
+    ) -> schema.LoadSessionResponse:
+        await self._reopen(session_id, cwd, mcp_servers, replay=True)
+        return schema.LoadSessionResponse()
+
+    async def resume_session(
+        self, session_id: str, cwd: str, mcp_servers: Sequence[McpServer] | None, **_: Any
+    ) -> schema.ResumeSessionResponse:
+        await self._reopen(session_id, cwd, mcp_servers or (), replay=False)
+        return schema.ResumeSessionResponse()
+
+    async def list_sessions(self, cwd: str | None, **_: Any) -> schema.ListSessionsResponse:
+        workspace = cwd and str(Path(cwd).resolve())
+        listed = await in_thread(lambda: list(_stored_sessions()))
+        return schema.ListSessionsResponse(
+            sessions=[each for each in listed if workspace in (None, each.cwd)]
+        )
+
+    async def prompt(
+        self, session_id: str, prompt: Sequence[Block], **_: Any
+    ) -> schema.PromptResponse:
+        with _as_replies():
+            return await self._session(session_id).prompt(prompt_text(prompt))
+
+    async def cancel(self, session_id: str, **_: Any) -> None:
+        if session := self._sessions.get(session_id):
+            session.cancel()
+
+    async def close_session(self, session_id: str, **_: Any) -> None:
+        async with self._opening:
+            await self._close(self._session(session_id))
+
+    async def close_all(self) -> None:
+        await asyncio.gather(*map(self._close, list(self._sessions.values())))
+
+    def _session(self, session_id: str) -> EditorSession:
+        if session_id not in self._sessions:
+            raise RequestError(_NOT_FOUND, f"no open session: {one_line(session_id)}")
+        return self._sessions[session_id]
+
+    async def _open(
+        self, session_id: str, workspace: Path, servers: Sequence[McpServer]
+    ) -> EditorSession:
+        session = EditorSession(self._client, session_id)
+        await session.open(self._settings, workspace, servers)
+        self._sessions[session_id] = session
+        return session
+
+    async def _reopen(
+        self, session_id: str, cwd: str, servers: Sequence[McpServer], *, replay: bool
+    ) -> None:
+        async with self._opening:
+            with _as_replies():
+                workspace = workspace_at(cwd)
+                if not (path := _store.journal_path(session_id)).exists():
+                    raise RequestError(_NOT_FOUND, f"unknown session: {session_id}")
+                path = _store.follow(path)
+                for other in [s for s in self._sessions.values() if s.journal_path == path]:
+                    await self._close(other)  # the folder or the servers may have changed
+                session = await self._open(session_id, workspace, servers)
+                try:
+                    await session.recall(replay=replay)
+                except BaseException:
+                    await self._close(session)
+                    raise
+        session.greet_soon()
+
+    async def _close(self, session: EditorSession) -> None:
+        await session.close()
+        self._sessions.pop(session.id, None)
+
+
+def _stored_sessions() -> Iterator[schema.SessionInfo]:
+    """A chain of handoffs is one session, under the id that it began with."""
+    summaries = list(_store.summaries())
+    before = {each.continued_in: each for each in summaries if each.continued_in}
+    for last in summaries:
+        if last.continued_in or not last.workspace:
+            continue
+        first = last
+        while first.id in before:
+            first = before.pop(first.id)
+        yield schema.SessionInfo(
+            session_id=first.id,
+            cwd=sendable(last.workspace),
+            title=one_line(first.first_prompt) or None,
+            updated_at=datetime.fromtimestamp(last.updated, UTC).isoformat(timespec="seconds"),
+        )

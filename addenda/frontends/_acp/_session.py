@@ -1,0 +1,227 @@
+"""One agent as a client sees it: prompts in, updates and questions out."""
+
+import asyncio
+import contextlib
+import inspect
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import acp
+from acp import schema
+
+from addenda.context import _events as ev
+from addenda.context._messages import NO_USAGE, Usage
+from addenda.errors import AddendaError, SessionBusyError
+from addenda.frontends._acp._given import McpServer, mcp_servers
+from addenda.frontends._acp._text import escaped, one_line, verbatim
+from addenda.frontends._acp._updates import Updates
+from addenda.frontends._configure import make_agent
+from addenda.frontends._settings import Settings
+from addenda.loop import Agent, PermissionRequest, _store
+from addenda.loop._permissions import Approval
+from addenda.sandbox._threads import in_thread, to_the_end
+
+_PACE_SECONDS = 0.1
+_STOP_REASONS: dict[ev.StopReason, schema.StopReason] = {  # any other is an error
+    "answered": "end_turn",
+    "refused": "refusal",
+    "context_full": "max_tokens",
+    "max_steps": "max_turn_requests",
+    "max_cost": "max_turn_requests",
+    "max_time": "max_turn_requests",
+    "out_of_budget": "max_turn_requests",
+}
+_ANSWERS: dict[Approval, str] = {
+    "allow_once": "Allow",
+    "allow_always": "Always allow {} in this session",
+    "reject_once": "Reject",
+    "reject_always": "Always reject {} in this session",
+}
+
+
+class EditorSession:
+    _agent: Agent
+    _updates: Updates
+    _sender: asyncio.Task[None]
+
+    def __init__(self, client: acp.Client, session_id: str) -> None:
+        self.id = session_id  # for good, though the agent's changes at each handoff
+        self._client = client
+        self._outbox: asyncio.Queue[Any] = asyncio.Queue()
+        self._muted = False
+        self._work: asyncio.Task[schema.StopReason] | None = None
+        self._one_prompt = asyncio.Lock()
+        self._spent = NO_USAGE  # on the prompt under way
+        self._refresh: asyncio.TimerHandle | None = None
+        self._commands: list[schema.AvailableCommand] = []
+        self._unsaid: list[str] = []
+
+    @property
+    def journal_path(self) -> Path:
+        return self._agent.journal_path
+
+    async def open(self, settings: Settings, workspace: Path, given: Sequence[McpServer]) -> None:
+        servers, warnings = mcp_servers(given)
+
+        def make() -> Agent:
+            return make_agent(
+                settings, workspace, session_id=self.id, approve=self._approve, mcp_servers=servers
+            )
+
+        self._agent, cancelled = await to_the_end(make, stop=lambda: None)
+        if cancelled:
+            self._agent.close()
+            raise asyncio.CancelledError
+        self._unsaid = [*self._agent.warnings, *warnings]
+        self._updates = Updates(self._agent, self._post)
+        self._sender = asyncio.create_task(self._send_all())
+
+    async def recall(self, *, replay: bool) -> None:
+        """Read the history, with that before any handoffs. With `replay`, the client gets it."""
+        async with self._one_prompt:
+            records = await in_thread(lambda: _store.lineage(self.journal_path))
+            told = {r.event.text for r in records if isinstance(r.event, ev.Warned)}
+            self._unsaid = [text for text in self._unsaid if not (replay and text in told)]
+            self._muted = not replay
+            self._updates.replay(record.event for record in records)
+            self._muted = False
+            await self._outbox.join()
+
+    def greet_soon(self) -> None:
+        """Not at once: a client drops the updates of a session that it has yet to hear of."""
+        asyncio.get_running_loop().call_later(_PACE_SECONDS, self._greet)
+
+    async def prompt(self, text: str) -> schema.PromptResponse:
+        # A client may send the next prompt right behind its cancel.
+        if self._work and not self._work.done() and not self._work.cancelling():
+            raise SessionBusyError(f"the session {self.id} is in the middle of a turn")
+        work = self._work = asyncio.create_task(self._answer(text))
+        try:
+            reason = await work
+        except asyncio.CancelledError:
+            if (request := asyncio.current_task()) and request.cancelling():
+                raise
+            reason = "cancelled"
+        finally:
+            spent, self._spent = self._spent, NO_USAGE
+            await self._outbox.join()  # no update of a turn may follow its response
+        return schema.PromptResponse(stop_reason=reason, usage=_as_usage(spent))
+
+    def cancel(self) -> None:
+        if self._work and not self._work.cancelling():
+            self._work.cancel()
+
+    async def close(self) -> None:
+        self.cancel()
+        async with self._one_prompt:
+            self._muted = True
+            await in_thread(self._agent.close)
+        await self._outbox.join()
+        self._sender.cancel()
+
+    async def _answer(self, text: str) -> schema.StopReason:
+        async with self._one_prompt:
+            self._greet()
+            why_unfinished = "not finished"
+            try:
+                if text.startswith("/") and text.split()[0][1:] in self._agent.commands:
+                    return await self._run_command(text)
+                return await self._take_turn(text)
+            except asyncio.CancelledError:
+                why_unfinished = "cancelled"
+                raise
+            finally:
+                self._updates.end_turn(why_unfinished)
+                self._greet()
+
+    async def _run_command(self, line: str) -> schema.StopReason:
+        if said := await self._agent.acommand(line, on_event=self._on_event):
+            said = str(said)
+            self._updates.say(verbatim(said) if "\n" in said else escaped(said))
+        return "end_turn"
+
+    async def _take_turn(self, text: str) -> schema.StopReason:
+        turn = await self._agent.arun(text, on_event=self._on_event)
+        if turn.stop_reason not in _STOP_REASONS:
+            raise AddendaError(turn.error or turn.stop_reason)
+        if turn.error:
+            self._updates.notify(turn.error)
+        return _STOP_REASONS[turn.stop_reason]
+
+    def _on_event(self, event: ev.Event) -> None:
+        self._updates.add(event)
+        match event:
+            case ev.ReplyReceived(reply=reply) | ev.Completed(reply=reply):
+                self._spent += reply.usage
+            case ev.OutputStreamed() | ev.TextStreamed(kind="code") if not self._refresh:
+                loop = asyncio.get_running_loop()
+                self._refresh = loop.call_later(_PACE_SECONDS, self._refresh_cell)
+
+    def _refresh_cell(self) -> None:
+        self._refresh = None
+        self._updates.cards.refresh_cell()
+
+    def _greet(self) -> None:
+        """The commands, if they have changed, and the warnings from before the first prompt."""
+        commands = [
+            schema.AvailableCommand(
+                name=name,
+                description=one_line(inspect.getdoc(command) or name, 200),
+                input=schema.AvailableCommandInput(schema.UnstructuredCommandInput(hint="")),
+            )
+            for name, command in self._agent.commands.items()
+        ]
+        if commands != self._commands:
+            self._commands = commands
+            self._post(schema.AvailableCommandsUpdate(available_commands=commands))
+        while self._unsaid:
+            self._updates.notify(f"warning: {self._unsaid.pop(0)}")
+
+    async def _approve(self, request: PermissionRequest) -> Approval:
+        cards = self._updates.cards
+        for _ in range(3):  # the call's event was recorded first, but takes two hops to get here
+            await asyncio.sleep(0)
+        card = cards.ask(request)
+        options = [
+            schema.PermissionOption(
+                option_id=kind, kind=kind, name=name.format(one_line(request.key))
+            )
+            for kind, name in _ANSWERS.items()
+        ]
+        await self._outbox.join()
+        chosen = None
+        # A client that fails, or answers nonsense, has allowed nothing.
+        with contextlib.suppress(acp.RequestError, ConnectionError, ValueError):
+            response = await self._client.request_permission(
+                session_id=self.id, tool_call=card, options=options
+            )
+            if isinstance(response.outcome, schema.AllowedOutcome):
+                chosen = next((k for k in _ANSWERS if k == response.outcome.option_id), None)
+        cards.answered(card.tool_call_id, allowed=chosen in ("allow_once", "allow_always"))
+        return chosen or "reject_once"
+
+    def _post(self, update: object) -> None:
+        if not self._muted:
+            self._outbox.put_nowait(update)
+
+    async def _send_all(self) -> None:
+        while True:
+            update = await self._outbox.get()
+            with contextlib.suppress(ConnectionError):
+                await self._client.session_update(session_id=self.id, update=update)
+            self._outbox.task_done()
+
+
+def _as_usage(usage: Usage) -> schema.Usage | None:
+    """In the protocol the total is the sum of the kinds, so `input` leaves out the cached."""
+    if usage.input is None or usage.output is None:
+        return None
+    cached = (usage.cache_read or 0) + (usage.cache_write or 0)
+    return schema.Usage(
+        total_tokens=usage.input + usage.output,
+        input_tokens=max(usage.input - cached, 0),
+        output_tokens=usage.output,
+        cached_read_tokens=usage.cache_read,
+        cached_write_tokens=usage.cache_write,
+    )
