@@ -1,0 +1,31 @@
+"""Goal, continue, compact and hand off, around any coding agent."""
+
+from addenda.supervision._protocol import (
+    Activity,
+    AgentSettings,
+    Resumable,
+    SessionForgotten,
+    StepResult,
+    Supervised,
+    Watchable,
+)
+from addenda.supervision._records import Linked, Opened, Outcome, Restarted, Stepped
+from addenda.supervision._registry import register_agent
+from addenda.supervision._supervise import supervise
+
+__all__ = [
+    "Activity",
+    "AgentSettings",
+    "Linked",
+    "Opened",
+    "Outcome",
+    "Restarted",
+    "Resumable",
+    "SessionForgotten",
+    "StepResult",
+    "Stepped",
+    "Supervised",
+    "Watchable",
+    "register_agent",
+    "supervise",
+]

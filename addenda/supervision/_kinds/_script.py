@@ -1,0 +1,48 @@
+"""A scripted agent: it plays prepared replies, for tests and demonstrations."""
+
+import json
+from pathlib import Path
+
+import cattrs
+
+from addenda.context._text import read_text
+from addenda.errors import AddendaError, ConfigError
+from addenda.supervision._kinds._base import check_options
+from addenda.supervision._protocol import AgentSettings, StepResult
+
+
+class ScriptedAgent:
+    """It keeps no session and tells nothing live: the bare protocol."""
+
+    def __init__(self, settings: AgentSettings) -> None:
+        check_options(settings, ["file"])
+        if not (name := settings.options.get("file")):
+            raise ConfigError("a scripted agent needs its replies: --agent-option file=FILE")
+        self._path = Path(name).expanduser()
+        self._results = iter(_read(self._path))
+
+    async def step(self, prompt: str) -> StepResult:
+        if result := next(self._results, None):
+            return result
+        raise AddendaError(f"the script {self._path} has run out")
+
+    async def inject(self, context: str) -> None:
+        """A script says the same whatever it is told."""
+
+    async def reset(self, seed: str) -> None:
+        """It goes on with its next reply."""
+
+
+def _read(path: Path) -> list[StepResult]:
+    text = read_text(path, "script")
+    try:
+        replies = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ConfigError(f"the script {path} is not valid JSON: {error}") from None
+    if not isinstance(replies, list) or not all(isinstance(r, str | dict) for r in replies):
+        raise ConfigError(f'the script {path} must be a list of strings or {{"text": ...}}')
+    results = [{"text": reply} if isinstance(reply, str) else reply for reply in replies]
+    try:
+        return cattrs.Converter(forbid_extra_keys=True).structure(results, list[StepResult])
+    except cattrs.BaseValidationError as error:
+        raise ConfigError(f"the script {path}: {cattrs.transform_error(error)[0]}") from None
