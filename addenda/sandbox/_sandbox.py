@@ -16,7 +16,7 @@ from addenda.sandbox._cell import Cell
 from addenda.sandbox._names import by_python_name, signature_of
 from addenda.sandbox._options import SandboxKeywords, SandboxOptions
 from addenda.sandbox._repl import OnOutput
-from addenda.sandbox._threads import to_the_end
+from addenda.sandbox._threads import stoppable
 
 
 class Sandbox:
@@ -67,16 +67,12 @@ class Sandbox:
     async def arun(self, code: str, *, on_output: OnOutput | None = None) -> Cell:
         """`run` for asyncio. Async tools and `on_output` run on this loop."""
         loop = asyncio.get_running_loop()
-        cancelled = threading.Event()
 
         def relay(stream: Any, text: str) -> None:
             if on_output:
                 loop.call_soon_threadsafe(on_output, stream, text)
 
-        cell, _ = await to_the_end(lambda: self._run(code, relay, loop, cancelled), cancelled.set)
-        if cancelled.is_set():
-            raise asyncio.CancelledError
-        return cell
+        return await stoppable(lambda stop: self._run(code, relay, loop, stop))
 
     def interrupt(self) -> None:
         """Stop the running cell, if there is one. This may be called from any thread."""

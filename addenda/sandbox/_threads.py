@@ -33,26 +33,36 @@ def in_thread(work: Callable[[], T]) -> "asyncio.Future[T]":
     return asyncio.wrap_future(future)
 
 
-async def to_the_end(work: Callable[[], T], stop: Callable[[], None]) -> tuple[T, bool]:
-    """Await `work`. A cancellation calls `stop` and still waits; the flag says that one came."""
-    future, cancelled = in_thread(work), False
+class Stop(threading.Event):
+    """Set by a cancellation, which is raised again once the work has stopped."""
+
+    cancellation: asyncio.CancelledError | None = None
+
+    def raise_if_set(self) -> None:
+        # That very exception: anyio, and so Starlette, takes any other for a foreign one.
+        if self.cancellation:
+            raise self.cancellation
+
+
+async def to_the_end(work: Callable[[], T], stop: Stop) -> T:
+    """Await `work`. A cancellation sets `stop`, and still waits."""
+    future = in_thread(work)
     while not future.done():
         try:
             await asyncio.wait([future])
-        except asyncio.CancelledError:
-            cancelled = True
-            stop()
-    return future.result(), cancelled
+        except asyncio.CancelledError as cancellation:
+            stop.cancellation = cancellation
+            stop.set()
+    return future.result()
 
 
 async def stoppable(work: Callable[[threading.Event], T]) -> T:
     """Await `work`. A cancellation sets its event, and is raised once it has stopped."""
-    stop = threading.Event()
+    stop = Stop()
     try:
-        return (await to_the_end(lambda: work(stop), stop.set))[0]
+        return await to_the_end(lambda: work(stop), stop)
     finally:
-        if stop.is_set():
-            raise asyncio.CancelledError
+        stop.raise_if_set()
 
 
 _background: dict[int, asyncio.AbstractEventLoop] = {}
