@@ -7,12 +7,14 @@ from attrs import frozen
 
 from addenda.context import _events as ev
 from addenda.context._changes import KeyPath, apply, lookup
+from addenda.context._messages import Message
 from addenda.context._plain import Data, copy_plain
 from addenda.context._projection import RESERVED_KEYS
 from addenda.errors import ConfigError, JournalError, StateError
 from addenda.lab._history import History
 from addenda.renderers._delta import diff, render_change, render_path
 from addenda.renderers._reading import read_block, read_changes
+from addenda.renderers._results import USERS_CELL
 from addenda.renderers._sections import split_section
 
 Who = Literal["cell", "application", "user", "host"]
@@ -56,23 +58,15 @@ def blame(history: History, path: str) -> list[Edit]:
                     before = _at(state, keys) if near else {}
                     apply(state, changes)
                     if near and diff(before, after := _at(state, keys)):
-                        by_cell = cell and cell.place == message.place and message.kind == "result"
-                        who = (
-                            goal_by
-                            if keys[0] == "goal"
-                            else _owner(keys, "cell" if by_cell else "host")
+                        author = (
+                            _author(message) if cell and cell.place == message.place else "host"
                         )
-                        code = cell.code if cell and who == "cell" else None
-                        stated = tuple(map(render_change, near))
+                        who = goal_by if keys[0] == "goal" else _owner(keys, author)
+                        by_code = who == "cell" or who == author == "user"
+                        stated, place = tuple(map(render_change, near)), str(message.place)
+                        code = cell.code if cell and by_code else None
                         edits.append(
-                            Edit(
-                                str(message.place),
-                                who,
-                                stated,
-                                bool(after),
-                                after.get("value"),
-                                code,
-                            )
+                            Edit(place, who, stated, bool(after), after.get("value"), code)
                         )
     except (StateError, LookupError, TypeError) as error:
         raise JournalError(f"{history.path} is damaged: {error}; verify says where") from None
@@ -107,6 +101,12 @@ def _at(state: Data, keys: KeyPath) -> Data:
 def _overlaps(changed: KeyPath, keys: KeyPath) -> bool:
     """A change anywhere in a list may move its other items."""
     return all(a == b or not isinstance(a, str) for a, b in zip(changed, keys, strict=False))
+
+
+def _author(message: Message) -> Who:
+    if message.kind == "notice" and split_section(message.text)[1].startswith(USERS_CELL):
+        return "user"
+    return "cell" if message.kind == "result" else "host"
 
 
 def _owner(keys: KeyPath, of_cells_keys: Who) -> Who:

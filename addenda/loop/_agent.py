@@ -12,7 +12,7 @@ from typing import Any, Self, TypeVar, Unpack
 
 from addenda.context._events import Event, MessageQueued, Said
 from addenda.context._goal import DEFAULT_BUDGET, Goal, Status
-from addenda.context._messages import Usage
+from addenda.context._messages import Route, Usage
 from addenda.context._plain import Data, copy_plain, to_plain
 from addenda.context._steps import parse_spans
 from addenda.context._transcript import HOSTS_CALL
@@ -21,7 +21,7 @@ from addenda.loop._advice import Step, awaited
 from addenda.loop._assembly import assemble
 from addenda.loop._blocking import Blocking
 from addenda.loop._budget import Budget
-from addenda.loop._cells import answer_open_cells
+from addenda.loop._cells import answer_open_cells, run_users_cell
 from addenda.loop._extensions import Extension
 from addenda.loop._facts import read_beneath
 from addenda.loop._log import Listener
@@ -33,6 +33,7 @@ from addenda.loop._turn import Turn, TurnLoop
 from addenda.loop._words import check_room, make_note, not_blank
 from addenda.models._protocol import Model
 from addenda.renderers._values import render_value
+from addenda.sandbox._cell import Cell
 from addenda.sandbox._threads import in_thread
 from addenda.tools._table import OpTable
 
@@ -75,6 +76,16 @@ class Agent:
     def model(self) -> Model:
         """The one that answers the next request."""
         return self._runtime.next_model or self._runtime.requester.model
+
+    @property
+    def route(self) -> Route | None:
+        """Which model was last asked, how, and with what window."""
+        return self._log.transcript.route
+
+    @property
+    def tokens(self) -> int:
+        """The prompt's size now."""
+        return self._log.meter.tokens
 
     @property
     def workspace(self) -> Path | None:
@@ -154,6 +165,14 @@ class Agent:
             else:
                 runtime.folder.apply(parse_spans(steps), gist)
         return before - self._log.meter.tokens
+
+    async def run_cell(self, code: str) -> Cell:
+        """Between turns: run the user's own code in the sandbox. The model is shown it."""
+        not_blank(code, "code")
+        with self._exclusively():
+            await self._runtime.prepare()
+            answer_open_cells(self._runtime.session)
+            return await run_users_cell(self._runtime, code)
 
     # Telling the model, from any thread and at any time
 

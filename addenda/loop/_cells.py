@@ -3,7 +3,6 @@
 import asyncio
 import functools
 import itertools
-import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,14 +14,15 @@ from addenda.loop._replies import Action, call_ids_of
 from addenda.loop._runtime import Runtime
 from addenda.loop._session import Session
 from addenda.loop._toolbox import CURRENT_CELL
+from addenda.renderers._block import fenced
 from addenda.renderers._literals import literal
-from addenda.renderers._results import AFTER_FINISH, INTERRUPTED, NEVER_STARTED, NOT_RUN
+from addenda.renderers._results import AFTER_FINISH, INTERRUPTED, NEVER_STARTED, NOT_RUN, USERS_CELL
 from addenda.sandbox._cell import Cell
-from addenda.sandbox._threads import to_the_end
+from addenda.sandbox._threads import Stop, to_the_end
 
 
 async def run_actions(runtime: Runtime, step: Place, actions: Sequence[Action]) -> list[str]:
-    stop, failed, results = threading.Event(), False, []
+    stop, failed, results = Stop(), False, []
     for number, action in enumerate(actions, start=1):
         place, last = evolve(step, cell=number), number == len(actions)
         result = AFTER_FINISH if runtime.finished else NOT_RUN
@@ -39,8 +39,22 @@ async def run_actions(runtime: Runtime, step: Place, actions: Sequence[Action]) 
             )
     if stop.is_set():
         runtime.session.watch_git()
-        raise asyncio.CancelledError
+        stop.raise_if_set()
     return results
+
+
+async def run_users_cell(runtime: Runtime, code: str) -> Cell:
+    """Between turns. It is numbered as one more cell of the last step."""
+    session, stop = runtime.session, Stop()
+    told = session.log.transcript
+    last = max([told.last_finished or Place(0), *(m.until or m.place for m in told.messages[-1:])])
+    place = evolve(last, cell=last.cell + 1) if last.step else evolve(last, step=1)
+    cell, result = await _run_cell(runtime, place, code, stop)
+    session.watch_git()
+    session.tell("notice", place, f"{USERS_CELL}\n{fenced(code)}\n{result}")
+    session.repl.checkpoint()
+    stop.raise_if_set()
+    return cell
 
 
 def answer_open_cells(session: Session) -> None:
@@ -65,9 +79,7 @@ def answer_open_cells(session: Session) -> None:
         )
 
 
-async def _run_cell(
-    runtime: Runtime, place: Place, code: str, stop: threading.Event
-) -> tuple[Cell, str]:
+async def _run_cell(runtime: Runtime, place: Place, code: str, stop: Stop) -> tuple[Cell, str]:
     loop, log, repl = asyncio.get_running_loop(), runtime.log, runtime.session.repl
     memory = repl.memory
 
@@ -80,7 +92,7 @@ async def _run_cell(
 
     async def run_cell(source: str) -> Cell:
         log.record(CellStarted(place, source))
-        return (await to_the_end(functools.partial(run, source), stop.set))[0]
+        return await to_the_end(functools.partial(run, source), stop)
 
     cell = await runtime.advice.around("run_cell", run_cell)(code)
     result = cell.render(repl.bounds.result_chars)

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import threading
 import time
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from typing import TypeVar
 
 from addenda.context._events import (
@@ -73,7 +73,7 @@ class Log:
         """A session in which nothing was said leaves nothing behind."""
         with self._lock:
             told = self.transcript
-            said = told.turn or told.notes or told.queued or told.goal
+            said = told.turn or told.messages or told.notes or told.queued or told.goal
             self.journal.close(discard=self.is_new and not said)
 
     def _start(self, journal: Journal) -> None:
@@ -98,18 +98,29 @@ class Log:
         """Do `work`, and hand its events to `listener`. If that raises, the work is cancelled."""
         if listener is None:
             return await work()
-        results: list[T] = []
-
-        async def keep_result() -> None:
-            results.append(await work())
-
-        async with contextlib.aclosing(self.events_of(keep_result)) as events:
-            async for event in events:
-                await awaited(listener(event))
-        return results[0]
+        async with self._listening(work) as (task, queue):
+            try:
+                while event := await queue.get():
+                    await awaited(listener(event))
+            except asyncio.CancelledError:
+                await _stop(task)
+                while not queue.empty():  # how it ended is worth showing too
+                    if event := queue.get_nowait():
+                        await awaited(listener(event))
+                raise
+            return await task
 
     async def events_of(self, work: Callable[[], Awaitable[object]]) -> AsyncGenerator[Event, None]:
         """The events recorded while `work` runs, and then its exception, if it raised one."""
+        async with self._listening(work) as (task, queue):
+            while event := await queue.get():
+                yield event
+            await task
+
+    @contextlib.asynccontextmanager
+    async def _listening(
+        self, work: Callable[[], Awaitable[T]]
+    ) -> AsyncIterator[tuple[asyncio.Future[T], asyncio.Queue[Event | None]]]:
         loop = asyncio.get_running_loop()
         queue: asyncio.Queue[Event | None] = asyncio.Queue()
 
@@ -120,10 +131,12 @@ class Log:
         task = asyncio.ensure_future(work())
         task.add_done_callback(lambda _: queue.put_nowait(None))
         try:
-            while event := await queue.get():
-                yield event
-            await task
+            yield task, queue
         finally:
             self._listeners = [other for other in self._listeners if other is not enqueue]
-            task.cancel()
-            await asyncio.gather(task, return_exceptions=True)
+            await _stop(task)
+
+
+async def _stop(task: asyncio.Future[T]) -> None:
+    task.cancel()
+    await asyncio.gather(task, return_exceptions=True)

@@ -6,6 +6,7 @@ from addenda.renderers._values import cut_text
 
 NOT_RUN = "[not run: an earlier cell of this reply failed]"
 AFTER_FINISH = "[not run: an earlier cell of this reply called finish]"
+USERS_CELL = "[The user ran this cell.]"
 NEVER_STARTED = "[not run: the host stopped before this cell]"
 INTERRUPTED = "[interrupted: the host stopped during this cell, so its effects are unknown]"
 

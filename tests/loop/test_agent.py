@@ -3,6 +3,7 @@ import contextlib
 import resource
 import subprocess
 
+import anyio
 import pytest
 
 from addenda import Agent, events, lab
@@ -15,7 +16,7 @@ from addenda.errors import (
     StateError,
 )
 from addenda.models import ScriptedModel
-from tests.support import DONE, results, section
+from tests.support import DONE, eventually, results, run_prompt, section
 
 
 def test_a_turn_runs_cells_until_a_reply_has_none(scripted):
@@ -248,3 +249,55 @@ def test_a_full_disk_in_mid_step_leaves_no_call_without_a_result(scripted):
     agent.run("again")
     assert [result.split(":")[0] for result in results(model)] == ["[interrupted", "[not run"]
     assert lab.verify(lab.load(agent.session_id)).ok
+
+
+def test_the_users_own_cell_is_told_journaled_and_blamed(scripted, make_agent):
+    agent, model = scripted("x + 1", DONE, session_id="s")
+    assert asyncio.run(agent.run_cell("x = 41; session['memory']['by'] = 'me'; x")).value == 41
+    agent.run("go")
+    assert run_prompt(model.prompts[0])["memory"] == {"by": "me"}
+    assert results(model)[-1] == "42"
+    places = [asyncio.run(agent.run_cell(code)).place for code in ("x = 1", "1 / 0")]
+    assert places == ["t1/i2.2", "t1/i2.3"]
+    agent.close()
+
+    resumed = make_agent(ScriptedModel([{"code": "x"}, DONE]), session_id="s")
+    resumed.run("again")
+    history = lab.load("s")
+    assert lab.verify(history).ok
+    assert results(resumed.model)[-1] == "1"
+    assert [cell.same for cell in lab.replay(history)] == [True] * 5
+    assert [(e.place, e.who) for e in lab.blame(history, "memory.by")] == [("t0/i1", "user")]
+
+
+def test_a_listener_sees_how_a_cancelled_turn_ended(scripted):
+    agent, _ = scripted("import time; print('on'); time.sleep(100)")
+    seen = []
+
+    async def cancel_in_the_cell():
+        def listen(event):
+            seen.append(event)
+            if isinstance(event, events.OutputStreamed):
+                task.cancel()
+
+        task = asyncio.ensure_future(agent.arun("go", on_event=listen))
+        await asyncio.gather(task, return_exceptions=True)
+        return task.cancelled()
+
+    assert asyncio.run(cancel_in_the_cell())
+    assert seen[-1].stop_reason == "cancelled"
+
+
+def test_an_anyio_cancel_scope_stops_a_cell_and_absorbs_its_own_cancellation(scripted, workspace):
+    agent, _ = scripted("import time; open('on', 'w').close(); time.sleep(100)", DONE)
+
+    async def cancel_then_go_on():
+        async with anyio.create_task_group() as group:
+            group.start_soon(agent.arun, "go")
+            await anyio.to_thread.run_sync(eventually, (workspace / "on").exists)
+            group.cancel_scope.cancel()
+        with anyio.move_on_after(0.3):
+            await agent.run_cell("time.sleep(100)")
+        return (await agent.arun("again")).answer
+
+    assert asyncio.run(cancel_then_go_on()) == "done"

@@ -16,7 +16,7 @@ def setup(agent: "Agent") -> None:
         return ":".join(agent.session.get("routing", {}).values()) or "no model has answered yet"
 
     def effort(level: str) -> str:
-        """Change the reasoning effort: /effort high. Alone, go back to the model's default."""
+        """Set the reasoning effort: /effort high. Alone, the default."""
         agent.set_effort(level or None)
         return f"the effort is {level or 'the default'} from the next step on"
 

@@ -11,7 +11,7 @@ _VERBS: dict[str, "Status"] = {"pause": "paused", "resume": "active", "cancel": 
 
 def setup(agent: "Agent") -> None:
     def goal(words: str) -> str:
-        """Show the goal; set it, with /goal TEXT; or /goal pause, resume or cancel."""
+        """Show the goal; or /goal TEXT, pause, resume or cancel."""
         if status := _VERBS.get(words.lower()):
             agent.update_goal(status)
         elif words.lower() not in ("", "status", "show"):
@@ -19,13 +19,13 @@ def setup(agent: "Agent") -> None:
         return f"{agent.goal.status}: {agent.goal.objective}" if agent.goal else "there is no goal"
 
     def note(words: str) -> str:
-        """Set an app's note, with /note APP TEXT, or remove it, with /note APP."""
+        """Set an app's note: /note APP TEXT. Without TEXT, remove it."""
         app, text = [*words.split(None, 1), "", ""][:2]
         agent.set_note(app, text)
         return f"the note of {app} is {'set' if text else 'removed'}"
 
     async def fold(words: str) -> str:
-        """Fold all but the last steps, with a gist by the model; or /fold STEPS GIST."""
+        """Fold all but the last steps into a gist; or /fold STEPS GIST."""
         steps, gist = [*words.split(None, 1), "", ""][:2]
         return f"{await agent.fold(steps or None, gist):,} tokens freed"
 
