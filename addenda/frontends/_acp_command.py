@@ -1,16 +1,13 @@
 """`addenda acp`."""
 
-import importlib.util
-
-from addenda.errors import ConfigError
+from addenda._extras import require
 from addenda.frontends._settings import Settings, with_settings
 
 
 @with_settings
 def acp(settings: Settings) -> None:
     """Be an editor's agent, over the Agent Client Protocol on stdin and stdout."""
-    if not importlib.util.find_spec("acp"):
-        raise ConfigError('addenda acp needs the acp extra: pip install ".[acp]"')
+    require("acp", "addenda acp")
     from addenda.frontends._acp._pipes import serve
 
     serve(settings)

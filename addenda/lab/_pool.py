@@ -12,6 +12,7 @@ from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, CancelledError, Future, wait
 from typing import Any, TypeVar
 
+from addenda._extras import require
 from addenda.errors import AddendaError, ConfigError
 
 Item = TypeVar("Item")
@@ -83,10 +84,8 @@ def _serve(parent: int) -> None:
 def _on_cluster(
     calls: dict[int, Any], scheduler: str, workers: int | None
 ) -> Generator[tuple[int, Any], None, None]:
-    try:
-        dask = importlib.import_module("distributed")
-    except ImportError:
-        raise ConfigError('a scheduler needs Dask: pip install ".[dask]"') from None
+    require("dask", "--scheduler")
+    dask = importlib.import_module("distributed")
     try:
         # A client that was given a malformed address cannot be closed.
         _, port = dask.comm.get_address_host_port(scheduler)

@@ -13,6 +13,7 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from addenda._extras import require
 from addenda.errors import AddendaError, ConfigError
 from addenda.sandbox._threads import background_loop, in_thread
 from addenda.tools._mcp_config import ServerConfig, parse_servers
@@ -93,10 +94,7 @@ class McpServers:
 
 
 def _load_sdk() -> None:
-    try:
-        from mcp import Client  # noqa: F401
-    except ImportError:
-        raise ConfigError('MCP servers need the mcp extra: pip install ".[mcp]"') from None
+    require("mcp", "an MCP server")
     # With no handler, logging would print the SDK's tracebacks, and what they quote, on stderr.
     for logger in map(logging.getLogger, ("mcp", "client")):
         if not logger.handlers:

@@ -1,6 +1,5 @@
 """What the client gives, as an agent takes it: a folder, a prompt and MCP servers."""
 
-import importlib.util
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,6 +7,7 @@ from urllib.parse import unquote, urlsplit
 
 from acp import schema
 
+from addenda._extras import require
 from addenda.errors import ConfigError
 from addenda.renderers._block import fenced
 from addenda.tools._mcp_config import ServerConfig
@@ -62,8 +62,11 @@ def _mention(uri: str) -> str:
 
 def mcp_servers(given: Sequence[McpServer]) -> tuple[dict[str, ServerConfig], list[str]]:
     """Those that can be used, and warnings. Values are literal: the editor has expanded them."""
-    if given and not importlib.util.find_spec("mcp"):
-        return {}, ['the editor\'s MCP servers need the mcp extra: pip install ".[mcp]"']
+    try:
+        if given:
+            require("mcp", "an editor's MCP server")
+    except ConfigError as missing:
+        return {}, [str(missing)]
     servers, warnings = {}, []
     for server in given:
         match server:

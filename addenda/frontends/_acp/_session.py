@@ -20,7 +20,7 @@ from addenda.frontends._configure import make_agent
 from addenda.frontends._settings import Settings
 from addenda.loop import Agent, PermissionRequest, _store
 from addenda.loop._permissions import Approval
-from addenda.sandbox._threads import in_thread, to_the_end
+from addenda.sandbox._threads import Stop, in_thread, to_the_end
 
 _PACE_SECONDS = 0.1
 _STOP_REASONS: dict[ev.StopReason, schema.StopReason] = {  # any other is an error
@@ -69,10 +69,10 @@ class EditorSession:
                 settings, workspace, session_id=self.id, approve=self._approve, mcp_servers=servers
             )
 
-        self._agent, cancelled = await to_the_end(make, stop=lambda: None)
-        if cancelled:
+        self._agent = await to_the_end(make, stop := Stop())
+        if stop.is_set():
             self._agent.close()
-            raise asyncio.CancelledError
+            stop.raise_if_set()
         self._unsaid = [*self._agent.warnings, *warnings]
         self._updates = Updates(self._agent, self._post)
         self._sender = asyncio.create_task(self._send_all())
