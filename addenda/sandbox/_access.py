@@ -121,8 +121,9 @@ def plan_access(
                 f"{path} would expose addenda's state folder, {state}, to the model; "
                 "choose a narrower folder, or set ADDENDA_HOME to one outside it"
             )
-    if any(config_folder(home).resolve().is_relative_to(path) for path in write):
-        raise ConfigError(f"cells may not write addenda's own settings, in {config_folder(home)}")
+    for settings in (config_folder(), config_folder(home)):  # whose init.py runs unconfined
+        if any(settings.resolve().is_relative_to(path) for path in write):
+            raise ConfigError(f"cells may not write addenda's own settings, in {settings}")
     interpreter = None if python is None else _interpreter.find_python(python)
     access = Access(level, abi, root, tuple(read), tuple(write), allow_net, interpreter, limits)
     if interpreter and level == "language" and access.is_untrusted(interpreter):

@@ -8,9 +8,8 @@ from pathlib import Path
 from attrs import evolve
 
 from addenda.context._events import Event, RequestSent
-from addenda.context._home import config_folder
 from addenda.errors import AddendaError, ConfigError, JournalError
-from addenda.frontends._configure import choose, make_agent
+from addenda.frontends._configure import make_agent
 from addenda.frontends._paperclip import _stale, _task_api
 from addenda.frontends._paperclip._flags import Launch, parse
 from addenda.frontends._paperclip._stream import EventStream, warn
@@ -70,17 +69,14 @@ def _take_turn(launch: Launch, stream: EventStream) -> Turn:
 
         def show(event: Event) -> None:
             stream(event)
-            if isinstance(event, RequestSent):  # a resumed session has no `Routed` to read
-                routing = agent.session["routing"]
-                stream.route = {name: routing[name] for name in ("provider", "model")}
+            if isinstance(event, RequestSent) and (route := agent.route):
+                stream.route = {"provider": route.provider, "model": route.model}
 
         return agent.run(launch.prompt, on_event=show)
 
 
 def _make_agent(launch: Launch) -> Agent:
     settings, workspace, tools = launch.settings, Path.cwd(), launch.tools
-    if launch.home:
-        _guard_settings([workspace, *choose(settings, workspace).get("allow_write", ())])
     if tools is not None and not tools & {"write", "edit"}:
         settings = evolve(settings, approve_writes=True)  # or a cell could write with `open`
     no_tools = tools == frozenset()
@@ -98,12 +94,6 @@ def _make_agent(launch: Launch) -> Agent:
     if not launch.use_rules:
         agent.unadvise("system_prompt", "project_instructions")
     return agent
-
-
-def _guard_settings(writable: list[Path]) -> None:
-    """An agent with a home of its own guards the settings there, and we load others."""
-    if any(config_folder().resolve().is_relative_to(path.resolve()) for path in writable):
-        raise ConfigError(f"cells may not write addenda's own settings, in {config_folder()}")
 
 
 def _stored(session_id: str, home: Path | None) -> str:
