@@ -11,19 +11,22 @@ import typer
 from addenda import __version__
 from addenda.errors import AddendaError, ConfigError
 from addenda.frontends import (
+    _acp_command,
     _audit_commands,
     _batch_commands,
     _cache_commands,
+    _chat_command,
     _inspect_commands,
     _lab_commands,
     _models_command,
+    _playing_commands,
     _run_command,
     _session_commands,
+    _supervise_command,
 )
 
 app = typer.Typer(
     add_completion=False,
-    no_args_is_help=True,
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
@@ -42,7 +45,11 @@ def _options(
         bool, typer.Option("--version", callback=_print_version, help="Print the version.")
     ] = False,
 ) -> None:
-    """A code-action agent whose prompt only grows, and can be checked by running it."""
+    """A code-action agent whose prompt only grows, and can be checked by running it.
+
+    Alone, or with the flags of `addenda chat`, it opens a chat. With `--mode json --print
+    PROMPT`, it prints the events that Paperclip reads.
+    """
 
 
 def demo() -> None:
@@ -68,6 +75,7 @@ def _add(group: typer.Typer, *commands: tuple[Callable[..., None], str]) -> None
 
 _add(
     app,
+    (_chat_command.chat, "--model ollama:NAME --continue"),
     (_run_command.run, 'run "sum the totals in sales.csv" --model chat:NAME --base-url URL'),
     (_run_command.tools, "tools --read-only"),
     (_run_command.trust, "trust --cwd my-project"),
@@ -85,6 +93,9 @@ _add(
     (_lab_commands.verify, "verify last"),
     *_inspect_commands.COMMANDS,
     *_batch_commands.COMMANDS,
+    *_playing_commands.COMMANDS,
+    *_acp_command.COMMANDS,
+    *_supervise_command.COMMANDS,
 )
 
 cache = typer.Typer(
@@ -94,13 +105,26 @@ app.add_typer(cache, name="cache", epilog="Example: addenda cache compare last")
 _add(cache, *_cache_commands.COMMANDS, *_audit_commands.COMMANDS)
 
 
+def _dispatch(arguments: list[str]) -> None:
+    """Without a command's name, it is the chat, or the JSON stream that Paperclip asks for."""
+    first = arguments[0] if arguments else "--"
+    if not first.startswith("-") or first in ("-h", "--help", "--version"):
+        app(arguments, prog_name="addenda")
+    elif {"--mode", "--print"} & {argument.partition("=")[0] for argument in arguments}:
+        from addenda.frontends._paperclip import print_mode
+
+        sys.exit(print_mode(arguments))
+    else:
+        app(["chat", *arguments], prog_name="addenda")
+
+
 def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             unset = stream.encoding.lower() in ("ascii", "ansi_x3.4-1968")  # no locale was chosen
             stream.reconfigure(encoding="utf-8" if unset else None, errors="backslashreplace")
     try:
-        app(prog_name="addenda")
+        _dispatch(sys.argv[1:])
     except AddendaError as error:
         from addenda.frontends._terminal import inert
 

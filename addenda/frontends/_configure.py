@@ -4,6 +4,7 @@ import os
 import sys
 import tomllib
 import typing
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,49 +13,43 @@ import attrs
 from addenda.context._home import config_folder
 from addenda.context._text import read_text
 from addenda.errors import ConfigError
-from addenda.frontends import _project
+from addenda.frontends._approval import ask_at_terminal
+from addenda.frontends._project import EXTENSION, MCP_SERVERS, SETTINGS, Project
 from addenda.frontends._settings import Settings
-from addenda.frontends._terminal import inert
-from addenda.loop import Agent, PermissionRequest, _extensions
-from addenda.loop._permissions import Approval
+from addenda.loop import Agent, _extensions
+from addenda.loop._extensions import Extension
 from addenda.tools._mcp import parse_servers
 from addenda.tools._types import Checker
 
 _TYPES = {field.name: typing.get_args(field.type)[0] for field in attrs.fields(Settings)}
 _LISTS = [name for name, kind in _TYPES.items() if kind == list[Path] | None]
-_ANSWERS: dict[str, Approval] = {"y": "allow_once", "a": "allow_always", "v": "reject_always"}
 
 
-def make_agent(flags: Settings, workspace: Path, **keywords: Any) -> Agent:
-    user, project = config_folder(), _project.Project.at(workspace)
+def make_agent(
+    flags: Settings,
+    workspace: Path,
+    *,
+    extensions: Iterable[Extension] = (),
+    use_extensions: bool = True,
+    mcp_servers: Mapping[str, Any] | None = None,
+    **keywords: Any,
+) -> Agent:
+    """`extensions` and `mcp_servers` add to the configured ones, and `keywords` overrule."""
+    project, chosen = Project.at(workspace), choose(flags, workspace)
     files = project.files if project.trusted else {}
-    chosen: dict[str, Any] = {"isolation": "auto"}
-    if (path := user / "config.toml").exists():
-        chosen |= _from_toml(read_text(path, "settings"), path, user)
-    if text := files.get(_project.SETTINGS):
-        chosen |= _from_toml(text, project.root / _project.SETTINGS, project.root)
-    chosen |= _from_environment()
-    chosen |= attrs.asdict(flags, recurse=False, filter=lambda _, value: value is not None)
-
-    extensions = _extensions.from_entry_points()
-    if (path := user / "init.py").exists():
-        extensions.append(_extensions.from_file(path))
-    if text := files.get(_project.EXTENSION):
-        extensions.append(_extensions.from_file(project.root / _project.EXTENSION, text))
-    extensions += map(_extensions.from_file, chosen.pop("extension", ()))
-
-    lists = [path] if (path := user / "mcp.json").exists() else []
-    servers: dict[str, Any] = {}
-    for path in [*lists, *chosen.pop("mcp_config", ())]:
-        servers |= parse_servers(read_text(path, "list of MCP servers"), str(path))
-    if text := files.get(_project.MCP_SERVERS):
-        servers = parse_servers(text, _project.MCP_SERVERS) | servers
-
+    named, lists = chosen.pop("extension", ()), chosen.pop("mcp_config", ())
     strategy = chosen.pop("strategy", None)
     can_ask = sys.stdin and sys.stdin.isatty() and sys.stderr.isatty()
-    keywords = {"approve": ask_at_terminal if can_ask else None, **keywords}
+    chosen["approve"] = ask_at_terminal if can_ask else None
     agent = Agent(
-        workspace=workspace, extensions=extensions, mcp_servers=servers, **chosen | keywords
+        workspace=workspace,
+        extensions=[
+            *(_found_extensions(project.root, files) if use_extensions else ()),
+            *map(_extensions.from_file, named),
+            *extensions,
+        ],
+        mcp_servers=_servers(files, lists) | parse_servers(mcp_servers or {}, "mcp_servers"),
+        **chosen | keywords,
     )
     if strategy:
         from addenda.lab._cache import with_strategy
@@ -65,12 +60,35 @@ def make_agent(flags: Settings, workspace: Path, **keywords: Any) -> Agent:
     return agent
 
 
-def ask_at_terminal(request: PermissionRequest) -> Approval:
-    question = f"\nAllow {request.action}?\n[y] once  [a] always  [n] no  [v] never, this session: "
-    print(inert(question), end="", file=sys.stderr, flush=True)
-    # Not input(): a thread left inside it would hold stdin's lock when Python exits.
-    typed = os.read(0, 1024).decode(errors="replace").strip().lower()
-    return _ANSWERS.get({"yes": "y", "always": "a", "never": "v"}.get(typed, typed), "reject_once")
+def choose(flags: Settings, workspace: Path) -> dict[str, Any]:
+    """The settings that are set anywhere, by name."""
+    user, project = config_folder(), Project.at(workspace)
+    chosen: dict[str, Any] = {"isolation": "auto"}
+    if (path := user / "config.toml").exists():
+        chosen |= _from_toml(read_text(path, "settings"), path, user)
+    if project.trusted and (text := project.files.get(SETTINGS)):
+        chosen |= _from_toml(text, project.root / SETTINGS, project.root)
+    given = attrs.asdict(flags, recurse=False, filter=lambda _, value: value is not None)
+    return chosen | _from_environment() | given
+
+
+def _found_extensions(root: Path, files: Mapping[str, str]) -> list[Extension]:
+    extensions = _extensions.from_entry_points()
+    if (path := config_folder() / "init.py").exists():
+        extensions.append(_extensions.from_file(path))
+    if text := files.get(EXTENSION):
+        extensions.append(_extensions.from_file(root / EXTENSION, text))
+    return extensions
+
+
+def _servers(files: Mapping[str, str], lists: Iterable[Path]) -> dict[str, Any]:
+    servers: dict[str, Any] = {}
+    if text := files.get(MCP_SERVERS):
+        servers |= parse_servers(text, MCP_SERVERS)
+    own = [path] if (path := config_folder() / "mcp.json").exists() else []
+    for path in [*own, *lists]:
+        servers |= parse_servers(read_text(path, "list of MCP servers"), str(path))
+    return servers
 
 
 def _from_toml(text: str, path: Path, base: Path) -> dict[str, Any]:

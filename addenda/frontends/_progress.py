@@ -12,6 +12,7 @@ from addenda.context._events import (
     GoalSet,
     HandedOff,
     MessageAdded,
+    Miss,
     PromptFrozen,
     ReplyReceived,
     ReplyRejected,
@@ -62,33 +63,8 @@ class Progress:
                 self._console.print(
                     styled(f"{event.place}  ", "bold") + styled(_size(event), "dim")
                 )
-            case RequestRetried(_, attempt, error, wait):
-                self._lines("  ! ", styled(f"{error}; retry {attempt} in {wait:.1f} s", "yellow"))
-            case ReplyReceived(_, reply, _, miss) if reply.usage.input is not None:
+            case ReplyReceived(reply=reply) if reply.usage.input is not None:
                 self._lines("  ", styled(render_usage(reply.usage), "dim"))
-                if miss:
-                    self._lines(
-                        "  ! ",
-                        styled(f"cache miss of {miss.tokens:,} tokens: {miss.cause}", "yellow"),
-                    )
-            case ReplyRejected(_, reason):
-                self._lines("  ! ", styled(f"reply rejected: {reason}", "yellow"))
-            case Said(text):
-                self._lines("  ", styled(text, "cyan"))
-            case Warned(text):
-                self._lines("warning: ", styled(text, "yellow"))
-            case BreakDeclared(cause, tokens):
-                self._lines("  ! ", styled(f"cache break ({cause}): {tokens:,} tokens", "yellow"))
-            case Folded(message=gist):
-                self._lines("  ≡ ", styled(f"{Span.of(gist)} folded", "blue"))
-                if self._whole:
-                    self._lines("  ≡ ", styled(gist.text.partition("</context>\n")[2], "blue"))
-            case HandedOff(successor, reason):
-                self._lines("  ≡ ", styled(f"handed off to {successor}: {reason}", "blue"))
-            case GoalSet(goal):
-                self._lines(
-                    "  ", styled(f"goal {goal.status}: {goal.reason or goal.objective}", "cyan")
-                )
             case MessageAdded(message):
                 self._message(message)
             case CellStarted(_, code):
@@ -96,11 +72,10 @@ class Progress:
                     self._lines("  ", styled(self._prose.strip(), "italic"))
                 self._prose = ""
                 self._lines("  > ", python(code))
-            case ToolStarted(_, _, name, arguments):
+            case ToolStarted():
                 self._calls += 1
                 if self._calls <= self._most_calls:
-                    call = f"{name}({arguments[:100]}{'...' * (len(arguments) > 100)})"
-                    self._lines("  · ", styled(call, "dim"))
+                    self._lines("  · ", styled(call_line(event), "dim"))
             case ToolEnded(name=name, error=str(error)):
                 self._lines("  · ", styled(cut_text(f"{name} raised {error}", 300), "dim red"))
             case CellEnded(_, result, status):
@@ -115,25 +90,61 @@ class Progress:
                     self._lines("  ", styled(ending, "red" if error else "bold green"))
                 if usage.input:
                     self._console.print(styled(f"t{turn} in all: {render_usage(usage)}", "dim"))
+        if said := remark(event):
+            self._lines(*said)
+        if self._whole and isinstance(event, Folded):
+            self._lines("  ≡ ", styled(event.message.text.partition("</context>\n")[2], "blue"))
 
     def _message(self, message: Message) -> None:
         if message.role == "assistant":
             self._prose = message.text if message.calls else message.text.partition("```")[0]
             return
-        try:
-            statements = split_section(message.text)[0].split("\n")
-        except StateError:
-            statements = []
-        routine = ('session["turn"]', 'session["utilization"]')
-        shown = [line for line in statements if self._whole or not line.startswith(routine)]
         if message.kind == "aside" and self._whole:
             self._lines("  + ", styled(message.text.partition("</context>\n")[2], "cyan"))
-        if any(shown):
+        if shown := news(message, routine=self._whole):
             self._lines("  Δ ", styled("\n".join(shown), "magenta"))
 
     def _lines(self, gutter: str, text: Text) -> None:
         lines = (Text.assemble((gutter, "dim"), line) for line in text.split(allow_blank=True))
         self._console.print(Text("\n").join(lines))
+
+
+def remark(event: Event) -> tuple[str, Text] | None:
+    """The gutter and the line for an event that every view words the same."""
+    match event:
+        case RequestRetried(_, attempt, error, wait):
+            return "  ! ", styled(f"{error}; retry {attempt} in {wait:.1f} s", "yellow")
+        case ReplyReceived(miss=Miss(cause, tokens)):
+            return "  ! ", styled(f"cache miss of {tokens:,} tokens: {cause}", "yellow")
+        case ReplyRejected(_, reason):
+            return "  ! ", styled(f"reply rejected: {reason}", "yellow")
+        case Said(text):
+            return "  ", styled(text, "cyan")
+        case Warned(text):
+            return "warning: ", styled(text, "yellow")
+        case BreakDeclared(why, tokens):
+            return "  ! ", styled(f"cache break ({why}): {tokens:,} tokens", "yellow")
+        case Folded(message=gist):
+            return "  ≡ ", styled(f"{Span.of(gist)} folded", "blue")
+        case HandedOff(successor, reason):
+            return "  ≡ ", styled(f"handed off to {successor}: {reason}", "blue")
+        case GoalSet(goal):
+            return "  ", styled(f"goal {goal.status}: {goal.reason or goal.objective}", "cyan")
+    return None
+
+
+def news(message: Message, *, routine: bool = False) -> list[str]:
+    """The statements of a host's message. The turn and the utilization are `routine`."""
+    try:
+        statements = split_section(message.text)[0].split("\n")
+    except StateError:
+        return []
+    left_out = () if routine else ('session["turn"]', 'session["utilization"]')
+    return [line for line in statements if line and not line.startswith(left_out)]
+
+
+def call_line(call: ToolStarted) -> str:
+    return f"{call.name}({call.arguments[:100]}{'...' * (len(call.arguments) > 100)})"
 
 
 def _size(request: RequestSent) -> str:

@@ -6,6 +6,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from addenda.errors import AddendaError, ConfigError
+from addenda.frontends._session_choice import Continue, NewId, Resume, chosen_session
 from addenda.frontends._settings import Settings, with_settings
 
 Workspace = Annotated[Path, Option(help="The workspace.")]
@@ -15,14 +16,12 @@ Workspace = Annotated[Path, Option(help="The workspace.")]
 def run(
     settings: Settings,
     prompt: Annotated[
-        str | None, Argument(help="The task. With a goal, it can be left out.")
+        str | None, Argument(help="The task. Piped input is added to it, or is it.")
     ] = None,
     cwd: Workspace = Path(),
-    session_id: Annotated[str | None, Option(metavar="ID", help="Name the new session.")] = None,
-    resume: Annotated[str | None, Option(metavar="ID", help="Go on with this session.")] = None,
-    go_on: Annotated[
-        bool, Option("--continue", help="Go on with this folder's last session.")
-    ] = False,
+    session_id: NewId = None,
+    resume: Resume = None,
+    go_on: Continue = False,
     goal: Annotated[str | None, Option(help="Work on until this is achieved.")] = None,
     goal_file: Annotated[Path | None, Option(help="Read the goal from this file.")] = None,
     goal_budget: Annotated[int, Option(min=1, help="The steps that the goal may take.")] = 200,
@@ -35,6 +34,7 @@ def run(
     from addenda.context._text import read_text
     from addenda.events import Event, Warned
     from addenda.frontends._configure import make_agent
+    from addenda.frontends._piped import piped_text
     from addenda.frontends._progress import Progress
     from addenda.frontends._terminal import make_console, styled, write_out
 
@@ -44,12 +44,15 @@ def run(
     if check and goal is None:
         raise ConfigError("--check needs --goal or --goal-file")
     console = make_console(stderr=True)
-    with make_agent(settings, cwd, session_id=_session(session_id, resume, go_on, cwd)) as agent:
+    chosen = chosen_session(session_id, resume, go_on, cwd)
+    if (piped := piped_text(needed=prompt == "-")) or prompt == "-":
+        prompt = piped if prompt in (None, "-") else f"{prompt}\n\n{piped}"
+    with make_agent(settings, cwd, session_id=chosen) as agent:
         if goal is not None:
             agent.set_goal(goal, budget=goal_budget, check=check)
         pursued = bool(agent.goal and agent.goal.status == "active")
         if not (prompt := "Work on the goal." if prompt is None and pursued else prompt):
-            raise ConfigError("give a prompt, or a goal")
+            raise ConfigError("give a prompt, piped input or a goal")
         for warning in agent.warnings:
             console.print(styled(f"warning: {warning}", "yellow"))
         progress = Progress(console, agent.session_id)
@@ -58,7 +61,7 @@ def run(
             if not quiet or isinstance(event, Warned):
                 progress(event)
 
-        if prompt.startswith("/") and prompt.split()[0][1:] in agent.commands:
+        if not piped and prompt.startswith("/") and prompt.split()[0][1:] in agent.commands:
             return write_out(agent.command(prompt, on_event=show) or "")
         turn = agent.run(prompt, on_event=show)
     if turn.answer:
@@ -68,20 +71,6 @@ def run(
     if pursued and agent.goal and agent.goal.status != "complete":
         raise AddendaError(f"the goal is {agent.goal.status}: {agent.goal.reason}")
     return None
-
-
-def _session(new: str | None, resume: str | None, go_on: bool, cwd: Path) -> str | None:
-    from addenda.loop import _store
-
-    if (new is not None) + (resume is not None) + go_on > 1:
-        raise ConfigError("choose one of --session-id, --resume and --continue")
-    if new is not None and _store.journal_path(new).exists():
-        raise ConfigError(f"the session {new} already exists; --resume goes on with it")
-    if go_on:
-        here = (each.id for each in _store.summaries() if each.workspace == str(cwd.resolve()))
-        if not (resume := next(here, None)):
-            raise AddendaError(f"no session was started in {cwd.resolve()}")
-    return new if resume is None else _store.existing(resume).parent.name
 
 
 @with_settings

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -65,9 +65,20 @@ class Settings:
     mcp_config: Annotated[list[Path] | None, _flag("Use these MCP servers. Repeatable.")] = None
 
 
-def with_settings(command: Callable[..., None]) -> Callable[..., None]:
+SANDBOX_SETTINGS = (
+    "isolation", "allow_read", "allow_write", "allow_net", "read_only", "python", "timeout",
+    "memory_mb", "max_processes", "max_file_mb",
+)  # fmt: skip
+Command = Callable[..., None]
+
+
+def with_some(names: Collection[str]) -> Callable[[Command], Command]:
+    return functools.partial(with_settings, names=names)
+
+
+def with_settings(command: Command, names: Collection[str] | None = None) -> Command:
     """Give `command` a flag for each setting. It gets them together, as `settings`."""
-    fields = attrs.fields(Settings)
+    fields = [field for field in attrs.fields(Settings) if names is None or field.name in names]
 
     @functools.wraps(command)
     def expanded(**given: Any) -> None:

@@ -1,5 +1,6 @@
 """Putting untrusted text on a terminal: it stays text."""
 
+import os
 import re
 import sys
 
@@ -13,6 +14,12 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\
 def inert(text: str) -> str:
     """`text` with control characters spelled out, so that it cannot drive a terminal."""
     return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text.replace("\r\n", "\n"))
+
+
+def has_screen() -> bool:
+    """Whether a person is at a terminal that can be drawn on."""
+    at_terminal = sys.stdin is not None and sys.stdin.isatty() and sys.stdout.isatty()
+    return at_terminal and os.environ.get("TERM") not in ("dumb", "unknown")
 
 
 def make_console(*, stderr: bool = False) -> Console:
@@ -29,6 +36,7 @@ def python(code: str) -> Text:
         return Text(code)
     text = Syntax("", "python", theme="ansi_dark", background_color="default").highlight(code)
     text.rstrip()
+    text.no_wrap = text.justify = None  # or a narrow screen would hide the end of a line
     return text
 
 

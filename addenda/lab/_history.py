@@ -116,17 +116,22 @@ class History:
         start = max(n for n, record in enumerate(kept) if isinstance(record.event, SessionStarted))
         return _store.fork(self.path, kept[start:], step, session_id, home)
 
-    def _transcript(self, step: str) -> Transcript:
-        place = None if step in ("start", "end") else Place.parse(step)
-        transcript = Transcript()
-        for event in self.events:
-            transcript = Transcript() if isinstance(event, SessionStarted) else transcript
-            transcript.add(event)
+    def up_to(self, step: str) -> list[Stored]:
+        """The events up to the one with which `step` begins, that one included."""
+        place, events = None if step in ("start", "end") else Place.parse(step), self.events
+        for count, event in enumerate(events, start=1):
             if (step == "start" and isinstance(event, PromptFrozen)) or _begins(event, place):
-                return transcript
+                return events[:count]
         if place:
             last = self.request_place("end")
             raise ConfigError(f"the session has no step {place}; its last is {last}")
+        return events
+
+    def _transcript(self, step: str) -> Transcript:
+        transcript = Transcript()
+        for event in self.up_to(step):
+            transcript = Transcript() if isinstance(event, SessionStarted) else transcript
+            transcript.add(event)
         return transcript
 
 

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,8 @@ from attrs import frozen
 
 from addenda.context import _events as ev
 from addenda.context._bounds import Bounds
-from addenda.context._messages import Place
+from addenda.context._changes import applied
+from addenda.context._messages import Message, Place
 from addenda.context._plain import Data, to_plain
 from addenda.errors import ConfigError, JournalError, StateError
 from addenda.lab import _scratch
@@ -23,6 +24,7 @@ from addenda.loop._permissions import written
 from addenda.renderers._delta import diff, render_changes
 from addenda.renderers._literals import literal
 from addenda.renderers._reading import advance, read_block, read_literal
+from addenda.renderers._sections import render_section
 from addenda.sandbox._exceptions import EndCell, rebuild_exception
 from addenda.sandbox._options import SandboxOptions
 from addenda.sandbox._repl import Repl
@@ -50,6 +52,17 @@ def replay(history: History, workspace: str | os.PathLike[str] | None = None) ->
 
     The walls are today's defaults, whatever the journal says: no network and no other folder.
     """
+    with staged(history, workspace) as stage:
+        yield from stage.cells()
+
+
+@contextlib.contextmanager
+def staged(
+    history: History,
+    workspace: str | os.PathLike[str] | None,
+    make_do: Callable[[str], None] | None = None,
+) -> Iterator["Stage"]:
+    """With `make_do` to tell, a workspace that cannot be had as it was is taken as it is."""
     frozen_at = next((r for r in history.records if isinstance(r.event, ev.PromptFrozen)), None)
     if frozen_at is None or not isinstance(frozen_at.event, ev.PromptFrozen):
         raise JournalError("the session has no step to replay")
@@ -61,15 +74,23 @@ def replay(history: History, workspace: str | os.PathLike[str] | None = None) ->
         if workspace is not None:
             _scratch.copy(Path(workspace), scratch, set())
         elif root:
-            _scratch.rebuild(Path(root), frozen_at.time, history.first_folder, scratch)
-        with contextlib.closing(_Replayer(history, frozen_at.event, root, scratch)) as replayer:
             try:
-                yield from replayer.cells()
+                _scratch.rebuild(Path(root), frozen_at.time, history.first_folder, scratch)
+            except JournalError:
+                if not make_do:
+                    raise
+                make_do("no copy of the workspace was kept, so its files are taken as they are now")
+                _scratch.copy(Path(root), scratch, set())
+        with contextlib.closing(Stage(history, frozen_at.event, root, scratch)) as stage:
+            try:
+                yield stage
             except StateError as error:
                 raise JournalError(f"{history.path} is damaged: {error}") from None
 
 
-class _Replayer:
+class Stage:
+    """A sandbox in a scratch folder, whose cells see the session's own dict and paths."""
+
     def __init__(self, history: History, start: ev.PromptFrozen, root: str | None, scratch: Path):
         self._history = history
         self._state = read_block(start.system.block)
@@ -94,9 +115,9 @@ class _Replayer:
             {n: functools.partial(self._call, n) for n in names}, dict.fromkeys(names, "")
         )
 
-    def cells(self) -> Iterator[Replayed]:
+    def cells(self, before: str = "end") -> Iterator[Replayed]:
         code = ""
-        for event in self._history.events:
+        for event in self._history.up_to(before):
             match event:
                 case ev.Routed(route):
                     self._repl.bounds = Bounds.for_limit(route.context_limit)
@@ -108,20 +129,42 @@ class _Replayer:
                     yield self._run(code, event)
                     code = ""
 
+    def move_to(self, step: str) -> None:
+        """Have `attempt` go on from the dict that `step` saw."""
+        self._state = self._history.state(step)
+        events = self._history.up_to(step)
+        last = next((e.place for e in reversed(events) if isinstance(e, ev.RequestSent)), None)
+        turn = self._state.get("turn", 1)
+        done = last.step - (step != "end") if last and last.turn == turn else 0
+        self._place = Place(turn, done)
+
+    def attempt(self, code: str) -> Message:
+        """Run a cell that the session never had, and give what the model would be told."""
+        place = Place(self._place.turn, self._place.step + 1)
+        result, memory = self._execute(code, place)
+        changes = diff(self._state, self._state | {"symbols": self._repl.symbols, "memory": memory})
+        self._state = applied(self._state, changes)
+        route = self._history.route()
+        native = route is None or route.actions == "native"
+        return Message("tool" if native else "user", place, render_section(place, changes, result))
+
     def close(self) -> None:
         self._files.close()
         self._repl.close()
 
     def _run(self, code: str, recorded: ev.CellEnded) -> Replayed:
-        repl, self._place = self._repl, recorded.place
-        repl.reset(self._moved(self._state, self._root, self._scratch))
-        cell = repl.run(code.replace(self._root, self._scratch), str(recorded.place))
-        result = cell.render(repl.bounds.result_chars).replace(self._scratch, self._root)
+        result, memory = self._execute(code, recorded.place)
         then = read_literal(recorded.memory) if recorded.memory else self._state["memory"]
-        moved = diff(
-            {"memory": then}, {"memory": self._moved(repl.memory, self._scratch, self._root)}
-        )
+        moved = diff({"memory": then}, {"memory": memory})
         return Replayed(str(recorded.place), code, recorded.result, result, render_changes(moved))
+
+    def _execute(self, code: str, place: Place) -> tuple[str, Data]:
+        """The cell's result, and the memory that it leaves."""
+        repl, self._place = self._repl, place
+        repl.reset(self._moved(self._state, self._root, self._scratch))
+        cell = repl.run(code.replace(self._root, self._scratch), str(place))
+        result = cell.render(repl.bounds.result_chars).replace(self._scratch, self._root)
+        return result, self._moved(repl.memory, self._scratch, self._root)
 
     def _call(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
         arguments = written(args, kwargs).replace(self._scratch, self._root)

@@ -1,0 +1,142 @@
+"""The chat on a terminal. One can type while the agent works, which steers it."""
+
+import asyncio
+import signal
+import time
+from collections.abc import Callable
+
+from rich.text import Text
+
+from addenda import __version__
+from addenda.context._events import Event, TurnEnded, TurnStarted
+from addenda.errors import AddendaError
+from addenda.frontends._approval import CHOICES, read_answer
+from addenda.frontends._chat._completion import ChatCompleter
+from addenda.frontends._chat._conversation import Conversation, is_command
+from addenda.frontends._chat._screen import Parts, Screen
+from addenda.frontends._chat._status import status_line
+from addenda.frontends._chat._view import View
+from addenda.frontends._terminal import python, styled
+from addenda.loop import Agent, PermissionRequest
+from addenda.loop._permissions import Approval
+
+_RECAPPED_TURNS = 2
+_IN_PYTHON = ("/session", "/diff")
+
+
+class Chat:
+    def __init__(self, open_agent: Callable[..., Agent], session_id: str | None) -> None:
+        self.conversation = Conversation(lambda id: open_agent(id, approve=self._ask), session_id)
+        self._screen = Screen(
+            live=self._live,
+            completer=ChatCompleter(self.conversation),
+            on_line=self._take,
+            on_interrupt=self._interrupt,
+        )
+        self._view = View(self._screen.show, self._is_fenced)
+        self._work: asyncio.Task[None] | None = None
+        self._began = 0.0
+        self._steerable = False
+        self._waiting: list[str] = []  # lines that were typed while it was busy
+        self._answer: asyncio.Future[Approval] | None = None
+
+    async def run(self) -> None:
+        for ending in (signal.SIGTERM, signal.SIGHUP):
+            asyncio.get_running_loop().add_signal_handler(ending, self._screen.leave)
+        try:
+            await self._screen.run(self._greet)
+        finally:
+            if self._interrupt() and self._work:
+                await asyncio.wait([self._work])
+
+    def _greet(self) -> None:
+        agent, show = self.conversation.agent, self._screen.show
+        show("", styled(f"addenda {__version__} · session {agent.session_id}", "bold"))
+        show("", styled(f"{agent.workspace}\n/help lists the commands. Ctrl-D leaves.", "dim"))
+        if agent.session:
+            events = self.conversation.history().events
+            starts = [n for n, event in enumerate(events) if isinstance(event, TurnStarted)]
+            for event in events[starts[-_RECAPPED_TURNS:][0] :] if starts else ():
+                self._view(event)
+            self._view = View(show, self._is_fenced)  # the last turn may never have ended
+        for warning in agent.warnings:
+            show("warning: ", styled(warning, "yellow"))
+
+    def _take(self, line: str) -> bool:
+        """Whether the line is worth remembering."""
+        if self._answer and not self._answer.done() and (answer := read_answer(line)):
+            self._answer.set_result(answer)
+            return False
+        if self._steerable and not is_command(line):
+            self.conversation.agent.append(line)
+        else:
+            self._waiting.append(line)
+            self._start_next()
+        return True
+
+    def _start_next(self) -> None:
+        if self.conversation.over:
+            self._screen.leave()
+        elif self._waiting and not (self._work and not self._work.done()):
+            self._began, self._view.activity = time.monotonic(), "working"
+            self._work = asyncio.ensure_future(self._do(self._waiting.pop(0)))
+            self._work.add_done_callback(lambda _: self._start_next())
+        self._screen.redraw()
+
+    async def _do(self, line: str) -> None:
+        try:
+            if is_command(line):
+                self._view.show_typed(line)
+                if said := await self.conversation.command(line, self._on_event):
+                    self._screen.show(
+                        "  ", (python if line.startswith(_IN_PYTHON) else styled)(said)
+                    )
+            else:
+                await self.conversation.agent.arun(line, on_event=self._on_event)
+        except AddendaError as error:
+            self._screen.show("  ! ", styled(str(error), "red"))
+        except Exception as error:  # an extension's, which must not end the session
+            self._screen.show("  ! ", styled(f"{type(error).__name__}: {error}", "red"))
+        finally:
+            self._steerable = False
+
+    def _on_event(self, event: Event) -> None:
+        if isinstance(event, TurnStarted | TurnEnded):
+            self._steerable = isinstance(event, TurnStarted)
+        self._view(event)
+        self._screen.redraw()
+
+    def _interrupt(self) -> bool:
+        self._waiting.clear()
+        if not self._work or self._work.done():
+            return False
+        if not self._work.cancelling():
+            self._view.activity = "stopping"
+            self._work.cancel()
+        return True
+
+    async def _ask(self, request: PermissionRequest) -> Approval:
+        self._screen.show("  ? ", styled(f"Allow {request.action}?", "bold yellow"))
+        self._answer = asyncio.get_running_loop().create_future()
+        try:
+            answer = await self._answer
+        finally:
+            self._answer = None
+        self._screen.show("    ", styled(answer.replace("_", " "), "yellow"))
+        return answer
+
+    def _live(self, width: int) -> tuple[Parts, Text]:
+        parts = self._view.live
+        parts += [("> ", styled(f"{line[:200]} (waiting)", "dim")) for line in self._waiting]
+        if self._answer:
+            parts.append(("  ? ", styled(CHOICES, "yellow")))
+        elif self._work and not self._work.done():
+            seconds = time.monotonic() - self._began
+            parts.append(
+                ("", Text(f"{self._view.activity}, {seconds:.0f} s · Ctrl-C stops", "dim"))
+            )
+        return parts, Text(status_line(self.conversation.agent, width), "dim")
+
+    def _is_fenced(self) -> bool:
+        route = self.conversation.agent.route
+        return bool(route and route.actions == "fenced")

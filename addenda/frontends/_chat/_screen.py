@@ -1,0 +1,124 @@
+"""The terminal: printed lines scroll away above a part that is redrawn, which ends in the input."""
+
+import contextlib
+import io
+import itertools
+from collections.abc import Callable, Iterable
+
+from prompt_toolkit import ANSI, PromptSession
+from prompt_toolkit.completion import Completer
+from prompt_toolkit.filters import Condition
+from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
+from prompt_toolkit.patch_stdout import patch_stdout
+from rich.console import Console, RenderableType
+from rich.segment import Segment
+from rich.text import Text
+
+from addenda.frontends._typing import terminal_output, typed_history
+
+Parts = Iterable[tuple[str, RenderableType]]
+
+
+class Screen:
+    def __init__(
+        self,
+        *,
+        live: Callable[[int], tuple[Parts, Text]],
+        completer: Completer,
+        on_line: Callable[[str], bool],
+        on_interrupt: Callable[[], bool],
+    ) -> None:
+        """`live(width)` gives the unfinished parts and the status. A handler says if it acted."""
+        self._live = live
+        self._on_line = on_line
+        self._on_interrupt = on_interrupt
+        self._output = terminal_output()
+        self._session: PromptSession[str] = PromptSession(
+            self._message,
+            multiline=True,
+            prompt_continuation="  ",
+            history=typed_history("chat"),
+            completer=completer,
+            complete_while_typing=True,
+            key_bindings=self._keys(),
+            refresh_interval=0.2,
+            erase_when_done=True,
+            enable_suspend=True,
+            enable_open_in_editor=True,
+            output=self._output,
+        )
+        self._session.app.min_redraw_interval = 0.03
+
+    async def run(self, started: Callable[[], None]) -> None:
+        """Until Ctrl-D or `leave`."""
+        with contextlib.suppress(EOFError), patch_stdout():  # for what an extension prints
+            await self._session.prompt_async(pre_run=started, set_exception_handler=False)
+
+    def leave(self) -> None:
+        if self._session.app.is_running and not self._session.app.is_done:
+            self._session.app.exit(result="")
+
+    def redraw(self) -> None:
+        self._session.app.invalidate()
+
+    def show(self, gutter: str, what: RenderableType) -> None:
+        if self._session.app.is_running:
+            self._session.app.renderer.erase()
+        self._output.write_raw("\n".join(self._drawn([(gutter, what)])) + "\n")
+        self._output.flush()
+        self.redraw()
+
+    def _message(self) -> ANSI:
+        size = self._output.get_size()
+        parts, status = self._live(size.columns)
+        status.truncate(size.columns - 1, overflow="ellipsis")
+        recent = self._drawn(parts)[-max(size.rows // 2, 1) :]
+        return ANSI("\n".join([*recent, "", *self._drawn([("", status)]), "> "]))
+
+    def _drawn(self, parts: Parts) -> list[str]:
+        width, file = self._output.get_size().columns, io.StringIO()
+        console = Console(file=file, width=width, force_terminal=True, color_system="standard")
+        for gutter, what in parts:
+            options = console.options.update(width=max(width - len(gutter) - 1, 4), overflow="fold")
+            lines = Text("\n").join(map(_as_text, console.render_lines(what, options, pad=False)))
+            # Markdown pads lists, tables and code with empty lines; the view does the spacing.
+            drawn = list(itertools.dropwhile(lambda line: not line.plain, lines.split()))
+            while drawn and not drawn[-1].plain:
+                drawn.pop()
+            for number, line in enumerate(drawn):
+                margin = gutter if number == 0 or "│" in gutter else " " * len(gutter)
+                console.print(Text.assemble((margin, "dim"), line), soft_wrap=True)
+        return file.getvalue().split("\n")[:-1]
+
+    def _keys(self) -> KeyBindings:
+        keys = KeyBindings()
+        typing = Condition(lambda: self._session.app.current_buffer is self._session.default_buffer)
+
+        @keys.add("enter", filter=typing)
+        def send(event: KeyPressEvent) -> None:
+            buffer = event.current_buffer
+            if buffer.document.text_before_cursor.endswith("\\"):
+                buffer.delete_before_cursor()
+                buffer.insert_text("\n")
+            elif buffer.text.strip():
+                buffer.reset(append_to_history=self._on_line(buffer.text.strip()))
+
+        @keys.add("escape", "enter")
+        def new_line(event: KeyPressEvent) -> None:
+            event.current_buffer.insert_text("\n")
+
+        @keys.add("c-c", filter=typing)
+        @keys.add("<sigint>")
+        def interrupt(event: KeyPressEvent) -> None:
+            if not self._on_interrupt():
+                if not event.current_buffer.text:
+                    self.show("", Text("Ctrl-D or /quit leaves.", "dim"))
+                event.current_buffer.reset()
+
+        return keys
+
+
+def _as_text(segments: list[Segment]) -> Text:
+    line = Text.assemble(*((segment.text, segment.style or "") for segment in segments))
+    line.rstrip()
+    return line

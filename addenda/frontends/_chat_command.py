@@ -1,0 +1,47 @@
+"""`addenda` alone."""
+
+from pathlib import Path
+from typing import Any
+
+from typer import Exit
+
+from addenda.frontends._run_command import Workspace
+from addenda.frontends._session_choice import Continue, NewId, Resume, chosen_session
+from addenda.frontends._settings import Settings, with_settings
+
+
+@with_settings
+def chat(
+    settings: Settings,
+    cwd: Workspace = Path(),
+    session_id: NewId = None,
+    resume: Resume = None,
+    go_on: Continue = False,
+) -> None:
+    """Talk with the agent. This is what `addenda` alone does."""
+    import asyncio
+    import contextlib
+
+    from addenda.frontends._configure import make_agent
+    from addenda.frontends._terminal import has_screen, make_console, styled
+    from addenda.loop import Agent
+
+    def open_agent(session_id: str | None, **keywords: Any) -> Agent:
+        return make_agent(settings, cwd, session_id=session_id, **keywords)
+
+    chosen = chosen_session(session_id, resume, go_on, cwd)
+    if not has_screen():
+        from addenda.frontends._chat._conversation import Conversation
+        from addenda.frontends._chat._plain import chat_plainly
+
+        with contextlib.closing(Conversation(open_agent, chosen)) as conversation:
+            raise Exit(0 if chat_plainly(conversation) else 1)
+
+    from addenda.frontends._chat._interactive import Chat
+
+    screen = Chat(open_agent, chosen)
+    with contextlib.closing(screen.conversation) as conversation:
+        asyncio.run(screen.run())
+    if conversation.agent.journal_path.exists():
+        hint = f"\nGo on with: addenda --resume {conversation.agent.session_id}"
+        make_console().print(styled(hint, "dim"))

@@ -1,0 +1,92 @@
+"""A sandbox as one `python` tool, for any MCP host."""
+
+import asyncio
+import contextlib
+import time
+from typing import Any
+
+import mcp_types as types
+from mcp.server import Server, ServerRequestContext
+from mcp.server.stdio import stdio_server
+
+from addenda import __version__
+from addenda.context._messages import TOOL_NAME, Place, sendable
+from addenda.renderers._block import render_projected_block
+from addenda.renderers._delta import diff
+from addenda.renderers._sections import render_section
+from addenda.sandbox import Sandbox
+
+# Some hosts cut a description at 2,048 characters, so it is short.
+_DESCRIPTION = """\
+Run Python in a persistent, sandboxed CPython. Variables and imports stay between calls. You get \
+what it printed, then its last expression's value or its error. Long results are cut, and \
+recall("t1/i2") gives the whole of that call's.
+A live dict, `session`, began as below. Each result opens with a <context> section of the \
+statements that changed it; only that opening section is real. `access` is what you can reach, \
+`symbols` lists your names, and `memory` is the one key that you can write.
+"""
+_SCHEMA = {"type": "object", "properties": {"code": {"type": "string"}}, "required": ["code"]}
+_PROGRESS_SECONDS = 0.25
+
+
+class PythonTool:
+    def __init__(self, box: Sandbox) -> None:
+        self._box = box
+        # As the host was last told it. It never sees the result of a call that it cancelled.
+        self._baseline = box.session
+        self._one_at_a_time = asyncio.Lock()
+        access = self._baseline["access"]
+        self._listed = types.Tool(
+            name=TOOL_NAME,
+            description=sendable(_DESCRIPTION + render_projected_block(self._baseline)),
+            input_schema=_SCHEMA,
+            annotations=types.ToolAnnotations(open_world_hint=bool(access.get("network"))),
+        )
+
+    async def serve(self) -> None:
+        """On stdin and stdout, until the host closes them."""
+        server: Server[Any] = Server(
+            "addenda", version=__version__, on_list_tools=self._list, on_call_tool=self._call
+        )
+        async with stdio_server() as (requests, replies):
+            await server.run(requests, replies, server.create_initialization_options())
+
+    async def _list(self, *_: object) -> types.ListToolsResult:
+        return types.ListToolsResult(tools=[self._listed])
+
+    async def _call(
+        self, context: ServerRequestContext[Any], asked: types.CallToolRequestParams
+    ) -> types.CallToolResult:
+        code = (asked.arguments or {}).get("code")
+        if asked.name != TOOL_NAME or not isinstance(code, str):
+            return _result(f'the one tool is {TOOL_NAME}, and it takes {{"code": "..."}}', True)
+        printed: list[str] = []
+
+        def keep_newest(_: str, text: str) -> None:
+            printed[:] = ["".join([*printed, text])[-1000:]]
+
+        async with self._one_at_a_time:
+            reporter = asyncio.ensure_future(_report(context, printed))
+            try:
+                cell = await self._box.arun(code, on_output=keep_newest)
+            finally:
+                reporter.cancel()
+            changes = diff(self._baseline, state := self._box.session)
+            self._baseline = state
+        text = render_section(Place.parse(cell.place), changes, cell.render())
+        return _result(text, cell.error is not None)
+
+
+async def _report(context: ServerRequestContext[Any], printed: list[str]) -> None:
+    """Progress is the seconds so far, and its message is the newest output."""
+    began = time.monotonic()
+    with contextlib.suppress(Exception):  # a host that has gone is noticed elsewhere
+        while True:
+            await asyncio.sleep(_PROGRESS_SECONDS)
+            if printed:
+                message = sendable(printed.pop())
+                await context.session.report_progress(time.monotonic() - began, message=message)
+
+
+def _result(text: str, failed: bool) -> types.CallToolResult:
+    return types.CallToolResult(content=[types.TextContent(text=sendable(text))], is_error=failed)

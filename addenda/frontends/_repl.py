@@ -1,0 +1,165 @@
+"""A person in the model's seat, who is shown just what a model would be sent."""
+
+import codeop
+import json
+import sys
+import warnings
+from collections.abc import AsyncIterator, Callable
+from pathlib import Path
+
+from prompt_toolkit import PromptSession
+from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
+from prompt_toolkit.lexers import PygmentsLexer
+from pygments.lexers.python import PythonLexer
+
+from addenda.context._messages import TOOL_NAME, Call, Prompt, Reply, Route
+from addenda.frontends._piped import input_lines
+from addenda.frontends._terminal import has_screen, make_console, styled, write_out
+from addenda.frontends._typing import terminal_output, typed_history
+from addenda.lab._history import History
+from addenda.lab._replay import staged
+from addenda.loop import Agent
+from addenda.renderers._block import fenced
+from addenda.renderers._prompt_text import render_message, render_prompt
+
+_SAY = "/say"
+
+
+class Keyboard:
+    """Whole cells, typed or piped. A block ends with a blank line, as in Python's own REPL."""
+
+    def __init__(self) -> None:
+        self._lines = input_lines()
+        self._session: PromptSession[str] | None = None
+        if has_screen():
+            keys = KeyBindings()
+            keys.add("enter")(_send_if_finished)
+            keys.add("escape", "enter")(lambda event: event.current_buffer.newline())
+            self._session = PromptSession(
+                multiline=True,
+                prompt_continuation="... ",
+                lexer=PygmentsLexer(PythonLexer),
+                history=typed_history("repl"),
+                key_bindings=keys,
+                output=terminal_output(),
+            )
+
+    def read(self, label: str = ">>> ") -> str:
+        """Raises EOFError at the end."""
+        while True:
+            try:
+                text = (
+                    self._session.prompt(label, in_thread=True) if self._session else self._piped()
+                )
+            except KeyboardInterrupt:
+                if not self._session:
+                    raise
+            else:
+                if text.strip():
+                    return text.strip("\n")
+
+    def _piped(self) -> str:
+        lines = []
+        for line in self._lines:
+            lines.append(line)
+            if not _unfinished("\n".join(lines)):
+                break
+        if not lines:
+            raise EOFError
+        return "\n".join(lines)
+
+
+def _send_if_finished(event: KeyPressEvent) -> None:
+    buffer = event.current_buffer
+    if _unfinished(buffer.text):
+        buffer.newline()
+        buffer.insert_text("    " * buffer.text.rstrip().endswith(":"))
+    else:
+        buffer.validate_and_handle()
+
+
+def _unfinished(code: str) -> bool:
+    last = code.rpartition("\n")[2]
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            incomplete = codeop.compile_command(code, symbol="exec") is None
+    except (SyntaxError, ValueError, OverflowError, RecursionError, MemoryError):
+        return False  # the sandbox will say what is wrong
+    return incomplete or (bool(last.strip()) and last[0].isspace())
+
+
+class Person:
+    """A model whose replies are typed: a cell, or prose after `/say`."""
+
+    def __init__(self, keyboard: Keyboard) -> None:
+        self._keyboard = keyboard
+        self._seen: Prompt | None = None
+
+    async def describe(self) -> Route:
+        return Route("script", "person")
+
+    async def stream(self, prompt: Prompt) -> AsyncIterator[Reply]:
+        if self._seen and prompt.extends(self._seen):
+            for message in prompt.messages[len(self._seen.messages) :]:
+                if message.role != "assistant":
+                    write_out(render_message(message))
+        else:
+            write_out(render_prompt(prompt))
+        if not prompt.system.block:  # a question from ask(), beside the session
+            yield Reply(self._keyboard.read("answer> ").removeprefix(_SAY).strip())
+            return
+        self._seen, typed = prompt, self._keyboard.read()
+        if typed.startswith(_SAY):
+            yield Reply(typed.removeprefix(_SAY).strip())
+        elif prompt.system.actions == "fenced":
+            yield Reply(fenced(typed))
+        else:
+            call = Call(f"call_{len(prompt.messages)}", TOOL_NAME, json.dumps({"code": typed}))
+            yield Reply(calls=(call,))
+
+
+def play_afresh(open_agent: Callable[[Person], Agent], task: str) -> None:
+    keyboard = Keyboard()
+    with open_agent(Person(keyboard)) as agent:
+        _tell(f"session {agent.session_id}: type Python, or {_SAY} TEXT to answer. Ctrl-D leaves.")
+        try:
+            while True:
+                try:
+                    if error := agent.run(task).error:
+                        _tell(error)
+                    task = keyboard.read("user> ")
+                except KeyboardInterrupt:
+                    if not sys.stdin.isatty():
+                        raise
+                    task = "Go on."
+        except EOFError:
+            return
+
+
+def play_at(history: History, step: str, workspace: Path | None) -> None:
+    """Nothing is stored, and the session's own workspace is left alone."""
+    prompt, keyboard = history.prompt(step), Keyboard()
+    with staged(history, workspace, _tell) as stage:
+        try:
+            cells = list(stage.cells(before=step))
+            differing = [cell.place for cell in cells if not cell.same]
+            other = f"; {', '.join(differing[:5])} gave another result" if differing else ""
+            rebuilt = f"{len(cells)} earlier cells were run again in a scratch folder{other}"
+        except KeyboardInterrupt:
+            rebuilt = "stopped running the earlier cells, so some variables and files are missing"
+        stage.move_to(step)
+        write_out(render_prompt(prompt))
+        _tell(f"{rebuilt}. Type Python; Ctrl-D leaves.")
+        while True:
+            try:
+                write_out(render_message(stage.attempt(keyboard.read())))
+            except KeyboardInterrupt:
+                if not sys.stdin.isatty():
+                    raise
+            except EOFError:
+                return
+
+
+def _tell(text: str) -> None:
+    """On stderr, so that stdout holds only what the model would see."""
+    make_console(stderr=True).print(styled(text, "cyan"))

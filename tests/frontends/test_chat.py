@@ -1,0 +1,180 @@
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+import threading
+
+import pytest
+
+from addenda import lab
+from addenda.frontends._chat._markdown import settled_length
+from tests.servers import END, Response, calls, chunk, says
+from tests.support import addenda
+from tests.terminal import Terminal
+
+USAGE = chunk() | {
+    "choices": [],
+    "usage": {
+        "prompt_tokens": 2000,
+        "completion_tokens": 100,
+        "prompt_tokens_details": {"cached_tokens": 1500},
+    },
+}
+HOSTILE = r"print('\x1b]0;owned\x07\x1b[2J\x9b31m\x1b]52;c;aGk=\x07')"
+
+
+@pytest.fixture
+def flags(server, workspace):
+    model = ["--model", "chat:m", "--base-url", server.url, "--prices", "1,10,0.1"]
+    return [*model, "--context-limit", 20000, "--cwd", workspace]
+
+
+def held(first, release, rest):
+    yield chunk(content=first)
+    release.wait(60)
+    yield from (chunk(content=rest), chunk("stop"), USAGE, END)
+
+
+def idle(terminal):
+    terminal.wait_until(lambda: "Ctrl-C stops" not in terminal.text and terminal.lines[-1] == ">")
+
+
+def last_sent(server):
+    return json.dumps(server.requests[-1].body["messages"])
+
+
+def test_a_turn_a_permission_a_ctrl_c_and_a_resume(server, flags, closing, workspace, home):
+    release = threading.Event()
+    server.responses += [
+        calls('rows = [1, 2]\nsession["memory"]["n"] = 2\nprint("two rows")', USAGE),
+        Response(held("# Found\n\nThere are **two** rows of list<int>", release, ", in all.")),
+        calls('shell("echo made > by-shell")["exit_code"]', USAGE),
+        says("It is made.", USAGE),
+        calls("import time\nprint('tick' + 'ing')\ntime.sleep(100)", USAGE),
+        says("Welcome back.", USAGE),
+    ]
+    chat = closing(Terminal(*flags, "--session-id", "talk"))
+    chat.wait_for("Ctrl-D leaves")
+    chat.enter("count the\\\rrows", "There are two rows of list<int>")  # before the reply is whole
+    release.set()
+    chat.wait_for("There are two rows of list<int>, in all.")
+    idle(chat)
+    assert "count the\\nrows" in last_sent(server)
+    for line in ("  > rows = [1, 2]", "  │ two rows", '  Δ session["symbols"]["rows"] = "list"'):
+        assert line in chat.lines
+    assert chat.text.count("There are") == 1
+    assert re.fullmatch(
+        r"chat:m · context 2k/20k \(10%\) · cache 75% · \$0.0033", chat.lines[-2]
+    ), chat.text
+
+    chat.enter("make it", "[y] once")
+    assert 'Allow shell("echo made > by-shell")?' in chat.text
+    assert not (workspace / "by-shell").exists()
+    chat.enter("y", "It is made.")
+    assert (workspace / "by-shell").read_text() == "made\n"
+
+    idle(chat)
+    chat.enter("wait", "│ ticking")  # live, while the cell runs
+    chat.enter("and mind the time", "> and mind the time")
+    chat.type("\x03")
+    chat.wait_for("stopped; the session goes on")
+    chat.enter("/py sum(rows) + 39", "  42")
+    chat.type("\x04")
+    assert chat.exit_status() == 0
+    assert chat.lines[-1] == "Go on with: addenda --resume talk"
+
+    again = closing(Terminal(*flags, "--resume", "talk"))
+    again.wait_for("It is made.")  # the last turns are shown again
+    again.wait_for("cache 75%")
+    again.type("\x1b[A")
+    again.wait_until(lambda: again.lines[-1] == "> /py sum(rows) + 39")
+    again.enter("", "  42")
+    again.enter("hello", "Welcome back.")
+    assert "The user ran this cell" in last_sent(server)
+    assert "and mind the time" in last_sent(server)
+    again.process.kill(signal.SIGTERM)
+    assert again.exit_status() == 0
+    assert lab.verify(lab.load("talk")).ok
+    assert (home / "chat-history.1").stat().st_mode & 0o077 == 0
+
+
+def test_commands_and_hostile_text_on_a_narrow_terminal_without_colour(
+    server, flags, closing, home
+):
+    (home / "init.py").write_text(
+        "def setup(agent):\n"
+        "    agent.add_command('shout', lambda words: words.upper() + '\\x1b]0;owned\\x07')\n"
+    )
+    server.responses += [
+        calls(HOSTILE + "\nsession['memory']['a'] = 1"),
+        says("\x1b]0;owned\x07 <http://x/%1B%5D0;owned%07> &#x202e; " + "word " * 20 + "end."),
+    ]
+    chat = closing(Terminal(*flags, "--session-id", "first", columns=34, NO_COLOR="1"))
+    chat.wait_for("leaves")
+    chat.enter("go", "end.")
+    assert "aGk=" in chat.text.partition("│")[0]  # the end of the cell's long line
+    chat.type("/sho")
+    chat.wait_for("/shout")
+    chat.type("\t")
+    chat.wait_for("> /shout")
+    chat.enter(" it", "  IT")
+    chat.enter("/diff", 'session["memory"]["a"] = 1', times=2)
+    chat.enter("/goal ship it", "active: ship it")
+    chat.enter("/nope", "no command /nope")
+    chat.enter("/fork t9", "no step t9")
+    chat.enter("/fork", "this is now")
+    chat.enter("/session", '"memory": {"a": 1}')
+    chat.type("/quit\r")
+    assert chat.exit_status() == 0
+    assert r"\x1b]0;owned" in chat.text
+    assert not re.search(b"\x1b\\]|\x07|\x1b\\[2J|\xc2\x9b|\xe2\x80\xae", chat.raw)
+    colours = [
+        int(n) for codes in re.findall(rb"\x1b\[([\d;]+)m", chat.raw) for n in codes.split(b";")
+    ]
+    assert max(colours) < 30
+    assert lab.load("last").path.parent.name != "first"
+
+
+def test_through_pipes_each_line_is_a_message(server, flags):
+    server.responses += [calls("6 * 7"), says("**42**"), says("a path")]
+    lines = "\ufeffmultiply\r\n\r\n/py 1 + 1\r\n/nope\r\n/etc/hosts is what?\r\n/help\r\n"
+    ran = addenda(*flags, input=lines)
+    assert ran.stdout.startswith("**42**\n2\na path\n")
+    for name in ("model", "usage", "goal", "note", "fold", "session", "diff", "fork", "py"):
+        assert f"\n/{name} " in ran.stdout
+    assert (ran.returncode, "\x1b" in ran.stdout + ran.stderr) == (1, False)
+    assert "there is no command /nope" in ran.stderr
+    assert server.requests[0].body["messages"][-1]["content"].endswith("\nmultiply")
+
+
+def test_run_takes_piped_input(server, flags):
+    server.responses += [says("ok")] * 3
+    command = [sys.executable, "-m", "addenda", "run", *map(str, flags)]
+    subprocess.run([*command, "explain"], input="é\r\nb".encode("utf-16"), check=True)
+    late = subprocess.Popen(["sh", "-c", '(sleep 4; echo slow) | "$@"', "sh", *command])
+    read, write = os.pipe()  # as a program leaves it that never means to write
+    silent = subprocess.run([*command, "alone"], stdin=read, capture_output=True, timeout=60)
+    os.close(read), os.close(write)
+    assert (silent.returncode, late.wait(60)) == (0, 0)
+    asked = {
+        r.body["messages"][-1]["content"].partition("</context>\n")[2] for r in server.requests
+    }
+    assert asked == {"explain\n\né\nb", "slow", "alone"}
+    refused = subprocess.run(command, input=b"\x89PNG\0\0\x01", capture_output=True)
+    assert (refused.returncode, refused.stderr) == (2, b"addenda: the piped input is not text\n")
+
+
+@pytest.mark.parametrize(
+    ("settled", "rest"),
+    [
+        ("", "one\n\n"),
+        ("one\n\n", "two"),
+        ("", "- item\n\n  more of it"),
+        ("a\n\n", "````md\n```py\n\nx\n```\n\nstill inside"),
+        ("```\n\ncode\n```\n\n", "after"),
+    ],
+)
+def test_only_whole_blocks_of_markdown_are_printed(settled, rest):
+    assert settled_length(settled + rest) == len(settled)
