@@ -5,7 +5,7 @@ import json
 import re
 from typing import Any, Literal
 
-from attrs import field, frozen
+from attrs import astuple, field, frozen
 
 from addenda.errors import ConfigError
 
@@ -133,6 +133,12 @@ class Usage:
 
 
 NO_USAGE = Usage(0, 0, 0, 0, 0.0, 0.0)
+
+
+def stated_sum(total: Usage, more: Usage) -> Usage:
+    """Unlike `+`, it lets no reply without figures hide what the others cost."""
+    pairs = zip(astuple(total), astuple(more), strict=True)
+    return Usage(*(b if a is None else a + (b or 0) for a, b in pairs))
 
 
 @frozen

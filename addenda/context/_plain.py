@@ -38,6 +38,12 @@ def to_plain(value: object, name: str = "value", *, max_items: int = MAX_ITEMS) 
         raise StateError(f"{name}{path} {refused.reason}") from None
 
 
+def to_plain_dict(state: object) -> Data:
+    if not isinstance(plain := to_plain(state, "session"), dict):
+        raise StateError(f"the session must be a mapping, not {type(state).__name__}")
+    return plain
+
+
 def register_converter(kind: type[T], convert: Callable[[T], object]) -> None:
     """Teach `to_plain` a type. `convert` may return anything that it already takes."""
     _simplify.register(kind, convert)

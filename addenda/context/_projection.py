@@ -5,8 +5,7 @@ The prompt's text and the sandbox's live dict are both made from its result.
 
 from collections.abc import Mapping
 
-from addenda.context._plain import Data, to_plain
-from addenda.errors import StateError
+from addenda.context._plain import Data, to_plain_dict
 
 # An application's keys stand between these two groups, in alphabetical order.
 STATIC_KEYS = (
@@ -33,9 +32,7 @@ _HIDDEN = (("env", "host", "clock"), ("goal", "id"))
 
 def current_map(state: Mapping[str, object]) -> Data:
     """The whole dict: plain, ordered, and without what the model should not see."""
-    plain = to_plain(state, "session")
-    if not isinstance(plain, dict):
-        raise StateError(f"the session must be a mapping, not {type(state).__name__}")
+    plain = to_plain_dict(state)
     for path in _HIDDEN:
         _hide(plain, path)
     order = (*STATIC_KEYS, *sorted(plain.keys() - RESERVED_KEYS), *TURN_KEYS)

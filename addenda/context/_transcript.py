@@ -123,3 +123,13 @@ class Transcript:
                 self.usage, self.turn_usage = event.usage, event.turn_usage
                 self.goal, self.goal_steps = event.goal, event.goal_steps
                 self.last_finished = event.last_finished
+
+
+def break_between(old: Route, new: Route) -> ev.BreakCause | None:
+    moved: dict[ev.BreakCause, bool] = {
+        "model": (old.provider, old.model) != (new.provider, new.model),
+        "actions": old.actions != new.actions,
+        "encoder": old.wire != new.wire,
+        "effort": old.effort != new.effort,
+    }
+    return next((cause for cause, differs in moved.items() if differs), None)

@@ -11,6 +11,3 @@ def acp(settings: Settings) -> None:
     from addenda.frontends._acp._pipes import serve
 
     serve(settings)
-
-
-COMMANDS = ((acp, "acp --model chat:NAME --base-url URL"),)

@@ -1,6 +1,5 @@
 """The commands that record and audit any agent's traffic."""
 
-from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -117,10 +116,3 @@ def _loss(findings: "list[Finding]") -> str:
 
 def _count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
-
-
-# Each command, with the example for its help.
-COMMANDS: tuple[tuple[Callable[..., None], str], ...] = (
-    (audit, "cache audit requests.jsonl"),
-    (record, "cache record --upstream https://api.openai.com/v1"),
-)

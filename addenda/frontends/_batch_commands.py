@@ -4,7 +4,6 @@ import functools
 import json
 import os
 import re
-from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -158,9 +157,3 @@ def _show(report: "BatchReport", out: Path) -> None:
 
 def _first_line(text: str | None) -> str:
     return (text or "").partition("\n")[0][:300]
-
-
-# Each command, with the example for its help.
-COMMANDS: tuple[tuple[Callable[..., None], str], ...] = (
-    (batch, "batch tasks.jsonl --model chat:NAME --base-url URL --workers 4"),
-)

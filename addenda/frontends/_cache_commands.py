@@ -4,7 +4,7 @@ import json
 import os
 import shlex
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -232,10 +232,3 @@ def _save(path: Path, text: str) -> None:
         path.write_text(text, encoding="utf-8", errors="backslashreplace")
     except OSError as error:
         raise ConfigError(f"cannot write a report to {path}: {error.strerror}") from None
-
-
-# Each command, with the example for its help.
-COMMANDS: tuple[tuple[Callable[..., None], str], ...] = (
-    (compare, "cache compare last --sweep pause=10,600 --html cache.html"),
-    (probe, "cache probe --model chat:NAME --base-url URL"),
-)

@@ -73,36 +73,44 @@ def _add(group: typer.Typer, *commands: tuple[Callable[..., None], str]) -> None
         group.command(epilog=f"Example: addenda {example}")(command)
 
 
+_MODEL = "--model chat:NAME --base-url URL"
 _add(
     app,
-    (_chat_command.chat, "--model ollama:NAME --continue"),
-    (_run_command.run, 'run "sum the totals in sales.csv" --model chat:NAME --base-url URL'),
+    (_chat_command.chat, f"{_MODEL} --continue"),
+    (_run_command.run, f'run "sum the totals in sales.csv" {_MODEL}'),
+    (demo, "demo"),
+    (doctor, "doctor --python .venv/bin/python"),
+    (_models_command.models, "models anthropic --json"),
     (_run_command.tools, "tools --read-only"),
     (_run_command.trust, "trust --cwd my-project"),
-    (_models_command.models, "models anthropic --json"),
     (_session_commands.sessions, "sessions --remove k3f9abcd"),
     (_session_commands.fork, "fork last t2/i3"),
     (_session_commands.note, 'note last editor "line 40 is selected"'),
     (_session_commands.steer, 'steer last "leave the tests alone"'),
-    (demo, "demo"),
-    (doctor, "doctor --python .venv/bin/python"),
     (_lab_commands.show, "show last t1/i2 --dict"),
     (_lab_commands.diff, "diff last t1 end --values"),
     (_lab_commands.blame, "blame last memory.plan"),
+    (_inspect_commands.inspect, "inspect last --open"),
     (_lab_commands.replay, "replay last"),
     (_lab_commands.verify, "verify last"),
-    *_inspect_commands.COMMANDS,
-    *_batch_commands.COMMANDS,
-    *_playing_commands.COMMANDS,
-    *_acp_command.COMMANDS,
-    *_supervise_command.COMMANDS,
+    (_playing_commands.repl, "repl last t1/i3"),
+    (_batch_commands.batch, f"batch tasks.jsonl {_MODEL} --workers 4"),
+    (_playing_commands.mcp, "mcp --cwd my-project --read-only"),
+    (_acp_command.acp, f"acp {_MODEL}"),
+    (_supervise_command.supervise, 'supervise --agent pi --goal "make the tests pass"'),
 )
 
 cache = typer.Typer(
     help="Experiment with prompt caches.", no_args_is_help=True, rich_markup_mode=None
 )
 app.add_typer(cache, name="cache", epilog="Example: addenda cache compare last")
-_add(cache, *_cache_commands.COMMANDS, *_audit_commands.COMMANDS)
+_add(
+    cache,
+    (_cache_commands.compare, "cache compare last --sweep pause=10,600 --html cache.html"),
+    (_cache_commands.probe, f"cache probe {_MODEL}"),
+    (_audit_commands.audit, "cache audit requests.jsonl"),
+    (_audit_commands.record, "cache record --upstream https://api.openai.com/v1"),
+)
 
 
 def _dispatch(arguments: list[str]) -> None:

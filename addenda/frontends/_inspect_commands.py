@@ -2,7 +2,6 @@
 
 import json
 import re
-from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated
 
@@ -57,7 +56,3 @@ def _write(path: Path, page: bytes) -> None:
             target.write(page)
     except OSError as error:
         raise ConfigError(f"cannot write {path}: {error.strerror}") from None
-
-
-# Each command, with the example for its help.
-COMMANDS: tuple[tuple[Callable[..., None], str], ...] = ((inspect, "inspect last --open"),)

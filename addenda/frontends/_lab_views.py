@@ -16,7 +16,7 @@ from addenda.context._plain import Data
 from addenda.frontends._progress import Progress
 from addenda.frontends._terminal import make_console, python, styled, write_out
 from addenda.lab import Difference, Edit, History, Replayed, Step
-from addenda.loop._records import event_fields
+from addenda.loop._records import JOURNAL
 from addenda.renderers._literals import laid_out, literal
 from addenda.renderers._prompt_text import render_prompt
 from addenda.renderers._values import cut_text, render_data
@@ -36,7 +36,7 @@ def show_steps(steps: list[Step], *, as_json: bool) -> None:
             {"step": str(s.place), "folded": s.folded, "cut": s.cut, "failed": s.failed}
             for s in steps
         )
-        events = ([event_fields(event) for event in step.events] for step in steps)
+        events = ([JOURNAL.fields(event) for event in step.events] for step in steps)
         return write_json(
             [mark | {"events": them} for mark, them in zip(marks, events, strict=True)]
         )

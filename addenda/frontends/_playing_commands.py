@@ -50,6 +50,3 @@ def mcp(settings: Settings, cwd: Workspace = Path()) -> None:
     chosen = choose(settings, cwd)
     with Sandbox(cwd, **{name: chosen[name] for name in SANDBOX_SETTINGS if name in chosen}) as box:
         asyncio.run(PythonTool(box).serve())
-
-
-COMMANDS = ((repl, "repl last t1/i3"), (mcp, "mcp --cwd my-project --read-only"))

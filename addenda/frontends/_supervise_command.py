@@ -179,8 +179,3 @@ def _spent(usage: "Usage") -> str:
     from addenda.renderers._usage import render_usage
 
     return "" if usage.input is None and usage.cost is None else f": {render_usage(usage)}"
-
-
-COMMANDS = (
-    (supervise, 'supervise --agent pi --goal "make the tests pass" --context-limit 100000'),
-)

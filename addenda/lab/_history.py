@@ -26,7 +26,7 @@ from addenda.context._transcript import Transcript
 from addenda.errors import ConfigError, JournalError, StateError
 from addenda.loop import _store
 from addenda.loop._journal import is_open
-from addenda.loop._records import Record, read_records
+from addenda.loop._records import JOURNAL, Record
 from addenda.loop._store import Home
 from addenda.models._registry import encode_request
 from addenda.renderers._reading import state_of
@@ -57,7 +57,7 @@ class History:
             running = is_open(
                 path
             )  # asked first, so that nothing written before it closed is missed
-            for last in read_records(path, last):  # noqa: B020
+            for last in JOURNAL.read(path, last):  # noqa: B020
                 yield last.event
             if last and isinstance(last.event, HandedOff):
                 path, last = _store.sibling(path, last.event.to), None
@@ -144,7 +144,7 @@ def load(session: str | os.PathLike[str], home: Home = None, *, whole: bool = Fa
         path = Path(session, "journal.jsonl") if os.path.isdir(session) else Path(session)
     else:
         path = _store.existing(session, home)
-    if not (records := tuple(read_records(path))):
+    if not (records := tuple(JOURNAL.read(path))):
         raise JournalError(f"{path} holds no session")
     if whole and path.parent.parent.name == "sessions":  # else it is a copy, away from its kin
         last = _store.follow(path)

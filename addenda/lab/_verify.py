@@ -15,10 +15,9 @@ from addenda.context._events import (
 )
 from addenda.context._messages import Message, sendable
 from addenda.context._plain import Data
-from addenda.context._transcript import Transcript
+from addenda.context._transcript import Transcript, break_between
 from addenda.errors import JournalError, StateError
 from addenda.lab._history import History
-from addenda.loop._runtime import break_between
 from addenda.renderers._delta import diff, render_path
 from addenda.renderers._literals import digest
 from addenda.renderers._reading import advance, state_of

@@ -1,12 +1,12 @@
 """The one way to extend an agent: keyed, removable advice around its named steps."""
 
 import functools
-import inspect
 import typing
 from collections.abc import Awaitable, Callable
 from typing import Any, Literal, TypeVar
 
 from addenda.errors import ConfigError
+from addenda.sandbox._threads import awaited
 
 Step = Literal["system_prompt", "call_model", "run_cell", "call_tool", "approve", "loop"]
 T = TypeVar("T")
@@ -50,11 +50,6 @@ class Advice:
         if step not in self._around:
             raise ConfigError(f"there is no step {step!r}; they are {', '.join(self._around)}")
         return self._around[step]
-
-
-async def awaited(result: Any) -> Any:
-    """The result of a function that may be sync or async."""
-    return await result if inspect.isawaitable(result) else result
 
 
 async def _advised(step: str, key: str, advice: Callable[..., Any], *arguments: Any) -> Any:

@@ -17,7 +17,7 @@ from addenda.context._plain import Data, copy_plain, to_plain
 from addenda.context._steps import parse_spans
 from addenda.context._transcript import HOSTS_CALL
 from addenda.errors import AddendaError, ConfigError, SessionBusyError
-from addenda.loop._advice import Step, awaited
+from addenda.loop._advice import Step
 from addenda.loop._assembly import assemble
 from addenda.loop._blocking import Blocking
 from addenda.loop._budget import Budget
@@ -34,7 +34,7 @@ from addenda.loop._words import check_room, make_note, not_blank
 from addenda.models._protocol import Model
 from addenda.renderers._values import render_value
 from addenda.sandbox._cell import Cell
-from addenda.sandbox._threads import in_thread
+from addenda.sandbox._threads import awaited, in_thread
 from addenda.tools._table import OpTable
 
 T = TypeVar("T")

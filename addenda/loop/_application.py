@@ -1,6 +1,5 @@
 """The embedding program's part of the dict: `context=`, read before each step."""
 
-import inspect
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
@@ -11,6 +10,7 @@ from addenda.context._vocabulary import estimate_tokens
 from addenda.errors import ConfigError, StateError
 from addenda.renderers._delta import render_path
 from addenda.renderers._literals import literal
+from addenda.sandbox._threads import awaited
 
 State = Mapping[str, Any]
 Context = State | Callable[[], State] | Callable[[], Awaitable[State]]
@@ -26,8 +26,7 @@ async def read_context(context: Context | None, budget: int) -> Data:
     if context is None:
         return {}
     try:
-        given = context() if callable(context) else context
-        given = await given if inspect.isawaitable(given) else given
+        given = await awaited(context()) if callable(context) else context
     except Exception as error:
         reason = " ".join(f"{type(error).__name__}: {error}".split())
         raise StateError(f"the application's context failed: {reason}") from error

@@ -19,7 +19,7 @@ from addenda.loop._journal import Journal, private
 from addenda.loop._log import Log
 from addenda.loop._options import AgentOptions
 from addenda.loop._permissions import Permissions
-from addenda.loop._records import FORMAT
+from addenda.loop._records import JOURNAL
 from addenda.loop._requests import Requester
 from addenda.loop._resume import resume_dict, resume_variables
 from addenda.loop._runtime import Runtime
@@ -49,7 +49,9 @@ def assemble(
     log = Log(Journal(path), vocabulary)
     parts.callback(log.close)
     if log.is_new:
-        log.record(SessionStarted(FORMAT, session_id, __version__, str(root) if root else None))
+        log.record(
+            SessionStarted(JOURNAL.version, session_id, __version__, str(root) if root else None)
+        )
     repl.slots = [_open_slot(path.with_name(name), parts) for name in _store.SLOTS]
     parts.callback(repl.close)
 

@@ -18,7 +18,7 @@ from addenda.loop._fences import without_thought
 from addenda.loop._folding import Folder
 from addenda.loop._journal import Journal, private
 from addenda.loop._policy import Decision, Policy, Situation
-from addenda.loop._records import FORMAT
+from addenda.loop._records import JOURNAL
 from addenda.loop._requests import Requester
 from addenda.loop._session import Session
 from addenda.renderers import _folds
@@ -149,7 +149,11 @@ class Control:
         workspace = session.repl.access.workspace
         events: list[_events.Stored] = [
             _events.SessionStarted(
-                FORMAT, successor, __version__, str(workspace) if workspace else None, session.id
+                JOURNAL.version,
+                successor,
+                __version__,
+                str(workspace) if workspace else None,
+                session.id,
             ),
             _events.Inherited(
                 old.turn,

@@ -1,4 +1,4 @@
-"""The one writer of a session's journal."""
+"""The one writer of a session's journal, or of another file of events."""
 
 import contextlib
 import fcntl
@@ -6,16 +6,16 @@ import os
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Generic
 
-from addenda.context._events import Stored
 from addenda.errors import JournalError, SessionBusyError
-from addenda.loop._records import Record, encode_record, read_records
+from addenda.loop._records import JOURNAL, E, LineFormat, Record
 
 
-class Journal:
-    def __init__(self, path: Path) -> None:
+class Journal(Generic[E]):
+    def __init__(self, path: Path, format: LineFormat[E] = JOURNAL) -> None:  # type: ignore[assignment]
         """Open or create it. The lock ends with the process, however that ends."""
-        self.path = path
+        self.path, self._format = path, format
         try:
             for folder in reversed(path.parents[:3]):
                 folder.mkdir(0o700, parents=True, exist_ok=True)
@@ -31,10 +31,10 @@ class Journal:
             ) from None
         self._size = self._file.seek(0, os.SEEK_END)
 
-    def replay(self) -> Iterator[Record]:
+    def replay(self) -> Iterator[Record[E]]:
         """Its records. Once all have been read, a torn last one is cut off."""
         end = 0
-        for record in read_records(self.path):
+        for record in self._format.read(self.path):
             end = record.end
             yield record
         if end < self._size:
@@ -43,11 +43,11 @@ class Journal:
         if end and os.pread(self._file.fileno(), 1, end - 1) != b"\n":
             self._write(b"\n")
 
-    def append(self, event: Stored, time: float) -> None:
+    def append(self, event: E, time: float) -> None:
         """Write the whole record or none of it."""
         if self._file.closed:
             raise JournalError("the session was closed")
-        self._write(encode_record(event, time))
+        self._write(self._format.encode(event, time))
 
     def sync(self) -> None:
         """A killed process loses nothing that was appended. This is for a machine that dies."""

@@ -21,10 +21,10 @@ from addenda.context._meter import Meter
 from addenda.context._transcript import Transcript
 from addenda.context._vocabulary import Vocabulary
 from addenda.errors import JournalError
-from addenda.loop._advice import awaited
 from addenda.loop._cache_watch import CacheWatch
 from addenda.loop._journal import Journal
 from addenda.loop._records import Record
+from addenda.sandbox._threads import awaited
 
 T = TypeVar("T")
 Listener = Callable[[Event], object]

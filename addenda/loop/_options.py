@@ -6,6 +6,7 @@ from typing import Any, Literal
 import attrs
 from attrs import field, frozen
 
+from addenda._checks import check_amounts, check_counts, check_flags
 from addenda.errors import ConfigError
 from addenda.loop._application import Context, check_context
 from addenda.loop._extensions import Extension
@@ -93,18 +94,23 @@ class AgentOptions:
             raise ConfigError(f"actions must be auto, native or fenced, not {self.actions!r}")
         if not isinstance(self.instructions, str | None):
             raise ConfigError(f"instructions must be text, not {type(self.instructions).__name__}")
-        for name in ("builtins", "yolo", "approve_writes", "unconfined_shell"):
-            if not isinstance(getattr(self, name), bool):
-                raise ConfigError(f"{name} must be True or False, not {getattr(self, name)!r}")
-        for name in ("max_steps", "context_limit", "context_tokens", "max_output_tokens"):
-            if (count := getattr(self, name)) is not None and not (
-                isinstance(count, int) and count > 0
-            ):
-                raise ConfigError(f"{name} must be a whole number from 1, not {count!r}")
-        for name in ("max_cost", "max_time", "idle_timeout"):
-            amount = getattr(self, name)
-            if amount is not None and not (isinstance(amount, int | float) and amount > 0):
-                raise ConfigError(f"{name} must be a number above 0, not {amount!r}")
+        check_flags(
+            builtins=self.builtins,
+            keep_workspace=self.keep_workspace,
+            yolo=self.yolo,
+            approve_writes=self.approve_writes,
+            unconfined_shell=self.unconfined_shell,
+        )
+        check_counts(
+            max_steps=self.max_steps,
+            context_limit=self.context_limit,
+            context_tokens=self.context_tokens,
+            max_output_tokens=self.max_output_tokens,
+        )
+        check_counts(0, max_retries=self.max_retries)
+        check_amounts(
+            max_cost=self.max_cost, max_time=self.max_time, idle_timeout=self.idle_timeout
+        )
 
 
 def split_options(keywords: AgentKeywords) -> tuple[AgentOptions, SandboxOptions]:

@@ -5,8 +5,9 @@ from typing import TYPE_CHECKING
 
 from attrs import evolve
 
-from addenda.context._events import BreakCause, BreakDeclared, NoteSet, Routed
-from addenda.context._messages import Actions, Route
+from addenda.context._events import BreakDeclared, NoteSet, Routed
+from addenda.context._messages import Actions
+from addenda.context._transcript import break_between
 from addenda.errors import ConfigError
 from addenda.loop import _store
 from addenda.loop._advice import Advice
@@ -98,13 +99,3 @@ class Runtime:
             if old and (cause := break_between(old, route)):
                 self.log.record(BreakDeclared(cause, self.log.meter.tokens))
             self.log.record(Routed(route))
-
-
-def break_between(old: Route, new: Route) -> BreakCause | None:
-    moved: dict[BreakCause, bool] = {
-        "model": (old.provider, old.model) != (new.provider, new.model),
-        "actions": old.actions != new.actions,
-        "encoder": old.wire != new.wire,
-        "effort": old.effort != new.effort,
-    }
-    return next((cause for cause, differs in moved.items() if differs), None)

@@ -27,7 +27,7 @@ from addenda.context._home import state_folder
 from addenda.errors import ConfigError, JournalError
 from addenda.loop import _snapshot
 from addenda.loop._journal import Journal, private
-from addenda.loop._records import FORMAT, Record, decode_record, encode_record, read_records
+from addenda.loop._records import JOURNAL, Record
 
 Home = str | os.PathLike[str] | None
 
@@ -94,12 +94,12 @@ def follow(path: Path) -> Path:
 
 def lineage(path: Path) -> list[Record]:
     """A session's records, after those of the sessions that were handed off to it."""
-    records, seen = list(read_records(path)), {path}
+    records, seen = list(JOURNAL.read(path)), {path}
     while isinstance(first := records[0].event, SessionStarted) and first.handed_off_by:
         if (path := sibling(path, first.handed_off_by)) in seen or not path.exists():
             break
         seen.add(path)
-        records[:0] = read_records(path)
+        records[:0] = JOURNAL.read(path)
     return records
 
 
@@ -107,7 +107,7 @@ def summaries(home: Home = None) -> Iterator[Summary]:
     for path in all_journals(home):
         workspace, prompt = None, ""
         try:
-            for event in (record.event for record in itertools.islice(read_records(path), 200)):
+            for event in (record.event for record in itertools.islice(JOURNAL.read(path), 200)):
                 workspace = event.workspace if isinstance(event, SessionStarted) else workspace
                 prompt = "".join(event.request[:1]) if isinstance(event, Inherited) else prompt
                 if isinstance(event, TurnStarted):
@@ -143,7 +143,7 @@ def fork(path: Path, records: list[Record], at: str, session_id: str | None, hom
         raise ConfigError(f"the session {session_id} already exists")
     first = records[0].event
     assert isinstance(first, SessionStarted)
-    started = evolve(first, format=FORMAT, id=session_id, version=__version__)
+    started = evolve(first, format=JOURNAL.version, id=session_id, version=__version__)
     with contextlib.closing(Journal(target)) as journal:
         try:
             journal.append(started, time.time())
@@ -167,8 +167,8 @@ def post(path: Path, event: NoteSet | MessageQueued) -> None:
     try:
         inbox.mkdir(0o700, exist_ok=True)
         with open(draft, "xb", opener=private) as file:
-            file.write(encode_record(event, time.time()))
-        draft.rename(draft.with_suffix(f".{FORMAT}"))
+            file.write(JOURNAL.encode(event, time.time()))
+        draft.rename(draft.with_suffix(f".{JOURNAL.version}"))
     except OSError as error:
         raise JournalError(f"cannot write to {inbox}: {error.strerror}") from None
 
@@ -176,9 +176,9 @@ def post(path: Path, event: NoteSet | MessageQueued) -> None:
 def collect(path: Path) -> Iterator[NoteSet | MessageQueued]:
     """What was posted, oldest first. Each is removed once the caller has taken it."""
     inbox = path.with_name("inbox")
-    for letter in sorted(inbox.glob(f"*.{FORMAT}")) if inbox.is_dir() else ():
+    for letter in sorted(inbox.glob(f"*.{JOURNAL.version}")) if inbox.is_dir() else ():
         try:
-            record = decode_record(letter.read_bytes(), 1, letter)
+            record = JOURNAL.decode(letter.read_bytes(), 1, letter)
         except (OSError, JournalError):
             continue
         if record and isinstance(record.event, NoteSet | MessageQueued):

@@ -4,15 +4,14 @@ from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
 
 from addenda.context._changes import Assign, Change, Delete, Key, KeyPath
-from addenda.context._plain import Data, to_plain
-from addenda.errors import StateError
+from addenda.context._plain import Data, to_plain_dict
 from addenda.renderers._align import Gap, gaps
 from addenda.renderers._literals import literal, shorter_than
 
 
 def render_delta(before: Mapping[str, object], after: Mapping[str, object]) -> str | None:
     """The statements that turn `before` into `after`, one a line, or None if nothing moved."""
-    return render_changes(diff(_plain_dict(before), _plain_dict(after))) or None
+    return render_changes(diff(to_plain_dict(before), to_plain_dict(after))) or None
 
 
 def diff(before: Data, after: Data, path: KeyPath = ()) -> list[Change]:
@@ -42,13 +41,6 @@ def render_path(path: KeyPath) -> str:
 
 def _render_key(key: Key) -> str:
     return f"{key.start or ''}:{key.stop}" if isinstance(key, slice) else literal(key)
-
-
-def _plain_dict(state: Mapping[str, object]) -> Data:
-    plain = to_plain(state, "session")
-    if not isinstance(plain, dict):
-        raise StateError(f"the session must be a mapping, not {type(state).__name__}")
-    return plain
 
 
 def _diff_value(old: Any, new: Any, path: KeyPath) -> list[Change]:

@@ -18,7 +18,7 @@ from addenda.errors import StateError
 from addenda.renderers._values import render_data
 from addenda.sandbox._channel import Garbage, pack_order, receive_report
 from addenda.sandbox._exceptions import describe_exception
-from addenda.sandbox._threads import background_loop
+from addenda.sandbox._threads import awaited, background_loop
 
 Tools = Mapping[str, Callable[..., Any]]
 
@@ -135,10 +135,9 @@ class Bridge:
             return describe_exception(error), None
 
     def _wait(self, awaitable: Awaitable[Any]) -> Any:
-        async def wait() -> Any:
-            return await awaitable
-
-        future = asyncio.run_coroutine_threadsafe(wait(), self.loop or background_loop())
+        future = asyncio.run_coroutine_threadsafe(
+            awaited(awaitable), self.loop or background_loop()
+        )
         self._awaited.add(future)
         try:
             return future.result()

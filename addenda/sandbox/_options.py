@@ -5,10 +5,12 @@ from typing import TypedDict
 
 from attrs import frozen
 
-from addenda.errors import ConfigError
+from addenda._checks import check_amounts, check_counts, check_flags
 from addenda.sandbox._access import Isolation, PathLike, plan_access
 from addenda.sandbox._launch import Limits
 from addenda.sandbox._repl import Repl
+
+_SIZES = ("max_processes", "max_file_mb", "max_output_mb")
 
 
 class SandboxKeywords(TypedDict, total=False):
@@ -42,18 +44,11 @@ class SandboxOptions:
     max_output_mb: int = 4
 
     def make_repl(self, workspace: PathLike | None, home: PathLike | None = None) -> Repl:
-        least = {"memory_mb": 64, "max_processes": 1, "max_file_mb": 1, "max_output_mb": 1}
-        for name, minimum in least.items():
-            value = getattr(self, name)
-            if not isinstance(value, int) or not minimum <= value < 1 << 30:
-                raise ConfigError(f"{name} must be a whole number from {minimum}, not {value!r}")
-        if self.timeout is not None and not (
-            isinstance(self.timeout, int | float) and self.timeout > 0
-        ):
-            raise ConfigError(f"timeout must be a number of seconds above 0, not {self.timeout!r}")
-        for name in ("allow_net", "read_only", "checkpoint"):
-            if not isinstance(getattr(self, name), bool):
-                raise ConfigError(f"{name} must be True or False, not {getattr(self, name)!r}")
+        sizes = {name: getattr(self, name) or 0 for name in _SIZES}  # none may be None
+        check_counts(64, memory_mb=self.memory_mb or 0)
+        check_counts(**sizes)
+        check_amounts(timeout=self.timeout)
+        check_flags(allow_net=self.allow_net, read_only=self.read_only, checkpoint=self.checkpoint)
         access = plan_access(
             workspace,
             isolation=self.isolation,

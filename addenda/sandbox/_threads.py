@@ -3,12 +3,18 @@
 import asyncio
 import concurrent.futures
 import contextvars
+import inspect
 import os
 import threading
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 T = TypeVar("T")
+
+
+async def awaited(result: Any) -> Any:
+    """The result of a function that may be sync or async."""
+    return await result if inspect.isawaitable(result) else result
 
 
 def in_thread(work: Callable[[], T]) -> "asyncio.Future[T]":

@@ -6,9 +6,8 @@ from attrs import Factory, frozen
 
 from addenda.context._goal import Goal
 from addenda.context._messages import Usage
+from addenda.loop._records import LineFormat
 from addenda.supervision._protocol import Activity, StepResult
-
-FORMAT = 1
 
 Ending = Literal[
     "completed",
@@ -77,3 +76,5 @@ class Outcome:
 
 Record = Opened | Linked | Stepped | Restarted | Outcome
 Event = Record | Activity
+
+RUN = LineFormat[Record]("supervised run", 1, Record)

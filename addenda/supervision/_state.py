@@ -3,12 +3,11 @@
 from attrs import Factory, define
 
 from addenda.context._goal import Goal, Status
-from addenda.context._messages import Usage
+from addenda.context._messages import Usage, stated_sum
 from addenda.loop._policy import Situation
 from addenda.supervision._markers import Marker, find_marker, without_markers
 from addenda.supervision._protocol import StepResult
 from addenda.supervision._records import Ending, Linked, Opened, Outcome, Record, Restarted, Stepped
-from addenda.supervision._usage import stated_sum
 
 _MOST_REPLIES = 8
 _KEPT_BY_COMPACTION = 2

@@ -7,14 +7,16 @@ from pathlib import Path
 
 from attrs import evolve
 
+from addenda._checks import check_amounts, check_counts
 from addenda.context._goal import Goal
 from addenda.errors import ConfigError
+from addenda.loop._journal import Journal
 from addenda.loop._policy import Policy, default_policy
 from addenda.loop._store import Home, new_session_id
 from addenda.supervision._protocol import AgentSettings
-from addenda.supervision._records import FORMAT, Event, Opened, Outcome
+from addenda.supervision._records import RUN, Event, Opened, Outcome
 from addenda.supervision._registry import create_agent
-from addenda.supervision._run_log import RunFile, RunLog, existing_run, run_path
+from addenda.supervision._run_log import RunLog, existing_run, load_state, run_path
 from addenda.supervision._secrets import REDACTED, Secrets
 from addenda.supervision._state import RunState
 from addenda.supervision._stepper import Stepper
@@ -45,8 +47,8 @@ async def supervise(
     on_event: Callable[[Event], None] | None = None,
 ) -> Outcome:
     """Keep an agent of the kind `agent` at work on `goal`. docs/supervise.md has the keywords."""
-    _check_amounts(step_timeout=step_timeout, grace=grace, max_cost=max_cost)
-    _check_amounts(max_turns_per_step=max_turns_per_step, context_limit=context_limit)
+    check_amounts(step_timeout=step_timeout, grace=grace, max_cost=max_cost)
+    check_counts(max_turns_per_step=max_turns_per_step, context_limit=context_limit)
     if max(len(rules or ""), len(message or "")) > MAX_TEXT_CHARS:
         raise ConfigError(f"rules and a message can each have up to {MAX_TEXT_CHARS:,} characters")
     if not os.path.isdir(folder := os.path.realpath(cwd)):
@@ -55,12 +57,12 @@ async def supervise(
     async with contextlib.AsyncExitStack() as parts:
         file = state = None
         if resume is not None:
-            parts.callback((file := RunFile(existing_run(resume, home))).close)
-            before = _resumable(state := file.load(), agent, goal, folder)
+            parts.callback((file := Journal(existing_run(resume, home), RUN)).close)
+            before = _resumable(state := load_state(file), agent, goal, folder)
         elif agent is None or goal is None:
             raise ConfigError("give an agent and a goal, or a run to resume")
         else:
-            before = Opened(FORMAT, new_session_id(), folder, agent, Goal(goal.strip()))
+            before = Opened(RUN.version, new_session_id(), folder, agent, Goal(goal.strip()))
         opened = evolve(
             before,
             goal=Goal(
@@ -78,18 +80,12 @@ async def supervise(
         if close := getattr(supervised, "close", None):
             parts.push_async_callback(close)
         if not file:
-            parts.callback((file := RunFile(run_path(opened.id, home))).close)
+            parts.callback((file := Journal(run_path(opened.id, home), RUN)).close)
         state = state or RunState(opened, opened.goal)
         log = RunLog(file, state, Secrets(opened.options), on_event)
         log.record(opened)
         stepper = Stepper(supervised, log, step_timeout, grace)
         return await Supervisor(supervised, log, stepper, policy, max_cost).run()
-
-
-def _check_amounts(**amounts: float | None) -> None:
-    for name, amount in amounts.items():
-        if amount is not None and not (isinstance(amount, int | float) and amount > 0):
-            raise ConfigError(f"{name} must be a number above 0, not {amount!r}")
 
 
 def _resumable(state: RunState, agent: str | None, goal: str | None, folder: str) -> Opened:

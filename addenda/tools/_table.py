@@ -15,7 +15,7 @@ from addenda.context._plain import to_plain
 from addenda.errors import ConfigError
 from addenda.renderers._values import DEFAULT_CHARS, cut_text, render_value
 from addenda.sandbox._names import python_name
-from addenda.sandbox._threads import background_loop, in_thread
+from addenda.sandbox._threads import awaited, background_loop, in_thread
 from addenda.tools._op import MARK, Op
 
 _EVIDENT = {"type", "minimum", "maximum"}  # a signature already says as much
@@ -107,7 +107,7 @@ class OpTable:
             result = self._bind(name, arguments)()
             if inspect.isawaitable(result):
                 result = asyncio.run_coroutine_threadsafe(
-                    _awaited(result), background_loop()
+                    awaited(result), background_loop()
                 ).result()
             return _success(result, limit)
         except (Exception, SystemExit) as error:
@@ -137,11 +137,7 @@ class OpTable:
 async def invoke(call: Callable[[], Any]) -> Any:
     """A sync function gets a thread, so that it cannot hold up the event loop."""
     result = call() if inspect.iscoroutinefunction(call) else await in_thread(call)
-    return await result if inspect.isawaitable(result) else result
-
-
-async def _awaited(awaitable: Any) -> Any:
-    return await awaitable
+    return await awaited(result)
 
 
 def _success(result: object, limit: int) -> Outcome:

@@ -4,10 +4,8 @@ import json
 import sys
 from typing import IO, Any
 
-import attrs
-
 from addenda.context import _events as ev
-from addenda.context._messages import TOOL_NAME, Reply, Usage
+from addenda.context._messages import TOOL_NAME, Reply, Usage, stated_sum
 from addenda.frontends._paperclip._stale import disguise_json
 from addenda.frontends._terminal import inert
 from addenda.loop._fences import without_thought
@@ -51,9 +49,9 @@ class EventStream:
                 delay = round(wait * 1000)
                 self._write("auto_retry_start", attempt=attempt, delayMs=delay, errorMessage=error)
             case ev.ReplyReceived(reply=reply):
-                self._total, self._reply = _known_sum(self._total, reply.usage), reply
+                self._total, self._reply = stated_sum(self._total, reply.usage), reply
             case ev.Completed(reply=reply):
-                self._total = _known_sum(self._total, reply.usage)
+                self._total = stated_sum(self._total, reply.usage)
                 self._assistant([], stopReason="stop", usage=_usage(reply.usage))
             case ev.ReplyRejected(_, reason):
                 self._show_reply("error", errorMessage=f"reply rejected: {reason}")
@@ -121,12 +119,6 @@ def warn(text: str) -> None:
 
 def _content(text: str, kind: str = "text") -> list[dict[str, str]]:
     return [{"type": kind, "text": cut_text(text, _MOST_CHARS)}] if text else []
-
-
-def _known_sum(total: Usage, more: Usage) -> Usage:
-    """Unlike `+`, it lets no reply without figures hide what the others cost."""
-    pairs = zip(attrs.astuple(total), attrs.astuple(more), strict=True)
-    return Usage(*(b if a is None else a + (b or 0) for a, b in pairs))
 
 
 def _usage(usage: Usage) -> dict[str, Any]:

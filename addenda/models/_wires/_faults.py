@@ -11,7 +11,7 @@ from typing import Any
 
 from addenda.errors import ModelError, ModelFault
 
-_OVERFLOW = re.compile(
+OVERFLOW = re.compile(
     r"prompt (is )?too long|exceeds the context window|context_length_exceeded|request_too_large"
     r"|maximum context length|input token count.{0,80}exceeds the maximum|exceed_context_size",
     re.IGNORECASE,
@@ -47,7 +47,7 @@ def fault_in(body: str, status: int | None, headers: Mapping[str, str]) -> Model
 def _classify(body: str, status: int, wait: float | None, advice: str | None) -> ModelFault:
     if _SPENT.search(body) or (status == 402 and wait is None):
         return "quota"
-    if status != 429 and (status == 413 or _OVERFLOW.search(body)):
+    if status != 429 and (status == 413 or OVERFLOW.search(body)):
         return "overflow"
     if status in (401, 403) or "API key not valid" in body:  # Gemini says so with a 400
         return "auth"

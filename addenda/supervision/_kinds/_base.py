@@ -5,12 +5,12 @@ from collections.abc import Callable, Collection
 
 from addenda.context._messages import Usage, sendable
 from addenda.errors import ConfigError
-from addenda.models._wires._faults import _OVERFLOW
+from addenda.models._wires._faults import OVERFLOW
 from addenda.supervision._protocol import Activity, AgentSettings
 
 # Agents pass on a provider's message without its code, and have words of their own.
 _FULL = re.compile(
-    rf"{_OVERFLOW.pattern}|available context size|maximum prompt length|tokens for a window of",
+    rf"{OVERFLOW.pattern}|available context size|maximum prompt length|tokens for a window of",
     re.IGNORECASE,
 )
 

@@ -6,10 +6,9 @@ from typing import Any
 
 from attrs import evolve
 
-from addenda.context._messages import Usage
+from addenda.context._messages import Usage, stated_sum
 from addenda.supervision._kinds._base import is_overflow
 from addenda.supervision._protocol import Activity, StepResult
-from addenda.supervision._usage import stated_sum
 
 
 class PiEvents:
