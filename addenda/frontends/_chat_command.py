@@ -21,6 +21,7 @@ def chat(
     """Talk with the agent. This is what `addenda` alone does."""
     import asyncio
     import contextlib
+    import shlex
 
     from addenda.frontends._configure import make_agent
     from addenda.frontends._terminal import has_screen, make_console, styled
@@ -43,5 +44,6 @@ def chat(
     with contextlib.closing(screen.conversation) as conversation:
         asyncio.run(screen.run())
     if conversation.agent.journal_path.exists():
-        hint = f"\nGo on with: addenda --resume {conversation.agent.session_id}"
-        make_console().print(styled(hint, "dim"))
+        words = [*settings.as_flags(), *(["--cwd", str(cwd)] if cwd != Path() else [])]
+        command = shlex.join(["addenda", *words, "--resume", conversation.agent.session_id])
+        make_console().print(styled(f"\nGo on with: {command}", "dim"))

@@ -1,7 +1,6 @@
 """An agent as the command line makes it: from files, the environment and flags, in rising order."""
 
 import os
-import sys
 import tomllib
 import typing
 from collections.abc import Iterable, Mapping
@@ -39,7 +38,7 @@ def make_agent(
     files = project.files if project.trusted else {}
     named, lists = chosen.pop("extension", ()), chosen.pop("mcp_config", ())
     strategy = chosen.pop("strategy", None)
-    can_ask = sys.stdin and sys.stdin.isatty() and sys.stderr.isatty()
+    can_ask = os.isatty(0) and os.isatty(2)
     chosen["approve"] = ask_at_terminal if can_ask else None
     agent = Agent(
         workspace=workspace,

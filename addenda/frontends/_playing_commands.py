@@ -39,6 +39,7 @@ def repl(
 def mcp(settings: Settings, cwd: Workspace = Path()) -> None:
     """Serve the sandbox to an MCP host, as one `python` tool, on stdin and stdout."""
     import asyncio
+    import signal
 
     from addenda._extras import require
 
@@ -47,6 +48,8 @@ def mcp(settings: Settings, cwd: Workspace = Path()) -> None:
     from addenda.frontends._mcp_server import PythonTool
     from addenda.sandbox import Sandbox
 
+    # The SDK's reader of stdin cannot be stopped, and the sandbox ends with us however we end.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
     chosen = choose(settings, cwd)
     with Sandbox(cwd, **{name: chosen[name] for name in SANDBOX_SETTINGS if name in chosen}) as box:
         asyncio.run(PythonTool(box).serve())

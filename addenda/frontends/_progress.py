@@ -122,7 +122,7 @@ def remark(event: Event) -> tuple[str, Text] | None:
             return "  ", styled(text, "cyan")
         case Warned(text):
             return "warning: ", styled(text, "yellow")
-        case BreakDeclared(why, tokens):
+        case BreakDeclared(why, tokens) if tokens:
             return "  ! ", styled(f"cache break ({why}): {tokens:,} tokens", "yellow")
         case Folded(message=gist):
             return "  ≡ ", styled(f"{Span.of(gist)} folded", "blue")

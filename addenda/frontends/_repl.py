@@ -1,8 +1,10 @@
 """A person in the model's seat, who is shown just what a model would be sent."""
 
+import asyncio
 import codeop
+import contextlib
 import json
-import sys
+import re
 import warnings
 from collections.abc import AsyncIterator, Callable
 from pathlib import Path
@@ -22,7 +24,8 @@ from addenda.loop import Agent
 from addenda.renderers._block import fenced
 from addenda.renderers._prompt_text import render_message, render_prompt
 
-_SAY = "/say"
+_SAY = re.compile(r"/say\s+")
+_HELP = "Type Python. In a new session, /say TEXT answers in prose. Ctrl-D or /quit leaves."
 
 
 class Keyboard:
@@ -55,7 +58,11 @@ class Keyboard:
                 if not self._session:
                     raise
             else:
-                if text.strip():
+                if text.strip() == "/quit":
+                    raise EOFError
+                if text.strip() == "/help":
+                    _tell(_HELP)
+                elif text.strip():
                     return text.strip("\n")
 
     def _piped(self) -> str:
@@ -105,12 +112,13 @@ class Person:
                     write_out(render_message(message))
         else:
             write_out(render_prompt(prompt))
-        if not prompt.system.block:  # a question from ask(), beside the session
-            yield Reply(self._keyboard.read("answer> ").removeprefix(_SAY).strip())
-            return
-        self._seen, typed = prompt, self._keyboard.read()
-        if typed.startswith(_SAY):
-            yield Reply(typed.removeprefix(_SAY).strip())
+        try:
+            typed = self._keyboard.read(">>> " if prompt.system.block else "answer> ")
+        except EOFError:
+            raise asyncio.CancelledError from None  # which is what the journal should say
+        self._seen = prompt if prompt.system.block else self._seen
+        if _SAY.match(typed) or not prompt.system.block:  # or it is a question from ask()
+            yield Reply(_SAY.sub("", typed, count=1))
         elif prompt.system.actions == "fenced":
             yield Reply(fenced(typed))
         else:
@@ -121,19 +129,13 @@ class Person:
 def play_afresh(open_agent: Callable[[Person], Agent], task: str) -> None:
     keyboard = Keyboard()
     with open_agent(Person(keyboard)) as agent:
-        _tell(f"session {agent.session_id}: type Python, or {_SAY} TEXT to answer. Ctrl-D leaves.")
-        try:
+        _tell(f"Session {agent.session_id}. {_HELP}")
+        with contextlib.suppress(EOFError, asyncio.CancelledError):
             while True:
-                try:
+                with _ctrl_c_stops_the_cell():
                     if error := agent.run(task).error:
                         _tell(error)
-                    task = keyboard.read("user> ")
-                except KeyboardInterrupt:
-                    if not sys.stdin.isatty():
-                        raise
-                    task = "Go on."
-        except EOFError:
-            return
+                task = keyboard.read("user> ")
 
 
 def play_at(history: History, step: str, workspace: Path | None) -> None:
@@ -149,15 +151,16 @@ def play_at(history: History, step: str, workspace: Path | None) -> None:
             rebuilt = "stopped running the earlier cells, so some variables and files are missing"
         stage.move_to(step)
         write_out(render_prompt(prompt))
-        _tell(f"{rebuilt}. Type Python; Ctrl-D leaves.")
-        while True:
-            try:
-                write_out(render_message(stage.attempt(keyboard.read())))
-            except KeyboardInterrupt:
-                if not sys.stdin.isatty():
-                    raise
-            except EOFError:
-                return
+        _tell(f"{rebuilt}. {_HELP}")
+        with contextlib.suppress(EOFError):
+            while True:
+                with _ctrl_c_stops_the_cell():
+                    write_out(render_message(stage.attempt(keyboard.read())))
+
+
+def _ctrl_c_stops_the_cell() -> contextlib.suppress:
+    """And only that, where someone is there to type the next."""
+    return contextlib.suppress(*[KeyboardInterrupt] * has_screen())
 
 
 def _tell(text: str) -> None:

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -63,6 +63,15 @@ class Settings:
     strategy: Annotated[str | None, _flag("Carry state a rival way, outside the promises.")] = None
     extension: Annotated[list[Path] | None, _flag("Load this extension file. Repeatable.")] = None
     mcp_config: Annotated[list[Path] | None, _flag("Use these MCP servers. Repeatable.")] = None
+
+    def as_flags(self) -> Iterator[str]:
+        for name, value in attrs.asdict(self).items():
+            flag = name.replace("_", "-")
+            if isinstance(value, bool):
+                yield f"--{flag}" if value else f"--no-{flag}"
+            elif value is not None:
+                for item in value if isinstance(value, list) else [value]:
+                    yield from (f"--{flag}", str(item))
 
 
 SANDBOX_SETTINGS = (

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import os
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -123,8 +123,14 @@ class Stage:
                     self._repl.bounds = Bounds.for_limit(route.context_limit)
                 case ev.MessageAdded(message) if message.kind != "gist":
                     advance(self._state, message)
+                    if "..." not in (known := self._state.get("symbols", {})):  # as after a resume
+                        self._forget(self._repl.symbols.keys() - known.keys())
+                case ev.Forked(at=at) if at != "end":
+                    self._forget(self._repl.symbols.keys() - {"..."})
                 case ev.CellStarted():
                     code = event.code
+                case ev.CellEnded(status="interrupted") if code:
+                    self._run_briefly(code, event)
                 case ev.CellEnded() if code:
                     yield self._run(code, event)
                     code = ""
@@ -157,6 +163,16 @@ class Stage:
         then = read_literal(recorded.memory) if recorded.memory else self._state["memory"]
         moved = diff({"memory": then}, {"memory": memory})
         return Replayed(str(recorded.place), code, recorded.result, result, render_changes(moved))
+
+    def _run_briefly(self, code: str, stopped: ev.CellEnded) -> None:
+        """For what it assigned. Where a user stopped it cannot be repeated, or compared."""
+        usual, self._repl.timeout = self._repl.timeout, stopped.seconds + 0.05
+        self._execute(code, stopped.place)
+        self._repl.timeout = usual
+
+    def _forget(self, names: Collection[str]) -> None:
+        if names:
+            self._repl.run(f"[globals().pop(name, 0) for name in {sorted(names)!r}] and None", "")
 
     def _execute(self, code: str, place: Place) -> tuple[str, Data]:
         """The cell's result, and the memory that it leaves."""

@@ -34,8 +34,8 @@ from addenda.loop._words import check_room, make_note, not_blank
 from addenda.models._protocol import Model
 from addenda.renderers._values import render_value
 from addenda.sandbox._cell import Cell
-from addenda.sandbox._threads import awaited, in_thread
-from addenda.tools._table import OpTable
+from addenda.sandbox._threads import in_thread
+from addenda.tools._table import OpTable, invoke
 
 T = TypeVar("T")
 Command = Callable[[str], str | Awaitable[str | None] | None]
@@ -142,9 +142,9 @@ class Agent:
         name, argument = [*line.strip().removeprefix("/").split(None, 1), "", ""][:2]
         if name not in self._commands:
             raise ConfigError(f"there is no command /{name:.40}; /help lists them")
-        command = self._commands[name]
+        call = functools.partial(self._commands[name], argument)
         try:
-            said: str | None = await self._log.watch(lambda: awaited(command(argument)), on_event)
+            said: str | None = await self._log.watch(lambda: invoke(call), on_event)
         except AddendaError:
             raise
         except Exception as error:

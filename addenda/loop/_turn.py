@@ -52,6 +52,8 @@ class TurnLoop:
                 "max_time", error=f"no answer within {budget.max_time} s"
             )
         except (asyncio.CancelledError, KeyboardInterrupt):
+            answer_open_cells(self._session)
+            self._tell_queued()  # now, or it would have the last word over the next request
             self._end("cancelled")
             raise
         except Exception as error:
@@ -100,8 +102,7 @@ class TurnLoop:
     async def _ask(self) -> Reply | None:
         """None if the prompt was too long, which the next step will mend."""
         session, control = self._session, self._runtime.control
-        while self._log.transcript.queued:
-            session.tell("aside", self._place, self._log.transcript.queued[0])
+        self._tell_queued()
         await control.make_room(self._place)
         self._place = Place(self._place.turn, self._place.step + 1)
         self._steps_without_goal += not self._runtime.goals.active
@@ -114,6 +115,10 @@ class TurnLoop:
             return None
         control.note_reply()
         return reply
+
+    def _tell_queued(self) -> None:
+        while self._log.transcript.queued:
+            self._session.tell("aside", self._place, self._log.transcript.queued[0])
 
     def _limit_reached(self) -> Turn | None:
         most = self._max_steps or MAX_STEPS_WITHOUT_GOAL

@@ -1,6 +1,7 @@
 import json
 import os
 import re
+import shlex
 import signal
 import subprocess
 import sys
@@ -22,6 +23,7 @@ USAGE = chunk() | {
         "prompt_tokens_details": {"cached_tokens": 1500},
     },
 }
+TABLE = "\n\n| a | b |\n|---|---|\n| 1 | " + "w" * 60 + "Z |\n\nend."
 HOSTILE = r"print('\x1b]0;owned\x07\x1b[2J\x9b31m\x1b]52;c;aGk=\x07')"
 
 
@@ -79,19 +81,24 @@ def test_a_turn_a_permission_a_ctrl_c_and_a_resume(server, flags, closing, works
     chat.enter("wait", "│ ticking")  # live, while the cell runs
     chat.enter("and mind the time", "> and mind the time")
     chat.type("\x03")
-    chat.wait_for("stopped; the session goes on")
+    chat.wait_for("! stopped")
     chat.enter("/py sum(rows) + 39", "  42")
     chat.type("\x04")
     assert chat.exit_status() == 0
-    assert chat.lines[-1] == "Go on with: addenda --resume talk"
+    hint = shlex.split(chat.raw.decode().rpartition("Go on with: addenda")[2].partition("\x1b")[0])
 
-    again = closing(Terminal(*flags, "--resume", "talk"))
+    again = closing(Terminal(*hint, rows=10, VISUAL="sed -i s/hi/hello/"))
     again.wait_for("It is made.")  # the last turns are shown again
     again.wait_for("cache 75%")
     again.type("\x1b[A")
     again.wait_until(lambda: again.lines[-1] == "> /py sum(rows) + 39")
     again.enter("", "  42")
-    again.enter("hello", "Welcome back.")
+    again.type("hi\x18\x05")  # through the editor
+    again.wait_for("Welcome back.")
+    assert server.requests[-1].body["messages"][-1]["content"].endswith("\nhello")
+    idle(again)
+    again.enter("/py print(*range(50), sep='\\n'); shell('true')", "[y] once")
+    assert "cache 75%" in again.lines[-2]  # on so short a screen too
     assert "The user ran this cell" in last_sent(server)
     assert "and mind the time" in last_sent(server)
     again.process.kill(signal.SIGTERM)
@@ -105,16 +112,18 @@ def test_commands_and_hostile_text_on_a_narrow_terminal_without_colour(
 ):
     (home / "init.py").write_text(
         "def setup(agent):\n"
+        "    agent.add_command('leave', lambda _: exit(3))\n"
         "    agent.add_command('shout', lambda words: words.upper() + '\\x1b]0;owned\\x07')\n"
     )
     server.responses += [
         calls(HOSTILE + "\nsession['memory']['a'] = 1"),
-        says("\x1b]0;owned\x07 <http://x/%1B%5D0;owned%07> &#x202e; " + "word " * 20 + "end."),
+        says("\x1b]0;owned\x07 <http://x/%1B%5D0;owned%07> &#x202e; " + "word " * 20 + TABLE),
     ]
     chat = closing(Terminal(*flags, "--session-id", "first", columns=34, NO_COLOR="1"))
     chat.wait_for("leaves")
     chat.enter("go", "end.")
     assert "aGk=" in chat.text.partition("│")[0]  # the end of the cell's long line
+    assert "Z" in chat.text
     chat.type("/sho")
     chat.wait_for("/shout")
     chat.type("\t")
@@ -122,6 +131,7 @@ def test_commands_and_hostile_text_on_a_narrow_terminal_without_colour(
     chat.enter(" it", "  IT")
     chat.enter("/diff", 'session["memory"]["a"] = 1', times=2)
     chat.enter("/goal ship it", "active: ship it")
+    chat.enter("/leave", "/leave failed")
     chat.enter("/nope", "no command /nope")
     chat.enter("/fork t9", "no step t9")
     chat.enter("/fork", "this is now")
@@ -139,7 +149,7 @@ def test_commands_and_hostile_text_on_a_narrow_terminal_without_colour(
 
 def test_through_pipes_each_line_is_a_message(server, flags):
     server.responses += [calls("6 * 7"), says("**42**"), says("a path")]
-    lines = "\ufeffmultiply\r\n\r\n/py 1 + 1\r\n/nope\r\n/etc/hosts is what?\r\n/help\r\n"
+    lines = "\ufeffmultiply\r\n\r\n/py 1 + 1\r\n/nope\r\n/etc is what?\r\n/help\r\n"
     ran = addenda(*flags, input=lines)
     assert ran.stdout.startswith("**42**\n2\na path\n")
     for name in ("model", "usage", "goal", "note", "fold", "session", "diff", "fork", "py"):

@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from addenda import lab
+from addenda import events, lab
 from addenda.errors import ConfigError, JournalError
 from addenda.loop import Decision
 from addenda.testing import assert_prefix_stable
@@ -169,3 +169,27 @@ def test_assert_prefix_stable_takes_prompts_and_anyones_bodies(scripted_agent):
     ]
     with pytest.raises(AssertionError, match=r"request 2 does not extend.*messages\[0\]"):
         assert_prefix_stable(map(json.dumps, bodies))
+
+
+def test_replay_loses_what_a_fork_lost_and_passes_over_a_stopped_cell(scripted):
+    agent, _ = scripted("a = 1", DONE, DONE)
+    agent.run("one"), agent.run("two")
+    agent.close()
+    fork, _ = scripted(
+        "a",
+        "b = 2; print('on'); import time; time.sleep(100)",
+        "b",
+        DONE,
+        session_id=lab.load("last").fork("t2"),
+    )
+
+    def stop(event):
+        if isinstance(event, events.OutputStreamed):
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        fork.run("two", on_event=stop)
+    fork.run("three")
+    cells = list(lab.replay(lab.load(fork.session_id)))
+    assert [(cell.code, cell.same) for cell in cells] == [("a = 1", True), ("a", True), ("b", True)]
+    assert "NameError" in cells[1].replayed

@@ -1,21 +1,14 @@
 """What a chat is talking to, and the commands that only a chat has."""
 
-import contextlib
+import os
 import re
 from collections.abc import Callable
 
 from addenda import lab
-from addenda.errors import ConfigError
+from addenda.errors import AddendaError, ConfigError
 from addenda.loop import Agent
 from addenda.loop._log import Listener
 from addenda.renderers._literals import laid_out
-from addenda.sandbox._threads import in_thread
-
-_COMMAND = re.compile(r"/[\w-]+(\s|$)")  # so that a message may start with a path
-
-
-def is_command(line: str) -> bool:
-    return bool(_COMMAND.match(line))
 
 
 class Conversation:
@@ -27,10 +20,15 @@ class Conversation:
         self._model_choice: str | None = None
         self.agent = self._open(session_id)
 
+    def is_command(self, line: str) -> bool:
+        """A message may start with a path, such as /tmp."""
+        word = re.match(r"/([\w-]+)(?:\s|$)", line)
+        return bool(word and (word[1] in self.agent.commands or not os.path.exists(f"/{word[1]}")))
+
     async def command(self, line: str, on_event: Listener) -> str | None:
         said = await self.agent.acommand(line, on_event=on_event)
-        if re.match(r"/model\s+\S", line):
-            self._model_choice = line
+        if chosen := re.fullmatch(r"/model\s+(.+)", line):
+            self._model_choice = chosen[1]
         return None if said is None else str(said)
 
     def history(self) -> lab.History:
@@ -69,21 +67,22 @@ class Conversation:
             raise ConfigError("there is nothing to fork yet")
         step, old = step or "end", self.agent
         self.history().prompt(step)  # refuses a step that there is not
-        await in_thread(old.close)  # which saves the variables
+        old.close()  # which saves the variables. Nothing is awaited, so no Ctrl-C can split this
         session_id = old.session_id
         try:
             session_id = self.history().fork(step)
         finally:
             self.agent = self._open(session_id)
         if self._model_choice:
-            with contextlib.suppress(ConfigError):
-                await self.agent.acommand(self._model_choice)
+            self.agent.set_model(self._model_choice)
         lost = "" if step == "end" else "; variables are lost, and files are not rewound"
         return f"this is now {session_id}, and {old.session_id} stays as it was{lost}"
 
     async def py(self, code: str) -> str:
         """Run Python in the model's sandbox. The model sees it too."""
-        return (await self.agent.run_cell(code)).render()
+        if (cell := await self.agent.run_cell(code)).error:
+            raise AddendaError(cell.render())
+        return cell.render()
 
     def quit(self, _: str) -> None:
         """Leave, as Ctrl-D does."""

@@ -12,7 +12,7 @@ from addenda.context._events import Event, TurnEnded, TurnStarted
 from addenda.errors import AddendaError
 from addenda.frontends._approval import CHOICES, read_answer
 from addenda.frontends._chat._completion import ChatCompleter
-from addenda.frontends._chat._conversation import Conversation, is_command
+from addenda.frontends._chat._conversation import Conversation
 from addenda.frontends._chat._screen import Parts, Screen
 from addenda.frontends._chat._status import status_line
 from addenda.frontends._chat._view import View
@@ -67,7 +67,9 @@ class Chat:
         if self._answer and not self._answer.done() and (answer := read_answer(line)):
             self._answer.set_result(answer)
             return False
-        if self._steerable and not is_command(line):
+        if self._answer:
+            self._screen.show("  ? ", styled("that was no answer; the question is open", "yellow"))
+        if self._steerable and not self.conversation.is_command(line):
             self.conversation.agent.append(line)
         else:
             self._waiting.append(line)
@@ -84,15 +86,19 @@ class Chat:
         self._screen.redraw()
 
     async def _do(self, line: str) -> None:
+        agent = self.conversation.agent
         try:
-            if is_command(line):
+            if self.conversation.is_command(line):
                 self._view.show_typed(line)
                 if said := await self.conversation.command(line, self._on_event):
                     self._screen.show(
                         "  ", (python if line.startswith(_IN_PYTHON) else styled)(said)
                     )
             else:
-                await self.conversation.agent.arun(line, on_event=self._on_event)
+                await agent.arun(line, on_event=self._on_event)
+        except asyncio.CancelledError:
+            if (now := self.conversation.agent) is not agent:  # too late to stop a fork
+                self._screen.show("  ", styled(f"this is now {now.session_id}"))
         except AddendaError as error:
             self._screen.show("  ! ", styled(str(error), "red"))
         except Exception as error:  # an extension's, which must not end the session
@@ -107,7 +113,8 @@ class Chat:
         self._screen.redraw()
 
     def _interrupt(self) -> bool:
-        self._waiting.clear()
+        while self._waiting:
+            self._screen.show("  ! ", styled(f"not sent: {self._waiting.pop(0)}", "yellow"))
         if not self._work or self._work.done():
             return False
         if not self._work.cancelling():

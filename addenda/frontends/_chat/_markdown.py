@@ -1,11 +1,12 @@
 """Markdown from a model: drawn as it streams, and unable to drive the terminal."""
 
 import re
+from typing import ClassVar
 
 from markdown_it import MarkdownIt
 from markdown_it.token import Token
-from rich.console import RenderableType
-from rich.markdown import Markdown
+from rich.console import Console, ConsoleOptions, RenderableType, RenderResult
+from rich.markdown import Markdown, TableElement
 
 from addenda.frontends._terminal import inert, styled
 
@@ -16,10 +17,22 @@ _RUNNABLE = re.compile(r"^[ \t]*`{3,}(?:python3?|py)[ \t]*$", re.IGNORECASE | re
 _LONGEST = 30_000  # characters in one block; the parser would hold up the session
 
 
+class _Table(TableElement):
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        for table in super().__rich_console__(console, options):
+            for column in getattr(table, "columns", ()):
+                column.overflow = "fold"  # and not cut
+            yield table
+
+
+class _Markdown(Markdown):
+    elements: ClassVar = Markdown.elements | {"table_open": _Table}
+
+
 def markdown(text: str) -> RenderableType:
     if len(text) > _LONGEST:
         return styled(text)
-    drawn = Markdown("", code_theme="ansi_dark", hyperlinks=False)
+    drawn = _Markdown("", code_theme="ansi_dark", hyperlinks=False)
     drawn.parsed = _PARSER.parse(inert(text))
     _make_inert(drawn.parsed)  # again, since parsing decodes entities and escapes in links
     return drawn

@@ -4,7 +4,7 @@ import asyncio
 import sys
 
 from addenda.errors import AddendaError
-from addenda.frontends._chat._conversation import Conversation, is_command
+from addenda.frontends._chat._conversation import Conversation
 from addenda.frontends._piped import input_lines
 from addenda.frontends._progress import Progress
 from addenda.frontends._terminal import make_console, styled, write_out
@@ -33,7 +33,7 @@ def chat_plainly(conversation: Conversation) -> bool:
 
 
 async def _take(conversation: Conversation, line: str, progress: Progress) -> None:
-    if is_command(line):
+    if conversation.is_command(line):
         said, error = await conversation.command(line, progress), None
     else:
         turn = await conversation.agent.arun(line, on_event=progress)

@@ -3,9 +3,11 @@
 import contextlib
 import io
 import itertools
+import re
 from collections.abc import Callable, Iterable
 
 from prompt_toolkit import ANSI, PromptSession
+from prompt_toolkit.buffer import Buffer
 from prompt_toolkit.completion import Completer
 from prompt_toolkit.filters import Condition
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
@@ -39,7 +41,8 @@ class Screen:
             prompt_continuation="  ",
             history=typed_history("chat"),
             completer=completer,
-            complete_while_typing=True,
+            complete_while_typing=Condition(self._naming_a_command),
+            reserve_space_for_menu=min(self._output.get_size().rows // 3, 8),
             key_bindings=self._keys(),
             refresh_interval=0.2,
             erase_when_done=True,
@@ -47,6 +50,7 @@ class Screen:
             enable_open_in_editor=True,
             output=self._output,
         )
+        self._session.default_buffer.accept_handler = self._accept  # its own would end the prompt
         self._session.app.min_redraw_interval = 0.03
 
     async def run(self, started: Callable[[], None]) -> None:
@@ -68,11 +72,20 @@ class Screen:
         self._output.flush()
         self.redraw()
 
+    def _accept(self, buffer: Buffer) -> bool:
+        if not (line := buffer.text.strip()) or not self._on_line(line):
+            buffer.reset()  # so that it stays out of the history
+        return False
+
+    def _naming_a_command(self) -> bool:
+        """Only then is there a menu to keep room for."""
+        return bool(re.fullmatch(r"/[\w-]*", self._session.default_buffer.text))
+
     def _message(self) -> ANSI:
         size = self._output.get_size()
         parts, status = self._live(size.columns)
         status.truncate(size.columns - 1, overflow="ellipsis")
-        recent = self._drawn(parts)[-max(size.rows // 2, 1) :]
+        recent = self._drawn(parts)[-max(min(size.rows // 2, size.rows - 4), 1) :]
         return ANSI("\n".join([*recent, "", *self._drawn([("", status)]), "> "]))
 
     def _drawn(self, parts: Parts) -> list[str]:
@@ -100,8 +113,8 @@ class Screen:
             if buffer.document.text_before_cursor.endswith("\\"):
                 buffer.delete_before_cursor()
                 buffer.insert_text("\n")
-            elif buffer.text.strip():
-                buffer.reset(append_to_history=self._on_line(buffer.text.strip()))
+            else:
+                buffer.validate_and_handle()
 
         @keys.add("escape", "enter")
         def new_line(event: KeyPressEvent) -> None:

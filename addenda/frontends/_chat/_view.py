@@ -81,6 +81,8 @@ class View:
                 self._cell_ended(event)
             case ev.TurnEnded():
                 self._turn_ended(event)
+            case ev.GoalSet() if not self._in_turn:
+                return  # the command says so
         if said := remark(event):
             self._show(*said)
 
@@ -120,7 +122,7 @@ class View:
             self._show("", Text())
             self._show("", markdown(ended.answer))
         if ended.stop_reason == "cancelled":
-            self._show("  ! ", styled("stopped; the session goes on", "yellow"))
+            self._show("  ! ", styled("stopped", "yellow"))
         elif ended.error and ended.stop_reason != "error":  # which is raised, and shown then
             self._show("  ! ", styled(ended.error, "red"))
 

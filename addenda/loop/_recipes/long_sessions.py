@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from addenda.context._goal import Status
 
 _VERBS: dict[str, "Status"] = {"pause": "paused", "resume": "active", "cancel": "cancelled"}
+_NO_NOTE = "the model has no note; /note APP TEXT sets one"
 
 
 def setup(agent: "Agent") -> None:
@@ -16,11 +17,17 @@ def setup(agent: "Agent") -> None:
             agent.update_goal(status)
         elif words.lower() not in ("", "status", "show"):
             agent.set_goal(words)
+            return f"active: {words}\nWork on it starts with your next message."
         return f"{agent.goal.status}: {agent.goal.objective}" if agent.goal else "there is no goal"
 
     def note(words: str) -> str:
         """Set an app's note: /note APP TEXT. Without TEXT, remove it."""
         app, text = [*words.split(None, 1), "", ""][:2]
+        if not app:
+            return (
+                "\n".join(f"{a}: {t}" for a, t in agent.session.get("notes", {}).items())
+                or _NO_NOTE
+            )
         agent.set_note(app, text)
         return f"the note of {app} is {'set' if text else 'removed'}"
 
