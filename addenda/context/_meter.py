@@ -79,8 +79,9 @@ class Meter:
     def measure(self, text: str) -> int:
         return self.vocabulary.count(text) + _FRAMING_TOKENS
 
-    def utilization(self, limit: int | None) -> Data:
-        fold_above = None if limit is None else int(limit * FOLD_ABOVE)
+    def utilization(self, limit: int | None, fold_above: int | None = None) -> Data:
+        if limit is not None:
+            fold_above = min(fold_above or limit, int(limit * FOLD_ABOVE))
         stated: Data = {"tokens": self.tokens, "limit": limit, "fold_above": fold_above}
         if self.estimated:
             stated["estimated"] = True

@@ -45,4 +45,4 @@ class Project:
     @property
     def _mark(self) -> Path:
         content = json.dumps([str(self.root), self.files], sort_keys=True)
-        return state_folder() / "trusted" / hashlib.sha256(content.encode()).hexdigest()
+        return state_folder() / "trusted.1" / hashlib.sha256(content.encode()).hexdigest()

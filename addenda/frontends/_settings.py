@@ -24,6 +24,9 @@ class Settings:
         Literal["auto", "native", "fenced"] | None, _flag("Tool calls, or fenced code.")
     ] = None
     context_limit: Annotated[int | None, _flag("The model's window, in tokens.")] = None
+    fold_above: Annotated[int | None, _flag("Fold past this many tokens (80% of the window).")] = (
+        None
+    )
     max_output_tokens: Annotated[int | None, _flag("Cap each reply.")] = None
     effort: Annotated[str | None, _flag("Reasoning effort, such as low or high.")] = None
     cache_ttl: Annotated[str | None, _flag("The cache's lifetime, such as 5m or 1h.")] = None

@@ -25,8 +25,7 @@ from addenda.loop._cells import answer_open_cells, run_users_cell
 from addenda.loop._extensions import Extension
 from addenda.loop._facts import read_beneath
 from addenda.loop._log import Listener
-from addenda.loop._model_choice import ModelChoice
-from addenda.loop._options import AgentKeywords, split_options
+from addenda.loop._options import AgentKeywords, read_options
 from addenda.loop._permissions import PermissionRequest, ToolCall
 from addenda.loop._recipes import DEFAULT_EXTENSIONS
 from addenda.loop._turn import Turn, TurnLoop
@@ -45,17 +44,13 @@ class Agent:
     """A model, a sandbox and a journal. docs/library.md describes the keywords."""
 
     def __init__(self, model: str | Model | None = None, **keywords: Unpack[AgentKeywords]) -> None:
-        self._options, sandbox = split_options(keywords)
+        self._options = read_options(keywords)
         self._blocking = Blocking()
         with contextlib.ExitStack() as parts:
-            self._models = ModelChoice(self._options, parts)
-            self._runtime = assemble(
-                functools.partial(self._models.make, model), self._options, sandbox, parts
-            )
+            self._runtime = assemble(model, self._options, parts)
             parts.callback(self._blocking.close)
             self._close = weakref.finalize(self, parts.pop_all().close)
-        log = self._log = self._runtime.log
-        self._models.on_progress = lambda text: log.record(Said(text))
+        self._log, self._routing = self._runtime.log, self._runtime.routing
         self._commands: dict[str, Command] = {}
         self._running = threading.Lock()
         for setup in DEFAULT_EXTENSIONS:
@@ -75,7 +70,7 @@ class Agent:
     @property
     def model(self) -> Model:
         """The one that answers the next request."""
-        return self._runtime.next_model or self._runtime.requester.model
+        return self._routing.chosen
 
     @property
     def route(self) -> Route | None:
@@ -199,12 +194,11 @@ class Agent:
 
     def set_model(self, model: str | Model) -> None:
         """Change the model from the next step on. It is a declared break."""
-        self._runtime.next_model = self._models.make(model)
+        self._routing.chosen = self._routing.make(model)
 
     def set_effort(self, effort: str | None) -> None:
         """Change the reasoning effort from the next step on. It is a declared break."""
-        runtime = self._runtime
-        runtime.effort, runtime.next_model = effort, self.model
+        self._routing.effort = effort
 
     # Extending
 
@@ -212,19 +206,14 @@ class Agent:
         """Call each with this agent. One that raises is undone, and becomes a warning."""
         advice, toolbox = self._runtime.advice, self._runtime.toolbox
         for extension in extensions:
-            before = (
-                advice.snapshot(),
-                toolbox.table,
-                dict(self._commands),
-                self._runtime.next_model,
-            )
+            before = advice.snapshot(), toolbox.table, dict(self._commands), self._routing.chosen
             try:
                 if inspect.iscoroutine(unrun := getattr(extension, "setup", extension)(self)):
                     unrun.close()
                     raise TypeError("setup must be an ordinary function, not async")
             except (Exception, SystemExit) as error:
                 advice.restore(before[0])
-                toolbox.table, self._commands, self._runtime.next_model = before[1:]
+                toolbox.table, self._commands, self._routing.chosen = before[1:]
                 name = getattr(extension, "__qualname__", None) or repr(extension)
                 self.warn(f"the extension {name} was left out: {type(error).__name__}: {error}")
 
@@ -305,7 +294,7 @@ class Agent:
             self._running.release()
 
     async def _loop(self, prompt: str) -> Turn:
-        return await TurnLoop(self._runtime, self._options.max_steps).run(prompt)
+        return await TurnLoop(self._runtime).run(prompt)
 
     def _check_open(self) -> None:
         if not self._close.alive:

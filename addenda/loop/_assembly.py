@@ -2,46 +2,35 @@
 
 import contextlib
 import os
-from collections.abc import Callable
 from pathlib import Path
 
 from attrs import evolve
 
 from addenda import __version__
 from addenda.context._events import SessionStarted
-from addenda.context._messages import Route
 from addenda.context._text import read_text
 from addenda.context._vocabulary import choose_vocabulary
 from addenda.errors import ConfigError, JournalError, StateError
 from addenda.loop import _own_tools, _store
-from addenda.loop._advice import Advice
 from addenda.loop._journal import Journal, private
 from addenda.loop._log import Log
 from addenda.loop._options import AgentOptions
-from addenda.loop._permissions import Permissions
 from addenda.loop._records import JOURNAL
-from addenda.loop._requests import Requester
 from addenda.loop._resume import resume_dict, resume_variables
+from addenda.loop._routing import Routing
 from addenda.loop._runtime import Runtime
-from addenda.loop._session import Session
 from addenda.loop._snapshot import keep_workspace
-from addenda.loop._toolbox import Toolbox
 from addenda.models._protocol import Model
-from addenda.sandbox._options import SandboxOptions
 from addenda.sandbox._threads import in_thread
 from addenda.tools._mcp import McpServers, parse_servers
 from addenda.tools._table import OpTable
 
 
 def assemble(
-    make_model: Callable[[Route | None], Model],
-    options: AgentOptions,
-    sandbox: SandboxOptions,
-    parts: contextlib.ExitStack,
+    model: str | Model | None, options: AgentOptions, parts: contextlib.ExitStack
 ) -> Runtime:
     """`parts` gets all that must be closed."""
-    read_only = sandbox.read_only
-    sandbox = evolve(sandbox, read_only=True) if options.approve_writes else sandbox
+    sandbox = evolve(options.sandbox, read_only=True) if options.approve_writes else options.sandbox
     repl = sandbox.make_repl(options.workspace, options.home)
     tools, vocabulary, root = OpTable(options.tools), choose_vocabulary(), repl.access.workspace
     session_id = _store.new_session_id() if options.session_id is None else options.session_id
@@ -55,20 +44,9 @@ def assemble(
     repl.slots = [_open_slot(path.with_name(name), parts) for name in _store.SLOTS]
     parts.callback(repl.close)
 
-    advice, model = Advice(), make_model(log.transcript.route)
-    session = Session(log, repl, options.context, options.context_tokens)
-    runtime = Runtime(
-        session,
-        Requester(model, log, advice, options.max_retries, session.warn),
-        Toolbox(repl, log, advice, Permissions(options.approve, options.yolo), read_only),
-        advice,
-        options.policy,
-    )
-    runtime.instructions = {"instructions": options.instructions or ""}
-    runtime.actions = None if options.actions == "auto" else options.actions
-    runtime.effort = options.effort
-    runtime.context_limit = options.context_limit
-    runtime.must_finish = options.output_type is not None
+    routing = Routing(model, options, log)
+    parts.callback(routing.close)
+    runtime = Runtime(options, log, repl, routing)
     _add_tools(runtime, tools, options, parts)
     if options.mcp_servers:
         _add_mcp_servers(runtime, options, parts)

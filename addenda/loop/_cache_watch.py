@@ -18,7 +18,7 @@ class CacheWatch:
     def __init__(self) -> None:
         self._last_input: int | None = None
         self._last_start = self._start = 0.0
-        self._broken = False
+        self._broken = self._warned = False
         self._sent: RequestSent | None = None
 
     def add(self, event: Event, time: float) -> None:
@@ -50,12 +50,13 @@ class CacheWatch:
 
     def truncation(self, usage: Usage) -> str | None:
         sent, counted = self._sent, usage.input
-        if sent is None or not counted:
+        if sent is None or not counted or self._warned:
             return None
         # At a new turn a template may drop old reasoning, so only within one must the count grow.
         within_turn = sent.place.step > 1 and not self._broken and self._last_input is not None
         stalled = within_turn and counted <= (self._last_input or 0) < sent.tokens - 100
         if stalled or counted < sent.tokens / 2 - 500:
+            self._warned = True  # once, since each warning is told to the model too
             return (
                 f"the server counted {counted:,} tokens of about {sent.tokens:,}, so it "
                 "seems to cut the prompt silently; raise its context size, or set --context-limit"

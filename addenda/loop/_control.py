@@ -1,29 +1,21 @@
 """Keeping the prompt within its window: compaction and handoff, as the policy decides."""
 
-import contextlib
 import itertools
-import json
-import os
 
-import attrs
 from attrs import evolve
 
-from addenda import __version__
 from addenda.context import _events
 from addenda.context._messages import Message, Place
+from addenda.context._meter import FOLD_ABOVE
 from addenda.context._steps import Span
 from addenda.errors import AddendaError, ConfigError, ModelError
-from addenda.loop import _store
 from addenda.loop._fences import without_thought
 from addenda.loop._folding import Folder
-from addenda.loop._journal import Journal, private
+from addenda.loop._handoff import hand_off
 from addenda.loop._policy import Decision, Policy, Situation
-from addenda.loop._records import JOURNAL
 from addenda.loop._requests import Requester
 from addenda.loop._session import Session
 from addenda.renderers import _folds
-from addenda.renderers._literals import literal
-from addenda.renderers._reading import state_of
 from addenda.renderers._sections import render_section
 from addenda.renderers._values import cut_text
 
@@ -70,8 +62,11 @@ class Control:
             raise ContextFull(self._what_does_not_fit("the provider keeps refusing it"))
         limit, replies = self._session.route.context_limit, self._log.transcript.replies
         since = None if self._compacted_at is None else replies - self._compacted_at
+        tokens, threshold = self._log.meter.tokens, self._session.options.fold_above
+        if not replies:  # there is nothing to fold yet
+            threshold = None
         situation = Situation(
-            self._log.meter.tokens, limit, self._overflows > 0, self._compactions, since
+            tokens, limit, self._overflows > 0, self._compactions, since, threshold
         )
         decision = self._policy(situation)
         if not isinstance(decision, Decision):
@@ -88,13 +83,12 @@ class Control:
             raise ContextFull(self._what_does_not_fit("it was not sent"))
 
     async def compact(self) -> None:
-        window, sizes = self._window(), self._log.meter.sizes()[1:]
-        kept = min(window * _KEPT, sum(sizes) / 2)
+        sizes = self._log.meter.sizes()[1:]
+        kept = min(self._aim() * _KEPT, sum(sizes) / 2)
         after = list(itertools.accumulate(reversed(sizes), initial=0))[::-1]
         stop = next(index for index in self._boundaries() if index and after[index] <= kept)
-        if (
-            self._room(stop, after[stop]) < _LEAST_GIST
-        ):  # the last steps may be what shrank the dict
+        # The last steps may be what shrank the dict.
+        if self._room(stop, after[stop]) < _LEAST_GIST:
             stop = len(sizes)
         body = await self._gist(stop, after[stop])
         self._folder.commit(_folds.rebase(self._log.transcript.prompt, stop, body))
@@ -139,70 +133,20 @@ class Control:
         return without_thought(reply.text).strip() if usable else ""
 
     async def _hand_off(self, place: Place, reason: str) -> None:
-        log, session = self._log, self._session
-        old, path = log.transcript, log.journal.path
-        body = await self._gist(len(old.messages), 0)
-        successor = _store.new_session_id()
-        seed = _folds.rebase(old.prompt, len(old.messages), body)
-        assert old.frozen
-        assert seed.system
-        workspace = session.repl.access.workspace
-        events: list[_events.Stored] = [
-            _events.SessionStarted(
-                JOURNAL.version,
-                successor,
-                __version__,
-                str(workspace) if workspace else None,
-                session.id,
-            ),
-            _events.Inherited(
-                old.turn,
-                tuple(old.request),
-                old.usage,
-                old.turn_usage,
-                old.goal,
-                old.goal_steps,
-                old.last_finished,
-            ),
-            _events.Routed(session.route),
-            *(_events.NoteSet(app, text) for app, text in old.notes.items()),
-            *(_events.MessageQueued(text) for text in old.queued),
-            evolve(old.frozen, system=seed.system),
-            _events.MessageAdded(seed.message),
-        ]
-        self._write_manifest(successor, reason, body)
-        journal = Journal(_store.sibling(path, successor))
-        for slot in _store.SLOTS:  # the worker goes on writing the files that it has open
-            with contextlib.suppress(OSError):
-                os.link(path.with_name(slot), journal.path.with_name(slot))
-        log.move_to(journal, events, _events.HandedOff(successor, reason[:500]))
-        session.adopt(state_of(log.transcript.prompt))
-        session.tell(
+        gist = await self._gist(len(self._log.transcript.messages), 0)
+        hand_off(self._session, gist, reason)
+        self._session.tell(
             "notice", place, "[This session takes over from the last; history() has it. Go on.]"
         )
-        self._compactions, self._compacted_at = 0, log.transcript.replies
-
-    def _write_manifest(self, successor: str, reason: str, gist: str) -> None:
-        """For people and other programs. The new journal does not depend on it."""
-        transcript = self._log.transcript
-        manifest = {"format": 1, "from": self._session.id, "to": successor, "reason": reason}
-        stated = {
-            key: literal(self._session.baseline.get(key))
-            for key in ("goal", "notes", "memory", "symbols")
-        }
-        rest = {
-            "request": transcript.request,
-            "gist": gist,
-            "usage": attrs.asdict(transcript.usage),
-        }
-        with (
-            contextlib.suppress(OSError),
-            open(self._log.journal.path.with_name("handoff.json"), "w", opener=private) as file,
-        ):
-            json.dump(manifest | stated | rest, file, indent=1)
+        self._compactions, self._compacted_at = 0, self._log.transcript.replies
 
     def _window(self) -> int:
         return self._session.route.context_limit or self._log.meter.tokens
+
+    def _aim(self) -> float:
+        """The window, or the smaller one that the user's own threshold stands for."""
+        threshold = self._session.options.fold_above
+        return min(self._window(), threshold / FOLD_ABOVE) if threshold else self._window()
 
     def _boundaries(self) -> list[int]:
         """Where the transcript can be cut without parting a call from its result."""
@@ -212,13 +156,14 @@ class Control:
 
     def _room(self, stop: int, kept: int) -> float:
         """The tokens that a gist may have, if all before `stop` is folded."""
+        most = min(max(self._aim() * _GIST, 2 * _LEAST_GIST), 4000)
         if not (limit := self._session.route.context_limit):
-            return 1000
+            return min(most, 1000) if self._session.options.fold_above else 1000
         body = self._folder.with_request("", 0, stop)
         folded = _folds.rebase(self._log.transcript.prompt, stop, body)
         assert folded.system
         fixed = self._log.meter.measure(folded.system.text + folded.message.text) + kept + 100
-        return min(limit * _GIST, limit * _AFTERWARDS - fixed, 4000)
+        return min(most, limit * _AFTERWARDS - fixed)
 
     def _what_does_not_fit(self, outcome: str) -> str:
         transcript, meter = self._log.transcript, self._log.meter

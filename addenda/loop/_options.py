@@ -41,6 +41,7 @@ class AgentKeywords(SandboxKeywords, total=False):
     api_key: str | None
     actions: ActionsChoice
     context_limit: int | None
+    fold_above: int | None
     max_output_tokens: int | None
     max_steps: int | None
     policy: Policy
@@ -56,6 +57,7 @@ class AgentKeywords(SandboxKeywords, total=False):
 
 @frozen(kw_only=True)
 class AgentOptions:
+    sandbox: SandboxOptions
     workspace: PathLike | None = "."
     tools: Iterable[object] = ()
     builtins: bool = True
@@ -76,6 +78,7 @@ class AgentOptions:
     api_key: str | None = field(default=None, repr=False)
     actions: ActionsChoice = "auto"
     context_limit: int | None = None
+    fold_above: int | None = None
     max_output_tokens: int | None = None
     max_steps: int | None = None
     policy: Policy = default_policy
@@ -104,6 +107,7 @@ class AgentOptions:
         check_counts(
             max_steps=self.max_steps,
             context_limit=self.context_limit,
+            fold_above=self.fold_above,
             context_tokens=self.context_tokens,
             max_output_tokens=self.max_output_tokens,
         )
@@ -113,9 +117,9 @@ class AgentOptions:
         )
 
 
-def split_options(keywords: AgentKeywords) -> tuple[AgentOptions, SandboxOptions]:
+def read_options(keywords: AgentKeywords) -> AgentOptions:
     own: dict[str, Any] = dict(keywords)
     if unknown := sorted(own.keys() - AgentKeywords.__optional_keys__):
         raise TypeError(f"Agent() got an unexpected keyword argument {unknown[0]!r}")
     sandbox = {name: own.pop(name) for name in attrs.fields_dict(SandboxOptions) if name in own}
-    return AgentOptions(**own), SandboxOptions(**sandbox)
+    return AgentOptions(sandbox=SandboxOptions(**sandbox), **own)

@@ -22,6 +22,7 @@ from addenda.loop._advice import Advice
 from addenda.loop._budget import Budget
 from addenda.loop._fences import without_thought
 from addenda.loop._log import Log
+from addenda.loop._routing import Routing
 from addenda.models._protocol import Model
 
 T = TypeVar("T")
@@ -31,11 +32,16 @@ _FIRST_WAIT, _LONGEST_WAIT, _LONGEST_ASKED_WAIT = 0.5, 8.0, 120.0
 
 class Requester:
     def __init__(
-        self, model: Model, log: Log, advice: Advice, max_retries: int, warn: Callable[[str], None]
+        self,
+        routing: Routing,
+        log: Log,
+        advice: Advice,
+        max_retries: int,
+        warn: Callable[[str], None],
     ) -> None:
-        self.model = model
+        self._routing = routing
         self.budget = Budget()
-        self.warn = warn
+        self._warn = warn
         self._log = log
         self._advice = advice
         self._max_retries = max_retries
@@ -56,12 +62,9 @@ class Requester:
             reply, tried_at = await self._with_retries(lambda: self._once(prompt, place), place)
             self.budget.charge(reply.usage)
             if warning := log.cache.truncation(reply.usage):
-                self.warn(warning)
-            miss = (
-                log.cache.miss(reply.usage, log.transcript.route, tried_at)
-                if log.transcript.route
-                else None
-            )
+                self._warn(warning)
+            assert log.transcript.route
+            miss = log.cache.miss(reply.usage, log.transcript.route, tried_at)
             seconds = round(time.monotonic() - started, 4)
             # Its opaque part is kept once, in its message.
             log.record(ReplyReceived(place, evolve(reply, opaque=None), seconds, miss))
@@ -93,10 +96,8 @@ class Requester:
         started, (*earlier, asked) = time.monotonic(), prompt.messages
         reply, _ = await self._with_retries(lambda: self._once(prompt, None), asked.place)
         self.budget.charge(reply.usage)
-        system, seconds = (
-            "" if earlier else prompt.system.text,
-            round(time.monotonic() - started, 4),
-        )
+        system = "" if earlier else prompt.system.text
+        seconds = round(time.monotonic() - started, 4)
         self._log.record(
             Completed(system, asked.text, evolve(reply, opaque=None), seconds, len(earlier))
         )
@@ -123,7 +124,7 @@ class Requester:
         """The reply, and when it was asked for."""
         asked_at = time.time()
         async with contextlib.AsyncExitStack() as stack:
-            parts = self.model.stream(prompt)
+            parts = self._routing.current.stream(prompt)
             if isinstance(parts, AsyncGenerator):
                 stack.push_async_callback(parts.aclose)
             async for part in parts:

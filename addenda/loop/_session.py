@@ -11,10 +11,11 @@ from addenda.context._events import MessageAdded, PromptFrozen, TurnStarted, War
 from addenda.context._messages import Kind, Message, Place, Route, sendable
 from addenda.context._plain import Data
 from addenda.context._projection import current_map, without_turn_keys
-from addenda.loop._application import Context, read_context
+from addenda.loop._application import read_context
 from addenda.loop._facts import env_facts, workspace_facts
 from addenda.loop._git_watch import GitWatch
 from addenda.loop._log import Log
+from addenda.loop._options import AgentOptions
 from addenda.loop._toolbox import Toolbox
 from addenda.renderers._block import render_projected_block
 from addenda.renderers._delta import diff
@@ -29,20 +30,13 @@ _MOST_WARNINGS = 10
 
 
 class Session:
-    def __init__(
-        self,
-        log: Log,
-        repl: Repl,
-        context: Context | None,
-        context_tokens: int | None,
-    ) -> None:
+    def __init__(self, log: Log, repl: Repl, options: AgentOptions) -> None:
         self.log = log
         self.repl = repl
         self.baseline: Data = {}
         self.warnings = repl.access.warnings
         self.news: str | None = None  # a line for the start of the next turn
-        self._context = context
-        self._context_tokens = context_tokens
+        self.options = options
         self._git = GitWatch(repl.access.workspace)
         self._access: Data | None = None
         self._host: Data = {}  # as last read; it moves only between steps
@@ -73,8 +67,8 @@ class Session:
         route, repl = self.route, self.repl
         repl.bounds = Bounds.for_limit(route.context_limit)
         self._access = self._access or await in_thread(repl.describe)
-        budget = self._context_tokens or repl.bounds.context_tokens
-        application = await read_context(self._context, budget)
+        budget = self.options.context_tokens or repl.bounds.context_tokens
+        application = await read_context(self.options.context, budget)
         routing = {"provider": route.provider, "model": route.model, "effort": route.effort}
         self._host = {
             "workspace": workspace_facts(repl.access.workspace),
@@ -118,7 +112,9 @@ class Session:
     ) -> None:  # fmt: skip
         """Append a message of the host's, opening with all that has moved since the last one."""
         if ends_step:
-            self._host["utilization"] = self.log.meter.utilization(self.route.context_limit)
+            self._host["utilization"] = self.log.meter.utilization(
+                self.route.context_limit, self.options.fold_above
+            )
         changes = (boundary_changes if kind == "turn" else diff)(self.baseline, self._current())
         text = sendable(render_section(place, changes, body))
         message = Message(

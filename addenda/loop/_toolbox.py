@@ -12,6 +12,7 @@ from addenda.context._messages import Place
 from addenda.context._plain import to_plain
 from addenda.loop._advice import Advice
 from addenda.loop._log import Log
+from addenda.loop._options import AgentOptions
 from addenda.loop._permissions import PermissionRequest, Permissions, ToolCall
 from addenda.renderers._values import render_data
 from addenda.sandbox._bridge import off_the_clock
@@ -26,16 +27,14 @@ CURRENT_CELL: contextvars.ContextVar[Place | None] = contextvars.ContextVar("cel
 
 
 class Toolbox:
-    def __init__(
-        self, repl: Repl, log: Log, advice: Advice, permissions: Permissions, read_only: bool
-    ) -> None:
+    def __init__(self, repl: Repl, log: Log, advice: Advice, options: AgentOptions) -> None:
         self.table = OpTable()
-        self.permissions = permissions
+        self.permissions = Permissions(options.approve, options.yolo)
         self.unasked: set[str] = set()  # tagged write, but only within what cells may write anyway
         self._repl = repl
         self._log = log
         self._advice = advice
-        self._read_only = read_only
+        self._read_only = options.sandbox.read_only
         self._built_in: set[str] = set()
         self._connected: OpTable | None = None
         self._announced: tuple[object, object, dict[str, str | None]] = (None, None, {})

@@ -22,6 +22,8 @@ MAX_STEPS_WITHOUT_GOAL = 100
 
 @frozen
 class Turn:
+    """How one user message ended."""
+
     number: int
     answer: str
     stop_reason: StopReason
@@ -32,11 +34,11 @@ class Turn:
 
 
 class TurnLoop:
-    def __init__(self, runtime: Runtime, max_steps: int | None) -> None:
+    def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
         self._session = runtime.session
         self._log = runtime.log
-        self._max_steps = max_steps
+        self._max_steps = runtime.options.max_steps
         self._place = Place(0)
         self._rejected = self._steps_without_goal = 0
 
@@ -82,7 +84,8 @@ class TurnLoop:
         place = self._place
         if reply.stop == "refusal":
             return self._end("refused", reply.text, "the model declined to go on")
-        read = read_reply(reply, place, session.route.actions, must_act=runtime.must_finish)
+        must_finish = runtime.options.output_type is not None
+        read = read_reply(reply, place, session.route.actions, must_act=must_finish)
         if isinstance(read, Rejected):
             return await self._reject(read)
         self._rejected = 0

@@ -7,7 +7,7 @@ import pytest
 
 from addenda import events, lab
 from addenda.errors import ConfigError, PromiseError
-from addenda.models import Reply, ScriptedModel, Usage
+from addenda.models import Reply, ScriptedModel, Usage, _registry
 from tests.support import DONE, body, results, run_prompt
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -192,3 +192,20 @@ def test_advice_that_forgets_to_return_is_named(scripted):
     agent.advise("run_cell", "forgetful", lambda proceed, code: None)
     with pytest.raises(ConfigError, match="advice 'forgetful' must return a Cell"):
         agent.run("go")
+
+
+def test_a_model_that_was_left_is_closed_at_the_next_step(make_agent, monkeypatch):
+    closed = []
+
+    class Served(ScriptedModel):
+        def close(self):
+            closed.append(self._name)
+
+    monkeypatch.setitem(_registry._KINDS, "served", lambda name, _: Served([DONE], name))
+    agent = make_agent("served:a")
+    agent.run("one")
+    agent.set_model("served:b")
+    agent.run("two")
+    assert closed == ["a"]
+    agent.close()
+    assert closed == ["a", "b"]

@@ -226,3 +226,19 @@ def test_an_unfinished_task_outlives_a_fold_in_a_later_turn(make_agent):
     agent.command("/fold")
     agent.run("go on")
     assert "the real task" in model.prompts[-1].messages[0].text
+
+
+@pytest.mark.parametrize(("threshold", "compactions"), [(4000, range(1, 5)), (10, range(5, 7))])
+def test_a_threshold_of_ones_own_is_stated_and_kept(make_agent, threshold, compactions):
+    cells = iter([{"code": "print('word ' * 100)"}] * 28 + [DONE])
+
+    def reply(prompt):
+        return {"text": "A gist."} if "Write that gist" in prompt.messages[-1].text else next(cells)
+
+    agent = make_agent(ScriptedModel([reply] * 60), fold_above=threshold, context_limit=200_000)
+    seen = []
+    assert agent.run("go", on_event=seen.append).answer == "done"
+    assert agent.session["utilization"]["fold_above"] == threshold
+    assert sum(isinstance(event, events.Folded) for event in seen) in compactions
+    assert max(e.tokens for e in seen if isinstance(e, events.RequestSent)) <= 4400
+    assert lab.verify(lab.load("last")).ok
