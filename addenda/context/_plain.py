@@ -26,6 +26,7 @@ MAX_DEPTH = 64
 MAX_ITEMS = 2_000_000
 MAX_INT_BITS = 400_000
 _SCALARS = frozenset({type(None), bool, float, str})
+_SMALL = 1 << 64
 
 
 def to_plain(value: object, name: str = "value", *, max_items: int = MAX_ITEMS) -> Any:
@@ -68,13 +69,10 @@ class _Refused(Exception):
 class _Converter:
     def __init__(self, max_items: int) -> None:
         self._max_items = max_items
-        self._items = 0
+        self._items = 1
         self._ancestors: set[int] = set()
 
     def convert(self, value: Any) -> Any:
-        self._items += 1
-        if self._items > self._max_items:
-            raise _Refused(f"takes the whole past {self._max_items:,} items", everywhere=True)
         if type(value) in _SCALARS:
             return value
         if type(value) is int:
@@ -92,23 +90,29 @@ class _Converter:
             self._ancestors.remove(id(value))
 
     def _compound(self, value: Any) -> Any:
-        if type(value) is list:
-            return [self._child(index, item) for index, item in enumerate(value)]
-        if type(value) is not dict:
+        if type(value) not in (dict, list):
             return self.convert(value)
-        plain: Data = {}
-        for key, item in value.copy().items():  # another thread may be changing it
-            text = key if type(key) is str else self._key(key)
-            if text in plain:
-                raise _Refused(f"has two keys that both read {text[:80]!r}")
-            plain[text] = self._child(text, item)
+        self._items += len(value)
+        if self._items > self._max_items:
+            raise _Refused(f"takes the whole past {self._max_items:,} items", everywhere=True)
+        # Copied first, since another thread may be changing it. Most items then need nothing more.
+        plain = value.copy()
+        if type(plain) is dict and not all(type(key) is str for key in plain):
+            plain = self._with_text_keys(plain)
+        for key, item in enumerate(plain) if type(plain) is list else plain.items():
+            if type(item) not in _SCALARS and not (type(item) is int and -_SMALL < item < _SMALL):
+                plain[key] = self._child(key, item)
         return plain
 
-    def _key(self, key: object) -> str:
-        text = self.convert(key)
-        if type(text) is not str:
-            raise _Refused(f"has a key of type {type(key).__name__}; keys must be strings")
-        return text
+    def _with_text_keys(self, items: dict[Any, Any]) -> Data:
+        plain: Data = {}
+        for key, item in items.items():
+            if type(text := self.convert(key)) is not str:
+                raise _Refused(f"has a key of type {type(key).__name__}; keys must be strings")
+            if text in plain:
+                raise _Refused(f"has two keys that both read {text[:80]!r}")
+            plain[text] = item
+        return plain
 
     def _child(self, key: str | int, item: object) -> Any:
         try:
@@ -161,9 +165,8 @@ def _in_order(items: Iterable[Any]) -> list[Any]:
 
 
 def _drawn(items: Iterable[Any]) -> list[Any]:
-    return list(
-        itertools.islice(items, MAX_ITEMS + 1)
-    )  # enough to be refused, too few to exhaust memory
+    """Enough to be refused, and too few to exhaust memory."""
+    return list(itertools.islice(items, MAX_ITEMS + 1))
 
 
 for _kind in (list, tuple, deque, ValuesView):

@@ -16,21 +16,18 @@ class Gap:
     new: range
 
 
-def gaps(old: Sequence[Hashable], new: Sequence[Hashable]) -> list[Gap]:
-    start, old_end, new_end = 0, len(old), len(new)
-    while start < min(old_end, new_end) and old[start] == new[start]:
-        start += 1
-    while start < min(old_end, new_end) and old[old_end - 1] == new[new_end - 1]:
-        old_end, new_end = old_end - 1, new_end - 1
+def gaps(old: Sequence[Hashable], new: Sequence[Hashable], *, offset: int) -> list[Gap]:
+    """Of two runs that both start at `offset` in their lists."""
     # An item that only one list has cannot be kept. Leaving those out makes the usual
     # changes (a sliding window, a new list) free for the search, whatever their size.
-    in_both = set(old[start:old_end]) & set(new[start:new_end])
-    old_at = [i for i in range(start, old_end) if old[i] in in_both]
-    new_at = [j for j in range(start, new_end) if new[j] in in_both]
+    in_both = set(old) & set(new)
+    old_at = [i for i, item in enumerate(old) if item in in_both]
+    new_at = [j for j, item in enumerate(new) if item in in_both]
     kept = _common([old[i] for i in old_at], [new[j] for j in new_at])
 
-    found, next_old, next_new = [], start, start
-    for i, j in [*((old_at[x], new_at[y]) for x, y in kept), (old_end, new_end)]:
+    found, next_old, next_new = [], offset, offset
+    for i, j in [*((old_at[x], new_at[y]) for x, y in kept), (len(old), len(new))]:
+        i, j = i + offset, j + offset
         if i > next_old or j > next_new:
             found.append(Gap(range(next_old, i), range(next_new, j)))
         next_old, next_new = i + 1, j + 1

@@ -16,6 +16,10 @@ def render_delta(before: Mapping[str, object], after: Mapping[str, object]) -> s
 
 def diff(before: Data, after: Data, path: KeyPath = ()) -> list[Change]:
     """The changes between two plain dicts, in the order in which they must be applied."""
+    if list(before) == list(after):  # as it mostly is; then no key need be looked up
+        triples = zip(after, before.values(), after.values(), strict=True)
+        moved = ((key, old, new) for key, old, new in triples if old is not new)
+        return [c for key, old, new in moved for c in _diff_value(old, new, (*path, key))]
     changes: list[Change] = [Delete((*path, key)) for key in before if key not in after]
     for key, value in after.items():
         if key not in before:
@@ -51,14 +55,18 @@ def _diff_value(old: Any, new: Any, path: KeyPath) -> list[Change]:
         return _shorter(changes, Assign(path, new)) if replaced == len(new) else changes
     if type(old) is list and type(new) is list:
         return _shorter(_diff_list(old, new, path), Assign(path, new))
-    return [] if _identity(old) == _identity(new) else [Assign(path, new)]
+    return [] if _same(old, new) else [Assign(path, new)]
 
 
 def _diff_list(old: list[Any], new: list[Any], path: KeyPath) -> list[Change]:
-    old_items, new_items = [_identity(i) for i in old], [_identity(i) for i in new]
-    if old_items == new_items:
-        return []
-    return [change for gap in gaps(old_items, new_items) for change in _close(gap, old, new, path)]
+    start, old_end, new_end = 0, len(old), len(new)
+    while start < old_end and start < new_end and _same(old[start], new[start]):
+        start += 1
+    while start < old_end and start < new_end and _same(old[old_end - 1], new[new_end - 1]):
+        old_end, new_end = old_end - 1, new_end - 1
+    middles = (list(map(_identity, items)) for items in (old[start:old_end], new[start:new_end]))
+    found = gaps(*middles, offset=start)
+    return [change for gap in found for change in _close(gap, old, new, path)]
 
 
 def _close(gap: Gap, old: list[Any], new: list[Any], path: KeyPath) -> list[Change]:
@@ -94,6 +102,19 @@ def _shorter(changes: list[Change], whole: Assign) -> list[Change]:
         return changes
     room = len(render_changes(changes)) - len(f"{render_path(whole.path)} = ")
     return [whole] if shorter_than(whole.value, room) else changes
+
+
+def _same(old: Any, new: Any) -> bool:
+    """As `_identity` has it, but building nothing: most of a large value has not moved."""
+    if old is new:
+        return True
+    if (kind := type(old)) is not type(new):
+        return False
+    if kind is dict:
+        return old.keys() == new.keys() and all(map(_same, old.values(), map(new.get, old)))
+    if kind is list:
+        return len(old) == len(new) and all(map(_same, old, new))
+    return bool(repr(old) == repr(new) if kind is float else old == new)
 
 
 def _identity(value: Any) -> Hashable:
