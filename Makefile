@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 NODE := tests/node
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 
-.PHONY: crashes demo bench test test-live lint format
+.PHONY: crashes stress demo bench test test-live lint format
 
 demo: $(VENV)/.base
 	@$(BIN)/addenda demo
@@ -17,8 +17,8 @@ test-live: $(VENV)/.dev $(VENV)/.live
 	$(BIN)/python -m tests.live.provision
 	$(BIN)/pytest -m live tests/live $(ARGS)
 
-crashes: $(VENV)/.dev
-	$(BIN)/python -m benchmarks crashes
+crashes stress: $(VENV)/.dev
+	$(BIN)/python -m benchmarks $@
 
 bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks $(ARGS)

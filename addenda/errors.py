@@ -7,6 +7,7 @@ __all__ = [
     "ConfigError",
     "JournalError",
     "ModelError",
+    "ModelFault",
     "PromiseError",
     "SandboxError",
     "SessionBusyError",

@@ -29,6 +29,8 @@ CellStatus = Literal["ok", "error", "refused", "timeout", "interrupted", "memory
 
 @frozen
 class SessionStarted:
+    """Always a journal's first record."""
+
     format: int
     id: str
     version: str
@@ -67,6 +69,8 @@ class Forked:
 
 @frozen
 class GoalSet:
+    """The goal was set, or its status changed."""
+
     goal: Goal
 
 
@@ -82,6 +86,8 @@ class Folded:
 
 @frozen
 class Decided:
+    """What the policy chose before a request."""
+
     place: Place
     action: Literal["continue", "compact", "hand off"]
     reason: str
@@ -89,11 +95,15 @@ class Decided:
 
 @frozen
 class Routed:
+    """Which model answers from here on."""
+
     route: Route
 
 
 @frozen
 class PromptFrozen:
+    """The system text, which ends in the block."""
+
     system: System
     tools: dict[str, str] = Factory(dict)  # the signatures of those that the prompt knows
     instructions: dict[str, str] = Factory(dict)  # a hash of each named part
@@ -109,16 +119,22 @@ class BreakDeclared:
 
 @frozen
 class MessageQueued:
+    """A message that waits for the next step."""
+
     text: str
 
 
 @frozen
 class Said:
+    """Words for the user, which the model does not see."""
+
     text: str
 
 
 @frozen
 class Warned:
+    """A warning for the user. The model is told too."""
+
     text: str
 
 
@@ -135,6 +151,8 @@ class Completed:
 
 @frozen
 class PermissionDecided:
+    """It is never read back as an approval."""
+
     place: Place
     key: str
     allowed: bool
@@ -142,23 +160,31 @@ class PermissionDecided:
 
 @frozen
 class NoteSet:
+    """An app's newest note."""
+
     app: str
     text: str  # blank removes the note
 
 
 @frozen
 class TurnStarted:
+    """The user's message."""
+
     turn: int
     text: str
 
 
 @frozen
 class MessageAdded:
+    """One more message in the prompt, exactly as it is sent."""
+
     message: Message
 
 
 @frozen
 class RequestSent:
+    """The prompt goes to the model."""
+
     place: Place
     hash: str
     tokens: int
@@ -169,6 +195,8 @@ class RequestSent:
 
 @frozen
 class RequestRetried:
+    """A request failed, and is sent again after `wait` seconds."""
+
     place: Place
     attempt: int
     error: str
@@ -185,6 +213,8 @@ class Miss:
 
 @frozen
 class ReplyReceived:
+    """A reply, as it came."""
+
     place: Place
     reply: Reply
     seconds: float
@@ -193,18 +223,24 @@ class ReplyReceived:
 
 @frozen
 class ReplyRejected:
+    """Nothing of the reply ran, and the model is told why."""
+
     place: Place
     reason: str
 
 
 @frozen
 class CellStarted:
+    """A cell is about to run."""
+
     place: Place
     code: str
 
 
 @frozen
 class ToolStarted:
+    """A cell, or an extension, calls a tool."""
+
     place: Place
     call: int  # pairs it with its end, since calls may overlap
     name: str
@@ -213,6 +249,8 @@ class ToolStarted:
 
 @frozen
 class ToolEnded:
+    """What the call gave, or what it raised."""
+
     place: Place
     call: int
     name: str
@@ -223,6 +261,8 @@ class ToolEnded:
 
 @frozen
 class CellEnded:
+    """A cell's result."""
+
     place: Place
     result: str  # as the model reads it, below the section
     status: CellStatus
@@ -232,6 +272,8 @@ class CellEnded:
 
 @frozen
 class TurnEnded:
+    """A turn's last event, however it ended."""
+
     turn: int
     stop_reason: StopReason
     answer: str
@@ -246,12 +288,14 @@ class TextStreamed:
     """Part of a reply, as it arrives. A `RequestRetried` voids the parts before it."""
 
     place: Place
-    kind: Literal["text", "reasoning", "code"]
+    kind: Literal["text", "reasoning", "code"]  # "code" is a piece of a call's JSON arguments
     text: str
 
 
 @frozen
 class OutputStreamed:
+    """What a running cell has just printed."""
+
     place: Place
     stream: Literal["stdout", "stderr"]
     text: str

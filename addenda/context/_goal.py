@@ -2,17 +2,17 @@
 
 from typing import Literal
 
-from attrs import evolve, frozen
+from attrs import asdict, evolve, frozen
 
 from addenda.context._plain import Data
 from addenda.errors import ConfigError
 
-Status = Literal["active", "paused", "blocked", "out of budget", "complete", "cancelled"]
+GoalStatus = Literal["active", "paused", "blocked", "out of budget", "complete", "cancelled"]
 
 DEFAULT_BUDGET = 200
 MAX_OBJECTIVE_CHARS = 20_000
 
-TRANSITIONS: dict[Status, tuple[Status, ...]] = {
+TRANSITIONS: dict[GoalStatus, tuple[GoalStatus, ...]] = {
     "active": ("paused", "blocked", "out of budget", "complete", "cancelled"),
     "paused": ("active", "cancelled"),
     "blocked": ("active", "cancelled"),
@@ -24,8 +24,10 @@ TRANSITIONS: dict[Status, tuple[Status, ...]] = {
 
 @frozen
 class Goal:
+    """What a session works towards, across turns."""
+
     objective: str
-    status: Status = "active"
+    status: GoalStatus = "active"
     budget: int = DEFAULT_BUDGET  # steps, counted afresh each time that it becomes active
     check: str | None = None  # a command that must pass for it to be complete
     reason: str = ""  # for its last change of status
@@ -36,10 +38,13 @@ class Goal:
         if type(self.budget) is not int or self.budget < 1:
             raise ConfigError(f"a goal's budget must be a whole number from 1, not {self.budget!r}")
 
-    def to(self, status: Status, reason: str = "") -> "Goal":
-        if status not in TRANSITIONS[self.status]:
-            raise ConfigError(f"a goal that is {self.status} cannot become {status}")
-        return evolve(self, status=status, reason=reason[:1000])
 
-    def stated(self) -> Data:
-        return {name: value for name in self.__match_args__ if (value := getattr(self, name))}
+def moved(goal: Goal, status: GoalStatus, reason: str = "") -> Goal:
+    if status not in TRANSITIONS[goal.status]:
+        raise ConfigError(f"a goal that is {goal.status} cannot become {status}")
+    return evolve(goal, status=status, reason=reason[:1000])
+
+
+def stated(goal: Goal) -> Data:
+    """As `session["goal"]`."""
+    return asdict(goal, filter=lambda _, value: bool(value))

@@ -94,6 +94,8 @@ class System:
 
 @frozen
 class Prompt:
+    """One request."""
+
     system: System
     messages: tuple[Message, ...]
     effort: str | None = None
@@ -143,6 +145,8 @@ def stated_sum(total: Usage, more: Usage) -> Usage:
 
 @frozen
 class Reply:
+    """A model's whole reply. With `calls`, it asks for cells to be run."""
+
     text: str = ""
     calls: tuple[Call, ...] = ()
     stop: Stop = "done"

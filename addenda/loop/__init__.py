@@ -1,17 +1,25 @@
 """`Agent`: the turn loop and its journal."""
 
-from addenda.context._goal import Goal
+from addenda.context._events import StopReason
+from addenda.context._goal import Goal, GoalStatus
+from addenda.loop._advice import AdviceStep
 from addenda.loop._agent import Agent
-from addenda.loop._permissions import PermissionRequest, ToolCall
+from addenda.loop._options import AgentKeywords
+from addenda.loop._permissions import Approval, PermissionRequest, ToolCall
 from addenda.loop._policy import Decision, Situation, default_policy
 from addenda.loop._turn import Turn
 
 __all__ = [
+    "AdviceStep",
     "Agent",
+    "AgentKeywords",
+    "Approval",
     "Decision",
     "Goal",
+    "GoalStatus",
     "PermissionRequest",
     "Situation",
+    "StopReason",
     "ToolCall",
     "Turn",
     "default_policy",

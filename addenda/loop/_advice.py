@@ -8,7 +8,7 @@ from typing import Any, Literal, TypeVar
 from addenda.errors import ConfigError
 from addenda.sandbox._threads import awaited
 
-Step = Literal["system_prompt", "call_model", "run_cell", "call_tool", "approve", "loop"]
+AdviceStep = Literal["system_prompt", "call_model", "run_cell", "call_tool", "approve", "loop"]
 T = TypeVar("T")
 
 _RETURNS = {
@@ -23,19 +23,21 @@ _RETURNS = {
 class Advice:
     def __init__(self) -> None:
         self._around: dict[str, dict[str, Callable[..., Any]]] = {
-            s: {} for s in typing.get_args(Step)
+            s: {} for s in typing.get_args(AdviceStep)
         }
 
-    def add(self, step: Step, key: str, advice: Callable[..., Any]) -> None:
+    def add(self, step: AdviceStep, key: str, advice: Callable[..., Any]) -> None:
         """Later advice goes around earlier. The same key replaces, and keeps its place."""
         if not callable(advice):
             raise ConfigError(f"the advice {key!r} is not a function")
         self._for(step)[key] = advice
 
-    def remove(self, step: Step, key: str) -> None:
+    def remove(self, step: AdviceStep, key: str) -> None:
         self._for(step).pop(key, None)
 
-    def around(self, step: Step, core: Callable[..., Awaitable[T]]) -> Callable[..., Awaitable[T]]:
+    def around(
+        self, step: AdviceStep, core: Callable[..., Awaitable[T]]
+    ) -> Callable[..., Awaitable[T]]:
         for key, advice in list(self._around[step].items()):
             core = functools.partial(_advised, step, key, advice, core)
         return core

@@ -11,13 +11,13 @@ from pathlib import Path
 from typing import Any, Self, TypeVar, Unpack
 
 from addenda.context._events import Event, MessageQueued, Said
-from addenda.context._goal import DEFAULT_BUDGET, Goal, Status
+from addenda.context._goal import DEFAULT_BUDGET, Goal, GoalStatus
 from addenda.context._messages import Route, Usage
 from addenda.context._plain import Data, copy_plain, to_plain
 from addenda.context._steps import parse_spans
 from addenda.context._transcript import HOSTS_CALL
 from addenda.errors import AddendaError, ConfigError, SessionBusyError
-from addenda.loop._advice import Step
+from addenda.loop._advice import AdviceStep
 from addenda.loop._assembly import assemble
 from addenda.loop._blocking import Blocking
 from addenda.loop._budget import Budget
@@ -25,7 +25,7 @@ from addenda.loop._cells import answer_open_cells, run_users_cell
 from addenda.loop._extensions import Extension
 from addenda.loop._facts import read_beneath
 from addenda.loop._log import Listener
-from addenda.loop._options import AgentKeywords, read_options
+from addenda.loop._options import AgentKeywords, read_options, spelled_out
 from addenda.loop._permissions import PermissionRequest, ToolCall
 from addenda.loop._recipes import DEFAULT_EXTENSIONS
 from addenda.loop._turn import Turn, TurnLoop
@@ -41,7 +41,13 @@ Command = Callable[[str], str | Awaitable[str | None] | None]
 
 
 class Agent:
-    """A model, a sandbox and a journal. docs/library.md describes the keywords."""
+    """A model, a sandbox and a journal: one session. Close it, or use it in a `with`.
+
+    `model` is "KIND:NAME" or a `Model`. Cells may read and write `workspace`, which is the current
+    folder unless it is another or None. They call `tools`, and see `context` (a mapping, or a
+    function that gives one) as keys of `session`. An existing `session_id` is resumed.
+    The manual's page on the library has the other keywords.
+    """
 
     def __init__(self, model: str | Model | None = None, **keywords: Unpack[AgentKeywords]) -> None:
         self._options = read_options(keywords)
@@ -57,14 +63,18 @@ class Agent:
             setup(weakref.proxy(self))  # so that an agent that is dropped unclosed is still freed
         self.extend(*self._options.extensions)
 
+    vars(__init__)["__signature__"] = spelled_out(inspect.signature(__init__))
+
     # What it is
 
     @property
     def session_id(self) -> str:
+        """It changes at a handoff, and the old one leads to the new."""
         return self._runtime.session.id
 
     @property
     def journal_path(self) -> Path:
+        """The file that the session is written to."""
         return self._log.journal.path
 
     @property
@@ -84,6 +94,7 @@ class Agent:
 
     @property
     def workspace(self) -> Path | None:
+        """The folder that cells work in."""
         return self._runtime.session.repl.access.workspace
 
     @property
@@ -98,6 +109,7 @@ class Agent:
 
     @property
     def goal(self) -> Goal | None:
+        """The newest, whatever its status."""
         return self._log.transcript.goal
 
     @property
@@ -107,10 +119,12 @@ class Agent:
 
     @property
     def tools(self) -> OpTable:
+        """All that cells can call, with the built-in ones."""
         return self._runtime.toolbox.table
 
     @property
     def commands(self) -> dict[str, Command]:
+        """The slash commands, by name."""
         return dict(sorted(self._commands.items()))
 
     # Taking turns
@@ -134,6 +148,7 @@ class Agent:
         return self._blocking.run(lambda: self.acommand(line, on_event=on_event))
 
     async def acommand(self, line: str, *, on_event: Listener | None = None) -> str | None:
+        """`command` for asyncio."""
         name, argument = [*line.strip().removeprefix("/").split(None, 1), "", ""][:2]
         if name not in self._commands:
             raise ConfigError(f"there is no command /{name:.40}; /help lists them")
@@ -181,7 +196,8 @@ class Agent:
         """While it is active, prose does not end a turn. `check` must pass to complete it."""
         self._runtime.goals.set(Goal(objective.strip(), "active", budget, check))
 
-    def update_goal(self, status: Status, reason: str = "") -> None:
+    def update_goal(self, status: GoalStatus, reason: str = "") -> None:
+        """Pause, resume or end the goal."""
         self._runtime.goals.move(status, reason)
 
     def append(self, text: str) -> None:
@@ -217,11 +233,12 @@ class Agent:
                 name = getattr(extension, "__qualname__", None) or repr(extension)
                 self.warn(f"the extension {name} was left out: {type(error).__name__}: {error}")
 
-    def advise(self, step: Step, key: str, advice: Callable[..., Any]) -> None:
+    def advise(self, step: AdviceStep, key: str, advice: Callable[..., Any]) -> None:
         """Have `advice(proceed, ...)` run in place of a step. The same key replaces."""
         self._runtime.advice.add(step, key, advice)
 
-    def unadvise(self, step: Step, key: str) -> None:
+    def unadvise(self, step: AdviceStep, key: str) -> None:
+        """Remove that advice, if it is there."""
         self._runtime.advice.remove(step, key)
 
     def add_command(self, name: str, command: Command) -> None:
@@ -235,6 +252,7 @@ class Agent:
         self._log.record(Said(text))
 
     def warn(self, text: str) -> None:
+        """Tell the user now, and the model with its next delta."""
         self._runtime.session.warn(text)
 
     async def complete(self, prompt: str, *, system: str = "") -> str:
@@ -263,7 +281,12 @@ class Agent:
     # Ending
 
     def close(self) -> None:
+        """Save the variables, and end the sandbox. What the session was stays readable."""
         self._close()
+
+    async def aclose(self) -> None:
+        """`close` for asyncio."""
+        await in_thread(self.close)
 
     def __enter__(self) -> Self:
         return self
@@ -275,7 +298,7 @@ class Agent:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        await in_thread(self.close)
+        await self.aclose()
 
     async def _take_turn(self, prompt: str) -> Turn:
         not_blank(prompt, "prompt")

@@ -19,7 +19,7 @@ Context = State | Callable[[], State] | Callable[[], Awaitable[State]]
 def check_context(context: Context | None) -> None:
     if context is not None and not callable(context) and not isinstance(context, Mapping):
         kind = type(context).__name__
-        raise ConfigError(f"context must be a mapping or a function that returns one, not a {kind}")
+        raise ConfigError(f"context must be a mapping or a function that returns one, not {kind}")
 
 
 async def read_context(context: Context | None, budget: int) -> Data:

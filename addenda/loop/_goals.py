@@ -4,7 +4,7 @@ import re
 from typing import Literal
 
 from addenda.context._events import GoalSet, StopReason
-from addenda.context._goal import Goal, Status
+from addenda.context._goal import Goal, GoalStatus, moved
 from addenda.errors import ConfigError
 from addenda.loop._log import Log
 from addenda.renderers._values import cut_text
@@ -35,10 +35,10 @@ class Goals:
             raise ConfigError("a goal's check needs a workspace and a shell that may run")
         self._log.record(GoalSet(goal))
 
-    def move(self, status: Status, reason: str = "") -> None:
+    def move(self, status: GoalStatus, reason: str = "") -> None:
         if not (goal := self._log.transcript.goal):
             raise ConfigError("there is no goal")
-        self._log.record(GoalSet(goal.to(status, reason)))
+        self._log.record(GoalSet(moved(goal, status, reason)))
 
     def note_step(self, work: object) -> None:
         """`work` is a step's code, results and memory, or None for prose."""

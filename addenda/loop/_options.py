@@ -1,5 +1,7 @@
 """An agent's settings, checked before anything is started or stored."""
 
+import difflib
+import inspect
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
@@ -21,6 +23,8 @@ ActionsChoice = Literal["auto", "native", "fenced"]
 
 
 class AgentKeywords(SandboxKeywords, total=False):
+    """What `Agent` takes besides its model, for typing a function that passes them on."""
+
     workspace: PathLike | None
     tools: Iterable[object]
     builtins: bool
@@ -97,6 +101,8 @@ class AgentOptions:
             raise ConfigError(f"actions must be auto, native or fenced, not {self.actions!r}")
         if not isinstance(self.instructions, str | None):
             raise ConfigError(f"instructions must be text, not {type(self.instructions).__name__}")
+        if not (self.approve is None or callable(self.approve)):
+            raise ConfigError("approve must be a function; yolo=True approves everything")
         check_flags(
             builtins=self.builtins,
             keep_workspace=self.keep_workspace,
@@ -120,6 +126,19 @@ class AgentOptions:
 def read_options(keywords: AgentKeywords) -> AgentOptions:
     own: dict[str, Any] = dict(keywords)
     if unknown := sorted(own.keys() - AgentKeywords.__optional_keys__):
-        raise TypeError(f"Agent() got an unexpected keyword argument {unknown[0]!r}")
+        near = difflib.get_close_matches(unknown[0], AgentKeywords.__optional_keys__, 1)
+        hint = f"; did you mean {near[0]}?" if near else "; help(Agent) lists them"
+        raise TypeError(f"Agent() got an unexpected keyword argument {unknown[0]!r}{hint}")
     sandbox = {name: own.pop(name) for name in attrs.fields_dict(SandboxOptions) if name in own}
     return AgentOptions(sandbox=SandboxOptions(**sandbox), **own)
+
+
+def spelled_out(signature: inspect.Signature) -> inspect.Signature:
+    """With each keyword and its default in place of `**keywords`, for `help` and notebooks."""
+    fields = attrs.fields_dict(AgentOptions) | attrs.fields_dict(SandboxOptions)
+    keywords = [
+        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=field.default)
+        for name, field in fields.items()
+        if name != "sandbox"
+    ]
+    return signature.replace(parameters=[*list(signature.parameters.values())[:-1], *keywords])

@@ -19,12 +19,15 @@ Approval = Literal["allow_once", "allow_always", "reject_once", "reject_always"]
 
 @frozen
 class ToolCall:
+    """One call of a tool, before its arguments have been checked."""
+
     op: Op
     args: tuple[Any, ...] = ()
     kwargs: Mapping[str, Any] = Factory(dict)
 
     @property
     def name(self) -> str:
+        """As cells write it."""
         return self.op.python_name
 
     @property
@@ -37,6 +40,7 @@ class ToolCall:
 
     @property
     def written(self) -> str:
+        """The arguments as Python, without the parentheses."""
         return written(self.args, self.kwargs)
 
 
@@ -47,6 +51,8 @@ def written(args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
 
 @frozen
 class PermissionRequest:
+    """What an `approve` function is asked."""
+
     key: str  # what an "always" answer applies to: for a tool, its name
     action: str  # all of what would be done, for the user to read
     call: ToolCall | None = None
@@ -56,8 +62,9 @@ Approver = Callable[[PermissionRequest], Approval | bool | Awaitable[Approval | 
 
 
 class Permissions:
-    def __init__(self, approver: Approver | None, yolo: bool) -> None:
-        self.approver = approver
+    def __init__(self, approver: Approver | None, yolo: bool, warn: Callable[[str], None]) -> None:
+        self._warn = warn
+        self._approver = approver
         self._yolo = yolo
         self._always: dict[str, bool] = {}
         self._turns_to_ask: weakref.WeakKeyDictionary[object, asyncio.Lock] = (
@@ -66,20 +73,30 @@ class Permissions:
 
     @property
     def nobody_to_ask(self) -> bool:
-        return self.approver is None and not self._yolo
+        return self._approver is None and not self._yolo
 
     async def decide(self, request: PermissionRequest) -> bool:
-        approver = self.approver
+        approver = self._approver
         if self._yolo or approver is None:
             return self._yolo
         # One question at a time, so that an "always" also answers those that are waiting.
         async with self._turns_to_ask.setdefault(asyncio.get_running_loop(), asyncio.Lock()):
             if request.key in self._always:
                 return self._always[request.key]
-            answer = await invoke(functools.partial(approver, request))
-            if not isinstance(answer, bool) and answer not in typing.get_args(Approval):
-                raise ValueError(f"the approval callback answered {answer!r}, which is no approval")
+            answer = await self._ask(approver, request)
             allowed = answer in (True, "allow_once", "allow_always")
             if answer in ("allow_always", "reject_always"):
                 self._always[request.key] = allowed
             return allowed
+
+    async def _ask(self, approver: Approver, request: PermissionRequest) -> object:
+        """A faulty function refuses, and its author hears of it, and not only the model."""
+        try:
+            answer = await invoke(functools.partial(approver, request))
+            if isinstance(answer, bool) or answer in typing.get_args(Approval):
+                return answer
+            fault = f"answered {answer!r:.60}, which is no approval"
+        except Exception as error:
+            fault = f"raised {type(error).__name__}: {error}"
+        self._warn(f"the approve function {fault}")
+        return False

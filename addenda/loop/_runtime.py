@@ -31,7 +31,7 @@ class Runtime:
         self.requester = Requester(
             routing, log, self.advice, options.max_retries, self.session.warn
         )
-        self.toolbox = Toolbox(repl, log, self.advice, options)
+        self.toolbox = Toolbox(repl, log, self.advice, options, self.session.warn)
         self.goals = Goals(log)
         self.folder = Folder(self.session)
         self.control = Control(self.session, self.requester, self.folder, options.policy)

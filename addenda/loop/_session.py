@@ -8,6 +8,7 @@ from attrs import evolve
 from addenda.context._bounds import Bounds
 from addenda.context._changes import applied
 from addenda.context._events import MessageAdded, PromptFrozen, TurnStarted, Warned
+from addenda.context._goal import stated
 from addenda.context._messages import Kind, Message, Place, Route, sendable
 from addenda.context._plain import Data
 from addenda.context._projection import current_map, without_turn_keys
@@ -77,7 +78,7 @@ class Session:
             "routing": {key: value for key, value in routing.items() if value},
             "warnings": self.warnings,
             "notes": dict(self.log.transcript.notes),
-            "goal": goal.stated() if (goal := self.log.transcript.goal) else None,
+            "goal": stated(goal) if (goal := self.log.transcript.goal) else None,
             "utilization": self.baseline.get("utilization"),
             **application,
         }

@@ -4,7 +4,7 @@ import contextvars
 import functools
 import itertools
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from addenda.context._events import PermissionDecided, ToolEnded, ToolStarted
@@ -27,9 +27,16 @@ CURRENT_CELL: contextvars.ContextVar[Place | None] = contextvars.ContextVar("cel
 
 
 class Toolbox:
-    def __init__(self, repl: Repl, log: Log, advice: Advice, options: AgentOptions) -> None:
+    def __init__(
+        self,
+        repl: Repl,
+        log: Log,
+        advice: Advice,
+        options: AgentOptions,
+        warn: Callable[[str], None],
+    ) -> None:
         self.table = OpTable()
-        self.permissions = Permissions(options.approve, options.yolo)
+        self.permissions = Permissions(options.approve, options.yolo, warn)
         self.unasked: set[str] = set()  # tagged write, but only within what cells may write anyway
         self._repl = repl
         self._log = log

@@ -25,6 +25,7 @@ def render_projected_block(projected: Data) -> str:
 
 
 def is_block(text: str) -> bool:
+    """Whether `text` is a block, and nothing more."""
     return block_literal(text) is not None
 
 

@@ -4,6 +4,7 @@ from addenda.context._messages import TOOL_NAME, Message, Prompt
 
 
 def render_prompt(prompt: Prompt) -> str:
+    """All of it, with a line before each message that names its role."""
     parts = []
     if prompt.system.tool_description:
         parts.append(f"=== tool {TOOL_NAME}(code) ===\n{prompt.system.tool_description}")

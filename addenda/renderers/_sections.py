@@ -19,6 +19,8 @@ _SECTION = re.compile(r"<context [^>\n]*>\n((?:(?!</context>)[^\n]*\n)*+)</conte
 
 
 class Boundary(NamedTuple):
+    """A turn's opening section, and the dict once it has run."""
+
     text: str
     baseline: Data
 

@@ -4,6 +4,8 @@ from addenda.context._messages import Usage
 
 
 def render_usage(usage: Usage) -> str:
+    """Tokens and cost in one line."""
+
     def tokens(count: int | None) -> str:
         return "unknown" if count is None else f"{count:,}"
 

@@ -301,3 +301,17 @@ def test_an_anyio_cancel_scope_stops_a_cell_and_absorbs_its_own_cancellation(scr
         return (await agent.arun("again")).answer
 
     assert asyncio.run(cancel_then_go_on()) == "done"
+
+
+def test_a_listener_may_be_async_and_a_wrong_keyword_gets_a_hint(scripted):
+    seen = []
+
+    async def listen(event):
+        seen.append(event)
+
+    scripted(DONE)[0].run("go", on_event=listen)
+    assert seen[-1].answer == "done"
+    with pytest.raises(TypeError, match="did you mean tools"):
+        scripted(tool=[])
+    with pytest.raises(ConfigError, match="yolo=True"):
+        scripted(approve=True)

@@ -77,3 +77,11 @@ def test_approve_writes_cannot_be_sidestepped_with_open(scripted, workspace):
     agent.run("go")
     assert ["PermissionError" in result for result in results(model)] == [True, True, False, False]
     assert [path.name for path in workspace.iterdir()] == ["yes"]
+
+
+@pytest.mark.parametrize("approve", [lambda request: "no", lambda: True])
+def test_a_faulty_approve_function_refuses_and_its_author_is_warned(scripted, workspace, approve):
+    agent, _ = scripted("shell('touch made')", DONE, approve=approve)
+    agent.run("go")
+    assert not (workspace / "made").exists()
+    assert agent.warnings[0].startswith("the approve function")

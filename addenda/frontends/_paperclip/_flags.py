@@ -1,7 +1,7 @@
 """The adapter's command line, which is omp's, and what it means here."""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 from attrs import evolve, frozen
@@ -28,19 +28,23 @@ class Launch:
     ignored: tuple[str, ...]
 
 
-def parse(arguments: list[str]) -> Launch:
-    """After `--help` or wrong usage it exits, like any other command."""
+def command() -> Any:
     app = typer.Typer(add_completion=False, rich_markup_mode=None)
     app.command(context_settings={"help_option_names": ["-h", "--help"]})(_launch)
-    command = typer.main.get_command(app)
-    flags = {"-h", "--help"}.union(*(p.opts + p.secondary_opts for p in command.params))
+    return typer.main.get_command(app)
+
+
+def parse(arguments: list[str]) -> Launch:
+    """After `--help` or wrong usage it exits, like any other command."""
+    parser = command()
+    flags = {"-h", "--help"}.union(*(p.opts + p.secondary_opts for p in parser.params))
     *before, last = arguments
     is_flag = last.partition("=")[0] in flags and len(last.split()) == 1
     if last.startswith("-") and not is_flag and "--" not in before:
         arguments = [*before, "--", last]  # the adapter does not mark where the prompt starts
     launches: list[Launch] = []
     try:
-        command.main(arguments, prog_name="addenda --mode json --print", obj=launches)
+        parser.main(arguments, prog_name="addenda --mode json --print", obj=launches)
     except SystemExit:
         if not launches:
             raise

@@ -4,9 +4,9 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from addenda import Agent
-    from addenda.context._goal import Status
+    from addenda.loop import GoalStatus
 
-_VERBS: dict[str, "Status"] = {"pause": "paused", "resume": "active", "cancel": "cancelled"}
+_VERBS: dict[str, "GoalStatus"] = {"pause": "paused", "resume": "active", "cancel": "cancelled"}
 _NO_NOTE = "the model has no note; /note APP TEXT sets one"
 
 
