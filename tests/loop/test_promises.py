@@ -1,5 +1,6 @@
 """Promises 1 and 2 over random sessions, with the dict read from inside the real sandbox."""
 
+import asyncio
 import inspect
 import itertools
 import json
@@ -147,6 +148,10 @@ class LongSession(RuleBasedStateMachine):
             st.sampled_from([f"{first}-{last}", f"t{first.turn}-t{last.turn}", f"{first},{last}"])
         )
         self.turn([*cells, f"fold({steps!r}, 'a gist')", "pass"], dict(self.state))
+
+    @rule(code=writes)
+    def users_cell(self, code):
+        asyncio.run(self.agent.run_cell(code))
 
     @rule()
     def compact(self):

@@ -33,15 +33,6 @@ def edited(draw, value):
 pairs = states.flatmap(lambda state: st.tuples(st.just(state), edited(state) | states))
 
 
-@settings(max_examples=300)
-@given(pairs)
-def test_running_a_delta_gives_the_new_dict_types_included(pair):
-    before, after = pair
-    result = run(before, after)
-    assert exact(result, ordered=False) == exact(after, ordered=False)
-    assert exact(applied(before, read_changes(render_delta(before, after) or ""))) == exact(result)
-
-
 def restates_a_key(old, new):
     return (
         isinstance(old, dict)
@@ -55,9 +46,12 @@ def restates_a_key(old, new):
 
 @settings(max_examples=300)
 @given(pairs)
-def test_no_unchanged_dict_key_is_restated(pair):
+def test_running_a_delta_gives_the_new_dict_and_restates_no_unchanged_key(pair):
     before, after = pair
-    for change in read_changes(render_delta(before, after) or ""):
+    result, changes = run(before, after), read_changes(render_delta(before, after) or "")
+    assert exact(result, ordered=False) == exact(after, ordered=False)
+    assert exact(applied(before, changes)) == exact(result)
+    for change in changes:
         if isinstance(change, Assign) and all(isinstance(key, str) for key in change.path):
             parent = before
             for key in change.path[:-1]:
