@@ -16,7 +16,8 @@ from typing import Any
 from addenda.context._plain import to_plain
 from addenda.errors import StateError
 from addenda.renderers._values import render_data
-from addenda.sandbox._channel import Garbage, pack_order, receive_report
+from addenda.sandbox import _channel
+from addenda.sandbox._channel import Garbage, pack_order
 from addenda.sandbox._exceptions import describe_exception
 from addenda.sandbox._threads import awaited, background_loop
 
@@ -68,6 +69,27 @@ def cell_elapsed() -> float:
     return clock.elapsed if clock else 0.0
 
 
+class _Allowance:
+    """Shared by a cell's calls, so that many at once cost the host no more than the largest."""
+
+    def __init__(self, total: int) -> None:
+        self._total = self._left = total
+        self._returned = threading.Condition()
+
+    @contextlib.contextmanager
+    def taken(self, amount: int) -> Iterator[None]:
+        amount = min(amount, self._total)
+        with self._returned:
+            self._returned.wait_for(lambda: self._left >= amount)
+            self._left -= amount
+        try:
+            yield
+        finally:
+            with self._returned:
+                self._left += amount
+                self._returned.notify_all()
+
+
 class Bridge:
     """The calls of one cell."""
 
@@ -79,6 +101,7 @@ class Bridge:
         self._tools = tools
         self.loop = loop
         self._awaited: set[concurrent.futures.Future[Any]] = set()
+        self._allowances: tuple[_Allowance, _Allowance] | None = None  # most cells call nothing
 
     def accept(self, calls: socket.socket) -> None:
         data, fds, _, _ = socket.recv_fds(calls, 1, 1)
@@ -94,7 +117,12 @@ class Bridge:
         self.running[connection] = ""
         context = contextvars.copy_context()
         context.run(_CLOCK.set, self.clock)
-        threading.Thread(target=context.run, args=(self._serve, connection), daemon=True).start()
+        self._allowances = self._allowances or (
+            _Allowance(_channel.MAX_MESSAGE_BYTES),
+            _Allowance(_channel.MAX_MESSAGE_ITEMS),
+        )
+        arguments = self._serve, connection, *self._allowances
+        threading.Thread(target=context.run, args=arguments, daemon=True).start()
 
     def abandon(self) -> None:
         """The cell was stopped. Async tools are cancelled; a thread cannot be."""
@@ -102,14 +130,18 @@ class Bridge:
         for future in list(self._awaited):
             future.cancel()
 
-    def _serve(self, connection: socket.socket) -> None:
+    def _serve(self, connection: socket.socket, size: _Allowance, items: _Allowance) -> None:
         with connection, contextlib.suppress(OSError, EOFError, Garbage):
             try:
                 connection.settimeout(_TRANSFER_SECONDS)
-                answer = self._answer(connection, receive_report(connection))
+                with size.taken(length := _channel.receive_length(connection)):
+                    payload = _channel.receive_exactly(connection, length)
+                    with items.taken(_channel.most_items(payload)):
+                        answer = self._answer(connection, _channel.parse_report(payload))
+                self.running[connection] = ""  # done, but it counts until its answer is taken
+                connection.sendall(pack_order(answer))
             finally:
                 del self.running[connection]
-            connection.sendall(pack_order(answer))
 
     def _answer(self, connection: socket.socket, request: Any) -> tuple[object, object]:
         match request:
@@ -119,11 +151,15 @@ class Bridge:
                 raise Garbage
         if _hung_up(connection):
             raise EOFError  # left in the queue by a cell that has since been stopped
+        try:
+            args, kwargs = to_plain(args), to_plain(kwargs)
+        except StateError:  # which the worker has checked
+            raise Garbage from None
         self.running[connection] = label = _label(name, args, kwargs)
         try:
             if name not in self._tools:
                 raise NameError(f"there is no tool named {name[:80]!r}")
-            result = self._tools[name](*to_plain(args), **to_plain(kwargs))
+            result = self._tools[name](*args, **kwargs)
             result = self._wait(result) if inspect.isawaitable(result) else result
             self.completed.append(label)
             return None, to_plain(result, f"the result of {name}()")

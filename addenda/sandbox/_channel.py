@@ -3,10 +3,11 @@
 The host sends pickles, since they trust it. They send JSON, since it does not trust them.
 """
 
-import decimal
+import itertools
 import json
 import os
 import pickle
+import re
 import socket
 import struct
 import sys
@@ -14,11 +15,14 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from addenda.context._plain import MAX_INT_BITS
+from addenda.context._plain import MAX_INT_BITS, MAX_ITEMS
 
 MAX_MESSAGE_BYTES = 64 << 20
+MAX_MESSAGE_ITEMS = MAX_ITEMS + 100  # once parsed, an item takes up to 60 times its bytes
+MAX_VALUE_CHARS, MAX_VALUE_ITEMS = 1_000_000, 100_000  # of a cell's value, as data
 _SPIN_SECONDS = 100e-6 if (os.cpu_count() or 1) > 1 else 0
 _LENGTH = struct.Struct("!I")
+_UP_TO_AN_ITEM = re.compile(rb'(?:"(?:[^"\\]++|\\.?)*+"?|\[]|{}|[^",\[{]++)*+.?', re.DOTALL)
 _ENCODER = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), check_circular=False)
 
 
@@ -33,8 +37,8 @@ def pack_order(order: object) -> bytes:
 
 def receive_order(channel: socket.socket) -> Any:
     """The host's next message. Raises `EOFError` when the host is gone."""
-    (length,) = _LENGTH.unpack(_exactly(channel, _LENGTH.size))
-    return pickle.loads(_exactly(channel, length))
+    (length,) = _LENGTH.unpack(receive_exactly(channel, _LENGTH.size))
+    return pickle.loads(receive_exactly(channel, length))
 
 
 def pack_report(report: object) -> bytes:
@@ -50,6 +54,8 @@ def pack_report(report: object) -> bytes:
     payload = text.encode("utf-8", "surrogatepass")
     if len(payload) > MAX_MESSAGE_BYTES:
         raise ValueError(f"more than {MAX_MESSAGE_BYTES >> 20} MB cannot be sent to the host")
+    if len(payload) > MAX_MESSAGE_ITEMS and most_items(payload) > MAX_MESSAGE_ITEMS:
+        raise ValueError(f"more than {MAX_ITEMS:,} items cannot be sent to the host")
     return _LENGTH.pack(len(payload)) + payload
 
 
@@ -73,13 +79,28 @@ class ReportReader:
         if len(buffer) < _LENGTH.size + length:
             return None
         self._buffer = bytearray()
-        try:
-            report = _DECODER.decode(buffer[_LENGTH.size :].decode("utf-8", "surrogatepass"))
-        except (ValueError, RecursionError):
-            raise Garbage from None
-        if not isinstance(report, dict):
-            raise Garbage
-        return report
+        return parse_report(buffer[_LENGTH.size :])
+
+
+def parse_report(payload: bytes | bytearray) -> dict[str, Any]:
+    if len(payload) > MAX_MESSAGE_ITEMS and most_items(payload) > MAX_MESSAGE_ITEMS:
+        raise Garbage
+    try:
+        report = _DECODER.decode(payload.decode("utf-8", "surrogatepass"))
+    except (ValueError, RecursionError):
+        raise Garbage from None
+    if not isinstance(report, dict):
+        raise Garbage
+    return report
+
+
+def most_items(payload: bytes | bytearray) -> int:
+    """How many items this JSON can hold, without building them. Exact where that could matter."""
+    rough = sum(map(payload.count, b",[{"))
+    if rough <= MAX_MESSAGE_ITEMS:
+        return rough
+    pieces = itertools.islice(_UP_TO_AN_ITEM.finditer(payload), MAX_MESSAGE_ITEMS + 3)
+    return sum(1 for _ in pieces) - 2  # the last two lead up to the end
 
 
 def spin(ready: Callable[[int], list[tuple[int, int]]]) -> list[tuple[int, int]]:
@@ -91,28 +112,42 @@ def spin(ready: Callable[[int], list[tuple[int, int]]]) -> list[tuple[int, int]]
 
 
 def receive_report(channel: socket.socket) -> Any:
-    reader = ReportReader()
+    """The socket's timeout is for the whole message, so that a trickle cannot hold the host."""
+    reader, started = ReportReader(), time.monotonic()
     while (report := reader.feed(channel.recv(1 << 18))) is None:
-        pass
+        if time.monotonic() - started > (channel.gettimeout() or float("inf")):
+            raise TimeoutError
     return report
 
 
-def _read_int(digits: str) -> int:
-    if len(digits) < 600:
-        return int(digits)
-    if len(digits) > MAX_INT_BITS // 3:
-        raise ValueError("too many digits")
-    return int(decimal.Decimal(digits))
+def receive_length(channel: socket.socket) -> int:
+    """Of an untrusted message, for a reader that must make room for it first."""
+    (length,) = _LENGTH.unpack(receive_exactly(channel, _LENGTH.size))
+    if length > MAX_MESSAGE_BYTES:
+        raise Garbage
+    return int(length)
 
 
-_DECODER = json.JSONDecoder(parse_int=_read_int)
-
-
-def _exactly(channel: socket.socket, size: int) -> bytes:
+def receive_exactly(channel: socket.socket, size: int) -> bytes:
     parts = []
     while size:
-        if not (part := channel.recv(size, socket.MSG_WAITALL)):
+        if not (part := channel.recv(min(size, 1 << 20), socket.MSG_WAITALL)):
             raise EOFError
         parts.append(part)
         size -= len(part)
     return b"".join(parts)
+
+
+def _read_int(digits: str) -> int:
+    """By halves, since `int` refuses long ones, and would take quadratic time."""
+    if len(digits) < 600:
+        return int(digits)
+    if len(digits) > MAX_INT_BITS // 3:
+        raise ValueError("too many digits")
+    if digits[0] == "-":
+        return -_read_int(digits[1:])
+    half = len(digits) // 2
+    return int(_read_int(digits[:-half]) * 10**half + _read_int(digits[-half:]))
+
+
+_DECODER = json.JSONDecoder(parse_int=_read_int)

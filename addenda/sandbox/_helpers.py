@@ -11,13 +11,12 @@ from typing import Any
 
 from attrs import frozen
 
-from addenda.errors import SandboxError
 from addenda.sandbox._access import Access, PathLike
 from addenda.sandbox._channel import Garbage, ReportReader, pack_order
 from addenda.sandbox._exceptions import rebuild_exception
 from addenda.sandbox._launch import Launch
-from addenda.sandbox._output import Capture, drain
-from addenda.sandbox._spawn import WardenHandle
+from addenda.sandbox._output import Capture, drain, output_pipe
+from addenda.sandbox._spawn import WardenHandle, retried
 
 _TICK_SECONDS = 0.02
 
@@ -36,13 +35,17 @@ class Helper:
         """`function` is `module:name`. Setting `stop` kills the helper."""
         with self._lock:
             try:
-                report = self._exchange(pack_order((function, arguments)), stop)
+                match self._exchange(pack_order((function, arguments)), stop):
+                    case {"result": result}:
+                        return result
+                    case {"failure": [str(name), list(bases), list(args)]}:
+                        failure = _failure(name, bases, args)
+                    case _:
+                        raise Garbage
             except (OSError, EOFError, Garbage) as error:
                 self.close()
                 raise RuntimeError("the tool was stopped, or ran out of memory") from error
-        if "failure" in report:
-            raise rebuild_exception(*report["failure"])
-        return report["result"]
+        raise failure
 
     def close(self) -> None:
         if running := self._running:
@@ -51,9 +54,9 @@ class Helper:
             running[1].close()
 
     def _exchange(self, order: bytes, stop: threading.Event) -> Any:
-        if self._running and self._running[2] != self._temp():
+        if self._running and (self._running[2] != self._temp() or _is_gone(self._running[1])):
             self.close()
-        _, channel, _ = self._running = self._running or self._start()
+        _, channel, _ = self._running = self._running or retried(self._start)
         if not stop.is_set():
             channel.settimeout(None)
             channel.sendall(order)
@@ -71,12 +74,25 @@ class Helper:
         env = {"HOME": temp, "TMPDIR": temp}
         launch = Launch("helper", None, str(access.workspace or temp), env, walls, access.limits)
         ours, theirs = socket.socketpair()
-        with theirs, open(os.devnull, "wb") as nowhere:
-            return (
-                _launch(launch, [nowhere.fileno(), nowhere.fileno(), theirs.fileno()]),
-                ours,
-                temp,
-            )
+        with theirs, open(os.devnull, "wb") as nowhere, contextlib.ExitStack() as on_failure:
+            on_failure.enter_context(ours)
+            warden = _launch(launch, [nowhere.fileno(), nowhere.fileno(), theirs.fileno()])
+            on_failure.pop_all()
+        return warden, ours, temp
+
+
+def _is_gone(idle: socket.socket) -> bool:
+    poll = select.poll()
+    poll.register(idle, select.POLLIN)
+    return bool(poll.poll(0))
+
+
+def _failure(name: str, bases: list[Any], args: list[Any]) -> Exception:
+    """Never a `SystemExit` or a `KeyboardInterrupt`, which would be the host's own."""
+    with contextlib.suppress(TypeError, ValueError):
+        if isinstance(error := rebuild_exception(name, bases, args), Exception):
+            return error
+    raise Garbage
 
 
 @frozen
@@ -90,7 +106,7 @@ class Finished:
 def run_program(launch: Launch, timeout: float, max_output: int, stop: threading.Event) -> Finished:
     """When it ends or is stopped, so does all that it started, and its output so far is kept."""
     with contextlib.ExitStack() as stack:
-        pipes = [os.pipe(), os.pipe()]
+        pipes = [output_pipe(), output_pipe()]
         captures = {ours: Capture(max_output) for ours, _ in pipes}
         for ours in captures:
             stack.callback(os.close, ours)
@@ -134,7 +150,9 @@ def _wait(
 
 def _launch(launch: Launch, fds: Sequence[int]) -> WardenHandle:
     warden = WardenHandle(None)
-    if "error" in (started := warden.ask(launch, fds)):
+    try:
+        warden.launch(launch, fds)
+    except BaseException:
         warden.close()
-        raise SandboxError(f"the helper could not start: {started['error']}")
+        raise
     return warden

@@ -1,6 +1,7 @@
 """A stream of output, kept within a bound as it arrives: its head, its tail and a count."""
 
 import codecs
+import contextlib
 import fcntl
 import os
 import struct
@@ -10,6 +11,7 @@ from collections.abc import Callable
 
 class Capture:
     def __init__(self, limit: int, on_text: Callable[[str], None] | None = None) -> None:
+        self.raised: BaseException | None = None  # by `on_text`, which is then not called again
         self._half = limit // 2
         self._head = bytearray()
         self._tail = bytearray()
@@ -23,7 +25,10 @@ class Capture:
         if room > 0:
             self._head += data[:room]
             if self._on_text and self._decoder and (text := self._decoder.decode(data[:room])):
-                self._on_text(text)
+                try:
+                    self._on_text(text)
+                except BaseException as error:  # it must not pass for a fault of the worker's
+                    self.raised, self._on_text = error, None
             data = data[room:]
         self._tail += data
         del self._tail[: -self._half]
@@ -39,7 +44,15 @@ class Capture:
         return (self._head + gap.encode() + self._tail).decode(errors="replace")
 
 
+def output_pipe() -> tuple[int, int]:
+    """Our end never blocks, even if another reader takes what was waiting."""
+    ours, theirs = os.pipe()
+    os.set_blocking(ours, False)
+    return ours, theirs
+
+
 def drain(fd: int, capture: Capture) -> None:
     """Take the output that is waiting, and no more, since a thread may never stop writing."""
     if waiting := struct.unpack("i", fcntl.ioctl(fd, termios.FIONREAD, bytes(4)))[0]:
-        capture.add(os.read(fd, waiting))
+        with contextlib.suppress(BlockingIOError):
+            capture.add(os.read(fd, waiting))

@@ -6,6 +6,7 @@ import select
 import shutil
 import socket
 import tempfile
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,35 +16,44 @@ from addenda.sandbox._bridge import MAX_CALLS_AT_ONCE, Bridge
 from addenda.sandbox._channel import Garbage, ReportReader, pack_order, receive_report, spin
 from addenda.sandbox._interpreter import boot_command, borrowed_packages
 from addenda.sandbox._launch import Launch
-from addenda.sandbox._output import Capture, drain
-from addenda.sandbox._spawn import WardenHandle
+from addenda.sandbox._output import Capture, drain, output_pipe
+from addenda.sandbox._spawn import WardenHandle, retried
 
 # What a worker that has died, hung or gone wrong raises in the host.
 LOST = (EOFError, OSError, Garbage)
 
 _START_SECONDS = 60
 _ANSWER_SECONDS = 10
+_BURST_SECONDS = 0.001
+
+
+def start_worker(access: Access, policy: str, slots: Sequence[int]) -> "WorkerProcess":
+    return retried(lambda: WorkerProcess(access, policy, slots))
 
 
 class WorkerProcess:
-    def __init__(self, access: Access, policy: str, slots: Sequence[int] = ()) -> None:
+    def __init__(self, access: Access, policy: str, slots: Sequence[int]) -> None:
         self._slots = slots
         self._access = access
         self._policy = policy
         self._open = contextlib.ExitStack()
+        self._small_reads = 0
         self.temp = os.path.realpath(tempfile.mkdtemp(prefix="addenda-"))
-        self._warden = WardenHandle(self.temp)
-        try:
+        with contextlib.ExitStack() as parts:
+            parts.callback(_remove, self.temp)  # in case the warden was killed
+            parts.enter_context(self._open)
+            parts.callback(self._close_channel)
+            self._warden = WardenHandle(self.temp)
+            parts.callback(self._warden.close)
             self.start()
-        except BaseException:
-            self.close()
-            raise
+            self.close = parts.pop_all().close
 
     def start(self) -> None:
         """Start a worker with no variables, in place of any other."""
         self._open.close()
+        self._close_channel()
         with contextlib.ExitStack() as handed_over:
-            pipes = [os.pipe(), os.pipe()]
+            pipes = [output_pipe(), output_pipe()]
             pairs = [socket.socketpair() for _ in range(3)]
             for ours, theirs in pipes:
                 self._open.callback(os.close, ours)
@@ -58,10 +68,7 @@ class WorkerProcess:
             saving_with = borrowed_packages()["cloudpickle"] if self._slots else None
             folder = str(self._access.workspace or self.temp)
             self._channel.sendall(pack_order((self._policy, folder, saving_with)))
-            started = self._warden.ask(self._launch(folder), [*fds, *self._slots])
-        if "error" in started:
-            raise SandboxError(f"the sandbox could not start: {started['error']}")
-        self.brokered = bool(started["brokered"])
+            self.brokered = self._warden.launch(self._launch(folder), [*fds, *self._slots])
         try:
             self._meet(_START_SECONDS)
         except LOST:
@@ -85,6 +92,7 @@ class WorkerProcess:
         return cells
 
     def send(self, order: object) -> None:
+        self._small_reads = 0
         self._channel.sendall(pack_order(order))
 
     def receive(self) -> Any:
@@ -100,6 +108,7 @@ class WorkerProcess:
             if fd in ready:
                 if data := os.read(fd, 1 << 16):
                     capture.add(data)
+                    self._let_output_gather(len(data))
                 else:  # the cell closed it
                     self._everything.unregister(fd)
                     self._without_calls.unregister(fd)
@@ -109,6 +118,7 @@ class WorkerProcess:
                 self.drain(captures)
             return report
         if self._calls.fileno() in ready:
+            self._small_reads = 0
             bridge.accept(self._calls)
         return None
 
@@ -124,13 +134,15 @@ class WorkerProcess:
         ended = self._warden.ask(("kill", True))
         return ended["exit_code"], ended["cause"]
 
-    def close(self) -> None:
-        self._warden.close()
-        self._open.close()
-        with contextlib.suppress(AttributeError):
+    def _close_channel(self) -> None:
+        with contextlib.suppress(AttributeError):  # there has been none yet
             self._channel.close()
-        with contextlib.suppress(RecursionError):
-            shutil.rmtree(self.temp, ignore_errors=True)  # in case the warden was killed
+
+    def _let_output_gather(self, size: int) -> None:
+        """Waking the host for every line would cost a cell that prints many most of its time."""
+        self._small_reads += size < 4096
+        if self._small_reads > 20 and size < 1 << 15:
+            time.sleep(_BURST_SECONDS)
 
     def _launch(self, folder: str) -> Launch:
         access = self._access
@@ -153,6 +165,8 @@ class WorkerProcess:
                 self.python_version = version[:20]
             case _:
                 raise Garbage
+        if not 0 < pid < 1 << 31:
+            raise Garbage
         self._channel.settimeout(_ANSWER_SECONDS)
         self._reader = ReportReader()
         self._everything, self._without_calls = select.poll(), select.poll()
@@ -162,3 +176,8 @@ class WorkerProcess:
             self._without_calls.register(fd, select.POLLIN)
         self._everything.register(self._calls, select.POLLIN)
         return pid, cells
+
+
+def _remove(folder: str) -> None:
+    with contextlib.suppress(RecursionError):
+        shutil.rmtree(folder, ignore_errors=True)

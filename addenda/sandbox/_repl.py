@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import functools
-import signal
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -21,15 +20,15 @@ from addenda.sandbox._bridge import Bridge, Tools
 from addenda.sandbox._cell import Cell
 from addenda.sandbox._memory import settle
 from addenda.sandbox._output import Capture
-from addenda.sandbox._process import LOST, WorkerProcess
-from addenda.sandbox._reports import Report, calls_notice, read_digest
+from addenda.sandbox._process import LOST, WorkerProcess, start_worker
+from addenda.sandbox._recall import Outputs
+from addenda.sandbox._reports import Report, calls_notice, read_digest, read_restored
 from addenda.sandbox._watch import Watch
 
 OnOutput = Callable[[Literal["stdout", "stderr"], str], None]
 
 MAX_CODE_CHARS = 1_000_000
 _CHORE_SECONDS = 60
-_RECALLED_CHARS = 16_000_000
 
 
 class Repl:
@@ -49,28 +48,29 @@ class Repl:
         self._checkpoint = checkpoint
         self._max_output = max_output
         self._state: Data = {"memory": {}}
-        self._tools: Tools = {"recall": self._recall}
+        self._outputs = Outputs()
+        self._tools: Tools = {"recall": self._outputs.recall}
         self._tool_docs: dict[str, str] = {}
         self._updates: list[tuple[str, Any]] = []
         self.memory_moved = False
         self._process: WorkerProcess | None = None
         self._cells = 0  # that the present worker has run
         self._checkpointed = 0
-        self._outputs: dict[str, Cell] = {}
-        self._output_chars = 0
         self._untold: list[str] = []
         self._interrupted = False
         self._busy = threading.RLock()
+        self._starting = threading.Lock()  # a tool that outlives its cell may ask for `temp`
         self._closed = False
 
     @property
     def process(self) -> WorkerProcess:
-        if self._closed:
-            raise SandboxError("the sandbox is closed")
-        if self._process is None:
-            self._process = WorkerProcess(self.access, self.policy, self.slots)
-            self.python_version = self._process.python_version
-        return self._process
+        with self._starting:
+            if self._closed:
+                raise SandboxError("the sandbox is closed")
+            if self._process is None:
+                self._process = start_worker(self.access, self.policy, self.slots)
+                self.python_version = self._process.python_version
+            return self._process
 
     @property
     def temp(self) -> str:
@@ -83,7 +83,7 @@ class Repl:
         return stated | {"cell_seconds": self.timeout, "memory_mb": self.access.limits.memory_mb}
 
     def set_tools(self, tools: Tools, docs: dict[str, str]) -> None:
-        self._tools, self._tool_docs = {**tools, "recall": self._recall}, docs
+        self._tools, self._tool_docs = {**tools, "recall": self._outputs.recall}, docs
         self._updates.append(("tools", docs))
 
     def reset(self, state: Data) -> None:
@@ -109,7 +109,7 @@ class Repl:
             for _ in range(3):
                 with contextlib.suppress(*LOST):
                     self.process.send(("digest", self._take_updates()))
-                    return read_digest(self.process.receive())
+                    return read_digest(self.process.receive(), self._state)
                 self._replace_idle_worker()
             raise SandboxError("the sandbox's worker keeps dying")
 
@@ -144,10 +144,13 @@ class Repl:
 
     def restore_variables(self) -> tuple[str | None, list[str]]:
         """After which cell they were saved, if any were, and the names that could not be."""
-        match self._chore("restore"):
-            case {"after": str(place), "lost": list(names)}:
-                return place[:40], [str(name)[:80] for name in names[:100]]
-        return None, []
+        after, lost, python = read_restored(self._chore("restore"))
+        if python:
+            self._untold.append(
+                f"the variables were saved by Python {python}, and this is {self.python_version}, "
+                "which cannot read them"
+            )
+        return after, lost
 
     def _chore(self, chore: str) -> object:
         with self._busy:
@@ -167,10 +170,14 @@ class Repl:
             if self.slots and self._cells and not self._closed:
                 with contextlib.suppress(SandboxError):
                     self._chore("save")
-            self._closed = True
-            if self._process:
-                self._process.close()
-                self._process = None
+            with self._starting:
+                self._closed = True
+            self._drop_process()
+
+    def _drop_process(self) -> None:
+        process, self._process = self._process, None
+        if process:
+            process.close()
 
     def _take_updates(self) -> list[tuple[str, Any]]:
         updates, self._updates = self._updates, []
@@ -191,7 +198,7 @@ class Repl:
         self, place: str, on_output: OnOutput | None, bridge: Bridge, stop: threading.Event | None
     ) -> Cell:
         def told_to_stop() -> bool:
-            return self._interrupted or bool(stop and stop.is_set())
+            return self._interrupted or bool(out.raised or err.raised or (stop and stop.is_set()))
 
         started = time.monotonic()
         out = Capture(self._max_output, on_output and functools.partial(on_output, "stdout"))
@@ -199,10 +206,8 @@ class Repl:
         watch = Watch(self.process, (out, err), bridge, self.timeout, told_to_stop)
         report = watch.wait(self.bounds)
         if report is None:
-            with contextlib.suppress(SandboxError):
-                watch.exit_code, watch.broken_limit = self.process.kill()
+            status, error = watch.kill(self.access.limits)
             self.process.drain((out, err))
-            status, error = self._why_killed(watch)
             report = Report(error=error, notices=[self._recover()])
         else:
             self._cells += 1
@@ -215,9 +220,9 @@ class Repl:
             place, status, out.text(), err.text(), report.value, report.shown, report.error,
             tuple(notices), watch.lost, out.dropped + err.dropped, time.monotonic() - started,
         )  # fmt: skip
-        self._remember_output(cell)
-        if watch.raised:
-            raise watch.raised
+        self._outputs.remember(place, cell.stdout, cell.stderr)
+        if raised := watch.raised or out.raised or err.raised:
+            raise raised
         return cell
 
     def _accept(self, report: Report, watch: Watch) -> tuple[CellStatus, Report]:
@@ -228,10 +233,11 @@ class Repl:
             self.memory_moved = True
             report = _noting(report, *problems)
         if watch.stopped:
-            why = self._why_stopped(watch.stopped)
             where = (report.error or "").removesuffix("KeyboardInterrupt").rstrip("\n")
             report = _noting(report, "all variables are kept, as the cell left them")
-            return watch.stopped, evolve(report, error=f"{where}\n{why}.".lstrip("\n"))
+            return watch.stopped, evolve(
+                report, error=f"{where}\n{watch.why_stopped}.".lstrip("\n")
+            )
         if report.error is None:
             return "ok", report
         if report.kept:
@@ -239,25 +245,6 @@ class Repl:
                 report, f"assigned before the error, and kept: {', '.join(report.kept)}"
             )
         return "refused" if report.refused else "error", report
-
-    def _why_stopped(self, status: CellStatus) -> str:
-        if status == "timeout":
-            return f"TimeoutError: the cell was stopped after {self.timeout:g} s"
-        return "KeyboardInterrupt: the cell was stopped by the user"
-
-    def _why_killed(self, watch: Watch) -> tuple[CellStatus, str]:
-        limits = self.access.limits
-        if watch.broken_limit == "memory":
-            return "memory", f"MemoryError: the cell was killed for passing {limits.memory_mb} MB."
-        if watch.broken_limit:
-            return "crashed", "The cell was killed for starting too many processes or threads."
-        if watch.stopped:
-            return watch.stopped, f"{self._why_stopped(watch.stopped)}, and had to be killed."
-        if watch.garbled:
-            return "crashed", "The cell garbled the worker's link to the host, and was killed."
-        code = watch.exit_code or 0
-        how = f"signal {-code}, {signal.strsignal(-code)}" if code < 0 else f"exit status {code}"
-        return "crashed", f"The cell crashed the interpreter ({how})."
 
     def _replace_idle_worker(self) -> None:
         with contextlib.suppress(SandboxError):
@@ -272,8 +259,8 @@ class Repl:
             if not revived:
                 self.process.start()
         except SandboxError:  # the warden is gone too
-            self.process.close()
-            self._process, revived = None, False
+            self._drop_process()
+            revived = False
         self._checkpointed = 0  # the standby is the worker now, and needs one of its own
         self.reset({**self._state, "memory": self.memory})
         if revived:
@@ -285,22 +272,6 @@ class Repl:
         self._cells, self.symbols = 0, {}
         lost = f"these variables are lost: {', '.join(names)}" if names else "it has no variables"
         return f"the interpreter was restarted and {lost}; memory, tools and files remain"
-
-    def _remember_output(self, cell: Cell) -> None:
-        if cell.stdout or cell.stderr:
-            self._outputs[cell.place] = evolve(cell, value=None, shown="")
-            self._output_chars += len(cell.stdout) + len(cell.stderr) + 500
-            while self._output_chars > _RECALLED_CHARS and len(self._outputs) > 1:
-                oldest = self._outputs.pop(next(iter(self._outputs)))
-                self._output_chars -= len(oldest.stdout) + len(oldest.stderr) + 500
-
-    def _recall(self, place: str, part: str) -> str:
-        if part not in ("value", "stdout", "stderr"):
-            raise ValueError('the part to recall is "value", "stdout" or "stderr"')
-        if part == "value" or place not in self._outputs:
-            raise LookupError(f"nothing is held for {place!r}: it gave nothing, or is too old")
-        cell = self._outputs[place]
-        return cell.stdout if part == "stdout" else cell.stderr
 
 
 def _noting(report: Report, *notices: str) -> Report:

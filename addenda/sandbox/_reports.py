@@ -6,8 +6,9 @@ from typing import Any
 from attrs import frozen
 
 from addenda.context._bounds import Bounds
-from addenda.context._plain import Data
-from addenda.sandbox._channel import Garbage
+from addenda.context._plain import Data, to_plain
+from addenda.errors import StateError
+from addenda.sandbox._channel import MAX_VALUE_ITEMS, Garbage
 
 _MOST_CALLS_NAMED = 8
 
@@ -32,13 +33,15 @@ def read_report(fields: Data, bounds: Bounds) -> Report:
         return _NOTHING
     try:
         report = Report(**fields)
-    except TypeError:
+        if type(report.value) in (list, dict):
+            to_plain(report.value, max_items=MAX_VALUE_ITEMS)
+    except (TypeError, StateError):
         raise Garbage from None
     chars = bounds.result_chars + 200
     if not (
         _is_text(report.shown, chars)
         and (report.error is None or _is_text(report.error, chars))
-        and (report.memory is None or type(report.memory) is dict)
+        and (report.memory is None or _is_dict(report.memory, max(bounds.memory_chars, 100_000)))
         and (report.symbols is None or _is_table(report.symbols, bounds.symbols + 1))
         and _are_lines(report.kept)
         and _are_lines(report.notices)
@@ -47,11 +50,25 @@ def read_report(fields: Data, bounds: Bounds) -> Report:
     return report
 
 
-def read_digest(fields: Data) -> dict[str, str]:
-    if not _is_table(fields.get("digest"), 1_000_000, chars=1_000_000):
+def read_digest(fields: Data, state: Data) -> dict[str, str]:
+    """It is journaled at every step, so it may be little larger than that of `state`."""
+    digest: dict[str, str] = fields.get("digest", ())
+    if not _is_dict(digest, len(state) + 100) or not all(
+        (key in state or len(key) <= 100) and _is_text(hashed, 100)
+        for key, hashed in digest.items()
+    ):
         raise Garbage
-    digest: dict[str, str] = fields["digest"]
     return digest
+
+
+def read_restored(value: object) -> tuple[str | None, list[str], str | None]:
+    """After which cell variables were saved, the names lost, and a Python that alone reads them."""
+    match value:
+        case {"after": str(place), "lost": list(names)}:
+            return place[:40], [name[:80] for name in names[:100] if type(name) is str], None
+        case {"python": str(version)}:
+            return None, [], version[:20]
+    return None, [], None
 
 
 def calls_notice(completed: Sequence[str], unfinished: Sequence[str]) -> list[str]:
@@ -80,9 +97,11 @@ def _are_lines(value: object) -> bool:
     return not value or (len(value) <= 30 and all(_is_text(line, 1000) for line in value))
 
 
-def _is_table(value: object, size: int, chars: int = 100) -> bool:
-    return (
-        type(value) is dict
-        and len(value) <= size
-        and all(len(key) <= chars and _is_text(item, chars) for key, item in value.items())
+def _is_dict(value: object, size: int) -> bool:
+    return type(value) is dict and len(value) <= size
+
+
+def _is_table(value: Any, size: int) -> bool:
+    return _is_dict(value, size) and all(
+        len(key) <= 100 and _is_text(item, 100) for key, item in value.items()
     )

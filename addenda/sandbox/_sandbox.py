@@ -1,6 +1,7 @@
 """`Sandbox`: the REPL by itself, for programs that bring their own model or need none."""
 
 import asyncio
+import contextvars
 import inspect
 import threading
 import warnings
@@ -10,6 +11,7 @@ from typing import Any, Self, Unpack
 
 from addenda.context._changes import applied
 from addenda.context._plain import Data, copy_plain
+from addenda.errors import ConfigError, SandboxError
 from addenda.renderers._delta import diff
 from addenda.sandbox._access import PathLike
 from addenda.sandbox._cell import Cell
@@ -17,6 +19,9 @@ from addenda.sandbox._names import by_python_name, signature_of
 from addenda.sandbox._options import SandboxKeywords, SandboxOptions
 from addenda.sandbox._repl import OnOutput
 from addenda.sandbox._threads import stoppable
+
+# The cells on whose behalf this code runs: tools and output callbacks inherit it.
+_SERVING: contextvars.ContextVar[tuple[object, ...]] = contextvars.ContextVar("serving", default=())
 
 
 class Sandbox:
@@ -38,6 +43,7 @@ class Sandbox:
         self._close = weakref.finalize(self, repl.close)
         self._lock = threading.Lock()
         self._count = 0
+        self._cell: object = None  # stands for the one that is running
         named = by_python_name(tools)
         docs = {n: f"{n}{signature_of(f)}\n{inspect.getdoc(f) or ''}" for n, f in named.items()}
         repl.set_tools(named, docs)
@@ -95,13 +101,20 @@ class Sandbox:
         loop: asyncio.AbstractEventLoop | None,
         stop: threading.Event | None = None,
     ) -> Cell:
+        if not isinstance(code, str):
+            raise ConfigError(f"a cell must be text, not {type(code).__name__}")
+        if self._cell in _SERVING.get():
+            raise SandboxError("a cell cannot be run from a tool or callback of the same sandbox")
         repl = self._repl
         with self._lock:
-            self._count += 1
+            self._count, self._cell = self._count + 1, object()
+            serving = _SERVING.set((*_SERVING.get(), self._cell))
             symbols, memory = repl.symbols, repl.memory
             try:
                 return repl.run(code, f"t1/i{self._count}", on_output, loop, stop)
             finally:
+                self._cell = None
+                _SERVING.reset(serving)
                 repl.checkpoint()
                 if repl.symbols is not symbols or repl.memory is not memory:
                     self._restate()

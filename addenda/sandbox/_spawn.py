@@ -2,19 +2,37 @@
 
 import atexit
 import contextlib
+import fcntl
 import os
+import signal
 import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Sequence
-from typing import Any
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 from addenda.errors import SandboxError
 from addenda.sandbox._channel import Garbage, pack_order, receive_report
 from addenda.sandbox._interpreter import boot_command
+from addenda.sandbox._launch import Launch
+
+T = TypeVar("T")
 
 _PATIENCE = 60  # seconds, for a process of our own on an overloaded machine
+
+
+def retried(start: Callable[[], T]) -> T:
+    """A spare that was killed while it waited, or a process killed as it starts, is no failure."""
+    too_late = time.monotonic() + _PATIENCE  # one that hung would only hang again
+    for _ in range(3):
+        try:
+            return start()
+        except SandboxError:
+            if time.monotonic() > too_late:
+                raise
+    return start()
 
 
 class _ForkServer:
@@ -76,8 +94,24 @@ class WardenHandle:
         """The warden removes `temp` when it ends, even if the host was killed."""
         self._control = _FORK_SERVER.fork_warden()
         self._control.settimeout(_PATIENCE)
-        with contextlib.suppress(OSError):  # the first order will tell
+        ours, theirs = os.pipe()
+        self._lifeline = open(ours, "rb", 0)  # noqa: SIM115
+        with open(theirs, "wb", 0), contextlib.suppress(OSError):  # the first order will tell
+            socket.send_fds(self._control, [b"l"], [theirs])
             self._control.sendall(pack_order((os.getpid(), temp)))
+
+    def launch(self, launch: Launch, fds: Sequence[int]) -> bool:
+        """Start a process, in place of any other. Returns whether its calls are brokered."""
+        started = self.ask(launch, fds)
+        if "error" in started:
+            raise SandboxError(f"the sandbox could not start: {started['error']}")
+        if sys.platform == "linux":
+            # If the warden is itself killed, this pipe closes, and the kernel kills the group.
+            with contextlib.suppress(ProcessLookupError):
+                fcntl.fcntl(self._lifeline, fcntl.F_SETOWN, -started["group"])
+                fcntl.fcntl(self._lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+                fcntl.fcntl(self._lifeline, fcntl.F_SETFL, os.O_ASYNC)
+        return bool(started["brokered"])
 
     def ask(self, order: object, fds: Sequence[int] = ()) -> Any:
         try:
@@ -89,7 +123,7 @@ class WardenHandle:
 
     def close(self) -> None:
         """Returns once every process beneath the warden has ended."""
-        with self._control, contextlib.suppress(OSError):
+        with self._lifeline, self._control, contextlib.suppress(OSError):
             self._control.shutdown(socket.SHUT_WR)
             while self._control.recv(4096):
                 pass

@@ -1,5 +1,7 @@
 """Waiting for one cell: first an interrupt, and if that is not enough, giving it up for lost."""
 
+import contextlib
+import signal
 import time
 from collections.abc import Callable
 
@@ -8,6 +10,7 @@ from addenda.context._events import CellStatus
 from addenda.errors import SandboxError
 from addenda.sandbox._bridge import Bridge
 from addenda.sandbox._channel import Garbage
+from addenda.sandbox._launch import Limits
 from addenda.sandbox._output import Capture
 from addenda.sandbox._process import LOST, WorkerProcess
 from addenda.sandbox._reports import Report, read_report
@@ -27,10 +30,8 @@ class Watch:
     ) -> None:
         self.stopped: CellStatus | None = None
         self.lost = False
-        self.garbled = False
-        self.exit_code: int | None = None
-        self.broken_limit: str | None = None
         self.raised: BaseException | None = None  # in the host, to be raised once the cell is over
+        self._garbled = False
         self._process = process
         self._captures = captures
         self._bridge = bridge
@@ -50,9 +51,9 @@ class Watch:
                     return read_report(report, bounds)
                 self._hurry()
             except (*LOST, SandboxError) as error:
-                self.garbled = isinstance(error, Garbage)
+                self._garbled = isinstance(error, Garbage)
                 break
-            except BaseException as error:  # a Ctrl-C, or a failing output callback
+            except BaseException as error:  # such as a Ctrl-C
                 if self.raised and isinstance(error, KeyboardInterrupt):
                     break
                 self.raised = self.raised or error
@@ -60,6 +61,30 @@ class Watch:
         self.lost = True
         self._bridge.abandon()
         return None
+
+    @property
+    def why_stopped(self) -> str:
+        if self.stopped == "timeout":
+            return f"TimeoutError: the cell was stopped after {self._timeout:g} s"
+        return "KeyboardInterrupt: the cell was stopped by the user"
+
+    def kill(self, limits: Limits) -> tuple[CellStatus, str]:
+        """End the worker that was given up for lost, and say what became of its cell."""
+        code, broken_limit = None, None
+        with contextlib.suppress(SandboxError):
+            code, broken_limit = self._process.kill()
+        if broken_limit == "memory":
+            return "memory", f"MemoryError: the cell was killed for passing {limits.memory_mb} MB."
+        if broken_limit:
+            return "crashed", "The cell was killed for starting too many processes or threads."
+        if self.stopped:
+            return self.stopped, f"{self.why_stopped}, and had to be killed."
+        if self._garbled:
+            return "crashed", "The cell garbled the worker's link to the host, and was killed."
+        if code is None:
+            return "crashed", "The sandbox was killed from outside."
+        how = f"signal {-code}, {signal.strsignal(-code)}" if code < 0 else f"exit status {code}"
+        return "crashed", f"The cell crashed the interpreter ({how})."
 
     def _hurry(self) -> None:
         if self._told_to_stop():

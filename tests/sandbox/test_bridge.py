@@ -5,8 +5,8 @@ import time
 
 import pytest
 
-from addenda.errors import ConfigError
-from addenda.sandbox import off_the_clock
+from addenda.errors import ConfigError, SandboxError
+from addenda.sandbox import _channel, off_the_clock
 from tests.support import exact
 
 
@@ -108,6 +108,37 @@ def test_a_cell_may_reuse_a_tools_name_and_is_told_once(make_box):
     assert "tools.later" in box.run("def later(): return 'mine'").notices[0]
     cell = box.run("later(), tools.later(1)")
     assert (cell.value, cell.notices) == (["mine", 2], ())
+
+
+def test_a_tool_cannot_run_a_cell_in_its_own_sandbox(make_box):
+    async def own_async():
+        return await box.arun("1")
+
+    other = make_box(tools={"back": lambda: box.run("1")})
+    tools = {"own": lambda: box.run("1"), "other": lambda code: other.run(code).render()}
+    box = make_box(tools=tools | {"own_async": own_async}, timeout=20)
+    for code in ("own()", "own_async()", "other('back()')"):
+        assert "SandboxError: a cell cannot be run from a tool" in box.run(code).render()
+    with pytest.raises(SandboxError, match="callback of the same sandbox"):
+        box.run("print(1)", on_output=lambda *_: box.run("1"))
+    assert box.run("other('2')").value == "2"
+
+
+def test_calls_at_once_share_one_allowance_for_their_arguments(make_box, monkeypatch):
+    monkeypatch.setattr(_channel, "MAX_MESSAGE_BYTES", 25_000)
+    running, counts = [], []
+
+    def hold(text):
+        running.append(text)
+        time.sleep(0.02)
+        counts.append(len(running))
+        running.pop()
+
+    code = (
+        "import concurrent.futures as f; list(f.ThreadPoolExecutor(8).map(hold, ['x' * 9999] * 8))"
+    )
+    assert make_box(tools=[hold]).run(code).error is None
+    assert (len(counts), max(counts) <= 2) == (8, True)
 
 
 def test_two_tools_cannot_share_a_name(make_box):

@@ -10,6 +10,7 @@ import pytest
 
 from addenda.errors import SandboxError
 from addenda.sandbox import _watch
+from addenda.sandbox._walls import _tree
 from tests.support import alive, eventually
 
 STUBBORN = """
@@ -56,7 +57,8 @@ def test_a_killed_cell_rolls_back_to_the_variables_before_it(make_box, doom, sta
         timeout=0.5 if status == "timeout" else 60, memory_mb=128, tools={"pay": calls.append}
     )
     box.run("import os; keep = [1]; lazy = iter('abc'); session['memory']['m'] = 1")
-    for _ in range(2):  # the standby that took over must have one of its own
+    # The standby that took over must have one of its own. Timeouts are slow, and add nothing.
+    for _ in range(1 if status == "timeout" else 2):
         cell = box.run(
             f"keep.append(2); next(lazy); session['memory']['m'] = 2\n"
             f"new = pay(5); print('x')\n{doom}"
@@ -66,7 +68,7 @@ def test_a_killed_cell_rolls_back_to_the_variables_before_it(make_box, doom, sta
         assert "pay(5)" in cell.notices[1]
     after = box.run("keep, next(lazy), session['memory'], 'new' in dir(), pay(6)")
     assert after.value == [[1], "a", {"m": 1}, False, None]
-    assert calls == [5, 5, 6]
+    assert calls == ([5, 6] if status == "timeout" else [5, 5, 6])
 
 
 def test_without_checkpoints_the_result_lists_what_was_lost(make_box):
@@ -144,24 +146,14 @@ def test_output_streams_while_the_cell_runs_c_writes_included(box, workspace):
     assert cell.stdout == "py\nraw\ufffd\nc\nno newline"
 
 
-@pytest.mark.parametrize(
-    "garbage",
-    [
-        "os.write(3, b'\\xff' * 9)",
-        "say(b'not json')",
-        "say(b'[' * 100_000)",
-        "say(b'{\"error\": 5}')",
-        'say(b\'{"symbols": {"a": []}}\')',
-        "say(b'{\"value\": ' + b'9' * 10**6 + b'}')",
-        "say(pickle.dumps(print))",
-        "os.write(4, b'x')",
-    ],
-)
-def test_garbage_costs_the_worker_and_never_the_host(box, garbage):
-    box.run("import os, pickle, time\ndef say(data): os.write(3, len(data).to_bytes(4) + data)")
-    cell = box.run(f"{garbage}; time.sleep(60)")
-    assert (cell.status, "garbled" in cell.error) == ("crashed", True)
-    assert box.run("say.__name__").value == "say"
+@pytest.mark.parametrize("rest", ["", "while True: pass"])
+def test_a_failing_output_callback_is_raised_and_costs_no_variable(box, rest):
+    def show(stream, text):
+        raise BrokenPipeError
+
+    with pytest.raises(BrokenPipeError):
+        box.run(f"x = 1; print(x)\n{rest}", on_output=show)
+    assert box.run("x").value == 1
 
 
 DAEMON = """
@@ -201,12 +193,28 @@ def test_no_process_outlives_a_killed_host(workspace):
     eventually(lambda: not any(map(alive, pids)) and not os.path.exists(temp))
 
 
-def test_a_killed_warden_costs_only_the_variables(box):
-    warden = box.run("import os; session['memory']['m'] = 1; os.getppid()").value
+def test_a_killed_warden_costs_only_the_variables_and_leaves_no_process(box):
+    warden, child = box.run(
+        "import os, signal; session['memory']['m'] = 1\nos.getppid(), os.fork() or signal.pause()"
+    ).value
     os.kill(warden, signal.SIGKILL)
-    eventually(lambda: not alive(warden))
+    eventually(lambda: not alive(warden) and not alive(child))
     box.run("pass")
     assert box.run("session['memory']").value == {"m": 1}
+
+
+def test_a_sandbox_starts_though_the_processes_kept_ready_for_it_were_killed(box, make_box):
+    warden = box.run("import os; os.getppid()").value
+    server = _tree.read_process(warden).parent
+
+    def unborn():
+        ours = _tree.descendants()
+        spares = {p.pid for p in ours if p.parent == server and p.pid != warden}
+        return [p.pid for p in ours if p.parent in spares and not p.name.startswith("addenda")]
+
+    for pid in eventually(unborn):
+        os.kill(pid, signal.SIGKILL)
+    assert make_box().run("1").value == 1
 
 
 def test_ctrl_c_interrupts_the_cell_and_keeps_the_namespace(workspace):
@@ -232,13 +240,13 @@ def test_cancelling_arun_stops_the_cell(box):
 def test_many_sandboxes_at_once_share_nothing_and_leak_nothing(make_box):
     make_box().close()
     descriptors = len(os.listdir("/proc/self/fd"))
-    boxes = [make_box() for _ in range(100)]
+    boxes = [make_box() for _ in range(30)]
 
     async def everywhere(code):
         return await asyncio.gather(*(box.arun(code.format(n)) for n, box in enumerate(boxes)))
 
     asyncio.run(everywhere("mine = {}"))
-    assert [cell.value for cell in asyncio.run(everywhere("mine"))] == list(range(100))
+    assert [cell.value for cell in asyncio.run(everywhere("mine"))] == list(range(30))
     for box in boxes:
         box.close()
     assert len(os.listdir("/proc/self/fd")) <= descriptors

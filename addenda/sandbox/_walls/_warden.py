@@ -42,6 +42,7 @@ class Warden:
 
     def serve(self, control: socket.socket) -> None:
         self._control = control
+        socket.recv_fds(control, 1, 1)  # a lifeline, to be held open for as long as we live
         self._host_pid, self._temp = receive_order(control)
         woken, wake = os.pipe()
         os.set_blocking(wake, False)
@@ -113,7 +114,7 @@ class Warden:
             self._broker = Broker(listeners[0], launch.walls.write, self._may_fork)
         self._known, self._forks, self._scans_due = [], 1, 1
         self._next_look = time.monotonic() + 0.05
-        return {"brokered": bool(listeners)}
+        return {"brokered": bool(listeners), "group": pid}
 
     def _may_fork(self) -> bool:
         assert self._launch

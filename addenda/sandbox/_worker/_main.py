@@ -17,7 +17,13 @@ from addenda.context._plain import to_plain
 from addenda.errors import StateError
 from addenda.renderers._literals import shorter_than
 from addenda.renderers._values import cut_text, render_value
-from addenda.sandbox._channel import pack_report, receive_order, spin
+from addenda.sandbox._channel import (
+    MAX_VALUE_CHARS,
+    MAX_VALUE_ITEMS,
+    pack_report,
+    receive_order,
+    spin,
+)
 from addenda.sandbox._launch import CALLS_FD, CHANNEL_FD
 from addenda.sandbox._worker import _guards, _stdlib
 from addenda.sandbox._worker._execute import Executor, describe_error
@@ -29,7 +35,6 @@ from addenda.sandbox._worker._standby import Standby
 from addenda.sandbox._worker._streams import Streams
 from addenda.sandbox._worker._symbols import Symbols
 
-MAX_VALUE_CHARS = 1_000_000
 _POLICIES = {"open": Policy, "guarded": _guards.GuardedPolicy, "none": None}
 _get_handler = importlib.import_module("_signal").getsignal  # the wrapper takes 30 times as long
 
@@ -193,7 +198,7 @@ def _prepare_interpreter() -> None:
 def _as_data(value: object, shown: str) -> object:
     """The value for a program that embeds the sandbox: plain data, or else its text."""
     try:
-        plain = to_plain(value, max_items=MAX_VALUE_CHARS // 10)
+        plain = to_plain(value, max_items=MAX_VALUE_ITEMS)
     except StateError:
         return shown
     return plain if shorter_than(plain, MAX_VALUE_CHARS) else shown

@@ -10,6 +10,7 @@ import importlib.util
 import io
 import os
 import pickle
+import re
 import struct
 import sys
 import types
@@ -21,7 +22,8 @@ from addenda.context._changes import KeyPath, lookup
 from addenda.sandbox._launch import SLOT_FDS
 
 MAX_VARIABLE_BYTES, MAX_TOTAL_BYTES = 64 << 20, 256 << 20
-_MAGIC = b"addenda variables 1 %d.%d" % sys.version_info[:2]  # code objects are for one Python
+_FORMAT = b"addenda variables 1 "
+_MAGIC = _FORMAT + b"%d.%d" % sys.version_info[:2]  # code objects are for one Python
 _HEADER = struct.Struct("!32sQQI")  # magic, serial, length, checksum
 _LENGTH = struct.Struct("!I")
 # One memo spans all variables, so that aliases hold. In this protocol its entries are numbered
@@ -54,10 +56,10 @@ class Saver:
         os.pwrite(older, _HEADER.pack(_MAGIC, serial + 1, len(data), zlib.crc32(data)), 0)
 
     def restore(self) -> dict[str, Any]:
-        """After which cell the variables were saved, and the names of those that are lost."""
+        """After which cell the variables were saved, and which are lost; or else who saved them."""
         data = next(filter(None, map(_contents, sorted(SLOT_FDS, key=_serial, reverse=True))), None)
         if data is None:
-            return {"after": None, "lost": []}
+            return {"python": _other_python()}
         file = io.BytesIO(data)
         place, names, aliases, imports = pickle.loads(file.read(*_LENGTH.unpack(file.read(4))))
         for module in imports:
@@ -112,7 +114,7 @@ class Saver:
                 sys.modules.setdefault(ours[0], importlib.util.module_from_spec(spec))
             )
             helpers = sys.modules[_HELPERS] = types.ModuleType(_HELPERS)
-            for function in (_new_function, _new_cell, _fill, _cached):
+            for function in (_new_function, _new_cell, _fill, _cached, _register):
                 function.__module__ = _HELPERS
                 setattr(helpers, function.__name__, function)
             yield sys.modules[ours[0]]
@@ -160,6 +162,15 @@ class _Sink:
 
 def _pickler_class(cloudpickle: Any, namespace: dict[str, Any]) -> Any:
     def reducer_override(self: Any, value: Any) -> Any:
+        # These hold locks or weak references, so they are made anew.
+        if type(value) is functools.cached_property:
+            return type(value), (value.func,), {"attrname": value.attrname}
+        if type(value) is functools.singledispatchmethod:
+            return type(value), (value.func,), {**value.dispatcher.registry}, None, None, _register
+        if type(value) is types.FunctionType and value.__code__ is _DISPATCHING:
+            default, registry = vars(value)["__wrapped__"], {**vars(value)["registry"]}
+            if value.__module__ == "__main__":
+                return functools.singledispatch, (default,), registry, None, None, _register
         # cloudpickle would give a function a copy of its globals; it must share the cells' own.
         if type(value) is types.FunctionType and value.__globals__ is namespace:
             state = {name: getattr(value, name) for name in _FUNCTION_STATE}
@@ -180,6 +191,7 @@ def _pickler_class(cloudpickle: Any, namespace: dict[str, Any]) -> Any:
 
 
 _CACHED = type(functools.cache(len))
+_DISPATCHING = functools.singledispatch(len).__code__  # type: ignore[attr-defined]
 _FUNCTION_STATE = (
     *("__name__", "__qualname__", "__module__", "__doc__", "__dict__"),
     *("__defaults__", "__kwdefaults__", "__annotations__"),
@@ -209,6 +221,11 @@ def _cached(function: Any, parameters: dict[str, Any]) -> Any:
     return functools.lru_cache(**parameters)(function)
 
 
+def _register(dispatcher: Any, registry: dict[type, Any]) -> None:
+    for kind, function in registry.items():
+        dispatcher.register(kind, function)
+
+
 def _containers(value: Any, path: KeyPath) -> Iterator[tuple[int, KeyPath]]:
     if isinstance(value, dict | list) and len(path) < 8:
         yield id(value), path
@@ -217,8 +234,16 @@ def _containers(value: Any, path: KeyPath) -> Iterator[tuple[int, KeyPath]]:
 
 
 def _serial(fd: int) -> int:
+    """One too large to be followed is damaged, and counts as the oldest."""
     header = os.pread(fd, _HEADER.size, 0)
-    return int(_HEADER.unpack(header)[1]) if len(header) == _HEADER.size else 0
+    serial = int(_HEADER.unpack(header)[1]) if len(header) == _HEADER.size else 0
+    return serial if serial < 1 << 62 else 0
+
+
+def _other_python() -> str | None:
+    magic = os.pread(max(SLOT_FDS, key=_serial), 32, 0).rstrip(b"\0")
+    other = magic != _MAGIC and re.fullmatch(_FORMAT + rb"(3\.\d+)", magic)
+    return other[1].decode() if other else None
 
 
 def _contents(fd: int) -> bytes | None:
