@@ -1,0 +1,233 @@
+"""Many sessions at once, against a failing server, while their processes are killed at random.
+
+STRESS_SECONDS (600) and STRESS_SESSIONS (50) set its size. The model is scripted. It fails if
+anything leaks, if a turn raises anything but the server's failure, or if a journal does not verify.
+"""
+
+import asyncio
+import collections
+import contextlib
+import gc
+import os
+import random
+import signal
+import statistics
+import tempfile
+import threading
+import time
+import traceback
+from pathlib import Path
+
+from addenda import Agent
+from addenda.errors import ModelError
+from addenda.lab import load, verify
+from addenda.loop import Decision, default_policy
+from addenda.sandbox._walls import _linux, _tree
+from tests.servers import Response, Server, calls, failure, says
+
+SECONDS = float(os.environ.get("STRESS_SECONDS", "600"))
+SESSIONS = int(os.environ.get("STRESS_SESSIONS", "50"))
+MOST_GROWTH = 1.1  # of the host's median memory, from the run's second quarter to its last
+IDLE_PROCESSES = 3  # the fork server, with the warden and the worker that it keeps ready
+_PATIENCE = 3  # seconds, for a cell and for a silent server
+
+CELLS = {
+    "rows = list(range(NUMBER)); print('row ' * 500)": 8,
+    "session['memory'][str(NUMBER % 5)] = [NUMBER]": 4,
+    "def f(): return NUMBER\nf()": 2,
+    "echo('x' * NUMBER), later(NUMBER)": 4,
+    "write('notes.txt', 'NUMBER'); read('notes.txt')": 3,
+    "shell('echo NUMBER')": 1,
+    "ask('is NUMBER even?')": 1,
+    "fold(history()[-2]['step'], 'Rows were counted.')": 2,
+    "1 / 0": 1,
+    "import time; time.sleep(99)": 1,
+    "import signal, time; signal.signal(2, signal.SIG_IGN); time.sleep(99)": 1,
+    "import os; os.abort()": 1,
+    "import os, time\nif not os.fork(): time.sleep(9999)": 1,
+}
+VICTIMS = {"worker": 14, "standby": 3, "warden": 2, "fork server": 1, "other": 2}
+
+seen = collections.Counter()
+
+
+class FailingServer(Server):
+    request_queue_size = 256
+
+    def respond(self, request):
+        self.requests.clear()
+        try:
+            body = request.body
+        except ValueError:  # it was cancelled half sent
+            return failure(400, {})
+        if "tools" not in body or "nearly full" in str(body["messages"][-1]):
+            reply = says("Some rows were counted.")
+        elif random.random() < 0.2:
+            reply = says("done")
+        else:
+            reply = calls(pick(CELLS).replace("NUMBER", str(random.randrange(999))))
+        answers = {
+            "429": failure(429, {"error": {"message": "slow down"}}, retry_after="0.2"),
+            "500": failure(500, {"error": {"message": "oops"}}),
+            "cut": Response(reply.parts[:1]),
+            "stall": Response([reply.parts[0], _PATIENCE + 1]),
+            "whole": reply,
+        }
+        kind = pick({"429": 8, "500": 8, "cut": 6, "stall": 3, "whole": 75})
+        seen["replies", kind] += 1
+        return answers[kind]
+
+
+def pick(weights):
+    return random.choices(list(weights), list(weights.values()))[0]
+
+
+def echo(text: str) -> str:
+    return text
+
+
+async def later(number: int) -> int:
+    return await asyncio.sleep(0.01, number)
+
+
+def hand_off_every_other_time(situation):
+    decision = default_policy(situation)
+    if decision.action == "compact" and situation.compactions:
+        return Decision("hand off", "it has been compacted before")
+    return decision
+
+
+async def take_turn(agent):
+    try:
+        async with asyncio.timeout(random.uniform(0, 5) if random.random() < 0.2 else None):
+            return (await agent.arun("Count the rows.")).stop_reason
+    except TimeoutError:
+        return "cancelled"
+    except ModelError:
+        return "the server failed"
+    except Exception:
+        traceback.print_exc()
+        return "raised"
+
+
+async def keep_working(name, url, folder, deadline):
+    """Each session is closed and resumed a few times, and then another takes its place."""
+    workspace = folder / "workspaces" / name
+    workspace.mkdir(parents=True)
+    opened = 0
+    while time.monotonic() < deadline:
+        agent = await asyncio.to_thread(
+            Agent, "chat:stress", base_url=url, session_id=f"{name}-{opened // 3}",
+            home=folder / "home", workspace=workspace, tools=[echo, later], yolo=True,
+            context=lambda: {"queue": random.randrange(3)}, context_limit=4500,
+            policy=hand_off_every_other_time, timeout=_PATIENCE, idle_timeout=_PATIENCE,
+        )  # fmt: skip
+        seen["sessions", "resumed" if opened % 3 else "new"] += 1
+        opened += 1
+        async with agent:
+            for _ in range(random.randint(1, 6)):
+                if time.monotonic() < deadline:
+                    outcome = await take_turn(agent)
+                    seen["turns", outcome] += 1
+
+
+def processes():
+    """Only those that descend from this run, which as their subreaper inherits any orphan."""
+    with contextlib.suppress(ChildProcessError):
+        while os.waitpid(-1, os.WNOHANG)[0]:
+            pass
+    found = _tree.descendants()
+    parents_of_workers = {p.parent for p in found if p.name == "addenda-worker"}
+    roles = collections.defaultdict(list)
+    for process in found:
+        with contextlib.suppress(ProcessLookupError):
+            if process.name.startswith("addenda-"):
+                role = process.name.removeprefix("addenda-")
+            elif process.parent == os.getpid() and os.getsid(process.pid) == process.pid:
+                role = "fork server"
+            else:  # others are helpers, shells and spares
+                role = "warden" if process.pid in parents_of_workers else "other"
+            roles[role].append(process.pid)
+    return roles
+
+
+def kill_and_measure(deadline):
+    """Returns the host's resident megabytes, twice a second."""
+    megabytes = []
+    while time.monotonic() < deadline:
+        time.sleep(0.5)
+        megabytes.append(_tree.read_process(os.getpid()).resident / 2**20)
+        if pids := processes()[role := pick(VICTIMS)]:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(random.choice(pids), signal.SIGKILL)
+                seen["killed", role] += 1
+    return megabytes
+
+
+async def storm(folder, sessions, seconds):
+    deadline = time.monotonic() + seconds
+    with FailingServer() as server:
+        work = [keep_working(f"s{n}", server.url, folder, deadline) for n in range(sessions)]
+        async with asyncio.timeout(seconds + 300):  # a session that hangs fails the run
+            return (await asyncio.gather(asyncio.to_thread(kill_and_measure, deadline), *work))[0]
+
+
+def held(temp):
+    gc.collect()
+    return {
+        "descriptors": len(os.listdir("/proc/self/fd")),
+        "processes": max(sum(map(len, processes().values())), IDLE_PROCESSES),
+        "threads": threading.active_count(),
+        "temp folders": len(os.listdir(temp)),
+        "agents": sum(type(thing) is Agent for thing in gc.get_objects()),
+    }
+
+
+def check_journals(home):
+    problems = []
+    for path in home.glob("sessions/*/journal.jsonl"):
+        verdict = verify(history := load(path))
+        seen["verified", "journals"] += 1
+        seen["verified", "requests"] += verdict.requests
+        problems += [f"{path.parent.name}:{verdict.line}: {verdict.problem}"] * (not verdict.ok)
+        for event in history.events:
+            match type(event).__name__:
+                case "CellEnded":
+                    seen["cells", event.status] += 1
+                case "BreakDeclared":
+                    seen["breaks", event.cause] += 1
+    return problems
+
+
+def run(folder, temp):
+    asyncio.run(storm(folder / "warm-up", 1, 0.5))  # starts what a host keeps for good
+    time.sleep(_PATIENCE + 2)  # the server's stalled replies end
+    before = held(temp)
+    seen.clear()
+    megabytes = asyncio.run(storm(folder, SESSIONS, SECONDS))
+    time.sleep(_PATIENCE + 2)
+    after = held(temp)
+    problems = check_journals(folder / "home")
+    problems += [f"{what} leaked" for what in before if after[what] > before[what]]
+    problems += ["a turn raised"] * bool(seen["turns", "raised"])
+    size = len(megabytes) // 4
+    quarters = [statistics.median(megabytes[n * size : (n + 1) * size]) for n in range(4)]
+    problems += ["memory does not level off"] * (quarters[3] > quarters[1] * MOST_GROWTH)
+
+    print(f"{SESSIONS} sessions at once for {SECONDS:g} s, with a scripted model")
+    for topic in sorted({topic for topic, _ in seen}):
+        counts = (f"{n:,} {kind}" for (of, kind), n in seen.most_common() if of == topic)
+        print(f"{topic}: {', '.join(counts)}")
+    print("before and after:", ", ".join(f"{k} {before[k]} and {after[k]}" for k in before))
+    print("the host's median MB by quarter:", ", ".join(f"{mb:.0f}" for mb in quarters))
+    assert not problems, "\n".join(problems)
+
+
+def main():
+    _linux.prctl(_linux.PR_SET_CHILD_SUBREAPER, 1)
+    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryDirectory() as temp:
+        usual, tempfile.tempdir = tempfile.tempdir, temp
+        try:
+            run(Path(folder), temp)
+        finally:
+            tempfile.tempdir = usual
