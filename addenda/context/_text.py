@@ -1,7 +1,9 @@
 """Text files as people really save them."""
 
 import codecs
+import json
 from pathlib import Path
+from typing import Any
 
 from addenda.errors import ConfigError
 
@@ -51,6 +53,16 @@ def read_text(path: Path, what: str) -> str:
             data = file.read(MAX_FILE_BYTES + 1)
     except OSError as error:
         raise ConfigError(f"cannot read the {what} {path}: {error.strerror}") from None
+    except ValueError:
+        raise ConfigError(f"no file can be called {str(path)!r:.200}, as the {what} is") from None
     if len(data) > MAX_FILE_BYTES:
         raise ConfigError(f"the {what} {path} is larger than {MAX_FILE_BYTES >> 20} MB")
     return decode_text(data)
+
+
+def read_json(path: Path, what: str) -> Any:
+    text = read_text(path, what)
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ConfigError(f"the {what} {path} is not valid JSON: {error}") from None

@@ -59,7 +59,6 @@ def supervise(
 
     if goal is not None and goal_file:
         raise ConfigError("give --goal or --goal-file, not both")
-    supervision.register_agent("addenda", _configured)
     outcome = _until_signalled(
         supervision.supervise(
             agent,
@@ -77,6 +76,7 @@ def supervise(
             step_timeout=step_timeout,
             grace=grace,
             max_cost=max_cost,
+            kinds={"addenda": _configured},
             on_event=_Progress(make_console(stderr=True), quiet),
         )
     )

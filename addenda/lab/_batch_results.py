@@ -1,5 +1,6 @@
 """A batch's results, and the folder that keeps them."""
 
+import codecs
 import contextlib
 import fcntl
 import json
@@ -9,18 +10,21 @@ from pathlib import Path
 from typing import Any
 
 import attrs
-import cattrs
 from attrs import frozen
 
 from addenda import __version__
 from addenda.context._messages import NO_USAGE, Usage
 from addenda.errors import AddendaError, ConfigError
+from addenda.loop._records import is_torn, structured
 
 FORMAT = 1
+_OPENING = b'{"format": '  # of every line
 
 
 @frozen(kw_only=True)
 class TaskResult:
+    """How one try at a task ended: a line of results.jsonl."""
+
     id: str
     success: bool | None = None  # None if nothing judged it
     stop_reason: str = "error"
@@ -36,6 +40,7 @@ class TaskResult:
 
     @property
     def outcome(self) -> str:
+        """`passed`, `failed`, `unjudged` or `error`."""
         if self.stop_reason == "error":
             return "error"
         return {True: "passed", False: "failed", None: "unjudged"}[self.success]
@@ -43,6 +48,8 @@ class TaskResult:
 
 @frozen
 class BatchReport:
+    """The result of every task of a batch."""
+
     results: tuple[TaskResult, ...]  # in the order of the tasks
 
     @property
@@ -51,6 +58,7 @@ class BatchReport:
 
     @property
     def summary(self) -> dict[str, Any]:
+        """What summary.json holds."""
         outcomes, cost = [result.outcome for result in self.results], self.usage.cost
         counts = {name: outcomes.count(name) for name in ("passed", "failed", "unjudged", "error")}
         passed, judged = counts["passed"], counts["passed"] + counts["failed"]
@@ -110,19 +118,21 @@ class ResultsFile:
     def _read(self) -> None:
         self._file.seek(0)
         data = self._file.read()
-        lines, ours = data.split(b"\n"), b'{"format": '
+        lines = data.removeprefix(codecs.BOM_UTF8).split(b"\n")
         for number, line in enumerate(lines, start=1):
             try:
                 if line.strip():
                     self._take(json.loads(line))
             except ConfigError:
                 raise
-            except (ValueError, LookupError, TypeError, RecursionError, ExceptionGroup):
-                if number < len(lines) or not ours.startswith(line[: len(ours)]):
+            except (ValueError, LookupError, TypeError, RecursionError) as error:
+                ours = _OPENING.startswith(line[: len(_OPENING)])
+                cut = isinstance(error, json.JSONDecodeError) and number == len(lines)
+                if not (ours and cut and is_torn(line)):
                     raise ConfigError(
                         f"{self._path}, line {number}, is no result; remove it, or change --out"
                     ) from None
-                self._file.truncate(len(data) - len(line))  # a kill tore it
+                self._file.truncate(len(data) - len(line))
                 return
         if lines[-1]:
             self._file.write(b"\n")
@@ -135,5 +145,5 @@ class ResultsFile:
                 f"{self._path} holds results for {json.dumps(row['label'])}, not for "
                 f"{json.dumps(self._label)}; choose another folder with --out"
             )
-        result = cattrs.structure(row, TaskResult)
+        result = structured(row, TaskResult, "result")
         self.latest[result.id] = result

@@ -3,6 +3,8 @@
 import hashlib
 import json
 import os
+import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +17,8 @@ from addenda.errors import ConfigError
 
 @frozen
 class Task:
+    """One task of a batch. The fields are the keys of a line of tasks (docs/batch.md)."""
+
     id: str
     prompt: str
     seed: str | os.PathLike[str] | None = None  # a folder that the workspace starts as a copy of
@@ -29,10 +33,16 @@ class Task:
         for name, text in (texts | {k: v for k, v in given.items() if v is not None}).items():
             if not isinstance(text, str) or not text.strip():
                 raise ConfigError(f'"{name}" must be text that is not blank, not {text!r:.40}')
-        if "\0" in (self.check or ""):
-            raise ConfigError('"check" holds a null character')
+            if name in given and re.search(r"[\0\ud800-\udc7f]", text):
+                raise ConfigError(f'"{name}" holds a character that no path or command can')
         if type(self.check_timeout) not in (int, float) or not 0 < self.check_timeout <= 86_400:
-            raise ConfigError('"check_timeout" must be from above 0 to 86400 seconds')
+            raise ConfigError(
+                '"check_timeout" must be a number of seconds, above 0 and up to 86400'
+            )
+        try:
+            json.dumps(self.expect, allow_nan=False, default=repr)
+        except (ValueError, TypeError, RecursionError):  # no answer could equal it
+            raise ConfigError('"expect" must be text or a JSON value, with no NaN') from None
 
     @property
     def digest(self) -> str:
@@ -43,25 +53,39 @@ class Task:
 
 
 def read_tasks(path: str | os.PathLike[str]) -> list[Task]:
-    """One JSON object a line. A seed is relative to the file, and an id is by default a count."""
+    """From JSON Lines, or a JSON list. A seed is relative to the file."""
     path, tasks = Path(path), list[Task]()
-    for number, line in enumerate(read_text(path, "list of tasks").split("\n"), start=1):
-        if line := line.lstrip("\ufeff").strip():  # files that were joined have several marks
-            try:
-                tasks.append(_parse(line, len(tasks) + 1, path.parent))
-            except ConfigError as error:
-                raise ConfigError(f"{path}, line {number}: {error}") from None
+    for count, (place, given) in enumerate(_entries(path), start=1):
+        try:
+            tasks.append(_task(given, count, path.parent))
+        except ConfigError as error:
+            raise ConfigError(f"{path}, {place}: {error}") from None
     if not tasks:
         raise ConfigError(f"{path} holds no task")
     return tasks
 
 
-def _parse(line: str, count: int, folder: Path) -> Task:
+def _entries(path: Path) -> Iterator[tuple[str, object]]:
+    text = read_text(path, "list of tasks")
+    if text.lstrip().startswith("["):
+        yield from ((f"task {n}", given) for n, given in enumerate(_parsed(text, path, 1), start=1))
+        return
+    for number, line in enumerate(text.split("\n"), start=1):
+        if line := line.lstrip("\ufeff").strip():  # files that were joined have several marks
+            yield f"line {number}", _parsed(line, path, number)
+
+
+def _parsed(text: str, path: Path, first_line: int) -> Any:
     try:
-        given = json.loads(line)
+        return json.loads(text)
     except (ValueError, RecursionError) as error:
-        why = getattr(error, "msg", "too large")
-        raise ConfigError(f"not valid JSON ({why}); write one object a line") from None
+        line, why = first_line + getattr(error, "lineno", 1) - 1, getattr(error, "msg", "too large")
+        raise ConfigError(
+            f"{path}, line {line}: not valid JSON ({why}); write one object a line"
+        ) from None
+
+
+def _task(given: object, count: int, folder: Path) -> Task:
     if not isinstance(given, dict) or "prompt" not in given:
         raise ConfigError('a task is one object a line, such as {"prompt": "..."}')
     known = attrs.fields_dict(Task)

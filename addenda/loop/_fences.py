@@ -40,23 +40,27 @@ def first_fence(text: str) -> Fence | None:
 
 
 def _first_fence(text: str, position: int) -> Fence | None:
-    while line := _LINE.match(text, position):
-        position, words = line.end(), line[0].rstrip()
-        if opening := _FENCE.match(words):
+    line_end = 0
+    while position < len(text):
+        # A line may hold many asides, so it is neither copied nor measured again after each.
+        if position >= line_end:
+            line_end = _LINE.match(text, position).end()  # type: ignore[union-attr]
+        start, position = position, line_end
+        if opening := _FENCE.match(text, start, line_end):
             python = _PYTHON.match(opening[2].strip())
             if python and not python[1]:
-                return _read_code(text, position, opening[1], indent=opening.start(1))
+                return _read_code(text, position, opening[1], indent=opening.start(1) - start)
             if python and python[1].strip() != "show":
                 raise BrokenFence("only `show` may follow ```python on its line")
             position = position if "`" in opening[2] else _skip_fence(text, position, opening[1])
-        elif aside := next((found for found in _ASIDE.finditer(words) if found[1]), None):
-            close = text.find(_ASIDES[aside[1]], line.start() + aside.end())
+        elif aside := next((a for a in _ASIDE.finditer(text, start, line_end) if a[1]), None):
+            close = text.find(_ASIDES[aside[1]], aside.end())
             if close < 0:
-                if text.find("```", position) >= 0 and not _THOUGHT.match(words):
+                if text.find("```", position) >= 0 and not _THOUGHT.match(text, start, line_end):
                     raise BrokenFence(f"its {aside[1]} is never closed")
                 return None
             position = close + len(_ASIDES[aside[1]])
-        elif _OPENED_MID_LINE.search(words) and not words.lstrip().startswith(">"):
+        elif _OPENED_MID_LINE.search(words := text[start:line_end].strip()) and words[0] != ">":
             raise BrokenFence("its ```python fence does not start on a line of its own")
     return None
 

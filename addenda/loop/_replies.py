@@ -11,7 +11,7 @@ from addenda.renderers._block import is_block
 from addenda.renderers._values import cut_text
 
 MAX_CELLS = 64
-_CALL_ID = re.compile(r"[^\s\x00-\x1f]{1,200}")
+_CALL_ID = re.compile(r"[^\s\x00-\x1f\ud800-\udfff]{1,200}")
 
 
 @frozen
@@ -99,6 +99,8 @@ def _read_calls(calls: tuple[Call, ...], message: Message) -> Accepted:
     for number, call in enumerate(calls, start=1):
         if call.id in named or not _CALL_ID.fullmatch(call.id):
             call = evolve(call, id=f"call_{message.place.turn}_{message.place.step}_{number}")
+        while call.id in named:  # the model may have copied an id that we made
+            call = evolve(call, id=f"{call.id}_")
         named[call.id] = call
     actions = tuple(Action(_code_of(call), call.id) for call in named.values())
     kept = tuple(_as_valid_json(c, a.code) for c, a in zip(named.values(), actions, strict=True))
@@ -120,7 +122,7 @@ def _code_of(call: Call) -> str:
 
 def _as_valid_json(call: Call, code: str) -> Call:
     try:
-        json.loads(call.arguments.encode())
-    except ValueError:
+        json.dumps(json.loads(call.arguments.encode()), allow_nan=False)
+    except (ValueError, RecursionError):
         return evolve(call, arguments=json.dumps({"code": code}))
     return call

@@ -59,19 +59,14 @@ async def _from_endpoint(
     kind: str, endpoint: Endpoint, hosted: bool, refresh: bool
 ) -> list[Listed]:
     identity = json.dumps([_CACHE_FORMAT, kind, endpoint.base_url, endpoint.secrets])
-    path = (
-        state_folder()
-        / "cache"
-        / f"models-{hashlib.sha256(identity.encode()).hexdigest()[:16]}.json"
-    )
+    digest = hashlib.sha256(identity.encode()).hexdigest()[:16]
+    path = state_folder() / "cache" / f"models-{digest}.json"
     with contextlib.suppress(Exception):  # a cache that cannot be used is no cache
         if not refresh and 0 <= time.time() - path.stat().st_mtime < CACHE_SECONDS:
             return cattrs.structure(json.loads(path.read_bytes()), list[Listed])
     entries = await list_models(kind, endpoint)
     windows = {name: facts_in(entry).window for name, entry in sorted(entries.items())}
-    if len(windows) == 1 and not any(
-        windows.values()
-    ):  # a server of one model may say it elsewhere
+    if list(windows.values()) == [None]:  # a server of one model may say it elsewhere
         windows = {n: (await discover(kind, n, endpoint, hosted=hosted)).window for n in windows}
     listed = [_listed(kind, name, window, "endpoint") for name, window in windows.items()]
     with contextlib.suppress(OSError):

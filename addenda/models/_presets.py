@@ -104,7 +104,7 @@ PRESETS = {
     "chat": Preset(
         wire="chat",
         base_url_variable="OPENAI_BASE_URL",
-        key_variables=("ADDENDA_API_KEY", "OPENAI_API_KEY"),
+        key_variables=("ADDENDA_API_KEY",),
         options=_LOCAL,
     ),
 }

@@ -39,6 +39,7 @@ class Prices:
 
     @classmethod
     def parse(cls, text: str) -> "Prices":
+        """From `INPUT,OUTPUT[,CACHE_READ[,CACHE_WRITE]]`, as `--prices` takes them."""
         try:
             rates = [float(part) for part in text.split(",")]
         except ValueError:
@@ -52,6 +53,8 @@ class Prices:
 
 @frozen(kw_only=True)
 class ModelSettings:
+    """What a kind's factory is given, besides the model's name."""
+
     base_url: str | None = field(default=None, repr=False)
     api_key: str | None = field(default=None, repr=False)
     headers: Mapping[str, str] = field(default=Factory(dict), repr=False)

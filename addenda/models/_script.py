@@ -1,6 +1,7 @@
 """A scripted model: it plays prepared replies, for tests and demonstrations."""
 
 import json
+import os
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 from attrs import evolve
 
 from addenda.context._messages import TOOL_NAME, Call, Prompt, Reply, Route
-from addenda.context._text import read_text
+from addenda.context._text import read_json
 from addenda.errors import ConfigError, ModelError
 from addenda.models._protocol import Fragment, ModelSettings
 from addenda.renderers._block import fenced
@@ -23,7 +24,9 @@ class ScriptedModel:
     or a function from the prompt to one of these.
     """
 
-    def __init__(self, replies: Iterable[Line | Callable[[Prompt], Line]], name: str = "scripted"):
+    def __init__(
+        self, replies: Iterable[Line | Callable[[Prompt], Line]], *, name: str = "scripted"
+    ) -> None:
         self._replies = list(replies)
         self._name = name
         self._played = 0
@@ -35,6 +38,7 @@ class ScriptedModel:
 
     @property
     def prompts(self) -> list[Prompt]:
+        """One for each request so far."""
         prompts, whole = [], self._last
         for last_before_break, length in reversed(self._lengths):
             assert whole
@@ -61,16 +65,11 @@ class ScriptedModel:
 
 
 def create(name: str, settings: ModelSettings) -> ScriptedModel:
-    path = Path(name).expanduser()
-    try:
-        replies = json.loads(read_text(path, "script"))
-    except ConfigError:
-        raise
-    except (ValueError, RecursionError) as error:
-        raise ConfigError(f"the script {path} is not valid JSON: {error}") from None
+    path = Path(os.path.expanduser(name))
+    replies = read_json(path, "script")
     if not isinstance(replies, list):
         raise ConfigError(f'the script {path} must be a list of {{"code": ...}} or {{"text": ...}}')
-    return ScriptedModel(replies, path.name)
+    return ScriptedModel(replies, name=path.name)
 
 
 def _check(line: object, where: str) -> None:

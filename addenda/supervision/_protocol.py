@@ -25,6 +25,8 @@ class AgentSettings:
 
 @frozen
 class StepResult:
+    """What came of one prompt to the agent."""
+
     text: str = ""  # the last reply
     usage: Usage = Factory(Usage)  # of this step alone
     tokens: int | None = None  # in the agent's context afterwards

@@ -48,6 +48,8 @@ class Linked:
 
 @frozen
 class Stepped:
+    """A step has ended: one of work, or one that asked for a gist."""
+
     purpose: Literal["work", "gist"]
     result: StepResult
 

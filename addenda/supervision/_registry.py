@@ -1,7 +1,7 @@
 """Agent kinds by name. Each is imported only when it is asked for."""
 
 import pkgutil
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from importlib.metadata import entry_points
 
 from addenda.errors import ConfigError
@@ -23,8 +23,9 @@ def register_agent(kind: str, factory: Factory) -> None:
     _KINDS[kind] = factory
 
 
-def create_agent(kind: str, settings: AgentSettings) -> Supervised:
-    kinds = {point.name: point.value for point in entry_points(group="addenda.agents")} | _KINDS
+def create_agent(kind: str, settings: AgentSettings, own: Mapping[str, Factory]) -> Supervised:
+    installed = {point.name: point.value for point in entry_points(group="addenda.agents")}
+    kinds: dict[str, Factory | str] = {**installed, **_KINDS, **own}
     if kind not in kinds:
         raise ConfigError(f"{kind!r:.60} is no kind of agent ({', '.join(sorted(kinds))})")
     factory = kinds[kind]

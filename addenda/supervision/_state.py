@@ -2,7 +2,7 @@
 
 from attrs import Factory, define
 
-from addenda.context._goal import Goal, Status
+from addenda.context._goal import Goal, GoalStatus, moved
 from addenda.context._messages import Usage, stated_sum
 from addenda.loop._policy import Situation
 from addenda.supervision._markers import Marker, find_marker, without_markers
@@ -12,7 +12,7 @@ from addenda.supervision._records import Ending, Linked, Opened, Outcome, Record
 _MOST_REPLIES = 8
 _KEPT_BY_COMPACTION = 2
 _CHARS_A_TOKEN = 4
-_GOAL_STATUS: dict[Ending, Status] = {
+_GOAL_STATUS: dict[Ending, GoalStatus] = {
     "completed": "complete",
     "failed": "blocked",
     "blocked": "blocked",
@@ -72,7 +72,7 @@ class RunState:
             case Restarted():
                 self._restart(record)
             case Outcome(status=status, reason=reason):
-                self.goal = self.opened.goal.to(_GOAL_STATUS.get(status, "paused"), reason)
+                self.goal = moved(self.opened.goal, _GOAL_STATUS.get(status, "paused"), reason)
 
     def _worked(self, result: StepResult) -> None:
         now = self.conversation

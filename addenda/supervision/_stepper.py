@@ -3,10 +3,11 @@
 import asyncio
 from typing import Literal
 
-from attrs import evolve
+from attrs import asdict, evolve
 
 from addenda.context._messages import sendable
 from addenda.errors import AddendaError, ConfigError
+from addenda.loop._records import structured
 from addenda.supervision._protocol import (
     Activity,
     Resumable,
@@ -68,16 +69,26 @@ class Stepper:
 
 def _salvaged(task: asyncio.Future[StepResult]) -> StepResult:
     returned = task.done() and not task.cancelled() and not task.exception()
-    result = task.result() if returned else StepResult()
+    result = _result_of(task) if returned else StepResult()
     return evolve(result, cut_short=True, error=None, overflowed=False)
 
 
 def _result_of(task: asyncio.Future[StepResult]) -> StepResult:
     try:
-        return task.result()
+        return _storable(task.result())
     except (SessionForgotten, ConfigError):
         raise
     except AddendaError as error:
         return StepResult(error=str(error))
     except Exception as error:
         return StepResult(error=f"the agent raised {type(error).__name__}: {error}")
+
+
+def _storable(result: object) -> StepResult:
+    """Anything else would be written, and then keep the run from being resumed."""
+    if not isinstance(result, StepResult):
+        raise AddendaError(f"the agent's step gave {result!r:.60}, not a StepResult")
+    try:
+        return structured(asdict(result), StepResult, "StepResult")
+    except ValueError as error:
+        raise AddendaError(f"the agent's step gave a wrong result: {error}") from None

@@ -15,7 +15,7 @@ from addenda.loop._policy import Policy, default_policy
 from addenda.loop._store import Home, new_session_id
 from addenda.supervision._protocol import AgentSettings
 from addenda.supervision._records import RUN, Event, Opened, Outcome
-from addenda.supervision._registry import create_agent
+from addenda.supervision._registry import Factory, create_agent
 from addenda.supervision._run_log import RunLog, existing_run, load_state, run_path
 from addenda.supervision._secrets import REDACTED, Secrets
 from addenda.supervision._state import RunState
@@ -43,6 +43,7 @@ async def supervise(
     grace: float = 15,
     max_cost: float | None = None,
     policy: Policy = default_policy,
+    kinds: Mapping[str, Factory] | None = None,
     home: Home = None,
     on_event: Callable[[Event], None] | None = None,
 ) -> Outcome:
@@ -76,7 +77,7 @@ async def supervise(
             options=before.options | dict(options or {}),
             message=message,
         )
-        supervised = create_agent(opened.agent, _settings(opened, yolo, home))
+        supervised = create_agent(opened.agent, _settings(opened, yolo, home), kinds or {})
         if close := getattr(supervised, "close", None):
             parts.push_async_callback(close)
         if not file:

@@ -218,11 +218,18 @@ def test_tasks_as_people_save_them(tmp_path, encoding):
     assert read_tasks(path) == [Task("1", "café"), Task("7", "b", tmp_path / "s")]
 
 
+def test_tasks_as_one_json_list(tmp_path):
+    (path := tmp_path / "t.json").write_text(json.dumps([{"prompt": "a"}] * 2, indent=1))
+    assert read_tasks(path) == [Task("1", "a"), Task("2", "a")]
+
+
 @pytest.mark.parametrize(
     ("line", "said"),
     [
         ("{", "line 2: not valid JSON"),
         ("[]", "line 2: a task is one object"),
+        ('{"prompt": "a", "expect": NaN}', 'line 2: "expect" must be'),
+        ('{"prompt": "a", "seed": "~\\u0000"}', 'line 2: "seed" holds a character'),
         ('{"prompt": " "}', 'line 2: "prompt" must be text'),
         ('{"prompt": "a", "expected": 1}', "line 2: 'expected' is none of"),
         ('{"prompt": "a", "check_timeout": "1"}', 'line 2: "check_timeout" must be'),
@@ -244,15 +251,18 @@ def test_results_are_never_mixed_or_overwritten(tmp_path):
     with pytest.raises(AddendaError, match="busy"):
         ResultsFile(tmp_path, {"model": "a"})
     results.close()
+    ours = path.read_text().replace('"a"', '"b"')
     for text, said in [
         (path.read_text(), "holds results for"),
         ('{"format": 2}\n', "has format 2"),
         ("somebody's own file", "line 1, is no result"),
+        (ours.replace("\n", "\r") * 2, "line 1, is no result"),
+        (ours.replace('"success": null', '"success": "no"').strip(), "line 1, is no result"),
     ]:
         path.write_text(text)
         with pytest.raises(ConfigError, match=said):
             ResultsFile(tmp_path, {"model": "b"})
-        assert path.read_text() == text
+        assert path.read_bytes() == text.encode()
 
 
 def test_a_local_worker_that_dies_is_replaced(tmp_path):

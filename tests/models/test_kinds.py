@@ -35,7 +35,7 @@ def test_kinds_from_entry_points(tmp_path, monkeypatch):
     )
     (tmp_path / "parrot_kind.py").write_text(
         "from addenda.models import ScriptedModel\n"
-        "def create(name, settings): return ScriptedModel([], name)\n"
+        "def create(name, settings): return ScriptedModel([], name=name)\n"
     )
     monkeypatch.syspath_prepend(tmp_path)
     assert asyncio.run(create_model("parrot:a:b").describe()).model == "a:b"

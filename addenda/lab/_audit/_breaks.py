@@ -43,6 +43,8 @@ _BEFORE, _AFTER = 40, 60  # characters shown around the first that differs
 
 @frozen
 class Break:
+    """Where a request stops extending an earlier one, and the likely reason."""
+
     path: str  # in the later request, or in the earlier one for what was removed
     cause: Cause
     before: str | None  # the text around the difference; None where there is nothing

@@ -21,6 +21,8 @@ _PROVIDERS = ("anthropic", "openai", "google", "deepseek")
 
 @frozen
 class Finding:
+    """A break between two requests of a log."""
+
     earlier: str  # where the two requests are in the log, such as "line 7"
     later: str
     conversation: int
@@ -31,6 +33,8 @@ class Finding:
 
 @frozen
 class Audit:
+    """What `audit` found in a log."""
+
     requests: int
     conversations: int
     compared: int  # the requests that continue, repeat or branch from an earlier one
@@ -39,6 +43,7 @@ class Audit:
 
     @property
     def tokens(self) -> int:
+        """An estimate of those that all the breaks lost."""
         return sum(finding.broken.tokens for finding in self.findings)
 
     @property

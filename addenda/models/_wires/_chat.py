@@ -4,12 +4,11 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from attrs import Factory, define
-
 from addenda.context._messages import TOOL_NAME, Call, Message, Opaque, Prompt, Reply, Stop, Usage
 from addenda.errors import ModelError
 from addenda.models._presets import Options
 from addenda.models._protocol import Fragment
+from addenda.models._wires._chat_calls import PartialCalls
 from addenda.models._wires._messages import cache_control, system_blocks
 from addenda.models._wires._wire import (
     PARAMETERS,
@@ -17,6 +16,7 @@ from addenda.models._wires._wire import (
     Wire,
     cache_key,
     count,
+    dollars,
     marked_messages,
     messages_of,
     opaque_data,
@@ -26,6 +26,7 @@ from addenda.models._wires._wire import (
 _NAME = "chat/1"
 _STOPS: dict[str, Stop] = {"length": "length", "content_filter": "refusal", "tool_calls": "calls"}
 _GAVE_UP = ("error", "abort", "aborted", "insufficient_system_resource")
+_JOINED = ("text", "summary", "data")  # of a reasoning detail, which come in fragments
 _NO_SIGNATURE = {
     "extra_content": {"google": {"thought_signature": "skip_thought_signature_validator"}}
 }
@@ -35,13 +36,10 @@ def encode(model: str, options: Options, prompt: Prompt) -> Json:
     body: Json = {"model": model, "stream": True, "stream_options": {"include_usage": True}}
     if options.max_tokens:
         body[options.max_tokens_field] = options.max_tokens
-    if prompt.effort:
-        nested = options.effort_style == "nested"
-        body |= (
-            {"reasoning": {"effort": prompt.effort}}
-            if nested
-            else {"reasoning_effort": prompt.effort}
-        )
+    if prompt.effort and options.effort_style == "nested":
+        body["reasoning"] = {"effort": prompt.effort}
+    elif prompt.effort:
+        body["reasoning_effort"] = prompt.effort
     if options.cache_key_field:
         body[options.cache_key_field] = cache_key(prompt)
     if description := prompt.system.tool_description:
@@ -67,9 +65,8 @@ def encode(model: str, options: Options, prompt: Prompt) -> Json:
 def _reply(message: Message, options: Options) -> Json:
     came_with = opaque_data(message, _NAME) or {"fields": {}, "calls": []}
     encoded: Json = {"role": "assistant", "content": message.text}
-    encoded |= ({"reasoning_content": ""} if options.reasoning_required else {}) | came_with[
-        "fields"
-    ]
+    encoded |= {"reasoning_content": ""} if options.reasoning_required else {}
+    encoded |= came_with["fields"]
     extras = came_with["calls"] or [{}] * len(message.calls)
     if options.signature_required and extras and not extras[0]:  # made by another model
         extras = [_NO_SIGNATURE, *extras[1:]]
@@ -81,28 +78,12 @@ def _reply(message: Message, options: Options) -> Json:
     return encoded | ({"tool_calls": calls, "content": message.text or None} if calls else {})
 
 
-@define
-class _PartialCall:
-    index: object
-    id: str = ""
-    name: str = ""
-    arguments: list[str] = Factory(list)
-    extra: Json = Factory(dict)
-
-    @property
-    def whole(self) -> bool:
-        try:
-            return isinstance(json.loads("".join(self.arguments)), dict)
-        except (ValueError, RecursionError):
-            return False
-
-
 class Decoder:
     def __init__(self) -> None:
         self.finished = self.whole = False
         self._texts: dict[str, list[str]] = {}  # by the field that they came in
         self._details: list[Json] = []
-        self._calls: list[_PartialCall] = []
+        self._calls = PartialCalls()
         self._finish: str | None = None
         self._usage = Usage()
 
@@ -121,7 +102,7 @@ class Decoder:
             for detail in delta.get("reasoning_details") or []:
                 self._add_detail(detail)
             for piece in delta.get("tool_calls") or []:
-                yield self._add_to_call(piece)
+                yield Fragment("code", self._calls.add(piece))
         # Some servers close the stream after the finish reason, without `[DONE]`.
         self.whole = self.finished or self._finish is not None
 
@@ -132,10 +113,10 @@ class Decoder:
         text, refusal = fields.pop("content", ""), fields.pop("refusal", "")
         reasoning = fields.get("reasoning_content") or fields.get("reasoning", "")
         # Reasoning goes back in the field that it came in.
-        fields |= {"reasoning_details": self._details} if self._details else {}
-        extras = [call.extra for call in self._calls]
+        fields |= {"reasoning_details": [*map(_joined, self._details)]} if self._details else {}
+        extras = [call.extra for call in self._calls.all]
         opaque = Opaque(_NAME, json.dumps({"fields": fields, "calls": extras}))
-        calls = tuple(Call(call.id, call.name, "".join(call.arguments)) for call in self._calls)
+        calls = tuple(Call(call.id, call.name, str(call.arguments)) for call in self._calls.all)
         stop = "refusal" if refusal else _STOPS.get(self._finish or "", "done")
         return Reply(
             text + refusal,
@@ -151,50 +132,17 @@ class Decoder:
         last = self._details[-1] if self._details else {}
         same = last and all(last.get(key) == detail.get(key) for key in ("type", "index"))
         if not same or last.get("id", detail.get("id")) != detail.get("id", last.get("id")):
-            self._details.append(dict(detail))
-            return
+            self._details.append(last := {})
         for key, value in detail.items():
-            if key in ("text", "summary", "data"):
-                last[key] = (last.get(key) or "") + (value or "")
-            elif value:
+            if key in _JOINED and value is not None:
+                last[key] = last.get(key) or []
+                last[key].append("" + value)
+            elif value or key not in last:
                 last[key] = value
 
-    def _add_to_call(self, piece: Json) -> Fragment:
-        function = piece.get("function") or {}
-        name, arguments = "" + (function.get("name") or ""), function.get("arguments")
-        arguments = json.dumps(arguments) if isinstance(arguments, dict) else "" + (arguments or "")
-        call = self._call_for(piece.get("index"), str(piece.get("id") or ""), name, arguments)
-        if arguments.startswith("{"):
-            so_far = "".join(call.arguments)
-            if so_far == "{}":  # a placeholder
-                call.arguments.clear()
-            elif arguments.startswith(so_far):  # each piece restates all so far
-                arguments = arguments[len(so_far) :]
-            elif call.whole:  # nothing else tells the next call from this one
-                self._calls.append(call := _PartialCall(call.index, name=name or call.name))
-        # A name may be repeated, or come in parts.
-        call.name = name if name.startswith(call.name) else call.name + name
-        call.arguments.append(arguments)
-        call.extra |= {
-            k: v for k, v in piece.items() if v and k not in ("index", "id", "type", "function")
-        }
-        return Fragment("code", arguments)
 
-    def _call_for(self, index: object, call_id: str, name: str, arguments: str) -> _PartialCall:
-        """Servers number calls, or give them all 0, or give no number, or no id, or neither."""
-        same_index = [c for c in self._calls if index is None or c.index in (index, None)]
-        call = next((c for c in reversed(same_index) if call_id and c.id == call_id), None)
-        if call is None and same_index:
-            call = same_index[-1]
-            other_id = call_id and call.id and (name or call.whole)
-            call = None if other_id or (name and arguments.strip() and call.whole) else call
-        last = self._calls[-1] if self._calls else None
-        if call is None and last and not name and call_id in ("", last.id) and not last.whole:
-            call = last  # the number went up with every piece
-        if call is None:
-            self._calls.append(call := _PartialCall(index))
-        call.id = call.id or call_id
-        return call
+def _joined(detail: Json) -> Json:
+    return detail | {key: "".join(detail[key]) for key in _JOINED if detail.get(key)}
 
 
 def _text_of(content: Any) -> str:
@@ -213,7 +161,7 @@ def _usage(usage: Json, timings: Any) -> Usage:
     if prompt is not None and (total := count(usage, "total_tokens") or 0) > prompt + (output or 0):
         output = total - prompt  # reasoning that is billed, but left out of the completion's count
     written = count(usage, "prompt_tokens_details", "cache_write_tokens")
-    cost = float(usage["cost"]) if type(usage.get("cost")) in (int, float) else None
+    cost = dollars(usage, "cost")
     return Usage(prompt, next((n for n in cached if n is not None), None), written, output, cost)
 
 

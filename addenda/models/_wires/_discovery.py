@@ -6,7 +6,7 @@ from urllib.parse import quote
 from attrs import evolve, frozen
 
 from addenda.models._wires._http import Endpoint
-from addenda.models._wires._wire import count
+from addenda.models._wires._wire import count, field_at
 
 _WINDOW_FIELDS = ("max_input_tokens", "context_length", "context_window", "max_model_len")
 
@@ -21,10 +21,10 @@ class Facts:
 
 async def discover(kind: str, model: str, endpoint: Endpoint, *, hosted: bool) -> Facts:
     if not hosted and kind != "ollama":
-        match await endpoint.get("/props"):  # llama.cpp, whichever wire it is spoken to in
-            case {"default_generation_settings": {"n_ctx": int(window)}} as props if window > 0:
-                native = _at(props, "chat_template_caps", "supports_tools") is not False
-                return Facts(window, native_tools=native)
+        props = await endpoint.get("/props")  # llama.cpp, whichever wire it is spoken to in
+        if window := count(props, "default_generation_settings", "n_ctx"):
+            native = field_at(props, "chat_template_caps", "supports_tools") is not False
+            return Facts(window, native_tools=native)
     if kind == "anthropic":
         return facts_in(await endpoint.get(f"models/{quote(model, safe='')}"))
     if kind == "ollama":
@@ -36,40 +36,29 @@ async def discover(kind: str, model: str, endpoint: Endpoint, *, hosted: bool) -
 
 async def list_models(kind: str, endpoint: Endpoint) -> dict[str, Any]:
     listing = await endpoint.get("models", **({"limit": "1000"} if kind == "anthropic" else {}))
-    entries = _at(listing, "data")
-    named = (
-        (e for e in entries if isinstance(_at(e, "id"), str)) if isinstance(entries, list) else ()
-    )
+    named = (entry for entry in _list_at(listing, "data") if isinstance(field_at(entry, "id"), str))
     return {entry["id"].removeprefix("models/"): entry for entry in named}
 
 
 def facts_in(entry: Any) -> Facts:
-    parameters = _at(entry, "supported_parameters")
+    parameters = field_at(entry, "supported_parameters")
+    adaptive = field_at(entry, "capabilities", "thinking", "types", "adaptive", "supported")
     return Facts(
         window=next(filter(None, (count(entry, field) for field in _WINDOW_FIELDS)), None),
         max_output=count(entry, "max_tokens"),
         native_tools=not isinstance(parameters, list) or "tools" in parameters,
-        adaptive_thinking=_at(entry, "capabilities", "thinking", "types", "adaptive", "supported")
-        is True,
+        adaptive_thinking=adaptive is True,
     )
 
 
 async def _ask_ollama(model: str, endpoint: Endpoint) -> Facts:
     """Only a loaded model has a window; the model's own maximum is seldom what is in force."""
-    abilities = _at(await endpoint.get("/api/show", body={"model": model}), "capabilities")
-    loaded = _at(await endpoint.get("/api/ps"), "models")
-    names = (model, f"{model}:latest")
-    entry = (
-        next((m for m in loaded if _at(m, "name") in names), None)
-        if isinstance(loaded, list)
-        else None
-    )
-    return evolve(
-        facts_in(entry), native_tools=not isinstance(abilities, list) or "tools" in abilities
-    )
+    abilities = field_at(await endpoint.get("/api/show", body={"model": model}), "capabilities")
+    loaded = _list_at(await endpoint.get("/api/ps"), "models")
+    entry = next((m for m in loaded if field_at(m, "name") in (model, f"{model}:latest")), None)
+    native = not isinstance(abilities, list) or "tools" in abilities
+    return evolve(facts_in(entry), native_tools=native)
 
 
-def _at(value: Any, *path: str) -> Any:
-    for key in path:
-        value = value.get(key) if isinstance(value, dict) else None
-    return value
+def _list_at(value: Any, key: str) -> list[Any]:
+    return found if isinstance(found := field_at(value, key), list) else []

@@ -10,14 +10,13 @@ from typing import Any
 
 import httpx
 from attrs import field, frozen
-from httpx_sse import EventSource
 
 from addenda.errors import ConfigError, ModelError
+from addenda.models._wires._bodies import events_of, text_of
 from addenda.models._wires._faults import fault_in
 
 _CONNECT_SECONDS = 10
 _PROBE_SECONDS = 15
-_MAX_BODY_BYTES = 32 << 20
 
 _clients: dict[asyncio.AbstractEventLoop, tuple[httpx.AsyncClient, object]] = {}
 
@@ -28,6 +27,7 @@ class Endpoint:
     headers: dict[str, str] = field(repr=False)
     secrets: tuple[str, ...] = field(repr=False)
     idle_timeout: float
+    how_to_add_key: str | None = None  # set when it has none
 
     def __attrs_post_init__(self) -> None:
         try:
@@ -49,7 +49,7 @@ class Endpoint:
         return f"{url.scheme}://{url.netloc.decode()}{url.path.rstrip('/')}"
 
     async def post(self, path: str, body: bytes) -> AsyncGenerator[dict[str, Any], None]:
-        """The JSON events of the reply. `[DONE]` comes as `{"type": "done"}`."""
+        """The JSON events of the reply."""
         with self.as_model_errors():
             async with contextlib.aclosing(self._exchange(path, body)) as events:
                 while True:
@@ -66,16 +66,14 @@ class Endpoint:
         A server that is busy or starting raises: to go on without its answer would be to guess.
         """
         client, url = await _client(), self._url(path)
-        method, url = (
-            "GET" if body is None else "POST",
-            url.copy_merge_params(query) if query else url,
-        )
+        method = "GET" if body is None else "POST"
+        url = url.copy_merge_params(query) if query else url
         with self.as_model_errors(_PROBE_SECONDS):
             async with (
                 asyncio.timeout(_PROBE_SECONDS),
                 client.stream(method, url, json=body, headers=self.headers) as response,
             ):
-                text = await _body(response)
+                text = await text_of(response)
             status = response.status_code
             if status in (429, 529) or (status == 503 and "loading" in text.lower()):
                 raise fault_in(text, status, response.headers)
@@ -108,15 +106,15 @@ class Endpoint:
             response = await client.send(request, stream=True)
         async with contextlib.aclosing(response):
             if not response.is_success:
-                raise fault_in(await _body(response), response.status_code, response.headers)
-            if "text/event-stream" not in response.headers.get("content-type", ""):
-                yield _event(await _body(response))  # it ignored the request to stream
-                return
-            async for sent in EventSource(response).aiter_sse():
-                if sent.event != "ping" and sent.data.strip():
-                    event = _event(sent.data)
-                    if not _is_ping(event):
-                        yield event
+                raise self._refusal(await text_of(response), response)
+            async for event in events_of(response):
+                yield event
+
+    def _refusal(self, body: str, response: httpx.Response) -> ModelError:
+        error = fault_in(body, response.status_code, response.headers)
+        if error.fault == "auth" and self.how_to_add_key:
+            return ModelError(f"{error!s:.300} (no key was sent; {self.how_to_add_key})", "auth")
+        return error
 
     def _url(self, path: str) -> httpx.URL:
         """`path` is relative to the base, unless it starts with a slash. A query is kept."""
@@ -132,37 +130,6 @@ class Endpoint:
             if secret and len(secret) >= 6:
                 text = text.replace(secret, "[hidden]")
         return " ".join(text.split())
-
-
-def _event(data: str) -> dict[str, Any]:
-    if data.strip() == "[DONE]":
-        return {"type": "done"}
-    try:
-        event = json.loads(data, strict=False)
-    except (ValueError, RecursionError):
-        event = None
-    if not isinstance(event, dict):
-        raise ModelError(f"sent something that is not a JSON object: {data[:2000]}", "transient")
-    if event.get("error") or event.get("type") == "error":
-        raise fault_in(data, None, {})
-    return event
-
-
-def _is_ping(event: dict[str, Any]) -> bool:
-    match event:
-        case {"choices": [{"delta": dict(delta)} as choice]}:  # a chunk that says nothing
-            said = (value for name, value in delta.items() if name != "role")
-            return not (any(said) or choice.get("finish_reason") or event.get("usage"))
-    return event.get("type") in ("ping", "keepalive")
-
-
-async def _body(response: httpx.Response) -> str:
-    data = bytearray()
-    async for part in response.aiter_bytes():
-        data += part
-        if len(data) > _MAX_BODY_BYTES:
-            raise ModelError(f"sent more than {_MAX_BODY_BYTES >> 20} MB")
-    return data.decode(errors="replace")
 
 
 def _reason(error: BaseException) -> str:

@@ -24,6 +24,7 @@ from addenda.models._wires._http import Endpoint
 _WIRES = {"chat": _chat.WIRE, "messages": _messages.WIRE, "responses": _responses.WIRE}
 _OPENAI_WITH_MARKERS = re.compile(r"gpt-(5\.[6-9]|[6-9]|\d\d\b)")
 _OPENAI_REASONING = re.compile(r"(gpt-([5-9]|\d\d\b)|o\d)(?!.*chat)")
+_LOOPBACK = ("localhost", "127.0.0.1", "::1")
 _DEFAULT_OUTPUT, _MOST_OUTPUT = 8192, 32_000  # for the wire on which a cap is mandatory
 
 
@@ -84,7 +85,7 @@ class HttpModel:
         with self._endpoint.as_model_errors():
             try:
                 yield
-            except (TypeError, AttributeError, LookupError) as error:
+            except (TypeError, AttributeError, LookupError, RecursionError) as error:
                 raise ModelError(f"sent a malformed event ({error!r})", "transient") from None
 
     def _cache_seconds(self, ttls: dict[str, int]) -> int | None:
@@ -121,7 +122,10 @@ def encode(route: Route, prompt: Prompt) -> bytes | None:
     wire = next((wire for wire in _WIRES.values() if wire.name == route.wire), None)
     if wire is None:
         return None
-    body = wire.encode(route.model, Options(**json.loads(route.wire_options)), prompt)
+    try:
+        body = wire.encode(route.model, Options(**json.loads(route.wire_options)), prompt)
+    except (ValueError, TypeError, AttributeError, LookupError, RecursionError) as error:
+        raise ModelError(f"the stored prompt cannot be encoded ({error!r:.200})") from error
     return json.dumps(body, ensure_ascii=False).encode("utf-8", "backslashreplace")
 
 
@@ -138,7 +142,9 @@ def endpoint_of(kind: str, settings: ModelSettings) -> tuple[Endpoint, bool]:
     base_url = base_url.rstrip("/")
     if kind == "anthropic" and not base_url.endswith("/v1") and "?" not in base_url:
         base_url += "/v1"  # its SDK's convention leaves that off
-    keys = (settings.api_key, *map(os.environ.get, preset.key_variables))
+    keys = [settings.api_key, *map(os.environ.get, preset.key_variables)]
+    if kind == "chat" and _may_have_openais_key(base_url):
+        keys.append(os.environ.get("OPENAI_API_KEY"))
     key = next((key.strip() for key in keys if key and key.strip()), None)
     hosted = preset.hosted and base_url == preset.base_url
     if hosted and not key:
@@ -150,7 +156,24 @@ def endpoint_of(kind: str, settings: ModelSettings) -> tuple[Endpoint, bool]:
         headers |= {"x-api-key": key} if key and not hosted else {}
     headers |= {name.lower(): value for name, value in settings.headers.items()}
     secrets = tuple(filter(None, [key, *(v for n, v in headers.items() if "version" not in n)]))
-    return Endpoint(base_url, headers, secrets, settings.idle_timeout), hosted
+    where = preset.key_variables[0] if preset.key_variables else "ADDENDA_API_KEY and use chat:"
+    advice = None if secrets else f"set {where}, or give api_key="
+    return Endpoint(base_url, headers, secrets, settings.idle_timeout, advice), hosted
+
+
+def _may_have_openais_key(base_url: str) -> bool:
+    """`chat:` speaks to anyone's server, and that key is often set for some other program."""
+    origin = _origin(base_url)
+    trusted = ("https://api.openai.com", os.environ.get("OPENAI_BASE_URL", ""))
+    return origin is not None and (origin[1] in _LOOPBACK or origin in map(_origin, trusted))
+
+
+def _origin(address: str) -> tuple[str, str, int | None] | None:
+    try:
+        url = httpx.URL(address)
+        return url.scheme, url.host, url.port
+    except (httpx.InvalidURL, ValueError):
+        return None
 
 
 def _plausible(usage: Usage) -> Usage:

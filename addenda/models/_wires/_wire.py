@@ -15,6 +15,7 @@ from addenda.renderers._block import fenced
 
 Json = dict[str, Any]
 
+_IMPLAUSIBLE = 1 << 40
 PARAMETERS = {
     "type": "object",
     "properties": {"code": {"type": "string"}},
@@ -119,11 +120,21 @@ def laid_out(message: Message, wire: str) -> Iterator[tuple[Json, str | Call | N
     yield from (({}, call) for call in calls)
 
 
-def count(fields: Any, *path: str) -> int | None:
-    """A reported number of tokens, or None."""
+def field_at(value: Any, *path: str) -> Any:
     for key in path:
-        fields = fields.get(key) if isinstance(fields, dict) else None
-    return fields if type(fields) is int and fields >= 0 else None
+        value = value.get(key) if isinstance(value, dict) else None
+    return value
+
+
+def count(fields: Any, *path: str) -> int | None:
+    """A reported number of tokens, or None if there is none that could be true."""
+    value = field_at(fields, *path)
+    return value if type(value) is int and 0 <= value < _IMPLAUSIBLE else None
+
+
+def dollars(fields: Any, *path: str) -> float | None:
+    value = field_at(fields, *path)
+    return float(value) if type(value) in (int, float) and 0 <= value < _IMPLAUSIBLE else None
 
 
 def _as_fenced(message: Message) -> Message:

@@ -3,6 +3,7 @@
 import asyncio
 import typing
 from collections.abc import Callable
+from types import UnionType
 from typing import Any
 
 from addenda.context._events import CellStarted, Event, ReplyReceived, TurnEnded, Warned
@@ -16,11 +17,9 @@ from addenda.supervision._kinds._base import PromptedAgent, check_options
 from addenda.supervision._protocol import Activity, AgentSettings, SessionForgotten, StepResult
 from addenda.tools._types import Checker
 
-_OPTIONS = (
-    *("base_url", "actions", "context_limit", "max_output_tokens", "effort", "cache_ttl", "prices"),
-    *("idle_timeout", "max_retries", "isolation", "allow_net", "read_only", "python", "timeout"),
-    *("memory_mb", "max_processes", "max_file_mb", "approve_writes", "unconfined_shell"),
-)
+# The supervisor sets these, and a key does not belong on a command line.
+_NOT_OPTIONS = ("workspace", "home", "session_id", "yolo", "max_steps", "api_key")
+_UNIONS = (typing.Union, UnionType)
 
 
 class OwnAgent(PromptedAgent):
@@ -97,8 +96,8 @@ class OwnAgent(PromptedAgent):
 
 def _keywords(settings: AgentSettings) -> dict[str, Any]:
     options = {name.replace("-", "_"): value for name, value in settings.options.items()}
-    check_options(AgentSettings(cwd=settings.cwd, options=options), _OPTIONS)
-    types = typing.get_type_hints(AgentKeywords) | {"prices": str, "python": str}
+    types = _option_types()
+    check_options(AgentSettings(cwd=settings.cwd, options=options), types)
     try:
         keywords = {name: Checker(types[name]).check(text, name) for name, text in options.items()}
     except TypeError as error:
@@ -108,4 +107,15 @@ def _keywords(settings: AgentSettings) -> dict[str, Any]:
         "workspace": settings.cwd,
         "home": settings.home,
         **{name: value for name, value in chosen.items() if value},
+    }
+
+
+def _option_types() -> dict[str, Any]:
+    """The keywords of `Agent` that a word can stand for, each with that word's type."""
+    return {
+        name: member
+        for name, hint in sorted(typing.get_type_hints(AgentKeywords).items())
+        for member in (typing.get_args(hint) if typing.get_origin(hint) in _UNIONS else [hint])
+        if member in (str, int, float, bool) or typing.get_origin(member) is typing.Literal
+        if name not in _NOT_OPTIONS
     }

@@ -7,6 +7,7 @@ from typing import Any
 from attrs import evolve
 
 from addenda.context._messages import Usage, stated_sum
+from addenda.models._wires._wire import count, dollars
 from addenda.supervision._kinds._base import is_overflow
 from addenda.supervision._protocol import Activity, StepResult
 
@@ -28,7 +29,7 @@ class PiEvents:
         except (ValueError, RecursionError):
             return
         match event:
-            case {"type": "session", "id": str(session_id)}:
+            case {"type": "session", "id": str(session_id)} if session_id.isprintable():
                 self.session_id = session_id
             # Several events carry each message; only this one is counted.
             case {"type": "message_end", "message": {"role": "assistant"} as message}:
@@ -70,18 +71,10 @@ def _text(content: object) -> str:
 
 def _usage(stated: object) -> Usage:
     """Its `input` leaves out what was cached."""
-    read, written = _count(stated, "cacheRead"), _count(stated, "cacheWrite")
-    match stated:
-        case {"input": int(fresh), "output": int(output)}:
-            usage = Usage(fresh + (read or 0) + (written or 0), read, written, output)
-        case _:
-            return Usage()
-    match stated:
-        case {"cost": {"total": int(cost) | float(cost)}}:
-            return evolve(usage, cost=float(cost))
-    return usage
-
-
-def _count(stated: object, name: str) -> int | None:
-    value = stated.get(name) if isinstance(stated, dict) else None
-    return value if isinstance(value, int) else None
+    read, written, fresh, output = (
+        count(stated, name) for name in ("cacheRead", "cacheWrite", "input", "output")
+    )
+    if fresh is None or output is None:
+        return Usage()
+    whole = fresh + (read or 0) + (written or 0)
+    return Usage(whole, read, written, output, dollars(stated, "cost", "total"))

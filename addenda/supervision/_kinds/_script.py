@@ -1,12 +1,13 @@
 """A scripted agent: it plays prepared replies, for tests and demonstrations."""
 
-import json
+import os
 from pathlib import Path
 
-import cattrs
+from attrs import fields_dict
 
-from addenda.context._text import read_text
+from addenda.context._text import read_json
 from addenda.errors import AddendaError, ConfigError
+from addenda.loop._records import structured
 from addenda.supervision._kinds._base import check_options
 from addenda.supervision._protocol import AgentSettings, StepResult
 
@@ -18,7 +19,7 @@ class ScriptedAgent:
         check_options(settings, ["file"])
         if not (name := settings.options.get("file")):
             raise ConfigError("a scripted agent needs its replies: --agent-option file=FILE")
-        self._path = Path(name).expanduser()
+        self._path = Path(os.path.expanduser(name))
         self._results = iter(_read(self._path))
 
     async def step(self, prompt: str) -> StepResult:
@@ -34,15 +35,15 @@ class ScriptedAgent:
 
 
 def _read(path: Path) -> list[StepResult]:
-    text = read_text(path, "script")
-    try:
-        replies = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise ConfigError(f"the script {path} is not valid JSON: {error}") from None
+    replies = read_json(path, "script")
     if not isinstance(replies, list) or not all(isinstance(r, str | dict) for r in replies):
         raise ConfigError(f'the script {path} must be a list of strings or {{"text": ...}}')
     results = [{"text": reply} if isinstance(reply, str) else reply for reply in replies]
+    if unknown := sorted(
+        {key for result in results for key in result} - {*fields_dict(StepResult)}
+    ):
+        raise ConfigError(f"the script {path} has {unknown[0]!r:.40}, which no StepResult has")
     try:
-        return cattrs.Converter(forbid_extra_keys=True).structure(results, list[StepResult])
-    except cattrs.BaseValidationError as error:
-        raise ConfigError(f"the script {path}: {cattrs.transform_error(error)[0]}") from None
+        return structured(results, list[StepResult], "replies")
+    except ValueError as error:
+        raise ConfigError(f"the script {path}: {error}") from None
