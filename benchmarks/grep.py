@@ -13,7 +13,8 @@ from addenda import Agent
 from addenda.models import ScriptedModel
 from benchmarks.timing import race, table, target
 
-PATTERNS = ("needle_7", r"def \w+_needle\(")
+# The last has no text that every match must have, which is the slow case.
+PATTERNS = ("needle_7", r"def \w+_needle\(", "needle_7|thimble")
 
 
 def plant(root):
@@ -52,4 +53,5 @@ def main():
                 }
                 seconds = race(work, rounds=3)
                 table(pattern, seconds)
-                target("addenda / ripgrep", seconds["addenda"] / seconds["ripgrep"], 3)
+                for name in list(work)[1:]:
+                    target(f"{name} / ripgrep", seconds[name] / seconds["ripgrep"], 3)

@@ -223,3 +223,11 @@ def test_the_ignore_files_of_a_repository_above_the_workspace_count(caller, work
     (workspace / "a.log").write_text("x")
     call = caller()
     assert (call("find"), call("grep", pattern="x")) == ({"paths": []}, {"matches": []})
+
+
+def test_an_ignore_file_that_is_a_pipe_hangs_no_search(tree, workspace):
+    (workspace / ".git/info").mkdir()
+    for name in ("src/deep/.gitignore", ".git/info/exclude"):
+        os.mkfifo(workspace / name)
+    assert tree("find", pattern="*.txt") == {"paths": ["src/deep/b.txt"]}
+    assert [m["path"] for m in tree("grep", pattern="N|Z")["matches"]] == ["src/deep/b.txt"]
