@@ -3,6 +3,7 @@
 from collections.abc import Container, Mapping
 
 from addenda.renderers._block import fenced
+from addenda.tools._op import Op, records_of, render_def
 from addenda.tools._table import OpTable
 
 BUDGET_CHARS = 7000  # about 2,000 tokens
@@ -12,15 +13,17 @@ _MOST_ANNOUNCED = 30
 def render_tools(table: OpTable, first: Container[str]) -> str:
     """Whole stubs if they fit; else brief ones, as many as fit. Those in `first` stay whole."""
     ops = sorted(table, key=lambda op: op.python_name not in first)
-    stubs, more = [op.stub() for op in ops], ""
-    if sum(len(stub) + 1 for stub in stubs) > BUDGET_CHARS:
+    lines = dict.fromkeys(line for op in ops for line in (*records_of(op), render_def(op)))
+    text, more = "\n".join(lines), ""
+    if len(text) >= BUDGET_CHARS:
         stubs, room = [], BUDGET_CHARS
         for op in ops:
-            if len(stub := op.stub(brief=op.python_name not in first)) < room:
+            if len(stub := render_def(op, brief=op.python_name not in first)) < room:
                 stubs.append(stub)
                 room -= len(stub) + 1
+        text = "\n".join(stubs)
         more = f"\n{len(ops) - len(stubs)} more tools exist; use apropos() and doc()."
-    return f"# Tools\n{fenced(chr(10).join(stubs))}{more}" if stubs else ""
+    return f"# Tools\n{fenced(text)}{more}" if text else ""
 
 
 def signatures(table: OpTable) -> dict[str, str]:
@@ -31,7 +34,7 @@ def announcements(table: OpTable, frozen: Mapping[str, str]) -> dict[str, str | 
     """`session["tools"]`: how the tools differ from those that the prompt was frozen with."""
     now = signatures(table)
     changed: dict[str, str | None] = {
-        name: f"{signature}: {table[name].summary}".removesuffix(": ")
+        name: _announced(signature, table[name])
         for name, signature in now.items()
         if frozen.get(name) != signature
     }
@@ -41,3 +44,8 @@ def announcements(table: OpTable, frozen: Mapping[str, str]) -> dict[str, str | 
             "...": f"{more} more; see apropos()"
         }
     return changed
+
+
+def _announced(signature: str, op: Op) -> str:
+    hint = "doc() gives the types' fields." if records_of(op) else ""
+    return f"{signature}: {op.summary} {hint}".rstrip().removesuffix(":")

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 from attrs import field, frozen
 
-from addenda.tools._op import Op, Shape
+from addenda.tools._op import Op
+from addenda.tools._shape import Shape
 
 if TYPE_CHECKING:
     from mcp_types import Tool
@@ -27,14 +28,10 @@ class _Shape(Shape):
     def bind(
         self, args: Sequence[Any], kwargs: Mapping[str, Any], ceilings: Mapping[str, int]
     ) -> inspect.BoundArguments:
-        return super().bind(args, _respelled(kwargs, self.spellings), ceilings)
-
-
-def _respelled(kwargs: Mapping[str, Any], spellings: Mapping[str, str]) -> dict[str, Any]:
-    respelled = {spellings.get(name, name): value for name, value in kwargs.items()}
-    if len(respelled) < len(kwargs):
-        raise TypeError("an argument is given twice, under two spellings")
-    return respelled
+        respelled = {self.spellings.get(name, name): value for name, value in kwargs.items()}
+        if len(respelled) < len(kwargs):
+            raise TypeError("an argument is given twice, under two spellings")
+        return super().bind(args, respelled, ceilings)
 
 
 def make_op(name: str, tool: "Tool", call: Callable[[str, dict[str, Any]], Awaitable[Any]]) -> Op:
@@ -62,23 +59,19 @@ def make_op(name: str, tool: "Tool", call: Callable[[str, dict[str, Any]], Await
     signature = inspect.Signature(parameters)
 
     async def function(*args: Any, **kwargs: Any) -> Any:
-        given = signature.bind(*args, **_respelled(kwargs, spellings)).arguments
+        given = signature.bind(*args, **kwargs).arguments
         sent = {key: given[spelling] for key, spelling in spellings.items() if spelling in given}
         # The signature shows None as the default, so passing None must mean the same.
         sent = {k: value for k, value in sent.items() if value is not None or k not in not_null}
         return await call(tool.name, sent | given.get(rest, {}))
 
     summary = inspect.cleandoc(tool.description or tool.title or "")
-    op = Op(
+    return Op(
         name=name,
         shapes=(_Shape(function, signature, schema, spellings),),
         doc="\n\n".join(filter(None, [summary, "\n".join(notes)])),
         tag="read" if tool.annotations and tool.annotations.read_only_hint else "write",
     )
-    function.__name__ = function.__qualname__ = op.python_name
-    function.__doc__ = op.doc
-    vars(function)["__signature__"] = signature
-    return op
 
 
 def _spellings(keys: Sequence[str]) -> dict[str, str]:

@@ -5,20 +5,22 @@ import functools
 import inspect
 import textwrap
 import typing
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, TypedDict, TypeVar, Unpack, overload
 
-from attrs import Factory, field, frozen
+from attrs import Factory, frozen
 
 from addenda.errors import ConfigError
 from addenda.sandbox._names import name_of, python_name, render_signature
-from addenda.tools._types import Checker, is_path
+from addenda.tools._records import definitions
+from addenda.tools._shape import Shape as Shape
+from addenda.tools._shape import innermost, shapes_of
+from addenda.tools._types import is_path
 
 Tag = Literal["read", "write", "execute"]
 F = TypeVar("F", bound=Callable[..., Any])
 
 MARK = "__addenda_tool__"
-_P = inspect.Parameter
 
 
 class OpKeywords(TypedDict, total=False):
@@ -30,62 +32,10 @@ class OpKeywords(TypedDict, total=False):
     unbounded: bool
 
 
-@frozen
-class Shape:
-    """One way to call an op. A `schema`, if given, is used in place of the annotations'."""
-
-    function: Callable[..., Any]
-    signature: inspect.Signature
-    schema: Mapping[str, Any] | None = None
-    _checkers: dict[str, Checker] = field(init=False, eq=False, repr=False)
-
-    @_checkers.default
-    def _make_checkers(self) -> dict[str, Checker]:
-        return {name: Checker(p.annotation) for name, p in self.signature.parameters.items()}
-
-    def bind(
-        self, args: Sequence[Any], kwargs: Mapping[str, Any], ceilings: Mapping[str, int]
-    ) -> inspect.BoundArguments:
-        """Raises `TypeError` if the arguments do not satisfy this shape."""
-        parameters = self.signature.parameters
-        args, kwargs = [*args], {**kwargs}
-        for name, parameter in list(parameters.items())[len(args) :]:
-            if parameter.kind is _P.POSITIONAL_ONLY and name in kwargs:  # JSON has only names
-                args.append(kwargs.pop(name))
-        given = self.signature.bind_partial(*args, **kwargs)
-        for name in ceilings.keys() & parameters.keys():
-            if given.arguments.get(name) is None:
-                given.arguments[name] = ceilings[name]
-        bound = self.signature.bind(*given.args, **given.kwargs)
-        for name, value in bound.arguments.items():
-            gathers = parameters[name].kind in (_P.VAR_POSITIONAL, _P.VAR_KEYWORD)
-            if parameters[name].kind is _P.VAR_POSITIONAL:
-                bound.arguments[name] = tuple(self._checkers[name].check(v, name) for v in value)
-            elif not gathers and not (value is None and parameters[name].default is None):
-                bound.arguments[name] = self._checkers[name].check(value, name)
-        return bound
-
-    def json_schema(self, ceilings: Mapping[str, int]) -> dict[str, Any]:
-        if self.schema is not None:
-            return dict(self.schema)
-        definitions: dict[str, Any] = {}
-        properties, required, open_ended = {}, [], False
-        for name, parameter in self.signature.parameters.items():
-            open_ended |= parameter.kind is _P.VAR_KEYWORD
-            if parameter.kind not in (_P.VAR_POSITIONAL, _P.VAR_KEYWORD):
-                properties[name] = self._checkers[name].schema()
-                definitions |= properties[name].pop("$defs", {})
-                if name in ceilings:
-                    properties[name] |= {"minimum": 0, "maximum": ceilings[name]}
-                elif parameter.default is _P.empty:
-                    required.append(name)
-        schema = {"type": "object", "properties": properties, "required": required}
-        schema |= {"$defs": definitions} if definitions else {}
-        return schema | {"additionalProperties": open_ended}
-
-
 @frozen(kw_only=True)
 class Op:
+    """One tool, as an `OpTable` holds it. `Op.of` makes one, with the keywords of `tool`."""
+
     name: str
     shapes: tuple[Shape, ...]
     doc: str = ""
@@ -96,8 +46,7 @@ class Op:
 
     def __attrs_post_init__(self) -> None:
         python_name(self.name)
-        if self.tag not in typing.get_args(Tag):
-            raise ConfigError(f"{self.name}'s tag must be read, write or execute, not {self.tag!r}")
+        _check_keywords(tag=self.tag, ceilings=self.ceilings, doc=self.doc)
         known = {name for shape in self.shapes for name in shape.signature.parameters}
         if unknown := sorted(self.ceilings.keys() - known):
             raise ConfigError(f"{self.name} has a ceiling for {unknown[0]}, which it does not take")
@@ -105,42 +54,34 @@ class Op:
     @classmethod
     def of(cls, *functions: Callable[..., Any], **given: Unpack[OpKeywords]) -> "Op":
         """An op from a function, or from several that are its overloads."""
-        inner = _innermost(functions[0])
+        inner = innermost(functions[0])
         stated: Any = {**marks_of(functions[0]), **given}
         stated["name"] = stated.get("name") or name_of(inner)
-        shapes = tuple(shape for function in functions for shape in _shapes_of(function))
+        shapes = tuple(shape for function in functions for shape in shapes_of(function))
+        if inspect.isfunction(functions[0]) and "self" in [*shapes[0].signature.parameters][:1]:
+            raise ConfigError(f"pass {inner.__qualname__} as the method of an instance")
         annotations = (p.annotation for s in shapes for p in s.signature.parameters.values())
         found = {"doc": inspect.getdoc(inner) or "", "host_path": any(map(is_path, annotations))}
         return cls(shapes=shapes, **found | stated)
 
     @property
     def python_name(self) -> str:
+        """What cells call it: `orders/by-day` is `orders_by_day`."""
         return python_name(self.name)
 
     @property
-    def is_safe_read(self) -> bool:
-        return self.tag == "read" and not self.host_path and not self.unbounded
-
-    @property
     def signatures(self) -> list[str]:
+        """One for each overload, such as "add(a: int) -> int"."""
         return [self.python_name + render_signature(shape.signature) for shape in self.shapes]
 
     @property
     def summary(self) -> str:
+        """The start of `doc`, on one line."""
         return textwrap.shorten(self.doc.split("\n\n")[0][:1000], 120, placeholder="...")
 
-    def stub(self, *, brief: bool = False) -> str:
-        """The op as Python, for a model to read."""
-        limits = "; ".join(
-            f"{name} is at most {most}, and that if left out"
-            for name, most in self.ceilings.items()
-        )
-        doc = (
-            self.summary if brief else "\n".join(filter(None, [self.doc, limits and f"{limits}."]))
-        )
-        *overloads, last = self.signatures
-        body = "\n" + textwrap.indent(f'"""{doc}"""', "    ") if doc else " ..."
-        return "".join(f"def {signature}: ...\n" for signature in overloads) + f"def {last}:{body}"
+    def stub(self) -> str:
+        """The op as Python, for a model to read, after the records that it names."""
+        return "\n".join([*records_of(self), render_def(self)])
 
     def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> "functools.partial[Any]":
         """The call, ready to be made, by the longest signature that the arguments satisfy."""
@@ -161,13 +102,36 @@ class Op:
         raise TypeError(f"{why:.600}. It takes {' or '.join(self.signatures)}")
 
     def json_schema(self) -> dict[str, Any]:
+        """Of its arguments, by name."""
         schemas = [shape.json_schema(self.ceilings) for shape in self.shapes]
         if len(schemas) == 1:
             return schemas[0]
-        definitions = {name: d for s in schemas for name, d in s.pop("$defs", {}).items()}
-        return {"type": "object", "anyOf": schemas} | (
-            {"$defs": definitions} if definitions else {}
-        )
+        defs = {name: d for schema in schemas for name, d in schema.pop("$defs", {}).items()}
+        return {"type": "object", "anyOf": schemas} | ({"$defs": defs} if defs else {})
+
+
+def records_of(op: Op) -> list[str]:
+    signatures = [shape.signature for shape in op.shapes]
+    taken = [parameter.annotation for s in signatures for parameter in s.parameters.values()]
+    return definitions([*taken, *(signature.return_annotation for signature in signatures)])
+
+
+def render_def(op: Op, *, brief: bool = False) -> str:
+    limits = "; ".join(
+        f"{n} is at most {most}, and that if left out" for n, most in op.ceilings.items()
+    )
+    doc = op.summary if brief else "\n".join(filter(None, [op.doc, limits and f"{limits}."]))
+    *overloads, last = op.signatures
+    body = "\n" + textwrap.indent(f'"""{doc}"""', "    ") if doc else " ..."
+    return "".join(f"def {signature}: ...\n" for signature in overloads) + f"def {last}:{body}"
+
+
+def arguments_by_name(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """As they were given, unchecked."""
+    for shape in op.shapes:
+        with contextlib.suppress(TypeError):
+            return shape.signature.bind_partial(*args, **kwargs).arguments
+    return dict(kwargs)
 
 
 @overload
@@ -177,12 +141,13 @@ def tool(**keywords: Unpack[OpKeywords]) -> Callable[[F], F]: ...
 def tool(function: Any = None, /, **keywords: Unpack[OpKeywords]) -> Any:
     """Mark a function or a method as a tool. It stays what it was.
 
-    `tag` is "read" unless given; "write" and "execute" need the user's permission.
-    `ceilings` caps counts, as in `{"limit": 100}`. See `Op` for the rest.
+    name, doc: instead of the function's.
+    tag: "read" unless given; "write" and "execute" need the user's permission.
+    ceilings: the most that each count may be, as in `{"limit": 100}`.
+    host_path: it takes a path on the host. A `Path` annotation implies this.
+    unbounded: nothing limits how much it reads.
     """
-    if unknown := sorted(keywords.keys() - OpKeywords.__optional_keys__):
-        raise ConfigError(f"@tool takes no {unknown[0]}=")
-
+    _check_keywords(**keywords)
     if function is not None and not callable(function):
         raise ConfigError(f"@tool takes keywords, as in @tool(name={function!r})")
 
@@ -196,13 +161,19 @@ def tool(function: Any = None, /, **keywords: Unpack[OpKeywords]) -> Any:
     return mark if function is None else mark(function)
 
 
-def _shapes_of(function: Callable[..., Any]) -> Iterable[Shape]:
-    declared: Sequence[Callable[..., Any]] = ()
-    with contextlib.suppress(AttributeError):
-        declared = typing.get_overloads(function)
-    if declared and inspect.ismethod(function):
-        declared = [variant.__get__(function.__self__) for variant in declared]
-    return [Shape(function, _signature(variant)) for variant in declared or [function]]
+def _check_keywords(**keywords: Any) -> None:
+    for key, value in keywords.items():
+        if key not in OpKeywords.__annotations__:
+            known = ", ".join(OpKeywords.__annotations__)
+            raise ConfigError(f"@tool takes no {key}=, only {known}")
+        if key in ("name", "doc") and not isinstance(value, str):
+            raise ConfigError(f"a tool's {key} must be text, not {value!r:.40}")
+        if key == "tag" and value not in typing.get_args(Tag):
+            raise ConfigError(f"a tool's tag must be read, write or execute, not {value!r:.40}")
+        if key == "ceilings" and not (
+            isinstance(value, Mapping) and all(isinstance(n, int | float) for n in value.values())
+        ):
+            raise ConfigError(f'ceilings must be like {{"limit": 100}}, not {value!r:.40}')
 
 
 def marks_of(function: Any) -> dict[str, Any]:
@@ -215,26 +186,3 @@ def marks_of(function: Any) -> dict[str, Any]:
             inherited |= getattr(vars(base).get(function.__name__), MARK, {})
     own: dict[str, Any] = getattr(function, MARK, {})
     return inherited | own
-
-
-def _innermost(function: Any) -> Any:
-    return _innermost(function.func) if isinstance(function, functools.partial) else function
-
-
-def _signature(function: Callable[..., Any]) -> inspect.Signature:
-    try:
-        signature = inspect.signature(function)
-    except (TypeError, ValueError):
-        return inspect.Signature([_P("args", _P.VAR_POSITIONAL), _P("kwargs", _P.VAR_KEYWORD)])
-    scope = getattr(inspect.unwrap(_innermost(function)), "__globals__", {})
-
-    def resolved(annotation: Any) -> Any:
-        with contextlib.suppress(Exception):  # a name that is only imported for type checkers
-            return eval(annotation, scope) if isinstance(annotation, str) else annotation
-        return annotation
-
-    fixed = function.keywords if isinstance(function, functools.partial) else {}  # not the model's
-    free = [p for p in signature.parameters.values() if p.name not in fixed]
-    return signature.replace(
-        parameters=[p.replace(annotation=resolved(p.annotation)) for p in free]
-    )

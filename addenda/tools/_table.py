@@ -21,15 +21,17 @@ from addenda.tools._op import MARK, Op
 _EVIDENT = {"type", "minimum", "maximum"}  # a signature already says as much
 
 
-@frozen
+@frozen(kw_only=True)
 class Outcome:
+    """What `dispatch` gives: a `result` if it is `ok`, else an `error`."""
+
     ok: bool
     result: str | None = None  # as a model reads it
     error: str | None = None
 
 
 class OpTable:
-    """`sources` are functions, `Op`s, other tables, and modules or objects with `@tool`s."""
+    """Tools by name, from functions, `Op`s, other tables, and modules or objects with `@tool`s."""
 
     def __init__(self, sources: Iterable[object] = ()) -> None:
         ops: dict[str, Op] = {}
@@ -58,7 +60,9 @@ class OpTable:
 
     def safe_reads(self) -> "OpTable":
         """Without writes, ops that take a host path, and unbounded reads."""
-        return OpTable(op for op in self if op.is_safe_read)
+        return OpTable(
+            op for op in self if op.tag == "read" and not op.host_path and not op.unbounded
+        )
 
     def schemas(
         self, *, only: Iterable[str] | None = None, exclude: Iterable[str] = ()
@@ -78,7 +82,7 @@ class OpTable:
         flat = all(p.keys() <= _EVIDENT for p in schema.get("properties", {"": {"": ""}}).values())
         return op.stub() if flat else f"{op.stub()}\n# arguments: {json.dumps(schema)}"
 
-    def apropos(self, text: str, limit: int = 20) -> dict[str, str]:
+    def apropos(self, text: str, *, limit: int = 20) -> dict[str, str]:
         """The tools whose name or documentation has these words, best first, with summaries."""
         words = re.findall(r"[^\W_]+", text.lower())
 
@@ -116,8 +120,11 @@ class OpTable:
     async def adispatch(
         self, name: str, arguments: object = None, *, limit: int = DEFAULT_CHARS
     ) -> Outcome:
+        """`dispatch` for asyncio."""
         try:
-            return _success(await invoke(self._bind(name, arguments)), limit)
+            # Checking may import pydantic, which would hold up the event loop.
+            call = await in_thread(lambda: self._bind(name, arguments))
+            return _success(await invoke(call), limit)
         except (Exception, SystemExit) as error:
             return _failure(error, limit)
 
@@ -141,11 +148,11 @@ async def invoke(call: Callable[[], Any]) -> Any:
 
 
 def _success(result: object, limit: int) -> Outcome:
-    return Outcome(True, render_value(to_plain(result, "the result"), limit)[:limit])
+    return Outcome(ok=True, result=render_value(to_plain(result, "the result"), limit)[:limit])
 
 
 def _failure(error: BaseException, limit: int) -> Outcome:
-    return Outcome(False, error=cut_text(f"{type(error).__name__}: {error}", limit)[:limit])
+    return Outcome(ok=False, error=cut_text(f"{type(error).__name__}: {error}", limit)[:limit])
 
 
 def _key(name: str) -> str:

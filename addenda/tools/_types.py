@@ -1,5 +1,6 @@
 """Annotations at work: checking plain data against one, and stating one as a JSON schema."""
 
+import contextlib
 import functools
 import inspect
 import operator
@@ -8,7 +9,8 @@ import types
 import typing
 from typing import TYPE_CHECKING, Annotated, Any
 
-import attrs
+from addenda.errors import ConfigError
+from addenda.tools._records import fields_of, hints_of
 
 if TYPE_CHECKING:
     from pydantic import TypeAdapter
@@ -22,6 +24,16 @@ class Checker:
 
     def __init__(self, annotation: Any) -> None:
         self.annotation = annotation
+
+    @classmethod
+    def insisting(cls, annotation: Any, name: str) -> "Checker":
+        """Refuses an annotation that cannot be checked, where otherwise any value would pass."""
+        if isinstance(annotation, str | dict) or _adapter_for(annotation) is None:
+            raise ConfigError(
+                f"{name} must be a type that data can stand for, such as a dataclass or "
+                f"list[int], not {annotation!r:.80}"
+            )
+        return cls(annotation)
 
     def check(self, value: Any, name: str) -> Any:
         """`value` as the annotation wants it, such as a date or a dataclass, or a `TypeError`."""
@@ -52,10 +64,22 @@ class Checker:
         import pydantic
 
         unresolved = isinstance(self.annotation, str) or self.annotation in _UNCHECKED
-        try:
-            return pydantic.TypeAdapter(Any if unresolved else _for_pydantic(self.annotation, ()))
-        except (pydantic.PydanticUserError, NameError):  # a type that data cannot stand for
-            return pydantic.TypeAdapter(Any)
+        return (None if unresolved else _adapter_for(self.annotation)) or pydantic.TypeAdapter(Any)
+
+
+def _adapter_for(annotation: Any) -> "TypeAdapter[Any] | None":
+    import pydantic
+    import typing_extensions
+
+    make_alias: Any = typing_extensions.TypeAliasType  # a bare record would take no config
+    for restated in (False, True):
+        with contextlib.suppress(Exception):  # it fails in many ways on what it does not know
+            alias = make_alias("Value", _with_stand_ins(annotation, ()) if restated else annotation)
+            # A misspelt key must not quietly leave its field at the default.
+            adapter = pydantic.TypeAdapter[Any](alias, config={"extra": "forbid"})
+            if getattr(adapter, "pydantic_complete", True):  # else a name in it is unknown
+                return adapter
+    return None
 
 
 def is_path(annotation: Any, within: tuple[type, ...] = ()) -> bool:
@@ -67,7 +91,8 @@ def is_path(annotation: Any, within: tuple[type, ...] = ()) -> bool:
         if issubclass(kind, os.PathLike):
             return True
         own = (base for base in kind.__mro__ if not base.__module__.startswith("pydantic"))
-        parts += (hint for base in own for hint in inspect.get_annotations(base).values())
+        hints = hints_of(kind)
+        parts += (hints.get(name) for base in own for name in inspect.get_annotations(base))
         within = (*within, kind)
     return kind is not typing.Literal and any(is_path(part, within) for part in parts)
 
@@ -78,28 +103,28 @@ def _members(annotation: Any) -> tuple[Any, ...]:
     )
 
 
-def _for_pydantic(annotation: Any, within: tuple[type, ...]) -> Any:
-    """pydantic knows no attrs classes, nor before 3.12 `typing.TypedDict`. These stand in."""
+def _with_stand_ins(annotation: Any, within: tuple[type, ...]) -> Any:
+    """pydantic knows no attrs classes, nor before 3.12 `typing.TypedDict`, at any depth."""
     import pydantic
     import typing_extensions
 
-    if isinstance(annotation, type) and (attrs.has(annotation) or typing.is_typeddict(annotation)):
-        if annotation in within:
-            return Any
-        hints = typing.get_type_hints(annotation)
-        hints = {name: _for_pydantic(hint, (*within, annotation)) for name, hint in hints.items()}
-        if attrs.has(annotation):
-            fields = [field for field in attrs.fields(annotation) if field.init]
-            optional = {f.alias for f in fields if f.default is not attrs.NOTHING}
-            hints = {field.alias: hints.get(field.name, Any) for field in fields}
-        else:
-            optional = set(vars(annotation)["__optional_keys__"])
-        keys = {n: typing.NotRequired[hint] if n in optional else hint for n, hint in hints.items()}
+    if annotation in within:  # a record that holds its own kind
+        checker = Checker(annotation)
+        return Annotated[
+            Any, pydantic.AfterValidator(lambda v: checker._adapter.validate_python(v))
+        ]
+    fields = fields_of(annotation) if isinstance(annotation, type) else []
+    if fields and not issubclass(annotation, pydantic.BaseModel):
+        keys = {}
+        for field in fields:
+            if field.keyword:
+                hint = _with_stand_ins(field.hint, (*within, annotation))
+                keys[field.keyword] = hint if field.needed else typing.NotRequired[hint]
         make_typed_dict: Any = typing_extensions.TypedDict
         stand_in = make_typed_dict(annotation.__name__, keys)
         return Annotated[stand_in, pydantic.AfterValidator(lambda data: annotation(**data))]
     origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
-    inner = tuple(_for_pydantic(argument, within) for argument in arguments)
+    inner = tuple(_with_stand_ins(argument, within) for argument in arguments)
     if all(map(operator.is_, inner, arguments)):
         return annotation
     return functools.reduce(operator.or_, inner) if origin in _UNIONS else origin[inner]

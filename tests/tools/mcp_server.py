@@ -63,12 +63,6 @@ async def wait() -> str:
     await anyio.sleep_forever()
 
 
-@shop.tool()
-def die() -> str:
-    print("out of luck", file=sys.stderr, flush=True)
-    os._exit(1)
-
-
 ECHO = {
     "type": "object",
     "properties": {

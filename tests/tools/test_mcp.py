@@ -4,17 +4,21 @@ import asyncio
 import importlib.util
 import json
 import os
+import signal
 import socket
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import pytest
 
 from addenda.errors import ConfigError
-from addenda.tools._mcp import McpError, McpServers, parse_servers
+from addenda.sandbox._threads import background_loop
+from addenda.tools._mcp import McpServers
+from addenda.tools._mcp_config import parse_servers
+from addenda.tools._mcp_connection import McpError
 from addenda.tools._table import OpTable
+from tests.support import DONE, eventually, results
 
 SCRIPT = str(Path(__file__).with_name("mcp_server.py"))
 KEY = "sesame-123"
@@ -36,6 +40,9 @@ for request in map(json.loads, sys.stdin):
         tool = {"name": f"t{page}", "inputSchema": {"type": "object"}}
         reply = {"result": {"tools": [tool], **more}}
     elif request["method"] == "tools/call":
+        if "die" in request["params"]["arguments"]:
+            open(request["params"]["arguments"]["die"], "a").write("called ")
+            sys.exit("out of luck")
         if request["params"]["arguments"]:
             continue
         reply = {"result": {"content": [{"type": "text", "text": str(os.getpid())}]}}
@@ -176,15 +183,18 @@ def test_every_property_is_reachable_and_only_given_ones_are_sent(world):
         call(echo, from_="y", **given)
 
 
-def test_a_cell_calls_the_ops(world, make_box):
-    box = make_box(tools={op.python_name: op.shapes[0].function for op in world.ops})
-    cell = box.run(
-        "print(stdio_add(1, 2) + http_add(a=1), odd_echo(**{'from': 'x'}))\n"
-        "try:\n    http_fail('sold out')\nexcept Exception as error:\n    print(error)"
+def test_a_cell_calls_the_ops(world, scripted):
+    agent, model = scripted(
+        "stdio_add(1, 2) + http_add(a=1), odd_echo(**{'from': 'x'})",
+        "http_fail('sold out')",
+        DONE,
+        tools=world.ops,
+        yolo=True,
     )
-    assert cell.error is None
-    assert cell.stdout.startswith("14 {'from': 'x'}\n")
-    assert "sold out" in cell.stdout
+    agent.run("go")
+    added, failed = results(model)
+    assert eval(added) == (14, {"from": "x"})
+    assert "sold out" in failed
 
 
 @pytest.mark.skipif(not HAS_TIME, reason="pip install mcp-server-time")
@@ -236,11 +246,33 @@ def test_a_slow_call_times_out(connect):
     assert alive(call(ops["old/t0"]))
 
 
-def test_a_dead_server_is_an_error(connect):
-    _, ops, _ = connect(shop=python(SCRIPT))
-    for name in ("die", "whereabouts"):
-        with pytest.raises(McpError, match=r"'shop' is not reachable: .*out of luck"):
-            call(ops[f"shop/{name}"])
+def test_a_dead_server_is_restarted_by_the_next_call_and_no_call_is_repeated(connect, tmp_path):
+    _, ops, _ = connect(old=python("-c", OLD))
+    first = call(ops["old/t0"])
+    with pytest.raises(McpError, match=r"not reachable: .*out of luck. This call may have had"):
+        call(ops["old/t0"], die=str(tmp_path / "calls"))
+
+    async def three_at_once():
+        return await asyncio.gather(*(ops["old/t0"].bind((), {})() for _ in range(3)))
+
+    (second,) = set(asyncio.run(three_at_once()))
+    assert (tmp_path / "calls").read_text() == "called "
+    os.kill(int(second), signal.SIGKILL)  # between calls, this costs none
+    eventually(lambda: not alive(second))
+    asyncio.run_coroutine_threadsafe(asyncio.sleep(0.05), background_loop()).result()
+    assert call(ops["old/t0"]) not in (first, second)
+
+
+def test_a_restart_that_fails_is_tried_again_by_the_next_call(connect, tmp_path):
+    broken = tmp_path / "broken"
+    guard = f"import os, sys; os.path.exists({str(broken)!r}) and sys.exit('no database')"
+    _, ops, _ = connect(old=python("-c", guard + OLD))
+    with pytest.raises(McpError, match="out of luck"):
+        call(ops["old/t0"], die=str(broken))
+    with pytest.raises(McpError, match=r"not reachable: .*no database$"):
+        call(ops["old/t0"])
+    broken.unlink()
+    assert alive(call(ops["old/t0"]))
 
 
 def test_closing_ends_the_child_and_the_calls_under_way(connect):
@@ -273,17 +305,16 @@ def test_a_cancelled_connect_ends_the_child(tmp_path):
 
     with pytest.raises(asyncio.CancelledError):
         asyncio.run(cancel())
-    (pid,), deadline = os.listdir(tmp_path), time.monotonic() + 10
-    while alive(pid) and time.monotonic() < deadline:
-        time.sleep(0.01)
-    assert not alive(pid)
+    (pid,) = os.listdir(tmp_path)
+    eventually(lambda: not alive(pid))
     servers.close()
 
 
 def test_the_sdk_loads_late_and_exit_ends_the_child_in_silence():
     program = (
         "import asyncio, sys\n"
-        "from addenda.tools._mcp import McpServers, parse_servers\n"
+        "from addenda.tools._mcp import McpServers\n"
+        "from addenda.tools._mcp_config import parse_servers\n"
         "assert 'mcp' not in sys.modules\n"
         "ops, _ = asyncio.run(McpServers(parse_servers(sys.argv[1], 'x'), None).connect())\n"
         "print(asyncio.run(ops[0].bind((), {})()))"

@@ -26,15 +26,15 @@ def git(workspace, *arguments):
 def test_a_bug_is_found_fixed_tested_and_committed_all_confined(scripted, workspace):
     (workspace / "shop.py").write_text("def total(prices):\n    return sum(prices[1:])\n")
     (workspace / "test_shop.py").write_text(
-        "import shop\ndef test(): assert shop.total([1, 2]) == 3\n"
+        "import shop\ndef test(): assert shop.total([1, 2]) == 3\ntest()\n"
     )
     for command in (["init", "-q"], ["add", "."], ["commit", "-qm", "Start"]):
         git(workspace, *command)
     agent, model = scripted(
-        "shell('pytest -q')['exit_code']",
+        "shell('python test_shop.py')['exit_code']",
         "(hit,) = grep(r'sum\\(')['matches']; hit",
         "edit(hit['path'], 'prices[1:]', 'prices')",
-        "shell('pytest -q && git commit -qam Fix')",
+        "shell('PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 pytest -q && git commit -qam Fix')",
         DONE,
         yolo=True,
     )
@@ -105,7 +105,7 @@ def test_a_new_git_hook_is_reported(scripted, workspace):
 
 
 def test_a_command_late_in_a_cell_still_keeps_its_output(scripted):
-    code = "import time; time.sleep(1); shell('echo partial; sleep 20')['stdout']"
-    agent, model = scripted(code, DONE, timeout=3, yolo=True)
+    code = "import time; time.sleep(0.5); shell('echo partial; sleep 20')['stdout']"
+    agent, model = scripted(code, DONE, timeout=2.5, yolo=True)
     agent.run("go")
     assert results(model) == ["partial"]

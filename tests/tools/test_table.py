@@ -1,19 +1,23 @@
 import asyncio
 import dataclasses
 import datetime
+import enum
 import functools
 import sqlite3
+import threading
 import types
 import typing
 from pathlib import Path
 
 import attrs
 import jsonschema
+import pydantic
 import pytest
 
 from addenda import tool
 from addenda.errors import ConfigError
-from addenda.tools import Op, OpTable, Outcome, python_name
+from addenda.tools import Op, OpTable, Outcome
+from addenda.tools._types import Checker
 from tests.support import DONE, results
 
 
@@ -71,7 +75,7 @@ def table():
     ],
 )
 def test_an_ops_python_name(name, python):
-    assert python_name(name) == python
+    assert Op.of(abs, name=name).python_name == python
 
 
 def test_either_name_finds_the_op_and_its_tag(table):
@@ -157,7 +161,7 @@ def test_the_longest_signature_that_the_input_satisfies_wins():
         "long",
         "other",
     ]
-    assert table.dispatch("area", {"side": 2, "height": 3}) == Outcome(True, "6")
+    assert table.dispatch("area", {"side": 2, "height": 3}) == Outcome(ok=True, result="6")
     refused = asyncio.run(table.adispatch("area", {"side": 2, "depth": 3}))
     assert "area(side: int) or area(side: int, height: int)" in refused.error
 
@@ -242,3 +246,98 @@ def test_paths_and_checks_survive_annotations_that_cannot_be_resolved():
     assert not OpTable([cat, export]).safe_reads()
     assert "valid integer" in OpTable([cat]).dispatch("cat", {"path": "/x", "n": "abc"}).error
     assert '"target"' in OpTable([export]).doc("export")
+
+
+class Size(enum.Enum):
+    SMALL = "s"
+    LARGE = "l"
+
+
+class Address(pydantic.BaseModel):
+    town: str
+    floor: int = 0
+
+
+class Label(typing.TypedDict, total=False):
+    text: str
+
+
+@dataclasses.dataclass
+class Parcel:
+    items: "list[Item]"
+    to: Address
+    size: Size = Size.SMALL
+    label: Label | None = None
+    inside: "Parcel | None" = None
+
+
+def send(parcel: Parcel) -> "Receipt":
+    return Receipt(sum(item.count for item in parcel.items))
+
+
+def test_the_model_is_shown_each_records_fields_once(scripted):
+    agent, model = scripted(DONE, tools=[order, send], workspace=None)
+    agent.run("go")
+    lines = model.prompts[0].system.instructions.splitlines()
+    assert [line for line in lines if line[:1].isupper()] == [
+        "Receipt = TypedDict[{'total': int}]",
+        "Item = TypedDict[{'sku': str, 'count': NotRequired[int]}]",
+        "Parcel = TypedDict[{'items': list[Item], 'to': Address, 'size': NotRequired[Size],"
+        " 'label': NotRequired[Label | None], 'inside': NotRequired[Parcel | None]}]",
+        "Address = TypedDict[{'town': str, 'floor': NotRequired[int]}]",
+        "Size = Literal['s', 'l']",
+        "Label = TypedDict[{'text': NotRequired[str]}]",
+    ]
+    assert "Receipt = TypedDict" in OpTable([send]).doc("send")
+
+
+@pytest.mark.parametrize(
+    ("change", "path"),
+    [
+        ({"sise": "l"}, "parcel['sise']"),
+        ({"items": [{"sku": "a", "cuont": 2}]}, "parcel['items'][0]['cuont']"),
+        ({"label": {"txet": ""}}, "parcel['label']['txet']"),
+        ({"inside": {"items": [], "to": {"town": ""}, "x": 1}}, "parcel['inside']['x']"),
+    ],
+)
+def test_a_misspelt_field_is_refused(change, path):
+    table, parcel = OpTable([send]), {"items": [{"sku": "a"}], "to": {"town": "Ely"}}
+    assert table.dispatch("send", {"parcel": parcel}).result == '{"total": 1}'
+    assert path in table.dispatch("send", {"parcel": parcel | change}).error
+
+
+@pytest.mark.parametrize(
+    ("mistake", "error"),
+    [
+        (lambda: tool(tag="wirte"), "tag must be read, write or execute"),
+        (lambda: tool(description="x"), "takes no description=, only name, doc"),
+        (lambda: tool(name=1), "name must be text"),
+        (lambda: tool(ceilings=10), "ceilings must be like"),
+        (lambda: tool(ceilings={"limit": "10"}), "ceilings must be like"),
+        (lambda: OpTable([Shop.cancel]), "Shop.cancel as the method of an instance"),
+        (lambda: Checker.insisting(Receipt(1), "output_type"), "output_type must be a type"),
+        (lambda: Checker.insisting({"type": "object"}, "output_type"), "must be a type"),
+        (lambda: Checker.insisting(Shop, "output_type"), "must be a type"),
+    ],
+)
+def test_a_mistake_is_refused_where_it_is_made(mistake, error):
+    with pytest.raises(ConfigError, match=error):
+        mistake()
+
+
+def test_an_annotation_that_cannot_be_checked_lets_any_value_pass():
+    def odd(a: list["Unknown"], b: [int], c: Shop):  # noqa: F821
+        return [a, b, c]
+
+    table = OpTable([odd])
+    assert table.dispatch("odd", {"a": [1], "b": 2, "c": 3}).result == "[[1], 2, 3]"
+    assert "def odd(" in table.doc("odd")
+
+
+def test_arguments_are_checked_off_the_event_loop():
+    where = pydantic.AfterValidator(lambda _: threading.current_thread().name)
+
+    async def echo(text: typing.Annotated[str, where]):
+        return text
+
+    assert asyncio.run(OpTable([echo]).adispatch("echo", {"text": ""})).result == "addenda"

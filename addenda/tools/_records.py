@@ -1,0 +1,79 @@
+"""What the names in a signature stand for. To a cell, a record is a dict and an enum its value."""
+
+import contextlib
+import dataclasses
+import enum
+import inspect
+import typing
+from collections.abc import Iterable
+from dataclasses import MISSING
+from typing import Any
+
+import attrs
+
+from addenda.sandbox._names import render_signature
+
+_MOST_DEFINED = 20
+_LINE_CHARS = 1000
+
+
+@attrs.frozen
+class Field:
+    name: str
+    hint: Any
+    needed: bool
+    keyword: str | None  # by which the record's constructor takes it
+
+
+def definitions(annotations: Iterable[Any]) -> list[str]:
+    """A line for each record and enum in these, at any depth."""
+    lines: dict[type, str] = {}
+    pending = list(annotations)
+    while pending and len(lines) < _MOST_DEFINED:
+        annotation = pending.pop(0)
+        kind = typing.get_origin(annotation) or annotation
+        pending += typing.get_args(annotation)
+        if not isinstance(kind, type) or kind in lines:
+            continue
+        if issubclass(kind, enum.Enum):
+            values = ", ".join(repr(member.value) for member in kind)
+            lines[kind] = f"{kind.__name__} = Literal[{values}]"
+        elif fields := fields_of(kind):
+            pending += (field.hint for field in fields)
+            lines[kind] = f"{kind.__name__} = TypedDict[{{{', '.join(map(_entry, fields))}}}]"
+    return [line[:_LINE_CHARS] + "..." * (len(line) > _LINE_CHARS) for line in lines.values()]
+
+
+def fields_of(kind: Any) -> list[Field]:
+    """Those of a dataclass, an attrs class, a pydantic model or a TypedDict; else none."""
+    found: list[tuple[str, bool, str | None]]
+    if dataclasses.is_dataclass(kind):
+        found = [
+            (f.name, f.default is f.default_factory is MISSING, f.name if f.init else None)
+            for f in dataclasses.fields(kind)
+        ]
+    elif attrs.has(kind):
+        found = [
+            (f.name, f.default is attrs.NOTHING, f.alias if f.init else None)
+            for f in attrs.fields(kind)
+        ]
+    elif hasattr(kind, "__pydantic_fields__"):
+        found = [(name, f.is_required(), name) for name, f in kind.__pydantic_fields__.items()]
+    elif hasattr(kind, "__required_keys__"):
+        found = [(name, name in kind.__required_keys__, name) for name in kind.__annotations__]
+    else:
+        return []
+    hints = hints_of(kind)
+    return [Field(name, hints.get(name, Any), needed, keyword) for name, needed, keyword in found]
+
+
+def hints_of(kind: type) -> dict[str, Any]:
+    with contextlib.suppress(Exception):  # a name that is only imported for type checkers
+        return typing.get_type_hints(kind)
+    bases = reversed(kind.__mro__)
+    return {name: hint for base in bases for name, hint in inspect.get_annotations(base).items()}
+
+
+def _entry(field: Field) -> str:
+    text = render_signature(inspect.Signature(return_annotation=field.hint)).removeprefix("() -> ")
+    return f"{field.name!r}: {text if field.needed else f'NotRequired[{text}]'}"
