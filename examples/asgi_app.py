@@ -3,12 +3,14 @@
     ADDENDA_MODEL=... uvicorn examples.asgi_app:app
     curl localhost:8000/users/ada/chat -d "put a pen in my cart"
 
+Each request resumes the user's session and closes it again, so an idle user costs no process, and
+any worker of the server can take the next request.
 It takes the user's name from the path; a real application would authenticate.
 """
 
 import asyncio
-import collections
 import contextlib
+import logging
 import sqlite3
 
 from starlette.applications import Starlette
@@ -16,7 +18,7 @@ from starlette.responses import JSONResponse
 from starlette.routing import Route
 
 from addenda import AddendaError, Agent
-from addenda.errors import ConfigError
+from addenda.errors import ConfigError, SessionBusyError
 
 
 class Shop:
@@ -39,7 +41,6 @@ class Shop:
             )
             return {"user": user, "cart": items}
 
-        # The same id opens the same session again after a restart.
         return Agent(
             model,
             session_id=f"shop-{user}",
@@ -51,27 +52,23 @@ class Shop:
 
 
 def create_app(database="shop.db", model=None):
-    agents, turns = {}, collections.defaultdict(asyncio.Lock)
-
     async def chat(request):
         user, text = request.path_params["user"], (await request.body()).decode(errors="replace")
         try:
-            async with turns[user]:
-                if user not in agents:  # opening one reads its journal, so not on the event loop
-                    agents[user] = await asyncio.to_thread(
-                        request.state.shop.open_agent, user, model
-                    )
-                turn = await agents[user].arun(text)
+            # Opening an agent reads its journal, so not on the event loop.
+            async with await asyncio.to_thread(request.state.shop.open_agent, user, model) as agent:
+                turn = await agent.arun(text)
+        except SessionBusyError:
+            return JSONResponse({"error": "your last message is still being answered"}, 409)
         except AddendaError as error:
-            return JSONResponse(
-                {"error": str(error)}, 400 if isinstance(error, ConfigError) else 503
-            )
-        return JSONResponse({"answer": turn.answer, "error": turn.error})
+            logging.error("%s", error)  # it may name the server's paths and addresses
+            status = 400 if isinstance(error, ConfigError) else 503
+            return JSONResponse({"error": "that could not be answered"}, status)
+        return JSONResponse({"answer": turn.answer, "stop_reason": turn.stop_reason})
 
     @contextlib.asynccontextmanager
     async def lifespan(_):
         yield {"shop": await asyncio.to_thread(Shop, database)}
-        await asyncio.gather(*(asyncio.to_thread(agent.close) for agent in agents.values()))
 
     return Starlette(
         routes=[Route("/users/{user}/chat", chat, methods=["POST"])], lifespan=lifespan

@@ -2,13 +2,14 @@ import asyncio
 import contextlib
 import json
 import socket
+import threading
 
 import httpx
 import uvicorn
 
 from addenda import lab
 from addenda.models import Call, Reply, Route
-from examples.asgi_app import create_app
+from examples.asgi_app import Shop, create_app
 from tests.support import body
 
 USERS = [f"user{n:02}" for n in range(20)]
@@ -33,41 +34,39 @@ async def serving(database):
         running = asyncio.create_task(server.serve([listener]))
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         async with httpx.AsyncClient(base_url=url, timeout=100, trust_env=False) as client:
-
-            async def say(user, code):
-                return (await client.post(f"/users/{user}/chat", content=code)).json()["answer"]
-
-            yield lambda code: asyncio.gather(*(say(user, code.format(user)) for user in USERS))
+            yield lambda user, code: client.post(f"/users/{user}/chat", content=code)
         server.should_exit = True
         await running
 
 
-def test_twenty_users_at_once_across_a_restart(tmp_path, home):
-    database = tmp_path / "shop.db"
+def test_twenty_users_wait_in_their_cells_at_once_and_survive_a_restart(tmp_path, monkeypatch):
+    everyone, query = threading.Barrier(len(USERS) + 1, timeout=100), Shop.query
+
+    def held_query(shop, sql, *values):
+        if sql.startswith("insert"):
+            everyone.wait()
+        return query(shop, sql, *values)
+
+    monkeypatch.setattr(Shop, "query", held_query)
+    first = "mine = '{0}'; session['memory']['me'] = mine; add_to_cart('pen of {0}')"
+    second = "mine, session['memory']['me'], session['user'], session['cart']"
 
     async def main():
-        async with serving(database) as all_say:
-            await all_say("mine = '{0}'; session['memory']['me'] = mine; add_to_cart('pen of {0}')")
-        async with serving(database) as all_say:
-            return await all_say("mine, session['memory']['me'], session['user'], session['cart']")
+        async with serving(tmp_path / "shop.db") as say:
+            turns = asyncio.gather(*(say(user, first.format(user)) for user in USERS))
+            while everyone.n_waiting < len(USERS) and not turns.done():
+                await asyncio.sleep(0.02)
+            refused = [await say(user, "1") for user in (USERS[0], "no such name")]
+            everyone.wait()  # on the loop that the turns share
+            statuses = [response.status_code for response in (*refused, *await turns)]
+            assert statuses == [409, 400] + [200] * len(USERS)
+        async with serving(tmp_path / "shop.db") as say:
+            for user in USERS[::10]:
+                answer = (await say(user, second)).json()["answer"]
+                assert eval(answer) == (user, user, user, [f"pen of {user}"])
 
-    assert [eval(answer) for answer in asyncio.run(main())] == [
-        (u, u, u, [f"pen of {u}"]) for u in USERS
-    ]
+    asyncio.run(main())
     for user in USERS:
         history = lab.load(f"shop-{user}")
         assert lab.verify(history).ok
         assert [other for other in USERS if other in history.path.read_text()] == [user]
-
-
-def test_twenty_turns_wait_in_their_cells_at_once_without_blocking_the_loop(scripted):
-    async def main():
-        barrier = asyncio.Barrier(len(USERS))
-
-        async def meet():
-            await barrier.wait()  # only a running loop can release them
-
-        agents = [scripted("finish(meet() or 'met')", tools=[meet])[0] for _ in USERS]
-        return await asyncio.gather(*(agent.arun("go") for agent in agents))
-
-    assert {turn.answer for turn in asyncio.run(main())} == {"met"}

@@ -11,8 +11,6 @@ from addenda.renderers._literals import laid_out, literal
 from addenda.renderers._prompt_text import render_prompt
 from addenda.renderers._reading import read_block
 
-__all__ = ["PromptExtension"]
-
 
 class PromptExtension(SingleFileSnapshotExtension):
     """Stores readable text. What differs from run to run in a prompt is masked."""
