@@ -4,17 +4,17 @@ import json
 import os
 import shlex
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
 from addenda.errors import AddendaError, ConfigError
-from addenda.frontends._lab_commands import SessionName
+from addenda.frontends._lab_commands import AsJson, SessionName
 
 if TYPE_CHECKING:
-    from addenda.lab._cache._live import Bill
+    from addenda.lab import Bill
     from addenda.lab._cache._report import Table
     from addenda.models import ModelSettings
 
@@ -27,11 +27,14 @@ Strategies = Annotated[
 ]
 ModelName = Annotated[str | None, Option(metavar="KIND:NAME", help="The real model.")]
 BaseUrl = Annotated[str | None, Option(metavar="URL", help="Its server.")]
-AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
+Yes = Annotated[bool, Option("--yes", help="Send without asking.")]
 
 
 def compare(
     session: SessionName,
+    tune: Annotated[
+        bool, Option("--tune", help="Find the cheapest --cache-ttl and --fold-above.")
+    ] = False,
     strategy: Strategies = None,
     switch: Annotated[
         list[str] | None,
@@ -50,7 +53,7 @@ def compare(
     model: ModelName = None,
     base_url: BaseUrl = None,
     repeats: Annotated[int, Option(min=1, help="How often each live arm runs.")] = 1,
-    yes: Annotated[bool, Option("--yes", help="Send without asking.")] = False,
+    yes: Yes = False,
     scheduler: Annotated[str | None, Option(metavar="ADDRESS", help="Sweep on Dask.")] = None,
     workers: Annotated[int | None, Option(min=1, help="How many points at once.")] = None,
     as_json: AsJson = False,
@@ -60,24 +63,29 @@ def compare(
 
     from addenda.frontends._terminal import make_console, styled, write_out
     from addenda.lab import _cache, load
-    from addenda.lab._cache import _page, _report, _rules, _strategies
+    from addenda.lab._cache import _findings, _report, _rules, _strategies
 
     if live != bool(model):
         raise ConfigError("--live and --model KIND:NAME go together")
-    history = load(session)
+    if tune and (strategy or switch or sweep or live or scheduler or workers):
+        raise ConfigError("--tune chooses its own sweep; for yours, use --sweep without it")
+    history = load(session, whole=True)
     for path in filter(None, (csv, html)):  # before anything is paid for
         if path.is_dir() or not path.parent.is_dir() or path.resolve() == history.path.resolve():
             raise ConfigError(f"cannot write a report to {path}")
     strategies, switches = strategy or list(_strategies.STRATEGIES), switch or []
-    comparison = _cache.compare(
-        history,
-        strategies=strategies,
-        switches=switches,
-        caches=cache or _rules.CACHES,
-        sweep=_parse_sweep(sweep or []),
-        scheduler=scheduler,
-        workers=workers,
-    )
+    if tune:
+        comparison = _cache.tune(history, caches=cache or _rules.CACHES)
+    else:
+        comparison = _cache.compare(
+            history,
+            strategies=strategies,
+            switches=switches,
+            caches=cache or _rules.CACHES,
+            sweep=_parse_sweep(sweep or []),
+            scheduler=scheduler,
+            workers=workers,
+        )
     measured = None
     if model:
         measured = _cache.measure(
@@ -96,6 +104,7 @@ def compare(
             raise AddendaError("nothing was sent")
 
     words = ["addenda", "cache", "compare", comparison.session if session == "last" else session]
+    words += ["--tune"] if tune else []
     flags = {"--strategy": strategy, "--switch": switch, "--cache": cache, "--sweep": sweep}
     for flag, values in flags.items():
         words += [word for value in values or () for word in (flag, value)]
@@ -110,14 +119,18 @@ def compare(
         console = make_console()
         console.print(styled(f"{comparison.session}: {comparison.requests} requests\n", "bold"))
         _show(_report.tables(comparison, measured))
-        for line in _report.findings(comparison, measured):
+        for line in _findings.answers(comparison):
+            console.print(styled(line, "bold green"))
+        for line in _findings.findings(comparison, measured):
             console.print(styled(line, "yellow"))
-        for line in ("", *_report.basis(comparison, measured), f"To repeat it: {command}"):
+        for line in ("", *_findings.basis(comparison, measured), f"To repeat it: {command}"):
             console.print(styled(line, "dim"))
     if csv:
         _save(csv, _report.as_csv(comparison, measured))
     if html:
-        _save(html, _page.as_page(comparison, measured, command))
+        from addenda.lab._cache._page import as_page
+
+        _save(html, as_page(comparison, measured, command))
 
 
 def probe(
@@ -127,6 +140,7 @@ def probe(
     trials: Annotated[int, Option(min=1, help="How many different histories.")] = 5,
     strategy: Strategies = None,
     max_output_tokens: Annotated[int, Option(min=1, help="For each answer.")] = 1024,
+    yes: Yes = False,
     as_json: AsJson = False,
 ) -> None:
     """Ask a real model for current values after deltas, and with the state re-rendered."""
@@ -139,7 +153,7 @@ def probe(
     from addenda.lab import _cache
     from addenda.lab._cache._report import FORMAT, Table
 
-    depths = _numbers(deltas, "--deltas")
+    depths = _numbers(deltas, "--deltas", {})
     if not all(depth.is_integer() for depth in depths):
         raise ConfigError("--deltas takes whole numbers")
     answers = _cache.probe(
@@ -148,9 +162,12 @@ def probe(
         deltas=map(int, depths),
         trials=trials,
         strategies=strategy or ("addenda", "rerender"),
+        confirm=lambda bill: _confirm(bill, yes),
         progress=lambda answer: _status(f"{answer.strategy}: after {answer.deltas} deltas"),
     )
     _status("")
+    if answers is None:
+        raise AddendaError("nothing was sent")
     if as_json:
         about = {"format": FORMAT, "version": __version__, "model": model, "trials": trials}
         write_out(json.dumps(about | {"answers": list(map(attrs.asdict, answers))}))
@@ -172,15 +189,19 @@ def _settings(base_url: str | None) -> "ModelSettings":
 
 
 def _parse_sweep(texts: Sequence[str]) -> dict[str, list[float]]:
+    from addenda.lab._cache._rules import SECONDS_IN
+
     sweep: dict[str, list[float]] = {}
     for name, _, values in (text.partition("=") for text in texts):
-        sweep.setdefault(name.strip(), []).extend(_numbers(values, f"--sweep {name:.40}="))
+        units = {"ttl": SECONDS_IN, "pause": SECONDS_IN}.get(name.strip(), {"k": 1000})
+        sweep.setdefault(name.strip(), []).extend(_numbers(values, f"--sweep {name:.40}=", units))
     return sweep
 
 
-def _numbers(text: str, what: str) -> list[float]:
+def _numbers(text: str, what: str, units: Mapping[str, int]) -> list[float]:
     try:
-        return [float(part) for part in text.split(",")]
+        parts = (part.strip() for part in text.split(","))
+        return [float(p[:-1]) * units[p[-1]] if p[-1:] in units else float(p) for p in parts]
     except ValueError:
         raise ConfigError(f"{what} takes numbers with commas between, not {text!r:.40}") from None
 
@@ -188,11 +209,9 @@ def _numbers(text: str, what: str) -> list[float]:
 def _confirm(bill: "Bill", yes: bool) -> bool:
     from addenda.frontends._terminal import inert
 
-    cost = "its prices are unknown"
-    if bill.predicted_dollars is not None:
-        cost = (
-            f"about ${bill.predicted_dollars:,.2f}, or ${bill.uncached_dollars:,.2f} with no hits"
-        )
+    likely, most = bill.predicted_dollars, bill.uncached_dollars
+    cost = "its prices are unknown" if most is None else f"up to about ${most:,.2f}"
+    cost += "" if likely == most else f", or ${likely:,.2f} with the predicted hits"
     size = f"{bill.requests:,} requests with {bill.tokens:,} prompt tokens"
     print(inert(f"To send to {bill.model}: {size}; {cost}."), file=sys.stderr)
     if yes:

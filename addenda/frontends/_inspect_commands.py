@@ -8,7 +8,7 @@ from typing import Annotated
 from typer import Option
 
 from addenda.errors import ConfigError
-from addenda.frontends._lab_commands import SessionName
+from addenda.frontends._lab_commands import AsJson, SessionName
 
 
 def inspect(
@@ -17,7 +17,7 @@ def inspect(
         Path | None, Option("--output", "-o", metavar="FILE", help="By default, ID.html here.")
     ] = None,
     launch: Annotated[bool, Option("--open", help="Open it in a browser.")] = False,
-    as_json: Annotated[bool, Option("--json", help="Say what was written, as JSON.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Write a session as one HTML page: its steps, its dict and its use of the cache."""
     import webbrowser

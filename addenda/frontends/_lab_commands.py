@@ -71,7 +71,7 @@ def blame(
     path: Annotated[str, Argument(help='Such as memory.plan, or session["cart"]["items"][0].')],
     as_json: AsJson = False,
 ) -> None:
-    """Show every step that changed a key, and who changed it."""
+    """Show every step that changed a key, who changed it, and after what."""
     from addenda import lab
     from addenda.frontends._lab_views import show_edits
 
@@ -87,7 +87,8 @@ def replay(
     from addenda import lab
     from addenda.frontends._lab_views import show_replay
 
-    if not show_replay(lab.replay(lab.load(session, whole=True), workspace), as_json=as_json):
+    cells = lab.replay(lab.load(session, whole=True), workspace=workspace)
+    if not show_replay(cells, as_json=as_json):
         raise Exit(1)
 
 

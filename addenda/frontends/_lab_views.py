@@ -16,6 +16,7 @@ from addenda.context._plain import Data
 from addenda.frontends._progress import Progress
 from addenda.frontends._terminal import make_console, python, styled, write_out
 from addenda.lab import Difference, Edit, History, Replayed, Step
+from addenda.lab._history import request_place
 from addenda.loop._records import JOURNAL
 from addenda.renderers._literals import laid_out, literal
 from addenda.renderers._prompt_text import render_prompt
@@ -26,7 +27,7 @@ def at(history: History, step: str | None, steps: list[Step]) -> list[Step]:
     if step is None:
         return steps
     history.prompt(step)  # refuses a step that there is not
-    wanted = history.request_place(step) if step in ("start", "end") else Place.parse(step)
+    wanted = request_place(history, step) if step in ("start", "end") else Place.parse(step)
     return [s for s in steps if s.place.turn == wanted.turn and wanted.step in (0, s.place.step)]
 
 
@@ -71,7 +72,7 @@ def show_prompt(prompt: Prompt, *, as_json: bool) -> None:
 def show_request(history: History, step: str) -> None:
     body = history.request(step)
     if body is None:  # no wire: the prompt itself is what the model was handed
-        write_json(history.prompt(str(history.request_place(step))))
+        write_json(history.prompt(str(request_place(history, step))))
     elif sys.stdout.isatty():
         write_json(json.loads(body))
     else:
@@ -90,14 +91,19 @@ def show_differences(found: list[Difference], *, values: bool, as_json: bool) ->
 def show_edits(edits: list[Edit], *, as_json: bool) -> None:
     if as_json:
         return write_json(edits)
-    console = make_console()
+    console, asked = make_console(), None
     for edit in edits:
         value = render_data(edit.value, 200) if edit.present else "(removed)"
         console.print(
             Text.assemble((f"{edit.place:10} ", "bold"), (f"{edit.who:12}", "cyan"), styled(value))
         )
-        for line in cut_text(edit.code or "", 400).splitlines():
-            console.print(Text.assemble((" " * 11 + "> ", "dim"), python(line)))
+        causes = [(">", python(line)) for line in cut_text(edit.code or "", 400).splitlines()]
+        if edit.calls:
+            causes.append(("after", python(_one_line("; ".join(edit.calls)))))
+        if edit.asked and edit.asked != asked:
+            causes.append(("asked", styled(_one_line(asked := edit.asked))))
+        for label, words in causes:
+            console.print(Text.assemble((f"{'':11}{label} ", "dim"), words))
     return None
 
 
@@ -139,6 +145,11 @@ def _for_json(value: Any) -> Any:
     return (
         literal(value) if huge or (isinstance(value, float) and not math.isfinite(value)) else value
     )
+
+
+def _one_line(text: str) -> str:
+    line = " ".join(text.split())
+    return line if len(line) <= 200 else f"{line[:199]}…"
 
 
 def _side_by_side(difference: Difference) -> Text:

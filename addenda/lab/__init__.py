@@ -1,42 +1,65 @@
 """Reading journals and experimenting with caches: the functions behind the lab's commands."""
 
-from addenda.lab._audit import Audit, Break, Finding, Recorder, audit, first_break
-from addenda.lab._batch import run_batch
-from addenda.lab._batch_results import BatchReport, TaskResult
-from addenda.lab._batch_tasks import Task, read_tasks
-from addenda.lab._blame import Edit, blame
-from addenda.lab._cache import (
-    Comparison,
-    Measurement,
-    Rules,
-    compare,
-    measure,
-    probe,
-    with_strategy,
-)
-from addenda.lab._diff import Difference, differences
-from addenda.lab._history import History, load
-from addenda.lab._inspector import inspector_page
-from addenda.lab._replay import Replayed, replay
-from addenda.lab._steps import Step, steps
-from addenda.lab._verify import Verdict, verify
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from addenda.lab._audit import Audit, Break, Finding, Recorder, audit, first_break
+    from addenda.lab._batch import run_batch
+    from addenda.lab._batch_results import BatchReport, TaskResult
+    from addenda.lab._batch_tasks import Task, read_tasks
+    from addenda.lab._blame import Edit, blame
+    from addenda.lab._cache import (
+        Answer,
+        Bill,
+        BreakEven,
+        Comparison,
+        Conditions,
+        Measurement,
+        Row,
+        Rules,
+        StepView,
+        Trial,
+        Use,
+        compare,
+        measure,
+        probe,
+        tune,
+        with_strategy,
+    )
+    from addenda.lab._diff import Difference, differences
+    from addenda.lab._history import History, load
+    from addenda.lab._inspector import inspector_page
+    from addenda.lab._replay import Replayed, replay
+    from addenda.lab._steps import Step, steps
+    from addenda.lab._verify import Verdict, verify
+    from addenda.loop._records import Record
 
 __all__ = [
+    "Answer",
     "Audit",
     "BatchReport",
+    "Bill",
     "Break",
+    "BreakEven",
     "Comparison",
+    "Conditions",
     "Difference",
     "Edit",
     "Finding",
     "History",
     "Measurement",
+    "Record",
     "Recorder",
     "Replayed",
+    "Row",
     "Rules",
     "Step",
+    "StepView",
     "Task",
     "TaskResult",
+    "Trial",
+    "Use",
     "Verdict",
     "audit",
     "blame",
@@ -51,6 +74,33 @@ __all__ = [
     "replay",
     "run_batch",
     "steps",
+    "tune",
     "verify",
     "with_strategy",
 ]
+
+# Loaded on first use, so that reading a journal waits for no template engine or HTTP client.
+_HOMES = {
+    "._audit": "Audit Break Finding Recorder audit first_break",
+    "._batch": "run_batch",
+    "._batch_results": "BatchReport TaskResult",
+    "._batch_tasks": "Task read_tasks",
+    "._blame": "Edit blame",
+    "._diff": "Difference differences",
+    "._history": "History Record load",
+    "._inspector": "inspector_page",
+    "._replay": "Replayed replay",
+    "._steps": "Step steps",
+    "._verify": "Verdict verify",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in __all__:
+            raise AttributeError(f"module 'addenda.lab' has no attribute {name!r}")
+        home = next((home for home, names in _HOMES.items() if name in names.split()), "._cache")
+        return getattr(importlib.import_module(home, __name__), name)
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

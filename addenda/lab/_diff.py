@@ -12,6 +12,8 @@ from addenda.renderers._delta import diff, render_change, render_path
 
 @frozen
 class Difference:
+    """One key that differs, with the statement that would change it."""
+
     kind: Literal["added", "changed", "removed"]
     path: str
     statement: str
@@ -20,6 +22,7 @@ class Difference:
 
 
 def differences(before: Data, after: Data) -> list[Difference]:
+    """What turns `before` into `after`, in the order of a delta."""
     found, state = [], copy_plain(before)
     for change in diff(before, after):
         old, existed = None, False

@@ -34,29 +34,23 @@ from addenda.renderers._reading import state_of
 
 @frozen
 class History:
-    """A step is named as in the prompt (`t2`, `t2/i3`, `t2/i3.2`), or `start`, or `end`."""
+    """A stored session. A step is `t2`, `t2/i3` or `t2/i3.2` as in the prompt, `start` or `end`."""
 
     path: Path
     records: tuple[Record, ...]
 
     @property
     def events(self) -> list[Stored]:
+        """The records' events, without their lines and times."""
         return [record.event for record in self.records]
-
-    @property
-    def first_folder(self) -> Path:
-        """Of the session that began it all."""
-        starts = [event for event in self.events if isinstance(event, SessionStarted)]
-        return (_store.sibling(self.path, starts[0].id) if len(starts) > 1 else self.path).parent
 
     def follow(self) -> Iterator[Stored]:
         """The events after these, as they are written, for as long as the session is open."""
         path = self.path
         last: Record | None = self.records[-1]
         while True:
-            running = is_open(
-                path
-            )  # asked first, so that nothing written before it closed is missed
+            # Asked first, so that nothing written before it closed is missed.
+            running = is_open(path)
             for last in JOURNAL.read(path, last):  # noqa: B020
                 yield last.event
             if last and isinstance(last.event, HandedOff):
@@ -77,11 +71,12 @@ class History:
             raise JournalError(f"{self.path} is damaged: {error}; verify says where") from None
 
     def route(self, step: str = "end") -> Route | None:
+        """The model that answered at `step`."""
         return self._transcript(step).route
 
     def request(self, step: str = "end") -> bytes | None:
         """The exact body sent for `step`, or None for a model with no wire, such as a script."""
-        place = self.request_place(step)
+        place = request_place(self, step)
         transcript = self._transcript(str(place))
         body = encode_request(transcript.route, transcript.prompt) if transcript.route else None
         replies = (
@@ -91,16 +86,6 @@ class History:
         if body and sent and hashlib.sha256(body).hexdigest() != sent:
             raise JournalError(f"the journal no longer gives the bytes that were sent for {place}")
         return body
-
-    def request_place(self, step: str) -> Place:
-        """The step whose request `step` belongs to."""
-        places = [event.place for event in self.events if isinstance(event, RequestSent)]
-        if not places:
-            raise ConfigError("the session has sent no request")
-        if step in ("start", "end"):
-            return places[0 if step == "start" else -1]
-        place = Place.parse(step)
-        return Place(place.turn, place.step or 1)
 
     def fork(self, step: str = "end", *, session_id: str | None = None, home: Home = None) -> str:
         """Store a new session that is this one as it stood before `step`. Gives its id."""
@@ -116,26 +101,15 @@ class History:
         start = max(n for n, record in enumerate(kept) if isinstance(record.event, SessionStarted))
         return _store.fork(self.path, kept[start:], step, session_id, home)
 
-    def up_to(self, step: str) -> list[Stored]:
-        """The events up to the one with which `step` begins, that one included."""
-        place, events = None if step in ("start", "end") else Place.parse(step), self.events
-        for count, event in enumerate(events, start=1):
-            if (step == "start" and isinstance(event, PromptFrozen)) or _begins(event, place):
-                return events[:count]
-        if place:
-            last = self.request_place("end")
-            raise ConfigError(f"the session has no step {place}; its last is {last}")
-        return events
-
     def _transcript(self, step: str) -> Transcript:
         transcript = Transcript()
-        for event in self.up_to(step):
+        for event in up_to(self, step):
             transcript = Transcript() if isinstance(event, SessionStarted) else transcript
             transcript.add(event)
         return transcript
 
 
-def load(session: str | os.PathLike[str], home: Home = None, *, whole: bool = False) -> History:
+def load(session: str | os.PathLike[str], *, home: Home = None, whole: bool = False) -> History:
     """The session with this id, the newest one for `last`, or the journal at this path.
 
     With `whole`, together with the sessions that handoffs link to it.
@@ -151,6 +125,35 @@ def load(session: str | os.PathLike[str], home: Home = None, *, whole: bool = Fa
         if last != path or getattr(records[0].event, "handed_off_by", None):
             return History(last, tuple(_store.lineage(last)))
     return History(path, records)
+
+
+def request_place(history: History, step: str) -> Place:
+    """The step whose request `step` belongs to."""
+    places = [event.place for event in history.events if isinstance(event, RequestSent)]
+    if not places:
+        raise ConfigError("the session has sent no request")
+    if step in ("start", "end"):
+        return places[0 if step == "start" else -1]
+    place = Place.parse(step)
+    return Place(place.turn, place.step or 1)
+
+
+def up_to(history: History, step: str) -> list[Stored]:
+    """The events up to the one with which `step` begins, that one included."""
+    place, events = None if step in ("start", "end") else Place.parse(step), history.events
+    for count, event in enumerate(events, start=1):
+        if (step == "start" and isinstance(event, PromptFrozen)) or _begins(event, place):
+            return events[:count]
+    if place:
+        last = request_place(history, "end")
+        raise ConfigError(f"the session has no step {place}; its last is {last}")
+    return events
+
+
+def first_folder(history: History) -> Path:
+    """Of the session that began it all."""
+    starts = [event for event in history.events if isinstance(event, SessionStarted)]
+    return (_store.sibling(history.path, starts[0].id) if starts[1:] else history.path).parent
 
 
 def _begins(event: Stored, place: Place | None) -> bool:

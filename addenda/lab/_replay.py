@@ -19,7 +19,7 @@ from addenda.context._messages import Message, Place
 from addenda.context._plain import Data, to_plain
 from addenda.errors import ConfigError, JournalError, StateError
 from addenda.lab import _scratch
-from addenda.lab._history import History
+from addenda.lab._history import History, first_folder, up_to
 from addenda.loop._permissions import written
 from addenda.renderers._delta import diff, render_changes
 from addenda.renderers._literals import literal
@@ -36,6 +36,8 @@ from addenda.tools._table import OpTable
 
 @frozen
 class Replayed:
+    """One cell, with its result then and now."""
+
     place: str
     code: str
     recorded: str
@@ -44,10 +46,13 @@ class Replayed:
 
     @property
     def same(self) -> bool:
+        """Whether it gave the same result, and left the same memory."""
         return self.recorded == self.replayed and not self.memory_delta
 
 
-def replay(history: History, workspace: str | os.PathLike[str] | None = None) -> Iterator[Replayed]:
+def replay(
+    history: History, *, workspace: str | os.PathLike[str] | None = None
+) -> Iterator[Replayed]:
     """Each cell sees the dict that it saw. `workspace` is a copy of the one that the session found.
 
     The walls are today's defaults, whatever the journal says: no network and no other folder.
@@ -75,7 +80,7 @@ def staged(
             _scratch.copy(Path(workspace), scratch, set())
         elif root:
             try:
-                _scratch.rebuild(Path(root), frozen_at.time, history.first_folder, scratch)
+                _scratch.rebuild(Path(root), frozen_at.time, first_folder(history), scratch)
             except JournalError:
                 if not make_do:
                     raise
@@ -117,7 +122,7 @@ class Stage:
 
     def cells(self, before: str = "end") -> Iterator[Replayed]:
         code = ""
-        for event in self._history.up_to(before):
+        for event in up_to(self._history, before):
             match event:
                 case ev.Routed(route):
                     self._repl.bounds = Bounds.for_limit(route.context_limit)
@@ -138,7 +143,7 @@ class Stage:
     def move_to(self, step: str) -> None:
         """Have `attempt` go on from the dict that `step` saw."""
         self._state = self._history.state(step)
-        events = self._history.up_to(step)
+        events = up_to(self._history, step)
         last = next((e.place for e in reversed(events) if isinstance(e, ev.RequestSent)), None)
         turn = self._state.get("turn", 1)
         done = last.step - (step != "end") if last and last.turn == turn else 0

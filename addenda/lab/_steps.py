@@ -26,6 +26,7 @@ class Step:
 
     @property
     def failed(self) -> bool:
+        """Whether a request, a reply, a cell, a tool or the turn went wrong."""
         return any(
             isinstance(event, ev.ReplyRejected | ev.RequestRetried)
             or (isinstance(event, ev.CellEnded) and event.status != "ok")
@@ -33,10 +34,10 @@ class Step:
             for event in self.events
         )
 
-    def called(self, tool: str) -> bool:
+    def _called(self, tool: str) -> bool:
         return any(isinstance(e, ev.ToolStarted) and e.name == tool for e in self.events)
 
-    def mentions(self, text: str) -> bool:
+    def _mentions(self, text: str) -> bool:
         return any(text.casefold() in words.casefold() for words in map(_words, self.events))
 
 
@@ -65,8 +66,8 @@ def steps(
         step
         for step in found
         if (not errors or step.failed)
-        and (tool is None or step.called(tool))
-        and (text is None or step.mentions(text))
+        and (tool is None or step._called(tool))
+        and (text is None or step._mentions(text))
     ]
 
 

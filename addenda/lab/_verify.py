@@ -27,16 +27,20 @@ from addenda.renderers._values import render_data
 
 @frozen
 class Verdict:
+    """What `verify` found."""
+
     requests: int  # that were checked and found right
     problem: str | None = None  # the first
     line: int | None = None
 
     @property
     def ok(self) -> bool:
+        """Whether there was no problem."""
         return self.problem is None
 
 
 def verify(history: History) -> Verdict:
+    """Check that every prompt was true, and extended the one before it."""
     checker = _Checker()
     for record in history.records:
         if problem := checker.check(record.event):

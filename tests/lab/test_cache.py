@@ -7,14 +7,18 @@ import json
 import pytest
 from attrs import evolve
 
-from addenda import Agent, lab
+from addenda import Agent, events, lab
 from addenda.context._messages import Place
 from addenda.errors import ConfigError
-from addenda.lab._cache import Rules, compare, measure, probe, with_strategy
+from addenda.lab import Rules, compare, measure, probe, tune, with_strategy
+from addenda.lab._cache._findings import answers, findings
 from addenda.lab._cache._recording import recorded, with_state
+from addenda.lab._cache._report import tables
+from addenda.lab._cache._rules import CACHES, lifetime_name, lifetimes
 from addenda.lab._cache._simulator import Traffic, Use
 from addenda.lab._cache._switches import prompts_of
 from addenda.lab._cache._tokens import Piece, common_length
+from addenda.loop import Decision
 from addenda.models import (
     Call,
     Message,
@@ -25,8 +29,10 @@ from addenda.models import (
     ScriptedModel,
     System,
 )
+from addenda.models._presets import PRESETS
+from tests.lab.test_inspecting import in_process
 from tests.servers import failure, says
-from tests.support import DONE, addenda, run_prompt
+from tests.support import DONE, run_prompt
 
 STEPS = 10
 
@@ -39,7 +45,7 @@ def run(model, **options):
 
     with Agent(model, workspace=None, builtins=False, context=shop, **options) as agent:
         assert agent.run("count").answer == "done"
-        return lab.load(agent.session_id, options.get("home"))
+        return lab.load(agent.session_id, home=options.get("home"), whole=True)
 
 
 def script():
@@ -142,13 +148,77 @@ def test_ours_computes_each_token_once_and_each_switch_breaks_that(history):
 
 def test_sweeps_and_where_ours_loses(history):
     sweep = {"pause": [1, 600], "ttl": [300, 3600], "fold": [2000], "churn": [0]}
-    comparison = compare(history, caches=["anthropic"], sweep=sweep, workers=1)
-    ours = {(g[0].conditions.pause, g[0].conditions.ttl): g[0] for g in comparison.groups()}
+    comparison = compare(history, caches=["anthropic"], sweep=sweep)
+    ours = {
+        (row.conditions.pause, row.conditions.ttl): row
+        for row in comparison.rows
+        if row.strategy == "addenda"
+    }
     assert ours[600, 300].cached == 0 < ours[600, 3600].cached == ours[1, 300].cached
     assert ours[1, 3600].cost > ours[1, 300].cost
     assert ours[1, 300].folds > 0 == ours[None, None].folds
-    assert ours[1, 300] in [loser for loser, _ in comparison.losses()]
+    assert next(findings(comparison)).startswith("addenda loses on anthropic, ttl ")
+    assert comparison.cheapest == ()  # nobody can choose their pauses
     assert comparison.break_evens[0].requests > 1
+
+
+def spaced(history, seconds):
+    """With that long before each request."""
+    sent = itertools.accumulate(isinstance(e, events.RequestSent) for e in history.events)
+    records = (evolve(r, time=n * seconds) for r, n in zip(history.records, sent, strict=True))
+    return evolve(history, records=tuple(records))
+
+
+@pytest.mark.parametrize(("pause", "flag"), [(1, "as recorded"), (600, "--cache-ttl 1h --fold")])
+def test_tuning_names_the_flags_or_says_to_change_nothing(history, pause, flag):
+    tuned = tune(spaced(history, pause), caches=["anthropic"])
+    assert tuned.cheapest[0].cost == min(row.cost for row in tuned.rows)
+    assert next(answers(tuned)).startswith(f"cheapest: {flag}")
+
+
+def test_only_lifetimes_that_a_provider_offers_are_priced(history):
+    tuned = tune(history)
+    for name, rules in CACHES.items():
+        offered = PRESETS[name].cache_ttls if rules.ttl else {}
+        assert {lifetime_name(ttl): ttl for ttl in lifetimes(rules)} == offered
+        priced = {row.conditions.ttl for row in tuned.rows if row.cache == name}
+        assert priced == {None, *offered.values()}
+
+
+def test_as_recorded_means_with_the_lifetime_that_the_session_had(history):
+    def hour(record):
+        if not isinstance(record.event, events.Routed):
+            return record
+        return evolve(record, event=events.Routed(evolve(record.event.route, cache_seconds=3600)))
+
+    hourly = evolve(history, records=tuple(map(hour, spaced(history, 600).records)))
+    found = compare(
+        hourly, strategies=["addenda"], caches=["anthropic"], sweep={"ttl": [300, 3600]}
+    )
+    as_recorded, short, long = (row.cost for row in found.rows)
+    assert as_recorded == long < short
+
+
+def test_handoffs_and_compactions_are_covered_and_can_be_undone():
+    actions = iter(["continue"] * 3 + ["hand off"] + ["continue"] * 3 + ["compact"])
+    cell, gist = {"code": "print('line ' * 300)"}, {"text": "a gist"}
+    model = ScriptedModel([*[cell] * 3, gist, *[cell] * 4, gist, cell, DONE])
+    history = run(model, policy=lambda _: Decision(next(actions, "continue"), "chosen"))
+    sent = [prompt for n, prompt in enumerate(model.prompts) if n not in (3, 8)]
+    assert [request.prompt for request in recorded(history)] == sent
+    unfolded = [request.prompt for request in recorded(history, folds=False)]
+    assert all(later.extends(earlier) for earlier, later in itertools.pairwise(unfolded))
+    assert [run_prompt(p)["tick"] for p in unfolded] == [run_prompt(p)["tick"] for p in sent]
+    found = compare(history, caches=["vllm"], sweep={"fold": [1e6], "state": [90]}, workers=1)
+    assert (found.requests, found.rows[0].folds, found.rows[-1].folds) == (9, 2, 0)
+
+
+def test_caches_with_the_same_figures_share_a_table(history):
+    found = compare(history, caches=["vllm", "anthropic", evolve(CACHES["vllm"], name="twin")])
+    assert [(table.title, table.headings[4]) for table in tables(found)] == [
+        ("Simulated on vllm and twin", "cost in tokens"),
+        ("Simulated on anthropic", "cost in $"),
+    ]
 
 
 def test_a_swept_state_has_the_churn_asked_for(history):
@@ -165,6 +235,8 @@ def test_a_swept_state_has_the_churn_asked_for(history):
         ({"strategies": ["builtins:dict"]}, "cannot be loaded"),
         ({"switches": ["x"]}, "no switch"),
         ({"caches": ["x"]}, "no cache"),
+        ({"sweep": {"ttl": [600]}}, "no cache offers a ttl of 10m: anthropic has 5m and 1h"),
+        ({"sweep": {"fold": [0]}}, "from 1 to"),
         ({"sweep": {"x": [1]}}, "cannot be swept"),
         ({"sweep": {"churn": [float("nan")]}}, "from 0 to 1"),
         ({"sweep": {"ttl": range(99), "pause": range(99)}}, "the most is"),
@@ -175,13 +247,14 @@ def test_bad_choices_are_refused(history, options, message):
         compare(history, **options)
 
 
-def test_the_command_reports_on_a_users_own_strategy(history, tmp_path):
+def test_the_command_reports_on_a_users_own_strategy(history, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     source = "class Stateless:\r\n    def rewrite(self, step):\r\n        return step.bare\r\n"
     (tmp_path / "=<b>.py").write_text(source, "utf-16")
     name = "=<b>.py:Stateless"
     flags = ["--strategy", "addenda", "--strategy", name, "--csv", "a.csv", "--html", "a.html"]
-    done = addenda("cache", "compare", history.path, *flags, cwd=tmp_path)
-    assert f"addenda does not win on vllm, as recorded: {name} costs" in done.stdout, done.stderr
+    done = in_process("cache", "compare", history.path, *flags)
+    assert f"cheapest: {name} ($" in done.stdout, done.stderr
     table = list(csv.DictReader((tmp_path / "a.csv").read_text().splitlines()))
     assert [row["strategy"] for row in table] == ["addenda", f"'{name}"] * 4
     page = (tmp_path / "a.html").read_text()
@@ -208,12 +281,18 @@ def test_live_arms_start_cold_and_nothing_goes_unconfirmed(history, server):
 def test_the_command_asks_before_it_sends(history, server):
     flags = ["cache", "compare", history.path, "--strategy", "addenda", "--live"]
     flags += ["--model", "chat:m", "--base-url", server.url]
-    refused = addenda(*flags)
+    refused = in_process(*flags)
     assert (refused.returncode, server.requests) == (2, [])
     assert f"{STEPS} requests" in refused.stderr
     server.responses = [says("x")] * STEPS
-    (trial,) = json.loads(addenda(*flags, "--yes", "--json").stdout)["live"]["trials"]
+    (trial,) = json.loads(in_process(*flags, "--yes", "--json").stdout)["live"]["trials"]
     assert [usage["cache_read"] for usage in trial["reported"]] == [None] * STEPS
+
+
+def test_the_probe_asks_before_it_sends(server):
+    refused = in_process("cache", "probe", "--model", "chat:m", "--base-url", server.url)
+    assert (refused.returncode, server.requests) == (2, [])
+    assert "To send to chat:m: 100 requests" in refused.stderr
 
 
 def test_a_session_under_a_rival_is_marked_and_rewritten():

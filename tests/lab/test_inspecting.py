@@ -1,15 +1,33 @@
+import contextlib
+import io
 import json
 import subprocess
 import sys
 import threading
+from unittest import mock
 
 import pytest
 
 from addenda import events, lab
 from addenda.errors import ConfigError, JournalError
+from addenda.frontends._cli import main
 from addenda.loop import Decision
 from addenda.testing import assert_prefix_stable
-from tests.support import DONE, addenda, eventually
+from tests.support import DONE, eventually
+
+
+def in_process(*arguments):
+    """A command that only reads a journal, without the second that a process takes to start."""
+    out, err, argv = io.StringIO(), io.StringIO(), ["addenda", *map(str, arguments)]
+    with (
+        mock.patch("sys.argv", argv),
+        mock.patch("sys.stdin", io.StringIO()),
+        contextlib.redirect_stdout(out),
+        contextlib.redirect_stderr(err),
+        pytest.raises(SystemExit) as exited,
+    ):
+        main()
+    return subprocess.CompletedProcess(argv, exited.value.code, out.getvalue(), err.getvalue())
 
 
 @pytest.fixture
@@ -50,18 +68,18 @@ def test_steps_are_filtered_and_marked_across_a_handoff(shop):
         "t2/i1",
         "t2/i2",
     ]
-    shown = addenda("show", "s", "--errors").stdout
+    shown = in_process("show", "s", "--errors").stdout
     assert ("ZeroDivisionError" in shown, "folded out of" in shown, "zzz" in shown) == (
         True,
         True,
         False,
     )
-    assert [s["step"] for s in json.loads(addenda("show", "s", "t2", "--json").stdout)] == [
+    assert [s["step"] for s in json.loads(in_process("show", "s", "t2", "--json").stdout)] == [
         "t2",
         "t2/i1",
         "t2/i2",
     ]
-    assert json.loads(addenda("verify", "s", "--json").stdout)["requests"] == 7
+    assert json.loads(in_process("verify", "s", "--json").stdout)["requests"] == 7
 
 
 @pytest.mark.parametrize(
@@ -79,16 +97,39 @@ def test_blame_says_when_and_who(shop, path, edits):
     assert [(edit.place, edit.who, edit.value) for edit in lab.blame(shop, path)] == edits
 
 
+def test_blame_says_after_which_calls_the_application_changed_a_key(scripted):
+    state = {"door": {"is_open": False}}
+    tools = {"push": lambda: state["door"].update(is_open=True), "knock": lambda: None}
+    agent, _ = scripted("knock()", "push()", DONE, DONE, context=state, tools=tools)
+    agent.run("Let me in.")
+    state["door"]["is_open"] = False
+    agent.run("Thanks.")
+    history = lab.load("last")
+    assert [(e.place, e.calls, e.asked) for e in lab.blame(history, "door.is_open")] == [
+        ("start", (), None),
+        ("t1/i2", ("push()",), "Let me in."),
+        ("t2", (), None),
+    ]
+    with pytest.raises(ConfigError, match=r'did you mean session\["door"\]\["is_open"\]'):
+        lab.blame(history, "isopen")
+
+
+def test_reading_a_journal_loads_nothing_heavy_and_every_name_is_there():
+    code = "import sys, addenda.frontends._lab_views; print({'jinja2', 'httpx'} & {*sys.modules})"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+    assert [getattr(lab, name).__name__ for name in lab.__all__] == lab.__all__
+
+
 def test_blame_and_diff_on_the_command_line(shop, scripted):
-    assert ".append('pay')" in addenda("blame", "s", "memory.plan[1]").stdout
+    assert ".append('pay')" in in_process("blame", "s", "memory.plan[1]").stdout
     assert (
-        json.loads(addenda("blame", "s", "cart.total", "--json").stdout)[-1]["value"]
+        json.loads(in_process("blame", "s", "cart.total", "--json").stdout)[-1]["value"]
         == 'float("inf")'
     )
     with pytest.raises(ConfigError, match="never existed"):
         lab.blame(shop, "cart.colour")
     scripted(DONE, session_id="other")[0].run("go")
-    assert 'del session["cart"]' in addenda("diff", "s", "t1", "other:end").stdout
+    assert 'del session["cart"]' in in_process("diff", "s", "t1", "other:end").stdout
 
 
 def test_show_follows_a_running_session_to_its_end(scripted):
@@ -132,7 +173,7 @@ def test_replay_starts_from_the_workspace_as_it_was_and_touches_nothing(scripted
     assert [cell.same for cell in cells] == [True, True, True, False, True]
     assert cells[3].memory_delta.startswith('session["memory"]["at"] = ')
     assert (paid, (workspace / "n").read_text()) == ([5, 5, -1], "12")
-    ran = addenda("replay", "last")
+    ran = in_process("replay", "last")
     assert (ran.returncode, ran.stdout.splitlines()[-1]) == (1, "4 of 5 cells gave the same result")
 
 
@@ -142,7 +183,9 @@ def test_replay_says_why_it_cannot(scripted, workspace, tmp_path):
     with pytest.raises(JournalError, match="new has changed since, and the session kept no copy"):
         list(lab.replay(lab.load("last")))
     (tmp_path / "pristine").mkdir()
-    assert [cell.same for cell in lab.replay(lab.load("last"), tmp_path / "pristine")] == [True]
+    assert [
+        cell.same for cell in lab.replay(lab.load("last"), workspace=tmp_path / "pristine")
+    ] == [True]
 
 
 def test_the_kept_workspace_has_no_ignored_or_env_file(scripted, workspace):

@@ -15,7 +15,8 @@ from addenda.lab._cache._rules import rules_named
 from addenda.lab._inspector import inspector_page
 from addenda.models import Call, Reply, Usage
 from addenda.renderers._literals import literal
-from tests.support import DONE, addenda, run_prompt
+from tests.lab.test_inspecting import in_process
+from tests.support import DONE, run_prompt
 
 FLAGS = [
     "--disable-background-networking",
@@ -229,16 +230,17 @@ def test_a_step_adds_its_delta_to_the_page_and_not_the_dict(scripted):
     assert 0 < len(second) - len(first) < 11 * 1000
 
 
-def test_the_command_writes_a_private_page_over_nothing_else(home, tmp_path):
+def test_the_command_writes_a_private_page_over_nothing_else(home, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     shutil.copytree(HANDED_OFF, home / "sessions")
-    facts = json.loads(addenda("inspect", "second", "--json", cwd=tmp_path).stdout)
+    facts = json.loads(in_process("inspect", "second", "--json").stdout)
     page = tmp_path / facts["path"]
     assert (page.name, facts["sessions"], facts["steps"]) == ("first.html", ["first", "second"], 6)
     assert (page.stat().st_size, page.stat().st_mode & 0o777) == (facts["bytes"], 0o600)
 
     copy = Path(shutil.copy(HANDED_OFF / "first/journal.jsonl", tmp_path))
-    assert "5 steps" in addenda("inspect", copy, "-o", page).stdout
-    refused = addenda("inspect", copy, "-o", copy)
+    assert "5 steps" in in_process("inspect", copy, "-o", page).stdout
+    refused = in_process("inspect", copy, "-o", copy)
     assert (refused.returncode, refused.stderr.count("\n")) == (2, 1)
     assert copy.read_bytes() == (HANDED_OFF / "first/journal.jsonl").read_bytes()
 
@@ -262,4 +264,11 @@ def test_the_comparisons_page_has_charts_and_its_names_stay_text(visit):
     assert MARKUP in charts[1].text_content()
     assert "<img src=x>" in texts(page, "td")
     assert texts(page, "code") == [MARKUP]
+    assert texts(page, "dt") == ["addenda", "<img src=x>"]
+    assert texts(page, ".lead > div")[1].endswith(f"on {MARKUP}")
+    papers = set()
+    for scheme in ("light", "dark"):
+        page.emulate_media(color_scheme=scheme)
+        papers.add(page.locator(".paper").first.evaluate("paper => getComputedStyle(paper).fill"))
+    assert len(papers) == 2
     assert page.locator("script, img, #planted").count() == 0

@@ -18,16 +18,14 @@ _STYLE = (
 def line_chart(
     title: str, x_name: str, xs: Sequence[float], series: Mapping[str, Sequence[float]]
 ) -> str:
-    """The values, on a logarithmic scale, over evenly spaced `xs`."""
-    values = [max(value, 1) for line in series.values() for value in line]
-    ticks = _ticks(min(values), max(values))
-    low, high = math.log(ticks[0]), math.log(ticks[-1])
+    """The values, on a scale from zero, over evenly spaced `xs`."""
+    ticks = _ticks(max(value for line in series.values() for value in line) or 1)
 
     def x(index: int) -> float:
         return round(_LEFT + (_RIGHT - _LEFT) * index / max(len(xs) - 1, 1), 1)
 
     def y(value: float) -> float:
-        return round(_BOTTOM - (_BOTTOM - _TOP) * (math.log(max(value, 1)) - low) / (high - low), 1)
+        return round(_BOTTOM - (_BOTTOM - _TOP) * value / ticks[-1], 1)
 
     parts = [
         f'<svg xmlns="http://www.w3.org/2000/svg" class="chart" role="img" width="{_WIDTH}" '
@@ -39,12 +37,13 @@ def line_chart(
     for tick in ticks:
         parts.append(f'<line x1="{_LEFT}" x2="{_RIGHT}" y1="{y(tick)}" y2="{y(tick)}"/>')
         parts.append(_text(_LEFT - 6, y(tick) + 4, _short(tick), 'text-anchor="end"'))
-    for index in range(len(xs) - 1, -1, -math.ceil(len(xs) / 7)):
-        parts.append(_text(x(index), _BOTTOM + 18, f"{xs[index]:,g}", 'text-anchor="middle"'))
-    colours, label_y = dict(zip(series, itertools.cycle(_COLOURS))), 0.0
-    for name, line in sorted(series.items(), key=lambda item: -item[1][-1]):
+    every = 1 if len(xs) <= 8 else round(_ticks(len(xs))[1])
+    for index in range(every - 1, len(xs), every):
+        parts.append(_text(x(index), _BOTTOM + 18, f"{xs[index]:,.10g}", 'text-anchor="middle"'))
+    colours, label_y = dict(zip(series, itertools.cycle(_COLOURS))), math.inf
+    for name, line in sorted(series.items(), key=lambda item: item[1][-1]):
         points = " ".join(f"{x(index)},{y(value)}" for index, value in enumerate(line))
-        colour, label_y = colours[name], max(y(line[-1]) + 4, label_y + 14)  # labels never overlap
+        colour, label_y = colours[name], min(y(line[-1]) + 4, label_y - 14)  # labels never overlap
         label = name if len(name) <= 17 else f"…{name[-16:]}"
         parts += [
             f'<polyline points="{points}" fill="none" stroke="{colour}" stroke-width="2"/>',
@@ -58,10 +57,10 @@ def _text(x: float, y: float, text: str, attributes: str) -> str:
     return f'<text x="{x}" y="{round(y, 1)}" {attributes}>{escape(text)}</text>'
 
 
-def _ticks(least: float, most: float) -> list[int]:
-    steps = [step * 10**power for power in range(15) for step in (1, 2, 5)]
-    first = max(index for index, step in enumerate(steps) if step <= least)
-    return steps[first : next(index for index, step in enumerate(steps) if step > most) + 1]
+def _ticks(most: float) -> list[float]:
+    power = 10.0 ** math.floor(math.log10(most / 5))
+    step = next(power * n for n in (1, 2, 5, 10) if power * n * 5 >= most * 0.999)
+    return [step * n for n in range(math.ceil(most / step) + 1)]
 
 
 def _short(value: float) -> str:

@@ -3,101 +3,30 @@
 import functools
 import itertools
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import attrs
-from attrs import evolve, frozen
+from attrs import evolve
 
 from addenda import __version__
 from addenda.context._messages import Prompt
 from addenda.errors import ConfigError
-from addenda.lab._cache import _recording
+from addenda.lab._cache import _recording, _sweep
 from addenda.lab._cache._recording import GIST_TOKENS, STEPS_KEPT, Request
-from addenda.lab._cache._rules import CACHES, Rules, rules_named
-from addenda.lab._cache._simulator import Traffic
+from addenda.lab._cache._results import BreakEven, Comparison, Conditions, Row, varied
+from addenda.lab._cache._rules import CACHES, Rules, billed, lasting, lifetimes, rules_named
+from addenda.lab._cache._simulator import Traffic, Use
 from addenda.lab._cache._strategies import OURS, STRATEGIES
+from addenda.lab._cache._sweep import Sweep
 from addenda.lab._cache._switches import arm_name, arms, prompts_of
 from addenda.lab._cache._tokens import TextTokenizer
 from addenda.lab._history import History
 from addenda.lab._pool import run_all
 
-MOST_POINTS = 500
-_HIGHEST = {"ttl": 1e7, "pause": 1e7, "fold": 1e8, "state": 100_000, "churn": 1}
-_STATE, _CHURN = 500, 0.05  # for the one of the two that is not swept
-
 Arm = tuple[str, str | None]
+Case = tuple[Conditions, Rules]
 
-
-@frozen
-class Conditions:
-    """None means as recorded."""
-
-    ttl: float | None = None  # seconds, for the caches whose entries expire
-    pause: float | None = None  # seconds from each request to the next
-    fold: float | None = None  # tokens, above which the prompt is folded
-    state: float | None = None  # tokens of a made-up dict, in place of the session's
-    churn: float | None = None  # the share of that dict's entries that change at each step
-
-    @property
-    def set(self) -> dict[str, float]:
-        return {name: value for name, value in attrs.asdict(self).items() if value is not None}
-
-    def __str__(self) -> str:
-        return ", ".join(f"{name} {value:g}" for name, value in self.set.items()) or "as recorded"
-
-
-@frozen
-class Row:
-    conditions: Conditions
-    cache: str
-    strategy: str
-    tokens: int
-    cached: int
-    written: int
-    computed: int  # not served from the cache
-    hit_rate: float
-    cost: float  # in fresh tokens
-    dollars: float | None
-    folds: int  # simulated ones
-    running_cost: tuple[float, ...] = ()  # after each request; only as recorded
-    relative: float = 1.0  # its cost over the first strategy's
-
-
-@frozen
-class BreakEven:
-    """Of one fold at the session's end. `requests` is None where it never pays."""
-
-    cache: str
-    tokens_freed: int
-    requests: int | None
-
-
-@frozen
-class Comparison:
-    session: str
-    requests: int
-    version: str
-    tokenizer: str
-    caches: tuple[Rules, ...]
-    swept: tuple[str, ...]
-    assumptions: tuple[str, ...]
-    rows: tuple[Row, ...]
-    break_evens: tuple[BreakEven, ...]
-
-    def groups(self) -> list[list[Row]]:
-        """The rows that share their conditions and their cache."""
-        grouped = itertools.groupby(self.rows, lambda row: (row.conditions, row.cache))
-        return [list(rows) for _, rows in grouped]
-
-    def losses(self) -> list[tuple[Row, Row]]:
-        """Ours and the cheapest arm, wherever that is another."""
-        pairs = (
-            (row, min(rows, key=lambda row: row.cost))
-            for rows in self.groups()
-            for row in rows
-            if row.strategy == OURS
-        )
-        return [(ours, best) for ours, best in pairs if best.cost < ours.cost]
+_WORTH_A_POOL = 10_000  # simulated requests; fewer are done before processes would have started
 
 
 def compare(
@@ -106,104 +35,116 @@ def compare(
     strategies: Iterable[str] = tuple(STRATEGIES),
     switches: Iterable[str] = (),
     caches: Iterable[str | Rules] = tuple(CACHES),
-    sweep: Mapping[str, Sequence[float]] | None = None,
+    sweep: Sweep | None = None,
     scheduler: str | None = None,
     workers: int | None = None,
 ) -> Comparison:
     """Simulate the session as recorded, and at each combination of the values in `sweep`."""
-    chosen, rules = arms(strategies, switches), tuple(dict.fromkeys(map(rules_named, caches)))
-    points, requests = _points(sweep or {}), _recording.recorded(history)
-    if not rules:
+    chosen, offered = arms(strategies, switches), tuple(dict.fromkeys(map(rules_named, caches)))
+    if not offered:
         raise ConfigError("choose at least one cache")
-    rows = _rows(requests, chosen, rules, Conditions())
-    if points:
-        work = functools.partial(_swept_rows, history, chosen, rules)
+    sweep = sweep or {}
+    points, ttls = _sweep.points(sweep), sorted(set(sweep.get("ttl", ())))
+    _sweep.check_offered(ttls, offered)
+    requests, route = _recording.recorded(history), history.route()
+    used = {rules: lasting(rules, route.cache_seconds if route else None) for rules in offered}
+    rows = _rows(requests, chosen, [(Conditions(), rules) for rules in used.values()])
+    work = functools.partial(_swept_rows, history, chosen, used, ttls)
+    if scheduler or workers or len(points) * len(chosen) * len(requests) > _WORTH_A_POOL:
         done = dict(run_all(work, points, scheduler=scheduler, workers=workers))
-        rows += [row for index in sorted(done) for row in done[index]]
+    else:
+        done = dict(enumerate(map(work, points)))
+    swept = (row for index in sorted(done) for row in done[index])
+    rows += sorted(swept, key=lambda row: row.conditions.ttl or 0)
     tokenizer = TextTokenizer()
     return Comparison(
-        history.path.parent.name,
-        len(requests),
-        __version__,
-        tokenizer.name,
-        rules,
-        tuple(sweep or ()),
-        tuple(_assumptions(sweep or {}, chosen, requests)),
-        tuple(rows),
-        tuple(_break_evens(requests[-1].prompt, rules, tokenizer)),
+        session=history.path.parent.name,
+        requests=len(requests),
+        version=__version__,
+        tokenizer=tokenizer.name,
+        caches=offered,
+        swept=tuple(sweep),
+        assumptions=tuple(_assumptions(sweep, chosen, requests)),
+        rows=tuple(rows),
+        break_evens=tuple(_break_evens(requests[-1].prompt, used.values(), tokenizer)),
+        cheapest=tuple(_cheapest(rows)) if sweep and sweep.keys() <= _sweep.SETTINGS else (),
     )
 
 
-def _points(sweep: Mapping[str, Sequence[float]]) -> list[Conditions]:
-    for name, values in sweep.items():
-        if name not in _HIGHEST:
-            raise ConfigError(f"{name!r:.40} cannot be swept; choose {', '.join(_HIGHEST)}")
-        if not values or not all(0 <= value <= _HIGHEST[name] for value in values):
-            raise ConfigError(f"{name} takes numbers from 0 to {_HIGHEST[name]:,.0f}")
-    if (count := math.prod(map(len, sweep.values()))) > MOST_POINTS:
-        raise ConfigError(f"the sweep has {count:,} points, and the most is {MOST_POINTS}")
-    fixed = {"state": _STATE, "churn": _CHURN} if sweep.keys() & {"state", "churn"} else {}
-    combinations = itertools.product(*(sorted(set(values)) for values in sweep.values()))
-    points = (fixed | dict(zip(sweep, values, strict=True)) for values in combinations)
-    return [Conditions(**point) for point in points if point]
+def tune(history: History, *, caches: Iterable[str | Rules] = tuple(CACHES)) -> Comparison:
+    """Try each lifetime on offer with each likely fold threshold. The answer is in `.cheapest`."""
+    offered, route = [*map(rules_named, caches)], history.route()
+    unfolded = _recording.recorded(history, folds=False)
+    sweep: Sweep = {
+        "ttl": [ttl for rules in offered for ttl in lifetimes(rules)],
+        "fold": _sweep.thresholds(unfolded, route.context_limit if route else None),
+    }
+    sweep = {name: values for name, values in sweep.items() if values}
+    return compare(history, strategies=[OURS], caches=offered, sweep=sweep)
 
 
 def _swept_rows(
-    history: History, chosen: list[Arm], caches: tuple[Rules, ...], at: Conditions
+    history: History,
+    chosen: list[Arm],
+    used: dict[Rules, Rules],
+    ttls: Sequence[float],
+    at: Conditions,
 ) -> list[Row]:
     requests = _recording.recorded(history, folds=at.fold is None and at.state is None)
-    if at.pause is not None:
-        requests = _recording.paused(requests, at.pause)
     if at.state is not None:
         requests = _recording.with_state(requests, at.state, at.churn or 0)
-    folds = 0
     if at.fold is not None:
-        pairs = list(_recording.folded(requests, at.fold, TextTokenizer().size))
-        requests, folds = [request for request, _ in pairs], sum(fold for _, fold in pairs)
-    lasting = tuple(_lasting(rules, at.ttl) for rules in caches)
-    return [evolve(row, running_cost=()) for row in _rows(requests, chosen, lasting, at, folds)]
+        requests = list(_recording.folded(requests, at.fold, TextTokenizer().size))
+    if at.pause is not None:
+        requests = _recording.paused(requests, at.pause)
+    cases: list[Case] = []
+    for rules, as_recorded in used.items():
+        its = [(evolve(at, ttl=t), lasting(rules, t)) for t in ttls if t in lifetimes(rules)]
+        cases += its or ([(at, as_recorded)] if varied(at) else [])
+    return [evolve(row, running_cost=()) for row in _rows(requests, chosen, cases)]
 
 
-def _lasting(rules: Rules, ttl: float | None) -> Rules:
-    """A lifetime costs what the shortest one on offer that covers it does."""
-    if ttl is None or rules.ttl is None:
-        return rules
-    offers = ((rules.ttl, rules.write), *rules.longer)
-    return evolve(rules, ttl=ttl, write=next((w for t, w in offers if ttl <= t), offers[-1][1]))
-
-
-def _rows(
-    requests: list[Request],
-    chosen: list[Arm],
-    caches: tuple[Rules, ...],
-    at: Conditions,
-    folds: int = 0,
-) -> list[Row]:
+def _rows(requests: list[Request], chosen: list[Arm], cases: list[Case]) -> list[Row]:
     tokenizer, times = TextTokenizer(), [request.time for request in requests]
-    by_cache: dict[Rules, list[Row]] = {rules: [] for rules in caches}
+    by_case: dict[Case, list[Row]] = {case: [] for case in cases}
     for strategy, switch in chosen:
         traffic = Traffic(prompts_of(requests, strategy, switch), tokenizer)
-        for rules, rows in by_cache.items():
+        for (at, rules), rows in by_case.items():
             uses = traffic.simulate(rules, times, hindsight=strategy != OURS)
-            tokens, cached, written = map(sum, zip(*map(attrs.astuple, uses), strict=True))
-            cost = rules.billed(tokens, cached, written) + folds * GIST_TOKENS * rules.output
-            running = itertools.accumulate(rules.billed(*attrs.astuple(use)) for use in uses)
-            row = Row(
-                at,
-                rules.name,
-                arm_name(strategy, switch),
-                tokens,
-                cached,
-                written,
-                tokens - cached,
-                round(cached / tokens, 4),
-                round(cost, 1),
-                None if rules.dollars is None else round(cost * rules.dollars / 1e6, 6),
-                folds,
-                tuple(round(total, 1) for total in running),
-            )
-            rows.append(evolve(row, relative=round(cost / rows[0].cost, 3)) if rows else row)
-    return [row for rows in by_cache.values() for row in rows]
+            row = _row(arm_name(strategy, switch), at, rules, requests, uses)
+            rows.append(evolve(row, relative=round(row.cost / rows[0].cost, 3)) if rows else row)
+    return [row for rows in by_case.values() for row in rows]
+
+
+def _row(arm: str, at: Conditions, rules: Rules, requests: list[Request], uses: list[Use]) -> Row:
+    tokens, cached, written = map(sum, zip(*map(attrs.astuple, uses), strict=True))
+    costs = (
+        billed(rules, *attrs.astuple(use)) + request.after_fold * GIST_TOKENS * rules.output
+        for request, use in zip(requests, uses, strict=True)
+    )
+    running = tuple(round(total, 1) for total in itertools.accumulate(costs))
+    return Row(
+        conditions=at,
+        cache=rules.name,
+        strategy=arm,
+        tokens=tokens,
+        cached=cached,
+        written=written,
+        computed=tokens - cached,
+        hit_rate=round(cached / tokens, 4),
+        cost=running[-1],
+        dollars=None if rules.dollars is None else round(running[-1] * rules.dollars / 1e6, 6),
+        folds=sum(request.after_fold for request in requests),
+        running_cost=running,
+    )
+
+
+def _cheapest(rows: list[Row]) -> Iterator[Row]:
+    """A tie goes to the earlier row, so to changing nothing."""
+    first = [row for row in rows if row.strategy == rows[0].strategy]
+    for cache in dict.fromkeys(row.cache for row in first):
+        if len(its := [row for row in first if row.cache == cache]) > 1:
+            yield min(its, key=lambda row: row.cost)
 
 
 def _break_evens(
@@ -219,20 +160,22 @@ def _break_evens(
         yield BreakEven(rules.name, freed, math.ceil(once / each) if each else None)
 
 
-def _assumptions(
-    sweep: Mapping[str, object], chosen: list[Arm], requests: list[Request]
-) -> Iterable[str]:
-    yield "The model would have replied the same under every strategy; replies are not priced."
+def _assumptions(sweep: Sweep, chosen: list[Arm], requests: list[Request]) -> Iterable[str]:
+    yield "The model would have replied the same in every case; replies are not priced."
     yield "Each arm starts cold, and entries are lost only as the rules say."
-    yield (
-        "Rivals' markers are placed with hindsight, so they never pay for a write that is not "
-        "needed again. Addenda's stand where it really puts them."
-    )
-    yield "Snapshots leave out the token counter, and the words that explain deltas."
-    yield (
-        f"A simulated fold keeps the first message and the last {STEPS_KEPT} steps, and the model "
-        f"writes a gist of about {GIST_TOKENS} tokens. Every arm folds where addenda would."
-    )
+    if any(strategy != OURS for strategy, _ in chosen):
+        yield (
+            "Rivals' markers are placed with hindsight, so they never pay for a write that is not "
+            "needed again. Addenda's stand where it really puts them."
+        )
+        yield "Snapshots leave out the token counter, and the words that explain deltas."
+    yield f"Each fold is charged for a gist of {GIST_TOKENS} tokens."
+    if "fold" in sweep:
+        yield (
+            f"Swept folds replace the recorded ones. Each takes one more request, and keeps the "
+            f"first message and the last {STEPS_KEPT} steps. Every arm folds where addenda would. "
+            "What the model forgets, or must read again, is not priced."
+        )
     if sweep.keys() & {"state", "churn"}:
         yield (
             f"A swept state replaces the session's dict by numbers of about "

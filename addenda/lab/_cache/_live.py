@@ -8,6 +8,7 @@ from attrs import evolve, frozen
 
 from addenda.context._messages import Prompt, Route, Usage
 from addenda.errors import ConfigError, ModelError
+from addenda.lab._cache._bill import Bill, bill_for
 from addenda.lab._cache._recording import recorded
 from addenda.lab._cache._rules import CACHES, Rules, rules_named
 from addenda.lab._cache._sending import Sender, sender_to
@@ -16,9 +17,7 @@ from addenda.lab._cache._strategies import STRATEGIES, without_reasoning
 from addenda.lab._cache._switches import arm_name, arms, prompts_of
 from addenda.lab._cache._tokens import TextTokenizer, server_tokenizer
 from addenda.lab._history import History
-from addenda.models._presets import PRESETS
-from addenda.models._prices import priced
-from addenda.models._protocol import ModelSettings, Prices
+from addenda.models._protocol import ModelSettings
 
 MOST_REPEATS = 100
 
@@ -35,14 +34,17 @@ class Trial:
 
     @property
     def usage(self) -> Usage:
+        """The sum of what was reported."""
         return sum(self.reported[1:], self.reported[0]) if self.reported else Usage()
 
     @property
     def predicted_cached(self) -> int:
+        """The tokens that the simulator expected the cache to serve."""
         return sum(use.cached for use in self.predicted)
 
     @property
     def computed(self) -> int | None:
+        """The tokens that the cache did not serve, if the endpoint says."""
         total = self.usage
         if total.input is None or total.cache_read is None:
             return None
@@ -50,18 +52,9 @@ class Trial:
 
 
 @frozen
-class Bill:
-    """What is about to be sent. Dollars are None where the model's prices are unknown."""
-
-    model: str
-    requests: int
-    tokens: int
-    predicted_dollars: float | None
-    uncached_dollars: float | None
-
-
-@frozen
 class Measurement:
+    """What `measure` gives: what a real endpoint reported, beside the prediction."""
+
     model: str
     rules: Rules
     tokenizer: str
@@ -101,7 +94,7 @@ def measure(
             uses = Traffic(prompts, tokenizer).simulate(rules, [0] * len(prompts), hindsight=False)
             plans.append((arm_name(strategy, switch), prompts, uses))
         every_use = [use for *_, uses in plans for use in uses]
-        if not confirm(_bill(model, sender.route, settings, every_use)):
+        if not confirm(bill_for(sender.route, settings, every_use)):
             return None
         trials = tuple(_trial(sender, *plan, progress) for plan in plans)
     if not any(trial.reported for trial in trials):
@@ -143,23 +136,3 @@ def _likely_cache(route: Route, is_llama: bool) -> Rules:
     name = "anthropic" if route.model.startswith("anthropic/") else route.provider
     rules = CACHES.get(name, CACHES["vllm"])
     return evolve(rules, minimum=route.cache_minimum or rules.minimum)
-
-
-def _bill(model: str, route: Route, settings: ModelSettings, uses: Sequence[Use]) -> Bill:
-    preset = PRESETS.get(route.provider)
-    free = route.provider == "local" or (preset and preset.free)
-    prices = settings.prices or (Prices(0, 0) if free else None)
-
-    def dollars(usages: Iterable[Usage]) -> float | None:
-        provider = preset.price_provider if preset else None
-        costs = [priced(u, provider, route.model, settings.cache_ttl, prices).cost for u in usages]
-        return None if None in costs else sum(cost or 0 for cost in costs)
-
-    output = settings.max_output_tokens
-    return Bill(
-        model,
-        len(uses),
-        sum(use.tokens for use in uses),
-        dollars(Usage(use.tokens, use.cached, use.written, output) for use in uses),
-        dollars(Usage(use.tokens, 0, use.tokens, output) for use in uses),
-    )

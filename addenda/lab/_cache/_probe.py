@@ -1,5 +1,6 @@
 """Does a model know the current values after many deltas, as well as when they are re-rendered?"""
 
+import itertools
 import random
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -10,9 +11,12 @@ from attrs import frozen
 from addenda.context._changes import Assign
 from addenda.context._messages import TOOL_NAME, Actions, Call, Message, Place, Prompt
 from addenda.errors import ConfigError
+from addenda.lab._cache._bill import Bill, bill_for
 from addenda.lab._cache._sending import sender_to
+from addenda.lab._cache._simulator import Use
 from addenda.lab._cache._steps import StepReader
 from addenda.lab._cache._strategies import OURS, make_strategy
+from addenda.lab._cache._tokens import TextTokenizer
 from addenda.loop._fences import without_thought
 from addenda.models._protocol import Model, ModelSettings
 from addenda.renderers._block import render_block
@@ -25,6 +29,8 @@ _KEYS = ("pens", "ink", "paper", "clips")
 
 @frozen
 class Answer:
+    """What the model said that one key holds, after so many deltas."""
+
     strategy: str
     deltas: int
     key: str
@@ -48,23 +54,32 @@ def probe(
     deltas: Iterable[int] = (1, 10, 50),
     trials: int = 5,
     strategies: Iterable[str] = (OURS, "rerender"),
+    confirm: Callable[[Bill], bool] = bool,
     progress: Callable[[Answer], object] = bool,
-) -> list[Answer]:
-    """Each delta changes two of four numbers. Every number that has changed is asked for."""
+) -> list[Answer] | None:
+    """Ask for each number that the deltas have changed. None if `confirm` declines."""
     depths = set(deltas)
     if not depths or not all(1 <= depth <= MOST_DELTAS for depth in depths):
         raise ConfigError(f"the numbers of deltas must be from 1 to {MOST_DELTAS}")
     if not 1 <= trials <= MOST_TRIALS:
         raise ConfigError(f"trials must be from 1 to {MOST_TRIALS}")
     rewriters, answers = {name: make_strategy(name) for name in strategies}, []
-    with sender_to(model, settings or ModelSettings()) as sender:
-        for trial in range(trials):
-            questions = list(_questions(trial, depths, sender.route.actions))
-            for name, strategy in rewriters.items():
-                for question in questions:
-                    reply, _ = sender.send(strategy.rewrite(StepReader().read(question.prompt)))
-                    answers.append(_judged(name, question, without_thought(reply.text)))
-                    progress(answers[-1])
+    settings = settings or ModelSettings()
+
+    def asked(actions: Actions) -> Iterator[tuple[str, _Question, Prompt]]:
+        for trial, (name, strategy) in itertools.product(range(trials), rewriters.items()):
+            for question in _questions(trial, depths, actions):
+                yield name, question, strategy.rewrite(StepReader().read(question.prompt))
+
+    with sender_to(model, settings) as sender:
+        route, size = sender.route, TextTokenizer().size
+        sizes = (size(prompt) for *_, prompt in asked(route.actions))
+        if not confirm(bill_for(route, settings, [Use(n, 0, n) for n in sizes])):
+            return None
+        for name, question, prompt in asked(route.actions):
+            reply, _ = sender.send(prompt)
+            answers.append(_judged(name, question, without_thought(reply.text)))
+            progress(answers[-1])
     return answers
 
 

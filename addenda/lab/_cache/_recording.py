@@ -25,22 +25,33 @@ GIST = " ".join(["word"] * GIST_TOKENS)
 class Request:
     prompt: Prompt
     time: float
+    after_fold: bool = False
 
 
 def recorded(history: History, *, folds: bool = True) -> list[Request]:
-    """Reasoning stands as its readable text, since a signature's length says nothing of tokens."""
-    transcript, requests, reasoning = Transcript(), [], ""
+    """Without `folds`, as if there had been no fold, compaction or handoff."""
+    transcript, requests, reasoning, after_fold = Transcript(), [], "", False
     for record in history.records:
         event = record.event
-        if isinstance(event, ev.ReplyReceived):
-            reasoning = event.reply.reasoning
-        elif isinstance(event, ev.MessageAdded) and event.message.opaque:
-            opaque = Opaque("text", reasoning) if reasoning else None
-            event = ev.MessageAdded(evolve(event.message, opaque=opaque))
-        if folds or not isinstance(event, ev.Folded):
-            transcript.add(event)
+        match event:
+            case ev.Folded(message=gist) | ev.MessageAdded(gist) if gist.kind == "gist":
+                if not folds:
+                    continue
+                after_fold = True
+            case ev.SessionStarted() if folds:
+                transcript = Transcript()
+            case ev.PromptFrozen(system) if not folds and transcript.frozen:
+                event = evolve(event, system=evolve(system, block=transcript.frozen.system.block))
+            case ev.ReplyReceived(reply=reply):
+                reasoning = reply.reasoning
+            # Reasoning stands as its readable text: a signature's length says nothing of tokens.
+            case ev.MessageAdded(message) if message.opaque:
+                opaque = Opaque("text", reasoning) if reasoning else None
+                event = ev.MessageAdded(evolve(message, opaque=opaque))
+        transcript.add(event)
         if isinstance(event, ev.RequestSent):
-            requests.append(Request(transcript.prompt, record.time))
+            requests.append(Request(transcript.prompt, record.time, after_fold))
+            after_fold = False
     if not requests:
         raise ConfigError("the session has sent no request, so there is nothing to compare")
     return requests
@@ -84,20 +95,20 @@ def with_state(requests: list[Request], tokens: float, churn: float) -> list[Req
 
 def folded(
     requests: list[Request], above: float, size: Callable[[Prompt], int]
-) -> Iterator[tuple[Request, bool]]:
-    """Each request, and whether a fold came before it, had each prompt past `above` been folded."""
+) -> Iterator[Request]:
+    """Had each prompt past `above` been answered with a fold, which so costs a request."""
     messages: list[Message] = []
-    seen = 0
+    seen = sent = 0
     for request in requests:
         messages += request.prompt.messages[seen:]
         seen = len(request.prompt.messages)
-        prompt = evolve(request.prompt, messages=tuple(messages))
+        prompt = evolve(request.prompt, messages=tuple(messages), cached_messages=sent)
+        yield evolve(request, prompt=prompt)
         smaller = fold_settled(prompt) if size(prompt) > above else None
         if smaller and size(smaller) < size(prompt):
             messages = list(smaller.messages)
-            yield evolve(request, prompt=smaller), True
-        else:
-            yield evolve(request, prompt=prompt), False
+            yield Request(evolve(smaller, cached_messages=1), request.time, after_fold=True)
+        sent = len(messages)
 
 
 def fold_settled(prompt: Prompt) -> Prompt | None:

@@ -3,13 +3,14 @@
 import csv
 import io
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import attrs
-from attrs import frozen
+from attrs import evolve, frozen
 
-from addenda.lab._cache._compare import Comparison, Conditions, Row
+from addenda.lab._cache._findings import listed
 from addenda.lab._cache._live import Measurement, Trial
+from addenda.lab._cache._results import Comparison, Conditions, Row, groups, varied
 
 FORMAT = 1
 _FIGURES = ("tokens", "cached", "written", "computed", "hit_rate", "cost", "dollars", "relative")
@@ -24,63 +25,22 @@ class Table:
 
 
 def tables(comparison: Comparison, live: Measurement | None = None) -> Iterator[Table]:
-    groups = comparison.groups()
-    for rows in groups[: len(comparison.caches)]:
-        yield Table(
-            f"Simulated {rows[0].cache} cache",
-            ("strategy", "tokens", "computed", "hit rate", "cost", "relative"),
-            [_cells(row) for row in rows],
-            best=frozenset((index, 5) for index in _cheapest(rows)),
+    recorded, swept = groups(comparison, swept=False), groups(comparison, swept=True)
+    sweeps = [[rows for rows in swept if rows[0].cache == arms[0].cache] for arms in recorded]
+    names = [row.strategy for row in recorded[0]]
+    if swept and len(names) == 1:
+        for_each = zip(recorded, sweeps, strict=True)
+        yield from _merged(
+            _one_arm([first, *(row for (row,) in rest)]) for (first,), rest in for_each
         )
-    for rules in comparison.caches if comparison.swept else ():
-        swept = [rows for rows in groups[len(comparison.caches) :] if rows[0].cache == rules.name]
-        first, *others = (row.strategy for row in swept[0])
-        yield Table(
-            f"Simulated {rules.name} cache, swept: the cost of {first}, and others relative to it",
-            ("conditions", first, *others),
-            [
-                (str(rows[0].conditions), _cost(rows[0]), *(f"{r.relative:.2f}x" for r in rows[1:]))
-                for rows in swept
-            ],
-            best=frozenset((n, i + 1) for n, rows in enumerate(swept) for i in _cheapest(rows)),
-        )
+    else:
+        yield from _merged(map(_arms, recorded))
+        yield from _merged(map(_swept_arms, filter(None, sweeps)))
     if live:
-        names = dict.fromkeys(row.strategy for row in groups[0])
         yield Table(
             f"Measured on {live.model}",
             ("strategy", "requests", "computed", "cached", "predicted", "off by", "first token"),
             [_measured([t for t in live.trials if t.strategy == name]) for name in names],
-        )
-
-
-def findings(comparison: Comparison, live: Measurement | None = None) -> Iterator[str]:
-    losses = comparison.losses()
-    for ours, best in losses[:8]:
-        yield (
-            f"{ours.strategy} does not win on {ours.cache}, {ours.conditions}: {best.strategy} "
-            f"costs {1 - best.cost / ours.cost:.1%} less."
-        )
-    if losses[8:]:
-        yield f"It also loses in {len(losses) - 8} more of the {len(comparison.groups())} cases."
-    for even in comparison.break_evens:
-        pays = f"pays after {even.requests:,} more requests" if even.requests else "never pays"
-        yield f"On {even.cache}, a fold now would free {even.tokens_freed:,} tokens, and {pays}."
-    for trial in live.trials if live else ():
-        if trial.error:
-            yield f"{trial.strategy} stopped after {len(trial.reported)} requests: {trial.error}"
-
-
-def basis(comparison: Comparison, live: Measurement | None = None) -> Iterator[str]:
-    yield f"addenda {comparison.version}; tokens counted by {comparison.tokenizer}."
-    yield "Where a cache has no price, cost is in tokens computed."
-    yield from comparison.assumptions
-    yield from (f"{rules}." for rules in comparison.caches)
-    if live:
-        yield (
-            f"Measured arms ran in a shuffled order, without pauses or reasoning, with markers "
-            f"where the wire puts them. They were predicted with the "
-            f"{live.rules.name} rules and {live.tokenizer}. "
-            "Figures are means over repeats, with their standard deviation."
         )
 
 
@@ -92,7 +52,7 @@ def as_csv(comparison: Comparison, live: Measurement | None = None) -> str:
     writer = csv.DictWriter(out, columns, extrasaction="ignore", lineterminator="\n")
     writer.writeheader()
     lines = [
-        {"source": "simulated", **attrs.asdict(row, recurse=False), **row.conditions.set}
+        {"source": "simulated", **attrs.asdict(row, recurse=False), **varied(row.conditions)}
         for row in comparison.rows
     ]
     for trial in live.trials if live else ():
@@ -113,18 +73,61 @@ def _no_formula(value: object) -> object:
     return f"'{value}" if risky else value
 
 
+def _merged(by_cache: Iterable[tuple[str, Table]]) -> Iterator[Table]:
+    """Caches that give the same figures share a table."""
+    pairs = list(by_cache)
+    for index, (_, table) in enumerate(pairs):
+        if all(table != earlier for _, earlier in pairs[:index]):
+            caches = listed(cache for cache, its in pairs if its == table)
+            yield evolve(table, title=f"Simulated on {caches}{table.title}")
+
+
+def _arms(rows: list[Row]) -> tuple[str, Table]:
+    return rows[0].cache, Table(
+        "",
+        ("strategy", "tokens", "computed", "hit rate", _cost_heading(rows[0]), "relative"),
+        [(row.strategy, f"{row.tokens:,}", *_cells(row, rows[0])) for row in rows],
+        best=frozenset((index, 4) for index in _cheapest(rows)),
+    )
+
+
+def _one_arm(rows: list[Row]) -> tuple[str, Table]:
+    return rows[0].cache, Table(
+        f": {rows[0].strategy}",
+        ("conditions", "folds", "computed", "hit rate", _cost_heading(rows[0]), "relative"),
+        [(str(row.conditions), f"{row.folds:,}", *_cells(row, rows[0])) for row in rows],
+        best=frozenset((index, 4) for index in _cheapest(rows)),
+    )
+
+
+def _swept_arms(swept: list[list[Row]]) -> tuple[str, Table]:
+    first = swept[0][0]
+    return first.cache, Table(
+        f", swept: {first.strategy}'s {_cost_heading(first)}, and the others' relative to it",
+        ("conditions", *(row.strategy for row in swept[0])),
+        [
+            (str(rows[0].conditions), _cost(rows[0]), *(f"{r.relative:.2f}x" for r in rows[1:]))
+            for rows in swept
+        ],
+        best=frozenset((n, i + 1) for n, rows in enumerate(swept) for i in _cheapest(rows)),
+    )
+
+
 def _cheapest(rows: list[Row]) -> list[int]:
     least = min(row.cost for row in rows)
     return [index for index, row in enumerate(rows) if row.cost == least]
 
 
+def _cost_heading(row: Row) -> str:
+    return "cost in tokens" if row.dollars is None else "cost in $"
+
+
 def _cost(row: Row) -> str:
-    return f"{row.cost:,.0f}" if row.dollars is None else f"${row.dollars:,.4f}"
+    return f"{row.cost:,.0f}" if row.dollars is None else f"{row.dollars:,.4f}"
 
 
-def _cells(row: Row) -> tuple[str, ...]:
-    counts = (f"{row.tokens:,}", f"{row.computed:,}", f"{row.hit_rate:.1%}")
-    return (row.strategy, *counts, _cost(row), f"{row.relative:.2f}x")
+def _cells(row: Row, first: Row) -> tuple[str, ...]:
+    return (f"{row.computed:,}", f"{row.hit_rate:.1%}", _cost(row), f"{row.cost / first.cost:.2f}x")
 
 
 def _wait(trial: Trial) -> float | None:

@@ -1,14 +1,18 @@
 """Prompt caches, as data. The hosted ones are read from their makers' documentation."""
 
-from attrs import frozen
+from attrs import evolve, frozen
 
 from addenda.errors import ConfigError
+
+SECONDS_IN = {"s": 1, "m": 60, "h": 3600}
 
 
 @frozen(kw_only=True)
 class Rules:
+    """How a simulated cache behaves, and what it charges."""
+
     name: str
-    like: str
+    like: str = "your own"
     markers: bool = False  # entries end only at markers, which stand between content blocks
     block: int = 1  # a hit is a whole number of blocks of this many tokens
     minimum: int = 0  # tokens; a shorter prefix is not cached
@@ -22,19 +26,15 @@ class Rules:
     # Longer lifetimes, each with what a write then costs.
     longer: tuple[tuple[float, float], ...] = ()
 
-    def billed(self, tokens: int, cached: int, written: int) -> float:
-        """In fresh tokens."""
-        return tokens - cached - written + cached * self.read + written * self.write
-
     def __str__(self) -> str:
         facts = [
             "entries end at markers" if self.markers else "any shared prefix is a hit",
             self.block > 1 and f"in blocks of {self.block} tokens",
             self.minimum and f"at least {self.minimum:,} tokens",
             "keeps the last request only" if self.one_slot else "never full",
-            self.ttl is not None and f"entries last {self.ttl:g} s",
+            self.ttl is not None and f"entries last {lifetime_name(self.ttl)}",
             f"reads cost {self.read:g}x and writes {self.write:g}x",
-            *(f"{write:g}x for up to {ttl:g} s" for ttl, write in self.longer),
+            *(f"writes cost {write:g}x for {lifetime_name(ttl)}" for ttl, write in self.longer),
             self.dollars is not None and f"${self.dollars:g} a million fresh tokens",
         ]
         return f"{self.name} ({self.like}): " + "; ".join(
@@ -73,6 +73,28 @@ CACHES = {
         Rules(name="llama.cpp", like="llama-server with one slot", one_slot=True),
     )
 }
+
+
+def billed(rules: Rules, tokens: int, cached: int, written: int) -> float:
+    """In fresh tokens."""
+    return tokens - cached - written + cached * rules.read + written * rules.write
+
+
+def lifetimes(rules: Rules) -> dict[float, float]:
+    """Those on offer, each with what a write then costs."""
+    return {} if rules.ttl is None else {rules.ttl: rules.write, **dict(rules.longer)}
+
+
+def lasting(rules: Rules, ttl: float | None) -> Rules:
+    """With that lifetime, if it is on offer."""
+    offers = lifetimes(rules)
+    return evolve(rules, ttl=ttl, write=offers[ttl]) if ttl in offers else rules
+
+
+def lifetime_name(seconds: float) -> str:
+    """As `--cache-ttl` takes it."""
+    unit = next((unit for unit in "hm" if seconds and seconds % SECONDS_IN[unit] == 0), "s")
+    return f"{seconds / SECONDS_IN[unit]:g}{unit}"
 
 
 def rules_named(cache: str | Rules) -> Rules:

@@ -1,8 +1,10 @@
 """What a cache would serve of each request."""
 
+import bisect
+import functools
+import itertools
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import accumulate
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from attrs import evolve, frozen
 
@@ -15,6 +17,8 @@ _BRANCHES_TRIED = 8  # of the newest, where a request leaves the tree inside a p
 
 @frozen
 class Use:
+    """One request's tokens, and how many a simulated cache read and wrote."""
+
     tokens: int
     cached: int
     written: int = 0
@@ -27,17 +31,23 @@ class Traffic:
         self._prompts, self._tokenizer = list(prompts), tokenizer
         self._paths: list[list[int]] = []
         self._pieces: list[Piece] = []
+        self._ends: list[int] = []  # the tokens of each node's prefix
         self._needed_until: dict[int, int] = {}
         nodes: dict[tuple[int, Piece], int] = {}
+        path: list[int] = []
+        last: list[Piece] = []
         for number, prompt in enumerate(self._prompts):
-            path, node = [], -1
-            for piece in tokenizer.pieces(prompt):
-                node = nodes.setdefault((node, piece), len(nodes))
+            pieces = tokenizer.pieces(prompt)
+            path = path.copy() if pieces[: len(last)] == last else []
+            for piece in pieces[len(path) :]:
+                node = nodes.setdefault((path[-1] if path else -1, piece), len(nodes))
                 if node == len(self._pieces):
                     self._pieces.append(piece)
+                    self._ends.append(piece.tokens + (self._ends[path[-1]] if path else 0))
                 path.append(node)
             self._needed_until |= dict.fromkeys(path, number)
             self._paths.append(path)
+            last = pieces
 
     def simulate(self, rules: Rules, times: Sequence[float], *, hindsight: bool) -> list[Use]:
         """With `hindsight`, markers go exactly where later requests will need them."""
@@ -47,17 +57,17 @@ class Traffic:
 
     def _with_markers(self, rules: Rules, times: Sequence[float], hindsight: bool) -> Iterator[Use]:
         used: dict[int, int] = {}
+        ends = self._ends
         for number, path in enumerate(self._paths):
-            ends = self._ends(path)
-            long_enough = [i for i in range(len(path)) if ends[i] >= rules.minimum]
-            hits = [i for i in long_enough if _alive(rules, times, used.get(path[i]), number)]
+            hit = next((n for n in reversed(path) if _alive(rules, times, used.get(n), number)), -1)
             if hindsight:
-                marked = [i for i in long_enough if self._needed_until[path[i]] > number]
+                wanted = [node for node in path if self._needed_until[node] > number]
             else:
-                marked = [i for i in self._wire_markers(number) if ends[i] >= rules.minimum]
-            cached = ends[hits[-1]] if hits else 0
-            used |= {path[i]: number for i in (*hits[-1:], *marked)}
-            yield Use(ends[-1], cached, max(ends[marked[-1]] - cached, 0) if marked else 0)
+                wanted = [path[index] for index in self._wire_markers(number)]
+            marked = [node for node in wanted if ends[node] >= rules.minimum]
+            cached = ends[hit] if hit >= 0 else 0
+            used |= dict.fromkeys((hit, *marked), number)
+            yield Use(ends[path[-1]], cached, max(ends[marked[-1]] - cached, 0) if marked else 0)
 
     def _wire_markers(self, number: int) -> list[int]:
         """After each part of the system text, after what is known to be stable, and at the end."""
@@ -69,28 +79,32 @@ class Traffic:
     def _automatic(self, rules: Rules, times: Sequence[float]) -> Iterator[Use]:
         used: dict[int, int] = {}
         branches: dict[int, list[int]] = defaultdict(list)
+
+        def alive(now: int, node: int) -> bool:
+            return _alive(rules, times, used.get(node), now)
+
         for number, path in enumerate(self._paths):
-            ends, shared = self._ends(path), 0
-            for parent, node, end in zip([-1, *path], path, ends, strict=False):
-                if _alive(rules, times, used.get(node), number):
-                    shared = end
-                    continue
+            # A node's prefixes were used whenever it was, so the live ones come first.
+            live = _leading(path, functools.partial(alive, number))
+            parent, shared = (path[live - 1], self._ends[path[live - 1]]) if live else (-1, 0)
+            if live < len(path):
                 newest = branches[parent][-_BRANCHES_TRIED:]
-                others = (b for b in newest if _alive(rules, times, used[b], number))
-                piece = self._pieces[node]
+                others = (b for b in newest if alive(number, b))
+                piece = self._pieces[path[live]]
                 inside = (self._tokenizer.shared(piece, self._pieces[other]) for other in others)
                 shared += max(inside, default=0)
-                break
-            for parent, node in zip([-1, *path], path, strict=False):
+            for above, node in itertools.pairwise([parent, *path[live:]]):
                 if node not in used:
-                    branches[parent].append(node)
+                    branches[above].append(node)
             used |= dict.fromkeys(path, number)
             # The last token is always computed, to have something to sample from.
-            cached = min(shared, ends[-1] - 1) // rules.block * rules.block
-            yield Use(ends[-1], cached if cached >= rules.minimum else 0)
+            tokens = self._ends[path[-1]]
+            cached = min(shared, tokens - 1) // rules.block * rules.block
+            yield Use(tokens, cached if cached >= rules.minimum else 0)
 
-    def _ends(self, path: list[int]) -> list[int]:
-        return list(accumulate(self._pieces[node].tokens for node in path))
+
+def _leading(path: list[int], holds: Callable[[int], bool]) -> int:
+    return bisect.bisect(path, False, key=lambda node: not holds(node))
 
 
 def _alive(rules: Rules, times: Sequence[float], last_use: int | None, now: int) -> bool:

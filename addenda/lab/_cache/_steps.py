@@ -18,6 +18,8 @@ _ON_SNAPSHOTS = "The latest <state> shows its value now, so don't print it."
 
 @frozen
 class StepView:
+    """What a strategy's `rewrite` is given, for each request."""
+
     prompt: Prompt  # as addenda sends it
     bare: Prompt  # with no block and no sections
     state: Data  # the dict now
@@ -25,6 +27,7 @@ class StepView:
 
     @property
     def snapshot(self) -> str:
+        """The dict now, as text."""
         return self.snapshots[-1]
 
 

@@ -11,7 +11,7 @@ from addenda.context._messages import Prompt
 from addenda.errors import ConfigError
 from addenda.lab._cache._recording import Request
 from addenda.lab._cache._steps import StepReader
-from addenda.lab._cache._strategies import make_strategy, without_reasoning
+from addenda.lab._cache._strategies import OURS, make_strategy, without_reasoning
 
 _SIGNATURES = re.compile(r"(?<=```python\n)def .*?\n(?=```)", re.S)
 
@@ -68,5 +68,7 @@ def arm_name(strategy: str, switch: str | None) -> str:
 def prompts_of(requests: Iterable[Request], strategy: str, switch: str | None) -> Iterator[Prompt]:
     reader, rewriter = StepReader(), make_strategy(strategy)
     for number, request in enumerate(requests):
-        prompt = rewriter.rewrite(reader.read(request.prompt))
+        prompt = request.prompt
+        if strategy != OURS:  # which need not be taken apart, and that is most of the work
+            prompt = rewriter.rewrite(reader.read(prompt))
         yield SWITCHES[switch](prompt, number, request.time) if switch else prompt

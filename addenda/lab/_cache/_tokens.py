@@ -2,6 +2,7 @@
 
 import functools
 import json
+import operator
 from collections.abc import Iterator, Sequence
 from typing import Protocol
 
@@ -45,14 +46,20 @@ class TextTokenizer:
         self.name = "tiktoken's o200k_base" if exact else "an estimate of 3.5 bytes a token"
         self._piece = functools.cache(self._make)
         self._of_message: dict[int, tuple[Message, list[Piece]]] = {}
+        self._last: tuple[tuple[Message, ...], list[Piece]] = (), []
 
     def pieces(self, prompt: Prompt) -> list[Piece]:
         system = (prompt.system.tool_description, *prompt.system.parts)
         pieces = [self._piece(text, 0) for text in system if text]
-        for message in prompt.messages:
+        known, of_known = self._last
+        if prompt.messages[: len(known)] != known:  # else only what is new need be looked up
+            known, of_known = (), []
+        start, pieces = len(pieces), pieces + of_known
+        for message in prompt.messages[len(known) :]:
             if id(message) not in self._of_message:  # kept alive there, so that its id is its own
                 self._of_message[id(message)] = message, list(self._split(message))
             pieces += self._of_message[id(message)][1]
+        self._last = prompt.messages, pieces[start:]
         return pieces
 
     def shared(self, one: Piece, other: Piece) -> int:
@@ -60,7 +67,7 @@ class TextTokenizer:
         return min(self._vocabulary.count(text), one.tokens, other.tokens)
 
     def size(self, prompt: Prompt) -> int:
-        return sum(piece.tokens for piece in self.pieces(prompt))
+        return sum(map(operator.attrgetter("tokens"), self.pieces(prompt)))
 
     def _split(self, message: Message) -> Iterator[Piece]:
         reasoning = message.opaque.data if message.opaque else ""
