@@ -8,12 +8,14 @@ from addenda.context._events import CellStatus
 from addenda.renderers._results import render_result
 
 
-@frozen
+@frozen(kw_only=True)
 class Cell:
-    place: str
+    """The result of one cell. docs/sandbox.md describes the fields."""
+
+    place: str  # such as "t1/i2", by which `recall` knows it
     status: CellStatus
-    stdout: str
-    stderr: str
+    stdout: str = ""
+    stderr: str = ""
     value: Any = None  # the last expression's, as plain data, or else as its text
     shown: str = ""  # that value as a model reads it
     error: str | None = None

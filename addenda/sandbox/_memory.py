@@ -24,11 +24,12 @@ def settle(previous: Data, proposed: object, limit: int) -> tuple[Data, list[str
     too_big = f"would take memory past its {limit:,} characters (keep big data in variables)"
     for key, value in list(proposed.items()):
         try:
-            ((name, plain),) = to_plain({key: value}, 'session["memory"]', max_items=limit).items()
+            # In its place, so that its depth is counted as the whole dict's will be.
+            entry = to_plain({"memory": {key: value}}, "session", max_items=limit)["memory"]
         except StateError as error:
             put_back(key, str(error))
             continue
-        memory[name] = plain
+        memory.update(entry)
 
     growth = {key: _size(key, memory, limit) - _size(key, previous, limit) for key in memory}
     excess = sum(_size(key, memory, limit) for key in memory) - limit

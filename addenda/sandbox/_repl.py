@@ -134,10 +134,10 @@ class Repl:
         """
         if len(code) > MAX_CODE_CHARS:
             error = f"Refused, and nothing ran: a cell has at most {MAX_CODE_CHARS:,} characters."
-            return Cell(place, "refused", "", "", error=error)
+            return Cell(place=place, status="refused", error=error)
         with self._busy:
             if stop and stop.is_set():
-                return Cell(place, "interrupted", "", "", error="Stopped before it began.")
+                return Cell(place=place, status="interrupted", error="Stopped before it began.")
             self._interrupted = False
             self._send("run", code, place)
             return self._attend(place, on_output, Bridge(self._tools, loop), stop)
@@ -217,8 +217,9 @@ class Repl:
         if watch.stopped or watch.lost:
             notices += calls_notice(bridge.completed, bridge.cut_short)
         cell = Cell(
-            place, status, out.text(), err.text(), report.value, report.shown, report.error,
-            tuple(notices), watch.lost, out.dropped + err.dropped, time.monotonic() - started,
+            place=place, status=status, stdout=out.text(), stderr=err.text(), value=report.value,
+            shown=report.shown, error=report.error, notices=tuple(notices), killed=watch.lost,
+            dropped_bytes=out.dropped + err.dropped, seconds=time.monotonic() - started,
         )  # fmt: skip
         self._outputs.remember(place, cell.stdout, cell.stderr)
         if raised := watch.raised or out.raised or err.raised:

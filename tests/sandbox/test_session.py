@@ -1,5 +1,7 @@
 import pytest
 
+from tests.support import DONE, results
+
 
 def test_a_cell_gives_its_output_and_its_last_value(box):
     cell = box.run("import sys\nx = 1\nprint(x)\nprint('oh', file=sys.stderr)\n{'x': (x, 2)}")
@@ -100,3 +102,14 @@ def test_cut_values_and_output_can_be_recalled_whole(box):
     assert 'recall("t1/i2", "stdout")' in box.run("print('z' * 2_000_000)").render()
     assert box.run('len(recall("t1/i1")), len(recall("t1/i2"))').value == [50_000, 2_000_001]
     assert "LookupError" in box.run('recall("t9/i9")').error
+
+
+def test_memory_is_never_too_deep_for_the_dict_that_holds_it(scripted):
+    nest = "x = 1\nfor _ in range({}): x = [x]\nsession['memory']['d'] = x".format
+    agent, model = scripted(nest(62), nest(63), DONE)
+    agent.run("go")
+    assert ["levels deep, so it was put back" in told for told in results(model)] == [False, True]
+
+
+def test_a_cell_may_be_a_file_as_windows_saves_it(box):
+    assert box.run("\ufeffx = '''a\r\nb'''\r\nx\r\n").value == "a\nb"

@@ -36,7 +36,7 @@ class Warden:
         self._exit_code: int | None = None
         self._cause: str | None = None
         self._known: list[_tree.Process] = []
-        self._forks = 0  # allowed since `_known` was made
+        self._forks = 0  # allowed since a fork last had them counted; a look may miss the newest
         self._scans_due = 0
         self._next_look = 0.0
 
@@ -135,7 +135,7 @@ class Warden:
             return 1
         sees_forks = self._broker is not None and self._launch.is_worker
         if self._scans_due or not sees_forks:
-            self._known, self._forks = _tree.descendants(), 0
+            self._known = _tree.descendants()
             self._scans_due = max(self._scans_due - 1, 0)
         else:  # an idle sandbox should not cost a scan of every process on the machine
             self._known = [now for p in self._known if (now := _tree.read_process(p.pid))]

@@ -44,6 +44,7 @@ class Executor:
         self._loop: asyncio.AbstractEventLoop | None = None
 
     def compile(self, source: str, filename: str) -> Compiled:
+        source = source.removeprefix("\ufeff")  # as Python does for a file
         lines = io.StringIO(source + "\n", newline=None).readlines()
         linecache.cache[filename] = (len(source), None, lines, filename)
         try:

@@ -43,7 +43,10 @@ class Standby:
         random = sys.modules.get("random")
         seed = random and hasattr(random, "getstate") and random.getstate()
         held = _open_descriptors(max(SLOT_FDS) if self._while_idle else REVIVAL_FD)
-        if self._fork() == 0:
+        if (pid := self._fork()) is None:  # at the limit on processes, the old one must be gone
+            _reap(old)
+            pid = self._fork()
+        if pid == 0:
             self._sleep(held)
             self.closed_files = _settle_files(held)
             if random and seed:
