@@ -1,4 +1,7 @@
+import contextlib
+import io
 import json
+import logging
 import os
 import signal
 import subprocess
@@ -10,6 +13,7 @@ import pytest
 
 from addenda import Agent
 from addenda.errors import AddendaError, ConfigError
+from addenda.frontends._cli import app
 from addenda.lab._batch import run_batch
 from addenda.lab._batch_attempt import attempt
 from addenda.lab._batch_results import ResultsFile, TaskResult
@@ -17,7 +21,7 @@ from addenda.lab._batch_tasks import Task, read_tasks
 from addenda.lab._pool import run_all
 from addenda.models import ScriptedModel
 from tests.servers import calls, failure, says
-from tests.support import addenda, alive, eventually
+from tests.support import alive, eventually
 
 USAGE = {"choices": [], "usage": {"prompt_tokens": 1000, "completion_tokens": 10}}
 # Its answer is right only in a workspace where it has not run before.
@@ -39,8 +43,7 @@ class Adder:
         tasks.append({"prompt": "add 4", "seed": "seed", "check": "cat n; grep -q 5 n"})
         (folder / "tasks.jsonl").write_text("\n".join(map(json.dumps, tasks)))
         self.command = ["batch", "tasks.jsonl", "--model", "chat:m", "--base-url", server.url]
-        self.command += ["--prices", "1,10", "--json"]
-        self.folder = folder
+        self.command += ["--prices", "1,10"]
 
     def respond(self, request):
         messages = request.body["messages"]
@@ -52,28 +55,36 @@ class Adder:
             self.go.wait(60)
         return says(messages[-1]["content"].split()[-1], USAGE)
 
-    def start(self, closing, *more):
-        return spawn(closing, "addenda", *self.command, *more, cwd=self.folder)
+    def run(self, *more):
+        """In this process, which has already imported all that it takes."""
+        with contextlib.redirect_stdout(out := io.StringIO()):
+            app([*self.command, *more], standalone_mode=False)
+        return out.getvalue()
 
 
 @pytest.fixture
-def adder(server, tmp_path):
+def adder(server, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     yield (made := Adder(server, tmp_path))
     made.go.set()
 
 
+@pytest.fixture
+def no_pool(monkeypatch):
+    """Tasks run in this process, where the pool is not what is tested."""
+
+    def in_turn(function, items, **_):
+        yield from enumerate(map(function, items))
+
+    monkeypatch.setattr("addenda.lab._batch.run_all", in_turn)
+
+
 def spawn(closing, *arguments, **options):
     command = [sys.executable, "-m", *map(str, arguments)]
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "stdin": subprocess.DEVNULL}
-    process = closing(subprocess.Popen(command, text=True, **pipes | options))
+    nowhere = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
+    process = closing(subprocess.Popen(command, **nowhere | options))
     closing.__self__.callback(process.kill)
     return process
-
-
-def finished(process):
-    out, err = process.communicate(timeout=100)
-    assert process.returncode == 0, err
-    return json.loads(out)
 
 
 def comparable(report):
@@ -91,9 +102,10 @@ def assert_right(report):
     assert report["summary"]["cost_per_success"] == pytest.approx(8 * 0.0011 / 3)
 
 
-def test_it_resumes_after_kill_9_from_a_clean_workspace(adder, server, closing, tmp_path):
+@pytest.mark.usefixtures("no_pool")  # once the real one has been killed
+def test_it_resumes_after_kill_9_from_a_clean_workspace(adder, server, closing, tmp_path, capsys):
     adder.hold, results = 3, tmp_path / "tasks.batch/results.jsonl"
-    first = adder.start(closing, "--workers", 1)
+    first = spawn(closing, "addenda", *adder.command, "--workers", 1)
     assert adder.held.wait(60)
     eventually(lambda: results.read_text().count("\n") == 2)
     children = Path(f"/proc/{first.pid}/task/{first.pid}/children").read_text().split()
@@ -104,48 +116,45 @@ def test_it_resumes_after_kill_9_from_a_clean_workspace(adder, server, closing, 
         file.write('{"format": 1, "vers')
     server.requests.clear()
 
-    report = finished(adder.start(closing))
+    report = json.loads(adder.run("--json"))
     assert_right(report)
     assert len(server.requests) == 4
     assert report["results"][2]["workspace"].endswith("workspaces/3/2")
     assert (tmp_path / "seed/n").read_text() == "100"
     assert json.loads(results.with_name("summary.json").read_text())["passed"] == 3
 
-    again = addenda(*adder.command[:-1], cwd=tmp_path)
-    assert "0 to run, 4 already done" in again.stderr
-    assert "3 passed, 1 failed; 75% success, $0.0029 a success" in again.stdout
+    assert "3 passed, 1 failed; 75% success, $0.0029 a success" in adder.run()
+    assert "0 to run, 4 already done" in capsys.readouterr().err
     assert len(server.requests) == 4
 
 
 def test_a_cluster_that_loses_a_worker_gives_the_local_results(adder, server, closing, tmp_path):
-    pytest.importorskip("distributed", reason="needs the dask extra")
-    found = tmp_path / "scheduler.json"
-    common = ("--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0")
-    common += ("--scheduler-file", found)
-    quiet = {"stderr": subprocess.DEVNULL}
-    spawn(closing, "distributed.cli.dask_scheduler", *common, "--port", 0, **quiet)
-    single = ("--no-nanny", "--nthreads", 1, "--local-directory", tmp_path)
+    dask = pytest.importorskip("distributed", reason="needs the dask extra")
+    quiet = {"dashboard_address": None, "silence_logs": logging.CRITICAL}
+    address = closing(dask.LocalCluster(n_workers=0, host="127.0.0.1", **quiet)).scheduler_address
+    flags = ("--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0")
+    flags += ("--no-nanny", "--nthreads", 1, "--local-directory", tmp_path)
     workers = {
         f"Bearer {key}": spawn(
             closing,
-            *("distributed.cli.dask_worker", *common, *single),
+            *("distributed.cli.dask_worker", address, *flags),
             env=os.environ | {"ADDENDA_API_KEY": key},
-            **quiet,
         )
         for key in ("key-of-a", "key-of-b")
     }
-    local = finished(adder.start(closing, "--out", "local"))
-    address = eventually(lambda: found.exists() and found.read_text())
-    with pytest.importorskip("distributed").Client(json.loads(address)["address"]) as client:
+    local = json.loads(adder.run("--json", "--out", "local", "--workers", "1"))
+    with dask.Client(address) as client:
         client.wait_for_workers(2, timeout=60)
     server.requests.clear()
-    adder.hold = 3
-    batch = adder.start(closing, "--scheduler", json.loads(address)["address"])
-    assert adder.held.wait(60)
-    key = next(r.headers["authorization"] for r in server.requests if b"add 3" in r.raw)
-    workers[key].kill()
 
-    report = finished(batch)
+    def kill_its_worker():
+        if adder.held.wait(60):
+            key = next(r.headers["authorization"] for r in server.requests if b"add 3" in r.raw)
+            workers[key].kill()
+
+    adder.hold = 3
+    threading.Thread(target=kill_its_worker, daemon=True).start()
+    report = json.loads(adder.run("--json", "--scheduler", address))
     assert_right(report)
     assert comparable(report) == comparable(local)
     assert report["results"][2]["workspace"].endswith("workspaces/3/2")
@@ -153,7 +162,7 @@ def test_a_cluster_that_loses_a_worker_gives_the_local_results(adder, server, cl
     assert "key-of" not in (tmp_path / "tasks.batch/results.jsonl").read_text()
 
 
-def test_only_errors_and_edited_tasks_run_again(server, tmp_path):
+def test_only_errors_and_edited_tasks_run_again(server, tmp_path, no_pool):
     def run(*tasks):
         url = server.url
         report = run_batch(
@@ -265,16 +274,17 @@ def test_results_are_never_mixed_or_overwritten(tmp_path):
         assert path.read_bytes() == text.encode()
 
 
-def test_a_local_worker_that_dies_is_replaced(tmp_path):
+def test_a_local_worker_that_dies_is_replaced(tmp_path, monkeypatch):
     def square(n):
         if n == 2 and not (mark := tmp_path / "died").exists():
             mark.touch()
             os.kill(os.getpid(), signal.SIGKILL)
         return n * n
 
-    assert sorted(run_all(square, range(4), workers=2)) == [(0, 0), (1, 1), (2, 4), (3, 9)]
+    assert sorted(run_all(square, range(4), workers=1)) == [(0, 0), (1, 1), (2, 4), (3, 9)]
     assert (tmp_path / "died").exists()
-    with pytest.raises(AddendaError, match="died 3 times"):
+    monkeypatch.setattr("addenda.lab._pool._MAX_DEATHS", 1)
+    with pytest.raises(AddendaError, match="a worker died"):
         list(run_all(os._exit, [1]))
 
 

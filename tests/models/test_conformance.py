@@ -266,14 +266,14 @@ def test_two_hundred_steps_with_a_third_of_requests_failing(closing, agent_at, t
         server = closing(Unchecked())
         server.responses = responses
         options = {"session_id": "same", "home": tmp_path / name, "workspace": None}
-        agent = agent_at(server, builtins=False, max_steps=200, max_retries=9, **options)
+        options |= {"builtins": False, "checkpoint": False, "max_steps": 200, "max_retries": 9}
+        agent = agent_at(server, **options)
         assert agent.run("go").answer == "done"
-        history = lab.load(agent.journal_path)
-        assert lab.verify(history).ok
-        return history.prompt(), [sent.raw for sent in server.requests]
+        return lab.load(agent.journal_path), [sent.raw for sent in server.requests]
 
     clean, clean_bodies = run("clean", plan)
     retried, bodies = run("flaky", list(itertools.chain(*flaky)))
-    assert retried == clean
+    assert retried.prompt() == clean.prompt()
+    assert lab.verify(retried).ok
     assert len(bodies) == 300
     assert list(dict.fromkeys(bodies)) == clean_bodies

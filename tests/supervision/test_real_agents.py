@@ -8,9 +8,12 @@ import sys
 
 import pytest
 
-from addenda.supervision import Activity, Linked, Restarted, supervise
+from addenda.errors import AddendaError
+from addenda.frontends._cli import app
+from addenda.models import Usage
+from addenda.supervision import Activity, AgentSettings, Linked, Restarted, Stepped, supervise
+from addenda.supervision._kinds._headless import omp
 from tests.servers import END, Response, call_piece, calls, chunk, failure, says
-from tests.support import addenda
 
 GOAL = "write the report"
 ADDENDA = f"{shlex.quote(sys.executable)} -m addenda"
@@ -78,28 +81,35 @@ def pi(node_modules, server, tmp_path, monkeypatch):
     return shlex.quote(str(node_modules / ".bin" / "pi")), folder
 
 
-def test_pi_through_a_compaction_a_handoff_and_a_forgotten_session(pi, server, home, workspace):
-    command, folder = pi
-    write = call_piece('{"path": "made.txt", "content": "hello"}', id="call_a", name="write")
-    server.responses += long_job(Response([write, chunk("tool_calls"), used(1000), END]))
-    ran = addenda(
-        *("supervise", "--agent", "pi", "--goal", GOAL, "--cwd", workspace, "--rules", "no emoji"),
-        *("--model", "loopback/m", "--context-limit", 100_000),
-        *("--agent-option", f"command={command}", "--agent-option", "thinking=off"),
-    )
-    assert (ran.returncode, ran.stdout) == (1, "Which title?\n"), ran.stderr
-    assert '> write {"path": "made.txt"' in ran.stderr
-    assert "waiting: I need a title" in ran.stderr.splitlines()[-1]
-    check_long_job(server, home, workspace)
+def test_pi_through_a_compaction_a_handoff_and_a_forgotten_session(pi, server, workspace):
+    """Each step starts pi anew, which is slow, so one run holds all that can happen to it."""
 
-    # pi exits with status 0 when its provider refuses it.
-    shutil.rmtree(folder / "sessions")
+    def note(event):
+        events.append(event)
+        if isinstance(event, Stepped) and "phase" in event.result.text:
+            shutil.rmtree(folder / "sessions")  # so that it cannot be asked for a second gist
+
+    (command, folder), events = pi, []
+    write = call_piece('{"path": "made.txt", "content": "hello"}', id="call_a", name="write")
+    server.responses += long_job(Response([write, chunk("tool_calls"), used(1000), END]))[:4]
     server.responses.append(failure(401, {"error": {"message": "no such account"}}))
-    events = []
-    run = supervise(resume="last", message="Call it Q3", cwd=workspace, on_event=events.append)
+    keywords = {"model": "loopback/m", "rules": "no emoji", "context_limit": 100_000}
+    options = {"command": command, "thinking": "off"}
+    run = supervise("pi", GOAL, cwd=workspace, options=options, on_event=note, **keywords)
     outcome = asyncio.run(run)
-    assert [event.action for event in events if isinstance(event, Restarted)] == ["retry"]
-    assert all(text in sent(server, 6) for text in (GOAL, "GIST-TWO", "Which title?", "Call it Q3"))
+
+    assert (workspace / "made.txt").read_text() == "hello"
+    assert Activity("tool", 'write {"path": "made.txt", "content": "hello"}') in events
+    assert [e.action for e in events if isinstance(e, Restarted)] == ["compact", "hand off"]
+    assert len({e.agent_session for e in events if isinstance(e, Linked)}) == 3
+    assert all(GOAL in sent(server, n) and "no emoji" in sent(server, n) for n in range(5))
+    assert ["made.txt" in sent(server, n) for n in range(5)] == [False, True, True, False, False]
+    assert all(text in sent(server, 3) for text in ("GIST-ONE", "Wrote one file."))
+    assert all(text in sent(server, 4) for text in ("GIST-ONE", "Drafted."))
+    usage = outcome.usage
+    assert (usage.input, usage.cache_read, usage.output) == (182_100, 400, 40)
+    assert usage.cost == pytest.approx((181_700 * 2 + 400 * 1 + 40 * 10) / 1e6)
+    # pi exits with status 0 when its provider refuses it.
     assert outcome.status == "error"
     assert "no such account" in outcome.reason
 
@@ -132,31 +142,38 @@ def test_addenda_acp_through_a_compaction_a_handoff_and_a_resume(server, home, w
     assert second.usage.cost - first.usage.cost == pytest.approx((1000 * 2 + 10 * 10) / 1e6)
 
 
-def test_our_own_agent(server, home, workspace):
+def test_our_own_agent(server, home, workspace, capsys):
     server.responses += long_job(calls('write("made.txt", "hello")', used(1000)))
-    options = {"base-url": server.url, "context_limit": "1000000", "prices": "2,10,1,0"}
-    keywords = {"model": "chat:m", "rules": "no emoji", "context_limit": 100_000}
-    first = asyncio.run(supervise("addenda", GOAL, cwd=workspace, options=options, **keywords))
+    (home / "config.toml").write_text('prices = "2,10,1,0"')  # read by the command alone
+    command = ["supervise", "--agent", "addenda", "--goal", GOAL, "--cwd", str(workspace)]
+    command += ["--model", "chat:m", "--rules", "no emoji", "--context-limit", "100000"]
+    command += ["--agent-option", f"base-url={server.url}", "--agent-option", "builtins=true"]
+    with pytest.raises(AddendaError, match="waiting: I need a title"):
+        app(command, standalone_mode=False)
+    shown = capsys.readouterr()
+    assert shown.out == "Which title?\n"
+    assert '> write("made.txt"' in shown.err
     check_long_job(server, home, workspace)
 
     events = []
     server.responses += [calls("x = 41", used(1000)), says("GOAL_STATUS: completed", used(1000))]
-    run = supervise(resume=first.id, cwd=workspace, max_turns_per_step=1, on_event=events.append)
+    run = supervise(resume="last", cwd=workspace, max_turns_per_step=1, on_event=events.append)
     second = asyncio.run(run)
     assert (second.status, second.steps) == ("completed", 5)
     assert "Which title?" in sent(server, 6)
     assert Activity("tool", "x = 41") in events
     assert not any(isinstance(event, Linked | Restarted) for event in events)
+    assert second.usage.cost == pytest.approx(0.3686)  # no prices, so no more
 
 
-def test_the_omp_dialect_with_addenda_as_its_command(server, home, workspace):
-    server.responses += [
-        says("Begun.", used(1000, 400)),
-        says("GOAL_STATUS: completed", used(2000)),
-    ]
+def test_the_omp_dialect_with_addenda_as_its_command(server, workspace, make_agent):
+    server.responses += [says("Begun."), says("Ended.", used(3000, 400))]
+    with make_agent("chat:m", base_url=server.url) as earlier:
+        earlier.run("begin")
     options = {"command": ADDENDA, "base-url": server.url, "prices": "2,10,1,0"}
-    outcome = asyncio.run(supervise("omp", GOAL, cwd=workspace, model="chat:m", options=options))
-    assert outcome.status == "completed", outcome
-    assert "Begun." in sent(server, 1)
-    assert (home / "sessions" / outcome.agent_session).exists()
-    assert (outcome.usage.input, outcome.usage.cache_read, outcome.usage.output) == (3000, 400, 20)
+    agent = omp(AgentSettings(cwd=workspace, model="chat:m", options=options))
+    asyncio.run(agent.resume(earlier.session_id, Usage()))
+    result = asyncio.run(agent.step("[go on]"))
+    assert (result.text, result.error, agent.session_id) == ("Ended.", None, earlier.session_id)
+    assert all(text in sent(server, 1) for text in ("Begun.", "[go on]"))
+    assert (result.usage.input, result.usage.cache_read, result.usage.output) == (3000, 400, 10)
