@@ -13,8 +13,8 @@ from addenda import Agent
 from addenda.models import ScriptedModel
 from benchmarks.timing import race, table, target
 
-# The last has no text that every match must have, which is the slow case.
-PATTERNS = ("needle_7", r"def \w+_needle\(", "needle_7|thimble")
+# The last has no text that every match must hold, which is the slow case.
+PATTERNS = ("needle_7", r"def \w+_needle\(", "needle_7|thimble", r"[a-z]{6}\S\d$")
 
 
 def plant(root):

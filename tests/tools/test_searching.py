@@ -61,6 +61,7 @@ def test_no_shortcut_loses_a_match(tmp_path, ripgrep):
     scope = Scope(str(tmp_path), (str(tmp_path),), (), ripgrep)
     patterns = ["last step", "^the caf", "café$", "one$", "(?i)LAST STEP", "(?i)kelvin|zzz", "^la"]
     patterns += [r"\Alast", "last(?! s)", "(?x) the \\  caf", "lasts?", "(?-m:^)last", r"f\w$"]
+    patterns += ["(nothing|the caf)", "last( step|)$", "(?i:LAST) |Kelvin", "(zzzz)?one|yyyy"]
     for pattern in patterns:
         regex = re.compile(pattern)
         every = [
