@@ -123,7 +123,6 @@ if __name__ == "__main__":
         sys.exit(f"{name} is already recorded; `addenda sessions --remove {name}` deletes it")
     with mock.patch("time.time", now):
         work(range(1, 16), name, options.fold_above)
-        work(
-            range(16, TURNS + 1), name, options.fold_above
-        )  # a restart: the same id resumes the session
+        # A restart: the same id resumes the session.
+        work(range(16, TURNS + 1), name, options.fold_above)
     print(f"recorded {TURNS} turns as the session {name}")

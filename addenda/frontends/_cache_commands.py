@@ -69,7 +69,7 @@ def compare(
         raise ConfigError("--live and --model KIND:NAME go together")
     if tune and (strategy or switch or sweep or live or scheduler or workers):
         raise ConfigError("--tune chooses its own sweep; for yours, use --sweep without it")
-    history = load(session, whole=True)
+    history = load(session)
     for path in filter(None, (csv, html)):  # before anything is paid for
         if path.is_dir() or not path.parent.is_dir() or path.resolve() == history.path.resolve():
             raise ConfigError(f"cannot write a report to {path}")

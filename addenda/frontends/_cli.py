@@ -106,7 +106,7 @@ cache = typer.Typer(
 app.add_typer(cache, name="cache", epilog="Example: addenda cache compare last")
 _add(
     cache,
-    (_cache_commands.compare, "cache compare last --sweep pause=10,600 --html cache.html"),
+    (_cache_commands.compare, "cache compare last --tune --html cache.html"),
     (_cache_commands.probe, f"cache probe {_MODEL}"),
     (_audit_commands.audit, "cache audit requests.jsonl"),
     (_audit_commands.record, "cache record --upstream https://api.openai.com/v1"),

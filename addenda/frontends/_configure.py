@@ -17,7 +17,7 @@ from addenda.frontends._project import EXTENSION, MCP_SERVERS, SETTINGS, Project
 from addenda.frontends._settings import Settings
 from addenda.loop import Agent, _extensions
 from addenda.loop._extensions import Extension
-from addenda.tools._mcp import parse_servers
+from addenda.tools._mcp_config import parse_servers
 from addenda.tools._types import Checker
 
 _TYPES = {field.name: typing.get_args(field.type)[0] for field in attrs.fields(Settings)}
@@ -86,7 +86,8 @@ def _servers(files: Mapping[str, str], lists: Iterable[Path]) -> dict[str, Any]:
         servers |= parse_servers(text, MCP_SERVERS)
     own = [path] if (path := config_folder() / "mcp.json").exists() else []
     for path in [*own, *lists]:
-        servers |= parse_servers(read_text(path, "list of MCP servers"), str(path))
+        if (text := read_text(path, "list of MCP servers")).strip():
+            servers |= parse_servers(text, str(path))
     return servers
 
 

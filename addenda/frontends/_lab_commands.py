@@ -33,7 +33,7 @@ def show(
     filtered = errors or tool is not None or text is not None
     if as_dict + prompt + request + filtered + follow > 1 or (follow and (step or as_json)):
         raise ConfigError("choose one of --dict, --prompt, --request, --follow and the filters")
-    history = lab.load(session, whole=True)
+    history = lab.load(session)
     if as_dict:
         _lab_views.show_dict(history.state(step or "end"), as_json=as_json)
     elif prompt:
@@ -61,7 +61,7 @@ def diff(
     from addenda.frontends._lab_views import show_differences
 
     names = [named.rpartition(":") for named in (before, after)]
-    histories = {name: lab.load(name or session, whole=True) for name in {n for n, _, _ in names}}
+    histories = {name: lab.load(name or session) for name in {n for n, _, _ in names}}
     old, new = (histories[name].state(step) for name, _, step in names)
     show_differences(lab.differences(old, new), values=values, as_json=as_json)
 
@@ -75,7 +75,7 @@ def blame(
     from addenda import lab
     from addenda.frontends._lab_views import show_edits
 
-    show_edits(lab.blame(lab.load(session, whole=True), path), as_json=as_json)
+    show_edits(lab.blame(lab.load(session), path), as_json=as_json)
 
 
 def replay(
@@ -87,7 +87,7 @@ def replay(
     from addenda import lab
     from addenda.frontends._lab_views import show_replay
 
-    cells = lab.replay(lab.load(session, whole=True), workspace=workspace)
+    cells = lab.replay(lab.load(session), workspace=workspace)
     if not show_replay(cells, as_json=as_json):
         raise Exit(1)
 
@@ -98,7 +98,7 @@ def verify(session: SessionName, as_json: AsJson = False) -> None:
     from addenda.frontends._lab_views import write_json
     from addenda.frontends._terminal import inert, write_out
 
-    verdict = lab.verify(lab.load(session, whole=True))
+    verdict = lab.verify(lab.load(session))
     if verdict.ok and not verdict.requests:
         raise JournalError("the journal holds no request, so there is nothing to verify")
     if as_json:

@@ -32,7 +32,7 @@ def repl(
     elif settings != Settings():
         raise ConfigError("a stored session is played as it was, and takes no settings")
     else:
-        _repl.play_at(load(session, whole=True), step, cwd)
+        _repl.play_at(load(session), step, cwd)
 
 
 @with_some(SANDBOX_SETTINGS)

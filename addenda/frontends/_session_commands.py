@@ -48,7 +48,7 @@ def fork(
     from addenda import lab
     from addenda.frontends._terminal import make_console, write_out
 
-    forked = lab.load(session, whole=True).fork(step, session_id=session_id)
+    forked = lab.load(session).fork(step, session_id=session_id)
     write_out(forked)
     variables = "variables are as last saved" if step == "end" else "variables are lost"
     make_console(stderr=True).print(

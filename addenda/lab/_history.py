@@ -109,10 +109,10 @@ class History:
         return transcript
 
 
-def load(session: str | os.PathLike[str], *, home: Home = None, whole: bool = False) -> History:
+def load(session: str | os.PathLike[str], *, home: Home = None, whole: bool = True) -> History:
     """The session with this id, the newest one for `last`, or the journal at this path.
 
-    With `whole`, together with the sessions that handoffs link to it.
+    Unless `whole` is False, together with the sessions that handoffs link to it.
     """
     if not isinstance(session, str) or os.sep in session or session.endswith(".jsonl"):
         path = Path(session, "journal.jsonl") if os.path.isdir(session) else Path(session)

@@ -22,7 +22,8 @@ from addenda.loop._runtime import Runtime
 from addenda.loop._snapshot import keep_workspace
 from addenda.models._protocol import Model
 from addenda.sandbox._threads import in_thread
-from addenda.tools._mcp import McpServers, parse_servers
+from addenda.tools._mcp import McpServers
+from addenda.tools._mcp_config import parse_servers
 from addenda.tools._table import OpTable
 
 

@@ -1,6 +1,5 @@
 """The built-in tools that need the agent itself, and choosing which built-ins an agent gets."""
 
-import inspect
 import json
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -10,7 +9,7 @@ from attrs import evolve, frozen
 from addenda.context._plain import to_plain
 from addenda.sandbox._exceptions import EndCell
 from addenda.tools._files import FileTools
-from addenda.tools._op import Op, Shape, tool
+from addenda.tools._op import Op, tool
 from addenda.tools._shell import Shell
 from addenda.tools._types import Checker
 
@@ -33,7 +32,7 @@ class Guide:
         self._toolbox = runtime.toolbox
 
     @tool
-    async def doc(self, name: str) -> str:
+    def doc(self, name: str) -> str:
         """A tool's whole documentation."""
         return self._toolbox.table.doc(name)
 
@@ -44,7 +43,7 @@ class Guide:
 
 
 def finish_tool(runtime: "Runtime", output_type: Any) -> Op:
-    checker = Checker(Any if output_type is None else output_type)
+    checker = Checker(Any) if output_type is None else Checker.insisting(output_type, "output_type")
 
     async def finish(value: Any) -> None:
         if runtime.goals.active:
@@ -93,5 +92,4 @@ def _no_shell() -> Op:
             "the user can allow that with --unconfined-shell"
         )
 
-    shape = Shape(shell, inspect.signature(shell))
-    return Op(name="shell", shapes=(shape,), doc="Not available here.")
+    return Op.of(shell, doc="Not available here.")

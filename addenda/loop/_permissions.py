@@ -1,7 +1,6 @@
 """Asking the user. Answers are remembered for the session, and never read back from a journal."""
 
 import asyncio
-import contextlib
 import functools
 import typing
 import weakref
@@ -11,7 +10,7 @@ from typing import Any, Literal
 from attrs import Factory, frozen
 
 from addenda.renderers._literals import literal
-from addenda.tools._op import Op
+from addenda.tools._op import Op, arguments_by_name
 from addenda.tools._table import invoke
 
 Approval = Literal["allow_once", "allow_always", "reject_once", "reject_always"]
@@ -33,10 +32,7 @@ class ToolCall:
     @property
     def arguments(self) -> dict[str, Any]:
         """All that were given, by name."""
-        for shape in self.op.shapes:
-            with contextlib.suppress(TypeError):
-                return shape.signature.bind_partial(*self.args, **self.kwargs).arguments
-        return dict(self.kwargs)
+        return arguments_by_name(self.op, self.args, self.kwargs)
 
     @property
     def written(self) -> str:

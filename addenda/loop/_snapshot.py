@@ -2,16 +2,17 @@
 
 import contextlib
 import os
+import re
 import stat
 import tarfile
 from pathlib import Path
 
-import rignore
-
 from addenda.loop._journal import private
+from addenda.tools._confined._walking import entries
 
 NAME = "workspace.1.tar"
 MAX_FILES, MAX_BYTES = 1000, 5 << 20
+_SECRET = re.compile(r"\.env(\..*)?")
 
 
 def keep_workspace(root: Path, folder: Path) -> None:
@@ -19,11 +20,12 @@ def keep_workspace(root: Path, folder: Path) -> None:
     paths, room = [], MAX_BYTES
     draft = folder / f"{NAME}.draft"
     with contextlib.suppress(OSError, ValueError):  # then replay will say that there is none
-        skipped = ["!.git", "!.env", "!.env.*"]
-        for path in rignore.walk(root, ignore_hidden=False, require_git=False, overrides=skipped):
-            status = os.lstat(path)
+        for entry in entries(str(root), str(root)):
+            if any(map(_SECRET.fullmatch, Path(entry.path).relative_to(root).parts)):
+                continue
+            status = entry.stat(follow_symlinks=False)
             room -= status.st_size if stat.S_ISREG(status.st_mode) else 0
-            paths.append(path)
+            paths.append(entry.path)
             if room < 0 or len(paths) > MAX_FILES:
                 return
         with open(draft, "wb", opener=private) as file, tarfile.open(fileobj=file, mode="w") as tar:

@@ -18,6 +18,7 @@ from addenda.renderers._values import render_data
 from addenda.sandbox._bridge import off_the_clock
 from addenda.sandbox._exceptions import EndCell
 from addenda.sandbox._repl import Repl
+from addenda.sandbox._threads import in_thread
 from addenda.tools import _listing
 from addenda.tools._table import OpTable, invoke
 
@@ -99,7 +100,8 @@ class Toolbox:
         return CURRENT_CELL.get() or Place(self._log.transcript.turn)
 
     async def _make(self, call: ToolCall) -> Any:
-        ready = call.op.bind(call.args, call.kwargs)
+        # Checking may import pydantic, or take long, which would hold up the event loop.
+        ready = await in_thread(functools.partial(call.op.bind, call.args, call.kwargs))
         if call.op.tag != "read" and call.name not in self.unasked:
             request = PermissionRequest(call.name, f"{call.name}({call.written})", call)
             if not await self.request_permission(request):

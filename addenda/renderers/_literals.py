@@ -10,15 +10,18 @@ from addenda.context._plain import Data
 # Beyond this, `int()` may refuse to read decimal digits (640 at the lowest setting).
 _DECIMAL_BITS = 2000
 _ESCAPED = re.compile(
-    r'["\\\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]'
+    r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]"
     r"|[\u202a-\u202e\u2066-\u2069\ufeff]"  # invisible, and they reorder what a reader sees
     r"|<(?=/?context)"  # no value may look like a section's tag
 )
-_SHORT_ESCAPES = {'"': '\\"', "\\": "\\\\", "\n": "\\n", "\r": "\\r", "\t": "\\t"}
+_SHORT_ESCAPES = {"\\": "\\\\", '"': '\\"', "\n": "\\n", "\r": "\\r", "\t": "\\t"}
 
 
 def literal(value: Any) -> str:
     if isinstance(value, str):
+        for character, escape in _SHORT_ESCAPES.items():  # too common to call a function for each
+            if character in value:
+                value = value.replace(character, escape)
         return f'"{_ESCAPED.sub(_escape, value)}"'
     if isinstance(value, dict):
         return "{" + ", ".join([f"{literal(k)}: {literal(v)}" for k, v in value.items()]) + "}"
@@ -59,7 +62,7 @@ def digest(state: Data) -> dict[str, str]:
 
 def _escape(match: re.Match[str]) -> str:
     code = ord(match[0])
-    return _SHORT_ESCAPES.get(match[0]) or (f"\\x{code:02x}" if code < 256 else f"\\u{code:04x}")
+    return f"\\x{code:02x}" if code < 256 else f"\\u{code:04x}"
 
 
 def _left(value: Any, chars: int) -> int:

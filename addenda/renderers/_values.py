@@ -63,7 +63,7 @@ def _largest_cut(value: object, limit: int) -> str:
     """Search for the mildest cut that fits. Depth goes last: it hides the most."""
     for depth in (12, 6, 3, 2, 1):
         best, low, high = None, 1, limit
-        while low <= high:
+        while high - low >= low >> 8:  # a large cut need not be the very mildest
             items = (low + high) // 2
             if shown := _show(value, _Cut(items, 20 * items + 20, depth), limit):
                 best, low = shown[0], items + 1

@@ -16,7 +16,6 @@ from addenda._extras import require
 from addenda.errors import ConfigError
 from addenda.sandbox._threads import in_thread
 from addenda.tools._mcp_config import ServerConfig
-from addenda.tools._mcp_config import parse_servers as parse_servers
 from addenda.tools._mcp_connection import Connection, McpError
 from addenda.tools._mcp_ops import make_op
 from addenda.tools._op import Op

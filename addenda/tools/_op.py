@@ -13,8 +13,7 @@ from attrs import Factory, frozen
 from addenda.errors import ConfigError
 from addenda.sandbox._names import name_of, python_name, render_signature
 from addenda.tools._records import definitions
-from addenda.tools._shape import Shape as Shape
-from addenda.tools._shape import innermost, shapes_of
+from addenda.tools._shape import Shape, innermost, shapes_of
 from addenda.tools._types import is_path
 
 Tag = Literal["read", "write", "execute"]
@@ -37,7 +36,7 @@ class Op:
     """One tool, as an `OpTable` holds it. `Op.of` makes one, with the keywords of `tool`."""
 
     name: str
-    shapes: tuple[Shape, ...]
+    _shapes: tuple[Shape, ...]
     doc: str = ""
     tag: Tag = "read"
     ceilings: Mapping[str, int] = Factory(dict)  # the most that each count may be
@@ -47,7 +46,7 @@ class Op:
     def __attrs_post_init__(self) -> None:
         python_name(self.name)
         _check_keywords(tag=self.tag, ceilings=self.ceilings, doc=self.doc)
-        known = {name for shape in self.shapes for name in shape.signature.parameters}
+        known = {name for shape in self._shapes for name in shape.signature.parameters}
         if unknown := sorted(self.ceilings.keys() - known):
             raise ConfigError(f"{self.name} has a ceiling for {unknown[0]}, which it does not take")
 
@@ -72,7 +71,7 @@ class Op:
     @property
     def signatures(self) -> list[str]:
         """One for each overload, such as "add(a: int) -> int"."""
-        return [self.python_name + render_signature(shape.signature) for shape in self.shapes]
+        return [self.python_name + render_signature(shape.signature) for shape in self._shapes]
 
     @property
     def summary(self) -> str:
@@ -86,7 +85,7 @@ class Op:
     def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> "functools.partial[Any]":
         """The call, ready to be made, by the longest signature that the arguments satisfy."""
         misfits = []
-        for shape in sorted(self.shapes, key=lambda shape: -len(shape.signature.parameters)):
+        for shape in sorted(self._shapes, key=lambda shape: -len(shape.signature.parameters)):
             try:
                 bound = shape.bind(args, kwargs, self.ceilings)
             except TypeError as error:
@@ -103,7 +102,7 @@ class Op:
 
     def json_schema(self) -> dict[str, Any]:
         """Of its arguments, by name."""
-        schemas = [shape.json_schema(self.ceilings) for shape in self.shapes]
+        schemas = [shape.json_schema(self.ceilings) for shape in self._shapes]
         if len(schemas) == 1:
             return schemas[0]
         defs = {name: d for schema in schemas for name, d in schema.pop("$defs", {}).items()}
@@ -111,7 +110,7 @@ class Op:
 
 
 def records_of(op: Op) -> list[str]:
-    signatures = [shape.signature for shape in op.shapes]
+    signatures = [shape.signature for shape in op._shapes]
     taken = [parameter.annotation for s in signatures for parameter in s.parameters.values()]
     return definitions([*taken, *(signature.return_annotation for signature in signatures)])
 
@@ -128,7 +127,7 @@ def render_def(op: Op, *, brief: bool = False) -> str:
 
 def arguments_by_name(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
     """As they were given, unchecked."""
-    for shape in op.shapes:
+    for shape in op._shapes:
         with contextlib.suppress(TypeError):
             return shape.signature.bind_partial(*args, **kwargs).arguments
     return dict(kwargs)

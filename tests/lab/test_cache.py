@@ -45,7 +45,7 @@ def run(model, **options):
 
     with Agent(model, workspace=None, builtins=False, context=shop, **options) as agent:
         assert agent.run("count").answer == "done"
-        return lab.load(agent.session_id, home=options.get("home"), whole=True)
+        return lab.load(agent.session_id, home=options.get("home"))
 
 
 def script():

@@ -53,7 +53,7 @@ def shop(scripted):
         state["cart"] = {"items": ["ink"], "total": float("inf")}
         agent.set_goal("pay")
         agent.run("second")
-    return lab.load("s", whole=True)
+    return lab.load("s")
 
 
 def test_steps_are_filtered_and_marked_across_a_handoff(shop):

@@ -1,7 +1,9 @@
 import asyncio
 import contextlib
+import os
 import resource
 import subprocess
+import tarfile
 
 import anyio
 import pytest
@@ -315,3 +317,19 @@ def test_a_listener_may_be_async_and_a_wrong_keyword_gets_a_hint(scripted):
         scripted(tool=[])
     with pytest.raises(ConfigError, match="yolo=True"):
         scripted(approve=True)
+
+
+def test_no_ignore_file_holds_up_the_copy_of_the_workspace(scripted, workspace):
+    (deep := workspace.joinpath(*"a" * 40)).mkdir(parents=True)
+    (deep / ".env.local").write_text("KEY=1")
+    (workspace / "a" / ".gitignore").write_text("**/a/" * 20 + "b\n")
+    os.mkfifo(workspace / ".gitignore")
+    agent, _ = scripted(DONE)
+    agent.run("go")
+    with tarfile.open(agent.journal_path.with_name("workspace.1.tar")) as kept:
+        assert max(kept.getnames(), key=len) == "/".join("a" * 40)
+
+
+def test_an_output_type_that_cannot_be_checked_is_refused(scripted):
+    with pytest.raises(ConfigError, match="output_type must be a type"):
+        scripted(output_type={"type": "object"})

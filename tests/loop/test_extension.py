@@ -201,7 +201,7 @@ def test_a_model_that_was_left_is_closed_at_the_next_step(make_agent, monkeypatc
         def close(self):
             closed.append(self._name)
 
-    monkeypatch.setitem(_registry._KINDS, "served", lambda name, _: Served([DONE], name))
+    monkeypatch.setitem(_registry._KINDS, "served", lambda name, _: Served([DONE], name=name))
     agent = make_agent("served:a")
     agent.run("one")
     agent.set_model("served:b")

@@ -32,7 +32,7 @@ class Conversation:
         return None if said is None else str(said)
 
     def history(self) -> lab.History:
-        return lab.load(self.agent.journal_path, whole=True)
+        return lab.load(self.agent.journal_path)
 
     def close(self) -> None:
         self.agent.close()

@@ -6,6 +6,7 @@ from attrs import evolve, frozen
 
 from addenda.context._messages import Message, Prompt, System, sendable
 from addenda.context._plain import Data, copy_plain
+from addenda.errors import JournalError
 from addenda.renderers._literals import literal
 from addenda.renderers._reading import advance, read_block
 from addenda.renderers._sections import split_section
@@ -41,6 +42,8 @@ class StepReader:
         self._snapshots: list[str] = []
 
     def read(self, prompt: Prompt) -> StepView:
+        if not prompt.messages:
+            raise JournalError("the journal is damaged: a request has no message")
         if not (self._last and prompt.extends(self._last)):
             self._state, self._bare, self._snapshots = read_block(prompt.system.block), [], []
         for message in prompt.messages[len(self._bare) :]:

@@ -1,6 +1,5 @@
 """A session as the entries of a timeline. Each holds its changes to the dict, never the dict."""
 
-import contextlib
 from collections.abc import Iterable
 from typing import Literal
 
@@ -16,7 +15,6 @@ from addenda.errors import JournalError, StateError
 from addenda.lab._history import History
 from addenda.lab._inspector._parts import Part, parts_of
 from addenda.loop._records import Record
-from addenda.loop._store import follow, lineage
 from addenda.renderers._folds import net_changes
 from addenda.renderers._reading import advance, state_of
 
@@ -54,7 +52,7 @@ class Timeline:
 
 def timeline(history: History) -> Timeline:
     """The whole session, with those that it was handed off from and to."""
-    builder, records = _Builder(), _whole(history)
+    builder, records = _Builder(), history.records
     for record in records:
         try:
             builder.add(record)
@@ -65,16 +63,6 @@ def timeline(history: History) -> Timeline:
     models = dict.fromkeys(f"{route.provider}:{route.model}" for route in routes)
     cost = builder.transcript.usage.cost
     return Timeline(tuple(builder.sessions), tuple(models), cost, tuple(builder.entries))
-
-
-def _whole(history: History) -> list[Record]:
-    """A journal that was copied elsewhere has lost its neighbours, and is shown alone."""
-    path = history.path.resolve()
-    if path.parent.parent.name != "sessions":
-        return list(history.records)
-    with contextlib.suppress(JournalError):  # then it ends with the handoff to what is gone
-        path = follow(path)
-    return lineage(path)
 
 
 class _Builder:

@@ -25,7 +25,13 @@ def matching(files: Iterable[str], root: str, glob: str) -> Iterator[str]:
 def glob_regex(glob: str) -> str:
     """As git reads it: only `**`, between slashes, crosses folders."""
     *folders, name = glob.split("/")
-    start = "".join("(?:.*/)?" if part == "**" else _name_regex(part) + "/" for part in folders)
+    runs = [""]  # the folders that stand between the double stars
+    for part in folders:
+        if part == "**":
+            runs.append("")
+        else:
+            runs[-1] += _name_regex(part) + "/"
+    start = _joined(runs, "(?:[^/]*/)")
     return start + (".*[^/]" if name == "**" else "(?=[^/])" + _name_regex(name))
 
 
@@ -38,9 +44,13 @@ def _name_regex(glob: str) -> str:
             runs[-1] += "(?!/)" + fnmatch.translate(re.sub(r"^\[\^", "[!", piece))[:-2]
         else:
             runs[-1] += re.escape(piece[-1])
-    # Atomic groups, or many stars would take exponential time.
-    middle = "".join(f"(?>[^/]*?{run})" for run in runs[1:-1])
-    return runs[0] + middle + (f"[^/]*{runs[-1]}" if runs[1:] else "")
+    return _joined(runs, "[^/]")
+
+
+def _joined(runs: list[str], filler: str) -> str:
+    """With any number of `filler` between them. Atomic, or many would take exponential time."""
+    middle = "".join(f"(?>{filler}*?{run})" for run in runs[1:-1])
+    return runs[0] + middle + (f"{filler}*{runs[-1]}" if runs[1:] else "")
 
 
 def _expand_braces(glob: str) -> list[str]:
