@@ -18,7 +18,7 @@ import time
 import traceback
 from pathlib import Path
 
-from addenda import Agent
+from addenda import Agent, Sandbox
 from addenda.errors import ModelError
 from addenda.lab import load, verify
 from addenda.loop import Decision, default_policy
@@ -200,12 +200,10 @@ def check_journals(home):
 
 
 def run(folder, temp):
-    asyncio.run(storm(folder / "warm-up", 1, 0.5))  # starts what a host keeps for good
-    time.sleep(_PATIENCE + 2)  # the server's stalled replies end
+    Sandbox().close()  # starts the fork server, which a host keeps for good
     before = held(temp)
-    seen.clear()
     megabytes = asyncio.run(storm(folder, SESSIONS, SECONDS))
-    time.sleep(_PATIENCE + 2)
+    time.sleep(_PATIENCE + 2)  # the server's stalled replies end
     after = held(temp)
     problems = check_journals(folder / "home")
     problems += [f"{what} leaked" for what in before if after[what] > before[what]]
