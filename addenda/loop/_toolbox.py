@@ -1,5 +1,6 @@
 """The agent's tools. Every call is advised, checked, authorised and journaled, in that order."""
 
+import contextlib
 import contextvars
 import functools
 import itertools
@@ -10,6 +11,7 @@ from typing import Any
 from addenda.context._events import PermissionDecided, ToolEnded, ToolStarted
 from addenda.context._messages import Place
 from addenda.context._plain import to_plain
+from addenda.errors import JournalError
 from addenda.loop._advice import Advice
 from addenda.loop._log import Log
 from addenda.loop._options import AgentOptions
@@ -87,7 +89,9 @@ class Toolbox:
             raise
         finally:
             seconds = round(time.monotonic() - started, 4)
-            log.record(ToolEnded(place, number, call.name, shown, error, seconds))
+            # A call that was abandoned may end after the session has been closed.
+            with contextlib.suppress(*[JournalError] * bool(error)):
+                log.record(ToolEnded(place, number, call.name, shown, error, seconds))
 
     async def request_permission(self, request: PermissionRequest) -> bool:
         with off_the_clock():

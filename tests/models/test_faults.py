@@ -1,6 +1,10 @@
 """What each provider's errors mean, and where keys may go."""
 
+import asyncio
+import contextlib
 import email.utils
+import gc
+import random
 import time
 
 import pytest
@@ -8,6 +12,7 @@ import pytest
 from addenda import events
 from addenda.errors import ConfigError, ModelError
 from addenda.models import create_model
+from addenda.models._wires._http import Endpoint
 from tests.models.helpers import ask, parts_of, stored
 from tests.models.strict import Chat, Messages, Responses, Say
 from tests.servers import Response, chunk, failure, says
@@ -160,3 +165,24 @@ def test_a_services_own_address_needs_its_key_and_gets_the_new_version(
     parts_of(create_model("anthropic"))
     sent = server.requests[0].headers
     assert (sent["anthropic-version"], sent["authorization"]) == ("2026-10-21", "Bearer secret-key")
+
+
+def test_requests_that_are_cancelled_at_any_moment_leave_no_connection_open(server):
+    server.respond = lambda request: says("x")
+    server.socket.listen(256)
+    server.handle_error = lambda *_: None
+    endpoint = Endpoint(server.url, {}, (), 5)
+
+    async def ask_impatiently(chance):
+        for _ in range(60):
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(chance.uniform(0, 0.03)):
+                    async for _ in endpoint.post("chat", b"{}"):
+                        pass
+
+    async def still_busy():
+        await asyncio.gather(*(ask_impatiently(random.Random(seed)) for seed in range(8)))
+        gc.collect()
+        return [o for o in gc.get_objects() if type(o).__name__ == "AsyncPoolRequest"]
+
+    assert asyncio.run(still_busy()) == []

@@ -18,7 +18,7 @@ from addenda.models._wires._faults import fault_in
 _CONNECT_SECONDS = 10
 _PROBE_SECONDS = 15
 
-_clients: dict[asyncio.AbstractEventLoop, tuple[httpx.AsyncClient, object]] = {}
+_idle: dict[asyncio.AbstractEventLoop, tuple[list[httpx.AsyncClient], object]] = {}
 
 
 @frozen
@@ -51,7 +51,10 @@ class Endpoint:
     async def post(self, path: str, body: bytes) -> AsyncGenerator[dict[str, Any], None]:
         """The JSON events of the reply."""
         with self.as_model_errors():
-            async with contextlib.aclosing(self._exchange(path, body)) as events:
+            async with (
+                _client() as client,
+                contextlib.aclosing(self._exchange(client, path, body)) as events,
+            ):
                 while True:
                     # Pings and comments do not count: a server can send those for ever.
                     async with asyncio.timeout(self.idle_timeout):
@@ -65,12 +68,13 @@ class Endpoint:
 
         A server that is busy or starting raises: to go on without its answer would be to guess.
         """
-        client, url = await _client(), self._url(path)
+        url = self._url(path)
         method = "GET" if body is None else "POST"
         url = url.copy_merge_params(query) if query else url
         with self.as_model_errors(_PROBE_SECONDS):
             async with (
                 asyncio.timeout(_PROBE_SECONDS),
+                _client() as client,
                 client.stream(method, url, json=body, headers=self.headers) as response,
             ):
                 text = await text_of(response)
@@ -95,8 +99,9 @@ class Endpoint:
             message = self._redacted(f"{self.name} {error}")[:600]
             raise ModelError(message, error.fault, error.retry_after) from None
 
-    async def _exchange(self, path: str, body: bytes) -> AsyncGenerator[dict[str, Any], None]:
-        client = await _client()
+    async def _exchange(
+        self, client: httpx.AsyncClient, path: str, body: bytes
+    ) -> AsyncGenerator[dict[str, Any], None]:
         headers = {**self.headers, "content-type": "application/json"}
         request = client.build_request("POST", self._url(path), content=body, headers=headers)
         try:
@@ -139,21 +144,42 @@ def _reason(error: BaseException) -> str:
     return "connection refused" if refused else str(error) or type(error).__name__
 
 
-async def _client() -> httpx.AsyncClient:
-    """One connection pool for each event loop, closed when that loop shuts down."""
+@contextlib.asynccontextmanager
+async def _client() -> AsyncIterator[httpx.AsyncClient]:
+    """A client for one request, which is kept for another only if that ended well.
+
+    A pool that is cancelled at the wrong moment holds the request, or its socket, for good.
+    """
     loop = asyncio.get_running_loop()
     if not _tls.cache_info().currsize:  # loading the certificates would hold up the loop
         with contextlib.suppress(OSError):
             await asyncio.to_thread(_tls)
-    if loop not in _clients:
+    if loop not in _idle:
         lifetime = _lifetime(loop)  # a loop finishes its async generators as it shuts down
-        _clients[loop] = await anext(lifetime), lifetime
-    return _clients[loop][0]
-
-
-async def _lifetime(loop: asyncio.AbstractEventLoop) -> AsyncIterator[httpx.AsyncClient]:
+        _idle[loop] = await anext(lifetime), lifetime
+    idle = _idle[loop][0]
+    client = idle.pop() if idle else _new_client()
     try:
-        client = httpx.AsyncClient(
+        yield client
+    except BaseException:
+        await client.aclose()
+        raise
+    idle.append(client)
+
+
+async def _lifetime(loop: asyncio.AbstractEventLoop) -> AsyncIterator[list[httpx.AsyncClient]]:
+    idle: list[httpx.AsyncClient] = []
+    try:
+        yield idle
+    finally:
+        _idle.pop(loop, None)
+        for client in idle:
+            await client.aclose()
+
+
+def _new_client() -> httpx.AsyncClient:
+    try:
+        return httpx.AsyncClient(
             verify=_tls(),
             timeout=httpx.Timeout(None, connect=_CONNECT_SECONDS),
             limits=httpx.Limits(max_connections=None, keepalive_expiry=60),
@@ -165,11 +191,6 @@ async def _lifetime(loop: asyncio.AbstractEventLoop) -> AsyncIterator[httpx.Asyn
             "HTTP cannot be set up with this environment's SSL_CERT_FILE, SSL_CERT_DIR or *_PROXY "
             f"({type(error).__name__}); a SOCKS proxy needs httpx[socks]"
         ) from None
-    try:
-        yield client
-    finally:
-        _clients.pop(loop, None)
-        await client.aclose()
 
 
 @functools.cache
