@@ -26,6 +26,8 @@ _LAST_TIME = 1e11  # the year 5138
 
 @frozen
 class Record(Generic[E]):
+    """An event, with its line in the file and its time in Unix seconds."""
+
     line: int
     time: float
     event: E

@@ -154,9 +154,12 @@ def fork(path: Path, records: list[Record], at: str, session_id: str | None, hom
         except JournalError:
             shutil.rmtree(target.parent)
             raise
-        for name in (_snapshot.NAME, *(SLOTS if at == "end" and not _successor(path) else ())):
+        slots = SLOTS if at == "end" and not _successor(path) else ()
+        # The step may lie before a handoff, in a session that has the copy of the workspace.
+        copies = (journal.with_name(_snapshot.NAME) for journal in (path, sibling(path, first.id)))
+        for file in (*copies, *map(path.with_name, slots)):
             with contextlib.suppress(OSError):
-                shutil.copy(path.with_name(name), target.parent)
+                shutil.copy(file, target.parent)
     return session_id
 
 

@@ -15,8 +15,7 @@ from addenda.lab._cache._rules import rules_named
 from addenda.lab._inspector import inspector_page
 from addenda.models import Call, Reply, Usage
 from addenda.renderers._literals import literal
-from tests.lab.test_inspecting import in_process
-from tests.support import DONE, run_prompt
+from tests.support import DONE, in_process, run_prompt
 
 FLAGS = [
     "--disable-background-networking",
@@ -27,7 +26,7 @@ FLAGS = [
     "--disable-gpu",
 ]
 MARKUP = "</script><!--<script>document.title='ran'</script><img src=x><b id=planted>&amp;{{7*7}}"
-HANDED_OFF = Path(__file__).parent.parent / "loop/format_1"
+HANDED_OFF = Path(__file__).parent.parent / "formats/1/sessions"
 
 
 @pytest.fixture(scope="module")

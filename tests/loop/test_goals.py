@@ -49,7 +49,7 @@ def test_a_goal_has_a_budget_and_stops_when_nothing_progresses(
 
 def test_statuses_follow_the_table_and_survive_a_restart(scripted):
     with scripted(DONE, session_id="s")[0] as agent:
-        assert agent.command("/goal win").startswith("active: win\n")
+        assert agent.command("/goal win").startswith("active: win (")
         assert agent.command("/goal pause") == "paused: win"
         assert agent.run("go").steps == 1
     agent, _ = scripted(session_id="s")
