@@ -1,6 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# One more than the cores, since many tests wait for a process.
+WORKERS ?= $(shell $(PYTHON) -c 'import os; print(min(os.cpu_count() + 1, 12))')
 NODE := tests/node
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 
@@ -10,7 +12,8 @@ demo: $(VENV)/.base
 	@$(BIN)/addenda demo
 
 test: $(VENV)/.dev $(if $(shell command -v npm),$(NODE)/node_modules)
-	$(BIN)/pytest -q -n auto $(ARGS)
+	@$(BIN)/python -m compileall -q addenda  # or, with bytecode switched off, every process would
+	$(BIN)/pytest -q -n $(WORKERS) --dist worksteal $(ARGS)
 
 # The first run fetches llama.cpp and two models (a 3.7 GB download) into .live/.
 test-live: $(VENV)/.dev $(VENV)/.live

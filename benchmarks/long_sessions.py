@@ -58,9 +58,14 @@ def around(asked, step):
 
 
 def per_step():
-    runs = {"addenda": ours(1010)[0], "smolagents": smolagents(1010)}
+    runs = {"addenda": [], "smolagents": []}
+    for _ in range(5):  # in turn, since either moves by half from run to run
+        runs["addenda"].append(ours(1010)[0])
+        runs["smolagents"].append(smolagents(1010))
     seconds = {
-        f"{name}, step {n:,}": around(asked, n) for name, asked in runs.items() for n in (10, 1000)
+        f"{name}, step {n:,}": statistics.median(around(asked, n) for asked in its_runs)
+        for name, its_runs in runs.items()
+        for n in (10, 1000)
     }
     table("Host time for a step, with no folding", seconds)
     late = seconds["addenda, step 1,000"]

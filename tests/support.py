@@ -1,12 +1,18 @@
-"""Checks that share no code with the product: prompts are verified by really running them."""
+"""What tests share. Prompts are checked by running them, with none of the product's code."""
 
+import contextlib
+import io
 import re
 import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
+import pytest
 from hypothesis import strategies as st
+
+from addenda.frontends._cli import main
 
 DONE = {"text": "done"}
 
@@ -64,6 +70,20 @@ def addenda(*arguments, **options):
     command = [sys.executable, "-m", "addenda", *map(str, arguments)]
     options = {"stdin": subprocess.DEVNULL} | options if "input" not in options else options
     return subprocess.run(command, capture_output=True, text=True, timeout=100, **options)
+
+
+def in_process(*arguments):
+    """A command that only reads a journal, without the second that a process takes to start."""
+    out, err, argv = io.StringIO(), io.StringIO(), ["addenda", *map(str, arguments)]
+    with (
+        mock.patch("sys.argv", argv),
+        mock.patch("sys.stdin", io.StringIO()),
+        contextlib.redirect_stdout(out),
+        contextlib.redirect_stderr(err),
+        pytest.raises(SystemExit) as exited,
+    ):
+        main()
+    return subprocess.CompletedProcess(argv, exited.value.code, out.getvalue(), err.getvalue())
 
 
 def eventually(condition, seconds=20):

@@ -17,7 +17,7 @@ from addenda import Agent, lab
 from addenda.context._messages import Place
 from addenda.context._steps import parse_spans
 from addenda.errors import AddendaError, JournalError, ModelError
-from addenda.frontends._cli import app
+from addenda.frontends._cli import make_app
 from addenda.lab._batch_results import ResultsFile, TaskResult
 from addenda.loop._replies import Accepted, call_ids_of, read_reply
 from addenda.models import Call, Message, ModelSettings, Reply, ScriptedModel, Usage, create_model
@@ -35,7 +35,7 @@ from tests.mutation import EFFORT, altered, damaged_lines, rounds, scratched, sc
 from tests.servers import Response
 
 PLACE = Place(1, 1)
-STORED = Path(__file__).parent / "loop" / "format_1"
+STORED = Path(__file__).parent / "formats" / "1" / "sessions"
 examples = settings(max_examples=40 * EFFORT)
 
 
@@ -165,7 +165,7 @@ def test_error_bodies():
 )
 def test_journals_in_the_lab(command, home, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
-    main, words = typer.main.get_command(app), command.split()
+    main, words = typer.main.get_command(make_app()), command.split()
     words.insert(2 if words[0] == "cache" else 1, "first")
     shutil.copytree(STORED, home / "sessions")
     real = (path := home / "sessions/first/journal.jsonl").read_bytes()

@@ -12,9 +12,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.lab.test_inspecting import in_process
 from tests.servers import Response
-from tests.support import addenda
+from tests.support import addenda, in_process
 
 ROOT = Path(__file__).parent.parent
 # How far a figure may be off. Costs move with the prompt's wording, and with the platform's name.

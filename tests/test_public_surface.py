@@ -11,7 +11,7 @@ import typer
 from syrupy.extensions.single_file import SingleFileSnapshotExtension, WriteMode
 
 import addenda
-from addenda.frontends._cli import app
+from addenda.frontends._cli import make_app
 from addenda.frontends._paperclip._flags import command as paperclip_command
 
 
@@ -88,7 +88,7 @@ def test_python(snapshot):
 
 def test_command_line(snapshot):
     lines = [
-        *commands(typer.main.get_command(app), "addenda"),
+        *commands(typer.main.get_command(make_app()), "addenda"),
         *commands(paperclip_command(), "addenda --mode json --print"),
     ]
     assert "\n".join(lines) + "\n" == snapshot(extension_class=Text)

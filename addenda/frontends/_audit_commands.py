@@ -5,10 +5,11 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Exit, Option
 
+from addenda.frontends._lab_commands import AsJson
+
 if TYPE_CHECKING:
     from addenda.lab._audit import Audit, Finding
 
-AsJson = Annotated[bool, Option("--json", help="For programs.")]
 _SHOWN = 20
 
 

@@ -1,36 +1,95 @@
-"""The `addenda` command. Each command imports what it needs when it runs, so help is quick."""
+"""The `addenda` command. Only the command that is named is imported, so that each starts fast."""
 
+import importlib
 import io
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Container
 from typing import Annotated
 
 import typer
 
 from addenda import __version__
 from addenda.errors import AddendaError, ConfigError
-from addenda.frontends import (
-    _acp_command,
-    _audit_commands,
-    _batch_commands,
-    _cache_commands,
-    _chat_command,
-    _inspect_commands,
-    _lab_commands,
-    _models_command,
-    _playing_commands,
-    _run_command,
-    _session_commands,
-    _supervise_command,
-)
 
-app = typer.Typer(
-    add_completion=False,
-    rich_markup_mode=None,
-    pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
+_MODEL = "--model chat:NAME --base-url URL"
+# By the module that holds each: its name, its line in the list, and the rest of an example.
+_COMMANDS = {
+    "_chat_command": [("chat", "Talk with the agent.", f"{_MODEL} --continue")],
+    "_run_command": [
+        ("run", "Give the agent one task.", f'"sum the totals in sales.csv" {_MODEL}'),
+        ("tools", "List the agent's tools.", "--read-only"),
+        ("trust", "Trust a project's settings, extension and servers.", "--cwd my-project"),
+    ],
+    "_machine_commands": [
+        ("demo", "Watch a scripted model work. Needs no key.", ""),
+        ("doctor", "Try this machine's isolation.", "--python .venv/bin/python"),
+    ],
+    "_models_command": [("models", "List models, with limits and prices.", "anthropic --json")],
+    "_session_commands": [
+        ("sessions", "List or remove stored sessions.", "--remove k3f9abcd"),
+        ("fork", "Start a session from a step of another.", "last t2/i3"),
+        ("note", "Set an app's note in a session.", 'last editor "line 40 is selected"'),
+        ("steer", "Send a running session a message.", 'last "leave the tests alone"'),
+    ],
+    "_lab_commands": [
+        ("show", "Show a session, or its dict or request at a step.", "last t1/i2 --dict"),
+        ("diff", "Show how the dict changed between two steps.", "last t1 end --values"),
+        ("blame", "Show when a key changed, and who changed it.", "last memory.plan"),
+        ("replay", "Run a session's cells again, and compare.", "last"),
+        ("verify", "Check that every prompt was true, and only grew.", "last"),
+    ],
+    "_inspect_commands": [("inspect", "Write a session as one HTML page.", "last --open")],
+    "_playing_commands": [
+        ("repl", "Play the model, and see what it sees.", "last t1/i3"),
+        ("mcp", "Serve the sandbox to an MCP host.", "--cwd my-project --read-only"),
+    ],
+    "_acp_command": [("acp", "Be an editor's agent.", _MODEL)],
+    "_batch_commands": [("batch", "Run many tasks.", f"tasks.jsonl {_MODEL} --workers 4")],
+    "_supervise_command": [
+        ("supervise", "Keep another agent at work on a goal.", '--agent pi --goal "fix the tests"')
+    ],
+    "_cache_commands": [
+        ("cache compare", "Price a session under other strategies or settings.", "last --tune"),
+        ("cache probe", "Ask a real model whether it tracks deltas.", _MODEL),
+    ],
+    "_audit_commands": [
+        ("cache audit", "Find what breaks any agent's prompt cache.", "requests.jsonl"),
+        ("cache record", "Log any agent's requests.", "--upstream https://api.openai.com/v1"),
+    ],
+}
+
+
+def make_app(wanted: Container[str] | None = None) -> typer.Typer:
+    """Commands that are not `wanted` are only listed. None is all."""
+    app = typer.Typer(
+        add_completion=False,
+        rich_markup_mode=None,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    app.callback(epilog=_example(f'run "count the lines here" {_MODEL}'))(_options)
+    cache = typer.Typer(
+        help="Experiment with prompt caches.", no_args_is_help=True, rich_markup_mode=None
+    )
+    app.add_typer(cache, name="cache", epilog=_example("cache compare last"))
+    for module, commands in _COMMANDS.items():
+        for words, summary, example in commands:
+            group, _, name = words.rpartition(" ")
+            function = _only_listed
+            if wanted is None or name in wanted:
+                function = getattr(importlib.import_module(f"{__package__}.{module}"), name)
+            epilog = _example(f"{words} {example}")
+            (cache if group else app).command(name, short_help=summary, epilog=epilog)(function)
+    return app
+
+
+def _example(words: str) -> str:
+    return f"\b\nExample: addenda {words}".rstrip()  # the mark keeps it on one line, to be copied
+
+
+def _only_listed() -> None:
+    raise AssertionError("a command that is run is always loaded")
 
 
 def _print_version(asked: bool) -> None:
@@ -39,7 +98,6 @@ def _print_version(asked: bool) -> None:
         raise typer.Exit
 
 
-@app.callback(epilog='Example: addenda run "count the lines here" --model chat:NAME --base-url URL')
 def _options(
     version: Annotated[
         bool, typer.Option("--version", callback=_print_version, help="Print the version.")
@@ -52,78 +110,17 @@ def _options(
     """
 
 
-def demo() -> None:
-    """Watch a scripted model work in the real sandbox. Needs no key and no network."""
-    from addenda.frontends._demo import run_demo
-
-    run_demo()
-
-
-def doctor(
-    python: Annotated[str | None, typer.Option(metavar="PATH", help="Try this Python.")] = None,
-) -> None:
-    """Report what isolation this machine gives, by trying it."""
-    from addenda.frontends._doctor import report
-
-    raise typer.Exit(0 if report(python) else 1)
-
-
-def _add(group: typer.Typer, *commands: tuple[Callable[..., None], str]) -> None:
-    for command, example in commands:
-        group.command(epilog=f"Example: addenda {example}")(command)
-
-
-_MODEL = "--model chat:NAME --base-url URL"
-_add(
-    app,
-    (_chat_command.chat, f"{_MODEL} --continue"),
-    (_run_command.run, f'run "sum the totals in sales.csv" {_MODEL}'),
-    (demo, "demo"),
-    (doctor, "doctor --python .venv/bin/python"),
-    (_models_command.models, "models anthropic --json"),
-    (_run_command.tools, "tools --read-only"),
-    (_run_command.trust, "trust --cwd my-project"),
-    (_session_commands.sessions, "sessions --remove k3f9abcd"),
-    (_session_commands.fork, "fork last t2/i3"),
-    (_session_commands.note, 'note last editor "line 40 is selected"'),
-    (_session_commands.steer, 'steer last "leave the tests alone"'),
-    (_lab_commands.show, "show last t1/i2 --dict"),
-    (_lab_commands.diff, "diff last t1 end --values"),
-    (_lab_commands.blame, "blame last memory.plan"),
-    (_inspect_commands.inspect, "inspect last --open"),
-    (_lab_commands.replay, "replay last"),
-    (_lab_commands.verify, "verify last"),
-    (_playing_commands.repl, "repl last t1/i3"),
-    (_batch_commands.batch, f"batch tasks.jsonl {_MODEL} --workers 4"),
-    (_playing_commands.mcp, "mcp --cwd my-project --read-only"),
-    (_acp_command.acp, f"acp {_MODEL}"),
-    (_supervise_command.supervise, 'supervise --agent pi --goal "make the tests pass"'),
-)
-
-cache = typer.Typer(
-    help="Experiment with prompt caches.", no_args_is_help=True, rich_markup_mode=None
-)
-app.add_typer(cache, name="cache", epilog="Example: addenda cache compare last")
-_add(
-    cache,
-    (_cache_commands.compare, "cache compare last --tune --html cache.html"),
-    (_cache_commands.probe, f"cache probe {_MODEL}"),
-    (_audit_commands.audit, "cache audit requests.jsonl"),
-    (_audit_commands.record, "cache record --upstream https://api.openai.com/v1"),
-)
-
-
 def _dispatch(arguments: list[str]) -> None:
     """Without a command's name, it is the chat, or the JSON stream that Paperclip asks for."""
     first = arguments[0] if arguments else "--"
     if not first.startswith("-") or first in ("-h", "--help", "--version"):
-        app(arguments, prog_name="addenda")
+        make_app(arguments)(arguments, prog_name="addenda")
     elif {"--mode", "--print"} & {argument.partition("=")[0] for argument in arguments}:
         from addenda.frontends._paperclip import print_mode
 
         sys.exit(print_mode(arguments))
     else:
-        app(["chat", *arguments], prog_name="addenda")
+        make_app(["chat"])(["chat", *arguments], prog_name="addenda")
 
 
 def main() -> None:

@@ -14,7 +14,7 @@ from addenda.frontends._settings import SANDBOX_SETTINGS, Settings, with_setting
 def repl(
     settings: Settings,
     session: Annotated[
-        str | None, Argument(metavar="[ID]", help="A stored session, or `last`. Else a new one.")
+        str | None, Argument(metavar="ID", help="A stored session, or `last`. Else a new one.")
     ] = None,
     step: Annotated[str, Argument(help="Such as t2/i3.")] = "end",
     task: Annotated[str, Option(help="A new session's first message.")] = "Look around.",

@@ -43,8 +43,12 @@ class Settings:
     isolation: Annotated[
         Literal["auto", "kernel", "language"] | None, _flag("How cells are confined (auto).")
     ] = None
-    allow_read: Annotated[list[Path] | None, _flag("Let cells read this too. Repeatable.")] = None
-    allow_write: Annotated[list[Path] | None, _flag("Let cells write this too. Repeatable.")] = None
+    allow_read: Annotated[
+        list[Path] | None, _flag("Let cells read this too. Repeatable.", metavar="PATH")
+    ] = None
+    allow_write: Annotated[
+        list[Path] | None, _flag("Let cells write this too. Repeatable.", metavar="PATH")
+    ] = None
     allow_net: Annotated[bool | None, _flag("Let cells use the network.")] = None
     read_only: Annotated[bool | None, _flag("Change nothing in the workspace.")] = None
     python: Annotated[str | None, _flag("Run cells in this Python.", metavar="PATH")] = None
@@ -64,8 +68,12 @@ class Settings:
         None
     )
     strategy: Annotated[str | None, _flag("Carry state a rival way, outside the promises.")] = None
-    extension: Annotated[list[Path] | None, _flag("Load this extension file. Repeatable.")] = None
-    mcp_config: Annotated[list[Path] | None, _flag("Use these MCP servers. Repeatable.")] = None
+    extension: Annotated[
+        list[Path] | None, _flag("Load this extension file. Repeatable.", metavar="PATH")
+    ] = None
+    mcp_config: Annotated[
+        list[Path] | None, _flag("Use these MCP servers. Repeatable.", metavar="PATH")
+    ] = None
 
     def as_flags(self) -> Iterator[str]:
         for name, value in attrs.asdict(self).items():

@@ -15,7 +15,7 @@ import pydantic
 import pytest
 
 from addenda.context import current_map, register_converter, static_map, to_plain
-from addenda.context._goal import Goal
+from addenda.context._goal import Goal, stated
 from addenda.errors import StateError
 from tests.support import exact
 
@@ -135,5 +135,5 @@ def test_the_projection_orders_keys_and_drops_the_clock_and_internal_ids():
 
 
 def test_a_goal_is_stated_as_data():
-    stated = current_map({"goal": Goal("win", budget=9).stated()})["goal"]
-    assert stated == {"objective": "win", "status": "active", "budget": 9}
+    goal = current_map({"goal": stated(Goal("win", budget=9))})["goal"]
+    assert goal == {"objective": "win", "status": "active", "budget": 9}

@@ -274,7 +274,7 @@ async def check_a_handoff(editor, session, server):
 
 async def check_commands_and_bad_requests(editor, session, server, workspace):
     await editor.ask(session, "/goal ship *it*")
-    assert editor.text() == r"active: ship \*it\*"
+    assert editor.text().startswith(r"active: ship \*it\*")
     assert editor.of("plan")[0].entries[0].status == "in_progress"
     await editor.ask(session, "/goal cancel")
     assert editor.of("plan")[0].entries == []

@@ -1,12 +1,15 @@
 import json
+import shlex
 import signal
 import subprocess
 import sys
 
 import pytest
+import typer
 
 from addenda import lab
-from tests.support import addenda, eventually
+from addenda.frontends._cli import make_app
+from tests.support import addenda, eventually, in_process
 
 
 @pytest.fixture
@@ -25,18 +28,18 @@ def test_run_then_show_diff_and_verify(script, home):
     assert "\\x1b[2J[bold]hi" in ran.stderr
     assert "\x1b" not in ran.stderr
 
-    assert "It is 42." in addenda("show", "s1").stdout
+    assert "It is 42." in in_process("show", "s1").stdout
     scope = {}
-    exec(addenda("show", "s1", "t1/i2", "--dict").stdout, scope)
+    exec(in_process("show", "s1", "t1/i2", "--dict").stdout, scope)
     assert scope["session"]["memory"] == {"n": 42}
-    assert len(json.loads(addenda("show", "s1", "t1/i2", "--request").stdout)["messages"]) == 3
-    assert 'session["memory"]["n"] = 42\n' in addenda("diff", "s1", "t1", "end").stdout
-    assert "(absent) -> 42" in addenda("diff", "last", "t1", "end", "--values").stdout
-    assert addenda("verify", "s1").returncode == 0
+    assert len(json.loads(in_process("show", "s1", "t1/i2", "--request").stdout)["messages"]) == 3
+    assert 'session["memory"]["n"] = 42\n' in in_process("diff", "s1", "t1", "end").stdout
+    assert "(absent) -> 42" in in_process("diff", "last", "t1", "end", "--values").stdout
+    assert in_process("verify", "s1").returncode == 0
 
     journal = home / "sessions/s1/journal.jsonl"
     journal.write_text(journal.read_text().replace('\\"] = 42', '\\"] = 43'))
-    failed = addenda("verify", "s1")
+    failed = in_process("verify", "s1")
     assert (failed.returncode, 'session["memory"]' in failed.stdout) == (1, True)
 
 
@@ -67,7 +70,7 @@ def test_ctrl_c_ends_with_130_and_a_whole_journal(script, workspace):
         process.send_signal(signal.SIGINT)
         assert b"addenda/" not in process.stderr.read()
     assert process.returncode == 130
-    assert "stopped by the user" in addenda("show", "last").stdout
+    assert "stopped by the user" in in_process("show", "last").stdout
 
 
 def test_the_demo_says_what_it_is_and_ends_with_the_next_step():
@@ -102,3 +105,27 @@ def test_with_no_model_three_lines_say_how_to_get_one():
     ran = addenda("run", "go")
     assert (ran.returncode, len(ran.stderr.splitlines())) == (2, 3)
     assert "ANTHROPIC_API_KEY" in ran.stderr
+
+
+def test_every_commands_help_has_an_example_that_it_would_take():
+    root = typer.main.get_command(make_app())
+    commands = {
+        **root.commands,
+        **{f"cache {n}": c for n, c in root.commands["cache"].commands.items()},
+    }
+    for words in ["", *commands]:
+        shown = " ".join(in_process(*words.split(), "--help").stdout.split())
+        example = shlex.split(shown.partition("Example: addenda ")[2])
+        name = " ".join(example[: 2 if example[0] == "cache" else 1])
+        assert name.startswith(words)
+        commands[name].make_context(name, example[len(name.split()) :])
+
+
+def test_help_imports_no_command():
+    code = "from addenda.frontends._cli import *; make_app(['--help']); print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert {name for name in loaded if name.startswith(("addenda.", "attr", "rich"))} == {
+        "addenda.errors",
+        "addenda.frontends",
+        "addenda.frontends._cli",
+    }

@@ -11,7 +11,7 @@ from addenda.errors import ConfigError
 from addenda.frontends._configure import make_agent
 from addenda.frontends._settings import Settings
 from addenda.models import ScriptedModel
-from tests.support import DONE, addenda
+from tests.support import DONE, addenda, in_process
 
 
 @pytest.fixture
@@ -80,7 +80,7 @@ def test_a_projects_files_count_only_as_they_were_trusted(configured, workspace)
         return "project" in agent.commands, access(agent)["network"], bool(agent.warnings)
 
     assert in_force() == (False, False, True)
-    assert addenda("trust", "--cwd", workspace).returncode == 0
+    assert in_process("trust", "--cwd", workspace).returncode == 0
     assert in_force() == (True, True, False)
     (workspace / ".addenda/init.py").write_text(command("project") + "\n# edited")
     assert in_force() == (False, False, True)

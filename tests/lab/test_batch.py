@@ -13,7 +13,7 @@ import pytest
 
 from addenda import Agent
 from addenda.errors import AddendaError, ConfigError
-from addenda.frontends._cli import app
+from addenda.frontends._cli import make_app
 from addenda.lab._batch import run_batch
 from addenda.lab._batch_attempt import attempt
 from addenda.lab._batch_results import ResultsFile, TaskResult
@@ -58,7 +58,7 @@ class Adder:
     def run(self, *more):
         """In this process, which has already imported all that it takes."""
         with contextlib.redirect_stdout(out := io.StringIO()):
-            app([*self.command, *more], standalone_mode=False)
+            make_app()([*self.command, *more], standalone_mode=False)
         return out.getvalue()
 
 

@@ -30,9 +30,8 @@ from addenda.models import (
     System,
 )
 from addenda.models._presets import PRESETS
-from tests.lab.test_inspecting import in_process
 from tests.servers import failure, says
-from tests.support import DONE, run_prompt
+from tests.support import DONE, in_process, run_prompt
 
 STEPS = 10
 

@@ -1,33 +1,15 @@
-import contextlib
-import io
 import json
 import subprocess
 import sys
 import threading
-from unittest import mock
 
 import pytest
 
 from addenda import events, lab
 from addenda.errors import ConfigError, JournalError
-from addenda.frontends._cli import main
 from addenda.loop import Decision
 from addenda.testing import assert_prefix_stable
-from tests.support import DONE, eventually
-
-
-def in_process(*arguments):
-    """A command that only reads a journal, without the second that a process takes to start."""
-    out, err, argv = io.StringIO(), io.StringIO(), ["addenda", *map(str, arguments)]
-    with (
-        mock.patch("sys.argv", argv),
-        mock.patch("sys.stdin", io.StringIO()),
-        contextlib.redirect_stdout(out),
-        contextlib.redirect_stderr(err),
-        pytest.raises(SystemExit) as exited,
-    ):
-        main()
-    return subprocess.CompletedProcess(argv, exited.value.code, out.getvalue(), err.getvalue())
+from tests.support import DONE, eventually, in_process
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ import pytest
 from typer.testing import CliRunner
 
 from addenda.errors import ConfigError, ModelError
-from addenda.frontends._cli import app
+from addenda.frontends._cli import make_app
 from addenda.models import create_model
 from addenda.models._registry import default_model
 from tests.servers import failure
@@ -47,7 +47,7 @@ def test_kinds_from_entry_points(tmp_path, monkeypatch):
 
 def run(server, *arguments):
     command = ["models", *arguments, "--base-url", server.url]
-    return CliRunner().invoke(app, command, catch_exceptions=False)
+    return CliRunner().invoke(make_app(), command, catch_exceptions=False)
 
 
 def listed(server, *arguments):

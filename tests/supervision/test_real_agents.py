@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from addenda.errors import AddendaError
-from addenda.frontends._cli import app
+from addenda.frontends._cli import make_app
 from addenda.models import Usage
 from addenda.supervision import Activity, AgentSettings, Linked, Restarted, Stepped, supervise
 from addenda.supervision._kinds._headless import omp
@@ -149,7 +149,7 @@ def test_our_own_agent(server, home, workspace, capsys):
     command += ["--model", "chat:m", "--rules", "no emoji", "--context-limit", "100000"]
     command += ["--agent-option", f"base-url={server.url}", "--agent-option", "builtins=true"]
     with pytest.raises(AddendaError, match="waiting: I need a title"):
-        app(command, standalone_mode=False)
+        make_app()(command, standalone_mode=False)
     shown = capsys.readouterr()
     assert shown.out == "Which title?\n"
     assert '> write("made.txt"' in shown.err

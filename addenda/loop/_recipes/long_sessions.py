@@ -17,7 +17,7 @@ def setup(agent: "Agent") -> None:
             agent.update_goal(status)
         elif words.lower() not in ("", "status", "show"):
             agent.set_goal(words)
-            return f"active: {words}\nWork on it starts with your next message."
+            return f"active: {words} (work on it starts with your next message)"
         return f"{agent.goal.status}: {agent.goal.objective}" if agent.goal else "there is no goal"
 
     def note(words: str) -> str:
