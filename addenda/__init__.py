@@ -17,10 +17,16 @@ __all__ = ["AddendaError", "Agent", "PermissionRequest", "Sandbox", "ToolCall", 
 
 # Loaded on first use, so that `--help` and the sandbox's worker start quickly.
 _HOMES = {"AddendaError": "errors", "Sandbox": "sandbox", "tool": "tools"}
+_PACKAGES = (
+    "context", "errors", "events", "lab", "loop", "models", "renderers", "sandbox", "supervision",
+    "testing", "tools",
+)  # fmt: skip
 
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
+        if name in _PACKAGES:  # so that `addenda.events` works after `import addenda`
+            return importlib.import_module(f"addenda.{name}")
         if name not in __all__:
             raise AttributeError(f"module 'addenda' has no attribute {name!r}")
         return getattr(importlib.import_module(f"addenda.{_HOMES.get(name, 'loop')}"), name)

@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 import shutil
 from pathlib import Path
@@ -18,6 +19,10 @@ hypothesis.settings.register_profile(
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each collection would walk all that the vendors' SDKs have imported
 
 
 @pytest.fixture(autouse=True)

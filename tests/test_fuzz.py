@@ -29,8 +29,9 @@ from addenda.supervision import StepResult, supervise
 from addenda.supervision._kinds._pi_events import PiEvents
 from addenda.supervision._markers import find_marker, without_markers
 from addenda.supervision._records import RUN, Stepped
+from tests.models.formats import FORMATS
 from tests.models.helpers import PROMPT
-from tests.models.strict import FORMATS, Say
+from tests.models.strict import Say
 from tests.mutation import EFFORT, altered, damaged_lines, rounds, scratched, scratched_text
 from tests.servers import Response
 

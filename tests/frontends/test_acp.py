@@ -13,8 +13,8 @@ import acp
 import pytest
 from acp import schema
 
-from addenda.frontends._acp._prose import Prose
 from addenda.loop import Decision
+from tests.frontends.editor import Editor
 from tests.servers import END, Response, calls, chunk, failure, says
 from tests.support import addenda, alive, eventually
 
@@ -47,59 +47,6 @@ def setup(agent):
     agent.add_tools(deploy)
     agent.add_command("ship", ship)
 '''
-
-
-class Editor:
-    """Keeps what a real one would show."""
-
-    def __init__(self):
-        self.updates, self.cards, self.asked, self.answers = [], {}, [], []
-
-    async def session_update(self, session_id, update, **_):
-        self.updates.append((session_id, update))
-        if update.session_update == "tool_call":
-            assert (session_id, update.tool_call_id) not in self.cards
-            self.cards[session_id, update.tool_call_id] = {"content": []}
-        if update.session_update.startswith("tool_call"):
-            self.cards[session_id, update.tool_call_id] |= update.model_dump(exclude_none=True)
-
-    async def request_permission(self, session_id, tool_call, options, **_):
-        self.asked.append(tool_call)
-        offered = {option.kind: option.option_id for option in options}
-        if (answer := self.answers.pop(0)) == "never answers":
-            await asyncio.Event().wait()
-        outcome = schema.AllowedOutcome(option_id=offered.get(answer, answer))
-        return schema.RequestPermissionResponse(outcome=outcome)
-
-    def of(self, kind):
-        return [update for _, update in self.updates if update.session_update == kind]
-
-    def text(self, kind="agent_message_chunk"):
-        return "".join(update.content.text for update in self.of(kind))
-
-    def shown(self):
-        return [
-            (card["status"], *(c["content"]["text"] for c in card["content"] if "content" in c))
-            for card in self.cards.values()
-        ]
-
-    def shows_spinning(self):
-        return any(card[::2] == ("in_progress", "```text\nspinning\n```") for card in self.shown())
-
-    async def until(self, condition):
-        async with asyncio.timeout(60):
-            while not condition():
-                await asyncio.sleep(0.01)
-
-    async def ask(self, session, *blocks):
-        self.updates.clear()
-        self.cards.clear()
-        blocks = [schema.TextContentBlock(text=b) if isinstance(b, str) else b for b in blocks]
-        return await self.agent.prompt(session_id=session, prompt=blocks)
-
-    async def new(self, workspace, *servers):
-        made = await self.agent.new_session(cwd=str(workspace), mcp_servers=list(servers))
-        return made.session_id
 
 
 def command(server, *flags):
@@ -436,24 +383,3 @@ def test_without_pipes_it_says_what_it_is_for():
     done = addenda("acp")
     assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1)
     assert "for an editor to start" in done.stderr
-
-
-@pytest.mark.parametrize(
-    ("fenced", "reply", "thought", "words"),
-    [
-        (False, "\n<think>a < b</think>\n\nSo `x`.", "a < b", "So `x`."),
-        (False, "<thinking>never closed", "never closed", ""),
-        (False, "<th", "", "<th"),
-        (False, "See:\n```python\n1\n```", "", "See:\n```python\n1\n```"),
-        (True, "Run `it`:\n```python\n1\n```\nIt gave 2.", "", "Run `it`:\n"),
-        (True, "```sh\nls\n```\nNow:\n~~~py\n1\n~~~", "", "```sh\nls\n```\nNow:\n"),
-        (True, "Use:\n```python show\n1\n```\nBye `", "", "Use:\n```python show\n1\n```\nBye `"),
-    ],
-)
-def test_a_reply_is_sorted_the_same_however_it_is_cut(fenced, reply, thought, words):
-    for size in range(1, len(reply) + 1):
-        prose = Prose(fenced=fenced)
-        pieces = [p for at in range(0, len(reply), size) for p in prose.add(reply[at : at + size])]
-        pieces.append(prose.end())
-        assert "".join(text for kind, text in pieces if kind == "reasoning") == thought
-        assert "".join(text for kind, text in pieces if kind == "text") == words

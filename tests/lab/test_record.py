@@ -14,7 +14,8 @@ import pytest
 
 from addenda.errors import ConfigError
 from addenda.lab._audit import Recorder, audit, first_break
-from tests.models.strict import FORMATS, Say
+from tests.models.formats import FORMATS
+from tests.models.strict import Say
 from tests.servers import Response, Server, failure, says
 from tests.support import addenda
 

@@ -2,7 +2,7 @@ import pytest
 from attrs import evolve
 
 from addenda.models._presets import PRESETS
-from tests.models.strict import FORMATS
+from tests.models.formats import FORMATS
 
 
 @pytest.fixture(autouse=True)

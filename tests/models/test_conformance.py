@@ -11,17 +11,9 @@ import pytest
 
 from addenda import events, lab
 from addenda.errors import ModelError
+from tests.models.formats import FORMATS, Chat, Messages, Responses
 from tests.models.helpers import ask, misses, model_at, parts_of, stored
-from tests.models.strict import (
-    FORMATS,
-    OUTPUT_TOKENS,
-    Chat,
-    Messages,
-    Responses,
-    Say,
-    digest,
-    without,
-)
+from tests.models.strict import OUTPUT_TOKENS, Say, digest, without
 from tests.servers import Response, calls, failure
 
 DONE = Say("done", thinking="That is all.")

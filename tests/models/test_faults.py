@@ -13,8 +13,9 @@ from addenda import events
 from addenda.errors import ConfigError, ModelError
 from addenda.models import create_model
 from addenda.models._wires._http import Endpoint
+from tests.models.formats import Chat, Messages, Responses
 from tests.models.helpers import ask, parts_of, stored
-from tests.models.strict import Chat, Messages, Responses, Say
+from tests.models.strict import Say
 from tests.servers import Response, chunk, failure, says
 
 

@@ -9,8 +9,9 @@ from attrs import evolve
 from addenda.context._messages import Place
 from addenda.errors import ConfigError, ModelError
 from addenda.models import Call, Message, Prompt
+from tests.models.formats import Chat, Messages, Responses
 from tests.models.helpers import PROMPT, SYSTEM, ask, model_at
-from tests.models.strict import Chat, Messages, Responses, Say
+from tests.models.strict import Say
 from tests.servers import END, Response, call_piece, chunk, failure, says
 
 A, B = '{"code": "a = {}"}', '{"code": "b"}'

@@ -9,8 +9,9 @@ import pytest
 
 from addenda.context._messages import Place
 from addenda.models import Message, Prompt
+from tests.models.formats import Chat, Messages, Responses
 from tests.models.helpers import PROMPT, SYSTEM, ask, model_at, parts_of
-from tests.models.strict import Chat, Messages, Responses, Say
+from tests.models.strict import Say
 
 SAY = Say("é \u2028 one|, two", ("print('a\\n')", "{'漢': \"\\\\\"}"), "First this, then that.")
 MARK = {"type": "text", "text": "x", "cache_control": {"type": "ephemeral"}}

@@ -8,8 +8,9 @@ from attrs import evolve
 from addenda import events
 from addenda.errors import ConfigError
 from addenda.models import Prices, Usage
+from tests.models.formats import Messages, Responses
 from tests.models.helpers import ask, counted, misses, stored
-from tests.models.strict import Messages, Responses, Say
+from tests.models.strict import Say
 from tests.servers import END, Response, calls, chunk, failure, says
 
 COUNTS = {"prompt_tokens": 900, "completion_tokens": 7}
