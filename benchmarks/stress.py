@@ -186,7 +186,7 @@ def held(temp):
 def check_journals(home):
     problems = []
     for path in home.glob("sessions/*/journal.jsonl"):
-        verdict = verify(history := load(path))
+        verdict = verify(history := load(path, whole=False))
         seen["verified", "journals"] += 1
         seen["verified", "requests"] += verdict.requests
         problems += [f"{path.parent.name}:{verdict.line}: {verdict.problem}"] * (not verdict.ok)
