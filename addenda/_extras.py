@@ -1,6 +1,7 @@
 """Optional dependencies: a missing one names the command that installs it."""
 
 import importlib
+import importlib.util
 import shlex
 import sys
 
@@ -13,6 +14,9 @@ def require(extra: str, needed_by: str) -> None:
     try:
         importlib.import_module(_MODULES[extra])
     except ImportError:
-        # This interpreter's pip sees that addenda is installed, and so fetches only the extra.
-        command = shlex.join([sys.executable, "-m", "pip", "install", f"addenda[{extra}]"])
+        # The installer sees that addenda is installed, and so fetches only the extra.
+        install = [sys.executable, "-m", "pip", "install"]
+        if not importlib.util.find_spec("pip"):  # as in an environment that uv made
+            install = ["uv", "pip", "install", "--python", sys.executable]
+        command = shlex.join([*install, f"addenda[{extra}]"])
         raise ConfigError(f"{needed_by} needs the {extra} extra: {command}") from None

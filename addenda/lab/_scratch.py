@@ -31,8 +31,9 @@ def rebuild(original: Path, started: float, session_folder: Path, scratch: Path)
     if snapshot.exists():
         try:
             with tarfile.open(snapshot) as tar:
-                tar.extractall(scratch, filter=lambda member, _: _inside(member, scratch))
-        except (OSError, tarfile.TarError) as error:
+                for member in tar:
+                    _unpack(tar, member, scratch)
+        except (OSError, KeyError, RuntimeError, tarfile.TarError) as error:
             raise JournalError(f"{snapshot} cannot be unpacked: {error}") from None
 
 
@@ -59,9 +60,19 @@ def _entries(root: Path) -> Iterator[tuple[Path, os.stat_result]]:
                 yield path, path.lstat()
 
 
-def _inside(member: tarfile.TarInfo, scratch: Path) -> tarfile.TarInfo | None:
-    try:
-        safe = tarfile.data_filter(member, str(scratch))
-    except tarfile.FilterError:
-        return None
-    return None if safe and safe.issym() and os.path.lexists(scratch / safe.name) else safe
+def _unpack(tar: tarfile.TarFile, member: tarfile.TarInfo, scratch: Path) -> None:
+    """Never outside `scratch`. tarfile's own filters are missing from Debian 12's Python."""
+    target = scratch / member.name
+    if ".." in target.parts or not target.parent.resolve().is_relative_to(scratch):
+        return
+    target.parent.mkdir(parents=True, exist_ok=True)
+    if (member.isfile() or member.islnk()) and (content := tar.extractfile(member)):
+        target.unlink(missing_ok=True)
+        with open(target, "xb") as file:
+            shutil.copyfileobj(content, file)
+        target.chmod(member.mode & 0o755 | 0o600)
+        os.utime(target, (member.mtime, member.mtime))
+    elif member.isdir() and not os.path.lexists(target):
+        target.mkdir()
+    elif member.issym() and not os.path.lexists(target):
+        target.symlink_to(member.linkname)

@@ -15,7 +15,7 @@ from addenda.context._steps import Span
 from addenda.errors import StateError
 from addenda.renderers._delta import diff, render_change
 
-_SECTION = re.compile(r"<context [^>\n]*>\n((?:(?!</context>)[^\n]*\n)*+)</context>\n?")
+_SECTION = re.compile(r"<context [^>\n]*>\n((?>(?:(?!</context>)[^\n]*\n)*))</context>\n?")
 
 
 class Boundary(NamedTuple):

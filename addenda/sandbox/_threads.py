@@ -35,8 +35,10 @@ def in_thread(work: Callable[[], T]) -> "asyncio.Future[T]":
                 usual = isinstance(error, Exception) and not isinstance(error, StopIteration)
                 future.set_exception(error if usual else RuntimeError(repr(error)))
 
+    # Wrapped first, so that its end reaches the loop behind all that the thread has sent there.
+    waiter = asyncio.wrap_future(future)
     threading.Thread(target=run, name="addenda", daemon=True).start()
-    return asyncio.wrap_future(future)
+    return waiter
 
 
 class Stop(threading.Event):

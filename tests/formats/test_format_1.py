@@ -10,7 +10,7 @@ import pytest
 
 from addenda import lab
 from addenda.supervision import supervise
-from tests.support import DONE, body, results
+from tests.support import DONE, results
 
 
 @pytest.fixture(autouse=True)
@@ -29,11 +29,11 @@ def test_a_session_goes_on_past_its_handoff_with_its_inbox_and_its_variables(scr
     agent.run("go on")
     *_, known, computed = results(model)
     notes = {"editor": "line 40", "till": "it is closed"}
-    assert eval(known) == ({"kept": [1, 2.0]}, notes, "rows = [1, 2]")
+    assert eval(known.partition("\n")[0]) == ({"kept": [1, 2.0]}, notes, "rows = [1, 2]")
     if sys.version_info[:2] == (3, 11):
         assert computed == "6"
     else:  # code objects are for one Python
-        assert "saved by Python 3.11" in "".join(map(body, model.prompts[-1].messages[:-4]))
+        assert "saved by Python 3.11" in known
 
 
 def test_a_fork_is_whole():

@@ -163,7 +163,7 @@ def test_run_takes_piped_input(server, flags):
     server.responses += [says("ok")] * 3
     command = [sys.executable, "-m", "addenda", "run", *map(str, flags)]
     subprocess.run([*command, "explain"], input="é\r\nb".encode("utf-16"), check=True)
-    late = subprocess.Popen(["sh", "-c", '(sleep 4; echo slow) | "$@"', "sh", *command])
+    late = subprocess.Popen(["sh", "-c", '(sleep 3.5; echo slow) | "$@"', "sh", *command])
     read, write = os.pipe()  # as a program leaves it that never means to write
     silent = subprocess.run([*command, "alone"], stdin=read, capture_output=True, timeout=60)
     os.close(read), os.close(write)

@@ -290,7 +290,7 @@ def test_a_local_worker_that_dies_is_replaced(tmp_path, monkeypatch):
 
 def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "distributed", None)
-    with pytest.raises(ConfigError, match=r"-m pip install 'addenda\[dask\]'"):
+    with pytest.raises(ConfigError, match=r"pip install .*'addenda\[dask\]'"):
         list(run_all(abs, [1], scheduler="unused"))
 
 

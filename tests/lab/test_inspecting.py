@@ -1,6 +1,8 @@
+import io
 import json
 import subprocess
 import sys
+import tarfile
 import threading
 
 import pytest
@@ -218,3 +220,17 @@ def test_replay_loses_what_a_fork_lost_and_passes_over_a_stopped_cell(scripted):
     cells = list(lab.replay(lab.load(fork.session_id)))
     assert [(cell.code, cell.same) for cell in cells] == [("a = 1", True), ("a", True), ("b", True)]
     assert "NameError" in cells[1].replayed
+
+
+def test_a_copy_of_the_workspace_cannot_unpack_itself_outside(scripted, tmp_path):
+    agent, _ = scripted("sorted(find()['paths'])", DONE)
+    agent.run("go")
+    (outside := tmp_path / "outside").mkdir()
+    with tarfile.open(agent.journal_path.with_name("workspace.1.tar"), "w") as tar:
+        link = tarfile.TarInfo("link")
+        link.type, link.linkname = tarfile.SYMTYPE, str(outside)
+        tar.addfile(link)
+        for name in ("link/a", f"{outside}/b", f"x/{'../' * 9}{outside}/c", "in/side"):
+            tar.addfile(tarfile.TarInfo(name), io.BytesIO())
+    (cell,) = lab.replay(lab.load("last"))
+    assert (cell.replayed, list(outside.iterdir())) == ('["in/side"]', [])

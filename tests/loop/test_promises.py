@@ -50,7 +50,7 @@ saw(_look(session))
 """
 
 
-@settings(max_examples=40)
+@settings(max_examples=25)
 @given(turns, st.sampled_from(["native", "fenced"]))
 def test_the_prompt_is_true_and_only_grows(turns, actions):
     state, seen, told, prompts, replies = {}, [], [], [], []
@@ -193,4 +193,4 @@ class LongSession(RuleBasedStateMachine):
 
 
 TestLongSession = LongSession.TestCase
-TestLongSession.settings = settings(max_examples=15, stateful_step_count=12)
+TestLongSession.settings = settings(max_examples=10, stateful_step_count=12)

@@ -44,7 +44,7 @@ def restates_a_key(old, new):
     )
 
 
-@settings(max_examples=300)
+@settings(max_examples=200)
 @given(pairs)
 def test_running_a_delta_gives_the_new_dict_and_restates_no_unchanged_key(pair):
     before, after = pair

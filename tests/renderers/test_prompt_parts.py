@@ -1,9 +1,12 @@
 import ast
+import re
+from pathlib import Path
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import addenda
 from addenda.errors import StateError
 from addenda.renderers import (
     is_block,
@@ -106,3 +109,10 @@ def test_awkward_values_are_shown_all_the_same():
     assert len(render_value(deep)) <= 4000
     assert "repr raised ValueError" in render_value([Broken()])
     assert "bits" in render_value(7**100_000)
+
+
+def test_no_group_of_a_regular_expression_is_possessive():
+    """Python before 3.11.5, which Debian 12 has, gets those wrong if they hold a lookahead."""
+    sources = Path(addenda.__file__).parent.rglob("*.py")
+    risky = re.compile(r"\(\?[=!].*\)[*+?]\+")
+    assert [path.name for path in sources if risky.search(path.read_text())] == []

@@ -93,7 +93,8 @@ KERNEL_ONLY = {
             os.mkdir("d"); shutil.copy2("a", "d/b"); os.symlink("b", "d/link")
             shutil.copytree("d", "e", symlinks=True); os.rename("a", "e/a")
             with tarfile.open("t.tar", "w") as tar: tar.add("e")
-            with tarfile.open("t.tar") as tar: tar.extractall("out", filter="data")
+            safely = {"filter": "data"} if hasattr(tarfile, "data_filter") else {}
+            with tarfile.open("t.tar") as tar: tar.extractall("out", **safely)
             print(oct(os.stat("out/e/b").st_mode), os.stat("out/e/b").st_mtime)
             db = sqlite3.connect("db"); db.execute("pragma journal_mode=wal")
             db.execute("create table t(n)"); print(db.execute("select count(*) from t").fetchall())

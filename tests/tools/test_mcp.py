@@ -328,7 +328,7 @@ def test_the_sdk_loads_late_and_exit_ends_the_child_in_silence():
 def test_a_missing_sdk_names_the_extra(connect, monkeypatch):
     monkeypatch.setitem(sys.modules, "mcp", None)
     assert connect(off={"disabled": True})[2] == []
-    with pytest.raises(ConfigError, match=r"-m pip install 'addenda\[mcp\]'"):
+    with pytest.raises(ConfigError, match=r"pip install .*'addenda\[mcp\]'"):
         connect(old=python("-c", OLD))
 
 

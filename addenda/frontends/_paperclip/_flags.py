@@ -30,7 +30,8 @@ class Launch:
 
 def command() -> Any:
     app = typer.Typer(add_completion=False, rich_markup_mode=None)
-    app.command(context_settings={"help_option_names": ["-h", "--help"]})(_launch)
+    example = '\b\nExample: addenda --mode json --print --model anthropic/NAME "fix the tests"'
+    app.command(context_settings={"help_option_names": ["-h", "--help"]}, epilog=example)(_launch)
     return typer.main.get_command(app)
 
 

@@ -5,7 +5,7 @@ import itertools
 import re
 from collections.abc import Iterable, Iterator
 
-ANY_FOLDER = "(?:.*/(?=.))?+"  # all that comes before the last name in a path
+ANY_FOLDER = "(?>(?:.*/(?=.))?)"  # all that comes before the last name in a path
 _PIECE = re.compile(r"\*+|\\.|\[[!^]?+.[^]]*\]|.", re.DOTALL)
 
 
