@@ -160,7 +160,7 @@ def play_at(history: History, step: str, workspace: Path | None) -> None:
 
 def _ctrl_c_stops_the_cell() -> contextlib.suppress:
     """And only that, where someone is there to type the next."""
-    return contextlib.suppress(*[KeyboardInterrupt] * has_screen())
+    return contextlib.suppress(KeyboardInterrupt) if has_screen() else contextlib.suppress()
 
 
 def _tell(text: str) -> None:

@@ -1,6 +1,5 @@
 """The agent's tools. Every call is advised, checked, authorised and journaled, in that order."""
 
-import contextlib
 import contextvars
 import functools
 import itertools
@@ -89,9 +88,11 @@ class Toolbox:
             raise
         finally:
             seconds = round(time.monotonic() - started, 4)
-            # A call that was abandoned may end after the session has been closed.
-            with contextlib.suppress(*[JournalError] * bool(error)):
+            try:
                 log.record(ToolEnded(place, number, call.name, shown, error, seconds))
+            except JournalError:
+                if not error:  # a call that was abandoned may end after the session has been closed
+                    raise
 
     async def request_permission(self, request: PermissionRequest) -> bool:
         with off_the_clock():
