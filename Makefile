@@ -12,7 +12,8 @@ demo: $(VENV)/.base
 	@$(BIN)/addenda demo
 
 test: $(VENV)/.dev $(if $(shell command -v npm),$(NODE)/node_modules)
-	@$(BIN)/python -m compileall -q addenda  # or, with bytecode switched off, every process would
+	@# Compiled once here: with bytecode switched off, each process that a test starts would do it again.
+	@$(BIN)/python -m compileall -q addenda
 	$(BIN)/pytest -q -n $(WORKERS) --dist worksteal $(ARGS)
 
 # The first run fetches llama.cpp and two models (a 3.7 GB download) into .live/.
@@ -37,8 +38,8 @@ format: $(VENV)/.dev
 	$(BIN)/ruff format .
 
 $(NODE)/node_modules: $(NODE)/package.json
-	cd $(NODE) && npm install --silent --no-package-lock --no-audit --no-fund --ignore-scripts
-	@touch $@
+	cd $(NODE) && npm install --silent --no-package-lock --no-audit --no-fund --ignore-scripts \
+		&& touch node_modules || { rm -rf node_modules; echo "npm failed, so the Node tests will skip"; }
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("addenda needs Python 3.11 or later: make PYTHON=python3.11")'

@@ -2,6 +2,7 @@ import contextlib
 import gc
 import os
 import shutil
+import subprocess
 from pathlib import Path
 
 import hypothesis
@@ -94,6 +95,7 @@ def outside_data():
 @pytest.fixture
 def node_modules():
     folder = Path(__file__).parent / "node" / "node_modules"
-    if not shutil.which("node") or not folder.exists():
-        pytest.skip("needs Node.js and npm, with which `make test` installs tests/node")
+    version = shutil.which("node") and subprocess.check_output(["node", "--version"], text=True)
+    if not version or int(version[1:].partition(".")[0]) < 20 or not folder.exists():
+        pytest.skip("needs Node.js 20 and npm, with which `make test` installs tests/node")
     return folder
