@@ -158,9 +158,9 @@ def play_at(history: History, step: str, workspace: Path | None) -> None:
                     write_out(render_message(stage.attempt(keyboard.read())))
 
 
-def _ctrl_c_stops_the_cell() -> contextlib.suppress:
+def _ctrl_c_stops_the_cell() -> contextlib.AbstractContextManager[None]:
     """And only that, where someone is there to type the next."""
-    return contextlib.suppress(KeyboardInterrupt) if has_screen() else contextlib.suppress()
+    return contextlib.suppress(KeyboardInterrupt) if has_screen() else contextlib.nullcontext()
 
 
 def _tell(text: str) -> None:

@@ -91,9 +91,8 @@ class Chat:
             if self.conversation.is_command(line):
                 self._view.show_typed(line)
                 if said := await self.conversation.command(line, self._on_event):
-                    self._screen.show(
-                        "  ", (python if line.startswith(_IN_PYTHON) else styled)(said)
-                    )
+                    shown = python(said) if line.startswith(_IN_PYTHON) else styled(said)
+                    self._screen.show("  ", shown)
             else:
                 await agent.arun(line, on_event=self._on_event)
         except asyncio.CancelledError:
@@ -139,9 +138,8 @@ class Chat:
             parts.append(("  ? ", styled(CHOICES, "yellow")))
         elif self._work and not self._work.done():
             seconds = time.monotonic() - self._began
-            parts.append(
-                ("", Text(f"{self._view.activity}, {seconds:.0f} s · Ctrl-C stops", "dim"))
-            )
+            progress = f"{self._view.activity}, {seconds:.0f} s · Ctrl-C stops"
+            parts.append(("", Text(progress, "dim")))
         return parts, Text(status_line(self.conversation.agent, width), "dim")
 
     def _is_fenced(self) -> bool:
