@@ -213,8 +213,10 @@ def test_the_scripted_kind(run, tmp_path):
 
 
 # A stand-in for an agent that hangs: it notes a SIGTERM, and leaves only if there is an `obey`.
+# It waits for the end of its input, since a stop before the pipes are attached has no grace period.
 HANGS = """
 trap 'echo >asked; [ -e obey ] && exit' TERM
+cat >/dev/null
 echo 'not JSON'; echo '{"type": "session", "id": "s1"}'
 echo '{"type": "message_end", "message": {"role": "assistant", "usage": {"input": 7, "output": 1}}}'
 (trap '' TERM; exec sleep 100) & echo $$ $! >pids.new; mv pids.new pids
