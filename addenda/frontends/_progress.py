@@ -44,7 +44,6 @@ class Progress:
         self._console = console
         self._session_id = session_id
         self._whole = whole
-        self._request: RequestSent | None = None
         self._prose = ""
         self._most_calls = most_calls  # listed for one cell
         self._calls = 0
@@ -59,7 +58,6 @@ class Progress:
             case TurnStarted():
                 self._console.print(styled(f"session {self._session_id}", "dim"))
             case RequestSent():
-                self._request = event
                 self._console.print(
                     styled(f"{event.place}  ", "bold") + styled(_size(event), "dim")
                 )
