@@ -32,15 +32,39 @@ def run_batch(
     `make_agent(workspace)` is pickled and called on a worker, so it must hold no key. Results with
     another `label` are refused. `on_start` gets the number of tasks that are already done.
     """
+    return run_attempts(
+        tasks,
+        functools.partial(attempt, make_agent),
+        out,
+        label=label or {},
+        scheduler=scheduler,
+        workers=workers,
+        on_start=on_start,
+        on_result=on_result,
+    )
+
+
+def run_attempts(
+    tasks: Iterable[Task],
+    try_task: Callable[[Path, Task], TaskResult],
+    out: str | os.PathLike[str],
+    *,
+    label: Mapping[str, str],
+    scheduler: str | None,
+    workers: int | None,
+    on_start: Callable[[int], object],
+    on_result: Callable[[TaskResult], object],
+) -> BatchReport:
+    """`run_batch` for any way of trying a task: `try_task(folder, task)` is called on a worker."""
     folder = Path(os.path.realpath(out))
     tasks = [_with_seed_found(task, folder) for task in tasks]
     ids = collections.Counter(task.id for task in tasks)
     if repeated := [name for name, count in ids.items() if count > 1]:
         raise ConfigError(f"several tasks have the id {repeated[0]!r:.60}")
-    with contextlib.closing(ResultsFile(folder, label or {})) as results:
+    with contextlib.closing(ResultsFile(folder, label)) as results:
         left = [task for task in tasks if not _is_done(task, results.latest.get(task.id))]
         on_start(len(tasks) - len(left))
-        work = functools.partial(attempt, make_agent, folder)
+        work = functools.partial(try_task, folder)
         with contextlib.closing(run_all(work, left, scheduler=scheduler, workers=workers)) as run:
             for _, result in run:
                 results.add(result)

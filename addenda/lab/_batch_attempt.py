@@ -28,7 +28,7 @@ MakeAgent = Callable[[Path], Agent]
 def attempt(make_agent: MakeAgent, folder: Path, task: Task) -> TaskResult:
     """Raises only what would be the end of every other task too."""
     started, result = time.monotonic(), TaskResult(id=task.id, digest=task.digest)
-    workspace = _new_workspace(folder, task)
+    workspace = new_workspace(folder, task)
     try:
         if task.seed:
             shutil.copytree(task.seed, workspace, symlinks=True, dirs_exist_ok=True)
@@ -58,7 +58,7 @@ def attempt(make_agent: MakeAgent, folder: Path, task: Task) -> TaskResult:
     return evolve(result, seconds=round(time.monotonic() - started, 3))
 
 
-def _new_workspace(folder: Path, task: Task) -> Path:
+def new_workspace(folder: Path, task: Task) -> Path:
     """Never an earlier try's, which a worker that was cut off may still be writing."""
     parent = folder / "workspaces" / re.sub(r"[^\w-]", "_", task.id[:60])
     try:
@@ -78,7 +78,7 @@ def _judged(result: TaskResult, task: Task, turn: Turn, access: Access) -> TaskR
         fault = turn.error or f"expected {task.expect!r:.200}, not {turn.answer!r:.200}"
     elif task.check:
         try:
-            fault = _check(task.check, task.check_timeout, access)
+            fault = run_check(task.check, task.check_timeout, access)
         except NotADirectoryError:
             fault = "the workspace is gone"
         except (AddendaError, OSError) as error:
@@ -99,7 +99,7 @@ def _is_expected(turn: Turn, expected: object) -> bool:
     return bool(value == expected) and isinstance(value, bool) == isinstance(expected, bool)
 
 
-def _check(command: str, seconds: float, access: Access) -> str | None:
+def run_check(command: str, seconds: float, access: Access) -> str | None:
     """Why it failed. It has the walls that the cells had, since it may run what they wrote."""
     with tempfile.TemporaryDirectory(prefix="addenda-check-", ignore_cleanup_errors=True) as temp:
         ran = asyncio.run(Shell(access, lambda: temp, None).run(command, seconds))
