@@ -7,12 +7,18 @@ import sys
 
 from addenda.errors import ConfigError
 
-_MODULES = {"acp": "acp", "dask": "distributed", "mcp": "mcp"}
+_MODULES = {
+    "acp": ["acp"],
+    "dask": ["distributed"],
+    "local": ["xllamacpp", "gguf", "psutil"],
+    "mcp": ["mcp"],
+}
 
 
 def require(extra: str, needed_by: str) -> None:
     try:
-        importlib.import_module(_MODULES[extra])
+        for module in _MODULES[extra]:
+            importlib.import_module(module)
     except ImportError:
         # The installer sees that addenda is installed, and so fetches only the extra.
         install = [sys.executable, "-m", "pip", "install"]

@@ -31,6 +31,7 @@ from addenda.context._events import (
     ToolStarted,
     TurnEnded,
     TurnStarted,
+    Waiting,
     Warned,
 )
 from addenda.context._messages import Place
@@ -67,5 +68,6 @@ __all__ = [
     "ToolStarted",
     "TurnEnded",
     "TurnStarted",
+    "Waiting",
     "Warned",
 ]

@@ -19,7 +19,7 @@ from addenda.context._steps import parse_spans
 from addenda.errors import AddendaError, JournalError, ModelError
 from addenda.frontends._cli import make_app
 from addenda.lab._batch_results import ResultsFile, TaskResult
-from addenda.loop._replies import Accepted, call_ids_of, read_reply
+from addenda.loop._replies import Accepted, Expecting, call_ids_of, read_reply
 from addenda.models import Call, Message, ModelSettings, Reply, ScriptedModel, Usage, create_model
 from addenda.models._registry import encode_request
 from addenda.models._wires._faults import fault_in
@@ -64,8 +64,8 @@ def assert_whole_lines_kept(path, before):
     )
 )
 def test_what_is_kept_of_a_reply_asks_for_the_same_cells(text):
-    if isinstance(read := read_reply(Reply(text), PLACE, "fenced"), Accepted):
-        assert read_reply(Reply(read.message.text), PLACE, "fenced") == read
+    if isinstance(read := read_reply(Reply(text), PLACE, Expecting(actions="fenced")), Accepted):
+        assert read_reply(Reply(read.message.text), PLACE, Expecting(actions="fenced")) == read
         assert len(call_ids_of(read.message, "fenced")) == len(read.actions)
 
 
@@ -87,7 +87,9 @@ def test_what_is_kept_of_a_reply_asks_for_the_same_cells(text):
 @example([Call("call_1_1_2", "python", '{"code": "1"}')] * 2)
 @example([Call("\ud800", "python", '{"code": "1", "n": 1e999}')])
 def test_every_accepted_call_is_run_and_can_be_sent_back(calls):
-    if isinstance(read := read_reply(Reply("", tuple(calls)), PLACE, "native"), Accepted):
+    if isinstance(
+        read := read_reply(Reply("", tuple(calls)), PLACE, Expecting(actions="native")), Accepted
+    ):
         assert len({action.call_id.encode() for action in read.actions}) == len(calls)
         for call in read.message.calls:
             json.loads(call.arguments.encode(), parse_constant=pytest.fail)
@@ -130,7 +132,7 @@ def test_streams_from_a_server(kind, closing):
         *_, reply = [part async for part in model.stream(PROMPT)]
         assert {type(text) for text in (reply.text, reply.reasoning)} == {str}
         assert all(n is None or 0 <= n < 2**63 for n in (reply.usage.input, reply.usage.cost))
-        if isinstance(read := read_reply(reply, PLACE, "native"), Accepted):
+        if isinstance(read := read_reply(reply, PLACE, Expecting(actions="native")), Accepted):
             later = evolve(PROMPT, messages=(*PROMPT.messages, read.message))
             json.loads(encode_request(await model.describe(), later), parse_constant=pytest.fail)
 

@@ -13,6 +13,7 @@ class Bounds:
     memory_chars: int = 48_000
     context_tokens: int = 50_000
     symbols: int = 100
+    files: int = 40
 
     @classmethod
     def for_limit(cls, limit: int | None) -> "Bounds":
@@ -24,4 +25,5 @@ class Bounds:
             memory_chars=max(chars * 8 // 100, 400),
             context_tokens=limit // 4,
             symbols=min(max(limit // 200, 10), 100),
+            files=min(max(limit // 500, 10), 40),
         )

@@ -268,6 +268,7 @@ class CellEnded:
     status: CellStatus
     seconds: float
     memory: str | None = None  # a Python literal, when the cell changed it
+    reminder: str | None = None  # what a small model reads after the result
 
 
 @frozen
@@ -301,6 +302,16 @@ class OutputStreamed:
     text: str
 
 
+@frozen
+class Waiting:
+    """How far a model has got with slow work, such as its download or reading a long prompt."""
+
+    what: str
+    done: int
+    total: int
+    unit: Literal["bytes", "tokens"]
+
+
 Stored = (
     SessionStarted
     | Routed
@@ -330,4 +341,5 @@ Stored = (
     | CellEnded
     | TurnEnded
 )
-Event = Stored | TextStreamed | OutputStreamed
+Passing = TextStreamed | OutputStreamed | Waiting  # shown, and never stored
+Event = Stored | Passing

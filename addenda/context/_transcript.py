@@ -18,6 +18,7 @@ class Transcript:
         self.messages: list[Message] = []
         self.hash = ""
         self.broken = False  # a break has been declared since the last request
+        self.calls_work = False  # a native call has arrived from the present model
         self._request_ends: list[int] = []  # how many messages each request had
 
         self.turn = self.request_turn = self.replies = self.goal_steps = 0
@@ -27,6 +28,7 @@ class Transcript:
         self.notes: dict[str, str] = {}
         self.goal: Goal | None = None
         self.last_cell: ev.CellStarted | ev.CellEnded | None = None
+        self.last_code: str | None = None  # in this turn
         self.last_finished: Place | None = None
         self.just_forked = self.answered = False
 
@@ -69,6 +71,7 @@ class Transcript:
                 self._rewritten_from(start)
             case ev.BreakDeclared(cause):
                 self.broken = True
+                self.calls_work = self.calls_work and cause != "model"
                 if cause in ("model", "actions", "encoder"):
                     self._rewritten_from(0)
             case ev.Inherited():
@@ -90,12 +93,13 @@ class Transcript:
                 if not (text := self.queued.pop(0)).startswith(HOSTS_CALL):
                     self.request = [*self.request[:1], *[*self.request[1:], text][-_MOST_STEERING:]]
             case ev.ReplyReceived(reply=reply) | ev.Completed(reply=reply):
+                self.calls_work = self.calls_work or bool(reply.calls)
                 self.usage += reply.usage
                 self.turn_usage += reply.usage
                 self.replies += isinstance(event, ev.ReplyReceived)
                 self.goal_steps += isinstance(event, ev.ReplyReceived)
-            case ev.CellStarted():
-                self.last_cell = event
+            case ev.CellStarted(_, code):
+                self.last_cell, self.last_code = event, code
             case ev.CellEnded(place):
                 self.last_cell, self.last_finished = event, place
             case ev.TurnStarted(turn, text):
@@ -103,7 +107,7 @@ class Transcript:
                 # "Go on" means nothing without the task that an earlier turn left unfinished.
                 self.request_turn = self.request_turn if self.request else turn
                 self.request = [*self.request[:1], text]
-                self.just_forked = False
+                self.just_forked, self.last_code = False, None
             case ev.TurnEnded(stop_reason=reason):
                 self.answered = reason == "answered"
                 if reason in ("answered", "cancelled", "refused", "context_full"):

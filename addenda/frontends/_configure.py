@@ -1,6 +1,7 @@
 """An agent as the command line makes it: from files, the environment and flags, in rising order."""
 
 import os
+import sys
 import tomllib
 import typing
 from collections.abc import Iterable, Mapping
@@ -17,6 +18,8 @@ from addenda.frontends._project import EXTENSION, MCP_SERVERS, SETTINGS, Project
 from addenda.frontends._settings import Settings
 from addenda.loop import Agent, _extensions
 from addenda.loop._extensions import Extension
+from addenda.sandbox._interpreter import project_python
+from addenda.sandbox._walls import _landlock
 from addenda.tools._mcp_config import parse_servers
 from addenda.tools._types import Checker
 
@@ -40,6 +43,7 @@ def make_agent(
     strategy = chosen.pop("strategy", None)
     can_ask = os.isatty(0) and os.isatty(2)
     chosen["approve"] = ask_at_terminal if can_ask else None
+    unfit_environment = _prefer_project_python(chosen, project.root)
     agent = Agent(
         workspace=workspace,
         extensions=[
@@ -54,6 +58,8 @@ def make_agent(
         from addenda.lab._cache import with_strategy
 
         agent.set_model(with_strategy(agent.model, strategy))
+    if unfit_environment:
+        agent.warn(f"the workspace's .venv is not used: {unfit_environment}")
     if project.files and not files:
         agent.warn(f"{', '.join(project.files)} ignored until you read it and run `addenda trust`")
     return agent
@@ -69,6 +75,21 @@ def choose(flags: Settings, workspace: Path) -> dict[str, Any]:
         chosen |= _from_toml(text, project.root / SETTINGS, project.root)
     given = attrs.asdict(flags, recurse=False, filter=lambda _, value: value is not None)
     return chosen | _from_environment() | given
+
+
+def _prefer_project_python(chosen: dict[str, Any], workspace: Path) -> str | None:
+    """Choose the workspace's `.venv` for cells, unless a Python is named. Says why it cannot.
+
+    Its files are the model's or a stranger's, so it runs only inside the kernel's walls.
+    """
+    confined = chosen["isolation"] != "language" and _landlock.abi()
+    if "python" in chosen or not confined or Path(sys.prefix) == workspace / ".venv":
+        return None
+    try:
+        chosen["python"] = project_python(workspace)
+    except (ConfigError, OSError) as error:
+        return str(error)
+    return None
 
 
 def _found_extensions(root: Path, files: Mapping[str, str]) -> list[Extension]:

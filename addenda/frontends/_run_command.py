@@ -1,5 +1,6 @@
 """The commands that work in a workspace: `run`, `tools` and `trust`."""
 
+import contextlib
 from pathlib import Path
 from typing import Annotated
 
@@ -37,6 +38,7 @@ def run(
     from addenda.frontends._piped import piped_text
     from addenda.frontends._progress import Progress
     from addenda.frontends._terminal import make_console, styled, write_out
+    from addenda.frontends._wait_line import WaitLine
 
     if goal is not None and goal_file:
         raise ConfigError("give --goal or --goal-file, not both")
@@ -47,7 +49,10 @@ def run(
     chosen = chosen_session(session_id, resume, go_on, cwd)
     if (piped := piped_text(needed=prompt == "-")) or prompt == "-":
         prompt = piped if prompt in (None, "-") else f"{prompt}\n\n{piped}"
-    with make_agent(settings, cwd, session_id=chosen) as agent:
+    with (
+        make_agent(settings, cwd, session_id=chosen) as agent,
+        contextlib.closing(WaitLine(console)) as wait_line,
+    ):
         if goal is not None:
             agent.set_goal(goal, budget=goal_budget, check=check)
         pursued = bool(agent.goal and agent.goal.status == "active")
@@ -58,6 +63,8 @@ def run(
         progress = Progress(console, agent.session_id)
 
         def show(event: Event) -> None:
+            if not quiet:
+                wait_line(event)
             if not quiet or isinstance(event, Warned):
                 progress(event)
 

@@ -51,7 +51,9 @@ class Settings:
     ] = None
     allow_net: Annotated[bool | None, _flag("Let cells use the network.")] = None
     read_only: Annotated[bool | None, _flag("Change nothing in the workspace.")] = None
-    python: Annotated[str | None, _flag("Run cells in this Python.", metavar="PATH")] = None
+    python: Annotated[
+        str | None, _flag("Run cells in this Python (the workspace's .venv).", metavar="PATH")
+    ] = None
     timeout: Annotated[float | None, _flag("Seconds that a cell may run (120).")] = None
     memory_mb: Annotated[int | None, _flag("Memory that cells may use (4096).")] = None
     max_processes: Annotated[int | None, _flag("Processes that cells may have (128).")] = None

@@ -21,6 +21,7 @@ from addenda.lab._history import History
 from addenda.renderers._delta import diff, render_path
 from addenda.renderers._literals import digest
 from addenda.renderers._reading import advance, state_of
+from addenda.renderers._results import as_told
 from addenda.renderers._sections import split_section
 from addenda.renderers._values import render_data
 
@@ -110,7 +111,7 @@ class _Checker:
             or message.kind != "result"
         ):
             return None
-        if split_section(message.text)[1] != sendable(cell.result):
+        if split_section(message.text)[1] != sendable(as_told(cell)):
             return f"at {message.place}: the cell's recorded result is not what the model was told"
         return None
 

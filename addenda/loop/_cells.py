@@ -10,13 +10,21 @@ from attrs import evolve
 
 from addenda.context._events import CellEnded, CellStarted, OutputStreamed
 from addenda.context._messages import Place
+from addenda.loop._reminder import Reminder
 from addenda.loop._replies import Action, call_ids_of
 from addenda.loop._runtime import Runtime
 from addenda.loop._session import Session
 from addenda.loop._toolbox import CURRENT_CELL
 from addenda.renderers._block import fenced
 from addenda.renderers._literals import literal
-from addenda.renderers._results import AFTER_FINISH, INTERRUPTED, NEVER_STARTED, NOT_RUN, USERS_CELL
+from addenda.renderers._results import (
+    AFTER_FINISH,
+    INTERRUPTED,
+    NEVER_STARTED,
+    NOT_RUN,
+    USERS_CELL,
+    as_told,
+)
 from addenda.sandbox._cell import Cell
 from addenda.sandbox._threads import Stop, to_the_end
 
@@ -27,7 +35,8 @@ async def run_actions(runtime: Runtime, step: Place, actions: Sequence[Action]) 
         place, last = evolve(step, cell=number), number == len(actions)
         result = AFTER_FINISH if runtime.finished else NOT_RUN
         if not failed and not runtime.finished:
-            cell, result = await _run_cell(runtime, place, action.code, stop)
+            reminder = runtime.session.reminder(runtime.toolbox)
+            cell, result = await _run_cell(runtime, place, action.code, stop, reminder)
             failed = cell.error is not None or stop.is_set()
         results.append(result)
         try:
@@ -70,8 +79,8 @@ def answer_open_cells(session: Session) -> None:
     for number in range(len(since) + 1, len(call_ids) + 1):
         place, result, failed = evolve(asked.place, cell=number), NEVER_STARTED, True
         match transcript.last_cell:
-            case CellEnded(ended, its_result, status) if ended == place:
-                result, failed = its_result, status != "ok"
+            case CellEnded() as ended if ended.place == place:
+                result, failed = as_told(ended), ended.status != "ok"
             case CellStarted(started) if started == place:
                 result = INTERRUPTED
         session.tell(
@@ -79,9 +88,11 @@ def answer_open_cells(session: Session) -> None:
         )
 
 
-async def _run_cell(runtime: Runtime, place: Place, code: str, stop: Stop) -> tuple[Cell, str]:
+async def _run_cell(
+    runtime: Runtime, place: Place, code: str, stop: Stop, reminder: Reminder | None = None
+) -> tuple[Cell, str]:
     loop, log, repl = asyncio.get_running_loop(), runtime.log, runtime.session.repl
-    memory = repl.memory
+    memory, is_repeat = repl.memory, log.transcript.last_code == code
 
     def on_output(stream: Any, text: str) -> None:
         loop.call_soon_threadsafe(log.record, OutputStreamed(place, stream, text))
@@ -97,5 +108,10 @@ async def _run_cell(runtime: Runtime, place: Place, code: str, stop: Stop) -> tu
     cell = await runtime.advice.around("run_cell", run_cell)(code)
     result = cell.render(repl.bounds.result_chars)
     changed = None if repl.memory is memory else literal(repl.memory)
-    log.record(CellEnded(place, result, cell.status, round(cell.seconds, 4), changed))
-    return cell, result
+    line = None
+    if reminder and not runtime.finished:
+        line = reminder.after_cell(code, cell, is_repeat=is_repeat)
+    log.record(
+        ended := CellEnded(place, result, cell.status, round(cell.seconds, 4), changed, line)
+    )
+    return cell, as_told(ended)

@@ -38,7 +38,6 @@ class Folder:
     @tool
     async def fold(self, steps: str | list[str], gist: str) -> None:
         """Free context: after this step, `gist` replaces earlier steps, such as "t1" or "t2/i3-i9".
-
         Variables and `session` stay."""
         spans = parse_spans(steps)
         self._check(spans, gist, CURRENT_CELL.get())

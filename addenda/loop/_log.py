@@ -11,10 +11,9 @@ from addenda.context._events import (
     BreakDeclared,
     Event,
     HandedOff,
-    OutputStreamed,
+    Passing,
     RequestSent,
     Stored,
-    TextStreamed,
     TurnEnded,
 )
 from addenda.context._meter import Meter
@@ -46,7 +45,7 @@ class Log:
 
     def record(self, event: Event) -> None:
         with self._lock:
-            if not isinstance(event, TextStreamed | OutputStreamed):
+            if not isinstance(event, Passing):
                 self.journal.append(event, now := time.time())
                 self._view(event, now)
             for listener in self._listeners:

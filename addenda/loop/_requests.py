@@ -20,10 +20,10 @@ from addenda.context._messages import Message, Place, Prompt, Reply, Route, Syst
 from addenda.errors import ModelError, PromiseError
 from addenda.loop._advice import Advice
 from addenda.loop._budget import Budget
-from addenda.loop._fences import without_thought
 from addenda.loop._log import Log
 from addenda.loop._routing import Routing
 from addenda.models._protocol import Model
+from addenda.renderers._fences import without_thought
 
 T = TypeVar("T")
 

@@ -11,7 +11,8 @@ from addenda.context._transcript import break_between
 from addenda.errors import ConfigError
 from addenda.loop._log import Log
 from addenda.loop._options import AgentOptions
-from addenda.models._protocol import Model, ModelSettings, Prices
+from addenda.models._presets import is_self_hosted
+from addenda.models._protocol import Model, ModelSettings, Prices, Resumable
 from addenda.models._registry import create_model, default_model
 
 
@@ -27,6 +28,7 @@ class Routing:
             prices=Prices.parse(p) if isinstance(p := options.prices, str) else p,
             idle_timeout=options.idle_timeout,
             on_progress=lambda text: log.record(Said(text)),
+            on_waiting=log.record,
         )
         # These three overrule what a model says of itself.
         self._actions = None if options.actions == "auto" else options.actions
@@ -66,7 +68,11 @@ class Routing:
         said, old = await describe(model), log.transcript.route
         if old and not self._settled and (old.provider, old.model) == (said.provider, said.model):
             # A resumed session goes on as it was, unless told otherwise.
-            self.effort, self._actions = self.effort or old.effort, self._actions or old.actions
+            self.effort = self.effort or old.effort
+            said = await model.resume(old) if isinstance(model, Resumable) else said
+            said = evolve(said, actions=old.actions)
+        elif old and model is self.current and self._settled:
+            said = evolve(said, actions=old.actions)  # which its replies may have corrected
         route = evolve(
             said,
             actions=self._actions or said.actions,
@@ -77,6 +83,29 @@ class Routing:
         if self._made and self._made[-1] is model:  # else it may wrap one of the others
             self.close(keep=1)
         log.meter.vocabulary.load(download=route.provider != "script")
+        self._change_to(route)
+
+    @property
+    def calls_untried(self) -> bool:
+        """Whether native calls are our own choice, and none has arrived to confirm it."""
+        route = self._log.transcript.route
+        native = route is not None and route.actions == "native"
+        return native and not self._actions and not self._log.transcript.calls_work
+
+    @property
+    def calls_in_doubt(self) -> bool:
+        """Whether, besides, the server is of a kind that may ignore tools without saying so."""
+        route = self._log.transcript.route
+        return self.calls_untried and route is not None and is_self_hosted(route.provider)
+
+    def use_fences(self) -> None:
+        """Give up on native calls for this model. It is a declared break."""
+        assert self._log.transcript.route
+        self._log.record(Said("native tool calls do not work here, so fenced code is used"))
+        self._change_to(evolve(self._log.transcript.route, actions="fenced"))
+
+    def _change_to(self, route: Route) -> None:
+        log, old = self._log, self._log.transcript.route
         if route != old:
             if old and (cause := break_between(old, route)):
                 log.record(BreakDeclared(cause, log.meter.tokens))

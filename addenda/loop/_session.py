@@ -17,6 +17,7 @@ from addenda.loop._facts import env_facts, workspace_facts
 from addenda.loop._git_watch import GitWatch
 from addenda.loop._log import Log
 from addenda.loop._options import AgentOptions
+from addenda.loop._reminder import Reminder, needs_reminder
 from addenda.loop._toolbox import Toolbox
 from addenda.renderers._block import render_projected_block
 from addenda.renderers._delta import diff
@@ -68,13 +69,14 @@ class Session:
         route, repl = self.route, self.repl
         repl.bounds = Bounds.for_limit(route.context_limit)
         self._access = self._access or await in_thread(repl.describe)
+        here = await in_thread(repl.surroundings)
         budget = self.options.context_tokens or repl.bounds.context_tokens
         application = await read_context(self.options.context, budget)
         routing = {"provider": route.provider, "model": route.model, "effort": route.effort}
         self._host = {
-            "workspace": workspace_facts(repl.access.workspace),
+            "workspace": workspace_facts(repl.access.workspace, here.folder, repl.bounds.files),
             "access": self._access,
-            "env": env_facts(repl.python_version),
+            "env": env_facts(repl.access, repl.python_version, here.packages),
             "routing": {key: value for key, value in routing.items() if value},
             "warnings": self.warnings,
             "notes": dict(self.log.transcript.notes),
@@ -84,9 +86,7 @@ class Session:
         }
         texts = {name: sendable(text) for name, text in instructions.items() if text}
         frozen = self.log.transcript.frozen or self._freeze(toolbox, texts)
-        if frozen.system.actions != route.actions:  # that break has been declared
-            system = render_system(route.actions, frozen.system.instructions, frozen.system.block)
-            self.log.record(frozen := evolve(frozen, system=system))
+        self.restate_actions()
         # What was frozen stays as it is. The dict says how today's tools and instructions differ.
         self._host["tools"] = toolbox.announcements(frozen.tools)
         self._host["instructions"] = {
@@ -95,10 +95,25 @@ class Session:
             if frozen.instructions.get(name) != _fingerprint(texts.get(name, ""))
         }
 
-    def open_turn(self, text: str) -> int:
-        turn = self.log.transcript.turn + 1
+    def restate_actions(self) -> None:
+        """Have the system text say how to act on the present route. That break is declared."""
+        frozen, actions = self.log.transcript.frozen, self.route.actions
+        if frozen and frozen.system.actions != actions:
+            system = render_system(actions, frozen.system.instructions, frozen.system.block)
+            self.log.record(evolve(frozen, system=system))
+
+    def reminder(self, toolbox: Toolbox) -> Reminder | None:
+        """None if the model is taken to need none."""
+        if not needs_reminder(self.route):
+            return None
+        transcript = self.log.transcript
+        return Reminder(self._host, toolbox, transcript.messages, transcript.request)
+
+    def open_turn(self, text: str, toolbox: Toolbox) -> int:
+        turn, reminder = self.log.transcript.turn + 1, self.reminder(toolbox)
         self.log.record(TurnStarted(turn, text))
-        self.tell("turn", Place(turn), f"{self.news}\n{text}" if self.news else text)
+        parts = [self.news, text, reminder.after_message(text) if reminder else None]
+        self.tell("turn", Place(turn), "\n".join(filter(None, parts)))
         self.news = None
         return turn
 

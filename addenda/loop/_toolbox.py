@@ -15,8 +15,9 @@ from addenda.loop._advice import Advice
 from addenda.loop._log import Log
 from addenda.loop._options import AgentOptions
 from addenda.loop._permissions import PermissionRequest, Permissions, ToolCall
+from addenda.renderers._literals import literal
 from addenda.renderers._values import render_data
-from addenda.sandbox._bridge import off_the_clock
+from addenda.sandbox._bridge import cell_folder, off_the_clock
 from addenda.sandbox._exceptions import EndCell
 from addenda.sandbox._repl import Repl
 from addenda.sandbox._threads import in_thread
@@ -63,6 +64,11 @@ class Toolbox:
             calls = {op.python_name: functools.partial(self.call, op.name) for op in table}
             self._repl.set_tools(calls, {op.python_name: op.stub() for op in table})
 
+    @property
+    def given(self) -> list[str]:
+        """The names of the tools that are not built in."""
+        return [op.python_name for op in self.table if op.python_name not in self._built_in]
+
     def render(self) -> str:
         return _listing.render_tools(self.table, self._built_in)
 
@@ -108,10 +114,17 @@ class Toolbox:
         # Checking may import pydantic, or take long, which would hold up the event loop.
         ready = await in_thread(functools.partial(call.op.bind, call.args, call.kwargs))
         if call.op.tag != "read" and call.name not in self.unasked:
-            request = PermissionRequest(call.name, f"{call.name}({call.written})", call)
+            request = PermissionRequest(
+                call.name, f"{call.name}({call.written}){self._where()}", call
+            )
             if not await self.request_permission(request):
                 raise PermissionError(self._refusal(call.name))
         return await invoke(ready)
+
+    def _where(self) -> str:
+        """Whoever approves a relative path or a command must know the folder that it starts in."""
+        folder, root = cell_folder(), self._repl.access.workspace
+        return f"  # in {literal(folder)}" if folder and root and folder != str(root) else ""
 
     def _refusal(self, name: str) -> str:
         if self.permissions.nobody_to_ask:

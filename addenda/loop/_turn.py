@@ -1,6 +1,7 @@
 """The loop."""
 
 import asyncio
+import re
 from typing import Any
 
 from attrs import frozen
@@ -11,13 +12,19 @@ from addenda.errors import ModelError
 from addenda.loop._cells import answer_open_cells, run_actions
 from addenda.loop._control import ContextFull
 from addenda.loop._goals import GO_ON
-from addenda.loop._replies import Accepted, Rejected, read_reply
+from addenda.loop._replies import Accepted, Expecting, Rejected, read_reply, shows_that_calls_fail
 from addenda.loop._runtime import Runtime
 from addenda.renderers._literals import literal
 from addenda.sandbox._threads import in_thread
 
 MAX_REJECTED_IN_A_ROW = 3
 MAX_STEPS_WITHOUT_GOAL = 100
+# As in "does not support tools" (Ollama) and '"auto" tool choice requires ...' (vLLM).
+_TOOLS_REFUSED = re.compile(
+    r"(?:not support|unsupported|no endpoints found that support)\b.{0,30}\b(?:tool|function)"
+    r"|\b(?:tool|function).{0,30}\b(?:requires --|(?:not |un)(?:supported|enabled))",
+    re.IGNORECASE,
+)
 
 
 @frozen
@@ -47,7 +54,7 @@ class TurnLoop:
         self._runtime.goals.start_turn()
         await self._runtime.prepare()
         answer_open_cells(self._session)
-        self._place = Place(self._session.open_turn(text))
+        self._place = Place(self._session.open_turn(text, self._runtime.toolbox))
         budget = self._runtime.requester.budget
         try:
             turn = await self._steps_until(budget.deadline) or self._end(
@@ -84,8 +91,9 @@ class TurnLoop:
         place = self._place
         if reply.stop == "refusal":
             return self._end("refused", reply.text, "the model declined to go on")
-        must_finish = runtime.options.output_type is not None
-        read = read_reply(reply, place, session.route.actions, must_act=must_finish)
+        if runtime.routing.calls_untried and shows_that_calls_fail(reply, self._expecting()):
+            self._use_fences()
+        read = read_reply(reply, place, self._expecting())
         if isinstance(read, Rejected):
             return await self._reject(read)
         self._rejected = 0
@@ -102,8 +110,23 @@ class TurnLoop:
             return self._end("answered", finished.answer, value=finished.value)
         return None
 
+    def _expecting(self) -> Expecting:
+        runtime = self._runtime
+        return Expecting(
+            actions=self._session.route.actions,
+            tools={op.python_name for op in runtime.toolbox.table},
+            must_act=runtime.options.output_type is not None,
+            after_rejection=self._rejected > 0,
+            calls_in_doubt=runtime.routing.calls_in_doubt,
+        )
+
+    def _use_fences(self) -> None:
+        self._runtime.routing.use_fences()
+        self._session.restate_actions()
+        self._rejected = min(self._rejected, 1)  # the earlier tries had no chance
+
     async def _ask(self) -> Reply | None:
-        """None if the prompt was too long, which the next step will mend."""
+        """None if the prompt was too long or its tool was refused, which the next step mends."""
         session, control = self._session, self._runtime.control
         self._tell_queued()
         await control.make_room(self._place)
@@ -112,9 +135,12 @@ class TurnLoop:
         try:
             reply = await self._runtime.requester.send(self._place, await session.workers_digest())
         except ModelError as error:
-            if error.fault != "overflow":
+            if error.fault == "overflow":
+                control.note_overflow()
+            elif self._runtime.routing.calls_untried and _TOOLS_REFUSED.search(str(error)):
+                self._use_fences()
+            else:
                 raise
-            control.note_overflow()
             return None
         control.note_reply()
         return reply
@@ -156,8 +182,7 @@ class TurnLoop:
         try:
             await self._runtime.prepare()
         finally:
-            notice = f"[Nothing of your reply ran: {rejection.reason}. {rejection.advice}.]"
-            self._session.tell("notice", self._place, notice)
+            self._session.tell("notice", self._place, rejection.notice)
         self._rejected += 1
         if self._rejected < MAX_REJECTED_IN_A_ROW:
             return None

@@ -19,6 +19,7 @@ class Options:
     alternate: bool = False  # its chat templates may insist that roles take turns
     reasoning_required: bool = False  # every assistant message needs `reasoning_content`
     signature_required: bool = False  # every call needs a thought signature
+    llama_cpp: bool = False  # ask for progress on the prompt, and for counts with each token
 
 
 @frozen(kw_only=True)
@@ -108,3 +109,8 @@ PRESETS = {
         options=_LOCAL,
     ),
 }
+
+
+def is_self_hosted(kind: str) -> bool:
+    """Whether a kind's server is anyone's, so that nothing is known of what it can do."""
+    return kind == "local" or (kind in PRESETS and not PRESETS[kind].hosted)

@@ -5,6 +5,7 @@ from typing import Literal, Protocol, runtime_checkable
 
 from attrs import Factory, field, frozen
 
+from addenda.context._events import Waiting
 from addenda.context._messages import Prompt, Reply, Route
 from addenda.errors import ConfigError
 
@@ -26,6 +27,14 @@ class Model(Protocol):
 
     def stream(self, prompt: Prompt) -> AsyncIterator[Fragment | Reply]:
         """Any fragments, then the whole reply. Raises `ModelError`; the loop does the retrying."""
+
+
+@runtime_checkable
+class Resumable(Protocol):
+    """A model that can keep a stored session's requests in the form that they had."""
+
+    async def resume(self, stored: Route) -> Route:
+        """Like `describe`, for a session that last used `stored`."""
 
 
 @frozen
@@ -63,3 +72,4 @@ class ModelSettings:
     prices: Prices | None = None
     idle_timeout: float = 300
     on_progress: Callable[[str], object] | None = None  # of getting a model ready
+    on_waiting: Callable[[Waiting], object] | None = None  # often, and from any thread

@@ -16,7 +16,7 @@ Factory = Callable[[str, ModelSettings], Model]
 _NO_MODEL = """\
 no model is configured. Do one of these:
   set ANTHROPIC_API_KEY, OPENAI_API_KEY, OPENROUTER_API_KEY, DEEPSEEK_API_KEY or GEMINI_API_KEY
-  use --model local:FILE.gguf, --model ollama:NAME, or --model chat:NAME --base-url URL"""
+  use --model local: (downloads 2.5 GB), local:FILE, ollama:NAME, or chat:NAME --base-url URL"""
 
 
 def _late(target: str, *first: object) -> Factory:
@@ -29,7 +29,7 @@ def _late(target: str, *first: object) -> Factory:
 
 _KINDS: dict[str, Factory] = {
     **{kind: _late("addenda.models._wires._model:HttpModel", kind) for kind in PRESETS},
-    "local": _late("addenda.models._wires._local:LocalModel"),
+    "local": _late("addenda.models._local._model:LocalModel"),
     "script": _late("addenda.models._script:create"),
 }
 
@@ -54,7 +54,7 @@ def create_model(spec: str, settings: ModelSettings | None = None) -> Model:
     kind, _, name = spec.partition(":")
     name = name or (kind in PRESETS and PRESETS[kind].default_model) or ""
     factory = _KINDS.get(kind) or _installed().get(kind)
-    if not factory or not name:
+    if not factory or not (name or spec == "local:"):
         known = ", ".join(sorted({*_KINDS, *_installed()}))
         raise ConfigError(f"the model {spec!r:.80} is not KIND:NAME with a known kind ({known})")
     return factory(name, settings or ModelSettings())

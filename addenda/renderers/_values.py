@@ -37,11 +37,17 @@ def render_data(value: object, limit: int) -> str:
     return render_value([value], limit)[1:-1]
 
 
-def cut_text(text: str, limit: int, *, recall: str | None = None, of: str = "") -> str:
-    """`text`, or its head and tail around a line that counts what is left out."""
+def cut_text(
+    text: str, limit: int, *, recall: str | None = None, of: str = "", whole: int | None = None
+) -> str:
+    """`text`, or its head and tail around a line that counts what is left out.
+
+    `whole` is the length that the text had, if its middle was lost before it came here.
+    """
     if len(text) <= limit:
         return text
-    hint = f"; recall({literal(recall)}{of and ', ' + literal(of)}) has them" if recall else ""
+    held = "them" if whole is None else "the first and last of them"
+    hint = f"; recall({literal(recall)}{of and ', ' + literal(of)}) has {held}" if recall else ""
     room = max(limit - len(hint) - 50, 20) // 2
     head, tail = text[:room], text[-room:]
     # Whole lines read better, unless they would cost much of the room.
@@ -49,7 +55,8 @@ def cut_text(text: str, limit: int, *, recall: str | None = None, of: str = "") 
         head = head[:end]
     if 0 <= (start := tail.find("\n")) < room // 2:
         tail = tail[start + 1 :]
-    return f"{head}\n[... {len(text) - len(head) - len(tail):,} characters left out{hint}]\n{tail}"
+    left_out = (whole or len(text)) - len(head) - len(tail)
+    return f"{head}\n[... {left_out:,} characters left out{hint}]\n{tail}"
 
 
 @frozen

@@ -58,6 +58,11 @@ class Access:
         ]
         return Walls(self.landlock_abi, tuple(read), (*map(str, self.write), temp), self.network)
 
+    @property
+    def interpreter(self) -> Path:
+        """The one Python of cells and of `shell`."""
+        return self.python or Path(sys.executable)
+
     def is_untrusted(self, path: Path) -> bool:
         """What the model or a repository's author could write may be a link to anywhere."""
         return _passes_through(path, [*self.write, *filter(None, [self.workspace])])

@@ -57,6 +57,14 @@ class Clock:
 _CLOCK: contextvars.ContextVar[Clock | None] = contextvars.ContextVar("clock", default=None)
 
 
+_FOLDER: contextvars.ContextVar[str | None] = contextvars.ContextVar("folder", default=None)
+
+
+def cell_folder() -> str | None:
+    """In a tool: the working folder of the cell that called it. Like any argument, untrusted."""
+    return _FOLDER.get()
+
+
 def off_the_clock() -> contextlib.AbstractContextManager[None]:
     """In a tool: time spent in this block, such as asking a user, is not the cell's."""
     clock = _CLOCK.get()
@@ -155,6 +163,8 @@ class Bridge:
             args, kwargs = to_plain(args), to_plain(kwargs)
         except StateError:  # which the worker has checked
             raise Garbage from None
+        if isinstance(folder := request.get("folder"), str) and os.path.isabs(folder):
+            _FOLDER.set(folder)
         self.running[connection] = label = _label(name, args, kwargs)
         try:
             if name not in self._tools:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from attrs import frozen
+from attrs import field, frozen
 
 from addenda.context._events import CellStatus
 from addenda.renderers._results import render_result
@@ -23,8 +23,12 @@ class Cell:
     killed: bool = False
     dropped_bytes: int = 0
     seconds: float = 0.0
+    # Of stdout and stderr, each only where some of it was dropped.
+    _printed_chars: tuple[int | None, int | None] = field(default=(None, None), repr=False)
 
     def render(self, limit: int = 12_000) -> str:
         """The whole result in about `limit` characters, as a model reads it."""
         outcome = self.error or self.shown
-        return render_result(self.place, self.stdout, self.stderr, outcome, self.notices, limit)
+        return render_result(
+            self.place, self.stdout, self.stderr, outcome, self.notices, limit, self._printed_chars
+        )

@@ -101,6 +101,7 @@ class Finished:
     stdout: str
     stderr: str
     stopped: str | None  # "timeout", "interrupted", or the limit that it broke
+    dropped_bytes: int  # from the middle of its output
 
 
 def run_program(launch: Launch, timeout: float, max_output: int, stop: threading.Event) -> Finished:
@@ -122,7 +123,8 @@ def run_program(launch: Launch, timeout: float, max_output: int, stop: threading
             drain(fd, capture)
     stopped = stopped or ended["cause"]
     stdout, stderr = (capture.text() for capture in captures.values())
-    return Finished(None if stopped else ended["exit_code"], stdout, stderr, stopped)
+    dropped = sum(capture.dropped for capture in captures.values())
+    return Finished(None if stopped else ended["exit_code"], stdout, stderr, stopped, dropped)
 
 
 def _wait(

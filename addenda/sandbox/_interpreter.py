@@ -32,6 +32,14 @@ def find_python(python: str | os.PathLike[str]) -> Path:
     return path.parent.resolve() / path.name
 
 
+def project_python(workspace: Path) -> Path | None:
+    """The interpreter of the workspace's `.venv`, if it has one. `ConfigError` if it is unfit."""
+    if not (workspace / ".venv" / "pyvenv.cfg").is_file():
+        return None
+    folders_of(python := find_python(workspace / ".venv"))
+    return python
+
+
 def folders_of(python: Path) -> list[Path]:
     real, environment = python.resolve(), python.parent.parent
     candidates = [real.parent.parent]

@@ -8,6 +8,8 @@ import struct
 import termios
 from collections.abc import Callable
 
+_CONTINUATIONS = bytes(range(0x80, 0xC0))  # in UTF-8, the bytes that start no character
+
 
 class Capture:
     def __init__(self, limit: int, on_text: Callable[[str], None] | None = None) -> None:
@@ -15,12 +17,13 @@ class Capture:
         self._half = limit // 2
         self._head = bytearray()
         self._tail = bytearray()
-        self._seen = 0
+        self._seen = self._chars = 0
         self._on_text = on_text
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace") if on_text else None
 
     def add(self, data: bytes) -> None:
         self._seen += len(data)
+        self._chars += len(data if data.isascii() else data.translate(None, _CONTINUATIONS))
         room = self._half - len(self._head)
         if room > 0:
             self._head += data[:room]
@@ -36,6 +39,11 @@ class Capture:
     @property
     def dropped(self) -> int:
         return self._seen - len(self._head) - len(self._tail)
+
+    @property
+    def printed_chars(self) -> int | None:
+        """How many characters came, if that is more than `text` has."""
+        return self._chars if self.dropped else None
 
     def text(self) -> str:
         if not self._seen:

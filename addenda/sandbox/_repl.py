@@ -6,7 +6,7 @@ import functools
 import threading
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from attrs import evolve
 
@@ -22,10 +22,18 @@ from addenda.sandbox._memory import settle
 from addenda.sandbox._output import Capture
 from addenda.sandbox._process import LOST, WorkerProcess, start_worker
 from addenda.sandbox._recall import Outputs
-from addenda.sandbox._reports import Report, calls_notice, read_digest, read_restored
+from addenda.sandbox._reports import (
+    Report,
+    Surroundings,
+    calls_notice,
+    read_digest,
+    read_restored,
+    read_surroundings,
+)
 from addenda.sandbox._watch import Watch
 
 OnOutput = Callable[[Literal["stdout", "stderr"], str], None]
+T = TypeVar("T")
 
 MAX_CODE_CHARS = 1_000_000
 _CHORE_SECONDS = 60
@@ -104,12 +112,22 @@ class Repl:
             self.memory_moved = False
 
     def digest(self) -> dict[str, str]:
-        """The worker's own hashes of its dict. If it was lost while idle, it is replaced first."""
+        """The worker's own hashes of its dict."""
+        return self._ask(
+            lambda: ("digest", self._take_updates()), lambda said: read_digest(said, self._state)
+        )
+
+    def surroundings(self) -> Surroundings:
+        """The cells' working folder and packages, as they are now."""
+        return self._ask(lambda: "surroundings", read_surroundings)
+
+    def _ask(self, order: Callable[[], object], read: Callable[[Data], T]) -> T:
+        """Between cells. A worker that was lost while idle is replaced first."""
         with self._busy:
             for _ in range(3):
                 with contextlib.suppress(*LOST):
-                    self.process.send(("digest", self._take_updates()))
-                    return read_digest(self.process.receive(), self._state)
+                    self.process.send(order())
+                    return read(self.process.receive())
                 self._replace_idle_worker()
             raise SandboxError("the sandbox's worker keeps dying")
 
@@ -220,6 +238,7 @@ class Repl:
             place=place, status=status, stdout=out.text(), stderr=err.text(), value=report.value,
             shown=report.shown, error=report.error, notices=tuple(notices), killed=watch.lost,
             dropped_bytes=out.dropped + err.dropped, seconds=time.monotonic() - started,
+            printed_chars=(out.printed_chars, err.printed_chars),
         )  # fmt: skip
         self._outputs.remember(place, cell.stdout, cell.stderr)
         if raised := watch.raised or out.raised or err.raised:

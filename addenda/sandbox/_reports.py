@@ -10,7 +10,10 @@ from addenda.context._plain import Data, to_plain
 from addenda.errors import StateError
 from addenda.sandbox._channel import MAX_VALUE_ITEMS, Garbage
 
+MAX_SYMBOL_CHARS = 500
 _MOST_CALLS_NAMED = 8
+_MOST_PACKAGES = 100
+_LONGEST_PATH = 4096
 
 
 @frozen
@@ -23,6 +26,14 @@ class Report:
     memory: Data | None = None
     symbols: dict[str, str] | None = None
     notices: Sequence[str] = ()
+
+
+@frozen
+class Surroundings:
+    """Where cells stand."""
+
+    folder: str  # their working folder; empty if it has been removed
+    packages: tuple[str, ...]  # the well-known ones that they can import
 
 
 _NOTHING = Report()
@@ -59,6 +70,14 @@ def read_digest(fields: Data, state: Data) -> dict[str, str]:
     ):
         raise Garbage
     return digest
+
+
+def read_surroundings(fields: Data) -> Surroundings:
+    match fields:
+        case {"folder": str(folder), "packages": list(names)} if len(names) <= _MOST_PACKAGES:
+            if all(_is_text(name, 40) for name in names):
+                return Surroundings(folder[:_LONGEST_PATH], tuple(names))
+    raise Garbage
 
 
 def read_restored(value: object) -> tuple[str | None, list[str], str | None]:
@@ -103,5 +122,5 @@ def _is_dict(value: object, size: int) -> bool:
 
 def _is_table(value: Any, size: int) -> bool:
     return _is_dict(value, size) and all(
-        len(key) <= 100 and _is_text(item, 100) for key, item in value.items()
+        len(key) <= 100 and _is_text(item, MAX_SYMBOL_CHARS) for key, item in value.items()
     )

@@ -9,6 +9,7 @@ from typing import Any
 
 from addenda.context._plain import Data
 from addenda.sandbox._access import Access
+from addenda.sandbox._bridge import cell_folder
 from addenda.sandbox._helpers import Helper
 from addenda.sandbox._interpreter import borrowed_packages
 from addenda.sandbox._threads import stoppable
@@ -33,27 +34,28 @@ class FileTools:
 
     @tool
     async def read(self, path: str, line: int = 1, end_line: int | None = None) -> Data:
-        """A text file, or some lines of it: {"text", "line", "end_line", "lines", ...}."""
+        """A text file, or some lines of it. Returns {"text", "lines", ...}."""
         return await self._call("_reading:read", path, line, end_line)
 
     @tool(tag="write")
     async def write(self, path: str, text: str) -> Data:
-        """Create or replace a file, and its folders."""
+        """Create or replace a file, and its folders. Returns {"path", "bytes"}."""
         return await self._call("_writing:write", path, text)
 
     @tool(tag="write")
     async def edit(self, path: str, old: str, new: str, every: bool = False) -> Data:
-        """Replace the exact text `old`, which must occur just once, unless `every`."""
+        """Replace the exact text `old`, which must occur once unless `every`. Returns {"line"}.
+        `save_function(path, f)` puts a function that you defined in place of the file's own."""
         return await self._call("_writing:edit", path, old, new, every)
 
     @tool(ceilings={"limit": 5000})
     async def ls(self, path: str = ".", limit: int = 5000) -> Data:
-        """A folder: {"entries": [{"name", "bytes" or "type"}]}."""
+        """List a folder. Returns {"entries": [{"name", "bytes" or "type"}]}."""
         return await self._call("_searching:ls", path, limit)
 
     @tool(ceilings={"limit": 50_000})
     async def find(self, pattern: str = "*", path: str = ".", limit: int = 50_000) -> Data:
-        """Files by glob, such as "*.py" or "src/**/test_*", without ignored ones: {"paths"}."""
+        """Files by glob, such as "src/**/*.py", without ignored ones. Returns {"paths"}."""
         return await self._call("_searching:find", pattern, path, limit)
 
     @tool(ceilings={"limit": 2000})
@@ -65,18 +67,19 @@ class FileTools:
         ignore_case: bool = False,
         limit: int = 2000,
     ) -> Data:
-        """Lines by regex, without ignored files: {"matches": [{"path", "line", "text"}]}."""
+        """Lines by regex, not in ignored files. Returns {"matches": [{"path", "line", "text"}]}."""
         return await self._call("_searching:grep", pattern, path, glob, ignore_case, limit)
 
     def close(self) -> None:
         self._helper.close()
 
     async def _call(self, function: str, *arguments: object) -> Data:
-        access = self._access
+        access, root = self._access, str(self._access.workspace)
+        folder = cell_folder() or root
 
         def work(stop: threading.Event) -> Any:
             write = (*map(str, access.write), self._temp())
-            scope = Scope(str(access.workspace), tuple(map(str, access.read)), write, self._ripgrep)
+            scope = Scope(root, tuple(map(str, access.read)), write, self._ripgrep, folder)
             return self._helper.call(
                 f"addenda.tools._confined.{function}", (scope, *arguments), stop
             )

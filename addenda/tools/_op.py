@@ -116,8 +116,11 @@ def records_of(op: Op) -> list[str]:
 
 
 def render_def(op: Op, *, brief: bool = False) -> str:
+    defaults = {p.name: p.default for s in op._shapes for p in s.signature.parameters.values()}
     limits = "; ".join(
-        f"{n} is at most {most}, and that if left out" for n, most in op.ceilings.items()
+        f"{name} is at most {most}, and that if left out"
+        for name, most in op.ceilings.items()
+        if defaults[name] != most  # else the signature says enough
     )
     doc = op.summary if brief else "\n".join(filter(None, [op.doc, limits and f"{limits}."]))
     *overloads, last = op.signatures

@@ -5,7 +5,6 @@ import functools
 import os
 import shutil
 import subprocess
-import sys
 import tempfile
 import threading
 from collections.abc import Callable
@@ -15,7 +14,7 @@ from addenda.context._plain import Data
 from addenda.errors import ConfigError
 from addenda.sandbox import _interpreter
 from addenda.sandbox._access import Access
-from addenda.sandbox._bridge import cell_elapsed, off_the_clock
+from addenda.sandbox._bridge import cell_elapsed, cell_folder, off_the_clock
 from addenda.sandbox._helpers import Finished, run_program
 from addenda.sandbox._launch import Launch
 from addenda.sandbox._threads import stoppable
@@ -39,20 +38,23 @@ class Shell:
 
     @tool(tag="execute")
     async def shell(self, command: str, timeout: float | None = None, cwd: str = ".") -> Data:
-        """Run a command in a new shell: {"exit_code", "stdout", "stderr"}.
-
+        """Run a command in a new shell. Returns {"exit_code", "stdout", "stderr"}.
         All that it starts ends with it. `timeout`, in seconds, may be longer than a cell's."""
         if timeout is not None and not 0 < timeout <= MAX_SECONDS:
             raise ValueError(f"timeout must be above 0 and at most {MAX_SECONDS} seconds")
         # By default it ends just before its cell would, so that its output is not lost with that.
         seconds = timeout or (self._cell_seconds - cell_elapsed()) * 0.9
         with off_the_clock() if timeout else contextlib.nullcontext():
-            ran = await self.run(command, seconds, cwd)
+            ran = await self.run(command, seconds, cwd, start=cell_folder())
         result = {"exit_code": ran.exit_code, "stdout": ran.stdout, "stderr": ran.stderr}
-        return result | {"stopped": ran.stopped} if ran.stopped else result
+        unusual = {"stopped": ran.stopped, "dropped_bytes": ran.dropped_bytes}
+        return result | {key: value for key, value in unusual.items() if value}
 
-    async def run(self, command: str, seconds: float, cwd: str = ".") -> Finished:
-        folder = (self._access.workspace or Path()) / cwd
+    async def run(
+        self, command: str, seconds: float, cwd: str = ".", *, start: str | None = None
+    ) -> Finished:
+        """`cwd` is relative to `start`, which is the workspace unless it is given."""
+        folder = Path(start or self._access.workspace or ".", cwd)
         if not folder.is_dir():
             raise NotADirectoryError(f"there is no folder {cwd}")
 
@@ -87,14 +89,16 @@ class Shell:
         return Launch("program", (shell, "-c", command), str(folder), env, walls, access.limits)
 
     def _python(self) -> tuple[Path, list[Path]]:
-        """The folder of the one interpreter for the PATH, and the folders that it needs."""
-        access = self._access
+        """The folder of the cells' interpreter, for the PATH, and the folders that Pythons need.
+
+        The workspace's own environment can be run by its path, even where cells use another.
+        """
+        access, folders = self._access, list[Path]()
         project = access.workspace and access.workspace / ".venv/bin/python"
-        for python in filter(None, (access.python, project)):
+        for python in filter(None, (access.interpreter, project)):
             with contextlib.suppress(ConfigError, OSError, RuntimeError):
-                if python.exists():
-                    return python.parent, _interpreter.folders_of(python)
-        return Path(sys.executable).parent, _interpreter.folders_of(Path(sys.executable))
+                folders += _interpreter.folders_of(python)
+        return access.interpreter.parent, folders
 
     def _git_config(self, temp: str) -> str:
         """The user's name, without the rest of their git settings, which may hold tokens."""

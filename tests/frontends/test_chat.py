@@ -64,7 +64,11 @@ def test_a_turn_a_permission_a_ctrl_c_and_a_resume(server, flags, closing, works
     chat.wait_for("There are two rows of list<int>, in all.")
     idle(chat)
     assert "count the\\nrows" in last_sent(server)
-    for line in ("  > rows = [1, 2]", "  │ two rows", '  Δ session["symbols"]["rows"] = "list"'):
+    for line in (
+        "  > rows = [1, 2]",
+        "  │ two rows",
+        '  Δ session["symbols"]["rows"] = "list of 2"',
+    ):
         assert line in chat.lines
     assert chat.text.count("There are") == 1
     assert re.fullmatch(

@@ -4,7 +4,11 @@ import os
 import shutil
 import subprocess
 import sys
+import threading
 from pathlib import Path
+
+from addenda.errors import AddendaError
+from addenda.models._local._weights import Fetcher, Source
 
 CACHE = Path(__file__).resolve().parents[2] / ".live"
 SMALL, LARGE = "SmolLM2-135M-Instruct", "SmolLM2-1.7B-Instruct"
@@ -34,7 +38,7 @@ def find_model(name: str) -> Path | None:
         if not os.path.isfile(chosen):
             raise SetupError(f"{VARIABLES[name]} is not a file: {chosen}")
         return Path(chosen)
-    return path if (path := CACHE / f"{name}.gguf").exists() else None
+    return path if (path := _source(name).path).exists() else None
 
 
 def install_server() -> None:
@@ -53,25 +57,11 @@ def install_server() -> None:
 
 
 def build_model(name: str) -> None:
-    # Late: with ready-made models, the tests run without the `live` extra.
-    from huggingface_hub import snapshot_download
+    Fetcher(print, lambda progress: None, threading.Event()).first_of([_source(name)])
 
-    from tests.live.convert import convert
 
-    print(f"Downloading and converting {name}", flush=True)
-    checkpoint = CACHE / name
-    try:
-        files = ["config.json", "tokenizer*.json", "model.safetensors"]
-        snapshot_download(f"HuggingFaceTB/{name}", allow_patterns=files, local_dir=checkpoint)
-    except Exception as error:  # the hub's errors have no common base
-        reason = " ".join(str(error).split())
-        raise SetupError(
-            f"Cannot download {name}; set {VARIABLES[name]} to a GGUF file of it. ({reason})"
-        ) from None
-    # Named last, so that an interrupted conversion cannot pass for a model.
-    convert(checkpoint, partial := checkpoint / "partial.gguf")
-    partial.replace(CACHE / f"{name}.gguf")
-    shutil.rmtree(checkpoint)
+def _source(name: str) -> Source:
+    return Source(f"HuggingFaceTB/{name}", "Q8_0")
 
 
 def main() -> None:
@@ -81,7 +71,7 @@ def main() -> None:
             install_server()
         for name in missing:
             build_model(name)
-    except SetupError as error:
+    except (SetupError, AddendaError) as error:
         sys.exit(str(error))
 
 

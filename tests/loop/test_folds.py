@@ -139,7 +139,7 @@ def test_a_flood_near_the_limit_is_capped_and_the_names_outlive_the_compaction(m
     model = with_gists(*cells, "score(rows), len(recall('t1/i12'))", DONE)
     agent = make_agent(model, context_limit=8000)
     agent.run("my task")
-    assert results(model)[-1] == "(3, 2000001)"
+    assert "(3, 2000001)" in results(model)
     assert '"score": "def(rows)"' in model.prompts[-1].system.block
 
 

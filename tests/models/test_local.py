@@ -59,7 +59,7 @@ def started(tmp_path, monkeypatch):
 
 
 def test_it_starts_shows_progress_and_stops_on_close(started, make_agent, monkeypatch, tmp_path):
-    monkeypatch.setattr("addenda.models._wires._local._PROGRESS_SECONDS", 0)
+    monkeypatch.setattr("addenda.models._local._model._PROGRESS_SECONDS", 0)
     agent = make_agent("local:tiny.gguf")
     assert agent.run("go").answer == "hi"
     said = [event.text for event in stored(agent, events.Said)]

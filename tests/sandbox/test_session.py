@@ -83,10 +83,10 @@ def test_a_bad_memory_entry_is_put_back_and_named_even_after_an_error(box, value
     assert box.run('session["memory"]').value == box.session["memory"] == {"old": 1, "fine": 2}
 
 
-def test_symbols_follow_what_cells_define_and_stay_still_otherwise(box):
+def test_symbols_follow_what_cells_define(box):
     box.run("import json\nrows = []\n_own = 1\ndef f(a, b=object(), *c): ...\nclass K: ...")
-    symbols = {"json": "module", "rows": "list", "f": "def(a, b=, *c)", "K": "class()"}
-    assert box.run('rows.append(1); session["symbols"]').value == symbols == box.session["symbols"]
+    symbols = {"json": "module", "rows": "list of 0", "f": "def(a, b=, *c)", "K": "class()"}
+    assert box.run('rows.sort(); session["symbols"]').value == symbols == box.session["symbols"]
     box.run("del json, K\nrows = 1\ndef f(z): ...")
     assert box.session["symbols"] == {"rows": "int", "f": "def(z)"}
 

@@ -50,7 +50,7 @@ def check_long_job(server, home, workspace):
     assert (workspace / "made.txt").read_text() == "hello"
     assert all(GOAL in sent(server, n) and "no emoji" in sent(server, n) for n in range(6))
     # A gist is asked of the old session, and the next starts from it without the tool call.
-    assert ["made.txt" in sent(server, n) for n in range(6)] == [False, True, True] + [False] * 3
+    assert ["hello" in sent(server, n) for n in range(6)] == [False, True, True] + [False] * 3
     assert "GIST-ONE" in sent(server, 3)
     assert "Wrote one file." in sent(server, 3)
     assert "GIST-TWO" in sent(server, 5)

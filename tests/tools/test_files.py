@@ -125,7 +125,7 @@ def test_an_edit_leaves_all_other_bytes_alone(tmp_path, form, before, after, end
     stray = bytes(byte | 0x80 for byte in stray) if encoding in ("utf-8", "cp1252") else b""
     head, tail = mark + before.encode(encoding), after.encode(encoding) + stray
     (tmp_path / "f").write_bytes(head + f"OLD{end}TEXT".encode(encoding) + tail)
-    scope = Scope(str(tmp_path), (), (str(tmp_path),), None)
+    scope = Scope(str(tmp_path), (), (str(tmp_path),), None, str(tmp_path))
     _writing.edit(scope, "f", "OLD\nTEXT", "1\n2\n\\3", False)
     assert (tmp_path / "f").read_bytes() == head + f"1{end}2{end}\\3".encode(encoding) + tail
 

@@ -58,7 +58,7 @@ def test_no_shortcut_loses_a_match(tmp_path, ripgrep):
     files |= {"cr": b"one\rthe cafe\rlast", "crlf": b"one\r\nlast step\r\n", "empty": b""}
     files |= {f"big{n}": b"." * ((1 << 16) - n) + b"last step\n" for n in (0, 4, 10)}
     plant(tmp_path, files)
-    scope = Scope(str(tmp_path), (str(tmp_path),), (), ripgrep)
+    scope = Scope(str(tmp_path), (str(tmp_path),), (), ripgrep, str(tmp_path))
     patterns = ["last step", "^the caf", "café$", "one$", "(?i)LAST STEP", "(?i)kelvin|zzz", "^la"]
     patterns += [r"\Alast", "last(?! s)", "(?x) the \\  caf", "lasts?", "(?-m:^)last", r"f\w$"]
     patterns += ["(nothing|the caf)", "last( step|)$", "(?i:LAST) |Kelvin", "(zzzz)?one|yyyy"]

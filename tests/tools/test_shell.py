@@ -39,9 +39,11 @@ def test_a_bug_is_found_fixed_tested_and_committed_all_confined(scripted, worksp
         yolo=True,
     )
     agent.run("fix the tests")
-    red, hit, _, green = map(eval, results(model))
-    assert (red, hit["line"], green["exit_code"], green["stderr"]) == (1, 2, 0, "")
-    assert "1 passed" in green["stdout"]
+    red, hit, _, green = results(model)
+    assert (red, eval(hit)["line"]) == ("1", 2)
+    assert "1 passed" in green
+    assert "[stderr]" not in green
+    assert green.endswith("[exit_code: 0]")
     assert git(workspace, "log", "-1", "--format=%s") == "Fix\n"
     assert (agent.session["access"]["isolation"], agent.warnings) == ("kernel", [])
 

@@ -109,7 +109,9 @@ class Cards:
             given = ToolCall(op, *_read_arguments(call.arguments)).arguments
             texts = {name: sendable(text) for name, text in given.items() if isinstance(text, str)}
             if "path" in texts:
-                path = sendable(str(workspace / texts["path"]))
+                path = sendable(
+                    str(workspace / self._agent.session["workspace"].get("cwd", "") / texts["path"])
+                )
                 details["locations"] = [schema.ToolCallLocation(path=path)]
                 if "old" in texts and "new" in texts:
                     details["content"] = [
@@ -123,7 +125,9 @@ class Cards:
 
     def call_of(self, request: PermissionRequest) -> ToolStarted | None:
         waiting = (call for call in self._calls.values() if call.call not in self._asked)
-        return next((c for c in waiting if f"{c.name}({c.arguments})" == request.action), None)
+        return next(
+            (c for c in waiting if request.action.startswith(f"{c.name}({c.arguments})")), None
+        )
 
     def ask(self, request: PermissionRequest) -> schema.ToolCallUpdate:
         """The card to ask on. It holds all of the action, which a title may not."""

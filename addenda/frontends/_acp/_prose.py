@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Literal
 
-from addenda.loop._fences import BrokenFence, first_fence
+from addenda.renderers._fences import BrokenFence, first_fence
 
 Piece = tuple[Literal["text", "reasoning"], str]
 

@@ -11,7 +11,7 @@ from addenda.context._transcript import HOSTS_CALL
 from addenda.frontends._chat._markdown import before_cell, markdown, settled_length
 from addenda.frontends._progress import call_line, news, remark
 from addenda.frontends._terminal import python, styled
-from addenda.loop._fences import without_thought
+from addenda.renderers._fences import without_thought
 from addenda.renderers._values import cut_text
 
 _MOST_CALLS = 4
@@ -28,7 +28,7 @@ class View:
         self._in_turn = False
         self._last_prose = ""
         self._reply = ""  # so far
-        self._shown = 0  # characters of its prose
+        self._shown = ""  # of its prose
         self._passing = ""  # reasoning, code or output, which is only watched
         self._calls: dict[int, str] = {}
         self._ended_calls = 0
@@ -36,7 +36,7 @@ class View:
 
     @property
     def live(self) -> list[tuple[str, RenderableType]]:
-        rest = without_thought(self._reply)[self._shown :]
+        rest = without_thought(self._reply).removeprefix(self._shown)
         parts: list[tuple[str, RenderableType]] = []
         if rest.strip():
             parts.append(("", markdown(rest[-_LIVE_CHARS:])))
@@ -56,6 +56,8 @@ class View:
             case ev.RequestSent() | ev.RequestRetried():
                 self._forget_reply()
                 self.activity = "thinking"
+            case ev.Waiting(what, done, total):
+                self.activity = f"{what}, {done / total:.0%}" if done < total else "thinking"
             case ev.TextStreamed(_, "text", text):
                 self._reply, self._passing = self._reply + text, ""
                 if "\n" in self._reply[-len(text) - 1 :]:
@@ -101,9 +103,11 @@ class View:
 
     def _show_prose(self, *, whole: bool) -> None:
         prose = without_thought(self._reply)
-        rest = (before_cell(prose) if self._is_fenced() else prose)[self._shown :]
+        if not prose.startswith(self._shown):  # it turned out to be a thought
+            self._shown = ""
+        rest = (before_cell(prose) if self._is_fenced() else prose)[len(self._shown) :]
         if (ready := rest if whole else rest[: settled_length(rest)]).strip():
-            self._shown += len(ready)
+            self._shown += ready
             self._show("", Text())
             self._show("", markdown(ready))
 
@@ -127,7 +131,7 @@ class View:
             self._show("  ! ", styled(ended.error, "red"))
 
     def _forget_reply(self) -> None:
-        self._reply, self._passing, self._shown = "", "", 0
+        self._reply, self._passing, self._shown = "", "", ""
 
 
 def _brief(text: str) -> str:

@@ -8,7 +8,7 @@ from addenda.context import _events as ev
 from addenda.context._messages import TOOL_NAME, Reply, Usage, stated_sum
 from addenda.frontends._paperclip._stale import disguise_json
 from addenda.frontends._terminal import inert
-from addenda.loop._fences import without_thought
+from addenda.renderers._fences import without_thought
 from addenda.renderers._values import cut_text
 
 # The adapter keeps only the last 4 MiB. That must always hold the session's id, and in the end

@@ -17,9 +17,9 @@ from addenda.lab._cache._simulator import Use
 from addenda.lab._cache._steps import StepReader
 from addenda.lab._cache._strategies import OURS, make_strategy
 from addenda.lab._cache._tokens import TextTokenizer
-from addenda.loop._fences import without_thought
 from addenda.models._protocol import Model, ModelSettings
 from addenda.renderers._block import render_block
+from addenda.renderers._fences import without_thought
 from addenda.renderers._instructions import render_system
 from addenda.renderers._sections import render_section
 

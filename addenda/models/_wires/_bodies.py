@@ -71,7 +71,8 @@ def _is_ping(event: dict[str, Any]) -> bool:
     match event:
         case {"choices": [{"delta": dict(delta)} as choice]}:  # a chunk that says nothing
             said = (value for name, value in delta.items() if name != "role")
-            return not (any(said) or choice.get("finish_reason") or event.get("usage"))
+            counts = event.get("usage") or event.get("prompt_progress")
+            return not (any(said) or choice.get("finish_reason") or counts)
     return event.get("type") in ("ping", "keepalive")
 
 

@@ -42,6 +42,9 @@ def encode(model: str, options: Options, prompt: Prompt) -> Json:
         body["reasoning_effort"] = prompt.effort
     if options.cache_key_field:
         body[options.cache_key_field] = cache_key(prompt)
+    if options.llama_cpp:
+        # With thoughts kept apart, a fence in the text is never one that was only thought.
+        body |= {"return_progress": True, "timings_per_token": True, "reasoning_format": "deepseek"}
     if description := prompt.system.tool_description:
         function = {"name": TOOL_NAME, "description": description, "parameters": PARAMETERS}
         body["tools"] = [{"type": "function", "function": function}]
@@ -91,6 +94,8 @@ class Decoder:
         self.finished = event.get("type") == "done"
         if usage := event.get("usage"):
             self._usage = _usage(usage, event.get("timings"))
+        elif self._usage.input is None or self._finish is None:
+            self._usage = _usage_so_far(event.get("timings")) or self._usage
         for choice in (event.get("choices") or [])[:1]:
             self._finish = choice.get("finish_reason") or self._finish
             delta = choice.get("delta") or choice.get("message") or {}
@@ -163,6 +168,14 @@ def _usage(usage: Json, timings: Any) -> Usage:
     written = count(usage, "prompt_tokens_details", "cache_write_tokens")
     cost = dollars(usage, "cost")
     return Usage(prompt, next((n for n in cached if n is not None), None), written, output, cost)
+
+
+def _usage_so_far(timings: Any) -> Usage | None:
+    """llama.cpp's running counts, which are all that a reply has if we stop reading it."""
+    cached, read = count(timings, "cache_n"), count(timings, "prompt_n")
+    if cached is None or read is None:
+        return None
+    return Usage(cached + read, cached, None, count(timings, "predicted_n"))
 
 
 WIRE = Wire(_NAME, "chat/completions", encode, Decoder)

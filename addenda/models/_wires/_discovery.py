@@ -17,14 +17,17 @@ class Facts:
     max_output: int | None = None
     native_tools: bool = True
     adaptive_thinking: bool = False
+    llama_cpp: bool = False
 
 
 async def discover(kind: str, model: str, endpoint: Endpoint, *, hosted: bool) -> Facts:
     if not hosted and kind != "ollama":
         props = await endpoint.get("/props")  # llama.cpp, whichever wire it is spoken to in
         if window := count(props, "default_generation_settings", "n_ctx"):
-            native = field_at(props, "chat_template_caps", "supports_tools") is not False
-            return Facts(window, native_tools=native)
+            # A template may show the model its tools, and yet have no way to write a call.
+            needed = ("supports_tools", "supports_tool_calls")
+            native = all(field_at(props, "chat_template_caps", n) is not False for n in needed)
+            return Facts(window, native_tools=native, llama_cpp="build_info" in props)
     if kind == "anthropic":
         return facts_in(await endpoint.get(f"models/{quote(model, safe='')}"))
     if kind == "ollama":

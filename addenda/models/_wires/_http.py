@@ -48,8 +48,11 @@ class Endpoint:
         url = httpx.URL(self.base_url)
         return f"{url.scheme}://{url.netloc.decode()}{url.path.rstrip('/')}"
 
-    async def post(self, path: str, body: bytes) -> AsyncGenerator[dict[str, Any], None]:
-        """The JSON events of the reply."""
+    async def post(
+        self, path: str, body: bytes, *, first_wait: float | None = None
+    ) -> AsyncGenerator[dict[str, Any], None]:
+        """The JSON events of the reply. The first may take `first_wait` seconds."""
+        patience = first_wait or self.idle_timeout
         with self.as_model_errors():
             async with (
                 _client() as client,
@@ -57,10 +60,18 @@ class Endpoint:
             ):
                 while True:
                     # Pings and comments do not count: a server can send those for ever.
-                    async with asyncio.timeout(self.idle_timeout):
-                        event = await anext(events, None)
+                    try:
+                        async with asyncio.timeout(patience):
+                            event = await anext(events, None)
+                    except TimeoutError:
+                        raise ModelError(f"sent nothing for {patience:g} s", "transient") from None
                     if event is None:
                         return
+                    patience = (
+                        first_wait
+                        if first_wait and "prompt_progress" in event
+                        else self.idle_timeout
+                    )
                     yield event
 
     async def get(self, path: str, *, body: object = None, **query: str) -> Any:

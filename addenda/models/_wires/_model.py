@@ -12,6 +12,7 @@ import attrs
 import httpx
 from attrs import evolve
 
+from addenda.context._events import Waiting
 from addenda.context._messages import Prompt, Reply, Route, Usage
 from addenda.errors import ConfigError, ModelError
 from addenda.models._presets import PRESETS, Options
@@ -20,12 +21,15 @@ from addenda.models._protocol import Fragment, ModelSettings, Prices
 from addenda.models._wires import _chat, _messages, _responses
 from addenda.models._wires._discovery import Facts, discover
 from addenda.models._wires._http import Endpoint
+from addenda.models._wires._wire import Json, count
+from addenda.renderers._fences import FenceWatch
 
 _WIRES = {"chat": _chat.WIRE, "messages": _messages.WIRE, "responses": _responses.WIRE}
 _OPENAI_WITH_MARKERS = re.compile(r"gpt-(5\.[6-9]|[6-9]|\d\d\b)")
 _OPENAI_REASONING = re.compile(r"(gpt-([5-9]|\d\d\b)|o\d)(?!.*chat)")
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 _DEFAULT_OUTPUT, _MOST_OUTPUT = 8192, 32_000  # for the wire on which a cap is mandatory
+_BYTES_PER_WAIT = 4000  # about 1,000 tokens, which a slow processor reads in a minute or two
 
 
 class HttpModel:
@@ -59,15 +63,35 @@ class HttpModel:
             )
         return self._route
 
+    async def resume(self, stored: Route) -> Route:
+        """A session that began without llama.cpp's own fields goes on without them."""
+        route = await self.describe()
+        if '"llama_cpp"' not in stored.wire_options:
+            options = json.loads(route.wire_options)
+            options.pop("llama_cpp", None)
+            self._route = route = evolve(route, wire_options=json.dumps(options))
+        return route
+
     async def stream(self, prompt: Prompt) -> AsyncGenerator[Fragment | Reply, None]:
-        body, decoder = encode(await self.describe(), prompt), self._wire.decoder()
+        route, decoder = await self.describe(), self._wire.decoder()
+        body = encode(route, prompt)
         assert body
-        async with contextlib.aclosing(self._endpoint.post(self._wire.path, body)) as events:
+        # What follows a cell is dropped, so it is not waited for where the counts are known anyway.
+        acts_by_fence = prompt.system.block and prompt.system.actions == "fenced"
+        counts_as_it_goes = Options(**json.loads(route.wire_options)).llama_cpp
+        cell = FenceWatch() if acts_by_fence and counts_as_it_goes else None
+        posted = self._endpoint.post(self._wire.path, body, first_wait=self._reading_time(body))
+        async with contextlib.aclosing(posted) as events:
             async for event in events:
                 with self._decoding():
                     fragments = [fragment for fragment in decoder.feed(event) if fragment.text]
+                self._report_reading(event)
                 for fragment in fragments:
                     yield fragment
+                text = "".join(fragment.text for fragment in fragments if fragment.kind == "text")
+                if cell and cell.is_closed_by(text) and decoder.reply().usage.input:
+                    decoder.whole = True
+                    break
                 if decoder.finished:
                     await _read_to_the_end(events)
                     break
@@ -79,6 +103,18 @@ class HttpModel:
         provider, ttl = self._preset.price_provider, self._settings.cache_ttl
         usage = priced(_plausible(reply.usage), provider, self._name, ttl, prices)
         yield evolve(reply, usage=usage, body_hash=hashlib.sha256(body).hexdigest())
+
+    def _reading_time(self, body: bytes) -> float | None:
+        """A server of the user's own may be silent for as long as it takes to read the prompt."""
+        waits = max(len(body) // _BYTES_PER_WAIT, 1)
+        return self._settings.idle_timeout * waits if self._preset.free else None
+
+    def _report_reading(self, event: Json) -> None:
+        cached, done, total = (
+            count(event, "prompt_progress", name) or 0 for name in ("cache", "processed", "total")
+        )
+        if total > cached and (report := self._settings.on_waiting):
+            report(Waiting("reading the prompt", max(done - cached, 0), total - cached, "tokens"))
 
     @contextlib.contextmanager
     def _decoding(self) -> Iterator[None]:
@@ -99,6 +135,7 @@ class HttpModel:
             self._preset.options,
             max_tokens=settings.max_output_tokens,
             cache_ttl=settings.cache_ttl,
+            llama_cpp=facts.llama_cpp and self._preset.wire == "chat",
         )
         match self._kind:
             case "anthropic":

@@ -10,14 +10,32 @@ from typing import Any
 
 from addenda.context._plain import to_plain
 from addenda.errors import StateError
+from addenda.renderers._texts import tool_result_as_text
 from addenda.sandbox._channel import pack_report, receive_order
 from addenda.sandbox._exceptions import rebuild_exception
+from addenda.sandbox._worker._surroundings import working_folder
+
+_TEXT_TOOLS = ("read", "grep", "shell")
+
+
+class TextResult(dict[str, Any]):
+    """A tool's result that is mostly text. It is a dict, which `print` shows as that text."""
+
+    def __str__(self) -> str:
+        return tool_result_as_text(self) or repr(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
+
+
+TextResult.__name__ = TextResult.__qualname__ = "dict"  # as errors should call it
 
 
 def call_host(calls: socket.socket, name: str, args: tuple[Any, ...], kwargs: Any) -> Any:
     try:
         request = {
             "name": name,
+            "folder": working_folder(),
             "args": to_plain(args, f"{name}(): argument"),
             "kwargs": to_plain(kwargs, f"{name}(): argument"),
         }
@@ -41,7 +59,9 @@ def call_host(calls: socket.socket, name: str, args: tuple[Any, ...], kwargs: An
 
 def make_tool(calls: socket.socket, name: str, doc: str) -> Callable[..., Any]:
     def tool(*args: Any, **kwargs: Any) -> Any:
-        return call_host(calls, name, args, kwargs)
+        result = call_host(calls, name, args, kwargs)
+        is_text = type(result) is dict and name in _TEXT_TOOLS and tool_result_as_text(result)
+        return TextResult(result) if is_text else result
 
     tool.__name__ = tool.__qualname__ = name
     tool.__module__, tool.__doc__ = "builtins", doc

@@ -1,4 +1,4 @@
-"""Compiling and running one cell, and telling its error in the cell's own lines."""
+"""Compiling and running one cell."""
 
 import __future__
 
@@ -6,22 +6,20 @@ import ast
 import inspect
 import io
 import linecache
-import os
-import re
 import sys
-import traceback
+from collections.abc import Container
 from types import CodeType
 from typing import TYPE_CHECKING, Any
 
 from attrs import frozen
 
-from addenda.sandbox._worker._policy import Policy, Refused, refuse_rebinding
+from addenda.sandbox._worker import _notebook
+from addenda.sandbox._worker._policy import Policy, refuse_rebinding
 
 if TYPE_CHECKING:
     import asyncio
 
-_OURS = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
-_LIBRARIES = (sys.base_prefix + os.sep + "lib", sys.prefix + os.sep + "lib", "<frozen")
+_MOST_NOTEBOOK_LINES = 100
 
 
 @frozen
@@ -37,8 +35,11 @@ class Compiled:
 
 
 class Executor:
-    def __init__(self, namespace: dict[str, Any], policy: type[Policy] | None) -> None:
+    def __init__(
+        self, namespace: dict[str, Any], policy: type[Policy] | None, tools: Container[str] = ()
+    ) -> None:
         self._namespace = namespace
+        self._tools = tools
         self._policy = policy
         self._flags = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
         self._loop: asyncio.AbstractEventLoop | None = None
@@ -67,9 +68,11 @@ class Executor:
         self._loop = None
 
     def _compile(self, source: str, filename: str) -> Compiled:
-        tree: Any = compile(source, filename, "exec", self._flags | ast.PyCF_ONLY_AST, True)
+        tree = self._parse(source, filename)
         if self._policy and self._policy.may_object_to(source):
             self._policy().apply(tree)
+        if "await" in source:
+            _notebook.let_tools_be_awaited(tree, self._tools)
         last = tree.body.pop().value if tree.body and type(tree.body[-1]) is ast.Expr else None
         statements = compile(tree, filename, "exec", self._flags, True) if tree.body else None
         if statements:
@@ -79,6 +82,20 @@ class Executor:
             for code in filter(None, (statements, expression)):
                 refuse_rebinding(code)
         return Compiled(statements, expression)
+
+    def _parse(self, source: str, filename: str) -> Any:
+        """Only a line that Python refuses is taken for a notebook's, so a string's never is."""
+        for _ in range(_MOST_NOTEBOOK_LINES):
+            try:
+                return compile(source, filename, "exec", self._flags | ast.PyCF_ONLY_AST, True)
+            except SyntaxError as error:
+                lines, index = source.split("\n"), (error.lineno or 0) - 1
+                line = lines[index] if 0 <= index < len(lines) else ""
+                if not (python := _notebook.as_python(line, self._tools)):
+                    raise
+                lines[index] = python
+                source = "\n".join(lines)
+        raise SyntaxError("too many lines start with ! or %; write Python")
 
     def _evaluate(self, code: CodeType) -> object:
         result = eval(code, self._namespace)
@@ -99,38 +116,3 @@ class Executor:
             elif not task.cancelled():
                 task.exception()
             raise
-
-
-def describe_error(error: BaseException) -> str:
-    if isinstance(error, Refused):
-        return f"Refused, and nothing ran. {error}"
-    try:
-        return _traceback(error)
-    except Exception:  # an exception can misbehave in any way
-        return f"{type(error).__name__}, which could not be described"
-
-
-def _traceback(error: BaseException) -> str:
-    report = traceback.TracebackException.from_exception(error, lookup_lines=False)
-    pending = [report]
-    for part in pending:
-        part.stack = traceback.StackSummary.from_list(_worth_showing(part.stack))
-        pending += filter(None, [part.__cause__, part.__context__, *(part.exceptions or ())])
-    text = "".join(report.format()).rstrip("\n")
-    awaited_data = re.search(r"object (dict|list|str|int|NoneType) can't be used in 'await'", text)
-    return text + "\n(If that was a tool, it has run: call tools without await.)" * bool(
-        awaited_data
-    )
-
-
-def _worth_showing(stack: traceback.StackSummary) -> list[traceback.FrameSummary]:
-    """The frames of cells and of the workspace, and a library's only where it raised."""
-    frames = [
-        frame
-        for frame in stack
-        if not frame.filename.startswith(_OURS)
-        and (frame is stack[-1] or not frame.filename.startswith(_LIBRARIES))
-    ]
-    if not any(frame.filename.startswith("<") for frame in frames):
-        frames = [frame for frame in frames if not frame.filename.startswith(_LIBRARIES)]
-    return frames

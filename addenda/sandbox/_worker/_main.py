@@ -16,7 +16,7 @@ from typing import Any
 from addenda.context._plain import to_plain
 from addenda.errors import StateError
 from addenda.renderers._literals import shorter_than
-from addenda.renderers._values import cut_text, render_value
+from addenda.renderers._values import cut_text
 from addenda.sandbox._channel import (
     MAX_VALUE_CHARS,
     MAX_VALUE_ITEMS,
@@ -26,13 +26,18 @@ from addenda.sandbox._channel import (
 )
 from addenda.sandbox._launch import CALLS_FD, CHANNEL_FD
 from addenda.sandbox._worker import _guards, _stdlib
-from addenda.sandbox._worker._execute import Executor, describe_error
+from addenda.sandbox._worker._errors import describe_error
+from addenda.sandbox._worker._execute import Executor
+from addenda.sandbox._worker._frames import widen_printed_frames
+from addenda.sandbox._worker._imports import StaleModules
 from addenda.sandbox._worker._live import Live
 from addenda.sandbox._worker._namespace import Namespace
 from addenda.sandbox._worker._policy import Policy, Refused
 from addenda.sandbox._worker._saving import Saver
+from addenda.sandbox._worker._showing import show_value
 from addenda.sandbox._worker._standby import Standby
 from addenda.sandbox._worker._streams import Streams
+from addenda.sandbox._worker._surroundings import notable_packages, working_folder
 from addenda.sandbox._worker._symbols import Symbols
 
 _POLICIES = {"open": Policy, "guarded": _guards.GuardedPolicy, "none": None}
@@ -40,13 +45,18 @@ _get_handler = importlib.import_module("_signal").getsignal  # the wrapper takes
 
 
 class Worker:
-    def __init__(self, channel: socket.socket, policy: str, saving_with: str | None) -> None:
+    def __init__(
+        self, channel: socket.socket, policy: str, workspace: str, saving_with: str | None
+    ) -> None:
         self._channel = channel
         self._streams = Streams()
         self._live = Live()
         calls = socket.socket(fileno=CALLS_FD)
         self._namespace = Namespace(self._live.session, calls, guarded=policy == "guarded")
-        self._executor = Executor(self._namespace.globals, _POLICIES[policy])
+        self._executor = Executor(
+            self._namespace.globals, _POLICIES[policy], self._namespace.tool_names
+        )
+        self._stale_modules = StaleModules(workspace)
         self._symbols = Symbols(self._namespace.globals)
         self._saver = Saver(self._namespace.globals, self._live.session, saving_with or "")
         self._unsaved: str | None = None  # the last cell, if its variables are still to be saved
@@ -72,6 +82,8 @@ class Worker:
                 case ("digest", updates):
                     self._update(updates)
                     self._report({"digest": self._live.digest()})
+                case "surroundings":
+                    self._report({"folder": working_folder(), "packages": notable_packages()})
                 case "checkpoint" if self._standby.renew():
                     self._pid = getpid()
                     self._executor.forget_loop()
@@ -135,15 +147,16 @@ class Worker:
                 value = self._executor.run(cell)
                 if value is not None:
                     self._namespace.remember(place, value)
-                    report["shown"] = render_value(value, chars, recall=place)
+                    report["shown"] = show_value(value, chars, place)
                     report["value"] = _as_data(value, report["shown"])
             finally:
                 self._in_cell = False
         except BaseException as error:
             if not (isinstance(error, SystemExit) and error.code in (0, None)):
-                if len(described := describe_error(error)) > chars:
-                    self._namespace.remember(place, described)
-                report["error"] = cut_text(described, chars, recall=place)
+                short, whole = describe_error(error)
+                if len(short) > chars or not short.startswith(whole):
+                    self._namespace.remember(place, whole)
+                report["error"] = cut_text(short, chars, recall=place)
                 report["refused"] = isinstance(error, Refused)
                 kept = (n for n in before if n in scope and id(scope[n]) != before[n])
                 report["kept"] = [name[:80] for name in kept][:20]
@@ -154,12 +167,13 @@ class Worker:
             signal.signal(signal.SIGINT, self._interrupt)
         if "import" in source:
             self._saver.dotted_imports.update(name for name in before if "." in name)
-        notices = self._namespace.newly_hidden(before)
+        notices = self._namespace.newly_hidden(before) + self._stale_modules.notices()
         memory, problems = self._live.settle_memory(memory_chars)
         if memory is not None:
             report["memory"] = memory
         if (names := self._symbols.refresh(before, symbols)) is not None:
             report["symbols"] = names
+            notices += self._symbols.notices(before)
         if notices or problems:
             report["notices"] = [notice[:1000] for notice in notices[:20] + problems]
         return report
@@ -170,11 +184,12 @@ def serve(hidden: dict[str, ModuleType]) -> None:
     channel = socket.socket(fileno=CHANNEL_FD)
     policy, workspace, saving_with = receive_order(channel)
     _prepare_interpreter()
-    worker = Worker(channel, policy, saving_with)
+    worker = Worker(channel, policy, workspace, saving_with)
     if policy == "guarded":
         _guards.audit()
     else:
         _stdlib.adapt_to_walls()
+        widen_printed_frames()
         sys.path.insert(0, workspace)
     with contextlib.suppress(EOFError, ConnectionError):
         worker.serve()
@@ -185,7 +200,7 @@ def warm_up() -> None:
     """Do while nobody waits what a worker would otherwise do on its first cell."""
     importlib.import_module("encodings.ascii")
     executor = Executor({}, Policy)
-    render_value(to_plain(executor.run(executor.compile("x = (1, 2)\nx", "<warm-up>"))))
+    show_value(to_plain(executor.run(executor.compile("x = (1, 2)\nx", "<warm-up>"))), 100, "")
 
 
 def _prepare_interpreter() -> None:

@@ -1,13 +1,14 @@
 """The names that a cell finds: a real `__main__`, with `session`, `recall` and the tools."""
 
 import builtins
+import functools
 import socket
 import sys
 import types
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import Any
 
-from addenda.sandbox._worker import _calls, _guards
+from addenda.sandbox._worker import _calls, _definitions, _guards, _notebook
 
 _RECALLED_VALUES = 64
 _PYTHONS_OWN = frozenset(vars(builtins))
@@ -25,6 +26,12 @@ class Namespace:
         self._values: dict[str, object] = {}
         self._hidden: set[str] = set()
         self._builtins.update(session=session, tools=self._tools, recall=self.recall)
+        self._builtins[_notebook.AWAITED] = _notebook.awaited
+
+    @property
+    def tool_names(self) -> Container[str]:
+        """A view, which follows `set_tools`."""
+        return vars(self._tools).keys()
 
     def recall(self, step: str, part: str | None = None) -> Any:
         """The whole of a step's result: its value if it had one, or "stdout" or "stderr"."""
@@ -41,6 +48,10 @@ class Namespace:
         for name in vars(self._tools).keys() - _PYTHONS_OWN:
             self._builtins.pop(name, None)
         vars(self._tools).clear()
+        if {"read", "edit"} <= docs.keys():  # a tool of this name takes its place
+            self._builtins["save_function"] = functools.partial(
+                _definitions.save_function, self._tools
+            )
         for name, doc in docs.items():
             setattr(self._tools, name, tool := _calls.make_tool(self._calls, name, doc))
             if name not in _PYTHONS_OWN:  # libraries rely on those

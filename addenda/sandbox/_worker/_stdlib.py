@@ -7,10 +7,10 @@ import importlib
 import mmap
 import os
 import sys
-from importlib.machinery import ModuleSpec, PathFinder
 from typing import Any, NoReturn
 
 from addenda.sandbox._walls._linux import checked, libc
+from addenda.sandbox._worker._imports import after_import
 
 _multiprocessing: Any = importlib.import_module("_multiprocessing")
 _SemLock = _multiprocessing.SemLock
@@ -23,7 +23,7 @@ def adapt_to_walls() -> None:
     _posixsubprocess.fork_exec = _no_programs
     if subprocess := sys.modules.get("subprocess"):
         subprocess._fork_exec = _no_programs  # type: ignore[attr-defined]
-    sys.meta_path.insert(0, _HeapInTemp())
+    after_import("multiprocessing.heap", _keep_heap_in_temp)
     _multiprocessing.SemLock = _AnonymousSemLock
 
 
@@ -46,18 +46,6 @@ class _AnonymousSemLock:
         return _SemLock._rebuild(address, kind, maximum, None)
 
 
-class _HeapInTemp:
-    """Keeps multiprocessing's shared values out of /dev/shm, without importing it beforehand."""
-
-    def find_spec(self, name: str, path: Any, target: object = None) -> ModuleSpec | None:
-        spec = PathFinder.find_spec(name, path) if name == "multiprocessing.heap" else None
-        if spec:
-            loader: Any = spec.loader
-            run = loader.exec_module
-
-            def run_and_adapt(module: Any) -> None:
-                run(module)
-                module.Arena._dir_candidates = []
-
-            loader.exec_module = run_and_adapt
-        return spec
+def _keep_heap_in_temp(heap: Any) -> None:
+    """multiprocessing's shared values would be in /dev/shm too."""
+    heap.Arena._dir_candidates = []

@@ -1,19 +1,33 @@
-"""`session["symbols"]`: the names that cells have defined, each with a short, stable description.
+"""`session["symbols"]`: the names that cells have defined, each with a short description.
 
-A description is a type or a signature, never a size or a value, so ordinary work causes no delta.
+A description says what would otherwise cost the model a look: a function's signature, a frame's
+shape and columns, a list's length. It never holds a value, so most work causes no delta.
 """
 
+import contextlib
 import inspect
+import itertools
+import sys
 import types
+from collections import deque
 from collections.abc import Iterable
 from typing import Any
 
+from addenda.sandbox._reports import MAX_SYMBOL_CHARS
+from addenda.sandbox._worker._calls import TextResult
+from addenda.sandbox._worker._frames import describe_frame, numbers_as_text
 from addenda.sandbox._worker._live import ReadOnlyDict, ReadOnlyList, Session
 
 MAX_CHARS = 80
 MORE = "..."
-_AS_PLAIN: dict[type, type] = {ReadOnlyDict: dict, Session: dict, ReadOnlyList: list}
-_DESCRIBED = (types.FunctionType, type, types.ModuleType)
+_AS_PLAIN: dict[type, type] = {
+    **dict.fromkeys((ReadOnlyDict, Session, TextResult), dict),
+    ReadOnlyList: list,
+}
+_DEFINITIONS = (types.FunctionType, type, types.ModuleType)
+_COLLECTIONS = (list, tuple, set, frozenset, deque)
+_UNCHANGING = (*_DEFINITIONS, str, bytes, int, float, types.NoneType)
+_MOST_KEYS = 8
 
 
 class Symbols:
@@ -22,6 +36,8 @@ class Symbols:
         self._names: list[str] = []
         self._types: list[type] = []
         self._shown: dict[str, str] = {}
+        self._resizable: list[str] = []  # those shown whose size can change under the same type
+        self._told_columns: set[str] = set()
         self._definitions: dict[str, tuple[int, str]] = {}
 
     def refresh(self, touched: Iterable[str], limit: int) -> dict[str, str] | None:
@@ -32,26 +48,79 @@ class Symbols:
         names, kinds = list(namespace), list(map(type, list(namespace.values())))
         redefined = [name for name in touched if self._definitions.pop(name, None)]
         if kinds == self._types and names == self._names and not redefined:
-            return None
-        self._names, self._types = names, kinds
-        public = [name for name in names if type(name) is str and not name.startswith("_")]
-        newest = public[-limit:]
-        shown = {name[:MAX_CHARS]: self._describe(name, namespace.get(name)) for name in newest}
-        if len(public) > limit:
-            shown[MORE] = "older names; see dir()"
+            shown = self._shown | self._described(self._resizable)
+        else:
+            self._names, self._types = names, kinds
+            public = [name for name in names if type(name) is str and not name.startswith("_")]
+            newest = public[-limit:]
+            self._resizable = [
+                name for name in newest if not issubclass(type(namespace.get(name)), _UNCHANGING)
+            ]
+            shown = self._described(newest)
+            if len(public) > limit:
+                shown[MORE] = "older names; see dir()"
         if shown == self._shown:
             return None
         self._shown = shown
         return shown
 
+    def notices(self, assigned: Iterable[str]) -> list[str]:
+        """For frames with a column that will not do what it seems to. Each is told once."""
+        notices = []
+        for name in assigned:
+            with contextlib.suppress(Exception):
+                found = name in self._shown and numbers_as_text(self._namespace[name])
+                if found and (column := repr(found[0])) not in self._told_columns:
+                    self._told_columns.add(column)
+                    notices.append(
+                        f"{name}[{column}] holds numbers as text, such as {found[1]!r}. To compute "
+                        f"with it, first do {name}[{column}] = {name}[{column}].replace("
+                        'r"[^0-9.-]", "", regex=True).astype(float)'
+                    )
+        return notices
+
+    def _described(self, names: list[str]) -> dict[str, str]:
+        return {name[:MAX_CHARS]: self._describe(name, self._namespace.get(name)) for name in names}
+
     def _describe(self, name: str, value: object) -> str:
-        if not issubclass(type(value), _DESCRIBED):
-            return _AS_PLAIN.get(type(value), type(value)).__name__[:MAX_CHARS]
+        if not issubclass(type(value), _DEFINITIONS):
+            try:
+                return _data(value)[:MAX_SYMBOL_CHARS]
+            except Exception:  # such as a dict that a thread is changing
+                return type(value).__name__[:MAX_CHARS]
         if self._definitions.get(name, (0, ""))[0] != id(value):
             text = _definition(value)
             text = text if len(text) <= MAX_CHARS else text[: MAX_CHARS - 3] + "..."
             self._definitions[name] = id(value), text
         return self._definitions[name][1]
+
+
+def _data(value: Any) -> str:
+    """Only known types are looked into: another's `len` could be slow, or do something."""
+    kind = _AS_PLAIN.get(type(value), type(value))
+    if issubclass(kind, dict):
+        keys = _keys(value)
+        return (
+            f"{kind.__name__} with keys {keys}"
+            if keys
+            else f"{kind.__name__} of {dict.__len__(value)}"
+        )
+    if kind in _COLLECTIONS:
+        first = value[0] if kind in (list, tuple) and value else None
+        keys = _keys(first) if isinstance(first, dict) else None
+        return f"{kind.__name__} of {len(value)}" + (f"; [0] has keys {keys}" if keys else "")
+    for library, name in (("numpy", "ndarray"), ("pandas", "Series"), ("polars", "Series")):
+        if kind is getattr(sys.modules.get(library), name, None):
+            return f"{name} of {' x '.join(map(str, value.shape)) or 1} {value.dtype}"
+    return describe_frame(value, MAX_SYMBOL_CHARS) or kind.__name__[:MAX_CHARS]
+
+
+def _keys(record: dict[Any, Any]) -> str | None:
+    """Those of a record. A larger dict is a lookup table, whose keys are data."""
+    keys = list(itertools.islice(dict.keys(record), _MOST_KEYS + 1))
+    if len(keys) > _MOST_KEYS or not all(type(key) is str and len(key) <= 30 for key in keys):
+        return None
+    return ", ".join(map(repr, keys))
 
 
 def _definition(value: Any) -> str:

@@ -16,16 +16,21 @@ class Scope:
     read: tuple[str, ...]
     write: tuple[str, ...]
     ripgrep: str | None
+    folder: str  # where relative paths start: the cell's working folder
 
     def resolve(self, path: str, *, writing: bool = False) -> str:
-        real = os.path.realpath(os.path.join(self.root, path))
+        real = os.path.realpath(os.path.join(self.folder, path))
         if not any(_within(real, root) for root in self.write + (() if writing else self.read)):
             doing = "written" if writing else "read"
             raise PermissionError(errno.EACCES, f'not what session["access"] lets be {doing}', path)
         return real
 
     def shown(self, real: str) -> str:
-        return real[len(self.root) + 1 :] or "." if _within(real, self.root) else real
+        """As a cell would write it, so that it can be given to `open` or to another tool."""
+        if _within(real, self.folder):
+            return real[len(self.folder) :].lstrip("/") or "."
+        both_inside = _within(real, self.root) and _within(self.folder, self.root)
+        return os.path.relpath(real, self.folder) if both_inside else real
 
 
 def check_regular(real: str, path: str) -> os.stat_result:

@@ -1,11 +1,13 @@
 """`write` and `edit`. A file is replaced in one step, and an edit changes only what it matched."""
 
+import ast
 import contextlib
 import difflib
 import os
 import re
 import secrets
 import stat
+import warnings
 from typing import Any
 
 from addenda.context._text import is_binary, sniff_encoding
@@ -13,6 +15,7 @@ from addenda.renderers._literals import literal
 from addenda.tools._confined._scope import Scope, check_regular
 
 MAX_EDITED_BYTES = 64 << 20
+_MAX_PARSED_BYTES = 1 << 20
 _LINE_END = re.compile(r"\r\n|\n|\r")
 _ANY_LINE_END = r"(?:\r\n|(?<!\r)\n|\r(?!\n))"
 
@@ -32,7 +35,13 @@ def write(scope: Scope, path: str, text: str) -> dict[str, Any]:
     data = text.encode() if data is None else data
     os.makedirs(os.path.dirname(real), exist_ok=True)
     _replace(real, data)
-    return {"path": scope.shown(real), "bytes": len(data), "created": not existed, **recoded}
+    return {
+        "path": scope.shown(real),
+        "bytes": len(data),
+        "created": not existed,
+        **recoded,
+        **_syntax_error(real, data),
+    }
 
 
 def edit(scope: Scope, path: str, old: str, new: str, every: bool) -> dict[str, Any]:
@@ -56,11 +65,26 @@ def edit(scope: Scope, path: str, old: str, new: str, every: bool) -> dict[str, 
         )
     new_lines = _LINE_END.split(new)
     edited, count = pattern.subn(lambda m: document.line_end(m.start()).join(new_lines), text)
-    _replace(real, document.mark + document.encode(edited))
+    _replace(real, data := document.mark + document.encode(edited))
     line = _line_at(text, first.start())
     end_line = line + max(len(new_lines) - 1 - (not new_lines[-1]), 0)
-    found = {"path": scope.shown(real), "line": line, "end_line": end_line}
+    found = {"path": scope.shown(real), "line": line, "end_line": end_line} | _syntax_error(
+        real, data
+    )
     return found | {"replaced": count} if every else found
+
+
+def _syntax_error(real: str, data: bytes) -> dict[str, str]:
+    """Said at once, since the model would else take a broken Python file for a mended one."""
+    if real.endswith(".py") and len(data) <= _MAX_PARSED_BYTES:
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                ast.parse(data)
+        except SyntaxError as error:
+            return {"warning": f"it is now not valid Python: line {error.lineno}: {error.msg}"}
+        except (ValueError, RecursionError, MemoryError):
+            pass
+    return {}
 
 
 class _Document:

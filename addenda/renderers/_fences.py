@@ -1,4 +1,4 @@
-"""Finding the one fence of a reply that is meant to run."""
+"""The parts of a reply's text: its thought, what it only quotes, and the fence that runs."""
 
 import re
 
@@ -12,6 +12,12 @@ _OPENED_MID_LINE = re.compile(r"```(?:python3?|py)[ \t]*$", re.IGNORECASE)
 _ASIDES = {"<think>": "</think>", "<thinking>": "</thinking>", "<!--": "-->"}
 _ASIDE = re.compile(r"`[^`\n]*`|(<think>|<thinking>|<!--)")
 _THOUGHT = re.compile(r"\s*<(think|thinking)>.*?(?:</\1>|\Z)\s*", re.DOTALL)
+# Not where a sentence names the tag, with a word and a space or a quotation mark before it.
+_END_OF_THOUGHT = re.compile(
+    r"""(?<![\w,:] )(?<!["'(])"""
+    r"(?:</(?:\w+:)?think(?:ing)?>|\[/THINK\]|◁/think▷|<\|channel\|>final<\|message\|>)\s*"
+)
+_QUOTED_IN_LINE = re.compile(r"(?<!`)(`{1,3}+)[^`\n]++\1|<!--.*?(?:-->|$)")
 _QUOTES = re.compile(r"""\\.|#|\"\"\"|'''|["']""")
 
 
@@ -25,9 +31,56 @@ class BrokenFence(Exception):
     """A fence was meant to run, but where its code starts or ends is not certain."""
 
 
+class FenceWatch:
+    """Follows a reply as it arrives, to tell when its cell is whole."""
+
+    _MOST_LOOKS = 20  # each reads the reply again
+
+    def __init__(self) -> None:
+        self._pieces: list[str] = []
+        self._after_marks = False
+        self._looks = 0
+
+    def is_closed_by(self, piece: str) -> bool:
+        """Add `piece`, and say whether the fence that runs is now closed, with its line ended."""
+        self._pieces.append(piece)
+        self._after_marks = self._after_marks or "``" in "".join(self._pieces[-2:])
+        if not self._after_marks or "\n" not in piece or self._looks == self._MOST_LOOKS:
+            return False
+        self._after_marks, self._looks = "`" in piece.rpartition("\n")[2], self._looks + 1
+        try:
+            return first_fence("".join(self._pieces).rpartition("\n")[0]) is not None
+        except BrokenFence:
+            return False
+
+
 def without_thought(text: str) -> str:
-    """A reply without the `<think>` block that some servers leave at its start."""
-    return text[thought.end() :] if (thought := _THOUGHT.match(text)) else text
+    """A reply without the thought that some servers leave at its start.
+
+    Some templates open the thought themselves, so that the reply only closes it.
+    """
+    if thought := _THOUGHT.match(text):
+        return text[thought.end() :]
+    end = _END_OF_THOUGHT.search(text) and _END_OF_THOUGHT.search(mask_quoted(text))
+    return text[end.end() :] if end and "<think" not in text[: end.start()] else text
+
+
+def mask_quoted(text: str) -> str:
+    """`text` with a backtick for each character of its fences, code spans, quotes and comments."""
+    pieces, position = [], 0
+    while line := _LINE.match(text, position):
+        end = line.end()
+        if (opening := _FENCE.match(line[0])) and "`" not in opening[2]:
+            end = _skip_fence(text, end, opening[1])
+        elif line[0].lstrip().startswith("<!--"):
+            end = close + len("-->") if (close := text.find("-->", position)) >= 0 else len(text)
+        elif not line[0].lstrip().startswith(">"):
+            pieces.append(_QUOTED_IN_LINE.sub(lambda quoted: "`" * len(quoted[0]), line[0]))
+            position = end
+            continue
+        pieces.append("`" * (end - position))
+        position = end
+    return "".join(pieces)
 
 
 def first_fence(text: str) -> Fence | None:

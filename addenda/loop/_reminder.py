@@ -1,0 +1,140 @@
+"""Lines that remind a small model how to work, at the end of the message that it answers.
+
+By the time such a model reads a message, the instructions are a thousand tokens behind it, and it
+guesses at files, denies that it has tools, or copies the section. It does follow a line of code
+that it is shown. A reminder holds nothing of any file, so the model still decides what it reads.
+"""
+
+import ast
+import os
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from attrs import frozen
+
+from addenda.context._messages import Message, Route
+from addenda.context._plain import Data
+from addenda.context._projection import RESERVED_KEYS
+from addenda.loop._call_code import parse_code
+from addenda.loop._facts import read_beneath
+from addenda.loop._toolbox import Toolbox
+from addenda.models._presets import is_self_hosted
+from addenda.renderers._block import fenced
+from addenda.renderers._literals import literal
+from addenda.renderers._values import cut_text
+from addenda.sandbox._cell import Cell
+
+_MOST_NAMED = 4  # of files, and of keys
+_MOST_TOOLS = 8
+_RECENT_MESSAGES = 20
+_SEARCHED_CHARS = 5000  # of a message, for the names of files
+_SOURCE_CHARS = 200_000
+_WHOLE_FILE_BYTES = 2000
+_RESULT_CHARS = 200  # a longer output is data to work on, and not yet a result
+_TASK_CHARS = 400
+_CELL_OR_ANSWER = "Reply with one short ```python cell, or with the answer."
+# With no words before its code, a small model drops half of the task, or repeats its last cell.
+_HOW_TO_WORK = (
+    'First say all that must be done, starting with "I need to". Then write one complete '
+    "```python cell that does it."
+)
+_HOW_TO_MEND = (
+    'First say why, starting with "It failed because". Then write a corrected ```python cell.'
+)
+_TABLE_READ = re.compile(r"""\bread\(["'][^"']*\.[ct]sv""")
+_FILE_NAME = re.compile(r"(?<![\w./-])\w[\w./-]{0,200}\.\w{1,10}")
+
+
+def needs_reminder(route: Route) -> bool:
+    """A model that cannot even call tools, on a server of the user's own, is a small one."""
+    return route.actions == "fenced" and is_self_hosted(route.provider)
+
+
+@frozen
+class Reminder:
+    """Writes the lines, from the dict, the tools and the messages so far."""
+
+    state: Data
+    toolbox: Toolbox
+    messages: Sequence[Message]
+    request: Sequence[str]  # the user's words in this turn
+
+    def after_message(self, text: str) -> str:
+        """For the user's message `text`: what is at hand, and how to start."""
+        known = self._files_in_replies()
+        if unseen := [name for name in self._files_in(text) if name not in known][:_MOST_NAMED]:
+            looks = "; ".join(map(self._look_at, unseen))
+            return f"[Reply with one short ```python cell that only looks at the files: {looks}]"
+        parts = []
+        if keys := [f"session[{literal(key)}]" for key in self.state if key not in RESERVED_KEYS]:
+            parts.append(f"The user's data, as it is now, is in {', '.join(keys[:_MOST_NAMED])}.")
+        if tools := self.toolbox.given:
+            listed = ", ".join(tools) if len(tools) <= _MOST_TOOLS else "the listed tools"
+            return f"[{' '.join([*parts, f'You can call {listed}.', _HOW_TO_WORK])}]"
+        if (self.state.get("workspace") or {}).get("files"):
+            parts.append("Print a file before you rely on it.")
+        return f"[{' '.join([_CELL_OR_ANSWER, *parts])}]"
+
+    def after_cell(self, code: str, cell: Cell, *, is_repeat: bool) -> str | None:
+        """For a cell's result, where the model is likely to go wrong or round in a circle."""
+        rewritten = list(self._rewritten(code))
+        saves = (f"save_function({literal(file)}, {name})" for file, name, new in rewritten if new)
+        if edits := "\n".join(saves):
+            advice = "No file was changed. To save your version, reply with just this cell:"
+            return f"[{advice}]\n{fenced(edits)}"
+        if cell.status == "error":
+            return f"[{'That same cell failed before. ' if is_repeat else ''}{_HOW_TO_MEND}]"
+        if cell.status != "ok":
+            return None
+        if not (cell.stdout or cell.stderr or cell.shown):
+            if rewritten:
+                return "[The file has just that code. If the work is done, answer with no code.]"
+            return "[To see a result, print it. If the work is done, answer with no code.]"
+        if is_repeat:
+            return "[That is the same cell again. Change it, or answer if it printed the answer.]"
+        if len(cell.stdout + cell.shown) > _RESULT_CHARS or re.search(r"\.head\(|end_line=", code):
+            task = cut_text(" ".join(self.request[-1:]), _TASK_CHARS)
+            is_table = _TABLE_READ.search(code) and "pandas" in self.state["env"]["packages"]
+            how = f"{_HOW_TO_WORK} Import pandas to load a table." if is_table else _HOW_TO_WORK
+            return f"[The task: {task}\nIf that is not yet done: {how}]"
+        return None
+
+    def _look_at(self, name: str) -> str:
+        is_small = os.path.getsize(self._folder / name) <= _WHOLE_FILE_BYTES
+        return f"print(read({literal(name)}{'' if is_small else ', end_line=5'}))"
+
+    def _rewritten(self, code: str) -> Iterator[tuple[str, str, bool]]:
+        """Each function of a file that the cell defines: file, name, and whether they differ."""
+        defined = {} if re.search(r"\b(?:edit|write|save_function)\(", code) else _functions(code)
+        sources = [file for file in self._files_in_replies() if file.endswith(".py")]
+        for file in sources[-_MOST_NAMED:] if defined and "edit" in self.toolbox.table else ():
+            root = Path(self.state["workspace"]["root"])
+            stored = _functions(read_beneath(root, str(self._folder / file), _SOURCE_CHARS) or "")
+            for name in sorted(defined.keys() & stored.keys()):
+                yield file, name, defined[name] != stored[name]
+
+    def _files_in_replies(self) -> list[str]:
+        recent = (m for m in self.messages[-_RECENT_MESSAGES:] if m.role == "assistant")
+        return list(dict.fromkeys(name for m in recent for name in self._files_in(m.text)))
+
+    def _files_in(self, text: str) -> list[str]:
+        """The files that `text` names, if the built-in tools are there to reach them."""
+        if "read" not in self.toolbox.table or "read" in self.toolbox.given:
+            return []
+        names = dict.fromkeys(_FILE_NAME.findall(text[:_SEARCHED_CHARS]))
+        return [name for name in names if ".." not in name and os.path.isfile(self._folder / name)]
+
+    @property
+    def _folder(self) -> Path:
+        workspace = self.state["workspace"]
+        return Path(workspace.get("cwd") or workspace["root"])
+
+
+def _functions(code: str) -> dict[str, str]:
+    """The top-level ones, each in a form that leaves out its layout."""
+    nodes = tree.body if (tree := parse_code(code)) else []
+    try:
+        return {node.name: ast.dump(node) for node in nodes if isinstance(node, ast.FunctionDef)}
+    except RecursionError:
+        return {}

@@ -1,0 +1,1 @@
+"""`local:`, a model that addenda fetches and serves itself with llama.cpp."""

@@ -1,0 +1,216 @@
+"""The line under an error that points to its cure, such as the nearest name that does exist."""
+
+import ast
+import builtins
+import contextlib
+import difflib
+import itertools
+import linecache
+import os
+import re
+import sys
+import traceback
+from collections.abc import Callable, Iterable
+from types import FrameType, TracebackType
+from typing import Any
+
+from addenda.renderers._values import render_data
+from addenda.sandbox._worker._calls import call_host
+from addenda.sandbox._worker._frames import columns_of
+from addenda.sandbox._worker._live import ReadOnlyList
+
+_MOST_COMPARED = 5000
+_PYTHONS_OWN = frozenset(vars(builtins))
+_LISTED_CHARS = 500
+_SHOWN_CHARS = 200
+_ALIASES = {"pd": "pandas", "np": "numpy", "pl": "polars", "plt": "matplotlib.pyplot"}
+_COLUMN_IN_SENTENCE = re.compile(r"""\['([^']+)'|"([^"]+)"|not found: (.+)""")
+_NOT_AWAITABLE = re.compile(r"can't be (?:used in 'await'|awaited)|an awaitable is required")
+
+
+def hint_for(error: BaseException, is_own: Callable[[str], bool]) -> str | None:
+    """`is_own` tells the model's files from libraries'."""
+    with contextlib.suppress(Exception):  # this looks into objects that may misbehave
+        own = [tb for tb in _tracebacks(error) if is_own(tb.tb_frame.f_code.co_filename)]
+        if own and (hint := _hint(error, own[-1])):
+            return hint[: 2 * _LISTED_CHARS]
+    return None
+
+
+def _hint(error: BaseException, place: TracebackType) -> str | None:
+    frame = place.tb_frame
+    match error:
+        case NameError(name=str(name)):
+            return _for_name(name, frame)
+        case ModuleNotFoundError(name=str(name)):
+            return _for_module(name, frame)
+        case FileNotFoundError():
+            return _for_file(os.fsdecode(error.filename or str(error).rpartition(": ")[2]))
+        case AttributeError(name=str(name)):
+            return _for_attribute(name, error.obj)
+        case KeyError() if tool := _tool_that_raised(error):
+            return f"The tool {tool} raised this, so check what you gave it."
+        case KeyError():
+            owner = _value_of(node, frame) if (node := _subscripted(place)) else None
+            owner = owner if isinstance(owner, dict) else _frame_in_library(error)
+            return _for_key(error.args[0], owner)
+        case Exception() if type(error).__name__ == "ColumnNotFoundError":  # polars'
+            return _for_key(str(error), _frame_in_library(error))
+        case TypeError() if _NOT_AWAITABLE.search(str(error)):
+            return "If that was a tool, it has run: call tools without await."
+        case TypeError() | IndexError() if node := _subscripted(place):
+            return _what_it_is(node, frame)
+    return None
+
+
+def _for_name(name: str, frame: FrameType) -> str | None:
+    if name in frame.f_builtins.get("session", ()):
+        return f'It is a key of the dict: write session["{name}"].'
+    if name in _ALIASES:
+        return f"Write `import {_ALIASES[name]} as {name}` first."
+    if name in sys.stdlib_module_names:
+        return f"Write `import {name}` first."
+    tools = frame.f_builtins.keys() - _PYTHONS_OWN
+    return _did_you_mean(name, [*frame.f_locals, *frame.f_globals, *tools], cutoff=0.7)
+
+
+def _for_module(name: str, frame: FrameType) -> str:
+    if name in frame.f_builtins:
+        return f"`{name}` needs no import: it is already defined."
+    return "It is not installed. Use the standard library, or a package that is."
+
+
+def _for_file(path: str) -> str | None:
+    folder, name = os.path.split(path)
+    below = itertools.islice(_files_below("."), _MOST_COMPARED)
+    if elsewhere := next((file for file in below if os.path.basename(file) == name), None):
+        return f"Did you mean {elsewhere!r}?"
+    while folder and not os.path.isdir(folder):
+        folder, name = os.path.split(folder)
+    present = sorted(entry for entry in os.listdir(folder or ".") if not entry.startswith("."))
+    nearest = _nearest(name, present, cutoff=0.6)
+    if nearest:
+        return f"Did you mean {os.path.join(folder, nearest)!r}?"
+    return f"{folder or 'The working folder'} holds: {_listed(present) or 'nothing'}."
+
+
+def _files_below(top: str) -> Iterable[str]:
+    for folder, folders, files in os.walk(top):
+        folders[:] = sorted(name for name in folders if not name.startswith((".", "node_modules")))
+        yield os.path.relpath(folder)  # so that empty folders count toward the bound
+        yield from (os.path.relpath(os.path.join(folder, name)) for name in sorted(files))
+
+
+def _for_attribute(name: str, owner: object) -> str | None:
+    if isinstance(owner, dict):
+        return f"It is a dict, with the keys {_listed(owner)}." if owner else None
+    public = [attribute for attribute in dir(owner) if not attribute.startswith("_")]
+    if (columns := columns_of(owner)) is not None and not _nearest(name, public, cutoff=0.9):
+        return _for_key(name, owner) if _nearest(name, columns, cutoff=0.5) else None
+    return _did_you_mean(name, public, cutoff=0.8)
+
+
+def _for_key(key: object, owner: object) -> str | None:
+    columns = columns_of(owner)
+    if columns is None and not isinstance(owner, dict):
+        return None
+    noun, present = ("keys", owner) if isinstance(owner, dict) else ("columns", columns or [])
+    if not present:
+        return f"It has no {noun}."
+    if columns and _holds(owner, key):
+        return f"{key!r} is a value, not a row's label: select rows with a condition, or merge."
+    if columns and len(columns) == 1 and (mark := re.search(r"[,;|\t]", str(columns[0]))):
+        return f"It has one column, {columns[0]!r}: read the file with {mark[0]!r} as separator."
+    named = _COLUMN_IN_SENTENCE.search(str(key)) if columns else None
+    wanted = next(filter(None, named.groups())) if named else str(key)
+    suggestion = _did_you_mean(wanted, present, cutoff=0.6)
+    return f"{suggestion or ''} The {noun} are {_listed(present)}.".lstrip()
+
+
+def _holds(frame: Any, key: object) -> bool:
+    """Whether `key` is among the first values of a pandas frame."""
+    return hasattr(frame, "iloc") and bool(frame.head(_MOST_COMPARED).isin([key]).any(axis=None))
+
+
+def _what_it_is(node: ast.expr, frame: FrameType) -> str | None:
+    value = _value_of(node, frame)
+    if type(value) not in (str, int, float, list, tuple, ReadOnlyList):
+        return None
+    return f"`{ast.unparse(node)}` is {render_data(value, _SHOWN_CHARS)}."
+
+
+def _did_you_mean(name: str, present: Iterable[object], cutoff: float) -> str | None:
+    nearest = _nearest(name, present, cutoff)
+    return None if nearest is None else f"Did you mean {nearest!r}?"
+
+
+def _nearest(name: str, present: Iterable[Any], cutoff: float) -> Any:
+    """Case aside. If none is close, one that has `name` as one of its words will do."""
+    wanted = name[:200].casefold()
+    folded = {str(key)[:200].casefold(): key for key in itertools.islice(present, _MOST_COMPARED)}
+    close = difflib.get_close_matches(wanted, folded, 1, cutoff)
+    close = close or [text for text in folded if wanted in re.split(r"[\W_]+", text)]
+    return folded[close[0]] if close else None
+
+
+def _listed(names: Iterable[object]) -> str:
+    text = ", ".join(repr(name)[:100] for name in itertools.islice(names, _LISTED_CHARS))
+    return (
+        text if len(text) <= _LISTED_CHARS else f"{text[:_LISTED_CHARS].rpartition(', ')[0]}, ..."
+    )
+
+
+def _tracebacks(error: BaseException) -> Iterable[TracebackType]:
+    entry = error.__traceback__
+    while entry:
+        yield entry
+        entry = entry.tb_next
+
+
+def _tool_that_raised(error: BaseException) -> str | None:
+    *_, last = _tracebacks(error)
+    return last.tb_frame.f_locals["name"] if last.tb_frame.f_code is call_host.__code__ else None
+
+
+def _frame_in_library(error: BaseException) -> object:
+    """The data frame whose method raised `error`."""
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        owner = frame.f_locals.get("self")
+        if columns_of(owner) is None and type(owner).__module__.startswith("pandas."):
+            owner = getattr(owner, "obj", None)  # where `loc` and groups keep their frame
+        if columns_of(owner) is not None:
+            return owner
+    return None
+
+
+def _subscripted(place: TracebackType) -> ast.expr | None:
+    """The `x` of the `x[key]` whose reading raised."""
+    frame = place.tb_frame
+    positions = itertools.islice(frame.f_code.co_positions(), place.tb_lasti // 2, None)
+    span = next(positions)
+    tree = ast.parse("".join(linecache.getlines(frame.f_code.co_filename)))
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Subscript) and _span_of(node) == span:
+            return node.value if isinstance(node.ctx, ast.Load) else None
+    return None
+
+
+def _span_of(node: ast.expr) -> tuple[int | None, ...]:
+    return node.lineno, node.end_lineno, node.col_offset, node.end_col_offset
+
+
+def _value_of(node: ast.expr, frame: FrameType) -> Any:
+    """None unless it can be found without running anything."""
+    match node:
+        case ast.Constant(value):
+            return value
+        case ast.Name(name):
+            scopes = (frame.f_locals, frame.f_globals, frame.f_builtins)
+            return next((scope[name] for scope in scopes if name in scope), None)
+        case ast.Subscript(inner, key):
+            owner, index = _value_of(inner, frame), _value_of(key, frame)
+            if isinstance(owner, dict):
+                return dict.get(owner, index)
+            if isinstance(owner, list | tuple) and isinstance(index, int):
+                return owner[index]
+    return None

@@ -1,0 +1,83 @@
+"""Watching what cells import: to adapt a module as it loads, and to notice one that is stale."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Callable
+from importlib.machinery import ModuleSpec, PathFinder
+from typing import Any
+
+
+def after_import(name: str, adapt: Callable[[Any], object]) -> None:
+    """Call `adapt` with the module `name` when it is imported, without importing it now."""
+    sys.meta_path.insert(0, _Adapter(name, adapt))
+
+
+class _Adapter:
+    def __init__(self, name: str, adapt: Callable[[Any], object]) -> None:
+        self._name, self._adapt = name, adapt
+
+    def find_spec(self, name: str, path: Any, target: object = None) -> ModuleSpec | None:
+        spec = PathFinder.find_spec(name, path) if name == self._name else None
+        if spec is None or spec.loader is None:
+            return None
+        loader: Any = spec.loader
+        run = loader.exec_module
+
+        def run_and_adapt(module: Any) -> None:
+            del loader.exec_module  # so that the loader is as ever, and can be pickled
+            run(module)
+            with contextlib.suppress(Exception):  # another version, or a file of that name
+                self._adapt(module)
+
+        loader.exec_module = run_and_adapt
+        return spec
+
+
+class StaleModules:
+    """Modules of the workspace that were edited after their import.
+
+    Python goes on running the old code, so a fix would look as if it had not worked.
+    """
+
+    def __init__(self, workspace: str) -> None:
+        self._workspace = os.path.join(workspace, "")
+        self._module_count = len(sys.modules)
+        self._loaded: dict[str, tuple[object, str, int]] = {}  # its spec, file and time, by name
+
+    def notices(self) -> list[str]:
+        """One for each edit that is new since the last call."""
+        if len(sys.modules) != self._module_count:
+            self._module_count = len(sys.modules)
+            self._take_in_new()
+        notices = []
+        for name, (spec, file, changed_at) in self._loaded.items():
+            now = _spec_of(name), file, _changed_at(file)
+            if now[0] is spec and now[2] != changed_at:  # a reload makes a new spec
+                notices.append(
+                    f"{file.removeprefix(self._workspace)} has changed since it was imported; "
+                    f"shell runs the new code, and cells do after importlib.reload({name})"
+                )
+            self._loaded[name] = now
+        return notices[:5]
+
+    def _take_in_new(self) -> None:
+        for name in sys.modules.keys() - self._loaded.keys():
+            spec = _spec_of(name)
+            file = spec.origin if isinstance(spec, ModuleSpec) else None
+            if file and file.startswith(self._workspace) and "-packages/" not in file:
+                self._loaded[name] = spec, file, _changed_at(file)
+
+
+def _spec_of(name: str) -> object:
+    try:
+        return object.__getattribute__(sys.modules[name], "__spec__")  # a lazy one stays unloaded
+    except (KeyError, AttributeError):
+        return None
+
+
+def _changed_at(file: str) -> int:
+    try:
+        return os.stat(file).st_mtime_ns
+    except OSError:
+        return 0
