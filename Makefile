@@ -5,19 +5,27 @@ BIN := $(VENV)/bin
 WORKERS ?= $(shell $(PYTHON) -c 'import os; print(min(os.cpu_count() + 1, 12))')
 NODE := tests/node
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
+QUESTION ?= Which version of pandas does constraints.txt pin?
+export QUESTION
+ASK = $(BIN)/addenda run --read-only "$$QUESTION"
 
-.PHONY: crashes stress demo bench test test-live lint format
+.PHONY: ask tasks crashes stress demo bench test test-live lint format
 
 demo: $(VENV)/.base
 	@$(BIN)/addenda demo
+
+# With the model that is configured, or else with a small one that is downloaded and run here.
+ask: $(VENV)/.base
+	@if $(BIN)/python -m addenda.frontends._has_model; then $(ASK); \
+	else $(MAKE) --no-print-directory $(VENV)/.local && $(ASK) --model local:; fi
 
 test: $(VENV)/.dev $(if $(shell command -v npm),$(NODE)/node_modules)
 	@# Compiled once here: with bytecode switched off, each process that a test starts would do it again.
 	@$(BIN)/python -m compileall -q addenda
 	$(BIN)/pytest -q -n $(WORKERS) --dist worksteal $(ARGS)
 
-# The first run fetches llama.cpp and two models (a 3.7 GB download) into .live/.
-test-live: $(VENV)/.dev $(VENV)/.live
+# The first run fetches llama.cpp into .live/, and two models (a 3.7 GB download).
+test-live: $(VENV)/.dev
 	$(BIN)/python -m tests.live.provision
 	$(BIN)/pytest -m live tests/live $(ARGS)
 
@@ -26,6 +34,9 @@ crashes stress: $(VENV)/.dev
 
 bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks $(ARGS)
+
+tasks: $(VENV)/.bench
+	$(BIN)/python -m benchmarks.tasks $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
