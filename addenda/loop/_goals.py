@@ -47,6 +47,11 @@ class Goals:
             work = re.sub(r"t\d+/i\d+", "", ascii(work))  # a traceback names its step
             self._last, self._repeats = work, self._repeats + 1 if work == self._last else 1
 
+    @property
+    def repeats(self) -> int:
+        """How many steps in a row have had the same code and the same results."""
+        return self._repeats
+
     def start_turn(self) -> None:
         self._last, self._repeats, self._prose = None, 0, 0
 

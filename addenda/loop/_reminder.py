@@ -42,7 +42,7 @@ _HOW_TO_WORK = (
 _HOW_TO_MEND = (
     'First say why, starting with "It failed because". Then write a corrected ```python cell.'
 )
-_TABLE_READ = re.compile(r"""\bread\(["'][^"']*\.[ct]sv""")
+_START_READ = re.compile(r"""\bread\(["']([^"'\n]{1,200})["'][^()\n]{0,40}end_line=""")
 _FILE_NAME = re.compile(r"(?<![\w./-])\w[\w./-]{0,200}\.\w{1,10}")
 
 
@@ -80,8 +80,8 @@ class Reminder:
         """For a cell's result, where the model is likely to go wrong or round in a circle."""
         rewritten = list(self._rewritten(code))
         saves = (f"save_function({literal(file)}, {name})" for file, name, new in rewritten if new)
-        if edits := "\n".join(saves):
-            advice = "No file was changed. To save your version, reply with just this cell:"
+        if cell.status == "ok" and (edits := "\n".join(saves)):
+            advice = "No file was changed. If the task is to change it, reply with just this cell:"
             return f"[{advice}]\n{fenced(edits)}"
         if cell.status == "error":
             return f"[{'That same cell failed before. ' if is_repeat else ''}{_HOW_TO_MEND}]"
@@ -91,14 +91,19 @@ class Reminder:
             if rewritten:
                 return "[The file has just that code. If the work is done, answer with no code.]"
             return "[To see a result, print it. If the work is done, answer with no code.]"
-        if is_repeat:
+        start_read = _START_READ.search(code)
+        if is_repeat and not start_read:
             return "[That is the same cell again. Change it, or answer if it printed the answer.]"
-        if len(cell.stdout + cell.shown) > _RESULT_CHARS or re.search(r"\.head\(|end_line=", code):
+        if len(cell.stdout + cell.shown) > _RESULT_CHARS or start_read or ".head(" in code:
             task = cut_text(" ".join(self.request[-1:]), _TASK_CHARS)
-            is_table = _TABLE_READ.search(code) and "pandas" in self.state["env"]["packages"]
-            how = f"{_HOW_TO_WORK} Import pandas to load a table." if is_table else _HOW_TO_WORK
-            return f"[The task: {task}\nIf that is not yet done: {how}]"
+            how = [_HOW_TO_WORK, *([self._how_to_load(start_read[1])] if start_read else [])]
+            return f"[The task: {task}\nIf that is not yet done: {' '.join(how)}]"
         return None
+
+    def _how_to_load(self, name: str) -> str:
+        if name.lower().endswith((".csv", ".tsv")) and "pandas" in self.state["env"]["packages"]:
+            return "Import pandas to load a table."
+        return f"To go through the whole file, write: for line in open({literal(name)}):"
 
     def _look_at(self, name: str) -> str:
         is_small = os.path.getsize(self._folder / name) <= _WHOLE_FILE_BYTES

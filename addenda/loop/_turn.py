@@ -12,6 +12,7 @@ from addenda.errors import ModelError
 from addenda.loop._cells import answer_open_cells, run_actions
 from addenda.loop._control import ContextFull
 from addenda.loop._goals import GO_ON
+from addenda.loop._reminder import needs_reminder
 from addenda.loop._replies import Accepted, Expecting, Rejected, read_reply, shows_that_calls_fail
 from addenda.loop._runtime import Runtime
 from addenda.renderers._literals import literal
@@ -19,6 +20,7 @@ from addenda.sandbox._threads import in_thread
 
 MAX_REJECTED_IN_A_ROW = 3
 MAX_STEPS_WITHOUT_GOAL = 100
+MAX_REMINDED_REPEATS = 4  # a small model that reminders have not moved by then never stops
 # As in "does not support tools" (Ollama) and '"auto" tool choice requires ...' (vLLM).
 _TOOLS_REFUSED = re.compile(
     r"(?:not support|unsupported|no endpoints found that support)\b.{0,30}\b(?:tool|function)"
@@ -157,6 +159,13 @@ class TurnLoop:
             return self._end("max_cost", error=why)
         if stop := self._runtime.goals.stop():
             return self._end(stop[0], error=stop[1])
+        repeats, goals = self._runtime.goals.repeats, self._runtime.goals
+        if (
+            repeats >= MAX_REMINDED_REPEATS
+            and needs_reminder(self._session.route)
+            and not goals.active
+        ):
+            return self._end("stalled", error="the model keeps running the same cell")
         return None
 
     async def _answered(self, read: Accepted) -> Turn | None:

@@ -57,7 +57,7 @@ def test_the_models_own_chain_of_errors_is_kept(box):
         ("df.sort_values('amount')", "Did you mean 'amount_usd'?"),
         ("df.amount", "Did you mean 'amount_usd'?"),
         ("df['zzz']", "The columns are 'Sales Region', 'amount_usd'."),
-        ("df.loc['North']", "'North' is a value, not a row's label"),
+        ("df.loc['North']", "'North' is a value, not a label"),
         ("pd.DataFrame({'a;b': [1]})['a']", "It has one column, 'a;b': read the file with ';'"),
         ("[row['total'] for row in record['orders'][0]]", '`row` is "order_id".'),
         ("pf['amount']", "Did you mean 'amount_usd'?"),

@@ -118,7 +118,8 @@ def _for_key(key: object, owner: object) -> str | None:
     if not present:
         return f"It has no {noun}."
     if columns and _holds(owner, key):
-        return f"{key!r} is a value, not a row's label: select rows with a condition, or merge."
+        advice = "select rows with a condition, or merge"
+        return f"{key!r} is a value, not a label: {advice}. The columns are {_listed(columns)}."
     if columns and len(columns) == 1 and (mark := re.search(r"[,;|\t]", str(columns[0]))):
         return f"It has one column, {columns[0]!r}: read the file with {mark[0]!r} as separator."
     named = _COLUMN_IN_SENTENCE.search(str(key)) if columns else None
