@@ -70,6 +70,7 @@ class Expecting:
     must_act: bool = False  # prose cannot end the turn
     after_rejection: bool = False
     calls_in_doubt: bool = False  # the server may not be giving the model its tool at all
+    fences_are_new: bool = False  # the reply was written when fences did not run
 
 
 class _Unusable(Exception):
@@ -105,8 +106,9 @@ def shows_that_calls_fail(reply: Reply, expecting: Expecting) -> bool:
     if reply.calls:
         return False
     text = without_thought(reply.text)
-    if find_written_call(text, expecting.tools):
-        return True
+    if written := find_written_call(text, expecting.tools):
+        # A provider's calls are known to work, so it takes more than what may be an example.
+        return expecting.calls_in_doubt or bool(written.call and written.opens_reply)
     call_was_lost = reply.stop in ("calls", "invalid") or not text.strip()
     repeated = expecting.calls_in_doubt and expecting.after_rejection
     return repeated and (call_was_lost or _has_working_fence(text))
@@ -138,6 +140,11 @@ def _read_text(message: Message, expecting: Expecting) -> Accepted:
     written = find_written_call(words, expecting.tools)
     if expecting.actions == "fenced":
         fence_comes_first = written is None or _sound_fence(words[: written.start])
+        if fence_comes_first and expecting.fences_are_new and _sound_fence(words):
+            raise _Unusable(
+                "fences run only from now on",
+                "Send the fence again to run it, or open it with ```python show to only show it",
+            )
         if fence_comes_first:
             return _read_fence(message)
     if written:

@@ -4,7 +4,7 @@ import asyncio
 import re
 from typing import Any
 
-from attrs import frozen
+from attrs import evolve, frozen
 
 from addenda.context._events import MessageAdded, ReplyRejected, StopReason, TurnEnded
 from addenda.context._messages import Place, Reply, Usage
@@ -93,9 +93,11 @@ class TurnLoop:
         place = self._place
         if reply.stop == "refusal":
             return self._end("refused", reply.text, "the model declined to go on")
-        if runtime.routing.calls_untried and shows_that_calls_fail(reply, self._expecting()):
+        expecting = self._expecting()
+        if runtime.routing.calls_untried and shows_that_calls_fail(reply, expecting):
             self._use_fences()
-        read = read_reply(reply, place, self._expecting())
+            expecting = evolve(self._expecting(), fences_are_new=True)
+        read = read_reply(reply, place, expecting)
         if isinstance(read, Rejected):
             return await self._reject(read)
         self._rejected = 0

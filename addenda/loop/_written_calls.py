@@ -21,24 +21,29 @@ PARSE_ERRORS = (SyntaxError, ValueError, RecursionError, MemoryError)
 _MARKER = re.compile(
     r"""
       <[^<>\n]{0,20}?(?:tool|function)[_▁-]?(?:calls?|use|code|request)[^<>\n]{0,80}>
-    | <(?:\w+:)?(?:function|invoke|tool|parameter)(?:=|\ name=)[^<>\n]{1,80}>
+    | <(?:\w+:)?(?:function|invoke|tool(?=.{1,8}python)|parameter)(?:=|\ name=)[^<>\n]{1,80}>
     | <\|(?:python_tag|python_start|action_start|start_action)\|>
-    | <(?:code|python|execute\w{0,20})>(?=\r?\n)
+    | <(?:code|python|execute\w{0,20})>(?=\r?\n[^<]{0,2000}?[(=])
     | \[tool_(?:calls?|request)\] | functools(?=\[\{)
     | (?:<\|start\|>)?(?:assistant\ ?)?(?:<\|channel\|>)?(?:(?:commentary|analysis)\ )?
-      to=(?:functions\.\w+|python)
+      \bto=(?:functions\.\w+|python)
     | \[?(?:functions\.)?python\(\s*code\s*=
-    | (?:action:\s*)?(?:\[\s{0,20})?\{[^\n]{0,80}?\s{0,20}
+    | (?:action:\s*)?(?:\[\s{0,20})?\{[^\n]{0,80}?\s{0,20}(?:"type":\ "function",\s{0,20})?
       ["'](?:name|tool|tool_name|function|action)["']\s*:\s*["'](?P<name>[^"'\n]{1,80})["']\s*,\s*
       ["'](?:arguments|parameters|args|input|action_input|code)["']
-    | \{\s{0,20}["']code["']\s*:\s*["'](?=[^\n]{0,200}?(?:print\(|import\ ))
+    | \{\s{0,20}["']arguments["']\s*:\s*\{\s{0,20}["']code["']
+    | \{\s{0,20}"code"\s*:\s*"(?=(?>(?:[^"\\(]|\\.){0,2000})\((?>(?:[^"\\]|\\.){0,2000})"\s*\})
     """,
     re.VERBOSE | re.IGNORECASE,
 )
 _CALL_FENCE = re.compile(r"^ {0,3}`{3,}tool_(?:code|calls?)[ \t\r]*$", re.MULTILINE)
 _ONLY_A_FENCE = re.compile(r"\s*```(?:json|xml)?[ \t\r]*\n\s*+((?>(?:(?!```).)*))```\s*", re.DOTALL)
-_ONLY_NAMED = re.compile(r""" [a-z]+ [a-z]|[,.;)"'*]""")  # as in "<tool_call> is a tag"
+_ONLY_NAMED = re.compile(r""" (?!python\b)[a-z]+ [a-z]|[,.;)"'*]""")  # as in "<tool_call> is a tag"
 _CLOSERS = re.compile(r"(?:\s|[\]}`]|<[^<>\n]{1,60}>|\[[/A-Z_]{1,30}\])*+")
+_CLOSERS_IN_LINE = re.compile(r"^(?:[\]}]|<[^<>]{1,60}>)*")
+_SENTENCE_GOES_ON = re.compile(r"""[,.;)"']| +[a-z(]""")
+_ENDS_SENTENCE = re.compile(r"(?<!e\.g)(?<!i\.e)[.!?…。]\s*$")
+_MOST_MARKERS = 50  # that turn out to be only mentioned; each may have been read to its end
 _CODE_PARAMETER = re.compile(
     r"""(?:<[^<>\n]{0,20}param\w*(?:=|\ name=)["']?code["']?[^<>\n]{0,40}>
         | <arg_key>code</arg_key>\s*<arg_value>)""",
@@ -63,16 +68,19 @@ class WrittenCall:
 def find_written_call(text: str, tools: Container[str]) -> WrittenCall | None:
     """The first call in `text` that is not quoted. `tools` are the names that cells can call."""
     if (fence := _ONLY_A_FENCE.fullmatch(text)) and _is_call(_MARKER.match(fence[1]), tools):
-        return _read(text, 0, opens_reply=False)
-    words = mask_quoted(text)
-    position = 0
-    while marker := _MARKER.search(words, position):
-        if _is_call(marker, tools) and not _is_only_mentioned(text, marker):
-            return _read(text, marker.start(), opens_reply=not text[: marker.start()].strip())
+        call, _ = _read(text, 0)
+        return WrittenCall(0, call, opens_reply=False, ends_reply=True)
+    words, position = mask_quoted(text), 0
+    for _ in range(_MOST_MARKERS):
+        if not (marker := _MARKER.search(words, position)):
+            break
+        if _is_call(marker, tools) and (written := _attempt_at(marker, text)):
+            return written
         # The rest of a mentioned call's line is mentioned too.
         line_end = words.find("\n", marker.end())
         position = len(words) if line_end < 0 else line_end
-    if call_fence := _CALL_FENCE.search(text):
+    call_fence = _CALL_FENCE.search(text)
+    if call_fence and "```" not in text[: call_fence.start()]:
         return WrittenCall(call_fence.start(), None, opens_reply=False, ends_reply=False)
     return None
 
@@ -105,23 +113,32 @@ def _is_call(marker: re.Match[str] | None, tools: Container[str]) -> bool:
     return not marker["name"] or plain_name(marker["name"]) == TOOL_NAME or marker["name"] in tools
 
 
-def _is_only_mentioned(text: str, marker: re.Match[str]) -> bool:
-    """Whether the marker is part of a sentence, or of an indented example."""
-    before = text[max(marker.start() - 200, 0) : marker.start()].rpartition("\n")[2]
+def _attempt_at(marker: re.Match[str], text: str) -> WrittenCall | None:
+    """None if the marker is only part of a sentence, or of an indented example."""
+    start = marker.start()
+    before = text[max(start - 200, 0) : start].rpartition("\n")[2]
     if marker[0].endswith((">", "]")) and _ONLY_NAMED.match(text, marker.end()):
-        return True
+        return None
+    call, end = _read(text, start)
+    after = _CLOSERS_IN_LINE.sub("", text[end : end + 200].partition("\n")[0], count=1)
+    sentence_goes_on = call is not None and bool(_SENTENCE_GOES_ON.match(after))
+    opens_reply = not text[:start].strip()
     if not before.strip():
-        return len(before.expandtabs(4)) >= 4 and marker.start() > len(before)
-    if before.rstrip().endswith(":"):
-        after = text[marker.end() : marker.end() + 2000].partition("\n")[0]
-        return bool(re.search(r"[>}\])] +[A-Za-z][^<>{}]*$", after))
-    ends_sentence = re.search(r"(?<!e\.g)(?<!i\.e)[.!]\s*$|[A-Za-z]$", before)
-    return not ends_sentence
+        is_example = not opens_reply and len(before.expandtabs(4)) >= 4
+        if is_example and text[max(start - 400, 0) : start].rstrip(" \t").endswith("\n\n"):
+            return None
+    elif not _ENDS_SENTENCE.search(before):
+        is_quoted = sentence_goes_on or before.endswith(('"', "'", "("))
+        # In a sentence, what cannot be read as a call is something else, such as `Vec<ToolCall>`.
+        if is_quoted or (call is None and not before.rstrip().endswith(":")):
+            return None
+    ends_reply = bool(_CLOSERS.fullmatch(text, end))
+    return WrittenCall(start, call, opens_reply and not sentence_goes_on, ends_reply)
 
 
-def _read(text: str, start: int, *, opens_reply: bool) -> WrittenCall:
-    call, end = _read_parameter(text, start) or _read_data(text, start) or (None, start)
-    return WrittenCall(start, call, opens_reply, bool(_CLOSERS.fullmatch(text, end)))
+def _read(text: str, start: int) -> tuple[Call | None, int]:
+    """The call that starts there, if it can be read, and where it ends."""
+    return _read_parameter(text, start) or _read_data(text, start) or (None, start)
 
 
 def _read_parameter(text: str, start: int) -> tuple[Call, int] | None:

@@ -12,10 +12,8 @@ _OPENED_MID_LINE = re.compile(r"```(?:python3?|py)[ \t]*$", re.IGNORECASE)
 _ASIDES = {"<think>": "</think>", "<thinking>": "</thinking>", "<!--": "-->"}
 _ASIDE = re.compile(r"`[^`\n]*`|(<think>|<thinking>|<!--)")
 _THOUGHT = re.compile(r"\s*<(think|thinking)>.*?(?:</\1>|\Z)\s*", re.DOTALL)
-# Not where a sentence names the tag, with a word and a space or a quotation mark before it.
 _END_OF_THOUGHT = re.compile(
-    r"""(?<![\w,:] )(?<!["'(])"""
-    r"(?:</(?:\w+:)?think(?:ing)?>|\[/THINK\]|◁/think▷|<\|channel\|>final<\|message\|>)\s*"
+    r"(?:</(?:\w+:)?think(?:ing)?>|\[/THINK\]|◁/think▷|<\|channel\|>final<\|message\|>)"
 )
 _QUOTED_IN_LINE = re.compile(r"(?<!`)(`{1,3}+)[^`\n]++\1|<!--.*?(?:-->|$)")
 _QUOTES = re.compile(r"""\\.|#|\"\"\"|'''|["']""")
@@ -61,20 +59,31 @@ def without_thought(text: str) -> str:
     """
     if thought := _THOUGHT.match(text):
         return text[thought.end() :]
-    end = _END_OF_THOUGHT.search(text) and _END_OF_THOUGHT.search(mask_quoted(text))
-    return text[end.end() :] if end and "<think" not in text[: end.start()] else text
+    return text[_end_of_unopened_thought(text) :]
+
+
+def _end_of_unopened_thought(text: str) -> int:
+    """Where the words start, after a closing tag that is not just named. Else 0."""
+    tag = _END_OF_THOUGHT.search(text) and _END_OF_THOUGHT.search(mask_quoted(text))
+    if not tag or "<think" in (before := text[: tag.start()]):
+        return 0
+    after = text[tag.end() :]
+    in_sentence = re.search(r"[\w,:] \Z", before[-2:]) and re.match(r"[,.;)]| [a-z]|\Z", after)
+    if in_sentence or before.endswith(('"', "'", "(", "*", "\n    ")):
+        return 0
+    return len(text) - len(after.lstrip())
 
 
 def mask_quoted(text: str) -> str:
     """`text` with a backtick for each character of its fences, code spans, quotes and comments."""
     pieces, position = [], 0
     while line := _LINE.match(text, position):
-        end = line.end()
+        end, words = line.end(), line[0].lstrip()
         if (opening := _FENCE.match(line[0])) and "`" not in opening[2]:
             end = _skip_fence(text, end, opening[1])
-        elif line[0].lstrip().startswith("<!--"):
-            end = close + len("-->") if (close := text.find("-->", position)) >= 0 else len(text)
-        elif not line[0].lstrip().startswith(">"):
+        elif words.startswith("<!--") and "-->" not in words:
+            end = close + len("-->") if (close := text.find("-->", end)) >= 0 else len(text)
+        elif not words.startswith(">"):
             pieces.append(_QUOTED_IN_LINE.sub(lambda quoted: "`" * len(quoted[0]), line[0]))
             position = end
             continue
@@ -87,8 +96,10 @@ def first_fence(text: str) -> Fence | None:
     """Not one that is quoted, inside another fence, commented out, or only thought."""
     fence = _first_fence(text, 0)
     # Some templates open the thinking themselves, so that the reply only closes it.
-    if fence and (close := text.find("</think>", fence.end)) >= 0 and "<think>" not in text[:close]:
-        return _first_fence(text, close + len("</think>"))
+    if fence and "<think" not in text[: fence.end]:
+        rest = text[fence.end :]
+        if words_start := _end_of_unopened_thought(rest):
+            return _first_fence(text, fence.end + words_start)
     return fence
 
 

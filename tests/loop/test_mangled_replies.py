@@ -32,8 +32,11 @@ READABLE = {
     "llama": f"<function=python>{ARGUMENTS}</function>",
     "llama's tag": "<|python_tag|>" + CALL.replace("arguments", "parameters"),
     "bare": CALL,
+    "only arguments": "<tool_call>python" + ARGUMENTS,
     "bare, indented": json.dumps(json.loads(CALL), indent=2),
     "openai's shape": json.dumps({"type": "function", "function": json.loads(CALL)}),
+    "name last": json.dumps({"arguments": {"code": CODE}, "name": "python"}),
+    "typed": json.dumps({"type": "function", **json.loads(CALL)}, indent=1),
     "mistral": f"[TOOL_CALLS][{CALL}]",
     "newer mistral": f"[TOOL_CALLS]python[ARGS]{ARGUMENTS}",
     "glm": f"<tool_call>python\n<arg_key>code</arg_key>\n<arg_value>{CODE}</arg_value></tool_call>",
@@ -57,6 +60,11 @@ DOUBTFUL = [
     '<tool_call>{"name": "python", "arguments": {"code": "print(',
     '{"name": "read", "arguments": {"path": "a.txt"}}',
     f"<name>python\n</parameter>\n<parameter=code>\n{CODE}\n</parameter>\n</function>",
+    *(f"{words}{TAGGED}" for words in ("Let me check ", "Look? ", "我来看。", "Sure.\n    ")),
+    f"Let me look. {TAGGED} the result is 41",
+    f"Checking: {TAGGED} The result is 5.",
+    f"{TAGGED} is how a call looks.",
+    f"<tool_call> python {CODE}</tool_call>",
     ARGUMENTS,
 ]
 ANSWERS = [
@@ -76,6 +84,14 @@ ANSWERS = [
     '{"name": "python", "version": "3.11"}',
     '{"code": "E42"}',
     "Use <code>ls</code> for that.",
+    "It returns Vec<ToolCall> (a list).",
+    "The type is List<ToolCall>\nok",
+    "Pass auto=python to it.",
+    "Use this HTML:\n<code>\nfoo\n</code>",
+    '<tool name="hammer">',
+    '{"code": "print(1)", "lang": "py"}',
+    f"Gemma writes:\n````\n```tool_code\n{CODE}\n```\n````",
+    f"[THINK]maybe\n```python\n{CODE}\n```\n[/THINK]It is 42.",
 ]
 
 
@@ -182,6 +198,9 @@ def test_line_breaks_are_restored_only_where_they_were_lost(given, code):
         ("a thought</think>the answer", "the answer"),
         ("So it is 4.\n</think>\n\nIt is 4.", "It is 4."),
         ("[THINK]hm[/THINK]It is 4.", "It is 4."),
+        ("I think so </think>It is 4.", "It is 4."),
+        ("Strip the **</think>** tag first.", None),
+        ("The tag is:\n\n    </think>\n", None),
         ("It ends with `</think>`.", None),
         ("The tag </think> ends a thought.", None),
         ('It printed "</think>".', None),
@@ -243,7 +262,7 @@ NO_PARSER = failure(400, {"message": '"auto" tool choice requires --enable-auto-
         ([says(DOUBTFUL[1]), says(FENCE)], 1),
         ([NO_TOOLS, says(FENCE)], 1),
         ([NO_PARSER, says(FENCE)], 1),
-        ([says(FENCE + "\nIt prints 41."), says(FENCE)], 2),
+        ([says(FENCE + "\nIt prints 41."), says(FENCE), says(FENCE)], 2),
         ([says(""), says(""), says(FENCE)], 2),
     ],
 )
@@ -279,6 +298,18 @@ def test_calls_that_were_chosen_or_have_worked_are_kept(make_agent, server, opti
     assert stored(agent, events.CellEnded)[-1].result == "42"
     assert all(declared_tools(server))
     assert breaks(agent) == []
+
+
+def test_an_example_does_not_change_the_mode_of_a_model_whose_calls_are_known_to_work(scripted):
+    agent, _ = scripted({"text": DOUBTFUL[2]}, {"text": FENCE})
+    assert agent.run("go").answer == FENCE
+    assert (agent.route.actions, stored(agent, events.CellStarted)) == ("native", [])
+
+
+def test_a_small_model_that_repeats_itself_is_stopped(make_agent, server):
+    server.responses = [says(FENCE)] * 9
+    turn = make_agent("chat:m", base_url=server.url, actions="fenced").run("go")
+    assert (turn.stop_reason, turn.steps) == ("stalled", 5)
 
 
 def test_a_refusal_of_tools_is_an_error_if_the_user_chose_them(make_agent, server):

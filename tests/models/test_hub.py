@@ -20,7 +20,7 @@ from addenda.models._local import _room
 from addenda.models._local._weights import DEFAULT_SOURCES, Fetcher, Source, Stopped
 from tests.support import in_process
 
-WEIGHTS = bytes(range(256)) * 4000
+WEIGHTS = b"GGUF" + bytes(range(256)) * 4000
 TINY = Source("owner/tiny")
 
 
@@ -29,9 +29,12 @@ class Hub(ThreadingHTTPServer):
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
-        self.repositories = {"owner/tiny": {"tiny-Q8_0.gguf": b"8", "tiny-Q4_K_M.gguf": WEIGHTS}}
+        self.repositories = {
+            "owner/tiny": {"tiny-Q8_0.gguf": b"GGUF8", "tiny-Q4_K_M.gguf": WEIGHTS}
+        }
         self.starts = []  # of each download
         self.cuts = []  # how many bytes each download gets before it breaks off
+        self.on_download = lambda: None
         self.damaged = self.ignores_ranges = False
 
 
@@ -50,6 +53,7 @@ class Handler(BaseHTTPRequestHandler):
             return self.answer(200, data)
         asked = 0 if hub.ignores_ranges else int(self.headers.get("range", "bytes=0-")[6:-1])
         hub.starts.append(asked)
+        hub.on_download()
         data = data[::-1] if hub.damaged else data
         return self.answer(
             206 if asked else 200, data[asked:], hub.cuts.pop(0) if hub.cuts else None
@@ -101,7 +105,7 @@ def test_it_says_the_size_first_shows_progress_and_fetches_once(hub):
 
 
 def test_a_quantisation_is_chosen_by_name(hub):
-    assert fetch(Source("owner/tiny", "q8_0")).read_bytes() == b"8"
+    assert fetch(Source("owner/tiny", "q8_0")).read_bytes() == b"GGUF8"
     with pytest.raises(ConfigError, match="those that are: Q4_K_M, Q8_0"):
         fetch(Source("owner/tiny", "Q2_K"))
 
@@ -125,7 +129,8 @@ def test_a_server_that_always_starts_over_and_breaks_off_is_given_up(hub):
 
 
 def test_a_download_that_is_stopped_keeps_what_came(hub, tmp_path):
-    (stop := threading.Event()).set()
+    stop, hub.cuts = threading.Event(), [1000]
+    hub.on_download = stop.set
     with pytest.raises(Stopped):
         fetch(TINY, stop=stop)
     assert models_in(tmp_path) == []
@@ -140,6 +145,13 @@ def test_a_damaged_download_is_removed(hub, tmp_path):
     assert models_in(tmp_path) == list(tmp_path.rglob("*.part")) == []
 
 
+def test_a_page_in_place_of_the_file_is_no_model(hub, tmp_path):
+    hub.repositories["owner/tiny"] = {"tiny_BF16.gguf": WEIGHTS, "tiny_Q4_K_M.gguf": b"<html>"}
+    with pytest.raises(ModelError, match=r"tiny_Q4_K_M\.gguf arrived damaged"):
+        fetch(TINY)
+    assert models_in(tmp_path) == []
+
+
 def test_several_at_once_download_it_once(hub):
     with ThreadPoolExecutor() as pool:
         assert {path.read_bytes() for path in pool.map(fetch, [TINY] * 3)} == {WEIGHTS}
@@ -147,9 +159,9 @@ def test_several_at_once_download_it_once(hub):
 
 
 def test_the_next_default_is_used_where_the_hub_refuses_the_first(hub):
-    hub.repositories[DEFAULT_SOURCES[1].repository] = {"a-Q4_0.gguf": b"second"}
+    hub.repositories[DEFAULT_SOURCES[1].repository] = {"a-Q4_0.gguf": b"GGUF2"}
     told = []
-    assert fetch(*DEFAULT_SOURCES, told=told).read_bytes() == b"second"
+    assert fetch(*DEFAULT_SOURCES, told=told).read_bytes() == b"GGUF2"
     assert DEFAULT_SOURCES[0].repository in told[0]
 
 

@@ -18,7 +18,7 @@ from addenda.errors import ModelError
 
 _PLAIN_PATH = re.compile(r"\w[\w.-]*(?:/\w[\w.-]*)*")
 _SHA256 = re.compile(r"[0-9a-f]{64}")
-_PATIENCE_SECONDS = 120
+_PATIENCE_SECONDS = 30  # also the longest that Ctrl-C waits for a silent connection
 _TRIES_WITHOUT_PROGRESS = 3
 
 
@@ -73,6 +73,7 @@ class Hub:
         part.touch()
         failures, furthest = 0, part.stat().st_size
         while part.stat().st_size < file.size:
+            on_bytes(part.stat().st_size)  # which raises if the download is no longer wanted
             with self._explaining(file.repository), contextlib.suppress(httpx.TransportError):
                 self._append(file, part, on_bytes)
             failures = 0 if part.stat().st_size > furthest else failures + 1
@@ -136,4 +137,6 @@ def _is_intact(file: HubFile, part: Path) -> bool:
     if part.stat().st_size != file.size:
         return False
     with part.open("rb") as stored:
+        if file.name.endswith(".gguf") and os.pread(stored.fileno(), 4, 0) != b"GGUF":
+            return False  # such as a proxy's page
         return not file.sha256 or hashlib.file_digest(stored, "sha256").hexdigest() == file.sha256

@@ -202,7 +202,7 @@ def _choose_gguf(source: Source, names: list[str]) -> str:
     """A model in one file: not a vision adapter, and not one of several parts."""
     whole = [n for n in names if n.endswith(".gguf") and not re.search(r"mmproj|-of-\d+\.", n)]
     for quant in [source.quant] if source.quant else _PREFERRED_QUANTS:
-        pattern = re.compile(rf"(?:^|[-./]){re.escape(quant)}\.gguf$", re.IGNORECASE)
+        pattern = re.compile(rf"(?:^|[-._/]){re.escape(quant)}\.gguf$", re.IGNORECASE)
         if found := next(filter(pattern.search, whole), None):
             return found
     if whole and not source.quant:
