@@ -59,7 +59,7 @@ def without_thought(text: str) -> str:
     """
     if thought := _THOUGHT.match(text):
         return text[thought.end() :]
-    return text[_end_of_unopened_thought(text) :]
+    return text[_end_of_unopened_thought(text) :].lstrip("\n")
 
 
 def _end_of_unopened_thought(text: str) -> int:

@@ -29,7 +29,7 @@ _OPENAI_WITH_MARKERS = re.compile(r"gpt-(5\.[6-9]|[6-9]|\d\d\b)")
 _OPENAI_REASONING = re.compile(r"(gpt-([5-9]|\d\d\b)|o\d)(?!.*chat)")
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 _DEFAULT_OUTPUT, _MOST_OUTPUT = 8192, 32_000  # for the wire on which a cap is mandatory
-_BYTES_PER_WAIT = 4000  # about 1,000 tokens, which a slow processor reads in a minute or two
+_BYTES_PER_WAIT = 4000  # about 1,000 tokens, which a slow processor reads in a few minutes
 
 
 class HttpModel:
@@ -106,7 +106,7 @@ class HttpModel:
 
     def _reading_time(self, body: bytes) -> float | None:
         """A server of the user's own may be silent for as long as it takes to read the prompt."""
-        waits = max(len(body) // _BYTES_PER_WAIT, 1)
+        waits = 1 + len(body) // _BYTES_PER_WAIT
         return self._settings.idle_timeout * waits if self._preset.free else None
 
     def _report_reading(self, event: Json) -> None:
