@@ -78,7 +78,7 @@ def _judged(result: TaskResult, task: Task, turn: Turn, access: Access) -> TaskR
         fault = turn.error or f"expected {task.expect!r:.200}, not {turn.answer!r:.200}"
     elif task.check:
         try:
-            fault = run_check(task.check, task.check_timeout, access)
+            fault = _check(task.check, task.check_timeout, access)
         except NotADirectoryError:
             fault = "the workspace is gone"
         except (AddendaError, OSError) as error:
@@ -99,7 +99,7 @@ def _is_expected(turn: Turn, expected: object) -> bool:
     return bool(value == expected) and isinstance(value, bool) == isinstance(expected, bool)
 
 
-def run_check(command: str, seconds: float, access: Access) -> str | None:
+def _check(command: str, seconds: float, access: Access) -> str | None:
     """Why it failed. It has the walls that the cells had, since it may run what they wrote."""
     with tempfile.TemporaryDirectory(prefix="addenda-check-", ignore_cleanup_errors=True) as temp:
         ran = asyncio.run(Shell(access, lambda: temp, None).run(command, seconds))

@@ -112,8 +112,10 @@ class Reminder:
     def _rewritten(self, code: str) -> Iterator[tuple[str, str, bool]]:
         """Each function of a file that the cell defines: file, name, and whether they differ."""
         defined = {} if re.search(r"\b(?:edit|write|save_function)\(", code) else _functions(code)
+        if not defined or "edit" not in self.toolbox.table:
+            return
         sources = [file for file in self._files_in_replies() if file.endswith(".py")]
-        for file in sources[-_MOST_NAMED:] if defined and "edit" in self.toolbox.table else ():
+        for file in sources[-_MOST_NAMED:]:
             root = Path(self.state["workspace"]["root"])
             stored = _functions(read_beneath(root, str(self._folder / file), _SOURCE_CHARS) or "")
             for name in sorted(defined.keys() & stored.keys()):
