@@ -16,7 +16,7 @@ demo: $(VENV)/.base
 
 # With the model that is configured, or else with a small one that is downloaded and run here.
 ask: $(VENV)/.base
-	@if $(BIN)/python -m addenda.frontends._has_model; then $(ASK); \
+	@if $(BIN)/python -m addenda.frontends._config.has_model; then $(ASK); \
 	else $(MAKE) --no-print-directory $(VENV)/.local && $(ASK) --model local:; fi
 
 test: $(VENV)/.dev $(if $(shell command -v npm),$(NODE)/node_modules)

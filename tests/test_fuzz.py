@@ -18,7 +18,7 @@ from addenda.context._messages import Place
 from addenda.context._steps import parse_spans
 from addenda.errors import AddendaError, JournalError, ModelError
 from addenda.frontends._cli import make_app
-from addenda.lab._batch_results import ResultsFile, TaskResult
+from addenda.lab._batch._results import ResultsFile, TaskResult
 from addenda.loop._replies import Accepted, Expecting, call_ids_of, read_reply
 from addenda.models import Call, Message, ModelSettings, Reply, ScriptedModel, Usage, create_model
 from addenda.models._registry import encode_request

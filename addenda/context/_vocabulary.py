@@ -1,6 +1,5 @@
 """tiktoken's vocabulary, loaded in the background so that it never holds up or fails a run."""
 
-import contextlib
 import functools
 import hashlib
 import os
@@ -9,6 +8,7 @@ import threading
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from addenda._util.log import ignoring
 from addenda.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -51,7 +51,7 @@ class Vocabulary:
         return sum(len(self._encoding.encode_ordinary(text[i : i + _CHUNK_CHARS])) for i in starts)
 
     def _load(self) -> None:
-        with contextlib.suppress(Exception):  # offline or damaged: counts stay estimates
+        with ignoring(Exception):  # offline or damaged: counts stay estimates
             import tiktoken
 
             self._encoding = tiktoken.get_encoding(_NAME)

@@ -15,45 +15,41 @@ from addenda.errors import AddendaError, ConfigError
 _MODEL = "--model chat:NAME --base-url URL"
 # By the module that holds each: its name, its line in the list, and the rest of an example.
 _COMMANDS = {
-    "_chat_command": [("chat", "Talk with the agent.", f"{_MODEL} --continue")],
-    "_run_command": [
+    "chat": [("chat", "Talk with the agent.", f"{_MODEL} --continue")],
+    "run": [
         ("run", "Give the agent one task.", f'"sum the totals in sales.csv" {_MODEL}'),
         ("tools", "List the agent's tools.", "--read-only"),
-        ("trust", "Trust a project's settings, extension and servers.", "--cwd my-project"),
     ],
-    "_machine_commands": [
-        ("demo", "Watch a scripted model work. Needs no key.", ""),
-        ("doctor", "Try this machine's isolation.", "--python .venv/bin/python"),
-    ],
-    "_models_command": [("models", "List models, with limits and prices.", "anthropic --json")],
-    "_session_commands": [
+    "trust": [("trust", "Trust a project's settings, extension and servers.", "--cwd my-project")],
+    "demo": [("demo", "Watch a scripted model work. Needs no key.", "")],
+    "doctor": [("doctor", "Try this machine's isolation.", "--python .venv/bin/python")],
+    "models": [("models", "List models, with limits and prices.", "anthropic --json")],
+    "sessions": [
         ("sessions", "List or remove stored sessions.", "--remove k3f9abcd"),
         ("fork", "Start a session from a step of another.", "last t2/i3"),
         ("note", "Set an app's note in a session.", 'last editor "line 40 is selected"'),
         ("steer", "Send a running session a message.", 'last "leave the tests alone"'),
     ],
-    "_lab_commands": [
+    "reading": [
         ("show", "Show a session, or its dict or request at a step.", "last t1/i2 --dict"),
         ("diff", "Show how the dict changed between two steps.", "last t1 end --values"),
         ("blame", "Show when a key changed, and who changed it.", "last memory.plan"),
-        ("replay", "Run a session's cells again, and compare.", "last"),
         ("verify", "Check that every prompt was true, and only grew.", "last"),
     ],
-    "_inspect_commands": [("inspect", "Write a session as one HTML page.", "last --open")],
-    "_playing_commands": [
-        ("repl", "Play the model, and see what it sees.", "last t1/i3"),
-        ("mcp", "Serve the sandbox to an MCP host.", "--cwd my-project --read-only"),
-    ],
-    "_acp_command": [("acp", "Be an editor's agent.", _MODEL)],
-    "_batch_commands": [("batch", "Run many tasks.", f"tasks.jsonl {_MODEL} --workers 4")],
-    "_supervise_command": [
+    "replay": [("replay", "Run a session's cells again, and compare.", "last")],
+    "inspect": [("inspect", "Write a session as one HTML page.", "last --open")],
+    "repl": [("repl", "Play the model, and see what it sees.", "last t1/i3")],
+    "mcp": [("mcp", "Serve the sandbox to an MCP host.", "--cwd my-project --read-only")],
+    "acp": [("acp", "Be an editor's agent.", _MODEL)],
+    "batch": [("batch", "Run many tasks.", f"tasks.jsonl {_MODEL} --workers 4")],
+    "supervise": [
         ("supervise", "Keep another agent at work on a goal.", '--agent pi --goal "fix the tests"')
     ],
-    "_cache_commands": [
+    "cache": [
         ("cache compare", "Price a session under other strategies or settings.", "last --tune"),
         ("cache probe", "Ask a real model whether it tracks deltas.", _MODEL),
     ],
-    "_audit_commands": [
+    "audit": [
         ("cache audit", "Find what breaks any agent's prompt cache.", "requests.jsonl"),
         ("cache record", "Log any agent's requests.", "--upstream https://api.openai.com/v1"),
     ],
@@ -78,7 +74,8 @@ def make_app(wanted: Container[str] | None = None) -> typer.Typer:
             group, _, name = words.rpartition(" ")
             function = _only_listed
             if wanted is None or name in wanted:
-                function = getattr(importlib.import_module(f"{__package__}.{module}"), name)
+                home = importlib.import_module(f"{__package__}._commands.{module}")
+                function = getattr(home, name)
             epilog = _example(f"{words} {example}")
             (cache if group else app).command(name, short_help=summary, epilog=epilog)(function)
     return app
@@ -131,7 +128,7 @@ def main() -> None:
     try:
         _dispatch(sys.argv[1:])
     except AddendaError as error:
-        from addenda.frontends._terminal import inert
+        from addenda.frontends._terminal.output import inert
 
         print(f"addenda: {inert(str(error))}", file=sys.stderr)
         sys.exit(2 if isinstance(error, ConfigError) else 1)

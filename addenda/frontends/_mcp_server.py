@@ -1,7 +1,6 @@
 """A sandbox as one `python` tool, for any MCP host."""
 
 import asyncio
-import contextlib
 import time
 from typing import Any
 
@@ -10,10 +9,9 @@ from mcp.server import Server, ServerRequestContext
 from mcp.server.stdio import stdio_server
 
 from addenda import __version__
-from addenda.context._messages import TOOL_NAME, Place, sendable
-from addenda.renderers._block import render_projected_block
-from addenda.renderers._delta import diff
-from addenda.renderers._sections import render_section
+from addenda._util.log import ignoring
+from addenda.context._api import TOOL_NAME, Place, sendable
+from addenda.renderers._api import diff, render_projected_block, render_section
 from addenda.sandbox import Sandbox
 
 # Some hosts cut a description at 2,048 characters, so it is short.
@@ -80,7 +78,7 @@ class PythonTool:
 async def _report(context: ServerRequestContext[Any], printed: list[str]) -> None:
     """Progress is the seconds so far, and its message is the newest output."""
     began = time.monotonic()
-    with contextlib.suppress(Exception):  # a host that has gone is noticed elsewhere
+    with ignoring(Exception):  # a host that has gone is noticed elsewhere
         while True:
             await asyncio.sleep(_PROGRESS_SECONDS)
             if printed:

@@ -14,15 +14,15 @@ from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 from prompt_toolkit.lexers import PygmentsLexer
 from pygments.lexers.python import PythonLexer
 
-from addenda.context._messages import TOOL_NAME, Call, Prompt, Reply, Route
-from addenda.frontends._piped import input_lines
-from addenda.frontends._terminal import has_screen, make_console, styled, write_out
-from addenda.frontends._typing import terminal_output, typed_history
-from addenda.lab._history import History
+from addenda._util.log import ignoring
+from addenda.context._api import TOOL_NAME, Call, Prompt, Reply, Route
+from addenda.frontends._terminal.keyboard import terminal_output, typed_history
+from addenda.frontends._terminal.output import has_screen, make_console, styled, write_out
+from addenda.frontends._terminal.piped import input_lines
 from addenda.lab._replay import staged
+from addenda.lab._sessions import History
 from addenda.loop import Agent
-from addenda.renderers._block import fenced
-from addenda.renderers._prompt_text import render_message, render_prompt
+from addenda.renderers._api import fenced, render_message, render_prompt
 
 _SAY = re.compile(r"/say\s+")
 _HELP = "Type Python. In a new session, /say TEXT answers in prose. Ctrl-D or /quit leaves."
@@ -130,7 +130,7 @@ def play_afresh(open_agent: Callable[[Person], Agent], task: str) -> None:
     keyboard = Keyboard()
     with open_agent(Person(keyboard)) as agent:
         _tell(f"Session {agent.session_id}. {_HELP}")
-        with contextlib.suppress(EOFError, asyncio.CancelledError):
+        with ignoring(EOFError, asyncio.CancelledError):
             while True:
                 with _ctrl_c_stops_the_cell():
                     if error := agent.run(task).error:
@@ -152,7 +152,7 @@ def play_at(history: History, step: str, workspace: Path | None) -> None:
         stage.move_to(step)
         write_out(render_prompt(prompt))
         _tell(f"{rebuilt}. {_HELP}")
-        with contextlib.suppress(EOFError):
+        with ignoring(EOFError):
             while True:
                 with _ctrl_c_stops_the_cell():
                     write_out(render_message(stage.attempt(keyboard.read())))
@@ -160,7 +160,7 @@ def play_at(history: History, step: str, workspace: Path | None) -> None:
 
 def _ctrl_c_stops_the_cell() -> contextlib.AbstractContextManager[None]:
     """And only that, where someone is there to type the next."""
-    return contextlib.suppress(KeyboardInterrupt) if has_screen() else contextlib.nullcontext()
+    return ignoring(KeyboardInterrupt) if has_screen() else contextlib.nullcontext()
 
 
 def _tell(text: str) -> None:

@@ -5,10 +5,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from addenda.lab._audit import Audit, Break, Finding, Recorder, audit, first_break
-    from addenda.lab._batch import run_batch
-    from addenda.lab._batch_results import BatchReport, TaskResult
-    from addenda.lab._batch_tasks import Task, read_tasks
-    from addenda.lab._blame import Edit, blame
+    from addenda.lab._batch import BatchReport, Task, TaskResult, read_tasks, run_batch
     from addenda.lab._cache import (
         Answer,
         Bill,
@@ -27,13 +24,21 @@ if TYPE_CHECKING:
         tune,
         with_strategy,
     )
-    from addenda.lab._diff import Difference, differences
-    from addenda.lab._history import History, load
     from addenda.lab._inspector import inspector_page
     from addenda.lab._replay import Replayed, replay
-    from addenda.lab._steps import Step, steps
-    from addenda.lab._verify import Verdict, verify
-    from addenda.loop._records import Record
+    from addenda.lab._sessions import (
+        Difference,
+        Edit,
+        History,
+        Record,
+        Step,
+        Verdict,
+        blame,
+        differences,
+        load,
+        steps,
+        verify,
+    )
 
 __all__ = [
     "Answer",
@@ -82,16 +87,10 @@ __all__ = [
 # Loaded on first use, so that reading a journal waits for no template engine or HTTP client.
 _HOMES = {
     "._audit": "Audit Break Finding Recorder audit first_break",
-    "._batch": "run_batch",
-    "._batch_results": "BatchReport TaskResult",
-    "._batch_tasks": "Task read_tasks",
-    "._blame": "Edit blame",
-    "._diff": "Difference differences",
-    "._history": "History Record load",
+    "._batch": "BatchReport Task TaskResult read_tasks run_batch",
     "._inspector": "inspector_page",
     "._replay": "Replayed replay",
-    "._steps": "Step steps",
-    "._verify": "Verdict verify",
+    "._sessions": "Difference Edit History Record Step Verdict blame differences load steps verify",
 }
 
 if not TYPE_CHECKING:

@@ -12,7 +12,7 @@ from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, CancelledError, Future, wait
 from typing import Any, TypeVar
 
-from addenda._extras import require
+from addenda._util.extras import require
 from addenda.errors import AddendaError, ConfigError
 
 Item = TypeVar("Item")

@@ -1,7 +1,6 @@
 """`Agent`: the turn loop and its journal."""
 
-from addenda.context._events import StopReason
-from addenda.context._goal import Goal, GoalStatus
+from addenda.context._api import Goal, GoalStatus, StopReason
 from addenda.loop._advice import AdviceStep
 from addenda.loop._agent import Agent
 from addenda.loop._options import AgentKeywords

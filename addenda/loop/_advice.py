@@ -5,8 +5,8 @@ import typing
 from collections.abc import Awaitable, Callable
 from typing import Any, Literal, TypeVar
 
+from addenda._util.aio import awaited
 from addenda.errors import ConfigError
-from addenda.sandbox._threads import awaited
 
 AdviceStep = Literal["system_prompt", "call_model", "run_cell", "call_tool", "approve", "loop"]
 T = TypeVar("T")

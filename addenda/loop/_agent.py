@@ -10,31 +10,40 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Itera
 from pathlib import Path
 from typing import Any, Self, TypeVar, Unpack
 
-from addenda.context._events import Event, MessageQueued, Said
-from addenda.context._goal import DEFAULT_BUDGET, Goal, GoalStatus
-from addenda.context._messages import Route, Usage
-from addenda.context._plain import Data, copy_plain, to_plain
-from addenda.context._steps import parse_spans
-from addenda.context._transcript import HOSTS_CALL
+from addenda._util.aio import in_thread
+from addenda._util.blocking import Blocking
+from addenda._util.files import read_beneath
+from addenda.context._api import (
+    DEFAULT_BUDGET,
+    HOSTS_CALL,
+    Data,
+    Goal,
+    GoalStatus,
+    Route,
+    Usage,
+    check_room,
+    copy_plain,
+    make_note,
+    not_blank,
+    parse_spans,
+    to_plain,
+)
 from addenda.errors import AddendaError, ConfigError, SessionBusyError
+from addenda.events import Event, MessageQueued, Said
 from addenda.loop._advice import AdviceStep
 from addenda.loop._assembly import assemble
-from addenda.loop._blocking import Blocking
 from addenda.loop._budget import Budget
 from addenda.loop._cells import answer_open_cells, run_users_cell
 from addenda.loop._extensions import Extension
-from addenda.loop._facts import read_beneath
 from addenda.loop._log import Listener
 from addenda.loop._options import AgentKeywords, read_options, spelled_out
 from addenda.loop._permissions import PermissionRequest, ToolCall
 from addenda.loop._recipes import DEFAULT_EXTENSIONS
 from addenda.loop._turn import Turn, TurnLoop
-from addenda.loop._words import check_room, make_note, not_blank
-from addenda.models._protocol import Model
-from addenda.renderers._values import render_value
-from addenda.sandbox._cell import Cell
-from addenda.sandbox._threads import in_thread
-from addenda.tools._table import OpTable, invoke
+from addenda.models._api import Model
+from addenda.renderers._api import render_value
+from addenda.sandbox._api import Cell
+from addenda.tools._api import OpTable, invoke
 
 T = TypeVar("T")
 Command = Callable[[str], str | Awaitable[str | None] | None]

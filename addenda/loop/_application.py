@@ -3,14 +3,10 @@
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
-from addenda.context._changes import KeyPath
-from addenda.context._plain import Data, to_plain
-from addenda.context._projection import RESERVED_KEYS
-from addenda.context._vocabulary import estimate_tokens
+from addenda._util.aio import awaited
+from addenda.context._api import RESERVED_KEYS, Data, KeyPath, estimate_tokens, to_plain
 from addenda.errors import ConfigError, StateError
-from addenda.renderers._delta import render_path
-from addenda.renderers._literals import literal
-from addenda.sandbox._threads import awaited
+from addenda.renderers._api import literal, render_path
 
 State = Mapping[str, Any]
 Context = State | Callable[[], State] | Callable[[], Awaitable[State]]

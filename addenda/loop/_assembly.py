@@ -7,12 +7,14 @@ from pathlib import Path
 from attrs import evolve
 
 from addenda import __version__
-from addenda.context._events import SessionStarted
-from addenda.context._text import read_text
-from addenda.context._vocabulary import choose_vocabulary
+from addenda._util.aio import in_thread
+from addenda._util.files import private
+from addenda._util.text import read_text
+from addenda.context._api import choose_vocabulary
 from addenda.errors import ConfigError, JournalError, StateError
+from addenda.events import SessionStarted
 from addenda.loop import _own_tools, _store
-from addenda.loop._journal import Journal, private
+from addenda.loop._journal import Journal
 from addenda.loop._log import Log
 from addenda.loop._options import AgentOptions
 from addenda.loop._records import JOURNAL
@@ -20,11 +22,8 @@ from addenda.loop._resume import resume_dict, resume_variables
 from addenda.loop._routing import Routing
 from addenda.loop._runtime import Runtime
 from addenda.loop._snapshot import keep_workspace
-from addenda.models._protocol import Model
-from addenda.sandbox._threads import in_thread
-from addenda.tools._mcp import McpServers
-from addenda.tools._mcp_config import parse_servers
-from addenda.tools._table import OpTable
+from addenda.models._api import Model
+from addenda.tools._api import McpServers, OpTable, parse_servers
 
 
 def assemble(

@@ -2,7 +2,7 @@
 
 import asyncio
 
-from addenda.context._messages import Usage
+from addenda.context._api import Usage
 
 
 class Budget:

@@ -8,25 +8,25 @@ from typing import Any
 
 from attrs import evolve
 
-from addenda.context._events import CellEnded, CellStarted, OutputStreamed
-from addenda.context._messages import Place
+from addenda._util.aio import Stop, to_the_end
+from addenda.context._api import Place
+from addenda.events import CellEnded, CellStarted, OutputStreamed
 from addenda.loop._reminder import Reminder
 from addenda.loop._replies import Action, call_ids_of
 from addenda.loop._runtime import Runtime
 from addenda.loop._session import Session
 from addenda.loop._toolbox import CURRENT_CELL
-from addenda.renderers._block import fenced
-from addenda.renderers._literals import literal
-from addenda.renderers._results import (
+from addenda.renderers._api import (
     AFTER_FINISH,
     INTERRUPTED,
     NEVER_STARTED,
     NOT_RUN,
     USERS_CELL,
     as_told,
+    fenced,
+    literal,
 )
-from addenda.sandbox._cell import Cell
-from addenda.sandbox._threads import Stop, to_the_end
+from addenda.sandbox._api import Cell
 
 
 async def run_actions(runtime: Runtime, step: Place, actions: Sequence[Action]) -> list[str]:

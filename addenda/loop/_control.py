@@ -5,9 +5,7 @@ import itertools
 from attrs import evolve
 
 from addenda.context import _events
-from addenda.context._messages import Message, Place
-from addenda.context._meter import FOLD_ABOVE
-from addenda.context._steps import Span
+from addenda.context._api import FOLD_ABOVE, Message, Place, Span
 from addenda.errors import AddendaError, ConfigError, ModelError
 from addenda.loop._folding import Folder
 from addenda.loop._handoff import hand_off
@@ -15,9 +13,7 @@ from addenda.loop._policy import Decision, Policy, Situation
 from addenda.loop._requests import Requester
 from addenda.loop._session import Session
 from addenda.renderers import _folds
-from addenda.renderers._fences import without_thought
-from addenda.renderers._sections import render_section
-from addenda.renderers._values import cut_text
+from addenda.renderers._api import cut_text, render_section, without_thought
 
 MAX_TRIES = 3
 _LEAST_GIST = 30

@@ -8,7 +8,7 @@ from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any
 
-from addenda.context._text import read_text
+from addenda._util.text import read_text
 
 Extension = Callable[[Any], object]
 

@@ -1,6 +1,5 @@
 """What the host says of its surroundings: the workspace and the environment."""
 
-import contextlib
 import datetime
 import heapq
 import itertools
@@ -11,10 +10,10 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from addenda.context._plain import Data
-from addenda.context._text import decode_text
-from addenda.renderers._usage import render_bytes
-from addenda.sandbox._access import Access
+from addenda._util.log import ignoring
+from addenda.context._api import Data
+from addenda.renderers._api import render_bytes
+from addenda.sandbox._api import Access
 
 _MOST_SCANNED = 2000
 _LONGEST_NAME = 100
@@ -54,7 +53,7 @@ def _top_files(root: Path, most: int) -> dict[str, str]:
     nameable = (e for e in visible if len(e.name) <= _LONGEST_NAME)
     files = {}
     for entry in heapq.nsmallest(most, nameable, key=_folders_first):
-        with contextlib.suppress(OSError):
+        with ignoring(OSError):
             files[entry.name] = _size_or_kind(entry.stat(follow_symlinks=False))
     if len(entries) == _MOST_SCANNED:
         files["..."] = "thousands more"
@@ -100,20 +99,3 @@ def _first_line(path: Path) -> str:
         return data.decode(errors="replace").partition("\n")[0].strip()
     finally:
         os.close(fd)
-
-
-def read_beneath(root: Path, name: str, limit: int) -> str | None:
-    """The host reads this unconfined, so each step of the resolved path is opened as no link."""
-    try:
-        parts = (root / name).resolve(strict=True).relative_to(root).parts
-        with contextlib.ExitStack() as opened:
-            fd = None
-            for part in (str(root), *parts):
-                fd = os.open(part, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=fd)
-                opened.callback(os.close, fd)
-            if fd is None or not stat.S_ISREG(os.fstat(fd).st_mode):
-                return None
-            data = os.read(fd, 4 * limit + 4)
-            return decode_text(data, whole=len(data) < 4 * limit + 4)[:limit]
-    except (OSError, ValueError, RuntimeError):
-        return None

@@ -5,26 +5,15 @@ from collections.abc import Iterable
 
 from attrs import evolve
 
-from addenda.context._events import (
-    BreakDeclared,
-    CellEnded,
-    CellStarted,
-    Folded,
-    MessageAdded,
-    TurnStarted,
-)
-from addenda.context._messages import Message, Place
-from addenda.context._plain import Data
-from addenda.context._steps import Span, parse_spans
+from addenda.context._api import Data, Message, Place, Span, parse_spans
 from addenda.errors import ConfigError, PromiseError
+from addenda.events import BreakDeclared, CellEnded, CellStarted, Folded, MessageAdded, TurnStarted
 from addenda.loop._session import Session
 from addenda.loop._store import lineage
 from addenda.loop._toolbox import CURRENT_CELL
 from addenda.renderers import _folds
-from addenda.renderers._delta import diff
-from addenda.renderers._reading import state_of
-from addenda.renderers._sections import split_section
-from addenda.tools._op import tool
+from addenda.renderers._api import diff, split_section, state_of
+from addenda.tools._api import tool
 
 _LARGE = 0.5  # of the prompt
 

@@ -1,9 +1,10 @@
 """Noticing a change to the files of a repository that make git run programs."""
 
-import contextlib
 import itertools
 import os
 from pathlib import Path
+
+from addenda._util.log import ignoring
 
 
 class GitWatch:
@@ -20,11 +21,11 @@ class GitWatch:
         if not self._git:
             return {}
         seen, names = {}, ["config"]
-        with contextlib.suppress(OSError), os.scandir(self._git / "hooks") as entries:
+        with ignoring(OSError), os.scandir(self._git / "hooks") as entries:
             hooks = (entry.name for entry in itertools.islice(entries, 1000))
             names += (f"hooks/{name}" for name in hooks if not name.endswith(".sample"))
         for name in names:
-            with contextlib.suppress(OSError):
+            with ignoring(OSError):
                 status = os.stat(self._git / name)
                 seen[f".git/{name}"] = (status.st_ino, status.st_size, status.st_ctime_ns)
         return seen

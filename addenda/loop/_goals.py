@@ -3,14 +3,13 @@
 import re
 from typing import Literal
 
-from addenda.context._events import GoalSet, StopReason
-from addenda.context._goal import Goal, GoalStatus, moved
+from addenda.context._api import Goal, GoalStatus, StopReason, moved
 from addenda.errors import ConfigError
+from addenda.events import GoalSet
 from addenda.loop._log import Log
-from addenda.renderers._values import cut_text
-from addenda.sandbox._bridge import off_the_clock
-from addenda.tools._op import tool
-from addenda.tools._shell import Shell
+from addenda.renderers._api import cut_text
+from addenda.sandbox._api import Shell, off_the_clock
+from addenda.tools._api import tool
 
 MAX_PROSE_IN_A_ROW = 3
 MAX_SAME_STEP = 10

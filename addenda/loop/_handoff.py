@@ -1,6 +1,5 @@
 """Going on in a fresh, linked journal, with the same sandbox and the same totals."""
 
-import contextlib
 import json
 import os
 from collections.abc import Iterator
@@ -8,14 +7,15 @@ from collections.abc import Iterator
 import attrs
 
 from addenda import __version__
-from addenda.context import _events as ev
+from addenda import events as ev
+from addenda._util.files import private
+from addenda._util.log import ignoring
+from addenda.context._api import Stored
 from addenda.loop import _store
-from addenda.loop._journal import Journal, private
+from addenda.loop._journal import Journal
 from addenda.loop._records import JOURNAL
 from addenda.loop._session import Session
-from addenda.renderers._folds import rebase
-from addenda.renderers._literals import literal
-from addenda.renderers._reading import state_of
+from addenda.renderers._api import literal, rebase, state_of
 
 MANIFEST_FORMAT = 1
 
@@ -26,13 +26,13 @@ def hand_off(session: Session, gist: str, reason: str) -> None:
     _write_manifest(session, successor, gist, reason)
     journal = Journal(_store.sibling(path, successor))
     for slot in _store.SLOTS:  # the worker goes on writing the files that it has open
-        with contextlib.suppress(OSError):
+        with ignoring(OSError):
             os.link(path.with_name(slot), journal.path.with_name(slot))
     log.move_to(journal, seed, ev.HandedOff(successor, reason[:500]))
     session.adopt(state_of(log.transcript.prompt))
 
 
-def _seed(session: Session, successor: str, gist: str) -> Iterator[ev.Stored]:
+def _seed(session: Session, successor: str, gist: str) -> Iterator[Stored]:
     old, workspace = session.log.transcript, session.repl.access.workspace
     rebased = rebase(old.prompt, len(old.messages), gist)
     assert old.frozen
@@ -69,5 +69,5 @@ def _write_manifest(session: Session, successor: str, gist: str, reason: str) ->
         "usage": attrs.asdict(transcript.usage),
     }
     path = session.log.journal.path.with_name("handoff.json")
-    with contextlib.suppress(OSError), open(path, "w", opener=private) as file:
+    with ignoring(OSError), open(path, "w", opener=private) as file:
         json.dump(manifest, file, indent=1)

@@ -1,6 +1,5 @@
 """The one writer of a session's journal, or of another file of events."""
 
-import contextlib
 import fcntl
 import os
 import shutil
@@ -8,6 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Generic
 
+from addenda._util.files import private
+from addenda._util.log import ignoring
 from addenda.errors import JournalError, SessionBusyError
 from addenda.loop._records import JOURNAL, E, LineFormat, Record
 
@@ -51,7 +52,7 @@ class Journal(Generic[E]):
 
     def sync(self) -> None:
         """A killed process loses nothing that was appended. This is for a machine that dies."""
-        with contextlib.suppress(OSError, ValueError):
+        with ignoring(OSError, ValueError):
             os.fsync(self._file.fileno())
 
     def close(self, *, discard: bool = False) -> None:
@@ -65,7 +66,7 @@ class Journal(Generic[E]):
             while written < len(data):
                 written += os.pwrite(self._file.fileno(), data[written:], self._size + written)
         except OSError as error:
-            with contextlib.suppress(OSError):
+            with ignoring(OSError):
                 self._file.truncate(self._size)
             raise JournalError(f"cannot write the journal {self.path}: {error.strerror}") from None
         self._size += len(data)
@@ -73,13 +74,9 @@ class Journal(Generic[E]):
 
 def is_open(path: Path) -> bool:
     """Whether some agent is writing this journal."""
-    with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
+    with ignoring(FileNotFoundError), path.open("rb") as file:
         try:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
         except BlockingIOError:
             return True
     return False
-
-
-def private(path: str, flags: int) -> int:
-    return os.open(path, flags | os.O_CREAT, 0o600)

@@ -7,23 +7,12 @@ import time
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from typing import TypeVar
 
-from addenda.context._events import (
-    BreakDeclared,
-    Event,
-    HandedOff,
-    Passing,
-    RequestSent,
-    Stored,
-    TurnEnded,
-)
-from addenda.context._meter import Meter
-from addenda.context._transcript import Transcript
-from addenda.context._vocabulary import Vocabulary
+from addenda._util.aio import awaited
+from addenda.context._api import CacheWatch, Meter, Passing, Stored, Transcript, Vocabulary
 from addenda.errors import JournalError
-from addenda.loop._cache_watch import CacheWatch
+from addenda.events import BreakDeclared, Event, HandedOff, RequestSent, TurnEnded
 from addenda.loop._journal import Journal
 from addenda.loop._records import Record
-from addenda.sandbox._threads import awaited
 
 T = TypeVar("T")
 Listener = Callable[[Event], object]

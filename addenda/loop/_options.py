@@ -8,16 +8,15 @@ from typing import Any, Literal
 import attrs
 from attrs import field, frozen
 
-from addenda._checks import check_amounts, check_counts, check_flags
+from addenda._util.checks import check_amounts, check_counts, check_flags
+from addenda._util.files import Home, PathLike
 from addenda.errors import ConfigError
 from addenda.loop._application import Context, check_context
 from addenda.loop._extensions import Extension
 from addenda.loop._permissions import Approver
 from addenda.loop._policy import Policy, default_policy
-from addenda.loop._store import Home
-from addenda.models._protocol import Prices
-from addenda.sandbox._access import PathLike
-from addenda.sandbox._options import SandboxKeywords, SandboxOptions
+from addenda.models._api import Prices
+from addenda.sandbox._api import SandboxKeywords, SandboxOptions
 
 ActionsChoice = Literal["auto", "native", "fenced"]
 

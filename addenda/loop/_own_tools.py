@@ -6,12 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 from attrs import evolve, frozen
 
-from addenda.context._plain import to_plain
-from addenda.sandbox._exceptions import EndCell
-from addenda.tools._files import FileTools
-from addenda.tools._op import Op, tool
-from addenda.tools._shell import Shell
-from addenda.tools._types import Checker
+from addenda.context._api import to_plain
+from addenda.sandbox._api import EndCell, FileTools, Shell
+from addenda.tools._api import Checker, Op, tool
 
 if TYPE_CHECKING:
     from addenda.loop._runtime import Runtime

@@ -9,9 +9,8 @@ from typing import Any, Literal
 
 from attrs import Factory, frozen
 
-from addenda.renderers._literals import literal
-from addenda.tools._op import Op, arguments_by_name
-from addenda.tools._table import invoke
+from addenda.renderers._api import literal
+from addenda.tools._api import Op, arguments_by_name, invoke
 
 Approval = Literal["allow_once", "allow_always", "reject_once", "reject_always"]
 

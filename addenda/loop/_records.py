@@ -12,8 +12,7 @@ import cattrs
 from attrs import evolve, frozen
 from typing_extensions import TypeVar
 
-from addenda.context._events import Stored
-from addenda.context._messages import Place
+from addenda.context._api import Place, Stored
 from addenda.errors import JournalError
 
 E = TypeVar("E", default=Stored)

@@ -13,17 +13,12 @@ from pathlib import Path
 
 from attrs import frozen
 
-from addenda.context._messages import Message, Route
-from addenda.context._plain import Data
-from addenda.context._projection import RESERVED_KEYS
-from addenda.loop._call_code import parse_code
-from addenda.loop._facts import read_beneath
+from addenda._util.files import read_beneath
+from addenda.context._api import RESERVED_KEYS, Data, Message, Route
 from addenda.loop._toolbox import Toolbox
-from addenda.models._presets import is_self_hosted
-from addenda.renderers._block import fenced
-from addenda.renderers._literals import literal
-from addenda.renderers._values import cut_text
-from addenda.sandbox._cell import Cell
+from addenda.models._api import is_self_hosted
+from addenda.renderers._api import cut_text, fenced, literal, parse_code
+from addenda.sandbox._api import Cell
 
 _MOST_NAMED = 4  # of files, and of keys
 _MOST_TOOLS = 8

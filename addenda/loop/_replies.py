@@ -1,19 +1,28 @@
 """What a reply asks for: an answer, cells to run, or nothing that can be trusted."""
 
 import ast
-import contextlib
 import json
 import re
 from collections.abc import Container
 
 from attrs import evolve, frozen
 
-from addenda.context._messages import TOOL_NAME, Actions, Call, Message, Place, Reply, sendable
-from addenda.loop._call_code import code_in, parse_code
-from addenda.loop._written_calls import WrittenCall, find_written_call, plain_name
-from addenda.renderers._block import fenced, is_block
-from addenda.renderers._fences import BrokenFence, Fence, first_fence, without_thought
-from addenda.renderers._values import cut_text
+from addenda._util.log import ignoring
+from addenda.context._api import TOOL_NAME, Actions, Call, Message, Place, Reply, sendable
+from addenda.renderers._api import (
+    BrokenFence,
+    Fence,
+    WrittenCall,
+    code_in,
+    cut_text,
+    fenced,
+    find_written_call,
+    first_fence,
+    is_block,
+    parse_code,
+    plain_name,
+    without_thought,
+)
 
 MAX_CELLS = 64
 _CALL_ID = re.compile(r"[^\s\x00-\x1f\ud800-\udfff]{1,200}")
@@ -218,7 +227,7 @@ def _code_of(call: Call, actions: Actions) -> str:
 
 def _as_valid_json(arguments: str, code: str) -> str:
     """The arguments as the model wrote them, unless they needed a repair."""
-    with contextlib.suppress(ValueError, RecursionError, TypeError, KeyError):
+    with ignoring(ValueError, RecursionError, TypeError, KeyError):
         data = json.loads(arguments.encode())
         json.dumps(data, allow_nan=False)
         if data["code"] == code:

@@ -9,21 +9,15 @@ from typing import TypeVar
 
 from attrs import evolve
 
-from addenda.context._events import (
-    Completed,
-    ReplyReceived,
-    RequestRetried,
-    RequestSent,
-    TextStreamed,
-)
-from addenda.context._messages import Message, Place, Prompt, Reply, Route, System, sendable
+from addenda.context._api import Message, Place, Prompt, Reply, Route, System, sendable
 from addenda.errors import ModelError, PromiseError
+from addenda.events import Completed, ReplyReceived, RequestRetried, RequestSent, TextStreamed
 from addenda.loop._advice import Advice
 from addenda.loop._budget import Budget
 from addenda.loop._log import Log
 from addenda.loop._routing import Routing
-from addenda.models._protocol import Model
-from addenda.renderers._fences import without_thought
+from addenda.models._api import Model
+from addenda.renderers._api import without_thought
 
 T = TypeVar("T")
 

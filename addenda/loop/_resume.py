@@ -1,9 +1,9 @@
 """Bringing a stored session's dict and variables back, and saying what could not be."""
 
-from addenda.context._events import CellEnded
+from addenda._util.aio import in_thread
+from addenda.events import CellEnded
 from addenda.loop._session import Session
-from addenda.renderers._reading import read_literal, state_of
-from addenda.sandbox._threads import in_thread
+from addenda.renderers._api import read_literal, state_of
 
 _MOST_NAMED = 40
 

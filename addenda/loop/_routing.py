@@ -5,15 +5,21 @@ from collections.abc import Awaitable, Callable
 
 from attrs import evolve
 
-from addenda.context._events import BreakDeclared, Routed, Said
-from addenda.context._messages import Route
-from addenda.context._transcript import break_between
+from addenda._util.callbacks import close_if_possible
+from addenda.context._api import Route, break_between
 from addenda.errors import ConfigError
+from addenda.events import BreakDeclared, Routed, Said
 from addenda.loop._log import Log
 from addenda.loop._options import AgentOptions
-from addenda.models._presets import is_self_hosted
-from addenda.models._protocol import Model, ModelSettings, Prices, Resumable
-from addenda.models._registry import create_model, default_model
+from addenda.models._api import (
+    Model,
+    ModelSettings,
+    Prices,
+    Resumable,
+    create_model,
+    default_model,
+    is_self_hosted,
+)
 
 
 class Routing:
@@ -114,4 +120,4 @@ class Routing:
     def close(self, keep: int = 0) -> None:
         """A `local:` model holds a server's memory until then."""
         while len(self._made) > keep:
-            getattr(self._made.pop(0), "close", str)()
+            close_if_possible(self._made.pop(0))

@@ -3,8 +3,9 @@
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING
 
-from addenda.context._events import NoteSet
+from addenda.context._api import check_room
 from addenda.errors import ConfigError
+from addenda.events import NoteSet
 from addenda.loop import _store
 from addenda.loop._advice import Advice
 from addenda.loop._control import Control
@@ -16,8 +17,7 @@ from addenda.loop._requests import Requester
 from addenda.loop._routing import Routing
 from addenda.loop._session import Session
 from addenda.loop._toolbox import Toolbox
-from addenda.loop._words import check_room
-from addenda.sandbox._repl import Repl
+from addenda.sandbox._api import Repl
 
 if TYPE_CHECKING:
     from addenda.loop._own_tools import Finish

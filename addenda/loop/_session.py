@@ -5,13 +5,21 @@ from collections.abc import Mapping
 
 from attrs import evolve
 
-from addenda.context._bounds import Bounds
-from addenda.context._changes import applied
-from addenda.context._events import MessageAdded, PromptFrozen, TurnStarted, Warned
-from addenda.context._goal import stated
-from addenda.context._messages import Kind, Message, Place, Route, sendable
-from addenda.context._plain import Data
-from addenda.context._projection import current_map, without_turn_keys
+from addenda._util.aio import in_thread
+from addenda.context._api import (
+    Bounds,
+    Data,
+    Kind,
+    Message,
+    Place,
+    Route,
+    applied,
+    current_map,
+    sendable,
+    stated,
+    without_turn_keys,
+)
+from addenda.events import MessageAdded, PromptFrozen, TurnStarted, Warned
 from addenda.loop._application import read_context
 from addenda.loop._facts import env_facts, workspace_facts
 from addenda.loop._git_watch import GitWatch
@@ -19,14 +27,17 @@ from addenda.loop._log import Log
 from addenda.loop._options import AgentOptions
 from addenda.loop._reminder import Reminder, needs_reminder
 from addenda.loop._toolbox import Toolbox
-from addenda.renderers._block import render_projected_block
-from addenda.renderers._delta import diff
-from addenda.renderers._instructions import render_instructions, render_system
-from addenda.renderers._literals import digest
-from addenda.renderers._sections import boundary_changes, render_section
-from addenda.sandbox._repl import Repl
-from addenda.sandbox._threads import in_thread
-from addenda.tools._listing import signatures
+from addenda.renderers._api import (
+    boundary_changes,
+    diff,
+    digest,
+    render_instructions,
+    render_projected_block,
+    render_section,
+    render_system,
+)
+from addenda.sandbox._api import Repl
+from addenda.tools._api import signatures
 
 _MOST_WARNINGS = 10
 

@@ -1,14 +1,14 @@
 """A copy of a small workspace as its session found it, so that the session can be replayed."""
 
-import contextlib
 import os
 import re
 import stat
 import tarfile
 from pathlib import Path
 
-from addenda.loop._journal import private
-from addenda.tools._confined._walking import entries
+from addenda._util.files import private
+from addenda._util.log import ignoring
+from addenda.sandbox._api import entries
 
 NAME = "workspace.1.tar"
 MAX_FILES, MAX_BYTES = 1000, 5 << 20
@@ -19,7 +19,7 @@ def keep_workspace(root: Path, folder: Path) -> None:
     """Without what git ignores, or `.env` files: that is where keys tend to be."""
     paths, room = [], MAX_BYTES
     draft = folder / f"{NAME}.draft"
-    with contextlib.suppress(OSError, ValueError):  # then replay will say that there is none
+    with ignoring(OSError, ValueError):  # then replay will say that there is none
         for entry in entries(str(root), str(root)):
             if any(map(_SECRET.fullmatch, Path(entry.path).relative_to(root).parts)):
                 continue

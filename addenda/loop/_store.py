@@ -14,7 +14,10 @@ from pathlib import Path
 from attrs import evolve, frozen
 
 from addenda import __version__
-from addenda.context._events import (
+from addenda._util.files import Home, private, state_folder
+from addenda._util.log import ignoring
+from addenda.errors import ConfigError, JournalError
+from addenda.events import (
     Forked,
     HandedOff,
     Inherited,
@@ -23,13 +26,9 @@ from addenda.context._events import (
     SessionStarted,
     TurnStarted,
 )
-from addenda.context._home import state_folder
-from addenda.errors import ConfigError, JournalError
 from addenda.loop import _snapshot
-from addenda.loop._journal import Journal, private
+from addenda.loop._journal import Journal
 from addenda.loop._records import JOURNAL, Record
-
-Home = str | os.PathLike[str] | None
 
 SLOTS = ("variables.0", "variables.1")
 _ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9._@-]{0,127}")
@@ -66,7 +65,7 @@ def all_journals(home: Home = None) -> list[Path]:
     """The most recently written first."""
     times = {}
     for path in (state_folder(home).absolute() / "sessions").glob("*/journal.jsonl"):
-        with contextlib.suppress(OSError):
+        with ignoring(OSError):
             times[path] = path.stat().st_mtime_ns
     return sorted(times, key=times.__getitem__, reverse=True)
 
@@ -115,7 +114,7 @@ def summaries(home: Home = None) -> Iterator[Summary]:
                     break
         except JournalError:
             prompt = "(it cannot be read; addenda verify says why)"
-        with contextlib.suppress(OSError):
+        with ignoring(OSError):
             yield Summary(
                 path.parent.name, path.stat().st_mtime, workspace, prompt, _successor(path)
             )
@@ -158,7 +157,7 @@ def fork(path: Path, records: list[Record], at: str, session_id: str | None, hom
         # The step may lie before a handoff, in a session that has the copy of the workspace.
         copies = (journal.with_name(_snapshot.NAME) for journal in (path, sibling(path, first.id)))
         for file in (*copies, *map(path.with_name, slots)):
-            with contextlib.suppress(OSError):
+            with ignoring(OSError):
                 shutil.copy(file, target.parent)
     return session_id
 
@@ -190,14 +189,14 @@ def collect(path: Path) -> Iterator[NoteSet | MessageQueued]:
 
 
 def _leads_to(path: Path, last: Path) -> bool:
-    with contextlib.suppress(JournalError, ConfigError):
+    with ignoring(JournalError, ConfigError):
         return follow(path) == last
     return False
 
 
 def _successor(path: Path) -> str | None:
     with (
-        contextlib.suppress(OSError, ValueError, IndexError, RecursionError),
+        ignoring(OSError, ValueError, IndexError, RecursionError),
         path.open("rb") as file,
     ):
         file.seek(max(file.seek(0, os.SEEK_END) - 4096, 0))

@@ -7,22 +7,18 @@ import time
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from addenda.context._events import PermissionDecided, ToolEnded, ToolStarted
-from addenda.context._messages import Place
-from addenda.context._plain import to_plain
+from addenda._util.aio import in_thread
+from addenda.context._api import Place, to_plain
 from addenda.errors import JournalError
+from addenda.events import PermissionDecided, ToolEnded, ToolStarted
 from addenda.loop._advice import Advice
 from addenda.loop._log import Log
 from addenda.loop._options import AgentOptions
 from addenda.loop._permissions import PermissionRequest, Permissions, ToolCall
-from addenda.renderers._literals import literal
-from addenda.renderers._values import render_data
-from addenda.sandbox._bridge import cell_folder, off_the_clock
-from addenda.sandbox._exceptions import EndCell
-from addenda.sandbox._repl import Repl
-from addenda.sandbox._threads import in_thread
+from addenda.renderers._api import literal, render_data
+from addenda.sandbox._api import EndCell, Repl, cell_folder, off_the_clock
 from addenda.tools import _listing
-from addenda.tools._table import OpTable, invoke
+from addenda.tools._api import OpTable, invoke
 
 _JOURNALED_CHARS = 1_000_000
 

@@ -6,17 +6,17 @@ from typing import Any
 
 from attrs import evolve, frozen
 
-from addenda.context._events import MessageAdded, ReplyRejected, StopReason, TurnEnded
-from addenda.context._messages import Place, Reply, Usage
+from addenda._util.aio import in_thread
+from addenda.context._api import Place, Reply, StopReason, Usage
 from addenda.errors import ModelError
+from addenda.events import MessageAdded, ReplyRejected, TurnEnded
 from addenda.loop._cells import answer_open_cells, run_actions
 from addenda.loop._control import ContextFull
 from addenda.loop._goals import GO_ON
 from addenda.loop._reminder import needs_reminder
 from addenda.loop._replies import Accepted, Expecting, Rejected, read_reply, shows_that_calls_fail
 from addenda.loop._runtime import Runtime
-from addenda.renderers._literals import literal
-from addenda.sandbox._threads import in_thread
+from addenda.renderers._api import literal
 
 MAX_REJECTED_IN_A_ROW = 3
 MAX_STEPS_WITHOUT_GOAL = 100

@@ -1,6 +1,5 @@
 """Lists of models with their limits and prices: the endpoint's, else the price data's."""
 
-import contextlib
 import hashlib
 import json
 import time
@@ -9,7 +8,8 @@ from typing import Literal
 import cattrs
 from attrs import frozen
 
-from addenda.context._home import state_folder
+from addenda._util.files import state_folder
+from addenda._util.log import ignoring
 from addenda.errors import ConfigError, ModelError
 from addenda.models._presets import PRESETS
 from addenda.models._prices import BUILT_IN, listed_models, listed_prices, listed_window
@@ -61,7 +61,7 @@ async def _from_endpoint(
     identity = json.dumps([_CACHE_FORMAT, kind, endpoint.base_url, endpoint.secrets])
     digest = hashlib.sha256(identity.encode()).hexdigest()[:16]
     path = state_folder() / "cache" / f"models-{digest}.json"
-    with contextlib.suppress(Exception):  # a cache that cannot be used is no cache
+    with ignoring(Exception):  # a cache that cannot be used is no cache
         if not refresh and 0 <= time.time() - path.stat().st_mtime < CACHE_SECONDS:
             return cattrs.structure(json.loads(path.read_bytes()), list[Listed])
     entries = await list_models(kind, endpoint)
@@ -69,7 +69,7 @@ async def _from_endpoint(
     if list(windows.values()) == [None]:  # a server of one model may say it elsewhere
         windows = {n: (await discover(kind, n, endpoint, hosted=hosted)).window for n in windows}
     listed = [_listed(kind, name, window, "endpoint") for name, window in windows.items()]
-    with contextlib.suppress(OSError):
+    with ignoring(OSError):
         if listed:
             path.parent.mkdir(0o700, parents=True, exist_ok=True)
             path.write_text(json.dumps(cattrs.unstructure(listed)))

@@ -1,12 +1,12 @@
 """What tokens cost, and how large a model's window is, from genai-prices' bundled data."""
 
-import contextlib
 import datetime
 from typing import Any
 
 from attrs import evolve
 
-from addenda.context._messages import Usage
+from addenda._util.log import ignoring
+from addenda.context._api import Usage
 from addenda.models._protocol import Prices
 
 # Models that are newer than that data: their prices, and their window.
@@ -66,7 +66,7 @@ def _entry(provider: str | None, model: str) -> Any:
     if provider:
         from genai_prices.data_snapshot import get_snapshot
 
-        with contextlib.suppress(LookupError):
+        with ignoring(LookupError):
             return get_snapshot().find_provider_model(model, None, provider, None)[1]
     return None
 

@@ -5,9 +5,9 @@ from typing import Literal, Protocol, runtime_checkable
 
 from attrs import Factory, field, frozen
 
-from addenda.context._events import Waiting
-from addenda.context._messages import Prompt, Reply, Route
+from addenda.context._api import Prompt, Reply, Route
 from addenda.errors import ConfigError
+from addenda.events import Waiting
 
 
 @frozen

@@ -8,11 +8,11 @@ from typing import Any
 
 from attrs import evolve
 
-from addenda.context._messages import TOOL_NAME, Call, Prompt, Reply, Route
-from addenda.context._text import read_json
+from addenda._util.text import read_json
+from addenda.context._api import TOOL_NAME, Call, Prompt, Reply, Route
 from addenda.errors import ConfigError, ModelError
 from addenda.models._protocol import Fragment, ModelSettings
-from addenda.renderers._block import fenced
+from addenda.renderers._api import fenced
 
 Line = Mapping[str, Any] | Reply
 

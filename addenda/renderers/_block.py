@@ -3,8 +3,7 @@
 import re
 from collections.abc import Mapping
 
-from addenda.context._plain import Data
-from addenda.context._projection import static_map, without_turn_keys
+from addenda.context._api import Data, static_map, without_turn_keys
 from addenda.renderers._literals import literal
 
 _OPENING_LINE = "# The live `session` dict, as it began. Each later <context> section updates it."

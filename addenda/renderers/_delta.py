@@ -3,8 +3,7 @@
 from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
 
-from addenda.context._changes import Assign, Change, Delete, Key, KeyPath
-from addenda.context._plain import Data, to_plain_dict
+from addenda.context._api import Assign, Change, Data, Delete, Key, KeyPath, to_plain_dict
 from addenda.renderers._align import Gap, gaps
 from addenda.renderers._literals import literal, shorter_than
 

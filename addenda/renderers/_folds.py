@@ -8,12 +8,20 @@ from typing import Any
 
 from attrs import evolve
 
-from addenda.context._changes import Assign, Change, Delete, KeyPath, applied
-from addenda.context._events import Folded
-from addenda.context._messages import Message, Prompt, sendable
-from addenda.context._plain import Data
-from addenda.context._projection import TURN_KEYS
-from addenda.context._steps import Span
+from addenda.context._api import (
+    TURN_KEYS,
+    Assign,
+    Change,
+    Data,
+    Delete,
+    KeyPath,
+    Message,
+    Prompt,
+    Span,
+    applied,
+    sendable,
+)
+from addenda.events import Folded
 from addenda.renderers._block import render_projected_block
 from addenda.renderers._delta import diff
 from addenda.renderers._reading import state_of

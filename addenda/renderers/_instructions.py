@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from addenda.context._messages import Actions, System
+from addenda.context._api import Actions, System
 
 _TOOL_DESCRIPTION = "Run a cell of Python in the persistent REPL, and get its output."
 

@@ -1,6 +1,6 @@
 """A whole prompt as text for people: for reading, and for snapshots that diff well."""
 
-from addenda.context._messages import TOOL_NAME, Message, Prompt
+from addenda.context._api import TOOL_NAME, Message, Prompt
 
 
 def render_prompt(prompt: Prompt) -> str:

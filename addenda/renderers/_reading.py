@@ -3,9 +3,7 @@
 import ast
 from typing import Any
 
-from addenda.context._changes import Assign, Change, Delete, Key, KeyPath, apply
-from addenda.context._messages import Message, Prompt
-from addenda.context._plain import Data
+from addenda.context._api import Assign, Change, Data, Delete, Key, KeyPath, Message, Prompt, apply
 from addenda.errors import StateError
 from addenda.renderers._block import block_literal
 from addenda.renderers._sections import split_section

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from addenda.context._events import CellEnded
+from addenda.events import CellEnded
 from addenda.renderers._values import cut_text
 
 NOT_RUN = "[not run: an earlier cell of this reply failed]"

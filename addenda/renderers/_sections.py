@@ -7,11 +7,18 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from addenda.context._changes import Assign, Change, Delete, applied
-from addenda.context._messages import Place
-from addenda.context._plain import Data
-from addenda.context._projection import TURN_KEYS, current_map, without_turn_keys
-from addenda.context._steps import Span
+from addenda.context._api import (
+    TURN_KEYS,
+    Assign,
+    Change,
+    Data,
+    Delete,
+    Place,
+    Span,
+    applied,
+    current_map,
+    without_turn_keys,
+)
 from addenda.errors import StateError
 from addenda.renderers._delta import diff, render_change
 

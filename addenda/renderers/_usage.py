@@ -1,6 +1,6 @@
 """Usage, in one line for a person."""
 
-from addenda.context._messages import Usage
+from addenda.context._api import Usage
 
 
 def render_usage(usage: Usage) -> str:

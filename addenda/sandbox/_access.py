@@ -9,15 +9,14 @@ from typing import Literal
 
 from attrs import frozen
 
-from addenda.context._home import config_folder, state_folder
-from addenda.context._plain import Data
+from addenda._util.files import PathLike, config_folder, state_folder
+from addenda.context._api import Data
 from addenda.errors import ConfigError, SandboxError
 from addenda.sandbox import _interpreter
 from addenda.sandbox._launch import Limits, Walls
 from addenda.sandbox._walls import _landlock
 
 Isolation = Literal["kernel", "auto", "language"]
-PathLike = str | os.PathLike[str]
 
 _SYSTEM = (
     *("/lib", "/lib64", "/usr/lib", "/usr/lib64", "/usr/share", "/usr/local/lib"),

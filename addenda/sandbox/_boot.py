@@ -31,9 +31,10 @@ def _boot(role: str, *packages: str) -> None:
     # A .pth file may have imported the environment's own versions.
     theirs = {n: sys.modules.pop(n) for n in list(sys.modules) if n.partition(".")[0] in folders}
     sys.meta_path.insert(0, finder)
-    # The real __init__ would load the host's half of the sandbox.
-    package = sys.modules["addenda.sandbox"] = types.ModuleType("addenda.sandbox")
-    package.__path__ = [f"{folders['addenda']}/sandbox"]
+    # Each of these packages gets an empty stand-in, since its __init__ loads what the host needs.
+    for name in ("context", "renderers", "sandbox"):
+        package = sys.modules[f"addenda.{name}"] = types.ModuleType(f"addenda.{name}")
+        package.__path__ = [f"{folders['addenda']}/{name}"]
 
     from addenda.sandbox._walls import _seccomp, _server
     from addenda.sandbox._worker import _helper, _main

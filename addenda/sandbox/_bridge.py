@@ -13,13 +13,14 @@ import time
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from typing import Any
 
-from addenda.context._plain import to_plain
+from addenda._util.aio import awaited, background_loop
+from addenda._util.log import ignoring
+from addenda.context._api import to_plain
 from addenda.errors import StateError
-from addenda.renderers._values import render_data
+from addenda.renderers._api import render_data
 from addenda.sandbox import _channel
 from addenda.sandbox._channel import Garbage, pack_order
 from addenda.sandbox._exceptions import describe_exception
-from addenda.sandbox._threads import awaited, background_loop
 
 Tools = Mapping[str, Callable[..., Any]]
 
@@ -139,7 +140,7 @@ class Bridge:
             future.cancel()
 
     def _serve(self, connection: socket.socket, size: _Allowance, items: _Allowance) -> None:
-        with connection, contextlib.suppress(OSError, EOFError, Garbage):
+        with connection, ignoring(OSError, EOFError, Garbage):
             try:
                 connection.settimeout(_TRANSFER_SECONDS)
                 with size.taken(length := _channel.receive_length(connection)):

@@ -4,8 +4,8 @@ from typing import Any
 
 from attrs import field, frozen
 
-from addenda.context._events import CellStatus
-from addenda.renderers._results import render_result
+from addenda.context._api import CellStatus
+from addenda.renderers._api import render_result
 
 
 @frozen(kw_only=True)

@@ -11,7 +11,9 @@ from typing import Any
 
 from attrs import frozen
 
-from addenda.sandbox._access import Access, PathLike
+from addenda._util.files import PathLike
+from addenda._util.log import ignoring
+from addenda.sandbox._access import Access
 from addenda.sandbox._channel import Garbage, ReportReader, pack_order
 from addenda.sandbox._exceptions import rebuild_exception
 from addenda.sandbox._launch import Launch
@@ -63,7 +65,7 @@ class Helper:
         reader = ReportReader()
         channel.settimeout(_TICK_SECONDS)
         while not stop.is_set():
-            with contextlib.suppress(TimeoutError):
+            with ignoring(TimeoutError):
                 if (report := reader.feed(channel.recv(1 << 18))) is not None:
                     return report
         raise EOFError
@@ -89,7 +91,7 @@ def _is_gone(idle: socket.socket) -> bool:
 
 def _failure(name: str, bases: list[Any], args: list[Any]) -> Exception:
     """Never a `SystemExit` or a `KeyboardInterrupt`, which would be the host's own."""
-    with contextlib.suppress(TypeError, ValueError):
+    with ignoring(TypeError, ValueError):
         if isinstance(error := rebuild_exception(name, bases, args), Exception):
             return error
     raise Garbage

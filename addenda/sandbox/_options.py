@@ -5,8 +5,9 @@ from typing import TypedDict
 
 from attrs import frozen
 
-from addenda._checks import check_amounts, check_counts, check_flags
-from addenda.sandbox._access import Isolation, PathLike, plan_access
+from addenda._util.checks import check_amounts, check_counts, check_flags
+from addenda._util.files import PathLike
+from addenda.sandbox._access import Isolation, plan_access
 from addenda.sandbox._launch import Limits
 from addenda.sandbox._repl import Repl
 

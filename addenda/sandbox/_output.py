@@ -1,12 +1,13 @@
 """A stream of output, kept within a bound as it arrives: its head, its tail and a count."""
 
 import codecs
-import contextlib
 import fcntl
 import os
 import struct
 import termios
 from collections.abc import Callable
+
+from addenda._util.log import ignoring
 
 _CONTINUATIONS = bytes(range(0x80, 0xC0))  # in UTF-8, the bytes that start no character
 
@@ -62,5 +63,5 @@ def output_pipe() -> tuple[int, int]:
 def drain(fd: int, capture: Capture) -> None:
     """Take the output that is waiting, and no more, since a thread may never stop writing."""
     if waiting := struct.unpack("i", fcntl.ioctl(fd, termios.FIONREAD, bytes(4)))[0]:
-        with contextlib.suppress(BlockingIOError):
+        with ignoring(BlockingIOError):
             capture.add(os.read(fd, waiting))

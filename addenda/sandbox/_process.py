@@ -10,6 +10,7 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
+from addenda._util.log import ignoring
 from addenda.errors import SandboxError
 from addenda.sandbox._access import Access
 from addenda.sandbox._bridge import MAX_CALLS_AT_ONCE, Bridge
@@ -135,7 +136,7 @@ class WorkerProcess:
         return ended["exit_code"], ended["cause"]
 
     def _close_channel(self) -> None:
-        with contextlib.suppress(AttributeError):  # there has been none yet
+        with ignoring(AttributeError):  # there has been none yet
             self._channel.close()
 
     def _let_output_gather(self, size: int) -> None:
@@ -179,5 +180,5 @@ class WorkerProcess:
 
 
 def _remove(folder: str) -> None:
-    with contextlib.suppress(RecursionError):
+    with ignoring(RecursionError):
         shutil.rmtree(folder, ignore_errors=True)

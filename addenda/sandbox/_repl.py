@@ -1,7 +1,6 @@
 """The REPL as the host knows it: the worker's dict, its cells, and what to do when it is lost."""
 
 import asyncio
-import contextlib
 import functools
 import threading
 import time
@@ -10,10 +9,8 @@ from typing import Any, Literal, TypeVar
 
 from attrs import evolve
 
-from addenda.context._bounds import Bounds
-from addenda.context._changes import Assign, Change
-from addenda.context._events import CellStatus
-from addenda.context._plain import Data
+from addenda._util.log import ignoring
+from addenda.context._api import Assign, Bounds, CellStatus, Change, Data
 from addenda.errors import SandboxError
 from addenda.sandbox._access import Access
 from addenda.sandbox._bridge import Bridge, Tools
@@ -125,7 +122,7 @@ class Repl:
         """Between cells. A worker that was lost while idle is replaced first."""
         with self._busy:
             for _ in range(3):
-                with contextlib.suppress(*LOST):
+                with ignoring(*LOST):
                     self.process.send(order())
                     return read(self.process.receive())
                 self._replace_idle_worker()
@@ -135,7 +132,7 @@ class Repl:
         """Have the worker fork a standby now, while nobody waits for it."""
         if self._checkpoint and self._checkpointed != self._cells and not self._closed:
             self._checkpointed = self._cells
-            with contextlib.suppress(*LOST):  # the next order will find out
+            with ignoring(*LOST):  # the next order will find out
                 self.process.send("checkpoint")
 
     def run(
@@ -186,7 +183,7 @@ class Repl:
         self.interrupt()
         with self._busy:
             if self.slots and self._cells and not self._closed:
-                with contextlib.suppress(SandboxError):
+                with ignoring(SandboxError):
                     self._chore("save")
             with self._starting:
                 self._closed = True
@@ -267,7 +264,7 @@ class Repl:
         return "refused" if report.refused else "error", report
 
     def _replace_idle_worker(self) -> None:
-        with contextlib.suppress(SandboxError):
+        with ignoring(SandboxError):
             self.process.kill()
         self._untold.append(f"the interpreter died before this cell; {self._recover('then')}")
 

@@ -9,16 +9,15 @@ import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Self, Unpack
 
-from addenda.context._changes import applied
-from addenda.context._plain import Data, copy_plain
+from addenda._util.aio import stoppable
+from addenda._util.files import PathLike
+from addenda.context._api import Data, applied, copy_plain
 from addenda.errors import ConfigError, SandboxError
-from addenda.renderers._delta import diff
-from addenda.sandbox._access import PathLike
+from addenda.renderers._api import diff
 from addenda.sandbox._cell import Cell
-from addenda.sandbox._names import by_python_name, signature_of
 from addenda.sandbox._options import SandboxKeywords, SandboxOptions
 from addenda.sandbox._repl import OnOutput
-from addenda.sandbox._threads import stoppable
+from addenda.tools._api import by_python_name, signature_of
 
 # The cells on whose behalf this code runs: tools and output callbacks inherit it.
 _SERVING: contextvars.ContextVar[tuple[object, ...]] = contextvars.ContextVar("serving", default=())

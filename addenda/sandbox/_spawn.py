@@ -1,7 +1,6 @@
 """The host's handles on the fork server and on a warden."""
 
 import atexit
-import contextlib
 import fcntl
 import os
 import signal
@@ -13,6 +12,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+from addenda._util.log import ignoring
 from addenda.errors import SandboxError
 from addenda.sandbox._channel import Garbage, pack_order, receive_report
 from addenda.sandbox._interpreter import boot_command
@@ -96,7 +96,7 @@ class WardenHandle:
         self._control.settimeout(_PATIENCE)
         ours, theirs = os.pipe()
         self._lifeline = open(ours, "rb", 0)  # noqa: SIM115
-        with open(theirs, "wb", 0), contextlib.suppress(OSError):  # the first order will tell
+        with open(theirs, "wb", 0), ignoring(OSError):  # the first order will tell
             socket.send_fds(self._control, [b"l"], [theirs])
             self._control.sendall(pack_order((os.getpid(), temp)))
 
@@ -107,7 +107,7 @@ class WardenHandle:
             raise SandboxError(f"the sandbox could not start: {started['error']}")
         if sys.platform == "linux":
             # If the warden is itself killed, this pipe closes, and the kernel kills the group.
-            with contextlib.suppress(ProcessLookupError):
+            with ignoring(ProcessLookupError):
                 fcntl.fcntl(self._lifeline, fcntl.F_SETOWN, -started["group"])
                 fcntl.fcntl(self._lifeline, fcntl.F_SETSIG, signal.SIGKILL)
                 fcntl.fcntl(self._lifeline, fcntl.F_SETFL, os.O_ASYNC)
@@ -123,7 +123,7 @@ class WardenHandle:
 
     def close(self) -> None:
         """Returns once every process beneath the warden has ended."""
-        with self._lifeline, self._control, contextlib.suppress(OSError):
+        with self._lifeline, self._control, ignoring(OSError):
             self._control.shutdown(socket.SHUT_WR)
             while self._control.recv(4096):
                 pass

@@ -1,12 +1,11 @@
 """Waiting for one cell: first an interrupt, and if that is not enough, giving it up for lost."""
 
-import contextlib
 import signal
 import time
 from collections.abc import Callable
 
-from addenda.context._bounds import Bounds
-from addenda.context._events import CellStatus
+from addenda._util.log import ignoring
+from addenda.context._api import Bounds, CellStatus
 from addenda.errors import SandboxError
 from addenda.sandbox._bridge import Bridge
 from addenda.sandbox._channel import Garbage
@@ -71,7 +70,7 @@ class Watch:
     def kill(self, limits: Limits) -> tuple[CellStatus, str]:
         """End the worker that was given up for lost, and say what became of its cell."""
         code, broken_limit = None, None
-        with contextlib.suppress(SandboxError):
+        with ignoring(SandboxError):
             code, broken_limit = self._process.kill()
         if broken_limit == "memory":
             return "memory", f"MemoryError: the cell was killed for passing {limits.memory_mb} MB."

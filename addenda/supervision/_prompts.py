@@ -3,7 +3,7 @@
 Each opens with a bracket, so that no agent takes it for a flag, a file or a slash command.
 """
 
-from addenda.renderers._values import cut_text
+from addenda.renderers._api import cut_text
 from addenda.supervision._markers import HOW_TO_MARK
 from addenda.supervision._state import RunState
 

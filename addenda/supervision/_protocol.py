@@ -6,9 +6,9 @@ from typing import Literal, Protocol, runtime_checkable
 
 from attrs import Factory, field, frozen
 
-from addenda.context._messages import Usage
+from addenda._util.files import Home
+from addenda.context._api import Usage
 from addenda.errors import AddendaError
-from addenda.loop._store import Home
 
 
 @frozen(kw_only=True)

@@ -4,9 +4,8 @@ from typing import Literal
 
 from attrs import Factory, frozen
 
-from addenda.context._goal import Goal
-from addenda.context._messages import Usage
-from addenda.loop._records import LineFormat
+from addenda.context._api import Goal, Usage
+from addenda.loop._api import LineFormat
 from addenda.supervision._protocol import Activity, StepResult
 
 Ending = Literal[

@@ -8,10 +8,9 @@ from typing import Any, TypeVar
 
 import attrs
 
-from addenda.context._home import state_folder
+from addenda._util.files import Home, state_folder
 from addenda.errors import JournalError
-from addenda.loop._journal import Journal
-from addenda.loop._store import Home, journal_path
+from addenda.loop._api import Journal, journal_path
 from addenda.supervision._protocol import Activity
 from addenda.supervision._records import Event, Opened, Record
 from addenda.supervision._secrets import Secrets

@@ -2,9 +2,8 @@
 
 from attrs import Factory, define
 
-from addenda.context._goal import Goal, GoalStatus, moved
-from addenda.context._messages import Usage, stated_sum
-from addenda.loop._policy import Situation
+from addenda.context._api import Goal, GoalStatus, Usage, moved, stated_sum
+from addenda.loop._api import Situation
 from addenda.supervision._markers import Marker, find_marker, without_markers
 from addenda.supervision._protocol import StepResult
 from addenda.supervision._records import Ending, Linked, Opened, Outcome, Record, Restarted, Stepped

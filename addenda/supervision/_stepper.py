@@ -5,9 +5,9 @@ from typing import Literal
 
 from attrs import asdict, evolve
 
-from addenda.context._messages import sendable
+from addenda.context._api import sendable
 from addenda.errors import AddendaError, ConfigError
-from addenda.loop._records import structured
+from addenda.loop._api import structured
 from addenda.supervision._protocol import (
     Activity,
     Resumable,

@@ -7,12 +7,11 @@ from pathlib import Path
 
 from attrs import evolve
 
-from addenda._checks import check_amounts, check_counts
-from addenda.context._goal import Goal
+from addenda._util.checks import check_amounts, check_counts
+from addenda._util.files import Home
+from addenda.context._api import Goal
 from addenda.errors import ConfigError
-from addenda.loop._journal import Journal
-from addenda.loop._policy import Policy, default_policy
-from addenda.loop._store import Home, new_session_id
+from addenda.loop._api import Journal, Policy, default_policy, new_session_id
 from addenda.supervision._protocol import AgentSettings
 from addenda.supervision._records import RUN, Event, Opened, Outcome
 from addenda.supervision._registry import Factory, create_agent

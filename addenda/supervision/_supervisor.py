@@ -1,12 +1,11 @@
 """The supervisor's loop. It knows an agent only by the protocol."""
 
 import asyncio
-import contextlib
 from typing import Literal
 
+from addenda._util.log import ignoring
 from addenda.errors import AddendaError, ConfigError
-from addenda.loop._control import MAX_TRIES
-from addenda.loop._policy import Decision, Policy
+from addenda.loop._api import MAX_TRIES, Decision, Policy
 from addenda.supervision import _prompts
 from addenda.supervision._markers import without_markers
 from addenda.supervision._protocol import Resumable, SessionForgotten, StepResult, Supervised
@@ -94,7 +93,7 @@ class Supervisor:
 
     async def _gist(self) -> str:
         """Blank if the agent cannot write one. The seed then rests on its recorded replies."""
-        with contextlib.suppress(SessionForgotten):
+        with ignoring(SessionForgotten):
             result = await self._stepper.take("gist", _prompts.ask_for_gist(self._state))
             if result.error and not result.overflowed:
                 raise AddendaError(result.error)  # its session is kept, for when that is mended

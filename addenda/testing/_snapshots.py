@@ -5,11 +5,8 @@ from typing import Any
 
 from syrupy.extensions.single_file import SingleFileSnapshotExtension, WriteMode
 
-from addenda.context._messages import Prompt
-from addenda.context._plain import to_plain
-from addenda.renderers._literals import laid_out, literal
-from addenda.renderers._prompt_text import render_prompt
-from addenda.renderers._reading import read_block
+from addenda.context._api import Prompt, to_plain
+from addenda.renderers._api import laid_out, literal, read_block, render_prompt
 
 
 class PromptExtension(SingleFileSnapshotExtension):

@@ -2,7 +2,7 @@
 
 from collections.abc import Container, Mapping
 
-from addenda.renderers._block import fenced
+from addenda.renderers._api import fenced
 from addenda.tools._op import Op, records_of, render_def
 from addenda.tools._table import OpTable
 

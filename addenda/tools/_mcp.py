@@ -3,7 +3,6 @@
 import asyncio
 import atexit
 import concurrent.futures
-import contextlib
 import functools
 import logging
 import os
@@ -12,9 +11,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from addenda._extras import require
+from addenda._util.aio import in_thread
+from addenda._util.extras import require
+from addenda._util.log import ignoring
 from addenda.errors import ConfigError
-from addenda.sandbox._threads import in_thread
 from addenda.tools._mcp_config import ServerConfig
 from addenda.tools._mcp_connection import Connection, McpError
 from addenda.tools._mcp_ops import make_op
@@ -63,7 +63,7 @@ class McpServers:
             mine = [connection for connection in self._started if connection.pid == os.getpid()]
         for connection in mine:
             connection.stop()
-        with contextlib.suppress(RuntimeError):
+        with ignoring(RuntimeError):
             if mine and asyncio.get_running_loop() is mine[0].loop:
                 return
         concurrent.futures.wait([connection.ended for connection in mine], CLOSE_SECONDS)

@@ -10,8 +10,9 @@ from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from addenda._util.aio import background_loop
+from addenda._util.log import ignoring
 from addenda.errors import AddendaError
-from addenda.sandbox._threads import background_loop
 from addenda.tools._mcp_config import ServerConfig
 
 if TYPE_CHECKING:
@@ -198,7 +199,7 @@ class Connection:
 
     def _read_stderr(self) -> None:
         if self._stderr_fd is not None:
-            with contextlib.suppress(BlockingIOError):
+            with ignoring(BlockingIOError):
                 self._stderr = (self._stderr + os.read(self._stderr_fd, 1 << 20))[-STDERR_BYTES:]
 
     def _last_words(self) -> str:

@@ -1,6 +1,5 @@
 """An op: one tool's name, signatures, docstring, tag and ceilings."""
 
-import contextlib
 import functools
 import inspect
 import textwrap
@@ -10,8 +9,9 @@ from typing import Any, Literal, TypedDict, TypeVar, Unpack, overload
 
 from attrs import Factory, frozen
 
+from addenda._util.log import ignoring
 from addenda.errors import ConfigError
-from addenda.sandbox._names import name_of, python_name, render_signature
+from addenda.tools._names import name_of, python_name, render_signature
 from addenda.tools._records import definitions
 from addenda.tools._shape import Shape, innermost, shapes_of
 from addenda.tools._types import is_path
@@ -131,7 +131,7 @@ def render_def(op: Op, *, brief: bool = False) -> str:
 def arguments_by_name(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
     """As they were given, unchecked."""
     for shape in op._shapes:
-        with contextlib.suppress(TypeError):
+        with ignoring(TypeError):
             return shape.signature.bind_partial(*args, **kwargs).arguments
     return dict(kwargs)
 

@@ -1,6 +1,5 @@
 """What the names in a signature stand for. To a cell, a record is a dict and an enum its value."""
 
-import contextlib
 import dataclasses
 import enum
 import inspect
@@ -11,7 +10,8 @@ from typing import Any
 
 import attrs
 
-from addenda.sandbox._names import render_signature
+from addenda._util.log import ignoring
+from addenda.tools._names import render_signature
 
 _MOST_DEFINED = 20
 _LINE_CHARS = 1000
@@ -68,7 +68,7 @@ def fields_of(kind: Any) -> list[Field]:
 
 
 def hints_of(kind: type) -> dict[str, Any]:
-    with contextlib.suppress(Exception):  # a name that is only imported for type checkers
+    with ignoring(Exception):  # a name that is only imported for type checkers
         return typing.get_type_hints(kind)
     bases = reversed(kind.__mro__)
     return {name: hint for base in bases for name, hint in inspect.get_annotations(base).items()}

@@ -1,6 +1,5 @@
 """A shape: one signature of an op, which checks a call's arguments."""
 
-import contextlib
 import functools
 import inspect
 import typing
@@ -9,6 +8,7 @@ from typing import Any
 
 from attrs import field, frozen
 
+from addenda._util.log import ignoring
 from addenda.tools._types import Checker
 
 _P = inspect.Parameter
@@ -70,7 +70,7 @@ class Shape:
 
 def shapes_of(function: Callable[..., Any]) -> Iterable[Shape]:
     declared: Sequence[Callable[..., Any]] = ()
-    with contextlib.suppress(AttributeError):
+    with ignoring(AttributeError):
         declared = typing.get_overloads(function)
     if declared and inspect.ismethod(function):
         declared = [variant.__get__(function.__self__) for variant in declared]
@@ -89,7 +89,7 @@ def _signature(function: Callable[..., Any]) -> inspect.Signature:
     scope = getattr(inspect.unwrap(innermost(function)), "__globals__", {})
 
     def resolved(annotation: Any) -> Any:
-        with contextlib.suppress(Exception):  # a name that is only imported for type checkers
+        with ignoring(Exception):  # a name that is only imported for type checkers
             return eval(annotation, scope) if isinstance(annotation, str) else annotation
         return annotation
 

@@ -11,11 +11,11 @@ from typing import Any
 
 from attrs import frozen
 
-from addenda.context._plain import to_plain
+from addenda._util.aio import awaited, background_loop, in_thread
+from addenda.context._api import to_plain
 from addenda.errors import ConfigError
-from addenda.renderers._values import DEFAULT_CHARS, cut_text, render_value
-from addenda.sandbox._names import python_name
-from addenda.sandbox._threads import awaited, background_loop, in_thread
+from addenda.renderers._api import DEFAULT_CHARS, cut_text, render_value
+from addenda.tools._names import python_name
 from addenda.tools._op import MARK, Op
 
 _EVIDENT = {"type", "minimum", "maximum"}  # a signature already says as much

@@ -1,6 +1,5 @@
 """Annotations at work: checking plain data against one, and stating one as a JSON schema."""
 
-import contextlib
 import functools
 import inspect
 import operator
@@ -9,6 +8,7 @@ import types
 import typing
 from typing import TYPE_CHECKING, Annotated, Any
 
+from addenda._util.log import ignoring
 from addenda.errors import ConfigError
 from addenda.tools._records import fields_of, hints_of
 
@@ -73,7 +73,7 @@ def _adapter_for(annotation: Any) -> "TypeAdapter[Any] | None":
 
     make_alias: Any = typing_extensions.TypeAliasType  # a bare record would take no config
     for restated in (False, True):
-        with contextlib.suppress(Exception):  # it fails in many ways on what it does not know
+        with ignoring(Exception):  # it fails in many ways on what it does not know
             alias = make_alias("Value", _with_stand_ins(annotation, ()) if restated else annotation)
             # A misspelt key must not quietly leave its field at the default.
             adapter = pydantic.TypeAdapter[Any](alias, config={"extra": "forbid"})

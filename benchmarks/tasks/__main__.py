@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 from addenda.errors import AddendaError
-from addenda.lab._batch import run_attempts
+from addenda.lab._batch._run import run_attempts
 from addenda.models._registry import default_model
 from benchmarks.tasks.contenders import CONTENDERS, Server
 from benchmarks.tasks.report import render_report, tokens_computed

@@ -13,7 +13,7 @@ from attrs import frozen
 from addenda import Agent
 from addenda.context._messages import NO_USAGE, Usage
 from addenda.sandbox._options import SandboxOptions
-from addenda.tools._shell import Shell
+from addenda.sandbox._workspace._shell import Shell
 from benchmarks.tasks.scenario import Question, Scenario
 
 MAX_STEPS = 6  # of a turn

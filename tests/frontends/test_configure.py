@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from addenda.errors import ConfigError
-from addenda.frontends._configure import make_agent
-from addenda.frontends._settings import Settings
+from addenda.frontends._config.agent import make_agent
+from addenda.frontends._config.settings import Settings
 from addenda.models import ScriptedModel
 from tests.support import DONE, addenda, in_process
 

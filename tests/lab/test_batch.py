@@ -14,10 +14,10 @@ import pytest
 from addenda import Agent
 from addenda.errors import AddendaError, ConfigError
 from addenda.frontends._cli import make_app
-from addenda.lab._batch import run_batch
-from addenda.lab._batch_attempt import attempt
-from addenda.lab._batch_results import ResultsFile, TaskResult
-from addenda.lab._batch_tasks import Task, read_tasks
+from addenda.lab._batch._attempt import attempt
+from addenda.lab._batch._results import ResultsFile, TaskResult
+from addenda.lab._batch._run import run_batch
+from addenda.lab._batch._tasks import Task, read_tasks
 from addenda.lab._pool import run_all
 from addenda.models import ScriptedModel
 from tests.servers import calls, failure, says
@@ -76,7 +76,7 @@ def no_pool(monkeypatch):
     def in_turn(function, items, **_):
         yield from enumerate(map(function, items))
 
-    monkeypatch.setattr("addenda.lab._batch.run_all", in_turn)
+    monkeypatch.setattr("addenda.lab._batch._run.run_all", in_turn)
 
 
 def spawn(closing, *arguments, **options):

@@ -99,7 +99,8 @@ def test_blame_says_after_which_calls_the_application_changed_a_key(scripted):
 
 
 def test_reading_a_journal_loads_nothing_heavy_and_every_name_is_there():
-    code = "import sys, addenda.frontends._lab_views; print({'jinja2', 'httpx'} & {*sys.modules})"
+    heavy = {"jinja2", "httpx"}
+    code = f"import sys, addenda.frontends._commands.reading; print({heavy} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
     assert [getattr(lab, name).__name__ for name in lab.__all__] == lab.__all__
 

@@ -6,9 +6,9 @@ import pytest
 
 from addenda import events, lab
 from addenda.errors import ModelError
-from addenda.loop._call_code import code_in
 from addenda.loop._replies import Accepted, Expecting, Rejected, read_reply
 from addenda.models import Call, Reply
+from addenda.renderers._call_code import code_in
 from addenda.renderers._fences import without_thought
 from tests.models.helpers import stored
 from tests.servers import END, Response, calls, chunk, failure, says

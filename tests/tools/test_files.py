@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from addenda.models import ScriptedModel
-from addenda.tools._confined import _writing
-from addenda.tools._confined._scope import Scope
+from addenda.sandbox._workspace._confined import _writing
+from addenda.sandbox._workspace._confined._scope import Scope
 from tests.support import DONE, results
 
 

@@ -12,8 +12,8 @@ from pathlib import Path
 
 import pytest
 
+from addenda._util.aio import background_loop
 from addenda.errors import ConfigError
-from addenda.sandbox._threads import background_loop
 from addenda.tools._mcp import McpServers
 from addenda.tools._mcp_config import parse_servers
 from addenda.tools._mcp_connection import McpError

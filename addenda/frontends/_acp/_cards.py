@@ -7,12 +7,12 @@ from typing import Any
 
 from acp import schema
 
-from addenda.context._events import CellEnded, ToolEnded, ToolStarted
-from addenda.context._messages import sendable
+from addenda.context._api import sendable
+from addenda.events import CellEnded, ToolEnded, ToolStarted
 from addenda.frontends._acp._text import one_line, text_block, verbatim
 from addenda.loop import Agent, PermissionRequest
-from addenda.loop._permissions import ToolCall
-from addenda.renderers._values import cut_text
+from addenda.loop._api import ToolCall
+from addenda.renderers._api import cut_text
 
 MOST_CALLS = 20  # of one cell, that get a card without asking for permission
 _SHOWN_CHARS = 4000

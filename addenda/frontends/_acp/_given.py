@@ -7,10 +7,10 @@ from urllib.parse import unquote, urlsplit
 
 from acp import schema
 
-from addenda._extras import require
+from addenda._util.extras import require
 from addenda.errors import ConfigError
-from addenda.renderers._block import fenced
-from addenda.tools._mcp_config import ServerConfig
+from addenda.renderers._api import fenced
+from addenda.tools._api import ServerConfig
 
 Block = (
     schema.TextContentBlock

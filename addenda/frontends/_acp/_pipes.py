@@ -10,8 +10,8 @@ import acp
 
 from addenda.errors import ConfigError
 from addenda.frontends._acp._server import Server
-from addenda.frontends._settings import Settings
-from addenda.frontends._stdio import own_stdout
+from addenda.frontends._config.settings import Settings
+from addenda.frontends._terminal.stdio import own_stdout
 
 _LAST_REPLY_SECONDS, _LAST_WRITE_SECONDS = 0.1, 0.5
 

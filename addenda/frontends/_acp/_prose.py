@@ -1,11 +1,11 @@
 """Sorting a reply's text, as it arrives, into thoughts, words, and a fence that is a cell."""
 
-import contextlib
 import re
 from collections.abc import Iterator
 from typing import Literal
 
-from addenda.renderers._fences import BrokenFence, first_fence
+from addenda._util.log import ignoring
+from addenda.renderers._api import BrokenFence, first_fence
 
 Piece = tuple[Literal["text", "reasoning"], str]
 
@@ -46,7 +46,7 @@ class Prose:
             yield "text", self._release(marks.start() if marks else len(self._held))
 
     def end(self) -> Piece:
-        with contextlib.suppress(BrokenFence):
+        with ignoring(BrokenFence):
             if self._fenced and first_fence(self._held) and (cell := _OPENING.search(self._held)):
                 return "text", self._held[: cell.start()]
         return "reasoning" if self._closing_tag else "text", self._held

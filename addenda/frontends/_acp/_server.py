@@ -11,14 +11,14 @@ import acp
 from acp import RequestError, schema
 
 from addenda import __version__
-from addenda.context._messages import sendable
+from addenda._util.aio import in_thread
+from addenda.context._api import sendable
 from addenda.errors import AddendaError, ConfigError
 from addenda.frontends._acp._given import Block, McpServer, prompt_text, workspace_at
 from addenda.frontends._acp._session import EditorSession
 from addenda.frontends._acp._text import one_line
-from addenda.frontends._settings import Settings
+from addenda.frontends._config.settings import Settings
 from addenda.loop import _store
-from addenda.sandbox._threads import in_thread
 
 _INVALID_PARAMS, _INTERNAL_ERROR, _NOT_FOUND = -32602, -32603, -32002
 

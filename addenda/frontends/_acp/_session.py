@@ -1,7 +1,6 @@
 """One agent as a client sees it: prompts in, updates and questions out."""
 
 import asyncio
-import contextlib
 import inspect
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,20 +9,21 @@ from typing import Any
 import acp
 from acp import schema
 
-from addenda.context import _events as ev
-from addenda.context._messages import NO_USAGE, Usage
+from addenda import events as ev
+from addenda._util.aio import Stop, in_thread, to_the_end
+from addenda._util.log import ignoring
+from addenda.context._api import NO_USAGE, StopReason, Usage
 from addenda.errors import AddendaError, SessionBusyError
 from addenda.frontends._acp._given import McpServer, mcp_servers
 from addenda.frontends._acp._text import escaped, one_line, verbatim
 from addenda.frontends._acp._updates import Updates
-from addenda.frontends._configure import make_agent
-from addenda.frontends._settings import Settings
+from addenda.frontends._config.agent import make_agent
+from addenda.frontends._config.settings import Settings
 from addenda.loop import Agent, PermissionRequest, _store
-from addenda.loop._permissions import Approval
-from addenda.sandbox._threads import Stop, in_thread, to_the_end
+from addenda.loop._api import Approval
 
 _PACE_SECONDS = 0.1
-_STOP_REASONS: dict[ev.StopReason, schema.StopReason] = {  # any other is an error
+_STOP_REASONS: dict[StopReason, schema.StopReason] = {  # any other is an error
     "answered": "end_turn",
     "refused": "refusal",
     "context_full": "max_tokens",
@@ -192,7 +192,7 @@ class EditorSession:
         await self._outbox.join()
         chosen = None
         # A client that fails, or answers nonsense, has allowed nothing.
-        with contextlib.suppress(acp.RequestError, ConnectionError, ValueError):
+        with ignoring(acp.RequestError, ConnectionError, ValueError):
             response = await self._client.request_permission(
                 session_id=self.id, tool_call=card, options=options
             )
@@ -208,7 +208,7 @@ class EditorSession:
     async def _send_all(self) -> None:
         while True:
             update = await self._outbox.get()
-            with contextlib.suppress(ConnectionError):
+            with ignoring(ConnectionError):
                 await self._client.session_update(session_id=self.id, update=update)
             self._outbox.task_done()
 

@@ -4,9 +4,9 @@ import re
 
 from acp import schema
 
-from addenda.context._messages import sendable
-from addenda.frontends._terminal import inert
-from addenda.renderers._block import fenced
+from addenda.context._api import sendable
+from addenda.frontends._terminal.output import inert
+from addenda.renderers._api import fenced
 
 
 def text_block(text: str) -> schema.TextContentBlock:

@@ -6,11 +6,8 @@ from typing import Any
 
 from acp import schema
 
-from addenda.context import _events as ev
-from addenda.context._goal import Goal
-from addenda.context._messages import Reply, Route
-from addenda.context._steps import Span
-from addenda.context._transcript import HOSTS_CALL
+from addenda import events as ev
+from addenda.context._api import HOSTS_CALL, Goal, Reply, Route, Span
 from addenda.frontends._acp._cards import Cards
 from addenda.frontends._acp._prose import Piece, Prose
 from addenda.frontends._acp._text import escaped, one_line, text_block

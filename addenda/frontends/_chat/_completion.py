@@ -8,7 +8,7 @@ from prompt_toolkit.completion import CompleteEvent, Completer, Completion, Path
 from prompt_toolkit.document import Document
 
 from addenda.frontends._chat._conversation import Conversation
-from addenda.frontends._terminal import inert
+from addenda.frontends._terminal.output import inert
 
 
 class ChatCompleter(Completer):

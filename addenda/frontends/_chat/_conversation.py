@@ -7,8 +7,8 @@ from collections.abc import Callable
 from addenda import lab
 from addenda.errors import AddendaError, ConfigError
 from addenda.loop import Agent
-from addenda.loop._log import Listener
-from addenda.renderers._literals import laid_out
+from addenda.loop._api import Listener
+from addenda.renderers._api import laid_out
 
 
 class Conversation:

@@ -8,17 +8,17 @@ from collections.abc import Callable
 from rich.text import Text
 
 from addenda import __version__
-from addenda.context._events import Event, TurnEnded, TurnStarted
 from addenda.errors import AddendaError
-from addenda.frontends._approval import CHOICES, read_answer
+from addenda.events import Event, TurnEnded, TurnStarted
 from addenda.frontends._chat._completion import ChatCompleter
 from addenda.frontends._chat._conversation import Conversation
 from addenda.frontends._chat._screen import Parts, Screen
 from addenda.frontends._chat._status import status_line
 from addenda.frontends._chat._view import View
-from addenda.frontends._terminal import python, styled
+from addenda.frontends._terminal.approval import CHOICES, read_answer
+from addenda.frontends._terminal.output import python, styled
 from addenda.loop import Agent, PermissionRequest
-from addenda.loop._permissions import Approval
+from addenda.loop._api import Approval
 
 _RECAPPED_TURNS = 2
 _IN_PYTHON = ("/session", "/diff")

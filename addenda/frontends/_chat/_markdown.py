@@ -8,7 +8,7 @@ from markdown_it.token import Token
 from rich.console import Console, ConsoleOptions, RenderableType, RenderResult
 from rich.markdown import Markdown, TableElement
 
-from addenda.frontends._terminal import inert, styled
+from addenda.frontends._terminal.output import inert, styled
 
 # Without HTML, of which nothing would be shown: `list<int>` stays whole.
 _PARSER = MarkdownIt("commonmark", {"html": False}).enable(["strikethrough", "table"])

@@ -5,9 +5,9 @@ import sys
 
 from addenda.errors import AddendaError
 from addenda.frontends._chat._conversation import Conversation
-from addenda.frontends._piped import input_lines
-from addenda.frontends._progress import Progress
-from addenda.frontends._terminal import make_console, styled, write_out
+from addenda.frontends._terminal.output import make_console, styled, write_out
+from addenda.frontends._terminal.piped import input_lines
+from addenda.frontends._terminal.progress import Progress
 
 
 def chat_plainly(conversation: Conversation) -> bool:

@@ -1,6 +1,5 @@
 """The terminal: printed lines scroll away above a part that is redrawn, which ends in the input."""
 
-import contextlib
 import io
 import itertools
 import re
@@ -16,7 +15,8 @@ from rich.console import Console, RenderableType
 from rich.segment import Segment
 from rich.text import Text
 
-from addenda.frontends._typing import terminal_output, typed_history
+from addenda._util.log import ignoring
+from addenda.frontends._terminal.keyboard import terminal_output, typed_history
 
 Parts = Iterable[tuple[str, RenderableType]]
 
@@ -55,7 +55,7 @@ class Screen:
 
     async def run(self, started: Callable[[], None]) -> None:
         """Until Ctrl-D or `leave`."""
-        with contextlib.suppress(EOFError), patch_stdout():  # for what an extension prints
+        with ignoring(EOFError), patch_stdout():  # for what an extension prints
             await self._session.prompt_async(pre_run=started, set_exception_handler=False)
 
     def leave(self) -> None:

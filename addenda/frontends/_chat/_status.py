@@ -2,7 +2,7 @@
 
 from rich.cells import cell_len
 
-from addenda.frontends._terminal import inert
+from addenda.frontends._terminal.output import inert
 from addenda.loop import Agent
 
 

@@ -5,14 +5,12 @@ from collections.abc import Callable
 from rich.console import RenderableType
 from rich.text import Text
 
-from addenda.context import _events as ev
-from addenda.context._messages import Message
-from addenda.context._transcript import HOSTS_CALL
+from addenda import events as ev
+from addenda.context._api import HOSTS_CALL, Message
 from addenda.frontends._chat._markdown import before_cell, markdown, settled_length
-from addenda.frontends._progress import call_line, news, remark
-from addenda.frontends._terminal import python, styled
-from addenda.renderers._fences import without_thought
-from addenda.renderers._values import cut_text
+from addenda.frontends._terminal.output import python, styled
+from addenda.frontends._terminal.progress import call_line, news, remark
+from addenda.renderers._api import cut_text, without_thought
 
 _MOST_CALLS = 4
 _MOST_LINES = 16  # of a result, or of a delta

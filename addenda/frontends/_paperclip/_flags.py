@@ -7,8 +7,8 @@ import typer
 from attrs import evolve, frozen
 from typer import Argument, Option
 
-from addenda.frontends._settings import Settings, with_settings
-from addenda.models._presets import PRESETS
+from addenda.frontends._config.settings import Settings, with_settings
+from addenda.models._api import PRESETS
 
 _Unused = Annotated[str | None, Option(hidden=True)]
 _KINDS = {kind: kind for kind in PRESETS} | {"google": "gemini"}

@@ -7,14 +7,14 @@ from pathlib import Path
 
 from attrs import evolve
 
-from addenda.context._events import Event, RequestSent
 from addenda.errors import AddendaError, ConfigError, JournalError
-from addenda.frontends._configure import make_agent
+from addenda.events import Event, RequestSent
+from addenda.frontends._config.agent import make_agent
 from addenda.frontends._paperclip import _stale, _task_api
 from addenda.frontends._paperclip._flags import Launch, parse
 from addenda.frontends._paperclip._stream import EventStream, warn
 from addenda.frontends._paperclip._tool_list import allow_only
-from addenda.frontends._stdio import own_stdout
+from addenda.frontends._terminal.stdio import own_stdout
 from addenda.loop import Agent, Turn, _store
 
 

@@ -4,12 +4,11 @@ import json
 import sys
 from typing import IO, Any
 
-from addenda.context import _events as ev
-from addenda.context._messages import TOOL_NAME, Reply, Usage, stated_sum
+from addenda import events as ev
+from addenda.context._api import TOOL_NAME, Reply, Usage, stated_sum
 from addenda.frontends._paperclip._stale import disguise_json
-from addenda.frontends._terminal import inert
-from addenda.renderers._fences import without_thought
-from addenda.renderers._values import cut_text
+from addenda.frontends._terminal.output import inert
+from addenda.renderers._api import cut_text, without_thought
 
 # The adapter keeps only the last 4 MiB. That must always hold the session's id, and in the end
 # the whole answer too, at up to 12 bytes a character.

@@ -4,8 +4,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from addenda.loop import Agent
-from addenda.loop._extensions import Extension
-from addenda.loop._permissions import ToolCall
+from addenda.loop._api import Extension, ToolCall
 
 # These steer the session, and reach nothing outside it.
 _ALWAYS = {"apropos", "doc", "finish", "fold", "history", "update_goal"}

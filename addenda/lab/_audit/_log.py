@@ -1,6 +1,5 @@
 """Reading logs of requests: JSON Lines, a JSON array or HAR."""
 
-import contextlib
 import io
 import json
 import re
@@ -11,7 +10,8 @@ from typing import Any, TextIO
 
 from attrs import frozen
 
-from addenda.context._text import sniff_encoding
+from addenda._util.log import ignoring
+from addenda._util.text import sniff_encoding
 from addenda.errors import ConfigError
 from addenda.lab._audit._blocks import is_request, is_stateful
 
@@ -80,7 +80,7 @@ def _within(value: Any, place: str) -> Iterator[Entry]:
     match value:
         case {"log": {"entries": list(entries)}} | list(entries):
             numbered = list(enumerate(entries, 1))
-            with contextlib.suppress(LookupError, TypeError, ValueError):  # HAR need not be sorted
+            with ignoring(LookupError, TypeError, ValueError):  # HAR need not be sorted
                 numbered = sorted(
                     numbered, key=lambda pair: datetime.fromisoformat(pair[1]["startedDateTime"])
                 )
@@ -97,7 +97,7 @@ def _entry(value: Any, place: str) -> Entry:
             break
         value = next((value[name] for name in _WRAPPERS if value.get(name)), None)
         if isinstance(value, str):
-            with contextlib.suppress(ValueError):
+            with ignoring(ValueError):
                 value = json.loads(value)
     if not is_request(value):
         return Entry(place, None, "not a request to a model")

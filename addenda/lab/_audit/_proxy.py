@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 from urllib.parse import parse_qsl
 
+from addenda._util.log import ignoring
 from addenda.errors import ConfigError
 from addenda.lab._audit._blocks import is_request
 from addenda.lab._audit._recording import Recording
@@ -105,7 +106,7 @@ class _Handler(BaseHTTPRequestHandler):
     server: _Server
 
     def handle(self) -> None:
-        with contextlib.suppress(OSError):  # the client has gone
+        with ignoring(OSError):  # the client has gone
             super().handle()
 
     def _forward(self) -> None:
@@ -178,7 +179,7 @@ class _Handler(BaseHTTPRequestHandler):
 def _checked(upstream: str) -> "httpx.URL":
     import httpx
 
-    with contextlib.suppress(httpx.InvalidURL):
+    with ignoring(httpx.InvalidURL):
         url = httpx.URL(upstream)
         if url.userinfo or url.query:
             raise ConfigError("the upstream URL takes no password or query; the client sends those")

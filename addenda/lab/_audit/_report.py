@@ -12,8 +12,7 @@ from addenda.lab._audit._blocks import Splitter
 from addenda.lab._audit._breaks import Break
 from addenda.lab._audit._lineage import Lineage
 from addenda.lab._audit._log import read_log
-from addenda.models._prices import listed_prices
-from addenda.models._protocol import Prices
+from addenda.models._api import Prices, listed_prices
 
 # A body names its model but not who serves it, so the maker's prices are taken.
 _PROVIDERS = ("anthropic", "openai", "google", "deepseek")

@@ -2,15 +2,23 @@
 
 from addenda.lab._cache._bill import Bill
 from addenda.lab._cache._compare import compare, tune
+from addenda.lab._cache._findings import answers, basis, findings
 from addenda.lab._cache._live import Measurement, Trial, measure
+from addenda.lab._cache._page import as_page
 from addenda.lab._cache._probe import Answer, probe
+from addenda.lab._cache._report import FORMAT, Table, as_csv, tables
 from addenda.lab._cache._results import BreakEven, Comparison, Conditions, Row
-from addenda.lab._cache._rules import Rules
+from addenda.lab._cache._rules import CACHES, SECONDS_IN, Rules
 from addenda.lab._cache._simulator import Use
 from addenda.lab._cache._steps import StepView
+from addenda.lab._cache._strategies import STRATEGIES
 from addenda.lab._cache._wrapper import with_strategy
 
 __all__ = [
+    "CACHES",
+    "FORMAT",
+    "SECONDS_IN",
+    "STRATEGIES",
     "Answer",
     "Bill",
     "BreakEven",
@@ -20,11 +28,18 @@ __all__ = [
     "Row",
     "Rules",
     "StepView",
+    "Table",
     "Trial",
     "Use",
+    "answers",
+    "as_csv",
+    "as_page",
+    "basis",
     "compare",
+    "findings",
     "measure",
     "probe",
+    "tables",
     "tune",
     "with_strategy",
 ]

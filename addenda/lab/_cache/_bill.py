@@ -4,11 +4,9 @@ from collections.abc import Iterable, Sequence
 
 from attrs import frozen
 
-from addenda.context._messages import Route, Usage
+from addenda.context._api import Route, Usage
 from addenda.lab._cache._simulator import Use
-from addenda.models._presets import PRESETS
-from addenda.models._prices import priced
-from addenda.models._protocol import ModelSettings, Prices
+from addenda.models._api import PRESETS, ModelSettings, Prices, priced
 
 
 @frozen

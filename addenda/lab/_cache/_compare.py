@@ -9,7 +9,7 @@ import attrs
 from attrs import evolve
 
 from addenda import __version__
-from addenda.context._messages import Prompt
+from addenda.context._api import Prompt
 from addenda.errors import ConfigError
 from addenda.lab._cache import _recording, _sweep
 from addenda.lab._cache._recording import GIST_TOKENS, STEPS_KEPT, Request
@@ -20,8 +20,8 @@ from addenda.lab._cache._strategies import OURS, STRATEGIES
 from addenda.lab._cache._sweep import Sweep
 from addenda.lab._cache._switches import arm_name, arms, prompts_of
 from addenda.lab._cache._tokens import TextTokenizer
-from addenda.lab._history import History
 from addenda.lab._pool import run_all
+from addenda.lab._sessions._history import History
 
 Arm = tuple[str, str | None]
 Case = tuple[Conditions, Rules]

@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterable, Sequence
 
 from attrs import evolve, frozen
 
-from addenda.context._messages import Prompt, Route, Usage
+from addenda._util.callbacks import always_yes
+from addenda.context._api import Prompt, Route, Usage
 from addenda.errors import ConfigError, ModelError
 from addenda.lab._cache._bill import Bill, bill_for
 from addenda.lab._cache._recording import recorded
@@ -16,8 +17,8 @@ from addenda.lab._cache._simulator import Traffic, Use
 from addenda.lab._cache._strategies import STRATEGIES, without_reasoning
 from addenda.lab._cache._switches import arm_name, arms, prompts_of
 from addenda.lab._cache._tokens import TextTokenizer, server_tokenizer
-from addenda.lab._history import History
-from addenda.models._protocol import ModelSettings
+from addenda.lab._sessions._history import History
+from addenda.models._api import ModelSettings
 
 MOST_REPEATS = 100
 
@@ -70,7 +71,7 @@ def measure(
     switches: Iterable[str] = (),
     cache: str | Rules | None = None,
     repeats: int = 1,
-    confirm: Callable[[Bill], bool] = bool,
+    confirm: Callable[[Bill], bool] = always_yes,
     progress: Callable[[str, int, Usage], object] = lambda *_: None,
 ) -> Measurement | None:
     """Send each arm's requests to `model`, for a few tokens each. None if `confirm` declines."""

@@ -8,8 +8,8 @@ from typing import Literal
 
 from attrs import frozen
 
-from addenda.context._changes import Assign
-from addenda.context._messages import TOOL_NAME, Actions, Call, Message, Place, Prompt
+from addenda._util.callbacks import always_yes, do_nothing
+from addenda.context._api import TOOL_NAME, Actions, Assign, Call, Message, Place, Prompt
 from addenda.errors import ConfigError
 from addenda.lab._cache._bill import Bill, bill_for
 from addenda.lab._cache._sending import sender_to
@@ -17,11 +17,8 @@ from addenda.lab._cache._simulator import Use
 from addenda.lab._cache._steps import StepReader
 from addenda.lab._cache._strategies import OURS, make_strategy
 from addenda.lab._cache._tokens import TextTokenizer
-from addenda.models._protocol import Model, ModelSettings
-from addenda.renderers._block import render_block
-from addenda.renderers._fences import without_thought
-from addenda.renderers._instructions import render_system
-from addenda.renderers._sections import render_section
+from addenda.models._api import Model, ModelSettings
+from addenda.renderers._api import render_block, render_section, render_system, without_thought
 
 MOST_DELTAS, MOST_TRIALS = 400, 100
 _KEYS = ("pens", "ink", "paper", "clips")
@@ -54,8 +51,8 @@ def probe(
     deltas: Iterable[int] = (1, 10, 50),
     trials: int = 5,
     strategies: Iterable[str] = (OURS, "rerender"),
-    confirm: Callable[[Bill], bool] = bool,
-    progress: Callable[[Answer], object] = bool,
+    confirm: Callable[[Bill], bool] = always_yes,
+    progress: Callable[[Answer], object] = do_nothing,
 ) -> list[Answer] | None:
     """Ask for each number that the deltas have changed. None if `confirm` declines."""
     depths = set(deltas)

@@ -5,17 +5,18 @@ from collections.abc import Callable, Iterator
 
 from attrs import evolve, frozen
 
-from addenda.context import _events as ev
-from addenda.context._changes import Assign, Change
-from addenda.context._messages import Message, Opaque, Prompt
-from addenda.context._transcript import Transcript
+from addenda import events as ev
+from addenda.context._api import Assign, Change, Message, Opaque, Prompt, Transcript
 from addenda.errors import ConfigError
-from addenda.lab._history import History
-from addenda.renderers._block import render_projected_block
-from addenda.renderers._delta import diff
-from addenda.renderers._folds import fold
-from addenda.renderers._reading import read_changes
-from addenda.renderers._sections import render_section, split_section
+from addenda.lab._sessions._history import History
+from addenda.renderers._api import (
+    diff,
+    fold,
+    read_changes,
+    render_projected_block,
+    render_section,
+    split_section,
+)
 
 GIST_TOKENS, STEPS_KEPT, ENTRY_TOKENS = 200, 4, 9
 GIST = " ".join(["word"] * GIST_TOKENS)

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 
 from attrs import evolve
 
-from addenda.context._messages import Prompt, Reply
+from addenda._util.blocking import Blocking
+from addenda._util.callbacks import close_if_possible
+from addenda.context._api import Prompt, Reply
 from addenda.errors import ModelError
-from addenda.loop._blocking import Blocking
-from addenda.models._protocol import Model, ModelSettings
-from addenda.models._registry import create_model
+from addenda.models._api import Model, ModelSettings, create_model
 
 _WAITS = (0, 0.5, 2)  # the first failure is mostly a kept connection that the server had closed
 
@@ -50,5 +50,5 @@ def sender_to(model: str | Model, settings: ModelSettings) -> Iterator[Sender]:
     with contextlib.ExitStack() as stack:
         if isinstance(model, str):
             model = create_model(model, settings)
-            stack.callback(getattr(model, "close", str))
+            stack.callback(close_if_possible, model)
         yield Sender(model, stack.enter_context(contextlib.closing(Blocking())))

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from attrs import evolve, frozen
 
-from addenda.context._messages import Prompt
+from addenda.context._api import Prompt
 from addenda.lab._cache._rules import Rules
 from addenda.lab._cache._tokens import Piece, Tokenizer
 

@@ -4,12 +4,9 @@ import re
 
 from attrs import evolve, frozen
 
-from addenda.context._messages import Message, Prompt, System, sendable
-from addenda.context._plain import Data, copy_plain
+from addenda.context._api import Data, Message, Prompt, System, copy_plain, sendable
 from addenda.errors import JournalError
-from addenda.renderers._literals import literal
-from addenda.renderers._reading import advance, read_block
-from addenda.renderers._sections import split_section
+from addenda.renderers._api import advance, literal, read_block, split_section
 
 SNAPSHOT = "<state>\n"
 

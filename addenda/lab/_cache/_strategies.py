@@ -8,11 +8,11 @@ from typing import Protocol
 
 from attrs import evolve
 
-from addenda.context._messages import Message, Prompt
-from addenda.context._text import read_text
+from addenda._util.text import read_text
+from addenda.context._api import Message, Prompt
 from addenda.errors import ConfigError
 from addenda.lab._cache._steps import StepView
-from addenda.renderers._sections import split_section
+from addenda.renderers._api import split_section
 
 OURS = "addenda"
 _RESULTS_KEPT = 3

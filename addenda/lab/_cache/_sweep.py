@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
-from addenda.context._meter import FOLD_ABOVE
+from addenda.context._api import FOLD_ABOVE
 from addenda.errors import ConfigError
 from addenda.lab._cache._recording import Request, fold_settled
 from addenda.lab._cache._results import Conditions

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 from attrs import evolve
 
-from addenda.context._messages import Prompt
+from addenda.context._api import Prompt
 from addenda.errors import ConfigError
 from addenda.lab._cache._recording import Request
 from addenda.lab._cache._steps import StepReader

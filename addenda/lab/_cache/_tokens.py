@@ -8,13 +8,11 @@ from typing import Protocol
 
 from attrs import frozen
 
-from addenda.context._messages import Message, Prompt
-from addenda.context._vocabulary import choose_vocabulary
+from addenda.context._api import Message, Prompt, choose_vocabulary
 from addenda.errors import ModelError
 from addenda.lab._cache._sending import Sender
 from addenda.lab._cache._steps import SNAPSHOT
-from addenda.models._protocol import ModelSettings
-from addenda.models._registry import encode_request
+from addenda.models._api import ModelSettings, encode_request
 
 _FRAMING_TOKENS = 4  # the role and the separators around each message
 
@@ -87,7 +85,7 @@ class ServerTokenizer:
     name = "the server's own template and vocabulary"
 
     def __init__(self, sender: Sender, settings: ModelSettings) -> None:
-        from addenda.models._wires._model import endpoint_of
+        from addenda.models._servers import endpoint_of
 
         self._sender, self._endpoint = sender, endpoint_of(sender.route.provider, settings)[0]
 

@@ -5,11 +5,12 @@ from collections.abc import AsyncGenerator
 
 from attrs import evolve
 
-from addenda.context._messages import Prompt, Reply, Route
+from addenda._util.callbacks import close_if_possible
+from addenda.context._api import Prompt, Reply, Route
 from addenda.lab._cache._steps import StepReader
 from addenda.lab._cache._strategies import OURS, make_strategy, without_reasoning
-from addenda.models._protocol import Fragment, Model
-from addenda.renderers._block import is_block
+from addenda.models._api import Fragment, Model
+from addenda.renderers._api import is_block
 
 
 def with_strategy(model: Model, strategy: str) -> Model:
@@ -37,7 +38,7 @@ class _Rewriting:
                 yield part
 
     def close(self) -> None:
-        getattr(self._model, "close", str)()
+        close_if_possible(self._model)
 
     def _rewritten(self, prompt: Prompt) -> Prompt:
         if not is_block(prompt.system.block):  # a call beside the session has no state

@@ -1,5 +1,6 @@
 """The inspector: a session as one self-contained HTML page."""
 
-from addenda.lab._inspector._page import inspector_page
+from addenda.lab._inspector._page import SIGNATURE, inspector_page, render_page
+from addenda.lab._inspector._timeline import timeline
 
-__all__ = ["inspector_page"]
+__all__ = ["SIGNATURE", "inspector_page", "render_page", "timeline"]

@@ -8,10 +8,10 @@ from typing import Any
 import attrs
 import jinja2
 
-from addenda.context._changes import Assign, Change, Key
-from addenda.lab._history import History
+from addenda.context._api import Assign, Change, Key
 from addenda.lab._inspector._timeline import Entry, Timeline, timeline
-from addenda.renderers._literals import literal
+from addenda.lab._sessions._history import History
+from addenda.renderers._api import literal
 
 SIGNATURE = '<meta name="generator" content="addenda inspect">'
 _SCRIPTS = ("text.js", "state.js", "tree.js", "chart.js", "entry.js", "page.js")

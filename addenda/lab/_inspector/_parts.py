@@ -5,9 +5,9 @@ from typing import Literal
 
 from attrs import frozen
 
-from addenda.context import _events as ev
-from addenda.context._messages import Message
-from addenda.renderers._sections import split_section
+from addenda import events as ev
+from addenda.context._api import Message, Stored
+from addenda.renderers._api import split_section
 
 _TOOL_CHARS = 2000  # the model read only what the cell showed, and the journal keeps a million
 
@@ -23,7 +23,7 @@ class Part:
     aside: str = ""
 
 
-def parts_of(event: ev.Stored) -> Iterator[Part]:
+def parts_of(event: Stored) -> Iterator[Part]:
     match event:
         case ev.TurnStarted(_, text):
             yield Part("user", "User", text)
@@ -70,7 +70,7 @@ def _message(message: Message) -> Iterator[Part]:
         yield Part("delta", "Delta", delta, aside="appended to the prompt")
 
 
-def _note(event: ev.Stored) -> Part | None:
+def _note(event: Stored) -> Part | None:
     match event:
         case ev.SessionStarted(id=name, version=version):
             return Part("note", "Session", f"{name}, recorded by addenda {version}")

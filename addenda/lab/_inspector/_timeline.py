@@ -5,18 +5,13 @@ from typing import Literal
 
 from attrs import Factory, evolve, frozen
 
-from addenda.context import _events as ev
-from addenda.context._changes import Change
-from addenda.context._messages import Message, Reply
-from addenda.context._plain import Data
-from addenda.context._transcript import Transcript
-from addenda.context._vocabulary import estimate_tokens
+from addenda import events as ev
+from addenda.context._api import Change, Data, Message, Reply, Stored, Transcript, estimate_tokens
 from addenda.errors import JournalError, StateError
-from addenda.lab._history import History
 from addenda.lab._inspector._parts import Part, parts_of
-from addenda.loop._records import Record
-from addenda.renderers._folds import net_changes
-from addenda.renderers._reading import advance, state_of
+from addenda.lab._sessions._history import History
+from addenda.loop._api import Record
+from addenda.renderers._api import advance, net_changes, state_of
 
 Kind = Literal["start", "turn", "step", "fold", "break", "handoff"]
 _BREAKS: dict[str, Kind] = {"fold": "fold", "rebase": "fold", "handoff": "handoff"}
@@ -98,7 +93,7 @@ class _Builder:
                 tokens = _answered(sent, reply)
                 self.entries[-1] = evolve(self.entries[-1], tokens=tokens, missed=bool(miss))
 
-    def _opened_by(self, event: ev.Stored, time: float) -> Entry | None:
+    def _opened_by(self, event: Stored, time: float) -> Entry | None:
         match event:
             case ev.SessionStarted() if not self.entries:
                 return Entry("start", "start", time)

@@ -14,6 +14,7 @@ from urllib.parse import quote
 import httpx
 from attrs import frozen
 
+from addenda._util.log import ignoring
 from addenda.errors import ModelError
 
 _PLAIN_PATH = re.compile(r"\w[\w.-]*(?:/\w[\w.-]*)*")
@@ -74,7 +75,7 @@ class Hub:
         failures, furthest = 0, part.stat().st_size
         while part.stat().st_size < file.size:
             on_bytes(part.stat().st_size)  # which raises if the download is no longer wanted
-            with self._explaining(file.repository), contextlib.suppress(httpx.TransportError):
+            with self._explaining(file.repository), ignoring(httpx.TransportError):
                 self._append(file, part, on_bytes)
             failures = 0 if part.stat().st_size > furthest else failures + 1
             furthest = max(furthest, part.stat().st_size)

@@ -19,8 +19,9 @@ from pathlib import Path
 
 from attrs import evolve
 
-from addenda._extras import require
-from addenda.context._messages import Prompt, Reply, Route
+from addenda._util.extras import require
+from addenda._util.log import ignoring
+from addenda.context._api import Prompt, Reply, Route
 from addenda.errors import ConfigError, ModelError
 from addenda.models._local._room import check_memory
 from addenda.models._local._weights import DEFAULT_SOURCES, Fetcher, Source
@@ -121,7 +122,7 @@ class LocalModel:
         self._say(f"starting llama-server with {self._name}")
         reported, report_at = "", time.monotonic() + _PROGRESS_SECONDS
         while process.poll() is None:
-            with contextlib.suppress(ModelError):  # not listening yet, or still loading
+            with ignoring(ModelError):  # not listening yet, or still loading
                 await model.describe()
                 return process, model
             # Only an installed server has news worth showing, such as of its download.
@@ -173,5 +174,5 @@ def _last_lines(fd: int) -> list[str]:
 
 
 def _stop(process: subprocess.Popen[bytes]) -> None:
-    with process, contextlib.suppress(OSError):
+    with process, ignoring(OSError):
         os.killpg(process.pid, signal.SIGKILL)

@@ -1,13 +1,13 @@
 """Whether this machine has room for a model, asked before the time is spent on fetching it."""
 
-import contextlib
 import importlib
 import shutil
 import sys
 from pathlib import Path
 
+from addenda._util.log import ignoring
 from addenda.errors import ModelError
-from addenda.renderers._usage import render_bytes
+from addenda.renderers._api import render_bytes
 
 _WORKING_SHARE = 1.5  # of the weights' size: they, the context and the engine's buffers
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
@@ -32,9 +32,9 @@ def check_memory(weights_bytes: int) -> None:
 
 def _available_memory() -> int:
     limits = [sys.maxsize]
-    with contextlib.suppress(ImportError):  # with a server of the user's own, and no extra
+    with ignoring(ImportError):  # with a server of the user's own, and no extra
         limits.append(importlib.import_module("psutil").virtual_memory().available)
     for path in _CONTAINER_LIMITS:
-        with contextlib.suppress(OSError, ValueError):  # there is none, or it says "max"
+        with ignoring(OSError, ValueError):  # there is none, or it says "max"
             limits.append(int(Path(path).read_text()))
     return min(limits)

@@ -14,12 +14,12 @@ from pathlib import Path
 import platformdirs
 from attrs import frozen
 
-from addenda._extras import require
-from addenda.context._events import Waiting
+from addenda._util.extras import require
 from addenda.errors import ConfigError, ModelError
+from addenda.events import Waiting
 from addenda.models._local._hub import Hub, HubFile, NotServed, partial_path
 from addenda.models._local._room import check_disk, check_memory
-from addenda.renderers._usage import render_bytes
+from addenda.renderers._api import render_bytes
 
 _SOURCE = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::(\w[\w.-]*))?")
 _PREFERRED_QUANTS = ("Q4_K_M", "Q4_0", "Q8_0")

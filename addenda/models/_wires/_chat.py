@@ -4,7 +4,8 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from addenda.context._messages import TOOL_NAME, Call, Message, Opaque, Prompt, Reply, Stop, Usage
+from addenda._util.figures import count, dollars
+from addenda.context._api import TOOL_NAME, Call, Message, Opaque, Prompt, Reply, Stop, Usage
 from addenda.errors import ModelError
 from addenda.models._presets import Options
 from addenda.models._protocol import Fragment
@@ -15,8 +16,6 @@ from addenda.models._wires._wire import (
     Json,
     Wire,
     cache_key,
-    count,
-    dollars,
     marked_messages,
     messages_of,
     opaque_data,

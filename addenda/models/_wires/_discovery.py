@@ -5,8 +5,8 @@ from urllib.parse import quote
 
 from attrs import evolve, frozen
 
+from addenda._util.figures import count, field_at
 from addenda.models._wires._http import Endpoint
-from addenda.models._wires._wire import count, field_at
 
 _WINDOW_FIELDS = ("max_input_tokens", "context_length", "context_window", "max_model_len")
 

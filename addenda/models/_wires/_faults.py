@@ -1,6 +1,5 @@
 """What a provider's error means: whether to try again, and when."""
 
-import contextlib
 import email.utils
 import json
 import math
@@ -9,13 +8,10 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
+from addenda._util.log import ignoring
 from addenda.errors import ModelError, ModelFault
+from addenda.models._overflow import OVERFLOW
 
-OVERFLOW = re.compile(
-    r"prompt (is )?too long|exceeds the context window|context_length_exceeded|request_too_large"
-    r"|maximum context length|input token count.{0,80}exceeds the maximum|exceed_context_size",
-    re.IGNORECASE,
-)
 _SPENT = re.compile(
     r"insufficient_quota|credit_balance_exhausted|_(spend|usage)_limit_(exceeded|reached)"
     r"|billing_error|credit balance is too low"
@@ -69,10 +65,10 @@ def _error_object(body: str) -> dict[str, Any]:
 
 def _retry_after(headers: Mapping[str, str]) -> float | None:
     for name, unit in (("retry-after-ms", 0.001), ("retry-after", 1)):
-        with contextlib.suppress(KeyError, ValueError):
+        with ignoring(KeyError, ValueError):
             if math.isfinite(seconds := float(headers[name]) * unit):
                 return max(seconds, 0)
-    with contextlib.suppress(KeyError, ValueError, OverflowError):
+    with ignoring(KeyError, ValueError, OverflowError):
         moment = email.utils.parsedate_to_datetime(headers["retry-after"])
         return max(moment.timestamp() - time.time(), 0)
     return None

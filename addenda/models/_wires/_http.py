@@ -11,6 +11,7 @@ from typing import Any
 import httpx
 from attrs import field, frozen
 
+from addenda._util.log import ignoring
 from addenda.errors import ConfigError, ModelError
 from addenda.models._wires._bodies import events_of, text_of
 from addenda.models._wires._faults import fault_in
@@ -92,7 +93,7 @@ class Endpoint:
             status = response.status_code
             if status in (429, 529) or (status == 503 and "loading" in text.lower()):
                 raise fault_in(text, status, response.headers)
-        with contextlib.suppress(ValueError, RecursionError):
+        with ignoring(ValueError, RecursionError):
             return json.loads(text) if response.is_success else None
         return None
 
@@ -163,7 +164,7 @@ async def _client() -> AsyncIterator[httpx.AsyncClient]:
     """
     loop = asyncio.get_running_loop()
     if not _tls.cache_info().currsize:  # loading the certificates would hold up the loop
-        with contextlib.suppress(OSError):
+        with ignoring(OSError):
             await asyncio.to_thread(_tls)
     if loop not in _idle:
         lifetime = _lifetime(loop)  # a loop finishes its async generators as it shuts down

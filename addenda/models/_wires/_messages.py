@@ -4,7 +4,8 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from addenda.context._messages import TOOL_NAME, Call, Message, Prompt, Reply, Stop, Usage
+from addenda._util.figures import count
+from addenda.context._api import TOOL_NAME, Call, Message, Prompt, Reply, Stop, Usage
 from addenda.errors import ModelError
 from addenda.models._presets import Options
 from addenda.models._protocol import Fragment
@@ -13,7 +14,6 @@ from addenda.models._wires._wire import (
     Json,
     Layout,
     Wire,
-    count,
     laid_out,
     marked_messages,
     messages_of,

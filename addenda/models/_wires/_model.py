@@ -12,17 +12,19 @@ import attrs
 import httpx
 from attrs import evolve
 
-from addenda.context._events import Waiting
-from addenda.context._messages import Prompt, Reply, Route, Usage
+from addenda._util.figures import count
+from addenda._util.log import ignoring
+from addenda.context._api import Prompt, Reply, Route, Usage
 from addenda.errors import ConfigError, ModelError
+from addenda.events import Waiting
 from addenda.models._presets import PRESETS, Options
 from addenda.models._prices import listed_window, priced
 from addenda.models._protocol import Fragment, ModelSettings, Prices
 from addenda.models._wires import _chat, _messages, _responses
 from addenda.models._wires._discovery import Facts, discover
 from addenda.models._wires._http import Endpoint
-from addenda.models._wires._wire import Json, count
-from addenda.renderers._fences import FenceWatch
+from addenda.models._wires._wire import Json
+from addenda.renderers._api import FenceWatch
 
 _WIRES = {"chat": _chat.WIRE, "messages": _messages.WIRE, "responses": _responses.WIRE}
 _OPENAI_WITH_MARKERS = re.compile(r"gpt-(5\.[6-9]|[6-9]|\d\d\b)")
@@ -224,6 +226,6 @@ def _plausible(usage: Usage) -> Usage:
 
 async def _read_to_the_end(events: AsyncIterator[object]) -> None:
     """So that the connection can be used again. A server that lingers is not waited for."""
-    with contextlib.suppress(TimeoutError, ModelError, httpx.HTTPError):
+    with ignoring(TimeoutError, ModelError, httpx.HTTPError):
         async with asyncio.timeout(0.1):
             await anext(events, None)

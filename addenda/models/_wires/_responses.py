@@ -4,7 +4,8 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from addenda.context._messages import TOOL_NAME, Call, Message, Prompt, Reply, Stop, Usage
+from addenda._util.figures import count
+from addenda.context._api import TOOL_NAME, Call, Message, Prompt, Reply, Stop, Usage
 from addenda.models._presets import Options
 from addenda.models._protocol import Fragment
 from addenda.models._wires._faults import fault_in
@@ -14,7 +15,6 @@ from addenda.models._wires._wire import (
     Layout,
     Wire,
     cache_key,
-    count,
     laid_out,
     marked_messages,
     messages_of,

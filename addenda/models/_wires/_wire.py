@@ -8,14 +8,13 @@ from typing import Any, Protocol
 
 from attrs import evolve, frozen
 
-from addenda.context._messages import Call, Message, Opaque, Prompt, Reply
+from addenda.context._api import Call, Message, Opaque, Prompt, Reply
 from addenda.models._presets import Options
 from addenda.models._protocol import Fragment
-from addenda.renderers._block import fenced
+from addenda.renderers._api import fenced
 
 Json = dict[str, Any]
 
-_IMPLAUSIBLE = 1 << 40
 PARAMETERS = {
     "type": "object",
     "properties": {"code": {"type": "string"}},
@@ -118,23 +117,6 @@ def laid_out(message: Message, wire: str) -> Iterator[tuple[Json, str | Call | N
     if text:
         yield {}, text
     yield from (({}, call) for call in calls)
-
-
-def field_at(value: Any, *path: str) -> Any:
-    for key in path:
-        value = value.get(key) if isinstance(value, dict) else None
-    return value
-
-
-def count(fields: Any, *path: str) -> int | None:
-    """A reported number of tokens, or None if there is none that could be true."""
-    value = field_at(fields, *path)
-    return value if type(value) is int and 0 <= value < _IMPLAUSIBLE else None
-
-
-def dollars(fields: Any, *path: str) -> float | None:
-    value = field_at(fields, *path)
-    return float(value) if type(value) in (int, float) and 0 <= value < _IMPLAUSIBLE else None
 
 
 def _as_fenced(message: Message) -> Message:

@@ -12,7 +12,8 @@ from acp import schema
 from acp.client.connection import ClientSideConnection
 
 from addenda import __version__
-from addenda.context._messages import Usage
+from addenda._util.log import ignoring
+from addenda.context._api import Usage
 from addenda.errors import AddendaError, ConfigError
 from addenda.supervision._kinds._acp_client import Client, usage_of
 from addenda.supervision._kinds._base import PromptedAgent, is_overflow
@@ -81,14 +82,14 @@ class AcpAgent(PromptedAgent):
         self._can = hello.agent_capabilities or schema.AgentCapabilities()
 
     async def _hang_up(self) -> None:
-        with contextlib.suppress(ConnectionError):
+        with ignoring(ConnectionError):
             await self._connection.close()
 
     async def _enter_session(self) -> None:
         connection, cwd = self._connection, str(self._settings.cwd)
         can = self._can.session_capabilities or schema.SessionCapabilities()
         if self._open_session and can.close:
-            with contextlib.suppress(acp.RequestError):
+            with ignoring(acp.RequestError):
                 await connection.close_session(session_id=self._open_session)
         if not (session_id := self.session_id):
             new = await connection.new_session(cwd=cwd, mcp_servers=[])
@@ -115,7 +116,7 @@ class AcpAgent(PromptedAgent):
         answer = asyncio.create_task(self._connection.prompt(session_id=session_id, prompt=[block]))
         answer.add_done_callback(lambda _: client.stopping.set())
         try:
-            with contextlib.suppress(asyncio.CancelledError):
+            with ignoring(asyncio.CancelledError):
                 await client.stopping.wait()
             if not answer.done():
                 client.stopping.set()

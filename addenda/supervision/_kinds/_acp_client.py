@@ -6,7 +6,7 @@ from typing import Any
 
 from acp import schema
 
-from addenda.context._messages import Usage
+from addenda.context._api import Usage
 from addenda.supervision._protocol import Activity, AgentSettings
 
 

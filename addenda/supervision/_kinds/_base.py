@@ -3,9 +3,9 @@
 import re
 from collections.abc import Callable, Collection
 
-from addenda.context._messages import Usage, sendable
+from addenda.context._api import Usage, sendable
 from addenda.errors import ConfigError
-from addenda.models._wires._faults import OVERFLOW
+from addenda.models._api import OVERFLOW
 from addenda.supervision._protocol import Activity, AgentSettings
 
 # Agents pass on a provider's message without its code, and have words of their own.

@@ -11,8 +11,9 @@ import tempfile
 from pathlib import Path
 from typing import Self
 
+from addenda._util.aio import in_thread
+from addenda._util.log import ignoring
 from addenda.errors import AddendaError, ConfigError
-from addenda.sandbox._threads import in_thread
 
 _LONGEST_LINE = 64 << 20
 _LAST_WORDS_BYTES = 8192
@@ -101,11 +102,11 @@ class Child:
 
     def _wait(self) -> None:
         # Not reaped until its group is gone, so that the id cannot have become another's.
-        with contextlib.suppress(ChildProcessError, AttributeError):  # macOS lacks it before 3.13
+        with ignoring(ChildProcessError, AttributeError):  # macOS lacks it before 3.13
             os.waitid(os.P_PID, self._process.pid, os.WEXITED | os.WNOWAIT)
             self._signal_group(signal.SIGKILL)
         self._process.wait()
 
     def _signal_group(self, number: signal.Signals) -> None:
-        with contextlib.suppress(ProcessLookupError, PermissionError):
+        with ignoring(ProcessLookupError, PermissionError):
             os.killpg(self._process.pid, number)

@@ -1,12 +1,12 @@
 """Command lines that print JSON events and exit: `pi` and `omp`. Each step is one process."""
 
 import asyncio
-import contextlib
 import re
 import signal
 
 from attrs import evolve, frozen
 
+from addenda._util.log import ignoring
 from addenda.supervision._kinds._base import PromptedAgent
 from addenda.supervision._kinds._child import Child, parse_command
 from addenda.supervision._kinds._pi_events import PiEvents
@@ -70,17 +70,17 @@ class HeadlessAgent(PromptedAgent):
 
     async def _follow(self, child: Child, events: PiEvents) -> bool:
         """Read to its end. Whether it had to be stopped."""
-        with contextlib.suppress(asyncio.CancelledError):
+        with ignoring(asyncio.CancelledError):
             if await self._read(child, events, self._settings.max_turns_per_step):
                 return False
         child.send(signal.SIGTERM)
-        with contextlib.suppress(asyncio.CancelledError):  # the grace period is over
+        with ignoring(asyncio.CancelledError):  # the grace period is over
             await self._read(child, events, None)
         return True
 
     async def _read(self, child: Child, events: PiEvents, most_turns: int | None) -> bool:
         while not child.stdout.at_eof():
-            with contextlib.suppress(ValueError):  # a line that is too long, and has been dropped
+            with ignoring(ValueError):  # a line that is too long, and has been dropped
                 events.read(await child.stdout.readline())
             self.session_id = events.session_id or self.session_id
             if most_turns and events.turns_with_tools >= most_turns:

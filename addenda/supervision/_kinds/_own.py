@@ -6,16 +6,15 @@ from collections.abc import Callable
 from types import UnionType
 from typing import Any
 
-from addenda.context._events import CellStarted, Event, ReplyReceived, TurnEnded, Warned
+from addenda._util.aio import in_thread
 from addenda.errors import AddendaError, ConfigError
+from addenda.events import CellStarted, Event, ReplyReceived, TurnEnded, Warned
 from addenda.loop import Agent
-from addenda.loop._options import AgentKeywords
-from addenda.loop._store import journal_path
-from addenda.models._protocol import Model
-from addenda.sandbox._threads import in_thread
+from addenda.loop._api import AgentKeywords, journal_path
+from addenda.models._api import Model
 from addenda.supervision._kinds._base import PromptedAgent, check_options
 from addenda.supervision._protocol import Activity, AgentSettings, SessionForgotten, StepResult
-from addenda.tools._types import Checker
+from addenda.tools._api import Checker
 
 # The supervisor sets these, and a key does not belong on a command line.
 _NOT_OPTIONS = ("workspace", "home", "session_id", "yolo", "max_steps", "api_key")

@@ -6,8 +6,8 @@ from typing import Any
 
 from attrs import evolve
 
-from addenda.context._messages import Usage, stated_sum
-from addenda.models._wires._wire import count, dollars
+from addenda._util.figures import count, dollars
+from addenda.context._api import Usage, stated_sum
 from addenda.supervision._kinds._base import is_overflow
 from addenda.supervision._protocol import Activity, StepResult
 

@@ -5,9 +5,9 @@ from pathlib import Path
 
 from attrs import fields_dict
 
-from addenda.context._text import read_json
+from addenda._util.text import read_json
 from addenda.errors import AddendaError, ConfigError
-from addenda.loop._records import structured
+from addenda.loop._api import structured
 from addenda.supervision._kinds._base import check_options
 from addenda.supervision._protocol import AgentSettings, StepResult
 

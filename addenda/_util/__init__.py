@@ -1,0 +1,1 @@
+"""Helpers that know nothing of agents. Any package may import any of these modules."""

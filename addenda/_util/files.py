@@ -1,0 +1,51 @@
+"""Paths and files: where addenda keeps its own, and how it opens those of others."""
+
+import contextlib
+import os
+import stat
+from pathlib import Path
+
+import platformdirs
+
+from addenda._util.text import decode_text
+
+PathLike = str | os.PathLike[str]
+Home = PathLike | None  # in place of ADDENDA_HOME
+
+
+def state_folder(home: Home = None) -> Path:
+    """The folder of stored sessions, runs and blobs."""
+    chosen = home or os.environ.get("ADDENDA_HOME")
+    return Path(chosen).expanduser() if chosen else platformdirs.user_state_path("addenda")
+
+
+def config_folder(home: Home = None) -> Path:
+    """The folder of the user's settings."""
+    chosen = home or os.environ.get("ADDENDA_HOME")
+    return Path(chosen).expanduser() if chosen else platformdirs.user_config_path("addenda")
+
+
+def private(path: str, flags: int) -> int:
+    """An `opener` for `open` that creates the file, readable by its user alone."""
+    return os.open(path, flags | os.O_CREAT, 0o600)
+
+
+def read_beneath(root: Path, name: str, limit: int) -> str | None:
+    """Up to `limit` characters of a file under `root`, or None if there is no such regular file.
+
+    The model may have made links there, and the host is not confined. So each part of the resolved
+    path is opened in turn, and none may be a link.
+    """
+    try:
+        parts = (root / name).resolve(strict=True).relative_to(root).parts
+        with contextlib.ExitStack() as opened:
+            fd = None
+            for part in (str(root), *parts):
+                fd = os.open(part, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=fd)
+                opened.callback(os.close, fd)
+            if fd is None or not stat.S_ISREG(os.fstat(fd).st_mode):
+                return None
+            data = os.read(fd, 4 * limit + 4)
+            return decode_text(data, whole=len(data) < 4 * limit + 4)[:limit]
+    except (OSError, ValueError, RuntimeError):
+        return None

@@ -1,0 +1,235 @@
+"""The cache experiments: `cache compare` and `cache probe`."""
+
+import collections
+import json
+import os
+import shlex
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Annotated
+
+import attrs
+from typer import Option
+
+from addenda import __version__
+from addenda.errors import AddendaError, ConfigError
+from addenda.frontends._commands.flags import AsJson, SessionName
+from addenda.frontends._terminal.output import inert, make_console, styled, write_out
+from addenda.lab import Bill, _cache, load
+from addenda.lab._cache import FORMAT, SECONDS_IN, Table, as_page
+from addenda.models import ModelSettings
+
+Strategies = Annotated[
+    list[str] | None,
+    Option(
+        metavar="NAME",
+        help="addenda, rerender, snapshots, last-message, pruned or FILE.py:CLASS. Repeatable.",
+    ),
+]
+ModelName = Annotated[str | None, Option(metavar="KIND:NAME", help="The real model.")]
+BaseUrl = Annotated[str | None, Option(metavar="URL", help="Its server.")]
+Yes = Annotated[bool, Option("--yes", help="Send without asking.")]
+
+
+def compare(
+    session: SessionName,
+    tune: Annotated[
+        bool, Option("--tune", help="Find the cheapest --cache-ttl and --fold-above.")
+    ] = False,
+    strategy: Strategies = None,
+    switch: Annotated[
+        list[str] | None,
+        Option(metavar="NAME", help="Add an arm with clock, shuffled-tools or stripped-reasoning."),
+    ] = None,
+    cache: Annotated[
+        list[str] | None, Option(metavar="NAME", help="anthropic, openai, vllm or llama.cpp.")
+    ] = None,
+    sweep: Annotated[
+        list[str] | None,
+        Option(metavar="NAME=N,N", help="Vary ttl, pause, fold, state or churn. Repeatable."),
+    ] = None,
+    csv: Annotated[Path | None, Option(help="Write the figures to this file.")] = None,
+    html: Annotated[Path | None, Option(help="Write a page with charts to this file.")] = None,
+    live: Annotated[bool, Option("--live", help="Send the requests to --model too.")] = False,
+    model: ModelName = None,
+    base_url: BaseUrl = None,
+    repeats: Annotated[int, Option(min=1, help="How often each live arm runs.")] = 1,
+    yes: Yes = False,
+    scheduler: Annotated[str | None, Option(metavar="ADDRESS", help="Sweep on Dask.")] = None,
+    workers: Annotated[int | None, Option(min=1, help="How many points at once.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Price one session under several ways of carrying state, on simulated or real caches."""
+
+    if live != bool(model):
+        raise ConfigError("--live and --model KIND:NAME go together")
+    if tune and (strategy or switch or sweep or live or scheduler or workers):
+        raise ConfigError("--tune chooses its own sweep; for yours, use --sweep without it")
+    history = load(session)
+    for path in filter(None, (csv, html)):  # before anything is paid for
+        if path.is_dir() or not path.parent.is_dir() or path.resolve() == history.path.resolve():
+            raise ConfigError(f"cannot write a report to {path}")
+    strategies, switches = strategy or list(_cache.STRATEGIES), switch or []
+    if tune:
+        comparison = _cache.tune(history, caches=cache or _cache.CACHES)
+    else:
+        comparison = _cache.compare(
+            history,
+            strategies=strategies,
+            switches=switches,
+            caches=cache or _cache.CACHES,
+            sweep=_parse_sweep(sweep or []),
+            scheduler=scheduler,
+            workers=workers,
+        )
+    measured = None
+    if model:
+        measured = _cache.measure(
+            history,
+            model,
+            _settings(base_url),
+            strategies=strategies,
+            switches=switches,
+            cache=cache[0] if cache and len(cache) == 1 else None,
+            repeats=repeats,
+            confirm=lambda bill: _confirm(bill, yes),
+            progress=lambda name, number, _: _status(f"{name}: request {number}"),
+        )
+        _status("")
+        if measured is None:
+            raise AddendaError("nothing was sent")
+
+    words = ["addenda", "cache", "compare", comparison.session if session == "last" else session]
+    words += ["--tune"] if tune else []
+    flags = {"--strategy": strategy, "--switch": switch, "--cache": cache, "--sweep": sweep}
+    for flag, values in flags.items():
+        words += [word for value in values or () for word in (flag, value)]
+    words += ["--live", "--model", model, "--repeats", str(repeats)] if model else []
+    words += ["--base-url", "URL"] if base_url else []  # an address may hold a key
+    command = shlex.join(words)
+
+    if as_json:
+        report = {"format": _cache.FORMAT, "command": command, **attrs.asdict(comparison)}
+        write_out(json.dumps(report | {"live": measured and attrs.asdict(measured)}))
+    else:
+        console = make_console()
+        console.print(styled(f"{comparison.session}: {comparison.requests} requests\n", "bold"))
+        _show(_cache.tables(comparison, measured))
+        for line in _cache.answers(comparison):
+            console.print(styled(line, "bold green"))
+        for line in _cache.findings(comparison, measured):
+            console.print(styled(line, "yellow"))
+        for line in ("", *_cache.basis(comparison, measured), f"To repeat it: {command}"):
+            console.print(styled(line, "dim"))
+    if csv:
+        _save(csv, _cache.as_csv(comparison, measured))
+    if html:
+        _save(html, as_page(comparison, measured, command))
+
+
+def probe(
+    model: Annotated[str, Option(metavar="KIND:NAME", help="The real model.")],
+    base_url: BaseUrl = None,
+    deltas: Annotated[str, Option(metavar="N,N", help="Ask after this many.")] = "1,10,50",
+    trials: Annotated[int, Option(min=1, help="How many different histories.")] = 5,
+    strategy: Strategies = None,
+    max_output_tokens: Annotated[int, Option(min=1, help="For each answer.")] = 1024,
+    yes: Yes = False,
+    as_json: AsJson = False,
+) -> None:
+    """Ask a real model for current values after deltas, and with the state re-rendered."""
+
+    depths = _numbers(deltas, "--deltas", {})
+    if not all(depth.is_integer() for depth in depths):
+        raise ConfigError("--deltas takes whole numbers")
+    answers = _cache.probe(
+        model,
+        attrs.evolve(_settings(base_url), max_output_tokens=max_output_tokens),
+        deltas=map(int, depths),
+        trials=trials,
+        strategies=strategy or ("addenda", "rerender"),
+        confirm=lambda bill: _confirm(bill, yes),
+        progress=lambda answer: _status(f"{answer.strategy}: after {answer.deltas} deltas"),
+    )
+    _status("")
+    if answers is None:
+        raise AddendaError("nothing was sent")
+    if as_json:
+        about = {"format": FORMAT, "version": __version__, "model": model, "trials": trials}
+        write_out(json.dumps(about | {"answers": list(map(attrs.asdict, answers))}))
+        return
+    counts = collections.Counter((a.deltas, a.strategy, str(a.verdict)) for a in answers)
+    verdicts = ("right", "stale", "other")
+    rows = [
+        (name, str(depth), *(str(counts[depth, name, verdict]) for verdict in verdicts))
+        for depth, name in sorted({key[:2] for key in counts})
+    ]
+    title = f"Answers of {model}; stale is a value that the key had earlier"
+    _show([Table(title, ("strategy", "deltas", *verdicts), rows)])
+
+
+def _settings(base_url: str | None) -> ModelSettings:
+
+    return ModelSettings(base_url=base_url or os.environ.get("ADDENDA_BASE_URL"))
+
+
+def _parse_sweep(texts: Sequence[str]) -> dict[str, list[float]]:
+
+    sweep: dict[str, list[float]] = {}
+    for name, _, values in (text.partition("=") for text in texts):
+        units = {"ttl": SECONDS_IN, "pause": SECONDS_IN}.get(name.strip(), {"k": 1000})
+        sweep.setdefault(name.strip(), []).extend(_numbers(values, f"--sweep {name:.40}=", units))
+    return sweep
+
+
+def _numbers(text: str, what: str, units: Mapping[str, int]) -> list[float]:
+    try:
+        parts = (part.strip() for part in text.split(","))
+        return [float(p[:-1]) * units[p[-1]] if p[-1:] in units else float(p) for p in parts]
+    except ValueError:
+        raise ConfigError(f"{what} takes numbers with commas between, not {text!r:.40}") from None
+
+
+def _confirm(bill: Bill, yes: bool) -> bool:
+
+    likely, most = bill.predicted_dollars, bill.uncached_dollars
+    cost = "its prices are unknown" if most is None else f"up to about ${most:,.2f}"
+    cost += "" if likely == most else f", or ${likely:,.2f} with the predicted hits"
+    size = f"{bill.requests:,} requests with {bill.tokens:,} prompt tokens"
+    print(inert(f"To send to {bill.model}: {size}; {cost}."), file=sys.stderr)
+    if yes:
+        return True
+    if not (sys.stdin and sys.stdin.isatty()):
+        raise ConfigError("there is no terminal to ask at; add --yes to send them")
+    print("Send them? [y/N] ", end="", file=sys.stderr, flush=True)
+    return sys.stdin.readline().strip().lower() in ("y", "yes")
+
+
+def _status(text: str) -> None:
+
+    if sys.stderr.isatty():
+        print(f"\r\x1b[K{inert(text)}", end="", file=sys.stderr, flush=True)
+
+
+def _show(tables: Iterable[Table]) -> None:
+    """Padded here, because rich would cut figures to fit a narrow terminal or a pipe."""
+
+    console = make_console()
+    for table in tables:
+        console.print(styled(table.title, "bold"))
+        widths = [max(map(len, cells)) for cells in zip(table.headings, *table.rows, strict=True)]
+        for number, row in enumerate((table.headings, *table.rows), start=-1):
+            line = styled("", "dim" if number < 0 else "")
+            for column, (cell, width) in enumerate(zip(row, widths, strict=True)):
+                text = cell.rjust(width + 2) if column else cell.ljust(width)
+                line += styled(text, "green" if (number, column) in table.best else "")
+            console.print(line)
+        console.print()
+
+
+def _save(path: Path, text: str) -> None:
+    try:
+        path.write_text(text, encoding="utf-8", errors="backslashreplace")
+    except OSError as error:
+        raise ConfigError(f"cannot write a report to {path}: {error.strerror}") from None

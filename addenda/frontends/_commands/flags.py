@@ -1,0 +1,29 @@
+"""The arguments and flags that several commands share."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from addenda.errors import AddendaError, ConfigError
+from addenda.loop import _store
+
+Workspace = Annotated[Path, Option(help="The workspace.")]
+SessionName = Annotated[str, Argument(metavar="ID", help="A session's id, `last`, or a journal.")]
+AsJson = Annotated[bool, Option("--json", help="For programs.")]
+NewId = Annotated[str | None, Option(metavar="ID", help="Name the new session.")]
+Resume = Annotated[str | None, Option(metavar="ID", help="Go on with this session.")]
+Continue = Annotated[bool, Option("--continue", help="Go on with this folder's last session.")]
+
+
+def chosen_session(new: str | None, resume: str | None, go_on: bool, cwd: Path) -> str | None:
+
+    if (new is not None) + (resume is not None) + go_on > 1:
+        raise ConfigError("choose one of --session-id, --resume and --continue")
+    if new is not None and _store.journal_path(new).exists():
+        raise ConfigError(f"the session {new} already exists; --resume goes on with it")
+    if go_on:
+        here = (each.id for each in _store.summaries() if each.workspace == str(cwd.resolve()))
+        if not (resume := next(here, None)):
+            raise AddendaError(f"no session was started in {cwd.resolve()}")
+    return new if resume is None else _store.existing(resume).parent.name

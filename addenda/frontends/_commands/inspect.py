@@ -1,0 +1,55 @@
+"""The command that writes a session as a page."""
+
+import json
+import re
+import webbrowser
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from addenda._util.files import private
+from addenda.errors import ConfigError
+from addenda.frontends._commands.flags import AsJson, SessionName
+from addenda.frontends._terminal.output import make_console, styled, write_out
+from addenda.lab import load
+from addenda.lab._inspector import SIGNATURE, render_page, timeline
+
+
+def inspect(
+    session: SessionName,
+    output: Annotated[
+        Path | None, Option("--output", "-o", metavar="FILE", help="By default, ID.html here.")
+    ] = None,
+    launch: Annotated[bool, Option("--open", help="Open it in a browser.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Write a session as one HTML page: its steps, its dict and its use of the cache."""
+
+    whole = timeline(load(session))
+    name = re.sub(r"[^A-Za-z0-9._@-]", "_", whole.sessions[0])
+    path, page = output or Path(f"{name}.html"), render_page(whole).encode()
+    _write(path, page)
+    steps = sum(entry.kind == "step" for entry in whole.entries)
+    if as_json:
+        facts = {"path": str(path), "sessions": whole.sessions, "steps": steps, "bytes": len(page)}
+        write_out(json.dumps(facts))
+    else:
+        size = f"  {steps:,} step{'s' * (steps != 1)}, {len(page) / 1000:,.0f} kB"
+        make_console().print(styled("Wrote ") + styled(str(path), "bold") + styled(size, "dim"))
+    if launch and not webbrowser.open(path.absolute().as_uri()):
+        make_console(stderr=True).print(styled("No browser was found to open it in.", "yellow"))
+
+
+def _write(path: Path, page: bytes) -> None:
+    """As private as the journal, and over nothing but an earlier page."""
+
+    try:
+        if path.is_file():
+            with path.open("rb") as file:
+                if (start := file.read(500)) and SIGNATURE.encode() not in start:
+                    raise ConfigError(f"{path} is not an inspector's page; name another with -o")
+        with open(path, "wb", opener=private) as target:
+            target.write(page)
+    except OSError as error:
+        raise ConfigError(f"cannot write {path}: {error.strerror}") from None

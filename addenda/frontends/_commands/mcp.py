@@ -1,0 +1,25 @@
+"""`addenda mcp`."""
+
+import asyncio
+import signal
+from pathlib import Path
+
+from addenda._util.extras import require
+from addenda.frontends._commands.flags import Workspace
+from addenda.frontends._config.agent import choose
+from addenda.frontends._config.settings import SANDBOX_SETTINGS, Settings, with_some
+from addenda.sandbox import Sandbox
+
+
+@with_some(SANDBOX_SETTINGS)
+def mcp(settings: Settings, cwd: Workspace = Path()) -> None:
+    """Serve the sandbox to an MCP host, as one `python` tool, on stdin and stdout."""
+
+    require("mcp", "addenda mcp")
+    from addenda.frontends._mcp_server import PythonTool
+
+    # The SDK's reader of stdin cannot be stopped, and the sandbox ends with us however we end.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    chosen = choose(settings, cwd)
+    with Sandbox(cwd, **{name: chosen[name] for name in SANDBOX_SETTINGS if name in chosen}) as box:
+        asyncio.run(PythonTool(box).serve())

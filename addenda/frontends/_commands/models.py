@@ -1,0 +1,54 @@
+"""`addenda models`."""
+
+import asyncio
+import json
+import os
+from typing import Annotated
+
+import attrs
+from rich.table import Table
+from typer import Argument, Option
+
+from addenda.frontends._commands.flags import AsJson
+from addenda.frontends._terminal.output import make_console, styled, write_out
+from addenda.models._api import PRESETS, ModelSettings
+from addenda.models._servers import catalog
+
+
+def models(
+    kind: Annotated[
+        str | None, Argument(help="Such as anthropic. By default, all that are set up.")
+    ] = None,
+    base_url: Annotated[str | None, Option(metavar="URL", help="The server to ask.")] = None,
+    refresh: Annotated[bool, Option("--refresh", help="Ask again within five minutes.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """List models, with context limits and prices in US dollars for a million tokens."""
+
+    base_url = base_url or os.environ.get("ADDENDA_BASE_URL")
+    hosted = [name for name, preset in PRESETS.items() if preset.hosted]
+    with_keys = [name for name in hosted if any(map(os.environ.get, PRESETS[name].key_variables))]
+    listed = []
+    for name in [kind or "chat"] if kind or base_url else with_keys or hosted:
+        found, problem = asyncio.run(
+            catalog(name, ModelSettings(base_url=base_url), refresh=refresh)
+        )
+        listed += found
+        if problem:
+            make_console(stderr=True).print(styled(f"warning: {problem}", "yellow"))
+    if as_json:
+        return write_out(json.dumps([attrs.asdict(entry) for entry in listed], indent=1))
+    table = Table("model", box=None, pad_edge=False)
+    table.columns[0].overflow = "fold"
+    for heading in ("context", "input", "cached", "output", "source"):
+        table.add_column(heading, justify="right", no_wrap=True)
+    for entry in listed:
+        rates = (getattr(entry.prices, field, None) for field in ("input", "cache_read", "output"))
+        window = f"{entry.context_limit:,}" if entry.context_limit else "?"
+        table.add_row(
+            styled(entry.model),
+            window,
+            *("?" if r is None else f"{r:.3g}" for r in rates),
+            entry.source,
+        )
+    return make_console().print(table, soft_wrap=False)

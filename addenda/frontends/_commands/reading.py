@@ -1,0 +1,87 @@
+"""The commands that read a stored session. Each follows its handoffs."""
+
+from typing import Annotated
+
+from typer import Argument, Exit, Option
+
+from addenda import lab
+from addenda.errors import ConfigError, JournalError
+from addenda.frontends._commands.flags import AsJson, SessionName
+from addenda.frontends._terminal import lab_views
+from addenda.frontends._terminal.lab_views import show_differences, show_edits, write_json
+from addenda.frontends._terminal.output import inert, write_out
+
+_STEP = "A step such as t2/i3, a turn such as t2, `start` or `end`."
+
+
+def show(
+    session: SessionName,
+    step: Annotated[str | None, Argument(help=_STEP)] = None,
+    as_dict: Annotated[bool, Option("--dict", help="The dict that the step saw.")] = False,
+    prompt: Annotated[bool, Option("--prompt", help="The step's whole prompt, as text.")] = False,
+    request: Annotated[bool, Option("--request", help="The exact body that was sent.")] = False,
+    errors: Annotated[
+        bool, Option("--errors", help="Only steps in which something failed.")
+    ] = False,
+    tool: Annotated[str | None, Option(metavar="NAME", help="Only steps that called it.")] = None,
+    text: Annotated[str | None, Option(help="Only steps that hold this, in any case.")] = None,
+    follow: Annotated[bool, Option("--follow", "-f", help="Go on while the session runs.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Show a session's transcript, its dict at a step, or a step's exact request."""
+
+    filtered = errors or tool is not None or text is not None
+    if as_dict + prompt + request + filtered + follow > 1 or (follow and (step or as_json)):
+        raise ConfigError("choose one of --dict, --prompt, --request, --follow and the filters")
+    history = lab.load(session)
+    if as_dict:
+        lab_views.show_dict(history.state(step or "end"), as_json=as_json)
+    elif prompt:
+        lab_views.show_prompt(history.prompt(step or "end"), as_json=as_json)
+    elif request:
+        lab_views.show_request(history, step or "end")
+    else:
+        steps = lab_views.at(history, step, lab.steps(history, errors=errors, tool=tool, text=text))
+        lab_views.show_steps(steps, as_json=as_json)
+        if follow:
+            lab_views.show_events(history.follow())
+
+
+def diff(
+    session: SessionName,
+    before: Annotated[str, Argument(metavar="A", help=_STEP)],
+    after: Annotated[str, Argument(metavar="B", help="Another, or OTHER_ID:STEP.")],
+    values: Annotated[bool, Option("--values", help="Old values beside new ones.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Show how the dict changed between two steps, as the statements that would do it."""
+
+    names = [named.rpartition(":") for named in (before, after)]
+    histories = {name: lab.load(name or session) for name in {n for n, _, _ in names}}
+    old, new = (histories[name].state(step) for name, _, step in names)
+    show_differences(lab.differences(old, new), values=values, as_json=as_json)
+
+
+def blame(
+    session: SessionName,
+    path: Annotated[str, Argument(help='Such as memory.plan, or session["cart"]["items"][0].')],
+    as_json: AsJson = False,
+) -> None:
+    """Show every step that changed a key, who changed it, and after what."""
+
+    show_edits(lab.blame(lab.load(session), path), as_json=as_json)
+
+
+def verify(session: SessionName, as_json: AsJson = False) -> None:
+    """Check that every prompt was true, and extended the one before it."""
+
+    verdict = lab.verify(lab.load(session))
+    if verdict.ok and not verdict.requests:
+        raise JournalError("the journal holds no request, so there is nothing to verify")
+    if as_json:
+        write_json(verdict)
+    elif verdict.problem:
+        write_out(inert(f"FAILED at line {verdict.line}: {verdict.problem}"))
+    else:
+        write_out(f"ok: {verdict.requests} requests, each true and extending the one before it")
+    raise Exit(0 if verdict.ok else 1)

@@ -1,0 +1,87 @@
+"""`addenda run`, and `addenda tools`, which lists what a run starts with."""
+
+import contextlib
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from addenda._util.text import read_text
+from addenda.errors import AddendaError, ConfigError
+from addenda.events import Event, Warned
+from addenda.frontends._commands.flags import Continue, NewId, Resume, Workspace, chosen_session
+from addenda.frontends._config.agent import make_agent
+from addenda.frontends._config.settings import Settings, with_settings
+from addenda.frontends._terminal.output import make_console, styled, write_out
+from addenda.frontends._terminal.piped import piped_text
+from addenda.frontends._terminal.progress import Progress
+from addenda.frontends._terminal.wait_line import WaitLine
+from addenda.models import ScriptedModel
+
+
+@with_settings
+def run(
+    settings: Settings,
+    prompt: Annotated[
+        str | None, Argument(help="The task. Piped input is added to it, or is it.")
+    ] = None,
+    cwd: Workspace = Path(),
+    session_id: NewId = None,
+    resume: Resume = None,
+    go_on: Continue = False,
+    goal: Annotated[str | None, Option(help="Work on until this is achieved.")] = None,
+    goal_file: Annotated[Path | None, Option(help="Read the goal from this file.")] = None,
+    goal_budget: Annotated[int, Option(min=1, help="The steps that the goal may take.")] = 200,
+    check: Annotated[
+        str | None, Option(metavar="COMMAND", help="Must pass to complete the goal.")
+    ] = None,
+    quiet: Annotated[bool, Option("--quiet", "-q", help="Show no progress.")] = False,
+) -> None:
+    """Give the agent one task, and print its answer."""
+
+    if goal is not None and goal_file:
+        raise ConfigError("give --goal or --goal-file, not both")
+    goal = read_text(goal_file, "goal") if goal_file else goal
+    if check and goal is None:
+        raise ConfigError("--check needs --goal or --goal-file")
+    console = make_console(stderr=True)
+    chosen = chosen_session(session_id, resume, go_on, cwd)
+    if (piped := piped_text(needed=prompt == "-")) or prompt == "-":
+        prompt = piped if prompt in (None, "-") else f"{prompt}\n\n{piped}"
+    with (
+        make_agent(settings, cwd, session_id=chosen) as agent,
+        contextlib.closing(WaitLine(console)) as wait_line,
+    ):
+        if goal is not None:
+            agent.set_goal(goal, budget=goal_budget, check=check)
+        pursued = bool(agent.goal and agent.goal.status == "active")
+        if not (prompt := "Work on the goal." if prompt is None and pursued else prompt):
+            raise ConfigError("give a prompt, piped input or a goal")
+        for warning in agent.warnings:
+            console.print(styled(f"warning: {warning}", "yellow"))
+        progress = Progress(console, agent.session_id)
+
+        def show(event: Event) -> None:
+            if not quiet:
+                wait_line(event)
+            if not quiet or isinstance(event, Warned):
+                progress(event)
+
+        if not piped and prompt.startswith("/") and prompt.split()[0][1:] in agent.commands:
+            return write_out(agent.command(prompt, on_event=show) or "")
+        turn = agent.run(prompt, on_event=show)
+    if turn.answer:
+        write_out(turn.answer)
+    if turn.error:
+        raise AddendaError(turn.error)
+    if pursued and agent.goal and agent.goal.status != "complete":
+        raise AddendaError(f"the goal is {agent.goal.status}: {agent.goal.reason}")
+    return None
+
+
+@with_settings
+def tools(settings: Settings, cwd: Workspace = Path()) -> None:
+    """List the tools that an agent here starts with, as a Markdown table."""
+
+    with make_agent(settings, cwd, model=ScriptedModel([])) as agent:
+        write_out(agent.tools.reference())

@@ -1,0 +1,74 @@
+"""The commands that manage stored sessions, running or not."""
+
+import json
+import time
+from typing import Annotated
+
+import attrs
+from typer import Argument, Option
+
+from addenda import lab
+from addenda.context._api import make_note, not_blank
+from addenda.events import MessageQueued
+from addenda.frontends._commands.flags import AsJson
+from addenda.frontends._terminal.output import inert, make_console, write_out
+from addenda.loop import _store
+
+SessionId = Annotated[str, Argument(metavar="ID", help="A session's id, or `last`.")]
+
+
+def sessions(
+    remove: Annotated[
+        list[str] | None, Option(metavar="ID", help="Delete this one. Repeatable.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """List the stored sessions, newest first, or remove some."""
+
+    if remove:
+        for path in dict.fromkeys([_store.existing(name) for name in remove]):
+            _store.remove(path)
+            write_out(f"removed {path.parent.name}")
+    elif as_json:
+        write_out(json.dumps([attrs.asdict(summary) for summary in _store.summaries()], indent=1))
+    else:
+        for each in _store.summaries():
+            when = time.strftime("%Y-%m-%d %H:%M", time.localtime(each.updated))
+            about = f"continued in {each.continued_in}" if each.continued_in else each.first_prompt
+            write_out(
+                inert(
+                    f"{each.id:10}  {when}  {each.workspace or '-'}  {' '.join(about[:60].split())}"
+                )
+            )
+
+
+def fork(
+    session: SessionId,
+    step: Annotated[str, Argument(help="The step before which it branches off, or `end`.")] = "end",
+    session_id: Annotated[str | None, Option(metavar="ID", help="Name the new session.")] = None,
+) -> None:
+    """Start a new session from a step of another, sharing its cached prefix. Prints its id."""
+
+    forked = lab.load(session).fork(step, session_id=session_id)
+    write_out(forked)
+    variables = "variables are as last saved" if step == "end" else "variables are lost"
+    make_console(stderr=True).print(
+        f"The prompt and memory are as at {step}. Files are not rewound, and {variables}.\n"
+        f'Go on with: addenda run --resume {forked} "..."'
+    )
+
+
+def note(
+    session: SessionId,
+    app: Annotated[str, Argument(help="The app or page that the note is from.")],
+    text: Annotated[str, Argument(help="Blank removes the note.")],
+) -> None:
+    """Set an app's note. A session that is running takes it before its next step."""
+
+    _store.post(_store.existing(session), make_note(app, text))
+
+
+def steer(session: SessionId, text: Annotated[str, Argument(help="The message.")]) -> None:
+    """Send a session a message, which it takes before its next step."""
+
+    _store.post(_store.existing(session), MessageQueued(not_blank(text, "message")))

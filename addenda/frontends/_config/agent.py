@@ -1,0 +1,145 @@
+"""An agent as the command line makes it: from files, the environment and flags, in rising order."""
+
+import os
+import sys
+import tomllib
+import typing
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+from addenda._util.files import config_folder
+from addenda._util.text import read_text
+from addenda.errors import ConfigError
+from addenda.frontends._config.project import EXTENSION, MCP_SERVERS, SETTINGS, Project
+from addenda.frontends._config.settings import Settings
+from addenda.frontends._terminal.approval import ask_at_terminal
+from addenda.loop import Agent, _extensions
+from addenda.loop._api import Extension
+from addenda.sandbox._api import project_python
+from addenda.sandbox._walls import _landlock
+from addenda.tools._api import Checker, parse_servers
+
+_TYPES = {field.name: typing.get_args(field.type)[0] for field in attrs.fields(Settings)}
+_LISTS = [name for name, kind in _TYPES.items() if kind == list[Path] | None]
+
+
+def make_agent(
+    flags: Settings,
+    workspace: Path,
+    *,
+    extensions: Iterable[Extension] = (),
+    use_extensions: bool = True,
+    mcp_servers: Mapping[str, Any] | None = None,
+    **keywords: Any,
+) -> Agent:
+    """`extensions` and `mcp_servers` add to the configured ones, and `keywords` overrule."""
+    project, chosen = Project.at(workspace), choose(flags, workspace)
+    files = project.files if project.trusted else {}
+    named, lists = chosen.pop("extension", ()), chosen.pop("mcp_config", ())
+    strategy = chosen.pop("strategy", None)
+    can_ask = os.isatty(0) and os.isatty(2)
+    chosen["approve"] = ask_at_terminal if can_ask else None
+    unfit_environment = _prefer_project_python(chosen, project.root)
+    agent = Agent(
+        workspace=workspace,
+        extensions=[
+            *(_found_extensions(project.root, files) if use_extensions else ()),
+            *map(_extensions.from_file, named),
+            *extensions,
+        ],
+        mcp_servers=_servers(files, lists) | parse_servers(mcp_servers or {}, "mcp_servers"),
+        **chosen | keywords,
+    )
+    if strategy:
+        from addenda.lab._cache import with_strategy
+
+        agent.set_model(with_strategy(agent.model, strategy))
+    if unfit_environment:
+        agent.warn(f"the workspace's .venv is not used: {unfit_environment}")
+    if project.files and not files:
+        agent.warn(f"{', '.join(project.files)} ignored until you read it and run `addenda trust`")
+    return agent
+
+
+def choose(flags: Settings, workspace: Path) -> dict[str, Any]:
+    """The settings that are set anywhere, by name."""
+    user, project = config_folder(), Project.at(workspace)
+    chosen: dict[str, Any] = {"isolation": "auto"}
+    if (path := user / "config.toml").exists():
+        chosen |= _from_toml(read_text(path, "settings"), path, user)
+    if project.trusted and (text := project.files.get(SETTINGS)):
+        chosen |= _from_toml(text, project.root / SETTINGS, project.root)
+    given = attrs.asdict(flags, recurse=False, filter=lambda _, value: value is not None)
+    return chosen | _from_environment() | given
+
+
+def _prefer_project_python(chosen: dict[str, Any], workspace: Path) -> str | None:
+    """Choose the workspace's `.venv` for cells, unless a Python is named. Says why it cannot.
+
+    Its files are the model's or a stranger's, so it runs only inside the kernel's walls.
+    """
+    confined = chosen["isolation"] != "language" and _landlock.abi()
+    if "python" in chosen or not confined or Path(sys.prefix) == workspace / ".venv":
+        return None
+    try:
+        chosen["python"] = project_python(workspace)
+    except (ConfigError, OSError) as error:
+        return str(error)
+    return None
+
+
+def _found_extensions(root: Path, files: Mapping[str, str]) -> list[Extension]:
+    extensions = _extensions.from_entry_points()
+    if (path := config_folder() / "init.py").exists():
+        extensions.append(_extensions.from_file(path))
+    if text := files.get(EXTENSION):
+        extensions.append(_extensions.from_file(root / EXTENSION, text))
+    return extensions
+
+
+def _servers(files: Mapping[str, str], lists: Iterable[Path]) -> dict[str, Any]:
+    servers: dict[str, Any] = {}
+    if text := files.get(MCP_SERVERS):
+        servers |= parse_servers(text, MCP_SERVERS)
+    own = [path] if (path := config_folder() / "mcp.json").exists() else []
+    for path in [*own, *lists]:
+        if (text := read_text(path, "list of MCP servers")).strip():
+            servers |= parse_servers(text, str(path))
+    return servers
+
+
+def _from_toml(text: str, path: Path, base: Path) -> dict[str, Any]:
+    try:
+        table = tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ConfigError(f"{path} is not valid TOML: {error}") from None
+    found = {}
+    for key, value in table.items():
+        if (name := key.replace("-", "_")) not in _TYPES:
+            raise ConfigError(
+                f"{path} has {key!r:.60}, which is no setting; see addenda run --help"
+            )
+        value = _checked(
+            name, [value] if name in _LISTS and isinstance(value, str) else value, path
+        )
+        found[name] = [base / item.expanduser() for item in value] if name in _LISTS else value
+    return found
+
+
+def _from_environment() -> dict[str, Any]:
+    found = {}
+    for name in _TYPES:
+        if text := os.environ.get(variable := f"ADDENDA_{name.upper()}"):
+            value = list(filter(None, text.split(os.pathsep))) if name in _LISTS else text
+            found[name] = _checked(name, value, variable)
+    return found
+
+
+def _checked(name: str, value: object, source: object) -> Any:
+    try:
+        return Checker(_TYPES[name]).check(value, name)
+    except TypeError as error:
+        raise ConfigError(f"{source}: {error}") from None

@@ -1,0 +1,154 @@
+"""How the lab's findings look on a terminal, and as JSON."""
+
+import difflib
+import json
+import math
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+import attrs
+from rich.text import Text
+
+from addenda.context._api import Data, Place, Prompt, Stored
+from addenda.frontends._terminal.output import make_console, python, styled, write_out
+from addenda.frontends._terminal.progress import Progress
+from addenda.lab import Difference, Edit, History, Replayed, Step
+from addenda.lab._sessions import request_place
+from addenda.loop._api import JOURNAL
+from addenda.renderers._api import cut_text, laid_out, literal, render_data, render_prompt
+
+
+def at(history: History, step: str | None, steps: list[Step]) -> list[Step]:
+    if step is None:
+        return steps
+    history.prompt(step)  # refuses a step that there is not
+    wanted = request_place(history, step) if step in ("start", "end") else Place.parse(step)
+    return [s for s in steps if s.place.turn == wanted.turn and wanted.step in (0, s.place.step)]
+
+
+def show_steps(steps: list[Step], *, as_json: bool) -> None:
+    if as_json:
+        marks = (
+            {"step": str(s.place), "folded": s.folded, "cut": s.cut, "failed": s.failed}
+            for s in steps
+        )
+        events = ([JOURNAL.fields(event) for event in step.events] for step in steps)
+        return write_json(
+            [mark | {"events": them} for mark, them in zip(marks, events, strict=True)]
+        )
+    console = make_console()
+    show = Progress(console, whole=True, most_calls=200)
+    for step in steps:
+        for event in step.events:
+            show(event)
+        if step.cut:
+            console.print(styled(f"  ≡ {step.place} was cut: the model saw only the above", "blue"))
+        if step.folded:
+            console.print(
+                styled(f"  ≡ {step.place} was later folded out of the model's sight", "blue")
+            )
+    return None if steps else make_console(stderr=True).print("no step matches")
+
+
+def show_events(events: Iterable[Stored]) -> None:
+    show = Progress(make_console(), whole=True)
+    for event in events:
+        show(event)
+
+
+def show_dict(state: Data, *, as_json: bool) -> None:
+    write_json(state) if as_json else make_console().print(python(f"session = {laid_out(state)}"))
+
+
+def show_prompt(prompt: Prompt, *, as_json: bool) -> None:
+    write_json(prompt) if as_json else write_out(render_prompt(prompt))
+
+
+def show_request(history: History, step: str) -> None:
+    body = history.request(step)
+    if body is None:  # no wire: the prompt itself is what the model was handed
+        write_json(history.prompt(str(request_place(history, step))))
+    elif sys.stdout.isatty():
+        write_json(json.loads(body))
+    else:
+        sys.stdout.buffer.write(body)
+
+
+def show_differences(found: list[Difference], *, values: bool, as_json: bool) -> None:
+    if as_json:
+        return write_json(found)
+    console = make_console()
+    for difference in found:
+        console.print(_side_by_side(difference) if values else python(difference.statement))
+    return None if found else make_console(stderr=True).print("no differences")
+
+
+def show_edits(edits: list[Edit], *, as_json: bool) -> None:
+    if as_json:
+        return write_json(edits)
+    console, asked = make_console(), None
+    for edit in edits:
+        value = render_data(edit.value, 200) if edit.present else "(removed)"
+        console.print(
+            Text.assemble((f"{edit.place:10} ", "bold"), (f"{edit.who:12}", "cyan"), styled(value))
+        )
+        causes = [(">", python(line)) for line in cut_text(edit.code or "", 400).splitlines()]
+        if edit.calls:
+            causes.append(("after", python(_one_line("; ".join(edit.calls)))))
+        if edit.asked and edit.asked != asked:
+            causes.append(("asked", styled(_one_line(asked := edit.asked))))
+        for label, words in causes:
+            console.print(Text.assemble((f"{'':11}{label} ", "dim"), words))
+    return None
+
+
+def show_replay(cells: Iterable[Replayed], *, as_json: bool) -> bool:
+    """Whether every result was the same."""
+    console, seen = make_console(), []
+    for cell in cells:
+        seen.append(cell)
+        if not cell.same and not as_json:
+            console.print(styled(f"{cell.place} differs", "bold"), python(cell.code), sep="\n")
+            lines = difflib.unified_diff(
+                cell.recorded.splitlines(), cell.replayed.splitlines(), "then", "now", lineterm=""
+            )
+            for line in (*lines, *(f"+{line}" for line in cell.memory_delta.splitlines())):
+                console.print(styled(line, {"-": "red", "+": "green"}.get(line[:1], "dim")))
+    same = sum(cell.same for cell in seen)
+    if as_json:
+        write_json([attrs.asdict(cell) | {"same": cell.same} for cell in seen])
+    else:
+        write_out(f"{same} of {len(seen)} cells gave the same result")
+    return same == len(seen)
+
+
+def write_json(value: object) -> None:
+    write_out(json.dumps(_for_json(value), indent=1))
+
+
+def _for_json(value: Any) -> Any:
+    """What JSON has no number for becomes its Python literal, as a string."""
+    if isinstance(value, Place):
+        return str(value)
+    if attrs.has(type(value)):
+        value = attrs.asdict(value, recurse=False)
+    if isinstance(value, dict):
+        return {key: _for_json(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_for_json(item) for item in value]
+    huge = isinstance(value, int) and value.bit_length() > 2000
+    return (
+        literal(value) if huge or (isinstance(value, float) and not math.isfinite(value)) else value
+    )
+
+
+def _one_line(text: str) -> str:
+    line = " ".join(text.split())
+    return line if len(line) <= 200 else f"{line[:199]}…"
+
+
+def _side_by_side(difference: Difference) -> Text:
+    old = styled("(absent)" if difference.kind == "added" else literal(difference.old), "red")
+    new = styled("(absent)" if difference.kind == "removed" else literal(difference.new), "green")
+    return Text.assemble(styled(difference.path, "bold"), ": ", old, " -> ", new)

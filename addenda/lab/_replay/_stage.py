@@ -1,0 +1,223 @@
+"""Running a session's cells again, with no model, to see whether they give what they gave."""
+
+import ast
+import collections
+import contextlib
+import functools
+import os
+import tempfile
+from collections.abc import Callable, Collection, Iterator
+from pathlib import Path
+from typing import Any
+
+from attrs import frozen
+
+from addenda import events as ev
+from addenda._util.log import ignoring
+from addenda.context._api import Bounds, Data, Message, Place, applied, to_plain
+from addenda.errors import ConfigError, JournalError, StateError
+from addenda.lab._replay import _scratch
+from addenda.lab._sessions._history import History, first_folder, up_to
+from addenda.loop._api import written
+from addenda.renderers._api import (
+    advance,
+    diff,
+    literal,
+    read_block,
+    read_literal,
+    render_changes,
+    render_section,
+)
+from addenda.sandbox._api import EndCell, FileTools, Repl, SandboxOptions, Shell, rebuild_exception
+from addenda.tools._api import OpTable, signatures
+
+
+@frozen
+class Replayed:
+    """One cell, with its result then and now."""
+
+    place: str
+    code: str
+    recorded: str
+    replayed: str
+    memory_delta: str = ""  # from what the cell left then to what it leaves now
+
+    @property
+    def same(self) -> bool:
+        """Whether it gave the same result, and left the same memory."""
+        return self.recorded == self.replayed and not self.memory_delta
+
+
+def replay(
+    history: History, *, workspace: str | os.PathLike[str] | None = None
+) -> Iterator[Replayed]:
+    """Each cell sees the dict that it saw. `workspace` is a copy of the one that the session found.
+
+    The walls are today's defaults, whatever the journal says: no network and no other folder.
+    """
+    with staged(history, workspace) as stage:
+        yield from stage.cells()
+
+
+@contextlib.contextmanager
+def staged(
+    history: History,
+    workspace: str | os.PathLike[str] | None,
+    make_do: Callable[[str], None] | None = None,
+) -> Iterator["Stage"]:
+    """With `make_do` to tell, a workspace that cannot be had as it was is taken as it is."""
+    frozen_at = next((r for r in history.records if isinstance(r.event, ev.PromptFrozen)), None)
+    if frozen_at is None or not isinstance(frozen_at.event, ev.PromptFrozen):
+        raise JournalError("the session has no step to replay")
+    root = (history.state("start").get("workspace") or {}).get("root")
+    with tempfile.TemporaryDirectory(prefix="addenda-replay-") as folder:
+        scratch = Path(folder).resolve()
+        if workspace is not None and not os.path.isdir(workspace):
+            raise ConfigError(f"the workspace {workspace} is not a folder")
+        if workspace is not None:
+            _scratch.copy(Path(workspace), scratch, set())
+        elif root:
+            try:
+                _scratch.rebuild(Path(root), frozen_at.time, first_folder(history), scratch)
+            except JournalError:
+                if not make_do:
+                    raise
+                make_do("no copy of the workspace was kept, so its files are taken as they are now")
+                _scratch.copy(Path(root), scratch, set())
+        with contextlib.closing(Stage(history, frozen_at.event, root, scratch)) as stage:
+            try:
+                yield stage
+            except StateError as error:
+                raise JournalError(f"{history.path} is damaged: {error}") from None
+
+
+class Stage:
+    """A sandbox in a scratch folder, whose cells see the session's own dict and paths."""
+
+    def __init__(self, history: History, start: ev.PromptFrozen, root: str | None, scratch: Path):
+        self._history = history
+        self._state = read_block(start.system.block)
+        self._root, self._scratch = root or str(scratch), str(scratch)
+        access = self._state.get("access", {})
+        isolation: Any = (
+            "language" if access.get("isolation") == "language" and not root else "auto"
+        )
+        options = SandboxOptions(timeout=access.get("cell_seconds") or 120, isolation=isolation)
+        self._repl: Repl = options.make_repl(scratch)
+        self._files = FileTools(self._repl.access, lambda: self._repl.temp)
+        shell = Shell(self._repl.access, lambda: self._repl.temp, self._repl.timeout)
+        built_in = OpTable([self._files, *([shell] if self._repl.access.level == "kernel" else [])])
+        # The built-ins that work on files run again. All other tools answer from the record.
+        self._real = OpTable(
+            built_in[n] for n, s in signatures(built_in).items() if start.tools.get(n) == s
+        )
+        self._answers = _recorded_calls(history)
+        self._place = Place(0)
+        names = {*start.tools, *(name for _, name, _ in self._answers)}
+        self._repl.set_tools(
+            {n: functools.partial(self._call, n) for n in names}, dict.fromkeys(names, "")
+        )
+
+    def cells(self, before: str = "end") -> Iterator[Replayed]:
+        code = ""
+        for event in up_to(self._history, before):
+            match event:
+                case ev.Routed(route):
+                    self._repl.bounds = Bounds.for_limit(route.context_limit)
+                case ev.MessageAdded(message) if message.kind != "gist":
+                    advance(self._state, message)
+                    if "..." not in (known := self._state.get("symbols", {})):  # as after a resume
+                        self._forget(self._repl.symbols.keys() - known.keys())
+                case ev.Forked(at=at) if at != "end":
+                    self._forget(self._repl.symbols.keys() - {"..."})
+                case ev.CellStarted():
+                    code = event.code
+                case ev.CellEnded(status="interrupted") if code:
+                    self._run_briefly(code, event)
+                case ev.CellEnded() if code:
+                    yield self._run(code, event)
+                    code = ""
+
+    def move_to(self, step: str) -> None:
+        """Have `attempt` go on from the dict that `step` saw."""
+        self._state = self._history.state(step)
+        events = up_to(self._history, step)
+        last = next((e.place for e in reversed(events) if isinstance(e, ev.RequestSent)), None)
+        turn = self._state.get("turn", 1)
+        done = last.step - (step != "end") if last and last.turn == turn else 0
+        self._place = Place(turn, done)
+
+    def attempt(self, code: str) -> Message:
+        """Run a cell that the session never had, and give what the model would be told."""
+        place = Place(self._place.turn, self._place.step + 1)
+        result, memory = self._execute(code, place)
+        changes = diff(self._state, self._state | {"symbols": self._repl.symbols, "memory": memory})
+        self._state = applied(self._state, changes)
+        route = self._history.route()
+        native = route is None or route.actions == "native"
+        return Message("tool" if native else "user", place, render_section(place, changes, result))
+
+    def close(self) -> None:
+        self._files.close()
+        self._repl.close()
+
+    def _run(self, code: str, recorded: ev.CellEnded) -> Replayed:
+        result, memory = self._execute(code, recorded.place)
+        then = read_literal(recorded.memory) if recorded.memory else self._state["memory"]
+        moved = diff({"memory": then}, {"memory": memory})
+        return Replayed(str(recorded.place), code, recorded.result, result, render_changes(moved))
+
+    def _run_briefly(self, code: str, stopped: ev.CellEnded) -> None:
+        """For what it assigned. Where a user stopped it cannot be repeated, or compared."""
+        usual, self._repl.timeout = self._repl.timeout, stopped.seconds + 0.05
+        self._execute(code, stopped.place)
+        self._repl.timeout = usual
+
+    def _forget(self, names: Collection[str]) -> None:
+        if names:
+            self._repl.run(f"[globals().pop(name, 0) for name in {sorted(names)!r}] and None", "")
+
+    def _execute(self, code: str, place: Place) -> tuple[str, Data]:
+        """The cell's result, and the memory that it leaves."""
+        repl, self._place = self._repl, place
+        repl.reset(self._moved(self._state, self._root, self._scratch))
+        cell = repl.run(code.replace(self._root, self._scratch), str(place))
+        result = cell.render(repl.bounds.result_chars).replace(self._scratch, self._root)
+        return result, self._moved(repl.memory, self._scratch, self._root)
+
+    def _call(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        arguments = written(args, kwargs).replace(self._scratch, self._root)
+        answers = self._answers.get((self._place, name, arguments))
+        ended = answers.popleft() if answers else None
+        refused = ended and (ended.error or "").startswith("PermissionError")
+        if name in self._real and not refused:
+            return self._real[name].bind(args, kwargs)()
+        if ended is None:
+            raise LookupError(f"the record has no call {name}({arguments:.200})")
+        if ended.error:
+            kind, _, message = ended.error.partition(": ")
+            with ignoring(ValueError, SyntaxError):
+                message = ast.literal_eval(message) if kind == "KeyError" else message
+            raise rebuild_exception(kind, [kind, "Exception"], [message])
+        if ended.result is None:
+            raise EndCell
+        return read_literal(ended.result)
+
+    @staticmethod
+    def _moved(data: Data, old: str, new: str) -> Any:
+        return read_literal(literal(to_plain(data)).replace(literal(old)[1:-1], literal(new)[1:-1]))
+
+
+def _recorded_calls(
+    history: History,
+) -> dict[tuple[Place, str, str], collections.deque[ev.ToolEnded]]:
+    calls = collections.defaultdict[tuple[Place, str, str], collections.deque[ev.ToolEnded]](
+        collections.deque
+    )
+    arguments = {}
+    for event in history.events:
+        if isinstance(event, ev.ToolStarted):
+            arguments[event.call] = event.arguments
+        elif isinstance(event, ev.ToolEnded):
+            calls[event.place, event.name, arguments.get(event.call, "")].append(event)
+    return calls

@@ -1,0 +1,172 @@
+"""Every change to one key of the dict, and who made it."""
+
+import difflib
+import re
+from typing import Any, Literal
+
+from attrs import Factory, define, frozen
+
+from addenda import events as ev
+from addenda.context._api import (
+    RESERVED_KEYS,
+    Change,
+    Data,
+    KeyPath,
+    Message,
+    Stored,
+    apply,
+    copy_plain,
+    lookup,
+)
+from addenda.errors import ConfigError, JournalError, StateError
+from addenda.lab._sessions._history import History
+from addenda.renderers._api import (
+    USERS_CELL,
+    diff,
+    read_block,
+    read_changes,
+    render_change,
+    render_path,
+    split_section,
+)
+
+Who = Literal["cell", "application", "user", "host"]
+
+
+@frozen
+class Edit:
+    """One change to a key, and what led to it."""
+
+    place: str  # of the section that stated it, or "start" for the block
+    who: Who
+    statements: tuple[str, ...]
+    present: bool  # whether the key exists afterwards
+    value: Any
+    code: str | None = None  # of the cell
+    calls: tuple[str, ...] = ()  # of tools, in the step after which the application changed it
+    asked: str | None = None  # the user's words, in the turn that a cell or those calls served
+
+
+def blame(history: History, path: str) -> list[Edit]:
+    """Each change to `path`, which is like `memory.plan[0]` or `session["memory"]["plan"][0]`."""
+    keys, edits, causes = parse_path(path), [], _Causes()
+    state: Data = {}
+    try:
+        for event in history.events:
+            causes.add(event)
+            match event:
+                case ev.PromptFrozen(system) if not state:
+                    state = read_block(system.block)
+                    if found := _at(state, keys):
+                        edits.append(Edit("start", _owner(keys, "host"), (), True, found["value"]))
+                # A fold or a handoff restates the dict without changing it.
+                case ev.MessageAdded(message) if state and message.kind not in (None, "gist"):
+                    changes = read_changes(split_section(message.text)[0])
+                    near = [c for c in changes if _overlaps(c.path, keys)]
+                    before = _at(state, keys) if near else {}
+                    apply(state, changes)
+                    if near and diff(before, after := _at(state, keys)):
+                        edits.append(causes.edit(keys, message, near, after))
+    except (StateError, LookupError, TypeError) as error:
+        raise JournalError(f"{history.path} is damaged: {error}; verify says where") from None
+    if not edits:
+        raise ConfigError(f"{render_path(keys)} never existed in this session{_hint(state, keys)}")
+    return edits
+
+
+@define
+class _Causes:
+    """What has happened lately that could have changed a key."""
+
+    cell: ev.CellStarted | None = None
+    in_cell: bool = False
+    goal_by: Who = "user"
+    calls: list[str] = Factory(list)
+    asked: str | None = None
+
+    def add(self, event: Stored) -> None:
+        match event:
+            case ev.TurnStarted(text=text):
+                self.asked, self.calls = text, []
+            case ev.RequestSent():
+                self.calls = []
+            case ev.CellStarted():
+                self.cell, self.in_cell = event, True
+            case ev.CellEnded():
+                self.in_cell = False
+            case ev.ToolStarted(name=name, arguments=arguments):
+                self.calls.append(f"{name}({arguments})")
+            case ev.GoalSet(goal):
+                stopped = goal.status in ("out of budget", "blocked")
+                self.goal_by = "cell" if self.in_cell else "host" if stopped else "user"
+
+    def edit(self, keys: KeyPath, message: Message, changes: list[Change], after: Data) -> Edit:
+        cell = self.cell
+        author = _author(message) if cell and cell.place == message.place else "host"
+        who = self.goal_by if keys[0] == "goal" else _owner(keys, author)
+        calls = tuple(self.calls) if who == "application" else ()
+        return Edit(
+            str(message.place),
+            who,
+            tuple(map(render_change, changes)),
+            present=bool(after),
+            value=after.get("value"),
+            code=cell.code if cell and (who == "cell" or who == author == "user") else None,
+            calls=calls,
+            asked=self.asked if who == "cell" or calls else None,
+        )
+
+
+def parse_path(text: str) -> KeyPath:
+    if text.startswith("session["):
+        try:
+            (change,) = read_changes(f"del {text}")
+            return change.path
+        except ValueError:
+            pass
+    elif re.fullmatch(r"[^.\[\]]+(\.[^.\[\]]+|\[\d{1,9}\])*", text):
+        parts = re.findall(r"\[(\d+)\]|([^.\[\]]+)", text)
+        return tuple(int(index) if index else key for index, key in parts)
+    raise ConfigError(
+        f'{text!r:.60} is not a path like cart.items[0] or session["cart"]["items"][0]'
+    )
+
+
+def _hint(state: Data, keys: KeyPath) -> str:
+    """The path of a key with that name, or nearly, for those who remember only the name."""
+    paths: dict[str, KeyPath] = {}
+    level: list[tuple[KeyPath, Data]] = [((), state)]
+    for parent, table in level:
+        for key, value in table.items():
+            paths.setdefault(key, (*parent, key))
+            if isinstance(value, dict):
+                level.append(((*parent, key), value))
+    close = difflib.get_close_matches(str(keys[-1]), paths, n=1, cutoff=0.75)
+    return f"; did you mean {render_path(paths[close[0]]):.200}?" if close else ""
+
+
+def _at(state: Data, keys: KeyPath) -> Data:
+    """Empty if there is no such key, so that absence differs from None."""
+    try:
+        return {"value": copy_plain(lookup(state, keys))}
+    except (LookupError, TypeError):
+        return {}
+
+
+def _overlaps(changed: KeyPath, keys: KeyPath) -> bool:
+    """A change anywhere in a list may move its other items."""
+    return all(a == b or not isinstance(a, str) for a, b in zip(changed, keys, strict=False))
+
+
+def _author(message: Message) -> Who:
+    if message.kind == "notice" and split_section(message.text)[1].startswith(USERS_CELL):
+        return "user"
+    return "cell" if message.kind == "result" else "host"
+
+
+def _owner(keys: KeyPath, of_cells_keys: Who) -> Who:
+    if keys[0] in ("memory", "symbols"):
+        return of_cells_keys
+    if keys[0] in ("notes", "turn"):
+        return "user"
+    return "host" if keys[0] in RESERVED_KEYS else "application"

@@ -1,0 +1,158 @@
+"""A stored session, and what it was at any step."""
+
+import hashlib
+import itertools
+import os
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from attrs import frozen
+
+from addenda._util.files import Home
+from addenda.context._api import Data, Place, Prompt, Route, Stored, Transcript
+from addenda.errors import ConfigError, JournalError, StateError
+from addenda.events import (
+    CellStarted,
+    HandedOff,
+    MessageAdded,
+    PromptFrozen,
+    ReplyReceived,
+    RequestSent,
+    SessionStarted,
+    TurnStarted,
+)
+from addenda.loop import _store
+from addenda.loop._api import JOURNAL, Record, is_open
+from addenda.models._api import encode_request
+from addenda.renderers._api import state_of
+
+
+@frozen
+class History:
+    """A stored session. A step is `t2`, `t2/i3` or `t2/i3.2` as in the prompt, `start` or `end`."""
+
+    path: Path
+    records: tuple[Record, ...]
+
+    @property
+    def events(self) -> list[Stored]:
+        """The records' events, without their lines and times."""
+        return [record.event for record in self.records]
+
+    def follow(self) -> Iterator[Stored]:
+        """The events after these, as they are written, for as long as the session is open."""
+        path = self.path
+        last: Record | None = self.records[-1]
+        while True:
+            # Asked first, so that nothing written before it closed is missed.
+            running = is_open(path)
+            for last in JOURNAL.read(path, last):  # noqa: B020
+                yield last.event
+            if last and isinstance(last.event, HandedOff):
+                path, last = _store.sibling(path, last.event.to), None
+            elif not running:
+                return
+            time.sleep(0.1)
+
+    def prompt(self, step: str = "end") -> Prompt:
+        """The prompt as it stood when `step` began."""
+        return self._transcript(step).prompt
+
+    def state(self, step: str = "end") -> Data:
+        """The dict that `step`'s cell saw, read from the prompt."""
+        try:
+            return state_of(self.prompt(step))
+        except StateError as error:
+            raise JournalError(f"{self.path} is damaged: {error}; verify says where") from None
+
+    def route(self, step: str = "end") -> Route | None:
+        """The model that answered at `step`."""
+        return self._transcript(step).route
+
+    def request(self, step: str = "end") -> bytes | None:
+        """The exact body sent for `step`, or None for a model with no wire, such as a script."""
+        place = request_place(self, step)
+        transcript = self._transcript(str(place))
+        body = encode_request(transcript.route, transcript.prompt) if transcript.route else None
+        replies = (
+            e.reply for e in self.events if isinstance(e, ReplyReceived) and e.place == place
+        )
+        sent = next((reply.body_hash for reply in replies), None)
+        if body and sent and hashlib.sha256(body).hexdigest() != sent:
+            raise JournalError(f"the journal no longer gives the bytes that were sent for {place}")
+        return body
+
+    def fork(self, step: str = "end", *, session_id: str | None = None, home: Home = None) -> str:
+        """Store a new session that is this one as it stood before `step`. Gives its id."""
+        self._transcript(step)  # refuses a step that there is not
+        place = None if step == "end" else Place(1) if step == "start" else Place.parse(step)
+
+        def is_before(record: Record) -> bool:
+            event = record.event
+            opens_turn = isinstance(event, TurnStarted) and Place(event.turn) == place
+            return not opens_turn and not _begins(event, place)
+
+        kept = list(itertools.takewhile(is_before, self.records))
+        start = max(n for n, record in enumerate(kept) if isinstance(record.event, SessionStarted))
+        return _store.fork(self.path, kept[start:], step, session_id, home)
+
+    def _transcript(self, step: str) -> Transcript:
+        transcript = Transcript()
+        for event in up_to(self, step):
+            transcript = Transcript() if isinstance(event, SessionStarted) else transcript
+            transcript.add(event)
+        return transcript
+
+
+def load(session: str | os.PathLike[str], *, home: Home = None, whole: bool = True) -> History:
+    """The session with this id, the newest one for `last`, or the journal at this path.
+
+    Unless `whole` is False, together with the sessions that handoffs link to it.
+    """
+    if not isinstance(session, str) or os.sep in session or session.endswith(".jsonl"):
+        path = Path(session, "journal.jsonl") if os.path.isdir(session) else Path(session)
+    else:
+        path = _store.existing(session, home)
+    if not (records := tuple(JOURNAL.read(path))):
+        raise JournalError(f"{path} holds no session")
+    if whole and path.parent.parent.name == "sessions":  # else it is a copy, away from its kin
+        last = _store.follow(path)
+        if last != path or getattr(records[0].event, "handed_off_by", None):
+            return History(last, tuple(_store.lineage(last)))
+    return History(path, records)
+
+
+def request_place(history: History, step: str) -> Place:
+    """The step whose request `step` belongs to."""
+    places = [event.place for event in history.events if isinstance(event, RequestSent)]
+    if not places:
+        raise ConfigError("the session has sent no request")
+    if step in ("start", "end"):
+        return places[0 if step == "start" else -1]
+    place = Place.parse(step)
+    return Place(place.turn, place.step or 1)
+
+
+def up_to(history: History, step: str) -> list[Stored]:
+    """The events up to the one with which `step` begins, that one included."""
+    place, events = None if step in ("start", "end") else Place.parse(step), history.events
+    for count, event in enumerate(events, start=1):
+        if (step == "start" and isinstance(event, PromptFrozen)) or _begins(event, place):
+            return events[:count]
+    if place:
+        last = request_place(history, "end")
+        raise ConfigError(f"the session has no step {place}; its last is {last}")
+    return events
+
+
+def first_folder(history: History) -> Path:
+    """Of the session that began it all."""
+    starts = [event for event in history.events if isinstance(event, SessionStarted)]
+    return (_store.sibling(history.path, starts[0].id) if starts[1:] else history.path).parent
+
+
+def _begins(event: Stored, place: Place | None) -> bool:
+    if isinstance(event, MessageAdded):  # a turn's boundary, or a cell that was not run
+        return event.message.place == place and event.message.kind != "gist"
+    return isinstance(event, RequestSent | CellStarted) and event.place == place

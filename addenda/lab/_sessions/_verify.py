@@ -1,0 +1,133 @@
+"""Checking promises 1 and 2 at every step of a journal. None of its text is executed."""
+
+from attrs import frozen
+
+from addenda.context._api import Data, Message, Stored, Transcript, break_between, sendable
+from addenda.errors import JournalError, StateError
+from addenda.events import (
+    CellEnded,
+    Folded,
+    MessageAdded,
+    PromptFrozen,
+    RequestSent,
+    Routed,
+    SessionStarted,
+    TurnEnded,
+)
+from addenda.lab._sessions._history import History
+from addenda.renderers._api import (
+    advance,
+    as_told,
+    diff,
+    digest,
+    render_data,
+    render_path,
+    split_section,
+    state_of,
+)
+
+
+@frozen
+class Verdict:
+    """What `verify` found."""
+
+    requests: int  # that were checked and found right
+    problem: str | None = None  # the first
+    line: int | None = None
+
+    @property
+    def ok(self) -> bool:
+        """Whether there was no problem."""
+        return self.problem is None
+
+
+def verify(history: History) -> Verdict:
+    """Check that every prompt was true, and extended the one before it."""
+    checker = _Checker()
+    for record in history.records:
+        if problem := checker.check(record.event):
+            return Verdict(checker.requests, problem, record.line)
+    if checker.requests:
+        try:
+            history.request("end")  # it holds all the others
+        except JournalError as error:
+            return Verdict(checker.requests - 1, f"promise 2: {error}", history.records[-1].line)
+    return Verdict(checker.requests)
+
+
+class _Checker:
+    def __init__(self) -> None:
+        self.requests = 0
+        self._sent = False
+        self._transcript = Transcript()
+        self._state: Data = {}
+        self._unanswered: list[str] = []
+
+    def check(self, event: Stored) -> str | None:
+        if isinstance(event, SessionStarted):  # the next one, after a handoff
+            self._transcript, self._sent = Transcript(), False
+        route = self._transcript.route
+        self._transcript.add(event)
+        undeclared = self._sent and not self._transcript.broken
+        match event:
+            case Routed(new) if new.strategy:
+                return f"it ran under the strategy {new.strategy!r}, which is outside the promises"
+            case Routed(new) if undeclared and route and (cause := break_between(route, new)):
+                return f"promise 2: the {cause} changes, with no declared break"
+            case PromptFrozen() | Folded() if undeclared:
+                return "promise 2: what was sent is rewritten, with no declared break"
+            case PromptFrozen() | Folded():
+                try:
+                    before, self._state = self._state, state_of(self._transcript.prompt)
+                except StateError as error:
+                    return f"promise 1: the new prompt cannot be run: {error}"
+                if isinstance(event, Folded) and (moved := diff(before, self._state)):
+                    return f"promise 1: a fold changes {render_path(moved[0].path)}"
+            case MessageAdded(message):
+                try:
+                    advance(self._state, message)
+                except StateError as error:
+                    return f"promise 1, in the section {message.place}: {error}"
+                return self._check_pairing(message)
+            case RequestSent(place):
+                if self._unanswered:
+                    return f"at {place}: the call {self._unanswered[0]} has no result"
+                if difference := _first_difference(self._state, event.digest):
+                    return f"promise 1, at {place}: {difference}"
+                if event.hash != self._transcript.hash:
+                    return f"promise 2, at {place}: the request sent is not the last one, extended"
+                self.requests, self._sent = self.requests + 1, True
+            case TurnEnded(turn) if event.hash != self._transcript.hash:
+                return f"promise 2, at the end of t{turn}: a message is not as it was appended"
+        return None
+
+    def _check_pairing(self, message: Message) -> str | None:
+        self._unanswered += [call.id for call in message.calls]
+        if message.call_id in self._unanswered:
+            self._unanswered.remove(message.call_id)
+        cell = self._transcript.last_cell
+        if (
+            not isinstance(cell, CellEnded)
+            or cell.place != message.place
+            or message.kind != "result"
+        ):
+            return None
+        if split_section(message.text)[1] != sendable(as_told(cell)):
+            return f"at {message.place}: the cell's recorded result is not what the model was told"
+        return None
+
+
+def _first_difference(state: Data, workers: dict[str, str]) -> str | None:
+    prompts = digest(state)
+    for key in {**prompts, **workers}:
+        path = render_path((key,))
+        if key not in workers:
+            return f"the prompt has {path}, and the worker's dict does not"
+        if key not in prompts:
+            return f"the worker's dict has {path}, and the prompt does not"
+        if prompts[key] != workers[key]:
+            shown = render_data(state[key], 200)
+            return f"the worker's {path} is not what the prompt gives, which is {shown}"
+    if list(prompts) != list(workers):
+        return "the worker's keys are in another order than the prompt's"
+    return None

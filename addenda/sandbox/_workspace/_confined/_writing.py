@@ -1,0 +1,155 @@
+"""`write` and `edit`. A file is replaced in one step, and an edit changes only what it matched."""
+
+import ast
+import contextlib
+import difflib
+import os
+import re
+import secrets
+import stat
+import warnings
+from typing import Any
+
+from addenda._util.text import is_binary, sniff_encoding
+from addenda.renderers._literals import literal
+from addenda.sandbox._workspace._confined._scope import Scope, check_regular
+
+MAX_EDITED_BYTES = 64 << 20
+_MAX_PARSED_BYTES = 1 << 20
+_LINE_END = re.compile(r"\r\n|\n|\r")
+_ANY_LINE_END = r"(?:\r\n|(?<!\r)\n|\r(?!\n))"
+
+
+def write(scope: Scope, path: str, text: str) -> dict[str, Any]:
+    if path.endswith("/"):
+        raise IsADirectoryError(f"{path} names a folder")
+    real, data = scope.resolve(path, writing=True), None
+    existed = os.path.lexists(real)
+    if existed and check_regular(real, path).st_size <= MAX_EDITED_BYTES:
+        # `read` gave plain lines, so what is written back gets the file's own form again.
+        with contextlib.suppress(ValueError):
+            document = _Document(real, path)
+            styled = text if "\r" in text else text.replace("\n", document.line_end(0))
+            data = document.mark + document.encode(styled)
+    recoded = {"encoding": "utf-8"} if existed and data is None else {}  # the old one could not do
+    data = text.encode() if data is None else data
+    os.makedirs(os.path.dirname(real), exist_ok=True)
+    _replace(real, data)
+    return {
+        "path": scope.shown(real),
+        "bytes": len(data),
+        "created": not existed,
+        **recoded,
+        **_syntax_error(real, data),
+    }
+
+
+def edit(scope: Scope, path: str, old: str, new: str, every: bool) -> dict[str, Any]:
+    if not old:
+        raise ValueError("old is empty; use write for a whole file")
+    real = scope.resolve(path, writing=True)
+    if check_regular(real, path).st_size > MAX_EDITED_BYTES:
+        raise ValueError(f"{path} is larger than {MAX_EDITED_BYTES >> 20} MB, too large to edit")
+    document = _Document(real, path)
+    text, pattern = (
+        document.text,
+        re.compile(_ANY_LINE_END.join(map(re.escape, _LINE_END.split(old)))),
+    )
+    if not (first := pattern.search(text)):
+        raise ValueError(f"old is not in {path}, so nothing changed{_nearest(text, old)}")
+    if not every and (second := pattern.search(text, first.start() + 1)):
+        lines = " and ".join(str(_line_at(text, match.start())) for match in (first, second))
+        raise ValueError(
+            f"old is in {path} more than once (lines {lines}), so nothing changed; "
+            "include more of the text around it, or pass every=True"
+        )
+    new_lines = _LINE_END.split(new)
+    edited, count = pattern.subn(lambda m: document.line_end(m.start()).join(new_lines), text)
+    _replace(real, data := document.mark + document.encode(edited))
+    line = _line_at(text, first.start())
+    end_line = line + max(len(new_lines) - 1 - (not new_lines[-1]), 0)
+    found = {"path": scope.shown(real), "line": line, "end_line": end_line} | _syntax_error(
+        real, data
+    )
+    return found | {"replaced": count} if every else found
+
+
+def _syntax_error(real: str, data: bytes) -> dict[str, str]:
+    """Said at once, since the model would else take a broken Python file for a mended one."""
+    if real.endswith(".py") and len(data) <= _MAX_PARSED_BYTES:
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                ast.parse(data)
+        except SyntaxError as error:
+            return {"warning": f"it is now not valid Python: line {error.lineno}: {error.msg}"}
+        except (ValueError, RecursionError, MemoryError):
+            pass
+    return {}
+
+
+class _Document:
+    """A file as text that encodes back to the very same bytes, valid or not."""
+
+    def __init__(self, real: str, path: str) -> None:
+        with open(real, "rb") as file:
+            data = file.read()
+        self.mark, self._encoding = sniff_encoding(data)
+        if is_binary(data, self._encoding):
+            raise ValueError(f"{path} is binary; change it with open() in a cell")
+        wide = self._encoding.startswith(("utf-16", "utf-32"))
+        self._errors = "surrogatepass" if wide else "surrogateescape"
+        self.text = data[len(self.mark) :].decode(self._encoding, self._errors)
+        last = max(self.text.rfind("\n"), self.text.rfind("\r"))
+        self._last_end_at = last - self.text.endswith("\r\n", 0, last + 1)
+
+    def line_end(self, position: int) -> str:
+        """That of the line at `position`; for a last line without one, of the line before."""
+        if self._last_end_at < 0:
+            return "\n"
+        found = _LINE_END.search(self.text, min(position, self._last_end_at))
+        return found[0] if found else "\n"
+
+    def encode(self, text: str) -> bytes:
+        try:
+            return text.encode(self._encoding, self._errors)
+        except UnicodeEncodeError as error:
+            character = literal(text[error.start])
+            raise ValueError(f"the file is in {self._encoding}, which has no {character}") from None
+
+
+def _replace(real: str, data: bytes) -> None:
+    draft = os.path.join(os.path.dirname(real), f".addenda-{secrets.token_hex(6)}")
+    before = os.stat(real) if os.path.exists(real) else None
+    mode = stat.S_IMODE(before.st_mode) if before else 0o666
+    try:
+        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
+            file.write(data)
+            file.flush()
+            if before:
+                with contextlib.suppress(PermissionError):  # only root can give a file away
+                    os.fchown(file.fileno(), before.st_uid, before.st_gid)
+                with contextlib.suppress(PermissionError):  # no broker: the mode it was made with
+                    os.fchmod(file.fileno(), mode)
+            os.fsync(file.fileno())
+        os.replace(draft, real)
+    finally:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(draft)
+
+
+def _line_at(text: str, position: int) -> int:
+    ends = (text.count(end, 0, position) for end in ("\n", "\r", "\r\n"))
+    return 1 + next(ends) + next(ends) - next(ends)
+
+
+def _nearest(text: str, old: str) -> str:
+    """The line most like the first of `old` that is missing, with its whitespace visible."""
+    lines = [line[:300] for line in _LINE_END.split(text, 20_000)[:20_000]]
+    wanted = [line[:300] for line in _LINE_END.split(old) if line.strip()] or [old]
+    missing = next((line for line in wanted if line not in text), wanted[0])
+    stripped = [line.strip() for line in lines]
+    if not (near := difflib.get_close_matches(missing.strip(), set(stripped), 1, 0.5)):
+        return ""
+    index = stripped.index(near[0])
+    shown = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in literal(lines[index]))
+    return f"; the nearest is line {index + 1}: {shown}"
