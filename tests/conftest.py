@@ -8,7 +8,7 @@ from pathlib import Path
 import hypothesis
 import pytest
 
-from addenda import Agent, Sandbox
+from addenda import Agent, Sandbox, lab
 from addenda.models import ScriptedModel
 from tests.servers import Server
 
@@ -61,8 +61,20 @@ def box(make_box):
 
 
 @pytest.fixture
-def make_agent(workspace, closing):
-    return lambda model, **options: closing(Agent(model, **{"workspace": workspace, **options}))
+def make_agent(workspace, closing, request):
+    """Makes agents. Once the test is over, each one's journal must pass `verify`."""
+    agents = []
+
+    def make(model, **options):
+        agents.append(closing(Agent(model, **{"workspace": workspace, **options})))
+        return agents[-1]
+
+    yield make
+    for agent in agents:
+        agent.close()
+    for path in {agent.journal_path for agent in agents}:
+        if path.exists() and not request.node.get_closest_marker("damages_journal"):
+            assert lab.verify(lab.load(path)).problem is None
 
 
 @pytest.fixture
@@ -79,6 +91,14 @@ def scripted(make_agent):
 @pytest.fixture
 def server(closing):
     return closing(Server())
+
+
+@pytest.fixture(params=["Messages", "Responses", "Chat"])
+def strict(request, closing):
+    """A strict server of each wire format."""
+    from tests.models import formats  # only now, since the vendors' SDKs take seconds to import
+
+    return closing(getattr(formats, request.param)())
 
 
 @pytest.fixture

@@ -1,4 +1,7 @@
-"""Damaged input to each of our parsers gives a result or an `AddendaError`, and loses nothing."""
+"""Damaged input to each of our parsers gives a result or an `AddendaError`, and loses nothing.
+
+A parser that refused everything would meet that, so sound input must get through too.
+"""
 
 import asyncio
 import contextlib
@@ -18,13 +21,15 @@ from addenda.context._messages import Place
 from addenda.context._steps import parse_spans
 from addenda.errors import AddendaError, JournalError, ModelError
 from addenda.frontends._cli import make_app
+from addenda.journal._lines import EventFile
 from addenda.lab._batch._results import ResultsFile, TaskResult
-from addenda.loop._replies import Accepted, Expecting, call_ids_of, read_reply
 from addenda.models import Call, Message, ModelSettings, Reply, ScriptedModel, Usage, create_model
 from addenda.models._registry import encode_request
 from addenda.models._wires._faults import fault_in
 from addenda.renderers import render_block, render_delta
-from addenda.renderers._reading import advance, read_block
+from addenda.renderers._dialects import DIALECT_1
+from addenda.renderers._reading import read_block
+from addenda.renderers._replies import Accepted, Expecting, call_ids_of, read_reply
 from addenda.supervision import StepResult, supervise
 from addenda.supervision._kinds._pi_events import PiEvents
 from addenda.supervision._markers import find_marker, without_markers
@@ -40,8 +45,26 @@ STORED = Path(__file__).parent / "formats" / "1" / "sessions"
 examples = settings(max_examples=40 * EFFORT)
 
 
+class Tries:
+    """Counts the tries that got through, and those that were refused."""
+
+    def __init__(self):
+        self.passed = self.refused = 0
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, kind, error, traceback):
+        self.passed += error is None
+        self.refused += error is not None
+        return isinstance(error, AddendaError)
+
+
+@pytest.fixture
 def refusable():
-    return contextlib.suppress(AddendaError)
+    """A context in which damaged input may be refused. Not all of a test's may be."""
+    yield (tries := Tries())
+    assert tries.passed, f"all {tries.refused} tries were refused"
 
 
 def made_of(*pieces):
@@ -98,9 +121,14 @@ def test_every_accepted_call_is_run_and_can_be_sent_back(calls):
 @examples
 @given(made_of("t1", "t2", "t0", "/i3", "-", "-i5", "-t3", ",", " ", "9" * 9, "٣", ".2"))
 def test_a_range_of_steps_reads_back_as_it_is_written(text):
-    with refusable():
+    with contextlib.suppress(AddendaError):
         spans = parse_spans(text)
         assert [parse_spans(str(span))[0] for span in spans] == spans
+
+
+@pytest.mark.parametrize("text", ["t1", "t2/i3", "t1-t3", "t1/i3-t2/i5"])
+def test_a_sound_range_of_steps_is_read(text):
+    assert [str(span) for span in parse_spans(text)] == [text]
 
 
 @examples
@@ -110,16 +138,20 @@ def test_no_marker_is_left_in_what_is_quoted(text):
 
 
 @pytest.mark.filterwarnings("ignore:invalid")  # of escapes and numbers, from Python's parser
-def test_blocks_and_deltas():
+def test_blocks_and_deltas(refusable):
     before = {"a": [1, 2.5, None, "é\n", *range(9)], "b": {"c": {"d": -1, "e": True}, "f": 0}}
     after = {"a": [1, 2.5, *range(9)], "b": {"c": {"d": float("inf"), "e": True}}, "g": [{}]}
     block, delta = render_block(before), render_delta(before, after)
+    state = read_block(block)
+    assert state == before
+    DIALECT_1.advance(state, Message("user", PLACE, f"<context t1>\n{delta}\n</context>"))
+    assert state == after
     for chance in rounds(300):
-        with refusable():
+        with refusable:
             assert isinstance(read_block(scratched_text(chance, block)), dict)
         section = f"<context t1>\n{scratched_text(chance, delta)}\n</context>"
-        with refusable():
-            advance(read_block(block), Message("user", PLACE, section))
+        with refusable:
+            DIALECT_1.advance(read_block(block), Message("user", PLACE, section))
 
 
 @pytest.mark.parametrize("kind", FORMATS)
@@ -175,19 +207,26 @@ def test_journals_in_the_lab(command, home, monkeypatch, tmp_path):
     assert not main(words, standalone_mode=False)
     for chance in rounds(3):
         path.write_bytes(data := damaged_lines(chance, real))
-        with refusable():
+        with contextlib.suppress(AddendaError):
             main(words, standalone_mode=False)
         assert path.read_bytes() == data
 
 
-def test_resumed_journals(home):
+def test_resumed_journals(home, refusable):
     lines = (STORED / "first/journal.jsonl").read_bytes().splitlines(keepends=True)
     (path := home / "sessions/first/journal.jsonl").parent.mkdir(parents=True)
+
+    def resume():
+        model = ScriptedModel([{"code": "1"}, {"text": "done"}] * 9)
+        with Agent(model, session_id="first", workspace=None) as agent:
+            return agent.run("go on")
+
+    path.write_bytes(b"".join(lines[:-3]))
+    assert resume().answer == "done"
     for chance in rounds(8):
         path.write_bytes(data := damaged_lines(chance, b"".join(lines[: -chance.randint(3, 40)])))
-        model = ScriptedModel([{"code": "1"}, {"text": "done"}] * 9)
-        with refusable(), Agent(model, session_id="first", workspace=None) as agent:
-            agent.run("go on")
+        with refusable:
+            resume()
         assert_whole_lines_kept(path, data)
 
 
@@ -201,7 +240,7 @@ def test_resumed_journals(home):
     ids=["huge line", "time", "huge number"],
 )
 def test_a_last_record_past_a_limit_is_refused_and_kept(line, said, home, monkeypatch):
-    monkeypatch.setattr("addenda.loop._records.MAX_LINE_BYTES", 9000)
+    monkeypatch.setattr("addenda.journal._file.MAX_LINE_BYTES", 9000)
     shutil.copytree(STORED, home / "sessions")
     path = home / "sessions/second/journal.jsonl"
     path.write_bytes(data := path.read_bytes() + line)
@@ -210,10 +249,12 @@ def test_a_last_record_past_a_limit_is_refused_and_kept(line, said, home, monkey
     assert path.read_bytes() == data
 
 
-def test_no_record_is_written_that_could_not_be_read(monkeypatch):
-    monkeypatch.setattr("addenda.loop._records.MAX_LINE_BYTES", 9000)
+def test_no_record_is_written_that_could_not_be_read(monkeypatch, tmp_path, closing):
+    monkeypatch.setattr("addenda.journal._file.MAX_LINE_BYTES", 9000)
+    file = closing(contextlib.closing(EventFile(tmp_path / "run.jsonl", RUN)))
     with pytest.raises(JournalError, match="takes no record above"):
-        RUN.encode(Stepped("work", StepResult("x" * 9000)), 0)
+        file.append(Stepped("work", StepResult("x" * 9000)), 0)
+    assert file.path.read_bytes() == b""
 
 
 @pytest.mark.parametrize("result", [None, StepResult(tokens=1.5), StepResult(usage=Usage(10**30))])
@@ -226,7 +267,7 @@ def test_a_wrong_result_of_an_agent_leaves_its_run_readable(result, tmp_path):
     assert asyncio.run(supervise(resume="last", **keywords)).status == "completed"
 
 
-def test_supervised_runs(home, tmp_path):
+def test_supervised_runs(home, tmp_path, refusable):
     used = {"usage": {"input": 5, "cost": 0.1}, "tokens": 950, "limit": 1000}
     replies = [{"text": "a", **used}, "gist", "GOAL_STATUS: waiting - why"]
     (script := tmp_path / "script.json").write_text(json.dumps(replies))
@@ -236,12 +277,12 @@ def test_supervised_runs(home, tmp_path):
     for chance in rounds(20):
         path.write_bytes(data := damaged_lines(chance, real))
         script.write_text(json.dumps(chance.choice([replies, altered(chance, replies)])))
-        with refusable():
+        with refusable:
             asyncio.run(supervise(resume="last", cwd=tmp_path))
         assert_whole_lines_kept(path, data)
 
 
-def test_events_of_pi_can_be_stored_and_read_again(tmp_path):
+def test_events_of_pi_can_be_stored_and_read_again():
     usage = {"input": 9, "output": 2, "cacheRead": 1, "cacheWrite": 0, "cost": {"total": 0.1}}
     message = {"role": "assistant", "content": [{"type": "text", "text": "a"}], "usage": usage}
     real = as_lines(
@@ -255,27 +296,36 @@ def test_events_of_pi_can_be_stored_and_read_again(tmp_path):
         for line in damaged_lines(chance, real).split(b"\n"):
             events.read(line)
         step = Stepped("work", events.result)
-        assert RUN.decode(RUN.encode(step, 0), 1, tmp_path).event == step
+        assert RUN.decode(json.loads(RUN.encode(step, 0))) == (0, step)
         assert "\0" not in (events.session_id or "")  # it becomes an argument
 
 
-def test_batch_results_and_tasks(tmp_path):
+def test_batch_results(tmp_path, refusable):
     with contextlib.closing(ResultsFile(tmp_path, {})) as results:
         for name in "ab":
             results.add(TaskResult(id=name, digest="", usage=Usage(1, cost=0.1), stop_reason="x"))
     real = (path := tmp_path / "results.jsonl").read_bytes()
-    task = {"id": 1, "prompt": "a", "seed": "s", "expect": [1], "check": "c", "check_timeout": 1}
+    with contextlib.closing(ResultsFile(tmp_path, {})) as results:
+        assert list(results.latest) == ["a", "b"]
     for chance in rounds(100):
         path.write_bytes(data := damaged_lines(chance, real))
-        with refusable(), contextlib.closing(ResultsFile(tmp_path, {})) as results:
+        with refusable, contextlib.closing(ResultsFile(tmp_path, {})) as results:
             results.report(results.latest)
         assert_whole_lines_kept(path, data)
+
+
+def test_batch_tasks(tmp_path, refusable):
+    task = {"id": 1, "prompt": "a", "seed": "s", "expect": [1], "check": "c", "check_timeout": 1}
+    (tmp_path / "s").mkdir()
+    (path := tmp_path / "tasks.jsonl").write_bytes(as_lines(task))
+    assert [task.prompt for task in lab.read_tasks(path)] == ["a"]
+    for chance in rounds(100):
         path.write_bytes(damaged_lines(chance, as_lines(task)))
-        with refusable():
+        with refusable:
             assert all(task.digest for task in lab.read_tasks(path))
 
 
-def test_audit_logs(tmp_path):
+def test_audit_logs(tmp_path, refusable):
     thought = {"type": "thinking", "thinking": "Hm.", "signature": "s"}
     call = {"type": "tool_use", "id": "c", "name": "f", "input": {"a": 1}}
     result = {"type": "tool_result", "tool_use_id": "c", "content": [{"type": "text", "text": "r"}]}
@@ -295,5 +345,5 @@ def test_audit_logs(tmp_path):
     for chance in rounds(100):
         real = as_lines(*chance.choice([entries, [har]]))
         (path := tmp_path / "log").write_bytes(damaged_lines(chance, real))
-        with refusable():
+        with refusable:
             assert lab.audit(path).requests > 0

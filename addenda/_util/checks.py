@@ -1,5 +1,9 @@
 """Checks of arguments, each with one wording wherever it is needed. They name what is wrong."""
 
+import typing
+from collections.abc import Callable
+from typing import Any
+
 from addenda.errors import ConfigError
 
 
@@ -20,3 +24,25 @@ def check_amounts(**amounts: object) -> None:
     for name, amount in amounts.items():
         if amount is not None and not (isinstance(amount, int | float) and amount > 0):
             raise ConfigError(f"{name} must be a number above 0, not {amount!r:.40}")
+
+
+def required_count(least: int) -> Callable[..., None]:
+    """Like `check_counts`, for a number that may not be None."""
+
+    def check(**counts: object) -> None:
+        check_counts(least, **{name: count or 0 for name, count in counts.items()})
+
+    return check
+
+
+def one_of(choices: Any) -> Callable[..., None]:
+    """The check that a value is one of those of the `Literal` type `choices`."""
+    *others, last = allowed = typing.get_args(choices)
+
+    def check(**values: object) -> None:
+        for name, value in values.items():
+            if value not in allowed:
+                listed = f"{', '.join(others)} or {last}"
+                raise ConfigError(f"{name} must be {listed}, not {value!r:.40}")
+
+    return check

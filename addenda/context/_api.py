@@ -25,6 +25,16 @@ from addenda.context._messages import (
 )
 from addenda.context._meter import FOLD_ABOVE, Meter
 from addenda.context._plain import Data, copy_plain, to_plain, to_plain_dict
+from addenda.context._policy import (
+    GIST_SHARE,
+    KEPT_SHARE,
+    MAX_TRIES,
+    Decision,
+    Policy,
+    Situation,
+    decide,
+    default_policy,
+)
 from addenda.context._projection import (
     RESERVED_KEYS,
     TURN_KEYS,
@@ -33,14 +43,16 @@ from addenda.context._projection import (
     without_turn_keys,
 )
 from addenda.context._steps import Span, parse_spans
-from addenda.context._transcript import HOSTS_CALL, Transcript, break_between
+from addenda.context._transcript import Transcript, break_between
 from addenda.context._vocabulary import Vocabulary, choose_vocabulary, estimate_tokens
 from addenda.context._words import check_room, make_note, not_blank
 
 __all__ = [
     "DEFAULT_BUDGET",
     "FOLD_ABOVE",
-    "HOSTS_CALL",
+    "GIST_SHARE",
+    "KEPT_SHARE",
+    "MAX_TRIES",
     "NO_USAGE",
     "RESERVED_KEYS",
     "TOOL_NAME",
@@ -53,6 +65,7 @@ __all__ = [
     "CellStatus",
     "Change",
     "Data",
+    "Decision",
     "Delete",
     "Goal",
     "GoalStatus",
@@ -64,9 +77,11 @@ __all__ = [
     "Opaque",
     "Passing",
     "Place",
+    "Policy",
     "Prompt",
     "Reply",
     "Route",
+    "Situation",
     "Span",
     "Stop",
     "StopReason",
@@ -82,6 +97,8 @@ __all__ = [
     "choose_vocabulary",
     "copy_plain",
     "current_map",
+    "decide",
+    "default_policy",
     "estimate_tokens",
     "lookup",
     "make_note",

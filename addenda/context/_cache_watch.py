@@ -15,6 +15,8 @@ _SLACK_TOKENS, _SLACK_SHARE = 128, 0.05
 
 
 class CacheWatch:
+    """Compares each reply's counts with those of the request before it."""
+
     def __init__(self) -> None:
         self._last_input: int | None = None
         self._last_start = self._start = 0.0
@@ -29,7 +31,7 @@ class CacheWatch:
                 self._start = time + wait
             case BreakDeclared():
                 self._broken = True
-            case ReplyReceived(reply=reply):
+            case ReplyReceived(reply=reply) if reply.usage.input != 0:  # else advice answered
                 # A cache's clock starts with the request, so a long reply or cell uses it up.
                 self._last_input, self._last_start = reply.usage.input, self._start
                 self._broken = False

@@ -29,7 +29,7 @@ CellStatus = Literal["ok", "error", "refused", "timeout", "interrupted", "memory
 
 @frozen
 class SessionStarted:
-    """Always a journal's first record."""
+    """A session begins. This is always a journal's first record."""
 
     format: int
     id: str
@@ -53,7 +53,7 @@ class Inherited:
 
 @frozen
 class HandedOff:
-    """Always a journal's last record."""
+    """The session goes on in another journal. This is always a journal's last record."""
 
     to: str
     reason: str
@@ -119,9 +119,10 @@ class BreakDeclared:
 
 @frozen
 class MessageQueued:
-    """A message that waits for the next step."""
+    """A message that waits for the next step. The host's own tells of a call that it made."""
 
     text: str
+    source: Literal["user", "host"] = "user"
 
 
 @frozen
@@ -139,19 +140,39 @@ class Warned:
 
 
 @frozen
+class SideRequestSent:
+    """A request beside the session goes to the model. `Completed` or `RequestFailed` ends it."""
+
+    place: Place
+    request: int  # pairs it with its end, since such requests may overlap
+    purpose: Literal["gist", "complete"]
+
+
+@frozen
 class Completed:
-    """A model call beside the session."""
+    """The reply to a request beside the session."""
 
     system: str
     prompt: str
     reply: Reply
     seconds: float
     after_messages: int = 0  # of the session's own prompt, which the call started with
+    request: int = 0  # as in its `SideRequestSent`
+
+
+@frozen
+class RequestFailed:
+    """A request ended with no reply: it was refused, ran out of tries, or was cancelled."""
+
+    place: Place
+    error: str
+    seconds: float
+    request: int = 0  # as in its `SideRequestSent`; 0 for a step's own request
 
 
 @frozen
 class PermissionDecided:
-    """It is never read back as an approval."""
+    """A request for permission was allowed or refused. A resumed session asks again."""
 
     place: Place
     key: str
@@ -183,7 +204,7 @@ class MessageAdded:
 
 @frozen
 class RequestSent:
-    """The prompt goes to the model."""
+    """A step's request goes to the model. `ReplyReceived` or `RequestFailed` ends it."""
 
     place: Place
     hash: str
@@ -235,6 +256,7 @@ class CellStarted:
 
     place: Place
     code: str
+    by: Literal["model", "user"] = "model"
 
 
 @frozen
@@ -245,6 +267,8 @@ class ToolStarted:
     call: int  # pairs it with its end, since calls may overlap
     name: str
     arguments: str  # as they would be written between the parentheses
+    blob: str | None = None  # in a journal: the name of the blob that holds long arguments
+    redacted: bool = False  # in a journal: they are not whole, as when a key was taken out
 
 
 @frozen
@@ -257,6 +281,11 @@ class ToolEnded:
     result: str | None  # a Python literal
     error: str | None
     seconds: float
+    ran: bool = True  # False if the call was refused, or advice answered in the tool's place
+    error_classes: tuple[str, ...] = ()  # the exception's own, then its built-in bases
+    error_arguments: str | None = None  # a Python literal
+    blob: str | None = None  # in a journal: the name of the blob that holds a long result
+    outlined: bool = False  # in a journal: `result` is not whole, and no blob holds it
 
 
 @frozen
@@ -269,6 +298,8 @@ class CellEnded:
     seconds: float
     memory: str | None = None  # a Python literal, when the cell changed it
     reminder: str | None = None  # what a small model reads after the result
+    cut: bool = False  # `result` leaves out some of what the cell gave
+    unstored_calls: int = 0  # further reads of the workspace, which the journal does not list
 
 
 @frozen
@@ -326,7 +357,9 @@ Stored = (
     | MessageQueued
     | Said
     | Warned
+    | SideRequestSent
     | Completed
+    | RequestFailed
     | PermissionDecided
     | NoteSet
     | TurnStarted

@@ -78,6 +78,9 @@ class System:
     anchor: str
     instructions: str
     block: str
+    dialect: int = 1  # in which the block and the sections are written
+    # The sentences of the anchor that explain sections, for whoever sends the state another way.
+    about_sections: str = field(default="", eq=False, repr=False)
 
     @property
     def actions(self) -> Actions:
@@ -170,6 +173,8 @@ class Route:
     cache_seconds: int | None = None  # how long an entry lasts unused
     cache_minimum: int = 0  # tokens; a shorter prompt is not cached
     strategy: str | None = None  # a rival way to carry state, which is outside the promises
+    # Set once a refusal has lowered `context_limit`: what it had been, or 0 if it was unknown.
+    stated_limit: int | None = None
 
 
 def chain_hash(previous: str, part: System | Message) -> str:

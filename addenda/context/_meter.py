@@ -26,6 +26,8 @@ class _Count:
 
 
 class Meter:
+    """The size of a prompt in tokens, kept up to date from a session's events."""
+
     def __init__(self, vocabulary: Vocabulary) -> None:
         self.vocabulary = vocabulary
         self._counts = [_Count(0, None)]  # the system text's, then each message's

@@ -1,5 +1,7 @@
 """The prompt as a view of events: the running agent and the lab build it the same way."""
 
+import json
+
 from attrs import evolve
 
 from addenda.context import _events as ev
@@ -7,11 +9,16 @@ from addenda.context._goal import Goal
 from addenda.context._messages import NO_USAGE, Message, Place, Prompt, Route, chain_hash
 from addenda.errors import JournalError
 
-HOSTS_CALL = "[The host called"
 _MOST_STEERING = 5
+_OPTIONS_OUTSIDE_THE_PROMPT = ("max_tokens", "cache_ttl")
 
 
 class Transcript:
+    """What a session's events add up to: the prompt, and the facts that go with it.
+
+    It holds no clock and no file, so a stored session gives the same transcript as it did live.
+    """
+
     def __init__(self) -> None:
         self.route: Route | None = None
         self.frozen: ev.PromptFrozen | None = None
@@ -24,13 +31,12 @@ class Transcript:
         self.turn = self.request_turn = self.replies = self.goal_steps = 0
         self.usage = self.turn_usage = NO_USAGE
         self.request: list[str] = []  # the user's words that the open turn is about
-        self.queued: list[str] = []
+        self.queued: list[ev.MessageQueued] = []  # and not yet in the prompt
         self.notes: dict[str, str] = {}
         self.goal: Goal | None = None
         self.last_cell: ev.CellStarted | ev.CellEnded | None = None
-        self.last_code: str | None = None  # in this turn
         self.last_finished: Place | None = None
-        self.just_forked = self.answered = False
+        self.just_forked = self.answered = self.in_turn = False
 
     def add(self, event: ev.Event) -> None:
         self._move_prompt(event)
@@ -50,6 +56,11 @@ class Transcript:
         if self.broken or not self._request_ends:
             return None
         return evolve(self.prompt, messages=tuple(self.messages[: self._request_ends[-1]]))
+
+    @property
+    def last_place(self) -> Place:
+        """How far the prompt has come."""
+        return (self.messages[-1].until or self.messages[-1].place) if self.messages else Place(0)
 
     def _move_prompt(self, event: ev.Event) -> None:
         match event:
@@ -90,16 +101,18 @@ class Transcript:
     def _move_rest(self, event: ev.Event) -> None:
         match event:
             case ev.MessageAdded(message) if message.kind == "aside" and self.queued:
-                if not (text := self.queued.pop(0)).startswith(HOSTS_CALL):
-                    self.request = [*self.request[:1], *[*self.request[1:], text][-_MOST_STEERING:]]
+                told = self.queued.pop(0)
+                if told.source == "user" and self.in_turn:
+                    steering = [*self.request[1:], told.text][-_MOST_STEERING:]
+                    self.request = [*self.request[:1], *steering]
             case ev.ReplyReceived(reply=reply) | ev.Completed(reply=reply):
                 self.calls_work = self.calls_work or bool(reply.calls)
                 self.usage += reply.usage
                 self.turn_usage += reply.usage
                 self.replies += isinstance(event, ev.ReplyReceived)
                 self.goal_steps += isinstance(event, ev.ReplyReceived)
-            case ev.CellStarted(_, code):
-                self.last_cell, self.last_code = event, code
+            case ev.CellStarted():
+                self.last_cell = event
             case ev.CellEnded(place):
                 self.last_cell, self.last_finished = event, place
             case ev.TurnStarted(turn, text):
@@ -107,13 +120,13 @@ class Transcript:
                 # "Go on" means nothing without the task that an earlier turn left unfinished.
                 self.request_turn = self.request_turn if self.request else turn
                 self.request = [*self.request[:1], text]
-                self.just_forked, self.last_code = False, None
+                self.just_forked, self.in_turn = False, True
             case ev.TurnEnded(stop_reason=reason):
-                self.answered = reason == "answered"
+                self.answered, self.in_turn = reason == "answered", False
                 if reason in ("answered", "cancelled", "refused", "context_full"):
                     self.request = []
-            case ev.MessageQueued(text):
-                self.queued.append(text)
+            case ev.MessageQueued():
+                self.queued.append(event)
             case ev.NoteSet(app, text) if text:
                 self.notes[app] = text
             case ev.NoteSet(app):
@@ -126,14 +139,24 @@ class Transcript:
                 self.turn, self.request = event.turn, list(event.request)
                 self.usage, self.turn_usage = event.usage, event.turn_usage
                 self.goal, self.goal_steps = event.goal, event.goal_steps
-                self.last_finished = event.last_finished
+                self.last_finished, self.in_turn = event.last_finished, True
 
 
 def break_between(old: Route, new: Route) -> ev.BreakCause | None:
+    """Why a request on the route `new` would not extend one on `old`, or None if it would."""
     moved: dict[ev.BreakCause, bool] = {
         "model": (old.provider, old.model) != (new.provider, new.model),
         "actions": old.actions != new.actions,
-        "encoder": old.wire != new.wire,
+        "encoder": old.wire != new.wire or _prompt_options(old) != _prompt_options(new),
         "effort": old.effort != new.effort,
     }
     return next((cause for cause, differs in moved.items() if differs), None)
+
+
+def _prompt_options(route: Route) -> object:
+    """The wire's options that bear on how a prompt is written."""
+    try:
+        options = dict(json.loads(route.wire_options))
+    except (ValueError, TypeError, RecursionError):  # a user's own model may put anything there
+        return route.wire_options
+    return {k: v for k, v in options.items() if k not in _OPTIONS_OUTSIDE_THE_PROMPT}

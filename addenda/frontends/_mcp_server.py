@@ -11,7 +11,7 @@ from mcp.server.stdio import stdio_server
 from addenda import __version__
 from addenda._util.log import ignoring
 from addenda.context._api import TOOL_NAME, Place, sendable
-from addenda.renderers._api import diff, render_projected_block, render_section
+from addenda.renderers._api import DIALECT_1
 from addenda.sandbox import Sandbox
 
 # Some hosts cut a description at 2,048 characters, so it is short.
@@ -36,7 +36,7 @@ class PythonTool:
         access = self._baseline["access"]
         self._listed = types.Tool(
             name=TOOL_NAME,
-            description=sendable(_DESCRIPTION + render_projected_block(self._baseline)),
+            description=sendable(_DESCRIPTION + DIALECT_1.render_block(self._baseline)),
             input_schema=_SCHEMA,
             annotations=types.ToolAnnotations(open_world_hint=bool(access.get("network"))),
         )
@@ -69,10 +69,10 @@ class PythonTool:
                 cell = await self._box.arun(code, on_output=keep_newest)
             finally:
                 reporter.cancel()
-            changes = diff(self._baseline, state := self._box.session)
-            self._baseline = state
-        text = render_section(Place.parse(cell.place), changes, cell.render())
-        return _result(text, cell.error is not None)
+            place, state = Place.parse(cell.place), self._box.session
+            told = DIALECT_1.tell(place, self._baseline, state, cell.render())
+            self._baseline = told.state
+        return _result(told.text, cell.error is not None)
 
 
 async def _report(context: ServerRequestContext[Any], printed: list[str]) -> None:

@@ -80,7 +80,7 @@ def _send_if_finished(event: KeyPressEvent) -> None:
     buffer = event.current_buffer
     if _unfinished(buffer.text):
         buffer.newline()
-        buffer.insert_text("    " * buffer.text.rstrip().endswith(":"))
+        buffer.insert_text("    " if buffer.text.rstrip().endswith(":") else "")
     else:
         buffer.validate_and_handle()
 

@@ -1,11 +1,10 @@
-"""`Agent`: the turn loop and its journal."""
+"""`Agent`: the turn loop, and the parts that it drives."""
 
-from addenda.context._api import Goal, GoalStatus, StopReason
+from addenda.context._api import Decision, Goal, GoalStatus, Situation, StopReason, default_policy
 from addenda.loop._advice import AdviceStep
 from addenda.loop._agent import Agent
 from addenda.loop._options import AgentKeywords
 from addenda.loop._permissions import Approval, PermissionRequest, ToolCall
-from addenda.loop._policy import Decision, Situation, default_policy
 from addenda.loop._turn import Turn
 
 __all__ = [

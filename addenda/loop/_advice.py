@@ -21,6 +21,8 @@ _RETURNS = {
 
 
 class Advice:
+    """The functions that run in place of an agent's steps, each with the next one to call."""
+
     def __init__(self) -> None:
         self._around: dict[str, dict[str, Callable[..., Any]]] = {
             s: {} for s in typing.get_args(AdviceStep)
@@ -42,11 +44,10 @@ class Advice:
             core = functools.partial(_advised, step, key, advice, core)
         return core
 
-    def snapshot(self) -> dict[str, dict[str, Callable[..., Any]]]:
-        return {step: dict(advice) for step, advice in self._around.items()}
-
-    def restore(self, snapshot: dict[str, dict[str, Callable[..., Any]]]) -> None:
-        self._around = snapshot
+    def save(self) -> Callable[[], None]:
+        """Returns what puts all advice back as it is now."""
+        saved = {step: dict(advice) for step, advice in self._around.items()}
+        return lambda: self._around.update(saved)
 
     def _for(self, step: str) -> dict[str, Callable[..., Any]]:
         if step not in self._around:

@@ -12,10 +12,9 @@ from typing import Any, Self, TypeVar, Unpack
 
 from addenda._util.aio import in_thread
 from addenda._util.blocking import Blocking
-from addenda._util.files import read_beneath
+from addenda._util.options import read_options
 from addenda.context._api import (
     DEFAULT_BUDGET,
-    HOSTS_CALL,
     Data,
     Goal,
     GoalStatus,
@@ -30,19 +29,19 @@ from addenda.context._api import (
 )
 from addenda.errors import AddendaError, ConfigError, SessionBusyError
 from addenda.events import Event, MessageQueued, Said
+from addenda.journal._api import Listener
 from addenda.loop._advice import AdviceStep
-from addenda.loop._assembly import assemble
-from addenda.loop._budget import Budget
-from addenda.loop._cells import answer_open_cells, run_users_cell
-from addenda.loop._extensions import Extension
-from addenda.loop._log import Listener
-from addenda.loop._options import AgentKeywords, read_options, spelled_out
+from addenda.loop._assembly import assemble, limits_of_a_call
+from addenda.loop._cells import Cells
+from addenda.loop._current import TurnState
+from addenda.loop._limits import Budget, Limits
+from addenda.loop._options import AgentKeywords, Extension, spelled_out
 from addenda.loop._permissions import PermissionRequest, ToolCall
 from addenda.loop._recipes import DEFAULT_EXTENSIONS
-from addenda.loop._turn import Turn, TurnLoop
+from addenda.loop._turn import MAX_STEPS_WITHOUT_GOAL, Turn, TurnLoop, catch_up
 from addenda.models._api import Model
-from addenda.renderers._api import render_value
-from addenda.sandbox._api import Cell
+from addenda.renderers._api import HOSTS_CALL, cut_text, render_value
+from addenda.sandbox._api import Backend, Cell
 from addenda.tools._api import OpTable, invoke
 
 T = TypeVar("T")
@@ -59,18 +58,18 @@ class Agent:
     """
 
     def __init__(self, model: str | Model | None = None, **keywords: Unpack[AgentKeywords]) -> None:
-        self._options = read_options(keywords)
+        options = read_options(AgentKeywords, keywords, "Agent")
         self._blocking = Blocking()
-        with contextlib.ExitStack() as parts:
-            self._runtime = assemble(model, self._options, parts)
-            parts.callback(self._blocking.close)
-            self._close = weakref.finalize(self, parts.pop_all().close)
-        self._log, self._routing = self._runtime.log, self._runtime.routing
+        with contextlib.ExitStack() as closing:
+            self._parts = assemble(model, options, closing)
+            closing.callback(self._blocking.close)
+            self._close = weakref.finalize(self, closing.pop_all().close)
+        self._log, self._routing = self._parts.log, self._parts.routing
         self._commands: dict[str, Command] = {}
         self._running = threading.Lock()
         for setup in DEFAULT_EXTENSIONS:
             setup(weakref.proxy(self))  # so that an agent that is dropped unclosed is still freed
-        self.extend(*self._options.extensions)
+        self.extend(*options["extensions"])
 
     vars(__init__)["__signature__"] = spelled_out(inspect.signature(__init__))
 
@@ -78,17 +77,17 @@ class Agent:
 
     @property
     def session_id(self) -> str:
-        """It changes at a handoff, and the old one leads to the new."""
-        return self._runtime.session.id
+        """The session's id. It changes at a handoff, and the old one leads to the new."""
+        return self._log.folder.id
 
     @property
     def journal_path(self) -> Path:
         """The file that the session is written to."""
-        return self._log.journal.path
+        return self._log.folder.journal_path
 
     @property
     def model(self) -> Model:
-        """The one that answers the next request."""
+        """The model that answers the next request."""
         return self._routing.chosen
 
     @property
@@ -104,32 +103,32 @@ class Agent:
     @property
     def workspace(self) -> Path | None:
         """The folder that cells work in."""
-        return self._runtime.session.repl.access.workspace
+        return self._parts.repl.backend.access.workspace
 
     @property
     def session(self) -> Data:
         """A copy of the dict as the model was last told it."""
-        return copy_plain(self._runtime.session.baseline)
+        return copy_plain(self._parts.state.baseline)
 
     @property
     def usage(self) -> Usage:
-        """Of the whole session, with every side call."""
+        """What the whole session has used, with every call beside it."""
         return self._log.transcript.usage
 
     @property
     def goal(self) -> Goal | None:
-        """The newest, whatever its status."""
+        """The newest goal, whatever its status."""
         return self._log.transcript.goal
 
     @property
     def warnings(self) -> list[str]:
         """What the user should know, such as that isolation is weak. The model is told too."""
-        return list(self._runtime.session.warnings)
+        return list(self._log.warnings)
 
     @property
     def tools(self) -> OpTable:
         """All that cells can call, with the built-in ones."""
-        return self._runtime.toolbox.table
+        return self._parts.toolbox.table
 
     @property
     def commands(self) -> dict[str, Command]:
@@ -172,26 +171,35 @@ class Agent:
 
     async def fold(self, steps: str | Iterable[str] | None = None, gist: str = "") -> int:
         """Between turns: fold `steps`, else all but the last. Gives the tokens freed."""
-        runtime = self._runtime
+        parts = self._parts
         if not self._log.transcript.messages:
             raise ConfigError("there is nothing to fold yet")
-        with self._exclusively():
-            await runtime.prepare()
-            answer_open_cells(runtime.session)
+        with self._exclusively() as state:
+            await catch_up(parts, Cells(parts, state))
             before = self._log.meter.tokens
             if steps is None:
-                await runtime.control.compact()
+                await parts.window.compact()
             else:
-                runtime.folder.apply(parse_spans(steps), gist)
+                parts.folds.apply(parse_spans(steps), gist)
         return before - self._log.meter.tokens
 
     async def run_cell(self, code: str) -> Cell:
         """Between turns: run the user's own code in the sandbox. The model is shown it."""
         not_blank(code, "code")
-        with self._exclusively():
-            await self._runtime.prepare()
-            answer_open_cells(self._runtime.session)
-            return await run_users_cell(self._runtime, code)
+        with self._exclusively() as state:
+            cells = Cells(self._parts, state)
+            await catch_up(self._parts, cells)
+            return await cells.run_users_cell(code)
+
+    def subscribe(self, listener: Callable[[Event], object]) -> Callable[[], None]:
+        """Give `listener` every event from now on, in any turn or none. Returns what stops that.
+
+        It is called as the event happens, on the thread that caused it, so it should be quick.
+        If it raises, it is dropped with a warning.
+        """
+        if not callable(listener) or inspect.iscoroutinefunction(listener):
+            raise ConfigError("a listener must be an ordinary function; on_event takes async ones")
+        return self._log.subscribe(listener)
 
     # Telling the model, from any thread and at any time
 
@@ -202,56 +210,63 @@ class Agent:
     def set_goal(
         self, objective: str, *, budget: int = DEFAULT_BUDGET, check: str | None = None
     ) -> None:
-        """While it is active, prose does not end a turn. `check` must pass to complete it."""
-        self._runtime.goals.set(Goal(objective.strip(), "active", budget, check))
+        """Set a goal, under which prose does not end a turn. `check` must pass to complete it."""
+        self._parts.goals.set(Goal(objective.strip(), "active", budget, check))
 
     def update_goal(self, status: GoalStatus, reason: str = "") -> None:
         """Pause, resume or end the goal."""
-        self._runtime.goals.move(status, reason)
+        self._parts.goals.move(status, reason)
 
     def append(self, text: str) -> None:
         """Add a message to the prompt, between steps. This steers a turn that is running."""
         self._log.record(MessageQueued(not_blank(text, "message")))
 
     def add_tools(self, *tools: object) -> None:
-        """Once the prompt is frozen, they are announced by a delta."""
-        self._runtime.toolbox.add(tools)
+        """Give cells more tools. Once the prompt is frozen, they are announced by a delta."""
+        self._parts.toolbox.add(tools)
 
     def set_model(self, model: str | Model) -> None:
         """Change the model from the next step on. It is a declared break."""
-        self._routing.chosen = self._routing.make(model)
+        self._routing.choose_model(model)
 
     def set_effort(self, effort: str | None) -> None:
         """Change the reasoning effort from the next step on. It is a declared break."""
-        self._routing.effort = effort
+        self._routing.choose_effort(effort)
 
     # Extending
 
     def extend(self, *extensions: Extension) -> None:
         """Call each with this agent. One that raises is undone, and becomes a warning."""
-        advice, toolbox = self._runtime.advice, self._runtime.toolbox
+        parts = self._parts
         for extension in extensions:
-            before = advice.snapshot(), toolbox.table, dict(self._commands), self._routing.chosen
+            commands = dict(self._commands)
+            saved = [
+                parts.advice.save(),
+                parts.toolbox.save(),
+                parts.routing.save(),
+                parts.log.save_listeners(),
+            ]
             try:
                 if inspect.iscoroutine(unrun := getattr(extension, "setup", extension)(self)):
                     unrun.close()
                     raise TypeError("setup must be an ordinary function, not async")
             except (Exception, SystemExit) as error:
-                advice.restore(before[0])
-                toolbox.table, self._commands, self._routing.chosen = before[1:]
+                self._commands = commands
+                for restore in saved:
+                    restore()
                 name = getattr(extension, "__qualname__", None) or repr(extension)
                 self.warn(f"the extension {name} was left out: {type(error).__name__}: {error}")
 
     def advise(self, step: AdviceStep, key: str, advice: Callable[..., Any]) -> None:
         """Have `advice(proceed, ...)` run in place of a step. The same key replaces."""
-        self._runtime.advice.add(step, key, advice)
+        self._parts.advice.add(step, key, advice)
 
     def unadvise(self, step: AdviceStep, key: str) -> None:
         """Remove that advice, if it is there."""
-        self._runtime.advice.remove(step, key)
+        self._parts.advice.remove(step, key)
 
     def add_command(self, name: str, command: Command) -> None:
-        """`command` gets the rest of the line and returns what to show. Its docstring is help."""
+        """Add /name. `command` gets the rest of the line, and returns what to show."""
         if not re.fullmatch(r"/?[\w-]+", name):
             raise ConfigError(f"{name!r} cannot be the name of a command")
         self._commands[name.removeprefix("/")] = command
@@ -262,30 +277,32 @@ class Agent:
 
     def warn(self, text: str) -> None:
         """Tell the user now, and the model with its next delta."""
-        self._runtime.session.warn(text)
+        self._log.warn(text)
 
     async def complete(self, prompt: str, *, system: str = "") -> str:
         """One model call without tools or transcript. It is journaled, and counted in usage."""
-        return await self._runtime.requester.complete(prompt, system)
+        return await self._parts.requester.complete(prompt, system)
 
     async def call_tool(
         self, name: str, arguments: Mapping[str, Any] | None = None, *, tell: bool = True
     ) -> Any:
         """Call a tool as a cell would. With `tell`, the model is shown the call and its result."""
         call = ToolCall(self.tools[name], (), to_plain(arguments or {}, "arguments"))
-        result = await self._runtime.toolbox.call(name, **call.kwargs)
+        result = await self._parts.toolbox.call(name, **call.kwargs)
         if tell:
-            shown = render_value(result, self._runtime.session.repl.bounds.result_chars)
-            self.append(f"{HOSTS_CALL} {call.name}({call.written}) for you.]\n{shown}")
+            room = self._parts.repl.bounds.result_chars
+            opening = HOSTS_CALL.format(call=f"{call.name}({cut_text(call.written, room)})")
+            self._log.record(MessageQueued(f"{opening}\n{render_value(result, room)}", "host"))
         return result
 
     async def request_permission(self, key: str, action: str) -> bool:
         """Ask the user whether `action` may be done. An "always" answer is kept under `key`."""
-        return await self._runtime.toolbox.request_permission(PermissionRequest(key, action))
+        return await self._parts.toolbox.request_permission(PermissionRequest(key, action))
 
     def read_file(self, name: str, *, limit: int = 1_000_000) -> str | None:
         """Up to `limit` characters of a workspace file, or None. No link leads it outside."""
-        return read_beneath(self.workspace, name, limit) if self.workspace else None
+        workspace = self._parts.workspace
+        return workspace.read_file(name, limit) if workspace else None
 
     # Ending
 
@@ -310,24 +327,36 @@ class Agent:
         await self.aclose()
 
     async def _take_turn(self, prompt: str) -> Turn:
+        """Advice may take several turns in one call. They share its cost and its time."""
+        parts = self._parts
+        limits = Limits(steps=parts.options["max_steps"] or MAX_STEPS_WITHOUT_GOAL)
+
+        async def loop(text: str) -> Turn:
+            with parts.current.running(Budget(limits, parent=call.budget)) as state:
+                return await TurnLoop(parts, state).run(text)
+
         not_blank(prompt, "prompt")
-        with self._exclusively():
-            return await self._runtime.advice.around("loop", self._loop)(prompt)
+        with self._exclusively() as call:
+            return await parts.advice.around("loop", loop)(prompt)
 
     @contextlib.contextmanager
-    def _exclusively(self) -> Iterator[None]:
+    def _exclusively(self) -> Iterator[TurnState]:
+        """Have the session for one call, with a whole budget."""
         self._check_open()
         if not self._running.acquire(blocking=False):
             raise SessionBusyError(f"the session {self.session_id} is in the middle of a turn")
         try:
-            self._runtime.requester.budget = Budget(self._options.max_cost, self._options.max_time)
-            yield
+            budget = Budget(limits_of_a_call(self._parts.options))
+            with self._parts.current.running(budget) as state:
+                yield state
         finally:
             self._running.release()
-
-    async def _loop(self, prompt: str) -> Turn:
-        return await TurnLoop(self._runtime).run(prompt)
 
     def _check_open(self) -> None:
         if not self._close.alive:
             raise ConfigError("the agent is closed")
+
+
+def backend_of(agent: Agent) -> Backend:
+    """How the agent's cells are confined, for running a check of their work in the same way."""
+    return agent._parts.repl.backend

@@ -1,125 +1,161 @@
-"""Putting an agent's parts together."""
+"""An agent's parts, and putting them together."""
 
 import contextlib
 import os
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
-from attrs import evolve
+from attrs import frozen
 
 from addenda import __version__
-from addenda._util.aio import in_thread
-from addenda._util.files import private
+from addenda._util.files import PathLike
+from addenda._util.secrets import Secrets
 from addenda._util.text import read_text
 from addenda.context._api import choose_vocabulary
-from addenda.errors import ConfigError, JournalError, StateError
+from addenda.errors import ConfigError
 from addenda.events import SessionStarted
-from addenda.loop import _own_tools, _store
-from addenda.loop._journal import Journal
-from addenda.loop._log import Log
-from addenda.loop._options import AgentOptions
-from addenda.loop._records import JOURNAL
-from addenda.loop._resume import resume_dict, resume_variables
+from addenda.journal._api import JOURNAL, CallRecorder, Log, SessionFolder, new_session_id
+from addenda.loop._advice import Advice
+from addenda.loop._current import Current
+from addenda.loop._folding import Folds
+from addenda.loop._goals import Goals
+from addenda.loop._limits import Limits
+from addenda.loop._options import AgentKeywords
+from addenda.loop._permissions import Permissions
+from addenda.loop._requests import Requester
 from addenda.loop._routing import Routing
-from addenda.loop._runtime import Runtime
-from addenda.loop._snapshot import keep_workspace
+from addenda.loop._state import SessionDict
+from addenda.loop._tools import Guide, Toolbox, ask_tool, finish_tool
+from addenda.loop._window import Window
 from addenda.models._api import Model
-from addenda.tools._api import McpServers, OpTable, parse_servers
+from addenda.sandbox._api import Backend, Repl, Workspace, make_backend, make_repl
+from addenda.tools._api import McpServers, OpTable, ServerConfig, parse_servers
+
+
+@frozen(kw_only=True)
+class Parts:
+    """The parts that last as long as the agent. Each got those that it needs when it was made."""
+
+    options: AgentKeywords
+    log: Log
+    repl: Repl
+    workspace: Workspace | None
+    advice: Advice
+    current: Current
+    routing: Routing
+    requester: Requester
+    calls: CallRecorder
+    toolbox: Toolbox
+    goals: Goals
+    state: SessionDict
+    folds: Folds
+    window: Window
+
+    async def prepare(self) -> None:
+        """Take in all that the next message should state. Host changes land here, and only here."""
+
+        async def own_instructions() -> dict[str, str]:
+            return {"instructions": self.options["instructions"] or ""}
+
+        self.state.watch_git()
+        self.log.read_inbox()
+        await self.routing.settle(self.requester.describe)
+        instructions = await self.advice.around("system_prompt", own_instructions)()
+        if not all(isinstance(text, str | None) for text in instructions.values()):
+            raise ConfigError("system_prompt advice must return a dict of named texts")
+        await self.state.refresh(instructions)
 
 
 def assemble(
-    model: str | Model | None, options: AgentOptions, parts: contextlib.ExitStack
-) -> Runtime:
-    """`parts` gets all that must be closed."""
-    sandbox = evolve(options.sandbox, read_only=True) if options.approve_writes else options.sandbox
-    repl = sandbox.make_repl(options.workspace, options.home)
-    tools, vocabulary, root = OpTable(options.tools), choose_vocabulary(), repl.access.workspace
-    session_id = _store.new_session_id() if options.session_id is None else options.session_id
-    path = _store.follow(_store.journal_path(session_id, options.home))
-    log = Log(Journal(path), vocabulary)
-    parts.callback(log.close)
-    if log.is_new:
-        log.record(
-            SessionStarted(JOURNAL.version, session_id, __version__, str(root) if root else None)
-        )
-    repl.slots = [_open_slot(path.with_name(name), parts) for name in _store.SLOTS]
-    parts.callback(repl.close)
-
+    model: str | Model | None, options: AgentKeywords, closing: contextlib.ExitStack
+) -> Parts:
+    """Open or create the session. `closing` gets all that must be closed."""
+    cells_options = options.copy()
+    cells_options["read_only"] = options["read_only"] or options["approve_writes"]
+    backend = make_backend(options["workspace"], cells_options, options["home"])
+    own_tools = OpTable(options["tools"])
+    log = _open_log(options, backend, closing)
+    repl = make_repl(backend, options, log.folder.open_slots(closing))
+    closing.callback(repl.close)
+    workspace = _open_workspace(options, repl, closing)
     routing = Routing(model, options, log)
-    parts.callback(routing.close)
-    runtime = Runtime(options, log, repl, routing)
-    _add_tools(runtime, tools, options, parts)
-    if options.mcp_servers:
-        _add_mcp_servers(runtime, options, parts)
-    if log.transcript.frozen:
-        _resume(runtime)
-    elif root and options.keep_workspace:
-        runtime.before_first_step.append(
-            lambda: in_thread(lambda: keep_workspace(root, path.parent))
-        )
-    return runtime
+    closing.callback(routing.close)
 
-
-def _open_slot(path: Path, parts: contextlib.ExitStack) -> int:
-    try:
-        parts.callback(os.close, fd := private(str(path), os.O_RDWR))
-    except OSError as error:
-        raise JournalError(f"cannot open {path}: {error.strerror}") from None
-    return fd
-
-
-def _resume(runtime: Runtime) -> None:
-    async def variables() -> None:
-        runtime.toolbox.connect()  # a variable may be a tool
-        runtime.session.news = await resume_variables(runtime.session)
-
-    try:
-        resume_dict(runtime.session)
-    except StateError as error:
-        raise JournalError(f"{runtime.log.journal.path} is damaged: {error}") from None
-    runtime.before_first_step.append(variables)
-
-
-def _add_tools(
-    runtime: Runtime, tools: OpTable, options: AgentOptions, parts: contextlib.ExitStack
-) -> None:
-    toolbox = runtime.toolbox
-    toolbox.add(
-        [
-            runtime.goals,
-            runtime.folder,
-            _own_tools.Guide(runtime),
-            _own_tools.finish_tool(runtime, options.output_type),
-        ],
-        built_in=True,
+    advice, current = Advice(), Current(limits_of_a_call(options))
+    requester = Requester(routing, log, advice, current, options["max_retries"])
+    calls = CallRecorder(log, _secrets(options, workspace))
+    permissions = Permissions(options["approve"], options["yolo"], log.warn)
+    toolbox = Toolbox(
+        repl,
+        log,
+        advice,
+        current,
+        permissions,
+        calls,
+        workspace=workspace,
+        read_only=options["read_only"],
     )
-    if options.builtins:
-        toolbox.add([_own_tools.ask_tool(runtime)], built_in=True)
-    if options.builtins and options.workspace is not None:
-        close = _own_tools.add_workspace_tools(
-            runtime,
-            approve_writes=options.approve_writes,
-            unconfined_shell=options.unconfined_shell,
-        )
-        parts.callback(close)
-    if taken := [op.python_name for op in tools if op.name in toolbox.table]:
+    goals = Goals(log, workspace.shell if workspace and options["builtins"] else None)
+    state = SessionDict(log, repl, workspace, toolbox, routing, options)
+    folds = Folds(log, state, repl, current)
+    window = Window(log, state, routing, requester, folds, options)
+
+    finish = finish_tool(current, goals, options["output_type"])
+    toolbox.add([goals, folds, Guide(toolbox), finish], built_in=True)
+    if options["builtins"]:
+        toolbox.add([ask_tool(requester), *(workspace.tools() if workspace else ())], built_in=True)
+    if taken := [op.python_name for op in own_tools if op.name in toolbox.table]:
         raise ConfigError(f"{taken[0]} is a built-in tool; rename yours, or pass builtins=False")
-    toolbox.add(tools)
+    toolbox.add(own_tools)
+    if options["mcp_servers"]:
+        servers = McpServers(_read_servers(options["mcp_servers"]), backend.access.workspace)
+        closing.callback(servers.close)
+        toolbox.add_servers(servers)
+    return Parts(
+        options=options, log=log, repl=repl, workspace=workspace, advice=advice, current=current,
+        routing=routing, requester=requester, calls=calls, toolbox=toolbox, goals=goals,
+        state=state, folds=folds, window=window,
+    )  # fmt: skip
 
 
-def _add_mcp_servers(runtime: Runtime, options: AgentOptions, parts: contextlib.ExitStack) -> None:
-    given = options.mcp_servers or {}
+def limits_of_a_call(options: AgentKeywords) -> Limits:
+    """What one call of `run`, `fold`, `run_cell` or `complete` may spend."""
+    return Limits(cost=options["max_cost"], seconds=options["max_time"])
+
+
+def _open_log(options: AgentKeywords, backend: Backend, closing: contextlib.ExitStack) -> Log:
+    session_id = new_session_id() if options["session_id"] is None else options["session_id"]
+    folder = SessionFolder.named(session_id, options["home"]).latest()
+    log = Log(folder, choose_vocabulary(), backend.warnings)
+    closing.callback(log.close)
+    if log.is_new:
+        root = str(backend.access.workspace) if backend.access.workspace else None
+        log.record(SessionStarted(JOURNAL.version, session_id, __version__, root))
+    return log
+
+
+def _open_workspace(
+    options: AgentKeywords, repl: Repl, closing: contextlib.ExitStack
+) -> Workspace | None:
+    if options["workspace"] is None:
+        return None
+    workspace = Workspace(
+        repl,
+        approved_writes=options["approve_writes"],
+        unconfined_shell=options["unconfined_shell"],
+    )
+    closing.callback(workspace.close)
+    return workspace
+
+
+def _secrets(options: AgentKeywords, workspace: Workspace | None) -> Secrets:
+    """The keys that a tool's arguments or result could carry into the journal."""
+    settings = {**(workspace.env_settings() if workspace else {}), **(options["headers"] or {})}
+    return Secrets.around(settings | {"api_key": options["api_key"] or ""})
+
+
+def _read_servers(given: Mapping[str, Any] | PathLike) -> dict[str, ServerConfig]:
     if isinstance(given, str | os.PathLike):
-        configured = parse_servers(read_text(Path(given), "list of MCP servers"), os.fspath(given))
-    else:
-        configured = parse_servers(given, "mcp_servers")
-    servers = McpServers(configured, runtime.session.repl.access.workspace)
-    parts.callback(servers.close)
-
-    async def connect() -> None:
-        ops, problems = await servers.connect()
-        taken = [op for op in ops if op.name in runtime.toolbox.table]
-        runtime.toolbox.add(op for op in ops if op not in taken)
-        for problem in (*problems, *(f"the MCP tool {op.name}'s name is taken" for op in taken)):
-            runtime.session.warn(problem)
-
-    runtime.before_first_step.append(connect)
+        return parse_servers(read_text(Path(given), "list of MCP servers"), os.fspath(given))
+    return parse_servers(given, "mcp_servers")

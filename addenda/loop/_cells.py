@@ -1,117 +1,147 @@
-"""Running a reply's cells. Every one of them gets a result, whatever happens."""
+"""Running cells. Every cell that a reply asks for gets a result, whatever happens."""
 
 import asyncio
 import functools
 import itertools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 from attrs import evolve
 
 from addenda._util.aio import Stop, to_the_end
 from addenda.context._api import Place
 from addenda.events import CellEnded, CellStarted, OutputStreamed
-from addenda.loop._reminder import Reminder
-from addenda.loop._replies import Action, call_ids_of
-from addenda.loop._runtime import Runtime
-from addenda.loop._session import Session
-from addenda.loop._toolbox import CURRENT_CELL
+from addenda.loop._assembly import Parts
+from addenda.loop._current import TurnState
 from addenda.renderers._api import (
     AFTER_FINISH,
     INTERRUPTED,
     NEVER_STARTED,
     NOT_RUN,
     USERS_CELL,
+    Action,
     as_told,
+    call_ids_of,
+    cut_text,
     fenced,
     literal,
 )
-from addenda.sandbox._api import Cell
+from addenda.sandbox._api import MAX_CODE_CHARS, Cell, fit_result
 
 
-async def run_actions(runtime: Runtime, step: Place, actions: Sequence[Action]) -> list[str]:
-    stop, failed, results = Stop(), False, []
-    for number, action in enumerate(actions, start=1):
-        place, last = evolve(step, cell=number), number == len(actions)
-        result = AFTER_FINISH if runtime.finished else NOT_RUN
-        if not failed and not runtime.finished:
-            reminder = runtime.session.reminder(runtime.toolbox)
-            cell, result = await _run_cell(runtime, place, action.code, stop, reminder)
-            failed = cell.error is not None or stop.is_set()
-        results.append(result)
-        try:
-            if last and not stop.is_set():
-                await runtime.prepare()
-        finally:
-            runtime.session.tell(
-                "result", place, result, call_id=action.call_id, is_error=failed, ends_step=last
-            )
-    if stop.is_set():
-        runtime.session.watch_git()
+class Cells:
+    """Runs the cells of one turn, or one cell of the user's, and tells the model what they gave."""
+
+    def __init__(self, parts: Parts, turn: TurnState) -> None:
+        self._parts = parts
+        self._log, self._state, self._repl = parts.log, parts.state, parts.repl
+        self._turn = turn
+
+    async def run_actions(self, actions: Sequence[Action]) -> list[str]:
+        """Run a reply's cells in order, up to one that fails or finishes. Gives their results.
+
+        A cancellation stops the running cell, and is raised only once every cell has its result.
+        """
+        turn, stop, failed, results = self._turn, Stop(), False, []
+        for number, action in enumerate(actions, start=1):
+            place, is_last = evolve(turn.place, cell=number), number == len(actions)
+            result = AFTER_FINISH if turn.finished else NOT_RUN
+            if not failed and not turn.finished:
+                cell, result = await self._run(place, action.code, "model", stop)
+                failed = cell.error is not None or stop.is_set()
+            results.append(result)
+            try:
+                if is_last and not stop.is_set():
+                    await self._parts.prepare()
+            finally:
+                self._state.tell(
+                    "result",
+                    place,
+                    result,
+                    call_id=action.call_id,
+                    is_error=failed,
+                    ends_step=is_last,
+                )
+        if stop.is_set():
+            self._state.watch_git()
+            stop.raise_if_set()
+        return results
+
+    async def run_users_cell(self, code: str) -> Cell:
+        """Between turns. It is numbered as one more cell of the last step."""
+        transcript, stop = self._log.transcript, Stop()
+        last = max(transcript.last_finished or Place(0), transcript.last_place)
+        place = evolve(last, cell=last.cell + 1) if last.step else evolve(last, step=1)
+        cell, result = await self._run(place, code, "user", stop)
+        self._state.watch_git()
+        shown = fenced(cut_text(code, self._repl.bounds.result_chars))
+        self._state.tell("notice", place, f"{USERS_CELL}\n{shown}\n{result}")
+        self.make_asked_folds(place)
+        self._repl.checkpoint()
         stop.raise_if_set()
-    return results
+        return cell
 
+    def make_asked_folds(self, place: Place) -> None:
+        if said := self._parts.folds.apply_asked(self._turn):
+            self._state.tell("notice", place, said)
 
-async def run_users_cell(runtime: Runtime, code: str) -> Cell:
-    """Between turns. It is numbered as one more cell of the last step."""
-    session, stop = runtime.session, Stop()
-    told = session.log.transcript
-    last = max([told.last_finished or Place(0), *(m.until or m.place for m in told.messages[-1:])])
-    place = evolve(last, cell=last.cell + 1) if last.step else evolve(last, step=1)
-    cell, result = await _run_cell(runtime, place, code, stop)
-    session.watch_git()
-    session.tell("notice", place, f"{USERS_CELL}\n{fenced(code)}\n{result}")
-    session.repl.checkpoint()
-    stop.raise_if_set()
-    return cell
+    def answer_open_cells(self) -> None:
+        """If the host failed in the middle of a step, give its cells results. None runs again."""
+        transcript = self._log.transcript
+        newest_first = reversed(transcript.messages)
+        since = list(itertools.takewhile(lambda m: m.role != "assistant", newest_first))
+        if transcript.answered or len(since) == len(transcript.messages):
+            return
+        asked = transcript.messages[-len(since) - 1]
+        call_ids = call_ids_of(asked, self._parts.routing.route.actions)
+        for number in range(len(since) + 1, len(call_ids) + 1):
+            place, result, failed = evolve(asked.place, cell=number), NEVER_STARTED, True
+            match transcript.last_cell:
+                case CellEnded() as ended if ended.place == place:
+                    result, failed = as_told(ended), ended.status != "ok"
+                case CellStarted(started) if started == place:
+                    result = INTERRUPTED
+            self._state.tell(
+                "result",
+                place,
+                result,
+                call_id=call_ids[number - 1],
+                is_error=failed,
+                ends_step=False,
+            )
 
+    async def _run(
+        self, place: Place, code: str, by: Literal["model", "user"], stop: Stop
+    ) -> tuple[Cell, str]:
+        """The cell, and its result as the model is to read it."""
+        loop, log, repl, turn = asyncio.get_running_loop(), self._log, self._repl, self._turn
+        memory = repl.memory
+        is_repeat, turn.last_code = turn.last_code == code, code
 
-def answer_open_cells(session: Session) -> None:
-    """If the host failed in the middle of a step, give its cells their results. None runs again."""
-    transcript = session.log.transcript
-    since = list(
-        itertools.takewhile(lambda m: m.role != "assistant", reversed(transcript.messages))
-    )
-    if transcript.answered or len(since) == len(transcript.messages):
-        return
-    asked = transcript.messages[-len(since) - 1]
-    call_ids = call_ids_of(asked, session.route.actions)
-    for number in range(len(since) + 1, len(call_ids) + 1):
-        place, result, failed = evolve(asked.place, cell=number), NEVER_STARTED, True
-        match transcript.last_cell:
-            case CellEnded() as ended if ended.place == place:
-                result, failed = as_told(ended), ended.status != "ok"
-            case CellStarted(started) if started == place:
-                result = INTERRUPTED
-        session.tell(
-            "result", place, result, call_id=call_ids[number - 1], is_error=failed, ends_step=False
+        def on_output(stream: Any, text: str) -> None:
+            loop.call_soon_threadsafe(log.record, OutputStreamed(place, stream, text))
+
+        def run(source: str) -> Cell:
+            self._parts.current.cell.set(place)
+            return repl.run(source, str(place), on_output, loop, stop)
+
+        async def run_cell(source: str) -> Cell:
+            # Of code that is too long to run, only enough is kept for replay to refuse it too.
+            log.record(CellStarted(place, source[: MAX_CODE_CHARS + 1], by))
+            return await to_the_end(functools.partial(run, source), stop)
+
+        cell = await self._parts.advice.around("run_cell", run_cell)(code)
+        result = fit_result(cell, repl.bounds.result_chars)
+        reminder = self._state.reminder() if by == "model" and not turn.finished else None
+        ended = CellEnded(
+            place,
+            result.text,
+            cell.status,
+            round(cell.seconds, 4),
+            memory=None if repl.memory is memory else literal(repl.memory),
+            reminder=reminder.after_cell(code, cell, is_repeat=is_repeat) if reminder else None,
+            cut=result.cut,
+            unstored_calls=self._parts.calls.end_cell(),
         )
-
-
-async def _run_cell(
-    runtime: Runtime, place: Place, code: str, stop: Stop, reminder: Reminder | None = None
-) -> tuple[Cell, str]:
-    loop, log, repl = asyncio.get_running_loop(), runtime.log, runtime.session.repl
-    memory, is_repeat = repl.memory, log.transcript.last_code == code
-
-    def on_output(stream: Any, text: str) -> None:
-        loop.call_soon_threadsafe(log.record, OutputStreamed(place, stream, text))
-
-    def run(source: str) -> Cell:
-        CURRENT_CELL.set(place)
-        return repl.run(source, str(place), on_output, loop, stop)
-
-    async def run_cell(source: str) -> Cell:
-        log.record(CellStarted(place, source))
-        return await to_the_end(functools.partial(run, source), stop)
-
-    cell = await runtime.advice.around("run_cell", run_cell)(code)
-    result = cell.render(repl.bounds.result_chars)
-    changed = None if repl.memory is memory else literal(repl.memory)
-    line = None
-    if reminder and not runtime.finished:
-        line = reminder.after_cell(code, cell, is_repeat=is_repeat)
-    log.record(
-        ended := CellEnded(place, result, cell.status, round(cell.seconds, 4), changed, line)
-    )
-    return cell, as_told(ended)
+        log.record(ended)
+        return cell, as_told(ended)

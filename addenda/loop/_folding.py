@@ -8,29 +8,44 @@ from attrs import evolve
 from addenda.context._api import Data, Message, Place, Span, parse_spans
 from addenda.errors import ConfigError, PromiseError
 from addenda.events import BreakDeclared, CellEnded, CellStarted, Folded, MessageAdded, TurnStarted
-from addenda.loop._session import Session
-from addenda.loop._store import lineage
-from addenda.loop._toolbox import CURRENT_CELL
-from addenda.renderers import _folds
-from addenda.renderers._api import diff, split_section, state_of
+from addenda.journal._api import Log
+from addenda.loop._current import AskedFold, Current, TurnState
+from addenda.loop._state import SessionDict
+from addenda.renderers._api import (
+    GIST_FOLLOWS,
+    GIST_IS_ABOVE,
+    OPEN_REQUEST,
+    body_of,
+    diff,
+    fold,
+    rebase,
+    state_of,
+)
+from addenda.sandbox._api import Repl
 from addenda.tools._api import tool
 
 _LARGE = 0.5  # of the prompt
 
 
-class Folder:
-    def __init__(self, session: Session) -> None:
-        self._session = session
-        self._log = session.log
-        self._asked: list[tuple[list[Span], str]] = []
+class Folds:
+    """Makes folds, and gives the model the tools `fold` and `history`."""
+
+    def __init__(self, log: Log, state: SessionDict, repl: Repl, current: Current) -> None:
+        self._log = log
+        self._state = state
+        self._repl = repl
+        self._current = current
 
     @tool
     async def fold(self, steps: str | list[str], gist: str) -> None:
         """Free context: after this step, `gist` replaces earlier steps, such as "t1" or "t2/i3-i9".
         Variables and `session` stay."""
         spans = parse_spans(steps)
-        self._check(spans, gist, CURRENT_CELL.get())
-        self._asked.append((spans, gist))
+        self._check(spans, gist, self._current.cell.get())
+        if turn := self._current.turn:
+            turn.asked_folds.append(AskedFold(spans, gist))
+        else:
+            self.apply(spans, gist)
 
     @tool(ceilings={"limit": 1000})
     def history(
@@ -38,7 +53,7 @@ class Folder:
     ) -> list[Data]:
         """Past steps, folded ones too: [{"step", "code", "result"} or {"step", "role", "text"}]."""
         spans, found, code = steps and parse_spans(steps), [], ""
-        for record in lineage(self._log.journal.path):
+        for record in self._log.folder.lineage():
             match record.event:
                 case CellStarted(_, code):
                     continue
@@ -50,7 +65,7 @@ class Folder:
                     None,
                     "aside",
                 ):
-                    entry = {"role": role, "text": split_section(text)[1] if said.kind else text}
+                    entry = {"role": role, "text": body_of(said)}
                 case _:
                     continue
             here = Span(step := Place(place.turn, place.step), step)
@@ -60,13 +75,13 @@ class Folder:
                 found.append({"step": str(place), **entry})
         return found[:limit]
 
-    def apply_asked(self) -> str | None:
+    def apply_asked(self, turn: TurnState) -> str | None:
         """Make the folds that the last step asked for. Returns what to tell the model."""
-        asked, self._asked, before = self._asked, [], self._log.meter.tokens
+        asked, turn.asked_folds, before = turn.asked_folds, [], self._log.meter.tokens
         said = []
-        for spans, gist in asked:
+        for each in asked:
             try:
-                self.apply(spans, gist)
+                self.apply(each.spans, each.gist)
             except ConfigError as error:  # an earlier one of them took its steps
                 said.append(f"Not folded: {error}.")
         if len(said) < len(asked):
@@ -76,22 +91,18 @@ class Folder:
     def apply(self, spans: list[Span], gist: str) -> None:
         runs = self._check(spans, gist, None)
         for start, stop in reversed(runs):  # so that the earlier indexes hold
-            body = (
-                f"[Folded. The gist:]\n{gist}"
-                if start == runs[0][0]
-                else "[Folded; see the gist above.]"
-            )
+            body = f"{GIST_FOLLOWS}\n{gist}" if start == runs[0][0] else GIST_IS_ABOVE
             prompt, sizes = self._log.transcript.prompt, self._log.meter.sizes()
             ahead = prompt.messages[:start]
             large = sum(sizes[start + 1 : stop + 1]) >= sum(sizes) * _LARGE
             if large and len(runs) == 1 and all(message.role == "user" for message in ahead):
-                body = "\n\n".join([*(split_section(m.text)[1] for m in ahead), body])
-                self.commit(_folds.rebase(prompt, stop, self.with_request(body, start, stop)))
+                body = "\n\n".join([*(body_of(m) for m in ahead), body])
+                self.commit(rebase(prompt, stop, self.with_request(body, start, stop)))
             else:
-                self.commit(_folds.fold(prompt, start, stop, self.with_request(body, start, stop)))
+                self.commit(fold(prompt, start, stop, self.with_request(body, start, stop)))
 
     def with_request(self, body: str, start: int, stop: int) -> str:
-        """No gist is trusted with the words that the model is still working on."""
+        """`body`, then the user's open request word for word, since a gist may drop part of it."""
         transcript = self._log.transcript
         if not transcript.request:
             return body
@@ -99,7 +110,7 @@ class Folder:
             m for m in transcript.messages[start:stop] if m.kind in ("turn", "aside", "gist")
         )
         if any(Span.of(message).last.turn >= transcript.request_turn for message in carriers):
-            return f"{body}\n\n[The user's open request:]\n" + "\n\n".join(transcript.request)
+            return f"{body}\n\n{OPEN_REQUEST}\n" + "\n\n".join(transcript.request)
         return body
 
     def commit(self, folded: Folded) -> None:
@@ -111,16 +122,16 @@ class Folder:
             *prompt.messages[folded.stop :],
         )
         state = state_of(evolve(prompt, system=folded.system or prompt.system, messages=messages))
-        if diff(self._session.baseline, state):
+        if diff(self._state.baseline, state):
             raise PromiseError("a fold would have changed the dict, and so was not made")
         lost = sum(self._log.meter.sizes()[0 if folded.system else folded.start + 1 :])
         self._log.record(BreakDeclared("rebase" if folded.system else "fold", lost))
         self._log.record(folded)
-        self._session.adopt(state)
+        self._state.adopt()
 
     def _check(self, spans: list[Span], gist: str, running: Place | None) -> list[tuple[int, int]]:
         """The runs of messages that `spans` name."""
-        most = self._session.repl.bounds.result_chars
+        most = self._repl.bounds.result_chars
         if not gist.strip() or len(gist) > most:
             raise ConfigError(f"a gist needs from 1 to {most:,} characters")
         now = running and Span(step := Place(running.turn, running.step), step)

@@ -4,12 +4,12 @@ import asyncio
 import functools
 import typing
 import weakref
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, Literal
 
-from attrs import Factory, frozen
+from attrs import Factory, field, frozen
 
-from addenda.renderers._api import literal
+from addenda.renderers._api import render_arguments
 from addenda.tools._api import Op, arguments_by_name, invoke
 
 Approval = Literal["allow_once", "allow_always", "reject_once", "reject_always"]
@@ -36,12 +36,7 @@ class ToolCall:
     @property
     def written(self) -> str:
         """The arguments as Python, without the parentheses."""
-        return written(self.args, self.kwargs)
-
-
-def written(args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
-    """The arguments as they would stand between the parentheses."""
-    return ", ".join([*map(literal, args), *(f"{k}={literal(v)}" for k, v in kwargs.items())])
+        return render_arguments(self.args, self.kwargs)
 
 
 @frozen
@@ -51,12 +46,15 @@ class PermissionRequest:
     key: str  # what an "always" answer applies to: for a tool, its name
     action: str  # all of what would be done, for the user to read
     call: ToolCall | None = None
+    call_number: int | None = field(default=None, eq=False)  # as in its `ToolStarted` event
 
 
 Approver = Callable[[PermissionRequest], Approval | bool | Awaitable[Approval | bool]]
 
 
 class Permissions:
+    """Decides each request: by `yolo`, by an earlier "always", or by asking the approver."""
+
     def __init__(self, approver: Approver | None, yolo: bool, warn: Callable[[str], None]) -> None:
         self._warn = warn
         self._approver = approver

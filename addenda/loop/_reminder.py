@@ -15,7 +15,7 @@ from attrs import frozen
 
 from addenda._util.files import read_beneath
 from addenda.context._api import RESERVED_KEYS, Data, Message, Route
-from addenda.loop._toolbox import Toolbox
+from addenda.loop._tools import Toolbox
 from addenda.models._api import is_self_hosted
 from addenda.renderers._api import cut_text, fenced, literal, parse_code
 from addenda.sandbox._api import Cell

@@ -1,133 +1,141 @@
-"""Keeps promise 2: no request leaves unless it extends the last. Failures are tried again."""
+"""Requests to the model. This keeps promise 2: a step's request leaves only if it extends the last.
+
+Every request has one event at its start and one at its end, is charged to the running budget, and
+is tried again after a passing fault.
+"""
 
 import asyncio
-import contextlib
-import random
+import functools
+import itertools
 import time
-from collections.abc import AsyncGenerator, Awaitable, Callable
-from typing import TypeVar
+from typing import Literal
 
 from attrs import evolve
 
-from addenda.context._api import Message, Place, Prompt, Reply, Route, System, sendable
-from addenda.errors import ModelError, PromiseError
-from addenda.events import Completed, ReplyReceived, RequestRetried, RequestSent, TextStreamed
+from addenda import events as ev
+from addenda._util.log import ignoring
+from addenda.context._api import NO_USAGE, Message, Place, Prompt, Reply, Route, System, sendable
+from addenda.errors import AddendaError, JournalError, ModelError, PromiseError
+from addenda.journal._api import Log
 from addenda.loop._advice import Advice
-from addenda.loop._budget import Budget
-from addenda.loop._log import Log
+from addenda.loop._current import Current
 from addenda.loop._routing import Routing
-from addenda.models._api import Model
+from addenda.models._api import Fragment, Model, read_stream, with_retries
 from addenda.renderers._api import without_thought
-
-T = TypeVar("T")
-
-_FIRST_WAIT, _LONGEST_WAIT, _LONGEST_ASKED_WAIT = 0.5, 8.0, 120.0
 
 
 class Requester:
+    """Sends a step's request, and those beside the session, to the model in force."""
+
     def __init__(
-        self,
-        routing: Routing,
-        log: Log,
-        advice: Advice,
-        max_retries: int,
-        warn: Callable[[str], None],
+        self, routing: Routing, log: Log, advice: Advice, current: Current, max_retries: int
     ) -> None:
         self._routing = routing
-        self.budget = Budget()
-        self._warn = warn
         self._log = log
         self._advice = advice
+        self._current = current
         self._max_retries = max_retries
         self._last = log.transcript.last_sent
+        self._side_numbers = itertools.count(1)
 
     async def describe(self, model: Model) -> Route:
-        return await self._with_retries(model.describe, Place(self._log.transcript.turn + 1))
+        on_retry = functools.partial(self._note_retry, Place(self._log.transcript.turn + 1))
+        return await with_retries(model.describe, self._max_retries, on_retry)
 
     async def send(self, place: Place, digest: dict[str, str]) -> Reply:
+        """Send the prompt for the step at `place`. `digest` is the worker's hash of its dict."""
         log, prompt = self._log, self._log.transcript.prompt
         if self._last and not log.transcript.broken and not prompt.extends(self._last):
             raise PromiseError(f"the request for {place} does not extend the one before it")
+        replies_before = log.transcript.replies
 
         async def call_model(given: Prompt) -> Reply:
             if given != prompt:
                 raise PromiseError("advice may read the prompt but not change it; use append")
-            started = time.monotonic()
-            reply, tried_at = await self._with_retries(lambda: self._once(prompt, place), place)
-            self.budget.charge(reply.usage)
+            self._note_sent(place, prompt, digest)
+            reply, seconds, tried_at = await self._exchange(prompt, place, request=0)
             if warning := log.cache.truncation(reply.usage):
-                self._warn(warning)
-            assert log.transcript.route
-            miss = log.cache.miss(reply.usage, log.transcript.route, tried_at)
-            seconds = round(time.monotonic() - started, 4)
-            # Its opaque part is kept once, in its message.
-            log.record(ReplyReceived(place, evolve(reply, opaque=None), seconds, miss))
+                log.warn(warning)
+            miss = log.cache.miss(reply.usage, self._routing.route, tried_at)
+            # The reply's opaque part is kept once, in its message.
+            log.record(ev.ReplyReceived(place, evolve(reply, opaque=None), seconds, miss))
             return reply
 
-        meter = log.meter
-        log.record(
-            RequestSent(
-                place, log.transcript.hash, meter.tokens, meter.reused, meter.estimated, digest
-            )
-        )
-        self._last = prompt
-        return await self._advice.around("call_model", call_model)(prompt)
-
-    async def complete(self, text: str, system: str = "") -> str:
-        """A call beside the session: no tool and no transcript."""
-        message = Message("user", Place(self._log.transcript.turn), sendable(text))
-        reply = await self.aside(Prompt(System(None, sendable(system), "", ""), (message,)))
-        if reply.stop in ("length", "refusal"):
-            raise ModelError(
-                f"the model's reply was {'cut off' if reply.stop == 'length' else 'withheld'}"
-            )
-        return without_thought(reply.text)
-
-    async def aside(self, prompt: Prompt) -> Reply:
-        """A request whose last message, and whose reply, stay out of the transcript."""
-        if why := self.budget.overspent:
-            raise ModelError(why, "quota")
-        started, (*earlier, asked) = time.monotonic(), prompt.messages
-        reply, _ = await self._with_retries(lambda: self._once(prompt, None), asked.place)
-        self.budget.charge(reply.usage)
-        system = "" if earlier else prompt.system.text
-        seconds = round(time.monotonic() - started, 4)
-        self._log.record(
-            Completed(system, asked.text, evolve(reply, opaque=None), seconds, len(earlier))
-        )
+        reply = await self._advice.around("call_model", call_model)(prompt)
+        if log.transcript.replies == replies_before:
+            # Advice answered by itself. That is a step too, though no model was paid for it.
+            self._note_sent(place, prompt, digest)
+            unpaid = evolve(reply, opaque=None, usage=NO_USAGE, body_hash=None)
+            log.record(ev.ReplyReceived(place, unpaid, 0.0))
         return reply
 
-    async def _with_retries(self, ask: Callable[[], Awaitable[T]], place: Place) -> T:
-        attempt = 0
-        while True:
-            try:
-                return await ask()
-            except ModelError as error:
-                attempt += 1
-                wait = _backoff(attempt) if error.retry_after is None else error.retry_after
-                if error.fault != "transient" or attempt > self._max_retries:
-                    raise
-                if wait > _LONGEST_ASKED_WAIT:
-                    raise ModelError(
-                        f"{error} (it asks for a wait of {wait:.0f} s)", "quota"
-                    ) from None
-                self._log.record(RequestRetried(place, attempt, str(error), round(wait, 3)))
-            await asyncio.sleep(wait)
+    async def complete(self, text: str, system: str = "") -> str:
+        """Ask one question beside the session, with no tool and no transcript."""
+        message = Message("user", Place(self._log.transcript.turn), sendable(text))
+        prompt = Prompt(System(None, sendable(system), "", ""), (message,))
+        try:
+            async with asyncio.timeout(self._current.budget.seconds_left) as clock:
+                reply = await self.send_aside(prompt, "complete")
+        except TimeoutError:
+            if not clock.expired():
+                raise
+            raise ModelError("the time limit passed before the model replied", "quota") from None
+        if reply.stop in ("length", "refusal"):
+            fate = "cut off" if reply.stop == "length" else "withheld"
+            raise ModelError(f"the model's reply was {fate}")
+        return without_thought(reply.text)
 
-    async def _once(self, prompt: Prompt, shown_at: Place | None) -> tuple[Reply, float]:
-        """The reply, and when it was asked for."""
-        asked_at = time.time()
-        async with contextlib.AsyncExitStack() as stack:
-            parts = self._routing.current.stream(prompt)
-            if isinstance(parts, AsyncGenerator):
-                stack.push_async_callback(parts.aclose)
-            async for part in parts:
-                if isinstance(part, Reply):
-                    return part, asked_at
-                if shown_at:
-                    self._log.record(TextStreamed(shown_at, part.kind, part.text))
-        raise ModelError("the model's stream ended without a reply", "transient")
+    async def send_aside(self, prompt: Prompt, purpose: Literal["gist", "complete"]) -> Reply:
+        """Send a request whose last message, and whose reply, stay out of the transcript."""
+        if why := self._current.budget.overspent:
+            raise ModelError(why, "quota")
+        *earlier, asked = prompt.messages
+        place, number = self._current.cell.get() or asked.place, next(self._side_numbers)
+        self._log.record(ev.SideRequestSent(place, number, purpose))
+        reply, seconds, _ = await self._exchange(prompt, place, request=number)
+        system, kept = "" if earlier else prompt.system.text, evolve(reply, opaque=None)
+        self._log.record(ev.Completed(system, asked.text, kept, seconds, len(earlier), number))
+        return reply
+
+    async def _exchange(
+        self, prompt: Prompt, place: Place, *, request: int
+    ) -> tuple[Reply, float, float]:
+        """The reply, the seconds that all tries took, and the time of the last try.
+
+        `request` is the number of a request beside the session. Only a step's is shown as it comes.
+        """
+        budget, started, tried_at = self._current.budget, time.monotonic(), time.time()
+
+        def show(fragment: Fragment) -> None:
+            if not request:
+                self._log.record(ev.TextStreamed(place, fragment.kind, fragment.text))
+
+        async def try_once() -> Reply:
+            nonlocal tried_at
+            tried_at = time.time()
+            return await read_stream(self._routing.in_force, prompt, show)
+
+        on_retry = functools.partial(self._note_retry, place)
+        try:
+            reply = await with_retries(try_once, self._max_retries, on_retry)
+        except BaseException as error:
+            why = str(error) if isinstance(error, AddendaError) else type(error).__name__
+            with ignoring(JournalError):  # an abandoned request may end after its session
+                self._log.record(ev.RequestFailed(place, why, _since(started), request))
+            raise
+        budget.charge(reply.usage)
+        return reply, _since(started), tried_at
+
+    def _note_sent(self, place: Place, prompt: Prompt, digest: dict[str, str]) -> None:
+        meter, hashed = self._log.meter, self._log.transcript.hash
+        self._log.record(
+            ev.RequestSent(place, hashed, meter.tokens, meter.reused, meter.estimated, digest)
+        )
+        self._last = prompt
+
+    def _note_retry(self, place: Place, attempt: int, error: ModelError, wait: float) -> None:
+        self._log.record(ev.RequestRetried(place, attempt, str(error), round(wait, 3)))
 
 
-def _backoff(attempt: int) -> float:
-    return min(_FIRST_WAIT * 2.0 ** min(attempt - 1, 10), _LONGEST_WAIT) * random.uniform(0.75, 1)
+def _since(started: float) -> float:
+    return round(time.monotonic() - started, 4)

@@ -1,5 +1,6 @@
 """Which model answers: making it from its name, changing it between steps, and closing it."""
 
+import functools
 import os
 from collections.abc import Awaitable, Callable
 
@@ -9,8 +10,8 @@ from addenda._util.callbacks import close_if_possible
 from addenda.context._api import Route, break_between
 from addenda.errors import ConfigError
 from addenda.events import BreakDeclared, Routed, Said
-from addenda.loop._log import Log
-from addenda.loop._options import AgentOptions
+from addenda.journal._api import Log
+from addenda.loop._options import AgentKeywords
 from addenda.models._api import (
     Model,
     ModelSettings,
@@ -23,29 +24,104 @@ from addenda.models._api import (
 
 
 class Routing:
-    def __init__(self, model: str | Model | None, options: AgentOptions, log: Log) -> None:
+    """Holds the chosen model, and alone records the session's route.
+
+    A choice takes effect between steps, in `settle`. Any change of route after which the next
+    request would not extend the last is declared as a break.
+    """
+
+    def __init__(self, model: str | Model | None, options: AgentKeywords, log: Log) -> None:
         self._log = log
+        prices = options["prices"]
         self._settings = ModelSettings(
-            base_url=options.base_url or os.environ.get("ADDENDA_BASE_URL"),
-            api_key=options.api_key,
-            headers=options.headers or {},
-            max_output_tokens=options.max_output_tokens,
-            cache_ttl=options.cache_ttl,
-            prices=Prices.parse(p) if isinstance(p := options.prices, str) else p,
-            idle_timeout=options.idle_timeout,
+            base_url=options["base_url"] or os.environ.get("ADDENDA_BASE_URL"),
+            api_key=options["api_key"],
+            headers=options["headers"] or {},
+            max_output_tokens=options["max_output_tokens"],
+            cache_ttl=options["cache_ttl"],
+            prices=Prices.parse(prices) if isinstance(prices, str) else prices,
+            idle_timeout=options["idle_timeout"],
             on_progress=lambda text: log.record(Said(text)),
             on_waiting=log.record,
         )
         # These three overrule what a model says of itself.
-        self._actions = None if options.actions == "auto" else options.actions
-        self._context_limit = options.context_limit
-        self.effort = options.effort
+        self._actions = None if options["actions"] == "auto" else options["actions"]
+        self._context_limit = options["context_limit"]
+        self._effort = options["effort"]
         self._first_name: str | None = None
         self._made: list[Model] = []  # from names, and so ours to close
-        self._settled: tuple[Model, str | None] | None = None
-        self.current = self.chosen = self.make(model)
+        self._settled: tuple[Model, str | None] | None = None  # the model and the effort in force
+        self.in_force = self.chosen = self._make(model)
 
-    def make(self, model: str | Model | None) -> Model:
+    @property
+    def route(self) -> Route:
+        """Only after `settle`."""
+        assert self._log.transcript.route
+        return self._log.transcript.route
+
+    def choose_model(self, model: str | Model) -> None:
+        self.chosen = self._make(model)
+
+    def choose_effort(self, effort: str | None) -> None:
+        self._effort = effort
+
+    def save(self) -> Callable[[], None]:
+        """Returns what chooses the present model again."""
+        return functools.partial(self.choose_model, self.chosen)
+
+    async def settle(self, describe: Callable[[Model], Awaitable[Route]]) -> None:
+        """Between steps: make the chosen model and effort those in force."""
+        model, old = self.chosen, self._log.transcript.route
+        if self._settled and self._settled[0] is model and self._settled[1] == self._effort:
+            return
+        said = await describe(model)
+        is_same = old is not None and (old.provider, old.model) == (said.provider, said.model)
+        if old and is_same and not self._settled:  # a resumed session goes on as it was
+            self._effort = self._effort or old.effort
+            said = await model.resume(old) if isinstance(model, Resumable) else said
+        route = evolve(
+            said,
+            actions=self._actions or said.actions,
+            context_limit=self._context_limit or said.context_limit,
+            effort=self._effort or said.effort,
+        )
+        if old and is_same and model is self.in_force:
+            route = self._with_what_was_learned(route, old)
+        self.in_force, self._settled = model, (model, self._effort)
+        if self._made and self._made[-1] is model:  # else it may wrap one of the others
+            self.close(keep=1)
+        self._log.meter.vocabulary.load(download=route.provider != "script")
+        self._change_to(route)
+
+    @property
+    def calls_untried(self) -> bool:
+        """Whether native calls are our own choice, and none has arrived to confirm it."""
+        native = self.route.actions == "native"
+        return native and not self._actions and not self._log.transcript.calls_work
+
+    @property
+    def calls_in_doubt(self) -> bool:
+        """Whether, besides, the server is of a kind that may ignore tools without saying so."""
+        return self.calls_untried and is_self_hosted(self.route.provider)
+
+    def use_fences(self) -> None:
+        """Give up on native calls for this model."""
+        self._log.record(Said("native tool calls do not work here, so fenced code is used"))
+        self._change_to(evolve(self.route, actions="fenced"))
+
+    def lower_window(self) -> None:
+        """The provider refused the prompt as too long, so its window is below the prompt's size."""
+        route, tokens = self.route, self._log.meter.tokens
+        limit = min(tokens * 9 // 10, route.context_limit or tokens)
+        stated = (route.context_limit or 0) if route.stated_limit is None else route.stated_limit
+        self._change_to(evolve(route, context_limit=limit, stated_limit=stated))
+
+    def close(self, keep: int = 0) -> None:
+        """Close the models that were made here. A `local:` one holds a server's memory."""
+        while len(self._made) > keep:
+            close_if_possible(self._made.pop(0))
+
+    def _make(self, model: str | Model | None) -> Model:
         """With none named, a resumed session keeps its model, if its name is enough to reach it."""
         model, stored = model or os.environ.get("ADDENDA_MODEL"), self._log.transcript.route
         if not model and stored and stored.wire and stored.provider != "local":
@@ -66,49 +142,15 @@ class Routing:
         self._made.append(create_model(name, settings))
         return self._made[-1]
 
-    async def settle(self, describe: Callable[[Model], Awaitable[Route]]) -> None:
-        """Between steps: make the chosen model and effort those in force."""
-        model, log = self.chosen, self._log
-        if self._settled and self._settled[0] is model and self._settled[1] == self.effort:
-            return
-        said, old = await describe(model), log.transcript.route
-        if old and not self._settled and (old.provider, old.model) == (said.provider, said.model):
-            # A resumed session goes on as it was, unless told otherwise.
-            self.effort = self.effort or old.effort
-            said = await model.resume(old) if isinstance(model, Resumable) else said
-            said = evolve(said, actions=old.actions)
-        elif old and model is self.current and self._settled:
-            said = evolve(said, actions=old.actions)  # which its replies may have corrected
-        route = evolve(
-            said,
-            actions=self._actions or said.actions,
-            context_limit=self._context_limit or said.context_limit,
-            effort=self.effort or said.effort,
-        )
-        self.current, self._settled = model, (model, self.effort)
-        if self._made and self._made[-1] is model:  # else it may wrap one of the others
-            self.close(keep=1)
-        log.meter.vocabulary.load(download=route.provider != "script")
-        self._change_to(route)
+    def _with_what_was_learned(self, route: Route, old: Route) -> Route:
+        """Replies may have shown that calls fail, or that the window is smaller than is stated.
 
-    @property
-    def calls_untried(self) -> bool:
-        """Whether native calls are our own choice, and none has arrived to confirm it."""
-        route = self._log.transcript.route
-        native = route is not None and route.actions == "native"
-        return native and not self._actions and not self._log.transcript.calls_work
-
-    @property
-    def calls_in_doubt(self) -> bool:
-        """Whether, besides, the server is of a kind that may ignore tools without saying so."""
-        route = self._log.transcript.route
-        return self.calls_untried and route is not None and is_self_hosted(route.provider)
-
-    def use_fences(self) -> None:
-        """Give up on native calls for this model. It is a declared break."""
-        assert self._log.transcript.route
-        self._log.record(Said("native tool calls do not work here, so fenced code is used"))
-        self._change_to(evolve(self._log.transcript.route, actions="fenced"))
+        A window that is now stated otherwise, by the server or the user, is believed again.
+        """
+        route = evolve(route, actions=self._actions or old.actions)
+        if old.stated_limit is not None and route.context_limit in (None, old.stated_limit):
+            return evolve(route, context_limit=old.context_limit, stated_limit=old.stated_limit)
+        return route
 
     def _change_to(self, route: Route) -> None:
         log, old = self._log, self._log.transcript.route
@@ -116,8 +158,3 @@ class Routing:
             if old and (cause := break_between(old, route)):
                 log.record(BreakDeclared(cause, log.meter.tokens))
             log.record(Routed(route))
-
-    def close(self, keep: int = 0) -> None:
-        """A `local:` model holds a server's memory until then."""
-        while len(self._made) > keep:
-            close_if_possible(self._made.pop(0))

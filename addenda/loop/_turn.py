@@ -1,4 +1,26 @@
-"""The loop."""
+"""One turn: from the user's message, through the model's steps, to the answer.
+
+A turn opens by bringing the prompt up to date. Cells that a crash left without a result get one,
+and messages that were waiting are appended. They are older than the user's new message, so they
+must come before it, or they would overrule it. Then the new message is appended.
+
+Each step then goes in this order:
+
+1. **Limits.** Steps, cost and stalling are checked before a request, so none is paid for in vain.
+2. **Room.** Messages that came during the last step are appended, and the policy may compact the
+   prompt or hand the session off.
+3. **Request.** A prompt that is refused as too long, or for its tool, ends the step. The route
+   is corrected, and the next step tries again.
+4. **Reading.** A reply is an answer, or cells, or unusable. Nothing of an unusable one runs, and
+   the model is told so.
+5. **Cells.** Each runs, and its result is appended with the delta that it caused. The host's own
+   facts are read again only before the last result, so that all of a reply's cells see the dict
+   that the reply was written for.
+6. **Folds** that the cells asked for are made last, when the step is settled.
+
+However a turn ends (an answer, a limit, an error or a cancellation), it leaves through the one
+`finally` in `TurnLoop.run`. So every call has its result, and `TurnEnded` is the last event.
+"""
 
 import asyncio
 import re
@@ -6,27 +28,29 @@ from typing import Any
 
 from attrs import evolve, frozen
 
-from addenda._util.aio import in_thread
+from addenda._util.aio import stoppable
 from addenda.context._api import Place, Reply, StopReason, Usage
 from addenda.errors import ModelError
 from addenda.events import MessageAdded, ReplyRejected, TurnEnded
-from addenda.loop._cells import answer_open_cells, run_actions
-from addenda.loop._control import ContextFull
-from addenda.loop._goals import GO_ON
+from addenda.loop._assembly import Parts
+from addenda.loop._cells import Cells
+from addenda.loop._current import TurnState
 from addenda.loop._reminder import needs_reminder
-from addenda.loop._replies import Accepted, Expecting, Rejected, read_reply, shows_that_calls_fail
-from addenda.loop._runtime import Runtime
-from addenda.renderers._api import literal
-
-MAX_REJECTED_IN_A_ROW = 3
-MAX_STEPS_WITHOUT_GOAL = 100
-MAX_REMINDED_REPEATS = 4  # a small model that reminders have not moved by then never stops
-# As in "does not support tools" (Ollama) and '"auto" tool choice requires ...' (vLLM).
-_TOOLS_REFUSED = re.compile(
-    r"(?:not support|unsupported|no endpoints found that support)\b.{0,30}\b(?:tool|function)"
-    r"|\b(?:tool|function).{0,30}\b(?:requires --|(?:not |un)(?:supported|enabled))",
-    re.IGNORECASE,
+from addenda.loop._window import ContextFull
+from addenda.models._api import refuses_tools
+from addenda.renderers._api import (
+    GO_ON,
+    Accepted,
+    Expecting,
+    Rejected,
+    literal,
+    read_reply,
+    shows_that_calls_fail,
 )
+
+MAX_STEPS_WITHOUT_GOAL = 100
+MAX_REJECTED_IN_A_ROW = 3
+MAX_REMINDED_REPEATS = 4  # a small model that reminders have not moved by then never stops
 
 
 @frozen
@@ -42,168 +66,185 @@ class Turn:
     value: Any = None  # what the model gave to `finish`
 
 
+@frozen
+class _Ending:
+    """Why a turn stops. The methods that take a step return one, or None to go on."""
+
+    reason: StopReason
+    answer: str = ""
+    error: str | None = None
+    value: Any = None
+
+
 class TurnLoop:
-    def __init__(self, runtime: Runtime) -> None:
-        self._runtime = runtime
-        self._session = runtime.session
-        self._log = runtime.log
-        self._max_steps = runtime.options.max_steps
-        self._place = Place(0)
-        self._rejected = self._steps_without_goal = 0
+    """Takes one turn. `turn` is new, and holds the budget."""
+
+    def __init__(self, parts: Parts, turn: TurnState) -> None:
+        self._parts, self._turn = parts, turn
+        self._log, self._state, self._routing = parts.log, parts.state, parts.routing
+        self._cells = Cells(parts, turn)
 
     async def run(self, text: str) -> Turn:
-        self._runtime.finished = None
-        self._runtime.goals.start_turn()
-        await self._runtime.prepare()
-        answer_open_cells(self._session)
-        self._place = Place(self._session.open_turn(text, self._runtime.toolbox))
-        budget = self._runtime.requester.budget
+        await catch_up(self._parts, self._cells)
+        self._turn.place = self._state.open_turn(text)
+        ending = _Ending("cancelled")
         try:
-            turn = await self._steps_until(budget.deadline) or self._end(
-                "max_time", error=f"no answer within {budget.max_time} s"
-            )
-        except (asyncio.CancelledError, KeyboardInterrupt):
-            answer_open_cells(self._session)
-            self._tell_queued()  # now, or it would have the last word over the next request
-            self._end("cancelled")
-            raise
+            ending = await self._take_steps()
         except Exception as error:
-            self._end("error", error=str(error))
+            ending = _Ending("error", error=str(error))
             raise
-        await in_thread(self._settle)
+        finally:
+            turn = await self._close(ending)
         return turn
 
-    async def _steps_until(self, deadline: float | None) -> Turn | None:
-        turn = None
+    async def _take_steps(self) -> _Ending:
+        ending = None
         try:
-            async with asyncio.timeout_at(deadline) as clock:
-                while not turn:
-                    turn = self._limit_reached() or await self._step()
+            async with asyncio.timeout(self._turn.budget.seconds_left) as clock:
+                while not ending:
+                    ending = self._limit_reached() or await self._step()
         except ContextFull as full:
-            return self._end("context_full", error=str(full))
+            return _Ending("context_full", error=str(full))
         except TimeoutError:
             if not clock.expired():
                 raise
-        return turn
+        seconds = self._parts.options["max_time"]
+        return ending or _Ending("max_time", error=f"no answer within {seconds} s")
 
-    async def _step(self) -> Turn | None:
-        runtime, session = self._runtime, self._session
-        if not (reply := await self._ask()):
-            return None
-        place = self._place
-        if reply.stop == "refusal":
-            return self._end("refused", reply.text, "the model declined to go on")
-        expecting = self._expecting()
-        if runtime.routing.calls_untried and shows_that_calls_fail(reply, expecting):
-            self._use_fences()
-            expecting = evolve(self._expecting(), fences_are_new=True)
-        read = read_reply(reply, place, expecting)
-        if isinstance(read, Rejected):
-            return await self._reject(read)
-        self._rejected = 0
-        self._log.record(MessageAdded(read.message))
-        if not read.actions:
-            return await self._answered(read)
-        results = await run_actions(runtime, place, read.actions)
-        runtime.goals.note_step(
-            ([a.code for a in read.actions], results, literal(session.repl.memory))
-        )
-        if folded := runtime.folder.apply_asked():
-            session.tell("notice", place, folded)
-        if finished := runtime.finished:
-            return self._end("answered", finished.answer, value=finished.value)
+    def _limit_reached(self) -> _Ending | None:
+        turn, goals = self._turn, self._parts.goals
+        if reached := turn.budget.reached:
+            return _Ending(reached.limit, error=reached.why)
+        if stop := goals.stop(turn):
+            return _Ending(stop[0], error=stop[1])
+        is_stuck = turn.repeats.count >= MAX_REMINDED_REPEATS
+        if is_stuck and needs_reminder(self._routing.route) and not goals.active:
+            return _Ending("stalled", error="the model keeps running the same cell")
         return None
 
-    def _expecting(self) -> Expecting:
-        runtime = self._runtime
-        return Expecting(
-            actions=self._session.route.actions,
-            tools={op.python_name for op in runtime.toolbox.table},
-            must_act=runtime.options.output_type is not None,
-            after_rejection=self._rejected > 0,
-            calls_in_doubt=runtime.routing.calls_in_doubt,
-        )
+    async def _step(self) -> _Ending | None:
+        await self._make_room()
+        if not (reply := await self._ask()):
+            return None
+        if reply.stop == "refusal":
+            return _Ending("refused", reply.text, "the model declined to go on")
+        read = self._read(reply)
+        if isinstance(read, Rejected):
+            return await self._reject(read)
+        self._turn.rejected = 0
+        self._log.record(MessageAdded(read.message))
+        return await (self._act(read) if read.actions else self._take_answer(read))
 
-    def _use_fences(self) -> None:
-        self._runtime.routing.use_fences()
-        self._session.restate_actions()
-        self._rejected = min(self._rejected, 1)  # the earlier tries had no chance
+    async def _make_room(self) -> None:
+        self._state.tell_queued(self._turn.place)
+        if await self._parts.window.make_room(self._turn):
+            self._log.read_inbox()  # the gist took a while, and the user may have spoken
+            self._state.tell_queued(self._turn.place)
 
     async def _ask(self) -> Reply | None:
         """None if the prompt was too long or its tool was refused, which the next step mends."""
-        session, control = self._session, self._runtime.control
-        self._tell_queued()
-        await control.make_room(self._place)
-        self._place = Place(self._place.turn, self._place.step + 1)
-        self._steps_without_goal += not self._runtime.goals.active
+        parts, turn = self._parts, self._turn
+        turn.place = Place(turn.place.turn, turn.place.step + 1)
+        if parts.options["max_steps"] or not parts.goals.active:  # a goal has its own budget
+            turn.budget.count_step()
         try:
-            reply = await self._runtime.requester.send(self._place, await session.workers_digest())
+            reply = await parts.requester.send(turn.place, await self._state.workers_digest())
         except ModelError as error:
             if error.fault == "overflow":
-                control.note_overflow()
-            elif self._runtime.routing.calls_untried and _TOOLS_REFUSED.search(str(error)):
+                turn.overflows += 1
+                self._routing.lower_window()
+            elif self._routing.calls_untried and refuses_tools(error):
                 self._use_fences()
             else:
                 raise
             return None
-        control.note_reply()
+        turn.overflows = 0
         return reply
 
-    def _tell_queued(self) -> None:
-        while self._log.transcript.queued:
-            self._session.tell("aside", self._place, self._log.transcript.queued[0])
+    def _read(self, reply: Reply) -> Accepted | Rejected:
+        """Find the reply's cells. If it shows that native calls do not work, go over to fences."""
+        expecting = self._expecting()
+        if self._routing.calls_untried and shows_that_calls_fail(reply, expecting):
+            self._use_fences()
+            expecting = evolve(self._expecting(), fences_are_new=True)
+        return read_reply(reply, self._turn.place, expecting)
 
-    def _limit_reached(self) -> Turn | None:
-        most = self._max_steps or MAX_STEPS_WITHOUT_GOAL
-        if (self._place.step if self._max_steps else self._steps_without_goal) >= most:
-            return self._end("max_steps", error=f"no answer within {most} steps")
-        if why := self._runtime.requester.budget.overspent:
-            return self._end("max_cost", error=why)
-        if stop := self._runtime.goals.stop():
-            return self._end(stop[0], error=stop[1])
-        repeats, goals = self._runtime.goals.repeats, self._runtime.goals
-        if (
-            repeats >= MAX_REMINDED_REPEATS
-            and needs_reminder(self._session.route)
-            and not goals.active
-        ):
-            return self._end("stalled", error="the model keeps running the same cell")
+    def _expecting(self) -> Expecting:
+        return Expecting(
+            actions=self._routing.route.actions,
+            tools=self._parts.toolbox.names,
+            must_act=self._parts.options["output_type"] is not None,
+            after_rejection=self._turn.rejected > 0,
+            calls_in_doubt=self._routing.calls_in_doubt,
+        )
+
+    def _use_fences(self) -> None:
+        self._routing.use_fences()
+        self._state.restate_actions()
+        self._turn.rejected = min(self._turn.rejected, 1)  # the earlier tries had no chance
+
+    async def _act(self, read: Accepted) -> _Ending | None:
+        turn = self._turn
+        results = await self._cells.run_actions(read.actions)
+        work = ([action.code for action in read.actions], results, literal(self._parts.repl.memory))
+        turn.repeats.add(re.sub(r"t\d+/i\d+", "", ascii(work)))  # a traceback names its step
+        turn.prose = 0
+        self._cells.make_asked_folds(turn.place)
+        if turn.finished:
+            return _Ending("answered", turn.finished.answer, value=turn.finished.value)
         return None
 
-    async def _answered(self, read: Accepted) -> Turn | None:
-        runtime = self._runtime
-        runtime.read_inbox()
-        if not self._log.transcript.queued and not runtime.goals.active:
-            return self._end("answered", read.answer)
-        # It is only progress, or was written without a message that has just come in.
-        await runtime.prepare()
-        if not self._log.transcript.queued:
-            runtime.goals.note_step(None)
-            self._session.tell("notice", self._place, GO_ON)
+    async def _take_answer(self, read: Accepted) -> _Ending | None:
+        """Prose ends the turn, unless a goal is active or a message came while it was written."""
+        log = self._log
+        log.read_inbox()
+        if not log.transcript.queued and not self._parts.goals.active:
+            return _Ending("answered", read.answer)
+        await self._parts.prepare()
+        if not log.transcript.queued:
+            self._turn.prose += 1
+            self._state.tell("notice", self._turn.place, GO_ON)
         return None
 
-    def _settle(self) -> None:
-        self._session.repl.checkpoint()  # whose standby saves the variables
-        self._log.journal.sync()
-
-    async def _reject(self, rejection: Rejected) -> Turn | None:
-        self._log.record(ReplyRejected(self._place, rejection.reason))
+    async def _reject(self, rejection: Rejected) -> _Ending | None:
+        turn = self._turn
+        self._log.record(ReplyRejected(turn.place, rejection.reason))
         if rejection.message:
             self._log.record(MessageAdded(rejection.message))
         try:
-            await self._runtime.prepare()
+            await self._parts.prepare()
         finally:
-            self._session.tell("notice", self._place, rejection.notice)
-        self._rejected += 1
-        if self._rejected < MAX_REJECTED_IN_A_ROW:
+            self._state.tell("notice", turn.place, rejection.notice)
+        turn.rejected += 1
+        if turn.rejected < MAX_REJECTED_IN_A_ROW:
             return None
-        why = f"{self._rejected} unusable replies in a row; the last: {rejection.reason}"
-        return self._end("bad_replies", error=why)
+        why = f"{turn.rejected} unusable replies in a row; the last: {rejection.reason}"
+        return _Ending("bad_replies", error=why)
 
-    def _end(
-        self, reason: StopReason, answer: str = "", error: str | None = None, value: Any = None
-    ) -> Turn:
-        transcript, number, steps = self._log.transcript, self._place.turn, self._place.step
-        usage = transcript.turn_usage
+    async def _close(self, ending: _Ending) -> Turn:
+        self._cells.answer_open_cells()
+        transcript, number, steps = (
+            self._log.transcript,
+            self._turn.place.turn,
+            self._turn.place.step,
+        )
+        reason, answer, error, usage = (
+            ending.reason,
+            ending.answer,
+            ending.error,
+            transcript.turn_usage,
+        )
         self._log.record(TurnEnded(number, reason, answer, usage, steps, transcript.hash, error))
-        return Turn(number, answer, reason, usage, steps, error, value)
+        await stoppable(lambda _: self._save())
+        return Turn(number, answer, reason, usage, steps, error, ending.value)
+
+    def _save(self) -> None:
+        self._parts.repl.checkpoint()  # whose standby saves the variables
+        self._log.sync()
+
+
+async def catch_up(parts: Parts, cells: Cells) -> None:
+    """Between turns: append all that the prompt still owes, so that what is new comes last."""
+    await parts.prepare()
+    cells.answer_open_cells()
+    parts.state.tell_queued(evolve(parts.log.transcript.last_place, cell=1))

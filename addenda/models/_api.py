@@ -1,5 +1,6 @@
 """The face of `models`: what the other packages may use of it. It is not for users."""
 
+from addenda.models._asking import read_stream, refuses_tools, with_retries
 from addenda.models._overflow import OVERFLOW
 from addenda.models._presets import PRESETS, is_self_hosted
 from addenda.models._prices import listed_prices, priced
@@ -20,4 +21,7 @@ __all__ = [
     "is_self_hosted",
     "listed_prices",
     "priced",
+    "read_stream",
+    "refuses_tools",
+    "with_retries",
 ]

@@ -1,67 +1,93 @@
 """The face of `renderers`: what the other packages may use of it. It is not for users."""
 
-from addenda.renderers._block import (
-    block_literal,
-    fenced,
-    is_block,
-    render_block,
-    render_projected_block,
-)
-from addenda.renderers._call_code import code_in, parse_code
+from addenda.renderers._block import block_literal, fenced, render_block
+from addenda.renderers._call_code import parse_code
 from addenda.renderers._delta import diff, render_change, render_changes, render_path
-from addenda.renderers._fences import BrokenFence, Fence, FenceWatch, first_fence, without_thought
+from addenda.renderers._dialects import DIALECT_1, NEWEST_DIALECT, body_of, dialect_of, state_of
+from addenda.renderers._fences import FenceWatch, sound_fence, without_thought
 from addenda.renderers._folds import fold, net_changes, rebase
 from addenda.renderers._instructions import render_instructions, render_system
-from addenda.renderers._literals import digest, laid_out, literal
-from addenda.renderers._prompt_text import render_message, render_prompt
-from addenda.renderers._reading import advance, read_block, read_changes, read_literal, state_of
-from addenda.renderers._results import (
+from addenda.renderers._literals import digest, laid_out, literal, render_arguments
+from addenda.renderers._notices import (
     AFTER_FINISH,
+    ASK_FOR_GIST,
+    COMPACTED,
+    GIST_FOLLOWS,
+    GIST_IS_ABOVE,
+    GIST_IS_PARTIAL,
+    GO_ON,
+    HANDED_OFF,
+    HOSTS_CALL,
     INTERRUPTED,
     NEVER_STARTED,
     NOT_RUN,
+    OPEN_REQUEST,
+    RESUMED,
     USERS_CELL,
-    as_told,
-    render_result,
 )
-from addenda.renderers._sections import boundary_changes, render_section, split_section
+from addenda.renderers._prompt_text import render_message, render_prompt
+from addenda.renderers._reading import read_arguments, read_changes, read_literal
+from addenda.renderers._replies import (
+    Accepted,
+    Action,
+    Expecting,
+    Rejected,
+    call_ids_of,
+    read_reply,
+    shows_that_calls_fail,
+)
+from addenda.renderers._results import as_told, render_result
+from addenda.renderers._sections import render_section
 from addenda.renderers._usage import render_bytes, render_usage
-from addenda.renderers._values import DEFAULT_CHARS, cut_text, render_data, render_value
-from addenda.renderers._written_calls import WrittenCall, find_written_call, plain_name
+from addenda.renderers._values import DEFAULT_CHARS, Fitted, cut_text, render_data, render_value
+from addenda.renderers._weight import check_weight
 
 __all__ = [
     "AFTER_FINISH",
+    "ASK_FOR_GIST",
+    "COMPACTED",
     "DEFAULT_CHARS",
+    "DIALECT_1",
+    "GIST_FOLLOWS",
+    "GIST_IS_ABOVE",
+    "GIST_IS_PARTIAL",
+    "GO_ON",
+    "HANDED_OFF",
+    "HOSTS_CALL",
     "INTERRUPTED",
     "NEVER_STARTED",
+    "NEWEST_DIALECT",
     "NOT_RUN",
+    "OPEN_REQUEST",
+    "RESUMED",
     "USERS_CELL",
-    "BrokenFence",
-    "Fence",
+    "Accepted",
+    "Action",
+    "Expecting",
     "FenceWatch",
-    "WrittenCall",
-    "advance",
+    "Fitted",
+    "Rejected",
     "as_told",
     "block_literal",
-    "boundary_changes",
-    "code_in",
+    "body_of",
+    "call_ids_of",
+    "check_weight",
     "cut_text",
+    "dialect_of",
     "diff",
     "digest",
     "fenced",
-    "find_written_call",
-    "first_fence",
     "fold",
-    "is_block",
     "laid_out",
     "literal",
     "net_changes",
     "parse_code",
-    "plain_name",
-    "read_block",
+    "read_arguments",
     "read_changes",
     "read_literal",
+    "read_reply",
     "rebase",
+    "render_arguments",
     "render_block",
     "render_bytes",
     "render_change",
@@ -70,14 +96,14 @@ __all__ = [
     "render_instructions",
     "render_message",
     "render_path",
-    "render_projected_block",
     "render_prompt",
     "render_result",
     "render_section",
     "render_system",
     "render_usage",
     "render_value",
-    "split_section",
+    "shows_that_calls_fail",
+    "sound_fence",
     "state_of",
     "without_thought",
 ]

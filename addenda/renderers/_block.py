@@ -7,13 +7,15 @@ from addenda.context._api import Data, static_map, without_turn_keys
 from addenda.renderers._literals import literal
 
 _OPENING_LINE = "# The live `session` dict, as it began. Each later <context> section updates it."
-_BLOCK = re.compile(
-    rf"<context>\n(`{{3,}})python\n{re.escape(_OPENING_LINE)}\nsession = (.*)\n\1\n</context>"
-)
+_BLOCK = re.compile(r"<context>\n(`{3,})python\n#.*\nsession = (.*)\n\1\n</context>")
 
 
 def render_block(state: Mapping[str, object]) -> str:
-    """The block for `state`. The turn, goal, notes and utilization are never in it."""
+    """The block for `state`, without the keys "turn", "goal", "notes" and "utilization".
+
+    Those four belong to turn boundaries. `render_delta` leaves no key out, so a delta that edits
+    one of them does not run on this block: give your own keys other names.
+    """
     return render_projected_block(static_map(state))
 
 

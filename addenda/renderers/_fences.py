@@ -21,7 +21,10 @@ _QUOTES = re.compile(r"""\\.|#|\"\"\"|'''|["']""")
 
 @frozen
 class Fence:
+    """The fence that runs."""
+
     code: str
+    start: int  # in the reply, of its opening line
     end: int  # in the reply, just past the closing fence
 
 
@@ -103,6 +106,14 @@ def first_fence(text: str) -> Fence | None:
     return fence
 
 
+def sound_fence(text: str) -> Fence | None:
+    """`first_fence`, or None where that is not certain."""
+    try:
+        return first_fence(text)
+    except BrokenFence:
+        return None
+
+
 def _first_fence(text: str, position: int) -> Fence | None:
     line_end = 0
     while position < len(text):
@@ -113,7 +124,9 @@ def _first_fence(text: str, position: int) -> Fence | None:
         if opening := _FENCE.match(text, start, line_end):
             python = _PYTHON.match(opening[2].strip())
             if python and not python[1]:
-                return _read_code(text, position, opening[1], indent=opening.start(1) - start)
+                return _read_code(
+                    text, start, position, opening[1], indent=opening.start(1) - start
+                )
             if python and python[1].strip() != "show":
                 raise BrokenFence("only `show` may follow ```python on its line")
             position = position if "`" in opening[2] else _skip_fence(text, position, opening[1])
@@ -139,14 +152,14 @@ def _skip_fence(text: str, position: int, marks: str) -> int:
     return position
 
 
-def _read_code(text: str, position: int, marks: str, indent: int) -> Fence:
+def _read_code(text: str, start: int, position: int, marks: str, indent: int) -> Fence:
     closing = re.compile(rf"[ \t]*+{marks}{marks[0]}*+\s*")
     margin = re.compile(rf"^[ \t]{{0,{indent}}}")
     code: list[str] = []
     quote = ""
     while line := _LINE.match(text, position):
         if not quote and closing.fullmatch(line[0]):
-            return Fence("\n".join(code), position + len(line[0].rstrip()))
+            return Fence("\n".join(code), start, position + len(line[0].rstrip()))
         code.append(margin.sub("", line[0].rstrip("\r\n")))
         position, quote = line.end(), _open_quote(code[-1], quote)
     raise BrokenFence("its ```python fence is never closed, or ends inside a string")

@@ -4,6 +4,7 @@ The messages that follow were written against the dict as the folded ones left i
 delta must give exactly that dict, key order included.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 from attrs import evolve
@@ -22,34 +23,27 @@ from addenda.context._api import (
     sendable,
 )
 from addenda.events import Folded
-from addenda.renderers._block import render_projected_block
-from addenda.renderers._delta import diff
-from addenda.renderers._reading import state_of
-from addenda.renderers._sections import render_section
+from addenda.renderers._dialects import Dialect, dialect_of, state_of
 
 
 def fold(prompt: Prompt, start: int, stop: int, body: str) -> Folded:
+    """Replace the messages from `start` up to `stop` by one, which says `body`."""
     before, after = _state_before(prompt, start), _state_before(prompt, stop)
-    return Folded(
-        start, stop, gist_message(_span(prompt, start, stop), net_changes(before, after), body)
-    )
+    changes = net_changes(dialect_of(prompt.system), before, after)
+    return Folded(start, stop, _gist_message(prompt, start, stop, changes, body))
 
 
 def rebase(prompt: Prompt, stop: int, body: str) -> Folded:
     """Fold all before `stop` into a new block, and one section with that moment's own keys."""
     state = _state_before(prompt, stop)
     restated = [Assign((key,), value) for key, value in state.items() if key in TURN_KEYS]
-    system = evolve(prompt.system, block=render_projected_block(state))
-    return Folded(0, stop, gist_message(_span(prompt, 0, stop), restated, body), system)
+    system = evolve(prompt.system, block=dialect_of(prompt.system).render_block(state))
+    return Folded(0, stop, _gist_message(prompt, 0, stop, restated, body), system)
 
 
-def gist_message(span: Span, changes: list[Change] | list[Assign], body: str) -> Message:
-    text = sendable(render_section(span, changes, body))
-    return Message("user", span.first, text, kind="gist", until=span.last)
-
-
-def net_changes(before: Data, after: Data) -> list[Change]:
-    changes = diff(before, after)
+def net_changes(dialect: Dialect, before: Data, after: Data) -> list[Change]:
+    """The changes that give exactly `after`, with its keys in their order."""
+    changes = dialect.diff(before, after)
     return changes + _reorder(applied(before, changes), after, ())
 
 
@@ -74,5 +68,9 @@ def _state_before(prompt: Prompt, index: int) -> Data:
     return state_of(evolve(prompt, messages=prompt.messages[:index]))
 
 
-def _span(prompt: Prompt, start: int, stop: int) -> Span:
-    return Span(Span.of(prompt.messages[start]).first, Span.of(prompt.messages[stop - 1]).last)
+def _gist_message(
+    prompt: Prompt, start: int, stop: int, changes: Sequence[Change], body: str
+) -> Message:
+    span = Span(Span.of(prompt.messages[start]).first, Span.of(prompt.messages[stop - 1]).last)
+    text = sendable(dialect_of(prompt.system).render_section(span, changes, body))
+    return Message("user", span.first, text, kind="gist", until=span.last)

@@ -3,6 +3,7 @@
 import hashlib
 import math
 import re
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from addenda.context._plain import Data
@@ -32,6 +33,11 @@ def literal(value: Any) -> str:
     if isinstance(value, int) and value.bit_length() > _DECIMAL_BITS:
         return hex(value)
     return repr(value)
+
+
+def render_arguments(args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
+    """The arguments of a call, as they would stand between its parentheses."""
+    return ", ".join([*map(literal, args), *(f"{k}={literal(v)}" for k, v in kwargs.items())])
 
 
 def shorter_than(value: Any, chars: int) -> bool:

@@ -3,30 +3,9 @@
 import ast
 from typing import Any
 
-from addenda.context._api import Assign, Change, Data, Delete, Key, KeyPath, Message, Prompt, apply
+from addenda.context._api import Assign, Change, Data, Delete, Key, KeyPath
 from addenda.errors import StateError
 from addenda.renderers._block import block_literal
-from addenda.renderers._sections import split_section
-
-
-def state_of(prompt: Prompt) -> Data:
-    """The dict that running `prompt`'s block and deltas gives."""
-    state = read_block(prompt.system.block)
-    for message in prompt.messages:
-        advance(state, message)
-    return state
-
-
-def advance(state: Data, message: Message) -> list[Change]:
-    """Bring `state` past `message`, and return the changes that did it."""
-    if message.role == "assistant":
-        return []
-    changes = read_changes(split_section(message.text)[0])
-    try:
-        apply(state, changes)
-    except (LookupError, TypeError) as error:
-        raise StateError(f"the delta does not fit the dict: {error!r}") from None
-    return changes
 
 
 def read_block(text: str) -> Data:
@@ -46,6 +25,14 @@ def read_literal(text: str) -> Any:
         case [ast.Expr(node)]:
             return _value(node)
     raise StateError(f"not a literal: {text[:80]}")
+
+
+def read_arguments(text: str) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The inverse of `render_arguments`."""
+    match _parse(f"call({text})"):
+        case [ast.Expr(ast.Call(args=args, keywords=keywords))]:
+            return tuple(map(_value, args)), {str(k.arg): _value(k.value) for k in keywords}
+    raise StateError(f"not the arguments of a call: {text[:80]}")
 
 
 def _parse(text: str) -> list[ast.stmt]:

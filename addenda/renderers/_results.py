@@ -3,13 +3,7 @@
 from collections.abc import Sequence
 
 from addenda.events import CellEnded
-from addenda.renderers._values import cut_text
-
-NOT_RUN = "[not run: an earlier cell of this reply failed]"
-AFTER_FINISH = "[not run: an earlier cell of this reply called finish]"
-USERS_CELL = "[The user ran this cell.]"
-NEVER_STARTED = "[not run: the host stopped before this cell]"
-INTERRUPTED = "[interrupted: the host stopped during this cell, so its effects are unknown]"
+from addenda.renderers._values import Fitted, cut_text
 
 
 def as_told(cell: CellEnded) -> str:
@@ -25,16 +19,12 @@ def render_result(
     notices: Sequence[str],
     limit: int,
     printed_chars: tuple[int | None, int | None] = (None, None),
-) -> str:
+) -> Fitted:
     """What was printed, then the `outcome` (a value or an error), then the host's notices."""
     room = max(limit - len(outcome), limit // 3)
     stderr_room = min(len(stderr), max(room // 3, room - len(stdout)))
-    parts = [
-        cut_text(stdout, room - stderr_room, recall=place, of="stdout", whole=printed_chars[0]),
-        stderr
-        and "[stderr]\n"
-        + cut_text(stderr, stderr_room, recall=place, of="stderr", whole=printed_chars[1]),
-        outcome,
-        *(f"[{notice}]" for notice in notices),
-    ]
-    return "\n".join(part.removesuffix("\n") for part in parts if part) or "[no output]"
+    out = cut_text(stdout, room - stderr_room, recall=place, of="stdout", whole=printed_chars[0])
+    err = cut_text(stderr, stderr_room, recall=place, of="stderr", whole=printed_chars[1])
+    parts = [out, f"[stderr]\n{err}" if err else "", outcome, *(f"[{line}]" for line in notices)]
+    text = "\n".join(part.removesuffix("\n") for part in parts if part)
+    return Fitted(text or "[no output]", cut=(out, err) != (stdout, stderr))

@@ -7,7 +7,7 @@ missing. The work done depends on the room, not on the size of the value.
 import itertools
 from collections import deque
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from attrs import frozen
 
@@ -15,6 +15,14 @@ from addenda.renderers._literals import literal
 
 DEFAULT_CHARS = 4000
 _LEAST_CHARS = 60
+_LEAST_KEPT = 10  # characters at each end of a text
+
+
+class Fitted(NamedTuple):
+    """Text that was made to fit a limit."""
+
+    text: str
+    cut: bool  # something was left out
 
 
 def render_value(value: object, limit: int = DEFAULT_CHARS, *, recall: str | None = None) -> str:
@@ -22,14 +30,19 @@ def render_value(value: object, limit: int = DEFAULT_CHARS, *, recall: str | Non
 
     A bare string is shown as it is. Objects other than Python's containers are shown by `repr`.
     """
-    if isinstance(value, str):
-        return cut_text(value, limit, recall=recall)
-    if not _is_data(value):
-        return cut_text(_repr(value), limit, recall=recall)
+    return fit_value(value, limit, recall=recall).text
+
+
+def fit_value(value: object, limit: int, *, recall: str | None = None) -> Fitted:
+    """`render_value`, for a caller that must know whether anything was left out."""
+    if isinstance(value, str) or not _is_data(value):
+        text = value if isinstance(value, str) else _repr(value)
+        shown = cut_text(text, limit, recall=recall)
+        return Fitted(shown, cut=shown != text)
     if (whole := _show(value, _Cut(limit, limit, 100), limit)) is not None and not whole[1]:
-        return whole[0]
+        return Fitted(whole[0], cut=False)
     hint = f"\n# cut to fit; the whole value is recall({literal(recall)})" if recall else ""
-    return _largest_cut(value, max(limit - len(hint), _LEAST_CHARS)) + hint
+    return Fitted(_largest_cut(value, max(limit - len(hint), _LEAST_CHARS)) + hint, cut=True)
 
 
 def render_data(value: object, limit: int) -> str:
@@ -44,11 +57,11 @@ def cut_text(
 
     `whole` is the length that the text had, if its middle was lost before it came here.
     """
-    if len(text) <= limit:
+    if len(text) <= max(limit, 2 * _LEAST_KEPT):
         return text
     held = "them" if whole is None else "the first and last of them"
     hint = f"; recall({literal(recall)}{of and ', ' + literal(of)}) has {held}" if recall else ""
-    room = max(limit - len(hint) - 50, 20) // 2
+    room = max((limit - len(hint) - 50) // 2, _LEAST_KEPT)
     head, tail = text[:room], text[-room:]
     # Whole lines read better, unless they would cost much of the room.
     if (end := head.rfind("\n")) > room // 2:
@@ -56,7 +69,8 @@ def cut_text(
     if 0 <= (start := tail.find("\n")) < room // 2:
         tail = tail[start + 1 :]
     left_out = (whole or len(text)) - len(head) - len(tail)
-    return f"{head}\n[... {left_out:,} characters left out{hint}]\n{tail}"
+    shortened = f"{head}\n[... {left_out:,} characters left out{hint}]\n{tail}"
+    return text if whole is None and len(shortened) >= len(text) else shortened
 
 
 @frozen

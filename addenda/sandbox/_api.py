@@ -1,28 +1,36 @@
 """The face of `sandbox`: what the other packages may use of it. It is not for users."""
 
-from addenda.sandbox._access import Access
+from addenda.sandbox._backend import Backend
+from addenda.sandbox._backends import Isolation, backend_for, landlock_version
 from addenda.sandbox._bridge import cell_folder, off_the_clock
-from addenda.sandbox._cell import Cell
-from addenda.sandbox._exceptions import EndCell, rebuild_exception
+from addenda.sandbox._cell import Cell, fit_result
+from addenda.sandbox._exceptions import EndCell, describe_exception, rebuild_exception
 from addenda.sandbox._interpreter import project_python
-from addenda.sandbox._options import SandboxKeywords, SandboxOptions
-from addenda.sandbox._repl import Repl
-from addenda.sandbox._workspace._confined._walking import entries
-from addenda.sandbox._workspace._files import FileTools
-from addenda.sandbox._workspace._shell import Shell
+from addenda.sandbox._options import SandboxKeywords, make_backend, make_repl, new_repl
+from addenda.sandbox._repl import MAX_CODE_CHARS, Repl
+from addenda.sandbox._workspace._shell import Shell, run_command
+from addenda.sandbox._workspace._workspace import Workspace
 
 __all__ = [
-    "Access",
+    "MAX_CODE_CHARS",
+    "Backend",
     "Cell",
     "EndCell",
-    "FileTools",
+    "Isolation",
     "Repl",
     "SandboxKeywords",
-    "SandboxOptions",
     "Shell",
+    "Workspace",
+    "backend_for",
     "cell_folder",
-    "entries",
+    "describe_exception",
+    "fit_result",
+    "landlock_version",
+    "make_backend",
+    "make_repl",
+    "new_repl",
     "off_the_clock",
     "project_python",
     "rebuild_exception",
+    "run_command",
 ]

@@ -5,7 +5,7 @@ from typing import Any
 from attrs import field, frozen
 
 from addenda.context._api import CellStatus
-from addenda.renderers._api import render_result
+from addenda.renderers._api import Fitted, render_result
 
 
 @frozen(kw_only=True)
@@ -25,10 +25,17 @@ class Cell:
     seconds: float = 0.0
     # Of stdout and stderr, each only where some of it was dropped.
     _printed_chars: tuple[int | None, int | None] = field(default=(None, None), repr=False)
+    _outcome_cut: bool = field(default=False, repr=False)  # `shown` or `error` is not whole
 
     def render(self, limit: int = 12_000) -> str:
         """The whole result in about `limit` characters, as a model reads it."""
-        outcome = self.error or self.shown
-        return render_result(
-            self.place, self.stdout, self.stderr, outcome, self.notices, limit, self._printed_chars
-        )
+        return fit_result(self, limit).text
+
+
+def fit_result(cell: Cell, limit: int) -> Fitted:
+    """`Cell.render`, for a caller that must know whether anything was left out."""
+    outcome = cell.error or cell.shown
+    text, output_cut = render_result(
+        cell.place, cell.stdout, cell.stderr, outcome, cell.notices, limit, cell._printed_chars
+    )
+    return Fitted(text, cut=output_cut or cell._outcome_cut)

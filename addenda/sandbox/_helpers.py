@@ -6,14 +6,12 @@ import select
 import socket
 import threading
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from attrs import frozen
 
-from addenda._util.files import PathLike
 from addenda._util.log import ignoring
-from addenda.sandbox._access import Access
 from addenda.sandbox._channel import Garbage, ReportReader, pack_order
 from addenda.sandbox._exceptions import rebuild_exception
 from addenda.sandbox._launch import Launch
@@ -26,10 +24,9 @@ _TICK_SECONDS = 0.02
 class Helper:
     """Runs functions of addenda's, one at a time, in a confined process that stays."""
 
-    def __init__(self, access: Access, temp: Callable[[], str], also_read: Iterable[PathLike]):
-        self._access = access
+    def __init__(self, launch: Callable[[str], Launch], temp: Callable[[], str]) -> None:
+        self._launch = launch
         self._temp = temp
-        self._also_read = tuple(also_read)
         self._lock = threading.Lock()
         self._running: tuple[WardenHandle, socket.socket, str] | None = None
 
@@ -71,10 +68,7 @@ class Helper:
         raise EOFError
 
     def _start(self) -> tuple[WardenHandle, socket.socket, str]:
-        access, temp = self._access, self._temp()
-        walls = access.walls(temp, self._also_read)
-        env = {"HOME": temp, "TMPDIR": temp}
-        launch = Launch("helper", None, str(access.workspace or temp), env, walls, access.limits)
+        launch = self._launch(temp := self._temp())
         ours, theirs = socket.socketpair()
         with theirs, open(os.devnull, "wb") as nowhere, contextlib.ExitStack() as on_failure:
             on_failure.enter_context(ours)
@@ -99,6 +93,8 @@ def _failure(name: str, bases: list[Any], args: list[Any]) -> Exception:
 
 @frozen
 class Finished:
+    """How a program ended, and what it printed."""
+
     exit_code: int | None  # None if it was stopped
     stdout: str
     stderr: str

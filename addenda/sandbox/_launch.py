@@ -16,7 +16,9 @@ class Walls:
 
 
 @frozen
-class Limits:
+class Resources:
+    """How much of the machine a process and its children may use."""
+
     memory_mb: int
     processes: int
     file_mb: int
@@ -31,7 +33,7 @@ class Launch:
     cwd: str
     env: dict[str, str]
     walls: Walls | None
-    limits: Limits
+    resources: Resources
 
     @property
     def is_worker(self) -> bool:

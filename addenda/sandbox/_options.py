@@ -1,65 +1,84 @@
-"""The sandbox's settings, which `Sandbox` and `Agent` both take as keywords."""
+"""The sandbox's options, which `Sandbox`, `Agent` and the command line all take."""
 
-from collections.abc import Iterable
-from typing import TypedDict
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Annotated, TypedDict, Unpack
 
-from attrs import frozen
-
-from addenda._util.checks import check_amounts, check_counts, check_flags
-from addenda._util.files import PathLike
-from addenda.sandbox._access import Isolation, plan_access
-from addenda.sandbox._launch import Limits
+from addenda._util.checks import check_amounts, check_flags, one_of, required_count
+from addenda._util.files import Home, PathLike
+from addenda._util.options import Option, read_options
+from addenda.sandbox._access import plan_access
+from addenda.sandbox._backend import Backend
+from addenda.sandbox._backends import Isolation, backend_for
+from addenda.sandbox._launch import Resources
 from addenda.sandbox._repl import Repl
 
-_SIZES = ("max_processes", "max_file_mb", "max_output_mb")
+
+def _paths(help: str) -> Option:
+    return Option((), help=f"{help} Repeatable.", metavar="PATH", flag_type=list[Path])
 
 
 class SandboxKeywords(TypedDict, total=False):
-    timeout: float | None
-    memory_mb: int
-    checkpoint: bool
-    isolation: Isolation
-    allow_read: Iterable[PathLike]
-    allow_write: Iterable[PathLike]
-    allow_net: bool
-    read_only: bool
-    python: PathLike | None
-    max_processes: int
-    max_file_mb: int
-    max_output_mb: int
+    """What `Sandbox` takes besides its workspace and tools. docs/sandbox.md describes them."""
+
+    timeout: Annotated[
+        float | None, Option(120, check_amounts, "Seconds that a cell may run (120).")
+    ]
+    memory_mb: Annotated[int, Option(4096, required_count(64), "Memory that cells may use (4096).")]
+    checkpoint: Annotated[bool, Option(True, check_flags)]
+    isolation: Annotated[
+        Isolation,
+        Option("kernel", one_of(Isolation), "How cells are confined (auto). none: not at all."),
+    ]
+    allow_read: Annotated[Iterable[PathLike], _paths("Let cells read this too.")]
+    allow_write: Annotated[Iterable[PathLike], _paths("Let cells write this too.")]
+    allow_net: Annotated[bool, Option(False, check_flags, "Let cells use the network.")]
+    read_only: Annotated[bool, Option(False, check_flags, "Change nothing in the workspace.")]
+    python: Annotated[
+        PathLike | None,
+        Option(
+            help="Run cells in this Python (the workspace's .venv).", metavar="PATH", flag_type=str
+        ),
+    ]
+    max_processes: Annotated[
+        int, Option(128, required_count(1), "Processes that cells may have (128).")
+    ]
+    max_file_mb: Annotated[
+        int, Option(4096, required_count(1), "The largest file that cells may write (4096).")
+    ]
+    max_output_mb: Annotated[int, Option(4, required_count(1))]
 
 
-@frozen(kw_only=True)
-class SandboxOptions:
-    timeout: float | None = 120
-    memory_mb: int = 4096
-    checkpoint: bool = True
-    isolation: Isolation = "kernel"
-    allow_read: Iterable[PathLike] = ()
-    allow_write: Iterable[PathLike] = ()
-    allow_net: bool = False
-    read_only: bool = False
-    python: PathLike | None = None
-    max_processes: int = 128
-    max_file_mb: int = 4096
-    max_output_mb: int = 4
+def make_backend(
+    workspace: PathLike | None, options: SandboxKeywords, home: Home = None
+) -> Backend:
+    """The back end for these options, which must be complete. It starts nothing yet."""
+    access = plan_access(
+        workspace,
+        allow_read=options["allow_read"],
+        allow_write=options["allow_write"],
+        allow_net=options["allow_net"],
+        read_only=options["read_only"],
+        python=options["python"],
+        resources=Resources(options["memory_mb"], options["max_processes"], options["max_file_mb"]),
+        home=home,
+    )
+    backend = backend_for(options["isolation"])(access)
+    backend.check(read_only=options["read_only"])
+    return backend
 
-    def make_repl(self, workspace: PathLike | None, home: PathLike | None = None) -> Repl:
-        sizes = {name: getattr(self, name) or 0 for name in _SIZES}  # none may be None
-        check_counts(64, memory_mb=self.memory_mb or 0)
-        check_counts(**sizes)
-        check_amounts(timeout=self.timeout)
-        check_flags(allow_net=self.allow_net, read_only=self.read_only, checkpoint=self.checkpoint)
-        access = plan_access(
-            workspace,
-            isolation=self.isolation,
-            allow_read=self.allow_read,
-            allow_write=self.allow_write,
-            allow_net=self.allow_net,
-            read_only=self.read_only,
-            python=self.python,
-            limits=Limits(self.memory_mb, self.max_processes, self.max_file_mb),
-            home=home,
-        )
-        max_output = self.max_output_mb << 20
-        return Repl(access, timeout=self.timeout, checkpoint=self.checkpoint, max_output=max_output)
+
+def make_repl(backend: Backend, options: SandboxKeywords, slots: Sequence[int] = ()) -> Repl:
+    return Repl(
+        backend,
+        timeout=options["timeout"],
+        checkpoint=options["checkpoint"],
+        max_output=options["max_output_mb"] << 20,
+        slots=slots,
+    )
+
+
+def new_repl(workspace: PathLike | None, **keywords: Unpack[SandboxKeywords]) -> Repl:
+    """A REPL outside any session, whose variables are not saved."""
+    options = read_options(SandboxKeywords, keywords, "Sandbox")
+    return make_repl(make_backend(workspace, options), options)

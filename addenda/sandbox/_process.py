@@ -7,18 +7,17 @@ import shutil
 import socket
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from addenda._util.log import ignoring
 from addenda.errors import SandboxError
-from addenda.sandbox._access import Access
 from addenda.sandbox._bridge import MAX_CALLS_AT_ONCE, Bridge
 from addenda.sandbox._channel import Garbage, ReportReader, pack_order, receive_report, spin
-from addenda.sandbox._interpreter import boot_command, borrowed_packages
+from addenda.sandbox._interpreter import borrowed_packages
 from addenda.sandbox._launch import Launch
 from addenda.sandbox._output import Capture, drain, output_pipe
-from addenda.sandbox._spawn import WardenHandle, retried
+from addenda.sandbox._spawn import WardenHandle
 
 # What a worker that has died, hung or gone wrong raises in the host.
 LOST = (EOFError, OSError, Garbage)
@@ -28,14 +27,12 @@ _ANSWER_SECONDS = 10
 _BURST_SECONDS = 0.001
 
 
-def start_worker(access: Access, policy: str, slots: Sequence[int]) -> "WorkerProcess":
-    return retried(lambda: WorkerProcess(access, policy, slots))
-
-
 class WorkerProcess:
-    def __init__(self, access: Access, policy: str, slots: Sequence[int]) -> None:
+    """A worker with its warden and its temp folder. `launch(temp)` says how to start one."""
+
+    def __init__(self, launch: Callable[[str], Launch], policy: str, slots: Sequence[int]) -> None:
         self._slots = slots
-        self._access = access
+        self._launch = launch
         self._policy = policy
         self._open = contextlib.ExitStack()
         self._small_reads = 0
@@ -67,9 +64,9 @@ class WorkerProcess:
                 handed_over.enter_context(s).fileno() for _, s in pairs
             ]
             saving_with = borrowed_packages()["cloudpickle"] if self._slots else None
-            folder = str(self._access.workspace or self.temp)
-            self._channel.sendall(pack_order((self._policy, folder, saving_with)))
-            self.brokered = self._warden.launch(self._launch(folder), [*fds, *self._slots])
+            launch = self._launch(self.temp)
+            self._channel.sendall(pack_order((self._policy, launch.cwd, saving_with)))
+            self.brokered = self._warden.launch(launch, [*fds, *self._slots])
         try:
             self._meet(_START_SECONDS)
         except LOST:
@@ -144,19 +141,6 @@ class WorkerProcess:
         self._small_reads += size < 4096
         if self._small_reads > 20 and size < 1 << 15:
             time.sleep(_BURST_SECONDS)
-
-    def _launch(self, folder: str) -> Launch:
-        access = self._access
-        role = "confined-worker" if access.level == "kernel" else "worker"
-        env = {"HOME": self.temp, "TMPDIR": self.temp, "USER": "sandbox", "LANG": "C.UTF-8"}
-        return Launch(
-            role="worker",
-            argv=boot_command(str(access.python), role) if access.python else None,
-            cwd=folder,
-            env=env | {"MPLBACKEND": "agg"},
-            walls=access.walls(self.temp),
-            limits=access.limits,
-        )
 
     def _meet(self, seconds: float) -> tuple[int, int]:
         self._channel.settimeout(seconds)

@@ -12,12 +12,12 @@ from attrs import evolve
 from addenda._util.log import ignoring
 from addenda.context._api import Assign, Bounds, CellStatus, Change, Data
 from addenda.errors import SandboxError
-from addenda.sandbox._access import Access
+from addenda.sandbox._backend import Backend
 from addenda.sandbox._bridge import Bridge, Tools
 from addenda.sandbox._cell import Cell
 from addenda.sandbox._memory import settle
 from addenda.sandbox._output import Capture
-from addenda.sandbox._process import LOST, WorkerProcess, start_worker
+from addenda.sandbox._process import LOST, WorkerProcess
 from addenda.sandbox._recall import Outputs
 from addenda.sandbox._reports import (
     Report,
@@ -37,19 +37,28 @@ _CHORE_SECONDS = 60
 
 
 class Repl:
-    """Blocking, for one thread at a time; only `interrupt` and `close` may come from another."""
+    """Runs cells in a worker, keeps the worker's dict in step, and replaces a worker that is lost.
+
+    It blocks, and serves one thread at a time; only `interrupt` and `close` may come from another.
+    `slots` are two open files for the variables, if they are to be saved.
+    """
 
     def __init__(
-        self, access: Access, *, timeout: float | None, checkpoint: bool, max_output: int
+        self,
+        backend: Backend,
+        *,
+        timeout: float | None,
+        checkpoint: bool,
+        max_output: int,
+        slots: Sequence[int] = (),
     ) -> None:
-        self.access = access
+        self.backend = backend
         self.timeout = timeout
         self.bounds = Bounds()
-        self.policy = "open" if access.level == "kernel" else "guarded"
         self.memory: Data = {}  # as the last cell left it, which the dict may not yet state
         self.symbols: dict[str, str] = {}
         self.python_version = ""
-        self.slots: Sequence[int] = ()  # two open files for the variables, if they are to be saved
+        self._slots = slots
         self._checkpoint = checkpoint
         self._max_output = max_output
         self._state: Data = {"memory": {}}
@@ -57,7 +66,7 @@ class Repl:
         self._tools: Tools = {"recall": self._outputs.recall}
         self._tool_docs: dict[str, str] = {}
         self._updates: list[tuple[str, Any]] = []
-        self.memory_moved = False
+        self._memory_moved = False
         self._process: WorkerProcess | None = None
         self._cells = 0  # that the present worker has run
         self._checkpointed = 0
@@ -73,7 +82,7 @@ class Repl:
             if self._closed:
                 raise SandboxError("the sandbox is closed")
             if self._process is None:
-                self._process = start_worker(self.access, self.policy, self.slots)
+                self._process = self.backend.start_worker(self._slots)
                 self.python_version = self._process.python_version
             return self._process
 
@@ -84,8 +93,13 @@ class Repl:
     def describe(self) -> Data:
         """`session["access"]`. It starts the worker, since only that shows what is in force."""
         with self._busy:
-            stated = self.access.describe(self.process.brokered)
-        return stated | {"cell_seconds": self.timeout, "memory_mb": self.access.limits.memory_mb}
+            stated = self.backend.describe(self.process)
+        memory_mb = self.backend.access.resources.memory_mb
+        return stated | {"cell_seconds": self.timeout, "memory_mb": memory_mb}
+
+    def fit_window(self, context_limit: int | None) -> None:
+        """Size results, `memory` and `symbols` for a model with this many tokens."""
+        self.bounds = Bounds.for_limit(context_limit)
 
     def set_tools(self, tools: Tools, docs: dict[str, str]) -> None:
         self._tools, self._tool_docs = {**tools, "recall": self._outputs.recall}, docs
@@ -96,6 +110,11 @@ class Repl:
         self._state, self.memory = state, state["memory"]
         self._updates = [("tools", self._tool_docs), ("reset", state)]
 
+    def restore_memory(self, memory: Data) -> None:
+        """Give the worker a `memory` that a cell had left, and that the dict does not yet state."""
+        self.reset(self._state | {"memory": memory})
+        self._memory_moved = True
+
     def update(self, changes: Sequence[Change], state: Data) -> None:
         """Have the worker apply `changes`, which lead to `state`."""
         self._state, self.memory = state, state["memory"]
@@ -104,9 +123,9 @@ class Repl:
             wire = [(c.path, c.value) if isinstance(c, Assign) else (c.path,) for c in hosts]
             self._updates.append(("changes", wire))
         # The cell made these changes itself. What is left to settle is the order of the keys.
-        if self.memory_moved or len(hosts) < len(changes):
+        if self._memory_moved or len(hosts) < len(changes):
             self._updates.append(("memory", self.memory))
-            self.memory_moved = False
+            self._memory_moved = False
 
     def digest(self) -> dict[str, str]:
         """The worker's own hashes of its dict."""
@@ -182,7 +201,7 @@ class Repl:
     def close(self) -> None:
         self.interrupt()
         with self._busy:
-            if self.slots and self._cells and not self._closed:
+            if self._slots and self._cells and not self._closed:
                 with ignoring(SandboxError):
                     self._chore("save")
             with self._starting:
@@ -221,7 +240,7 @@ class Repl:
         watch = Watch(self.process, (out, err), bridge, self.timeout, told_to_stop)
         report = watch.wait(self.bounds)
         if report is None:
-            status, error = watch.kill(self.access.limits)
+            status, error = watch.kill(self.backend.access.resources)
             self.process.drain((out, err))
             report = Report(error=error, notices=[self._recover()])
         else:
@@ -235,7 +254,7 @@ class Repl:
             place=place, status=status, stdout=out.text(), stderr=err.text(), value=report.value,
             shown=report.shown, error=report.error, notices=tuple(notices), killed=watch.lost,
             dropped_bytes=out.dropped + err.dropped, seconds=time.monotonic() - started,
-            printed_chars=(out.printed_chars, err.printed_chars),
+            printed_chars=(out.printed_chars, err.printed_chars), outcome_cut=bool(report.cut),
         )  # fmt: skip
         self._outputs.remember(place, cell.stdout, cell.stderr)
         if raised := watch.raised or out.raised or err.raised:
@@ -247,7 +266,7 @@ class Repl:
             self.symbols = report.symbols
         if report.memory is not None:
             self.memory, problems = settle(self.memory, report.memory, self.bounds.memory_chars)
-            self.memory_moved = True
+            self._memory_moved = True
             report = _noting(report, *problems)
         if watch.stopped:
             where = (report.error or "").removesuffix("KeyboardInterrupt").rstrip("\n")
@@ -281,7 +300,8 @@ class Repl:
         self._checkpointed = 0  # the standby is the worker now, and needs one of its own
         self.reset({**self._state, "memory": self.memory})
         if revived:
-            files = ", and those open for writing must be opened again" * self.process.closed_files
+            reopen = ", and those open for writing must be opened again"
+            files = reopen if self.process.closed_files else ""
             return (
                 f"variables and memory are back as they were {moment}; threads, process pools "
                 f"and connections are gone; files are not rolled back{files}"

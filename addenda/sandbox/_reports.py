@@ -22,6 +22,7 @@ class Report:
     shown: str = ""
     error: str | None = None
     refused: bool = False
+    cut: bool = False  # `shown` or `error` leaves something out
     kept: Sequence[str] = ()
     memory: Data | None = None
     symbols: dict[str, str] | None = None

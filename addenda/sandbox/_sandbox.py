@@ -2,7 +2,6 @@
 
 import asyncio
 import contextvars
-import inspect
 import threading
 import warnings
 import weakref
@@ -15,9 +14,9 @@ from addenda.context._api import Data, applied, copy_plain
 from addenda.errors import ConfigError, SandboxError
 from addenda.renderers._api import diff
 from addenda.sandbox._cell import Cell
-from addenda.sandbox._options import SandboxKeywords, SandboxOptions
+from addenda.sandbox._options import SandboxKeywords, new_repl
 from addenda.sandbox._repl import OnOutput
-from addenda.tools._api import by_python_name, signature_of
+from addenda.tools._api import callables_and_docs
 
 # The cells on whose behalf this code runs: tools and output callbacks inherit it.
 _SERVING: contextvars.ContextVar[tuple[object, ...]] = contextvars.ContextVar("serving", default=())
@@ -37,16 +36,13 @@ class Sandbox:
         tools: Iterable[Callable[..., Any]] | Mapping[str, Callable[..., Any]] = (),
         **options: Unpack[SandboxKeywords],
     ) -> None:
-        chosen = SandboxOptions(**options)
-        repl = self._repl = chosen.make_repl(workspace)
+        repl = self._repl = new_repl(workspace, **options)
         self._close = weakref.finalize(self, repl.close)
         self._lock = threading.Lock()
         self._count = 0
         self._cell: object = None  # stands for the one that is running
-        named = by_python_name(tools)
-        docs = {n: f"{n}{signature_of(f)}\n{inspect.getdoc(f) or ''}" for n, f in named.items()}
-        repl.set_tools(named, docs)
-        root = repl.access.workspace
+        repl.set_tools(*callables_and_docs(tools))
+        root = repl.backend.access.workspace
         self._state: Data = {
             "workspace": root and {"root": str(root)},
             "access": repl.describe(),
@@ -54,8 +50,8 @@ class Sandbox:
             "memory": {},
         }
         repl.reset(self._state)
-        if chosen.isolation == "auto" and repl.access.level == "language":
-            warnings.warn(repl.access.warnings[0], RuntimeWarning, stacklevel=2)
+        if options.get("isolation") == "auto" and not repl.backend.confined:
+            warnings.warn(repl.backend.warnings[0], RuntimeWarning, stacklevel=2)
 
     @property
     def session(self) -> Data:

@@ -9,7 +9,7 @@ from addenda.context._api import Bounds, CellStatus
 from addenda.errors import SandboxError
 from addenda.sandbox._bridge import Bridge
 from addenda.sandbox._channel import Garbage
-from addenda.sandbox._launch import Limits
+from addenda.sandbox._launch import Resources
 from addenda.sandbox._output import Capture
 from addenda.sandbox._process import LOST, WorkerProcess
 from addenda.sandbox._reports import Report, read_report
@@ -67,7 +67,7 @@ class Watch:
             return f"TimeoutError: the cell was stopped after {self._timeout:g} s"
         return "KeyboardInterrupt: the cell was stopped by the user"
 
-    def kill(self, limits: Limits) -> tuple[CellStatus, str]:
+    def kill(self, limits: Resources) -> tuple[CellStatus, str]:
         """End the worker that was given up for lost, and say what became of its cell."""
         code, broken_limit = None, None
         with ignoring(SandboxError):

@@ -3,9 +3,10 @@
 Each opens with a bracket, so that no agent takes it for a flag, a file or a slash command.
 """
 
+from addenda.context._api import GIST_SHARE, KEPT_SHARE
 from addenda.renderers._api import cut_text
 from addenda.supervision._markers import HOW_TO_MARK
-from addenda.supervision._state import RunState
+from addenda.supervision._state import CHARS_A_TOKEN, RunState
 
 WORK = "[Work on the goal. If it is achieved or you must stop, end with the GOAL_STATUS line.]"
 _ASK = (
@@ -13,8 +14,6 @@ _ASK = (
     "write now. Write at most {words} words, and use no tools: what is done, what you found (exact "
     "values and paths), and what comes next.]"
 )
-# Characters for each token of the window: about 8% of it for the gist, and 15% for the replies.
-_GIST, _REPLIES = 0.3, 0.6
 _LARGEST_WINDOW = 50_000  # a larger one gets no longer a seed
 
 
@@ -31,13 +30,13 @@ def from_user(message: str) -> str:
 
 
 def ask_for_gist(state: RunState) -> str:
-    return _ASK.format(words=max(_room(state, _GIST) // 8, 30))
+    return _ASK.format(words=max(_room(state, GIST_SHARE) // 8, 30))
 
 
 def seed(state: RunState) -> str:
     """All that a fresh session is told."""
-    gist = cut_text(state.gist, _room(state, _GIST))
-    replies = cut_text("\n\n".join(state.replies), _room(state, _REPLIES))
+    gist = cut_text(state.gist, _room(state, GIST_SHARE))
+    replies = cut_text("\n\n".join(state.replies), _room(state, KEPT_SHARE))
     return _joined(
         brief(state),
         _part("You take over from an earlier session, which left this gist", gist),
@@ -47,7 +46,9 @@ def seed(state: RunState) -> str:
 
 
 def _room(state: RunState, share: float) -> int:
-    return max(int(min(state.limit or _LARGEST_WINDOW, _LARGEST_WINDOW) * share), 400)
+    """The characters that take this share of the agent's window."""
+    window = min(state.limit or _LARGEST_WINDOW, _LARGEST_WINDOW)
+    return max(int(window * share * CHARS_A_TOKEN), 400)
 
 
 def _part(title: str, text: str | None) -> str:

@@ -5,7 +5,7 @@ from typing import Literal
 from attrs import Factory, frozen
 
 from addenda.context._api import Goal, Usage
-from addenda.loop._api import LineFormat
+from addenda.journal._api import LineFormat
 from addenda.supervision._protocol import Activity, StepResult
 
 Ending = Literal[

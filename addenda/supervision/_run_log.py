@@ -9,11 +9,11 @@ from typing import Any, TypeVar
 import attrs
 
 from addenda._util.files import Home, state_folder
+from addenda._util.secrets import Secrets
 from addenda.errors import JournalError
-from addenda.loop._api import Journal, journal_path
+from addenda.journal._api import EventFile, check_id
 from addenda.supervision._protocol import Activity
 from addenda.supervision._records import Event, Opened, Record
-from addenda.supervision._secrets import Secrets
 from addenda.supervision._state import RunState
 
 T = TypeVar("T")
@@ -23,8 +23,7 @@ _NOT_PROSE = {"id", "agent_session", "cwd", "agent", "status", "action", "purpos
 
 
 def run_path(run_id: str, home: Home) -> Path:
-    journal_path(run_id, home)  # refuses what cannot be an id
-    return _runs(home) / run_id / _NAME
+    return _runs(home) / check_id(run_id) / _NAME
 
 
 def existing_run(run_id: str, home: Home) -> Path:
@@ -38,7 +37,7 @@ def existing_run(run_id: str, home: Home) -> Path:
     return path
 
 
-def load_state(file: Journal[Record]) -> RunState:
+def load_state(file: EventFile[Record]) -> RunState:
     records = [record.event for record in file.replay()]
     if not records or not isinstance(records[0], Opened):
         raise JournalError(f"{file.path} holds no supervised run")
@@ -52,7 +51,7 @@ def load_state(file: Journal[Record]) -> RunState:
 class RunLog:
     """Every event goes through here, and loses its secrets on the way."""
 
-    file: Journal[Record]
+    file: EventFile[Record]
     state: RunState
     secrets: Secrets
     listener: Callable[[Event], None] | None

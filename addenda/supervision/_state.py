@@ -2,15 +2,14 @@
 
 from attrs import Factory, define
 
-from addenda.context._api import Goal, GoalStatus, Usage, moved, stated_sum
-from addenda.loop._api import Situation
+from addenda.context._api import Goal, GoalStatus, Situation, Usage, moved, stated_sum
 from addenda.supervision._markers import Marker, find_marker, without_markers
 from addenda.supervision._protocol import StepResult
 from addenda.supervision._records import Ending, Linked, Opened, Outcome, Record, Restarted, Stepped
 
 _MOST_REPLIES = 8
 _KEPT_BY_COMPACTION = 2
-_CHARS_A_TOKEN = 4
+CHARS_A_TOKEN = 4
 _GOAL_STATUS: dict[Ending, GoalStatus] = {
     "completed": "complete",
     "failed": "blocked",
@@ -77,7 +76,7 @@ class RunState:
         now = self.conversation
         self.steps += 1
         self.window = result.limit or self.window
-        now.tokens = result.tokens or now.tokens + len(result.text) // _CHARS_A_TOKEN
+        now.tokens = result.tokens or now.tokens + len(result.text) // CHARS_A_TOKEN
         now.steps += not result.error
         now.overflowed = result.overflowed
         now.marker = None if result.cut_short or result.error else find_marker(result.text)

@@ -7,7 +7,7 @@ from attrs import asdict, evolve
 
 from addenda.context._api import sendable
 from addenda.errors import AddendaError, ConfigError
-from addenda.loop._api import structured
+from addenda.journal._api import structured
 from addenda.supervision._protocol import (
     Activity,
     Resumable,

@@ -9,14 +9,14 @@ from attrs import evolve
 
 from addenda._util.checks import check_amounts, check_counts
 from addenda._util.files import Home
-from addenda.context._api import Goal
+from addenda._util.secrets import REDACTED, Secrets
+from addenda.context._api import Goal, Policy, default_policy
 from addenda.errors import ConfigError
-from addenda.loop._api import Journal, Policy, default_policy, new_session_id
+from addenda.journal._api import EventFile, new_session_id
 from addenda.supervision._protocol import AgentSettings
 from addenda.supervision._records import RUN, Event, Opened, Outcome
 from addenda.supervision._registry import Factory, create_agent
 from addenda.supervision._run_log import RunLog, existing_run, load_state, run_path
-from addenda.supervision._secrets import REDACTED, Secrets
 from addenda.supervision._state import RunState
 from addenda.supervision._stepper import Stepper
 from addenda.supervision._supervisor import Supervisor
@@ -57,7 +57,7 @@ async def supervise(
     async with contextlib.AsyncExitStack() as parts:
         file = state = None
         if resume is not None:
-            parts.callback((file := Journal(existing_run(resume, home), RUN)).close)
+            parts.callback((file := EventFile(existing_run(resume, home), RUN)).close)
             before = _resumable(state := load_state(file), agent, goal, folder)
         elif agent is None or goal is None:
             raise ConfigError("give an agent and a goal, or a run to resume")
@@ -80,9 +80,9 @@ async def supervise(
         if close := getattr(supervised, "close", None):
             parts.push_async_callback(close)
         if not file:
-            parts.callback((file := Journal(run_path(opened.id, home), RUN)).close)
+            parts.callback((file := EventFile(run_path(opened.id, home), RUN)).close)
         state = state or RunState(opened, opened.goal)
-        log = RunLog(file, state, Secrets(opened.options), on_event)
+        log = RunLog(file, state, Secrets.around(opened.options), on_event)
         log.record(opened)
         stepper = Stepper(supervised, log, step_timeout, grace)
         return await Supervisor(supervised, log, stepper, policy, max_cost).run()

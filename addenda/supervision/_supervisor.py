@@ -4,8 +4,9 @@ import asyncio
 from typing import Literal
 
 from addenda._util.log import ignoring
+from addenda.context._api import MAX_TRIES, Decision, Policy, decide
 from addenda.errors import AddendaError, ConfigError
-from addenda.loop._api import MAX_TRIES, Decision, Policy
+from addenda.loop._api import Budget, Limits, Repeats
 from addenda.supervision import _prompts
 from addenda.supervision._markers import without_markers
 from addenda.supervision._protocol import Resumable, SessionForgotten, StepResult, Supervised
@@ -19,6 +20,8 @@ Stop = tuple[Ending, str]
 
 
 class Supervisor:
+    """Has an agent take steps towards the goal, until it says that it is done or must stop."""
+
     def __init__(
         self,
         agent: Supervised,
@@ -32,10 +35,10 @@ class Supervisor:
         self._state = log.state
         self._stepper = stepper
         self._policy = policy
-        self._max_cost = max_cost
-        self._steps_before, self._cost_before = log.state.steps, log.state.usage.cost or 0
+        self._budget = Budget(Limits(steps=log.state.goal.budget, cost=max_cost))
         self._reply = ""
-        self._repeats = self._overflows = 0
+        self._repeats = Repeats()
+        self._overflows = 0
 
     async def run(self) -> Outcome:
         try:
@@ -69,22 +72,31 @@ class Supervisor:
         else:
             await agent.reset(_prompts.seed(state))
 
+    async def _take(self, purpose: Literal["work", "gist"], prompt: str) -> StepResult:
+        result = await self._stepper.take(purpose, prompt)
+        if result.usage.cost is not None or not result.overflowed:  # a refused prompt is free
+            self._budget.charge(result.usage)
+        if purpose == "work":
+            self._budget.count_step()
+        return result
+
     def _limit_reached(self) -> Stop | None:
-        state = self._state
-        if state.steps - self._steps_before >= state.goal.budget:
-            return "out of budget", f"it has taken the steps that it may ({state.goal.budget})"
-        cost = (state.usage.cost or 0) - self._cost_before
-        if self._max_cost and cost >= self._max_cost:
-            return "out of budget", f"${cost:.4f} is spent, of the ${self._max_cost:g} allowed"
-        return None
+        if not (reached := self._budget.reached):
+            return None
+        if reached.limit == "max_steps":
+            return (
+                "out of budget",
+                f"it has taken the steps that it may ({self._state.goal.budget})",
+            )
+        if self._budget.cost is None:
+            return "out of budget", "the agent reports no cost, so --max-cost cannot be kept"
+        return "out of budget", reached.why
 
     async def _make_room(self) -> None:
         now = self._state.conversation
         if not (now.steps or now.overflowed):
             return
-        decision = self._policy(self._state.situation)
-        if not isinstance(decision, Decision):
-            raise ConfigError(f"the policy must return a Decision, not {decision!r:.40}")
+        decision = decide(self._policy, self._state.situation)
         if now.marker and now.marker.status == "phase":
             decision = Decision("hand off", f"a phase ended: {now.marker.reason}".rstrip(": "))
         if decision.action != "continue":
@@ -94,7 +106,7 @@ class Supervisor:
     async def _gist(self) -> str:
         """Blank if the agent cannot write one. The seed then rests on its recorded replies."""
         with ignoring(SessionForgotten):
-            result = await self._stepper.take("gist", _prompts.ask_for_gist(self._state))
+            result = await self._take("gist", _prompts.ask_for_gist(self._state))
             if result.error and not result.overflowed:
                 raise AddendaError(result.error)  # its session is kept, for when that is mended
             if not result.error and not result.cut_short:
@@ -103,10 +115,10 @@ class Supervisor:
 
     async def _work(self) -> StepResult:
         try:
-            return await self._stepper.take("work", _prompts.WORK)
+            return await self._take("work", _prompts.WORK)
         except SessionForgotten as error:
             await self._restart("retry", str(error))
-            return await self._stepper.take("work", _prompts.WORK)
+            return await self._take("work", _prompts.WORK)
 
     async def _restart(
         self, action: Literal["compact", "hand off", "retry"], reason: str, gist: str = ""
@@ -120,12 +132,12 @@ class Supervisor:
             return None
         if result.error or result.overflowed:
             return "error", result.error or "the agent's context is full"
-        same = result.text == self._reply and not result.cut_short
-        self._reply, self._repeats = result.text, self._repeats + 1 if same else 1
+        self._reply = result.text
+        self._repeats.add(object() if result.cut_short else result.text)  # a cut one is never alike
         if (marker := self._state.conversation.marker) and marker.status != "phase":
             return marker.status, marker.reason
-        if self._repeats >= MAX_SAME_REPLY:
-            return "stalled", f"{self._repeats} steps in a row gave the same reply"
+        if self._repeats.count >= MAX_SAME_REPLY:
+            return "stalled", f"{self._repeats.count} steps in a row gave the same reply"
         return None
 
     def _end(self, status: Ending, reason: str) -> Outcome:

@@ -6,7 +6,7 @@ from typing import Any
 from syrupy.extensions.single_file import SingleFileSnapshotExtension, WriteMode
 
 from addenda.context._api import Prompt, to_plain
-from addenda.renderers._api import laid_out, literal, read_block, render_prompt
+from addenda.renderers._api import dialect_of, laid_out, literal, render_prompt
 
 
 class PromptExtension(SingleFileSnapshotExtension):
@@ -22,7 +22,7 @@ class PromptExtension(SingleFileSnapshotExtension):
 
 
 def _masked(prompt: Prompt) -> str:
-    text, block = render_prompt(prompt), read_block(prompt.system.block)
+    text, block = render_prompt(prompt), dialect_of(prompt.system).read_block(prompt.system.block)
     for key in ("id", "access", "env"):
         text = text.replace(f'"{key}": {literal(block.get(key))}', f'"{key}": ...', 1)
     if root := (block.get("workspace") or {}).get("root"):

@@ -11,6 +11,7 @@ from urllib.parse import unquote, urlsplit
 
 from attrs import field, frozen
 
+from addenda._util.secrets import Secrets
 from addenda.errors import ConfigError
 
 CALL_SECONDS = 120.0
@@ -39,16 +40,11 @@ class ServerConfig:
 
     def redact(self, text: str) -> str:
         """For text that a server or a library wrote, which may repeat what it was given."""
-        secrets = sorted({s.strip() for s in self._secrets()} - {""}, key=len, reverse=True)
-        # A value such as "1" would otherwise be cut out of every number.
-        patterns = [
-            re.escape(s) if len(s) > 3 else rf"(?<!\w){re.escape(s)}(?!\w)" for s in secrets
-        ]
-        return re.sub("|".join(patterns), "***", text) if patterns else text
+        return Secrets(self._secrets()).hide(text)
 
     def _secrets(self) -> Iterator[str]:
         for value in (*self.env.values(), *self.headers.values(), *self.expanded):
-            yield from (value, repr(value)[1:-1], *value.splitlines())
+            yield from (value, *value.splitlines())
         for value in self.headers.values():
             yield value.partition(" ")[2]  # the token without its "Bearer"
         url = urlsplit(self.url or "")

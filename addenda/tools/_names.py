@@ -5,7 +5,7 @@ import keyword
 import re
 import typing
 import unicodedata
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 from addenda.errors import ConfigError
@@ -23,32 +23,11 @@ def python_name(name: str) -> str:
     return text
 
 
-def by_python_name(
-    tools: Iterable[Callable[..., Any]] | Mapping[str, Callable[..., Any]],
-) -> dict[str, Callable[..., Any]]:
-    if not isinstance(tools, Iterable):
-        raise ConfigError("tools must be a list of functions")
-    named = {}
-    pairs = tools.items() if isinstance(tools, Mapping) else ((name_of(f), f) for f in tools)
-    for name, function in pairs:
-        if python_name(name) in named:
-            raise ConfigError(f"two tools are both named {python_name(name)}")
-        named[python_name(name)] = function
-    return named
-
-
 def name_of(function: Callable[..., Any]) -> str:
     name = getattr(function, "__name__", None)
     if not callable(function) or not isinstance(name, str) or name == "<lambda>":
         raise ConfigError(f"a tool must be a function with a name, which {function!r} is not")
     return name
-
-
-def signature_of(function: Callable[..., Any]) -> str:
-    try:
-        return render_signature(inspect.signature(function))
-    except (TypeError, ValueError):
-        return "(...)"
 
 
 def render_signature(signature: inspect.Signature) -> str:

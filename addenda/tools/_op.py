@@ -178,6 +178,12 @@ def _check_keywords(**keywords: Any) -> None:
             raise ConfigError(f'ceilings must be like {{"limit": 100}}, not {value!r:.40}')
 
 
+def is_marked(function: Any) -> bool:
+    """Whether `@tool` was put on it, or on what it wraps."""
+    wraps_one = isinstance(function, functools.partial) and is_marked(function.func)
+    return wraps_one or isinstance(getattr(function, MARK, None), dict) or bool(marks_of(function))
+
+
 def marks_of(function: Any) -> dict[str, Any]:
     """What `@tool` said of it, of what it wraps, and of what it overrides: a tag is never lost."""
     inherited: dict[str, Any] = {}

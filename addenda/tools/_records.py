@@ -11,6 +11,7 @@ from typing import Any
 import attrs
 
 from addenda._util.log import ignoring
+from addenda._util.wording import clipped
 from addenda.tools._names import render_signature
 
 _MOST_DEFINED = 20
@@ -41,7 +42,7 @@ def definitions(annotations: Iterable[Any]) -> list[str]:
         elif fields := fields_of(kind):
             pending += (field.hint for field in fields)
             lines[kind] = f"{kind.__name__} = TypedDict[{{{', '.join(map(_entry, fields))}}}]"
-    return [line[:_LINE_CHARS] + "..." * (len(line) > _LINE_CHARS) for line in lines.values()]
+    return [clipped(line, _LINE_CHARS) for line in lines.values()]
 
 
 def fields_of(kind: Any) -> list[Field]:

@@ -1,10 +1,8 @@
 """The two agents, behind one interface and under the same limits."""
 
-import asyncio
 import contextlib
 import os
 import sys
-import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -12,8 +10,8 @@ from attrs import frozen
 
 from addenda import Agent
 from addenda.context._messages import NO_USAGE, Usage
-from addenda.sandbox._options import SandboxOptions
-from addenda.sandbox._workspace._shell import Shell
+from addenda.sandbox._options import new_repl
+from addenda.sandbox._workspace._shell import run_command
 from benchmarks.tasks.scenario import Question, Scenario
 
 MAX_STEPS = 6  # of a turn
@@ -178,9 +176,7 @@ def _file_tools(workspace: Path):
 
 def run_confined(command: str, workspace: Path):
     """Run a command inside addenda's walls, since it may run what a model wrote."""
-    access = SandboxOptions().make_repl(workspace).access
-    with tempfile.TemporaryDirectory() as temp:
-        return asyncio.run(Shell(access, lambda: temp, None).run(command, 60))
+    return run_command(new_repl(workspace).backend, command, 60)
 
 
 CONTENDERS = {"addenda": with_addenda, "smolagents": with_smolagents}

@@ -297,7 +297,7 @@ def test_the_task_api(scripted, tasks, monkeypatch):
         "paperclip_task()": "Soon, please.",
         "paperclip_update('Half done.')": "",
         "paperclip_update('Done.', 'finished')": "TypeError",
-        "paperclip_api('POST', '/api/issues/t-2/checkout', {})": '409: {"error": "not for [hidden]',
+        "paperclip_api('POST', '/api/issues/t-2/checkout', {})": '"not for [redacted]',
         "paperclip_api('GET', '/api/old')": "with 307",
         "paperclip_api('GET', '/api/page')": "is not JSON",
         f"paperclip_api('GET', '{tasks.url}/api/issues')": "is not a path",

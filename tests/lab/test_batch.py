@@ -113,7 +113,7 @@ def test_it_resumes_after_kill_9_from_a_clean_workspace(adder, server, closing, 
     assert children
     eventually(lambda: not any(map(alive, children)))
     with results.open("a") as file:
-        file.write('{"format": 1, "vers')
+        file.write('{"format": 2, "vers')
     server.requests.clear()
 
     report = json.loads(adder.run("--json"))
@@ -263,7 +263,7 @@ def test_results_are_never_mixed_or_overwritten(tmp_path):
     ours = path.read_text().replace('"a"', '"b"')
     for text, said in [
         (path.read_text(), "holds results for"),
-        ('{"format": 2}\n', "has format 2"),
+        ('{"format": 3}\n', "has format 3"),
         ("somebody's own file", "line 1, is no result"),
         (ours.replace("\n", "\r") * 2, "line 1, is no result"),
         (ours.replace('"success": null', '"success": "no"').strip(), "line 1, is no result"),
@@ -299,3 +299,14 @@ def test_a_malformed_address_is_refused(address):
     pytest.importorskip("distributed", reason="needs the dask extra")
     with pytest.raises(ConfigError, match="Dask scheduler"):
         list(run_all(abs, [1], scheduler=address))
+
+
+def test_results_are_not_reported_for_a_model_that_a_variable_has_changed(
+    adder, no_pool, monkeypatch
+):
+    del adder.command[2:4]
+    monkeypatch.setenv("ADDENDA_MODEL", "chat:m")
+    adder.run()
+    monkeypatch.setenv("ADDENDA_MODEL", "chat:other")
+    with pytest.raises(AddendaError, match="holds results for"):
+        adder.run()

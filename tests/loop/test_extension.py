@@ -152,7 +152,7 @@ def test_ls_here_shows_the_user_and_the_model(scripted, workspace):
     agent, model = scripted(DONE)
     assert agent.command("/ls-here") == "notes.txt"
     agent.run("/ls-here is only text in a prompt")
-    assert "notes.txt" in model.prompts[0].messages[-1].text
+    assert "notes.txt" in model.prompts[0].messages[0].text
     assert "/ls-here" in agent.command("/help")
 
 

@@ -6,10 +6,10 @@ import pytest
 
 from addenda import events, lab
 from addenda.errors import ModelError
-from addenda.loop._replies import Accepted, Expecting, Rejected, read_reply
 from addenda.models import Call, Reply
 from addenda.renderers._call_code import code_in
 from addenda.renderers._fences import without_thought
+from addenda.renderers._replies import Accepted, Expecting, Rejected, read_reply
 from tests.models.helpers import stored
 from tests.servers import END, Response, calls, chunk, failure, says
 from tests.support import DONE, results

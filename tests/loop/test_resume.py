@@ -177,9 +177,10 @@ def test_a_torn_last_record_is_repaired_and_later_turns_are_kept(once, home, cut
     [
         ('{"type": "turn_started"', "\0\0\0\n{", "damaged at line 4"),
         ("</context>\\ngo", "</context>\\nstop", "damaged before line 7"),
-        ('"format": 1', '"format": 2', "has format 2"),
+        ('"format": 2', '"format": 3', "has format 3"),
     ],
 )
+@pytest.mark.damages_journal
 def test_other_damage_is_reported_and_nothing_is_touched(once, home, old, new, message):
     once("1")
     journal = home / "sessions/s/journal.jsonl"

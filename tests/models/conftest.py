@@ -2,7 +2,6 @@ import pytest
 from attrs import evolve
 
 from addenda.models._presets import PRESETS
-from tests.models.formats import FORMATS
 
 
 @pytest.fixture(autouse=True)
@@ -19,12 +18,7 @@ def rehome(monkeypatch):
 
 @pytest.fixture(autouse=True)
 def no_backoff(monkeypatch):
-    monkeypatch.setattr("addenda.loop._requests._FIRST_WAIT", 0)
-
-
-@pytest.fixture(params=FORMATS, ids=lambda kind: kind.__name__)
-def strict(request, closing):
-    return closing(request.param())
+    monkeypatch.setattr("addenda.models._asking._FIRST_WAIT", 0)
 
 
 @pytest.fixture

@@ -63,7 +63,7 @@ def test_null_content_is_an_empty_reply(server, make_agent):
 def test_a_key_that_the_server_echoes_is_not_stored(server, make_agent):
     server.responses = [failure(401, {"error": {"message": "bad key\nsk-secret-key"}})]
     agent = make_agent("chat:m", base_url=server.url, api_key="sk-secret-key")
-    with pytest.raises(ModelError, match=r"answered 401: bad key \[hidden\]"):
+    with pytest.raises(ModelError, match=r"answered 401: bad key \[redacted\]"):
         agent.run("go")
     assert "sk-secret" not in agent.journal_path.read_text()
 

@@ -3,7 +3,6 @@
 import time
 
 import pytest
-from attrs import evolve
 
 from addenda import events
 from addenda.errors import ConfigError
@@ -183,8 +182,7 @@ def test_max_time_stops_whatever_is_under_way(closing, agent_at, slow):
     server.responses = [OK, slow, OK]
     agent = agent_at(server)
     agent.run("warm up")
-    options = agent._options
-    agent._options = evolve(options, max_time=0.3)  # only this turn is raced
+    agent._parts.options["max_time"] = 0.3  # only this turn is raced
     assert agent.run("go").stop_reason == "max_time"
-    agent._options, server.responses = options, [OK]
+    agent._parts.options["max_time"], server.responses = None, [OK]
     assert agent.run("go on").answer == "ok"

@@ -16,8 +16,7 @@ from hypothesis import strategies as st
 from addenda.context._plain import to_plain
 from addenda.sandbox import _channel
 from addenda.sandbox._channel import Garbage, ReportReader, pack_report, receive_report
-from addenda.sandbox._helpers import Helper
-from addenda.sandbox._options import SandboxOptions
+from addenda.sandbox._options import new_repl
 from addenda.sandbox._process import WorkerProcess
 from addenda.sandbox._reports import read_digest, read_restored
 from tests.support import alive, eventually, exact, states
@@ -78,7 +77,7 @@ def parsed(message):
 
 @pytest.fixture
 def make_repl(workspace, closing):
-    return lambda: closing(contextlib.closing(SandboxOptions().make_repl(workspace)))
+    return lambda: closing(contextlib.closing(new_repl(workspace)))
 
 
 @settings(max_examples=ROUNDS)
@@ -175,7 +174,7 @@ def test_forged_greetings(make_repl, monkeypatch):
 
 
 def test_forged_helper_reports(make_repl, monkeypatch):
-    helper, kinds = Helper(make_repl().access, str, ()), set()
+    helper, kinds = make_repl().backend.make_helper(str, ()), set()
     for fields in parsed({"failure": ["Odd", ["KeyError"], ["why"]]}):
         monkeypatch.setattr(helper, "_exchange", lambda *_, fields=fields: fields)
         with pytest.raises(Exception) as raised:  # noqa: PT011
@@ -187,7 +186,7 @@ def test_forged_helper_reports(make_repl, monkeypatch):
 
 def test_a_helper_that_was_killed_while_idle_is_replaced(make_repl, closing):
     repl = make_repl()
-    helper = closing(contextlib.closing(Helper(repl.access, lambda: repl.temp, ())))
+    helper = closing(contextlib.closing(repl.backend.make_helper(lambda: repl.temp, ())))
     os.kill(pid := helper.call("os:getpid", (), threading.Event()), signal.SIGKILL)
     eventually(lambda: not alive(pid))
     assert helper.call("os:getpid", (), threading.Event()) != pid

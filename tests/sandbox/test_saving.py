@@ -6,7 +6,8 @@ import zlib
 
 import pytest
 
-from addenda.sandbox._options import SandboxOptions
+from addenda._util.options import read_options
+from addenda.sandbox._options import SandboxKeywords, make_backend, make_repl
 from tests.sandbox.test_fuzz import ROUNDS, damaged
 
 HEADER = struct.Struct("!32sQQI")
@@ -37,8 +38,9 @@ def session(workspace, slots):
     """Restores the variables, runs a cell and saves them. Gives their place, and the cell."""
 
     def run(code):
-        with contextlib.closing(SandboxOptions(memory_mb=256).make_repl(workspace)) as repl:
-            repl.slots = slots
+        options = read_options(SandboxKeywords, {"memory_mb": 256}, "Sandbox")
+        backend = make_backend(workspace, options)
+        with contextlib.closing(make_repl(backend, options, slots)) as repl:
             return repl.restore_variables()[0], repl.run(code, "t1/i1")
 
     return run

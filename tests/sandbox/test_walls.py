@@ -18,7 +18,7 @@ import pytest
 
 from addenda.errors import ConfigError, SandboxError
 from addenda.sandbox import _interpreter
-from addenda.sandbox._options import SandboxOptions
+from addenda.sandbox._options import new_repl
 from addenda.sandbox._walls import _landlock
 
 PRELUDE = """
@@ -38,10 +38,8 @@ def attempt(request, workspace, monkeypatch):
 
     def run(code, walls=True, **options):
         isolation = "kernel" if walls else "language"
-        with contextlib.closing(
-            SandboxOptions(isolation=isolation, **options).make_repl(workspace)
-        ) as repl:
-            repl.policy = "none"
+        with contextlib.closing(new_repl(workspace, isolation=isolation, **options)) as repl:
+            monkeypatch.setattr(type(repl.backend), "worker_policy", "none")
             cell = repl.run(PRELUDE + code, "t1/i1")
         return cell.error and cell.error.splitlines()[-1]
 

@@ -100,8 +100,15 @@ def test_limits(run):
     assert run("c", "d", resume="last").steps == 4
     assert run(*"aaaaa").status == "stalled"
     paid = StepResult("b", Usage(cost=0.6))
-    outcome = run("of unknown cost", paid, paid, max_cost=1)
+    outcome = run(paid, paid, "never asked for", max_cost=1)
     assert (outcome.status, outcome.usage.cost) == ("out of budget", 1.2)
+
+
+def test_a_cost_limit_stops_a_run_whose_cost_is_unknown(run):
+    unpriced = StepResult("going", Usage(input=1_000_000))
+    outcome = run(unpriced, "never asked for", max_cost=0.01)
+    assert (outcome.status, outcome.steps) == ("out of budget", 1)
+    assert "--max-cost cannot be kept" in outcome.reason
 
 
 def test_an_overflow_is_compacted_from_the_record_then_handed_off_then_given_up(run):

@@ -128,7 +128,7 @@ def test_results_are_plain_data(world, way):
 
 @pytest.mark.parametrize("way", ["stdio", "http"])
 def test_a_failure_leaves_the_connection_usable(world, way):
-    with pytest.raises(McpError, match=r"bad key \*\*\*$"):
+    with pytest.raises(McpError, match=r"bad key \[redacted\]$"):
         call(world.ops[f"{way}/fail"], f"bad key {KEY}")
     with pytest.raises(TypeError, match="must be JSON data"):
         call(world.ops[f"{way}/fail"], "\ud800")
@@ -223,7 +223,7 @@ def test_servers_that_cannot_start_are_warnings_without_secrets(world, connect, 
         )
     absent, crash, deaf, locked, mute, name = warnings
     assert "No such file or directory: '/nonexistent/server'" in absent
-    assert crash.endswith("its stderr ended with: bad ***")
+    assert crash.endswith("its stderr ended with: bad [redacted]")
     assert deaf.startswith("MCP server 'deaf' was left out: ")
     assert locked.endswith("(HTTP 401)")
     assert mute == "MCP server 'mute' was left out: no answer in 0.2 s"
@@ -345,7 +345,10 @@ def test_variables_are_expanded_and_never_shown(monkeypatch):
 def test_url_credentials_are_redacted():
     url = "https://alice:p%40ssword@example.invalid/mcp?token=abcd"
     config = parse_servers({"a": {"url": url}}, "test")["a"]
-    assert config.redact(f"{url} p@ssword") == "https://***:***@example.invalid/mcp?token=*** ***"
+    assert (
+        config.redact(f"{url} p@ssword")
+        == "https://[redacted]:[redacted]@example.invalid/mcp?token=[redacted] [redacted]"
+    )
 
 
 @pytest.mark.parametrize(

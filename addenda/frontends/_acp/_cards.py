@@ -1,26 +1,31 @@
 """Cells, and the tools that they call, as the protocol's tool calls. An editor shows a card."""
 
-import ast
+import asyncio
 import uuid
 from collections.abc import Callable
 from typing import Any
 
 from acp import schema
 
+from addenda._util.log import ignoring
 from addenda.context._api import sendable
+from addenda.errors import StateError
 from addenda.events import CellEnded, ToolEnded, ToolStarted
 from addenda.frontends._acp._text import one_line, text_block, verbatim
 from addenda.loop import Agent, PermissionRequest
 from addenda.loop._api import ToolCall
-from addenda.renderers._api import cut_text
+from addenda.renderers._api import cut_text, read_arguments
 
 MOST_CALLS = 20  # of one cell, that get a card without asking for permission
 _SHOWN_CHARS = 4000
+_PATIENCE_SECONDS = 5
 _KINDS = {"read": "read", "write": "edit", "execute": "execute"}  # by a tool's tag
 _SEARCHES = ("find", "grep", "apropos")
 
 
 class Cards:
+    """Opens a card for each cell and tool call, keeps it up to date, and closes it."""
+
     def __init__(
         self, agent: Agent, send: Callable[[schema.ToolCallStart | schema.ToolCallProgress], None]
     ) -> None:
@@ -31,7 +36,7 @@ class Cards:
         self._code = self._output = ""
         self._calls: dict[int, ToolStarted] = {}  # that are running
         self._cards_of_calls: dict[int, str] = {}
-        self._asked: set[int] = set()
+        self._call_started = asyncio.Event()
         self._calls_in_cell = 0
 
     # A cell
@@ -80,13 +85,13 @@ class Cards:
 
     def start_call(self, call: ToolStarted) -> None:
         self._calls[call.call] = call
+        self._call_started.set()
         self._calls_in_cell += 1
         if self._calls_in_cell <= MOST_CALLS:
             self._card_of(call)
 
     def end_call(self, ended: ToolEnded) -> None:
         self._calls.pop(ended.call, None)
-        self._asked.discard(ended.call)
         if card := self._cards_of_calls.pop(ended.call, None):
             result = cut_text(ended.error or ended.result or "", _SHOWN_CHARS)
             self._end(card, _shown(result), ended.error is not None)
@@ -106,7 +111,7 @@ class Cards:
         op = tools[call.name]
         details: dict[str, Any] = {"kind": "search" if op.name in _SEARCHES else _KINDS[op.tag]}
         if workspace and op.name in ("read", "write", "edit"):
-            given = ToolCall(op, *_read_arguments(call.arguments)).arguments
+            given = ToolCall(op, *_arguments_of(call)).arguments
             texts = {name: sendable(text) for name, text in given.items() if isinstance(text, str)}
             if "path" in texts:
                 path = sendable(
@@ -123,22 +128,24 @@ class Cards:
 
     # Asking the user
 
-    def call_of(self, request: PermissionRequest) -> ToolStarted | None:
-        waiting = (call for call in self._calls.values() if call.call not in self._asked)
-        return next(
-            (c for c in waiting if request.action.startswith(f"{c.name}({c.arguments})")), None
-        )
-
-    def ask(self, request: PermissionRequest) -> schema.ToolCallUpdate:
+    async def ask(self, request: PermissionRequest) -> schema.ToolCallUpdate:
         """The card to ask on. It holds all of the action, which a title may not."""
         title = one_line(request.action)
-        if call := self.call_of(request):
-            self._asked.add(call.call)
+        call = await self._heard_of(request.call_number) if request.call_number else None
         card = self._card_of(call) if call else self._start(title, kind="other", status="pending")
         content = [*self._open[card], *_shown(request.action, "python" if call else "text")]
         return schema.ToolCallUpdate(
             tool_call_id=card, title=title, status="pending", content=content
         )
+
+    async def _heard_of(self, number: int) -> ToolStarted | None:
+        """A call's event is recorded before its question, but reaches us through a queue."""
+        with ignoring(TimeoutError):
+            async with asyncio.timeout(_PATIENCE_SECONDS):
+                while number not in self._calls:
+                    self._call_started.clear()
+                    await self._call_started.wait()
+        return self._calls.get(number)
 
     def answered(self, card: str, *, allowed: bool) -> None:
         if card not in self._cards_of_calls.values():
@@ -153,8 +160,7 @@ class Cards:
         self._end_cell(f"{self._output.rstrip()}\n[{why}]".lstrip("\n"), failed=True)
         for card in list(self._open):
             self._end(card, _shown(f"[{why}]"), True)
-        for calls in (self._calls, self._cards_of_calls, self._asked):
-            calls.clear()
+        self._calls, self._cards_of_calls = {}, {}
 
     def _start(self, title: str, **fields: Any) -> str:
         card = str(uuid.uuid4())  # a count would repeat in a resumed session
@@ -178,11 +184,7 @@ def _shown(text: str, language: str = "text") -> list[schema.ContentToolCallCont
     return [schema.ContentToolCallContent(content=text_block(verbatim(text, language)))]
 
 
-def _read_arguments(written: str) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    try:
-        call = ast.parse(f"f({written})", mode="eval").body
-        assert isinstance(call, ast.Call)
-        named = {str(each.arg): ast.literal_eval(each.value) for each in call.keywords}
-        return tuple(map(ast.literal_eval, call.args)), named
-    except (SyntaxError, ValueError, RecursionError, MemoryError):
-        return (), {}
+def _arguments_of(call: ToolStarted) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    with ignoring(StateError):
+        return read_arguments(call.arguments)
+    return (), {}

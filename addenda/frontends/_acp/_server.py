@@ -18,7 +18,7 @@ from addenda.frontends._acp._given import Block, McpServer, prompt_text, workspa
 from addenda.frontends._acp._session import EditorSession
 from addenda.frontends._acp._text import one_line
 from addenda.frontends._config.settings import Settings
-from addenda.loop import _store
+from addenda.journal._api import SessionFolder, new_session_id, summaries
 
 _INVALID_PARAMS, _INTERNAL_ERROR, _NOT_FOUND = -32602, -32603, -32002
 
@@ -65,7 +65,7 @@ class Server:
         self, cwd: str, mcp_servers: Sequence[McpServer], **_: Any
     ) -> schema.NewSessionResponse:
         with _as_replies():
-            session = await self._open(_store.new_session_id(), workspace_at(cwd), mcp_servers)
+            session = await self._open(new_session_id(), workspace_at(cwd), mcp_servers)
         session.greet_soon()
         return schema.NewSessionResponse(session_id=session.id)
 
@@ -124,9 +124,9 @@ class Server:
         async with self._opening:
             with _as_replies():
                 workspace = workspace_at(cwd)
-                if not (path := _store.journal_path(session_id)).exists():
+                if not (folder := SessionFolder.named(session_id)).exists():
                     raise RequestError(_NOT_FOUND, f"unknown session: {session_id}")
-                path = _store.follow(path)
+                path = folder.latest().journal_path
                 for other in [s for s in self._sessions.values() if s.journal_path == path]:
                     await self._close(other)  # the folder or the servers may have changed
                 session = await self._open(session_id, workspace, servers)
@@ -144,9 +144,9 @@ class Server:
 
 def _stored_sessions() -> Iterator[schema.SessionInfo]:
     """A chain of handoffs is one session, under the id that it began with."""
-    summaries = list(_store.summaries())
-    before = {each.continued_in: each for each in summaries if each.continued_in}
-    for last in summaries:
+    stored = list(summaries())
+    before = {each.continued_in: each for each in stored if each.continued_in}
+    for last in stored:
         if last.continued_in or not last.workspace:
             continue
         first = last

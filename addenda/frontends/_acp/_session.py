@@ -19,7 +19,9 @@ from addenda.frontends._acp._text import escaped, one_line, verbatim
 from addenda.frontends._acp._updates import Updates
 from addenda.frontends._config.agent import make_agent
 from addenda.frontends._config.settings import Settings
-from addenda.loop import Agent, PermissionRequest, _store
+from addenda.journal._api import Record
+from addenda.lab import load
+from addenda.loop import Agent, PermissionRequest
 from addenda.loop._api import Approval
 
 _PACE_SECONDS = 0.1
@@ -80,13 +82,16 @@ class EditorSession:
     async def recall(self, *, replay: bool) -> None:
         """Read the history, with that before any handoffs. With `replay`, the client gets it."""
         async with self._one_prompt:
-            records = await in_thread(lambda: _store.lineage(self.journal_path))
+            records = await in_thread(self._stored_records)
             told = {r.event.text for r in records if isinstance(r.event, ev.Warned)}
             self._unsaid = [text for text in self._unsaid if not (replay and text in told)]
             self._muted = not replay
             self._updates.replay(record.event for record in records)
             self._muted = False
             await self._outbox.join()
+
+    def _stored_records(self) -> Sequence[Record]:
+        return load(self.journal_path).records
 
     def greet_soon(self) -> None:
         """Not at once: a client drops the updates of a session that it has yet to hear of."""
@@ -180,9 +185,7 @@ class EditorSession:
 
     async def _approve(self, request: PermissionRequest) -> Approval:
         cards = self._updates.cards
-        for _ in range(3):  # the call's event was recorded first, but takes two hops to get here
-            await asyncio.sleep(0)
-        card = cards.ask(request)
+        card = await cards.ask(request)
         options = [
             schema.PermissionOption(
                 option_id=kind, kind=kind, name=name.format(one_line(request.key))

@@ -5,12 +5,13 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from acp import schema
+from attrs import evolve
 
 from addenda import events as ev
-from addenda.context._api import HOSTS_CALL, Goal, Reply, Route, Span
+from addenda.context._api import Goal, Route
 from addenda.frontends._acp._cards import Cards
-from addenda.frontends._acp._prose import Piece, Prose
 from addenda.frontends._acp._text import escaped, one_line, text_block
+from addenda.frontends._narrator import Narrator, Words, notice_of
 from addenda.loop import Agent
 
 _CHUNKS: dict[str, type[schema.ContentChunk]] = {
@@ -21,34 +22,32 @@ _CHUNKS: dict[str, type[schema.ContentChunk]] = {
 
 
 class Updates:
+    """Sends an editor the messages, cards, plan and usage that a session's events stand for."""
+
     def __init__(self, agent: Agent, send: Callable[[Any], None]) -> None:
         self.cards = Cards(agent, send)
         self._agent = agent
         self._send = send
         self._route: Route | None = None
         self._used = 0  # tokens of the window
-        self._prose = Prose(fenced=False)
-        self._streamed: set[str] = set()  # the kinds that have come of this reply
-        self._ran_last = False  # a cell, so that an answer would be one from `finish`
+        self._narrator = Narrator(lambda: bool(self._route and self._route.actions == "fenced"))
+        self._prose = ""  # that has been sent of this reply
+        self._replaying = False
         self._message: tuple[str, str] | None = None  # the kind and id of the open one
         self._spoke_last = False
 
     def replay(self, events: Iterable[ev.Event]) -> None:
+        self._replaying = True
         for event in events:
+            if isinstance(event, ev.TurnStarted):
+                self.end_turn("the host stopped")
+            self._show(event)
             match event:
-                case ev.TurnStarted(_, text):
-                    self.end_turn("the host stopped")
-                    self.say(text, "user")
-                case ev.MessageAdded(message) if message.kind == "aside":
-                    text = message.text.partition("</context>\n")[2]
-                    if not text.startswith(HOSTS_CALL):
-                        self.say(text, "user")
                 case ev.TurnEnded(stop_reason="cancelled"):
                     self.end_turn("cancelled")
                 case ev.TurnEnded(error=str(error)):
                     self.notify(error)
-                case _:
-                    self._show(event)
+        self._replaying = False
         self.end_turn("the host stopped")
         self._report_usage()
 
@@ -72,27 +71,27 @@ class Updates:
         self.say("\n".join(f"> {line}" for line in escaped(text).split("\n")))
 
     def _show(self, event: ev.Event) -> None:
+        is_void = isinstance(event, ev.RequestRetried) and self._narrator.has_streamed_text
+        for words in self._narrator.words(event):
+            self._add_words(words)
         match event:
             case ev.Routed(route):
                 self._route = route
             case ev.RequestSent(tokens=tokens):
-                self._used = tokens
-                self._expect_reply()
-            case ev.TextStreamed(_, kind, text):
-                self._stream(kind, text)
+                self._used, self._message, self._prose = tokens, None, ""
+            case ev.TextStreamed(_, "code", text):
+                self.cards.add_code(text)
             case ev.ReplyReceived(_, reply):
-                self._finish_reply(reply)
-            case ev.RequestRetried(_, attempt, error, wait):
+                self._used = (reply.usage.input or self._used) + (reply.usage.output or 0)
+            case ev.RequestRetried(error=error):
                 self.cards.abandon("not run")
-                void = "; the reply above is void" if "text" in self._streamed else ""
-                self.notify(f"{one_line(error, 500)}{void}; retry {attempt} in {wait:.1f} s")
-                self._expect_reply()
-            case ev.ReplyRejected(_, reason):
+                void = "; the reply above is void" if is_void else ""
+                event = evolve(event, error=one_line(error, 500) + void)
+            case ev.ReplyRejected():
                 self.cards.abandon("not run")
-                self.notify(f"reply rejected: {reason}")
             case ev.CellStarted(_, code):
                 self.cards.start_cell(code)
-                self._ran_last, self._spoke_last = True, False
+                self._spoke_last = False
             case ev.OutputStreamed(text=text):
                 self.cards.add_output(text)
             case ev.CellEnded():
@@ -101,38 +100,24 @@ class Updates:
                 self.cards.start_call(event)
             case ev.ToolEnded():
                 self.cards.end_call(event)
-            case ev.TurnEnded(answer=answer) if answer and self._ran_last:
-                self.say(answer)
             case ev.GoalSet(goal):
                 self._send(_as_plan(goal))
-            case ev.Said(text):
-                self.notify(text)
-            case ev.Warned(text):
-                self.notify(f"warning: {text}")
-            case ev.Folded(message=gist):
-                self.notify(f"{Span.of(gist)} folded")
-            case ev.HandedOff(successor, reason):
-                self.notify(f"handed off to {successor}: {reason}")
+        if (notice := notice_of(event)) and notice.kind not in ("cache", "goal"):
+            self.notify(f"warning: {notice.text}" if notice.kind == "warning" else notice.text)
 
-    def _expect_reply(self) -> None:
-        self._prose = Prose(fenced=bool(self._route and self._route.actions == "fenced"))
-        self._streamed, self._ran_last, self._message = set(), False, None
-
-    def _stream(self, kind: str, text: str) -> None:
-        self._streamed.add(kind)
-        if kind == "code":
-            return self.cards.add_code(text)
-        pieces: Iterable[Piece] = self._prose.add(text) if kind == "text" else [("reasoning", text)]
-        for piece in pieces:
-            self._chunk(*piece)
-        return None
-
-    def _finish_reply(self, reply: Reply) -> None:
-        for kind, text in (("reasoning", reply.reasoning), ("text", reply.text)):
-            if kind not in self._streamed:
-                self._stream(kind, text)
-        self._chunk(*self._prose.end())
-        self._used = (reply.usage.input or self._used) + (reply.usage.output or 0)
+    def _add_words(self, words: Words) -> None:
+        match words.kind:
+            case "user" if self._replaying:  # a client shows by itself what its user types
+                self.say(words.text, "user")
+            case "thought":
+                self._chunk("reasoning", words.text)
+            case "prose" if not words.anew:
+                self._prose += words.text
+                self._chunk("text", words.text)
+            case "prose" if words.text.strip() not in self._prose:
+                self.say(words.text)
+            case "answer":
+                self.say(words.text)
 
     def _chunk(self, kind: str, text: str) -> None:
         if not text:

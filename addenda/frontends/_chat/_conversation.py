@@ -6,8 +6,8 @@ from collections.abc import Callable
 
 from addenda import lab
 from addenda.errors import AddendaError, ConfigError
+from addenda.journal._api import Listener
 from addenda.loop import Agent
-from addenda.loop._api import Listener
 from addenda.renderers._api import laid_out
 
 

@@ -13,7 +13,6 @@ from addenda.frontends._terminal.output import inert, styled
 # Without HTML, of which nothing would be shown: `list<int>` stays whole.
 _PARSER = MarkdownIt("commonmark", {"html": False}).enable(["strikethrough", "table"])
 _FENCE = re.compile(r"[ \t]*(`{3,}|~{3,})(.*)")
-_RUNNABLE = re.compile(r"^[ \t]*`{3,}(?:python3?|py)[ \t]*$", re.IGNORECASE | re.MULTILINE)
 _LONGEST = 30_000  # characters in one block; the parser would hold up the session
 
 
@@ -42,11 +41,6 @@ def _make_inert(tokens: list[Token]) -> None:
     for token in tokens:
         token.content = inert(token.content)
         _make_inert(token.children or [])
-
-
-def before_cell(text: str) -> str:
-    """With fenced actions: the prose ahead of the fence that will run."""
-    return _RUNNABLE.split(text, 1)[0]
 
 
 def settled_length(text: str) -> int:

@@ -6,27 +6,28 @@ from rich.console import RenderableType
 from rich.text import Text
 
 from addenda import events as ev
-from addenda.context._api import HOSTS_CALL, Message
-from addenda.frontends._chat._markdown import before_cell, markdown, settled_length
+from addenda.frontends._chat._markdown import markdown, settled_length
+from addenda.frontends._narrator import Narrator, Words, with_prose
 from addenda.frontends._terminal.output import python, styled
 from addenda.frontends._terminal.progress import call_line, news, remark
-from addenda.renderers._api import cut_text, without_thought
+from addenda.renderers._api import cut_text
 
 _MOST_CALLS = 4
 _MOST_LINES = 16  # of a result, or of a delta
 _LIVE_CHARS = 4000
+_ENDS_PROSE = (ev.CellStarted, ev.ReplyRejected, ev.TurnEnded)
 
 Show = Callable[[str, RenderableType], None]  # a gutter, and what stands beside it
 
 
 class View:
+    """Follows a session's events, and prints each thing once it can no longer change."""
+
     def __init__(self, show: Show, is_fenced: Callable[[], bool]) -> None:
         self._show = show
-        self._is_fenced = is_fenced
+        self._narrator = Narrator(is_fenced)
         self._in_turn = False
-        self._last_prose = ""
-        self._reply = ""  # so far
-        self._shown = ""  # of its prose
+        self._prose = ""  # that is not printed yet
         self._passing = ""  # reasoning, code or output, which is only watched
         self._calls: dict[int, str] = {}
         self._ended_calls = 0
@@ -34,7 +35,7 @@ class View:
 
     @property
     def live(self) -> list[tuple[str, RenderableType]]:
-        rest = without_thought(self._reply).removeprefix(self._shown)
+        rest = self._prose + self._narrator.held
         parts: list[tuple[str, RenderableType]] = []
         if rest.strip():
             parts.append(("", markdown(rest[-_LIVE_CHARS:])))
@@ -45,27 +46,26 @@ class View:
         return parts
 
     def __call__(self, event: ev.Event) -> None:
+        for words in self._narrator.words(event):
+            self._add(words)
+        if isinstance(event, _ENDS_PROSE):
+            self._show_prose(whole=True)
         match event:
-            case ev.TurnStarted(_, text):
+            case ev.TurnStarted():
                 self._in_turn, self.activity = True, "starting"
-                self.show_typed(text)
-            case ev.MessageQueued(text) if not text.startswith(HOSTS_CALL):
-                self.show_typed(text)
             case ev.RequestSent() | ev.RequestRetried():
-                self._forget_reply()
+                self._prose = self._passing = ""
                 self.activity = "thinking"
             case ev.Waiting(what, done, total):
                 self.activity = f"{what}, {done / total:.0%}" if done < total else "thinking"
-            case ev.TextStreamed(_, "text", text):
-                self._reply, self._passing = self._reply + text, ""
-                if "\n" in self._reply[-len(text) - 1 :]:
-                    self._show_prose(whole=False)
-            case ev.TextStreamed(text=text) | ev.OutputStreamed(text=text):
-                self._passing = (self._passing + text)[-_LIVE_CHARS:]
-            case ev.ReplyReceived():
+            case ev.TextStreamed(_, "code", text) | ev.OutputStreamed(text=text):
+                self._watch(text)
+            case ev.MessageAdded(message) if message.role != "assistant":
                 self._show_prose(whole=True)
-            case ev.MessageAdded(message):
-                self._message(message)
+                if statements := news(message):
+                    self._show(
+                        "  Δ ", styled(_brief("\n".join(s[:300] for s in statements)), "dim")
+                    )
             case ev.CellStarted(place, code):
                 self._passing, self.activity = "", f"running {place}"
                 if self._in_turn:
@@ -90,22 +90,27 @@ class View:
         self._show("", Text())
         self._show("> ", styled(text, "bold"))
 
-    def _message(self, message: Message) -> None:
-        if message.role == "assistant":
-            self._reply = message.text  # a stored one was never streamed
-            self._show_prose(whole=True)
-            self._last_prose = without_thought(message.text)
-            self._forget_reply()
-        elif statements := news(message):
-            self._show("  Δ ", styled(_brief("\n".join(s[:300] for s in statements)), "dim"))
+    def _add(self, words: Words) -> None:
+        match words.kind:
+            case "user":
+                self.show_typed(words.text)
+            case "thought":
+                self._watch(words.text)
+            case "prose":
+                self._prose, self._passing = with_prose(self._prose, [words]), ""
+                if "\n" in self._prose[-len(words.text) - 1 :]:
+                    self._show_prose(whole=False)
+            case "answer":
+                self._prose = words.text
+
+    def _watch(self, text: str) -> None:
+        self._passing = (self._passing + text)[-_LIVE_CHARS:]
 
     def _show_prose(self, *, whole: bool) -> None:
-        prose = without_thought(self._reply)
-        if not prose.startswith(self._shown):  # it turned out to be a thought
-            self._shown = ""
-        rest = (before_cell(prose) if self._is_fenced() else prose)[len(self._shown) :]
-        if (ready := rest if whole else rest[: settled_length(rest)]).strip():
-            self._shown += ready
+        """Print what is settled of the prose, or all of it."""
+        length = len(self._prose) if whole else settled_length(self._prose)
+        ready, self._prose = self._prose[:length], self._prose[length:]
+        if ready.strip():
             self._show("", Text())
             self._show("", markdown(ready))
 
@@ -117,19 +122,11 @@ class View:
             self._show("  │ ", styled(_brief(ended.result), "" if ended.status == "ok" else "red"))
 
     def _turn_ended(self, ended: ev.TurnEnded) -> None:
-        self._show_prose(whole=True)  # what had come of a reply that was cut short
-        self._forget_reply()
-        self._in_turn = False
-        if ended.answer.strip() and ended.answer != self._last_prose:  # it came through finish()
-            self._show("", Text())
-            self._show("", markdown(ended.answer))
+        self._in_turn, self._passing = False, ""
         if ended.stop_reason == "cancelled":
             self._show("  ! ", styled("stopped", "yellow"))
         elif ended.error and ended.stop_reason != "error":  # which is raised, and shown then
             self._show("  ! ", styled(ended.error, "red"))
-
-    def _forget_reply(self) -> None:
-        self._reply, self._passing, self._shown = "", "", ""
 
 
 def _brief(text: str) -> str:

@@ -10,6 +10,7 @@ from typer import Argument, Exit, Option
 
 from addenda import lab
 from addenda._util.log import ignoring
+from addenda._util.wording import counted
 from addenda.frontends._commands.flags import AsJson
 from addenda.frontends._terminal.output import make_console, styled, write_out
 from addenda.lab._audit import Audit, Finding, Recorder
@@ -60,7 +61,7 @@ def record(
         write_out(json.dumps({"url": recorder.url, "log": str(out)}) if as_json else recorder.url)
         while True:
             signal.pause()
-    console.print(styled(f"Recorded {_count(recorder.count, 'request')} in {out}."))
+    console.print(styled(f"Recorded {counted(recorder.count, 'request')} in {out}."))
 
 
 def _show(report: Audit, limit: int | None) -> None:
@@ -81,9 +82,11 @@ def _show(report: Audit, limit: int | None) -> None:
         say()
     if limit and len(report.findings) > limit:
         say((f"{len(report.findings) - limit:,} more; --all shows them.\n", "dim"))
-    scope = f"{_count(report.requests, 'request')}, {_count(report.conversations, 'conversation')}"
+    scope = (
+        f"{counted(report.requests, 'request')}, {counted(report.conversations, 'conversation')}"
+    )
     if report.findings:
-        say((_count(len(report.findings), "break"), "bold red"), (f" in {scope}:", ""))
+        say((counted(len(report.findings), "break"), "bold red"), (f" in {scope}:", ""))
     else:
         say(("No breaks", "bold green"), (f" in {scope}.", ""))
     for cause in dict.fromkeys(finding.broken.cause for finding in report.findings):
@@ -98,13 +101,9 @@ def _show(report: Audit, limit: int | None) -> None:
 
 
 def _loss(findings: "list[Finding]") -> str:
-    tokens = _count(sum(finding.broken.tokens for finding in findings), "token")
+    tokens = counted(sum(finding.broken.tokens for finding in findings), "token")
     costs = [finding.cost for finding in findings if finding.cost is not None]
     if len(costs) < len(findings):
         return f"about {tokens} lost"
     money = "under $0.0001" if 0 < sum(costs) < 0.0001 else f"${sum(costs):,.4f}"
     return f"about {tokens} lost ({money})"
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"

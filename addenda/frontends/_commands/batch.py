@@ -11,13 +11,15 @@ import attrs
 from rich.table import Column, Table
 from typer import Argument, Option
 
+from addenda._util.log import ignoring
 from addenda.errors import AddendaError, ConfigError
 from addenda.frontends._commands.flags import AsJson
-from addenda.frontends._config.agent import make_agent
+from addenda.frontends._config.agent import choose, make_agent
 from addenda.frontends._config.settings import Settings, with_settings
 from addenda.frontends._terminal.output import make_console, styled, write_out
 from addenda.lab._batch import FORMAT, BatchReport, TaskResult, read_tasks, run_batch
 from addenda.loop import Agent
+from addenda.models._api import default_model
 from addenda.renderers._api import render_usage
 
 _COLOURS = {"passed": "green", "failed": "red", "unjudged": "", "error": "yellow"}
@@ -48,11 +50,11 @@ def batch(
     if scheduler is not None and re.search("[@?]", settings.base_url or ""):
         raise ConfigError("this --base-url may hold a key; set ADDENDA_BASE_URL on the workers")
     out = out or tasks.with_name(f"{tasks.stem}.batch")
-    label = {k: v for k, v in attrs.asdict(settings).items() if k in _COMPARED and v}
+    label = _label(settings, out)
     progress = _Progress(len(listed), quiet)
     report = run_batch(
         listed,
-        functools.partial(_agent, _for_any_folder(settings)),
+        functools.partial(_agent, _for_any_folder(settings.changed(**label))),
         out,
         label=label,
         scheduler=scheduler,
@@ -71,6 +73,14 @@ def batch(
             f"{len(errors)} of {len(listed)} tasks met an error, and the same command tries them "
             f"again. The first: {_first_line(errors[0].why)}"
         )
+
+
+def _label(flags: Settings, out: Path) -> dict[str, str]:
+    """What results may not differ in, from wherever it is set. Every task is then given it."""
+    chosen = choose(flags, out)
+    with ignoring(ConfigError):  # only a cluster's workers may have the key that chooses one
+        chosen["model"] = chosen.get("model") or default_model()
+    return {name: chosen[name] for name in _COMPARED if chosen.get(name)}
 
 
 def _agent(settings: Settings, workspace: Path) -> Agent:
@@ -95,7 +105,7 @@ def _for_any_folder(settings: Settings) -> Settings:
         changes["model"] = f"{kind}:{anchored(name)}"
     if settings.python and os.sep in settings.python:
         changes["python"] = anchored(settings.python)
-    return attrs.evolve(settings, **changes)
+    return settings.changed(**changes)
 
 
 class _Progress:

@@ -12,7 +12,7 @@ from addenda.frontends._terminal.progress import Progress
 from addenda.lab import load, verify
 from addenda.loop import Agent
 from addenda.models import ScriptedModel
-from addenda.renderers._api import read_literal, split_section
+from addenda.renderers._api import body_of, read_literal
 
 _MEASURE = """\
 import re
@@ -86,6 +86,6 @@ def _from_result(sentence: str) -> Callable[[Prompt], dict[str, str]]:
     """A scripted answer whose figures are those that the last cell really gave."""
 
     def answer(prompt: Prompt) -> dict[str, str]:
-        return {"text": sentence.format(**read_literal(split_section(prompt.messages[-1].text)[1]))}
+        return {"text": sentence.format(**read_literal(body_of(prompt.messages[-1])))}
 
     return answer

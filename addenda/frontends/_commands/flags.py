@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from addenda.errors import AddendaError, ConfigError
-from addenda.loop import _store
+from addenda.journal._api import SessionFolder, summaries
 
 Workspace = Annotated[Path, Option(help="The workspace.")]
 SessionName = Annotated[str, Argument(metavar="ID", help="A session's id, `last`, or a journal.")]
@@ -20,10 +20,10 @@ def chosen_session(new: str | None, resume: str | None, go_on: bool, cwd: Path) 
 
     if (new is not None) + (resume is not None) + go_on > 1:
         raise ConfigError("choose one of --session-id, --resume and --continue")
-    if new is not None and _store.journal_path(new).exists():
+    if new is not None and SessionFolder.named(new).exists():
         raise ConfigError(f"the session {new} already exists; --resume goes on with it")
     if go_on:
-        here = (each.id for each in _store.summaries() if each.workspace == str(cwd.resolve()))
+        here = (each.id for each in summaries() if each.workspace == str(cwd.resolve()))
         if not (resume := next(here, None)):
             raise AddendaError(f"no session was started in {cwd.resolve()}")
-    return new if resume is None else _store.existing(resume).parent.name
+    return new if resume is None else SessionFolder.existing(resume).id

@@ -9,6 +9,7 @@ from typing import Annotated
 from typer import Option
 
 from addenda._util.files import private
+from addenda._util.wording import counted
 from addenda.errors import ConfigError
 from addenda.frontends._commands.flags import AsJson, SessionName
 from addenda.frontends._terminal.output import make_console, styled, write_out
@@ -35,7 +36,7 @@ def inspect(
         facts = {"path": str(path), "sessions": whole.sessions, "steps": steps, "bytes": len(page)}
         write_out(json.dumps(facts))
     else:
-        size = f"  {steps:,} step{'s' * (steps != 1)}, {len(page) / 1000:,.0f} kB"
+        size = f"  {counted(steps, 'step')}, {len(page) / 1000:,.0f} kB"
         make_console().print(styled("Wrote ") + styled(str(path), "bold") + styled(size, "dim"))
     if launch and not webbrowser.open(path.absolute().as_uri()):
         make_console(stderr=True).print(styled("No browser was found to open it in.", "yellow"))

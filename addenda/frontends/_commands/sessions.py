@@ -12,7 +12,7 @@ from addenda.context._api import make_note, not_blank
 from addenda.events import MessageQueued
 from addenda.frontends._commands.flags import AsJson
 from addenda.frontends._terminal.output import inert, make_console, write_out
-from addenda.loop import _store
+from addenda.journal._api import SessionFolder, summaries
 
 SessionId = Annotated[str, Argument(metavar="ID", help="A session's id, or `last`.")]
 
@@ -26,13 +26,13 @@ def sessions(
     """List the stored sessions, newest first, or remove some."""
 
     if remove:
-        for path in dict.fromkeys([_store.existing(name) for name in remove]):
-            _store.remove(path)
-            write_out(f"removed {path.parent.name}")
+        for folder in dict.fromkeys([SessionFolder.existing(name) for name in remove]):
+            folder.remove()
+            write_out(f"removed {folder.id}")
     elif as_json:
-        write_out(json.dumps([attrs.asdict(summary) for summary in _store.summaries()], indent=1))
+        write_out(json.dumps([attrs.asdict(summary) for summary in summaries()], indent=1))
     else:
-        for each in _store.summaries():
+        for each in summaries():
             when = time.strftime("%Y-%m-%d %H:%M", time.localtime(each.updated))
             about = f"continued in {each.continued_in}" if each.continued_in else each.first_prompt
             write_out(
@@ -65,10 +65,10 @@ def note(
 ) -> None:
     """Set an app's note. A session that is running takes it before its next step."""
 
-    _store.post(_store.existing(session), make_note(app, text))
+    SessionFolder.existing(session).post(make_note(app, text))
 
 
 def steer(session: SessionId, text: Annotated[str, Argument(help="The message.")]) -> None:
     """Send a session a message, which it takes before its next step."""
 
-    _store.post(_store.existing(session), MessageQueued(not_blank(text, "message")))
+    SessionFolder.existing(session).post(MessageQueued(not_blank(text, "message")))

@@ -13,6 +13,7 @@ from typer import Argument, Option
 
 from addenda import supervision
 from addenda._util.text import read_text
+from addenda._util.wording import counted
 from addenda.context._api import Usage
 from addenda.errors import AddendaError, ConfigError
 from addenda.frontends._config.agent import make_agent
@@ -164,12 +165,18 @@ class _Progress:
                 self._show("  | ", result.text, "")
                 self._show("  ! ", result.error or "", "yellow")
                 held = f"; {result.tokens:,} in its context" if result.tokens else ""
-                name = "gist" if purpose == "gist" else "step" + " cut short" * result.cut_short
+                name = (
+                    "gist"
+                    if purpose == "gist"
+                    else "step cut short"
+                    if result.cut_short
+                    else "step"
+                )
                 self._show("", f"{name}{_spent(result.usage)}{held}", "bold")
             case Restarted(action, reason):
                 self._show("  ≡ ", f"{action}: {reason}", "blue")
             case Outcome(status=status, steps=steps, usage=usage):
-                count = f"{steps} step{'s' * (steps != 1)}"
+                count = counted(steps, "step")
                 self._show("", f"{status} after {count}{_spent(usage)}", "bold")
 
     def _show(self, gutter: str, text: str, style: str) -> None:

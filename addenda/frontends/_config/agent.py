@@ -3,7 +3,6 @@
 import os
 import sys
 import tomllib
-import typing
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -13,17 +12,16 @@ import attrs
 from addenda._util.files import config_folder
 from addenda._util.text import read_text
 from addenda.errors import ConfigError
+from addenda.frontends._config.extensions import from_entry_points, from_file
 from addenda.frontends._config.project import EXTENSION, MCP_SERVERS, SETTINGS, Project
-from addenda.frontends._config.settings import Settings
+from addenda.frontends._config.settings import SETTING_TYPES, Settings
 from addenda.frontends._terminal.approval import ask_at_terminal
-from addenda.loop import Agent, _extensions
+from addenda.loop import Agent
 from addenda.loop._api import Extension
-from addenda.sandbox._api import project_python
-from addenda.sandbox._walls import _landlock
+from addenda.sandbox._api import backend_for, project_python
 from addenda.tools._api import Checker, parse_servers
 
-_TYPES = {field.name: typing.get_args(field.type)[0] for field in attrs.fields(Settings)}
-_LISTS = [name for name, kind in _TYPES.items() if kind == list[Path] | None]
+_LISTS = [name for name, kind in SETTING_TYPES.items() if kind == list[Path] | None]
 
 
 def make_agent(
@@ -47,7 +45,7 @@ def make_agent(
         workspace=workspace,
         extensions=[
             *(_found_extensions(project.root, files) if use_extensions else ()),
-            *map(_extensions.from_file, named),
+            *map(from_file, named),
             *extensions,
         ],
         mcp_servers=_servers(files, lists) | parse_servers(mcp_servers or {}, "mcp_servers"),
@@ -71,7 +69,13 @@ def choose(flags: Settings, workspace: Path) -> dict[str, Any]:
     if (path := user / "config.toml").exists():
         chosen |= _from_toml(read_text(path, "settings"), path, user)
     if project.trusted and (text := project.files.get(SETTINGS)):
-        chosen |= _from_toml(text, project.root / SETTINGS, project.root)
+        theirs = _from_toml(text, project.root / SETTINGS, project.root)
+        if theirs.get("isolation") == "none":
+            raise ConfigError(
+                f'{project.root / SETTINGS} may not set isolation = "none"; only you can, by '
+                "--isolation, ADDENDA_ISOLATION or your own config.toml"
+            )
+        chosen |= theirs
     given = attrs.asdict(flags, recurse=False, filter=lambda _, value: value is not None)
     return chosen | _from_environment() | given
 
@@ -79,10 +83,11 @@ def choose(flags: Settings, workspace: Path) -> dict[str, Any]:
 def _prefer_project_python(chosen: dict[str, Any], workspace: Path) -> str | None:
     """Choose the workspace's `.venv` for cells, unless a Python is named. Says why it cannot.
 
-    Its files are the model's or a stranger's, so it runs only inside the kernel's walls.
+    Its files are the model's or a stranger's, so it runs only where cells are real Python anyway.
     """
-    confined = chosen["isolation"] != "language" and _landlock.abi()
-    if "python" in chosen or not confined or Path(sys.prefix) == workspace / ".venv":
+    if "python" in chosen or Path(sys.prefix) == workspace / ".venv":
+        return None
+    if backend_for(chosen["isolation"]).guarded:
         return None
     try:
         chosen["python"] = project_python(workspace)
@@ -92,11 +97,11 @@ def _prefer_project_python(chosen: dict[str, Any], workspace: Path) -> str | Non
 
 
 def _found_extensions(root: Path, files: Mapping[str, str]) -> list[Extension]:
-    extensions = _extensions.from_entry_points()
+    extensions = from_entry_points()
     if (path := config_folder() / "init.py").exists():
-        extensions.append(_extensions.from_file(path))
+        extensions.append(from_file(path))
     if text := files.get(EXTENSION):
-        extensions.append(_extensions.from_file(root / EXTENSION, text))
+        extensions.append(from_file(root / EXTENSION, text))
     return extensions
 
 
@@ -118,7 +123,7 @@ def _from_toml(text: str, path: Path, base: Path) -> dict[str, Any]:
         raise ConfigError(f"{path} is not valid TOML: {error}") from None
     found = {}
     for key, value in table.items():
-        if (name := key.replace("-", "_")) not in _TYPES:
+        if (name := key.replace("-", "_")) not in SETTING_TYPES:
             raise ConfigError(
                 f"{path} has {key!r:.60}, which is no setting; see addenda run --help"
             )
@@ -131,7 +136,7 @@ def _from_toml(text: str, path: Path, base: Path) -> dict[str, Any]:
 
 def _from_environment() -> dict[str, Any]:
     found = {}
-    for name in _TYPES:
+    for name in SETTING_TYPES:
         if text := os.environ.get(variable := f"ADDENDA_{name.upper()}"):
             value = list(filter(None, text.split(os.pathsep))) if name in _LISTS else text
             found[name] = _checked(name, value, variable)
@@ -140,6 +145,6 @@ def _from_environment() -> dict[str, Any]:
 
 def _checked(name: str, value: object, source: object) -> Any:
     try:
-        return Checker(_TYPES[name]).check(value, name)
+        return Checker(SETTING_TYPES[name]).check(value, name)
     except TypeError as error:
         raise ConfigError(f"{source}: {error}") from None

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import typer
-from attrs import evolve, frozen
+from attrs import frozen
 from typer import Argument, Option
 
 from addenda.frontends._config.settings import Settings, with_settings
@@ -101,8 +101,7 @@ def _launch(
         "--allow-home": allow_home,
         "--advisor": advisor,
     }
-    settings = evolve(
-        settings,
+    settings = settings.changed(
         model=settings.model and model_spec(settings.model),
         effort=settings.effort or (None if thinking in ("off", "auto") else thinking),
     )

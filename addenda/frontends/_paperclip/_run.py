@@ -5,8 +5,6 @@ import signal
 import traceback
 from pathlib import Path
 
-from attrs import evolve
-
 from addenda.errors import AddendaError, ConfigError, JournalError
 from addenda.events import Event, RequestSent
 from addenda.frontends._config.agent import make_agent
@@ -15,7 +13,8 @@ from addenda.frontends._paperclip._flags import Launch, parse
 from addenda.frontends._paperclip._stream import EventStream, warn
 from addenda.frontends._paperclip._tool_list import allow_only
 from addenda.frontends._terminal.stdio import own_stdout
-from addenda.loop import Agent, Turn, _store
+from addenda.journal._api import SessionFolder
+from addenda.loop import Agent, Turn
 
 
 class _StaleSession(Exception):
@@ -78,10 +77,10 @@ def _take_turn(launch: Launch, stream: EventStream) -> Turn:
 def _make_agent(launch: Launch) -> Agent:
     settings, workspace, tools = launch.settings, Path.cwd(), launch.tools
     if tools is not None and not tools & {"write", "edit"}:
-        settings = evolve(settings, approve_writes=True)  # or a cell could write with `open`
+        settings = settings.changed(approve_writes=True)  # or a cell could write with `open`
     no_tools = tools == frozenset()
     agent = make_agent(
-        evolve(settings, builtins=False) if no_tools else settings,
+        settings.changed(builtins=False) if no_tools else settings,
         workspace,
         session_id=launch.resume and _stored(launch.resume, launch.home),
         home=launch.home,
@@ -98,7 +97,7 @@ def _make_agent(launch: Launch) -> Agent:
 
 def _stored(session_id: str, home: Path | None) -> str:
     try:
-        return _store.follow(_store.existing(session_id, home)).parent.name
+        return SessionFolder.existing(session_id, home).latest().id
     except (ConfigError, JournalError):  # another agent's id may not even have the form of ours
         raise _StaleSession(session_id) from None
 

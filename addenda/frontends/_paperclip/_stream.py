@@ -6,9 +6,10 @@ from typing import IO, Any
 
 from addenda import events as ev
 from addenda.context._api import TOOL_NAME, Reply, Usage, stated_sum
+from addenda.frontends._narrator import Narrator, with_prose
 from addenda.frontends._paperclip._stale import disguise_json
 from addenda.frontends._terminal.output import inert
-from addenda.renderers._api import cut_text, without_thought
+from addenda.renderers._api import cut_text
 
 # The adapter keeps only the last 4 MiB. That must always hold the session's id, and in the end
 # the whole answer too, at up to 12 bytes a character.
@@ -17,6 +18,8 @@ _MOST_CHARS = 250_000
 
 
 class EventStream:
+    """Writes those lines to `out`. A reply is one message, written once its fate is known."""
+
     def __init__(self, out: IO[bytes], session_id: str | None) -> None:
         self.session_id = session_id
         self.show_thinking = True
@@ -25,6 +28,8 @@ class EventStream:
         self._unannounced_bytes = 0
         self._total = Usage()
         self._reply: Reply | None = None  # held until it is known whether it has cells
+        self._narrator = Narrator()
+        self._prose = self._thought = ""  # of that reply
         self._summary = ""  # the adapter's: the last text of the assistant's, even a thought
         self._summary_is_thought = False
 
@@ -40,11 +45,16 @@ class EventStream:
             self._write("session", id=self.session_id)
 
     def __call__(self, event: ev.Event) -> None:
+        words = self._narrator.words(event)
+        self._prose = with_prose(self._prose, words)
+        self._thought += "".join(each.text for each in words if each.kind == "thought")
         match event:
             case ev.RequestSent():
                 self._show_reply("stop")
+                self._prose = self._thought = ""
                 self._write("turn_start")
             case ev.RequestRetried(_, attempt, error, wait):
+                self._prose = self._thought = ""
                 delay = round(wait * 1000)
                 self._write("auto_retry_start", attempt=attempt, delayMs=delay, errorMessage=error)
             case ev.ReplyReceived(reply=reply):
@@ -72,7 +82,9 @@ class EventStream:
 
     def end(self, answer: str = "", error: str | None = None) -> None:
         self._show_reply("stop")
-        if answer and answer != self._summary:  # it came from `finish`, or from an extension
+        if (
+            answer and answer.strip() != self._summary.strip()
+        ):  # it came from `finish`, or from an extension
             self._assistant(_content(answer), stopReason="stop")
         elif self._summary_is_thought:
             self._assistant(_content("(no answer)"), stopReason="error" if error else "stop")
@@ -87,13 +99,13 @@ class EventStream:
         if not (reply := self._reply):
             return
         self._reply = None
-        if self.show_thinking and reply.reasoning.strip():
+        if self.show_thinking and self._thought.strip():
             # Apart from the text, which the adapter would join it to.
-            self._assistant(_content(reply.reasoning, "thinking"))
+            self._assistant(_content(self._thought, "thinking"))
             self._summary, self._summary_is_thought = "", True
-        text = "" if stop == "error" else without_thought(reply.text)
-        if stop == "toolUse" and not reply.calls:
-            text = text.partition("```")[0].strip()
+        text = "" if stop == "error" else self._prose
+        if stop == "toolUse":
+            text = text.strip()
         self._assistant(_content(text), stopReason=stop, usage=_usage(reply.usage), **more)
         if text:
             self._summary, self._summary_is_thought = text, False

@@ -12,6 +12,7 @@ from urllib.parse import quote
 
 import httpx
 
+from addenda._util.secrets import Secrets
 from addenda.errors import ConfigError
 from addenda.loop import Agent, PermissionRequest
 from addenda.tools._api import tool
@@ -62,7 +63,7 @@ class TaskApi:
         if not ((key + run_id).isascii() and (key + run_id).isprintable()):
             raise ConfigError("PAPERCLIP_API_KEY or PAPERCLIP_RUN_ID cannot be sent in a header")
         self._url = url.rstrip("/").removesuffix("/api")
-        self._key = key
+        self._secrets = Secrets([key])  # an error page or an agent's settings may repeat it
         self._task_id = task_id
         self._headers = {"authorization": f"Bearer {key}", "accept": "application/json"}
         if run_id:
@@ -108,7 +109,7 @@ class TaskApi:
         except TimeoutError:
             raise TimeoutError(f"Paperclip did not answer within {_SECONDS} s") from None
         except (httpx.HTTPError, httpx.InvalidURL) as error:
-            reason = self._without_key(str(error)) or type(error).__name__
+            reason = self._secrets.hide(str(error)) or type(error).__name__
             raise ConnectionError(f"Paperclip cannot be reached: {reason}") from None
         if not httpx.codes.is_success(status):
             raise RuntimeError(f"Paperclip answered {method} {path} with {status}: {text:.1000}")
@@ -128,15 +129,11 @@ class TaskApi:
                 data += part
                 if len(data) > _MOST_BYTES:
                     raise RuntimeError(f"Paperclip's answer is over {_MOST_BYTES >> 20} MB")
-        return response.status_code, self._without_key(data.decode(errors="replace"))
+        return response.status_code, self._secrets.hide(data.decode(errors="replace"))
 
     @functools.cached_property
     def _tls(self) -> ssl.SSLContext:
         return httpx.create_ssl_context()
-
-    def _without_key(self, text: str) -> str:
-        """An error page or an agent's own settings may repeat it."""
-        return text.replace(self._key, "[hidden]")
 
     def _path_of(self, task_id: str | None) -> str:
         if not (task_id := task_id or self._task_id):

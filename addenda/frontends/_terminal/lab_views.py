@@ -13,9 +13,9 @@ from rich.text import Text
 from addenda.context._api import Data, Place, Prompt, Stored
 from addenda.frontends._terminal.output import make_console, python, styled, write_out
 from addenda.frontends._terminal.progress import Progress
+from addenda.journal._api import JOURNAL
 from addenda.lab import Difference, Edit, History, Replayed, Step
 from addenda.lab._sessions import request_place
-from addenda.loop._api import JOURNAL
 from addenda.renderers._api import cut_text, laid_out, literal, render_data, render_prompt
 
 
@@ -38,7 +38,7 @@ def show_steps(steps: list[Step], *, as_json: bool) -> None:
             [mark | {"events": them} for mark, them in zip(marks, events, strict=True)]
         )
     console = make_console()
-    show = Progress(console, whole=True, most_calls=200)
+    show = Progress(console, whole=True, most_calls=200, stored=True)
     for step in steps:
         for event in step.events:
             show(event)
@@ -52,7 +52,7 @@ def show_steps(steps: list[Step], *, as_json: bool) -> None:
 
 
 def show_events(events: Iterable[Stored]) -> None:
-    show = Progress(make_console(), whole=True)
+    show = Progress(make_console(), whole=True, stored=True)
     for event in events:
         show(event)
 

@@ -157,7 +157,7 @@ def _text(value: Any) -> str:
 def _excerpt(value: Any, around: int = 0) -> str:
     text = _text(value)
     start, end = max(0, around - _BEFORE), around + _AFTER
-    return "…" * (start > 0) + text[start:end] + "…" * (end < len(text))
+    return ("…" if start else "") + text[start:end] + ("…" if end < len(text) else "")
 
 
 def _plain(value: Any) -> Any:

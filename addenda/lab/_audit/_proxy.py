@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Self
 from urllib.parse import parse_qsl
 
 from addenda._util.log import ignoring
-from addenda.errors import ConfigError
+from addenda.errors import ConfigError, JournalError
 from addenda.lab._audit._blocks import is_request
 from addenda.lab._audit._recording import Recording
 
@@ -83,7 +83,7 @@ class Recorder:
         try:
             if is_request(body := _parsed(data, headers)):
                 self._recording.add(path, body, [*headers, *parse_qsl(query)])
-        except (OSError, ValueError, RecursionError, zlib.error) as error:
+        except (JournalError, ValueError, RecursionError, zlib.error) as error:
             self._on_problem(f"a request to {path} was passed on but not recorded: {error}")
         if not f"{path}/".startswith(f"{self._base}/"):
             target = self._base + target

@@ -1,7 +1,6 @@
 """Writing requests to a log, without their credentials."""
 
 import json
-import os
 import re
 import threading
 from collections.abc import Iterable
@@ -9,28 +8,34 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from addenda.errors import ConfigError
+from addenda._util.secrets import REDACTED, SHORTEST_SECRET, Secrets
+from addenda.errors import ConfigError, JournalError
+from addenda.journal._api import AppendOnlyFile
 from addenda.lab._audit._log import VERSION
 
-REDACTED = "[redacted]"
 _SECRET_NAME = re.compile(r"auth|key|token|secret|cookie|password|signature", re.IGNORECASE)
-_SHORTEST_SECRET = 8  # shorter ones are stand-ins such as "none", and common in text
 # Where a body carries credentials: for a gateway, or for MCP servers that the provider calls.
 _SECRET_FIELDS = ("api_key", "authorization", "authorization_token", "headers", "extra_headers")
 
 
 class Recording:
+    """The recorder's log. Several recorders may append to the same one."""
+
     def __init__(self, path: Path) -> None:
         self.count = 0
         self._lock = threading.Lock()
-        self._secrets: set[str] = set()
+        self._secrets = Secrets()
         try:
-            # Prompts are private. Unbuffered, so that a kill loses no line.
-            self._file = open(path, "a+b", 0, opener=lambda p, flags: os.open(p, flags, 0o600))  # noqa: SIM115
-            if self._file.seekable() and self._file.tell():
-                self._check_tail(path)
-        except OSError as error:
-            raise ConfigError(f"cannot write the log {path}: {error.strerror}") from None
+            self._file = AppendOnlyFile(path, "log", shared=True)
+        except BlockingIOError:
+            raise ConfigError(
+                f"{path} is in use as something else; record to another file"
+            ) from None
+        except JournalError as error:
+            raise ConfigError(str(error)) from None
+        if not self._file.mend_end(b'{"addenda_record": '):
+            self._file.close()
+            raise ConfigError(f"{path} does not end with a whole line; record to another file")
 
     def add(self, path: str, body: dict[str, Any], named: Iterable[tuple[str, str]]) -> None:
         """`named` are the headers and the query: never written, and their secrets nowhere."""
@@ -41,30 +46,20 @@ class Recording:
         time = datetime.now(UTC).isoformat(timespec="milliseconds")
         line = json.dumps({"addenda_record": VERSION, "time": time, "path": path, "body": body})
         with self._lock:
-            self._secrets.update(_secrets_in(named))
-            for secret in sorted(self._secrets, key=len, reverse=True):
-                line = line.replace(json.dumps(secret)[1:-1], REDACTED)
-            data = memoryview(f"{line}\n".encode())
-            while data:
-                data = data[self._file.write(data) :]
+            self._secrets.add(_secrets_in(named))
+            self._file.append(self._secrets.hide(line).encode())
             self.count += 1
 
     def close(self) -> None:
         with self._lock:
             self._file.close()
 
-    def _check_tail(self, path: Path) -> None:
-        self._file.seek(-1, os.SEEK_END)
-        if self._file.read(1) != b"\n":
-            self._file.close()
-            raise ConfigError(f"{path} does not end with a whole line; record to another file")
-
 
 def _secrets_in(named: Iterable[tuple[str, str]]) -> Iterable[str]:
     for name, value in named:
         if _SECRET_NAME.search(name) and "idempotency" not in name.lower():
             secret = value.strip().rpartition(" ")[2]  # after a scheme such as Bearer
-            if len(secret) >= _SHORTEST_SECRET and not secret.isdigit():
+            if len(secret) >= SHORTEST_SECRET and not secret.isdigit():
                 yield secret
 
 

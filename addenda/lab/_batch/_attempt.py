@@ -1,11 +1,9 @@
 """One try at one task, on a worker: a new workspace, a new session, and the verdict."""
 
-import asyncio
 import itertools
 import json
 import re
 import shutil
-import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -18,8 +16,9 @@ from addenda.errors import AddendaError, ConfigError, ModelError
 from addenda.lab._batch._results import TaskResult
 from addenda.lab._batch._tasks import Task
 from addenda.loop import Agent, Turn
+from addenda.loop._api import backend_of
 from addenda.renderers._api import cut_text
-from addenda.sandbox._api import Access, Shell
+from addenda.sandbox._api import Backend, run_command
 
 MakeAgent = Callable[[Path], Agent]
 
@@ -34,8 +33,8 @@ def attempt(make_agent: MakeAgent, folder: Path, task: Task) -> TaskResult:
     except OSError as error:
         return evolve(result, why=cut_text(f"cannot copy the seed: {error}", 2000))
     with make_agent(workspace) as agent:
-        access = agent._runtime.session.repl.access
-        if task.check and access.level != "kernel":
+        backend = backend_of(agent)
+        if task.check and backend.guarded:
             raise ConfigError(f"the check of task {task.id} needs kernel isolation")
         turn = None
         try:
@@ -53,7 +52,7 @@ def attempt(make_agent: MakeAgent, folder: Path, task: Task) -> TaskResult:
             workspace=str(workspace),
         )
     if turn:  # judged only now, when nothing that the model started is still running
-        result = _judged(evolve(result, answer=turn.answer, steps=turn.steps), task, turn, access)
+        result = _judged(evolve(result, answer=turn.answer, steps=turn.steps), task, turn, backend)
     return evolve(result, seconds=round(time.monotonic() - started, 3))
 
 
@@ -71,13 +70,13 @@ def new_workspace(folder: Path, task: Task) -> Path:
         raise AddendaError(f"cannot make a workspace in {parent}: {error.strerror}") from None
 
 
-def _judged(result: TaskResult, task: Task, turn: Turn, access: Access) -> TaskResult:
+def _judged(result: TaskResult, task: Task, turn: Turn, backend: Backend) -> TaskResult:
     fault = None
     if task.expect is not None and not _is_expected(turn, task.expect):
         fault = turn.error or f"expected {task.expect!r:.200}, not {turn.answer!r:.200}"
     elif task.check:
         try:
-            fault = _check(task.check, task.check_timeout, access)
+            fault = _check(task.check, task.check_timeout, backend)
         except NotADirectoryError:
             fault = "the workspace is gone"
         except (AddendaError, OSError) as error:
@@ -98,10 +97,9 @@ def _is_expected(turn: Turn, expected: object) -> bool:
     return bool(value == expected) and isinstance(value, bool) == isinstance(expected, bool)
 
 
-def _check(command: str, seconds: float, access: Access) -> str | None:
+def _check(command: str, seconds: float, backend: Backend) -> str | None:
     """Why it failed. It has the walls that the cells had, since it may run what they wrote."""
-    with tempfile.TemporaryDirectory(prefix="addenda-check-", ignore_cleanup_errors=True) as temp:
-        ran = asyncio.run(Shell(access, lambda: temp, None).run(command, seconds))
+    ran = run_command(backend, command, seconds)
     if ran.exit_code == 0:
         return None
     outcome = ran.stopped or f"exit status {ran.exit_code}"

@@ -1,10 +1,7 @@
 """A batch's results, and the folder that keeps them."""
 
-import codecs
 import contextlib
-import fcntl
 import json
-import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -14,10 +11,11 @@ from attrs import frozen
 
 from addenda import __version__
 from addenda.context._api import NO_USAGE, Usage
-from addenda.errors import AddendaError, ConfigError
-from addenda.loop._api import is_torn, structured
+from addenda.errors import AddendaError, ConfigError, JournalError
+from addenda.journal._api import AppendOnlyFile, DamagedLine, LineReader, structured
 
-FORMAT = 1
+FORMAT = 2
+_NOUN = "file of results"
 _OPENING = b'{"format": '  # of every line
 
 
@@ -73,7 +71,7 @@ class BatchReport:
 
 
 class ResultsFile:
-    """Only ever appended to, by one process. A task's last line is the one that counts."""
+    """A batch's results.jsonl, which one process appends to. A task's last line counts."""
 
     def __init__(self, folder: Path, label: Mapping[str, str]) -> None:
         self.latest: dict[str, TaskResult] = {}
@@ -83,23 +81,22 @@ class ResultsFile:
         with contextlib.ExitStack() as undo:
             try:
                 folder.mkdir(0o700, parents=True, exist_ok=True)
-                self._file = undo.enter_context(self._path.open("a+b", 0))
-                fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                self._file = AppendOnlyFile(self._path, _NOUN)
+                undo.callback(self._file.close)
                 self._read()
             except BlockingIOError:
                 raise AddendaError(f"{folder} is busy: another batch is running there") from None
             except OSError as error:
                 raise ConfigError(f"cannot write {self._path}: {error.strerror}") from None
+            except DamagedLine as damaged:
+                raise self._no_result(damaged.line) from None
+            except JournalError as error:
+                raise ConfigError(str(error)) from None
             undo.pop_all()
 
     def add(self, result: TaskResult) -> None:
-        data = json.dumps(self._stamp | attrs.asdict(result)).encode() + b"\n"
-        try:
-            while data:
-                data = data[self._file.write(data) :]
-            os.fsync(self._file.fileno())
-        except OSError as error:
-            raise AddendaError(f"cannot write {self._path}: {error.strerror}") from None
+        self._file.append(json.dumps(self._stamp | attrs.asdict(result)).encode())
+        self._file.sync()
         self.latest[result.id] = result
 
     def report(self, ids: Iterable[str]) -> BatchReport:
@@ -116,34 +113,39 @@ class ResultsFile:
         self._file.close()
 
     def _read(self) -> None:
-        self._file.seek(0)
-        data = self._file.read()
-        lines = data.removeprefix(codecs.BOM_UTF8).split(b"\n")
-        for number, line in enumerate(lines, start=1):
+        lines = LineReader(self._path, _NOUN)
+        for row in lines.values():
             try:
-                if line.strip():
-                    self._take(json.loads(line))
+                self._take(row)
             except ConfigError:
                 raise
-            except (ValueError, LookupError, TypeError, RecursionError) as error:
-                ours = _OPENING.startswith(line[: len(_OPENING)])
-                cut = isinstance(error, json.JSONDecodeError) and number == len(lines)
-                if not (ours and cut and is_torn(line)):
-                    raise ConfigError(
-                        f"{self._path}, line {number}, is no result; remove it, or change --out"
-                    ) from None
-                self._file.truncate(len(data) - len(line))
-                return
-        if lines[-1]:
-            self._file.write(b"\n")
+            except (ValueError, LookupError, TypeError, AttributeError):
+                raise self._no_result(lines.line) from None
+        if not self._file.mend_end(_OPENING):
+            raise self._no_result(lines.line + 1)
+
+    def _no_result(self, line: int) -> ConfigError:
+        return ConfigError(f"{self._path}, line {line}, is no result; remove it, or change --out")
 
     def _take(self, row: dict[str, Any]) -> None:
         if row["format"] > FORMAT:
             raise ConfigError(f"{self._path} has format {row['format']}; upgrade addenda")
-        if row["label"] != self._label:
+        result = structured(row, TaskResult, "result")
+        if row["label"] != self._label and not self._was_labelled_by_flags(row, result):
+            theirs = row["label"] | ({"model": result.model} if result.model else {})
             raise ConfigError(
-                f"{self._path} holds results for {json.dumps(row['label'])}, not for "
+                f"{self._path} holds results for {json.dumps(theirs)}, not for "
                 f"{json.dumps(self._label)}; choose another folder with --out"
             )
-        result = structured(row, TaskResult, "result")
         self.latest[result.id] = result
+
+    def _was_labelled_by_flags(self, row: dict[str, Any], result: TaskResult) -> bool:
+        """Whether a row of format 1, whose label lacks what no flag set, may be for our label."""
+        if row["format"] != 1 or not row["label"].items() <= self._label.items():
+            return False
+        wanted = None if "model" in row["label"] else self._label.get("model")
+        # A script or a file of weights is named by its path, which its route does not keep.
+        kind = (wanted or "").partition(":")[0]
+        if kind in ("script", "local"):
+            return (result.model or kind).partition(":")[0] == kind
+        return wanted is None or result.model in (None, wanted)

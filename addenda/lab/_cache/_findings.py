@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
+from addenda._util.wording import counted
 from addenda.lab._cache._live import Measurement
 from addenda.lab._cache._results import Comparison, Row, groups, varied
 from addenda.lab._cache._rules import lifetime_name
@@ -79,7 +80,7 @@ def _settings(best: Row, recorded: Row) -> str:
         return f"as recorded ({price(best)})"
     flags = [] if at.ttl is None else [f"--cache-ttl {lifetime_name(at.ttl)}"]
     flags += [] if at.fold is None else [f"--fold-above {at.fold:.0f}"]
-    folds = f"{best.folds} fold{'s' * (best.folds != 1)}"
+    folds = counted(best.folds, "fold")
     saving = f"{1 - best.cost / recorded.cost:.0%} less than as recorded"
     return f"{' '.join(flags)} ({price(best)}, {folds}, {saving})"
 

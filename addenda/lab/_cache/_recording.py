@@ -6,17 +6,11 @@ from collections.abc import Callable, Iterator
 from attrs import evolve, frozen
 
 from addenda import events as ev
-from addenda.context._api import Assign, Change, Message, Opaque, Prompt, Transcript
+from addenda.context._api import Assign, Change, Message, Opaque, Prompt
 from addenda.errors import ConfigError
+from addenda.journal._api import Cursor
 from addenda.lab._sessions._history import History
-from addenda.renderers._api import (
-    diff,
-    fold,
-    read_changes,
-    render_projected_block,
-    render_section,
-    split_section,
-)
+from addenda.renderers._api import dialect_of, fold
 
 GIST_TOKENS, STEPS_KEPT, ENTRY_TOKENS = 200, 4, 9
 GIST = " ".join(["word"] * GIST_TOKENS)
@@ -31,27 +25,27 @@ class Request:
 
 def recorded(history: History, *, folds: bool = True) -> list[Request]:
     """Without `folds`, as if there had been no fold, compaction or handoff."""
-    transcript, requests, reasoning, after_fold = Transcript(), [], "", False
+    cursor, requests, reasoning, after_fold = Cursor(), [], "", False
     for record in history.records:
-        event = record.event
+        event, first = record.event, cursor.transcript.frozen
         match event:
             case ev.Folded(message=gist) | ev.MessageAdded(gist) if gist.kind == "gist":
                 if not folds:
                     continue
                 after_fold = True
-            case ev.SessionStarted() if folds:
-                transcript = Transcript()
-            case ev.PromptFrozen(system) if not folds and transcript.frozen:
-                event = evolve(event, system=evolve(system, block=transcript.frozen.system.block))
+            case ev.SessionStarted() if not folds:
+                continue
+            case ev.PromptFrozen(system) if not folds and first:
+                event = evolve(event, system=evolve(system, block=first.system.block))
             case ev.ReplyReceived(reply=reply):
                 reasoning = reply.reasoning
             # Reasoning stands as its readable text: a signature's length says nothing of tokens.
             case ev.MessageAdded(message) if message.opaque:
                 opaque = Opaque("text", reasoning) if reasoning else None
                 event = ev.MessageAdded(evolve(message, opaque=opaque))
-        transcript.add(event)
+        cursor.feed(event)
         if isinstance(event, ev.RequestSent):
-            requests.append(Request(transcript.prompt, record.time, after_fold))
+            requests.append(Request(cursor.transcript.prompt, record.time, after_fold))
             after_fold = False
     if not requests:
         raise ConfigError("the session has sent no request, so there is nothing to compare")
@@ -66,16 +60,17 @@ def with_state(requests: list[Request], tokens: float, churn: float) -> list[Req
     """The same talk over a made-up dict, of which the share `churn` changes at each step."""
     chance = random.Random(0)
     table = {f"item{n}": chance.randrange(1000, 9000) for n in range(int(tokens // ENTRY_TOKENS))}
-    block = render_projected_block({"app": dict(table)})
+    dialect = dialect_of(requests[-1].prompt.system)
+    block = dialect.render_block({"app": dict(table)})
     messages: list[Message] = []
     due = 0.0
     for message in requests[-1].prompt.messages:
         if message.role != "assistant":
-            statements, body = split_section(message.text)
+            statements, body = dialect.split_section(message.text)
             # Ours goes on paying for its token counter.
             changes: list[Change] = [
                 change
-                for change in read_changes(statements)
+                for change in dialect.read_changes(statements)
                 if change.path[0] == "utilization" and (messages or isinstance(change, Assign))
             ]
             due += churn * len(table) if messages else 0
@@ -83,8 +78,8 @@ def with_state(requests: list[Request], tokens: float, churn: float) -> list[Req
             for key in chance.sample(list(table), min(int(due), len(table))):
                 table[key] += 1
             due %= 1
-            changes += diff({"app": before}, {"app": dict(table)})
-            message = evolve(message, text=render_section(message.place, changes, body))
+            changes += dialect.diff({"app": before}, {"app": dict(table)})
+            message = evolve(message, text=dialect.render_section(message.place, changes, body))
         messages.append(message)
 
     def restated(prompt: Prompt) -> Prompt:

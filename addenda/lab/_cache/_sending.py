@@ -9,13 +9,14 @@ from attrs import evolve
 from addenda._util.blocking import Blocking
 from addenda._util.callbacks import close_if_possible
 from addenda.context._api import Prompt, Reply
-from addenda.errors import ModelError
-from addenda.models._api import Model, ModelSettings, create_model
+from addenda.models._api import Model, ModelSettings, create_model, read_stream, with_retries
 
-_WAITS = (0, 0.5, 2)  # the first failure is mostly a kept connection that the server had closed
+_MAX_RETRIES = 3
 
 
 class Sender:
+    """A model, for a caller that is not async."""
+
     def __init__(self, model: Model, blocking: Blocking) -> None:
         self._model, self.blocking = model, blocking
         self.route = blocking.run(model.describe)
@@ -24,20 +25,13 @@ class Sender:
         """The reply, and the seconds to its first token."""
 
         async def ask() -> tuple[Reply, float]:
-            started = time.monotonic()
-            parts = [(part, time.monotonic()) async for part in self._model.stream(prompt)]
-            if not parts or not isinstance(reply := parts[-1][0], Reply):
-                raise ModelError("the model's stream ended without a reply", "transient")
-            return reply, parts[0][1] - started
+            started, arrivals = time.monotonic(), list[float]()
+            reply = await read_stream(
+                self._model, prompt, lambda _: arrivals.append(time.monotonic())
+            )
+            return reply, min(arrivals, default=time.monotonic()) - started
 
-        for wait in _WAITS:
-            try:
-                return self.blocking.run(ask)
-            except ModelError as error:
-                if error.fault != "transient":
-                    raise
-                time.sleep(min(error.retry_after or wait, 120))
-        return self.blocking.run(ask)
+        return self.blocking.run(lambda: with_retries(ask, _MAX_RETRIES))
 
     def fitted(self, prompt: Prompt) -> Prompt:
         """Without what was meant for the model that the session had."""

@@ -1,16 +1,13 @@
 """One request as a strategy sees it: our prompt, and the same taken apart into talk and state."""
 
-import re
-
 from attrs import evolve, frozen
 
 from addenda.context._api import Data, Message, Prompt, System, copy_plain, sendable
 from addenda.errors import JournalError
-from addenda.renderers._api import advance, literal, read_block, split_section
+from addenda.renderers._api import body_of, dialect_of, literal
 
 SNAPSHOT = "<state>\n"
 
-_ON_DELTAS = re.compile(r"It is shown once, below\..*?Never write one yourself\.", re.S)
 _ON_SNAPSHOTS = "The latest <state> shows its value now, so don't print it."
 
 
@@ -41,12 +38,17 @@ class StepReader:
     def read(self, prompt: Prompt) -> StepView:
         if not prompt.messages:
             raise JournalError("the journal is damaged: a request has no message")
+        dialect = dialect_of(prompt.system)
         if not (self._last and prompt.extends(self._last)):
-            self._state, self._bare, self._snapshots = read_block(prompt.system.block), [], []
+            self._state, self._bare, self._snapshots = (
+                dialect.read_block(prompt.system.block),
+                [],
+                [],
+            )
         for message in prompt.messages[len(self._bare) :]:
-            advance(self._state, message)
+            dialect.advance(self._state, message)
             hosts = message.role != "assistant"
-            text = split_section(message.text)[1] or "(no output)" if hosts else message.text
+            text = body_of(message) or "(no output)" if hosts else message.text
             self._bare.append(evolve(message, text=text))
             self._snapshots.append(_snapshot(self._state) if hosts else "")
         self._last = prompt
@@ -62,4 +64,6 @@ def _snapshot(state: Data) -> str:
 
 def _bare_system(system: System) -> System:
     # The wires mark a prompt for caching only if it has a block, so this sentence stands there.
-    return evolve(system, anchor=_ON_DELTAS.sub("", system.anchor), block=_ON_SNAPSHOTS)
+    return evolve(
+        system, anchor=system.anchor.replace(system.about_sections, ""), block=_ON_SNAPSHOTS
+    )

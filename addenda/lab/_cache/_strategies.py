@@ -12,7 +12,7 @@ from addenda._util.text import read_text
 from addenda.context._api import Message, Prompt
 from addenda.errors import ConfigError
 from addenda.lab._cache._steps import StepView
-from addenda.renderers._api import split_section
+from addenda.renderers._api import body_of
 
 OURS = "addenda"
 _RESULTS_KEPT = 3
@@ -139,5 +139,5 @@ def _followed_by(message: Message, snapshot: str) -> Message:
 
 @functools.lru_cache(maxsize=4096)
 def _pruned(message: Message) -> Message:
-    body = split_section(message.text)[1]
+    body = body_of(message)
     return evolve(message, text=message.text.removesuffix(body) + min(body, "[pruned]", key=len))

@@ -10,12 +10,12 @@ from addenda.context._api import Prompt, Reply, Route
 from addenda.lab._cache._steps import StepReader
 from addenda.lab._cache._strategies import OURS, make_strategy, without_reasoning
 from addenda.models._api import Fragment, Model
-from addenda.renderers._api import is_block
 
 
 def with_strategy(model: Model, strategy: str) -> Model:
-    """`model`, sent each prompt as `strategy` rewrites it: outside the promises, unless it is ours.
+    """Wrap `model` so that `strategy` rewrites each prompt before it is sent.
 
+    The promises then no longer hold.
     The journal still holds addenda's own prompts, and its route names the strategy.
     """
     return model if strategy == OURS else _Rewriting(model, strategy)
@@ -41,7 +41,7 @@ class _Rewriting:
         close_if_possible(self._model)
 
     def _rewritten(self, prompt: Prompt) -> Prompt:
-        if not is_block(prompt.system.block):  # a call beside the session has no state
+        if not prompt.system.block:  # a call beside the session has no state
             return prompt
         sent = self._strategy.rewrite(self._reader.read(prompt))
         # Providers refuse signed reasoning once what came before it has changed.

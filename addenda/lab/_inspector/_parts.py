@@ -7,9 +7,9 @@ from attrs import frozen
 
 from addenda import events as ev
 from addenda.context._api import Message, Stored
-from addenda.renderers._api import split_section
+from addenda.renderers._api import NEWEST_DIALECT
 
-_TOOL_CHARS = 2000  # the model read only what the cell showed, and the journal keeps a million
+_TOOL_CHARS = 2000  # the model read only what the cell showed
 
 
 @frozen
@@ -59,7 +59,7 @@ def _message(message: Message) -> Iterator[Part]:
         if message.text:
             yield Part("prose", "Model", message.text)
         return
-    delta, body = split_section(message.text)
+    delta, body = NEWEST_DIALECT.split_section(message.text)
     if message.kind == "gist":
         yield Part("prose", "Gist", body, aside=f"for {message.place} to {message.until}")
     elif body and message.kind in ("notice", "aside"):
@@ -87,6 +87,8 @@ def _note(event: Stored) -> Part | None:
             return Part("note", "Forked", f"from {source}, at {at}")
         case ev.RequestRetried(error=error, wait=wait):
             return Part("note", "Retried", f"after {_duration(wait)}: {error}", "warning")
+        case ev.RequestFailed(error=error):
+            return Part("note", "Request failed", error, "error")
         case ev.ReplyRejected(_, reason):
             return Part("note", "Reply rejected", reason, "error")
         case ev.PermissionDecided(_, key, allowed):
@@ -102,7 +104,7 @@ def _note(event: Stored) -> Part | None:
 
 def _cut(text: str) -> str:
     left = len(text) - _TOOL_CHARS
-    return f"{text[:_TOOL_CHARS]}… [{left:,} more characters in the journal]" if left > 0 else text
+    return f"{text[:_TOOL_CHARS]}… [{left:,} more characters]" if left > 0 else text
 
 
 def _duration(seconds: float) -> str:

@@ -6,12 +6,11 @@ from typing import Literal
 from attrs import Factory, evolve, frozen
 
 from addenda import events as ev
-from addenda.context._api import Change, Data, Message, Reply, Stored, Transcript, estimate_tokens
+from addenda.context._api import Change, Message, Reply, Stored, estimate_tokens
 from addenda.errors import JournalError, StateError
+from addenda.journal._api import Cursor, Record
 from addenda.lab._inspector._parts import Part, parts_of
 from addenda.lab._sessions._history import History
-from addenda.loop._api import Record
-from addenda.renderers._api import advance, net_changes, state_of
 
 Kind = Literal["start", "turn", "step", "fold", "break", "handoff"]
 _BREAKS: dict[str, Kind] = {"fold": "fold", "rebase": "fold", "handoff": "handoff"}
@@ -56,39 +55,36 @@ def timeline(history: History) -> Timeline:
             raise JournalError(f"{session} is damaged at line {record.line}: {error}") from None
     routes = (r.event.route for r in records if isinstance(r.event, ev.Routed))
     models = dict.fromkeys(f"{route.provider}:{route.model}" for route in routes)
-    cost = builder.transcript.usage.cost
+    cost = builder.cursor.transcript.usage.cost
     return Timeline(tuple(builder.sessions), tuple(models), cost, tuple(builder.entries))
 
 
 class _Builder:
+    """Takes a session's records in order, and opens an entry at each turn, step and break."""
+
     def __init__(self) -> None:
         self.sessions: list[str] = []
         self.entries: list[Entry] = []
-        self.transcript = Transcript()
-        self._state: Data = {}
+        self.cursor = Cursor()
         self._owners: list[int | None] = []  # of each message in the prompt: whose own it is
 
     def add(self, record: Record) -> None:
         event = record.event
         if isinstance(event, ev.SessionStarted):
             self.sessions.append(event.id)
-            self.transcript = Transcript()
             self._fold(self._owners)
             self._owners = []
-        self.transcript.add(event)
+        self.cursor.feed(event)
         if entry := self._opened_by(event, record.time):
             self.entries.append(entry)
         self.entries[-1].parts.extend(parts_of(event))
+        self.entries[-1].changes.extend(self.cursor.catch_up())
         match event:
             case ev.MessageAdded(message):
-                self.entries[-1].changes.extend(advance(self._state, message))
                 self._owners.append(len(self.entries) - 1 if self._is_own(message) else None)
             case ev.Folded(start, stop):
                 self._fold(self._owners[start:stop])
                 self._owners[start:stop] = [len(self.entries) - 1]
-                self._read_again()
-            case ev.PromptFrozen():
-                self._read_again()
             case ev.ReplyReceived(reply=reply, miss=miss) if sent := self.entries[-1].tokens:
                 tokens = _answered(sent, reply)
                 self.entries[-1] = evolve(self.entries[-1], tokens=tokens, missed=bool(miss))
@@ -116,11 +112,6 @@ class _Builder:
         for index in owners:
             if index is not None:
                 self.entries[index] = evolve(self.entries[index], folded_by=len(self.entries) - 1)
-
-    def _read_again(self) -> None:
-        prompt = self.transcript.prompt
-        self.entries[-1].changes.extend(net_changes(self._state, state_of(prompt)))
-        self._state = state_of(prompt)  # not the one whose values the changes hold
 
 
 def _answered(sent: Tokens, reply: Reply) -> Tokens:

@@ -9,16 +9,14 @@ from pathlib import Path
 
 from addenda._util.log import ignoring
 from addenda.errors import ConfigError, JournalError
-from addenda.loop import _snapshot
 
 MAX_COPIED_BYTES = 1 << 30
 _CLOCK_SLACK = 0.02  # a file's times come from a coarser clock than the journal's
 _NOT_COPIED = (".venv", "node_modules", "__pycache__")
 
 
-def rebuild(original: Path, started: float, session_folder: Path, scratch: Path) -> None:
+def rebuild(original: Path, started: float, snapshot: Path, scratch: Path) -> None:
     """From the files that have not changed since `started`, and the session's own snapshot."""
-    snapshot = session_folder / _snapshot.NAME
     entries = list(_entries(original))
     changed = {path for path, status in entries if status.st_ctime > started - _CLOCK_SLACK}
     if not snapshot.exists() and (changed or not entries):

@@ -1,7 +1,5 @@
 """Running a session's cells again, with no model, to see whether they give what they gave."""
 
-import ast
-import collections
 import contextlib
 import functools
 import os
@@ -13,22 +11,21 @@ from typing import Any
 from attrs import frozen
 
 from addenda import events as ev
-from addenda._util.log import ignoring
-from addenda.context._api import Bounds, Data, Message, Place, applied, to_plain
+from addenda.context._api import Data, Message, Place, to_plain
 from addenda.errors import ConfigError, JournalError, StateError
+from addenda.journal._api import walk
 from addenda.lab._replay import _scratch
+from addenda.lab._replay._answers import RecordedCalls
 from addenda.lab._sessions._history import History, first_folder, up_to
-from addenda.loop._api import written
 from addenda.renderers._api import (
-    advance,
+    dialect_of,
     diff,
     literal,
-    read_block,
     read_literal,
+    render_arguments,
     render_changes,
-    render_section,
 )
-from addenda.sandbox._api import EndCell, FileTools, Repl, SandboxOptions, Shell, rebuild_exception
+from addenda.sandbox._api import Isolation, Workspace, new_repl
 from addenda.tools._api import OpTable, signatures
 
 
@@ -49,13 +46,17 @@ class Replayed:
 
 
 def replay(
-    history: History, *, workspace: str | os.PathLike[str] | None = None
+    history: History,
+    *,
+    workspace: str | os.PathLike[str] | None = None,
+    isolation: Isolation = "auto",
 ) -> Iterator[Replayed]:
-    """Each cell sees the dict that it saw. `workspace` is a copy of the one that the session found.
+    """Run a session's cells again in a scratch folder, each with the dict that it saw.
 
-    The walls are today's defaults, whatever the journal says: no network and no other folder.
+    `workspace` is a copy of the one that the session found. The walls are today's defaults,
+    whatever the journal says: no network and no other folder. Only `isolation` can remove them.
     """
-    with staged(history, workspace) as stage:
+    with staged(history, workspace, isolation=isolation) as stage:
         yield from stage.cells()
 
 
@@ -64,8 +65,10 @@ def staged(
     history: History,
     workspace: str | os.PathLike[str] | None,
     make_do: Callable[[str], None] | None = None,
+    *,
+    isolation: Isolation = "auto",
 ) -> Iterator["Stage"]:
-    """With `make_do` to tell, a workspace that cannot be had as it was is taken as it is."""
+    """A stage for `history`. With `make_do`, which is told, changed files are taken as they are."""
     frozen_at = next((r for r in history.records if isinstance(r.event, ev.PromptFrozen)), None)
     if frozen_at is None or not isinstance(frozen_at.event, ev.PromptFrozen):
         raise JournalError("the session has no step to replay")
@@ -78,13 +81,15 @@ def staged(
             _scratch.copy(Path(workspace), scratch, set())
         elif root:
             try:
-                _scratch.rebuild(Path(root), frozen_at.time, first_folder(history), scratch)
+                _scratch.rebuild(
+                    Path(root), frozen_at.time, first_folder(history).workspace_copy, scratch
+                )
             except JournalError:
                 if not make_do:
                     raise
                 make_do("no copy of the workspace was kept, so its files are taken as they are now")
                 _scratch.copy(Path(root), scratch, set())
-        with contextlib.closing(Stage(history, frozen_at.event, root, scratch)) as stage:
+        with contextlib.closing(Stage(history, frozen_at.event, root, scratch, isolation)) as stage:
             try:
                 yield stage
             except StateError as error:
@@ -94,38 +99,45 @@ def staged(
 class Stage:
     """A sandbox in a scratch folder, whose cells see the session's own dict and paths."""
 
-    def __init__(self, history: History, start: ev.PromptFrozen, root: str | None, scratch: Path):
+    def __init__(
+        self,
+        history: History,
+        start: ev.PromptFrozen,
+        root: str | None,
+        scratch: Path,
+        isolation: Isolation,
+    ) -> None:
         self._history = history
-        self._state = read_block(start.system.block)
+        self._dialect = dialect_of(start.system)
+        self._state = self._dialect.read_block(start.system.block)
         self._root, self._scratch = root or str(scratch), str(scratch)
         access = self._state.get("access", {})
-        isolation: Any = (
-            "language" if access.get("isolation") == "language" and not root else "auto"
+        if isolation == "auto" and access.get("isolation") == "language" and not root:
+            isolation = "language"
+        self._repl = new_repl(
+            scratch, timeout=access.get("cell_seconds") or 120, isolation=isolation
         )
-        options = SandboxOptions(timeout=access.get("cell_seconds") or 120, isolation=isolation)
-        self._repl: Repl = options.make_repl(scratch)
-        self._files = FileTools(self._repl.access, lambda: self._repl.temp)
-        shell = Shell(self._repl.access, lambda: self._repl.temp, self._repl.timeout)
-        built_in = OpTable([self._files, *([shell] if self._repl.access.level == "kernel" else [])])
+        self._workspace = Workspace(self._repl)
+        built_in = self._workspace.tools()
         # The built-ins that work on files run again. All other tools answer from the record.
         self._real = OpTable(
             built_in[n] for n, s in signatures(built_in).items() if start.tools.get(n) == s
         )
-        self._answers = _recorded_calls(history)
+        self._recorded = RecordedCalls(history)
         self._place = Place(0)
-        names = {*start.tools, *(name for _, name, _ in self._answers)}
+        names = {*start.tools, *self._recorded.names}
         self._repl.set_tools(
             {n: functools.partial(self._call, n) for n in names}, dict.fromkeys(names, "")
         )
 
     def cells(self, before: str = "end") -> Iterator[Replayed]:
         code = ""
-        for event in up_to(self._history, before):
-            match event:
+        for record, cursor in walk(up_to(self._history, before)):
+            self._state = cursor.state
+            match event := record.event:
                 case ev.Routed(route):
-                    self._repl.bounds = Bounds.for_limit(route.context_limit)
+                    self._repl.fit_window(route.context_limit)
                 case ev.MessageAdded(message) if message.kind != "gist":
-                    advance(self._state, message)
                     if "..." not in (known := self._state.get("symbols", {})):  # as after a resume
                         self._forget(self._repl.symbols.keys() - known.keys())
                 case ev.Forked(at=at) if at != "end":
@@ -141,7 +153,7 @@ class Stage:
     def move_to(self, step: str) -> None:
         """Have `attempt` go on from the dict that `step` saw."""
         self._state = self._history.state(step)
-        events = up_to(self._history, step)
+        events = [record.event for record in up_to(self._history, step)]
         last = next((e.place for e in reversed(events) if isinstance(e, ev.RequestSent)), None)
         turn = self._state.get("turn", 1)
         done = last.step - (step != "end") if last and last.turn == turn else 0
@@ -151,14 +163,15 @@ class Stage:
         """Run a cell that the session never had, and give what the model would be told."""
         place = Place(self._place.turn, self._place.step + 1)
         result, memory = self._execute(code, place)
-        changes = diff(self._state, self._state | {"symbols": self._repl.symbols, "memory": memory})
-        self._state = applied(self._state, changes)
+        after = self._state | {"symbols": self._repl.symbols, "memory": memory}
+        told = self._dialect.tell(place, self._state, after, result)
+        self._state = told.state
         route = self._history.route()
         native = route is None or route.actions == "native"
-        return Message("tool" if native else "user", place, render_section(place, changes, result))
+        return Message("tool" if native else "user", place, told.text)
 
     def close(self) -> None:
-        self._files.close()
+        self._workspace.close()
         self._repl.close()
 
     def _run(self, code: str, recorded: ev.CellEnded) -> Replayed:
@@ -186,38 +199,14 @@ class Stage:
         return result, self._moved(repl.memory, self._scratch, self._root)
 
     def _call(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
-        arguments = written(args, kwargs).replace(self._scratch, self._root)
-        answers = self._answers.get((self._place, name, arguments))
-        ended = answers.popleft() if answers else None
-        refused = ended and (ended.error or "").startswith("PermissionError")
-        if name in self._real and not refused:
+        arguments = render_arguments(args, kwargs).replace(self._scratch, self._root)
+        ended = self._recorded.take(self._place, name, arguments)
+        if name in self._real and (ended is None or ended.ran):
             return self._real[name].bind(args, kwargs)()
         if ended is None:
             raise LookupError(f"the record has no call {name}({arguments:.200})")
-        if ended.error:
-            kind, _, message = ended.error.partition(": ")
-            with ignoring(ValueError, SyntaxError):
-                message = ast.literal_eval(message) if kind == "KeyError" else message
-            raise rebuild_exception(kind, [kind, "Exception"], [message])
-        if ended.result is None:
-            raise EndCell
-        return read_literal(ended.result)
+        return self._recorded.answer(ended)
 
     @staticmethod
     def _moved(data: Data, old: str, new: str) -> Any:
         return read_literal(literal(to_plain(data)).replace(literal(old)[1:-1], literal(new)[1:-1]))
-
-
-def _recorded_calls(
-    history: History,
-) -> dict[tuple[Place, str, str], collections.deque[ev.ToolEnded]]:
-    calls = collections.defaultdict[tuple[Place, str, str], collections.deque[ev.ToolEnded]](
-        collections.deque
-    )
-    arguments = {}
-    for event in history.events:
-        if isinstance(event, ev.ToolStarted):
-            arguments[event.call] = event.arguments
-        elif isinstance(event, ev.ToolEnded):
-            calls[event.place, event.name, arguments.get(event.call, "")].append(event)
-    return calls

@@ -1,11 +1,11 @@
 """Reading stored sessions. Nothing here starts an agent or a sandbox."""
 
+from addenda.journal._api import Record
 from addenda.lab._sessions._blame import Edit, blame
 from addenda.lab._sessions._diff import Difference, differences
 from addenda.lab._sessions._history import History, load, request_place
 from addenda.lab._sessions._steps import Step, steps
 from addenda.lab._sessions._verify import Verdict, verify
-from addenda.loop._api import Record
 
 __all__ = [
     "Difference",

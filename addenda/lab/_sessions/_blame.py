@@ -14,21 +14,13 @@ from addenda.context._api import (
     KeyPath,
     Message,
     Stored,
-    apply,
     copy_plain,
     lookup,
 )
 from addenda.errors import ConfigError, JournalError, StateError
+from addenda.journal._api import walk
 from addenda.lab._sessions._history import History
-from addenda.renderers._api import (
-    USERS_CELL,
-    diff,
-    read_block,
-    read_changes,
-    render_change,
-    render_path,
-    split_section,
-)
+from addenda.renderers._api import diff, read_changes, render_change, render_path
 
 Who = Literal["cell", "application", "user", "host"]
 
@@ -51,22 +43,21 @@ def blame(history: History, path: str) -> list[Edit]:
     """Each change to `path`, which is like `memory.plan[0]` or `session["memory"]["plan"][0]`."""
     keys, edits, causes = parse_path(path), [], _Causes()
     state: Data = {}
+    known: Data = {}  # the key's last value, as `_at` gives it
     try:
-        for event in history.events:
-            causes.add(event)
-            match event:
-                case ev.PromptFrozen(system) if not state:
-                    state = read_block(system.block)
-                    if found := _at(state, keys):
-                        edits.append(Edit("start", _owner(keys, "host"), (), True, found["value"]))
+        for record, cursor in walk(history.records):
+            causes.add(record.event)
+            is_first, changes = not state, cursor.catch_up()
+            state = cursor.state
+            match record.event:
+                case ev.PromptFrozen() if is_first and (known := _at(state, keys)):
+                    edits.append(Edit("start", _owner(keys, "host"), (), True, known["value"]))
                 # A fold or a handoff restates the dict without changing it.
-                case ev.MessageAdded(message) if state and message.kind not in (None, "gist"):
-                    changes = read_changes(split_section(message.text)[0])
-                    near = [c for c in changes if _overlaps(c.path, keys)]
-                    before = _at(state, keys) if near else {}
-                    apply(state, changes)
-                    if near and diff(before, after := _at(state, keys)):
-                        edits.append(causes.edit(keys, message, near, after))
+                case ev.MessageAdded(message) if message.kind != "gist":
+                    near = [change for change in changes if _overlaps(change.path, keys)]
+                    if near and diff(known, now := _at(state, keys)):
+                        edits.append(causes.edit(keys, message, near, now))
+                        known = now
     except (StateError, LookupError, TypeError) as error:
         raise JournalError(f"{history.path} is damaged: {error}; verify says where") from None
     if not edits:
@@ -102,7 +93,7 @@ class _Causes:
 
     def edit(self, keys: KeyPath, message: Message, changes: list[Change], after: Data) -> Edit:
         cell = self.cell
-        author = _author(message) if cell and cell.place == message.place else "host"
+        author = _author(message, cell) if cell and cell.place == message.place else "host"
         who = self.goal_by if keys[0] == "goal" else _owner(keys, author)
         calls = tuple(self.calls) if who == "application" else ()
         return Edit(
@@ -158,8 +149,9 @@ def _overlaps(changed: KeyPath, keys: KeyPath) -> bool:
     return all(a == b or not isinstance(a, str) for a, b in zip(changed, keys, strict=False))
 
 
-def _author(message: Message) -> Who:
-    if message.kind == "notice" and split_section(message.text)[1].startswith(USERS_CELL):
+def _author(message: Message, cell: ev.CellStarted) -> Who:
+    """Of a message at the place of `cell`."""
+    if message.kind == "notice" and cell.by == "user":
         return "user"
     return "cell" if message.kind == "result" else "host"
 

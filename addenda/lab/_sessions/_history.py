@@ -4,10 +4,10 @@ import hashlib
 import itertools
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from attrs import frozen
+from attrs import evolve, frozen
 
 from addenda._util.files import Home
 from addenda.context._api import Data, Place, Prompt, Route, Stored, Transcript
@@ -22,8 +22,17 @@ from addenda.events import (
     SessionStarted,
     TurnStarted,
 )
-from addenda.loop import _store
-from addenda.loop._api import JOURNAL, Record, is_open
+from addenda.journal._api import (
+    JOURNAL,
+    BlobStore,
+    Cursor,
+    EventReader,
+    Record,
+    SessionFolder,
+    is_being_written,
+    new_session_id,
+    with_blob_loaded,
+)
 from addenda.models._api import encode_request
 from addenda.renderers._api import state_of
 
@@ -42,15 +51,17 @@ class History:
 
     def follow(self) -> Iterator[Stored]:
         """The events after these, as they are written, for as long as the session is open."""
-        path = self.path
-        last: Record | None = self.records[-1]
+        folder, known_lines = SessionFolder(self.path), self.records[-1].line
+        reader, last = EventReader(self.path, JOURNAL), None
         while True:
             # Asked first, so that nothing written before it closed is missed.
-            running = is_open(path)
-            for last in JOURNAL.read(path, last):  # noqa: B020
-                yield last.event
+            running = is_being_written(folder.journal_path)
+            for last in reader.records():
+                if last.line > known_lines:
+                    yield with_blob_loaded(last.event, folder.blob_store())
             if last and isinstance(last.event, HandedOff):
-                path, last = _store.sibling(path, last.event.to), None
+                folder, known_lines = folder.sibling(last.event.to), 0
+                reader, last = EventReader(folder.journal_path, JOURNAL), None
             elif not running:
                 return
             time.sleep(0.1)
@@ -95,14 +106,15 @@ class History:
 
         kept = list(itertools.takewhile(is_before, self.records))
         start = max(n for n, record in enumerate(kept) if isinstance(record.event, SessionStarted))
-        return _store.fork(self.path, kept[start:], step, session_id, home)
+        target = SessionFolder.named(session_id or new_session_id(), home)
+        SessionFolder(self.path).fork(kept[start:], step, target)
+        return target.id
 
     def _transcript(self, step: str) -> Transcript:
-        transcript = Transcript()
-        for event in up_to(self, step):
-            transcript = Transcript() if isinstance(event, SessionStarted) else transcript
-            transcript.add(event)
-        return transcript
+        cursor = Cursor()
+        for record in up_to(self, step):
+            cursor.feed(record.event)
+        return cursor.transcript
 
 
 def load(session: str | os.PathLike[str], *, home: Home = None, whole: bool = True) -> History:
@@ -111,16 +123,20 @@ def load(session: str | os.PathLike[str], *, home: Home = None, whole: bool = Tr
     Unless `whole` is False, together with the sessions that handoffs link to it.
     """
     if not isinstance(session, str) or os.sep in session or session.endswith(".jsonl"):
-        path = Path(session, "journal.jsonl") if os.path.isdir(session) else Path(session)
+        folder = SessionFolder.at(session)
     else:
-        path = _store.existing(session, home)
-    if not (records := tuple(JOURNAL.read(path))):
-        raise JournalError(f"{path} holds no session")
-    if whole and path.parent.parent.name == "sessions":  # else it is a copy, away from its kin
-        last = _store.follow(path)
-        if last != path or getattr(records[0].event, "handed_off_by", None):
-            return History(last, tuple(_store.lineage(last)))
-    return History(path, records)
+        folder = SessionFolder.existing(session, home)
+    if not (records := list(folder.records())):  # read once, since it may be a pipe
+        raise JournalError(f"{folder.journal_path} holds no session")
+    if whole and folder.is_among_sessions and len((latest := folder.latest()).chain()) > 1:
+        folder, records = latest, latest.lineage()
+    store = folder.blob_store()
+    return History(folder.journal_path, tuple(_with_blob(record, store) for record in records))
+
+
+def _with_blob(record: Record, store: BlobStore) -> Record:
+    event = with_blob_loaded(record.event, store)
+    return record if event is record.event else evolve(record, event=event)
 
 
 def request_place(history: History, step: str) -> Place:
@@ -134,22 +150,23 @@ def request_place(history: History, step: str) -> Place:
     return Place(place.turn, place.step or 1)
 
 
-def up_to(history: History, step: str) -> list[Stored]:
-    """The events up to the one with which `step` begins, that one included."""
-    place, events = None if step in ("start", "end") else Place.parse(step), history.events
-    for count, event in enumerate(events, start=1):
+def up_to(history: History, step: str) -> Sequence[Record]:
+    """The records up to the one with which `step` begins, that one included."""
+    place = None if step in ("start", "end") else Place.parse(step)
+    for count, event in enumerate(history.events, start=1):
         if (step == "start" and isinstance(event, PromptFrozen)) or _begins(event, place):
-            return events[:count]
+            return history.records[:count]
     if place:
         last = request_place(history, "end")
         raise ConfigError(f"the session has no step {place}; its last is {last}")
-    return events
+    return history.records
 
 
-def first_folder(history: History) -> Path:
-    """Of the session that began it all."""
+def first_folder(history: History) -> SessionFolder:
+    """The folder of the session with which the history begins."""
+    folder = SessionFolder(history.path)
     starts = [event for event in history.events if isinstance(event, SessionStarted)]
-    return (_store.sibling(history.path, starts[0].id) if starts[1:] else history.path).parent
+    return folder.sibling(starts[0].id) if starts[1:] else folder
 
 
 def _begins(event: Stored, place: Place | None) -> bool:

@@ -20,14 +20,13 @@ class Step:
     @property
     def cut(self) -> bool:
         """Whether the model was shown only part of a result."""
-        cells = (event for event in self.events if isinstance(event, ev.CellEnded))
-        return any(f'recall("{cell.place}"' in cell.result for cell in cells)
+        return any(isinstance(event, ev.CellEnded) and event.cut for event in self.events)
 
     @property
     def failed(self) -> bool:
         """Whether a request, a reply, a cell, a tool or the turn went wrong."""
         return any(
-            isinstance(event, ev.ReplyRejected | ev.RequestRetried)
+            isinstance(event, ev.ReplyRejected | ev.RequestRetried | ev.RequestFailed)
             or (isinstance(event, ev.CellEnded) and event.status != "ok")
             or (isinstance(event, ev.ToolEnded | ev.TurnEnded) and event.error)
             for event in self.events

@@ -14,17 +14,9 @@ from addenda.events import (
     SessionStarted,
     TurnEnded,
 )
+from addenda.journal._api import Cursor
 from addenda.lab._sessions._history import History
-from addenda.renderers._api import (
-    advance,
-    as_told,
-    diff,
-    digest,
-    render_data,
-    render_path,
-    split_section,
-    state_of,
-)
+from addenda.renderers._api import as_told, body_of, diff, digest, render_data, render_path
 
 
 @frozen
@@ -56,18 +48,23 @@ def verify(history: History) -> Verdict:
 
 
 class _Checker:
+    """Takes a journal's events in order, and says what is wrong with the first that is."""
+
     def __init__(self) -> None:
         self.requests = 0
         self._sent = False
-        self._transcript = Transcript()
-        self._state: Data = {}
+        self._cursor = Cursor()
         self._unanswered: list[str] = []
 
+    @property
+    def _transcript(self) -> Transcript:
+        return self._cursor.transcript
+
     def check(self, event: Stored) -> str | None:
+        route, before = self._transcript.route, self._cursor.state
+        self._cursor.feed(event)
         if isinstance(event, SessionStarted):  # the next one, after a handoff
-            self._transcript, self._sent = Transcript(), False
-        route = self._transcript.route
-        self._transcript.add(event)
+            self._sent = False
         undeclared = self._sent and not self._transcript.broken
         match event:
             case Routed(new) if new.strategy:
@@ -78,21 +75,21 @@ class _Checker:
                 return "promise 2: what was sent is rewritten, with no declared break"
             case PromptFrozen() | Folded():
                 try:
-                    before, self._state = self._state, state_of(self._transcript.prompt)
+                    after = self._cursor.state
                 except StateError as error:
                     return f"promise 1: the new prompt cannot be run: {error}"
-                if isinstance(event, Folded) and (moved := diff(before, self._state)):
+                if isinstance(event, Folded) and (moved := diff(before, after)):
                     return f"promise 1: a fold changes {render_path(moved[0].path)}"
             case MessageAdded(message):
                 try:
-                    advance(self._state, message)
+                    self._cursor.catch_up()
                 except StateError as error:
                     return f"promise 1, in the section {message.place}: {error}"
                 return self._check_pairing(message)
             case RequestSent(place):
                 if self._unanswered:
                     return f"at {place}: the call {self._unanswered[0]} has no result"
-                if difference := _first_difference(self._state, event.digest):
+                if difference := _first_difference(self._cursor.state, event.digest):
                     return f"promise 1, at {place}: {difference}"
                 if event.hash != self._transcript.hash:
                     return f"promise 2, at {place}: the request sent is not the last one, extended"
@@ -112,7 +109,7 @@ class _Checker:
             or message.kind != "result"
         ):
             return None
-        if split_section(message.text)[1] != sendable(as_told(cell)):
+        if body_of(message) != sendable(as_told(cell)):
             return f"at {message.place}: the cell's recorded result is not what the model was told"
         return None
 

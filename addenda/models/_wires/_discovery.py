@@ -29,7 +29,7 @@ async def discover(kind: str, model: str, endpoint: Endpoint, *, hosted: bool) -
             native = all(field_at(props, "chat_template_caps", n) is not False for n in needed)
             return Facts(window, native_tools=native, llama_cpp="build_info" in props)
     if kind == "anthropic":
-        return facts_in(await endpoint.get(f"models/{quote(model, safe='')}"))
+        return facts_in(await endpoint.get(f"models/{quote(model, safe='')}", offered=True))
     if kind == "ollama":
         return await _ask_ollama(model, endpoint)
     if kind in ("openai", "gemini"):  # their lists have no limits
@@ -38,7 +38,11 @@ async def discover(kind: str, model: str, endpoint: Endpoint, *, hosted: bool) -
 
 
 async def list_models(kind: str, endpoint: Endpoint) -> dict[str, Any]:
-    listing = await endpoint.get("models", **({"limit": "1000"} if kind == "anthropic" else {}))
+    listing = await (
+        endpoint.get("models", limit="1000")
+        if kind == "anthropic"
+        else endpoint.get("models", offered=kind != "chat")
+    )
     named = (entry for entry in _list_at(listing, "data") if isinstance(field_at(entry, "id"), str))
     return {entry["id"].removeprefix("models/"): entry for entry in named}
 
@@ -56,8 +60,10 @@ def facts_in(entry: Any) -> Facts:
 
 async def _ask_ollama(model: str, endpoint: Endpoint) -> Facts:
     """Only a loaded model has a window; the model's own maximum is seldom what is in force."""
-    abilities = field_at(await endpoint.get("/api/show", body={"model": model}), "capabilities")
-    loaded = _list_at(await endpoint.get("/api/ps"), "models")
+    abilities = field_at(
+        await endpoint.get("/api/show", body={"model": model}, offered=True), "capabilities"
+    )
+    loaded = _list_at(await endpoint.get("/api/ps", offered=True), "models")
     entry = next((m for m in loaded if field_at(m, "name") in (model, f"{model}:latest")), None)
     native = not isinstance(abilities, list) or "tools" in abilities
     return evolve(facts_in(entry), native_tools=native)

@@ -12,11 +12,13 @@ import httpx
 from attrs import field, frozen
 
 from addenda._util.log import ignoring
+from addenda._util.secrets import Secrets
 from addenda.errors import ConfigError, ModelError
 from addenda.models._wires._bodies import events_of, text_of
 from addenda.models._wires._faults import fault_in
 
 _CONNECT_SECONDS = 10
+_SHORTEST_KEY = 6
 _PROBE_SECONDS = 15
 
 _idle: dict[asyncio.AbstractEventLoop, tuple[list[httpx.AsyncClient], object]] = {}
@@ -75,10 +77,14 @@ class Endpoint:
                     )
                     yield event
 
-    async def get(self, path: str, *, body: object = None, **query: str) -> Any:
+    async def get(
+        self, path: str, *, body: object = None, offered: bool = False, **query: str
+    ) -> Any:
         """What an optional endpoint says, or None if the server has no such thing.
 
         A server that is busy or starting raises: to go on without its answer would be to guess.
+        So does any error of the server's own, where the endpoint is known to be `offered`. Other
+        servers answer 500 for a page that they lack.
         """
         url = self._url(path)
         method = "GET" if body is None else "POST"
@@ -91,7 +97,8 @@ class Endpoint:
             ):
                 text = await text_of(response)
             status = response.status_code
-            if status in (429, 529) or (status == 503 and "loading" in text.lower()):
+            busy = status in (429, 529) or (status == 503 and "loading" in text.lower())
+            if busy or (offered and status >= 500 and status != 501):
                 raise fault_in(text, status, response.headers)
         with ignoring(ValueError, RecursionError):
             return json.loads(text) if response.is_success else None
@@ -143,10 +150,9 @@ class Endpoint:
 
     def _redacted(self, text: str) -> str:
         url = httpx.URL(self.base_url)
-        for secret in (*self.secrets, url.password, *url.params.values()):
-            if secret and len(secret) >= 6:
-                text = text.replace(secret, "[hidden]")
-        return " ".join(text.split())
+        values = (*self.secrets, url.password, *url.params.values())
+        secrets = Secrets(value for value in values if len(value) >= _SHORTEST_KEY)
+        return " ".join(secrets.hide(text).split())
 
 
 def _reason(error: BaseException) -> str:

@@ -13,9 +13,9 @@ import httpx
 from attrs import evolve
 
 from addenda._util.figures import count
-from addenda._util.log import ignoring
+from addenda._util.log import ignoring, note_ignored
 from addenda.context._api import Prompt, Reply, Route, Usage
-from addenda.errors import ConfigError, ModelError
+from addenda.errors import ConfigError, JournalError, ModelError
 from addenda.events import Waiting
 from addenda.models._presets import PRESETS, Options
 from addenda.models._prices import listed_window, priced
@@ -26,7 +26,9 @@ from addenda.models._wires._http import Endpoint
 from addenda.models._wires._wire import Json
 from addenda.renderers._api import FenceWatch
 
-_WIRES = {"chat": _chat.WIRE, "messages": _messages.WIRE, "responses": _responses.WIRE}
+# Every encoder that was ever released, oldest first. None is changed or removed, since a stored
+# session names the one that its requests were made with.
+_WIRES = {wire.name: wire for wire in (_chat.WIRE, _messages.WIRE, _responses.WIRE)}
 _OPENAI_WITH_MARKERS = re.compile(r"gpt-(5\.[6-9]|[6-9]|\d\d\b)")
 _OPENAI_REASONING = re.compile(r"(gpt-([5-9]|\d\d\b)|o\d)(?!.*chat)")
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
@@ -35,10 +37,12 @@ _BYTES_PER_WAIT = 4000  # about 1,000 tokens, which a slow processor reads in a 
 
 
 class HttpModel:
+    """Asks a server what its model can take, sends it prompts, and streams the replies."""
+
     def __init__(self, kind: str, name: str, settings: ModelSettings) -> None:
         self._kind, self._name, self._settings = kind, name, settings
         self._preset = PRESETS[kind]
-        self._wire = _WIRES[self._preset.wire]
+        self._wire = [w for w in _WIRES.values() if _family(w.name) == self._preset.wire][-1]
         self._endpoint, self._hosted = endpoint_of(kind, settings)
         self._route: Route | None = None
         if (ttl := settings.cache_ttl) and ttl not in self._preset.cache_ttls:
@@ -51,7 +55,6 @@ class HttpModel:
             facts = await discover(self._kind, name, self._endpoint, hosted=self._hosted)
             # This also loads the price data, which takes a while, off the event loop.
             listed = await asyncio.to_thread(listed_window, preset.price_provider, name)
-            options = attrs.asdict(self._options(facts), filter=lambda f, value: value != f.default)
             ttls = preset.cache_ttls
             self._route = Route(
                 self._kind,
@@ -59,20 +62,35 @@ class HttpModel:
                 context_limit=facts.window or listed,
                 actions="native" if facts.native_tools else "fenced",
                 wire=self._wire.name,
-                wire_options=json.dumps(options),
+                wire_options=_stated(self._options(facts)),
                 cache_seconds=self._cache_seconds(ttls),
                 cache_minimum=next((n for p, n in preset.cache_minimums if re.search(p, name)), 0),
             )
         return self._route
 
     async def resume(self, stored: Route) -> Route:
-        """A session that began without llama.cpp's own fields goes on without them."""
+        """The route for a stored session, whose wire and options hold whatever the server says."""
         route = await self.describe()
-        if '"llama_cpp"' not in stored.wire_options:
-            options = json.loads(route.wire_options)
-            options.pop("llama_cpp", None)
-            self._route = route = evolve(route, wire_options=json.dumps(options))
-        return route
+        wire = _WIRES.get(stored.wire or "")
+        if not wire or _family(wire.name) != self._preset.wire:
+            return route
+        try:
+            kept = Options(**json.loads(stored.wire_options))
+        except (ValueError, TypeError) as error:
+            note_ignored(error)
+            return route
+        now, asked = Options(**json.loads(route.wire_options)), self._settings
+        options = evolve(
+            kept,
+            # Only a wire that needs a cap keeps one that is no longer asked for.
+            max_tokens=asked.max_output_tokens
+            or (now.max_tokens and (kept.max_tokens or now.max_tokens)),
+            cache_ttl=asked.cache_ttl,
+            llama_cpp=kept.llama_cpp and now.llama_cpp,  # another server would refuse its fields
+        )
+        stated = stored.wire_options if options == kept else _stated(options)
+        self._wire, self._route = wire, evolve(route, wire=wire.name, wire_options=stated)
+        return self._route
 
     async def stream(self, prompt: Prompt) -> AsyncGenerator[Fragment | Reply, None]:
         route, decoder = await self.describe(), self._wire.decoder()
@@ -158,14 +176,25 @@ class HttpModel:
 
 
 def encode(route: Route, prompt: Prompt) -> bytes | None:
-    wire = next((wire for wire in _WIRES.values() if wire.name == route.wire), None)
-    if wire is None:
+    """The body of a request, or None for a route whose wire is not one of ours."""
+    if not (wire := _WIRES.get(route.wire or "")):
+        if route.wire and _family(route.wire) in map(_family, _WIRES):
+            raise JournalError(f"the session uses the wire {route.wire}; upgrade addenda")
         return None
     try:
         body = wire.encode(route.model, Options(**json.loads(route.wire_options)), prompt)
     except (ValueError, TypeError, AttributeError, LookupError, RecursionError) as error:
         raise ModelError(f"the stored prompt cannot be encoded ({error!r:.200})") from error
     return json.dumps(body, ensure_ascii=False).encode("utf-8", "backslashreplace")
+
+
+def _stated(options: Options) -> str:
+    return json.dumps(attrs.asdict(options, filter=lambda field, value: value != field.default))
+
+
+def _family(wire: str) -> str:
+    """Such as "chat", for "chat/1"."""
+    return wire.partition("/")[0]
 
 
 def endpoint_of(kind: str, settings: ModelSettings) -> tuple[Endpoint, bool]:

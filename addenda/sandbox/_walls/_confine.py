@@ -9,7 +9,7 @@ import socket
 from collections.abc import Callable, Sequence
 
 from addenda.sandbox._channel import pack_order, pack_report, receive_order
-from addenda.sandbox._launch import Launch, Limits, Walls
+from addenda.sandbox._launch import Launch, Resources, Walls
 from addenda.sandbox._walls import _landlock, _linux, _seccomp
 
 READY = b"\0"
@@ -33,7 +33,7 @@ def fork_waiting(work: Callable[[str], None]) -> tuple[int, socket.socket]:
 
 def rehearse() -> None:
     """After a fork each page is copied when it is first touched. That is best paid while idle."""
-    launch = Launch("worker", None, "/", {}, Walls(0, (), (), False), Limits(1, 1, 1))
+    launch = Launch("worker", None, "/", {}, Walls(0, (), (), False), Resources(1, 1, 1))
     ours, theirs = socket.socketpair()
     with ours, theirs:
         socket.send_fds(ours, [b"r"], [0])
@@ -82,7 +82,7 @@ def _enter(launch: Launch) -> int | None:
     os.setsid()
     _linux.prctl(_linux.PR_SET_PDEATHSIG, signal.SIGKILL)
     os.chdir(launch.cwd)
-    _set_limits(launch.limits, launch.is_worker)
+    _set_limits(launch.resources, launch.is_worker)
     if launch.walls is None:
         return None
     _linux.drop_capabilities()
@@ -93,7 +93,7 @@ def _enter(launch: Launch) -> int | None:
     return _seccomp.install(launch.walls, may_exec=may_exec, count_forks=launch.is_worker)
 
 
-def _set_limits(limits: Limits, is_worker: bool) -> None:
+def _set_limits(limits: Resources, is_worker: bool) -> None:
     wanted = {resource.RLIMIT_FSIZE: limits.file_mb << 20, resource.RLIMIT_CORE: 0}
     if is_worker:
         # A backstop that turns one absurd allocation into a MemoryError; the warden enforces the

@@ -40,7 +40,7 @@ from addenda.sandbox._worker._streams import Streams
 from addenda.sandbox._worker._surroundings import notable_packages, working_folder
 from addenda.sandbox._worker._symbols import Symbols
 
-_POLICIES = {"open": Policy, "guarded": _guards.GuardedPolicy, "none": None}
+_POLICIES = {"open": Policy, "unconfined": Policy, "guarded": _guards.GuardedPolicy, "none": None}
 _get_handler = importlib.import_module("_signal").getsignal  # the wrapper takes 30 times as long
 
 
@@ -147,7 +147,8 @@ class Worker:
                 value = self._executor.run(cell)
                 if value is not None:
                     self._namespace.remember(place, value)
-                    report["shown"] = show_value(value, chars, place)
+                    report["shown"], cut = show_value(value, chars, place)
+                    report |= {"cut": True} if cut else {}
                     report["value"] = _as_data(value, report["shown"])
             finally:
                 self._in_cell = False
@@ -157,6 +158,7 @@ class Worker:
                 if len(short) > chars or not short.startswith(whole):
                     self._namespace.remember(place, whole)
                 report["error"] = cut_text(short, chars, recall=place)
+                report["cut"] = report["error"] != short
                 report["refused"] = isinstance(error, Refused)
                 kept = (n for n in before if n in scope and id(scope[n]) != before[n])
                 report["kept"] = [name[:80] for name in kept][:20]
@@ -188,7 +190,8 @@ def serve(hidden: dict[str, ModuleType]) -> None:
     if policy == "guarded":
         _guards.audit()
     else:
-        _stdlib.adapt_to_walls()
+        if policy != "unconfined":
+            _stdlib.adapt_to_walls()
         widen_printed_frames()
         sys.path.insert(0, workspace)
     with contextlib.suppress(EOFError, ConnectionError):

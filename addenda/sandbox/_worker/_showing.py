@@ -3,13 +3,13 @@
 import contextlib
 
 from addenda.renderers._texts import as_text
-from addenda.renderers._values import render_value
+from addenda.renderers._values import Fitted, fit_value
 from addenda.sandbox._worker._frames import render_frame
 
 
-def show_value(value: object, limit: int, place: str) -> str:
+def show_value(value: object, limit: int, place: str) -> Fitted:
     """A table, text or a literal, in about `limit` characters."""
     text = None
-    with contextlib.suppress(Exception):  # `render_value` copes with a value that misbehaves
+    with contextlib.suppress(Exception):  # `fit_value` copes with a value that misbehaves
         text = render_frame(value, limit) or as_text(value)
-    return render_value(text or value, limit, recall=place)
+    return fit_value(text or value, limit, recall=place)

@@ -141,4 +141,5 @@ def _definition(value: Any) -> str:
     listed = (
         stars.get(p.kind, "") + p.name + ("" if p.default is p.empty else "=") for p in parameters
     )
-    return f"{'async ' * inspect.iscoroutinefunction(value)}{kind}({', '.join(listed)})"
+    prefix = "async " if inspect.iscoroutinefunction(value) else ""
+    return f"{prefix}{kind}({', '.join(listed)})"

@@ -9,17 +9,18 @@ from typing import Any
 
 from addenda._util.aio import stoppable
 from addenda.context._api import Data
-from addenda.sandbox._access import Access
+from addenda.sandbox._backend import Backend
 from addenda.sandbox._bridge import cell_folder
-from addenda.sandbox._helpers import Helper
 from addenda.sandbox._interpreter import borrowed_packages
 from addenda.sandbox._workspace._confined._scope import Scope
 from addenda.tools._api import tool
 
 
 class FileTools:
-    def __init__(self, access: Access, temp: Callable[[], str]) -> None:
-        self._access = access
+    """`read`, `write`, `edit`, `ls`, `find` and `grep`. `temp()` is the cells' temp folder."""
+
+    def __init__(self, backend: Backend, temp: Callable[[], str]) -> None:
+        self._access = access = backend.access
         self._temp = temp
         found = shutil.which("rg")
         self._ripgrep = (
@@ -30,7 +31,7 @@ class FileTools:
             *filter(None, [self._ripgrep]),
             *_ignore_files_above(access.workspace),
         ]
-        self._helper = Helper(access, temp, own)
+        self._helper = backend.make_helper(temp, own)
 
     @tool
     async def read(self, path: str, line: int = 1, end_line: int | None = None) -> Data:

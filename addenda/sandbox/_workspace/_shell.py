@@ -1,5 +1,6 @@
 """The built-in `shell`: programs, inside the same walls as cells."""
 
+import asyncio
 import contextlib
 import functools
 import os
@@ -15,10 +16,9 @@ from addenda._util.log import ignoring
 from addenda.context._api import Data
 from addenda.errors import ConfigError
 from addenda.sandbox import _interpreter
-from addenda.sandbox._access import Access
+from addenda.sandbox._backend import Backend, Program
 from addenda.sandbox._bridge import cell_elapsed, cell_folder, off_the_clock
-from addenda.sandbox._helpers import Finished, run_program
-from addenda.sandbox._launch import Launch
+from addenda.sandbox._helpers import Finished
 from addenda.tools._api import tool
 
 MAX_SECONDS = 3600
@@ -31,8 +31,12 @@ _FOR_PROGRAMS = ("/etc/passwd", "/etc/group", "/etc/nsswitch.conf", "/etc/ssl/op
 
 
 class Shell:
-    def __init__(self, access: Access, temp: Callable[[], str], cell_seconds: float | None) -> None:
-        self._access = access
+    """Runs commands with the cells' reach, interpreter and temp folder, and none of the keys."""
+
+    def __init__(
+        self, backend: Backend, temp: Callable[[], str], cell_seconds: float | None
+    ) -> None:
+        self._backend, self._access = backend, backend.access
         self._temp = temp
         self._cell_seconds = cell_seconds or MAX_SECONDS
         self._git_settings: dict[str, str] = {}
@@ -60,19 +64,20 @@ class Shell:
             raise NotADirectoryError(f"there is no folder {cwd}")
 
         def work(stop: threading.Event) -> Finished:
-            return run_program(self._launch(command, folder), seconds, _MAX_OUTPUT_BYTES, stop)
+            program = self._program(command, folder, temp := self._temp())
+            return self._backend.run_program(program, temp, seconds, _MAX_OUTPUT_BYTES, stop)
 
         return await stoppable(work)
 
-    def _launch(self, command: str, folder: Path) -> Launch:
-        access, temp = self._access, self._temp()
+    def _program(self, command: str, folder: Path, temp: str) -> Program:
+        access = self._access
         python_bin, python_folders = self._python()
         readable = [*map(Path, _PROGRAMS), python_bin, *python_folders]
         usable = (*readable, *access.read, *access.write)
         path = [str(python_bin)] + [
             entry
             for entry in os.environ.get("PATH", os.defpath).split(os.pathsep)
-            if access.level == "language" or any(map(Path(entry).is_relative_to, usable))
+            if not self._backend.confined or any(map(Path(entry).is_relative_to, usable))
         ]
         env = {"HOME": temp, "TMPDIR": temp, "USER": "sandbox", "LANG": "C.UTF-8", "TERM": "dumb"}
         env |= {"PATH": os.pathsep.join(dict.fromkeys([*path, "/usr/bin", "/bin"])), "PAGER": "cat"}
@@ -86,8 +91,7 @@ class Shell:
             *map(Path, (*_FOR_PROGRAMS, *_interpreter.borrowed_packages().values())),
         ]
         shell = shutil.which("bash", path="/bin:/usr/bin") or "/bin/sh"
-        walls = access.walls(temp, needed)
-        return Launch("program", (shell, "-c", command), str(folder), env, walls, access.limits)
+        return Program((shell, "-c", command), folder, env, needed)
 
     def _python(self) -> tuple[Path, list[Path]]:
         """The folder of the cells' interpreter, for the PATH, and the folders that Pythons need.
@@ -110,6 +114,12 @@ class Shell:
                 file.write("[safe]\ndirectory = *\n[user]\n" + _git_identity())
             self._git_settings[temp] = file.name
         return self._git_settings[temp]
+
+
+def run_command(backend: Backend, command: str, seconds: float) -> Finished:
+    """Run one command outside any session, such as a check of what a model left behind."""
+    with tempfile.TemporaryDirectory(prefix="addenda-check-", ignore_cleanup_errors=True) as temp:
+        return asyncio.run(Shell(backend, lambda: temp, None).run(command, seconds))
 
 
 @functools.cache

@@ -9,8 +9,9 @@ from typing import Any
 from addenda._util.aio import in_thread
 from addenda.errors import AddendaError, ConfigError
 from addenda.events import CellStarted, Event, ReplyReceived, TurnEnded, Warned
+from addenda.journal._api import SessionFolder
 from addenda.loop import Agent
-from addenda.loop._api import AgentKeywords, journal_path
+from addenda.loop._api import AgentKeywords
 from addenda.models._api import Model
 from addenda.supervision._kinds._base import PromptedAgent, check_options
 from addenda.supervision._protocol import Activity, AgentSettings, SessionForgotten, StepResult
@@ -57,7 +58,8 @@ class OwnAgent(PromptedAgent):
             await in_thread(agent.close)
 
     def _open(self) -> Agent:
-        if self.session_id and not journal_path(self.session_id, self._settings.home).exists():
+        home = self._settings.home
+        if self.session_id and not SessionFolder.named(self.session_id, home).exists():
             raise SessionForgotten(f"the agent no longer has the session {self.session_id}")
         model = {"model": self._model} if self._model else {}
         agent = self._make(session_id=self.session_id, **model, **self._keywords)

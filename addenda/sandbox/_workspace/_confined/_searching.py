@@ -7,11 +7,11 @@ import stat
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from addenda.sandbox._workspace._confined._globs import matching
 from addenda.sandbox._workspace._confined._reading import lines_of, open_text
 from addenda.sandbox._workspace._confined._scope import Scope
 from addenda.sandbox._workspace._confined._sifting import sift
-from addenda.sandbox._workspace._confined._walking import walk
+from addenda.sandbox._workspace._globs import matching
+from addenda.sandbox._workspace._walking import walk
 
 _LINE_CHARS = 400
 

@@ -1,0 +1,76 @@
+"""Hiding keys in text, before it is stored, logged or shown."""
+
+import json
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+REDACTED = "[redacted]"
+SHORTEST_SECRET = 8  # shorter values are stand-ins such as "none", and common in text
+
+_WORDS = r"(?:key|token|secret|password|passwd|credentials?|authorization|cookie)"
+_SECRET_NAME = re.compile(rf"{_WORDS}(?:$|[_.-])", re.IGNORECASE)
+# As in `--api-key X`, `API_KEY=X` and `?token=X`.
+_IN_COMMAND = re.compile(rf"""(?:{_WORDS}=|-{_WORDS}\s+)["']?([^\s"'&]+)""", re.IGNORECASE)
+_SHAPES = re.compile(
+    r"\b(?:sk|xai|glpat|xox[abp])-(?=[\w-]{0,200}\d)[\w-]{20,}"
+    r"|\b(?:gh[pousr]|github_pat|gsk|hf)_(?=\w{0,200}\d)\w{30,}"
+    r"|\bAKIA[A-Z0-9]{16}\b|\bAIza[\w-]{35}"
+    r"|(?<=Bearer )[\w.~+/=-]{16,}"
+    r"|(?<=://)[^\s/:@]{1,200}:[^\s/@]{1,500}(?=@)"
+    r"|-----BEGIN [A-Z ]{0,20}PRIVATE KEY-----[^-]*(?:-----END [A-Z ]{0,20}PRIVATE KEY-----)?",
+    re.ASCII,
+)
+
+
+class Secrets:
+    """A set of values that must not get out. With `by_shape`, also whatever looks like a key."""
+
+    def __init__(self, values: Iterable[str | None] = (), *, by_shape: bool = False) -> None:
+        self._by_shape = by_shape
+        self._spellings: set[str] = set()
+        self._known: re.Pattern[str] | None = None
+        self.add(values)
+
+    @classmethod
+    def around(cls, settings: Mapping[str, str]) -> "Secrets":
+        """For text from anywhere: the keys in the environment and in `settings`, and by shape."""
+        named = [*os.environ.items(), *settings.items()]
+        values = {value.strip() for name, value in named if _SECRET_NAME.search(name)}
+        values.update(*map(_IN_COMMAND.findall, settings.values()))
+        long_enough = (value for value in values if len(value) >= SHORTEST_SECRET)
+        return cls((value for value in long_enough if not os.path.exists(value)), by_shape=True)
+
+    def add(self, values: Iterable[str | None]) -> None:
+        spellings = {spelling for value in values for spelling in _spellings(value or "")}
+        if not spellings <= self._spellings:
+            self._spellings |= spellings
+            longest_first = sorted(self._spellings, key=len, reverse=True)
+            self._known = re.compile("|".join(map(_pattern, longest_first)))
+
+    def hide(self, text: str) -> str:
+        if self._known:
+            text = self._known.sub(REDACTED, text)
+        return _SHAPES.sub(REDACTED, text) if self._by_shape else text
+
+    def hide_in(self, data: Any) -> Any:
+        """A copy of lists and dicts, with `hide` applied to each string in them."""
+        if isinstance(data, str):
+            return self.hide(data)
+        if isinstance(data, list):
+            return [self.hide_in(item) for item in data]
+        if isinstance(data, dict):
+            return {self.hide_in(key): self.hide_in(item) for key, item in data.items()}
+        return data
+
+
+def _spellings(value: str) -> Iterator[str]:
+    """As it is, and as Python and JSON write it between quotes."""
+    if value := value.strip():
+        yield from (value, repr(value)[1:-1], json.dumps(value)[1:-1])
+
+
+def _pattern(value: str) -> str:
+    """A very short value matches only as a word, or "1" would be cut out of every number."""
+    return re.escape(value) if len(value) > 3 else rf"(?<!\w){re.escape(value)}(?!\w)"

@@ -1,0 +1,11 @@
+"""Small pieces of English that messages share."""
+
+
+def counted(number: int, noun: str) -> str:
+    """Such as "1 step" or "1,200 steps"."""
+    return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"
+
+
+def clipped(text: str, chars: int) -> str:
+    """The first `chars` characters of `text`, with dots if there are more."""
+    return text if len(text) <= chars else f"{text[:chars]}..."

@@ -1,0 +1,3 @@
+"""What is kept: a session's events, its folder and its blobs. Users read them through `lab`."""
+
+__all__: list[str] = []

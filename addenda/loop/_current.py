@@ -1,0 +1,73 @@
+"""The state of one turn, and how the agent's longer-lived parts find the turn that is running."""
+
+import contextlib
+import contextvars
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from attrs import Factory, define, frozen
+
+from addenda.context._api import Place, Span, to_plain
+from addenda.loop._limits import Budget, Limits, Repeats
+
+
+@frozen
+class Finish:
+    """What the model gave to `finish`."""
+
+    value: Any
+
+    @property
+    def answer(self) -> str:
+        plain = to_plain(self.value)
+        return plain if isinstance(plain, str) else json.dumps(plain, ensure_ascii=False)
+
+
+@frozen
+class AskedFold:
+    """A fold that a cell asked for, which is made once its step has ended."""
+
+    spans: list[Span]
+    gist: str
+
+
+@define
+class TurnState:
+    """All that is remembered only for one turn. Each turn gets a new one, so nothing is reset."""
+
+    budget: Budget
+    place: Place = Factory(lambda: Place(0))  # of the last request
+    rejected: int = 0  # replies in a row
+    overflows: int = 0  # refusals in a row of a prompt as too long
+    prose: int = 0  # replies in a row with no cell, under a goal
+    repeats: Repeats = Factory(Repeats)
+    last_code: str | None = None
+    finished: Finish | None = None
+    asked_folds: list[AskedFold] = Factory(list)
+
+
+class Current:
+    """Which turn and which cell of one agent are running, for the tools that cells call."""
+
+    def __init__(self, limits: Limits) -> None:
+        self.cell = contextvars.ContextVar[Place | None]("cell", default=None)
+        self._limits = limits
+        self._turn: TurnState | None = None
+
+    @property
+    def turn(self) -> TurnState | None:
+        return self._turn
+
+    @property
+    def budget(self) -> Budget:
+        """The running turn's. Outside a turn, each request has a whole budget of its own."""
+        return self._turn.budget if self._turn else Budget(self._limits)
+
+    @contextlib.contextmanager
+    def running(self, budget: Budget) -> Iterator[TurnState]:
+        outer, self._turn = self._turn, TurnState(budget)
+        try:
+            yield self._turn
+        finally:
+            self._turn = outer

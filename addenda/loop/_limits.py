@@ -1,0 +1,90 @@
+"""When work must stop: the limits on steps, cost and time, and a count of repeated steps.
+
+A turn and a supervised run keep to their limits by these same classes.
+"""
+
+import time
+from typing import Literal
+
+from attrs import frozen
+
+from addenda.context._api import Usage
+
+
+@frozen(kw_only=True)
+class Limits:
+    """How much a piece of work may take. None is no limit."""
+
+    steps: int | None = None
+    cost: float | None = None  # US dollars
+    seconds: float | None = None
+
+
+@frozen
+class Reached:
+    """A limit that lets no further request be made, and the sentence that says so."""
+
+    limit: Literal["max_steps", "max_cost"]
+    why: str
+
+
+class Budget:
+    """What one piece of work has spent of its `limits`. Its clock starts when it is made.
+
+    What it spends is spent by its `parent` too, and it ends when its parent does.
+    """
+
+    def __init__(self, limits: Limits, parent: "Budget | None" = None) -> None:
+        self.limits = limits
+        self.cost: float | None = 0.0  # None once any reply's cost was unknown
+        self._parent = parent
+        self._steps = 0
+        self._started = time.monotonic()
+
+    def charge(self, usage: Usage) -> None:
+        unknown = self.cost is None or usage.cost is None
+        self.cost = None if unknown else (self.cost or 0) + (usage.cost or 0)
+        if self._parent:
+            self._parent.charge(usage)
+
+    def count_step(self) -> None:
+        self._steps += 1
+        if self._parent:
+            self._parent.count_step()
+
+    @property
+    def seconds_left(self) -> float | None:
+        own = self.limits.seconds and self.limits.seconds - (time.monotonic() - self._started)
+        inherited = self._parent.seconds_left if self._parent else None
+        return min((left for left in (own, inherited) if left is not None), default=None)
+
+    @property
+    def reached(self) -> Reached | None:
+        """The limit on steps or cost that is used up, if any."""
+        if self.limits.steps is not None and self._steps >= self.limits.steps:
+            return Reached("max_steps", f"no answer within {self.limits.steps} steps")
+        if why := self.overspent:
+            return Reached("max_cost", why)
+        return self._parent.reached if self._parent else None
+
+    @property
+    def overspent(self) -> str | None:
+        """Why no more money may be spent. A cost that is unknown cannot be kept under a limit."""
+        if (limit := self.limits.cost) is not None:
+            if self.cost is None:
+                return "the cost is unknown, so its limit cannot be kept; state --prices"
+            if self.cost >= limit:
+                return f"the cost, ${self.cost:.4f}, has reached its limit of ${limit:g}"
+        return self._parent.overspent if self._parent else None
+
+
+class Repeats:
+    """Counts how many steps in a row have done the same thing."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self._last: object = None
+
+    def add(self, work: object) -> None:
+        self.count = self.count + 1 if work == self._last else 1
+        self._last = work

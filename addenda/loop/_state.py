@@ -1,0 +1,293 @@
+"""The session dict. This keeps promise 1: running the prompt gives the dict that cells see.
+
+The dict exists three times:
+
+- in the **prompt**, as a block and the sections that follow it;
+- here, as the **baseline**: the dict as the model was last told it;
+- in the **worker**, as the live `session`.
+
+They stay equal because only `tell` moves them, and it moves all three by one list of changes.
+Within a step the order is this:
+
+1. `refresh` reads all that the host and the application have to say, and keeps it aside. Nothing
+   has moved yet, so a `context` function that raises leaves the three as they were. The host's
+   facts are read at no other time, so they cannot change under a running cell.
+2. `tell` compares the baseline with those facts and with what the last cell left (`memory` and
+   `symbols`). It appends the changes to the prompt, applies them to the baseline, and sends them
+   to the worker. The journal comes first: if it cannot be written, nothing else has moved.
+3. `workers_digest` has the worker hash its own dict just before the request. The hash is
+   journaled as a witness, with which `verify` checks the prompt without trusting this module.
+
+The prompt is the truth. After a fold, a handoff or a resume, `adopt` reads the baseline back from
+it, since a new block may have put the keys in another order.
+"""
+
+import datetime
+import functools
+import hashlib
+import sys
+from collections.abc import Mapping
+from typing import Literal
+
+from attrs import evolve
+
+from addenda._util.aio import awaited, in_thread
+from addenda.context._api import (
+    RESERVED_KEYS,
+    Data,
+    Kind,
+    Message,
+    Place,
+    copy_plain,
+    current_map,
+    sendable,
+    stated,
+    to_plain,
+    without_turn_keys,
+)
+from addenda.errors import JournalError, StateError
+from addenda.events import CellEnded, MessageAdded, PromptFrozen, TurnStarted
+from addenda.journal._api import Log
+from addenda.loop._options import AgentKeywords, Context
+from addenda.loop._reminder import Reminder, needs_reminder
+from addenda.loop._routing import Routing
+from addenda.loop._tools import Toolbox
+from addenda.renderers._api import (
+    NEWEST_DIALECT,
+    RESUMED,
+    check_weight,
+    dialect_of,
+    digest,
+    read_literal,
+    render_instructions,
+    render_system,
+)
+from addenda.sandbox._api import Repl, Workspace
+from addenda.tools._api import signatures
+
+_MOST_NAMED = 40  # of the variables that a resume lost
+
+
+class SessionDict:
+    """The baseline, and the only code that changes the worker's dict or adds a host's message."""
+
+    def __init__(
+        self,
+        log: Log,
+        repl: Repl,
+        workspace: Workspace | None,
+        toolbox: Toolbox,
+        routing: Routing,
+        options: AgentKeywords,
+    ) -> None:
+        self.baseline: Data = {}
+        self._log = log
+        self._repl = repl
+        self._workspace = workspace
+        self._toolbox = toolbox
+        self._routing = routing
+        self._options = options
+        self._access: Data | None = None
+        self._host: Data = {}  # as last read
+        self._opened = False
+        self._news: str | None = None  # what a resume lost, for the start of the next turn
+        if log.transcript.frozen:
+            self._resume()
+
+    async def refresh(self, instructions: Mapping[str, str]) -> None:
+        """Read what the host and the application have to say now. If that fails, nothing moves."""
+        await self._toolbox.connect()  # first, since a saved variable may be a tool
+        await self._open()
+        self._repl.fit_window(self._routing.route.context_limit)
+        self._host = await self._read_host()
+        texts = {name: sendable(text) for name, text in instructions.items() if text}
+        frozen = self._log.transcript.frozen or self._freeze(texts)
+        self.restate_actions()
+        # What was frozen stays as it is. The dict says how today's tools and instructions differ.
+        self._host["tools"] = self._toolbox.announcements(frozen)
+        self._host["instructions"] = {
+            name: texts.get(name)
+            for name in {**frozen.instructions, **texts}
+            if frozen.instructions.get(name) != _fingerprint(texts.get(name, ""))
+        }
+
+    def tell(
+        self,
+        kind: Kind,
+        place: Place,
+        body: str,
+        *,
+        call_id: str | None = None,
+        is_error: bool = False,
+        ends_step: bool = True,
+    ) -> None:
+        """Append a message of the host's, opening with all that has moved since the last one."""
+        log = self._log
+        if ends_step:
+            limit, threshold = self._routing.route.context_limit, self._options["fold_above"]
+            self._host["utilization"] = log.meter.utilization(limit, threshold)
+        told = dialect_of(log.transcript.prompt.system).tell(
+            place, self.baseline, self._current(), body, opens_turn=kind == "turn"
+        )
+        role: Literal["tool", "user"] = "tool" if call_id else "user"
+        log.record(MessageAdded(Message(role, place, told.text, (), call_id, is_error, kind=kind)))
+        self.baseline = told.state
+        self._repl.update(told.changes, told.state)
+
+    def tell_queued(self, place: Place) -> None:
+        """Append the messages that wait, oldest first."""
+        while queued := self._log.transcript.queued:
+            self.tell("aside", place, queued[0].text)
+
+    def open_turn(self, text: str) -> Place:
+        """Append the user's message, and give the new turn's place."""
+        turn, reminder = self._log.transcript.turn + 1, self.reminder()
+        self._log.record(TurnStarted(turn, text))
+        parts = [self._news, text, reminder.after_message(text) if reminder else None]
+        self.tell("turn", Place(turn), "\n".join(filter(None, parts)))
+        self._news = None
+        return Place(turn)
+
+    async def workers_digest(self) -> dict[str, str]:
+        """The worker's hash of its dict. A dict that a cell has forced open is then set right."""
+
+        def ask() -> dict[str, str]:
+            said = self._repl.digest()
+            self._repl.checkpoint()
+            return said
+
+        said = await in_thread(ask)
+        if list(said.items()) != list(digest(self.baseline).items()):
+            self._repl.reset(self.baseline)
+        return said
+
+    def adopt(self) -> None:
+        """Take the baseline from the prompt, which has been rewritten or newly opened."""
+        self.baseline = copy_plain(self._log.cursor.state)
+        self._repl.reset(self.baseline)
+
+    def restate_actions(self) -> None:
+        """Have the system text say how to act on the present route, whose break is declared."""
+        frozen, actions = self._log.transcript.frozen, self._routing.route.actions
+        if frozen and (old := frozen.system).actions != actions:
+            system = render_system(actions, old.instructions, old.block, old.dialect)
+            self._log.record(evolve(frozen, system=system))
+
+    def watch_git(self) -> None:
+        if self._workspace and (changed := self._workspace.changed_git_files()):
+            files = ", ".join(changed)
+            self._log.warn(f"{files} changed; git may run what is there outside the sandbox")
+
+    def reminder(self) -> Reminder | None:
+        """None if the model is taken to need none."""
+        if not needs_reminder(self._routing.route):
+            return None
+        transcript = self._log.transcript
+        return Reminder(self._host, self._toolbox, transcript.messages, transcript.request)
+
+    async def _read_host(self) -> Data:
+        repl, route, transcript = self._repl, self._routing.route, self._log.transcript
+        self._access = self._access or await in_thread(repl.describe)
+        here = await in_thread(repl.surroundings)
+        budget = self._options["context_tokens"] or repl.bounds.context_tokens
+        application = await _read_context(self._options["context"], budget)
+        routing = {"provider": route.provider, "model": route.model, "effort": route.effort}
+        return {
+            "workspace": self._workspace and self._workspace.facts(here.folder, repl.bounds.files),
+            "access": self._access,
+            "env": {
+                "platform": sys.platform,
+                "python": repl.python_version,
+                "interpreter": str(repl.backend.access.interpreter),
+                "packages": [] if repl.backend.guarded else list(here.packages),
+                "date": datetime.date.today(),
+            },
+            "routing": {key: value for key, value in routing.items() if value},
+            "warnings": self._log.warnings,
+            "notes": dict(transcript.notes),
+            "goal": stated(transcript.goal) if transcript.goal else None,
+            "utilization": self.baseline.get("utilization"),
+            **application,
+        }
+
+    def _current(self) -> Data:
+        cells = {"symbols": self._repl.symbols, "memory": self._repl.memory}
+        own = {"id": self._log.folder.id, "turn": self._log.transcript.turn}
+        return current_map({**self._host, **cells, **own})
+
+    def _freeze(self, instructions: dict[str, str]) -> PromptFrozen:
+        dialect, actions = NEWEST_DIALECT, self._routing.route.actions
+        state = without_turn_keys(self._current())
+        text = sendable(render_instructions(self._toolbox.render(), instructions))
+        system = render_system(actions, text, dialect.render_block(state), dialect.number)
+        fingerprints = {name: _fingerprint(part) for name, part in instructions.items()}
+        frozen = PromptFrozen(system, signatures(self._toolbox.table), fingerprints)
+        self._log.record(frozen)
+        self.baseline = state
+        self._repl.reset(state)
+        return frozen
+
+    # A session's start
+
+    def _resume(self) -> None:
+        try:
+            self.adopt()
+            cell = self._log.transcript.last_cell
+            if isinstance(cell, CellEnded) and cell.memory:  # the host may have died before telling
+                self._repl.restore_memory(read_literal(cell.memory))
+        except StateError as error:
+            raise JournalError(f"{self._log.folder.journal_path} is damaged: {error}") from None
+
+    async def _open(self) -> None:
+        """The slow part of opening, done once: a stored session's variables, a new one's copy."""
+        if self._opened:
+            return
+        if self._log.transcript.last_finished:
+            self._news = await self._restore_variables()
+        elif (
+            self._workspace and self._options["keep_workspace"] and not self._log.transcript.frozen
+        ):
+            await in_thread(
+                functools.partial(self._workspace.keep_copy, self._log.folder.workspace_copy)
+            )
+        self._opened = True
+
+    async def _restore_variables(self) -> str | None:
+        """Returns the line for the model, if anything is not as it knows it."""
+        transcript, repl = self._log.transcript, self._repl
+        after, unsaved = await in_thread(repl.restore_variables)
+        known = dict.fromkeys([*self.baseline.get("symbols", ()), *unsaved])
+        all_listed = "..." not in repl.symbols  # else absence from the table says nothing
+        missing = (name for name in known if name != "..." and name not in repl.symbols)
+        lost = [name for name in missing if all_listed or name in unsaved]
+        facts = []
+        if after and after != str(transcript.last_finished):
+            facts.append(f"variables are as they were after {after}, without what later cells did")
+        if lost:
+            more = f" and {len(lost) - _MOST_NAMED} more" if len(lost) > _MOST_NAMED else ""
+            facts.append(f"these variables are lost: {', '.join(lost[:_MOST_NAMED])}{more}")
+        if transcript.just_forked:
+            facts.append("it is a fork, and files were not rewound to this step")
+        return RESUMED.format(facts="; ".join(facts)) if facts else None
+
+
+async def _read_context(context: Context | None, budget: int) -> Data:
+    """The embedding program's part of the dict, checked."""
+    if context is None:
+        return {}
+    try:
+        given = await awaited(context()) if callable(context) else context
+    except Exception as error:
+        reason = " ".join(f"{type(error).__name__}: {error}".split())
+        raise StateError(f"the application's context failed: {reason}") from error
+    state = to_plain(given, "session")
+    if not isinstance(state, dict):
+        raise StateError(f"the application's context is a {type(given).__name__}, not a mapping")
+    if reserved := sorted(state.keys() & RESERVED_KEYS):
+        raise StateError(f"the application's context may not set the reserved key {reserved[0]!r}")
+    check_weight(state, budget, "the application's context")
+    return state
+
+
+def _fingerprint(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:12]

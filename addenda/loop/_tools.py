@@ -1,0 +1,244 @@
+"""An agent's tools. Each call is advised, checked, authorised and made, in that order."""
+
+import functools
+import json
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from addenda._util.aio import in_thread
+from addenda._util.log import ignoring
+from addenda.context._api import Place, to_plain
+from addenda.errors import JournalError
+from addenda.events import PermissionDecided, PromptFrozen
+from addenda.journal._api import CallRecorder, Failure, Log
+from addenda.loop._advice import Advice
+from addenda.loop._current import Current, Finish
+from addenda.loop._goals import Goals
+from addenda.loop._permissions import PermissionRequest, Permissions, ToolCall
+from addenda.loop._requests import Requester
+from addenda.renderers._api import literal
+from addenda.sandbox._api import (
+    EndCell,
+    Repl,
+    Workspace,
+    cell_folder,
+    describe_exception,
+    off_the_clock,
+)
+from addenda.tools._api import (
+    Checker,
+    McpServers,
+    Op,
+    OpTable,
+    announcements,
+    invoke,
+    render_tools,
+    tool,
+)
+
+
+class Toolbox:
+    """The table of all that cells can call, and the one way in which a call is made."""
+
+    def __init__(
+        self,
+        repl: Repl,
+        log: Log,
+        advice: Advice,
+        current: Current,
+        permissions: Permissions,
+        calls: CallRecorder,
+        *,
+        workspace: Workspace | None,
+        read_only: bool,
+    ) -> None:
+        self.table = OpTable()
+        self._repl = repl
+        self._log = log
+        self._advice = advice
+        self._current = current
+        self._permissions = permissions
+        self._calls = calls
+        self._workspace = workspace
+        self._read_only = read_only
+        self._built_in: set[str] = set()
+        self._unconnected_servers: McpServers | None = None
+        self._in_worker: OpTable | None = None
+        self._announced: tuple[OpTable, PromptFrozen, dict[str, str | None]] | None = None
+
+    def add(self, sources: Iterable[object], *, built_in: bool = False) -> None:
+        added = OpTable(sources)
+        added = added.safe_reads() if self._read_only else added
+        self.table = OpTable([self.table, added])
+        if built_in:
+            self._built_in |= {op.python_name for op in added}
+
+    def add_servers(self, servers: McpServers) -> None:
+        """Their tools join the table at the next `connect`, since starting them takes a while."""
+        self._unconnected_servers = servers
+
+    def save(self) -> Callable[[], None]:
+        """Returns what puts the table back as it is now."""
+        table = self.table
+
+        def restore() -> None:
+            self.table = table
+
+        return restore
+
+    async def connect(self) -> None:
+        """Give cells the table as it is now. Tools change between steps, like the dict."""
+        if servers := self._unconnected_servers:
+            ops, problems = await servers.connect()
+            self._unconnected_servers = None
+            taken = [op for op in ops if op.name in self.table]
+            self.add(op for op in ops if op not in taken)
+            for problem in (
+                *problems,
+                *(f"the MCP tool {op.name}'s name is taken" for op in taken),
+            ):
+                self._log.warn(problem)
+        if (table := self.table) is not self._in_worker:
+            self._in_worker = table
+            calls = {op.python_name: functools.partial(self.call, op.name) for op in table}
+            self._repl.set_tools(calls, {op.python_name: op.stub() for op in table})
+
+    @property
+    def names(self) -> set[str]:
+        """As cells write them."""
+        return {op.python_name for op in self.table}
+
+    @property
+    def given(self) -> list[str]:
+        """The names of the tools that are not built in."""
+        return [op.python_name for op in self.table if op.python_name not in self._built_in]
+
+    def render(self) -> str:
+        return render_tools(self.table, self._built_in)
+
+    def announcements(self, frozen: PromptFrozen) -> dict[str, str | None]:
+        """`session["tools"]`. It is worked out again only when the table or the prompt is new."""
+        last = self._announced
+        if not last or last[0] is not self.table or last[1] is not frozen:
+            changed = announcements(self.table, frozen.tools, frozen.system.instructions)
+            last = self._announced = self.table, frozen, changed
+        return last[2]
+
+    async def call(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        call, ran = ToolCall(self.table[name], args, kwargs), False
+        workspace = self._workspace_of(call)
+        reads = workspace is not None and workspace.reads(call.name)
+        recorded = self._calls.start(
+            self._place,
+            call.name,
+            args,
+            kwargs,
+            reads_workspace=reads,
+            may_go_unstored=reads and call.op.tag == "read" and bool(self._current.cell.get()),
+        )
+
+        async def make(advised: ToolCall) -> Any:
+            nonlocal ran
+            ready = await self._checked_and_allowed(advised, recorded.number)
+            ran = True
+            return await invoke(ready)
+
+        try:
+            result = await self._advice.around("call_tool", make)(call)
+            result = to_plain(result, f"the result of {call.name}()")
+        except EndCell:
+            self._calls.ended_cell(recorded)
+            raise
+        except BaseException as error:
+            kind, bases, arguments = describe_exception(error)
+            failure = Failure(f"{type(error).__name__}: {error}", (kind, *bases), arguments)
+            with ignoring(JournalError):  # an abandoned call may end after its session
+                self._calls.failed(recorded, failure, ran=ran)
+            raise
+        self._calls.returned(recorded, result, ran=ran)
+        return result
+
+    async def request_permission(self, request: PermissionRequest) -> bool:
+        with off_the_clock():
+            allowed = await self._advice.around("approve", self._permissions.decide)(request)
+        self._log.record(PermissionDecided(self._place, request.key, allowed))
+        return allowed
+
+    @property
+    def _place(self) -> Place:
+        return self._current.cell.get() or Place(self._log.transcript.turn)
+
+    def _workspace_of(self, call: ToolCall) -> Workspace | None:
+        """None for a user's own tool, though it may have the name of one of the workspace's."""
+        return self._workspace if call.name in self._built_in else None
+
+    async def _checked_and_allowed(self, call: ToolCall, number: int) -> Callable[[], Any]:
+        # Checking may import pydantic, or take long, which would hold up the event loop.
+        ready = await in_thread(functools.partial(call.op.bind, call.args, call.kwargs))
+        workspace = self._workspace_of(call)
+        if call.op.tag != "read" and not (workspace and workspace.needs_no_permission(call.name)):
+            action = f"{call.name}({call.written}){self._where()}"
+            if not await self.request_permission(
+                PermissionRequest(call.name, action, call, number)
+            ):
+                raise PermissionError(self._refusal(call.name))
+        return ready
+
+    def _where(self) -> str:
+        """Whoever approves a relative path or a command must know the folder that it starts in."""
+        folder, root = cell_folder(), self._repl.backend.access.workspace
+        return f"  # in {literal(folder)}" if folder and root and folder != str(root) else ""
+
+    def _refusal(self, name: str) -> str:
+        if self._permissions.nobody_to_ask:
+            return (
+                f"{name} needs the user's permission, and there is nobody to ask; "
+                "they can run with --yolo, or give the agent an approve= callback"
+            )
+        return (
+            f"permission for this call of {name} was refused; do not look for another way to do it"
+        )
+
+
+class Guide:
+    """The built-in tools that tell the model about the other tools."""
+
+    def __init__(self, toolbox: Toolbox) -> None:
+        self._toolbox = toolbox
+
+    @tool
+    def doc(self, name: str) -> str:
+        """A tool's whole documentation."""
+        return self._toolbox.table.doc(name)
+
+    @tool
+    async def apropos(self, text: str) -> dict[str, str]:
+        """Search the tools by words."""
+        return self._toolbox.table.apropos(text)
+
+
+def finish_tool(current: Current, goals: Goals, output_type: Any) -> Op:
+    checker = Checker(Any) if output_type is None else Checker.insisting(output_type, "output_type")
+
+    async def finish(value: Any) -> None:
+        if goals.active:
+            raise RuntimeError("the goal is still active; call update_goal first")
+        # The host records it, so it holds even if the cell swallows the exception.
+        if (turn := current.turn) and not turn.finished:
+            turn.finished = Finish(checker.check(value, "value"))
+        raise EndCell
+
+    doc = "End the turn, with `value` as the answer."
+    if output_type is not None:
+        doc += (
+            f" Every turn must end this way, and its JSON schema is {json.dumps(checker.schema())}"
+        )
+    return Op.of(finish, doc=doc)
+
+
+def ask_tool(requester: Requester) -> Op:
+    async def ask(prompt: str) -> str:
+        """Put a question to a model that sees only `prompt`, such as to summarise or classify."""
+        return await requester.complete(prompt)
+
+    return Op.of(ask)

@@ -1,0 +1,236 @@
+"""Keeping the prompt within the model's window: compaction and handoff, as the policy decides."""
+
+import itertools
+from collections.abc import Iterator
+
+import attrs
+from attrs import evolve
+
+from addenda import __version__
+from addenda import events as ev
+from addenda.context._api import (
+    FOLD_ABOVE,
+    GIST_SHARE,
+    KEPT_SHARE,
+    MAX_TRIES,
+    Data,
+    Message,
+    Situation,
+    Span,
+    Stored,
+    decide,
+)
+from addenda.errors import AddendaError, ModelError
+from addenda.journal._api import JOURNAL, Log, new_session_id
+from addenda.loop._current import TurnState
+from addenda.loop._folding import Folds
+from addenda.loop._options import AgentKeywords
+from addenda.loop._requests import Requester
+from addenda.loop._routing import Routing
+from addenda.loop._state import SessionDict
+from addenda.renderers._api import (
+    ASK_FOR_GIST,
+    COMPACTED,
+    GIST_FOLLOWS,
+    GIST_IS_PARTIAL,
+    HANDED_OFF,
+    cut_text,
+    dialect_of,
+    literal,
+    rebase,
+    without_thought,
+)
+
+MANIFEST_FORMAT = 1
+_LEAST_GIST = 30  # tokens
+_AFTERWARDS = 0.75  # the most of the window that the prompt may fill after a compaction
+
+
+class ContextFull(AddendaError):
+    """Nothing more can be freed. The history is as it was."""
+
+
+class Window:
+    """Asks the policy before each request, and makes the room that it calls for."""
+
+    def __init__(
+        self,
+        log: Log,
+        state: SessionDict,
+        routing: Routing,
+        requester: Requester,
+        folds: Folds,
+        options: AgentKeywords,
+    ) -> None:
+        self._log = log
+        self._state = state
+        self._routing = routing
+        self._requester = requester
+        self._folds = folds
+        self._policy = options["policy"]
+        self._fold_above = options["fold_above"]
+        self._compactions = 0
+        self._compacted_at: int | None = None  # replies so far, at the time
+
+    async def make_room(self, turn: TurnState) -> bool:
+        """Returns whether it compacted or handed off. Raises `ContextFull` if nothing would do."""
+        if turn.overflows > MAX_TRIES:
+            raise ContextFull(self._what_does_not_fit("the provider keeps refusing it"))
+        limit, replies = self._routing.route.context_limit, self._log.transcript.replies
+        situation = Situation(
+            tokens=self._log.meter.tokens,
+            limit=limit,
+            overflowed=turn.overflows > 0,
+            compactions=self._compactions,
+            steps_since_compaction=None
+            if self._compacted_at is None
+            else replies - self._compacted_at,
+            fold_above=self._fold_above if replies else None,  # else there is nothing to fold yet
+        )
+        decision = decide(self._policy, situation)
+        self._log.record(ev.Decided(turn.place, decision.action, decision.reason))
+        if decision.action == "compact":
+            await self.compact()
+            self._state.tell("notice", turn.place, COMPACTED)
+        elif decision.action == "hand off":
+            await self._hand_off(decision.reason)
+            self._state.tell("notice", turn.place, HANDED_OFF)
+        if limit and self._log.meter.tokens > limit:
+            raise ContextFull(self._what_does_not_fit("it was not sent"))
+        return decision.action != "continue"
+
+    async def compact(self) -> None:
+        """Replace all but the last steps by a gist that the model writes, under a new block."""
+        sizes = self._log.meter.sizes()[1:]
+        kept = min(self._aim() * KEPT_SHARE, sum(sizes) / 2)
+        after = list(itertools.accumulate(reversed(sizes), initial=0))[::-1]
+        stop = next(index for index in self._boundaries() if index and after[index] <= kept)
+        # The last steps may be what shrank the dict.
+        if self._room(stop, after[stop]) < _LEAST_GIST:
+            stop = len(sizes)
+        body = await self._gist(stop, after[stop])
+        self._folds.commit(rebase(self._log.transcript.prompt, stop, body))
+        self._compactions, self._compacted_at = self._compactions + 1, self._log.transcript.replies
+
+    async def _gist(self, stop: int, kept: int) -> str:
+        """Have the model sum up the messages before `stop`. `kept` is the size of those after."""
+        log, window, limit = self._log, self._window(), self._routing.route.context_limit
+        if (room := self._room(stop, kept)) < _LEAST_GIST:
+            raise ContextFull(self._what_does_not_fit("folding would free too little"))
+        sizes = list(itertools.accumulate(log.meter.sizes()))
+        ask = ASK_FOR_GIST.format(words=int(room * 0.6))
+        fits = (limit or sizes[-1] * 2) - log.meter.measure(ask) - 20 - min(room, window * 0.05)
+        for _ in range(MAX_TRIES):
+            seen = max((index for index in self._boundaries() if sizes[index] <= fits), default=0)
+            try:
+                gist = await self._ask(seen, ask) if seen else "(none)"
+            except ModelError as error:
+                if error.fault != "overflow":
+                    raise
+                fits = sizes[seen] // 2
+                continue
+            if gist:
+                unseen = f"\n{GIST_IS_PARTIAL}" if seen < stop else ""
+                chars = len(gist) * int(room) // log.meter.measure(gist)
+                return self._folds.with_request(
+                    f"{GIST_FOLLOWS}\n{cut_text(gist, chars)}{unseen}", 0, stop
+                )
+        log.record(ev.BreakDeclared("fold", 0))  # the next request will not extend those
+        raise ContextFull(self._what_does_not_fit(f"the model wrote no gist in {MAX_TRIES} tries"))
+
+    async def _ask(self, seen: int, ask: str) -> str:
+        """Ask after the first `seen` messages, so that a cache serves all but the question."""
+        prompt = self._log.transcript.prompt
+        place = Span.of(prompt.messages[seen - 1]).last
+        text = dialect_of(prompt.system).render_section(place, [], ask)
+        message = Message("user", place, text, kind="notice")
+        cached = min(prompt.cached_messages, seen)
+        reply = await self._requester.send_aside(
+            evolve(prompt, messages=(*prompt.messages[:seen], message), cached_messages=cached),
+            "gist",
+        )
+        usable = reply.stop in ("done", "length") and not reply.calls
+        return without_thought(reply.text).strip() if usable else ""
+
+    def _window(self) -> int:
+        return self._routing.route.context_limit or self._log.meter.tokens
+
+    def _aim(self) -> float:
+        """The window, or the smaller one that the user's own threshold stands for."""
+        threshold = self._fold_above
+        return min(self._window(), threshold / FOLD_ABOVE) if threshold else self._window()
+
+    def _boundaries(self) -> list[int]:
+        """Where the transcript can be cut without parting a call from its result."""
+        messages = self._log.transcript.messages
+        starts = (i for i, m in enumerate(messages) if m.role == "assistant" or m.kind == "turn")
+        return [*starts, len(messages)]
+
+    def _room(self, stop: int, kept: int) -> float:
+        """The tokens that a gist may have, if all before `stop` is folded."""
+        most = min(max(self._aim() * GIST_SHARE, 2 * _LEAST_GIST), 4000)
+        if not (limit := self._routing.route.context_limit):
+            return min(most, 1000) if self._fold_above else 1000
+        body = self._folds.with_request("", 0, stop)
+        folded = rebase(self._log.transcript.prompt, stop, body)
+        assert folded.system
+        fixed = self._log.meter.measure(folded.system.text + folded.message.text) + kept + 100
+        return min(most, limit * _AFTERWARDS - fixed)
+
+    def _what_does_not_fit(self, outcome: str) -> str:
+        transcript, meter = self._log.transcript, self._log.meter
+        request = meter.measure("".join(transcript.request))
+        notes = meter.measure("".join(transcript.notes.values()))
+        return (
+            f"the prompt has {meter.tokens:,} tokens for a window of {self._window():,}, and "
+            f"{outcome}: the system text (tools, instructions and the dict) takes "
+            f"{meter.sizes()[0]:,}, the request {request:,} and the notes {notes:,}"
+        )
+
+    # Handing off
+
+    async def _hand_off(self, reason: str) -> None:
+        """Go on in a fresh, linked journal, with the same sandbox and the same totals."""
+        log = self._log
+        gist = await self._gist(len(log.transcript.messages), 0)
+        successor = log.folder.sibling(new_session_id())
+        log.folder.write_manifest(self._manifest(successor.id, gist, reason))
+        log.hand_off(successor, self._seed(successor.id, gist), reason[:500])
+        self._state.adopt()
+        self._compactions, self._compacted_at = 0, log.transcript.replies
+
+    def _seed(self, successor: str, gist: str) -> Iterator[Stored]:
+        """The first events of the new journal."""
+        old = self._log.transcript
+        rebased = rebase(old.prompt, len(old.messages), gist)
+        assert old.frozen
+        assert rebased.system
+        root = (self._state.baseline["workspace"] or {}).get("root")
+        yield ev.SessionStarted(JOURNAL.version, successor, __version__, root, self._log.folder.id)
+        yield ev.Inherited(
+            old.turn,
+            tuple(old.request),
+            old.usage,
+            old.turn_usage,
+            old.goal,
+            old.goal_steps,
+            old.last_finished,
+        )
+        yield ev.Routed(self._routing.route)
+        yield from (ev.NoteSet(app, text) for app, text in old.notes.items())
+        yield from old.queued
+        yield evolve(old.frozen, system=rebased.system)
+        yield ev.MessageAdded(rebased.message)
+
+    def _manifest(self, successor: str, gist: str, reason: str) -> Data:
+        transcript, keys = self._log.transcript, ("goal", "notes", "memory", "symbols")
+        return {
+            "format": MANIFEST_FORMAT,
+            "from": self._log.folder.id,
+            "to": successor,
+            "reason": reason,
+            **{key: literal(self._state.baseline.get(key)) for key in keys},
+            "request": transcript.request,
+            "gist": gist,
+            "usage": attrs.asdict(transcript.usage),
+        }

@@ -1,0 +1,25 @@
+"""What the host itself says to the model, between the user's words and the cells' results.
+
+No code recognises a message by these words, so any of them can be changed.
+"""
+
+NOT_RUN = "[not run: an earlier cell of this reply failed]"
+AFTER_FINISH = "[not run: an earlier cell of this reply called finish]"
+NEVER_STARTED = "[not run: the host stopped before this cell]"
+INTERRUPTED = "[interrupted: the host stopped during this cell, so its effects are unknown]"
+USERS_CELL = "[The user ran this cell.]"
+HOSTS_CALL = "[The host called {call} for you.]"
+GO_ON = "[The goal is still active. Go on with it, or end it with update_goal.]"
+RESUMED = "[The session was resumed; {facts}.]"
+
+ASK_FOR_GIST = (
+    "[Your context is nearly full, so its earlier steps are about to be replaced by a gist. Write "
+    "that gist now, as prose of at most {words} words, with no code: what is done, what you found "
+    "(exact values and paths), and what comes next. Variables and `session` are kept anyway.]"
+)
+GIST_FOLLOWS = "[Folded. The gist:]"
+GIST_IS_ABOVE = "[Folded; see the gist above.]"
+GIST_IS_PARTIAL = "[The last of them did not fit in it.]"
+OPEN_REQUEST = "[The user's open request:]"
+COMPACTED = "[Earlier steps were folded; history() has them. Go on.]"
+HANDED_OFF = "[This session takes over from the last; history() has it. Go on.]"

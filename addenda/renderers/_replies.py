@@ -1,0 +1,232 @@
+"""What a reply asks for: an answer, cells to run, or nothing that can be trusted."""
+
+import ast
+import json
+import re
+from collections.abc import Container
+
+from attrs import evolve, frozen
+
+from addenda._util.log import ignoring
+from addenda.context._api import TOOL_NAME, Actions, Call, Message, Place, Reply, sendable
+from addenda.renderers._block import fenced, is_block
+from addenda.renderers._call_code import code_in, parse_code
+from addenda.renderers._fences import BrokenFence, first_fence, sound_fence, without_thought
+from addenda.renderers._values import cut_text
+from addenda.renderers._written_calls import WrittenCall, find_written_call, plain_name
+
+MAX_CELLS = 64
+_CALL_ID = re.compile(r"[^\s\x00-\x1f\ud800-\udfff]{1,200}")
+_COPIED_SECTION = re.compile(r"(?:\s*+(?:</?context[^>\n]*>|session\[.*\] = .*)\n)+\s*")
+_HOW_TO_ACT: dict[Actions, str] = {
+    "native": f'Call `{TOOL_NAME}` with {{"code": "..."}}; other tools are functions in that code',
+    "fenced": "Write the code in a ```python fence; tools are functions in that code",
+}
+
+
+@frozen
+class Action:
+    """One cell to run."""
+
+    code: str
+    call_id: str | None
+
+
+@frozen
+class Accepted:
+    """A reply as it stays in the prompt, and the cells that it asks for."""
+
+    message: Message
+    actions: tuple[Action, ...]  # none: the message is the answer
+
+    @property
+    def answer(self) -> str:
+        return without_thought(self.message.text)
+
+
+@frozen
+class Rejected:
+    """A reply of which nothing runs."""
+
+    reason: str
+    advice: str
+    message: Message | None  # what of the reply stays in the prompt
+
+    @property
+    def notice(self) -> str:
+        """For the model, which would otherwise go on as if its code had run."""
+        return (
+            f"[Nothing of your reply ran: {self.reason}. It defined no variable and changed "
+            f"no file. {self.advice}.]"
+        )
+
+
+@frozen(kw_only=True)
+class Expecting:
+    """What is known when a reply comes, which decides how it is read."""
+
+    actions: Actions
+    tools: Container[str] = ()  # the names that cells can call
+    must_act: bool = False  # prose cannot end the turn
+    after_rejection: bool = False
+    calls_in_doubt: bool = False  # the server may not be giving the model its tool at all
+    fences_are_new: bool = False  # the reply was written when fences did not run
+
+
+class _Unusable(Exception):
+    def __init__(self, reason: str, advice: str, kept: str | None = None) -> None:
+        self.reason, self.advice, self.kept = reason, advice, kept
+
+
+def read_reply(reply: Reply, place: Place, expecting: Expecting) -> Accepted | Rejected:
+    message = Message("assistant", place, sendable(reply.text), opaque=reply.opaque)
+    try:
+        _check_whole(reply)
+        if reply.calls:
+            read = _read_calls(reply.calls, message, expecting.actions)
+        else:
+            read = _read_text(message, expecting)
+        copied = not read.actions or is_block(read.answer + "\n</context>")
+        if copied and read.answer.lstrip().startswith("<context"):
+            # Nothing is kept, or a small model would go on copying it.
+            advice = "Run a cell, or answer in plain words"
+            raise _Unusable("only the host writes sections", advice, kept="")
+        if expecting.must_act and not read.actions:
+            raise _Unusable("prose cannot end this turn", "Call finish(value) in a cell")
+        return read
+    except _Unusable as unusable:
+        # Its calls are left out: broken arguments would fail every later request on some servers.
+        text = cut_text(message.text if unusable.kept is None else unusable.kept, 1000)
+        kept = Message("assistant", place, text) if text.strip() else None
+        return Rejected(unusable.reason, unusable.advice, kept)
+
+
+def shows_that_calls_fail(reply: Reply, expecting: Expecting) -> bool:
+    """Whether the model tried to act and no call came of it: as text, or twice in other ways."""
+    if reply.calls:
+        return False
+    text = without_thought(reply.text)
+    if written := find_written_call(text, expecting.tools):
+        # A provider's calls are known to work, so it takes more than what may be an example.
+        return expecting.calls_in_doubt or bool(written.call and written.opens_reply)
+    call_was_lost = reply.stop in ("calls", "invalid") or not text.strip()
+    repeated = expecting.calls_in_doubt and expecting.after_rejection
+    return repeated and (call_was_lost or _has_working_fence(text))
+
+
+def call_ids_of(message: Message, actions: Actions) -> list[str | None]:
+    """One entry for each cell that an accepted reply asked for."""
+    if message.calls:  # whatever the mode is now
+        return [call.id for call in message.calls]
+    return [None] if actions == "fenced" and sound_fence(message.text) else []
+
+
+def _check_whole(reply: Reply) -> None:
+    if reply.stop == "length":
+        # Its code is not kept: a model that has run into a loop would copy it and run on.
+        words = sendable(reply.text.partition("```")[0])
+        reason = "it was cut off by the output limit"
+        raise _Unusable(reason, "Split the work into smaller steps", kept=words)
+    if reply.stop == "invalid":
+        raise _Unusable("its call did not fit the tool's schema", "Make the call again")
+    if not reply.calls and not without_thought(reply.text).strip():
+        raise _Unusable("it was empty", "Run a cell, or answer")
+    if reply.stop == "calls" and not reply.calls:
+        raise _Unusable("its tool call did not arrive", "Make the call again")
+
+
+def _read_text(message: Message, expecting: Expecting) -> Accepted:
+    words = without_thought(message.text)
+    written = find_written_call(words, expecting.tools)
+    if expecting.actions == "fenced":
+        fence_comes_first = written is None or sound_fence(words[: written.start])
+        if fence_comes_first and expecting.fences_are_new and sound_fence(words):
+            raise _Unusable(
+                "fences run only from now on",
+                "Send the fence again to run it, or open it with ```python show to only show it",
+            )
+        if fence_comes_first:
+            return _read_fence(message)
+    if written:
+        return _read_written(written, evolve(message, text=words[: written.start]), expecting)
+    if expecting.calls_in_doubt and _has_working_fence(words):
+        raise _Unusable(
+            "a fence does not run",
+            f"To run the code, call `{TOOL_NAME}` with it. If it is only for the user to read, "
+            "answer again and open the fence with ```python show",
+        )
+    return Accepted(message, ())
+
+
+def _read_fence(message: Message) -> Accepted:
+    try:
+        fence = first_fence(message.text)
+    except BrokenFence as broken:
+        raise _Unusable(str(broken), "Send the whole cell again") from None
+    if fence is None:
+        return Accepted(message, ())
+    # What follows was written without the result, and is often an invented one.
+    kept = message.text[: fence.end]
+    if (copied := _COPIED_SECTION.match(kept)) and "```" not in copied[0]:
+        kept = kept[copied.end() :]  # or the model would take it for its way of replying
+    return Accepted(evolve(message, text=kept), (Action(fence.code, None),))
+
+
+def _read_written(written: WrittenCall, before: Message, expecting: Expecting) -> Accepted:
+    """After other words a call may be an example, so it runs only when the model insists."""
+    meant = written.opens_reply or (expecting.after_rejection and written.ends_reply)
+    try:
+        if written.call and meant:
+            return _read_calls((written.call,), evolve(before, opaque=None), expecting.actions)
+        raise _Unusable(
+            "it has a tool call written as text",
+            f"{_HOW_TO_ACT[expecting.actions]}. To show a call, explain it and put it in backticks",
+        )
+    except _Unusable as unusable:
+        raise _Unusable(unusable.reason, unusable.advice, kept=before.text) from None
+
+
+def _read_calls(calls: tuple[Call, ...], message: Message, actions: Actions) -> Accepted:
+    if len(calls) > MAX_CELLS:
+        raise _Unusable(f"it has more than {MAX_CELLS} calls", "Use a loop in one cell")
+    cells = [_code_of(call, actions) for call in calls]
+    if actions == "fenced":
+        # It is kept as the fence that it should have been, which the model will then imitate.
+        text = f"{without_thought(message.text).strip()}\n{fenced(cells[0])}".lstrip()
+        return Accepted(
+            evolve(message, text=sendable(text), opaque=None), (Action(cells[0], None),)
+        )
+    named: dict[str, Call] = {}
+    for number, (call, code) in enumerate(zip(calls, cells, strict=True), start=1):
+        if call.id in named or not _CALL_ID.fullmatch(call.id):
+            call = evolve(call, id=f"call_{message.place.turn}_{message.place.step}_{number}")
+        while call.id in named:  # the model may have copied an id that we made
+            call = evolve(call, id=f"{call.id}_")
+        named[call.id] = Call(call.id, TOOL_NAME, _as_valid_json(call.arguments, code))
+    kept = evolve(message, calls=tuple(named.values()))
+    return Accepted(kept, tuple(map(Action, cells, named)))
+
+
+def _code_of(call: Call, actions: Actions) -> str:
+    if plain_name(call.name) != TOOL_NAME:
+        raise _Unusable(f"there is no tool named {call.name[:60]!r}", _HOW_TO_ACT[actions])
+    try:
+        return code_in(call.arguments)
+    except ValueError as error:
+        raise _Unusable(str(error), _HOW_TO_ACT[actions]) from None
+
+
+def _as_valid_json(arguments: str, code: str) -> str:
+    """The arguments as the model wrote them, unless they needed a repair."""
+    with ignoring(ValueError, RecursionError, TypeError, KeyError):
+        data = json.loads(arguments.encode())
+        json.dumps(data, allow_nan=False)
+        if data["code"] == code:
+            return arguments
+    return json.dumps({"code": code})
+
+
+def _has_working_fence(text: str) -> bool:
+    """Whether a fence holds code that is written for its output, unlike a definition."""
+    tree = (fence := sound_fence(text)) and parse_code(fence.code)
+    return bool(tree and tree.body and isinstance(tree.body[-1], ast.Expr | ast.For | ast.With))

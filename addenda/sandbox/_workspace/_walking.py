@@ -1,0 +1,116 @@
+"""The files that git would not ignore.
+
+The libraries for this wait for ever on a `.gitignore` that is a pipe, and are slower.
+"""
+
+import codecs
+import itertools
+import os
+import re
+import stat
+from collections.abc import Iterator
+from pathlib import Path
+
+from attrs import frozen
+
+from addenda.sandbox._workspace._globs import ANY_FOLDER, glob_regex
+
+_MAX_IGNORE_BYTES = 1 << 20
+
+
+@frozen
+class _Rule:
+    """A run of lines that all ignore, or all take back. A folder's path ends in a slash."""
+
+    paths: re.Pattern[str]
+    ignores: bool
+
+
+_Rules = tuple[_Rule, ...]  # the first that matches decides
+
+
+def walk(top: str, workspace: str) -> Iterator[str]:
+    """The regular files at or under `top`."""
+    if stat.S_ISREG(os.stat(top).st_mode):
+        return iter([top])
+    return (entry.path for entry in entries(top, workspace) if entry.is_file(follow_symlinks=False))
+
+
+def entries(top: str, workspace: str) -> Iterator[os.DirEntry[str]]:
+    """All that is under `top`, sorted by path. Links are not followed."""
+    rules: _Rules = ()
+    for folder in reversed(_ruling_folders(Path(top), Path(workspace))):
+        rules = _rules_in(os.path.join(folder, ""), rules)
+    pending = [_listing(os.path.join(top, ""), rules)]
+    while pending:
+        for entry, rules in pending[-1]:
+            yield entry
+            if entry.is_dir(follow_symlinks=False):
+                pending.append(_listing(entry.path + "/", rules))
+                break
+        else:
+            pending.pop()
+
+
+def _ruling_folders(top: Path, workspace: Path) -> list[Path]:
+    """Those above `top` in its repository, or else in the workspace."""
+    for depth, folder in enumerate([top, *top.parents]):
+        if os.path.lexists(folder / ".git"):
+            return list(top.parents[:depth])
+    return [folder for folder in top.parents if folder.is_relative_to(workspace)]
+
+
+def _listing(folder: str, rules: _Rules) -> Iterator[tuple[os.DirEntry[str], _Rules]]:
+    try:
+        with os.scandir(folder) as scan:
+            named = {entry.name: entry for entry in scan}
+        if named.pop(".git", None) or ".gitignore" in named:
+            rules = _rules_in(folder, rules)
+        paths = {
+            f"{e.path}/" if e.is_dir(follow_symlinks=False) else e.path: e for e in named.values()
+        }
+    except OSError:  # one that cannot be read must not hide the rest
+        return
+    for path in sorted(paths):
+        if not _is_ignored(path, rules):
+            yield paths[path], rules
+
+
+def _is_ignored(path: str, rules: _Rules) -> bool:
+    for rule in rules:
+        if rule.paths.fullmatch(path):
+            return rule.ignores
+    return False
+
+
+def _rules_in(folder: str, outer: _Rules) -> _Rules:
+    lines = _lines(folder + ".gitignore")
+    if os.path.lexists(folder + ".git"):  # a repository has only its own rules
+        lines, outer = _lines(folder + ".git/info/exclude") + lines, ()
+    runs = itertools.groupby(reversed(lines), lambda line: not line.startswith("!"))
+    return (*(_Rule(_compile(folder, run), ignores) for ignores, run in runs), *outer)
+
+
+def _compile(folder: str, lines: Iterator[str]) -> re.Pattern[str]:
+    names, paths = ["(?!)"], list[str]()
+    for line in lines:
+        glob = line.removeprefix("!").removesuffix("/")
+        regex = glob_regex(glob.removeprefix("/")) + ("/" if line.endswith("/") else "/?")
+        (paths if "/" in glob else names).append(regex)
+    choices = "|".join([f"{ANY_FOLDER}(?:{'|'.join(names)})", *paths])
+    return re.compile(f"{re.escape(folder)}(?:{choices})", re.DOTALL)
+
+
+def _lines(path: str) -> list[str]:
+    try:
+        if not stat.S_ISREG(os.lstat(path).st_mode):
+            return []
+        with open(path, "rb") as file:
+            text = os.fsdecode(file.read(_MAX_IGNORE_BYTES).removeprefix(codecs.BOM_UTF8))
+    except OSError:
+        return []
+    lines = (line.rstrip(" ") for line in re.split(r"\r?\n", text))
+    # A backslash keeps the space after it.
+    return [
+        f"{line} " if line.endswith("\\") else line for line in lines if line and line[0] != "#"
+    ]
