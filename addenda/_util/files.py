@@ -46,6 +46,6 @@ def read_beneath(root: Path, name: str, limit: int) -> str | None:
             if fd is None or not stat.S_ISREG(os.fstat(fd).st_mode):
                 return None
             data = os.read(fd, 4 * limit + 4)
-            return decode_text(data, whole=len(data) < 4 * limit + 4)[:limit]
+            return decode_text(data)[:limit]
     except (OSError, ValueError, RuntimeError):
         return None

@@ -1,49 +1,50 @@
-"""Text files as people really save them."""
+"""Text files as people really save them. This is the one place where their bytes become text."""
 
-import codecs
+import io
 import json
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from addenda.errors import ConfigError
 
 MAX_FILE_BYTES = 64 << 20
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32-le"),
-    (codecs.BOM_UTF32_BE, "utf-32-be"),
-    (codecs.BOM_UTF8, "utf-8"),
-    (codecs.BOM_UTF16_LE, "utf-16-le"),
-    (codecs.BOM_UTF16_BE, "utf-16-be"),
+SAMPLE_BYTES = 1 << 20
+# Unicode, and the Windows code pages for Western and East Asian text. With any other page of single
+# bytes among the choices, a few Western words are often taken for that.
+_ENCODINGS = (
+    *("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"),
+    *("cp1252", "gb18030", "cp932", "cp949", "big5hkscs"),
 )
 
 
-def sniff_encoding(data: bytes, *, whole: bool = True) -> tuple[bytes, str]:
-    """The byte order mark that `data` starts with, if any, and the encoding of the rest."""
-    for mark, encoding in _MARKS:
-        if data.startswith(mark):
-            return mark, encoding
-    sample = data[:4096]
-    even, odd = sample[::2].count(0), sample[1::2].count(0)
-    if len(data) % 2 == 0 and max(even, odd) > len(sample) // 4 and not min(even, odd):
-        return b"", "utf-16-le" if odd else "utf-16-be"
-    if data.isascii():
-        return b"", "utf-8"
-    # A stray byte does not make a file of UTF-8 something else.
-    text = codecs.getincrementaldecoder("utf-8")("replace").decode(data, final=whole)
-    invalid = text.count("\ufffd") - data.count("\ufffd".encode())
-    valid = len(text) - len(text.encode("ascii", "ignore")) - invalid
-    return b"", "utf-8" if valid >= invalid else "cp1252"
+def encoding_of(data: bytes) -> str:
+    """The encoding of the file that starts with `data`. That of plain ASCII is UTF-8."""
+    if data.isascii() and b"\0" not in data:
+        return "utf-8"
+    import chardet  # it takes 0.1 s to load
+
+    found = chardet.detect(
+        data, max_bytes=SAMPLE_BYTES, include_encodings=_ENCODINGS, compat_names=False
+    )
+    return found["encoding"] or "utf-8"
 
 
-def is_binary(data: bytes, encoding: str) -> bool:
-    return encoding in ("utf-8", "cp1252") and b"\0" in data[:8192]
+def is_wide(encoding: str) -> bool:
+    return encoding.startswith(("utf-16", "utf-32"))
 
 
-def decode_text(data: bytes, *, whole: bool = True) -> str:
-    """`data` as text with LF line ends."""
-    mark, encoding = sniff_encoding(data, whole=whole)
-    text = data[len(mark) :].decode(encoding, "replace")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+def is_binary(data: bytes) -> bool:
+    """By git's rule, a NUL near the start, except in the encodings whose letters have NULs."""
+    return b"\0" in (start := data[:8192]) and not is_wide(encoding_of(start))
+
+
+def open_text(file: IO[bytes], sample: bytes) -> io.TextIOWrapper:
+    """`file`, which starts with `sample`, as text with LF line ends and no byte order mark."""
+    return io.TextIOWrapper(file, encoding_of(sample), "replace")
+
+
+def decode_text(data: bytes) -> str:
+    return open_text(io.BytesIO(data), data).read()
 
 
 def read_text(path: Path, what: str) -> str:

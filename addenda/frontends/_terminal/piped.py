@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from addenda._util.log import ignoring
-from addenda._util.text import MAX_FILE_BYTES, decode_text, is_binary, sniff_encoding
+from addenda._util.text import MAX_FILE_BYTES, decode_text, is_binary, open_text
 from addenda.errors import ConfigError
 
 _PATIENCE = 2  # seconds, for a pipe that may never be written to
@@ -22,7 +22,7 @@ def piped_text(*, needed: bool) -> str:
     data = sys.stdin.buffer.read(MAX_FILE_BYTES + 1)
     if len(data) > MAX_FILE_BYTES:
         raise ConfigError(f"the piped input is larger than {MAX_FILE_BYTES >> 20} MB")
-    if is_binary(data, sniff_encoding(data)[1]):
+    if is_binary(data):
         raise ConfigError("the piped input is not text")
     return decode_text(data).strip("\n")
 
@@ -31,9 +31,7 @@ def input_lines() -> Iterator[str]:
     """The lines of stdin, each as soon as it has come."""
     if sys.stdin is None or not isinstance(stream := sys.stdin.buffer, io.BufferedReader):
         return
-    mark, encoding = sniff_encoding(stream.peek(4096), whole=False)
-    stream.read(len(mark))
-    text = io.TextIOWrapper(stream, encoding, "replace")
+    text = open_text(stream, stream.peek(4096))
     while line := text.readline(MAX_FILE_BYTES + 1):
         if len(line) > MAX_FILE_BYTES:
             raise ConfigError(f"a line of the input is longer than {MAX_FILE_BYTES >> 20} MB")

@@ -11,7 +11,7 @@ from typing import Any, TextIO
 from attrs import frozen
 
 from addenda._util.log import ignoring
-from addenda._util.text import sniff_encoding
+from addenda._util.text import open_text
 from addenda.errors import ConfigError
 from addenda.lab._audit._blocks import is_request, is_stateful
 
@@ -36,9 +36,7 @@ def read_log(path: Path) -> Iterator[Entry]:
     try:
         with open(path, "rb", buffering=1 << 16) as file:
             assert isinstance(file, io.BufferedReader)
-            mark, encoding = sniff_encoding(file.peek(), whole=False)
-            file.read(len(mark))
-            yield from _entries(io.TextIOWrapper(file, encoding, "replace"), path)
+            yield from _entries(open_text(file, file.peek()), path)
     except OSError as error:
         raise ConfigError(f"cannot read the log {path}: {error.strerror}") from None
 

@@ -1,5 +1,6 @@
 """The built-in file tools, as cells see them. The work is done in a confined helper."""
 
+import importlib.util
 import os
 import shutil
 import threading
@@ -28,6 +29,7 @@ class FileTools:
         )
         own = [
             *borrowed_packages().values(),
+            *_chardet_files(),
             *filter(None, [self._ripgrep]),
             *_ignore_files_above(access.workspace),
         ]
@@ -95,3 +97,12 @@ def _ignore_files_above(workspace: Path | None) -> list[str]:
     depth = next((n for n, folder in enumerate(above, start=1) if (folder / ".git").exists()), 0)
     files = (folder / ".gitignore" for folder in above[:depth])
     return [str(file) for file in files if file.is_file() and not file.is_symlink()]
+
+
+def _chardet_files() -> list[Path]:
+    """The library that finds a file's encoding. Its compiled part lies beside its folder."""
+    spec = importlib.util.find_spec("chardet")
+    assert spec
+    assert spec.origin
+    folder = Path(spec.origin).parent
+    return [folder, *folder.parent.glob("*__mypyc.*")]

@@ -4,11 +4,10 @@ import io
 from collections.abc import Iterator
 from typing import IO, Any
 
-from addenda._util.text import is_binary, sniff_encoding
+from addenda._util.text import SAMPLE_BYTES, is_binary, open_text
 from addenda.sandbox._workspace._confined._scope import Scope, check_regular
 
 MAX_CHARS = 1_000_000
-_SAMPLE_BYTES = 1 << 20
 _COUNTED_BYTES = 16 << 20  # larger files are not read to their end just to count lines
 
 
@@ -19,10 +18,10 @@ def read(scope: Scope, path: str, line: int, end_line: int | None) -> dict[str, 
     size = check_regular(real, path).st_size
     found: dict[str, Any] = {"path": scope.shown(real)}
     with open(real, "rb") as file:
-        text = open_text(file)
+        text = text_in(file)
         if text is None:
             return found | {"binary": True, "bytes": size}
-        found |= {} if text.encoding == "utf-8" else {"encoding": text.encoding}
+        found |= {} if text.encoding.startswith("utf-8") else {"encoding": text.encoding}
         kept: list[str] = []
         room, last, number, cut = MAX_CHARS, line - 1, 0, False
         for number, content in enumerate(lines_of(text), start=1):
@@ -43,15 +42,13 @@ def read(scope: Scope, path: str, line: int, end_line: int | None) -> dict[str, 
     return found | ({"truncated": True} if cut else {}) | {"text": "".join(kept)}
 
 
-def open_text(file: IO[bytes]) -> io.TextIOWrapper | None:
+def text_in(file: IO[bytes]) -> io.TextIOWrapper | None:
     """The file as text with LF line ends, or None if it is binary."""
-    sample = file.read(8192)
-    if b"\0" in sample and is_binary(sample, sniff_encoding(sample, whole=False)[1]):
+    if is_binary(sample := file.read(8192)):
         return None
-    sample += file.read(_SAMPLE_BYTES - len(sample))
-    mark, encoding = sniff_encoding(sample, whole=len(sample) < _SAMPLE_BYTES)
-    file.seek(len(mark))
-    return io.TextIOWrapper(file, encoding, "replace")
+    sample += file.read(SAMPLE_BYTES - len(sample))
+    file.seek(0)
+    return open_text(file, sample)
 
 
 def lines_of(text: IO[str]) -> Iterator[str]:

@@ -7,7 +7,7 @@ import stat
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from addenda.sandbox._workspace._confined._reading import lines_of, open_text
+from addenda.sandbox._workspace._confined._reading import lines_of, text_in
 from addenda.sandbox._workspace._confined._scope import Scope
 from addenda.sandbox._workspace._confined._sifting import sift
 from addenda.sandbox._workspace._globs import matching
@@ -61,7 +61,7 @@ def _bounded(name: str, items: Iterable[object], limit: int) -> dict[str, Any]:
 def _search(scope: Scope, real: str, regex: re.Pattern[str]) -> Iterator[dict[str, Any]]:
     try:
         with open(real, "rb") as file:
-            text = open_text(file)
+            text = text_in(file)
             for number, line in enumerate(lines_of(text) if text else (), start=1):
                 if match := regex.search(line := line.removesuffix("\n")):
                     start = max(min(match.start() - _LINE_CHARS // 4, len(line) - _LINE_CHARS), 0)

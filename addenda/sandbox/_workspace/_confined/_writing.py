@@ -1,6 +1,7 @@
 """`write` and `edit`. A file is replaced in one step, and an edit changes only what it matched."""
 
 import ast
+import codecs
 import contextlib
 import difflib
 import os
@@ -10,12 +11,13 @@ import stat
 import warnings
 from typing import Any
 
-from addenda._util.text import is_binary, sniff_encoding
+from addenda._util.text import encoding_of, is_binary, is_wide
 from addenda.renderers._literals import literal
 from addenda.sandbox._workspace._confined._scope import Scope, check_regular
 
 MAX_EDITED_BYTES = 64 << 20
 _MAX_PARSED_BYTES = 1 << 20
+_MARK = "\ufeff"  # of the byte order
 _LINE_END = re.compile(r"\r\n|\n|\r")
 _ANY_LINE_END = r"(?:\r\n|(?<!\r)\n|\r(?!\n))"
 
@@ -30,7 +32,7 @@ def write(scope: Scope, path: str, text: str) -> dict[str, Any]:
         with contextlib.suppress(ValueError):
             document = _Document(real, path)
             styled = text if "\r" in text else text.replace("\n", document.line_end(0))
-            data = document.mark + document.encode(styled)
+            data = document.encode(styled)
     recoded = {"encoding": "utf-8"} if existed and data is None else {}  # the old one could not do
     data = text.encode() if data is None else data
     os.makedirs(os.path.dirname(real), exist_ok=True)
@@ -65,7 +67,7 @@ def edit(scope: Scope, path: str, old: str, new: str, every: bool) -> dict[str, 
         )
     new_lines = _LINE_END.split(new)
     edited, count = pattern.subn(lambda m: document.line_end(m.start()).join(new_lines), text)
-    _replace(real, data := document.mark + document.encode(edited))
+    _replace(real, data := document.encode(edited))
     line = _line_at(text, first.start())
     end_line = line + max(len(new_lines) - 1 - (not new_lines[-1]), 0)
     found = {"path": scope.shown(real), "line": line, "end_line": end_line} | _syntax_error(
@@ -93,12 +95,18 @@ class _Document:
     def __init__(self, real: str, path: str) -> None:
         with open(real, "rb") as file:
             data = file.read()
-        self.mark, self._encoding = sniff_encoding(data)
-        if is_binary(data, self._encoding):
+        if is_binary(data):
             raise ValueError(f"{path} is binary; change it with open() in a cell")
-        wide = self._encoding.startswith(("utf-16", "utf-32"))
-        self._errors = "surrogatepass" if wide else "surrogateescape"
-        self.text = data[len(self.mark) :].decode(self._encoding, self._errors)
+        self._encoding = encoding_of(data)
+        if self._encoding in ("utf-16", "utf-32"):  # which would write this machine's byte order
+            is_big = data.startswith((codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE))
+            self._encoding += "-be" if is_big else "-le"
+        self._errors = "surrogatepass" if is_wide(self._encoding) else "surrogateescape"
+        whole = data.decode(self._encoding, self._errors)
+        self.text = whole.removeprefix(_MARK)
+        self._mark = whole.removesuffix(self.text)
+        if self.encode(self.text) != data:  # some code pages have two codes for one character
+            raise ValueError(f"{path} would not be saved exactly; change it with open() in a cell")
         last = max(self.text.rfind("\n"), self.text.rfind("\r"))
         self._last_end_at = last - self.text.endswith("\r\n", 0, last + 1)
 
@@ -111,9 +119,9 @@ class _Document:
 
     def encode(self, text: str) -> bytes:
         try:
-            return text.encode(self._encoding, self._errors)
+            return (self._mark + text).encode(self._encoding, self._errors)
         except UnicodeEncodeError as error:
-            character = literal(text[error.start])
+            character = literal(error.object[error.start])
             raise ValueError(f"the file is in {self._encoding}, which has no {character}") from None
 
 
