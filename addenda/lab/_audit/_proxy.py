@@ -3,13 +3,15 @@
 import contextlib
 import json
 import os
+import socketserver
 import threading
 import zlib
 from collections.abc import Callable, Iterable
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 from urllib.parse import parse_qsl
+
+import h11
 
 from addenda._util.log import ignoring
 from addenda.errors import ConfigError, JournalError
@@ -19,7 +21,10 @@ from addenda.lab._audit._recording import Recording
 if TYPE_CHECKING:
     import httpx
 
+Headers = list[tuple[str, str]]
+
 MAX_BODY_BYTES = 64 << 20
+_NOT_HTTP = "a request is not valid HTTP"
 _HOP_BY_HOP = {
     *("connection", "keep-alive", "proxy-authorization", "proxy-connection", "te", "trailer"),
     *("transfer-encoding", "upgrade", "host", "expect"),
@@ -58,7 +63,7 @@ class Recorder:
             threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
             stack.callback(server.shutdown)
             self._stack = stack.pop_all()
-        self.url = f"http://127.0.0.1:{server.server_port}{self._base}"
+        self.url = f"http://127.0.0.1:{server.server_address[1]}{self._base}"
 
     @property
     def count(self) -> int:
@@ -74,9 +79,7 @@ class Recorder:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _pass_on(
-        self, method: str, target: str, headers: list[tuple[str, str]], data: bytes
-    ) -> "httpx.Response":
+    def _pass_on(self, method: str, target: str, headers: Headers, data: bytes) -> "httpx.Response":
         import httpx
 
         path, _, query = target.partition("?")
@@ -88,92 +91,97 @@ class Recorder:
         if not f"{path}/".startswith(f"{self._base}/"):
             target = self._base + target
         url = self._upstream.copy_with(raw_path=target.encode("latin-1"))
-        sent = [(k.encode("latin-1"), v.encode("latin-1")) for k, v in _end_to_end(headers)]
         # Not the client's own request, which would add its headers and cookies.
-        request = httpx.Request(method, url, headers=sent, content=data)
+        request = httpx.Request(method, url, headers=_end_to_end(headers), content=data)
         request.extensions["timeout"] = self._client.timeout.as_dict()
         return self._client.send(request, stream=True)
 
 
-class _Server(ThreadingHTTPServer):
+class _Server(socketserver.ThreadingTCPServer):
+    allow_reuse_address = daemon_threads = True
     request_queue_size = 128
     recorder: Recorder
 
 
-class _Handler(BaseHTTPRequestHandler):
-    protocol_version = "HTTP/1.1"
+class _Refused(Exception):
+    """A request goes no further. The arguments are the reply's status and its message."""
+
+
+class _Handler(socketserver.StreamRequestHandler):
+    """One client's connection. h11 reads and writes its HTTP."""
+
     disable_nagle_algorithm = True
     server: _Server
 
     def handle(self) -> None:
-        with ignoring(OSError):  # the client has gone
-            super().handle()
+        self._http = h11.Connection(h11.SERVER)
+        with ignoring(OSError, h11.LocalProtocolError):  # the client has gone
+            try:
+                while isinstance(request := self._receive(), h11.Request):
+                    self._forward(request)
+                    self._http.start_next_cycle()  # which raises unless the connection stays open
+            except _Refused as refusal:
+                self._refuse(*refusal.args)
 
-    def _forward(self) -> None:
+    def _forward(self, request: h11.Request) -> None:
         import httpx
 
         recorder = self.server.recorder
-        host = self.headers.get("host", "localhost").partition(":")[0]
+        target, headers = request.target.decode("latin-1"), _as_text(request.headers.raw_items())
+        host = dict(request.headers).get(b"host", b"localhost").partition(b":")[0]
         # A web page can reach loopback under its own host name.
-        if not self.path.startswith("/") or host not in ("127.0.0.1", "localhost"):
-            return self._refuse(400, f"use {recorder.url} as the base URL")
+        if not target.startswith("/") or host not in (b"127.0.0.1", b"localhost"):
+            raise _Refused(400, f"use {recorder.url} as the base URL")
+        data = self._body(request)
         try:
-            if (data := self._body()) is None:
-                return self._refuse(413, f"a request is larger than {MAX_BODY_BYTES >> 20} MB")
-            response = recorder._pass_on(self.command, self.path, self.headers.items(), data)
+            response = recorder._pass_on(request.method.decode(), target, headers, data)
         except (ValueError, httpx.InvalidURL, httpx.LocalProtocolError):
-            return self._refuse(400, "a request is not valid HTTP")
+            raise _Refused(400, _NOT_HTTP) from None
         except httpx.HTTPError as error:
-            return self._refuse(502, f"no answer from {recorder._upstream.host}: {error}")
+            raise _Refused(502, f"no answer from {recorder._upstream.host}: {error}") from None
         with contextlib.closing(response):
             try:
-                self._relay(response)
-            except httpx.HTTPError as error:  # the client must see it cut short too
-                self.close_connection = True
+                self._reply(
+                    response.status_code, _as_text(response.headers.raw), response.iter_raw()
+                )
+            except httpx.HTTPError as error:  # the reply is not ended, so the client sees that too
                 recorder._on_problem(f"a reply was cut short: {error}")
 
-    do_GET = do_POST = do_PUT = do_PATCH = do_DELETE = do_HEAD = do_OPTIONS = _forward
-
-    def _body(self) -> bytes | None:
-        """None if it is too large."""
-        if "chunked" not in self.headers.get("transfer-encoding", "").lower():
-            size = int(self.headers.get("content-length", 0))
-            return self.rfile.read(size) if 0 <= size <= MAX_BODY_BYTES else None
-        data = bytearray()
-        while size := int(self.rfile.readline(1024).partition(b";")[0], 16):
-            if not 0 < size <= MAX_BODY_BYTES - len(data):
-                return None
-            data += self.rfile.read(size + 2)[:size]
-        while self.rfile.readline(1024).strip():
-            pass
-        return bytes(data)
-
-    def _relay(self, response: "httpx.Response") -> None:
-        self.send_response_only(response.status_code)
-        headers = [(k.decode("latin-1"), v.decode("latin-1")) for k, v in response.headers.raw]
-        for name, value in _end_to_end(headers):
-            self.send_header(name, value)
-        empty = self.command == "HEAD" or response.status_code in (204, 304)
-        if chunked := not empty and "content-length" not in response.headers:
-            self.send_header("transfer-encoding", "chunked")
-        self.end_headers()
-        for piece in response.iter_raw():
-            self.wfile.write(b"%x\r\n%b\r\n" % (len(piece), piece) if chunked else piece)
-        if chunked:
-            self.wfile.write(b"0\r\n\r\n")
+    def _body(self, request: h11.Request) -> bytes:
+        data, stated = bytearray(), int(dict(request.headers).get(b"content-length", 0))
+        if self._http.they_are_waiting_for_100_continue and stated <= MAX_BODY_BYTES:
+            self._send(h11.InformationalResponse(status_code=100, headers=[]))
+        while max(stated, len(data)) <= MAX_BODY_BYTES:
+            if not isinstance(piece := self._receive(), h11.Data):
+                return bytes(data)
+            data += piece.data
+        raise _Refused(413, f"a request is larger than {MAX_BODY_BYTES >> 20} MB")
 
     def _refuse(self, status: int, message: str) -> None:
         self.server.recorder._on_problem(message)
         data = json.dumps({"error": {"message": f"addenda cache record: {message}"}}).encode()
-        self.send_response_only(status)
-        self.send_header("content-type", "application/json")
-        self.send_header("content-length", str(len(data)))
-        self.send_header("connection", "close")
-        self.end_headers()
-        self.wfile.write(data)
+        headers = [("content-type", "application/json"), ("content-length", str(len(data)))]
+        self._reply(status, headers, [data], close=True)
 
-    def log_message(self, *_: Any) -> None:
-        """Nothing, since a URL may hold a key."""
+    def _reply(
+        self, status: int, headers: Headers, pieces: Iterable[bytes], *, close: bool = False
+    ) -> None:
+        sent = _end_to_end(headers) + ([(b"connection", b"close")] if close else [])
+        self._send(h11.Response(status_code=status, headers=sent))
+        for piece in pieces:
+            self._send(h11.Data(piece))
+        self._send(h11.EndOfMessage())
+
+    def _receive(self) -> object:
+        try:
+            while (event := self._http.next_event()) is h11.NEED_DATA:
+                self._http.receive_data(self.connection.recv(1 << 16))
+        except h11.RemoteProtocolError:
+            raise _Refused(400, _NOT_HTTP) from None
+        return event
+
+    def _send(self, event: h11.Event) -> None:
+        self.wfile.write(self._http.send(event) or b"")
 
 
 def _checked(upstream: str) -> "httpx.URL":
@@ -188,11 +196,17 @@ def _checked(upstream: str) -> "httpx.URL":
     raise ConfigError("the upstream must be a URL that starts with http:// or https://")
 
 
-def _end_to_end(headers: Iterable[tuple[str, str]]) -> list[tuple[str, str]]:
-    return [(name, value) for name, value in headers if name.lower() not in _HOP_BY_HOP]
+def _as_text(headers: Iterable[tuple[bytes, bytes]]) -> Headers:
+    return [(name.decode("latin-1"), value.decode("latin-1")) for name, value in headers]
 
 
-def _parsed(data: bytes, headers: list[tuple[str, str]]) -> Any:
+def _end_to_end(headers: Headers) -> list[tuple[bytes, bytes]]:
+    """Those that a proxy passes on, as the bytes that they were."""
+    kept = ((name, value) for name, value in headers if name.lower() not in _HOP_BY_HOP)
+    return [(name.encode("latin-1"), value.encode("latin-1")) for name, value in kept]
+
+
+def _parsed(data: bytes, headers: Headers) -> Any:
     """None for what is not meant as JSON, such as an upload."""
     encoding = next((v.lower() for k, v in headers if k.lower() == "content-encoding"), "identity")
     if encoding in ("gzip", "deflate"):
