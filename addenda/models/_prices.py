@@ -15,7 +15,7 @@ BUILT_IN = {
     ("anthropic", "claude-sonnet-5-6"): (Prices(2, 10, 0.1, 2.5), 1_000_000),
 }
 # What a write for the longer lifetime costs, as a multiple of fresh input.
-_LONG_WRITE = {"1h": 2.0, "12h": 2.5}
+LONG_WRITE = {"1h": 2.0, "12h": 2.5}
 
 
 def priced(
@@ -30,8 +30,8 @@ def priced(
     prices = override or listed_prices(provider, model, usage.input)
     if prices is None:
         return usage
-    if ttl in _LONG_WRITE and not override and prices.cache_write is not None:
-        prices = evolve(prices, cache_write=prices.input * _LONG_WRITE[ttl])
+    if ttl in LONG_WRITE and not override and prices.cache_write is not None:
+        prices = evolve(prices, cache_write=prices.input * LONG_WRITE[ttl])
     read, written = usage.cache_read or 0, usage.cache_write or 0
     discounts = ((read, prices.cache_read), (written, prices.cache_write))
     saved = sum(n * (prices.input - rate) for n, rate in discounts if rate is not None) / 1e6

@@ -4,6 +4,7 @@ import csv
 import itertools
 import json
 
+import attrs
 import pytest
 from attrs import evolve
 
@@ -30,6 +31,7 @@ from addenda.models import (
     System,
 )
 from addenda.models._presets import PRESETS
+from addenda.models._prices import listed_prices
 from tests.servers import failure, says
 from tests.support import DONE, in_process, run_prompt
 
@@ -311,3 +313,11 @@ def test_the_probe_tells_tracking_from_reading_the_block(reads_deltas, verdict):
     answers = probe(ScriptedModel([answer] * 10), trials=1, strategies=["addenda"])
     assert {answer.deltas for answer in answers} == {1, 10, 50}
     assert {answer.verdict for answer in answers} == {verdict}
+
+
+@pytest.mark.parametrize("spec", ["anthropic:claude-sonnet-5-6", "openai:gpt-6.2-sol"])
+def test_a_simulated_cache_charges_the_listed_prices_of_its_model(spec):
+    provider, model = spec.split(":")
+    rules, listed = CACHES[provider], listed_prices(provider, model)
+    charged = [rules.dollars * share for share in (1, rules.output, rules.read, rules.write)]
+    assert charged == pytest.approx(list(attrs.astuple(listed)))

@@ -27,6 +27,7 @@ class EventStream:
         self._out = out
         self._unannounced_bytes = 0
         self._total = Usage()
+        self._stop_reason = "error"  # until the turn has ended
         self._reply: Reply | None = None  # held until it is known whether it has cells
         self._narrator = Narrator()
         self._prose = self._thought = ""  # of that reply
@@ -77,6 +78,8 @@ class EventStream:
                 self.announce()
             case ev.Warned(text):
                 warn(text)
+            case ev.TurnEnded(stop_reason=reason):
+                self._stop_reason = reason
             case ev.Said(text):
                 print(inert(text), file=sys.stderr)
 
@@ -89,7 +92,7 @@ class EventStream:
         elif self._summary_is_thought:
             self._assistant(_content("(no answer)"), stopReason="error" if error else "stop")
         if error:
-            self._write("error", error=cut_text(error, 4000))
+            self._write("error", error=cut_text(error, 4000), reason=self._stop_reason)
         self.announce()
         # The last usage wins, so this one is the sum. With text, it would be shown once more.
         totals = {"role": "assistant", "content": [], **self.route, "usage": _usage(self._total)}

@@ -3,6 +3,7 @@
 from attrs import evolve, frozen
 
 from addenda.errors import ConfigError
+from addenda.models._api import LONG_WRITE
 
 SECONDS_IN = {"s": 1, "m": 60, "h": 3600}
 
@@ -55,7 +56,7 @@ CACHES = {
             write=1.25,
             output=5,
             dollars=2,
-            longer=((3600, 2.0),),
+            longer=((3600, LONG_WRITE["1h"]),),
         ),
         Rules(
             name="openai",
@@ -67,7 +68,7 @@ CACHES = {
             write=1.25,
             output=5,
             dollars=2,
-            longer=((43_200, 2.5),),
+            longer=((43_200, LONG_WRITE["12h"]),),
         ),
         Rules(name="vllm", like="block-based", block=16),
         Rules(name="llama.cpp", like="llama-server with one slot", one_slot=True),

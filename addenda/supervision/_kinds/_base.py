@@ -9,10 +9,7 @@ from addenda.models._api import OVERFLOW
 from addenda.supervision._protocol import Activity, AgentSettings
 
 # Agents pass on a provider's message without its code, and have words of their own.
-_FULL = re.compile(
-    rf"{OVERFLOW.pattern}|available context size|maximum prompt length|tokens for a window of",
-    re.IGNORECASE,
-)
+_FULL = re.compile(rf"{OVERFLOW.pattern}|available context size|maximum prompt length", re.I)
 
 
 class PromptedAgent:

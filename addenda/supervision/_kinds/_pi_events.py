@@ -44,7 +44,8 @@ class PiEvents:
             case {"type": "auto_retry_start", "errorMessage": str(why)}:
                 self._tell(Activity("warning", f"{why}; the agent tries again"))
             case {"error": str(why) | {"message": str(why)}} if why:
-                self.result = evolve(self.result, error=why, overflowed=is_overflow(why))
+                is_full = event.get("reason") == "context_full" or is_overflow(why)
+                self.result = evolve(self.result, error=why, overflowed=is_full)
 
     def _reply(self, message: Any) -> None:
         self.replies += 1
