@@ -5,11 +5,12 @@ BIN := $(VENV)/bin
 WORKERS ?= $(shell $(PYTHON) -c 'import os; print(min(os.cpu_count() + 1, 12))')
 NODE := tests/node
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
+PYTEST := $(BIN)/pytest -q -n $(WORKERS) --dist worksteal
 QUESTION ?= Which version of pandas does constraints.txt pin?
 export QUESTION
 ASK = $(BIN)/addenda run --read-only "$$QUESTION"
 
-.PHONY: ask tasks crashes stress demo bench test test-live lint format
+.PHONY: ask tasks crashes stress demo bench compiled test test-slow test-live lint format
 
 demo: $(VENV)/.base
 	@$(BIN)/addenda demo
@@ -19,10 +20,15 @@ ask: $(VENV)/.base
 	@if $(BIN)/python -m addenda.frontends._config.has_model; then $(ASK); \
 	else $(MAKE) --no-print-directory $(VENV)/.local && $(ASK) --model local:; fi
 
-test: $(VENV)/.dev $(if $(shell command -v npm),$(NODE)/node_modules)
-	@# Compiled once here: with bytecode switched off, each process that a test starts would do it again.
+test: compiled
+	$(PYTEST) -m 'not slow and not live' $(ARGS)
+
+test-slow: compiled $(if $(shell command -v npm),$(NODE)/node_modules)
+	$(PYTEST) -m slow $(ARGS)
+
+# With bytecode switched off, each process that a test starts would compile the source again.
+compiled: $(VENV)/.dev
 	@$(BIN)/python -m compileall -q addenda
-	$(BIN)/pytest -q -n $(WORKERS) --dist worksteal $(ARGS)
 
 # The first run fetches llama.cpp into .live/, and two models (a 3.7 GB download).
 test-live: $(VENV)/.dev

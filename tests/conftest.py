@@ -22,6 +22,13 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if {"node_modules", "browser"} & set(item.fixturenames):
+            item.add_marker("slow")
+
+
 def pytest_collection_finish():
     gc.freeze()  # or each collection would walk all that the vendors' SDKs have imported
 
@@ -117,5 +124,5 @@ def node_modules():
     folder = Path(__file__).parent / "node" / "node_modules"
     version = shutil.which("node") and subprocess.check_output(["node", "--version"], text=True)
     if not version or int(version[1:].partition(".")[0]) < 20 or not folder.exists():
-        pytest.skip("needs Node.js 20 and npm, with which `make test` installs tests/node")
+        pytest.skip("needs Node.js 20 and npm, with which `make test-slow` installs tests/node")
     return folder

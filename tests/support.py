@@ -13,6 +13,7 @@ import pytest
 from hypothesis import strategies as st
 
 from addenda.frontends._cli import main
+from addenda.renderers._notices import ASK_FOR_GIST
 
 DONE = {"text": "done"}
 
@@ -51,6 +52,10 @@ def run_prompt(prompt):
         if message.role != "assistant":
             exec(section(message), scope)
     return scope["session"]
+
+
+def asks_for_gist(text):
+    return ASK_FOR_GIST.partition("{")[0] in text
 
 
 def section(message):

@@ -1,11 +1,13 @@
-"""Every Python example of the manual runs, with a scripted model in place of a real one."""
+"""Every Python example of the manual runs, and asserts a result that depends on its cells."""
 
+import inspect
 import re
 from pathlib import Path
 
 import pytest
 
 from addenda.models import ScriptedModel, _registry
+from addenda.sandbox._repl import Repl
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
@@ -16,16 +18,48 @@ EXAMPLES = [
         re.findall(r"^```python\n(.*?)^```$", page.read_text(), re.S | re.M)
     )
 ]
+# What the model replies where an example names a real one.
+STAND_IN = [{"code": "finish(all(stock(sku)['count'] for sku in session['cart']['items']))"}]
+
+
+@pytest.fixture
+def run_example(workspace, tmp_path, monkeypatch, request):
+    """Runs an example, and then each test that it defines."""
+    kinds = dict.fromkeys(_registry._KINDS, lambda name, settings: ScriptedModel(STAND_IN))
+    monkeypatch.setattr(_registry, "_KINDS", kinds)
+    monkeypatch.chdir(workspace)
+
+    def run(code):
+        (script := tmp_path / "example.py").write_text(code)
+        scope = {"__name__": "__main__", "__file__": str(script)}
+        exec(compile(code, script, "exec"), scope)
+        for test in [value for name, value in scope.items() if name.startswith("test_")]:
+            test(*map(request.getfixturevalue, inspect.signature(test).parameters))
+
+    return run
 
 
 @pytest.mark.parametrize("code", EXAMPLES)
-def test_an_example_runs(code, workspace, monkeypatch):
-    def scripted(name, settings):
-        return ScriptedModel([{"code": "session"}, {"text": "done"}] * 5)
+def test_an_example_runs(code, run_example):
+    assert re.search(r"^ *assert ", code, re.M)
+    run_example(code)
 
-    monkeypatch.setattr(_registry, "_KINDS", dict.fromkeys(_registry._KINDS, scripted))
-    monkeypatch.chdir(workspace)
-    exec(compile(code, "example", "exec"), {"__name__": "__main__"})
+
+@pytest.mark.parametrize("code", EXAMPLES)
+def test_an_example_notices_when_its_cells_fail(code, run_example, monkeypatch):
+    cells, run = [], Repl.run
+
+    def fail(repl, source, *arguments, **options):
+        cells.append(source)
+        return run(repl, "1 / 0", *arguments, **options)
+
+    monkeypatch.setattr(Repl, "run", fail)
+    try:
+        run_example(code)
+    except Exception:
+        assert cells
+    else:
+        assert not cells
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -67,6 +67,7 @@ def test_a_quote_can_fail():
     assert not agrees("cost 1", "cost 1 and more", 0)
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(300)
 def test_the_guides_print_what_they_quote(workspace, server, monkeypatch):
     monkeypatch.chdir(workspace)

@@ -61,6 +61,7 @@ def test_the_interval_is_wilsons():
     assert wilson_interval(5, 10) == pytest.approx((0.2366, 0.7634), abs=1e-4)
 
 
+@pytest.mark.slow
 def test_both_agents_are_run_judged_counted_and_resumed(server, tmp_path, capsys):
     counts = {"prompt_tokens": 900, "completion_tokens": 20, "total_tokens": 920}
     usage = {"usage": counts | {"prompt_tokens_details": {"cached_tokens": 800}}}

@@ -128,6 +128,7 @@ def test_it_resumes_after_kill_9_from_a_clean_workspace(adder, server, closing, 
     assert len(server.requests) == 4
 
 
+@pytest.mark.slow
 def test_a_cluster_that_loses_a_worker_gives_the_local_results(adder, server, closing, tmp_path):
     dask = pytest.importorskip("distributed", reason="needs the dask extra")
     quiet = {"dashboard_address": None, "silence_logs": logging.CRITICAL}

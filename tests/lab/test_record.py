@@ -151,6 +151,7 @@ def completion(request):
     return failure(200, {"choices": choices, "usage": {"prompt_tokens": 1, "completion_tokens": 1}})
 
 
+@pytest.mark.slow
 def test_a_smolagents_agent_is_recorded_and_audited(server, log):
     smolagents = pytest.importorskip("smolagents", reason="smolagents is not installed")
     server.respond = completion

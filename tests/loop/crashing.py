@@ -9,7 +9,7 @@ import time
 
 from addenda import Agent, events, lab
 from addenda.models import ScriptedModel
-from tests.support import DONE, body
+from tests.support import DONE, asks_for_gist, body
 
 
 def host(workspace):
@@ -17,7 +17,7 @@ def host(workspace):
     tokens = (f"{os.getpid()}-{n}" for n in itertools.count())
 
     def step(prompt):
-        if "Write that gist now" in prompt.messages[-1].text:
+        if asks_for_gist(prompt.messages[-1].text):
             return {"text": "Counting."}
         token = next(tokens)
         code = f"with open('ran', 'a') as f: print('{token}', file=f)\nmemory = session['memory']\n"

@@ -9,13 +9,13 @@ from addenda.errors import ModelError
 from addenda.loop import Decision
 from addenda.models import Call, Opaque, Reply, ScriptedModel
 from addenda.renderers import render_prompt
-from tests.support import DONE, addenda, body, results, run_prompt
+from tests.support import DONE, addenda, asks_for_gist, body, results, run_prompt
 
 GIST = {"text": "I was counting."}
 
 
-def asks_for_gist(prompt):
-    return "Write that gist now" in prompt.messages[-1].text
+def wants_gist(prompt):
+    return asks_for_gist(prompt.messages[-1].text)
 
 
 def with_gists(*replies, gist=GIST):
@@ -23,7 +23,7 @@ def with_gists(*replies, gist=GIST):
     rest = ({"code": r} if isinstance(r, str) else r for r in replies)
 
     def answer(prompt):
-        reply = gist if asks_for_gist(prompt) else next(rest)
+        reply = gist if wants_gist(prompt) else next(rest)
         return reply(prompt) if callable(reply) else reply
 
     return ScriptedModel([answer] * 9999)
@@ -100,6 +100,7 @@ def test_the_user_can_fold(make_agent):
     assert "zzz" not in render_prompt(model.prompts[-1])
 
 
+@pytest.mark.slow
 def test_a_thousand_steps_in_eight_thousand_tokens(make_agent):
     plant = [
         "session['memory']['code'] = 'alpha'",
@@ -119,7 +120,7 @@ def test_a_thousand_steps_in_eight_thousand_tokens(make_agent):
     prompts = model.prompts
     assert max(estimate_tokens(render_prompt(prompt)) for prompt in prompts[::7]) <= 8000
     assert max(event.tokens for event in stored(agent, events.RequestSent)) <= 8000
-    asked = [n for n, prompt in enumerate(prompts) if asks_for_gist(prompt)]
+    asked = [n for n, prompt in enumerate(prompts) if wants_gist(prompt)]
     assert len(asked) > 10
     assert all(prompts[n].extends(prompts[n - 1]) for n in asked)
     assert "count, then report" in prompts[-1].messages[0].text
@@ -154,7 +155,7 @@ def test_a_summariser_that_returns_nothing_is_tried_three_times_and_history_is_k
     model = with_gists(*["print('x' * 1500)"] * 30, gist={"text": ""})
     agent = make_agent(model, context_limit=8000)
     turn = agent.run("go")
-    assert (turn.stop_reason, sum(map(asks_for_gist, model.prompts))) == ("context_full", 3)
+    assert (turn.stop_reason, sum(map(wants_gist, model.prompts))) == ("context_full", 3)
     assert len(lab.load(agent.session_id).prompt().messages) == 2 * turn.steps + 1
 
 
@@ -233,7 +234,7 @@ def test_a_threshold_of_ones_own_is_stated_and_kept(make_agent, threshold, compa
     cells = iter([{"code": "print('word ' * 100)"}] * 28 + [DONE])
 
     def reply(prompt):
-        return {"text": "A gist."} if "Write that gist" in prompt.messages[-1].text else next(cells)
+        return {"text": "A gist."} if wants_gist(prompt) else next(cells)
 
     agent = make_agent(ScriptedModel([reply] * 60), fold_above=threshold, context_limit=200_000)
     seen = []

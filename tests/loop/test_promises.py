@@ -4,7 +4,10 @@ import asyncio
 import inspect
 import itertools
 import json
+import os
+import re
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule
@@ -13,7 +16,8 @@ from addenda import Agent, events, lab
 from addenda.loop import Decision
 from addenda.models import ScriptedModel
 from addenda.renderers._literals import literal
-from tests.support import DONE, exact, run_prompt, texts, values
+from tests.servers import Server, calls, says
+from tests.support import DONE, asks_for_gist, exact, in_process, run_prompt, texts, values
 
 keys = st.sampled_from(["a", "b", "c"])
 small = values.filter(lambda value: len(literal(value)) < 8000)
@@ -87,13 +91,37 @@ def test_the_prompt_is_true_and_only_grows(turns, actions):
     assert lab.verify(lab.load(agent.session_id)) == lab.Verdict(len(prompts))
 
 
+def run_request(body):
+    """The dict that a Chat Completions request states."""
+    system, *messages = body["messages"]
+    scope = {}
+    exec(re.search(r"^session = .*", system["content"], re.M)[0], scope)
+    for message in messages:
+        if message["role"] != "assistant":
+            exec(re.match(r"<context [^>]+>\n(.*?)</context>", message["content"], re.S)[1], scope)
+    return scope["session"]
+
+
+def extends(later, earlier):
+    """Whether the bytes of `later` are those of `earlier`, with more messages put in."""
+    old, new = (json.loads(body)["messages"] for body in (earlier, later))
+    shared = len(os.path.commonprefix([earlier, later]))  # noqa: RUF071
+    return new[: len(old)] == old and later.endswith(earlier[shared:])
+
+
 class LongSession(RuleBasedStateMachine):
-    """Each cell reports the dict that it sees, and each request is compared with the last."""
+    """Each cell reports the dict that it sees, and each request's bytes are held against the last.
+
+    The model is a server on loopback. What it finds wrong is raised when the turn is over.
+    """
 
     def __init__(self):
         super().__init__()
         self.state, self.replies, self.seen, self.told = {}, [], [], []
-        self.last, self.hand_off = None, False
+        self.last, self.hand_off, self.model, self.breaks = None, False, "chat:a", []
+        self.meanwhile, self.steers, self.heard = None, [], []
+        self.server = Server()
+        self.server.respond = self.answer
         self.open(None)
 
     def open(self, session_id):
@@ -105,22 +133,27 @@ class LongSession(RuleBasedStateMachine):
             return Decision(action, "chosen")
 
         options = {"workspace": None, "tools": [saw], "context": self.state, "policy": policy}
-        self.agent = Agent(ScriptedModel([self.answer] * 999), session_id=session_id, **options)
+        self.agent = Agent(self.model, base_url=self.server.url, session_id=session_id, **options)
 
-    def answer(self, prompt):
-        if "Write that gist now" in prompt.messages[-1].text:
-            self.last = None
-            return {"text": "a gist"}
+    def answer(self, request):
+        body = request.body
+        said = "\n".join(message["content"] or "" for message in body["messages"])
+        self.heard += [s for s in re.findall(r"steer #\d+", said) if s not in self.heard]
+        if meanwhile := self.meanwhile:
+            self.meanwhile = None
+            meanwhile()
+        if asks_for_gist(body["messages"][-1]["content"]):
+            return says("a gist")
         stored = lab.load(self.agent.journal_path).events
         since = itertools.takewhile(lambda e: not isinstance(e, events.ReplyReceived), stored[::-1])
-        if self.last and not any(isinstance(event, events.BreakDeclared) for event in since):
-            assert prompt.system == self.last.system
-            assert prompt.messages[: len(self.last.messages)] == self.last.messages
-        self.last = prompt
+        declared = any(isinstance(event, events.BreakDeclared) for event in since)
+        if self.last and not declared and not extends(request.raw, self.last):
+            self.breaks.append((self.last, request.raw))
+        self.last = request.raw
         if not self.replies:
-            return DONE
-        self.told.append(exact(run_prompt(prompt)))
-        return {"code": LOOK + self.replies.pop(0)}
+            return says("done")
+        self.told.append(exact(run_request(body)))
+        return calls(LOOK + self.replies.pop(0))
 
     def sent(self):
         return [
@@ -138,8 +171,41 @@ class LongSession(RuleBasedStateMachine):
         self.state.clear()
         self.state.update(state)
         self.replies = list(cells)
-        self.agent.run("go")
+        self.ended = self.agent.run("go")
         assert json.dumps(self.seen) == json.dumps(self.told)
+        assert self.breaks == []
+
+    @rule(value=st.integers())
+    def finish(self, value):
+        if not (self.agent.goal and self.agent.goal.status == "active"):
+            self.turn([f"finish({value})"], dict(self.state))
+            assert self.ended.value == value
+
+    @rule(by_inbox=st.booleans(), while_asked=st.booleans(), hand_off=st.booleans())
+    def steer(self, by_inbox, while_asked, hand_off):
+        """A steer reaches the model once it is sent, even in the middle of a handoff."""
+        words = f"steer #{len(self.steers)}"
+        self.steers.append(words)
+
+        def send():
+            if by_inbox:
+                assert in_process("steer", self.agent.session_id, words).returncode == 0
+            else:
+                self.agent.append(words)
+
+        self.hand_off = hand_off
+        if while_asked:
+            self.meanwhile = send
+        else:
+            send()
+        self.turn(["pass"], dict(self.state))
+        self.turn([], dict(self.state))  # a goal's budget may have ended the other one at once
+        assert self.heard == self.steers
+
+    @rule(model=st.sampled_from(["chat:a", "chat:b"]))
+    def change_route(self, model):
+        self.model = model
+        self.agent.set_model(model)
 
     @rule(data=st.data(), cells=st.lists(writes, max_size=2))
     def fold(self, data, cells):
@@ -172,7 +238,7 @@ class LongSession(RuleBasedStateMachine):
 
     @rule()
     def resume(self):
-        self.teardown()
+        self.close()
         self.open(self.agent.session_id)
 
     @rule(data=st.data())
@@ -181,16 +247,20 @@ class LongSession(RuleBasedStateMachine):
             str(data.draw(st.sampled_from(self.sent()[1:] or ["end"]))),
             lab.load(self.agent.journal_path),
         )
-        self.teardown()
+        self.close()
         self.last = None
         self.open(history.fork(step))
         self.turn(["pass"], dict(self.state))
 
     def teardown(self):
+        with self.server:
+            self.close()
+
+    def close(self):
         if self.agent.session:
             assert lab.verify(lab.load(self.agent.journal_path)).problem is None
         self.agent.close()
 
 
-TestLongSession = LongSession.TestCase
-TestLongSession.settings = settings(max_examples=10, stateful_step_count=12)
+TestLongSession = pytest.mark.slow(LongSession.TestCase)
+TestLongSession.settings = settings(max_examples=14, stateful_step_count=14)

@@ -140,6 +140,7 @@ def test_a_host_killed_in_a_cell_keeps_variables_and_never_runs_it_again(
     assert (workspace / "ran").read_text() == "1\n"
 
 
+@pytest.mark.slow
 def test_kills_at_random_moments(workspace):
     finished, _ = survive(workspace, kills=6)
     assert finished >= 5

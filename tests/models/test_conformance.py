@@ -241,6 +241,7 @@ class Unchecked(Messages):
         return self.reply({"model": "m"}, digest(request.raw.decode()), counts)
 
 
+@pytest.mark.slow
 def test_two_hundred_steps_with_a_third_of_requests_failing(closing, agent_at, tmp_path):
     plan = [Say("", (f"x = {n}; x",), None if n % 10 else "Hm.") for n in range(199)] + [DONE]
     faults = itertools.cycle(

@@ -114,6 +114,7 @@ def test_pi_through_a_compaction_a_handoff_and_a_forgotten_session(pi, server, w
     assert "no such account" in outcome.reason
 
 
+@pytest.mark.slow
 def test_addenda_acp_through_a_compaction_a_handoff_and_a_resume(server, home, workspace):
     def run(*arguments, **keywords):
         events.clear()
