@@ -119,7 +119,7 @@ class BreakDeclared:
 
 @frozen
 class MessageQueued:
-    """A message that waits for the next step. The host's own tells of a call that it made."""
+    """A message that waits for the next step: the user's steer, or news of a host's tool call."""
 
     text: str
     source: Literal["user", "host"] = "user"

@@ -10,7 +10,8 @@ from attrs import astuple, field, frozen
 from addenda.errors import ConfigError
 
 Actions = Literal["native", "fenced"]
-# Of a host's message: a user's turn, a cell's result, a word of the host's, an added one, a fold.
+# What a message to the model is: the user's request, a cell's result, the host's own words, words
+# that came during a turn, or the gist that replaces folded steps.
 Kind = Literal["turn", "result", "notice", "aside", "gist"]
 Stop = Literal["done", "calls", "length", "refusal", "invalid"]
 TOOL_NAME = "python"
@@ -20,7 +21,10 @@ _PLACE = re.compile(r"t(\d{1,9})(?:/i([1-9]\d{0,8})(?:\.([1-9]\d{0,8}))?)?")
 
 @frozen(order=True)
 class Place:
-    """`t2` is a turn's boundary, `t2/i3` its third step, `t2/i3.2` that step's second cell."""
+    """The name of a moment in a session.
+
+    `t2` is a turn's boundary, `t2/i3` its third step, and `t2/i3.2` that step's second cell.
+    """
 
     turn: int
     step: int = 0

@@ -26,7 +26,8 @@ RESERVED_KEYS = frozenset(STATIC_KEYS + TURN_KEYS)
 _ABSENT_WHEN_EMPTY = frozenset(
     {"tools", "instructions", "warnings", "goal", "notes", "utilization"}
 )
-# Of no use to the model, and a clock would put a delta in every step.
+# Left out if a caller's state has them: the model has no use for them, and a clock would put a
+# delta in every step.
 _HIDDEN = (("env", "host", "clock"), ("goal", "id"))
 
 

@@ -1,4 +1,7 @@
-"""The one way to extend an agent: keyed, removable advice around its named steps."""
+"""The one way to extend an agent: keyed, removable advice around its named operations.
+
+The public interface calls such an operation a `step`. It is not a step of a turn.
+"""
 
 import functools
 import typing
@@ -21,7 +24,7 @@ _RETURNS = {
 
 
 class Advice:
-    """The functions that run in place of an agent's steps, each with the next one to call."""
+    """The functions that run in place of each operation, each with the next one to call."""
 
     def __init__(self) -> None:
         self._around: dict[str, dict[str, Callable[..., Any]]] = {

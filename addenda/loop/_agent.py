@@ -138,7 +138,11 @@ class Agent:
     # Taking turns
 
     def run(self, prompt: str, *, on_event: Listener | None = None) -> Turn:
-        """Take one turn. After an error or a Ctrl-C, the session can go on with another."""
+        """Take one turn. After an error or a Ctrl-C, the session can go on with another.
+
+        A limit, a refusal or unusable replies end the turn, and `stop_reason` says which. A failure
+        of the provider, the sandbox, the journal or the `context` function is raised.
+        """
         self._check_open()
         return self._blocking.run(lambda: self.arun(prompt, on_event=on_event))
 

@@ -53,14 +53,17 @@ class Parts:
     window: Window
 
     async def prepare(self) -> None:
-        """Take in all that the next message should state. Host changes land here, and only here."""
+        """Read all that may have changed outside the cells, for the next message to state.
+
+        That is the inbox, the chosen model, the instructions and the host's part of the dict.
+        """
 
         async def own_instructions() -> dict[str, str]:
             return {"instructions": self.options["instructions"] or ""}
 
         self.state.watch_git()
         self.log.read_inbox()
-        await self.routing.settle(self.requester.describe)
+        await self.routing.apply_choice(self.requester.describe)
         instructions = await self.advice.around("system_prompt", own_instructions)()
         if not all(isinstance(text, str | None) for text in instructions.values()):
             raise ConfigError("system_prompt advice must return a dict of named texts")

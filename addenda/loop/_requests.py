@@ -53,7 +53,7 @@ class Requester:
             if given != prompt:
                 raise PromiseError("advice may read the prompt but not change it; use append")
             self._note_sent(place, prompt, digest)
-            reply, seconds, tried_at = await self._exchange(prompt, place, request=0)
+            reply, seconds, tried_at = await self._exchange(prompt, place, side_number=0)
             if warning := log.cache.truncation(reply.usage):
                 log.warn(warning)
             miss = log.cache.miss(reply.usage, self._routing.route, tried_at)
@@ -75,7 +75,7 @@ class Requester:
         prompt = Prompt(System(None, sendable(system), "", ""), (message,))
         try:
             async with asyncio.timeout(self._current.budget.seconds_left) as clock:
-                reply = await self.send_aside(prompt, "complete")
+                reply = await self.send_side_request(prompt, "complete")
         except TimeoutError:
             if not clock.expired():
                 raise
@@ -85,29 +85,31 @@ class Requester:
             raise ModelError(f"the model's reply was {fate}")
         return without_thought(reply.text)
 
-    async def send_aside(self, prompt: Prompt, purpose: Literal["gist", "complete"]) -> Reply:
+    async def send_side_request(
+        self, prompt: Prompt, purpose: Literal["gist", "complete"]
+    ) -> Reply:
         """Send a request whose last message, and whose reply, stay out of the transcript."""
         if why := self._current.budget.overspent:
             raise ModelError(why, "quota")
         *earlier, asked = prompt.messages
         place, number = self._current.cell.get() or asked.place, next(self._side_numbers)
         self._log.record(ev.SideRequestSent(place, number, purpose))
-        reply, seconds, _ = await self._exchange(prompt, place, request=number)
+        reply, seconds, _ = await self._exchange(prompt, place, side_number=number)
         system, kept = "" if earlier else prompt.system.text, evolve(reply, opaque=None)
         self._log.record(ev.Completed(system, asked.text, kept, seconds, len(earlier), number))
         return reply
 
     async def _exchange(
-        self, prompt: Prompt, place: Place, *, request: int
+        self, prompt: Prompt, place: Place, *, side_number: int
     ) -> tuple[Reply, float, float]:
         """The reply, the seconds that all tries took, and the time of the last try.
 
-        `request` is the number of a request beside the session. Only a step's is shown as it comes.
+        `side_number` counts side requests. It is 0 for a step's own, which is shown as it comes.
         """
         budget, started, tried_at = self._current.budget, time.monotonic(), time.time()
 
         def show(fragment: Fragment) -> None:
-            if not request:
+            if not side_number:
                 self._log.record(ev.TextStreamed(place, fragment.kind, fragment.text))
 
         async def try_once() -> Reply:
@@ -121,7 +123,7 @@ class Requester:
         except BaseException as error:
             why = str(error) if isinstance(error, AddendaError) else type(error).__name__
             with ignoring(JournalError):  # an abandoned request may end after its session
-                self._log.record(ev.RequestFailed(place, why, _since(started), request))
+                self._log.record(ev.RequestFailed(place, why, _since(started), side_number))
             raise
         budget.charge(reply.usage)
         return reply, _since(started), tried_at

@@ -26,8 +26,8 @@ from addenda.models._api import (
 class Routing:
     """Holds the chosen model, and alone records the session's route.
 
-    A choice takes effect between steps, in `settle`. Any change of route after which the next
-    request would not extend the last is declared as a break.
+    A choice takes effect between steps, in `apply_choice`. Any change of route after which the
+    next request would not extend the last is declared as a break.
     """
 
     def __init__(self, model: str | Model | None, options: AgentKeywords, log: Log) -> None:
@@ -50,12 +50,12 @@ class Routing:
         self._effort = options["effort"]
         self._first_name: str | None = None
         self._made: list[Model] = []  # from names, and so ours to close
-        self._settled: tuple[Model, str | None] | None = None  # the model and the effort in force
+        self._applied: tuple[Model, str | None] | None = None  # the model and the effort in force
         self.in_force = self.chosen = self._make(model)
 
     @property
     def route(self) -> Route:
-        """Only after `settle`."""
+        """The route in force. There is none before the first `apply_choice`."""
         assert self._log.transcript.route
         return self._log.transcript.route
 
@@ -69,14 +69,14 @@ class Routing:
         """Returns what chooses the present model again."""
         return functools.partial(self.choose_model, self.chosen)
 
-    async def settle(self, describe: Callable[[Model], Awaitable[Route]]) -> None:
+    async def apply_choice(self, describe: Callable[[Model], Awaitable[Route]]) -> None:
         """Between steps: make the chosen model and effort those in force."""
         model, old = self.chosen, self._log.transcript.route
-        if self._settled and self._settled[0] is model and self._settled[1] == self._effort:
+        if self._applied and self._applied[0] is model and self._applied[1] == self._effort:
             return
         said = await describe(model)
         is_same = old is not None and (old.provider, old.model) == (said.provider, said.model)
-        if old and is_same and not self._settled:  # a resumed session goes on as it was
+        if old and is_same and not self._applied:  # a resumed session goes on as it was
             self._effort = self._effort or old.effort
             said = await model.resume(old) if isinstance(model, Resumable) else said
         route = evolve(
@@ -87,7 +87,7 @@ class Routing:
         )
         if old and is_same and model is self.in_force:
             route = self._with_what_was_learned(route, old)
-        self.in_force, self._settled = model, (model, self._effort)
+        self.in_force, self._applied = model, (model, self._effort)
         if self._made and self._made[-1] is model:  # else it may wrap one of the others
             self.close(keep=1)
         self._log.meter.vocabulary.load(download=route.provider != "script")

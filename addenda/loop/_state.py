@@ -6,15 +6,16 @@ The dict exists three times:
 - here, as the **baseline**: the dict as the model was last told it;
 - in the **worker**, as the live `session`.
 
-They stay equal because only `tell` moves them, and it moves all three by one list of changes.
-Within a step the order is this:
+The first request freezes all three from one dict. After that `tell` moves all three by one list of
+changes. Between one request and the next, the order is this:
 
 1. `refresh` reads all that the host and the application have to say, and keeps it aside. Nothing
    has moved yet, so a `context` function that raises leaves the three as they were. The host's
    facts are read at no other time, so they cannot change under a running cell.
 2. `tell` compares the baseline with those facts and with what the last cell left (`memory` and
-   `symbols`). It appends the changes to the prompt, applies them to the baseline, and sends them
-   to the worker. The journal comes first: if it cannot be written, nothing else has moved.
+   `symbols`). It appends the changes to the prompt, applies them to the baseline, and queues them
+   for the worker, which gets them with its next order. The journal comes first: if it cannot be
+   written, nothing else has moved.
 3. `workers_digest` has the worker hash its own dict just before the request. The hash is
    journaled as a witness, with which `verify` checks the prompt without trusting this module.
 
@@ -46,7 +47,7 @@ from addenda.context._api import (
     without_turn_keys,
 )
 from addenda.errors import JournalError, StateError
-from addenda.events import CellEnded, MessageAdded, PromptFrozen, TurnStarted
+from addenda.events import CellEnded, MessageAdded, PromptFrozen
 from addenda.journal._api import Log
 from addenda.loop._options import AgentKeywords, Context
 from addenda.loop._reminder import Reminder, needs_reminder
@@ -139,17 +140,18 @@ class SessionDict:
         while queued := self._log.transcript.queued:
             self.tell("aside", place, queued[0].text)
 
-    def open_turn(self, text: str) -> Place:
-        """Append the user's message, and give the new turn's place."""
-        turn, reminder = self._log.transcript.turn + 1, self.reminder()
-        self._log.record(TurnStarted(turn, text))
+    def tell_request(self, place: Place, text: str) -> None:
+        """Append the user's message, which opens the turn at `place`."""
+        reminder = self.reminder()
         parts = [self._news, text, reminder.after_message(text) if reminder else None]
-        self.tell("turn", Place(turn), "\n".join(filter(None, parts)))
+        self.tell("turn", place, "\n".join(filter(None, parts)))
         self._news = None
-        return Place(turn)
 
     async def workers_digest(self) -> dict[str, str]:
-        """The worker's hash of its dict. A dict that a cell has forced open is then set right."""
+        """The worker's hash of its dict. A dict that a cell has forced open is then set right.
+
+        The worker also takes its checkpoint now, which costs no time while the model thinks.
+        """
 
         def ask() -> dict[str, str]:
             said = self._repl.digest()

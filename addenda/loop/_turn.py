@@ -2,7 +2,8 @@
 
 A turn opens by bringing the prompt up to date. Cells that a crash left without a result get one,
 and messages that were waiting are appended. They are older than the user's new message, so they
-must come before it, or they would overrule it. Then the new message is appended.
+must come before it, or they would overrule it. None of that counts against the turn's time.
+Then the new message is appended.
 
 Each step then goes in this order:
 
@@ -18,8 +19,9 @@ Each step then goes in this order:
    that the reply was written for.
 6. **Folds** that the cells asked for are made last, when the step is settled.
 
-However a turn ends (an answer, a limit, an error or a cancellation), it leaves through the one
-`finally` in `TurnLoop.run`. So every call has its result, and `TurnEnded` is the last event.
+Once `TurnStarted` is recorded, however a turn ends (an answer, a limit, an error or a
+cancellation), it leaves through the one `finally` in `TurnLoop.run`. So every call has its result,
+and `TurnEnded` is the last event.
 """
 
 import asyncio
@@ -31,7 +33,7 @@ from attrs import evolve, frozen
 from addenda._util.aio import stoppable
 from addenda.context._api import Place, Reply, StopReason, Usage
 from addenda.errors import ModelError
-from addenda.events import MessageAdded, ReplyRejected, TurnEnded
+from addenda.events import MessageAdded, ReplyRejected, TurnEnded, TurnStarted
 from addenda.loop._assembly import Parts
 from addenda.loop._cells import Cells
 from addenda.loop._current import TurnState
@@ -86,9 +88,11 @@ class TurnLoop:
 
     async def run(self, text: str) -> Turn:
         await catch_up(self._parts, self._cells)
-        self._turn.place = self._state.open_turn(text)
+        self._turn.place = Place(self._log.transcript.turn + 1)
+        self._log.record(TurnStarted(self._turn.place.turn, text))
         ending = _Ending("cancelled")
         try:
+            self._state.tell_request(self._turn.place, text)
             ending = await self._take_steps()
         except Exception as error:
             ending = _Ending("error", error=str(error))
@@ -223,28 +227,21 @@ class TurnLoop:
 
     async def _close(self, ending: _Ending) -> Turn:
         self._cells.answer_open_cells()
-        transcript, number, steps = (
-            self._log.transcript,
-            self._turn.place.turn,
-            self._turn.place.step,
+        transcript, place = self._log.transcript, self._turn.place
+        reason, answer, usage = ending.reason, ending.answer, transcript.turn_usage
+        self._log.record(
+            TurnEnded(place.turn, reason, answer, usage, place.step, transcript.hash, ending.error)
         )
-        reason, answer, error, usage = (
-            ending.reason,
-            ending.answer,
-            ending.error,
-            transcript.turn_usage,
-        )
-        self._log.record(TurnEnded(number, reason, answer, usage, steps, transcript.hash, error))
         await stoppable(lambda _: self._save())
-        return Turn(number, answer, reason, usage, steps, error, ending.value)
+        return Turn(place.turn, answer, reason, usage, place.step, ending.error, ending.value)
 
     def _save(self) -> None:
-        self._parts.repl.checkpoint()  # whose standby saves the variables
+        self._parts.repl.checkpoint()  # each checkpoint also saves the variables to disk
         self._log.sync()
 
 
 async def catch_up(parts: Parts, cells: Cells) -> None:
-    """Between turns: append all that the prompt still owes, so that what is new comes last."""
+    """Between turns: append the results that a crash left out, and the messages that wait."""
     await parts.prepare()
     cells.answer_open_cells()
     parts.state.tell_queued(evolve(parts.log.transcript.last_place, cell=1))

@@ -145,7 +145,7 @@ class Window:
         text = dialect_of(prompt.system).render_section(place, [], ask)
         message = Message("user", place, text, kind="notice")
         cached = min(prompt.cached_messages, seen)
-        reply = await self._requester.send_aside(
+        reply = await self._requester.send_side_request(
             evolve(prompt, messages=(*prompt.messages[:seen], message), cached_messages=cached),
             "gist",
         )

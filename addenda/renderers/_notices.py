@@ -7,6 +7,9 @@ NOT_RUN = "[not run: an earlier cell of this reply failed]"
 AFTER_FINISH = "[not run: an earlier cell of this reply called finish]"
 NEVER_STARTED = "[not run: the host stopped before this cell]"
 INTERRUPTED = "[interrupted: the host stopped during this cell, so its effects are unknown]"
+NOTHING_RAN = (
+    "[Nothing of your reply ran: {reason}. It defined no variable and changed no file. {advice}.]"
+)
 USERS_CELL = "[The user ran this cell.]"
 HOSTS_CALL = "[The host called {call} for you.]"
 GO_ON = "[The goal is still active. Go on with it, or end it with update_goal.]"

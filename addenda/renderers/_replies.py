@@ -12,6 +12,7 @@ from addenda.context._api import TOOL_NAME, Actions, Call, Message, Place, Reply
 from addenda.renderers._block import fenced, is_block
 from addenda.renderers._call_code import code_in, parse_code
 from addenda.renderers._fences import BrokenFence, first_fence, sound_fence, without_thought
+from addenda.renderers._notices import NOTHING_RAN
 from addenda.renderers._values import cut_text
 from addenda.renderers._written_calls import WrittenCall, find_written_call, plain_name
 
@@ -55,10 +56,7 @@ class Rejected:
     @property
     def notice(self) -> str:
         """For the model, which would otherwise go on as if its code had run."""
-        return (
-            f"[Nothing of your reply ran: {self.reason}. It defined no variable and changed "
-            f"no file. {self.advice}.]"
-        )
+        return NOTHING_RAN.format(reason=self.reason, advice=self.advice)
 
 
 @frozen(kw_only=True)
@@ -86,8 +84,7 @@ def read_reply(reply: Reply, place: Place, expecting: Expecting) -> Accepted | R
             read = _read_calls(reply.calls, message, expecting.actions)
         else:
             read = _read_text(message, expecting)
-        copied = not read.actions or is_block(read.answer + "\n</context>")
-        if copied and read.answer.lstrip().startswith("<context"):
+        if _imitates_a_section(read):
             # Nothing is kept, or a small model would go on copying it.
             advice = "Run a cell, or answer in plain words"
             raise _Unusable("only the host writes sections", advice, kept="")
@@ -119,6 +116,14 @@ def call_ids_of(message: Message, actions: Actions) -> list[str | None]:
     if message.calls:  # whatever the mode is now
         return [call.id for call in message.calls]
     return [None] if actions == "fenced" and sound_fence(message.text) else []
+
+
+def _imitates_a_section(read: Accepted) -> bool:
+    """Whether the reply opens as the host's messages do, and has no cell of its own after that."""
+    if not read.answer.lstrip().startswith("<context"):
+        return False
+    cell_is_the_block = is_block(read.answer + "\n</context>")
+    return not read.actions or cell_is_the_block
 
 
 def _check_whole(reply: Reply) -> None:

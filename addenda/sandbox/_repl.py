@@ -116,7 +116,7 @@ class Repl:
         self._memory_moved = True
 
     def update(self, changes: Sequence[Change], state: Data) -> None:
-        """Have the worker apply `changes`, which lead to `state`."""
+        """Queue `changes`, which lead to `state`. The worker gets them with its next order."""
         self._state, self.memory = state, state["memory"]
         hosts = [c for c in changes if c.path[0] != "memory"]
         if hosts:

@@ -61,7 +61,8 @@ class Sandbox:
     def run(self, code: str, *, on_output: OnOutput | None = None) -> Cell:
         """Run a cell. Whatever it does, the sandbox stays usable and the result says what happened.
 
-        `on_output(stream, text)` gets the output as it is written.
+        `on_output(stream, text)` gets the output as it is written. Of output past `max_output`, it
+        gets only the start.
         """
         return self._run(code, on_output, None)
 

@@ -19,6 +19,8 @@ _TICK_SECONDS = 0.05
 
 
 class Watch:
+    """Waits for one cell, serves its tool calls, and stops it at its time limit or when told."""
+
     def __init__(
         self,
         process: WorkerProcess,
@@ -65,7 +67,7 @@ class Watch:
     def why_stopped(self) -> str:
         if self.stopped == "timeout":
             return f"TimeoutError: the cell was stopped after {self._timeout:g} s"
-        return "KeyboardInterrupt: the cell was stopped by the user"
+        return "KeyboardInterrupt: the cell was stopped from outside"
 
     def kill(self, limits: Resources) -> tuple[CellStatus, str]:
         """End the worker that was given up for lost, and say what became of its cell."""

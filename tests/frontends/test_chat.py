@@ -11,6 +11,7 @@ import pytest
 
 from addenda import lab
 from addenda.frontends._chat._markdown import settled_length
+from addenda.renderers._notices import USERS_CELL
 from tests.servers import END, Response, calls, chunk, says
 from tests.support import addenda
 from tests.terminal import Terminal
@@ -103,7 +104,7 @@ def test_a_turn_a_permission_a_ctrl_c_and_a_resume(server, flags, closing, works
     idle(again)
     again.enter("/py print(*range(50), sep='\\n'); shell('true')", "[y] once")
     assert "cache 75%" in again.lines[-2]  # on so short a screen too
-    assert "The user ran this cell" in last_sent(server)
+    assert USERS_CELL in last_sent(server)
     assert "and mind the time" in last_sent(server)
     again.process.kill(signal.SIGTERM)
     assert again.exit_status() == 0

@@ -70,7 +70,7 @@ def test_ctrl_c_ends_with_130_and_a_whole_journal(script, workspace):
         process.send_signal(signal.SIGINT)
         assert b"addenda/" not in process.stderr.read()
     assert process.returncode == 130
-    assert "stopped by the user" in in_process("show", "last").stdout
+    assert "KeyboardInterrupt" in in_process("show", "last").stdout
 
 
 def test_the_demo_says_what_it_is_and_ends_with_the_next_step():
@@ -129,3 +129,9 @@ def test_help_imports_no_command():
         "addenda.frontends",
         "addenda.frontends._cli",
     }
+
+
+def test_an_empty_prompt_is_refused_before_its_goal_is_stored(script, home):
+    ran = addenda("run", "", "--goal", "ship it", *script({"text": "ok"}))
+    assert (ran.returncode, "the prompt is empty" in ran.stderr) == (2, True)
+    assert list(home.rglob("*.jsonl")) == []

@@ -18,6 +18,7 @@ from addenda.errors import (
     StateError,
 )
 from addenda.models import ScriptedModel
+from addenda.renderers._notices import INTERRUPTED, NEVER_STARTED, NOT_RUN
 from tests.support import DONE, eventually, results, run_prompt, section
 
 
@@ -41,7 +42,7 @@ def test_after_a_failed_cell_the_rest_are_not_run(scripted):
     answers = model.prompts[-1].messages[-3:]
     assert [str(m.place) for m in answers] == ["t1/i1", "t1/i1.2", "t1/i1.3"]
     assert [m.is_error for m in answers] == [False, True, True]
-    assert "not run" in answers[2].text
+    assert NOT_RUN in answers[2].text
 
 
 def test_aliases_hold_while_the_host_changes_the_dict(scripted):
@@ -170,7 +171,7 @@ def test_closing_the_stream_stops_the_cell_and_keeps_the_session(scripted):
     asyncio.run(walk_away())
     agent.run("again")
     stopped, skipped, after = results(model)
-    assert ("stopped by the user" in stopped, "not run" in skipped, after) == (True, True, "1")
+    assert ("KeyboardInterrupt" in stopped, skipped, after) == (True, NOT_RUN, "1")
 
 
 def test_a_request_that_does_not_extend_the_last_is_never_sent(scripted):
@@ -249,7 +250,7 @@ def test_a_full_disk_in_mid_step_leaves_no_call_without_a_result(scripted):
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, usual)
     agent.run("again")
-    assert [result.split(":")[0] for result in results(model)] == ["[interrupted", "[not run"]
+    assert results(model) == [INTERRUPTED, NEVER_STARTED]
     assert lab.verify(lab.load(agent.session_id)).ok
 
 

@@ -9,6 +9,7 @@ from addenda.errors import ModelError
 from addenda.loop import Decision
 from addenda.models import Call, Opaque, Reply, ScriptedModel
 from addenda.renderers import render_prompt
+from addenda.renderers._notices import GIST_FOLLOWS
 from tests.support import DONE, addenda, asks_for_gist, body, results, run_prompt
 
 GIST = {"text": "I was counting."}
@@ -85,7 +86,7 @@ def test_a_large_fold_rebases_and_the_users_request_survives(scripted):
     after = model.prompts[3]
     assert '"memory": {"k": 1}' in after.system.block
     assert 'session["notes"] = {"app": "a note"}' in after.messages[0].text
-    assert body(after.messages[0]) == "my exact words\n\n[Folded. The gist:]\nthe gist"
+    assert body(after.messages[0]) == f"my exact words\n\n{GIST_FOLLOWS}\nthe gist"
     assert [e.cause for e in stored(agent, events.BreakDeclared)] == ["rebase"]
     assert lab.verify(lab.load(agent.session_id)).ok
 

@@ -9,6 +9,7 @@ from addenda.errors import ModelError
 from addenda.models import Call, Reply
 from addenda.renderers._call_code import code_in
 from addenda.renderers._fences import without_thought
+from addenda.renderers._notices import NOTHING_RAN
 from addenda.renderers._replies import Accepted, Expecting, Rejected, read_reply
 from tests.models.helpers import stored
 from tests.servers import END, Response, calls, chunk, failure, says
@@ -220,8 +221,7 @@ def test_the_turn_has_only_the_answer(scripted):
 def test_the_model_is_told_that_a_rejected_reply_defined_nothing(scripted):
     agent, model = scripted(Reply("```python\nrows = 1", stop="length"), DONE, actions="fenced")
     agent.run("go")
-    assert "Nothing of your reply ran" in results(model)[0]
-    assert "It defined no variable" in results(model)[0]
+    assert NOTHING_RAN.partition("{")[0] in results(model)[0]
 
 
 # The mode of action

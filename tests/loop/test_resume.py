@@ -9,6 +9,7 @@ import pytest
 
 from addenda import events, lab
 from addenda.errors import JournalError, SessionBusyError
+from addenda.renderers._notices import INTERRUPTED, NEVER_STARTED, RESUMED
 from tests.loop.crashing import survive
 from tests.servers import calls, says
 from tests.support import DONE, addenda, body, eventually, in_process, results
@@ -88,7 +89,7 @@ def test_the_sandbox_comes_back_and_the_model_is_told_what_did_not(once, workspa
     )
     told = model.prompts[0].messages[-1]
     assert (
-        body(told) == "[The session was resumed; these variables are lost: lazy, handle, huge.]\ngo"
+        body(told) == RESUMED.format(facts="these variables are lost: lazy, handle, huge") + "\ngo"
     )
     assert 'del session["symbols"]["lazy"]' in told.text
     assert eval(results(model)[-1]) == (
@@ -132,11 +133,7 @@ def test_a_host_killed_in_a_cell_keeps_variables_and_never_runs_it_again(
             once()
         host.kill()
     told = results(once("x + 1"))
-    assert [told[1].split(":")[0], told[2].split(":")[0], told[3]] == [
-        "[interrupted",
-        "[not run",
-        "42",
-    ]
+    assert told[1:] == [INTERRUPTED, NEVER_STARTED, "42"]
     assert (workspace / "ran").read_text() == "1\n"
 
 

@@ -23,7 +23,7 @@ from addenda.models import ScriptedModel
 def run(
     settings: Settings,
     prompt: Annotated[
-        str | None, Argument(help="The task. Piped input is added to it, or is it.")
+        str | None, Argument(help="The task. Piped input is added to it; - reads it from there.")
     ] = None,
     cwd: Workspace = Path(),
     session_id: NewId = None,
@@ -48,6 +48,8 @@ def run(
     chosen = chosen_session(session_id, resume, go_on, cwd)
     if (piped := piped_text(needed=prompt == "-")) or prompt == "-":
         prompt = piped if prompt in (None, "-") else f"{prompt}\n\n{piped}"
+    if prompt is not None and not prompt.strip():
+        raise ConfigError("the prompt is empty; give a prompt, piped input or a goal")
     with (
         make_agent(settings, cwd, session_id=chosen) as agent,
         contextlib.closing(WaitLine(console)) as wait_line,

@@ -96,7 +96,8 @@ class HttpModel:
         route, decoder = await self.describe(), self._wire.decoder()
         body = encode(route, prompt)
         assert body
-        # What follows a cell is dropped, so it is not waited for where the counts are known anyway.
+        # Only a reply's first fence runs, so the stream can be left as soon as that closes. Most
+        # servers send their token counts last, so this is done only for one that sends them early.
         acts_by_fence = prompt.system.block and prompt.system.actions == "fenced"
         counts_as_it_goes = Options(**json.loads(route.wire_options)).llama_cpp
         cell = FenceWatch() if acts_by_fence and counts_as_it_goes else None

@@ -34,6 +34,8 @@ class Decoder(Protocol):
 
 @frozen
 class Wire:
+    """One provider's format: how a prompt becomes a request, and a stream a reply."""
+
     name: str  # with a version, which goes up whenever a stored prompt would encode differently
     path: str
     encode: Callable[[str, Options, Prompt], Json]

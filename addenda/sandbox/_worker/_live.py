@@ -59,6 +59,8 @@ class Session(ReadOnlyDict):
 
 
 class Live:
+    """Owns the `session` that cells see. Only the host's changes reach its read-only parts."""
+
     def __init__(self) -> None:
         self.session = Session(memory={})
         self._memory: Data = {}  # as last settled

@@ -45,6 +45,8 @@ _get_handler = importlib.import_module("_signal").getsignal  # the wrapper takes
 
 
 class Worker:
+    """The process that runs cells. It holds their variables and the live dict."""
+
     def __init__(
         self, channel: socket.socket, policy: str, workspace: str, saving_with: str | None
     ) -> None:
