@@ -18,6 +18,8 @@ from tests.frontends.editor import Editor
 from tests.servers import END, Response, calls, chunk, failure, says
 from tests.support import addenda, alive, eventually
 
+pytestmark = pytest.mark.slow
+
 USAGE = {
     "choices": [],
     "usage": {
@@ -242,7 +244,6 @@ async def check_commands_and_bad_requests(editor, session, server, workspace):
         assert (await refused(load))[0] == code
 
 
-@pytest.mark.slow
 def test_an_editor_works_with_two_sessions_and_then_goes_away(start, server, workspace, tmp_path):
     (tmp_path / "noisy.py").write_text(EXTENSION)
     flags = ["--extension", tmp_path / "noisy.py", "--max-steps", 3, "--context-limit", 50_000]
@@ -277,7 +278,6 @@ def test_an_editor_works_with_two_sessions_and_then_goes_away(start, server, wor
     asyncio.run(main())
 
 
-@pytest.mark.slow
 def test_a_session_is_loaded_across_handoffs_with_the_editors_mcp_servers(
     start, server, scripted, workspace
 ):

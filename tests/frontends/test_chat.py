@@ -16,6 +16,8 @@ from tests.servers import END, Response, calls, chunk, says
 from tests.support import addenda
 from tests.terminal import Terminal
 
+pytestmark = pytest.mark.slow
+
 USAGE = chunk() | {
     "choices": [],
     "usage": {

@@ -73,6 +73,7 @@ def test_ctrl_c_ends_with_130_and_a_whole_journal(script, workspace):
     assert "KeyboardInterrupt" in in_process("show", "last").stdout
 
 
+@pytest.mark.slow
 def test_the_demo_says_what_it_is_and_ends_with_the_next_step():
     lines = addenda("demo").stdout.splitlines()
     assert "scripted" in lines[0]

@@ -6,6 +6,8 @@ import sys
 import mcp
 import pytest
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("mode", ["auto", "legacy"])
 def test_the_official_client_drives_it(workspace, tmp_path, mode):

@@ -1,7 +1,11 @@
+import pytest
+
 from addenda import lab
 from addenda.renderers import render_prompt
 from tests.support import DONE, addenda
 from tests.terminal import Terminal
+
+pytestmark = pytest.mark.slow
 
 
 def test_the_person_is_shown_what_a_model_is_sent(workspace):

@@ -290,6 +290,7 @@ def test_a_bad_log_is_refused(text, message, tmp_path, monkeypatch):
         audit(tmp_path / "log")
 
 
+@pytest.mark.slow
 def test_the_command_reports_and_sets_its_status(write, tmp_path):
     shown = addenda("cache", "audit", write(BROKEN))
     assert shown.returncode == 1

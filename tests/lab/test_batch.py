@@ -103,6 +103,7 @@ def assert_right(report):
 
 
 @pytest.mark.usefixtures("no_pool")  # once the real one has been killed
+@pytest.mark.slow
 def test_it_resumes_after_kill_9_from_a_clean_workspace(adder, server, closing, tmp_path, capsys):
     adder.hold, results = 3, tmp_path / "tasks.batch/results.jsonl"
     first = spawn(closing, "addenda", *adder.command, "--workers", 1)

@@ -5,12 +5,15 @@ import socket
 import threading
 
 import httpx
+import pytest
 import uvicorn
 
 from addenda import lab
 from addenda.models import Call, Reply, Route
 from examples.asgi_app import Shop, create_app
 from tests.support import body
+
+pytestmark = pytest.mark.slow
 
 USERS = [f"user{n:02}" for n in range(20)]
 

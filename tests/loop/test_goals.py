@@ -69,6 +69,7 @@ def test_notes_are_bounded_and_blank_removes(scripted):
     assert stated == [True, True, False]
 
 
+@pytest.mark.slow
 def test_goals_on_the_command_line(tmp_path, workspace):
     (tmp_path / "goal.txt").write_text("Gewinnen, bitte schön\n", "utf-16")
     (tmp_path / "s.json").write_text(

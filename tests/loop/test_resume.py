@@ -206,6 +206,7 @@ def test_a_fork_shares_the_prefix_and_says_what_was_not_rewound(once, home):
     assert (home / "sessions/s/journal.jsonl").read_bytes() == before
 
 
+@pytest.mark.slow
 def test_another_process_can_note_and_steer_a_running_turn(scripted):
     def from_outside(_):
         assert addenda("note", "s", "editor", "line 40").returncode == 0
@@ -220,6 +221,7 @@ def test_another_process_can_note_and_steer_a_running_turn(scripted):
     assert "busy" in in_process("sessions", "--remove", "s").stderr
 
 
+@pytest.mark.slow
 def test_the_command_line_lists_continues_and_removes(once, workspace, tmp_path):
     once("x = 7")
     (tmp_path / "s.json").write_text('[{"code": "finish(x)"}]')

@@ -33,6 +33,7 @@ def assert_grows(requests):
         assert json.dumps(later | {name: later[name][: len(earlier[name])]}) == json.dumps(earlier)
 
 
+@pytest.mark.slow
 def test_thirty_steps_in_five_turns(strict, agent_at):
     plan = [DONE if number % 6 == 5 else work(number) for number in range(30)]
     strict.responses = list(plan)

@@ -168,6 +168,7 @@ def test_a_services_own_address_needs_its_key_and_gets_the_new_version(
     assert (sent["anthropic-version"], sent["authorization"]) == ("2026-10-21", "Bearer secret-key")
 
 
+@pytest.mark.slow
 def test_requests_that_are_cancelled_at_any_moment_leave_no_connection_open(server):
     server.respond = lambda request: says("x")
     server.socket.listen(256)

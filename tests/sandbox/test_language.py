@@ -151,6 +151,7 @@ def test_the_cases_that_other_sandboxes_get_wrong(make_box, outside_data, isolat
             assert output_of(box, case["cells"]) == case["stdout"], case["name"]
 
 
+@pytest.mark.slow
 def test_all_of_humaneval(box, outside_data):
     with gzip.open(outside_data("HumanEval.jsonl.gz")) as file:
         tasks = [json.loads(line) for line in file]

@@ -237,6 +237,7 @@ def test_cancelling_arun_stops_the_cell(box):
     assert asyncio.run(main()).value == 1
 
 
+@pytest.mark.slow
 def test_many_sandboxes_at_once_share_nothing_and_leak_nothing(make_box):
     make_box().close()
     descriptors = len(os.listdir("/proc/self/fd"))

@@ -310,6 +310,7 @@ def test_a_cancelled_connect_ends_the_child(tmp_path):
     servers.close()
 
 
+@pytest.mark.slow
 def test_the_sdk_loads_late_and_exit_ends_the_child_in_silence():
     program = (
         "import asyncio, sys\n"

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from addenda._util.aio import stoppable
+from addenda._util.files import PathLike
 from addenda.context._api import Data
 from addenda.sandbox._backend import Backend
 from addenda.sandbox._bridge import cell_folder
@@ -27,7 +28,7 @@ class FileTools:
         self._ripgrep = (
             os.path.realpath(found) if found and not access.is_untrusted(Path(found)) else None
         )
-        own = [
+        own: list[PathLike] = [
             *borrowed_packages().values(),
             *_chardet_files(),
             *filter(None, [self._ripgrep]),
