@@ -42,6 +42,7 @@ from addenda.context._projection import (
     static_map,
     without_turn_keys,
 )
+from addenda.context._saves import SavedStep, VariableStore
 from addenda.context._steps import Span, parse_spans
 from addenda.context._transcript import Transcript, break_between
 from addenda.context._vocabulary import Vocabulary, choose_vocabulary, estimate_tokens
@@ -81,6 +82,7 @@ __all__ = [
     "Prompt",
     "Reply",
     "Route",
+    "SavedStep",
     "Situation",
     "Span",
     "Stop",
@@ -89,6 +91,7 @@ __all__ = [
     "System",
     "Transcript",
     "Usage",
+    "VariableStore",
     "Vocabulary",
     "applied",
     "apply",

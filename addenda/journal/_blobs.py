@@ -16,7 +16,7 @@ import math
 import os
 import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from addenda._util.files import private
@@ -31,28 +31,33 @@ _LARGEST, _UNCHECKED, _TRIMMED_TO = 0.25, 0.05, 0.9
 
 
 class BlobStore:
-    """The store of one state folder. Past its limit, the blobs that were stored longest ago go."""
+    """The store of one state folder. Past its limit, the blobs that were used longest ago go.
 
-    def __init__(self, state: Path) -> None:
+    Last of all go those that `precious` names for a session's folder.
+    """
+
+    def __init__(
+        self, state: Path, precious: Callable[[Path], Iterable[str]] = lambda _: ()
+    ) -> None:
         self._state = state
+        self._precious = precious
         self._folder = state / FOLDER_NAME
-        self._limit = _limit_in_bytes()
+        self.limit = _limit_in_bytes()
         self._unchecked_bytes = math.inf  # so that the first blob leads to a check
 
     def put(self, data: bytes, session_folder: Path) -> str | None:
         """Keep `data` for a session. Returns its name, or None if there is no room for it."""
-        if len(data) > self._limit * _LARGEST:
+        if len(data) > self.limit * _LARGEST:
             return None
         name = blob_name(data)
         try:
             with self._locked(fcntl.LOCK_SH):
-                with open(session_folder / LIST_NAME, "ab", opener=private) as names:
-                    names.write(f"\n{name}\n".encode())  # the line before may be torn
+                _add_to_list(name, session_folder)
                 self._write(name, data)
             self._unchecked_bytes += len(data)
-            if self._unchecked_bytes > self._limit * _UNCHECKED:
+            if self._unchecked_bytes > self.limit * _UNCHECKED:
                 self._unchecked_bytes = 0
-                if sum(status.st_size for _, status in self._files()) > self._limit:
+                if sum(status.st_size for _, status in self._files()) > self.limit:
                     self.collect()
         except OSError as error:
             note_ignored(error)
@@ -68,6 +73,23 @@ class BlobStore:
                 return data if blob_name(data) == name else None
         return None
 
+    def renew(self, names: Iterable[str]) -> bool:
+        """Mark these as just used. False if any is gone."""
+        with ignoring(OSError):
+            for name in filter(_NAME.fullmatch, names):
+                os.utime(self._folder / name)
+            return True
+        return False
+
+    def share(self, names: Iterable[str], source: "BlobStore", session_folder: Path) -> None:
+        """Keep for one more session those of `names` that `source` has."""
+        for name in filter(_NAME.fullmatch, names):
+            if source._folder == self._folder:
+                with ignoring(OSError), self._locked(fcntl.LOCK_SH):
+                    _add_to_list(name, session_folder)
+            elif (data := source.get(name)) is not None:
+                self.put(data, session_folder)
+
     def collect(self) -> None:
         """Remove what no session lists, and then the oldest blobs if the rest is too much."""
         if not self._folder.is_dir():
@@ -80,8 +102,10 @@ class BlobStore:
                 else:
                     path.unlink()
             total = sum(size for _, size, _ in kept)
-            aim = self._limit * _TRIMMED_TO if total > self._limit else total
-            for _, size, path in sorted(kept):
+            aim = self.limit * _TRIMMED_TO if total > self.limit else total
+            sessions = (self._state / "sessions").iterdir() if total > aim else ()
+            precious = {name for session in sessions for name in self._precious(session)}
+            for _, size, path in sorted(kept, key=lambda blob: (blob[2].name in precious, blob)):
                 if total <= aim:
                     break
                 path.unlink()
@@ -122,6 +146,11 @@ class BlobStore:
 
 def blob_name(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()
+
+
+def _add_to_list(name: str, session_folder: Path) -> None:
+    with open(session_folder / LIST_NAME, "ab", opener=private) as names:
+        names.write(f"\n{name}\n".encode())  # the line before may be torn
 
 
 def _limit_in_bytes() -> int:

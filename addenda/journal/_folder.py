@@ -22,9 +22,9 @@ from addenda.journal._blobs import BlobStore
 from addenda.journal._inbox import Letter, post_letter
 from addenda.journal._lines import JOURNAL, EventFile, Record
 from addenda.journal._payloads import blob_of, with_preview_only
+from addenda.journal._variables import SavedVariables, newest_blobs
 
 _JOURNAL_NAME = "journal.jsonl"
-_SLOT_NAMES = ("variables.0", "variables.1")
 _ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9._@-]{0,127}")
 _ID_LETTERS = "23456789abcdefghjkmnpqrstuvwxyz"
 
@@ -114,22 +114,14 @@ class SessionFolder:
         return self.journal_path.exists()
 
     def blob_store(self) -> BlobStore:
-        return BlobStore(self._home)
+        return BlobStore(self._home, newest_blobs)
 
     def open_journal(self) -> EventFile:
         """Become the session's one writer."""
         return EventFile(self.journal_path, JOURNAL)
 
-    def open_slots(self, closing: contextlib.ExitStack) -> list[int]:
-        """The descriptors of the two files in which a worker saves its variables, in turn."""
-        descriptors = []
-        for path in (self.path / name for name in _SLOT_NAMES):
-            try:
-                descriptors.append(private(str(path), os.O_RDWR))
-            except OSError as error:
-                raise JournalError(f"cannot open {path}: {error.strerror}") from None
-            closing.callback(os.close, descriptors[-1])
-        return descriptors
+    def saved_variables(self) -> SavedVariables:
+        return SavedVariables(self.path, self.blob_store())
 
     def records(self) -> Iterator[Record]:
         return JOURNAL.read(self.journal_path)
@@ -179,12 +171,6 @@ class SessionFolder:
         """The records of the whole chain."""
         return [record for folder in self.chain() for record in folder.records()]
 
-    def pass_variables_to(self, successor: "SessionFolder") -> None:
-        """By links, since the worker goes on writing the files that it has open."""
-        for name in _SLOT_NAMES:
-            with ignoring(OSError):
-                os.link(self.path / name, successor.path / name)
-
     def write_manifest(self, manifest: object) -> None:
         """Describe a handoff, for people and other programs. No journal depends on it."""
         with ignoring(OSError), open(self.path / "handoff.json", "w", opener=private) as file:
@@ -224,12 +210,12 @@ class SessionFolder:
             except JournalError:
                 target.discard()
                 raise
-            self._share_blobs(records, target)
-            # The step may lie before a handoff, in a session that has the copy of the workspace.
-            files = [self.workspace_copy, self.sibling(first.id).workspace_copy]
+            blobs = {name for record in records if (name := blob_of(record.event))}
+            target.blob_store().share(blobs, self.blob_store(), target.path)
             if at == "end" and not self._successor_id():
-                files += [self.path / name for name in _SLOT_NAMES]
-            for file in files:
+                self.saved_variables().pass_to(target.saved_variables())
+            # The step may lie before a handoff, in a session that has the copy of the workspace.
+            for file in (self.workspace_copy, self.sibling(first.id).workspace_copy):
                 with ignoring(OSError):
                     shutil.copy(file, target.path)
 
@@ -256,12 +242,6 @@ class SessionFolder:
     @property
     def _home(self) -> Path:
         return self.path.parent.parent
-
-    def _share_blobs(self, records: Sequence[Record], target: "SessionFolder") -> None:
-        ours, theirs = self.blob_store(), target.blob_store()
-        for name in {blob_of(record.event) for record in records}:
-            if name and (data := ours.get(name)) is not None:
-                theirs.put(data, target.path)
 
     def _leads_to(self, last: "SessionFolder") -> bool:
         with ignoring(JournalError, ConfigError):

@@ -24,6 +24,7 @@ from addenda.journal._cursor import Cursor
 from addenda.journal._folder import SessionFolder
 from addenda.journal._inbox import take_letters
 from addenda.journal._lines import EventFile, Record
+from addenda.journal._variables import SavedVariables
 
 T = TypeVar("T")
 Listener = Callable[[Event], object]
@@ -47,6 +48,7 @@ class Log:
         self._listeners: list[Listener] = []
         self._lock = threading.RLock()
         self._store = folder.blob_store()
+        self.variables = SavedVariables(folder.path, self._store)
         self._start(folder, folder.open_journal())
         try:
             for record in self._journal.replay():
@@ -101,13 +103,14 @@ class Log:
         with self._lock:
             events, journal = list(seed), successor.open_journal()
             try:
-                self.folder.pass_variables_to(successor)
+                self.variables.move_to(successor.path)
                 for event in events:
                     journal.append(event, time.time())
                 journal.sync()
                 self.record(ev.BreakDeclared("handoff", self.meter.tokens))
                 self.record(ev.HandedOff(successor.id, reason))
             except JournalError:
+                self.variables.move_to(self.folder.path)
                 successor.discard()
                 journal.close()
                 raise

@@ -79,7 +79,7 @@ def assemble(
     backend = make_backend(options["workspace"], cells_options, options["home"])
     own_tools = OpTable(options["tools"])
     log = _open_log(options, backend, closing)
-    repl = make_repl(backend, options, log.folder.open_slots(closing))
+    repl = make_repl(backend, options, log.variables)
     closing.callback(repl.close)
     workspace = _open_workspace(options, repl, closing)
     routing = Routing(model, options, log)

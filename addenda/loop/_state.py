@@ -66,8 +66,6 @@ from addenda.renderers._api import (
 from addenda.sandbox._api import Repl, Workspace
 from addenda.tools._api import signatures
 
-_MOST_NAMED = 40  # of the variables that a resume lost
-
 
 class SessionDict:
     """The baseline, and the only code that changes the worker's dict or adds a host's message."""
@@ -257,17 +255,10 @@ class SessionDict:
     async def _restore_variables(self) -> str | None:
         """Returns the line for the model, if anything is not as it knows it."""
         transcript, repl = self._log.transcript, self._repl
-        after, unsaved = await in_thread(repl.restore_variables)
-        known = dict.fromkeys([*self.baseline.get("symbols", ()), *unsaved])
-        all_listed = "..." not in repl.symbols  # else absence from the table says nothing
-        missing = (name for name in known if name != "..." and name not in repl.symbols)
-        lost = [name for name in missing if all_listed or name in unsaved]
-        facts = []
-        if after and after != str(transcript.last_finished):
+        restored, facts = await in_thread(repl.restore_variables), []
+        if (after := restored.after) and after != str(transcript.last_finished):
             facts.append(f"variables are as they were after {after}, without what later cells did")
-        if lost:
-            more = f" and {len(lost) - _MOST_NAMED} more" if len(lost) > _MOST_NAMED else ""
-            facts.append(f"these variables are lost: {', '.join(lost[:_MOST_NAMED])}{more}")
+        facts += repl.not_restored(restored, self.baseline.get("symbols", ()))
         if transcript.just_forked:
             facts.append("it is a fork, and files were not rewound to this step")
         return RESUMED.format(facts="; ".join(facts)) if facts else None

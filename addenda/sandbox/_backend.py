@@ -57,9 +57,9 @@ class Backend(abc.ABC):
         if self.access.python:
             folders_of(self.access.python)
 
-    def start_worker(self, slots: Sequence[int]) -> WorkerProcess:
-        """A process that runs cells. It saves its variables in the open files `slots`, if any."""
-        return retried(lambda: WorkerProcess(self._worker, self.worker_policy, slots))
+    def start_worker(self) -> WorkerProcess:
+        """A process that runs cells."""
+        return retried(lambda: WorkerProcess(self._worker, self.worker_policy))
 
     def make_helper(self, temp: Callable[[], str], also_read: Sequence[PathLike]) -> Helper:
         """A process for addenda's own file tools. It starts at its first call."""

@@ -20,6 +20,7 @@ from addenda.context._plain import MAX_INT_BITS, MAX_ITEMS
 MAX_MESSAGE_BYTES = 64 << 20
 MAX_MESSAGE_ITEMS = MAX_ITEMS + 100  # once parsed, an item takes up to 60 times its bytes
 MAX_VALUE_CHARS, MAX_VALUE_ITEMS = 1_000_000, 100_000  # of a cell's value, as data
+MAX_BLOB_BYTES = 4 << 20  # saved variables travel, and are stored, in pieces of this size
 _SPIN_SECONDS = 100e-6 if (os.cpu_count() or 1) > 1 else 0
 _LENGTH = struct.Struct("!I")
 _UP_TO_AN_ITEM = re.compile(rb'(?:"(?:[^"\\]++|\\.?)*+"?|\[]|{}|[^",\[{]++)*+.?', re.DOTALL)
@@ -126,6 +127,17 @@ def receive_length(channel: socket.socket) -> int:
     if length > MAX_MESSAGE_BYTES:
         raise Garbage
     return int(length)
+
+
+def send_blob(channel: socket.socket, data: bytes | memoryview) -> None:
+    channel.sendall(_LENGTH.pack(len(data)))
+    channel.sendall(data)
+
+
+def receive_blob(channel: socket.socket) -> bytes:
+    if (length := receive_length(channel)) > MAX_BLOB_BYTES:
+        raise Garbage
+    return receive_exactly(channel, length)
 
 
 def receive_exactly(channel: socket.socket, size: int) -> bytes:

@@ -40,7 +40,19 @@ class Launch:
         return self.role == "worker"
 
 
+@frozen
+class SaveOrder:
+    """What the host asks of one save of the variables."""
+
+    room: int  # in bytes
+    # For changes: by the names that cells used; in every variable; or as if nothing were stored.
+    look: Literal["cheaply", "everywhere", "afresh"]
+    only_if_needed: bool  # for a rollback, which a standby usually gives
+
+
 # A worker's descriptors, after stdout and stderr.
 CHANNEL_FD, CALLS_FD, REVIVAL_FD = 3, 4, 5
-SLOT_FDS = (6, 7)  # only for a sandbox whose variables are saved
-STANDBY_NAME = "addenda-standby"
+# The names by which a warden tells a worker from its two kinds of fork.
+WORKER_NAME, STANDBY_NAME, SAVER_NAME = "addenda-worker", "addenda-standby", "addenda-saver"
+# Calls to the host that are no tools. Python cannot spell these names, so no tool has one.
+JOB_CALL, PROGRAM_CALL = "a job", "a program"

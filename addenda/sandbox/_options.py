@@ -1,12 +1,13 @@
 """The sandbox's options, which `Sandbox`, `Agent` and the command line all take."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, TypedDict, Unpack
 
 from addenda._util.checks import check_amounts, check_flags, one_of, required_count
 from addenda._util.files import Home, PathLike
 from addenda._util.options import Option, read_options
+from addenda.context._api import VariableStore
 from addenda.sandbox._access import plan_access
 from addenda.sandbox._backend import Backend
 from addenda.sandbox._backends import Isolation, backend_for
@@ -68,17 +69,19 @@ def make_backend(
     return backend
 
 
-def make_repl(backend: Backend, options: SandboxKeywords, slots: Sequence[int] = ()) -> Repl:
+def make_repl(
+    backend: Backend, options: SandboxKeywords, store: VariableStore | None = None
+) -> Repl:
     return Repl(
         backend,
         timeout=options["timeout"],
         checkpoint=options["checkpoint"],
         max_output=options["max_output_mb"] << 20,
-        slots=slots,
+        store=store,
     )
 
 
 def new_repl(workspace: PathLike | None, **keywords: Unpack[SandboxKeywords]) -> Repl:
-    """A REPL outside any session, whose variables are not saved."""
+    """A REPL outside any session, whose variables end with it."""
     options = read_options(SandboxKeywords, keywords, "Sandbox")
     return make_repl(make_backend(workspace, options), options)

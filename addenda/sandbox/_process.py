@@ -7,14 +7,13 @@ import shutil
 import socket
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from addenda._util.log import ignoring
 from addenda.errors import SandboxError
 from addenda.sandbox._bridge import MAX_CALLS_AT_ONCE, Bridge
 from addenda.sandbox._channel import Garbage, ReportReader, pack_order, receive_report, spin
-from addenda.sandbox._interpreter import borrowed_packages
 from addenda.sandbox._launch import Launch
 from addenda.sandbox._output import Capture, drain, output_pipe
 from addenda.sandbox._spawn import WardenHandle
@@ -30,8 +29,7 @@ _BURST_SECONDS = 0.001
 class WorkerProcess:
     """A worker with its warden and its temp folder. `launch(temp)` says how to start one."""
 
-    def __init__(self, launch: Callable[[str], Launch], policy: str, slots: Sequence[int]) -> None:
-        self._slots = slots
+    def __init__(self, launch: Callable[[str], Launch], policy: str) -> None:
         self._launch = launch
         self._policy = policy
         self._open = contextlib.ExitStack()
@@ -63,10 +61,9 @@ class WorkerProcess:
             fds = [fd for _, fd in pipes] + [
                 handed_over.enter_context(s).fileno() for _, s in pairs
             ]
-            saving_with = borrowed_packages()["cloudpickle"] if self._slots else None
             launch = self._launch(self.temp)
-            self._channel.sendall(pack_order((self._policy, launch.cwd, saving_with)))
-            self.brokered = self._warden.launch(launch, [*fds, *self._slots])
+            self._channel.sendall(pack_order((self._policy, launch.cwd)))
+            self.brokered = self._warden.launch(launch, fds)
         try:
             self._meet(_START_SECONDS)
         except LOST:
@@ -89,9 +86,17 @@ class WorkerProcess:
         self._warden.ask(("follow", pid))
         return cells
 
-    def send(self, order: object) -> None:
+    def send(self, order: object, store: socket.socket | None = None) -> None:
+        """`store` goes with an order to save or to restore."""
         self._small_reads = 0
         self._channel.sendall(pack_order(order))
+        if store:
+            socket.send_fds(self._channel, [b"s"], [store.fileno()])
+
+    def hang_up(self) -> None:
+        """Make every later order fail, as if the worker had died."""
+        with ignoring(OSError):
+            self._channel.shutdown(socket.SHUT_RDWR)
 
     def receive(self) -> Any:
         return receive_report(self._channel)

@@ -2,25 +2,28 @@
 
 import asyncio
 import functools
+import socket
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal, TypeVar
 
 from attrs import evolve
 
 from addenda._util.log import ignoring
-from addenda.context._api import Assign, Bounds, CellStatus, Change, Data
+from addenda.context._api import Assign, Bounds, CellStatus, Change, Data, SavedStep, VariableStore
 from addenda.errors import SandboxError
 from addenda.sandbox._backend import Backend
 from addenda.sandbox._bridge import Bridge, Tools
 from addenda.sandbox._cell import Cell
+from addenda.sandbox._keeper import Keeper
 from addenda.sandbox._memory import settle
 from addenda.sandbox._output import Capture
 from addenda.sandbox._process import LOST, WorkerProcess
 from addenda.sandbox._recall import Outputs
 from addenda.sandbox._reports import (
     Report,
+    Restored,
     Surroundings,
     calls_notice,
     read_digest,
@@ -33,14 +36,17 @@ OnOutput = Callable[[Literal["stdout", "stderr"], str], None]
 T = TypeVar("T")
 
 MAX_CODE_CHARS = 1_000_000
-_CHORE_SECONDS = 60
+_RESTORE_SECONDS = 120
+_MOST_NAMED = 40  # of the variables that are lost
+_FIRST_SAVE_SECONDS = 1
+_TICK_SECONDS = 0.05
 
 
 class Repl:
     """Runs cells in a worker, keeps the worker's dict in step, and replaces a worker that is lost.
 
     It blocks, and serves one thread at a time; only `interrupt` and `close` may come from another.
-    `slots` are two open files for the variables, if they are to be saved.
+    With a `store`, the variables are saved there after each cell.
     """
 
     def __init__(
@@ -50,7 +56,7 @@ class Repl:
         timeout: float | None,
         checkpoint: bool,
         max_output: int,
-        slots: Sequence[int] = (),
+        store: VariableStore | None = None,
     ) -> None:
         self.backend = backend
         self.timeout = timeout
@@ -58,7 +64,7 @@ class Repl:
         self.memory: Data = {}  # as the last cell left it, which the dict may not yet state
         self.symbols: dict[str, str] = {}
         self.python_version = ""
-        self._slots = slots
+        self._keeper = Keeper(store, backend.access.resources.memory_mb << 20)
         self._checkpoint = checkpoint
         self._max_output = max_output
         self._state: Data = {"memory": {}}
@@ -68,8 +74,10 @@ class Repl:
         self._updates: list[tuple[str, Any]] = []
         self._memory_moved = False
         self._process: WorkerProcess | None = None
-        self._cells = 0  # that the present worker has run
+        self._cells = 0  # that the present worker has run, and that may have changed something
         self._checkpointed = 0
+        self._last_place = ""  # of the cell that left the variables as they are
+        self._has_threads = self._restoring = False
         self._untold: list[str] = []
         self._interrupted = False
         self._busy = threading.RLock()
@@ -82,7 +90,7 @@ class Repl:
             if self._closed:
                 raise SandboxError("the sandbox is closed")
             if self._process is None:
-                self._process = self.backend.start_worker(self._slots)
+                self._process = self.backend.start_worker()
                 self.python_version = self._process.python_version
             return self._process
 
@@ -141,6 +149,7 @@ class Repl:
         """Between cells. A worker that was lost while idle is replaced first."""
         with self._busy:
             for _ in range(3):
+                self._keeper.wait()
                 with ignoring(*LOST):
                     self.process.send(order())
                     return read(self.process.receive())
@@ -148,11 +157,15 @@ class Repl:
             raise SandboxError("the sandbox's worker keeps dying")
 
     def checkpoint(self) -> None:
-        """Have the worker fork a standby now, while nobody waits for it."""
-        if self._checkpoint and self._checkpointed != self._cells and not self._closed:
-            self._checkpointed = self._cells
-            with ignoring(*LOST):  # the next order will find out
-                self.process.send("checkpoint")
+        """Have the worker fork a standby and save its variables, while nobody waits for it."""
+        with self._busy:
+            if self._checkpoint and self._checkpointed != self._cells and not self._closed:
+                self._keeper.wait()
+                self._checkpointed = self._cells
+                with ignoring(*LOST):  # the next order will find out
+                    self.process.send("checkpoint")
+                    if self._keeper.is_lasting or self._has_threads:
+                        self._keeper.start_saving(self.process, self._last_place)
 
     def run(
         self,
@@ -170,30 +183,38 @@ class Repl:
             error = f"Refused, and nothing ran: a cell has at most {MAX_CODE_CHARS:,} characters."
             return Cell(place=place, status="refused", error=error)
         with self._busy:
-            if stop and stop.is_set():
-                return Cell(place=place, status="interrupted", error="Stopped before it began.")
             self._interrupted = False
-            self._send("run", code, place)
-            return self._attend(place, on_output, Bridge(self._tools, loop), stop)
+            self.checkpoint()
+            while not (stop and stop.is_set()) and not self._interrupted:
+                if self._keeper.wait(_TICK_SECONDS):
+                    self._send("run", code, place)
+                    return self._attend(place, on_output, Bridge(self._tools, loop), stop)
+            return Cell(place=place, status="interrupted", error="Stopped before it began.")
 
-    def restore_variables(self) -> tuple[str | None, list[str]]:
-        """After which cell they were saved, if any were, and the names that could not be."""
-        after, lost, python = read_restored(self._chore("restore"))
-        if python:
-            self._untold.append(
-                f"the variables were saved by Python {python}, and this is {self.python_version}, "
-                "which cannot read them"
-            )
-        return after, lost
-
-    def _chore(self, chore: str) -> object:
+    def restore_variables(self) -> Restored:
+        """Bring back the newest save, in a worker that has no variables yet."""
         with self._busy:
-            timeout, self.timeout, self._interrupted = self.timeout, _CHORE_SECONDS, False
-            try:
-                self._send("chore", chore, chore)
-                return self._attend(chore, None, Bridge({}, None), None).value
-            finally:
-                self.timeout = timeout
+            saved, version = self._keeper.newest(), self.process.python_version
+            if not saved:
+                return Restored()
+            if not isinstance(saved, SavedStep):
+                return self._restore(saved, None)
+            if not version.startswith(f"{saved.python}."):
+                return Restored(python=saved.python[:20])
+            return self._restore(saved.index, saved.after)
+
+    def _restore(self, saved: str | list[bytes], after: str | None) -> Restored:
+        timeout, self.timeout = self.timeout, _RESTORE_SECONDS
+        self._restoring, self._interrupted = True, False
+        untold, self._untold = self._untold, []
+        try:
+            with self._keeper.serving() as store:
+                self._send("restore", saved, "", store)
+            restored = read_restored(self._attend("", None, Bridge({}, None), None).value, after)
+        finally:
+            self.timeout, self._restoring, self._untold = timeout, False, untold
+        self._last_place = restored.after or ""
+        return restored
 
     def interrupt(self) -> None:
         self._interrupted = True
@@ -201,9 +222,11 @@ class Repl:
     def close(self) -> None:
         self.interrupt()
         with self._busy:
-            if self._slots and self._cells and not self._closed:
-                with ignoring(SandboxError):
-                    self._chore("save")
+            self._keeper.wait()
+            if self._keeper.is_lasting and self._last_place and self._process:
+                self._keeper.start_saving(self._process, self._last_place, is_last=True)
+                self._keeper.wait()
+            self._keeper.close()
             with self._starting:
                 self._closed = True
             self._drop_process()
@@ -217,15 +240,19 @@ class Repl:
         updates, self._updates = self._updates, []
         return updates
 
-    def _send(self, order: str, code: str, place: str) -> None:
+    def _send(
+        self, order: str, content: object, place: str, store: socket.socket | None = None
+    ) -> None:
         limits = self.bounds.result_chars * 2 // 3, self.bounds.memory_chars, self.bounds.symbols
-        for _ in range(3):
-            if order == "run":
-                self.checkpoint()
+        for tries in range(3):
             try:
-                return self.process.send((order, self._take_updates(), code, place, limits))
+                whole = order, self._take_updates(), content, place, limits
+                return self.process.send(whole, store)
             except LOST:
                 self._replace_idle_worker()
+                if not tries:  # after that, it may be the checkpoint that kills it
+                    self.checkpoint()
+                    self._keeper.wait()
         raise SandboxError("the sandbox's worker keeps dying")
 
     def _attend(
@@ -239,27 +266,39 @@ class Repl:
         err = Capture(self._max_output, on_output and functools.partial(on_output, "stderr"))
         watch = Watch(self.process, (out, err), bridge, self.timeout, told_to_stop)
         report = watch.wait(self.bounds)
+        seconds = time.monotonic() - started
         if report is None:
             status, error = watch.kill(self.backend.access.resources)
             self.process.drain((out, err))
             report = Report(error=error, notices=[self._recover()])
         else:
-            self._cells += 1
+            self._count_cell(place, report)
             status, report = self._accept(report, watch)
         untold, self._untold = self._untold, []
-        notices = [*untold, *report.notices]
+        notices = [*untold, *report.notices, *self._keeper.take_notices()]
         if watch.stopped or watch.lost:
             notices += calls_notice(bridge.completed, bridge.cut_short)
         cell = Cell(
             place=place, status=status, stdout=out.text(), stderr=err.text(), value=report.value,
             shown=report.shown, error=report.error, notices=tuple(notices), killed=watch.lost,
-            dropped_bytes=out.dropped + err.dropped, seconds=time.monotonic() - started,
+            dropped_bytes=out.dropped + err.dropped, seconds=seconds,
             printed_chars=(out.printed_chars, err.printed_chars), outcome_cut=bool(report.cut),
         )  # fmt: skip
         self._outputs.remember(place, cell.stdout, cell.stderr)
         if raised := watch.raised or out.raised or err.raised:
             raise raised
         return cell
+
+    def _count_cell(self, place: str, report: Report) -> None:
+        before, self._last_place = self._last_place, place
+        self._has_threads = bool(report.threads)
+        if report.idle:
+            self._keeper.note_unchanged(before, place)
+            return
+        self._cells += 1
+        if report.new_kind and self._keeper.is_lasting:
+            self.checkpoint()  # now, so that this very result can say if it cannot be saved
+            self._keeper.wait(_FIRST_SAVE_SECONDS)
 
     def _accept(self, report: Report, watch: Watch) -> tuple[CellStatus, Report]:
         if report.symbols is not None:
@@ -290,6 +329,7 @@ class Repl:
     def _recover(self, moment: str = "before this cell") -> str:
         """Get a working worker again, and say what it has."""
         had, names = self._cells, [name for name in self.symbols if name != "..."]
+        temp = self._process and self._process.temp
         try:
             revived = self._checkpointed == had > 0 and self.process.revive() == had
             if not revived:
@@ -306,9 +346,37 @@ class Repl:
                 f"variables and memory are back as they were {moment}; threads, process pools "
                 f"and connections are gone; files are not rolled back{files}"
             )
-        self._cells, self.symbols = 0, {}
-        lost = f"these variables are lost: {', '.join(names)}" if names else "it has no variables"
-        return f"the interpreter was restarted and {lost}; memory, tools and files remain"
+        place, self._last_place, self._cells, self.symbols = self._last_place, "", 0, {}
+        restored = Restored() if self._restoring else self.restore_variables()
+        if not restored.after:
+            lost = f"these variables are lost: {', '.join(names)}"
+            state = lost if names else "it has no variables"
+            return f"the interpreter was restarted and {state}; memory, tools and files remain"
+        when = moment if restored.after == place else f"after {restored.after}"
+        facts = [f"the interpreter was restarted, and variables are back as they were {when}"]
+        facts += self.not_restored(restored, names, temp_is_gone=self.temp != temp)
+        return "; ".join([*facts, "files are not rolled back"])
+
+    def not_restored(
+        self, restored: Restored, known: Iterable[str], *, temp_is_gone: bool = True
+    ) -> list[str]:
+        """What the model must be told is missing. It knew of the variables in `known`."""
+        all_listed = "..." not in self.symbols  # else absence from the table says nothing
+        missing = [name for name in known if all_listed and name not in (*self.symbols, "...")]
+        lost, facts = list(dict.fromkeys([*missing, *restored.lost])), []
+        if restored.python:
+            facts.append(
+                f"the variables were saved by Python {restored.python}, and this is "
+                f"{self.python_version}, which cannot read them"
+            )
+        if lost:
+            more = f" and {len(lost) - _MOST_NAMED} more" if len(lost) > _MOST_NAMED else ""
+            facts.append(f"these variables are lost: {', '.join(lost[:_MOST_NAMED])}{more}")
+        if restored.used_modules:
+            facts.append("what cells set inside modules (seeds, logging, os.environ) is gone")
+        if restored.had_temp_files and temp_is_gone:
+            facts.append("the files in $TMPDIR are gone")
+        return facts
 
 
 def _noting(report: Report, *notices: str) -> Report:

@@ -1,5 +1,6 @@
 """A worker's reports, checked before the host believes their shape or their size."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ from addenda.sandbox._channel import MAX_VALUE_ITEMS, Garbage
 
 MAX_SYMBOL_CHARS = 500
 _MOST_CALLS_NAMED = 8
-_MOST_PACKAGES = 100
+_MOST_PACKAGES = _MOST_LOST = 100
 _LONGEST_PATH = 4096
 
 
@@ -27,6 +28,9 @@ class Report:
     memory: Data | None = None
     symbols: dict[str, str] | None = None
     notices: Sequence[str] = ()
+    idle: bool = False  # the cell is known to have changed nothing
+    threads: bool = False  # the worker has several
+    new_kind: bool = False  # a variable is of a type that no save has met
 
 
 @frozen
@@ -35,6 +39,26 @@ class Surroundings:
 
     folder: str  # their working folder; empty if it has been removed
     packages: tuple[str, ...]  # the well-known ones that they can import
+
+
+@frozen
+class Save:
+    """One save of the variables. The host cannot read `index`, which says what is in `blobs`."""
+
+    index: str
+    blobs: tuple[str, ...]
+    unsaved: dict[str, str]  # the variables that are not in it, each with the reason
+
+
+@frozen
+class Restored:
+    """What a restore brought back, and what it could not."""
+
+    after: str | None = None  # the cell after which they were saved, if any came back
+    lost: Sequence[str] = ()
+    python: str | None = None  # another version, which alone can read them
+    used_modules: bool = False
+    had_temp_files: bool = False
 
 
 _NOTHING = Report()
@@ -81,14 +105,28 @@ def read_surroundings(fields: Data) -> Surroundings:
     raise Garbage
 
 
-def read_restored(value: object) -> tuple[str | None, list[str], str | None]:
-    """After which cell variables were saved, the names lost, and a Python that alone reads them."""
+def read_save(fields: Data) -> Save:
+    match fields:
+        case {"index": str(index), "blobs": list(blobs), "unsaved": dict(unsaved)}:
+            if all(_is_text(name, 64) for name in blobs):
+                named = itertools.islice(unsaved.items(), _MOST_LOST)
+                return Save(index, tuple(blobs), {n[:80]: str(why)[:80] for n, why in named})
+    raise Garbage
+
+
+def read_restored(value: Any, after: str | None) -> Restored:
+    """Format 1 keeps `after` among the pickles, so there the worker says it."""
     match value:
-        case {"after": str(place), "lost": list(names)}:
-            return place[:40], [name[:80] for name in names[:100] if type(name) is str], None
+        case {"lost": list(names)}:
+            return Restored(
+                after=after or str(value.get("after"))[:40],
+                lost=[name[:80] for name in names[:_MOST_LOST] if type(name) is str],
+                used_modules=bool(value.get("used_modules")),
+                had_temp_files=bool(value.get("had_temp_files")),
+            )
         case {"python": str(version)}:
-            return None, [], version[:20]
-    return None, [], None
+            return Restored(python=version[:20])
+    return Restored()
 
 
 def calls_notice(completed: Sequence[str], unfinished: Sequence[str]) -> list[str]:

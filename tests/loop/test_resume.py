@@ -76,7 +76,7 @@ def counter(start=5):
     return step
 def uses_handle(): return handle
 point, step, red, reader = Child(3), counter(), Colour.RED, read
-lazy, handle, huge = (n for n in rows), open("ran"), bytearray(70 << 20)
+lazy, handle = (n for n in rows), open("ran")
 """
 
 
@@ -88,9 +88,8 @@ def test_the_sandbox_comes_back_and_the_model_is_told_what_did_not(once, workspa
         "same, box, concurrent.futures.__name__, session['memory'], reader('ran')['lines']"
     )
     told = model.prompts[0].messages[-1]
-    assert (
-        body(told) == RESUMED.format(facts="these variables are lost: lazy, handle, huge") + "\ngo"
-    )
+    assert body(told).startswith(RESUMED.partition("{")[0])
+    assert "these variables are lost: lazy, handle;" in body(told)
     assert 'del session["symbols"]["lazy"]' in told.text
     assert eval(results(model)[-1]) == (
         *(31, True, 832040, 5, True, True, [1, 2], {"rows": [1, 2]}),
@@ -109,8 +108,8 @@ def test_variables_are_restored_inside_the_walls_and_one_failure_spares_the_rest
 
 def test_damaged_saved_variables_are_only_lost(once, home):
     once("x = 1; session['memory']['m'] = 2")
-    for slot in home.glob("sessions/s/variables.*"):
-        slot.write_bytes(slot.read_bytes()[:-1])
+    saves = home / "sessions" / "s" / "variables.2.jsonl"
+    saves.write_text(saves.read_text().replace('"index": "', '"index": "AAAA'))
     model = once("session['memory']")
     assert "lost: x." in model.prompts[0].messages[-1].text
     assert results(model)[-1] == '{"m": 2}'
@@ -124,11 +123,6 @@ def test_a_host_killed_in_a_cell_keeps_variables_and_never_runs_it_again(
     run = ["run", "go", "-q", "--model", f"script:{tmp_path}/s.json", "--session-id", "s"]
     with subprocess.Popen([sys.executable, "-m", "addenda", *run], cwd=workspace) as host:
         eventually((workspace / "ran").exists)
-        eventually(
-            lambda: any(
-                p.read_bytes()[:7] == b"addenda" for p in home.glob("sessions/s/variables.*")
-            )
-        )
         with pytest.raises(SessionBusyError):
             once()
         host.kill()

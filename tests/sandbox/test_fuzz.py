@@ -18,7 +18,7 @@ from addenda.sandbox import _channel
 from addenda.sandbox._channel import Garbage, ReportReader, pack_report, receive_report
 from addenda.sandbox._options import new_repl
 from addenda.sandbox._process import WorkerProcess
-from addenda.sandbox._reports import read_digest, read_restored
+from addenda.sandbox._reports import read_digest, read_restored, read_save
 from tests.support import alive, eventually, exact, states
 
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", "30"))
@@ -151,7 +151,10 @@ def test_forged_digests_and_restorations_stay_small():
         with contextlib.suppress(Garbage):
             assert len(json.dumps(read_digest(fields, {"id": 1}))) < 1000
     for fields in parsed({"after": "t1/i1", "lost": ["x", "y"], "python": "3.9"}):
-        assert len(json.dumps(read_restored(fields))) < 1000
+        assert len(repr(read_restored(fields, None))) < 1000
+    for fields in parsed({"index": "", "blobs": ["a"], "unsaved": {"x": "why"}}):
+        with contextlib.suppress(Garbage):
+            assert len(repr(read_save(fields).unsaved)) < 1000
 
 
 def test_forged_greetings(make_repl, monkeypatch):

@@ -7,7 +7,7 @@ import time
 
 from attrs import frozen
 
-from addenda.sandbox._launch import STANDBY_NAME
+from addenda.sandbox._launch import SAVER_NAME, STANDBY_NAME
 
 _PAGE = os.sysconf("SC_PAGE_SIZE")
 
@@ -65,10 +65,19 @@ def is_descendant(pid: int) -> bool:
 
 
 def without_standby(processes: list[Process]) -> list[Process]:
-    """At most one is taken for the standby, however many claim the name."""
-    named = [process for process in processes if process.name == STANDBY_NAME]
-    standby = min(named, key=lambda process: process.started, default=None)
-    return [process for process in processes if process is not standby]
+    return _without_one(STANDBY_NAME, processes)
+
+
+def held_to_limits(processes: list[Process]) -> list[Process]:
+    """All but the standby and the saver, whose memory is the worker's own."""
+    return _without_one(SAVER_NAME, without_standby(processes))
+
+
+def _without_one(name: str, processes: list[Process]) -> list[Process]:
+    """Only the oldest is believed, however many claim the name."""
+    named = [process for process in processes if process.name == name]
+    oldest = min(named, key=lambda process: process.started, default=None)
+    return [process for process in processes if process is not oldest]
 
 
 def memory_in_use(processes: list[Process], cap: int) -> int:

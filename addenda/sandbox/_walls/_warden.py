@@ -122,7 +122,7 @@ class Warden:
         if len(self._known) + self._forks >= allowed:
             self._known, self._forks = _tree.descendants(), 0
             # A worker bears the standby's name while it forks one, so that fork always has room.
-            if len(_tree.without_standby(self._known)) >= allowed:
+            if len(_tree.held_to_limits(self._known)) >= allowed:
                 return False
         self._forks += 1
         self._scans_due = 2  # the first may come before the fork has finished
@@ -139,7 +139,7 @@ class Warden:
             self._scans_due = max(self._scans_due - 1, 0)
         else:  # an idle sandbox should not cost a scan of every process on the machine
             self._known = [now for p in self._known if (now := _tree.read_process(p.pid))]
-        working, limits = _tree.without_standby(self._known), self._launch.resources
+        working, limits = _tree.held_to_limits(self._known), self._launch.resources
         headroom = (cap := limits.memory_mb << 20) - _tree.memory_in_use(working, cap)
         crowded = len(working) > limits.processes * (2 if sees_forks else 1)
         if headroom < 0 or crowded or sum(p.threads for p in working) > MAX_THREADS:

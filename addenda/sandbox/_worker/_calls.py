@@ -4,6 +4,7 @@ Each call gets a socket of its own. So threads and forked children can call at o
 lock, and an interrupt in the middle of one call cannot garble another.
 """
 
+import functools
 import socket
 from collections.abc import Callable
 from typing import Any
@@ -13,6 +14,7 @@ from addenda.errors import StateError
 from addenda.renderers._texts import tool_result_as_text
 from addenda.sandbox._channel import pack_report, receive_order
 from addenda.sandbox._exceptions import rebuild_exception
+from addenda.sandbox._launch import CALLS_FD, JOB_CALL
 from addenda.sandbox._worker._surroundings import working_folder
 
 _TEXT_TOOLS = ("read", "grep", "shell")
@@ -31,7 +33,39 @@ class TextResult(dict[str, Any]):
 TextResult.__name__ = TextResult.__qualname__ = "dict"  # as errors should call it
 
 
-def call_host(calls: socket.socket, name: str, args: tuple[Any, ...], kwargs: Any) -> Any:
+class Job:
+    """A command that runs in the background. `session["workspace"]["jobs"]` has its status."""
+
+    def __init__(self, number: int) -> None:
+        self.id = number
+
+    def __repr__(self) -> str:
+        return f"<job {self.id}>"
+
+    def output(self) -> Any:
+        """All that it has printed so far."""
+        return call_host(JOB_CALL, (self.id, "output", None), {})
+
+    def wait(self, timeout: float | None = None) -> Any:
+        """As `shell` returns. If the job outlasts `timeout` or the cell, its exit_code is None."""
+        return TextResult(call_host(JOB_CALL, (self.id, "wait", timeout), {}))
+
+    def stop(self) -> Any:
+        """End it, with all that it started. Returns as `wait` does."""
+        return TextResult(call_host(JOB_CALL, (self.id, "stop", None), {}))
+
+
+@functools.cache
+def _calls() -> socket.socket:
+    return socket.socket(fileno=CALLS_FD)
+
+
+def connect_to_host() -> None:
+    """Before any cell runs, since one could change how sockets are made."""
+    _calls()
+
+
+def call_host(name: str, args: tuple[Any, ...], kwargs: Any) -> Any:
     try:
         request = {
             "name": name,
@@ -46,7 +80,7 @@ def call_host(calls: socket.socket, name: str, args: tuple[Any, ...], kwargs: An
     with ours:
         ours.settimeout(None)  # whatever default a cell has set
         with theirs:
-            socket.send_fds(calls, [b"c"], [theirs.fileno()])
+            socket.send_fds(_calls(), [b"c"], [theirs.fileno()])
         try:
             ours.sendall(message)
             failure, result = receive_order(ours)
@@ -57,9 +91,11 @@ def call_host(calls: socket.socket, name: str, args: tuple[Any, ...], kwargs: An
     return result
 
 
-def make_tool(calls: socket.socket, name: str, doc: str) -> Callable[..., Any]:
+def make_tool(name: str, doc: str) -> Callable[..., Any]:
     def tool(*args: Any, **kwargs: Any) -> Any:
-        result = call_host(calls, name, args, kwargs)
+        result = call_host(name, args, kwargs)
+        if type(result) is dict and result.keys() == {JOB_CALL}:
+            return Job(result[JOB_CALL])
         is_text = type(result) is dict and name in _TEXT_TOOLS and tool_result_as_text(result)
         return TextResult(result) if is_text else result
 

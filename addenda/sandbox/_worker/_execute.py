@@ -3,6 +3,7 @@
 import __future__
 
 import ast
+import dis
 import inspect
 import io
 import linecache
@@ -20,12 +21,31 @@ if TYPE_CHECKING:
     import asyncio
 
 _MOST_NOTEBOOK_LINES = 100
+_SCALARS = (type(None), bool, int, float, str)
+_STORES = {dis.opmap["STORE_NAME"], dis.opmap["STORE_GLOBAL"]}
 
 
 @frozen
 class Compiled:
     statements: CodeType | None
     last_expression: CodeType | None
+
+    @property
+    def code(self) -> list[CodeType]:
+        return [part for part in (self.statements, self.last_expression) if part]
+
+    def changes_nothing(self, namespace: dict[str, Any]) -> bool:
+        """Whether it is sure to: a lone expression, of nothing but numbers, text and `print`."""
+        if self.statements or not (code := self.last_expression):
+            return False
+        return (
+            all(
+                type(namespace[name]) in _SCALARS if name in namespace else name == "print"
+                for name in code.co_names
+            )
+            and CodeType not in map(type, code.co_consts)
+            and _STORES.isdisjoint(code.co_code[::2])
+        )
 
     @property
     def names(self) -> tuple[str, ...]:

@@ -24,16 +24,18 @@ from addenda.sandbox._channel import (
     receive_order,
     spin,
 )
-from addenda.sandbox._launch import CALLS_FD, CHANNEL_FD
-from addenda.sandbox._worker import _guards, _stdlib
+from addenda.sandbox._launch import CALLS_FD, CHANNEL_FD, REVIVAL_FD, SaveOrder
+from addenda.sandbox._worker import _guards, _stdlib, _threads
 from addenda.sandbox._worker._errors import describe_error
-from addenda.sandbox._worker._execute import Executor
+from addenda.sandbox._worker._execute import Compiled, Executor
+from addenda.sandbox._worker._forks import watch_forks
 from addenda.sandbox._worker._frames import widen_printed_frames
 from addenda.sandbox._worker._imports import StaleModules
 from addenda.sandbox._worker._live import Live
 from addenda.sandbox._worker._namespace import Namespace
 from addenda.sandbox._worker._policy import Policy, Refused
-from addenda.sandbox._worker._saving import Saver
+from addenda.sandbox._worker._saving._restoring import restore
+from addenda.sandbox._worker._saving._variables import Variables
 from addenda.sandbox._worker._showing import show_value
 from addenda.sandbox._worker._standby import Standby
 from addenda.sandbox._worker._streams import Streams
@@ -47,24 +49,20 @@ _get_handler = importlib.import_module("_signal").getsignal  # the wrapper takes
 class Worker:
     """The process that runs cells. It holds their variables and the live dict."""
 
-    def __init__(
-        self, channel: socket.socket, policy: str, workspace: str, saving_with: str | None
-    ) -> None:
+    def __init__(self, channel: socket.socket, policy: str, workspace: str) -> None:
         self._channel = channel
         self._streams = Streams()
         self._live = Live()
-        calls = socket.socket(fileno=CALLS_FD)
-        self._namespace = Namespace(self._live.session, calls, guarded=policy == "guarded")
+        self._namespace = Namespace(self._live.session, guarded=policy == "guarded")
         self._executor = Executor(
             self._namespace.globals, _POLICIES[policy], self._namespace.tool_names
         )
         self._stale_modules = StaleModules(workspace)
         self._symbols = Symbols(self._namespace.globals)
-        self._saver = Saver(self._namespace.globals, self._live.session, saving_with or "")
-        self._unsaved: str | None = None  # the last cell, if its variables are still to be saved
-        self._standby = Standby(self._save if saving_with else None)
+        self._variables = Variables(self._namespace.globals, self._live.session, workspace)
+        self._standby = Standby()
         self._pid = getpid()
-        self._cells = 0
+        self._cells = 0  # that may have changed something
         self._in_cell = False
 
     def serve(self) -> None:
@@ -78,9 +76,11 @@ class Worker:
                 case ("run", updates, source, place, limits):
                     self._update(updates)
                     self._report(self._run(source, place, *limits))
-                case ("chore", updates, chore, _, limits):
+                case ("restore", updates, saved, _, limits):
                     self._update(updates)
-                    self._report(self._do_chore(chore, limits[-1]))
+                    self._report(self._restore(saved, limits[-1]))
+                case ("save", *fields):
+                    self._report(self._save(SaveOrder(*fields)))
                 case ("digest", updates):
                     self._update(updates)
                     self._report({"digest": self._live.digest()})
@@ -114,18 +114,32 @@ class Worker:
                 case "tools":
                     self._namespace.set_tools(content)
 
-    def _save(self) -> None:
-        if self._unsaved:
-            self._saver.save(self._unsaved)
+    def _store_socket(self) -> socket.socket:
+        """It follows each order to save or to restore."""
+        store = socket.socket(fileno=socket.recv_fds(self._channel, 1, 1)[1][0])
+        store.settimeout(None)  # whatever default a cell has set
+        return store
 
-    def _do_chore(self, chore: str, symbols: int) -> dict[str, Any]:
-        """Saving and restoring run the model's code, so the host watches them as it does cells."""
-        self._cells, self._in_cell, outcome = self._cells + 1, True, None
-        with contextlib.suppress(BaseException):
-            try:
+    def _save(self, order: SaveOrder) -> dict[str, Any]:
+        """If a library's threads make the standby unfit, the save takes its place."""
+        with self._store_socket() as store:
+            if _threads.libraries_have_threads():
                 self._standby.dismiss()
-                self._save()
-                outcome = self._saver.restore() if chore == "restore" else None
+            elif order.only_if_needed:
+                return {}
+            try:
+                return self._variables.save(store, order)
+            except Exception:  # such as when cells have used up the descriptors
+                return {"again": False}
+
+    def _restore(self, saved: str | list[bytes], symbols: int) -> dict[str, Any]:
+        """Unpickling runs the model's code, so the host watches this as it does a cell."""
+        self._cells, outcome = self._cells + 1, None
+        with self._store_socket() as store, contextlib.suppress(BaseException):
+            try:
+                self._in_cell = True
+                index, outcome = restore(saved, store, self._namespace.globals, self._live.session)
+                self._variables.adopt(index)
             finally:
                 self._in_cell = False
         return {"value": outcome, "symbols": self._symbols.refresh((), symbols)}
@@ -140,11 +154,12 @@ class Worker:
         report: dict[str, Any] = {}
         scope = self._namespace.globals
         before: dict[str, int] = {}
-        self._cells, self._unsaved = self._cells + 1, place
+        cell, is_idle = Compiled(None, None), False
         try:
             try:
                 self._in_cell = True
                 cell = self._executor.compile(source, f"<{place}>")
+                is_idle = cell.changes_nothing(scope)
                 before = {name: id(scope.get(name, scope)) for name in cell.names}
                 value = self._executor.run(cell)
                 if value is not None:
@@ -169,8 +184,14 @@ class Worker:
             os._exit(0)  # a child that the cell forked has run off its end
         if _get_handler(signal.SIGINT) != self._interrupt:
             signal.signal(signal.SIGINT, self._interrupt)
-        if "import" in source:
-            self._saver.dotted_imports.update(name for name in before if "." in name)
+        if _threads.has_several():
+            report["threads"] = True
+        if is_idle and not report.get("cut") and not _threads.cells_have_threads():
+            report["idle"] = True
+        else:
+            self._cells += 1
+            if self._variables.note_cell(cell.code, "import" in source):
+                report["new_kind"] = True
         notices = self._namespace.newly_hidden(before) + self._stale_modules.notices()
         memory, problems = self._live.settle_memory(memory_chars)
         if memory is not None:
@@ -186,9 +207,9 @@ class Worker:
 def serve(hidden: dict[str, ModuleType]) -> None:
     """Run a worker on the descriptors that the warden arranged. `hidden` holds its modules."""
     channel = socket.socket(fileno=CHANNEL_FD)
-    policy, workspace, saving_with = receive_order(channel)
+    policy, workspace = receive_order(channel)
     _prepare_interpreter()
-    worker = Worker(channel, policy, workspace, saving_with)
+    worker = Worker(channel, policy, workspace)
     if policy == "guarded":
         _guards.audit()
     else:
@@ -213,6 +234,9 @@ def _prepare_interpreter() -> None:
     vars(builtins).update(exit=sys.exit, quit=sys.exit)  # site's would close stdin
     sys.dont_write_bytecode = True  # no litter, and no stale code after a quick edit
     time.tzset()
+    watch_forks()
+    for ours in (CHANNEL_FD, CALLS_FD, REVIVAL_FD):
+        os.set_inheritable(ours, False)
 
 
 def _as_data(value: object, shown: str) -> object:

@@ -2,7 +2,6 @@
 
 import builtins
 import functools
-import socket
 import sys
 import types
 from collections.abc import Container, Iterable
@@ -15,16 +14,16 @@ _PYTHONS_OWN = frozenset(vars(builtins))
 
 
 class Namespace:
-    def __init__(self, session: object, calls: socket.socket, guarded: bool) -> None:
+    def __init__(self, session: object, guarded: bool) -> None:
         main = sys.modules["__main__"] = types.ModuleType("__main__")
         self.globals = vars(main)
         # The real builtins where possible, so that patching them works as it does anywhere.
         self._builtins = _guards.guarded_builtins() if guarded else vars(builtins)
         self.globals["__builtins__"] = self._builtins if guarded else builtins
-        self._calls = calls
+        _calls.connect_to_host()
         self._tools = types.SimpleNamespace()
         self._values: dict[str, object] = {}
-        self._hidden: set[str] = set()
+        self._hidden = {"start"}  # too common a name for a variable to be worth a notice
         self._builtins.update(session=session, tools=self._tools, recall=self.recall)
         self._builtins[_notebook.AWAITED] = _notebook.awaited
 
@@ -37,7 +36,7 @@ class Namespace:
         """The whole of a step's result: its value if it had one, or "stdout" or "stderr"."""
         if part in (None, "value") and step in self._values:
             return self._values[step]
-        return _calls.call_host(self._calls, "recall", (step, part or "stdout"), {})
+        return _calls.call_host("recall", (step, part or "stdout"), {})
 
     def remember(self, step: str, value: object) -> None:
         self._values[step] = value
@@ -53,7 +52,7 @@ class Namespace:
                 _definitions.save_function, self._tools
             )
         for name, doc in docs.items():
-            setattr(self._tools, name, tool := _calls.make_tool(self._calls, name, doc))
+            setattr(self._tools, name, tool := _calls.make_tool(name, doc))
             if name not in _PYTHONS_OWN:  # libraries rely on those
                 self._builtins[name] = tool
 

@@ -1,0 +1,35 @@
+"""Where saved variables are kept: what the sandbox needs of a store, and the journal gives."""
+
+from typing import Protocol
+
+from attrs import frozen
+
+
+@frozen
+class SavedStep:
+    """The variables as one cell left them. Only a worker can read `index`."""
+
+    after: str  # that cell's place
+    python: str  # such as "3.11"; no other can load them
+    index: str
+    blobs: tuple[str, ...]
+
+
+class VariableStore(Protocol):
+    """Blobs, named by their SHA-256, and the saves that are made of them."""
+
+    @property
+    def room(self) -> int:
+        """The bytes that one save may have."""
+
+    def put(self, data: bytes) -> str | None:
+        """Returns the blob's name, or None if it could not be kept."""
+
+    def get(self, name: str) -> bytes | None:
+        """None if it is gone."""
+
+    def record(self, step: SavedStep) -> bool:
+        """Make this the newest save. False if one of its blobs is gone, or the disk is full."""
+
+    def newest(self) -> SavedStep | list[bytes] | None:
+        """A list holds the files of format 1."""

@@ -1,0 +1,183 @@
+"""The host's side of saving variables: it moves bytes that it never reads, to and from a store."""
+
+import contextlib
+import hashlib
+import socket
+import tempfile
+import threading
+from collections.abc import Iterator
+from typing import IO, Literal
+
+from attrs import astuple, evolve
+
+from addenda._util.log import ignoring, note_ignored
+from addenda.context._api import Data, SavedStep, VariableStore
+from addenda.sandbox._channel import MAX_BLOB_BYTES, Garbage, receive_blob, send_blob
+from addenda.sandbox._launch import SaveOrder
+from addenda.sandbox._process import LOST, WorkerProcess
+from addenda.sandbox._reports import Save, read_save
+
+_SILENCE_SECONDS = 60  # after which a worker that is saving is given up for lost
+_MOST_TRIES = 6
+
+
+class Keeper:
+    """Saves in a thread of its own, while the model thinks. Until `wait`, the worker is its.
+
+    With no `store`, nothing need outlast the sandbox. Then the variables are saved, to a scratch
+    file, only when the worker's threads leave it without a standby.
+    """
+
+    def __init__(self, store: VariableStore | None, memory_bytes: int) -> None:
+        self.is_lasting = store is not None
+        self._scratch = _ScratchStore(2 * memory_bytes)
+        self._store = store or self._scratch
+        self._last: SavedStep | None = None
+        self._failed = False
+        self._told: set[str] = set()
+        self._notices: list[str] = []
+        self._saving: threading.Thread | None = None
+
+    def start_saving(self, worker: WorkerProcess, after: str, *, is_last: bool = False) -> None:
+        look: Literal["cheaply", "everywhere", "afresh"] = "everywhere" if is_last else "cheaply"
+        order = SaveOrder(self._store.room, look, only_if_needed=not self.is_lasting)
+        self._saving = threading.Thread(
+            target=self._save, args=(worker, after, order), name="addenda-saving", daemon=True
+        )
+        try:
+            self._saving.start()
+        except RuntimeError:  # the program is ending, and may start no thread
+            self._saving = None
+            self._save(worker, after, order)
+
+    def wait(self, seconds: float | None = None) -> bool:
+        """Whether the worker is free."""
+        if self._saving:
+            self._saving.join(seconds)
+            self._saving = self._saving if self._saving.is_alive() else None
+        return self._saving is None
+
+    def note_unchanged(self, before: str, after: str) -> None:
+        """The cell at `after` left the variables as the one at `before` did."""
+        if self._last and self._last.after == before:
+            self._record(evolve(self._last, after=after))
+
+    def take_notices(self) -> list[str]:
+        notices, self._notices = self._notices, []
+        return notices
+
+    def newest(self) -> SavedStep | list[bytes] | None:
+        if isinstance(newest := self._last or self._store.newest(), SavedStep):
+            self._last = newest
+        return newest
+
+    @contextlib.contextmanager
+    def serving(self) -> Iterator[socket.socket]:
+        """A socket on which a worker can fetch the blobs of the newest save, and no others."""
+        ours, theirs = socket.socketpair()
+        allowed = set(self._last.blobs if self._last else ())
+
+        def serve() -> None:
+            with ours, ignoring(*LOST):
+                while name := receive_blob(ours).decode(errors="replace"):
+                    blob = self._store.get(name) if name in allowed else None
+                    self._failed |= blob is None
+                    send_blob(ours, blob or b"")
+
+        threading.Thread(target=serve, name="addenda-restoring", daemon=True).start()
+        with theirs:
+            yield theirs
+
+    def close(self) -> None:
+        self._scratch.close()
+
+    def _save(self, worker: WorkerProcess, after: str, order: SaveOrder) -> None:
+        own = set(self._last.blobs if self._last else ())  # a save may name no other session's
+        order = evolve(order, look="afresh") if self._failed else order
+        try:
+            for _ in range(_MOST_TRIES):
+                report = self._try_once(worker, order, own)
+                if not report.get("again"):
+                    break
+            save = read_save(report) if "index" in report else None
+        except LOST as error:
+            note_ignored(error)
+            worker.hang_up()  # it may be hung or out of step, so the next order replaces it
+            return
+        if not report:  # it was not needed
+            return
+        python = worker.python_version.rpartition(".")[0]
+        step = save and SavedStep(after, python, save.index, save.blobs)
+        was_failing = self._failed
+        self._failed = not (step and own.issuperset(step.blobs) and self._record(step))
+        if self._failed and not was_failing:
+            self._notices.append(f"the variables could not be saved after {after}")
+        if save and self.is_lasting:
+            self._tell_of_unsaved(save)
+
+    def _try_once(self, worker: WorkerProcess, order: SaveOrder, own: set[str]) -> Data:
+        ours, theirs = socket.socketpair()
+        with ours:
+            with theirs:
+                worker.send(("save", *astuple(order)), theirs)
+            ours.settimeout(_SILENCE_SECONDS)
+            allowance = 3 * order.room  # a group may be pickled apart, and then with others
+            with ignoring(EOFError):
+                while (allowance := allowance - max(len(blob := receive_blob(ours)), 1024)) >= 0:
+                    own.update(filter(None, [self._store.put(blob)]))
+                raise Garbage
+        report: Data = worker.receive()
+        return report
+
+    def _record(self, step: SavedStep) -> bool:
+        if recorded := self._store.record(step):
+            self._last = step
+        return recorded
+
+    def _tell_of_unsaved(self, save: Save) -> None:
+        new = [f"{name} ({why})" for name, why in save.unsaved.items() if name not in self._told]
+        if new:
+            self._notices.append(f"usable, but not saved for a restart: {', '.join(new[:10])}")
+        self._told.update(save.unsaved)
+
+
+class _ScratchStore:
+    """The newest save alone, in a file with no name. Each blob has a slot of the largest size."""
+
+    def __init__(self, room: int) -> None:
+        self.room = room
+        self._file: IO[bytes] | None = None
+        self._slots: dict[str, tuple[int, int]] = {}  # each blob's slot and size
+        self._free: list[int] = []
+
+    def put(self, data: bytes) -> str | None:
+        if (name := hashlib.sha256(data).hexdigest()) not in self._slots:
+            slot = self._free.pop() if self._free else len(self._slots)
+            try:
+                self._file = self._file or tempfile.TemporaryFile(prefix="addenda-")  # noqa: SIM115
+                self._file.seek(slot * MAX_BLOB_BYTES)
+                self._file.write(data)
+            except OSError:
+                self._free.append(slot)
+                return None
+            self._slots[name] = slot, len(data)
+        return name
+
+    def get(self, name: str) -> bytes | None:
+        if not self._file or name not in self._slots:
+            return None
+        slot, size = self._slots[name]
+        self._file.seek(slot * MAX_BLOB_BYTES)
+        return self._file.read(size)
+
+    def record(self, step: SavedStep) -> bool:
+        self._free += [self._slots.pop(name)[0] for name in self._slots.keys() - set(step.blobs)]
+        return True
+
+    def newest(self) -> None:
+        """The keeper remembers it."""
+
+    def close(self) -> None:
+        if self._file:
+            with ignoring(OSError):
+                self._file.close()
