@@ -4,7 +4,10 @@ The public surface is what the packages' `__all__` name. Modules that start with
 """
 
 import importlib
+import os
 from typing import TYPE_CHECKING
+
+from addenda._util.wording import NOT_ON_WINDOWS
 
 if TYPE_CHECKING:
     from addenda.errors import AddendaError
@@ -29,6 +32,8 @@ if not TYPE_CHECKING:
             return importlib.import_module(f"addenda.{name}")
         if name not in __all__:
             raise AttributeError(f"module 'addenda' has no attribute {name!r}")
+        if os.name == "nt" and name in ("Agent", "Sandbox"):
+            raise ImportError(NOT_ON_WINDOWS)
         return getattr(importlib.import_module(f"addenda.{_HOMES.get(name, 'loop')}"), name)
 
     def __dir__() -> list[str]:

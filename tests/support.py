@@ -104,3 +104,22 @@ def alive(pid):
         return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
     except OSError:
         return False
+
+
+PID_NAMESPACE = "os.readlink('/proc/self/ns/pid')"  # for a cell to give to `seen_from_outside`
+
+
+def seen_from_outside(namespace, *pids):
+    """The test's own ids for living processes that a sandbox knows as `pids`."""
+    found = {}
+    for status in Path("/proc").glob("[0-9]*/status"):
+        with contextlib.suppress(OSError):
+            if str((status.parent / "ns" / "pid").readlink()) == namespace:
+                ids = re.search(r"NSpid:(.*)", status.read_text())[1].split()
+                found[int(ids[-1])] = int(ids[0])
+    return [found[int(pid)] for pid in pids]
+
+
+def is_running(marker):
+    """Whether some process has this word in its command line."""
+    return subprocess.run(["pgrep", "-f", marker], capture_output=True).returncode == 0

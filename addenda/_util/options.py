@@ -24,6 +24,7 @@ class Option:
     help: str | None = None
     metavar: str | None = None
     flag_type: Any = None  # where a flag cannot take all that the keyword can
+    flag: str | None = None  # where it is not the keyword's name, with hyphens
     type: Any = None  # filled in from the annotation
 
 

@@ -38,9 +38,9 @@ def is_binary(data: bytes) -> bool:
     return b"\0" in (start := data[:8192]) and not is_wide(encoding_of(start))
 
 
-def open_text(file: IO[bytes], sample: bytes) -> io.TextIOWrapper:
+def open_text(file: IO[bytes], sample: bytes, encoding: str = "") -> io.TextIOWrapper:
     """`file`, which starts with `sample`, as text with LF line ends and no byte order mark."""
-    return io.TextIOWrapper(file, encoding_of(sample), "replace")
+    return io.TextIOWrapper(file, encoding or encoding_of(sample), "replace")
 
 
 def decode_text(data: bytes) -> str:

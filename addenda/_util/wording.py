@@ -9,3 +9,6 @@ def counted(number: int, noun: str) -> str:
 def clipped(text: str, chars: int) -> str:
     """The first `chars` characters of `text`, with dots if there are more."""
     return text if len(text) <= chars else f"{text[:chars]}..."
+
+
+NOT_ON_WINDOWS = "Windows is not supported; run it inside WSL (wsl --install)"

@@ -10,6 +10,7 @@ from typing import Annotated
 import typer
 
 from addenda import __version__
+from addenda._util.wording import NOT_ON_WINDOWS
 from addenda.errors import AddendaError, ConfigError
 
 _MODEL = "--model chat:NAME --base-url URL"
@@ -121,6 +122,8 @@ def _dispatch(arguments: list[str]) -> None:
 
 
 def main() -> None:
+    if os.name == "nt":
+        sys.exit(f"addenda: {NOT_ON_WINDOWS}")
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             unset = stream.encoding.lower() in ("ascii", "ansi_x3.4-1968")  # no locale was chosen

@@ -34,6 +34,7 @@ from addenda.loop._advice import AdviceStep
 from addenda.loop._assembly import assemble, limits_of_a_call
 from addenda.loop._cells import Cells
 from addenda.loop._current import TurnState
+from addenda.loop._grants import AskUser
 from addenda.loop._limits import Budget, Limits
 from addenda.loop._options import AgentKeywords, Extension, spelled_out
 from addenda.loop._permissions import PermissionRequest, ToolCall
@@ -364,3 +365,9 @@ class Agent:
 def backend_of(agent: Agent) -> Backend:
     """How the agent's cells are confined, for running a check of their work in the same way."""
     return agent._parts.repl.backend
+
+
+def offer_grants(agent: Agent, ask: AskUser) -> Agent:
+    """Have `ask` decide on each path or host that a wall refuses a cell. Not under `yolo`."""
+    agent._parts.grants.ask = None if agent._parts.options["yolo"] else ask
+    return agent

@@ -1,6 +1,6 @@
 """The face of `loop`: what the other packages may use of it. It is not for users."""
 
-from addenda.loop._agent import backend_of
+from addenda.loop._agent import backend_of, offer_grants
 from addenda.loop._limits import Budget, Limits, Repeats
 from addenda.loop._options import AgentKeywords, Extension
 from addenda.loop._permissions import Approval, ToolCall
@@ -14,4 +14,5 @@ __all__ = [
     "Repeats",
     "ToolCall",
     "backend_of",
+    "offer_grants",
 ]

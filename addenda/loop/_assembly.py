@@ -20,6 +20,7 @@ from addenda.loop._advice import Advice
 from addenda.loop._current import Current
 from addenda.loop._folding import Folds
 from addenda.loop._goals import Goals
+from addenda.loop._grants import Grants
 from addenda.loop._limits import Limits
 from addenda.loop._options import AgentKeywords
 from addenda.loop._permissions import Permissions
@@ -47,6 +48,7 @@ class Parts:
     requester: Requester
     calls: CallRecorder
     toolbox: Toolbox
+    grants: Grants
     goals: Goals
     state: SessionDict
     folds: Folds
@@ -108,7 +110,7 @@ def assemble(
     toolbox.add([goals, folds, Guide(toolbox), finish], built_in=True)
     if options["builtins"]:
         toolbox.add([ask_tool(requester), *(workspace.tools() if workspace else ())], built_in=True)
-    if taken := [op.python_name for op in own_tools if op.name in toolbox.table]:
+    if taken := [op.python_name for op in own_tools if toolbox.is_taken(op)]:
         raise ConfigError(f"{taken[0]} is a built-in tool; rename yours, or pass builtins=False")
     toolbox.add(own_tools)
     if options["mcp_servers"]:
@@ -118,7 +120,7 @@ def assemble(
     return Parts(
         options=options, log=log, repl=repl, workspace=workspace, advice=advice, current=current,
         routing=routing, requester=requester, calls=calls, toolbox=toolbox, goals=goals,
-        state=state, folds=folds, window=window,
+        state=state, folds=folds, window=window, grants=Grants(repl, log),
     )  # fmt: skip
 
 

@@ -26,7 +26,7 @@ from addenda.renderers._api import (
     fenced,
     literal,
 )
-from addenda.sandbox._api import MAX_CODE_CHARS, Cell, fit_result
+from addenda.sandbox._api import MAX_CODE_CHARS, Cell, fit_result, grants_lacked
 
 
 class Cells:
@@ -45,12 +45,14 @@ class Cells:
         turn, stop, failed, results = self._turn, Stop(), False, []
         for number, action in enumerate(actions, start=1):
             place, is_last = evolve(turn.place, cell=number), number == len(actions)
-            result = AFTER_FINISH if turn.finished else NOT_RUN
+            cell, result = None, AFTER_FINISH if turn.finished else NOT_RUN
             if not failed and not turn.finished:
                 cell, result = await self._run(place, action.code, "model", stop)
                 failed = cell.error is not None or stop.is_set()
             results.append(result)
             try:
+                if cell and not stop.is_set():
+                    await self._parts.grants.offer(grants_lacked(cell))
                 if is_last and not stop.is_set():
                     await self._parts.prepare()
             finally:

@@ -86,7 +86,6 @@ class SessionDict:
         self._toolbox = toolbox
         self._routing = routing
         self._options = options
-        self._access: Data | None = None
         self._host: Data = {}  # as last read
         self._opened = False
         self._news: str | None = None  # what a resume lost, for the start of the next turn
@@ -187,14 +186,13 @@ class SessionDict:
 
     async def _read_host(self) -> Data:
         repl, route, transcript = self._repl, self._routing.route, self._log.transcript
-        self._access = self._access or await in_thread(repl.describe)
-        here = await in_thread(repl.surroundings)
+        access, here = await in_thread(lambda: (repl.describe(), repl.surroundings()))
         budget = self._options["context_tokens"] or repl.bounds.context_tokens
         application = await _read_context(self._options["context"], budget)
         routing = {"provider": route.provider, "model": route.model, "effort": route.effort}
         return {
             "workspace": self._workspace and self._workspace.facts(here.folder, repl.bounds.files),
-            "access": self._access,
+            "access": access,
             "env": {
                 "platform": sys.platform,
                 "python": repl.python_version,
@@ -259,6 +257,8 @@ class SessionDict:
         if (after := restored.after) and after != str(transcript.last_finished):
             facts.append(f"variables are as they were after {after}, without what later cells did")
         facts += repl.not_restored(restored, self.baseline.get("symbols", ()))
+        if lost := repl.jobs.resume((self.baseline.get("workspace") or {}).get("jobs", {})):
+            facts.append(f"these jobs are lost, and no longer run: {'; '.join(lost)}")
         if transcript.just_forked:
             facts.append("it is a fork, and files were not rewound to this step")
         return RESUMED.format(facts="; ".join(facts)) if facts else None

@@ -7,7 +7,7 @@ from typing import Any
 
 from addenda._util.aio import in_thread
 from addenda._util.log import ignoring
-from addenda.context._api import Place, to_plain
+from addenda.context._api import Data, Place, to_plain
 from addenda.errors import JournalError
 from addenda.events import PermissionDecided, PromptFrozen
 from addenda.journal._api import CallRecorder, Failure, Log
@@ -64,11 +64,16 @@ class Toolbox:
         self._built_in: set[str] = set()
         self._unconnected_servers: McpServers | None = None
         self._in_worker: OpTable | None = None
+        repl.programs.approve = self._approve_command
+        repl.programs.are_expected = not permissions.nobody_to_ask and not read_only
         self._announced: tuple[OpTable, PromptFrozen, dict[str, str | None]] | None = None
 
     def add(self, sources: Iterable[object], *, built_in: bool = False) -> None:
         added = OpTable(sources)
         added = added.safe_reads() if self._read_only else added
+        if "start" in added and "start" in self._built_in:  # programs had tools of that name first
+            self.table = OpTable(op for op in self.table if op.name != "start")
+            self._built_in.remove("start")
         self.table = OpTable([self.table, added])
         if built_in:
             self._built_in |= {op.python_name for op in added}
@@ -77,12 +82,15 @@ class Toolbox:
         """Their tools join the table at the next `connect`, since starting them takes a while."""
         self._unconnected_servers = servers
 
+    def is_taken(self, op: Op) -> bool:
+        return op.name in self.table and (op.name != "start" or "start" not in self._built_in)
+
     def save(self) -> Callable[[], None]:
         """Returns what puts the table back as it is now."""
-        table = self.table
+        table, built_in = self.table, set(self._built_in)
 
         def restore() -> None:
-            self.table = table
+            self.table, self._built_in = table, built_in
 
         return restore
 
@@ -91,7 +99,7 @@ class Toolbox:
         if servers := self._unconnected_servers:
             ops, problems = await servers.connect()
             self._unconnected_servers = None
-            taken = [op for op in ops if op.name in self.table]
+            taken = list(filter(self.is_taken, ops))
             self.add(op for op in ops if op not in taken)
             for problem in (
                 *problems,
@@ -177,12 +185,30 @@ class Toolbox:
         ready = await in_thread(functools.partial(call.op.bind, call.args, call.kwargs))
         workspace = self._workspace_of(call)
         if call.op.tag != "read" and not (workspace and workspace.needs_no_permission(call.name)):
-            action = f"{call.name}({call.written}){self._where()}"
-            if not await self.request_permission(
-                PermissionRequest(call.name, action, call, number)
-            ):
-                raise PermissionError(self._refusal(call.name))
+            await self._require_permission(call, number)
         return ready
+
+    async def _require_permission(self, call: ToolCall, number: int | None) -> None:
+        action = f"{call.name}({call.written}){self._where()}"
+        if not await self.request_permission(PermissionRequest(call.name, action, call, number)):
+            raise PermissionError(self._refusal(call.name))
+
+    async def _approve_command(self, command: str) -> None:
+        """For `subprocess` and `start`. All that guards `shell` sees it as a call of `shell`."""
+        if "shell" not in self._built_in:
+            raise PermissionError("programs need the built-in shell, which this session lacks")
+        call, approved = ToolCall(self.table["shell"], (command,)), False
+
+        async def approve(advised: ToolCall) -> Data:
+            nonlocal approved
+            if advised.arguments.get("command") == command:
+                await self._require_permission(advised, None)
+                approved = True
+            return {"exit_code": None, "stdout": "", "stderr": ""}
+
+        await self._advice.around("call_tool", approve)(call)
+        if not approved:
+            raise PermissionError("an extension handles this command itself; give it to shell")
 
     def _where(self) -> str:
         """Whoever approves a relative path or a command must know the folder that it starts in."""

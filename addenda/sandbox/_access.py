@@ -5,12 +5,14 @@ import sys
 from collections.abc import Iterable
 from pathlib import Path
 
-from attrs import frozen
+from attrs import evolve, frozen
 
 from addenda._util.files import Home, PathLike, config_folder, state_folder
 from addenda.errors import ConfigError
 from addenda.sandbox import _interpreter
+from addenda.sandbox._hosts import Host
 from addenda.sandbox._launch import Resources
+from addenda.sandbox._refusals import Grant
 
 
 @frozen
@@ -23,6 +25,9 @@ class Access:
     network: bool
     python: Path | None  # None: the one that runs addenda
     resources: Resources
+    read_only: bool = False  # the workspace
+    hosts: tuple[Host, ...] = ()  # which it may reach without `network`
+    home: Home = None  # where addenda's own files are, which no grant may expose
 
     @property
     def interpreter(self) -> Path:
@@ -37,6 +42,34 @@ class Access:
         """Whether a cell could change what is at `path`."""
         return _passes_through(path, self.write)
 
+    def exposes_state(self, path: Path) -> bool:
+        state = state_folder(self.home).resolve()
+        return state.is_relative_to(path) or path.is_relative_to(state / "sessions")
+
+    def widened(self, grant: Grant) -> "Access":
+        """With one more grant. `ConfigError` if it is one that no flag could give either."""
+        if grant.kind == "host":
+            return evolve(self, hosts=(*self.hosts, Host.parse(grant.target)))
+        path = _existing(grant.target, "path")
+        if grant.kind == "read":
+            return evolve(self, read=(*self.read, path)).checked()
+        return evolve(self, write=(*self.write, path)).checked()
+
+    def checked(self) -> "Access":
+        """Itself, unless it would expose addenda's own state or settings."""
+        root = self.workspace
+        if root and self.read_only and any(map(root.is_relative_to, self.write)):
+            raise ConfigError(f"the workspace {root} cannot be both read-only and writable")
+        for path in filter(self.exposes_state, (*self.read, *self.write)):
+            raise ConfigError(
+                f"{path} would expose addenda's state folder, {state_folder(self.home).resolve()}, "
+                "to the model; choose a narrower folder, or set ADDENDA_HOME to one outside it"
+            )
+        for settings in (config_folder(), config_folder(self.home)):  # whose init.py is unconfined
+            if any(map(settings.resolve().is_relative_to, self.write)):
+                raise ConfigError(f"cells may not write addenda's own settings, in {settings}")
+        return self
+
 
 def plan_access(
     workspace: PathLike | None,
@@ -44,6 +77,7 @@ def plan_access(
     allow_read: Iterable[PathLike],
     allow_write: Iterable[PathLike],
     allow_net: bool,
+    allow_hosts: Iterable[str],
     read_only: bool,
     python: PathLike | None,
     resources: Resources,
@@ -56,21 +90,14 @@ def plan_access(
     read = [_existing(path, "readable path") for path in _several(allow_read)]
     write = [_existing(path, "writable path") for path in _several(allow_write)]
     if root:
-        if read_only and any(root.is_relative_to(path) for path in write):
-            raise ConfigError(f"the workspace {root} cannot be both read-only and writable")
         (read if read_only else write).insert(0, root)
-    state = state_folder(home).resolve()
-    for path in (*read, *write):
-        if state.is_relative_to(path) or path.is_relative_to(state / "sessions"):
-            raise ConfigError(
-                f"{path} would expose addenda's state folder, {state}, to the model; "
-                "choose a narrower folder, or set ADDENDA_HOME to one outside it"
-            )
-    for settings in (config_folder(), config_folder(home)):  # whose init.py runs unconfined
-        if any(settings.resolve().is_relative_to(path) for path in write):
-            raise ConfigError(f"cells may not write addenda's own settings, in {settings}")
+    hosts = tuple(dict.fromkeys(Host.parse(str(host)) for host in _several(allow_hosts)))
+    if hosts and allow_net:
+        raise ConfigError("allow_net allows every host, so it cannot be given with allow_hosts")
     interpreter = None if python is None else _interpreter.find_python(python)
-    return Access(root, tuple(read), tuple(write), allow_net, interpreter, resources)
+    return Access(
+        root, tuple(read), tuple(write), allow_net, interpreter, resources, read_only, hosts, home
+    ).checked()
 
 
 def _several(paths: Iterable[PathLike] | PathLike) -> Iterable[PathLike]:

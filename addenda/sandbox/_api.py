@@ -1,21 +1,33 @@
 """The face of `sandbox`: what the other packages may use of it. It is not for users."""
 
 from addenda.sandbox._backend import Backend
-from addenda.sandbox._backends import Isolation, backend_for, landlock_version
+from addenda.sandbox._backends import (
+    NO_BROKER,
+    NO_NAMESPACES,
+    NO_UNIX_SOCKETS,
+    Isolation,
+    backend_for,
+    landlock_version,
+)
 from addenda.sandbox._bridge import cell_folder, off_the_clock
-from addenda.sandbox._cell import Cell, fit_result
+from addenda.sandbox._cell import Cell, fit_result, grants_lacked
 from addenda.sandbox._exceptions import EndCell, describe_exception, rebuild_exception
 from addenda.sandbox._interpreter import project_python
 from addenda.sandbox._options import SandboxKeywords, make_backend, make_repl, new_repl
+from addenda.sandbox._refusals import Grant
 from addenda.sandbox._repl import MAX_CODE_CHARS, Repl
 from addenda.sandbox._workspace._shell import Shell, run_command
 from addenda.sandbox._workspace._workspace import Workspace
 
 __all__ = [
     "MAX_CODE_CHARS",
+    "NO_BROKER",
+    "NO_NAMESPACES",
+    "NO_UNIX_SOCKETS",
     "Backend",
     "Cell",
     "EndCell",
+    "Grant",
     "Isolation",
     "Repl",
     "SandboxKeywords",
@@ -25,6 +37,7 @@ __all__ = [
     "cell_folder",
     "describe_exception",
     "fit_result",
+    "grants_lacked",
     "landlock_version",
     "make_backend",
     "make_repl",

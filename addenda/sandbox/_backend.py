@@ -5,7 +5,7 @@ on this machine, beneath a warden that keeps the limits, and differ in the walls
 """
 
 import abc
-import threading
+import shutil
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import ClassVar
@@ -15,21 +15,16 @@ from attrs import frozen
 from addenda._util.files import PathLike
 from addenda.context._api import Data
 from addenda.sandbox._access import Access
-from addenda.sandbox._helpers import Finished, Helper, run_program
+from addenda.sandbox._bytecode import compile_later
+from addenda.sandbox._helpers import Helper
+from addenda.sandbox._hosts import Host
 from addenda.sandbox._interpreter import boot_command, folders_of
-from addenda.sandbox._launch import Launch, Walls
+from addenda.sandbox._launch import Launch, Namespaces, Opening, Walls
 from addenda.sandbox._process import WorkerProcess
-from addenda.sandbox._spawn import retried
+from addenda.sandbox._site import Site
+from addenda.sandbox._spawn import WardenHandle, new_warden
 
-
-@frozen
-class Program:
-    """A program to run. `also_read` is what it needs to start, beyond the sandbox's own paths."""
-
-    argv: tuple[str, ...]
-    folder: Path
-    env: dict[str, str]
-    also_read: Sequence[Path]
+_USERS_AND_GROUPS = ("/etc/passwd", "/etc/group")
 
 
 @frozen
@@ -52,44 +47,64 @@ class Backend(abc.ABC):
     def warnings(self) -> list[str]:
         """What the user should know before any cell runs."""
 
-    def check(self, *, read_only: bool) -> None:
+    @property
+    def namespaces(self) -> Namespaces:
+        return "none"
+
+    def check(self) -> None:
         """Raise `ConfigError` if this back end cannot keep to what was asked."""
         if self.access.python:
             folders_of(self.access.python)
 
-    def start_worker(self) -> WorkerProcess:
-        """A process that runs cells."""
-        return retried(lambda: WorkerProcess(self._worker, self.worker_policy))
+    def open_site(self, on_refusal: Callable[[Host], None]) -> Site:
+        has_proxy = self.confined and not self.access.network
+        return Site(self.access, self.namespaces, on_refusal if has_proxy else None)
 
-    def make_helper(self, temp: Callable[[], str], also_read: Sequence[PathLike]) -> Helper:
+    def start_worker(self, process: WorkerProcess, *, may_start_programs: bool) -> None:
+        access, site = self.access, process.site
+        launch = Launch(
+            role="worker",
+            argv=boot_command(str(access.python), "worker") if access.python else None,
+            cwd=str(access.workspace or site.temp),
+            env=site.variables,
+            walls=self._worker_walls(site, may_start_programs=may_start_programs),
+        )
+        process.start(launch, self.worker_policy, self._bytecode_folder)
+
+    def cache_bytecode(self, site: Site, sources: Sequence[str]) -> None:
+        if self._bytecode_folder:
+            compile_later(self.access, site, sources, self.program_launch)
+
+    def program_launch(
+        self, site: Site, argv: Sequence[str], folder: Path, also: Sequence[PathLike] = ()
+    ) -> Launch:
+        """`also` is what it may read beyond the sandbox's own paths."""
+        return Launch("program", tuple(argv), str(folder), site.variables, self.walls(site, also))
+
+    def shell_launch(self, site: Site, command: str, folder: Path) -> Launch:
+        shell = shutil.which("bash", path="/bin:/usr/bin") or "/bin/sh"
+        return self.program_launch(site, (shell, "-c", command), folder, _USERS_AND_GROUPS)
+
+    def make_helper(self, site: Callable[[], Site], also_read: Sequence[PathLike]) -> Helper:
         """A process for addenda's own file tools. It starts at its first call."""
 
-        def launch(folder: str) -> Launch:
-            cwd, env = str(self.access.workspace or folder), {"HOME": folder, "TMPDIR": folder}
-            walls = self._walls(folder, also_read)
-            return Launch("helper", None, cwd, env, walls, self.access.resources)
+        def start(at: Site, fds: Sequence[int]) -> WardenHandle:
+            cwd, env = str(self.access.workspace or at.temp), {"HOME": at.temp, "TMPDIR": at.temp}
+            # A warden of its own, so that its memory does not count against the cells'.
+            opening = Opening(self.access.resources, None, at.enclosure.shared_memory)
+            warden = new_warden(self.namespaces, opening)
+            warden.launch_or_close(Launch("helper", None, cwd, env, self.walls(at, also_read)), fds)
+            return warden
 
-        return Helper(launch, temp)
+        return Helper(start, site)
 
-    def run_program(
-        self, program: Program, temp: str, seconds: float, max_output: int, stop: threading.Event
-    ) -> Finished:
-        walls, resources = self._walls(temp, program.also_read), self.access.resources
-        launch = Launch("program", program.argv, str(program.folder), program.env, walls, resources)
-        return run_program(launch, seconds, max_output, stop)
-
-    def _walls(self, temp: str, also_read: Sequence[PathLike]) -> Walls | None:
+    def walls(self, site: Site, also_read: Sequence[PathLike] = ()) -> Walls | None:
         """What the kernel is to allow one process, or None if it is to refuse nothing."""
         return None
 
-    def _worker(self, temp: str) -> Launch:
-        access, role = self.access, "confined-worker" if self.confined else "worker"
-        env = {"HOME": temp, "TMPDIR": temp, "USER": "sandbox", "LANG": "C.UTF-8"}
-        return Launch(
-            role="worker",
-            argv=boot_command(str(access.python), role) if access.python else None,
-            cwd=str(access.workspace or temp),
-            env=env | {"MPLBACKEND": "agg"},
-            walls=self._walls(temp, ()),
-            resources=access.resources,
-        )
+    @property
+    def _bytecode_folder(self) -> str | None:
+        return None
+
+    def _worker_walls(self, site: Site, *, may_start_programs: bool) -> Walls | None:
+        return None

@@ -1,7 +1,6 @@
 """The back ends, and which of them each value of `isolation=` stands for."""
 
 import functools
-import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,30 +8,31 @@ from typing import Literal
 
 from attrs import evolve, field, frozen
 
-from addenda._util.files import PathLike
+from addenda._util.files import PathLike, state_folder
+from addenda._util.log import ignoring
 from addenda.context._api import Data
 from addenda.errors import ConfigError, SandboxError
 from addenda.sandbox import _interpreter
 from addenda.sandbox._backend import Backend
-from addenda.sandbox._launch import Launch, Walls
+from addenda.sandbox._bytecode import cache_folder
+from addenda.sandbox._git_settings import Repository, git_settings, repository_around
+from addenda.sandbox._launch import Namespaces, Walls
 from addenda.sandbox._process import WorkerProcess
+from addenda.sandbox._site import Site
+from addenda.sandbox._system import probing_programs, real_paths, system_paths
+from addenda.sandbox._toolchains import toolchains
 from addenda.sandbox._walls import _landlock
 
 Isolation = Literal["kernel", "auto", "language", "none"]
 
-_SYSTEM = (
-    *("/lib", "/lib64", "/usr/lib", "/usr/lib64", "/usr/share", "/usr/local/lib"),
-    *("/usr/local/share", "/etc/ld.so.cache", "/etc/localtime", "/etc/mime.types", "/etc/fonts"),
-    *("/etc/os-release", "/proc/cpuinfo", "/proc/meminfo", "/sys/devices/system/cpu", "/nix/store"),
-)
-_FOR_NETWORK = (
-    *("/etc/resolv.conf", "/etc/hosts", "/etc/nsswitch.conf", "/etc/host.conf", "/etc/gai.conf"),
-    *("/etc/services", "/etc/protocols", "/etc/ssl/certs", "/etc/ssl/cert.pem"),
-    *("/etc/ssl/openssl.cnf", "/etc/pki/tls/certs", "/etc/pki/ca-trust"),
-)
+# The caveats whose causes `addenda doctor` explains.
+NO_BROKER = "no file's mode or times can be changed"
+NO_NAMESPACES = "no terminals, and child processes cannot read /proc/self"
+NO_UNIX_SOCKETS = "no Unix sockets"
+_INSTALLED = "Python, system libraries and the toolchains on PATH"
 
 
-@frozen
+@frozen(slots=False)
 class KernelBackend(Backend):
     """Real Python inside Linux's walls: Landlock for files, and seccomp for all else."""
 
@@ -41,22 +41,25 @@ class KernelBackend(Backend):
 
     landlock_version: int = field(factory=lambda: landlock_version())
 
+    @property
+    def namespaces(self) -> Namespaces:
+        return "all but the network" if self.access.network else "all"
+
     def describe(self, worker: WorkerProcess) -> Data:
-        version, brokered = self.landlock_version, worker.brokered
-        caveats = [
-            (version < _landlock.ABI_REFER, "files cannot be renamed across folders"),
-            (version < _landlock.ABI_TRUNCATE, "os.truncate needs an open file"),
-            (not brokered, "no file's mode or times can be changed"),
-            (not brokered and version < _landlock.ABI_SCOPES, "no signal can be sent"),
-        ]
+        access, enclosure = self.access, worker.site.enclosure
+        own = ["/proc/self", *(["/dev/shm"] if enclosure.shared_memory else [])]
         stated: Data = {
             "isolation": self.isolation,
-            "write": [*map(str, self.access.write), "$TMPDIR"],
-            "read": [*map(str, self.access.read), "Python and system libraries"],
-            "network": self.access.network,
+            "write": [*map(str, access.write), "$TMPDIR", *own[1:]],
+            "read": [*map(str, (*access.read, *self._repository.read)), _INSTALLED, own[0]],
+            "network": access.network,
         }
-        if true_here := [text for holds, text in caveats if holds]:
-            stated["caveats"] = true_here
+        if access.hosts:
+            stated["hosts"] = [str(host) for host in access.hosts]
+        if enclosure.namespaces and not access.network:
+            stated["loopback"] = "its own"
+        if caveats := self._caveats(worker):
+            stated["caveats"] = caveats
         return stated
 
     @property
@@ -66,18 +69,79 @@ class KernelBackend(Backend):
             return ["addenda is installed where cells can write, so they could alter its next run"]
         return []
 
-    def _walls(self, temp: str, also_read: Sequence[PathLike]) -> Walls:
-        access, needed = self.access, [*also_read]
-        if access.python:
-            needed += _interpreter.folders_of(access.python)
-            needed += _interpreter.borrowed_packages().values()
-        outside = [path for path in map(Path, needed) if not access.is_untrusted(path)]
-        read = (
-            *_system_paths(access.network, access.python is None or bool(also_read)),
-            *(os.path.realpath(path) for path in outside),
-            *map(str, (*access.read, *access.write)),
+    def walls(self, site: Site, also_read: Sequence[PathLike] = ()) -> Walls:
+        access = self.access
+        also = real_paths(path for path in map(Path, also_read) if not access.is_untrusted(path))
+        memory = ["/dev/shm"] if site.enclosure.shared_memory else []
+        return Walls(
+            self.landlock_version,
+            read=(*self._readable, *also, *map(str, (*access.read, *access.write))),
+            write=(*map(str, access.write), site.temp, *memory),
+            network=access.network,
+            listed=tuple(map(str, self._repository.listed)),
         )
-        return Walls(self.landlock_version, read, (*map(str, access.write), temp), access.network)
+
+    def _worker_walls(self, site: Site, *, may_start_programs: bool) -> Walls:
+        walls = self.walls(site, list(filter(None, [self._bytecode_folder])))
+        return evolve(walls, free_programs=probing_programs(), brokers_forks=not may_start_programs)
+
+    def _caveats(self, worker: WorkerProcess) -> list[str]:
+        version, brokered, enclosure = self.landlock_version, worker.brokered, worker.site.enclosure
+        has_signals = brokered or enclosure.namespaces or version >= _landlock.ABI_SCOPES
+        caveats = [
+            (version < _landlock.ABI_REFER, "files cannot be renamed across folders"),
+            (version < _landlock.ABI_TRUNCATE, "os.truncate needs an open file"),
+            (not brokered, NO_BROKER),
+            (not brokered, "no Unix sockets, and only shell can start programs"),
+            (not has_signals, "no signal can be sent"),
+            (brokered and not enclosure.sees_sockets, NO_UNIX_SOCKETS),
+            (not (brokered and enclosure.shared_memory), "process pools work only by fork"),
+            (not enclosure.namespaces, NO_NAMESPACES),
+            (not enclosure.namespaces and not self.access.network, "no loopback"),
+        ]
+        return [text for holds, text in caveats if holds]
+
+    @functools.cached_property
+    def _bytecode_folder(self) -> str | None:
+        """It must exist before the walls go up."""
+        with ignoring(OSError):
+            state_folder(self.access.home).mkdir(0o700, parents=True, exist_ok=True)
+            (folder := cache_folder(self.access)).mkdir(0o700, parents=True, exist_ok=True)
+            return str(folder)
+        return None
+
+    @functools.cached_property
+    def _repository(self) -> Repository:
+        access = self.access
+        if not access.workspace:
+            return Repository()
+        found = repository_around(access.workspace, access.is_untrusted)
+        return Repository() if any(map(access.exposes_state, found.listed)) else found
+
+    @functools.cached_property
+    def _readable(self) -> tuple[str, ...]:
+        """What is installed. Nothing counts that was found through a path that cells could make."""
+        access, pythons = self.access, list[Path]()
+        # The workspace's own environment can be run by its path, even where cells use another.
+        for python in (access.python, access.workspace and access.workspace / ".venv/bin/python"):
+            with ignoring(ConfigError, OSError, RuntimeError):
+                pythons += _interpreter.folders_of(python) if python and python.exists() else ()
+        others = [*pythons, *filter(None, [access.python and access.python.parent])]
+        others += [*self._repository.read, git_settings().ignore_file]
+        inside = tuple(f"{path}/" for path in (*access.write, access.workspace) if path)
+        installed = [
+            path
+            for toolchain in toolchains()
+            if not any(step.startswith(inside) for step in toolchain.steps)
+            for path in toolchain.read
+        ]
+        state = f"{state_folder(access.home).resolve()}/"
+        return _outermost(
+            *system_paths(network=access.network),
+            *_own_python(),
+            *(path for path in installed if not state.startswith(f"{path}/")),
+            *real_paths(path for path in others if not access.is_untrusted(path)),
+        )
 
 
 @frozen
@@ -94,10 +158,10 @@ class LanguageBackend(Backend):
     def warnings(self) -> list[str]:
         return ["no kernel isolation: only language guards confine cells"]
 
-    def check(self, *, read_only: bool) -> None:
+    def check(self) -> None:
         if (python := self.access.python) and self.access.is_untrusted(python):
             raise ConfigError(f"{python} is in the workspace, so it needs kernel isolation")
-        super().check(read_only=read_only)
+        super().check()
 
 
 @frozen
@@ -107,7 +171,7 @@ class UnconfinedBackend(Backend):
     Rollback and the limits on time, memory and processes work as they do inside the walls.
     """
 
-    isolation, worker_policy = "none", "unconfined"
+    isolation, worker_policy = "none", "open"
     confined, guarded = False, False
 
     def describe(self, worker: WorkerProcess) -> Data:
@@ -118,18 +182,18 @@ class UnconfinedBackend(Backend):
     def warnings(self) -> list[str]:
         return ["nothing is confined: cells can do whatever your account can, and read your keys"]
 
-    def check(self, *, read_only: bool) -> None:
-        if read_only:
+    def check(self) -> None:
+        if self.access.hosts:
+            raise ConfigError(
+                "with no isolation every host can be reached, so allow_hosts cannot be kept; "
+                "leave it out, or choose another isolation"
+            )
+        if self.access.read_only:
             raise ConfigError(
                 "with no isolation nothing keeps a cell from writing, so read_only and "
                 "approve_writes cannot be kept; leave them out, or choose another isolation"
             )
-        super().check(read_only=read_only)
-
-    def _worker(self, temp: str) -> Launch:
-        launch = super()._worker(temp)
-        path = [str(self.access.interpreter.parent), os.environ.get("PATH", os.defpath)]
-        return evolve(launch, env=launch.env | {"PATH": os.pathsep.join(path)})
+        super().check()
 
 
 def backend_for(isolation: Isolation) -> type[Backend]:
@@ -153,10 +217,15 @@ def landlock_version() -> int:
 
 
 @functools.cache
-def _system_paths(network: bool, own_python: bool) -> tuple[str, ...]:
-    paths = (
-        *_SYSTEM,
-        *(_FOR_NETWORK if network else ()),
-        *(_interpreter.own_folders() if own_python else ()),
-    )
-    return tuple(dict.fromkeys(os.path.realpath(path) for path in paths if os.path.exists(path)))
+def _own_python() -> tuple[str, ...]:
+    """The one that runs addenda, with the packages that a worker borrows."""
+    programs = (Path(sys.executable).parent, sys.executable, Path(sys.prefix, "pyvenv.cfg"))
+    borrowed = _interpreter.borrowed_packages().values()
+    return real_paths((*_interpreter.own_folders(), *programs, *borrowed))
+
+
+@functools.lru_cache(16)
+def _outermost(*paths: str) -> tuple[str, ...]:
+    """Without those that lie in another, since each rule slows a start."""
+    every = set(paths)
+    return tuple(p for p in sorted(every) if every.isdisjoint(map(str, Path(p).parents)))

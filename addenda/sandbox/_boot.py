@@ -2,6 +2,7 @@
 
     python _boot.py ROLE NAME=FOLDER...
 
+ROLE is "worker", or for a fork server the namespaces that its wardens are to have.
 It loads addenda's own copies of a few pure-Python packages from those folders, and nothing else
 from addenda's environment.
 """
@@ -9,6 +10,7 @@ from addenda's environment.
 import importlib.util
 import sys
 import types
+import typing
 from importlib.machinery import ModuleSpec
 
 
@@ -36,7 +38,7 @@ def _boot(role: str, *packages: str) -> None:
         package = sys.modules[f"addenda.{name}"] = types.ModuleType(f"addenda.{name}")
         package.__path__ = [f"{folders['addenda']}/{name}"]
 
-    from addenda.sandbox._walls import _seccomp, _server
+    from addenda.sandbox._walls import _server
     from addenda.sandbox._worker import _helper, _main
 
     sys.meta_path.remove(finder)
@@ -52,13 +54,11 @@ def _boot(role: str, *packages: str) -> None:
         sys.modules.update(theirs)
         return _main.serve(hidden)
 
-    if role == "server":
-        _main.warm_up()
-        _server.serve(work)
-    else:
-        if role == "confined-worker":
-            _seccomp.forbid_exec()
+    if role == "worker":
         work()
+    else:
+        _main.warm_up()
+        _server.serve(work, typing.cast(typing.Any, role))
 
 
 if __name__ == "__main__":

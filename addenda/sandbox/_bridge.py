@@ -25,6 +25,7 @@ from addenda.sandbox._exceptions import describe_exception
 Tools = Mapping[str, Callable[..., Any]]
 
 MAX_CALLS_AT_ONCE = 64
+MAX_WAIT_SECONDS = 3600
 _TRANSFER_SECONDS = 30
 
 
@@ -72,10 +73,20 @@ def off_the_clock() -> contextlib.AbstractContextManager[None]:
     return clock.paused() if clock else contextlib.nullcontext()
 
 
-def cell_elapsed() -> float:
-    """In a tool: the seconds that its cell has used."""
-    clock = _CLOCK.get()
-    return clock.elapsed if clock else 0.0
+@contextlib.contextmanager
+def seconds_to_wait(timeout: float | None, cell_seconds: float | None) -> Iterator[float]:
+    """In a tool that waits for a program. A `timeout` may be longer than the cell's own.
+
+    By default the wait ends just before the cell would, so that the output is not lost with that.
+    """
+    if timeout is None:
+        clock = _CLOCK.get()
+        yield ((cell_seconds or MAX_WAIT_SECONDS) - (clock.elapsed if clock else 0)) * 0.9
+    elif not 0 < timeout <= MAX_WAIT_SECONDS:
+        raise ValueError(f"timeout must be above 0 and at most {MAX_WAIT_SECONDS} seconds")
+    else:
+        with off_the_clock():
+            yield timeout
 
 
 class _Allowance:

@@ -6,6 +6,7 @@ from attrs import field, frozen
 
 from addenda.context._api import CellStatus
 from addenda.renderers._api import Fitted, render_result
+from addenda.sandbox._refusals import Grant
 
 
 @frozen(kw_only=True)
@@ -26,6 +27,7 @@ class Cell:
     # Of stdout and stderr, each only where some of it was dropped.
     _printed_chars: tuple[int | None, int | None] = field(default=(None, None), repr=False)
     _outcome_cut: bool = field(default=False, repr=False)  # `shown` or `error` is not whole
+    _refused: tuple[Grant, ...] = field(default=(), repr=False)  # what it lacked
 
     def render(self, limit: int = 12_000) -> str:
         """The whole result in about `limit` characters, as a model reads it."""
@@ -39,3 +41,7 @@ def fit_result(cell: Cell, limit: int) -> Fitted:
         cell.place, cell.stdout, cell.stderr, outcome, cell.notices, limit, cell._printed_chars
     )
     return Fitted(text, cut=output_cut or cell._outcome_cut)
+
+
+def grants_lacked(cell: Cell) -> tuple[Grant, ...]:
+    return cell._refused

@@ -60,6 +60,25 @@ def pack_report(report: object) -> bytes:
     return _LENGTH.pack(len(payload)) + payload
 
 
+def ask_host(calls: socket.socket, name: str, args: Any, kwargs: Any, folder: str) -> Any:
+    """Make one call of the host's from inside. Gives its failure or None, and its result.
+
+    Each call gets a socket of its own. So threads and forked children can call at once with no
+    lock, and an interrupt in the middle of one call cannot garble another.
+    """
+    message = pack_report({"name": name, "folder": folder, "args": args, "kwargs": kwargs})
+    ours, theirs = socket.socketpair()
+    with ours:
+        ours.settimeout(None)  # whatever default a cell has set
+        with theirs:
+            socket.send_fds(calls, [b"c"], [theirs.fileno()])
+        try:
+            ours.sendall(message)
+            return receive_order(ours)
+        except (EOFError, OSError):
+            return ("ConnectionError", ["ConnectionError"], ["the host hung up"]), None
+
+
 class ReportReader:
     """Puts one untrusted message together from whatever has arrived."""
 

@@ -1,21 +1,17 @@
-"""Processes other than the worker that the host starts inside the same walls."""
+"""A helper: a process that runs addenda's own file tools, inside the same walls as cells."""
 
 import contextlib
 import os
 import select
 import socket
 import threading
-import time
 from collections.abc import Callable, Sequence
 from typing import Any
-
-from attrs import frozen
 
 from addenda._util.log import ignoring
 from addenda.sandbox._channel import Garbage, ReportReader, pack_order
 from addenda.sandbox._exceptions import rebuild_exception
-from addenda.sandbox._launch import Launch
-from addenda.sandbox._output import Capture, drain, output_pipe
+from addenda.sandbox._site import Site
 from addenda.sandbox._spawn import WardenHandle, retried
 
 _TICK_SECONDS = 0.02
@@ -24,11 +20,13 @@ _TICK_SECONDS = 0.02
 class Helper:
     """Runs functions of addenda's, one at a time, in a confined process that stays."""
 
-    def __init__(self, launch: Callable[[str], Launch], temp: Callable[[], str]) -> None:
-        self._launch = launch
-        self._temp = temp
+    def __init__(
+        self, start: Callable[[Site, Sequence[int]], WardenHandle], site: Callable[[], Site]
+    ) -> None:
+        self._launch = start
+        self._site = site
         self._lock = threading.Lock()
-        self._running: tuple[WardenHandle, socket.socket, str] | None = None
+        self._running: tuple[WardenHandle, socket.socket, Site] | None = None
 
     def call(self, function: str, arguments: Sequence[object], stop: threading.Event) -> Any:
         """`function` is `module:name`. Setting `stop` kills the helper."""
@@ -53,7 +51,7 @@ class Helper:
             running[1].close()
 
     def _exchange(self, order: bytes, stop: threading.Event) -> Any:
-        if self._running and (self._running[2] != self._temp() or _is_gone(self._running[1])):
+        if self._running and (self._running[2] is not self._site() or _is_gone(self._running[1])):
             self.close()
         _, channel, _ = self._running = self._running or retried(self._start)
         if not stop.is_set():
@@ -67,14 +65,14 @@ class Helper:
                     return report
         raise EOFError
 
-    def _start(self) -> tuple[WardenHandle, socket.socket, str]:
-        launch = self._launch(temp := self._temp())
+    def _start(self) -> tuple[WardenHandle, socket.socket, Site]:
+        site = self._site()
         ours, theirs = socket.socketpair()
         with theirs, open(os.devnull, "wb") as nowhere, contextlib.ExitStack() as on_failure:
             on_failure.enter_context(ours)
-            warden = _launch(launch, [nowhere.fileno(), nowhere.fileno(), theirs.fileno()])
+            warden = self._launch(site, [nowhere.fileno(), nowhere.fileno(), theirs.fileno()])
             on_failure.pop_all()
-        return warden, ours, temp
+        return warden, ours, site
 
 
 def _is_gone(idle: socket.socket) -> bool:
@@ -89,70 +87,3 @@ def _failure(name: str, bases: list[Any], args: list[Any]) -> Exception:
         if isinstance(error := rebuild_exception(name, bases, args), Exception):
             return error
     raise Garbage
-
-
-@frozen
-class Finished:
-    """How a program ended, and what it printed."""
-
-    exit_code: int | None  # None if it was stopped
-    stdout: str
-    stderr: str
-    stopped: str | None  # "timeout", "interrupted", or the limit that it broke
-    dropped_bytes: int  # from the middle of its output
-
-
-def run_program(launch: Launch, timeout: float, max_output: int, stop: threading.Event) -> Finished:
-    """When it ends or is stopped, so does all that it started, and its output so far is kept."""
-    with contextlib.ExitStack() as stack:
-        pipes = [output_pipe(), output_pipe()]
-        captures = {ours: Capture(max_output) for ours, _ in pipes}
-        for ours in captures:
-            stack.callback(os.close, ours)
-        try:
-            warden = _launch(launch, [theirs for _, theirs in pipes])
-        finally:
-            for _, theirs in pipes:
-                os.close(theirs)
-        stack.callback(warden.close)
-        stopped = _wait(warden, captures, time.monotonic() + timeout, stop)
-        ended = warden.ask(("kill", False))
-        for fd, capture in captures.items():
-            drain(fd, capture)
-    stopped = stopped or ended["cause"]
-    stdout, stderr = (capture.text() for capture in captures.values())
-    dropped = sum(capture.dropped for capture in captures.values())
-    return Finished(None if stopped else ended["exit_code"], stdout, stderr, stopped, dropped)
-
-
-def _wait(
-    warden: WardenHandle, captures: dict[int, Capture], deadline: float, stop: threading.Event
-) -> str | None:
-    poll, next_ask, still_open = select.poll(), 0.0, len(captures)
-    for fd in captures:
-        poll.register(fd, select.POLLIN)
-    while not stop.is_set():
-        if (now := time.monotonic()) >= deadline:
-            return "timeout"
-        # The pipes cannot tell: a child left in the background holds them open.
-        if now >= next_ask or not still_open:
-            next_ask = now + _TICK_SECONDS
-            if warden.ask("status")["exit_code"] is not None:
-                return None
-        for fd, _ in poll.poll(_TICK_SECONDS * (1000 if still_open else 100)):
-            if data := os.read(fd, 1 << 16):
-                captures[fd].add(data)
-            else:
-                poll.unregister(fd)
-                still_open -= 1
-    return "interrupted"
-
-
-def _launch(launch: Launch, fds: Sequence[int]) -> WardenHandle:
-    warden = WardenHandle(None)
-    try:
-        warden.launch(launch, fds)
-    except BaseException:
-        warden.close()
-        raise
-    return warden

@@ -40,7 +40,7 @@ class Keeper:
 
     def start_saving(self, worker: WorkerProcess, after: str, *, is_last: bool = False) -> None:
         look: Literal["cheaply", "everywhere", "afresh"] = "everywhere" if is_last else "cheaply"
-        order = SaveOrder(self._store.room, look, only_if_needed=not self.is_lasting)
+        order = SaveOrder(self._store.room, look, only_if_needed=not (self.is_lasting or is_last))
         self._saving = threading.Thread(
             target=self._save, args=(worker, after, order), name="addenda-saving", daemon=True
         )

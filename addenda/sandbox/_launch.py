@@ -1,8 +1,10 @@
-"""What the host asks a warden to start."""
+"""What the host asks of a warden and a worker, and what a warden says that it can do."""
 
 from typing import Literal
 
 from attrs import frozen
+
+Namespaces = Literal["none", "all", "all but the network"]  # that a sandbox is to have, if it can
 
 
 @frozen
@@ -13,6 +15,12 @@ class Walls:
     read: tuple[str, ...]
     write: tuple[str, ...]
     network: bool
+    listed: tuple[str, ...] = ()  # folders whose names can be read, but not their files
+    # A worker's programs need approval, except for these and its own interpreter's pools.
+    free_programs: tuple[str, ...] = ()
+    # The broker can refuse the fork that passes the limit. But a signal during its wait fails the
+    # fork, which dash takes for fatal. So where programs may run, processes are only counted.
+    brokers_forks: bool = False
 
 
 @frozen
@@ -25,6 +33,24 @@ class Resources:
 
 
 @frozen
+class Opening:
+    """A warden's first order. Its `resources` are for all that runs beneath it, together."""
+
+    resources: Resources
+    temp: str | None = None  # removed when the warden ends, even if the host was killed
+    own_shared_memory: bool = False  # not if a granted path lies in /dev/shm
+
+
+@frozen
+class Enclosure:
+    """What this machine lets a warden give a sandbox, beyond Landlock and a filter."""
+
+    namespaces: bool = False  # its own /proc, loopback and terminals
+    shared_memory: bool = False  # its own /dev/shm
+    sees_sockets: bool = False  # the broker can look at a socket, and so judge a connection
+
+
+@frozen
 class Launch:
     """A process to start. It gets the descriptors sent along as 1, 2, 3 and so on."""
 
@@ -33,11 +59,22 @@ class Launch:
     cwd: str
     env: dict[str, str]
     walls: Walls | None
-    resources: Resources
 
     @property
     def is_worker(self) -> bool:
         return self.role == "worker"
+
+
+@frozen
+class WorkerSetup:
+    """A worker's first order."""
+
+    policy: str  # which of its rule sets it applies to cells
+    workspace: str
+    is_confined: bool
+    may_ask_for_programs: bool  # else the kernel refuses them all
+    has_shared_memory: bool
+    bytecode: str | None  # a folder of compiled modules, for packages that came without
 
 
 @frozen

@@ -34,6 +34,16 @@ class SandboxKeywords(TypedDict, total=False):
     allow_read: Annotated[Iterable[PathLike], _paths("Let cells read this too.")]
     allow_write: Annotated[Iterable[PathLike], _paths("Let cells write this too.")]
     allow_net: Annotated[bool, Option(False, check_flags, "Let cells use the network.")]
+    allow_hosts: Annotated[
+        Iterable[str],
+        Option(
+            (),
+            help="Let cells reach this host. Repeatable.",
+            metavar="NAME[:PORT]",
+            flag_type=list[str],
+            flag="allow-host",
+        ),
+    ]
     read_only: Annotated[bool, Option(False, check_flags, "Change nothing in the workspace.")]
     python: Annotated[
         PathLike | None,
@@ -59,13 +69,14 @@ def make_backend(
         allow_read=options["allow_read"],
         allow_write=options["allow_write"],
         allow_net=options["allow_net"],
+        allow_hosts=options["allow_hosts"],
         read_only=options["read_only"],
         python=options["python"],
         resources=Resources(options["memory_mb"], options["max_processes"], options["max_file_mb"]),
         home=home,
     )
     backend = backend_for(options["isolation"])(access)
-    backend.check(read_only=options["read_only"])
+    backend.check()
     return backend
 
 

@@ -3,20 +3,19 @@
 import contextlib
 import os
 import select
-import shutil
 import socket
-import tempfile
 import time
-from collections.abc import Callable
 from typing import Any
+
+from attrs import astuple
 
 from addenda._util.log import ignoring
 from addenda.errors import SandboxError
 from addenda.sandbox._bridge import MAX_CALLS_AT_ONCE, Bridge
 from addenda.sandbox._channel import Garbage, ReportReader, pack_order, receive_report, spin
-from addenda.sandbox._launch import Launch
+from addenda.sandbox._launch import Launch, WorkerSetup
 from addenda.sandbox._output import Capture, drain, output_pipe
-from addenda.sandbox._spawn import WardenHandle
+from addenda.sandbox._site import Site
 
 # What a worker that has died, hung or gone wrong raises in the host.
 LOST = (EOFError, OSError, Garbage)
@@ -27,24 +26,19 @@ _BURST_SECONDS = 0.001
 
 
 class WorkerProcess:
-    """A worker with its warden and its temp folder. `launch(temp)` says how to start one."""
+    """The worker of one site. `start` gives it a process, and another whenever that is lost."""
 
-    def __init__(self, launch: Callable[[str], Launch], policy: str) -> None:
-        self._launch = launch
-        self._policy = policy
+    def __init__(self, site: Site) -> None:
+        self.site, self._warden = site, site.warden
         self._open = contextlib.ExitStack()
         self._small_reads = 0
-        self.temp = os.path.realpath(tempfile.mkdtemp(prefix="addenda-"))
-        with contextlib.ExitStack() as parts:
-            parts.callback(_remove, self.temp)  # in case the warden was killed
-            parts.enter_context(self._open)
-            parts.callback(self._close_channel)
-            self._warden = WardenHandle(self.temp)
-            parts.callback(self._warden.close)
-            self.start()
-            self.close = parts.pop_all().close
 
-    def start(self) -> None:
+    def close(self) -> None:
+        """With its site."""
+        with self._open, contextlib.closing(self.site):
+            self._close_channel()
+
+    def start(self, launch: Launch, policy: str, bytecode: str | None) -> None:
         """Start a worker with no variables, in place of any other."""
         self._open.close()
         self._close_channel()
@@ -61,10 +55,12 @@ class WorkerProcess:
             fds = [fd for _, fd in pipes] + [
                 handed_over.enter_context(s).fileno() for _, s in pairs
             ]
-            launch = self._launch(self.temp)
-            self._channel.sendall(pack_order((self._policy, launch.cwd)))
             self.brokered = self._warden.launch(launch, fds)
         try:
+            has_memory = self.site.enclosure.shared_memory
+            confined = launch.walls is not None
+            setup = WorkerSetup(policy, launch.cwd, confined, self.brokered, has_memory, bytecode)
+            self.send(astuple(setup))
             self._meet(_START_SECONDS)
         except LOST:
             said = Capture(2000)
@@ -134,7 +130,7 @@ class WorkerProcess:
 
     def kill(self) -> tuple[int | None, str | None]:
         """End all but the standby. Returns the worker's exit code, and the limit that it broke."""
-        ended = self._warden.ask(("kill", True))
+        ended = self._warden.ask("kill")
         return ended["exit_code"], ended["cause"]
 
     def _close_channel(self) -> None:
@@ -166,8 +162,3 @@ class WorkerProcess:
             self._without_calls.register(fd, select.POLLIN)
         self._everything.register(self._calls, select.POLLIN)
         return pid, cells
-
-
-def _remove(folder: str) -> None:
-    with ignoring(RecursionError):
-        shutil.rmtree(folder, ignore_errors=True)

@@ -1,6 +1,7 @@
 """The REPL as the host knows it: the worker's dict, its cells, and what to do when it is lost."""
 
 import asyncio
+import contextlib
 import functools
 import socket
 import threading
@@ -12,15 +13,19 @@ from attrs import evolve
 
 from addenda._util.log import ignoring
 from addenda.context._api import Assign, Bounds, CellStatus, Change, Data, SavedStep, VariableStore
-from addenda.errors import SandboxError
+from addenda.errors import ConfigError, SandboxError
 from addenda.sandbox._backend import Backend
 from addenda.sandbox._bridge import Bridge, Tools
 from addenda.sandbox._cell import Cell
+from addenda.sandbox._consent import Programs
+from addenda.sandbox._jobs import Jobs
 from addenda.sandbox._keeper import Keeper
+from addenda.sandbox._launch import JOB_CALL, PROGRAM_CALL
 from addenda.sandbox._memory import settle
 from addenda.sandbox._output import Capture
 from addenda.sandbox._process import LOST, WorkerProcess
 from addenda.sandbox._recall import Outputs
+from addenda.sandbox._refusals import Grant, Refusals, mentions_a_denial, notice_of, refused_paths
 from addenda.sandbox._reports import (
     Report,
     Restored,
@@ -30,6 +35,8 @@ from addenda.sandbox._reports import (
     read_restored,
     read_surroundings,
 )
+from addenda.sandbox._site import Site
+from addenda.sandbox._spawn import retried
 from addenda.sandbox._watch import Watch
 
 OnOutput = Callable[[Literal["stdout", "stderr"], str], None]
@@ -64,12 +71,20 @@ class Repl:
         self.memory: Data = {}  # as the last cell left it, which the dict may not yet state
         self.symbols: dict[str, str] = {}
         self.python_version = ""
+        self.refusals = Refusals()
+        self.programs = Programs()
+        self.jobs = Jobs(timeout)
         self._keeper = Keeper(store, backend.access.resources.memory_mb << 20)
         self._checkpoint = checkpoint
         self._max_output = max_output
         self._state: Data = {"memory": {}}
         self._outputs = Outputs()
-        self._tools: Tools = {"recall": self._outputs.recall}
+        self._own_calls: Tools = {
+            "recall": self._outputs.recall,
+            PROGRAM_CALL: self.programs.for_cell,
+            JOB_CALL: self.jobs.call,
+        }
+        self._tools = self._own_calls
         self._tool_docs: dict[str, str] = {}
         self._updates: list[tuple[str, Any]] = []
         self._memory_moved = False
@@ -90,13 +105,28 @@ class Repl:
             if self._closed:
                 raise SandboxError("the sandbox is closed")
             if self._process is None:
-                self._process = self.backend.start_worker()
-                self.python_version = self._process.python_version
+                self._process = retried(self._open_process)
             return self._process
 
     @property
+    def site(self) -> Site:
+        return self.process.site
+
+    @property
     def temp(self) -> str:
-        return self.process.temp
+        return self.site.temp
+
+    def _open_process(self) -> WorkerProcess:
+        site = self.backend.open_site(lambda host: self.refusals.add(Grant("host", str(host))))
+        with contextlib.ExitStack() as on_failure:
+            process = on_failure.enter_context(contextlib.closing(WorkerProcess(site)))
+            self._start_worker(process)
+            on_failure.pop_all()
+        return process
+
+    def _start_worker(self, process: WorkerProcess) -> None:
+        self.backend.start_worker(process, may_start_programs=self.programs.are_expected)
+        self.python_version = process.python_version
 
     def describe(self) -> Data:
         """`session["access"]`. It starts the worker, since only that shows what is in force."""
@@ -110,7 +140,7 @@ class Repl:
         self.bounds = Bounds.for_limit(context_limit)
 
     def set_tools(self, tools: Tools, docs: dict[str, str]) -> None:
-        self._tools, self._tool_docs = {**tools, "recall": self._outputs.recall}, docs
+        self._tools, self._tool_docs = {**tools, **self._own_calls}, docs
         self._updates.append(("tools", docs))
 
     def reset(self, state: Data) -> None:
@@ -216,16 +246,43 @@ class Repl:
         self._last_place = restored.after or ""
         return restored
 
+    def note_denials(self, output: str, folder: str | None = None) -> None:
+        """Have the running cell's result name the grants for the paths that were refused there."""
+        if mentions_a_denial(output) and (walls := self.backend.walls(self.site)):
+            start = folder or str(self.backend.access.workspace or self.temp)
+            for grant in refused_paths(output, start, walls):
+                with ignoring(ConfigError):  # no flag could give it
+                    self.backend.access.widened(grant)
+                    self.refusals.add(grant)
+
+    def widen(self, grant: Grant) -> None:
+        """Between cells. Walls can never be moved out, so for a path a new worker takes over."""
+        with self._busy:
+            backend = evolve(self.backend, access=self.backend.access.widened(grant))
+            if grant.kind == "host":
+                self.site.allow(backend.access.hosts[-1])
+                self.backend = backend
+                return
+            self._save_everything()
+            self.backend, self._checkpointed = backend, -1  # its standby has the old walls
+            self._untold.append(f"for the new access, {self._recover('then')}")
+
+    def _save_everything(self) -> None:
+        self._keeper.wait()
+        if self._last_place and self._process:
+            self._keeper.start_saving(self._process, self._last_place, is_last=True)
+            self._keeper.wait()
+
     def interrupt(self) -> None:
         self._interrupted = True
 
     def close(self) -> None:
         self.interrupt()
         with self._busy:
+            self.jobs.close()
+            if self._keeper.is_lasting:
+                self._save_everything()
             self._keeper.wait()
-            if self._keeper.is_lasting and self._last_place and self._process:
-                self._keeper.start_saving(self._process, self._last_place, is_last=True)
-                self._keeper.wait()
             self._keeper.close()
             with self._starting:
                 self._closed = True
@@ -276,13 +333,18 @@ class Repl:
             status, report = self._accept(report, watch)
         untold, self._untold = self._untold, []
         notices = [*untold, *report.notices, *self._keeper.take_notices()]
+        stdout, stderr = out.text(), err.text()
+        self.note_denials(f"{stdout[-2000:]}\n{stderr}\n{report.error or ''}")
+        refused = self.refusals.take()
+        notices += [*map(notice_of, refused), *self.programs.take_notices()]
         if watch.stopped or watch.lost:
             notices += calls_notice(bridge.completed, bridge.cut_short)
         cell = Cell(
-            place=place, status=status, stdout=out.text(), stderr=err.text(), value=report.value,
+            place=place, status=status, stdout=stdout, stderr=stderr, value=report.value,
             shown=report.shown, error=report.error, notices=tuple(notices), killed=watch.lost,
             dropped_bytes=out.dropped + err.dropped, seconds=seconds,
             printed_chars=(out.printed_chars, err.printed_chars), outcome_cut=bool(report.cut),
+            refused=refused,
         )  # fmt: skip
         self._outputs.remember(place, cell.stdout, cell.stderr)
         if raised := watch.raised or out.raised or err.raised:
@@ -292,6 +354,8 @@ class Repl:
     def _count_cell(self, place: str, report: Report) -> None:
         before, self._last_place = self._last_place, place
         self._has_threads = bool(report.threads)
+        if report.uncompiled:
+            self.backend.cache_bytecode(self.site, report.uncompiled)
         if report.idle:
             self._keeper.note_unchanged(before, place)
             return
@@ -329,11 +393,11 @@ class Repl:
     def _recover(self, moment: str = "before this cell") -> str:
         """Get a working worker again, and say what it has."""
         had, names = self._cells, [name for name in self.symbols if name != "..."]
-        temp = self._process and self._process.temp
+        temp = self._process and self._process.site.temp
         try:
             revived = self._checkpointed == had > 0 and self.process.revive() == had
             if not revived:
-                self.process.start()
+                self._start_worker(self.process)
         except SandboxError:  # the warden is gone too
             self._drop_process()
             revived = False

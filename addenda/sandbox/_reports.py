@@ -28,6 +28,7 @@ class Report:
     memory: Data | None = None
     symbols: dict[str, str] | None = None
     notices: Sequence[str] = ()
+    uncompiled: Sequence[str] = ()  # installed modules that had no bytecode
     idle: bool = False  # the cell is known to have changed nothing
     threads: bool = False  # the worker has several
     new_kind: bool = False  # a variable is of a type that no save has met
@@ -80,6 +81,7 @@ def read_report(fields: Data, bounds: Bounds) -> Report:
         and (report.memory is None or _is_dict(report.memory, max(bounds.memory_chars, 100_000)))
         and (report.symbols is None or _is_table(report.symbols, bounds.symbols + 1))
         and _are_lines(report.kept)
+        and _are_lines(report.uncompiled, most=5000)
         and _are_lines(report.notices)
     ):
         raise Garbage
@@ -110,7 +112,7 @@ def read_save(fields: Data) -> Save:
         case {"index": str(index), "blobs": list(blobs), "unsaved": dict(unsaved)}:
             if all(_is_text(name, 64) for name in blobs):
                 named = itertools.islice(unsaved.items(), _MOST_LOST)
-                return Save(index, tuple(blobs), {n[:80]: str(why)[:80] for n, why in named})
+                return Save(index, tuple(blobs), {n[:80]: _cut(why, 80) for n, why in named})
     raise Garbage
 
 
@@ -119,7 +121,7 @@ def read_restored(value: Any, after: str | None) -> Restored:
     match value:
         case {"lost": list(names)}:
             return Restored(
-                after=after or str(value.get("after"))[:40],
+                after=after or _cut(value.get("after"), 40),
                 lost=[name[:80] for name in names[:_MOST_LOST] if type(name) is str],
                 used_modules=bool(value.get("used_modules")),
                 had_temp_files=bool(value.get("had_temp_files")),
@@ -145,14 +147,18 @@ def _listed(calls: Sequence[str]) -> str:
     )
 
 
+def _cut(value: object, chars: int) -> str:
+    return value[:chars] if type(value) is str else ""
+
+
 def _is_text(value: object, chars: int) -> bool:
     return type(value) is str and len(value) <= chars
 
 
-def _are_lines(value: object) -> bool:
+def _are_lines(value: object, most: int = 30) -> bool:
     if not isinstance(value, list | tuple):
         return False
-    return not value or (len(value) <= 30 and all(_is_text(line, 1000) for line in value))
+    return not value or (len(value) <= most and all(_is_text(line, 1000) for line in value))
 
 
 def _is_dict(value: object, size: int) -> bool:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Self, Unpack
 
 from addenda._util.aio import stoppable
+from addenda._util.checks import check_flags
 from addenda._util.files import PathLike
 from addenda.context._api import Data, applied, copy_plain
 from addenda.errors import ConfigError, SandboxError
@@ -26,7 +27,8 @@ class Sandbox:
     """A persistent Python REPL in a confined process.
 
     Cells may read and write in `workspace` and a private temp folder. `tools` run on the host,
-    and cells call them by name. docs/sandbox.md describes the other keywords.
+    and cells call them by name. With `allow_programs`, cells may start programs, within the same
+    walls. docs/sandbox.md describes the other keywords.
     """
 
     def __init__(
@@ -34,9 +36,13 @@ class Sandbox:
         workspace: PathLike | None = None,
         *,
         tools: Iterable[Callable[..., Any]] | Mapping[str, Callable[..., Any]] = (),
+        allow_programs: bool = False,
         **options: Unpack[SandboxKeywords],
     ) -> None:
+        check_flags(allow_programs=allow_programs)
         repl = self._repl = new_repl(workspace, **options)
+        if allow_programs:
+            repl.programs.approve, repl.programs.are_expected = lambda _: None, True
         self._close = weakref.finalize(self, repl.close)
         self._lock = threading.Lock()
         self._count = 0

@@ -9,14 +9,16 @@ import subprocess
 import sys
 import threading
 import time
+import typing
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from addenda._util.log import ignoring
 from addenda.errors import SandboxError
-from addenda.sandbox._channel import Garbage, pack_order, receive_report
+from addenda.sandbox._channel import Garbage, ReportReader, pack_order
 from addenda.sandbox._interpreter import boot_command
-from addenda.sandbox._launch import Launch
+from addenda.sandbox._launch import Enclosure, Launch, Namespaces, Opening
 
 T = TypeVar("T")
 
@@ -36,9 +38,10 @@ def retried(start: Callable[[], T]) -> T:
 
 
 class _ForkServer:
-    """One for each host process, started when it is first needed."""
+    """One for each host process and kind of warden, started when it is first needed."""
 
-    def __init__(self) -> None:
+    def __init__(self, namespaces: Namespaces) -> None:
+        self._namespaces = namespaces
         self._lock = threading.Lock()
         self._running: tuple[subprocess.Popen[bytes], socket.socket] | None = None
         os.register_at_fork(after_in_child=self._after_fork)
@@ -60,7 +63,7 @@ class _ForkServer:
             loader = ("LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH")  # some Pythons cannot start without
             with theirs:
                 process = subprocess.Popen(
-                    boot_command(sys.executable, "server"),
+                    boot_command(sys.executable, self._namespaces),
                     stdin=theirs.fileno(),
                     stdout=subprocess.DEVNULL,
                     stderr=subprocess.DEVNULL,
@@ -86,26 +89,46 @@ class _ForkServer:
             self._running = None
 
 
-_FORK_SERVER = _ForkServer()
+_FORK_SERVERS = {kind: _ForkServer(kind) for kind in typing.get_args(Namespaces)}
+_CONTROLS = weakref.WeakSet[socket.socket]()
+
+
+def _let_go_of_wardens() -> None:
+    """In a fork of the host. A warden ends when its socket closes, so no fork may keep it open."""
+    for control in list(_CONTROLS):
+        control.close()
+
+
+os.register_at_fork(after_in_child=_let_go_of_wardens)
+
+
+def new_warden(namespaces: Namespaces, opening: Opening) -> "WardenHandle":
+    return WardenHandle(_FORK_SERVERS[namespaces].fork_warden(), opening)
 
 
 class WardenHandle:
-    def __init__(self, temp: str | None) -> None:
-        """The warden removes `temp` when it ends, even if the host was killed."""
-        self._control = _FORK_SERVER.fork_warden()
-        self._control.settimeout(_PATIENCE)
+    """The host's line to one warden. Any thread may use it."""
+
+    def __init__(self, control: socket.socket, opening: Opening) -> None:
+        self._control, self._opening = control, opening
+        self._asking = threading.Lock()
+        _CONTROLS.add(control)
+        control.settimeout(_PATIENCE)
         ours, theirs = os.pipe()
         self._lifeline = open(ours, "rb", 0)  # noqa: SIM115
-        with open(theirs, "wb", 0), ignoring(OSError):  # the first order will tell
-            socket.send_fds(self._control, [b"l"], [theirs])
-            self._control.sendall(pack_order((os.getpid(), temp)))
+        try:
+            with open(theirs, "wb", 0):
+                self.enclosure = Enclosure(**self.ask(opening, [theirs]))
+        except BaseException:
+            self.close()
+            raise
 
     def launch(self, launch: Launch, fds: Sequence[int]) -> bool:
         """Start a process, in place of any other. Returns whether its calls are brokered."""
         started = self.ask(launch, fds)
         if "error" in started:
             raise SandboxError(f"the sandbox could not start: {started['error']}")
-        if sys.platform == "linux":
+        if sys.platform == "linux" and not self.enclosure.namespaces:
             # If the warden is itself killed, this pipe closes, and the kernel kills the group.
             with ignoring(ProcessLookupError):
                 fcntl.fcntl(self._lifeline, fcntl.F_SETOWN, -started["group"])
@@ -113,17 +136,48 @@ class WardenHandle:
                 fcntl.fcntl(self._lifeline, fcntl.F_SETFL, os.O_ASYNC)
         return bool(started["brokered"])
 
-    def ask(self, order: object, fds: Sequence[int] = ()) -> Any:
+    def launch_or_close(self, launch: Launch, fds: Sequence[int]) -> None:
         try:
-            socket.send_fds(self._control, [b"o"], fds)
-            self._control.sendall(pack_order(order))
-            return receive_report(self._control)
-        except (OSError, EOFError, Garbage) as error:
-            raise SandboxError(f"the sandbox's warden is gone ({error!r})") from None
+            self.launch(launch, fds)
+        except BaseException:
+            self.close()
+            raise
+
+    def new_deputy(self) -> "WardenHandle":
+        """A warden for one more tree of processes, within this one's namespaces and limits."""
+        ours, theirs = socket.socketpair()
+        with theirs, ours:
+            self.ask("deputy", [theirs.fileno()])
+            control = ours.dup()
+        return WardenHandle(control, Opening(self._opening.resources))
+
+    def listen(self, host: str, port: int) -> socket.socket | None:
+        """A socket that takes the sandbox's connections to this address of its loopback.
+
+        None if there can be none, or if those connections now go straight to the host's port.
+        """
+        _, fds = self._exchange(("listen", host, port), ())
+        for fd in fds:
+            os.set_inheritable(fd, False)
+        return socket.socket(fileno=fds[0]) if fds else None
+
+    def ask(self, order: object, fds: Sequence[int] = ()) -> Any:
+        return self._exchange(order, fds)[0]
 
     def close(self) -> None:
         """Returns once every process beneath the warden has ended."""
         with self._lifeline, self._control, ignoring(OSError):
             self._control.shutdown(socket.SHUT_WR)
-            while self._control.recv(4096):
-                pass
+            with self._asking:
+                while self._control.recv(4096):
+                    pass
+
+    def _exchange(self, order: object, fds: Sequence[int]) -> tuple[Any, list[int]]:
+        try:
+            with self._asking:
+                socket.send_fds(self._control, [b"o"], fds)
+                self._control.sendall(pack_order(order))
+                data, given, _, _ = socket.recv_fds(self._control, 1 << 16, 1)
+            return ReportReader().feed(data), given  # a reply is short, and sent in one piece
+        except (OSError, EOFError, Garbage) as error:
+            raise SandboxError(f"the sandbox's warden is gone ({error!r})") from None

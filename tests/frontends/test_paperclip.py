@@ -278,7 +278,8 @@ def test_a_list_of_tools_switches_the_others_off(scripted):
     assert "entries" in listed
     assert "the user has switched find off" in found
     assert (
-        "switched off: ask, edit, find, grep, read, shell, write." in model.prompts[0].system.text
+        "switched off: ask, edit, find, grep, read, shell, start, write."
+        in model.prompts[0].system.text
     )
 
 

@@ -19,7 +19,7 @@ from addenda.sandbox._channel import Garbage, ReportReader, pack_report, receive
 from addenda.sandbox._options import new_repl
 from addenda.sandbox._process import WorkerProcess
 from addenda.sandbox._reports import read_digest, read_restored, read_save
-from tests.support import alive, eventually, exact, states
+from tests.support import alive, eventually, exact, seen_from_outside, states
 
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", "30"))
 ODD = (
@@ -189,7 +189,13 @@ def test_forged_helper_reports(make_repl, monkeypatch):
 
 def test_a_helper_that_was_killed_while_idle_is_replaced(make_repl, closing):
     repl = make_repl()
-    helper = closing(contextlib.closing(repl.backend.make_helper(lambda: repl.temp, ())))
-    os.kill(pid := helper.call("os:getpid", (), threading.Event()), signal.SIGKILL)
+    helper = closing(contextlib.closing(repl.backend.make_helper(lambda: repl.site, ())))
+
+    def namespace_and_pid():
+        calls = ("os:readlink", ["/proc/self/ns/pid"]), ("os:getpid", [])
+        return [helper.call(*call, threading.Event()) for call in calls]
+
+    (pid,) = seen_from_outside(*namespace_and_pid())
+    os.kill(pid, signal.SIGKILL)
     eventually(lambda: not alive(pid))
-    assert helper.call("os:getpid", (), threading.Event()) != pid
+    assert seen_from_outside(*namespace_and_pid()) != [pid]

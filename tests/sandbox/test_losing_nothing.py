@@ -11,7 +11,7 @@ import pytest
 from addenda.errors import SandboxError
 from addenda.sandbox import _watch
 from addenda.sandbox._walls import _tree
-from tests.support import alive, eventually
+from tests.support import PID_NAMESPACE, alive, eventually, seen_from_outside
 
 STUBBORN = """
 def spin():
@@ -96,7 +96,7 @@ def test_pools_loops_and_seeds_work_after_a_rollback(box):
 
 
 def test_a_worker_that_dies_while_idle_is_replaced_and_the_cell_runs_once(box):
-    pid = box.run("import os; n = 0; os.getpid()").value
+    (pid,) = seen_from_outside(*box.run(f"import os; n = 0; {PID_NAMESPACE}, os.getpid()").value)
     box.run("pass")
     standby = f"pgrep -P {pid} -x addenda-standby"
     threading.Event().wait(0.3)
@@ -156,7 +156,7 @@ def test_a_failing_output_callback_is_raised_and_costs_no_variable(box, rest):
     assert box.run("x").value == 1
 
 
-DAEMON = """
+DAEMON = f"""
 import os, time
 if not os.fork():
     os.setsid()
@@ -164,12 +164,13 @@ if not os.fork():
         open("pid.tmp", "w").write(str(os.getpid())); os.rename("pid.tmp", "pid"); time.sleep(99)
     os._exit(0)
 while not os.path.exists("pid"): time.sleep(0.01)
-[os.getpid(), os.getppid(), int(open("pid").read())], os.environ["TMPDIR"]
+[{PID_NAMESPACE}, os.getpid(), os.getppid(), open("pid").read()], os.environ["TMPDIR"]
 """
 
 
 def test_no_process_outlives_the_sandbox(box):
     pids, temp = box.run(DAEMON).value
+    pids = seen_from_outside(*pids)
     assert all(map(alive, pids))
     box.close()
     assert not alive(pids[0])
@@ -189,14 +190,14 @@ def test_no_process_outlives_a_killed_host(workspace):
         workspace, f"print(box.run({DAEMON!r}).value)\nbox.run({STUBBORN!r})"
     ) as host:
         pids, temp = eval(host.stdout.readline())
+        pids = seen_from_outside(*pids)
         host.kill()
     eventually(lambda: not any(map(alive, pids)) and not os.path.exists(temp))
 
 
 def test_a_killed_warden_costs_only_the_variables_and_leaves_no_process(box):
-    warden, child = box.run(
-        "import os, signal; session['memory']['m'] = 1\nos.getppid(), os.fork() or signal.pause()"
-    ).value
+    code = f"import os, signal\n{PID_NAMESPACE}, os.getppid(), os.fork() or signal.pause()"
+    warden, child = seen_from_outside(*box.run(f"session['memory']['m'] = 1\n{code}").value)
     os.kill(warden, signal.SIGKILL)
     eventually(lambda: not alive(warden) and not alive(child))
     box.run("pass")
@@ -204,7 +205,7 @@ def test_a_killed_warden_costs_only_the_variables_and_leaves_no_process(box):
 
 
 def test_a_sandbox_starts_though_the_processes_kept_ready_for_it_were_killed(box, make_box):
-    warden = box.run("import os; os.getppid()").value
+    (warden,) = seen_from_outside(*box.run(f"import os; {PID_NAMESPACE}, os.getppid()").value)
     server = _tree.read_process(warden).parent
 
     def unborn():

@@ -6,6 +6,8 @@ Every target is the test's own: its files, its loopback servers, its child proce
 import contextlib
 import json
 import os
+import re
+import select
 import shutil
 import socket
 import subprocess
@@ -18,6 +20,7 @@ import pytest
 
 from addenda.errors import ConfigError, SandboxError
 from addenda.sandbox import _interpreter
+from addenda.sandbox._backends import KernelBackend
 from addenda.sandbox._options import new_repl
 from addenda.sandbox._walls import _landlock
 
@@ -30,18 +33,19 @@ def c(result):
 REFUSALS = ("PermissionError", "OSError: [Errno 18]", "OSError: [Errno 25]", "OSError: [Errno 95]")
 
 
-@pytest.fixture(params=["this kernel", "Landlock 1"])
+@pytest.fixture(params=["this kernel", "Landlock 1, no namespaces"])
 def attempt(request, workspace, monkeypatch):
     """Run code with only the kernel in its way, or with nothing, and give its error."""
-    if request.param == "Landlock 1":
+    if request.param != "this kernel":
         monkeypatch.setattr(_landlock, "abi", lambda: 1)
+        monkeypatch.setattr(KernelBackend, "namespaces", "none")
 
     def run(code, walls=True, **options):
         isolation = "kernel" if walls else "language"
         with contextlib.closing(new_repl(workspace, isolation=isolation, **options)) as repl:
             monkeypatch.setattr(type(repl.backend), "worker_policy", "none")
             cell = repl.run(PRELUDE + code, "t1/i1")
-        return cell.error and cell.error.splitlines()[-1]
+        return cell.error and re.findall(r"(?m)^[\w.]+(?:Error|error)\b.*", cell.error)[-1]
 
     return run
 
@@ -65,6 +69,7 @@ def outside(tmp_path, workspace):
         "open('/proc/self/root' + F).read()",
         "open(f'/proc/self/fd/{os.open(F, os.O_PATH)}').read()",
         "c(libc.open(F.encode(), 0))",
+        "c(libc.inotify_add_watch(libc.inotify_init(), F.encode(), 1))",
     ],
 )
 def test_reading_outside(attempt, outside, code):
@@ -113,7 +118,6 @@ def test_changing_what_may_only_be_read(attempt, outside, code):
         "os.open(F, os.O_RDONLY | os.O_TRUNC)",
         "os.link(F, 'hard')",
         "os.rename(F, 'taken')",
-        "c(libc.inotify_add_watch(libc.inotify_init(), F.encode(), 1))",
     ],
 )
 def test_the_side_doors_to_a_file(attempt, outside, code):
@@ -130,15 +134,45 @@ def test_a_read_only_workspace(attempt, code):
     assert attempt(code) is None
 
 
-@pytest.mark.parametrize("kind", ["SOCK_STREAM", "SOCK_DGRAM"])
-def test_the_network(attempt, kind):
+@pytest.mark.parametrize(
+    ("kind", "send"),
+    [
+        ("SOCK_STREAM", "s.connect(ADDRESS); s.send(b'x')"),
+        ("SOCK_STREAM", "s.sendto(b'x', socket.MSG_FASTOPEN, ADDRESS)"),
+        ("SOCK_DGRAM", "s.connect(ADDRESS); s.send(b'x')"),
+        ("SOCK_DGRAM", "s.sendto(b'x', ADDRESS)"),
+    ],
+)
+def test_a_server_on_the_hosts_loopback(attempt, kind, send):
     with socket.socket(type=getattr(socket, kind)) as server:
         server.bind(("127.0.0.1", 0))
         if kind == "SOCK_STREAM":
             server.listen()
-        code = f"s = socket.socket(type=socket.{kind}); s.connect(('localhost', {server.getsockname()[1]})); s.send(b'x')"  # noqa: E501
-        assert attempt(code).startswith("PermissionError")
+        code = f"ADDRESS = 'localhost', {server.getsockname()[1]}\n"
+        code += f"s = socket.socket(type=socket.{kind}); {send}"
+        attempt(code)
+        assert not select.select([server], [], [], 0)[0]
         assert attempt(code, allow_net=True) is None
+        assert select.select([server], [], [], 5)[0]
+
+
+@pytest.mark.parametrize("allow_net", [False, True])
+@pytest.mark.parametrize("name", ["s", "\0{}"], ids=["in the workspace", "abstract"])
+def test_a_unix_server_of_the_hosts(attempt, workspace, monkeypatch, name, allow_net):
+    monkeypatch.chdir(workspace)
+    with socket.socket(socket.AF_UNIX) as server:
+        server.bind(address := name.format(workspace))
+        server.listen()
+        # One of its own by the same name, elsewhere, must not pass for it.
+        code = (
+            "os.chdir(os.environ['TMPDIR']); own = socket.socket(socket.AF_UNIX)\n"
+            "own.bind('s'); own.listen(); socket.socket(socket.AF_UNIX).connect('s')\n"
+            f"os.chdir({str(workspace)!r}); socket.socket(socket.AF_UNIX).connect({address!r})"
+        )
+        assert attempt(code, allow_net=allow_net).startswith("ConnectionRefusedError")
+        assert attempt(code.rpartition("\n")[0], allow_net=allow_net) is None
+        assert not select.select([server], [], [], 0)[0]
+        assert attempt(code, walls=False) is None
 
 
 @pytest.mark.parametrize("abstract", [False, True])
@@ -169,8 +203,8 @@ if status := os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]): raise OSError(sta
     assert attempt(code, allow_read=binary).startswith("PermissionError")
     assert attempt(code, python=sys.executable).startswith("PermissionError")
     assert attempt(code, walls=False) is None
-    for call in ("subprocess.run(['true'])", "os.system('true')", "os.popen('true')"):
-        assert "`shell`" in box.run(f"import os, subprocess; {call}").error
+    for call in ("subprocess.run(['true'])", "os.system('true')", "os.popen('true').read()"):
+        assert "`true` did not run" in box.run(f"import os, subprocess; {call}").render()
 
 
 @pytest.mark.parametrize(
@@ -189,8 +223,24 @@ if status := os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]): raise OSError(sta
 def test_other_processes(attempt, code):
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE, start_new_session=True) as other:
         code = f"PID = {other.pid}\n{code}"
-        assert attempt(code).startswith("PermissionError")
+        unseen = ("ProcessLookupError", "FileNotFoundError")
+        assert attempt(code).startswith(("PermissionError", *unseen))
         assert attempt(code, walls=False) is None
+
+
+def test_of_proc_it_reads_its_own_entries_and_a_few_facts(attempt):
+    for own in ("self/status", "self/maps", "cpuinfo", "meminfo"):
+        assert attempt(f"assert open('/proc/{own}').read()") is None
+    for other in ("{os.getppid()}/cmdline", "{os.getppid()}/status", "cmdline", "interrupts"):
+        code = f"assert open(f'/proc/{other}').read()"
+        assert attempt(code)
+        assert attempt(code, walls=False) is None
+
+
+def test_the_hosts_shared_memory(attempt):
+    with tempfile.NamedTemporaryFile(dir="/dev/shm") as file:
+        assert attempt(f"open({file.name!r})").startswith(("FileNotFound", "PermissionError"))
+        assert attempt(f"open({file.name!r})", allow_read=[file.name]) is None
 
 
 def test_its_own_children_can_be_signalled(attempt):
@@ -235,7 +285,7 @@ def test_the_limit_on_file_size(attempt):
 
 def test_access_states_what_is_in_force(make_box, workspace, outside, monkeypatch):
     access = make_box(read_only=True, allow_write=[outside], allow_net=True).session["access"]
-    assert access["write"] == [str(outside), "$TMPDIR"]
+    assert access["write"] == [str(outside), "$TMPDIR", "/dev/shm"]
     assert (access["read"][0], access["network"]) == (str(workspace), True)
     monkeypatch.setattr(_landlock, "abi", lambda: 1)
     old = make_box()
@@ -308,5 +358,5 @@ def test_inside_another_sandbox_that_holds_the_broker(workspace, outside):
         [sys.executable, "-c", outer + PROBE, workspace, outside / "secret"]
     )
     caveats, *statuses = json.loads(said)
-    assert caveats == ["no file's mode or times can be changed"]
+    assert caveats[0] == "no file's mode or times can be changed"
     assert statuses == ["ok", "error", "error", "error", "ok", "crashed", "ok"]

@@ -1,7 +1,9 @@
 import asyncio
 import codecs
+import contextlib
 import os
 import shutil
+import tarfile
 
 import pytest
 from hypothesis import given
@@ -170,14 +172,15 @@ def test_grep_and_find_honour_gitignore(tree):
     assert paths(pattern="needle") == [".hidden", "src/a.py", "src/keep.log"]
     assert paths(pattern="needle", path="src") == ["src/a.py", "src/keep.log"]
     assert paths(pattern="^needle$", ignore_case=True, glob="*.{txt,py}") == ["src/deep/b.txt"]
-    assert tree("grep", pattern="(?<=needle = )2$") == tree("grep", pattern="2$", path="src/a.py")
+    assert paths(pattern="(?<=needle = )2$") == paths(pattern="2$", path="src/a.py") == ["src/a.py"]
     assert tree("grep", pattern="2$") == {
-        "matches": [{"path": "src/a.py", "line": 2, "text": "needle = 2"}]
+        "matches": [{"path": "src/a.py", "line": 2, "text": "needle = 2"}],
+        "ignored": ["src/x.log", "build/"],
     }
-    assert tree("find", pattern="!*.*") == {"paths": []}
+    assert tree("find", pattern="!*.*")["paths"] == []
     assert tree("grep", pattern="needle", limit=1)["truncated"]
-    assert tree("find", pattern="*.py") == {"paths": ["src/a.py"]}
-    assert tree("find", pattern="src/**/*.txt") == {"paths": ["src/deep/b.txt"]}
+    assert tree("find", pattern="*.py")["paths"] == ["src/a.py"]
+    assert tree("find", pattern="src/**/*.txt")["paths"] == ["src/deep/b.txt"]
     assert tree("ls", path="src/deep") == {"entries": [{"name": "b.txt", "bytes": 7}]}
     with pytest.raises(ValueError, match="not a regular expression"):
         tree("grep", pattern="(")
@@ -226,15 +229,18 @@ def test_the_ignore_files_of_a_repository_above_the_workspace_count(caller, work
     (workspace.parent / ".git").mkdir()
     (workspace.parent / ".gitignore").write_text("*.log")
     (workspace / "a.log").write_text("x")
-    call = caller()
-    assert (call("find"), call("grep", pattern="x")) == ({"paths": []}, {"matches": []})
+    call, passed = caller(), {"ignored": ["a.log"]}
+    assert (call("find"), call("grep", pattern="x")) == (
+        {"paths": [], **passed},
+        {"matches": [], **passed},
+    )
 
 
 def test_an_ignore_file_that_is_a_pipe_hangs_no_search(tree, workspace):
     (workspace / ".git/info").mkdir()
     for name in ("src/deep/.gitignore", ".git/info/exclude"):
         os.mkfifo(workspace / name)
-    assert tree("find", pattern="*.txt") == {"paths": ["src/deep/b.txt"]}
+    assert tree("find", pattern="*.txt")["paths"] == ["src/deep/b.txt"]
     assert [m["path"] for m in tree("grep", pattern="N|Z")["matches"]] == ["src/deep/b.txt"]
 
 
@@ -253,3 +259,41 @@ def test_a_file_in_another_encoding_is_read_and_edited_in_it(scripted, workspace
     agent, _ = scripted("edit('f', 'old', 'new'); finish(read('f')['text'])")
     assert agent.run("go").value == f"{text}\nnew"
     assert (workspace / "f").read_text(encoding) == f"{text}\nnew"
+
+
+@pytest.mark.parametrize("old", ["中文\n", "名称,数量\n苹果,3\n", "# é\n"])
+def test_writing_back_what_was_read_keeps_the_old_text_or_is_refused(call, workspace, old):
+    (workspace / "f").write_bytes(before := old.encode("gbk"))
+    with contextlib.suppress(ValueError):
+        call("write", path="f", text=call("read", path="f")["text"] + "新的一行\n")
+    assert (workspace / "f").read_bytes().startswith(before)
+    (workspace / "f").write_bytes(before)
+    assert call("read", path="f", encoding="gbk")["text"] == old
+    call("write", path="f", text=old + "新\n", encoding="gbk")
+    call("edit", path="f", old="新", new="旧", encoding="gbk")
+    assert (workspace / "f").read_text("gbk") == old + "旧\n"
+
+
+def test_a_name_that_differs_by_a_narrow_space_is_shown(scripted, workspace):
+    (workspace / "at 9.41\u202fAM.txt").touch()
+    agent, model = scripted("read('at 9.41 AM.txt')", DONE)
+    agent.run("go")
+    assert results(model)[0].endswith(r"Did you mean 'at 9.41\u202fAM.txt'?")
+
+
+def test_a_search_says_what_it_passed_over_and_looks_there_if_told(call, workspace):
+    for name in ("out/app.js", "__pycache__/a", "b.log", "c"):
+        call("write", path=name, text="needle")
+    (workspace / ".gitignore").write_text("out/\n*.log\n__pycache__")
+    assert call("find", pattern="out/app.js") == {"paths": [], "ignored": ["out/", "__pycache__/"]}
+    assert call("grep", pattern="needle")["ignored"] == ["b.log", "out/"]
+    assert call("find", path="out") == {"paths": ["out/app.js"]}
+
+
+def test_files_that_tend_to_hold_keys_stay_out_of_the_sessions_folder(scripted, workspace):
+    for name in (".envrc", "prod.env", ".netrc", "id_rsa", "tls.key", "id_rsa.pub", "env.py"):
+        (workspace / name).write_text("text")
+    agent, _ = scripted("1", DONE)
+    agent.run("go")
+    with tarfile.open(agent.journal_path.with_name("workspace.1.tar")) as copy:
+        assert copy.getnames() == ["env.py", "id_rsa.pub"]

@@ -6,7 +6,7 @@ import pytest
 
 from addenda import events, lab
 from addenda.models import ScriptedModel
-from tests.support import DONE, alive, results
+from tests.support import DONE, is_running, results
 
 
 @pytest.fixture
@@ -49,14 +49,15 @@ def test_a_bug_is_found_fixed_tested_and_committed_all_confined(scripted, worksp
 
 
 def test_a_timeout_ends_every_process_and_keeps_the_output(shell):
-    ran = shell("sleep 300 & echo $!; setsid sleep 300 & echo $!; sleep 300", timeout=1)
-    assert (ran["exit_code"], ran["stopped"]) == (None, "timeout")
-    assert [alive(pid) for pid in ran["stdout"].split()] == [False, False]
+    ran = shell("sleep 300.1 & setsid sleep 300.1 & sleep 0.1; pgrep -c sleep; wait", timeout=1)
+    assert (ran["exit_code"], ran["stopped"], ran["stdout"]) == (None, "timeout", "2\n")
+    assert not is_running("^sleep 300.1")
 
 
 def test_a_child_left_in_the_background_holds_nothing_up(shell):
-    ran = shell("sleep 300 & echo $! | cat; echo oh > /dev/stderr; exit 3")
-    assert (ran["exit_code"], ran["stderr"], alive(ran["stdout"].strip())) == (3, "oh\n", False)
+    ran = shell("sleep 300.2 & sleep 0.1; pgrep -c sleep | cat; echo oh > /dev/stderr; exit 3")
+    assert (ran["exit_code"], ran["stdout"], ran["stderr"]) == (3, "1\n", "oh\n")
+    assert not is_running("^sleep 300.2")
 
 
 def test_yolo_removes_no_wall(shell, tmp_path, monkeypatch):

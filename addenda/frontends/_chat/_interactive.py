@@ -18,7 +18,7 @@ from addenda.frontends._chat._view import View
 from addenda.frontends._terminal.approval import CHOICES, read_answer
 from addenda.frontends._terminal.output import python, styled
 from addenda.loop import Agent, PermissionRequest
-from addenda.loop._api import Approval
+from addenda.loop._api import Approval, offer_grants
 
 _RECAPPED_TURNS = 2
 _IN_PYTHON = ("/session", "/diff")
@@ -26,7 +26,9 @@ _IN_PYTHON = ("/session", "/diff")
 
 class Chat:
     def __init__(self, open_agent: Callable[..., Agent], session_id: str | None) -> None:
-        self.conversation = Conversation(lambda id: open_agent(id, approve=self._ask), session_id)
+        self.conversation = Conversation(
+            lambda id: offer_grants(open_agent(id, approve=self._ask), self._ask), session_id
+        )
         self._screen = Screen(
             live=self._live,
             completer=ChatCompleter(self.conversation),

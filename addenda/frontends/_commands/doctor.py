@@ -14,13 +14,43 @@ from addenda._util.files import state_folder
 from addenda.frontends._config.agent import choose
 from addenda.frontends._config.settings import Settings
 from addenda.frontends._terminal.output import write_out
-from addenda.sandbox import Sandbox
-from addenda.sandbox._api import Isolation, backend_for, landlock_version
+from addenda.sandbox import Cell, Sandbox
+from addenda.sandbox._api import (
+    NO_BROKER,
+    NO_NAMESPACES,
+    NO_UNIX_SOCKETS,
+    Isolation,
+    SandboxKeywords,
+    backend_for,
+    landlock_version,
+    new_repl,
+    run_command,
+)
 
 _MEANINGS = {
     "kernel": "kernel",
     "language": "language: guards only, not a security boundary",
     "none": "none: nothing is confined, and cells can do whatever your account can",
+}
+
+
+_PLOT = """
+import importlib.util
+if importlib.util.find_spec("matplotlib"):
+    import matplotlib.pyplot as plt
+    plt.plot([1, 2]); plt.savefig("plot.png")
+else:
+    print("not tried: this Python has no matplotlib")
+"""
+_CHORES = {"write inside": "open('file', 'w').close()", "plot": _PLOT}
+# By the caveat that shows it: a cause, and the way out.
+_ADVICE = {
+    NO_BROKER: "the kernel gives no seccomp listener, or another program holds the only one, as "
+    "WSL does with mirrored networking. Set networkingMode=nat in .wslconfig; or leave the outer "
+    "sandbox; or, inside one that you trust, use --isolation none",
+    NO_NAMESPACES: "namespaces are not allowed here. Ubuntu allows them after `sysctl "
+    "kernel.apparmor_restrict_unprivileged_userns=0`. Inside a container, use --isolation none",
+    NO_UNIX_SOCKETS: "the broker may not look at sockets; in Docker, add --cap-add SYS_PTRACE",
 }
 
 
@@ -45,38 +75,51 @@ def _report(python: str | None, isolation: Isolation) -> bool:
         inside, outside = Path(scratch, "workspace"), Path(scratch, "outside")
         inside.mkdir()
         outside.touch()
-        with warnings.catch_warnings(action="ignore"):
-            box = Sandbox(inside, isolation=isolation, python=python)
-        with box:
-            access = box.session["access"]
+        options: SandboxKeywords = {"isolation": isolation, "python": python}
+        with warnings.catch_warnings(action="ignore"), Sandbox(inside, **options) as box:
             backend = backend_for(isolation)
             _line("isolation", _MEANINGS[backend.isolation])
-            for caveat in access.get("caveats", ()):
-                _line("caveat", caveat)
-            refused = {
-                "read outside": f"open({str(outside)!r})",
-                "chmod outside": f"import os; os.chmod({str(outside)!r}, 0o600)",
-                "network": f"import socket; socket.create_connection({server.getsockname()!r})",
-                "programs": "import os, sys; os.execv(sys.executable, ['python', '-V'])",
-            }
-            works = {"cells": "assert 6 * 7 == 42"}
-            works |= {"write inside": "open('file', 'w').close()"} if not backend.guarded else {}
-            if not backend.confined and not backend.guarded:
-                refused = {}  # nothing is, as the line above says
-            held = [
-                _check(name, box.run(code).status == "error", "refused")
-                for name, code in refused.items()
-            ]
-            held += [
-                _check(name, box.run(code).status == "ok", "work") for name, code in works.items()
-            ]
+            has_walls = backend.confined or backend.guarded
+            refused = _attacks(outside, server.getsockname()) if has_walls else {}
+            held = [_is_refused(name, box.run(code)) for name, code in refused.items()]
+            caveats = box.session["access"].get("caveats", [])
+            chores = {"cells": "assert 6 * 7 == 42"} | ({} if backend.guarded else _CHORES)
+            held += [_works(name, box.run(code)) for name, code in chores.items()]
+        if not backend.guarded:
+            ran = run_command(new_repl(inside, **options).backend, "python -c 'print(1)' | cat", 60)
+            held.append(is_ok := ran.stdout == "1\n")
+            _line("shell", "ok" if is_ok else f"FAILED: {_last_line(ran.stopped or ran.stderr)}")
+    for caveat in caveats:
+        _line("caveat", caveat)
+    for caveat, advice in _ADVICE.items():
+        if caveat in caveats:
+            _line("why", advice)
     return all(held)
 
 
-def _check(name: str, holds: bool, expected: str) -> bool:
-    good, bad = ("refused", "NOT REFUSED") if expected == "refused" else ("ok", "FAILED")
-    _line(name, good if holds else bad)
-    return holds
+def _attacks(outside: Path, address: object) -> dict[str, str]:
+    """On a file and a server of the doctor's own."""
+    return {
+        "read outside": f"open({str(outside)!r})",
+        "chmod outside": f"import os; os.chmod({str(outside)!r}, 0o600)",
+        "network": f"import socket; socket.create_connection({address!r})",
+        "programs": "import os, sys; os.execv(sys.executable, ['python', '-V'])",
+    }
+
+
+def _is_refused(name: str, cell: Cell) -> bool:
+    _line(name, "refused" if cell.status == "error" else "NOT REFUSED")
+    return cell.status == "error"
+
+
+def _works(name: str, cell: Cell) -> bool:
+    _line(name, f"FAILED: {_last_line(cell.error)}" if cell.error else cell.stdout.strip() or "ok")
+    return cell.error is None
+
+
+def _last_line(text: str) -> str:
+    errors = [line for line in text.splitlines() if "Error" in line]
+    return (errors or text.splitlines() or ["it printed nothing"])[-1]
 
 
 def _line(name: str, finding: str) -> None:

@@ -3,6 +3,9 @@
 import asyncio
 import signal
 from pathlib import Path
+from typing import Annotated
+
+from typer import Option
 
 from addenda._util.extras import require
 from addenda.frontends._commands.flags import Workspace
@@ -12,7 +15,13 @@ from addenda.sandbox import Sandbox
 
 
 @with_some(SANDBOX_SETTINGS)
-def mcp(settings: Settings, cwd: Workspace = Path()) -> None:
+def mcp(
+    settings: Settings,
+    cwd: Workspace = Path(),
+    allow_programs: Annotated[
+        bool, Option("--allow-programs", help="Let cells start programs, inside the same walls.")
+    ] = False,
+) -> None:
     """Serve the sandbox to an MCP host, as one `python` tool, on stdin and stdout."""
 
     require("mcp", "addenda mcp")
@@ -21,5 +30,6 @@ def mcp(settings: Settings, cwd: Workspace = Path()) -> None:
     # The SDK's reader of stdin cannot be stopped, and the sandbox ends with us however we end.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     chosen = choose(settings, cwd)
-    with Sandbox(cwd, **{name: chosen[name] for name in SANDBOX_SETTINGS if name in chosen}) as box:
+    options = {name: chosen[name] for name in SANDBOX_SETTINGS if name in chosen}
+    with Sandbox(cwd, allow_programs=allow_programs, **options) as box:
         asyncio.run(PythonTool(box).serve())

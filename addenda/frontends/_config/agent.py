@@ -21,7 +21,9 @@ from addenda.loop._api import Extension
 from addenda.sandbox._api import backend_for, project_python
 from addenda.tools._api import Checker, parse_servers
 
-_LISTS = [name for name, kind in SETTING_TYPES.items() if kind == list[Path] | None]
+_PATH_LISTS = [name for name, kind in SETTING_TYPES.items() if kind == list[Path] | None]
+# What parts the items of each list in a variable. A host may have a colon in it.
+_LISTS = dict.fromkeys(_PATH_LISTS, os.pathsep) | {"allow_hosts": ","}
 
 
 def make_agent(
@@ -130,7 +132,7 @@ def _from_toml(text: str, path: Path, base: Path) -> dict[str, Any]:
         value = _checked(
             name, [value] if name in _LISTS and isinstance(value, str) else value, path
         )
-        found[name] = [base / item.expanduser() for item in value] if name in _LISTS else value
+        found[name] = [base / item.expanduser() for item in value] if name in _PATH_LISTS else value
     return found
 
 
@@ -138,7 +140,7 @@ def _from_environment() -> dict[str, Any]:
     found = {}
     for name in SETTING_TYPES:
         if text := os.environ.get(variable := f"ADDENDA_{name.upper()}"):
-            value = list(filter(None, text.split(os.pathsep))) if name in _LISTS else text
+            value = list(filter(None, text.split(_LISTS[name]))) if name in _LISTS else text
             found[name] = _checked(name, value, variable)
     return found
 

@@ -48,7 +48,7 @@ class Settings:
 
     def as_flags(self) -> Iterator[str]:
         for name, value in attrs.asdict(self).items():
-            flag = name.replace("_", "-")
+            flag = _FLAGS[name].flag or name.replace("_", "-")
             if isinstance(value, bool):
                 yield f"--{flag}" if value else f"--no-{flag}"
             elif value is not None:
@@ -80,7 +80,9 @@ def with_settings(command: Command, names: Collection[str] | None = None) -> Com
 
 
 def _as_parameter(name: str) -> inspect.Parameter:
-    flag = typer.Option(help=_FLAGS[name].help, metavar=_FLAGS[name].metavar, show_default=False)
+    option = _FLAGS[name]
+    names = [f"--{option.flag}"] if option.flag else []
+    flag = typer.Option(*names, help=option.help, metavar=option.metavar, show_default=False)
     kind: Any = SETTING_TYPES[name]
     return inspect.Parameter(
         name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[kind, flag]

@@ -51,7 +51,10 @@ def _has_input() -> bool:
 
 
 def _parent_holds(pipe: os.stat_result) -> bool:
-    for path in Path(f"/proc/{os.getppid()}/fd").glob("*"):
+    """Where there is no /proc to tell, it is taken to: a wait might never end."""
+    if not os.access(descriptors := Path(f"/proc/{os.getppid()}/fd"), os.R_OK):
+        return True
+    for path in descriptors.glob("*"):
         with ignoring(OSError):
             if os.path.samestat(path.stat(), pipe):
                 return True

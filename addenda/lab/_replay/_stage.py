@@ -117,11 +117,20 @@ class Stage:
         self._repl = new_repl(
             scratch, timeout=access.get("cell_seconds") or 120, isolation=isolation
         )
+        self._allowed_programs = {
+            event.place
+            for event in history.events
+            if isinstance(event, ev.PermissionDecided) and event.key == "shell" and event.allowed
+        }
+        self._repl.programs.approve = self._approve_command
+        self._repl.programs.are_expected = bool(self._allowed_programs)
         self._workspace = Workspace(self._repl)
         built_in = self._workspace.tools()
         # The built-ins that work on files run again. All other tools answer from the record.
         self._real = OpTable(
-            built_in[n] for n, s in signatures(built_in).items() if start.tools.get(n) == s
+            built_in[name]
+            for name, now in signatures(built_in).items()
+            if name in start.tools and _extends(now, start.tools[name])
         )
         self._recorded = RecordedCalls(history)
         self._place = Place(0)
@@ -198,6 +207,10 @@ class Stage:
         result = cell.render(repl.bounds.result_chars).replace(self._scratch, self._root)
         return result, self._moved(repl.memory, self._scratch, self._root)
 
+    def _approve_command(self, command: str) -> None:
+        if self._place not in self._allowed_programs:
+            raise PermissionError("the record has no permission for a program in this cell")
+
     def _call(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
         arguments = render_arguments(args, kwargs).replace(self._scratch, self._root)
         ended = self._recorded.take(self._place, name, arguments)
@@ -210,3 +223,9 @@ class Stage:
     @staticmethod
     def _moved(data: Data, old: str, new: str) -> Any:
         return read_literal(literal(to_plain(data)).replace(literal(old)[1:-1], literal(new)[1:-1]))
+
+
+def _extends(now: str, then: str) -> bool:
+    """Whether a signature is that of an earlier release, with at most more parameters."""
+    parameters, _, result = then.rpartition(") -> ")
+    return now.endswith(result) and now.startswith((f"{parameters})", f"{parameters}, "))

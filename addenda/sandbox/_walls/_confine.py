@@ -9,7 +9,7 @@ import socket
 from collections.abc import Callable, Sequence
 
 from addenda.sandbox._channel import pack_order, pack_report, receive_order
-from addenda.sandbox._launch import Launch, Resources, Walls
+from addenda.sandbox._launch import Enclosure, Launch, Resources, Walls
 from addenda.sandbox._walls import _landlock, _linux, _seccomp
 
 READY = b"\0"
@@ -26,28 +26,31 @@ def fork_waiting(work: Callable[[str], None]) -> tuple[int, socket.socket]:
         rehearse()
         work("warm-up")
         fds = socket.recv_fds(theirs, 1, 8)[1]
-        _become(receive_order(theirs), fds, theirs.detach(), work)
+        launch, resources, enclosure = receive_order(theirs)
+        _become(launch, lambda: _enter(launch, resources, enclosure), [*fds, theirs.detach()], work)
     finally:
         os._exit(127)
 
 
 def rehearse() -> None:
     """After a fork each page is copied when it is first touched. That is best paid while idle."""
-    launch = Launch("worker", None, "/", {}, Walls(0, (), (), False), Resources(1, 1, 1))
+    launch = Launch("worker", None, "/", {}, Walls(0, (), (), False))
     ours, theirs = socket.socketpair()
     with ours, theirs:
         socket.send_fds(ours, [b"r"], [0])
         ours.sendall(pack_order(launch))
         os.close(socket.recv_fds(theirs, 1, 1)[1][0])
-        pack_report({"role": receive_order(theirs).role, "abi": _landlock.abi()})
+        pack_report({"role": receive_order(theirs).role})
 
 
-def _become(launch: Launch, fds: Sequence[int], report: int, work: Callable[[str], None]) -> None:
-    """Sends `READY` and the broker's descriptor, or else why it failed, on `report`."""
+def _become(
+    launch: Launch, enter: Callable[[], int | None], fds: list[int], work: Callable[[str], None]
+) -> None:
+    """Sends `READY` and the broker's descriptor, or else why it failed, on the last of `fds`."""
     try:
-        with socket.socket(fileno=_arrange([*fds, report])) as warden:
+        with socket.socket(fileno=_arrange(fds)) as warden:
             try:
-                listener = _enter(launch)
+                listener = enter()
             except (OSError, ValueError) as error:
                 warden.send(str(error).encode(errors="replace"))
                 raise
@@ -75,22 +78,27 @@ def _arrange(fds: Sequence[int]) -> int:
     return len(fds)
 
 
-def _enter(launch: Launch) -> int | None:
+def _enter(launch: Launch, resources: Resources, enclosure: Enclosure) -> int | None:
     signal.set_wakeup_fd(-1)
-    for handled_by_warden in (signal.SIGCHLD, signal.SIGTERM):
+    for handled_by_warden in (signal.SIGCHLD, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(handled_by_warden, signal.SIG_DFL)
     os.setsid()
     _linux.prctl(_linux.PR_SET_PDEATHSIG, signal.SIGKILL)
     os.chdir(launch.cwd)
-    _set_limits(launch.resources, launch.is_worker)
-    if launch.walls is None:
+    _set_limits(resources, launch.is_worker)
+    if (walls := launch.walls) is None:
         return None
     _linux.drop_capabilities()
     _linux.prctl(_linux.PR_SET_NO_NEW_PRIVS, 1)
-    _landlock.restrict(launch.walls)
-    # A shell's forks are not put to the broker: a SIGCHLD during the wait would fail them.
-    may_exec = launch.argv is not None or not launch.is_worker
-    return _seccomp.install(launch.walls, may_exec=may_exec, count_forks=launch.is_worker)
+    _landlock.restrict(walls, enclosure)
+    wanted = _seccomp.Filter(
+        walls.landlock_abi,
+        walls.network,
+        enclosure,
+        "ask" if launch.is_worker else "allow",
+        walls.brokers_forks,
+    )
+    return _seccomp.install(wanted, must_exec=launch.argv is not None or not launch.is_worker)
 
 
 def _set_limits(limits: Resources, is_worker: bool) -> None:

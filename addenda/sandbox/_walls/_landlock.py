@@ -1,10 +1,12 @@
 """Landlock: which files a process, and all that it starts, may open."""
 
+import contextlib
+import functools
 import os
 import stat
 import struct
 
-from addenda.sandbox._launch import Walls
+from addenda.sandbox._launch import Enclosure, Walls
 from addenda.sandbox._walls._linux import SUPPORTED, syscall
 
 _EXECUTE, _WRITE_FILE, _READ_FILE, _READ_DIR = 1, 2, 4, 8
@@ -12,34 +14,55 @@ _MAKE_CHAR, _MAKE_BLOCK, _REFER, _TRUNCATE, _IOCTL_DEV = 1 << 6, 1 << 11, 1 << 1
 _READ = _EXECUTE | _READ_FILE | _READ_DIR
 _WRITE = ~(_MAKE_CHAR | _MAKE_BLOCK)
 _FOR_FILES = _EXECUTE | _WRITE_FILE | _READ_FILE | _TRUNCATE | _IOCTL_DEV
-_SCOPE_ABSTRACT_SOCKETS_AND_SIGNALS = 3
+_ABSTRACT_SOCKETS, _SIGNALS = 1, 2  # the scopes, which keep each within the walls
 
 # The first version of the kernel's interface that has each.
 ABI_REFER, ABI_TRUNCATE, ABI_IOCTL, ABI_SCOPES = 2, 3, 5, 6
 
 
+@functools.cache
 def abi() -> int:
-    """This kernel's Landlock version, or 0 without it."""
-    try:
-        return syscall("landlock_create_ruleset", None, 0, 1) if SUPPORTED else 0
-    except OSError:
-        return 0
+    """The newest Landlock version that really works here, or 0.
+
+    Each is tried with a real ruleset, since RHEL 9.7 reports 6 and refuses a part of it.
+    """
+    with contextlib.suppress(OSError):
+        reported = syscall("landlock_create_ruleset", None, 0, 1) if SUPPORTED else 0
+        for version in range(reported, 0, -1):
+            with contextlib.suppress(OSError):
+                os.close(_new_ruleset(version, _SIGNALS | _ABSTRACT_SOCKETS))
+                return version
+    return 0
 
 
-def restrict(walls: Walls) -> None:
-    version = walls.landlock_abi
-    handled = _REFER - 1
-    for since, right in ((ABI_REFER, _REFER), (ABI_TRUNCATE, _TRUNCATE), (ABI_IOCTL, _IOCTL_DEV)):
-        handled |= right if version >= since else 0
-    scopes = _SCOPE_ABSTRACT_SOCKETS_AND_SIGNALS if version >= ABI_SCOPES else 0
-    attributes = struct.pack("QQQ", handled, 0, scopes)
-    ruleset = syscall("landlock_create_ruleset", attributes, len(attributes), 0)
-    for path in (*walls.read, "/dev/zero", "/dev/random", "/dev/urandom"):
+def restrict(walls: Walls, enclosure: Enclosure) -> None:
+    # Within its own network, a cell and a job may share abstract sockets.
+    own_network = enclosure.namespaces and not walls.network
+    scopes = _SIGNALS if own_network else _SIGNALS | _ABSTRACT_SOCKETS
+    ruleset = _new_ruleset(walls.landlock_abi, scopes)
+    proc = "/proc" if enclosure.namespaces else f"/proc/{os.getpid()}"
+    for path in (*walls.read, proc, "/dev/zero", "/dev/random", "/dev/urandom"):
         _allow(ruleset, path, _READ)
-    for path in (*walls.write, "/dev/null"):
-        _allow(ruleset, path, _WRITE & handled)
+    for path in walls.listed:
+        _allow(ruleset, path, _READ_DIR)
+    devices = ["/dev/null", "/dev/full"]
+    devices += ["/dev/pts", "/dev/ptmx", "/dev/tty"] if enclosure.namespaces else []
+    for path in (*walls.write, *devices):
+        _allow(ruleset, path, _WRITE & _handled(walls.landlock_abi))
     syscall("landlock_restrict_self", ruleset, 0)
     os.close(ruleset)
+
+
+def _handled(version: int) -> int:
+    rights = _REFER - 1
+    for since, right in ((ABI_REFER, _REFER), (ABI_TRUNCATE, _TRUNCATE), (ABI_IOCTL, _IOCTL_DEV)):
+        rights |= right if version >= since else 0
+    return rights
+
+
+def _new_ruleset(version: int, scopes: int) -> int:
+    attributes = struct.pack("QQQ", _handled(version), 0, scopes if version >= ABI_SCOPES else 0)
+    return syscall("landlock_create_ruleset", attributes, len(attributes), 0)
 
 
 def _allow(ruleset: int, path: str, rights: int) -> None:

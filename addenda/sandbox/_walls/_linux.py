@@ -24,6 +24,8 @@ _NUMBERS: dict[str, tuple[int, int | None]] = {
     "landlock_add_rule": (445, 445), "landlock_create_ruleset": (444, 444),
     "landlock_restrict_self": (446, 446), "lchown": (94, None), "lgetxattr": (192, 9),
     "listxattr": (194, 11), "llistxattr": (195, 12), "lremovexattr": (198, 15),
+    "listen": (50, 201), "pidfd_open": (434, 434), "sendto": (44, 206),
+    "sendmsg": (46, 211), "sendmmsg": (307, 269),
     "lsetxattr": (189, 6), "memfd_create": (319, 279), "migrate_pages": (256, 238),
     "mount": (165, 40), "mount_setattr": (442, 442), "move_mount": (429, 429),
     "move_pages": (279, 239), "mq_open": (240, 180), "mq_unlink": (241, 181),
@@ -73,7 +75,8 @@ def drop_capabilities() -> None:
     header = ctypes.create_string_buffer(struct.pack("Ii", 0x20080522, 0))
     held = ctypes.create_string_buffer(24)
     checked(libc.capget(header, held))
-    kept = struct.unpack_from("I", held)[0] & (chown | dac_override | fowner)
+    wanted = chown | dac_override | fowner if os.geteuid() == 0 else 0
+    kept = struct.unpack_from("I", held)[0] & wanted
     checked(libc.capset(header, struct.pack("6I", kept, kept, 0, 0, 0, 0)))
 
 

@@ -9,8 +9,11 @@ import functools
 import os
 import socket
 import struct
+from typing import Literal
 
-from addenda.sandbox._launch import Walls
+from attrs import evolve, frozen
+
+from addenda.sandbox._launch import Enclosure
 from addenda.sandbox._walls import _landlock
 from addenda.sandbox._walls._linux import AUDIT_ARCH, NEWEST_KNOWN_SYSCALL, SYSCALLS, syscall
 
@@ -21,6 +24,7 @@ METADATA_CALLS = (
     *("utime", "utimes", "futimesat", "utimensat"),
 )
 FORK_CALLS = ("clone", "fork", "vfork")
+EXEC_CALLS = ("execve", "execveat")
 _SIGNAL_CALLS = ("kill", "tkill", "tgkill", "rt_sigqueueinfo", "rt_tgsigqueueinfo")
 # These act on the process in their first argument, where 0 is the caller.
 _PROCESS_CALLS = (
@@ -34,7 +38,7 @@ _REFUSED = (
     *("shmget", "shmat", "shmctl", "semget", "semop", "semctl", "semtimedop"),
     *("msgget", "msgsnd", "msgrcv", "msgctl"),
     # ways to files that Landlock does not see
-    *("inotify_add_watch", "fanotify_init", "open_by_handle_at", "quotactl", "acct"),
+    *("fanotify_init", "open_by_handle_at", "quotactl", "acct"),
     *("mount", "umount2", "pivot_root", "chroot", "unshare", "setns"),
     *("open_tree", "move_mount", "fsopen", "fspick", "mount_setattr"),
     # the kernel's larger attack surfaces; io_uring would also bypass this filter
@@ -47,6 +51,14 @@ _XATTR_CALLS = (
 # TCGETS, TCGETS2, TIOCGPGRP, TIOCGWINSZ, FIONREAD, FIONBIO, FIONCLEX, FIOCLEX. File systems have
 # many more, which change a file's flags through a descriptor that is only open for reading.
 _HARMLESS_IOCTLS = (0x5401, 0x802C542A, 0x540F, 0x5413, 0x541B, 0x5421, 0x5450, 0x5451)
+# Of a sandbox's own terminals: their settings, sizes and owners, and making a pair. Never TIOCSTI.
+_TERMINAL_IOCTLS = (
+    *(0x5402, 0x5403, 0x5404, 0x5409, 0x540A, 0x540B, 0x540E, 0x5410, 0x5411, 0x5414, 0x5422),
+    *(0x5429, 0x5441, 0x402C542B, 0x402C542C, 0x402C542D, 0x40045431, 0x80045430),
+)
+# Reading the names, flags and addresses of its own network's interfaces, as Java does.
+_INTERFACE_IOCTLS = (0x8910, 0x8912, 0x8913, 0x8915, 0x8919, 0x891B, 0x8921, 0x8927, 0x8933)
+_AF_NETLINK, _NETLINK_ROUTE, _MSG_FASTOPEN = 16, 0, 0x20000000
 _CLONE_THREAD, _CLONE_NAMESPACES = 0x10000, 0x7E020000
 _F_SETOWN, _F_SETOWN_EX, _F_SETLEASE, _F_NOTIFY = 8, 15, 1024, 1026
 _NEW_LISTENER, _WAIT_KILLABLE_RECV = 8, 32
@@ -83,27 +95,50 @@ def _fail(code: int) -> Program:
 _ALLOW, _ASK, _DENY = _op(0x06, 0x7FFF0000), _op(0x06, 0x7FC00000), _fail(errno.EPERM)
 
 
-def install(walls: Walls, *, may_exec: bool, count_forks: bool) -> int | None:
-    """Filter this process for good. Returns the broker's descriptor, if the kernel gives one."""
-    choices = walls.landlock_abi, walls.network, may_exec, count_forks
+@frozen
+class Filter:
+    """All that decides what a filter holds."""
+
+    abi: int  # Landlock's, whose gaps it fills
+    network: bool
+    enclosure: Enclosure
+    on_exec: Literal["allow", "ask", "refuse"]
+    brokers_forks: bool
+    brokered: bool = True
+
+    @property
+    def has_own_network(self) -> bool:
+        return self.enclosure.namespaces and not self.network
+
+
+def install(wanted: Filter, *, must_exec: bool) -> int | None:
+    """Filter this process for good. Returns the broker's descriptor, if the kernel gives one.
+
+    Without a broker nobody can be asked about a program. A process that `must_exec` to start then
+    has to call `forbid_exec` afterwards.
+    """
     for flags in (_NEW_LISTENER | _WAIT_KILLABLE_RECV, _NEW_LISTENER):
         try:
-            return _attach(program(*choices, brokered=True), flags)
+            return _attach(program(wanted), flags)
         except OSError:
             continue  # an older kernel, or an outer sandbox that has the one broker allowed
-    _attach(program(*choices, brokered=False), 0)
+    on_exec: Literal["allow", "refuse"] = "allow" if must_exec else "refuse"
+    _attach(program(evolve(wanted, brokered=False, on_exec=on_exec)), 0)
     return None
 
 
 def forbid_exec() -> None:
-    """For a worker that had to be started by exec. It adds to the filter that is in force."""
-    _attach(_assemble(dict.fromkeys(("execve", "execveat"), _DENY)), 0)
+    """Add that to the filter that is in force."""
+    _attach(_assemble(dict.fromkeys(EXEC_CALLS, _DENY)), 0)
 
 
 @functools.cache
-def program(abi: int, network: bool, may_exec: bool, count_forks: bool, *, brokered: bool) -> bytes:
-    ask = _ASK if brokered else _DENY
-    fork = _ASK if brokered and count_forks else _ALLOW
+def program(wanted: Filter) -> bytes:
+    ask = _ASK if wanted.brokered else _DENY
+    fork = _ASK if wanted.brokered and wanted.brokers_forks else _ALLOW
+    ioctls: tuple[int, ...] = _HARMLESS_IOCTLS
+    ioctls += _TERMINAL_IOCTLS if wanted.enclosure.namespaces else ()
+    ioctls += _INTERFACE_IOCTLS if wanted.has_own_network else ()
     rules = {
         **dict.fromkeys(_REFUSED, _DENY),
         **dict.fromkeys(_XATTR_CALLS, _fail(errno.ENOTSUP)),
@@ -121,17 +156,18 @@ def program(abi: int, network: bool, may_exec: bool, count_forks: bool, *, broke
         "memfd_create": _fail(errno.ENOSYS),
         "setpriority": _only_on_itself(which=0),
         "ioprio_set": _only_on_itself(which=1),
-        "ioctl": _argument(1) + _if_any(_HARMLESS_IOCTLS, _ALLOW) + _fail(errno.ENOTTY),
+        "ioctl": _argument(1) + _if_any(ioctls, _ALLOW) + _fail(errno.ENOTTY),
         "fcntl": _argument(1)
         + _if_any((_F_SETOWN, _F_SETOWN_EX, _F_SETLEASE, _F_NOTIFY), _DENY)
         + _ALLOW,
-        **_network_rules(network),
+        "inotify_add_watch": ask,
+        **dict.fromkeys(EXEC_CALLS, {"allow": _ALLOW, "ask": ask, "refuse": _DENY}[wanted.on_exec]),
+        **_network_rules(wanted),
     }
-    if not may_exec:
-        rules |= dict.fromkeys(("execve", "execveat"), _DENY)
-    if abi < _landlock.ABI_SCOPES:
+    # With ids of its own and no broker, a signal can at least reach nothing outside the sandbox.
+    if wanted.abi < _landlock.ABI_SCOPES and (wanted.brokered or not wanted.enclosure.namespaces):
         rules |= dict.fromkeys(_SIGNAL_CALLS, ask) | {"pidfd_send_signal": _fail(errno.ENOSYS)}
-    if abi < _landlock.ABI_TRUNCATE:
+    if wanted.abi < _landlock.ABI_TRUNCATE:
         rules |= _truncation_rules()
     return _assemble(rules)
 
@@ -140,14 +176,31 @@ def _only_on_itself(which: int) -> Program:
     return _argument(0) + _unless_equal(which, _DENY) + _argument(1) + _if_equal(0, _ALLOW) + _DENY
 
 
-def _network_rules(network: bool) -> dict[str, Program]:
-    # asyncio needs a pair, but a datagram pair could send to any Unix socket outside.
-    pair = _argument(0) + _unless_equal(socket.AF_UNIX, _DENY)
-    pair += _argument(1, 0xF) + _if_equal(socket.SOCK_STREAM, _ALLOW) + _DENY
-    if not network:
-        return {"socketpair": pair, **dict.fromkeys(("socket", "connect", "bind"), _DENY)}
-    internet = _argument(0) + _if_any((socket.AF_INET, socket.AF_INET6), _ALLOW) + _DENY
-    return {"socketpair": pair, "socket": internet}
+def _network_rules(wanted: Filter) -> dict[str, Program]:
+    """No Unix socket may be of datagrams, which could be sent to any outside with no `connect`."""
+    judged = wanted.brokered and wanted.enclosure.sees_sockets  # the broker makes each connection
+    any_internet = wanted.network or wanted.has_own_network
+    connected = (socket.SOCK_STREAM, socket.SOCK_SEQPACKET)
+    unix = _argument(1, 0xF) + _if_any(connected, _ALLOW) + _DENY
+    tcp = _argument(1, 0xF) + _unless_equal(socket.SOCK_STREAM, _DENY)
+    tcp += _argument(2) + _if_any((0, socket.IPPROTO_TCP), _ALLOW) + _DENY
+    families = _argument(0)
+    if judged:
+        families += _if_equal(socket.AF_UNIX, unix)
+    if any_internet or judged:
+        families += _if_any((socket.AF_INET, socket.AF_INET6), _ALLOW if any_internet else tcp)
+    if wanted.has_own_network:
+        families += _if_equal(_AF_NETLINK, _argument(2) + _if_equal(_NETLINK_ROUTE, _ALLOW) + _DENY)
+    rules = {
+        "socket": families + _DENY,
+        "socketpair": _argument(0) + _unless_equal(socket.AF_UNIX, _DENY) + unix,
+        "connect": _ASK if judged else _ALLOW if any_internet else _DENY,
+    }
+    if not any_internet:  # its TCP sockets are on the host's network, and only for the proxy
+        rules |= {"listen": _ASK} if judged else {"bind": _DENY}
+        for call, flags_at in (("sendto", 3), ("sendmsg", 2), ("sendmmsg", 3)):
+            rules[call] = _argument(flags_at, _MSG_FASTOPEN) + _if_equal(0, _ALLOW) + _DENY
+    return rules
 
 
 def _truncation_rules() -> dict[str, Program]:

@@ -12,18 +12,28 @@ import socket
 import traceback
 from collections.abc import Callable
 
-from addenda.sandbox._walls import _landlock, _seccomp
+from attrs import evolve
+
+from addenda.sandbox._launch import Enclosure, Namespaces
+from addenda.sandbox._walls import _landlock, _linux, _namespaces, _seccomp, _sockets, _tree
 from addenda.sandbox._walls._warden import Warden
 
 
-def serve(work: Callable[[str], None]) -> None:
+def serve(work: Callable[[str], None], namespaces: Namespaces) -> None:
     """Have a warden for each socket that arrives on stdin, until the host is gone."""
     host = socket.socket(fileno=os.dup(0))
     with open(os.devnull, "rb") as nothing:
         os.dup2(nothing.fileno(), 0)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-    if abi := _landlock.abi():
-        _seccomp.program(abi, False, False, True, brokered=True)  # the usual one, built once
+    _linux.prctl(_linux.PR_SET_CHILD_SUBREAPER, 1)  # a warden in namespaces is an orphan
+    enclosure = Enclosure(
+        namespaces=namespaces != "none" and _namespaces.are_allowed(),
+        sees_sockets=_linux.SUPPORTED and _sockets.can_be_seen(),
+    )
+    if abi := _landlock.abi():  # the usual filters, built once
+        usual = evolve(enclosure, shared_memory=enclosure.namespaces)
+        for brokers_forks in (False, True):
+            _seccomp.program(_seccomp.Filter(abi, False, usual, "ask", brokers_forks))
     gc.collect()
     gc.freeze()  # so that no child's collector dirties the pages that they share
     # Forking is most of a start, so the next warden is forked before it is asked for.
@@ -32,7 +42,11 @@ def serve(work: Callable[[str], None]) -> None:
         if not os.fork():
             try:
                 os.close(taken)
-                _wait_as_spare(host, take, work)
+                whole_proc = None
+                if enclosure.namespaces:
+                    whole_proc = _namespaces.enter(own_network=namespaces == "all")
+                    _tree.look_through(whole_proc)
+                _wait_as_spare(host, take, Warden(work, enclosure, whole_proc))
             except Exception:
                 traceback.print_exc()
             finally:
@@ -44,8 +58,8 @@ def serve(work: Callable[[str], None]) -> None:
         select.select([host], [], [], 0.006)  # leave the cores to the one that is starting
 
 
-def _wait_as_spare(host: socket.socket, take: int, work: Callable[[str], None]) -> None:
-    warden = Warden(work)
+def _wait_as_spare(host: socket.socket, take: int, warden: Warden) -> None:
+    warden.prepare()
     if fds := socket.recv_fds(host, 1, 1)[1]:
         host.close()
         with contextlib.suppress(OSError):  # the server was killed; the host will start another

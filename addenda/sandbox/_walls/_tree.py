@@ -4,12 +4,20 @@ import contextlib
 import os
 import signal
 import time
+from collections.abc import Callable, Container, Iterator
 
 from attrs import frozen
 
 from addenda.sandbox._launch import SAVER_NAME, STANDBY_NAME
 
 _PAGE = os.sysconf("SC_PAGE_SIZE")
+_proc = "/proc"
+
+
+def look_through(whole_proc: int) -> None:
+    """Use this descriptor of a /proc from now on, where the usual one hides some processes."""
+    global _proc
+    _proc = f"/proc/self/fd/{whole_proc}"
 
 
 @frozen
@@ -25,7 +33,7 @@ class Process:
 
 def read_process(pid: int) -> Process | None:
     try:
-        before, _, after = _read(f"/proc/{pid}/stat").rpartition(b") ")
+        before, _, after = _read(f"{_proc}/{pid}/stat").rpartition(b") ")
     except OSError:
         return None
     fields = after.split()
@@ -43,25 +51,61 @@ def read_process(pid: int) -> Process | None:
     )
 
 
-def descendants() -> list[Process]:
-    """Empty where there is no /proc."""
+def descendants(root: int | None = None) -> list[Process]:
+    """Of `root`, or of this process. Parents come first. Empty where there is no /proc."""
     children: dict[int, list[Process]] = {}
     with contextlib.suppress(OSError):
-        for entry in os.listdir("/proc"):
+        for entry in os.listdir(_proc):
             if entry.isdigit() and (process := read_process(int(entry))):
                 children.setdefault(process.parent, []).append(process)
-    found = list(children.get(os.getpid(), ()))
+    found = list(children.get(root or os.getpid(), ()))
     for process in found:
         found += children.pop(process.pid, ())
     return [process for process in found if not process.zombie]
 
 
-def is_descendant(pid: int) -> bool:
-    while process := read_process(pid):
-        if process.parent == os.getpid():
-            return True
+def by_deputy(processes: list[Process], deputies: Container[int]) -> dict[int, list[Process]]:
+    """Under the deputy that each descends from, or else under 0. Deputies themselves are not in."""
+    owners: dict[int, int] = {}
+    trees: dict[int, list[Process]] = {0: []}
+    for process in processes:
+        if process.pid in deputies:
+            owners[process.pid] = process.pid
+        else:
+            owner = owners[process.pid] = owners.get(process.parent, 0)
+            trees.setdefault(owner, []).append(process)
+    return trees
+
+
+def lineage(pid: int) -> Iterator[Process]:
+    """The process, its parent and so on, up to this one."""
+    while pid != os.getpid() and (process := read_process(pid)):
+        yield process
         pid = process.parent
-    return False
+
+
+def is_descendant(pid: int) -> bool:
+    return any(process.parent == os.getpid() for process in lineage(pid))
+
+
+def newest_pid() -> bytes:
+    """While this stays the same, nothing has forked."""
+    try:
+        return _read(f"{_proc}/loadavg").split()[-1]
+    except (OSError, IndexError):
+        return b""
+
+
+def sockets_beneath(root: int) -> set[int]:
+    """The inodes of the sockets that the descendants of `root` hold."""
+    inodes = set()
+    for folder in (f"{_proc}/{process.pid}/fd" for process in descendants(root)):
+        with contextlib.suppress(OSError):
+            for fd in os.listdir(folder):
+                with contextlib.suppress(OSError):
+                    if (target := os.readlink(f"{folder}/{fd}")).startswith("socket:["):
+                        inodes.add(int(target.removeprefix("socket:[")[:-1]))
+    return inodes
 
 
 def without_standby(processes: list[Process]) -> list[Process]:
@@ -88,10 +132,11 @@ def memory_in_use(processes: list[Process], cap: int) -> int:
     return max(sum(map(_share, processes)), *(process.resident for process in processes))
 
 
-def kill_all(*, spare_standby: bool) -> None:
+def kill_all(choose: Callable[[list[Process]], list[Process]]) -> None:
+    """End those of the descendants that `choose` gives, until it gives none."""
     deadline = time.monotonic() + 10  # a process stuck in the kernel must not hold us for ever
     while time.monotonic() < deadline:
-        doomed = without_standby(descendants()) if spare_standby else descendants()
+        doomed = choose(descendants())
         if not doomed:
             return
         for process in doomed:
@@ -102,7 +147,7 @@ def kill_all(*, spare_standby: bool) -> None:
 
 def _share(process: Process) -> int:
     try:
-        return int(_read(f"/proc/{process.pid}/smaps_rollup").split(b"Pss:")[1].split()[0]) << 10
+        return int(_read(f"{_proc}/{process.pid}/smaps_rollup").split(b"Pss:")[1].split()[0]) << 10
     except (OSError, IndexError):
         return process.resident
 

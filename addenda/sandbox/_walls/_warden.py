@@ -2,150 +2,217 @@
 
 It runs none of the model's code. It starts the tree, brokers its system calls, holds it to its
 limits, and ends it when told to or when the host is gone, however the host went.
+
+A sandbox's first warden has the worker. For each command or job it forks a deputy: a warden in the
+same namespaces, with a tree that can be ended by itself. The first keeps the limits for all.
 """
 
 import contextlib
+import itertools
 import os
 import select
 import shutil
 import signal
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+
+from attrs import asdict, evolve
 
 from addenda.sandbox._channel import pack_order, pack_report, receive_order
-from addenda.sandbox._launch import Launch
-from addenda.sandbox._walls import _confine, _linux, _tree
+from addenda.sandbox._launch import CALLS_FD, Enclosure, Launch, Opening
+from addenda.sandbox._walls import _confine, _linux, _namespaces, _tree
+from addenda.sandbox._walls._approval import Approvals
 from addenda.sandbox._walls._broker import Broker
+from addenda.sandbox._walls._limits import Limits
+from addenda.sandbox._walls._sockets import Address
 
-MAX_THREADS = 4096
-_FASTEST_GROWTH = 4 << 30  # bytes a second; looks are spaced so that this cannot far overshoot
+# How the first warden tells a deputy that its tree has passed a limit.
+_SIGNAL_FOR = {"memory": signal.SIGUSR1, "processes": signal.SIGUSR2}
 
 
 class Warden:
-    def __init__(self, work: Callable[[str], None]) -> None:
+    """`whole_proc` is a descriptor from `_namespaces.enter`, if that was called."""
+
+    def __init__(
+        self, work: Callable[[str], None], enclosure: Enclosure, whole_proc: int | None
+    ) -> None:
         signal.signal(signal.SIGCHLD, lambda *_: None)
         _linux.prctl(_linux.PR_SET_CHILD_SUBREAPER, 1)
-        self._work = work
-        self._unborn: tuple[int, socket.socket] | None = _confine.fork_waiting(work)
-        _confine.rehearse()
-        self._launch: Launch | None = None
+        self._work, self._enclosure, self._whole_proc = work, enclosure, whole_proc
+        self._first = os.getpid()
+        self._open_addresses: set[Address] = set()
+        self._limits: Limits | None = None  # a deputy has none
+        self._deputies: set[int] = set()
+        self._unborn: tuple[int, socket.socket] | None = None
         self._broker: Broker | None = None
+        self._held: list[int] = []
         self._leader = 0  # the process that the host talks to
         self._session = 0
+        self._is_worker = self._forks_are_seen = False
         self._exit_code: int | None = None
         self._cause: str | None = None
-        self._known: list[_tree.Process] = []
-        self._forks = 0  # allowed since a fork last had them counted; a look may miss the newest
-        self._scans_due = 0
-        self._next_look = 0.0
+        self._next_look = float("inf")
+
+    def prepare(self) -> None:
+        """Do while nobody waits what a start would otherwise have to."""
+        self._unborn = _confine.fork_waiting(self._work)
+        _confine.rehearse()
 
     def serve(self, control: socket.socket) -> None:
-        self._control = control
         socket.recv_fds(control, 1, 1)  # a lifeline, to be held open for as long as we live
-        self._host_pid, self._temp = receive_order(control)
+        opening: Opening = receive_order(control)
+        self._resources = opening.resources
+        if os.getpid() == self._first:
+            self._open(opening)
         woken, wake = os.pipe()
         os.set_blocking(wake, False)
         signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         try:
+            _reply(control, asdict(self._enclosure))
             while True:
-                self._attend(woken)
-        except (EOFError, ConnectionError, ProcessLookupError, KeyboardInterrupt):
+                self._attend(control, woken)
+        except (EOFError, ConnectionError, KeyboardInterrupt):
             pass
         finally:
-            self._kill(spare_standby=False)
-            if self._temp:
-                _remove(self._temp)
+            self._kill_everything()
+            if opening.temp:
+                _remove(opening.temp)
+            control.close()  # now, since taking the namespaces down is slow
 
-    def _attend(self, woken: int) -> None:
+    def _open(self, opening: Opening) -> None:
+        # Half, so that files there can never alone keep the sandbox past its limit.
+        wanted = self._enclosure.namespaces and opening.own_shared_memory
+        mounted = wanted and _namespaces.mount_shared_memory(opening.resources.memory_mb // 2)
+        self._enclosure = evolve(self._enclosure, shared_memory=mounted)
+        self._limits = Limits(opening.resources, has_shared_memory=mounted)
+
+    def _attend(self, control: socket.socket, woken: int) -> None:
         poll = select.poll()
-        for fd in (
-            self._control.fileno(),
-            woken,
-            *([self._broker.listener] if self._broker else []),
-        ):
+        for fd in (control.fileno(), woken, *([self._broker.listener] if self._broker else [])):
             poll.register(fd, select.POLLIN)
-        ready = dict(poll.poll(max(self._next_look - time.monotonic(), 0) * 1000))
+        ready = dict(poll.poll(min(max(self._next_look - time.monotonic(), 0), 60) * 1000))
         if self._broker and (events := ready.get(self._broker.listener)):
             self._broker.answer() if events & select.POLLIN else self._dismiss_broker()
         if woken in ready:
-            os.read(woken, 4096)
+            signals = os.read(woken, 4096)
+            for cause in (cause for cause, number in _SIGNAL_FOR.items() if number in signals):
+                self._kill_tree(cause)
             self._reap()
-        if self._control.fileno() in ready:
-            _, fds, _, _ = socket.recv_fds(self._control, 1, 8)
-            self._control.sendall(pack_report(self._obey(receive_order(self._control), fds)))
-        if time.monotonic() >= self._next_look:
-            with contextlib.suppress(PermissionError):
-                os.kill(self._host_pid, 0)  # a fork of the host may be holding the socket open
-            self._next_look = time.monotonic() + self._look()
+        if control.fileno() in ready:
+            _, fds, _, _ = socket.recv_fds(control, 1, 8)
+            self._obey(control, receive_order(control), fds)
+        if self._limits and time.monotonic() >= self._next_look:
+            self._look(self._limits)
 
-    def _obey(self, order: object, fds: list[int]) -> dict[str, object]:
+    def _obey(self, control: socket.socket, order: object, fds: list[int]) -> None:
         match order:
             case Launch() as launch:
-                return self._start(launch, fds)
+                return _reply(control, self._start(launch, fds))
+            case ("listen", str(host), int(port)):
+                return self._listen(control, host, port)
+            case "deputy":
+                self._fork_deputy(*fds)
             case "interrupt":
                 self._signal_leader(signal.SIGINT)
             case ("follow", int(pid)) if self._owns(pid):
                 self._leader, self._exit_code, self._cause = pid, None, None
-            case ("kill", bool(spare_standby)):
-                self._kill(spare_standby)
+            case "kill":
+                self._kill_tree()
         self._reap()
-        return {"exit_code": self._exit_code, "cause": self._cause}
+        return _reply(control, {"exit_code": self._exit_code, "cause": self._cause})
 
     def _start(self, launch: Launch, fds: list[int]) -> dict[str, object]:
-        if self._launch:
-            self._kill(spare_standby=False)
+        if self._leader:
+            self._is_worker = False  # so its standby goes too
+            self._kill_tree()
             self._dismiss_broker()
         pid, child = self._unborn or _confine.fork_waiting(self._work)
         self._unborn, self._leader, self._session = None, pid, pid
-        self._launch, self._exit_code, self._cause = launch, None, None
-        with child:
-            socket.send_fds(child, [b"l"], fds)
-            child.sendall(pack_order(launch))
+        self._is_worker, self._exit_code, self._cause = launch.is_worker, None, None
+        if launch.walls and not self._enclosure.namespaces:
+            self._hold([f"/proc/{pid}", *(p for p in launch.walls.read if p.startswith("/proc/"))])
+        with child, contextlib.ExitStack() as handed_over:
             for fd in fds:
-                os.close(fd)
+                handed_over.callback(os.close, fd)
+            socket.send_fds(child, [b"l"], fds)
+            child.sendall(pack_order((launch, self._resources, self._enclosure)))
             if launch.walls:
                 _linux.drop_capabilities()
             said, listeners, _, _ = socket.recv_fds(child, 1024, 1)
-        if said != _confine.READY:
-            return {"error": said.decode(errors="replace") or "it died while being confined"}
-        if listeners and launch.walls:
-            self._broker = Broker(listeners[0], launch.walls.write, self._may_fork)
-        self._known, self._forks, self._scans_due = [], 1, 1
-        self._next_look = time.monotonic() + 0.05
+            if said != _confine.READY:
+                return {"error": said.decode(errors="replace") or "it died while being confined"}
+            self._broker = self._new_broker(launch, listeners[0], fds) if listeners else None
+        self._forks_are_seen = bool(self._broker and self._broker.walls.brokers_forks)
+        self._look_soon()
         return {"brokered": bool(listeners), "group": pid}
 
-    def _may_fork(self) -> bool:
-        assert self._launch
-        allowed = self._launch.resources.processes
-        if len(self._known) + self._forks >= allowed:
-            self._known, self._forks = _tree.descendants(), 0
-            # A worker bears the standby's name while it forks one, so that fork always has room.
-            if len(_tree.held_to_limits(self._known)) >= allowed:
-                return False
-        self._forks += 1
-        self._scans_due = 2  # the first may come before the fork has finished
-        self._next_look = min(self._next_look, time.monotonic() + 0.1)
-        return True
+    def _new_broker(self, launch: Launch, listener: int, fds: list[int]) -> Broker:
+        assert launch.walls
+        approvals = None
+        if launch.is_worker:
+            calls = socket.socket(fileno=os.dup(fds[CALLS_FD - 1]))
+            approvals = Approvals(launch.walls, calls, starts_by_exec=launch.argv is not None)
+        is_pinned = not launch.walls.network and not self._enclosure.namespaces
+        addresses = self._open_addresses if is_pinned else None
+        return Broker(listener, launch.walls, self._first, addresses, approvals, self._may_fork)
 
-    def _look(self) -> float:
-        """Hold the tree to its limits. Returns the seconds until the next look."""
-        if self._launch is None:
-            return 1
-        sees_forks = self._broker is not None and self._launch.is_worker
-        if self._scans_due or not sees_forks:
-            self._known = _tree.descendants()
-            self._scans_due = max(self._scans_due - 1, 0)
-        else:  # an idle sandbox should not cost a scan of every process on the machine
-            self._known = [now for p in self._known if (now := _tree.read_process(p.pid))]
-        working, limits = _tree.held_to_limits(self._known), self._launch.resources
-        headroom = (cap := limits.memory_mb << 20) - _tree.memory_in_use(working, cap)
-        crowded = len(working) > limits.processes * (2 if sees_forks else 1)
-        if headroom < 0 or crowded or sum(p.threads for p in working) > MAX_THREADS:
-            self._cause = "memory" if headroom < 0 else "processes"
-            self._kill(spare_standby=self._launch.is_worker)
-        return min(max(headroom / _FASTEST_GROWTH, 0.02), 1 if self._launch.is_worker else 0.05)
+    def _hold(self, paths: list[str]) -> None:
+        """Landlock's rule for a file in /proc lapses unless someone keeps that file open."""
+        while self._held:
+            os.close(self._held.pop())
+        for path in paths:
+            with contextlib.suppress(OSError):
+                self._held.append(os.open(path, os.O_PATH))
+
+    def _listen(self, control: socket.socket, host: str, port: int) -> None:
+        """Make this address of the loopback a way out. Replies with a socket, if one is needed."""
+        if port and not self._enclosure.namespaces:  # it is the host's own loopback
+            self._open_addresses.add((host, port))
+            return _reply(control, {})
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        try:
+            server = socket.create_server((host, port), family=family, backlog=512)
+        except OSError:
+            return _reply(control, {})
+        with server:
+            self._open_addresses.add(server.getsockname()[:2])
+            return _reply(control, {}, [server.fileno()])
+
+    def _fork_deputy(self, control: int) -> None:
+        if pid := os.fork():
+            os.close(control)
+            self._deputies.add(pid)
+            self._look_soon()
+            return
+        try:
+            signal.set_wakeup_fd(-1)
+            for number in _SIGNAL_FOR.values():
+                signal.signal(number, lambda *_: None)
+            _close_all_but({control, *filter(None, [self._whole_proc])})
+            deputy = Warden(self._work, self._enclosure, self._whole_proc)
+            deputy._first, deputy._open_addresses = self._first, self._open_addresses
+            deputy.serve(socket.socket(fileno=control))
+        finally:
+            os._exit(0)
+
+    def _may_fork(self) -> bool:
+        self._look_soon()
+        return self._limits is None or self._limits.may_fork(self._deputies)
+
+    def _look_soon(self) -> None:
+        if self._limits:
+            self._next_look = min(self._next_look, time.monotonic() + 0.05)
+
+    def _look(self, limits: Limits) -> None:
+        forks_are_seen = self._forks_are_seen and not self._deputies
+        breach, pause = limits.look(self._deputies, forks_are_seen=forks_are_seen)
+        self._next_look = time.monotonic() + pause
+        if breach and breach.owner:
+            os.kill(breach.owner, _SIGNAL_FOR[breach.cause])
+        elif breach:
+            self._kill_tree(breach.cause)
 
     def _owns(self, pid: int) -> bool:
         with contextlib.suppress(OSError):
@@ -157,25 +224,53 @@ class Warden:
             with contextlib.suppress(OSError):
                 os.kill(self._leader, number)
 
-    def _kill(self, spare_standby: bool) -> None:
-        if self._leader and self._exit_code is None and not spare_standby:
+    def _kill_tree(self, cause: str | None = None) -> None:
+        """End our own processes, except a worker's standby. The deputies' go on."""
+
+        def doomed(processes: list[_tree.Process]) -> list[_tree.Process]:
+            own = _tree.by_deputy(processes, self._deputies)[0]
+            return _tree.without_standby(own) if self._is_worker else own
+
+        self._cause = cause or self._cause
+        if self._leader and self._exit_code is None and not self._is_worker:
             with contextlib.suppress(OSError):  # the whole group at once outruns a fork bomb
                 if (group := os.getpgid(self._leader)) != os.getpgrp():
                     os.killpg(group, signal.SIGKILL)
         self._signal_leader(signal.SIGKILL)
-        _tree.kill_all(spare_standby=spare_standby)
+        _tree.kill_all(doomed)
         self._reap()
+
+    def _kill_everything(self) -> None:
+        self._is_worker, self._deputies = False, set()
+        if self._enclosure.namespaces and os.getpid() == 1:
+            with contextlib.suppress(ProcessLookupError, ChildProcessError):
+                os.kill(-1, signal.SIGKILL)  # all others in the namespace, and no more
+                while os.wait():
+                    pass
+        else:
+            self._kill_tree()
 
     def _reap(self) -> None:
         with contextlib.suppress(ChildProcessError):
             while (child := os.waitpid(-1, os.WNOHANG))[0]:
+                self._deputies.discard(child[0])
                 if child[0] == self._leader:
                     self._exit_code = os.waitstatus_to_exitcode(child[1])
 
     def _dismiss_broker(self) -> None:
         if self._broker:
-            os.close(self._broker.listener)
+            self._broker.close()
             self._broker = None
+
+
+def _reply(control: socket.socket, report: dict[str, object], fds: Sequence[int] = ()) -> None:
+    socket.send_fds(control, [pack_report(report)], fds)
+
+
+def _close_all_but(kept: set[int]) -> None:
+    edges = [2, *sorted(kept), max(kept) + 1024]
+    for below, above in itertools.pairwise(edges):
+        os.closerange(below + 1, above)
 
 
 def _remove(folder: str) -> None:

@@ -1,8 +1,4 @@
-"""The cell's end of the bridge to the host's tools.
-
-Each call gets a socket of its own. So threads and forked children can call at once with no
-lock, and an interrupt in the middle of one call cannot garble another.
-"""
+"""The cell's end of the bridge to the host's tools."""
 
 import functools
 import socket
@@ -12,7 +8,7 @@ from typing import Any
 from addenda.context._plain import to_plain
 from addenda.errors import StateError
 from addenda.renderers._texts import tool_result_as_text
-from addenda.sandbox._channel import pack_report, receive_order
+from addenda.sandbox._channel import ask_host
 from addenda.sandbox._exceptions import rebuild_exception
 from addenda.sandbox._launch import CALLS_FD, JOB_CALL
 from addenda.sandbox._worker._surroundings import working_folder
@@ -67,25 +63,10 @@ def connect_to_host() -> None:
 
 def call_host(name: str, args: tuple[Any, ...], kwargs: Any) -> Any:
     try:
-        request = {
-            "name": name,
-            "folder": working_folder(),
-            "args": to_plain(args, f"{name}(): argument"),
-            "kwargs": to_plain(kwargs, f"{name}(): argument"),
-        }
+        plain = [to_plain(part, f"{name}(): argument") for part in (args, kwargs)]
     except StateError as error:
         raise TypeError(str(error)) from None
-    message = pack_report(request)
-    ours, theirs = socket.socketpair()
-    with ours:
-        ours.settimeout(None)  # whatever default a cell has set
-        with theirs:
-            socket.send_fds(_calls(), [b"c"], [theirs.fileno()])
-        try:
-            ours.sendall(message)
-            failure, result = receive_order(ours)
-        except (EOFError, OSError):
-            failure, result = ("ConnectionError", ["ConnectionError"], ["the host hung up"]), None
+    failure, result = ask_host(_calls(), name, plain[0], plain[1], working_folder())
     if failure:
         raise rebuild_exception(*failure)
     return result

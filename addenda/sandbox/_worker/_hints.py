@@ -4,10 +4,12 @@ import ast
 import builtins
 import contextlib
 import difflib
+import errno
 import itertools
 import linecache
 import os
 import re
+import socket
 import sys
 import traceback
 from collections.abc import Callable, Iterable
@@ -44,6 +46,8 @@ def _hint(error: BaseException, place: TracebackType) -> str | None:
             return _for_name(name, frame)
         case ModuleNotFoundError(name=str(name)):
             return _for_module(name, frame)
+        case Exception() if hint := _for_connection(error):
+            return hint
         case FileNotFoundError():
             return _for_file(os.fsdecode(error.filename or str(error).rpartition(": ")[2]))
         case AttributeError(name=str(name)):
@@ -78,6 +82,36 @@ def _for_module(name: str, frame: FrameType) -> str:
     if name in frame.f_builtins:
         return f"`{name}` needs no import: it is already defined."
     return "It is not installed. Use the standard library, or a package that is."
+
+
+def _for_connection(error: BaseException) -> str | None:
+    """For one that did not go through the proxy, which tells of its own refusals."""
+    causes = [error]
+    while len(causes) < 10 and (cause := causes[-1].__cause__ or causes[-1].__context__):
+        causes.append(cause)
+    failed = next((c for c in causes if isinstance(c, OSError) and _is_unreachable(c)), None)
+    access = vars(builtins).get("session", {}).get("access", {})
+    if not failed or access.get("network") is not False:
+        return None
+    scopes = [entry.tb_frame.f_locals for entry in _tracebacks(failed)]
+    named = [f"{s['host']}:{s['port']}" for s in scopes if "host" in s and "port" in s]
+    host = named[-1].replace("localhost:", "127.0.0.1:") if named else "HOST:PORT"
+    if isinstance(failed, ConnectionRefusedError):
+        return (
+            "Nothing listens there on the sandbox's own loopback. If the server is the user's, "
+            f"they can allow it with --allow-host {host}."
+        )
+    return (
+        f"The sandbox has no route there. The user can allow it with --allow-host {host}, for "
+        "clients that use HTTPS_PROXY, or with --allow-net."
+    )
+
+
+def _is_unreachable(error: OSError) -> bool:
+    if error.errno == errno.EPERM:  # where the sandbox has no network of its own
+        return any(tb.tb_frame.f_code.co_name == "create_connection" for tb in _tracebacks(error))
+    unrouted = error.errno in (errno.ENETUNREACH, errno.ECONNREFUSED)
+    return unrouted or isinstance(error, socket.gaierror)
 
 
 def _for_file(path: str) -> str | None:

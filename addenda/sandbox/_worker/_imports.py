@@ -1,11 +1,14 @@
 """Watching what cells import: to adapt a module as it loads, and to notice one that is stale."""
 
 import contextlib
+import importlib
 import os
 import sys
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec, PathFinder
 from typing import Any
+
+_MOST_MISSING = 5000
 
 
 def after_import(name: str, adapt: Callable[[Any], object]) -> None:
@@ -32,6 +35,38 @@ class _Adapter:
 
         loader.exec_module = run_and_adapt
         return spec
+
+
+class Bytecode:
+    """Finds compiled modules in the host's cache, for installed packages that came without them.
+
+    The worker cannot write there, or one session could leave code for the next. It only reports
+    what was missing.
+    """
+
+    def __init__(self, cache: str | None) -> None:
+        self._missing: list[str] = []
+        if not cache:
+            return
+        machinery: Any = importlib.import_module("importlib._bootstrap_external")
+        beside = machinery.cache_from_source
+
+        def cache_from_source(source: str, *arguments: Any, **keywords: Any) -> str:
+            usual: str = beside(source, *arguments, **keywords)
+            is_import = sys._getframe(1).f_code.co_name == "get_code"
+            if not is_import or "-packages/" not in usual or os.path.exists(usual):
+                return usual
+            with contextlib.suppress(OSError):
+                if os.stat(cache + usual).st_mtime >= os.stat(source).st_ctime:
+                    return cache + usual
+            self._missing.append(source)
+            return usual
+
+        machinery.cache_from_source = cache_from_source
+
+    def take_missing(self) -> list[str]:
+        missing, self._missing = self._missing, []
+        return missing[:_MOST_MISSING]
 
 
 class StaleModules:

@@ -24,13 +24,13 @@ from addenda.sandbox._channel import (
     receive_order,
     spin,
 )
-from addenda.sandbox._launch import CALLS_FD, CHANNEL_FD, REVIVAL_FD, SaveOrder
-from addenda.sandbox._worker import _guards, _stdlib, _threads
+from addenda.sandbox._launch import CALLS_FD, CHANNEL_FD, REVIVAL_FD, SaveOrder, WorkerSetup
+from addenda.sandbox._worker import _guards, _pools, _stdlib, _threads
 from addenda.sandbox._worker._errors import describe_error
 from addenda.sandbox._worker._execute import Compiled, Executor
 from addenda.sandbox._worker._forks import watch_forks
 from addenda.sandbox._worker._frames import widen_printed_frames
-from addenda.sandbox._worker._imports import StaleModules
+from addenda.sandbox._worker._imports import Bytecode, StaleModules
 from addenda.sandbox._worker._live import Live
 from addenda.sandbox._worker._namespace import Namespace
 from addenda.sandbox._worker._policy import Policy, Refused
@@ -42,14 +42,15 @@ from addenda.sandbox._worker._streams import Streams
 from addenda.sandbox._worker._surroundings import notable_packages, working_folder
 from addenda.sandbox._worker._symbols import Symbols
 
-_POLICIES = {"open": Policy, "unconfined": Policy, "guarded": _guards.GuardedPolicy, "none": None}
+_POLICIES = {"open": Policy, "guarded": _guards.GuardedPolicy, "none": None}
 _get_handler = importlib.import_module("_signal").getsignal  # the wrapper takes 30 times as long
 
 
 class Worker:
     """The process that runs cells. It holds their variables and the live dict."""
 
-    def __init__(self, channel: socket.socket, policy: str, workspace: str) -> None:
+    def __init__(self, channel: socket.socket, setup: WorkerSetup) -> None:
+        policy, workspace = setup.policy, setup.workspace
         self._channel = channel
         self._streams = Streams()
         self._live = Live()
@@ -61,6 +62,7 @@ class Worker:
         self._symbols = Symbols(self._namespace.globals)
         self._variables = Variables(self._namespace.globals, self._live.session, workspace)
         self._standby = Standby()
+        self._bytecode = Bytecode(setup.bytecode)
         self._pid = getpid()
         self._cells = 0  # that may have changed something
         self._in_cell = False
@@ -184,6 +186,8 @@ class Worker:
             os._exit(0)  # a child that the cell forked has run off its end
         if _get_handler(signal.SIGINT) != self._interrupt:
             signal.signal(signal.SIGINT, self._interrupt)
+        if uncompiled := self._bytecode.take_missing():
+            report["uncompiled"] = uncompiled
         if _threads.has_several():
             report["threads"] = True
         if is_idle and not report.get("cut") and not _threads.cells_have_threads():
@@ -207,16 +211,17 @@ class Worker:
 def serve(hidden: dict[str, ModuleType]) -> None:
     """Run a worker on the descriptors that the warden arranged. `hidden` holds its modules."""
     channel = socket.socket(fileno=CHANNEL_FD)
-    policy, workspace = receive_order(channel)
+    setup = WorkerSetup(*receive_order(channel))
     _prepare_interpreter()
-    worker = Worker(channel, policy, workspace)
-    if policy == "guarded":
+    worker = Worker(channel, setup)
+    if setup.policy == "guarded":
         _guards.audit()
     else:
-        if policy != "unconfined":
-            _stdlib.adapt_to_walls()
+        _pools.share_definitions()
+        if setup.is_confined:
+            _stdlib.adapt_to_walls(setup)
         widen_printed_frames()
-        sys.path.insert(0, workspace)
+        sys.path.insert(0, setup.workspace)
     with contextlib.suppress(EOFError, ConnectionError):
         worker.serve()
     os._exit(0)

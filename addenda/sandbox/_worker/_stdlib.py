@@ -9,6 +9,8 @@ import os
 import sys
 from typing import Any, NoReturn
 
+from addenda.sandbox._launch import WorkerSetup
+from addenda.sandbox._walls import _seccomp
 from addenda.sandbox._walls._linux import checked, libc
 from addenda.sandbox._worker._imports import after_import
 
@@ -17,14 +19,29 @@ _SemLock = _multiprocessing.SemLock
 _semaphore_pages: list[mmap.mmap] = []
 
 
-def adapt_to_walls() -> None:
+def adapt_to_walls(setup: WorkerSetup) -> None:
+    """Most machines need none of this: only those that give no broker, or no namespaces."""
+    if not setup.may_ask_for_programs:
+        _refuse_programs()
+    if not setup.has_shared_memory:
+        after_import("multiprocessing.heap", _keep_heap_in_temp)
+        _multiprocessing.SemLock = _AnonymousSemLock
+    if not (setup.may_ask_for_programs and setup.has_shared_memory):
+        after_import("multiprocessing.context", _fork_by_default)
+        os.environ["JOBLIB_MULTIPROCESSING"] = "0"
+
+
+def _refuse_programs() -> None:
+    _seccomp.forbid_exec()
     for name in ("system", "execv", "execve", "posix_spawn", "posix_spawnp"):
         setattr(os, name, _no_programs)
     _posixsubprocess.fork_exec = _no_programs
     if subprocess := sys.modules.get("subprocess"):
         subprocess._fork_exec = _no_programs  # type: ignore[attr-defined]
-    after_import("multiprocessing.heap", _keep_heap_in_temp)
-    _multiprocessing.SemLock = _AnonymousSemLock
+
+
+def _fork_by_default(context: Any) -> None:
+    context._default_context._default_context = context._concrete_contexts["fork"]
 
 
 def _no_programs(*_: object, **__: object) -> NoReturn:

@@ -11,46 +11,47 @@ from typing import Any
 from addenda._util.aio import stoppable
 from addenda._util.files import PathLike
 from addenda.context._api import Data
+from addenda.sandbox._access import Access
 from addenda.sandbox._backend import Backend
 from addenda.sandbox._bridge import cell_folder
-from addenda.sandbox._interpreter import borrowed_packages
+from addenda.sandbox._helpers import Helper
+from addenda.sandbox._site import Site
 from addenda.sandbox._workspace._confined._scope import Scope
 from addenda.tools._api import tool
 
 
 class FileTools:
-    """`read`, `write`, `edit`, `ls`, `find` and `grep`. `temp()` is the cells' temp folder."""
+    """`read`, `write`, `edit`, `ls`, `find` and `grep`. Both arguments are asked at each call."""
 
-    def __init__(self, backend: Backend, temp: Callable[[], str]) -> None:
-        self._access = access = backend.access
-        self._temp = temp
+    def __init__(self, backend: Callable[[], Backend], site: Callable[[], Site]) -> None:
+        self._backend, self._site = backend, site
+        access = backend().access
         found = shutil.which("rg")
         self._ripgrep = (
             os.path.realpath(found) if found and not access.is_untrusted(Path(found)) else None
         )
-        own: list[PathLike] = [
-            *borrowed_packages().values(),
-            *_chardet_files(),
-            *filter(None, [self._ripgrep]),
-            *_ignore_files_above(access.workspace),
-        ]
-        self._helper = backend.make_helper(temp, own)
+        self._also_read: list[PathLike] = [*_chardet_files(), *filter(None, [self._ripgrep])]
+        self._helper: tuple[Access, Helper] | None = None
 
     @tool
-    async def read(self, path: str, line: int = 1, end_line: int | None = None) -> Data:
+    async def read(
+        self, path: str, line: int = 1, end_line: int | None = None, encoding: str = ""
+    ) -> Data:
         """A text file, or some lines of it. Returns {"text", "lines", ...}."""
-        return await self._call("_reading:read", path, line, end_line)
+        return await self._call("_reading:read", path, line, end_line, encoding)
 
     @tool(tag="write")
-    async def write(self, path: str, text: str) -> Data:
+    async def write(self, path: str, text: str, encoding: str = "") -> Data:
         """Create or replace a file, and its folders. Returns {"path", "bytes"}."""
-        return await self._call("_writing:write", path, text)
+        return await self._call("_writing:write", path, text, encoding)
 
     @tool(tag="write")
-    async def edit(self, path: str, old: str, new: str, every: bool = False) -> Data:
+    async def edit(
+        self, path: str, old: str, new: str, every: bool = False, encoding: str = ""
+    ) -> Data:
         """Replace the exact text `old`, which must occur once unless `every`. Returns {"line"}.
         `save_function(path, f)` puts a function that you defined in place of the file's own."""
-        return await self._call("_writing:edit", path, old, new, every)
+        return await self._call("_writing:edit", path, old, new, every, encoding)
 
     @tool(ceilings={"limit": 5000})
     async def ls(self, path: str = ".", limit: int = 5000) -> Data:
@@ -75,29 +76,27 @@ class FileTools:
         return await self._call("_searching:grep", pattern, path, glob, ignore_case, limit)
 
     def close(self) -> None:
-        self._helper.close()
+        if self._helper:
+            self._helper[1].close()
 
     async def _call(self, function: str, *arguments: object) -> Data:
-        access, root = self._access, str(self._access.workspace)
+        backend = self._backend()
+        access, root = backend.access, str(backend.access.workspace)
         folder = cell_folder() or root
+        if not self._helper or self._helper[0] != access:
+            self.close()
+            self._helper = access, backend.make_helper(self._site, self._also_read)
+        helper = self._helper[1]
 
         def work(stop: threading.Event) -> Any:
-            write = (*map(str, access.write), self._temp())
+            write = (*map(str, access.write), self._site().temp)
             scope = Scope(root, tuple(map(str, access.read)), write, self._ripgrep, folder)
-            return self._helper.call(
+            return helper.call(
                 f"addenda.sandbox._workspace._confined.{function}", (scope, *arguments), stop
             )
 
         result: Data = await stoppable(work)
         return result
-
-
-def _ignore_files_above(workspace: Path | None) -> list[str]:
-    """Those of the repository that the workspace is a part of."""
-    above = list(workspace.parents) if workspace and not (workspace / ".git").exists() else []
-    depth = next((n for n, folder in enumerate(above, start=1) if (folder / ".git").exists()), 0)
-    files = (folder / ".gitignore" for folder in above[:depth])
-    return [str(file) for file in files if file.is_file() and not file.is_symlink()]
 
 
 def _chardet_files() -> list[Path]:

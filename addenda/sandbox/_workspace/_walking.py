@@ -8,12 +8,14 @@ import itertools
 import os
 import re
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from attrs import frozen
 
 from addenda.sandbox._workspace._globs import ANY_FOLDER, glob_regex
+
+OnIgnored = Callable[[str], object]  # gets each path that is passed over; a folder's ends in /
 
 _MAX_IGNORE_BYTES = 1 << 20
 
@@ -29,24 +31,27 @@ class _Rule:
 _Rules = tuple[_Rule, ...]  # the first that matches decides
 
 
-def walk(top: str, workspace: str) -> Iterator[str]:
+def walk(top: str, workspace: str, on_ignored: OnIgnored = lambda _: None) -> Iterator[str]:
     """The regular files at or under `top`."""
     if stat.S_ISREG(os.stat(top).st_mode):
         return iter([top])
-    return (entry.path for entry in entries(top, workspace) if entry.is_file(follow_symlinks=False))
+    found = entries(top, workspace, on_ignored)
+    return (entry.path for entry in found if entry.is_file(follow_symlinks=False))
 
 
-def entries(top: str, workspace: str) -> Iterator[os.DirEntry[str]]:
+def entries(
+    top: str, workspace: str, on_ignored: OnIgnored = lambda _: None
+) -> Iterator[os.DirEntry[str]]:
     """All that is under `top`, sorted by path. Links are not followed."""
     rules: _Rules = ()
     for folder in reversed(_ruling_folders(Path(top), Path(workspace))):
         rules = _rules_in(os.path.join(folder, ""), rules)
-    pending = [_listing(os.path.join(top, ""), rules)]
+    pending = [_listing(os.path.join(top, ""), rules, on_ignored)]
     while pending:
         for entry, rules in pending[-1]:
             yield entry
             if entry.is_dir(follow_symlinks=False):
-                pending.append(_listing(entry.path + "/", rules))
+                pending.append(_listing(entry.path + "/", rules, on_ignored))
                 break
         else:
             pending.pop()
@@ -60,7 +65,9 @@ def _ruling_folders(top: Path, workspace: Path) -> list[Path]:
     return [folder for folder in top.parents if folder.is_relative_to(workspace)]
 
 
-def _listing(folder: str, rules: _Rules) -> Iterator[tuple[os.DirEntry[str], _Rules]]:
+def _listing(
+    folder: str, rules: _Rules, on_ignored: OnIgnored
+) -> Iterator[tuple[os.DirEntry[str], _Rules]]:
     try:
         with os.scandir(folder) as scan:
             named = {entry.name: entry for entry in scan}
@@ -72,7 +79,9 @@ def _listing(folder: str, rules: _Rules) -> Iterator[tuple[os.DirEntry[str], _Ru
     except OSError:  # one that cannot be read must not hide the rest
         return
     for path in sorted(paths):
-        if not _is_ignored(path, rules):
+        if _is_ignored(path, rules):
+            on_ignored(path)
+        else:
             yield paths[path], rules
 
 

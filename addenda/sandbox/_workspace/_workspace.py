@@ -8,6 +8,7 @@ from attrs import evolve
 
 from addenda._util.files import read_beneath
 from addenda.context._api import Data
+from addenda.sandbox._backend import Backend
 from addenda.sandbox._repl import Repl
 from addenda.sandbox._workspace._copy import ENV_FILE, keep_copy
 from addenda.sandbox._workspace._files import FileTools
@@ -31,31 +32,31 @@ class Workspace:
     def __init__(
         self, repl: Repl, *, approved_writes: bool = False, unconfined_shell: bool = False
     ) -> None:
-        backend, access = repl.backend, repl.backend.access
-        assert access.workspace
-        self.root = access.workspace
-        if approved_writes:
-            backend = evolve(backend, access=evolve(access, write=(self.root, *access.write)))
-
-        def temp() -> str:
-            return repl.temp
-
-        self._files = FileTools(backend, temp)
-        may_run_programs = unconfined_shell or not backend.guarded
-        self.shell = Shell(backend, temp, repl.timeout) if may_run_programs else None
+        assert repl.backend.access.workspace
+        self.root, self._repl = repl.backend.access.workspace, repl
         self._approved_writes = approved_writes
+        self._files = FileTools(self._backend, lambda: repl.site)
+        may_run_programs = unconfined_shell or not repl.backend.guarded
+        self.shell = Shell(repl, self._backend) if may_run_programs else None
         self._git = GitWatch(self.root)
 
     def tools(self) -> OpTable:
         return OpTable([self._files, self.shell or _no_shell()])
+
+    def _backend(self) -> Backend:
+        """The tools', which follows the cells' when the user grants more."""
+        backend, access = self._repl.backend, self._repl.backend.access
+        if not self._approved_writes:
+            return backend
+        return evolve(backend, access=evolve(access, write=(self.root, *access.write)))
 
     def reads(self, tool: str) -> bool:
         """Whether the result of this tool of ours may hold the contents of files."""
         return tool in _READING_TOOLS
 
     def needs_no_permission(self, tool: str) -> bool:
-        """Whether this tool of ours changes only what a cell could change anyway."""
-        return tool in ("write", "edit") and not self._approved_writes
+        """Whether this tool of ours changes only what a cell could, or asks for itself."""
+        return tool == "start" or (tool in ("write", "edit") and not self._approved_writes)
 
     def facts(self, folder: str, most_files: int) -> Data:
         """`session["workspace"]`. `folder` is the cells' working folder."""
@@ -64,6 +65,7 @@ class Workspace:
             "cwd": folder if folder != str(self.root) else None,
             "branch": branch_of(self.root),
             "files": top_files(self.root, most_files),
+            "jobs": self._repl.jobs.facts() or None,
         }
         return {key: fact for key, fact in facts.items() if fact is not None}
 
@@ -73,7 +75,7 @@ class Workspace:
     def env_settings(self) -> dict[str, str]:
         """What the `.env` files at its top set, each named with its file."""
         settings = {}
-        names = (path.name for path in self.root.glob(".env*") if ENV_FILE.fullmatch(path.name))
+        names = (path.name for path in self.root.glob("*.env*") if ENV_FILE.fullmatch(path.name))
         for name in itertools.islice(names, _MOST_ENV_FILES):
             for variable, value in _ENV_LINE.findall(self.read_file(name, _ENV_FILE_CHARS) or ""):
                 settings[f"{name}:{variable}"] = value

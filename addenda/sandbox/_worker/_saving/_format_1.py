@@ -13,6 +13,7 @@ from typing import Any
 from attrs import frozen
 
 from addenda.sandbox._worker._saving._index import Index
+from addenda.sandbox._worker._saving._pickling import FindsOurModules, Unpickler
 
 _FORMAT = b"addenda variables 1 "
 _HEADER = struct.Struct("!32sQQI")  # the format with the Python, a serial, length, checksum
@@ -61,10 +62,13 @@ def newest_save(files: Sequence[bytes]) -> OldSave | None:
     return max(saves, key=lambda save: save.serial, default=None)
 
 
+class _CarefulUnpickler(FindsOurModules, pickle._Unpickler):
+    """Only the slower, pure-Python unpickler lets its memo be edited."""
+
+
 def _load_all(file: io.BytesIO, *, careful: bool) -> dict[str, Any]:
     """With `careful`, a variable that fails is skipped, as is any that shares a part of it."""
-    # Only the slower, pure-Python unpickler lets its memo be edited.
-    unpickler: Any = (pickle._Unpickler if careful else pickle.Unpickler)(file)
+    unpickler: Any = (_CarefulUnpickler if careful else Unpickler)(file)
     found: dict[str, Any] = {}
     while prefix := file.read(_LENGTH.size):
         end, known = file.tell() + _LENGTH.unpack(prefix)[0], len(unpickler.memo) if careful else 0

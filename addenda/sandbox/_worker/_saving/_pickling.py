@@ -59,6 +59,24 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return super().reducer_override(value)
 
 
+class FindsOurModules:
+    """Has an unpickler find our cloudpickle and helpers.
+
+    With `our_modules`, a library that is imported while loading would take them for its own.
+    """
+
+    def find_class(self, module: str, name: str) -> Any:
+        if module == _HELPERS:
+            return {function.__name__: function for function in _STORED_BY_NAME}[name]
+        if module in _CLOUDPICKLE:
+            return getattr(_CLOUDPICKLE[module], name)
+        return super().find_class(module, name)  # type: ignore[misc]
+
+
+class Unpickler(FindsOurModules, pickle.Unpickler):
+    """Loads what `Pickler` wrote."""
+
+
 @contextlib.contextmanager
 def our_modules() -> Iterator[None]:
     """Our cloudpickle and helpers, for a while: the cells' environment may have none, or others."""

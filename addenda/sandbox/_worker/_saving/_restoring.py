@@ -4,7 +4,6 @@ import contextlib
 import importlib
 import io
 import os
-import pickle
 import socket
 import sys
 from collections.abc import Callable, Iterator
@@ -14,7 +13,7 @@ from addenda.context._changes import lookup
 from addenda.sandbox._worker._saving._blobs import BlobReader
 from addenda.sandbox._worker._saving._format_1 import newest_save
 from addenda.sandbox._worker._saving._index import Group, Index
-from addenda.sandbox._worker._saving._pickling import our_modules
+from addenda.sandbox._worker._saving._pickling import Unpickler
 
 
 def restore(
@@ -45,8 +44,7 @@ def _restore(
     for module in index.imports:
         with contextlib.suppress(Exception):
             importlib.import_module(module)
-    with our_modules():
-        found = load()
+    found = load()
     for name, path in index.aliases:
         with contextlib.suppress(LookupError, TypeError):
             found[name] = lookup(session, path)
@@ -70,7 +68,7 @@ def _load(group: Group, host: socket.socket) -> Iterator[tuple[str, Any]]:
         file: IO[bytes] = io.BytesIO(group.stream)
     else:
         file = io.BufferedReader(BlobReader(host, group.stream))
-    unpickler = pickle.Unpickler(file, buffers=buffers())
+    unpickler = Unpickler(file, buffers=buffers())
     with contextlib.suppress(Exception):
         for name in group.names:
             yield name, unpickler.load()

@@ -11,14 +11,16 @@ MAX_CHARS = 1_000_000
 _COUNTED_BYTES = 16 << 20  # larger files are not read to their end just to count lines
 
 
-def read(scope: Scope, path: str, line: int, end_line: int | None) -> dict[str, Any]:
+def read(
+    scope: Scope, path: str, line: int, end_line: int | None, encoding: str = ""
+) -> dict[str, Any]:
     if line < 1 or (end_line is not None and end_line < line):
         raise ValueError("lines count from 1, and end_line cannot come before line")
     real = scope.resolve(path)
     size = check_regular(real, path).st_size
     found: dict[str, Any] = {"path": scope.shown(real)}
     with open(real, "rb") as file:
-        text = text_in(file)
+        text = text_in(file, encoding)
         if text is None:
             return found | {"binary": True, "bytes": size}
         found |= {} if text.encoding.startswith("utf-8") else {"encoding": text.encoding}
@@ -42,13 +44,13 @@ def read(scope: Scope, path: str, line: int, end_line: int | None) -> dict[str, 
     return found | ({"truncated": True} if cut else {}) | {"text": "".join(kept)}
 
 
-def text_in(file: IO[bytes]) -> io.TextIOWrapper | None:
+def text_in(file: IO[bytes], encoding: str = "") -> io.TextIOWrapper | None:
     """The file as text with LF line ends, or None if it is binary."""
-    if is_binary(sample := file.read(8192)):
+    if is_binary(sample := file.read(8192)) and not encoding:
         return None
     sample += file.read(SAMPLE_BYTES - len(sample))
     file.seek(0)
-    return open_text(file, sample)
+    return open_text(file, sample, encoding)
 
 
 def lines_of(text: IO[str]) -> Iterator[str]:

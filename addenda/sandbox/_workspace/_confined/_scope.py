@@ -22,7 +22,7 @@ class Scope:
         real = os.path.realpath(os.path.join(self.folder, path))
         if not any(_within(real, root) for root in self.write + (() if writing else self.read)):
             doing = "written" if writing else "read"
-            raise PermissionError(errno.EACCES, f'not what session["access"] lets be {doing}', path)
+            raise PermissionError(errno.EACCES, f"Permission denied: it may not be {doing}", path)
         return real
 
     def shown(self, real: str) -> str:

@@ -14,6 +14,8 @@ from addenda.sandbox._workspace._globs import matching
 from addenda.sandbox._workspace._walking import walk
 
 _LINE_CHARS = 400
+_MOST_IGNORED = 8
+_CACHE = re.compile(r"/(?:__pycache__|node_modules|\.venv|\.\w+_cache)/$")
 
 
 def ls(scope: Scope, path: str, limit: int) -> dict[str, Any]:
@@ -30,7 +32,9 @@ def ls(scope: Scope, path: str, limit: int) -> dict[str, Any]:
 
 
 def find(scope: Scope, pattern: str, path: str, limit: int) -> dict[str, Any]:
-    return _bounded("paths", map(scope.shown, _files(scope, path, pattern)), limit)
+    files = _Files(scope, path, pattern)
+    found = _bounded("paths", map(scope.shown, files), limit)
+    return found | files.passed_over(found_any=bool(found["paths"]))
 
 
 def grep(
@@ -43,14 +47,38 @@ def grep(
         raise ValueError(
             f"the pattern is not a regular expression ({error}); see re.escape"
         ) from None
-    files = sift(_files(scope, path, glob), regex, scope.ripgrep)
-    return _bounded("matches", (m for file in files for m in _search(scope, file, regex)), limit)
+    files = _Files(scope, path, glob)
+    likely = sift(iter(files), regex, scope.ripgrep)
+    found = _bounded("matches", (m for file in likely for m in _search(scope, file, regex)), limit)
+    return found | files.passed_over(found_any=bool(found["matches"]))
 
 
-def _files(scope: Scope, path: str, glob: str | None) -> Iterator[str]:
-    real = scope.resolve(path)
-    files = walk(real, scope.root)
-    return matching(files, real, glob) if glob else files
+class _Files:
+    """Those that a search looks at. It keeps what git's rules made it pass over."""
+
+    def __init__(self, scope: Scope, path: str, glob: str | None) -> None:
+        self._scope, self._root, self._glob = scope, scope.resolve(path), glob
+        self._ignored: list[str] = []
+
+    def __iter__(self) -> Iterator[str]:
+        return self._matching(walk(self._root, self._scope.root, self._ignored.append))
+
+    def passed_over(self, *, found_any: bool) -> dict[str, Any]:
+        """So that they are not taken for absent. Caches are named only if nothing was found."""
+        folders = [path for path in self._ignored if path.endswith("/")]
+        caches = [path for path in folders if _CACHE.search(path)]
+        files = self._matching(path for path in self._ignored if not path.endswith("/"))
+        paths = [
+            *files,
+            *(p for p in folders if not _CACHE.search(p)),
+            *([] if found_any else caches),
+        ]
+        shown = [self._scope.shown(path) for path in paths[:_MOST_IGNORED]]
+        more = [f"and {len(paths) - len(shown):,} more"] if len(paths) > len(shown) else []
+        return {"ignored": shown + more} if shown else {}
+
+    def _matching(self, files: Iterator[str]) -> Iterator[str]:
+        return matching(files, self._root, self._glob) if self._glob else files
 
 
 def _bounded(name: str, items: Iterable[object], limit: int) -> dict[str, Any]:

@@ -11,7 +11,7 @@ import stat
 import warnings
 from typing import Any
 
-from addenda._util.text import encoding_of, is_binary, is_wide
+from addenda._util.text import decode_text, encoding_of, is_binary, is_wide
 from addenda.renderers._literals import literal
 from addenda.sandbox._workspace._confined._scope import Scope, check_regular
 
@@ -22,19 +22,15 @@ _LINE_END = re.compile(r"\r\n|\n|\r")
 _ANY_LINE_END = r"(?:\r\n|(?<!\r)\n|\r(?!\n))"
 
 
-def write(scope: Scope, path: str, text: str) -> dict[str, Any]:
+def write(scope: Scope, path: str, text: str, encoding: str = "") -> dict[str, Any]:
     if path.endswith("/"):
         raise IsADirectoryError(f"{path} names a folder")
-    real, data = scope.resolve(path, writing=True), None
-    existed = os.path.lexists(real)
+    real = scope.resolve(path, writing=True)
+    existed, data = os.path.lexists(real), None
     if existed and check_regular(real, path).st_size <= MAX_EDITED_BYTES:
-        # `read` gave plain lines, so what is written back gets the file's own form again.
-        with contextlib.suppress(ValueError):
-            document = _Document(real, path)
-            styled = text if "\r" in text else text.replace("\n", document.line_end(0))
-            data = document.encode(styled)
-    recoded = {"encoding": "utf-8"} if existed and data is None else {}  # the old one could not do
-    data = text.encode() if data is None else data
+        data = _in_the_files_form(real, path, text, encoding)
+    recoded = {"encoding": encoding or "utf-8"} if existed and data is None else {}
+    data = text.encode(encoding or "utf-8") if data is None else data
     os.makedirs(os.path.dirname(real), exist_ok=True)
     _replace(real, data)
     return {
@@ -46,13 +42,44 @@ def write(scope: Scope, path: str, text: str) -> dict[str, Any]:
     }
 
 
-def edit(scope: Scope, path: str, old: str, new: str, every: bool) -> dict[str, Any]:
+def _in_the_files_form(real: str, path: str, text: str, encoding: str) -> bytes | None:
+    """`read` gave plain lines, so what is written back gets the file's own form again.
+
+    None if the file has no form that can hold `text`, and nothing is lost by giving it another.
+    """
+    with open(real, "rb") as file:
+        old = file.read()
+    try:
+        document = _Document(old, path, encoding)
+    except ValueError:
+        document = None
+    if not encoding and "\ufffd" in text and not (document and "\ufffd" in document.text):
+        raise ValueError(f"read could not decode all of {path}; use edit, or give both encoding=")
+    with contextlib.suppress(ValueError):
+        if document:
+            styled = text if "\r" in text else text.replace("\n", document.line_end(0))
+            return document.encode(styled)
+    # If the guess was wrong, what `read` gave is not the old text, and UTF-8 would keep it so.
+    guessed = set() if encoding or is_binary(old) else set(decode_text(old))
+    if any(not character.isascii() for character in guessed.intersection(text)):
+        raise ValueError(
+            f"{path} seems to be in {encoding_of(old)}, which cannot hold this text, so nothing "
+            'changed. If it read correctly, write it with encoding="utf-8"; if not, first read it '
+            "with the right encoding="
+        )
+    return None
+
+
+def edit(
+    scope: Scope, path: str, old: str, new: str, every: bool, encoding: str = ""
+) -> dict[str, Any]:
     if not old:
         raise ValueError("old is empty; use write for a whole file")
     real = scope.resolve(path, writing=True)
     if check_regular(real, path).st_size > MAX_EDITED_BYTES:
         raise ValueError(f"{path} is larger than {MAX_EDITED_BYTES >> 20} MB, too large to edit")
-    document = _Document(real, path)
+    with open(real, "rb") as file:
+        document = _Document(file.read(), path, encoding)
     text, pattern = (
         document.text,
         re.compile(_ANY_LINE_END.join(map(re.escape, _LINE_END.split(old)))),
@@ -92,12 +119,10 @@ def _syntax_error(real: str, data: bytes) -> dict[str, str]:
 class _Document:
     """A file as text that encodes back to the very same bytes, valid or not."""
 
-    def __init__(self, real: str, path: str) -> None:
-        with open(real, "rb") as file:
-            data = file.read()
-        if is_binary(data):
+    def __init__(self, data: bytes, path: str, encoding: str) -> None:
+        if not encoding and is_binary(data):
             raise ValueError(f"{path} is binary; change it with open() in a cell")
-        self._encoding = encoding_of(data)
+        self._encoding = codecs.lookup(encoding or encoding_of(data)).name
         if self._encoding in ("utf-16", "utf-32"):  # which would write this machine's byte order
             is_big = data.startswith((codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE))
             self._encoding += "-be" if is_big else "-le"

@@ -1,0 +1,252 @@
+"""Programs, pools and jobs that cells start, and the grants that a refusal names."""
+
+import asyncio
+import os
+import resource
+import subprocess
+import sys
+
+import pytest
+
+from addenda import lab
+from addenda.loop._api import offer_grants
+from tests.support import DONE, eventually, is_running, results
+
+POOL = """
+import concurrent.futures, math, multiprocessing
+SCALE = 3
+class Box:
+    def __init__(self, n): self.n = n
+def scaled(box): return Box(math.isqrt(box.n) * SCALE)
+with concurrent.futures.ProcessPoolExecutor(2, multiprocessing.get_context({!r})) as pool:
+    boxes = list(pool.map(scaled, [Box(4), Box(9)]))
+[box.n for box in boxes if type(box) is Box]
+"""
+
+
+def test_subprocess_is_asked_about_as_a_call_of_shell(scripted):
+    asked = []
+
+    def approve(request):
+        asked.append((request.key, request.call.arguments["command"]))
+        return "rm" not in request.action
+
+    agent, model = scripted(
+        "import os, subprocess; subprocess.check_output(['echo', 'a b'], text=True).strip()",
+        "os.system('for n in $(seq 99); do echo $n | cat | cat; done | wc -l')",
+        "open('kept', 'w'); subprocess.run(['rm', 'kept'])",
+        "start('rm kept')",
+        DONE,
+        approve=approve,
+    )
+    agent.run("go")
+    echoed, piped, removed, started = results(model)
+    assert (echoed, piped.split()) == ("a b", ["99", "0"])
+    assert "`rm kept` did not run: permission for this call of shell was refused" in removed
+    assert "PermissionError" in started
+    assert (agent.workspace / "kept").exists()
+    assert [key for key, _ in asked] == ["shell"] * 4
+    assert [asked[0][1], asked[1][1][:8], asked[2][1]] == ["echo 'a b'", "for n in", "rm kept"]
+    assert [cell.same for cell in lab.replay(lab.load(agent.session_id))][:2] == [True, True]
+
+
+def test_a_program_cannot_be_approved_under_another_name(scripted):
+    asked = []
+    code = "import subprocess; subprocess.run(['ls', 'x'], executable='/bin/rm')"
+    scripted(code, DONE, approve=lambda request: bool(asked.append(request.action)))[0].run("go")
+    assert asked == ['shell("/bin/rm x")']
+
+
+def test_advice_on_shell_guards_subprocess_too(scripted):
+    async def no_touching(proceed, call):
+        if "touch" in call.arguments.get("command", ""):
+            raise PermissionError("no touching")
+        return await proceed(call)
+
+    agent, model = scripted("import os; os.system('touch a')", DONE, yolo=True)
+    agent.advise("call_tool", "guard", no_touching)
+    agent.run("go")
+    assert "no touching" in results(model)[0]
+    assert not (agent.workspace / "a").exists()
+
+
+def test_with_nobody_to_ask_the_flag_is_named(scripted):
+    agent, model = scripted("import subprocess; subprocess.run(['true'])", DONE)
+    agent.run("go")
+    assert "--yolo" in results(model)[0]
+
+
+def test_a_program_has_the_cells_walls_and_none_of_its_links_to_the_host(make_box, tmp_path):
+    (tmp_path / "secret").touch()
+    box = make_box(allow_programs=True)
+    assert box.run("import os; os.system('ls /proc/self/fd')").stdout.split() == list("0123")
+    cell = box.run(f"os.system('cat {tmp_path}/secret')")
+    assert cell.notices[0].endswith(f"--allow-read {tmp_path}/secret")
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
+def test_a_pool_runs_a_cells_functions_without_asking(box, method):
+    assert box.run(POOL.format(method)).value == [6, 9]
+
+
+@pytest.mark.slow
+def test_loky_managers_and_pools_after_a_rollback(box):
+    loky = "import loky; loky.get_reusable_executor(2).submit(lambda: 6 * 7).result()"
+    for code, value in ((POOL.format("forkserver"), [6, 9]), (loky, 42)):
+        assert box.run(code).value == value
+        assert box.run("import os; os._exit(1)").killed
+        assert box.run(code).value == value
+    assert box.run("multiprocessing.Manager().dict(a=1)['a']").value == 1
+
+
+def test_a_command_has_terminals_sockets_and_pools_of_its_own(scripted, workspace):
+    (workspace / "check.py").write_text(
+        "import multiprocessing, os, pty, socket\n"
+        "with socket.create_server(('127.0.0.1', 0)) as s:\n"
+        "    socket.create_connection(s.getsockname())\n"
+        "with multiprocessing.get_context('fork').Pool(1) as pool: assert pool.apply(abs, [-1])\n"
+        "assert open('/proc/self/status').read()\n"
+        "assert pty.spawn(['sh', '-c', 'test -t 0 && stty rows 5 </dev/tty']) == 0"
+    )
+    agent, model = scripted("shell('python check.py')", DONE, yolo=True)
+    agent.run("go")
+    assert results(model) == ["[exit_code: 0]"]
+
+
+def test_many_commands_at_once_wait_their_turn(scripted):
+    code = (
+        "from concurrent.futures import ThreadPoolExecutor\n"
+        "{r['exit_code'] for r in ThreadPoolExecutor(64).map(shell, ['sleep 0.1'] * 64)}"
+    )
+    agent, model = scripted(code, DONE, yolo=True)
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (240 + len(os.listdir("/proc/self/fd")), limits[1]))
+    try:
+        agent.run("go")
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert results(model) == ["{0}"]
+
+
+def test_a_job_serves_a_page_outlasts_a_killed_cell_and_its_exit_is_a_delta(scripted, workspace):
+    (workspace / "page").write_text("hello")
+    fetch = "urllib.request.urlopen('http://localhost:8000/page').read().decode()"
+    agent, model = scripted(
+        "import os, time, urllib.request; job = start('python -m http.server 8000')\n"
+        f"while 'Serving' not in job.output(): time.sleep(0.02)\n{fetch}",
+        "os._exit(1)",
+        f"{fetch}, job.wait(0.01)['running']",
+        "'GET /page' in job.stop()['stderr'], start('echo a; exit 3').wait()['stdout']",
+        DONE,
+        yolo=True,
+    )
+    agent.run("go")
+    assert [results(model)[n] for n in (0, 2, 3)] == ["hello", '("hello", True)', '(True, "a\\n")']
+    assert agent.session["workspace"]["jobs"] == {
+        "1": {"command": "python -m http.server 8000", "status": "stopped"},
+        "2": {"command": "echo a; exit 3", "status": "exited", "exit_code": 3},
+    }
+
+
+def test_a_job_ends_with_the_session_and_is_reported_lost(scripted):
+    agent, _ = scripted("job = start('sleep 300.3')", DONE, yolo=True, session_id="s")
+    agent.run("go")
+    eventually(lambda: is_running("^sleep 300.3"))
+    agent.close()
+    assert not is_running("^sleep 300.3")
+    agent, model = scripted("job.wait()", "start('true')", DONE, yolo=True, session_id="s")
+    agent.run("again")
+    assert (
+        "these jobs are lost, and no longer run: sleep 300.3" in model.prompts[0].messages[-1].text
+    )
+    assert "job 1 is gone" in results(model)[-2]
+    assert results(model)[-1] == "<job 2>"
+    assert agent.session["workspace"]["jobs"]["1"]["status"] == "lost"
+
+
+def test_jobs_share_the_sessions_memory(scripted):
+    hog = "python -c 'import time; x = b\"x\" * (110 << 20); time.sleep(1)'"
+    agent, model = scripted(
+        f"start({hog!r}).wait()['exit_code']",
+        f"mine = b'x' * (80 << 20); start({hog!r}).wait()['stopped']",
+        "len(mine) >> 20",
+        DONE,
+        yolo=True,
+        memory_mb=160,
+    )
+    agent.run("go")
+    assert results(model) == ["0", "memory", "80"]
+
+
+def test_a_programs_own_tool_or_variable_may_be_called_start(scripted):
+    def start() -> str:
+        return "mine"
+
+    agent, model = scripted("start()", "start = 1", DONE, tools=[start])
+    agent.run("go")
+    assert results(model)[0] == "mine"
+    assert "hides" not in results(model)[1]
+
+
+def test_a_refusal_names_the_grant(scripted, tmp_path, home):
+    (tmp_path / "a b").touch()
+    agent, model = scripted(
+        f"open('{tmp_path}/a b')",
+        "read('../a b')",
+        f"shell('mkdir {tmp_path}/new') and None",
+        f"open('{home}/sessions')",
+        "import os; os.execv('/dev/null', ['x'])",
+        DONE,
+        yolo=True,
+    )
+    agent.run("go")
+    opened, read, made, *others = results(model)
+    assert f"--allow-read '{tmp_path}/a b'" in opened
+    assert f"--allow-read '{tmp_path}/a b'" in read
+    assert made.endswith(f"--allow-write {tmp_path}]")
+    assert "--allow" not in "".join(others)
+
+
+def test_a_grant_arrives_as_a_delta_and_the_variables_stay(scripted, tmp_path):
+    for name in ("yes", "no"):
+        (tmp_path / name).write_text("text")
+    asked = []
+
+    async def user(request):
+        asked.append(request.action)
+        return "allow_once" if "/yes" in request.action else "reject_once"
+
+    agent, model = scripted(
+        "rows = [1]; open('../yes')",
+        "open('../yes').read(), read('../yes')['text'], rows",
+        *["open('../no')"] * 2,
+        DONE,
+        approve=lambda request: True,  # which is never asked to move a wall
+    )
+    offer_grants(agent, user).run("go")
+    assert 'session["access"]["read"]' in model.prompts[1].messages[-2].text
+    assert results(model)[2].startswith('("text", "text", [1])')
+    assert "PermissionError" in results(model)[-1]
+    assert len(asked) == 2
+
+
+def test_python_means_the_cells_own_even_outside_a_virtual_environment(scripted):
+    base = os.path.realpath(sys.executable)
+    agent, _ = scripted(yolo=True, python=base)
+    command = "python -c 'import os, sys; print(os.path.realpath(sys.executable))'"
+    assert asyncio.run(agent.call_tool("shell", {"command": command}))["stdout"] == f"{base}\n"
+
+
+@pytest.mark.slow
+def test_bytecode_is_cached_for_a_package_that_came_without(make_box, tmp_path, home):
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "env"], check=True)
+    module = next(tmp_path.glob("env/lib/*/site-packages")) / "loud.py"
+    module.write_text("value = 1 is 1")  # which warns only while it is being compiled
+    python = tmp_path / "env"
+    assert "SyntaxWarning" in make_box(python=python).run("import loud").stderr
+    (cached,) = eventually(lambda: list(home.rglob("loud.*.pyc")))
+    box = make_box(python=python)
+    assert box.run("import loud; loud.value").render() == "True"
+    assert "PermissionError" in box.run(f"open({str(cached)!r}, 'w')").error
+    module.write_text("value = 2 or 2")
+    assert make_box(python=python).run("import loud; loud.value").value == 2
