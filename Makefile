@@ -10,7 +10,7 @@ QUESTION ?= Which version of pandas does constraints.txt pin?
 export QUESTION
 ASK = $(BIN)/addenda run --read-only "$$QUESTION"
 
-.PHONY: ask tasks crashes stress demo bench compiled test test-slow test-live lint format
+.PHONY: conformance ask tasks crashes stress demo bench compiled test test-slow test-live lint format
 
 demo: $(VENV)/.base
 	@$(BIN)/addenda demo
@@ -21,7 +21,7 @@ ask: $(VENV)/.base
 	else $(MAKE) --no-print-directory $(VENV)/.local && $(ASK) --model local:; fi
 
 test: compiled
-	$(PYTEST) -m 'not slow and not live' $(ARGS)
+	$(PYTEST) -m 'not slow and not live and not conformance' $(ARGS)
 
 test-slow: compiled $(if $(shell command -v npm),$(NODE)/node_modules)
 	$(PYTEST) -m slow $(ARGS)
@@ -34,6 +34,16 @@ compiled: $(VENV)/.dev
 test-live: $(VENV)/.dev
 	$(BIN)/python -m tests.live.provision
 	$(BIN)/pytest -m live tests/live $(ARGS)
+
+# The libraries get an environment of their own, of several gigabytes, as a user's project has.
+LIBRARIES ?= .conformance
+conformance: compiled $(LIBRARIES)/.installed
+	ADDENDA_CONFORMANCE_PYTHON=$(abspath $(LIBRARIES))/bin/python $(PYTEST) -m conformance tests/conformance $(ARGS)
+
+$(LIBRARIES)/.installed: tests/conformance/requirements.txt
+	$(PYTHON) -m venv $(LIBRARIES)
+	$(LIBRARIES)/bin/python -m pip install --quiet --disable-pip-version-check -r $<
+	@touch $@
 
 crashes stress: $(VENV)/.dev
 	$(BIN)/python -m benchmarks $@
