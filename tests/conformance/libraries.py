@@ -35,9 +35,10 @@ TRIALS = {
         "duckdb.sql('select max(s) from totals').fetchall()[0][0]",
     ),
     "sqlite3": Trial(
-        "import sqlite3; db = sqlite3.connect('a.db'); db.execute('create table t(n)')\n"
-        "db.executemany('insert into t values (?)', zip(range(9999))); db.commit()",
-        "db.execute('select sum(n) from t').fetchone()[0]",
+        "import sqlite3; file = sqlite3.connect('a.db'); file.execute('create table t(n)')\n"
+        "file.executemany('insert into t values (?)', zip(range(9999))); file.commit()\n"
+        "db = sqlite3.connect(':memory:'); file.backup(db)",
+        "[c.execute('select sum(n) from t').fetchone() for c in (db, sqlite3.connect('a.db'))]",
     ),
     "scipy": Trial(
         f"{POINTS}from scipy import optimize, sparse, spatial\n"
@@ -98,8 +99,9 @@ TRIALS = {
         "sum(row[1] for row in book.active.values)",
     ),
     "lxml": Trial(
-        "from lxml import etree; root = etree.fromstring('<a>' + '<b n=\"2\"/>' * 999 + '</a>')",
-        "root.xpath('sum(//b/@n)')",
+        "from lxml import etree; root = etree.fromstring('<a>' + '<b n=\"2\"/>' * 999 + '</a>')\n"
+        "last, tree = root[-1], root.getroottree(); last.set('n', '5')",
+        "[root.xpath('sum(//b/@n)'), last.getparent() is root, tree.getroot() is root]",
     ),
     "pypdf": Trial(
         "import matplotlib.pyplot as plt, pypdf\n"

@@ -302,3 +302,42 @@ def test_saving_goes_on_after_any_damage(resume, folder):
         run = resume()
         assert run("x").value == 1
         run.repl.close()
+
+
+PROXY = """
+class Proxy:
+    __slots__ = ("inner", "__dict__")
+    def __init__(self, inner): self.inner, self.note = inner, "kept"
+    def __getattr__(self, name): return getattr(self.inner, name)
+proxy = Proxy("text")
+"""
+DATABASE = """
+import sqlite3
+db = sqlite3.connect(":memory:"); db.row_factory = sqlite3.Row
+db.executescript("pragma foreign_keys = on; create table t(n); insert into t values (7)")
+"""
+
+
+def test_an_object_that_forwards_its_attributes_comes_back(resume):
+    resume()(PROXY)
+    assert resume()("[proxy.upper(), proxy.note]").value == ["TEXT", "kept"]
+
+
+def test_a_database_in_memory_comes_back_with_its_settings(resume):
+    resume()(DATABASE)
+    query = "dict(db.execute('select * from t, pragma_foreign_keys').fetchone())"
+    assert resume()(query).value == {"n": 7, "foreign_keys": 1}
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        "db.execute('insert into t values (8)')",
+        "db.create_function('size', 1, len)",
+        "db.execute('create temp table u(n)')",
+        "db = sqlite3.connect('a.db')",
+    ],
+)
+def test_a_database_that_would_come_back_different_is_said_not_to_be_saved(resume, change):
+    cell = resume()(f"{DATABASE}{change}")
+    assert "usable, but not saved for a restart: db (Connection)" in cell.notices

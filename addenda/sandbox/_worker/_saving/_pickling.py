@@ -13,6 +13,7 @@ from typing import Any
 import cloudpickle
 
 from addenda.sandbox._worker._calls import Job
+from addenda.sandbox._worker._saving import _unpicklable
 
 _HELPERS = "_addenda_saved"  # the name under which stored pickles find the functions below
 _CLOUDPICKLE = {name: sys.modules[name] for name in ("cloudpickle", "cloudpickle.cloudpickle")}
@@ -56,7 +57,9 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return _closed_file, (value.name,)
         if kind is Job:
             return _job, (value.id,)
-        return super().reducer_override(value)
+        if (reduced := super().reducer_override(value)) is not NotImplemented:
+            return reduced
+        return _unpicklable.reduce(value)
 
 
 class FindsOurModules:
@@ -139,4 +142,5 @@ def from_parts(*parts: bytes) -> Any:
 
 _STORED_BY_NAME = (
     *(_new_function, _new_cell, _fill, _cached, _register, _closed_file, _job, from_parts),
+    *_unpicklable.STORED_BY_NAME,
 )

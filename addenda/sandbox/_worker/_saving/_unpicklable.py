@@ -1,0 +1,95 @@
+"""Ways to save common objects that pickle refuses, or writes and then cannot read."""
+
+import contextlib
+import copyreg
+import operator
+import sys
+from typing import Any
+
+_DATABASE_SETTINGS = ("row_factory", "text_factory", "isolation_level")
+
+
+def reduce(value: Any) -> Any:
+    """As `__reduce__` would give it, or `NotImplemented` for any other object."""
+    kind = type(value)
+    match kind.__module__, kind.__name__:
+        case "lxml.etree", "_ElementTree":
+            return operator.methodcaller("getroottree"), (value.getroot(),)
+        case "lxml.etree", "_Element":
+            return _reduce_element(value)
+        case "sqlite3", "Connection":
+            return _reduce_database(value)
+    return _reduce_proxy(value) if _is_plain_proxy(kind) else NotImplemented
+
+
+def _is_plain_proxy(kind: Any) -> bool:
+    """Whether it has `__getattr__`, and leaves pickling to Python."""
+    return (
+        hasattr(kind, "__getattr__")
+        and not hasattr(kind, "__setstate__")
+        and (kind.__reduce__, kind.__reduce_ex__) == (object.__reduce__, object.__reduce_ex__)
+        and kind not in copyreg.dispatch_table
+    )
+
+
+def _reduce_element(element: Any) -> Any:
+    """An element is saved as its place in its parent, so that it comes back in the same tree."""
+    if (parent := element.getparent()) is not None:
+        return operator.getitem, (parent, parent.index(element))
+    etree, tree = sys.modules["lxml.etree"], element.getroottree()
+    if isinstance(tree.parser, etree.HTMLParser):  # its text need not be well-formed XML
+        return NotImplemented
+    return etree.fromstring, (etree.tostring(tree if tree.getroot() is element else element),)
+
+
+def _reduce_database(database: Any) -> Any:
+    """Only one in memory. A file keeps its own data, and how it was opened cannot be read back."""
+    files = [file for _, _, file in _pragma(database, "database_list")]
+    if files != [""] or database.in_transaction:
+        return NotImplemented
+    with contextlib.closing(sys.modules["sqlite3"].connect(":memory:")) as fresh:
+        additions = ("function_list", "collation_list")
+        if any(_pragma(database, name) != _pragma(fresh, name) for name in additions):
+            return NotImplemented  # those that a cell added cannot be read back either
+    [(pages,)], [(checks_keys,)] = (
+        _pragma(database, "page_count"),
+        _pragma(database, "foreign_keys"),
+    )
+    settings = {name: getattr(database, name) for name in _DATABASE_SETTINGS}
+    return _database, (database.serialize() if pages else b"", checks_keys, settings)
+
+
+def _pragma(database: Any, name: str) -> list[Any]:
+    cursor = sys.modules["sqlite3"].Cursor(database)  # made so, it has no row factory
+    return list(cursor.execute(f"PRAGMA {name}"))
+
+
+def _reduce_proxy(value: Any) -> Any:
+    """Pickle asks the empty new object for `__setstate__`, and `__getattr__` would recurse."""
+    return (*value.__reduce_ex__(5), _set_state)
+
+
+# Stored pickles call these by name, so none may be renamed or removed.
+
+
+def _database(content: bytes, checks_keys: int, settings: dict[str, Any]) -> object:
+    import sqlite3
+
+    database = sqlite3.connect(":memory:")
+    if content:
+        database.deserialize(content)
+    database.execute(f"PRAGMA foreign_keys = {checks_keys:d}")
+    for name, value in settings.items():
+        setattr(database, name, value)
+    return database
+
+
+def _set_state(target: object, state: Any) -> None:
+    attributes, slots = state if isinstance(state, tuple) else (state, {})
+    if attributes:
+        vars(target).update(attributes)
+    for name, value in slots.items():
+        object.__setattr__(target, name, value)
+
+
+STORED_BY_NAME = (_database, _set_state)
