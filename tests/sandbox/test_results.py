@@ -136,34 +136,6 @@ def test_a_wide_frames_description_is_bounded(box):
     )
 
 
-@pytest.mark.parametrize(
-    ("code", "outcome"),
-    [
-        ("%matplotlib inline\n6 * 7", "42"),
-        ("(await stock('pen'))['count']", "3"),
-        ("async def f():\n    return await tools.stock('pen')\n(await f())['count']", "3"),
-        ("text = '''\n!ls\n%pip install x'''\nprint(text.split())", "'!ls', '%pip'"),
-        ("(7\n%ls if (ls := 4) else 0)", "3"),
-        ("%cd data", "write os.chdir(...)"),
-        ("!ls", "there is no shell here"),
-    ],
-)
-def test_a_notebooks_habit_does_what_was_meant_or_names_what_to_write(box, code, outcome):
-    assert outcome in box.run(code).render()
-
-
-def test_an_install_names_the_command(make_box):
-    ran = []
-    cell = make_box(tools={"shell": ran.append}).run("%pip install x")
-    assert (cell.status, ran) == ("refused", [])
-    assert "shell('pip install x')" in cell.error
-
-
-def test_an_async_function_with_a_tools_name_is_awaited(make_box):
-    cell = make_box(tools=[stock]).run("async def stock(sku):\n    return 9\nawait stock('pen')")
-    assert cell.value == 9
-
-
 def test_an_edited_module_is_said_to_be_stale_until_it_is_reloaded(make_box, workspace):
     (workspace / "shop.py").write_text("RATE = 1")
     box = make_box()

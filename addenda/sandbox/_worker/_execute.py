@@ -20,7 +20,6 @@ from addenda.sandbox._worker._policy import Policy, refuse_rebinding
 if TYPE_CHECKING:
     import asyncio
 
-_MOST_NOTEBOOK_LINES = 100
 _SCALARS = (type(None), bool, int, float, str)
 _STORES = {dis.opmap["STORE_NAME"], dis.opmap["STORE_GLOBAL"]}
 
@@ -66,8 +65,6 @@ class Executor:
 
     def compile(self, source: str, filename: str) -> Compiled:
         source = source.removeprefix("\ufeff")  # as Python does for a file
-        lines = io.StringIO(source + "\n", newline=None).readlines()
-        linecache.cache[filename] = (len(source), None, lines, filename)
         try:
             return self._compile(source, filename)
         except RecursionError:  # a tree counts against the limit in a way that source does not
@@ -88,7 +85,13 @@ class Executor:
         self._loop = None
 
     def _compile(self, source: str, filename: str) -> Compiled:
-        tree = self._parse(source, filename)
+        try:
+            tree = self._parse(source, filename)
+        except SyntaxError:
+            tree = None
+        if tree is None:  # outside the handler, so that a true syntax error is told once
+            source = _notebook.as_python(source)
+            tree = self._parse(source, filename)
         if self._policy and self._policy.may_object_to(source):
             self._policy().apply(tree)
         if "await" in source:
@@ -104,18 +107,9 @@ class Executor:
         return Compiled(statements, expression)
 
     def _parse(self, source: str, filename: str) -> Any:
-        """Only a line that Python refuses is taken for a notebook's, so a string's never is."""
-        for _ in range(_MOST_NOTEBOOK_LINES):
-            try:
-                return compile(source, filename, "exec", self._flags | ast.PyCF_ONLY_AST, True)
-            except SyntaxError as error:
-                lines, index = source.split("\n"), (error.lineno or 0) - 1
-                line = lines[index] if 0 <= index < len(lines) else ""
-                if not (python := _notebook.as_python(line, self._tools)):
-                    raise
-                lines[index] = python
-                source = "\n".join(lines)
-        raise SyntaxError("too many lines start with ! or %; write Python")
+        lines = io.StringIO(source + "\n", newline=None).readlines()
+        linecache.cache[filename] = (len(source), None, lines, filename)
+        return compile(source, filename, "exec", self._flags | ast.PyCF_ONLY_AST, True)
 
     def _evaluate(self, code: CodeType) -> object:
         result = eval(code, self._namespace)

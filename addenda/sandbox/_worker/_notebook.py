@@ -1,53 +1,49 @@
-"""Habits from notebooks, which are not Python: `!command`, `%magic`, and `await` on a tool."""
+"""Turns a notebook's syntax into Python: `!command`, `%magic`, `name?` and `await` on a tool.
+
+The outcome is ordinary source, not text for `exec`, so that the policy checks it and saving
+sees which names it uses. What it calls is in `_magics`.
+"""
 
 import ast
-import inspect
 import re
+import textwrap
 from collections.abc import Container
-from typing import Any
 
 from addenda.sandbox._worker._policy import Refused
 
-AWAITED = "_awaited_"  # the name under which cells find `awaited`
+MAGICS = "_magics_"  # the name under which cells find their `Magics`
 
-_LINE = re.compile(r"(\s*)(?:!(?P<command>.+)|(?P<magic>%%?\w+)\s*(?P<rest>.*))")
-_INSTALL = re.compile(r"(?:pip3?|conda|uv pip|python3? -m pip) install\b")
-_DISPLAY_ONLY = ("%matplotlib", "%config", "%load_ext", "%reload_ext", "%autoreload", "%%time")
-_COMMANDS = ("%ls", "%pwd", "%cat", "%pip", "%conda")
+_MOST_LINES = 100
+_CELL_MAGIC = re.compile(r"\s*%%(?P<name>\w+)(?P<rest>.*)\n?(?P<body>(?s:.*))")
+_LINE_MAGIC = re.compile(r"%(?P<name>\w+)\s*(?P<rest>.*)")
+_COMMAND = re.compile(r"(?:(?P<target>\w+)\s*=\s*)?!(?P<command>.+)")
+_QUESTION = re.compile(r"\?{1,2}([\w.]+)|([\w.]+)\?{1,2}")
+_TIMEIT_OPTIONS = re.compile(r"^(?:\s*-[nrp]\s*\d+|\s*-q\b)*\s*")
+_ABOUT_THE_SCREEN = ("matplotlib", "config", "load_ext", "reload_ext", "autoreload", "xmode", "pdb")
+_PROGRAMS = ("ls", "pwd", "cat", "mkdir", "rm", "cp", "mv", "pip", "conda")
 _INSTEAD = {
-    "%cd": "os.chdir(...)",
-    "%run": "runpy.run_path(...)",
-    "%time": "time.perf_counter()",
-    "%timeit": "timeit.timeit(...)",
-    "%%writefile": "write(path, text)",
-    "%%bash": 'shell("...")',
-    "%%sh": 'shell("...")',
+    "cd": "os.chdir(...)",
+    "env": "os.environ[...]",
+    "run": "runpy.run_path(...)",
+    "prun": "cProfile.run(...)",
 }
 
 
-def as_python(line: str, tools: Container[str]) -> str | None:
-    """The Python that does what `line` means, or None if it is no notebook's line.
+def as_python(source: str) -> str:
+    """`source`, with a notebook's lines replaced. `Refused` names what to write where none can be.
 
-    `Refused` names what to write, where there is no such thing.
+    Only a line that Python refuses is taken for a notebook's, so a line in a string never is.
     """
-    if not (match := _LINE.fullmatch(line.rstrip())):
-        return None
-    magic, command = match["magic"], match["command"]
-    if magic in _DISPLAY_ONLY:
-        return f"{match[1]}pass"
-    if magic in _COMMANDS:
-        command = f"{magic[1:]} {match['rest']}"
-    if command is None:
-        raise Refused(f"{magic} is for notebooks; write {_INSTEAD.get(magic, 'plain Python')}.")
-    command = command.strip()
-    if "shell" not in tools:
-        raise Refused(f"`{line.strip()[:100]}` is for notebooks, and there is no shell here.")
-    if _INSTALL.match(command):
-        raise Refused(
-            "Try the import first: the package may be there. To install one takes a network, "
-            f"a writable environment and shell({command!r})."
-        )
-    return f"{match[1]}print(tools.shell({command!r}))"
+    if magic := _CELL_MAGIC.fullmatch(source):
+        return _cell_magic(magic["name"], magic["rest"].strip(), magic["body"])
+    lines = source.split("\n")
+    for _ in range(_MOST_LINES):
+        index = _first_bad_line(lines)
+        if index is None or (python := _line(lines[index].strip())) is None:
+            return "\n".join(lines)
+        indentation = lines[index].removesuffix(lines[index].lstrip())
+        lines[index : index + 1] = textwrap.indent(python, indentation).split("\n")
+    raise SyntaxError("too many lines start with ! or %; write Python")
 
 
 def let_tools_be_awaited(tree: ast.Module, tools: Container[str]) -> None:
@@ -58,9 +54,67 @@ def let_tools_be_awaited(tree: ast.Module, tools: Container[str]) -> None:
                 ast.Call(ast.Name(name) | ast.Attribute(ast.Name("tools"), name)) as call
             ):
                 if name in tools:
-                    helper = ast.copy_location(ast.Name(AWAITED, ast.Load()), call)
+                    helper = ast.Attribute(ast.Name(MAGICS, ast.Load()), "awaited", ast.Load())
                     node.value = ast.copy_location(ast.Call(helper, [call], []), call)
+                    ast.fix_missing_locations(node.value)
 
 
-async def awaited(result: Any) -> Any:
-    return await result if inspect.isawaitable(result) else result
+def _first_bad_line(lines: list[str]) -> int | None:
+    try:
+        ast.parse("\n".join(lines))
+    except SyntaxError as error:
+        if error.lineno and error.lineno <= len(lines):
+            return error.lineno - 1
+    return None
+
+
+def _line(line: str) -> str | None:
+    if magic := _LINE_MAGIC.fullmatch(line):
+        return _line_magic(magic["name"], magic["rest"])
+    if bang := _COMMAND.fullmatch(line):
+        ran = f"{MAGICS}.shell({bang['command'].strip()!r})"
+        if bang["target"]:
+            return f"{bang['target']} = {ran}['stdout'].splitlines()"
+        return f"print({ran})"
+    if question := _QUESTION.fullmatch(line):
+        return f"help({question[1] or question[2]})"
+    return None
+
+
+def _line_magic(name: str, rest: str) -> str | None:
+    if name in _ABOUT_THE_SCREEN:
+        return "pass"
+    if name in _PROGRAMS:
+        return _line(f"!{name} {rest}")
+    if name == "time":
+        return _timed_once(rest)
+    if name == "timeit":
+        return _timed_often(_TIMEIT_OPTIONS.sub("", rest))
+    raise Refused(f"%{name} is for notebooks; write {_INSTEAD.get(name, 'plain Python')}.")
+
+
+def _cell_magic(name: str, rest: str, body: str) -> str:
+    if name == "time":
+        return _timed_once(body)
+    if name == "timeit":  # the rest of its first line is the setup
+        return f"{_TIMEIT_OPTIONS.sub('', rest)}\n{_timed_often(body)}"
+    if name in ("bash", "sh"):
+        return f"print({MAGICS}.script({name!r}, {body!r}))"
+    if name in ("writefile", "file") and not rest.startswith("-"):
+        path, text = rest.strip("'\""), body.removesuffix("\n") + "\n"
+        return f"{MAGICS}.tool('write')({path!r}, {text!r})"
+    raise Refused(f"%%{name} {rest[:80]}".rstrip() + " is for notebooks; write plain Python.")
+
+
+def _timed_once(code: str) -> str:
+    """It keeps the value of a last expression."""
+    tree, value = ast.parse(as_python(code)), "None"
+    if tree.body and isinstance(tree.body[-1], ast.Expr):
+        value = ast.unparse(tree.body.pop())
+    return f"{MAGICS}.start_clock()\n{ast.unparse(tree)}\n{MAGICS}.stop_clock(({value}))"
+
+
+def _timed_often(code: str) -> str:
+    """It runs in a function, as in IPython, so that what it assigns does not stay."""
+    body = ast.unparse(ast.parse(as_python(code))) or "pass"
+    return f"def __():\n{textwrap.indent(body, '    ')}\n{MAGICS}.timeit(__)\ndel __"
