@@ -117,7 +117,7 @@ class Cells:
     ) -> tuple[Cell, str]:
         """The cell, and its result as the model is to read it."""
         loop, log, repl, turn = asyncio.get_running_loop(), self._log, self._repl, self._turn
-        memory = repl.memory
+        memory = repl.mirror.memory
         is_repeat, turn.last_code = turn.last_code == code, code
 
         def on_output(stream: Any, text: str) -> None:
@@ -140,7 +140,7 @@ class Cells:
             result.text,
             cell.status,
             round(cell.seconds, 4),
-            memory=None if repl.memory is memory else literal(repl.memory),
+            memory=None if repl.mirror.memory is memory else literal(repl.mirror.memory),
             reminder=reminder.after_cell(code, cell, is_repeat=is_repeat) if reminder else None,
             cut=result.cut,
             unstored_calls=self._parts.calls.end_cell(),

@@ -130,7 +130,7 @@ class SessionDict:
         role: Literal["tool", "user"] = "tool" if call_id else "user"
         log.record(MessageAdded(Message(role, place, told.text, (), call_id, is_error, kind=kind)))
         self.baseline = told.state
-        self._repl.update(told.changes, told.state)
+        self._repl.mirror.update(told.changes, told.state)
 
     def tell_queued(self, place: Place) -> None:
         """Append the messages that wait, oldest first."""
@@ -157,13 +157,13 @@ class SessionDict:
 
         said = await in_thread(ask)
         if list(said.items()) != list(digest(self.baseline).items()):
-            self._repl.reset(self.baseline)
+            self._repl.mirror.reset(self.baseline)
         return said
 
     def adopt(self) -> None:
         """Take the baseline from the prompt, which has been rewritten or newly opened."""
         self.baseline = copy_plain(self._log.cursor.state)
-        self._repl.reset(self.baseline)
+        self._repl.mirror.reset(self.baseline)
 
     def restate_actions(self) -> None:
         """Have the system text say how to act on the present route, whose break is declared."""
@@ -209,7 +209,7 @@ class SessionDict:
         }
 
     def _current(self) -> Data:
-        cells = {"symbols": self._repl.symbols, "memory": self._repl.memory}
+        cells = {"symbols": self._repl.mirror.symbols, "memory": self._repl.mirror.memory}
         own = {"id": self._log.folder.id, "turn": self._log.transcript.turn}
         return current_map({**self._host, **cells, **own})
 
@@ -222,7 +222,7 @@ class SessionDict:
         frozen = PromptFrozen(system, signatures(self._toolbox.table), fingerprints)
         self._log.record(frozen)
         self.baseline = state
-        self._repl.reset(state)
+        self._repl.mirror.reset(state)
         return frozen
 
     # A session's start
@@ -232,7 +232,7 @@ class SessionDict:
             self.adopt()
             cell = self._log.transcript.last_cell
             if isinstance(cell, CellEnded) and cell.memory:  # the host may have died before telling
-                self._repl.restore_memory(read_literal(cell.memory))
+                self._repl.mirror.restore_memory(read_literal(cell.memory))
         except StateError as error:
             raise JournalError(f"{self._log.folder.journal_path} is damaged: {error}") from None
 

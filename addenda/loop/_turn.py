@@ -190,7 +190,11 @@ class TurnLoop:
     async def _act(self, read: Accepted) -> _Ending | None:
         turn = self._turn
         results = await self._cells.run_actions(read.actions)
-        work = ([action.code for action in read.actions], results, literal(self._parts.repl.memory))
+        work = (
+            [action.code for action in read.actions],
+            results,
+            literal(self._parts.repl.mirror.memory),
+        )
         turn.repeats.add(re.sub(r"t\d+/i\d+", "", ascii(work)))  # a traceback names its step
         turn.prose = 0
         self._cells.make_asked_folds(turn.place)

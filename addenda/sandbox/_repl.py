@@ -1,4 +1,4 @@
-"""The REPL as the host knows it: the worker's dict, its cells, and what to do when it is lost."""
+"""The REPL as the host knows it: its cells, and what to do when it is lost."""
 
 import asyncio
 import contextlib
@@ -6,14 +6,15 @@ import functools
 import socket
 import threading
 import time
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Literal, TypeVar
+from collections.abc import Callable, Iterable
+from typing import Literal, TypeVar
 
 from attrs import evolve
 
 from addenda._util.log import ignoring
-from addenda.context._api import Assign, Bounds, CellStatus, Change, Data, SavedStep, VariableStore
+from addenda.context._api import Bounds, Data, SavedStep, VariableStore
 from addenda.errors import ConfigError, SandboxError
+from addenda.sandbox import _losses
 from addenda.sandbox._backend import Backend
 from addenda.sandbox._bridge import Bridge, Tools
 from addenda.sandbox._cell import Cell
@@ -21,7 +22,7 @@ from addenda.sandbox._consent import Programs
 from addenda.sandbox._jobs import Jobs
 from addenda.sandbox._keeper import Keeper
 from addenda.sandbox._launch import JOB_CALL, PROGRAM_CALL
-from addenda.sandbox._memory import settle
+from addenda.sandbox._mirror import Mirror
 from addenda.sandbox._output import Capture
 from addenda.sandbox._process import LOST, WorkerProcess
 from addenda.sandbox._recall import Outputs
@@ -44,13 +45,12 @@ T = TypeVar("T")
 
 MAX_CODE_CHARS = 1_000_000
 _RESTORE_SECONDS = 120
-_MOST_NAMED = 40  # of the variables that are lost
 _FIRST_SAVE_SECONDS = 1
 _TICK_SECONDS = 0.05
 
 
 class Repl:
-    """Runs cells in a worker, keeps the worker's dict in step, and replaces a worker that is lost.
+    """Runs cells in a worker, and replaces a worker that is lost.
 
     It blocks, and serves one thread at a time; only `interrupt` and `close` may come from another.
     With a `store`, the variables are saved there after each cell.
@@ -68,8 +68,7 @@ class Repl:
         self.backend = backend
         self.timeout = timeout
         self.bounds = Bounds()
-        self.memory: Data = {}  # as the last cell left it, which the dict may not yet state
-        self.symbols: dict[str, str] = {}
+        self.mirror = Mirror()
         self.python_version = ""
         self.refusals = Refusals()
         self.programs = Programs()
@@ -77,7 +76,6 @@ class Repl:
         self._keeper = Keeper(store, backend.access.resources.memory_mb << 20)
         self._checkpoint = checkpoint
         self._max_output = max_output
-        self._state: Data = {"memory": {}}
         self._outputs = Outputs()
         self._own_calls: Tools = {
             "recall": self._outputs.recall,
@@ -85,9 +83,6 @@ class Repl:
             JOB_CALL: self.jobs.call,
         }
         self._tools = self._own_calls
-        self._tool_docs: dict[str, str] = {}
-        self._updates: list[tuple[str, Any]] = []
-        self._memory_moved = False
         self._process: WorkerProcess | None = None
         self._cells = 0  # that the present worker has run, and that may have changed something
         self._checkpointed = 0
@@ -140,35 +135,14 @@ class Repl:
         self.bounds = Bounds.for_limit(context_limit)
 
     def set_tools(self, tools: Tools, docs: dict[str, str]) -> None:
-        self._tools, self._tool_docs = {**tools, **self._own_calls}, docs
-        self._updates.append(("tools", docs))
-
-    def reset(self, state: Data) -> None:
-        """Make the worker's dict `state`, which the caller must not change afterwards."""
-        self._state, self.memory = state, state["memory"]
-        self._updates = [("tools", self._tool_docs), ("reset", state)]
-
-    def restore_memory(self, memory: Data) -> None:
-        """Give the worker a `memory` that a cell had left, and that the dict does not yet state."""
-        self.reset(self._state | {"memory": memory})
-        self._memory_moved = True
-
-    def update(self, changes: Sequence[Change], state: Data) -> None:
-        """Queue `changes`, which lead to `state`. The worker gets them with its next order."""
-        self._state, self.memory = state, state["memory"]
-        hosts = [c for c in changes if c.path[0] != "memory"]
-        if hosts:
-            wire = [(c.path, c.value) if isinstance(c, Assign) else (c.path,) for c in hosts]
-            self._updates.append(("changes", wire))
-        # The cell made these changes itself. What is left to settle is the order of the keys.
-        if self._memory_moved or len(hosts) < len(changes):
-            self._updates.append(("memory", self.memory))
-            self._memory_moved = False
+        self._tools = {**tools, **self._own_calls}
+        self.mirror.set_tools(docs)
 
     def digest(self) -> dict[str, str]:
         """The worker's own hashes of its dict."""
         return self._ask(
-            lambda: ("digest", self._take_updates()), lambda said: read_digest(said, self._state)
+            lambda: ("digest", self.mirror.take_updates()),
+            lambda said: read_digest(said, self.mirror.state),
         )
 
     def surroundings(self) -> Surroundings:
@@ -293,17 +267,13 @@ class Repl:
         if process:
             process.close()
 
-    def _take_updates(self) -> list[tuple[str, Any]]:
-        updates, self._updates = self._updates, []
-        return updates
-
     def _send(
         self, order: str, content: object, place: str, store: socket.socket | None = None
     ) -> None:
         limits = self.bounds.result_chars * 2 // 3, self.bounds.memory_chars, self.bounds.symbols
         for tries in range(3):
             try:
-                whole = order, self._take_updates(), content, place, limits
+                whole = order, self.mirror.take_updates(), content, place, limits
                 return self.process.send(whole, store)
             except LOST:
                 self._replace_idle_worker()
@@ -330,7 +300,8 @@ class Repl:
             report = Report(error=error, notices=[self._recover()])
         else:
             self._count_cell(place, report)
-            status, report = self._accept(report, watch)
+            problems = self.mirror.accept(report, self.bounds.memory_chars)
+            status, report = watch.outcome(report.noting(*problems))
         untold, self._untold = self._untold, []
         notices = [*untold, *report.notices, *self._keeper.take_notices()]
         stdout, stderr = out.text(), err.text()
@@ -364,27 +335,6 @@ class Repl:
             self.checkpoint()  # now, so that this very result can say if it cannot be saved
             self._keeper.wait(_FIRST_SAVE_SECONDS)
 
-    def _accept(self, report: Report, watch: Watch) -> tuple[CellStatus, Report]:
-        if report.symbols is not None:
-            self.symbols = report.symbols
-        if report.memory is not None:
-            self.memory, problems = settle(self.memory, report.memory, self.bounds.memory_chars)
-            self._memory_moved = True
-            report = _noting(report, *problems)
-        if watch.stopped:
-            where = (report.error or "").removesuffix("KeyboardInterrupt").rstrip("\n")
-            report = _noting(report, "all variables are kept, as the cell left them")
-            return watch.stopped, evolve(
-                report, error=f"{where}\n{watch.why_stopped}.".lstrip("\n")
-            )
-        if report.error is None:
-            return "ok", report
-        if report.kept:
-            report = _noting(
-                report, f"assigned before the error, and kept: {', '.join(report.kept)}"
-            )
-        return "refused" if report.refused else "error", report
-
     def _replace_idle_worker(self) -> None:
         with ignoring(SandboxError):
             self.process.kill()
@@ -392,7 +342,7 @@ class Repl:
 
     def _recover(self, moment: str = "before this cell") -> str:
         """Get a working worker again, and say what it has."""
-        had, names = self._cells, [name for name in self.symbols if name != "..."]
+        had, names = self._cells, [name for name in self.mirror.symbols if name != "..."]
         temp = self._process and self._process.site.temp
         try:
             revived = self._checkpointed == had > 0 and self.process.revive() == had
@@ -402,46 +352,22 @@ class Repl:
             self._drop_process()
             revived = False
         self._checkpointed = 0  # the standby is the worker now, and needs one of its own
-        self.reset({**self._state, "memory": self.memory})
+        self.mirror.resend()
         if revived:
-            reopen = ", and those open for writing must be opened again"
-            files = reopen if self.process.closed_files else ""
-            return (
-                f"variables and memory are back as they were {moment}; threads, process pools "
-                f"and connections are gone; files are not rolled back{files}"
-            )
-        place, self._last_place, self._cells, self.symbols = self._last_place, "", 0, {}
+            return _losses.after_takeover(moment, closed_files=self.process.closed_files)
+        place, self._last_place, self._cells, self.mirror.symbols = self._last_place, "", 0, {}
         restored = Restored() if self._restoring else self.restore_variables()
         if not restored.after:
-            lost = f"these variables are lost: {', '.join(names)}"
-            state = lost if names else "it has no variables"
-            return f"the interpreter was restarted and {state}; memory, tools and files remain"
-        when = moment if restored.after == place else f"after {restored.after}"
-        facts = [f"the interpreter was restarted, and variables are back as they were {when}"]
-        facts += self.not_restored(restored, names, temp_is_gone=self.temp != temp)
-        return "; ".join([*facts, "files are not rolled back"])
+            return _losses.after_empty_restart(names)
+        return _losses.after_restore(
+            moment if restored.after == place else f"after {restored.after}",
+            self.not_restored(restored, names, temp_is_gone=self.temp != temp),
+        )
 
     def not_restored(
         self, restored: Restored, known: Iterable[str], *, temp_is_gone: bool = True
     ) -> list[str]:
         """What the model must be told is missing. It knew of the variables in `known`."""
-        all_listed = "..." not in self.symbols  # else absence from the table says nothing
-        missing = [name for name in known if all_listed and name not in (*self.symbols, "...")]
-        lost, facts = list(dict.fromkeys([*missing, *restored.lost])), []
-        if restored.python:
-            facts.append(
-                f"the variables were saved by Python {restored.python}, and this is "
-                f"{self.python_version}, which cannot read them"
-            )
-        if lost:
-            more = f" and {len(lost) - _MOST_NAMED} more" if len(lost) > _MOST_NAMED else ""
-            facts.append(f"these variables are lost: {', '.join(lost[:_MOST_NAMED])}{more}")
-        if restored.used_modules:
-            facts.append("what cells set inside modules (seeds, logging, os.environ) is gone")
-        if restored.had_temp_files and temp_is_gone:
-            facts.append("the files in $TMPDIR are gone")
-        return facts
-
-
-def _noting(report: Report, *notices: str) -> Report:
-    return evolve(report, notices=[*report.notices, *notices])
+        return _losses.not_restored(
+            restored, known, self.mirror.symbols, self.python_version, temp_is_gone=temp_is_gone
+        )

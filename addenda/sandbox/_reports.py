@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
-from attrs import frozen
+from attrs import evolve, frozen
 
 from addenda.context._bounds import Bounds
 from addenda.context._plain import Data, to_plain
@@ -32,6 +32,9 @@ class Report:
     idle: bool = False  # the cell is known to have changed nothing
     threads: bool = False  # the worker has several
     new_kind: bool = False  # a variable is of a type that no save has met
+
+    def noting(self, *notices: str) -> "Report":
+        return evolve(self, notices=[*self.notices, *notices]) if notices else self
 
 
 @frozen

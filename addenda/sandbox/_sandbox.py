@@ -55,7 +55,7 @@ class Sandbox:
             "symbols": {},
             "memory": {},
         }
-        repl.reset(self._state)
+        repl.mirror.reset(self._state)
         if options.get("isolation") == "auto" and not repl.backend.confined:
             warnings.warn(repl.backend.warnings[0], RuntimeWarning, stacklevel=2)
 
@@ -111,18 +111,18 @@ class Sandbox:
         with self._lock:
             self._count, self._cell = self._count + 1, object()
             serving = _SERVING.set((*_SERVING.get(), self._cell))
-            symbols, memory = repl.symbols, repl.memory
+            symbols, memory = repl.mirror.symbols, repl.mirror.memory
             try:
                 return repl.run(code, f"t1/i{self._count}", on_output, loop, stop)
             finally:
                 self._cell = None
                 _SERVING.reset(serving)
                 repl.checkpoint()
-                if repl.symbols is not symbols or repl.memory is not memory:
+                if repl.mirror.symbols is not symbols or repl.mirror.memory is not memory:
                     self._restate()
 
     def _restate(self) -> None:
         # No prompt states this dict, so `memory` can keep the order that the cell gave it.
-        changes = diff(self._state, {**self._state, "symbols": self._repl.symbols})
-        self._state = applied(self._state, changes) | {"memory": self._repl.memory}
-        self._repl.update(changes, self._state)
+        changes = diff(self._state, {**self._state, "symbols": self._repl.mirror.symbols})
+        self._state = applied(self._state, changes) | {"memory": self._repl.mirror.memory}
+        self._repl.mirror.update(changes, self._state)

@@ -4,6 +4,8 @@ import signal
 import time
 from collections.abc import Callable
 
+from attrs import evolve
+
 from addenda._util.log import ignoring
 from addenda.context._api import Bounds, CellStatus
 from addenda.errors import SandboxError
@@ -68,6 +70,18 @@ class Watch:
         if self.stopped == "timeout":
             return f"TimeoutError: the cell was stopped after {self._timeout:g} s"
         return "KeyboardInterrupt: the cell was stopped from outside"
+
+    def outcome(self, report: Report) -> tuple[CellStatus, Report]:
+        """How the cell that gave `report` ended, and the report with what the model must know."""
+        if self.stopped:
+            where = (report.error or "").removesuffix("KeyboardInterrupt").rstrip("\n")
+            report = evolve(report, error=f"{where}\n{self.why_stopped}.".lstrip("\n"))
+            return self.stopped, report.noting("all variables are kept, as the cell left them")
+        if report.error is None:
+            return "ok", report
+        if report.kept:
+            report = report.noting(f"assigned before the error, and kept: {', '.join(report.kept)}")
+        return "refused" if report.refused else "error", report
 
     def kill(self, limits: Resources) -> tuple[CellStatus, str]:
         """End the worker that was given up for lost, and say what became of its cell."""

@@ -148,9 +148,9 @@ class Stage:
                     self._repl.fit_window(route.context_limit)
                 case ev.MessageAdded(message) if message.kind != "gist":
                     if "..." not in (known := self._state.get("symbols", {})):  # as after a resume
-                        self._forget(self._repl.symbols.keys() - known.keys())
+                        self._forget(self._repl.mirror.symbols.keys() - known.keys())
                 case ev.Forked(at=at) if at != "end":
-                    self._forget(self._repl.symbols.keys() - {"..."})
+                    self._forget(self._repl.mirror.symbols.keys() - {"..."})
                 case ev.CellStarted():
                     code = event.code
                 case ev.CellEnded(status="interrupted") if code:
@@ -172,7 +172,7 @@ class Stage:
         """Run a cell that the session never had, and give what the model would be told."""
         place = Place(self._place.turn, self._place.step + 1)
         result, memory = self._execute(code, place)
-        after = self._state | {"symbols": self._repl.symbols, "memory": memory}
+        after = self._state | {"symbols": self._repl.mirror.symbols, "memory": memory}
         told = self._dialect.tell(place, self._state, after, result)
         self._state = told.state
         route = self._history.route()
@@ -202,10 +202,10 @@ class Stage:
     def _execute(self, code: str, place: Place) -> tuple[str, Data]:
         """The cell's result, and the memory that it leaves."""
         repl, self._place = self._repl, place
-        repl.reset(self._moved(self._state, self._root, self._scratch))
+        repl.mirror.reset(self._moved(self._state, self._root, self._scratch))
         cell = repl.run(code.replace(self._root, self._scratch), str(place))
         result = cell.render(repl.bounds.result_chars).replace(self._scratch, self._root)
-        return result, self._moved(repl.memory, self._scratch, self._root)
+        return result, self._moved(repl.mirror.memory, self._scratch, self._root)
 
     def _approve_command(self, command: str) -> None:
         if self._place not in self._allowed_programs:
