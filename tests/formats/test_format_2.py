@@ -1,6 +1,7 @@
 """What is stored in format 2, in the folder `2`. It is never to be regenerated."""
 
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -31,3 +32,14 @@ def test_a_batch_runs_nothing_again(home):
     tasks = [lab.Task("sum", "Add 1 and 1.", expect="2")]
     (result,) = lab.run_batch(tasks, pytest.fail, home / "batch").results
     assert (result.outcome, result.answer) == ("passed", "2")
+
+
+@pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="3.11 saved the variables")
+def test_variables_that_were_saved_by_content_come_back(home, scripted):
+    """That session's one cell is in its journal."""
+    shutil.copytree(Path(__file__).with_name("2-variables"), home, dirs_exist_ok=True)
+    check = "[len(large), alias is rows, double(4), count(), proxy.upper(), kind([]), file.closed]"
+    query = "db.execute('select n from t').fetchall()"
+    agent, model = scripted(check, query, DONE, session_id="variables")
+    agent.run("go on")
+    assert results(model)[-2:] == ['[100000, True, 8, 2, "A", "list", True]', "[(7,)]"]

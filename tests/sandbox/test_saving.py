@@ -326,7 +326,8 @@ def test_an_object_that_forwards_its_attributes_comes_back(resume):
 def test_a_database_in_memory_comes_back_with_its_settings(resume):
     resume()(DATABASE)
     query = "dict(db.execute('select * from t, pragma_foreign_keys').fetchone())"
-    assert resume()(query).value == {"n": 7, "foreign_keys": 1}
+    for _ in range(2):  # since one that was restored must be saved in its turn
+        assert resume()(query).value == {"n": 7, "foreign_keys": 1}
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import contextlib
 import copyreg
 import operator
+import os
 import sys
 from typing import Any
 
@@ -44,8 +45,8 @@ def _reduce_element(element: Any) -> Any:
 
 def _reduce_database(database: Any) -> Any:
     """Only one in memory. A file keeps its own data, and how it was opened cannot be read back."""
-    files = [file for _, _, file in _pragma(database, "database_list")]
-    if files != [""] or database.in_transaction:
+    main_file, *attached = (file for _, _, file in _pragma(database, "database_list"))
+    if os.path.isabs(main_file) or attached or database.in_transaction:
         return NotImplemented
     with contextlib.closing(sys.modules["sqlite3"].connect(":memory:")) as fresh:
         additions = ("function_list", "collation_list")
