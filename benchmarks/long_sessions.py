@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import itertools
 import statistics
 import time
 import tracemalloc
@@ -11,63 +10,84 @@ from smolagents import ChatMessage, CodeAgent, Model
 
 from addenda import Agent
 from addenda.models import Call, Reply, Route
-from benchmarks.timing import table, target
+from benchmarks.timing import THINKING_SECONDS, table, target
+
+MEASURED_STEPS = (10, 1000)
+NEAR = 8  # steps on either side, of which the median is taken
 
 
 def code(step):
     return f"x = {step}; print(x)"
 
 
-class Counting:
-    """A model that takes no time, and notes when it is asked."""
+class Clock:
+    """Notes the host's time for each step: from a model's reply to its next request."""
 
-    def __init__(self, steps):
-        self.steps, self.asked = steps, []
+    def __init__(self, thinks_near=()):
+        self.requests, self.seconds = 0, []
+        self._thinks_near, self._replied = thinks_near, None
+
+    def on_request(self):
+        """How long the model should think. To save time it does so only near the measured steps."""
+        if self._replied:
+            self.seconds.append(time.perf_counter() - self._replied)
+        self.requests += 1
+        is_near = any(abs(self.requests - step) <= NEAR + 1 for step in self._thinks_near)
+        return THINKING_SECONDS if is_near else 0
+
+    def on_reply(self):
+        self._replied = time.perf_counter()
+
+    def around(self, step):
+        return statistics.median(self.seconds[step - NEAR - 1 : step + NEAR])
+
+
+class Counting:
+    """A scripted model that counts to `steps`."""
+
+    def __init__(self, steps, clock=None):
+        self.steps, self.clock = steps, clock or Clock()
 
     async def describe(self):
         return Route("script", "counting")
 
     async def stream(self, prompt):
-        self.asked.append(time.perf_counter())
-        step = len(self.asked)
+        await asyncio.sleep(self.clock.on_request())
+        step = self.clock.requests
         call = Call(f"c{step}", "python", f'{{"code": "{code(step)}"}}')
+        self.clock.on_reply()
         yield Reply(calls=(call,)) if step <= self.steps else Reply("done")
 
 
-def ours(steps, **options):
-    with Agent(model := Counting(steps), workspace=None, max_steps=steps + 1, **options) as agent:
+def ours(steps, clock=None, **options):
+    with Agent(Counting(steps, clock), workspace=None, max_steps=steps + 1, **options) as agent:
         assert agent.run("count").answer == "done"
-    return model.asked, agent
+    return agent
 
 
-def smolagents(steps):
-    asked = []
-
+def smolagents(steps, clock):
     class Scripted(Model):
         def generate(self, messages, **_):
-            asked.append(time.perf_counter())
-            cell = code(len(asked)) if len(asked) <= steps else "final_answer('done')"
+            time.sleep(clock.on_request())
+            cell = code(clock.requests) if clock.requests <= steps else "final_answer('done')"
+            clock.on_reply()
             return ChatMessage(role="assistant", content=f"<code>\n{cell}\n</code>")
 
     CodeAgent(tools=[], model=Scripted(), max_steps=steps + 1, verbosity_level=-1).run("count")
-    return asked
-
-
-def around(asked, step):
-    return statistics.median(b - a for a, b in itertools.pairwise(asked[step - 8 : step + 9]))
 
 
 def per_step():
-    runs = {"addenda": [], "smolagents": []}
-    for _ in range(5):  # in turn, since either moves by half from run to run
-        runs["addenda"].append(ours(1010)[0])
-        runs["smolagents"].append(smolagents(1010))
+    agents = {"addenda": ours, "smolagents": smolagents}
+    clocks = {name: [Clock(MEASURED_STEPS) for _ in range(3)] for name in agents}
+    for run in range(3):  # in turn, since either moves by half from run to run
+        for name, agent in agents.items():
+            agent(1010, clocks[name][run])
     seconds = {
-        f"{name}, step {n:,}": statistics.median(around(asked, n) for asked in its_runs)
-        for name, its_runs in runs.items()
-        for n in (10, 1000)
+        f"{name}, step {n:,}": statistics.median(clock.around(n) for clock in its_clocks)
+        for name, its_clocks in clocks.items()
+        for n in MEASURED_STEPS
     }
-    table("Host time for a step, with no folding", seconds)
+    table(f"Host time for a step, after {THINKING_SECONDS} s of thinking, with no folding", seconds)
     late = seconds["addenda, step 1,000"]
     target("step 1,000 / step 10", late / seconds["addenda, step 10"], 1.5)
     target("addenda / smolagents at step 1,000", late / seconds["smolagents, step 1,000"], 0.25)
@@ -76,7 +96,7 @@ def per_step():
 def growth():
     print("\nA stored session: journal, memory once resumed, time to resume")
     for steps in (1000, 10_000):
-        agent = ours(steps, checkpoint=False)[1]
+        agent = ours(steps, checkpoint=False)
         started = time.perf_counter()
         with Agent(Counting(0), workspace=None, session_id=agent.session_id):
             seconds = time.perf_counter() - started

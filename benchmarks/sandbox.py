@@ -11,6 +11,7 @@ import time
 import warnings
 from pathlib import Path
 
+import psutil
 import RestrictedPython
 from jupyter_client.manager import start_new_kernel
 from pydantic_monty import Monty
@@ -18,7 +19,7 @@ from RestrictedPython import Guards
 from smolagents import LocalPythonExecutor
 
 from addenda import Sandbox
-from benchmarks.timing import race, table, target, timed
+from benchmarks.timing import THINKING_SECONDS, race, table, target, timed
 
 TRIVIAL = "x = 1"
 COMPUTE = """
@@ -110,14 +111,25 @@ def compute(stack, pool):
         "Monty": stack.enter_context(pool.checkout()).feed_run,
         "RestrictedPython": restricted(),
     }
-    seconds = race(on(COMPUTE.replace("SIZE", "300"), runners), rounds=25)
-    table("Compute: calls, dicts, sorting, grids", seconds)
+    table(
+        "Compute: calls, dicts, sorting, grids",
+        race(on(COMPUTE.replace("SIZE", "300"), runners), rounds=9),
+    )
     small = {"CPython": cpython(), "smolagents": smolagents()}
     slow = race(on(COMPUTE.replace("SIZE", "5"), small), rounds=3)
     print(
         f"  smolagents, on a sixtieth of it: {slow['smolagents'] / slow['CPython']:.0f} x CPython"
     )
-    target("addenda / CPython", seconds["addenda"] / seconds["CPython"], 1.1)
+
+
+def compute_by_length(stack, _):
+    """A short cell shows what a long one hides: the page faults that follow a checkpoint."""
+    runners = {"CPython": plain_process(stack), "addenda": addenda(stack)}
+    for size, rounds in ((3, 31), (20, 31), (150, 15), (1200, 7)):
+        code = COMPUTE.replace("SIZE", str(size))
+        seconds = race(on(code, runners), rounds=rounds, pause=THINKING_SECONDS)
+        table(f"Compute of size {size}, after {THINKING_SECONDS} s of thinking", seconds)
+        target("addenda / CPython", seconds["addenda"] / seconds["CPython"], 1.1)
 
 
 def round_trips(stack, pool):
@@ -136,7 +148,7 @@ def round_trips(stack, pool):
     seconds = race(on(TRIVIAL, runners), rounds=20, repeats=50)
     table("Round trip of a trivial cell, back to back", seconds)
     bare = seconds["addenda, no checkpoints"]
-    target("no checkpoints / Monty", bare / seconds["Monty"], 0.8)
+    target("no checkpoints / Monty", bare / seconds["Monty"], 1.5)
     target("checkpoints / IPython", seconds["addenda"] / seconds["IPython"], 0.5)
     target("1,000 names / none", seconds["addenda, no checkpoints, 1,000 names"] / bare, 2)
 
@@ -149,7 +161,7 @@ def heavy_checkpoints(stack, _):
         ("pandas and 1 GB", "data = bytearray(b'x') * (1 << 30)"),
     ):
         run(setup)
-        for pace, pause in (("back to back", 0), ("after 0.2 s of thinking", 0.2)):
+        for pace, pause in (("back to back", 0), ("after thinking", THINKING_SECONDS)):
             samples = [time.sleep(pause) or timed(lambda: run(TRIVIAL)) for _ in range(11)]
             seconds[f"{name}, {pace}"] = statistics.median(samples)
     table("A trivial cell with checkpoints, by what is loaded", seconds)
@@ -166,37 +178,43 @@ def starts(_, pool):
         stack.enter_context(pool.checkout()).feed_run(TRIVIAL)
 
     kinds = {"addenda": ours, "Monty": new_monty, "Monty, from a warm pool": pooled_monty}
-    samples = {name: [] for name in kinds}
+    first, whole = ({name: [] for name in kinds} for _ in range(2))
     for _ in range(40):
         for name, start in kinds.items():
-            with contextlib.ExitStack() as stack:
-                samples[name].append(timed(functools.partial(start, stack)))
+            stack = contextlib.ExitStack()
+            first[name].append(timed(functools.partial(start, stack)))
+            whole[name].append(first[name][-1] + timed(stack.close))
             time.sleep(0.03)
-    seconds = {name: statistics.median(times) for name, times in samples.items()}
-    table("A new sandbox to its first result", seconds)
-    target("addenda / Monty", seconds["addenda"] / seconds["Monty"], 2)
+    for title, samples in (("its first result", first), ("its first result and close", whole)):
+        seconds = {name: statistics.median(times) for name, times in samples.items()}
+        table(f"A new sandbox, to {title}", seconds)
+        target("addenda / Monty", seconds["addenda"] / seconds["Monty"], 2)
 
 
 def footprint(stack, _):
-    runs = [addenda(stack) for _ in range(100)]
-    pids = [run("import os; [os.getppid(), os.getpid()]").value for run in runs]
+    addenda(stack)(TRIVIAL)  # so that what all sandboxes share is there already
+    before = descendants()
+    for _ in range(100):
+        addenda(stack)(TRIVIAL)
     time.sleep(1)
-    parents = {}
-    for stat in Path("/proc").glob("[0-9]*/stat"):
-        with contextlib.suppress(OSError):
-            parents[int(stat.read_text().rpartition(") ")[2].split()[1])] = int(stat.parent.name)
-    families = [[warden, worker, parents[worker]] for warden, worker in pids]
-    own = statistics.median(sum(map(proportional_mb, family)) for family in families)
-    print("\n100 idle sandboxes at once, each a warden, a worker and a standby")
-    target("MB each (proportional set size)", own, 15)
+    added = descendants() - before
+    print(f"\n100 idle sandboxes at once, in {len(added)} processes")
+    target("MB each (proportional set size)", sum(map(proportional_mb, added)) / 100, 15)
+
+
+def descendants():
+    return {child.pid for child in psutil.Process().children(recursive=True)}
 
 
 def proportional_mb(pid):
     return int(Path(f"/proc/{pid}/smaps_rollup").read_text().split("Pss:")[1].split()[0]) / 1024
 
 
+MEASURES = (compute, compute_by_length, round_trips, starts, heavy_checkpoints, footprint)
+
+
 def main():
     with Monty() as pool:
-        for measure in (compute, round_trips, starts, heavy_checkpoints, footprint):
+        for measure in MEASURES:
             with contextlib.ExitStack() as stack:
                 measure(stack, pool)

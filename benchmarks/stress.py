@@ -34,6 +34,7 @@ _PATIENCE = 3  # seconds, for a cell and for a silent server
 CELLS = {
     "rows = list(range(NUMBER)); print('row ' * 500)": 8,
     "session['memory'][str(NUMBER % 5)] = [NUMBER]": 4,
+    "import numpy, pandas; frame = pandas.DataFrame(numpy.eye(200) * NUMBER).cov()": 3,
     "def f(): return NUMBER\nf()": 2,
     "echo('x' * NUMBER), later(NUMBER)": 4,
     "write('notes.txt', 'NUMBER'); read('notes.txt')": 3,

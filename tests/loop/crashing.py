@@ -12,15 +12,18 @@ from addenda.models import ScriptedModel
 from tests.support import DONE, asks_for_gist, body
 
 
-def host(workspace):
-    """Works until it is killed, and prints each step once it is finished."""
+def host(workspace, preamble):
+    """Works until it is killed, and prints each finished step. Each cell opens with `preamble`."""
     tokens = (f"{os.getpid()}-{n}" for n in itertools.count())
 
     def step(prompt):
         if asks_for_gist(prompt.messages[-1].text):
             return {"text": "Counting."}
         token = next(tokens)
-        code = f"with open('ran', 'a') as f: print('{token}', file=f)\nmemory = session['memory']\n"
+        code = f"{preamble}\n"
+        code += (
+            f"with open('ran', 'a') as f: print('{token}', file=f)\nmemory = session['memory']\n"
+        )
         code += f"memory['n'] = memory.get('n', 0) + 1; print('{token}')"
         return DONE if token.endswith("7") else {"code": code}
 
@@ -36,11 +39,11 @@ def host(workspace):
             assert agent.run("count", on_event=report).answer == "done"
 
 
-def survive(workspace, kills):
+def survive(workspace, kills, preamble=""):
     """Returns the number of steps finished, and of cells that were cut short."""
     chance, reported = random.Random(1), set()
     for _ in range(kills):
-        command = [sys.executable, "-m", "tests.loop.crashing", workspace]
+        command = [sys.executable, "-m", "tests.loop.crashing", workspace, preamble]
         with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
             lines = [process.stdout.readline() for _ in range(chance.choice([1, 2, 2, 2]))]
             time.sleep(chance.uniform(0, 0.25))
@@ -61,4 +64,4 @@ def survive(workspace, kills):
 
 
 if __name__ == "__main__":
-    host(sys.argv[1])
+    host(*sys.argv[1:])
