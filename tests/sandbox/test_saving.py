@@ -309,7 +309,8 @@ class Proxy:
     __slots__ = ("inner", "__dict__")
     def __init__(self, inner): self.inner, self.note = inner, "kept"
     def __getattr__(self, name): return getattr(self.inner, name)
-proxy = Proxy("text")
+import http
+proxy = Proxy(http.HTTPMethod.GET)
 """
 DATABASE = """
 import sqlite3
@@ -320,7 +321,7 @@ db.executescript("pragma foreign_keys = on; create table t(n); insert into t val
 
 def test_an_object_that_forwards_its_attributes_comes_back(resume):
     resume()(PROXY)
-    assert resume()("[proxy.upper(), proxy.note]").value == ["TEXT", "kept"]
+    assert resume()("[proxy.lower(), proxy.note]").value == ["get", "kept"]
 
 
 def test_a_database_in_memory_comes_back_with_its_settings(resume):

@@ -27,6 +27,7 @@ def _is_plain_proxy(kind: Any) -> bool:
     """Whether it has `__getattr__`, and leaves pickling to Python."""
     return (
         hasattr(kind, "__getattr__")
+        and not issubclass(kind, type)  # an enum's metaclass has one too
         and not hasattr(kind, "__setstate__")
         and (kind.__reduce__, kind.__reduce_ex__) == (object.__reduce__, object.__reduce_ex__)
         and kind not in copyreg.dispatch_table
@@ -67,7 +68,7 @@ def _pragma(database: Any, name: str) -> list[Any]:
 
 def _reduce_proxy(value: Any) -> Any:
     """Pickle asks the empty new object for `__setstate__`, and `__getattr__` would recurse."""
-    return (*value.__reduce_ex__(5), _set_state)
+    return (*object.__reduce_ex__(value, 5), _set_state)
 
 
 # Stored pickles call these by name, so none may be renamed or removed.
