@@ -28,6 +28,7 @@ _SOURCE_CHARS = 200_000
 _WHOLE_FILE_BYTES = 2000
 _RESULT_CHARS = 200  # a longer output is data to work on, and not yet a result
 _TASK_CHARS = 400
+_SIGNATURE_CHARS = 200
 _CELL_OR_ANSWER = "Reply with one short ```python cell, or with the answer."
 # With no words before its code, a small model drops half of the task, or repeats its last cell.
 _HOW_TO_WORK = (
@@ -37,6 +38,11 @@ _HOW_TO_WORK = (
 _HOW_TO_MEND = (
     'First say why, starting with "It failed because". Then write a corrected ```python cell.'
 )
+_HOW_TO_FIND = (
+    'If it must be changed, first say what is wrong with it, starting with "The mistake is". '
+    "Then write the corrected function in a ```python cell."
+)
+_CHANGES_A_FILE = re.compile(r"\b(?:edit|write|save_function)\(")
 _START_READ = re.compile(r"""\bread\(["']([^"'\n]{1,200})["'][^()\n]{0,40}end_line=""")
 _FILE_NAME = re.compile(r"(?<![\w./-])\w[\w./-]{0,200}\.\w{1,10}")
 
@@ -64,9 +70,8 @@ class Reminder:
         parts = []
         if keys := [f"session[{literal(key)}]" for key in self.state if key not in RESERVED_KEYS]:
             parts.append(f"The user's data, as it is now, is in {', '.join(keys[:_MOST_NAMED])}.")
-        if tools := self.toolbox.given:
-            listed = ", ".join(tools) if len(tools) <= _MOST_TOOLS else "the listed tools"
-            return f"[{' '.join([*parts, f'You can call {listed}.', _HOW_TO_WORK])}]"
+        if tools := self._tools():
+            return f"[{' '.join([*parts, *tools, _HOW_TO_WORK])}]"
         if (self.state.get("workspace") or {}).get("files"):
             parts.append("Print a file before you rely on it.")
         return f"[{' '.join([_CELL_OR_ANSWER, *parts])}]"
@@ -79,10 +84,13 @@ class Reminder:
             advice = "No file was changed. If the task is to change it, reply with just this cell:"
             return f"[{advice}]\n{fenced(edits)}"
         if cell.status == "error":
-            return f"[{'That same cell failed before. ' if is_repeat else ''}{_HOW_TO_MEND}]"
+            repeat = ["That same cell failed before."] if is_repeat else []
+            return f"[{' '.join([*repeat, *self._tools(), _HOW_TO_MEND])}]"
         if cell.status != "ok":
             return None
         if not (cell.stdout or cell.stderr or cell.shown):
+            if rewritten and not any(_CHANGES_A_FILE.search(m.text) for m in self._replies):
+                return f"[That is the code that the file already has. {_HOW_TO_FIND}]"
             if rewritten:
                 return "[The file has just that code. If the work is done, answer with no code.]"
             return "[To see a result, print it. If the work is done, answer with no code.]"
@@ -95,6 +103,18 @@ class Reminder:
             return f"[The task: {task}\nIf that is not yet done: {' '.join(how)}]"
         return None
 
+    def _tools(self) -> list[str]:
+        """The application's tools. Told only their names, a small model writes its own."""
+        given = self.toolbox.given
+        if len(given) > _MOST_TOOLS:
+            return ["Call the listed tools, which already exist."]
+        lines = "".join(
+            f"\ntools.{cut_text(op.signatures[-1], _SIGNATURE_CHARS)}  # {op.summary}"
+            for op in self.toolbox.table
+            if op.python_name in given
+        )
+        return [f"Call these functions, which already exist:{lines}\n"] if given else []
+
     def _how_to_load(self, name: str) -> str:
         if name.lower().endswith((".csv", ".tsv")) and "pandas" in self.state["env"]["packages"]:
             return "Import pandas to load a table."
@@ -106,7 +126,7 @@ class Reminder:
 
     def _rewritten(self, code: str) -> Iterator[tuple[str, str, bool]]:
         """Each function of a file that the cell defines: file, name, and whether they differ."""
-        defined = {} if re.search(r"\b(?:edit|write|save_function)\(", code) else _functions(code)
+        defined = {} if _CHANGES_A_FILE.search(code) else _functions(code)
         if not defined or "edit" not in self.toolbox.table:
             return
         sources = [file for file in self._files_in_replies() if file.endswith(".py")]
@@ -116,9 +136,12 @@ class Reminder:
             for name in sorted(defined.keys() & stored.keys()):
                 yield file, name, defined[name] != stored[name]
 
+    @property
+    def _replies(self) -> list[Message]:
+        return [m for m in self.messages[-_RECENT_MESSAGES:] if m.role == "assistant"]
+
     def _files_in_replies(self) -> list[str]:
-        recent = (m for m in self.messages[-_RECENT_MESSAGES:] if m.role == "assistant")
-        return list(dict.fromkeys(name for m in recent for name in self._files_in(m.text)))
+        return list(dict.fromkeys(name for m in self._replies for name in self._files_in(m.text)))
 
     def _files_in(self, text: str) -> list[str]:
         """The files that `text` names, if the built-in tools are there to reach them."""
@@ -134,9 +157,13 @@ class Reminder:
 
 
 def _functions(code: str) -> dict[str, str]:
-    """The top-level ones, each in a form that leaves out its layout."""
+    """The top-level ones, each in a form that leaves out its layout and its docstring."""
     nodes = tree.body if (tree := parse_code(code)) else []
     try:
-        return {node.name: ast.dump(node) for node in nodes if isinstance(node, ast.FunctionDef)}
+        functions = [node for node in nodes if isinstance(node, ast.FunctionDef)]
+        for function in functions:
+            if ast.get_docstring(function) is not None:
+                del function.body[0]
+        return {function.name: ast.dump(function) for function in functions}
     except RecursionError:
         return {}

@@ -232,9 +232,17 @@ def test_a_small_model_is_told_of_the_applications_data_and_tools(server, make_a
     def stock(sku: str) -> int:
         return 3
 
-    (told,) = told_by(server, make_agent, "How many?", tools=[stock], context={"cart": ["pen"]})
-    assert 'session["cart"]' in told
-    assert "You can call stock." in told
+    told = told_by(server, make_agent, "How many?", "1 / 0", tools=[stock], context={"cart": [1]})
+    assert 'session["cart"]' in told[0]
+    assert ["tools.stock(sku: str) -> int" in message for message in told] == [True, True]
+
+
+def test_a_small_model_that_only_copies_a_function_is_not_told_to_save_it(
+    server, make_agent, workspace
+):
+    (workspace / "shop.py").write_text('def rate():\n    """The rate."""\n    return 1')
+    told = told_by(server, make_agent, "Mend it.", "read('shop.py')", "def rate(): return 1")
+    assert "the code that the file already has" in told[-1]
 
 
 def test_a_small_model_is_shown_how_to_save_a_function(server, make_agent, workspace):
