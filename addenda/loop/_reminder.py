@@ -109,11 +109,15 @@ class Reminder:
         if len(given) > _MOST_TOOLS:
             return ["Call the listed tools, which already exist."]
         lines = "".join(
-            f"\ntools.{cut_text(op.signatures[-1], _SIGNATURE_CHARS)}  # {op.summary}"
+            f"\nresult = tools.{cut_text(op.signatures[-1], _SIGNATURE_CHARS)}  # {op.summary}"
             for op in self.toolbox.table
             if op.python_name in given
         )
-        return [f"Call these functions, which already exist:{lines}\n"] if given else []
+        return (
+            [f"These functions already exist. Call them, and keep what they return:{lines}\n"]
+            if given
+            else []
+        )
 
     def _how_to_load(self, name: str) -> str:
         if name.lower().endswith((".csv", ".tsv")) and "pandas" in self.state["env"]["packages"]:

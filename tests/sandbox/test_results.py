@@ -59,6 +59,7 @@ def test_the_models_own_chain_of_errors_is_kept(box):
         ("df['zzz']", "The columns are 'Sales Region', 'amount_usd'."),
         ("df.loc['North']", "'North' is a value, not a label"),
         ("pd.DataFrame({'a;b': [1]})['a']", "It has one column, 'a;b': read the file with ';'"),
+        ("[row['total'] for row in record]", '`row` is "orders". That is a key of the dict'),
         ("[row['total'] for row in record['orders'][0]]", '`row` is "order_id".'),
         ("pf['amount']", "Did you mean 'amount_usd'?"),
         ("record['orders'][0]['id']", "Did you mean 'order_id'? The keys are 'order_id', 'total'."),

@@ -171,7 +171,12 @@ def _what_it_is(node: ast.expr, frame: FrameType) -> str | None:
     value = _value_of(node, frame)
     if type(value) not in (str, int, float, list, tuple, ReadOnlyList):
         return None
-    return f"`{ast.unparse(node)}` is {render_data(value, _SHOWN_CHARS)}."
+    shown = render_data(value, _SHOWN_CHARS)
+    fact = f"`{ast.unparse(node)}` is {shown}."
+    for name, owner in (frame.f_globals | dict(frame.f_locals)).items():
+        if type(value) is str and type(owner) is dict and value in owner and name[0] != "_":
+            return f"{fact} That is a key of the dict `{name}`; its value is {name}[{shown}]."
+    return fact
 
 
 def _did_you_mean(name: str, present: Iterable[object], cutoff: float) -> str | None:
