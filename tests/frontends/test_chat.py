@@ -195,3 +195,16 @@ def test_run_takes_piped_input(server, flags):
 )
 def test_only_whole_blocks_of_markdown_are_printed(settled, rest):
     assert settled_length(settled + rest) == len(settled)
+
+
+def test_a_refused_path_is_granted_then_and_there(server, flags, closing, tmp_path_factory):
+    (outside := tmp_path_factory.mktemp("outside") / "rates.txt").write_text("seven")
+    reading = f"open({str(outside)!r}).read()"
+    server.responses += [calls(f"kept = 1\n{reading}"), calls(f"kept, {reading}"), says("Read.")]
+    chat = closing(Terminal(*flags))
+    chat.wait_for("Ctrl-D leaves")
+    chat.enter("read it", "[y] once")
+    assert "Allow reading" in chat.text
+    chat.enter("y", "Read.")
+    assert '(1, "seven")' in chat.text
+    assert 'session[\\"access\\"][\\"read\\"]' in last_sent(server)

@@ -250,3 +250,10 @@ def test_a_python_that_is_not_one_is_refused(make_box, tmp_path):
     (tmp_path / "shim").touch(0o755)
     with pytest.raises(ConfigError, match=r"sys\.executable"):
         make_box(python=tmp_path / "shim")
+
+
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="Path.copy is new in 3.14")
+def test_a_path_copies_itself(box, workspace):
+    (workspace / "a.txt").write_text("a")
+    code = "import pathlib; pathlib.Path('a.txt').copy('b.txt', preserve_metadata=True).read_text()"
+    assert box.run(code).value == "a"

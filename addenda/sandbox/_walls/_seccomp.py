@@ -58,6 +58,7 @@ _TERMINAL_IOCTLS = (
 )
 # Reading the names, flags and addresses of its own network's interfaces, as Java does.
 _INTERFACE_IOCTLS = (0x8910, 0x8912, 0x8913, 0x8915, 0x8919, 0x891B, 0x8921, 0x8927, 0x8933)
+_FICLONE = 0x40049409  # `Path.copy` tries it, and goes on only if it is said to be unsupported
 _AF_NETLINK, _NETLINK_ROUTE, _MSG_FASTOPEN = 16, 0, 0x20000000
 _CLONE_THREAD, _CLONE_NAMESPACES = 0x10000, 0x7E020000
 _F_SETOWN, _F_SETOWN_EX, _F_SETLEASE, _F_NOTIFY = 8, 15, 1024, 1026
@@ -156,7 +157,10 @@ def program(wanted: Filter) -> bytes:
         "memfd_create": _fail(errno.ENOSYS),
         "setpriority": _only_on_itself(which=0),
         "ioprio_set": _only_on_itself(which=1),
-        "ioctl": _argument(1) + _if_any(ioctls, _ALLOW) + _fail(errno.ENOTTY),
+        "ioctl": _argument(1)
+        + _if_any(ioctls, _ALLOW)
+        + _if_any((_FICLONE,), _fail(errno.ENOTSUP))
+        + _fail(errno.ENOTTY),
         "fcntl": _argument(1)
         + _if_any((_F_SETOWN, _F_SETOWN_EX, _F_SETLEASE, _F_NOTIFY), _DENY)
         + _ALLOW,
