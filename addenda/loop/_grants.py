@@ -29,9 +29,14 @@ class Grants:
         for grant in lacked:
             if self.ask and grant not in self._offered:
                 self._offered.add(grant)
-                request = PermissionRequest(grant.flag, f"{grant.action}, until you leave")
+                request = PermissionRequest(grant.flag, await self._describe(grant))
                 if (await self.ask(request)).startswith("allow"):
                     await self._widen(grant)
+
+    async def _describe(self, grant: Grant) -> str:
+        lost = await in_thread(lambda: self._repl.lost_by_widening(grant))
+        cost = f" (which loses the variables {', '.join(lost[:10])})" if lost else ""
+        return f"{grant.action}, until you leave{cost}"
 
     async def _widen(self, grant: Grant) -> None:
         try:

@@ -33,6 +33,7 @@ class Keeper:
         self._scratch = _ScratchStore(2 * memory_bytes)
         self._store = store or self._scratch
         self._last: SavedStep | None = None
+        self.unsaved: tuple[str, ...] = ()  # the variables that the last save left out
         self._failed = False
         self._told: set[str] = set()
         self._notices: list[str] = []
@@ -135,6 +136,7 @@ class Keeper:
         return recorded
 
     def _tell_of_unsaved(self, save: Save) -> None:
+        self.unsaved = tuple(save.unsaved)
         new = [f"{name} ({why})" for name, why in save.unsaved.items() if name not in self._told]
         if new:
             self._notices.append(f"usable, but not saved for a restart: {', '.join(new[:10])}")

@@ -46,6 +46,8 @@ def not_restored(
     if lost:
         more = f" and {len(lost) - _MOST_NAMED} more" if len(lost) > _MOST_NAMED else ""
         facts.append(f"these variables are lost: {', '.join(lost[:_MOST_NAMED])}{more}")
+    if restored.lacked_memory:
+        facts.append("the largest did not fit in the memory limit")
     if restored.used_modules:
         facts.append("what cells set inside modules (seeds, logging, os.environ) is gone")
     if restored.had_temp_files and temp_is_gone:

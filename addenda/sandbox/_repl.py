@@ -45,6 +45,7 @@ T = TypeVar("T")
 
 MAX_CODE_CHARS = 1_000_000
 _RESTORE_SECONDS = 120
+_LARGEST_LEFT_OUT = (0, 1, 3, 10)  # at each try, when the variables do not fit in memory
 _FIRST_SAVE_SECONDS = 1
 _TICK_SECONDS = 0.05
 
@@ -202,23 +203,28 @@ class Repl:
             if not saved:
                 return Restored()
             if not isinstance(saved, SavedStep):
-                return self._restore(saved, None)
+                return self._restore(saved, None) or Restored()
             if not version.startswith(f"{saved.python}."):
                 return Restored(python=saved.python[:20])
-            return self._restore(saved.index, saved.after)
+            for left_out in _LARGEST_LEFT_OUT:
+                if restored := self._restore((saved.index, left_out), saved.after):
+                    return evolve(restored, lacked_memory=left_out > 0)
+            return Restored(lacked_memory=True)
 
-    def _restore(self, saved: str | list[bytes], after: str | None) -> Restored:
+    def _restore(self, saved: tuple[str, int] | list[bytes], after: str | None) -> Restored | None:
+        """None if it passed the memory limit."""
         timeout, self.timeout = self.timeout, _RESTORE_SECONDS
         self._restoring, self._interrupted = True, False
         untold, self._untold = self._untold, []
         try:
             with self._keeper.serving() as store:
                 self._send("restore", saved, "", store)
-            restored = read_restored(self._attend("", None, Bridge({}, None), None).value, after)
+            outcome = self._attend("", None, Bridge({}, None), None)
         finally:
             self.timeout, self._restoring, self._untold = timeout, False, untold
+        restored = read_restored(outcome.value, after)
         self._last_place = restored.after or ""
-        return restored
+        return None if outcome.status == "memory" else restored
 
     def note_denials(self, output: str, folder: str | None = None) -> None:
         """Have the running cell's result name the grants for the paths that were refused there."""
@@ -228,6 +234,15 @@ class Repl:
                 with ignoring(ConfigError):  # no flag could give it
                     self.backend.access.widened(grant)
                     self.refusals.add(grant)
+
+    def lost_by_widening(self, grant: Grant) -> tuple[str, ...]:
+        """The variables that `widen` would lose, since they cannot be saved."""
+        if grant.kind == "host":
+            return ()
+        with self._busy:
+            self.checkpoint()
+            self._keeper.wait()
+            return self._keeper.unsaved
 
     def widen(self, grant: Grant) -> None:
         """Between cells. Walls can never be moved out, so for a path a new worker takes over."""
@@ -305,7 +320,7 @@ class Repl:
         untold, self._untold = self._untold, []
         notices = [*untold, *report.notices, *self._keeper.take_notices()]
         stdout, stderr = out.text(), err.text()
-        self.note_denials(f"{stdout[-2000:]}\n{stderr}\n{report.error or ''}")
+        self.note_denials(f"{stdout[-2000:]}\n{report.shown}\n{stderr}\n{report.error or ''}")
         refused = self.refusals.take()
         notices += [*map(notice_of, refused), *self.programs.take_notices()]
         if watch.stopped or watch.lost:

@@ -63,6 +63,7 @@ class Restored:
     python: str | None = None  # another version, which alone can read them
     used_modules: bool = False
     had_temp_files: bool = False
+    lacked_memory: bool = False
 
 
 _NOTHING = Report()

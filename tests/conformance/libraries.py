@@ -1,4 +1,4 @@
-"""Real work for each library: a cell that does it, and an expression that uses what it left."""
+"""Real work for each library: cells, parted by ---, and an expression that uses what they left."""
 
 from attrs import frozen
 
@@ -64,8 +64,10 @@ TRIALS = {
     "torch": Trial(
         "import torch; torch.manual_seed(0); x = torch.randn(600, 600)\n"
         "net = torch.nn.Linear(600, 50); step = torch.optim.SGD(net.parameters(), 0.1)\n"
-        "net(x).square().mean().backward(); step.step()",
-        "[round(net(x @ x).mean().item(), 3), step.param_groups[0]['params'][0] is net.weight]",
+        "net(x).square().mean().backward(); step.step()\n"
+        "large = torch.ones(1000, 1000); row = large[0]\n---\nrow.zero_()",
+        "[round(net(x @ x).mean().item(), 3), step.param_groups[0]['params'][0] is net.weight,"
+        " round(net.bias.grad.sum().item(), 4), large.sum().item()]",
     ),
     "matplotlib": Trial(
         "import zlib, matplotlib.pyplot as plt\n"

@@ -26,9 +26,9 @@ class Thinking(ScriptedModel):
 def test_a_library(library, make_agent, tmp_path):
     trial, python = TRIALS[library], os.environ["ADDENDA_CONFORMANCE_PYTHON"]
     show = f"print('=', repr({trial.result}))"
-    plain = subprocess.check_output(
-        [python, "-c", f"{trial.work}\n{show}"], cwd=tmp_path, text=True
-    )
+    work = trial.work.split("\n---\n")
+    program = "\n".join([*work, show])
+    plain = subprocess.check_output([python, "-c", program], cwd=tmp_path, text=True)
 
     def run(*cells):
         model = Thinking([*({"code": cell} for cell in cells), DONE])
@@ -36,8 +36,8 @@ def test_a_library(library, make_agent, tmp_path):
             agent.run("go")
         return results(model)[-len(cells) :]
 
-    worked, first, killed, second = run(trial.work, show, "import os; os._exit(1)", show)
-    assert "Traceback" not in worked
-    assert "refused" not in worked
+    *worked, first, killed, second = run(*work, show, "import os; os._exit(1)", show)
+    assert "Traceback" not in str(worked)
+    assert "refused" not in str(worked)
     assert "back as they were before this cell" in killed
     assert [first, second, *run(show)] == [plain.strip().splitlines()[-1]] * 3

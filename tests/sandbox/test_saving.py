@@ -343,3 +343,25 @@ def test_a_database_in_memory_comes_back_with_its_settings(resume):
 def test_a_database_that_would_come_back_different_is_said_not_to_be_saved(resume, change):
     cell = resume()(f"{DATABASE}{change}")
     assert "usable, but not saved for a restart: db (Connection)" in cell.notices
+
+
+def test_a_long_text_is_saved_without_a_copy_and_costs_no_other_variable(resume):
+    run = resume(memory_mb=200)
+    run("x = 41; text = 'é' * 120_000_000")
+    assert (cell := run("len(text)")).value == 120_000_000
+    assert cell.notices == ()
+    assert resume(memory_mb=1000)("text == 'é' * 120_000_000").value is True
+    run = resume(memory_mb=200)
+    assert run("x").value == 41
+    assert run.repl.not_restored(run.restored, []) == [
+        "these variables are lost: text",
+        "the largest did not fit in the memory limit",
+    ]
+
+
+def test_a_mapped_file_and_the_environment_come_back_as_themselves(resume):
+    setup = "import numpy as np, os; from os import environ\n"
+    cell = resume()(f"{setup}m = np.lib.format.open_memmap('m.npy', 'w+', int, (3,)); part = m[1:]")
+    assert "usable, but not saved for a restart: part (memmap)" in cell.notices
+    changed = resume()("m[1] = 2; m.flush(); [np.load('m.npy').tolist(), environ is os.environ]")
+    assert changed.value == [[0, 2, 0], True]

@@ -134,7 +134,7 @@ class Worker:
             except Exception:  # such as when cells have used up the descriptors
                 return {"again": False}
 
-    def _restore(self, saved: str | list[bytes], symbols: int) -> dict[str, Any]:
+    def _restore(self, saved: tuple[str, int] | list[bytes], symbols: int) -> dict[str, Any]:
         """Unpickling runs the model's code, so the host watches this as it does a cell."""
         self._cells, outcome = self._cells + 1, None
         with self._store_socket() as store, contextlib.suppress(BaseException):

@@ -8,6 +8,7 @@ import time
 
 _TASKS = "/proc/self/task"
 _HARMLESS = ("jemalloc_bg_thd",)  # an allocator's, which works without it
+_HARMLESS_MODULES = ("tqdm._monitor",)  # it only redraws a progress bar
 
 
 def has_several() -> bool:
@@ -37,7 +38,8 @@ def libraries_have_threads() -> bool:
 
 
 def _python_threads() -> list[threading.Thread]:
-    return [thread for thread in threading.enumerate() if thread is not threading.main_thread()]
+    others = (thread for thread in threading.enumerate() if thread is not threading.main_thread())
+    return [thread for thread in others if type(thread).__module__ not in _HARMLESS_MODULES]
 
 
 def _is_a_librarys(thread: threading.Thread) -> bool:
@@ -48,7 +50,7 @@ def _is_a_librarys(thread: threading.Thread) -> bool:
 
 def _has_native_threads() -> bool:
     try:
-        native = os.stat(_TASKS).st_nlink - 3 - len(_python_threads())
+        native = os.stat(_TASKS).st_nlink - 2 - threading.active_count()
     except OSError:  # there is no /proc, so any compiled package may have some
         modules = list(sys.modules.items())
         files = (str(vars(module).get("__file__")) for _, module in modules if module)

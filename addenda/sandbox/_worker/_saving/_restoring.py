@@ -1,6 +1,7 @@
 """Bringing saved variables back. What cannot be loaded is left out, and named."""
 
 import contextlib
+import heapq
 import importlib
 import io
 import os
@@ -17,14 +18,22 @@ from addenda.sandbox._worker._saving._pickling import Unpickler
 
 
 def restore(
-    saved: str | list[bytes], host: socket.socket, namespace: dict[str, Any], session: Any
+    saved: tuple[str, int] | list[bytes],
+    host: socket.socket,
+    namespace: dict[str, Any],
+    session: Any,
 ) -> tuple[Index, dict[str, Any]]:
-    """Fill `namespace` from an index, or from the files of format 1. Gives the report too."""
-    if isinstance(saved, str):
-        index = Index.from_text(saved)
+    """Fill `namespace`, and give the report too.
+
+    `saved` is an index, with how many of its largest groups to leave out, or the files of format 1.
+    """
+    if isinstance(saved, tuple):
+        index = Index.from_text(saved[0])
+        left_out = heapq.nlargest(saved[1], index.groups, key=lambda group: group.size)
+        groups = [group for group in index.groups if group not in left_out]
 
         def load() -> dict[str, Any]:
-            return dict(pair for group in index.groups for pair in _load(group, host))
+            return dict(pair for group in groups for pair in _load(group, host))
 
         return index, _restore(index, load, namespace, session)
     if not (old := newest_save(saved)):

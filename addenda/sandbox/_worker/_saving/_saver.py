@@ -11,6 +11,7 @@ import mmap
 import pickle
 import signal
 import socket
+import sys
 import types
 from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import Any
@@ -25,6 +26,7 @@ from addenda.sandbox._worker._saving._pickling import Pickler, from_parts
 
 PATIENCE_SECONDS = 5  # without any output, after which a saver is taken to be stuck
 _INLINE_BYTES = 2048
+_TEXT_SLICE_CHARS = 1 << 20
 _SMALLEST_BUFFER = 1 << 16
 _BY_REFERENCE = (type, types.FunctionType, types.BuiltinFunctionType, types.ModuleType)
 _CLASS_IDS = cloudpickle.cloudpickle._DYNAMIC_CLASS_TRACKER_BY_CLASS
@@ -136,13 +138,14 @@ class _GroupPickler(Pickler):
         self._room, self._links = room, links
         self._size = 0
         self._unsent, self._stream = io.BytesIO(), list[str]()
-        self._buffers: list[memoryview | _WorkersPart] = []
+        self._buffers: list[memoryview | _StoredPart] = []
         self._array_owners: list[object] = []
 
-    def pickle(self, names: Sequence[str], variables: Mapping[str, object]) -> _Pickled:
+    def pickle(self, names: Sequence[str], variables: Mapping[str, Any]) -> _Pickled:
         for name in names:
             self._links.progress.start(name)
-            self.dump(variables[name])
+            is_long = type(value := variables[name]) is str and len(value) > _TEXT_SLICE_CHARS
+            self.dump(self._store_text(value) if is_long else value)
         self._links.progress.pause()
         store, rest = self._links.store, self._unsent.getvalue()
         is_short = not self._stream and len(rest) <= _INLINE_BYTES
@@ -163,7 +166,7 @@ class _GroupPickler(Pickler):
                 _CLASS_IDS.setdefault(value, f"{self._links.worker_id}-{id(value)}")
         elif package in self._links.needs_threads and (parts := self._ask_worker(value)):
             return from_parts, tuple(map(pickle.PickleBuffer, parts))
-        elif package == "numpy" and (owner := getattr(value, "base", None)) is not None:
+        elif (owner := _owner_of_memory(value, package)) is not None:
             self._array_owners.append(owner)  # a view changes with it
         return super().reducer_override(value)
 
@@ -178,10 +181,21 @@ class _GroupPickler(Pickler):
                 self._unsent = io.BytesIO()
         self._links.progress.resume()
 
+    def _store_text(self, text: str) -> "_StoredText":
+        """In slices, since pickle would make a copy of the whole."""
+        self._links.progress.pause()
+        size, blobs = 0, list[str]()
+        for start in range(0, len(text), _TEXT_SLICE_CHARS):
+            data = text[start : start + _TEXT_SLICE_CHARS].encode(errors="surrogatepass")
+            self._count(len(data))
+            size += len(data)
+            blobs += self._links.store.write(data)
+        return _StoredText(_StoredPart((size, tuple(blobs))))
+
     def _take_buffer(self, buffer: Any) -> bool:
         """True leaves it in the stream."""
         view = buffer.raw()
-        if isinstance(part := memoryview(buffer).obj, _WorkersPart):
+        if isinstance(part := memoryview(buffer).obj, _StoredPart):
             self._buffers.append(part)
         elif len(view) < _SMALLEST_BUFFER:
             return True
@@ -190,7 +204,7 @@ class _GroupPickler(Pickler):
             self._buffers.append(view)
         return False
 
-    def _ask_worker(self, value: object) -> list["_WorkersPart"]:
+    def _ask_worker(self, value: object) -> list["_StoredPart"]:
         """Empty if the worker has no such object, since it was made while pickling."""
         self._links.progress.pause()
         self._links.worker.sendall(pack_order((id(value), self._room - self._size)))
@@ -199,7 +213,7 @@ class _GroupPickler(Pickler):
         if isinstance(answer, str):
             raise TooLarge if answer == "too large" else pickle.PicklingError
         self._count(sum(size for size, _ in answer))
-        return [_WorkersPart(stored) for stored in answer]
+        return [_StoredPart(stored) for stored in answer]
 
     def _count(self, size: int) -> None:
         self._size += size
@@ -207,11 +221,28 @@ class _GroupPickler(Pickler):
             raise TooLarge
 
 
-class _WorkersPart(bytearray):
-    """Stands in the pickle for a buffer that the worker has already stored."""
+class _StoredPart(bytearray):
+    """Stands in the pickle for a buffer that is already in the store."""
 
     def __init__(self, stored: tuple[int, Blobs]) -> None:
         self.stored = stored
+
+
+@frozen
+class _StoredText:
+    """It is unpickled as the text itself."""
+
+    part: _StoredPart
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return str, (pickle.PickleBuffer(self.part), "utf-8", "surrogatepass")
+
+
+def _owner_of_memory(value: Any, package: str) -> object:
+    """What an array or a tensor has in common with its views."""
+    if package == "torch" and getattr(value, "layout", None) is sys.modules["torch"].strided:
+        return value.untyped_storage()
+    return getattr(value, "base", None) if package == "numpy" else None
 
 
 def _with_identity(values: Sequence[object]) -> Iterator[object]:

@@ -1,9 +1,12 @@
-"""Ways to save common objects that pickle refuses, or writes and then cannot read."""
+"""Ways to save common objects that pickle refuses, cannot read back, or brings back changed."""
 
 import contextlib
 import copyreg
+import mmap
 import operator
 import os
+import pickle
+import pkgutil
 import sys
 from typing import Any
 
@@ -20,6 +23,14 @@ def reduce(value: Any) -> Any:
             return _reduce_element(value)
         case "sqlite3", "Connection":
             return _reduce_database(value)
+        case "numpy", "memmap":
+            return _reduce_mapped_file(value)
+        case ("torch", "Tensor") | ("torch.nn.parameter", "Parameter"):
+            return _reduce_tensor(value)
+        case "os", "_Environ" if value is os.environ:
+            return pkgutil.resolve_name, ("os:environ",)
+        case "matplotlib", "RcParams" if value is sys.modules["matplotlib"].rcParams:
+            return pkgutil.resolve_name, ("matplotlib:rcParams",)
     return _reduce_proxy(value) if _is_plain_proxy(kind) else NotImplemented
 
 
@@ -64,6 +75,27 @@ def _reduce_database(database: Any) -> Any:
 def _pragma(database: Any, name: str) -> list[Any]:
     cursor = sys.modules["sqlite3"].Cursor(database)  # made so, it has no row factory
     return list(cursor.execute(f"PRAGMA {name}"))
+
+
+def _reduce_mapped_file(array: Any) -> Any:
+    """It is opened again, since a copy would silently stop writing to the file."""
+    if array.mode in (None, "c"):  # it was a copy already
+        return NotImplemented
+    if isinstance(array.base, mmap.mmap) and array.filename:
+        mode, order = array.mode.replace("w+", "r+"), "C" if array.flags.c_contiguous else "F"
+        return type(array), (array.filename, array.dtype, mode, array.offset, array.shape, order)
+    if array.flags.writeable:
+        raise pickle.PicklingError
+    return NotImplemented
+
+
+def _reduce_tensor(tensor: Any) -> Any:
+    """With its gradient. Its graph cannot be saved, so `backward` must fail, not do nothing."""
+    if not tensor.is_leaf:
+        return tensor.detach().__reduce_ex__(5)
+    if tensor.grad is None:
+        return NotImplemented
+    return (*tensor.__reduce_ex__(5), (None, {"grad": tensor.grad}), None, None, _set_state)
 
 
 def _reduce_proxy(value: Any) -> Any:

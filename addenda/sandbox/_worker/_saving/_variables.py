@@ -29,6 +29,7 @@ _Outcome = tuple[list[Group], dict[str, str]]  # as `pickle_groups` gives it
 _SCALARS = (types.NoneType, bool, int, float, complex, str, bytes)
 _CONTAINERS = (list, tuple, dict, set, frozenset)
 _SLICE_BYTES = 16 << 20
+_SMALL_BYTES = 1 << 20
 
 
 class Variables:
@@ -110,7 +111,7 @@ class Variables:
             for end in (ours, theirs):
                 end.settimeout(None)  # whatever default a cell has set
             links = Links(store, theirs, progress, self._needs_threads, self._id)
-            if all(type(variables[name]) in _SCALARS for guess in guesses for name in guess):
+            if all(_is_small_scalar(variables[name]) for guess in guesses for name in guess):
                 return pickle_groups(variables, guesses, room, links)  # it runs nobody's code
             if (pid := fork_as(SAVER_NAME)) == 0:
                 try:
@@ -178,6 +179,10 @@ class Variables:
             folder=os.path.relpath(folder, self._workspace),
             had_temp_files=bool(temp_files),
         )
+
+
+def _is_small_scalar(value: object) -> bool:
+    return type(value) in _SCALARS and sys.getsizeof(value) < _SMALL_BYTES
 
 
 def _cut_off_from_the_cells(files: OpenFiles) -> None:
