@@ -32,7 +32,7 @@ class Host:
                 port = int(found["port"]) if found["port"] else None
                 name = (found["v6"] or found["name"]).rstrip(".").encode("idna").decode().lower()
                 if port is None or 0 < port < 65536:
-                    if address := _address(name):
+                    if address := _address("127.0.0.1" if name == "localhost" else name):
                         return cls(str(address), port)
                     if _NAME.fullmatch(name):
                         return cls(name, port)

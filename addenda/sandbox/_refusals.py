@@ -15,7 +15,9 @@ from attrs import frozen
 
 from addenda.sandbox._launch import Walls
 
-_DENIAL = re.compile(r"(?im)^.{0,500}(?:permission denied|EACCES|operation not permitted).{0,500}")
+_DENIAL_WORDS = "permission denied|EACCES|operation not permitted"
+_DENIAL = re.compile(f"(?i){_DENIAL_WORDS}")
+_DENIAL_LINE = re.compile(f"(?im)^.{{0,500}}(?:{_DENIAL_WORDS}).{{0,500}}")
 _PATH = re.compile(r"""['"`‘]((?:\.\.)?/[^'"`’\n]+)|(?<![\w.:/])((?:\.\.)?/[^\s:'"`,;()]+)""")  # noqa: RUF001
 _NOT_FILES = ("/proc", "/sys", "/dev")
 _SCANNED_CHARS = 20_000
@@ -60,7 +62,7 @@ def mentions_a_denial(text: str) -> bool:
 
 def refused_paths(text: str, folder: str, walls: Walls) -> Iterator[Grant]:
     """From the lines of `text` that tell of a denial. Relative paths start at `folder`."""
-    for line in _DENIAL.findall(text[-_SCANNED_CHARS:])[:20]:
+    for line in _DENIAL_LINE.findall(text[-_SCANNED_CHARS:])[:20]:
         for quoted, bare in _PATH.findall(line):
             if (name := quoted or bare).isprintable():
                 path = Path(os.path.realpath(os.path.join(folder, name)))
@@ -69,12 +71,17 @@ def refused_paths(text: str, folder: str, walls: Walls) -> Iterator[Grant]:
 
 
 def notice_of(grant: Grant) -> str:
-    return f"the sandbox refused {grant.action}; the user can allow it with {grant.flag}"
+    notice = f"the sandbox refused {grant.action}; the user can allow it with {grant.flag}"
+    # The error does not say which was meant.
+    return f"{notice}, or writing with --allow-write" if grant.kind == "read" else notice
 
 
 def _grant_for(path: Path, walls: Walls) -> Iterator[Grant]:
     """A file that is missing or readable can only have been refused to a writer."""
-    if not os.path.exists(path):
+    repository = next((folder for folder in path.parents if folder.name == ".git"), None)
+    if repository and _is_beneath(repository, walls.read):  # git writes all over it
+        yield Grant("write", str(repository))
+    elif not os.path.exists(path):
         existing = next(folder for folder in path.parents if os.path.exists(folder))
         if existing != existing.parent:
             yield Grant("write", str(existing))

@@ -23,7 +23,7 @@ _FACTS = (
     *("/etc/hosts", "/etc/nsswitch.conf", "/etc/host.conf", "/etc/gai.conf", "/etc/services"),
     *("/etc/protocols", "/etc/matplotlibrc", "/etc/python3*", "/etc/java*", "/etc/crypto-policies"),
     *("/etc/maven/m2.conf", "/etc/maven/logging", "/etc/ssl/certs", "/etc/ssl/cert.pem"),
-    *("/etc/ssl/openssl.cnf", "/etc/pki/tls/certs", "/etc/pki/ca-trust"),
+    *("/etc/ssl/openssl.cnf", "/etc/pki/tls/certs", "/etc/pki/ca-trust", "/etc/manpath.config"),
     *("/proc/cpuinfo", "/proc/meminfo", "/proc/stat", "/proc/uptime", "/proc/loadavg"),
     *("/sys/devices/system/cpu", "/sys/devices/system/node", "/sys/kernel/mm/transparent_hugepage"),
 )

@@ -19,7 +19,7 @@ _BESIDE_PROGRAMS = ("lib", "lib64", "libexec", "include")
 _BESIDE_ONE_TOOLCHAIN = (
     *("share", "pyvenv.cfg", "ssl/cacert.pem", "ssl/openssl.cnf"),
     *("jmods", "release", "boot", "conf/security", "conf/logging", "conf/logging.properties"),
-    *("conf/net.properties", "src", "pkg", "go.env", "VERSION"),
+    *("conf/net.properties", "src", "pkg", "go.env", "VERSION", "Cellar"),
 )
 # The variable that names a version manager's folder, and where that is under the home folder.
 _MANAGERS = {
@@ -43,6 +43,7 @@ _CHOICES = (
 )
 # Tools look for these in every folder above the workspace, and fail if one cannot be read.
 _FOUND_FROM_BELOW = (".tool-versions", ".python-version", ".cargo/config.toml", ".cargo/config")
+_MAVENS_SETTINGS = (Path("/etc/maven/settings.xml"), Path("/etc/maven/toolchains.xml"))
 _CREDENTIALS = re.compile(r"\.?(credentials.*|netrc|npmrc|pypirc|env|git-credentials)|auth\.json")
 _SYSTEM_PREFIXES = (Path("/"), Path("/usr"), Path("/usr/local"))
 _MOST_LINKS = 500  # followed in one folder
@@ -93,7 +94,9 @@ def _found(settings: tuple[tuple[str, str], ...]) -> tuple[Toolchain, ...]:
         add(root := Path(variables[variable]), _installation(root / "bin", home), variable)
     for variable in variables.keys() & _CERTIFICATES:
         add(bundle := Path(variables[variable]), iter([bundle]), variable)
-    for settings_file in (home / name for name in _FOUND_FROM_BELOW):
+    if str(users_own := home / ".local/bin") in search_path():  # for `pip install --user`
+        add(users_own.parent, iter([]), "PYTHONUSERBASE")
+    for settings_file in (*(home / name for name in _FOUND_FROM_BELOW), *_MAVENS_SETTINGS):
         add(settings_file, _unless_it_has_a_key(settings_file))
     return tuple(found)
 
@@ -120,6 +123,7 @@ def _installation(programs: Path, home: Path) -> Iterator[Path]:
         is_shared = prefix == home / ".local"
         names = (*_BESIDE_PROGRAMS, *(() if is_shared else _BESIDE_ONE_TOOLCHAIN))
         is_go = (prefix / "go.env").exists()  # elsewhere, `src` holds the user's projects
+        names += ("opt",) if (prefix / "Cellar").exists() else ()  # Homebrew's links into it
         yield from (prefix / name for name in names if is_go or name not in ("src", "pkg"))
 
 
@@ -133,5 +137,8 @@ def _without_credentials(path: Path) -> list[Path]:
 
 
 def _unless_it_has_a_key(file: Path) -> Iterator[Path]:
-    if not re.search(rb"(?i)token|password|secret|://[^/\s]*@", file.read_bytes()):
+    text = file.read_bytes()
+    if file.suffix == ".xml":  # the stock ones explain passwords in their comments
+        text = re.sub(rb"(?s)<!--.*?-->", b"", text)
+    if not re.search(rb"(?i)token|pass(?:word|phrase)|secret|httpHeaders|://[^/\s]*@", text):
         yield file

@@ -192,3 +192,10 @@ def test_the_flag_and_the_variable(workspace, monkeypatch):
     monkeypatch.setenv("ADDENDA_ALLOW_HOSTS", "a.test:1,b.test")
     assert in_process(*run).stdout == '["a.test:1", "b.test"]\n'
     assert in_process(*run, "--allow-host", "c.test:2").stdout == '["c.test:2"]\n'
+
+
+def test_localhost_stands_for_its_address(make_box, serve):
+    port = (server := serve()).server_port
+    box = make_box(allow_hosts=f"localhost:{port}")
+    assert box.run(GET.format(f"http://localhost:{port}/a")).error is None
+    assert len(server.seen) == 1

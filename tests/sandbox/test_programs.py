@@ -81,7 +81,7 @@ def test_a_program_has_the_cells_walls_and_none_of_its_links_to_the_host(make_bo
     box = make_box(allow_programs=True)
     assert box.run("import os; os.system('ls /proc/self/fd')").stdout.split() == list("0123")
     cell = box.run(f"os.system('cat {tmp_path}/secret')")
-    assert cell.notices[0].endswith(f"--allow-read {tmp_path}/secret")
+    assert f"--allow-read {tmp_path}/secret," in cell.notices[0]
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
@@ -194,15 +194,17 @@ def test_a_refusal_names_the_grant(scripted, tmp_path, home):
         f"open('{tmp_path}/a b')",
         "read('../a b')",
         f"shell('mkdir {tmp_path}/new') and None",
+        "shell('cat \"../a b\" | head') and None",
+        "start('cat \"../a b\"').wait()",
         f"open('{home}/sessions')",
         "import os; os.execv('/dev/null', ['x'])",
         DONE,
         yolo=True,
     )
     agent.run("go")
-    opened, read, made, *others = results(model)
-    assert f"--allow-read '{tmp_path}/a b'" in opened
-    assert f"--allow-read '{tmp_path}/a b'" in read
+    opened, read, made, piped, job, *others = results(model)
+    for refused in (opened, read, piped, job):
+        assert f"--allow-read '{tmp_path}/a b', or writing with --allow-write" in refused
     assert made.endswith(f"--allow-write {tmp_path}]")
     assert "--allow" not in "".join(others)
 
@@ -217,7 +219,7 @@ def test_a_grant_arrives_as_a_delta_and_the_variables_stay(scripted, tmp_path):
         return "allow_once" if "/yes" in request.action else "reject_once"
 
     agent, model = scripted(
-        "rows = [1]; open('../yes')",
+        "rows = [1]; lazy = (n for n in rows); open('../yes')",
         "open('../yes').read(), read('../yes')['text'], rows",
         *["open('../no')"] * 2,
         DONE,
@@ -227,7 +229,7 @@ def test_a_grant_arrives_as_a_delta_and_the_variables_stay(scripted, tmp_path):
     assert 'session["access"]["read"]' in model.prompts[1].messages[-2].text
     assert results(model)[2].startswith('("text", "text", [1])')
     assert "PermissionError" in results(model)[-1]
-    assert len(asked) == 2
+    assert ["loses the variables lazy" in question for question in asked] == [True, False]
 
 
 def test_python_means_the_cells_own_even_outside_a_virtual_environment(scripted):

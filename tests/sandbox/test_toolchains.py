@@ -113,3 +113,26 @@ def test_a_forged_link_to_a_repository_grants_nothing(user, sh, workspace, tmp_p
     for target in (root / ".git", root / ".git/worktrees/linked"):
         (workspace / ".git").write_text(f"gitdir: {target}\n")
         assert "Permission denied" in sh(f"cat {root}/.git/config")
+
+
+def test_the_flag_that_a_worktree_is_told_of_lets_it_commit(user, make_box, sh, tmp_path):
+    put((root := tmp_path / "repository") / "a", "a")
+    for command in ("init", "add .", "commit -m Start", f"worktree add {tmp_path}/linked"):
+        git(root, *command.split())
+    commit, linked = "touch b && git add b && git commit -qm More && echo done", tmp_path / "linked"
+    box = make_box(workspace=linked, allow_programs=True)
+    (notice,) = box.run(f"import os; os.system({commit!r})").notices
+    named = notice.partition("--allow-write ")[2]
+    assert sh(commit, workspace=linked, allow_write=[named]) == "done"
+
+
+def test_homebrews_programs_and_pips_user_installs_find_their_parts(user, sh, monkeypatch):
+    brew = user / "brew"
+    put(brew / "Cellar/zz/1/lib/data", "brewed\n")
+    (brew / "opt").mkdir()
+    (brew / "opt/zz").symlink_to(brew / "Cellar/zz/1")
+    put(brew / "bin/tool", f"#!/bin/sh\ncat {brew}/opt/zz/lib/data")
+    put(user / ".local/lib/data", "installed")
+    put(user / ".local/bin/script", "#!/bin/sh\ncat $PYTHONUSERBASE/lib/data")
+    on_path(monkeypatch, brew / "bin", user / ".local/bin")
+    assert sh("tool; script").split() == ["brewed", "installed"]

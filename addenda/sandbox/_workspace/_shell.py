@@ -32,8 +32,8 @@ class Shell:
         All that it starts ends with it. `timeout`, in seconds, may be longer than a cell's."""
         with seconds_to_wait(timeout, self._repl.timeout) as seconds:
             ran = await self.run(command, seconds, cwd, start=cell_folder())
-        if ran.exit_code != 0:
-            self._repl.note_denials(ran.stdout + ran.stderr, str(self._folder(cwd, cell_folder())))
+        complaints = ran.stderr if ran.exit_code == 0 else ran.stdout + ran.stderr
+        self._repl.note_denials(complaints, str(self._folder(cwd, cell_folder())))
         return ran.as_result()
 
     @tool(tag="execute")
