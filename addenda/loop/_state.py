@@ -27,6 +27,7 @@ import datetime
 import functools
 import hashlib
 import sys
+import time
 from collections.abc import Mapping
 from typing import Literal
 
@@ -198,7 +199,7 @@ class SessionDict:
                 "python": repl.python_version,
                 "interpreter": str(repl.backend.access.interpreter),
                 "packages": [] if repl.backend.guarded else list(here.packages),
-                "date": datetime.date.today(),
+                "date": datetime.date.fromtimestamp(time.time()),
             },
             "routing": {key: value for key, value in routing.items() if value},
             "warnings": self._log.warnings,

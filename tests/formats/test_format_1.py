@@ -33,7 +33,7 @@ def test_a_session_goes_on_past_its_handoff_with_its_inbox_and_its_variables(scr
     if sys.version_info[:2] == (3, 11):
         assert computed == "6"
     else:  # code objects are for one Python
-        assert "saved by Python 3.11" in known
+        assert "saved by Python 3.11" in str(model.prompts[0].messages)
 
 
 def test_a_fork_is_whole():

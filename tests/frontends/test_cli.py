@@ -127,6 +127,8 @@ def test_help_imports_no_command():
     code = "from addenda.frontends._cli import *; make_app(['--help']); print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert {name for name in loaded if name.startswith(("addenda.", "attr", "rich"))} == {
+        "addenda._util",
+        "addenda._util.wording",
         "addenda.errors",
         "addenda.frontends",
         "addenda.frontends._cli",

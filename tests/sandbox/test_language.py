@@ -140,7 +140,10 @@ def output_of(box, cells):
 )
 def test_a_program_prints_what_cpython_prints(make_box, isolation, name):
     cells = textwrap.dedent((BOTH_LEVELS | KERNEL_ONLY)[name]).split("---\n")
-    expected = subprocess.check_output([sys.executable, "-c", "".join(cells)], text=True)
+    # With any other method, a program given by -c cannot send its functions to a pool.
+    by_fork = "multiprocessing.set_start_method('fork')\ndef square"
+    program = "".join(cells).replace("def square", by_fork)
+    expected = subprocess.check_output([sys.executable, "-c", program], text=True)
     assert output_of(make_box(isolation=isolation), cells) == expected
 
 

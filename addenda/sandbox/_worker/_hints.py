@@ -6,7 +6,6 @@ import contextlib
 import difflib
 import errno
 import itertools
-import linecache
 import os
 import re
 import socket
@@ -18,6 +17,7 @@ from typing import Any
 
 from addenda.renderers._values import render_data
 from addenda.sandbox._worker._calls import call_host
+from addenda.sandbox._worker._failed_lookup import failing_value, subscripted
 from addenda.sandbox._worker._frames import columns_of
 from addenda.sandbox._worker._live import ReadOnlyList
 
@@ -55,15 +55,16 @@ def _hint(error: BaseException, place: TracebackType) -> str | None:
         case KeyError() if tool := _tool_that_raised(error):
             return f"The tool {tool} raised this, so check what you gave it."
         case KeyError():
-            owner = _value_of(node, frame) if (node := _subscripted(place)) else None
+            node = subscripted(place)
+            owner = node and failing_value(node, place)
             owner = owner if isinstance(owner, dict) else _frame_in_library(error)
             return _for_key(error.args[0], owner)
         case Exception() if type(error).__name__ == "ColumnNotFoundError":  # polars'
             return _for_key(str(error), _frame_in_library(error))
         case TypeError() if _NOT_AWAITABLE.search(str(error)):
             return "If that was a tool, it has run: call tools without await."
-        case TypeError() | IndexError() if node := _subscripted(place):
-            return _what_it_is(node, frame)
+        case TypeError() | IndexError() if node := subscripted(place):
+            return _what_it_is(node, place)
     return None
 
 
@@ -167,12 +168,12 @@ def _holds(frame: Any, key: object) -> bool:
     return hasattr(frame, "iloc") and bool(frame.head(_MOST_COMPARED).isin([key]).any(axis=None))
 
 
-def _what_it_is(node: ast.expr, frame: FrameType) -> str | None:
-    value = _value_of(node, frame)
+def _what_it_is(node: ast.Subscript, place: TracebackType) -> str | None:
+    value, frame = failing_value(node, place), place.tb_frame
     if type(value) not in (str, int, float, list, tuple, ReadOnlyList):
         return None
     shown = render_data(value, _SHOWN_CHARS)
-    fact = f"`{ast.unparse(node)}` is {shown}."
+    fact = f"`{ast.unparse(node.value)}` is {shown}."
     for name, owner in (frame.f_globals | dict(frame.f_locals)).items():
         if type(value) is str and type(owner) is dict and value in owner and name[0] != "_":
             return f"{fact} That is a key of the dict `{name}`; its value is {name}[{shown}]."
@@ -220,37 +221,4 @@ def _frame_in_library(error: BaseException) -> object:
             owner = getattr(owner, "obj", None)  # where `loc` and groups keep their frame
         if columns_of(owner) is not None:
             return owner
-    return None
-
-
-def _subscripted(place: TracebackType) -> ast.expr | None:
-    """The `x` of the `x[key]` whose reading raised."""
-    frame = place.tb_frame
-    positions = itertools.islice(frame.f_code.co_positions(), place.tb_lasti // 2, None)
-    span = next(positions)
-    tree = ast.parse("".join(linecache.getlines(frame.f_code.co_filename)))
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Subscript) and _span_of(node) == span:
-            return node.value if isinstance(node.ctx, ast.Load) else None
-    return None
-
-
-def _span_of(node: ast.expr) -> tuple[int | None, ...]:
-    return node.lineno, node.end_lineno, node.col_offset, node.end_col_offset
-
-
-def _value_of(node: ast.expr, frame: FrameType) -> Any:
-    """None unless it can be found without running anything."""
-    match node:
-        case ast.Constant(value):
-            return value
-        case ast.Name(name):
-            scopes = (frame.f_locals, frame.f_globals, frame.f_builtins)
-            return next((scope[name] for scope in scopes if name in scope), None)
-        case ast.Subscript(inner, key):
-            owner, index = _value_of(inner, frame), _value_of(key, frame)
-            if isinstance(owner, dict):
-                return dict.get(owner, index)
-            if isinstance(owner, list | tuple) and isinstance(index, int):
-                return owner[index]
     return None
