@@ -74,6 +74,9 @@ class Variables:
         named = self._named | rebound
         trusted = order.look == "cheaply" and not _threads.cells_have_threads()
         kept = unchanged(self._last.groups, named, self._unsaved) if trusted else []
+        modules = {name for name, value in wanted.items() if _is_imported(value)} - rebound
+        if trusted:  # they are saved by name, so they need no saver
+            kept += [g for g in self._last.groups if modules.issuperset(g.names) and g not in kept]
         unsaved = {n: why for n, why in self._unsaved.items() if n in wanted and n not in named}
         settled = {*unsaved, *(name for group in kept for name in group.names)}
         guesses = self._guesses([name for name in wanted if name not in settled], rebound)
@@ -179,6 +182,11 @@ class Variables:
             folder=os.path.relpath(folder, self._workspace),
             had_temp_files=bool(temp_files),
         )
+
+
+def _is_imported(value: object) -> bool:
+    is_module = type(value) is types.ModuleType
+    return is_module and sys.modules.get(str(vars(value).get("__name__"))) is value
 
 
 def _is_small_scalar(value: object) -> bool:
