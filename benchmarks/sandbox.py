@@ -22,6 +22,7 @@ from addenda import Sandbox
 from benchmarks.timing import THINKING_SECONDS, race, table, target, timed
 
 TRIVIAL = "x = 1"
+LENGTHS = ((3, 31), (20, 31), (150, 15), (1200, 7))  # a size of `COMPUTE`, and its rounds
 COMPUTE = """
 def fib(n):
     return n if n < 2 else fib(n - 1) + fib(n - 2)
@@ -125,7 +126,7 @@ def compute(stack, pool):
 def compute_by_length(stack, _):
     """A short cell shows what a long one hides: the page faults that follow a checkpoint."""
     runners = {"CPython": plain_process(stack), "addenda": addenda(stack)}
-    for size, rounds in ((3, 31), (20, 31), (150, 15), (1200, 7)):
+    for size, rounds in LENGTHS:
         code = COMPUTE.replace("SIZE", str(size))
         seconds = race(on(code, runners), rounds=rounds, pause=THINKING_SECONDS)
         table(f"Compute of size {size}, after {THINKING_SECONDS} s of thinking", seconds)

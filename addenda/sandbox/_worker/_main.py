@@ -33,6 +33,7 @@ from addenda.sandbox._worker._frames import widen_printed_frames
 from addenda.sandbox._worker._imports import Bytecode, StaleModules
 from addenda.sandbox._worker._live import Live
 from addenda.sandbox._worker._namespace import Namespace
+from addenda.sandbox._worker._pages import WrittenPages
 from addenda.sandbox._worker._policy import Policy, Refused
 from addenda.sandbox._worker._saving._restoring import restore
 from addenda.sandbox._worker._saving._variables import Variables
@@ -43,6 +44,7 @@ from addenda.sandbox._worker._surroundings import notable_packages, working_fold
 from addenda.sandbox._worker._symbols import Symbols
 
 _POLICIES = {"open": Policy, "guarded": _guards.GuardedPolicy, "none": None}
+_PAUSE_MILLISECONDS = 20  # with no order, after which the model is taken to be thinking
 _get_handler = importlib.import_module("_signal").getsignal  # the wrapper takes 30 times as long
 
 
@@ -62,6 +64,7 @@ class Worker:
         self._symbols = Symbols(self._namespace.globals)
         self._variables = Variables(self._namespace.globals, self._live.session, workspace)
         self._standby = Standby()
+        self._pages = WrittenPages()
         self._bytecode = Bytecode(setup.bytecode)
         self._pid = getpid()
         self._cells = 0  # that may have changed something
@@ -73,7 +76,8 @@ class Worker:
         orders = select.poll()
         orders.register(CHANNEL_FD, select.POLLIN)
         while True:
-            spin(orders.poll)
+            if not spin(orders.poll) and self._pages and not orders.poll(_PAUSE_MILLISECONDS):
+                self._pages.copy(lambda: orders.poll(0))
             match receive_order(self._channel):
                 case ("run", updates, source, place, limits):
                     self._update(updates)
@@ -88,11 +92,16 @@ class Worker:
                     self._report({"digest": self._live.digest()})
                 case "surroundings":
                     self._report({"folder": working_folder(), "packages": notable_packages()})
-                case "checkpoint" if self._standby.renew():
-                    self._pid = getpid()
-                    self._executor.forget_loop()
-                    self._streams.unlock()
-                    self._greet()
+                case "checkpoint":
+                    self._checkpoint()
+
+    def _checkpoint(self) -> None:
+        self._pages.note()
+        if self._standby.renew():  # this is the standby, and it has taken over
+            self._pid = getpid()
+            self._executor.forget_loop()
+            self._streams.unlock()
+            self._greet()
 
     def _greet(self) -> None:
         version = ".".join(map(str, sys.version_info[:3]))
