@@ -43,9 +43,10 @@ def on(machine, *arguments):
 
 @pytest.mark.parametrize("machine", MACHINES)
 def test_cells_and_rollback_work_and_what_does_not_is_stated(machine):
-    cells = ["n = 0", *["n += 1"] * 5, POOL, "import os; n = 0; os._exit(1)", "n"]
+    # So many, that some standby is dismissed before it has said that it is ready.
+    cells = ["n = 0", *["n += 1"] * 100, POOL, "import os; n = 0; os._exit(1)", "n"]
     caveats, *told = json.loads(on(machine, *cells))
-    assert told[-1] == "5"
+    assert told[-1] == "100"
     assert set(told[:-2]) == {"[no output]"}
     assert ("no loopback" in caveats) == (machine != "WSL with mirrored networking")
 

@@ -69,8 +69,9 @@ class Standby:
     def _sleep(self, files: OpenFiles, worker: socket.socket) -> None:
         try:
             files.make_private(for_reading=False)
-            with worker, contextlib.suppress(ConnectionError):  # the worker has died
+            with contextlib.suppress(ConnectionError):  # the worker has died, or has dismissed it
                 worker.send(b"r")
+            with worker, contextlib.suppress(ConnectionError):  # the worker has died
                 if worker.fileno() in _wait_for([worker, self._revival]) and worker.recv(1):
                     os._exit(0)
             (channel,) = socket.recv_fds(self._revival, 1, 1)[1]
