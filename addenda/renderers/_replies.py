@@ -19,6 +19,7 @@ from addenda.renderers._written_calls import WrittenCall, find_written_call, pla
 MAX_CELLS = 64
 _CALL_ID = re.compile(r"[^\s\x00-\x1f\ud800-\udfff]{1,200}")
 _COPIED_SECTION = re.compile(r"(?:\s*+(?:</?context[^>\n]*>|session\[.*\] = .*)\n)+\s*")
+_UNLABELLED_FENCE = re.compile(r"```[ \t]*\r?\n([^`]*)```")
 _HOW_TO_ACT: dict[Actions, str] = {
     "native": f'Call `{TOOL_NAME}` with {{"code": "..."}}; other tools are functions in that code',
     "fenced": "Write the code in a ```python fence; tools are functions in that code",
@@ -143,6 +144,10 @@ def _check_whole(reply: Reply) -> None:
 def _read_text(message: Message, expecting: Expecting) -> Accepted:
     words = without_thought(message.text)
     written = find_written_call(words, expecting.tools)
+    may_mean_to_act = expecting.actions == "fenced" or expecting.calls_in_doubt
+    if may_mean_to_act and not written and _is_unlabelled_cell(words, expecting.tools):
+        how = f"{_HOW_TO_ACT[expecting.actions]}. To only show code, open with ```python show"
+        raise _Unusable("its fence names no language", how, kept="")
     if expecting.actions == "fenced":
         fence_comes_first = written is None or sound_fence(words[: written.start])
         if fence_comes_first and expecting.fences_are_new and sound_fence(words):
@@ -235,3 +240,10 @@ def _has_working_fence(text: str) -> bool:
     """Whether a fence holds code that is written for its output, unlike a definition."""
     tree = (fence := sound_fence(text)) and parse_code(fence.code)
     return bool(tree and tree.body and isinstance(tree.body[-1], ast.Expr | ast.For | ast.With))
+
+
+def _is_unlabelled_cell(text: str, tools: Container[str]) -> bool:
+    """Whether it is nothing but a fence with no language, whose code prints or calls a tool."""
+    tree = (fence := _UNLABELLED_FENCE.fullmatch(text.strip())) and parse_code(fence[1])
+    calls = (node.func for node in ast.walk(tree) if isinstance(node, ast.Call)) if tree else ()
+    return any(isinstance(f, ast.Name) and (f.id == "print" or f.id in tools) for f in calls)

@@ -260,3 +260,19 @@ def test_a_model_that_calls_tools_gets_no_reminder(server, make_agent, workspace
     (workspace / "a.csv").touch()
     told = told_by(server, make_agent, "Read a.csv", "x = 1", actions="native")
     assert [message.rpartition("\n")[2] for message in told] == ["Read a.csv", "[no output]"]
+
+
+@pytest.mark.parametrize(
+    ("reply", "is_answer"),
+    [
+        ('```\nprint(read("a.txt", end_line=5))\n```', False),
+        ("```\nfound = grep('a')\n```\n", False),
+        ("```\ntotal: 12\n```", True),
+        ("Run this:\n```\nprint(1)\n```", True),
+    ],
+)
+def test_a_cell_in_a_fence_with_no_language_is_no_answer(server, make_agent, reply, is_answer):
+    server.responses = [says(reply), says("done")]
+    turn = make_agent("chat:m", base_url=server.url, actions="fenced").run("go")
+    assert (turn.answer != "done") == is_answer
+    assert ("names no language" in str(server.requests[-1].body)) != is_answer
