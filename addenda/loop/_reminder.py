@@ -105,7 +105,8 @@ class Reminder:
 
     def _tools(self) -> list[str]:
         """The application's tools. Told only their names, a small model writes its own."""
-        given = self.toolbox.given
+        if not (given := self.toolbox.given):
+            return []
         if len(given) > _MOST_TOOLS:
             return ["Call the listed tools, which already exist."]
         lines = "".join(
@@ -113,11 +114,7 @@ class Reminder:
             for op in self.toolbox.table
             if op.python_name in given
         )
-        return (
-            [f"These functions already exist. Call them, and keep what they return:{lines}\n"]
-            if given
-            else []
-        )
+        return [f"These functions already exist. Call them, and keep what they return:{lines}\n"]
 
     def _how_to_load(self, name: str) -> str:
         if name.lower().endswith((".csv", ".tsv")) and "pandas" in self.state["env"]["packages"]:

@@ -3,6 +3,7 @@
 import copy
 import json
 import random
+import sys
 
 import pytest
 
@@ -277,7 +278,10 @@ def test_what_cannot_be_audited_is_counted(write):
         ("a,b\n", "line 1 of .* is not JSON"),
         (f"{LINES[0]}\n{{oops\n{LINES[1]}\n", "line 2 of .* is not JSON"),
         ('\n{\n"log": oops}', "line 3 of .* is not JSON"),
-        ("[" * 50_000, "nested too deeply|is not JSON"),  # a newer Python reads to the end
+        (
+            "[" * 50_000,
+            "nested too deeply" + ("|is not JSON" if sys.version_info >= (3, 14) else ""),
+        ),
         ('{"addenda_record": 2}', "newer addenda"),
         (" " * 70_000, "larger than"),
     ],

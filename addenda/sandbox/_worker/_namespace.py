@@ -25,8 +25,9 @@ class Namespace:
         self._tools = types.SimpleNamespace()
         self._values: dict[str, object] = {}
         self._hidden = {"start"}  # too common a name for a variable to be worth a notice
-        self._builtins.update(session=session, tools=self._tools, recall=self.recall)
-        self._builtins.update(display=display)
+        self._builtins.update(
+            session=session, tools=self._tools, recall=self.recall, display=display
+        )
         self._builtins[_notebook.MAGICS] = Magics(self.globals, session, self._tools)
 
     @property

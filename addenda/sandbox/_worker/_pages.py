@@ -1,6 +1,6 @@
 """Paying for a checkpoint's page faults while the model thinks, so that the next cell need not.
 
-After a fork, the first write to each page copies it, which made a short cell half as slow again.
+After a fork, the first write to each page copies it, which makes a short cell half as slow again.
 The pages that the worker wrote before the fork are those it is likely to write after it.
 """
 

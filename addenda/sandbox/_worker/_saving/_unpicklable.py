@@ -64,10 +64,8 @@ def _reduce_database(database: Any) -> Any:
         additions = ("function_list", "collation_list")
         if any(_pragma(database, name) != _pragma(fresh, name) for name in additions):
             return NotImplemented  # those that a cell added cannot be read back either
-    [(pages,)], [(checks_keys,)] = (
-        _pragma(database, "page_count"),
-        _pragma(database, "foreign_keys"),
-    )
+    [(pages,)] = _pragma(database, "page_count")
+    [(checks_keys,)] = _pragma(database, "foreign_keys")
     settings = {name: getattr(database, name) for name in _DATABASE_SETTINGS}
     return _database, (database.serialize() if pages else b"", checks_keys, settings)
 

@@ -73,9 +73,11 @@ class Variables:
         rebound = {n for n in {*self._ids, *wanted} if self._ids.get(n) != id(wanted.get(n, self))}
         named = self._named | rebound
         trusted = order.look == "cheaply" and not _threads.cells_have_threads()
-        kept = unchanged(self._last.groups, named, self._unsaved) if trusted else []
-        modules = {name for name, value in wanted.items() if _is_imported(value)} - rebound
-        if trusted:  # they are saved by name, so they need no saver
+        kept: list[Group] = []
+        if trusted:
+            kept = unchanged(self._last.groups, named, self._unsaved)
+            # Modules are saved by name, so they need no saver.
+            modules = {name for name, value in wanted.items() if _is_imported(value)} - rebound
             kept += [g for g in self._last.groups if modules.issuperset(g.names) and g not in kept]
         unsaved = {n: why for n, why in self._unsaved.items() if n in wanted and n not in named}
         settled = {*unsaved, *(name for group in kept for name in group.names)}
