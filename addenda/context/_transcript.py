@@ -10,7 +10,7 @@ from addenda.context._messages import NO_USAGE, Message, Place, Prompt, Route, c
 from addenda.errors import JournalError
 
 _MOST_STEERING = 5
-_OPTIONS_OUTSIDE_THE_PROMPT = ("max_tokens", "cache_ttl")
+_OPTIONS_OUTSIDE_THE_PROMPT = ("max_tokens", "cache_ttl", "extra_body")
 
 
 class Transcript:

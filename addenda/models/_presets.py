@@ -1,6 +1,6 @@
 """The known services, as data."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from attrs import Factory, frozen
 
@@ -20,6 +20,7 @@ class Options:
     reasoning_required: bool = False  # every assistant message needs `reasoning_content`
     signature_required: bool = False  # every call needs a thought signature
     llama_cpp: bool = False  # ask for progress on the prompt, and for counts with each token
+    extra_body: dict[str, Any] | None = None  # further fields of each request, as they are
 
 
 @frozen(kw_only=True)

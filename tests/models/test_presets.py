@@ -6,6 +6,7 @@ import json
 import pytest
 from attrs import evolve
 
+from addenda import Agent
 from addenda.context._messages import Place
 from addenda.errors import ConfigError, ModelError
 from addenda.models import Call, Message, Prompt
@@ -243,6 +244,23 @@ def test_the_window_and_the_action_mode_come_from_the_server(server, kind, pages
     server.pages = pages
     route = route_of(server, f"{kind}:m")
     assert (route.context_limit, route.actions) == (4321, actions)
+
+
+@pytest.mark.parametrize(
+    ("parameters", "sent"),
+    [
+        ('stop      "temperature 2"\ntemperature                    0\nnum_thread  2', (0, 0.9)),
+        ("top_p                          0.95\ntemperature                    0.6", (0.6, 0.95)),
+        (None, (0.8, 0.9)),
+    ],
+)
+def test_ollama_is_sent_the_sampling_that_the_models_file_states(server, parameters, sent):
+    server.pages = {"/api/show": {"parameters": parameters}}
+    server.responses = [says("ok")]
+    with Agent("ollama:m", base_url=server.url, workspace=None) as agent:
+        agent.run("hello")
+    body = server.requests[0].body
+    assert (body["temperature"], body["top_p"]) == sent
 
 
 @pytest.mark.parametrize("status", [429, 529])

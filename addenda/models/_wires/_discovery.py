@@ -1,5 +1,6 @@
 """What a server says of its models."""
 
+import re
 from typing import Any
 from urllib.parse import quote
 
@@ -9,6 +10,8 @@ from addenda._util.figures import count, field_at
 from addenda.models._wires._http import Endpoint
 
 _WINDOW_FIELDS = ("max_input_tokens", "context_length", "context_window", "max_model_len")
+_OLLAMAS_SAMPLING = {"temperature": 0.8, "top_p": 0.9}  # for a model that states none
+_SAMPLING_LINE = re.compile(r"^(temperature|top_p)\s+(\d{1,3}(?:\.\d+)?)\s*$", re.MULTILINE)
 
 
 @frozen
@@ -18,6 +21,7 @@ class Facts:
     native_tools: bool = True
     adaptive_thinking: bool = False
     llama_cpp: bool = False
+    sampling: dict[str, float] | None = None  # the model's own, where a request must repeat it
 
 
 async def discover(kind: str, model: str, endpoint: Endpoint, *, hosted: bool) -> Facts:
@@ -59,14 +63,22 @@ def facts_in(entry: Any) -> Facts:
 
 
 async def _ask_ollama(model: str, endpoint: Endpoint) -> Facts:
-    """Only a loaded model has a window; the model's own maximum is seldom what is in force."""
-    abilities = field_at(
-        await endpoint.get("/api/show", body={"model": model}, offered=True), "capabilities"
-    )
+    """What Ollama's own pages say of the model.
+
+    Only a loaded model has a window; the model's own maximum is seldom what is in force.
+    Ollama's Chat Completions sets `temperature` and `top_p` to 1 if a request leaves them out,
+    whatever the model's file says, so they are read here to be sent.
+    """
+    shown = await endpoint.get("/api/show", body={"model": model}, offered=True)
+    abilities = field_at(shown, "capabilities")
+    stated = _SAMPLING_LINE.findall(str(field_at(shown, "parameters")))
     loaded = _list_at(await endpoint.get("/api/ps", offered=True), "models")
     entry = next((m for m in loaded if field_at(m, "name") in (model, f"{model}:latest")), None)
-    native = not isinstance(abilities, list) or "tools" in abilities
-    return evolve(facts_in(entry), native_tools=native)
+    return evolve(
+        facts_in(entry),
+        native_tools=not isinstance(abilities, list) or "tools" in abilities,
+        sampling=_OLLAMAS_SAMPLING | {name: float(value) for name, value in stated},
+    )
 
 
 def _list_at(value: Any, key: str) -> list[Any]:

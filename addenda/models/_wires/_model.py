@@ -87,6 +87,7 @@ class HttpModel:
             or (now.max_tokens and (kept.max_tokens or now.max_tokens)),
             cache_ttl=asked.cache_ttl,
             llama_cpp=kept.llama_cpp and now.llama_cpp,  # another server would refuse its fields
+            extra_body=now.extra_body,
         )
         stated = stored.wire_options if options == kept else _stated(options)
         self._wire, self._route = wire, evolve(route, wire=wire.name, wire_options=stated)
@@ -157,6 +158,7 @@ class HttpModel:
             max_tokens=settings.max_output_tokens,
             cache_ttl=settings.cache_ttl,
             llama_cpp=facts.llama_cpp and self._preset.wire == "chat",
+            extra_body=facts.sampling,
         )
         match self._kind:
             case "anthropic":
@@ -183,7 +185,8 @@ def encode(route: Route, prompt: Prompt) -> bytes | None:
             raise JournalError(f"the session uses the wire {route.wire}; upgrade addenda")
         return None
     try:
-        body = wire.encode(route.model, Options(**json.loads(route.wire_options)), prompt)
+        options = Options(**json.loads(route.wire_options))
+        body = wire.encode(route.model, options, prompt) | (options.extra_body or {})
     except (ValueError, TypeError, AttributeError, LookupError, RecursionError) as error:
         raise ModelError(f"the stored prompt cannot be encoded ({error!r:.200})") from error
     return json.dumps(body, ensure_ascii=False).encode("utf-8", "backslashreplace")
