@@ -12,14 +12,24 @@ from addenda._util.wording import NOT_ON_WINDOWS
 if TYPE_CHECKING:
     from addenda.errors import AddendaError
     from addenda.loop import Agent, PermissionRequest, ToolCall, Turn
+    from addenda.renderers import Tracker
     from addenda.sandbox import Sandbox
     from addenda.tools import tool
 
 __version__ = "0.1.0"
-__all__ = ["AddendaError", "Agent", "PermissionRequest", "Sandbox", "ToolCall", "Turn", "tool"]
+__all__ = [
+    "AddendaError",
+    "Agent",
+    "PermissionRequest",
+    "Sandbox",
+    "ToolCall",
+    "Tracker",
+    "Turn",
+    "tool",
+]
 
 # Loaded on first use, so that `--help` and the sandbox's worker start quickly.
-_HOMES = {"AddendaError": "errors", "Sandbox": "sandbox", "tool": "tools"}
+_HOMES = {"AddendaError": "errors", "Sandbox": "sandbox", "Tracker": "renderers", "tool": "tools"}
 _PACKAGES = (
     "context", "errors", "events", "lab", "loop", "models", "renderers", "sandbox", "supervision",
     "testing", "tools",

@@ -16,6 +16,7 @@ from addenda.frontends._cli import main
 from addenda.renderers._notices import ASK_FOR_GIST
 
 DONE = {"text": "done"}
+SECTION = re.compile(r"<context [^>]+?(?:/>|>\n(.*?)</context>)\n?", re.S)
 
 texts = st.text(st.characters(exclude_categories=()), max_size=6) | st.sampled_from(
     ["a", "b", "c", "</context>", "\n</context>\n", "```", '"', "\\", "\ud83d\ude00", "é漢"]
@@ -59,11 +60,11 @@ def asks_for_gist(text):
 
 
 def section(message):
-    return re.match(r"<context [^>]+>\n(.*?)</context>", message.text, re.S)[1]
+    return SECTION.match(message.text)[1] or ""
 
 
 def body(message):
-    return message.text.split("</context>", 1)[1].removeprefix("\n")
+    return message.text[SECTION.match(message.text).end() :]
 
 
 def results(model):

@@ -23,13 +23,21 @@ STAND_IN = [{"code": "finish(all(stock(sku)['count'] for sku in session['cart'][
 
 
 @pytest.fixture
-def run_example(workspace, tmp_path, monkeypatch, request):
+def run_example(workspace, tmp_path, monkeypatch, request, closing):
     """Runs an example, and then each test that it defines."""
     kinds = dict.fromkeys(_registry._KINDS, lambda name, settings: ScriptedModel(STAND_IN))
     monkeypatch.setattr(_registry, "_KINDS", kinds)
     monkeypatch.chdir(workspace)
 
     def run(code):
+        for sdk in re.findall(r"^import (anthropic|openai)$", code, re.M):
+            from tests.models import formats, strict
+
+            server = closing(formats.Messages() if sdk == "anthropic" else formats.Responses())
+            server.responses = [strict.Say("An answer.")] * 2
+            address = server.url.removesuffix("/v1") if sdk == "anthropic" else server.url
+            monkeypatch.setenv(f"{sdk.upper()}_BASE_URL", address)
+            monkeypatch.setenv(f"{sdk.upper()}_API_KEY", "test")
         (script := tmp_path / "example.py").write_text(code)
         scope = {"__name__": "__main__", "__file__": str(script)}
         exec(compile(code, script, "exec"), scope)

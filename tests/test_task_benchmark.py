@@ -4,9 +4,9 @@ import json
 
 import pytest
 
+from addenda._util.figures import wilson_interval
 from benchmarks.tasks.__main__ import main
 from benchmarks.tasks.contenders import Answer
-from benchmarks.tasks.report import wilson_interval
 from benchmarks.tasks.scenario import missing_from
 from benchmarks.tasks.suite import SUITE, what_is_wrong
 from tests.servers import Response, calls, says

@@ -1,5 +1,6 @@
-"""Figures in JSON that another program wrote, which may be missing or absurd."""
+"""Figures: those in another program's JSON, which may be missing or absurd, and intervals."""
 
+import math
 from typing import Any
 
 _IMPLAUSIBLE = 1 << 40
@@ -22,3 +23,11 @@ def dollars(fields: Any, *path: str) -> float | None:
     """A reported cost, or None if there is none that could be true."""
     value = field_at(fields, *path)
     return float(value) if type(value) in (int, float) and 0 <= value < _IMPLAUSIBLE else None
+
+
+def wilson_interval(right: int, total: int) -> tuple[float, float]:
+    """The 95% interval of a share. Wilson's stays inside 0 to 1 for few trials."""
+    z2 = 1.96**2
+    centre = (right + z2 / 2) / (total + z2)
+    half = math.sqrt(z2 * (right * (total - right) / total + z2 / 4)) / (total + z2)
+    return max(centre - half, 0), min(centre + half, 1)

@@ -20,7 +20,7 @@ class Option:
     """One keyword. With `help`, it is also a flag, a key of settings files and a variable."""
 
     default: Any = None
-    check: Callable[..., None] | None = None  # called as check(NAME=value), and raises
+    check: Callable[..., object] | None = None  # called as check(NAME=value), and raises
     help: str | None = None
     metavar: str | None = None
     flag_type: Any = None  # where a flag cannot take all that the keyword can

@@ -1,8 +1,22 @@
 """The face of `context`: what the other packages may use of it. It is not for users."""
 
+from addenda.context._application import check_context, plain_context, reading_context
 from addenda.context._bounds import Bounds
 from addenda.context._cache_watch import CacheWatch
-from addenda.context._changes import Assign, Change, Delete, Key, KeyPath, applied, apply, lookup
+from addenda.context._changes import (
+    Assign,
+    Change,
+    Delete,
+    Extend,
+    Key,
+    KeyPath,
+    Move,
+    Replace,
+    applied,
+    apply,
+    lookup,
+    paths_of,
+)
 from addenda.context._events import CellStatus, Passing, StopReason, Stored
 from addenda.context._goal import DEFAULT_BUDGET, Goal, GoalStatus, moved, stated
 from addenda.context._messages import (
@@ -23,7 +37,7 @@ from addenda.context._messages import (
     sendable,
     stated_sum,
 )
-from addenda.context._meter import FOLD_ABOVE, Meter
+from addenda.context._meter import FOLD_ABOVE, Meter, has_moved_noticeably
 from addenda.context._plain import Data, copy_plain, to_plain, to_plain_dict
 from addenda.context._policy import (
     GIST_SHARE,
@@ -44,7 +58,7 @@ from addenda.context._projection import (
 )
 from addenda.context._saves import SavedStep, VariableStore
 from addenda.context._steps import Span, parse_spans
-from addenda.context._transcript import Transcript, break_between
+from addenda.context._transcript import Transcript, break_between, rewritten
 from addenda.context._vocabulary import Vocabulary, choose_vocabulary, estimate_tokens
 from addenda.context._words import check_room, make_note, not_blank
 
@@ -68,6 +82,7 @@ __all__ = [
     "Data",
     "Decision",
     "Delete",
+    "Extend",
     "Goal",
     "GoalStatus",
     "Key",
@@ -75,11 +90,13 @@ __all__ = [
     "Kind",
     "Message",
     "Meter",
+    "Move",
     "Opaque",
     "Passing",
     "Place",
     "Policy",
     "Prompt",
+    "Replace",
     "Reply",
     "Route",
     "SavedStep",
@@ -96,6 +113,7 @@ __all__ = [
     "applied",
     "apply",
     "break_between",
+    "check_context",
     "check_room",
     "choose_vocabulary",
     "copy_plain",
@@ -103,11 +121,16 @@ __all__ = [
     "decide",
     "default_policy",
     "estimate_tokens",
+    "has_moved_noticeably",
     "lookup",
     "make_note",
     "moved",
     "not_blank",
     "parse_spans",
+    "paths_of",
+    "plain_context",
+    "reading_context",
+    "rewritten",
     "sendable",
     "stated",
     "stated_sum",

@@ -2,6 +2,7 @@
 
 from addenda.context._events import (
     BreakDeclared,
+    Completed,
     Event,
     Miss,
     ReplyReceived,
@@ -29,12 +30,19 @@ class CacheWatch:
                 self._sent, self._start = event, time
             case RequestRetried(place=place, wait=wait) if self._sent and place == self._sent.place:
                 self._start = time + wait
+            case Completed(seconds=seconds, kept_warm=True):
+                self._last_start = time - seconds
             case BreakDeclared():
                 self._broken = True
             case ReplyReceived(reply=reply) if reply.usage.input != 0:  # else advice answered
                 # A cache's clock starts with the request, so a long reply or cell uses it up.
                 self._last_input, self._last_start = reply.usage.input, self._start
                 self._broken = False
+
+    @property
+    def last_used(self) -> float:
+        """When the last request that was answered began. A cache's lifetime counts from then."""
+        return self._last_start
 
     def miss(self, usage: Usage, route: Route, now: float) -> Miss | None:
         """For a request that has just been answered, and whose last try started at `now`."""

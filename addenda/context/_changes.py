@@ -1,13 +1,13 @@
-"""The two statements that a delta is made of, as data.
+"""The statements that a delta is made of, as data.
 
 The host's baseline, the worker's live dict and the lab all change through `apply`, so they
-cannot disagree about what a statement means.
+cannot disagree about what a statement means. Dialect 1 has only `Assign` and `Delete`.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
-from attrs import frozen
+from attrs import field, frozen
 
 from addenda.context._plain import Data, copy_plain
 
@@ -17,17 +17,52 @@ KeyPath = tuple[Key, ...]
 
 
 @frozen
-class Assign:
+class _Statement:
     path: KeyPath
+    about: str = field(default="", kw_only=True, eq=False)  # the record that it changes, in words
+
+
+@frozen
+class Assign(_Statement):
+    """`path = value`."""
+
     value: Any
 
 
 @frozen
-class Delete:
-    path: KeyPath
+class Delete(_Statement):
+    """`del path`."""
 
 
-Change = Assign | Delete
+@frozen
+class Extend(_Statement):
+    """`path += value`, for a list or a string."""
+
+    value: list[Any] | str
+
+
+@frozen
+class Replace(_Statement):
+    """`path = path.replace(old, new)`."""
+
+    old: str
+    new: str
+
+
+@frozen
+class Move(_Statement):
+    """Takes the item at `source` out, and puts it at `path`: a key, or a place in a list.
+
+    With `appends`, `path` is a list, and the item goes to its end.
+    """
+
+    source: KeyPath
+    appends: bool = False
+
+
+Change = Assign | Delete | Extend | Replace | Move
+# Makes what is stored for a new value, given the value of the same key that it replaces, if any.
+Store = Callable[[Any, Any], Any]
 
 
 def lookup(state: Any, path: KeyPath) -> Any:
@@ -36,16 +71,56 @@ def lookup(state: Any, path: KeyPath) -> Any:
     return state
 
 
-def apply(state: Data, changes: Iterable[Change]) -> None:
+def paths_of(change: Change) -> tuple[KeyPath, ...]:
+    """Every path that `change` alters."""
+    return (change.path, change.source) if isinstance(change, Move) else (change.path,)
+
+
+def _copy(_: Any, value: Any) -> Any:
+    return copy_plain(value)
+
+
+def apply(state: Data, changes: Iterable[Change], store: Store = _copy) -> None:
+    """Make the changes in place. One that does not fit raises `LookupError` or `TypeError`."""
     for change in changes:
-        parent = lookup(state, change.path[:-1])
-        if isinstance(change, Assign):
-            parent[change.path[-1]] = copy_plain(change.value)
-        else:
-            del parent[change.path[-1]]
+        match change:
+            case Assign(path, value):
+                parent = lookup(state, path[:-1])
+                replaced = parent.get(path[-1]) if isinstance(parent, dict) else None
+                _put(state, path, store(replaced, value))
+            case Delete(path):
+                _take(state, path)
+            case Extend(path, str(text)):
+                _put(state, path, str.__add__(lookup(state, path), text))
+            case Extend(path, items):
+                list.extend(lookup(state, path), store(None, items))
+            case Replace(path, old, new):
+                _put(state, path, str.replace(lookup(state, path), old, new))
+            case Move(path, source, appends=True):
+                list.append(lookup(state, path), _take(state, source))
+            case Move(path, source):
+                item = _take(state, source)
+                _put(state, path, [item] if isinstance(path[-1], slice) else item)
 
 
 def applied(state: Data, changes: Iterable[Change]) -> Data:
     result = copy_plain(state)
     apply(result, changes)
     return result
+
+
+def _put(state: Data, path: KeyPath, value: Any) -> None:
+    parent = lookup(state, path[:-1])
+    _base_of(parent).__setitem__(parent, path[-1], value)
+
+
+def _take(state: Data, path: KeyPath) -> Any:
+    parent = lookup(state, path[:-1])
+    item = parent[path[-1]]
+    _base_of(parent).__delitem__(parent, path[-1])
+    return item
+
+
+def _base_of(container: object) -> Any:
+    """The worker's containers refuse changes by their own methods, so these go by their base's."""
+    return dict if isinstance(container, dict) else list

@@ -85,6 +85,19 @@ class Folded:
 
 
 @frozen
+class Rebased:
+    """Dead deltas are dropped, and the steps are kept.
+
+    Each of the host's messages from `start` on gets a new section. Only the last one states
+    anything: all that has changed since `start`, or since the new block in `system`.
+    """
+
+    start: int
+    sections: tuple[tuple[int, str], ...]  # the old section's length in characters, and the new one
+    system: System | None = None
+
+
+@frozen
 class Decided:
     """What the policy chose before a request."""
 
@@ -115,6 +128,7 @@ class BreakDeclared:
 
     cause: BreakCause
     tokens: int  # of the prompt, that a cache can no longer serve
+    reason: str = ""  # why the loop chose it, where it had a choice
 
 
 @frozen
@@ -145,7 +159,7 @@ class SideRequestSent:
 
     place: Place
     request: int  # pairs it with its end, since such requests may overlap
-    purpose: Literal["gist", "complete"]
+    purpose: Literal["gist", "complete", "keep warm"]
 
 
 @frozen
@@ -158,6 +172,7 @@ class Completed:
     seconds: float
     after_messages: int = 0  # of the session's own prompt, which the call started with
     request: int = 0  # as in its `SideRequestSent`
+    kept_warm: bool = False  # it was the last step's request again, sent to renew the cache
 
 
 @frozen
@@ -352,6 +367,7 @@ Stored = (
     | Forked
     | GoalSet
     | Folded
+    | Rebased
     | Decided
     | BreakDeclared
     | MessageQueued

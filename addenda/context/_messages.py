@@ -57,6 +57,7 @@ class Opaque:
 
     wire: str
     data: str
+    only_layout: bool = False  # it holds no reasoning, so a model loses nothing if it is dropped
 
 
 @frozen
@@ -108,6 +109,8 @@ class Prompt:
     effort: str | None = None
     # How many of the messages an earlier request already ended with: where a cache marker goes.
     cached_messages: int = field(default=0, eq=False)
+    # Set on a request that is sent only to renew the cache: the most tokens that it should get.
+    max_output: int | None = field(default=None, eq=False)
 
     def extends(self, earlier: "Prompt") -> bool:
         kept = self.messages[: len(earlier.messages)]

@@ -1,5 +1,8 @@
 """How large the prompt is: our count of each message, corrected by the provider's last total."""
 
+import contextlib
+from collections.abc import Iterator, Sequence
+
 from attrs import define
 
 from addenda.context._events import (
@@ -8,6 +11,7 @@ from addenda.context._events import (
     Folded,
     MessageAdded,
     PromptFrozen,
+    Rebased,
     ReplyReceived,
     RequestSent,
 )
@@ -16,6 +20,8 @@ from addenda.context._plain import Data
 from addenda.context._vocabulary import Vocabulary
 
 FOLD_ABOVE = 0.8
+_NOTICEABLE = 0.05  # of the window
+_USUAL_WINDOW = 200_000  # tokens, where it is not known
 _FRAMING_TOKENS = 4  # the role and the separators around each message
 
 
@@ -34,19 +40,20 @@ class Meter:
         self._unconfirmed: list[_Count] = []  # guesses that no provider's total has covered
         self._own = self._correction = self._reused = 0
 
-    def add(self, event: Event) -> None:
+    def add(self, event: Event, messages: Sequence[Message] = ()) -> None:
+        """`messages` are the prompt's after the event, which a rebase does not hold itself."""
         match event:
             case PromptFrozen(system):
                 self._replace(0, 1, system)
             case MessageAdded(message):
                 self._replace(len(self._counts), len(self._counts), message)
             case Folded(start, stop, message, system):
-                before = self._own
-                self._replace(start + 1, stop + 1, message)
-                if system:
-                    self._replace(0, 1, system)
-                self._correction = self._correction * self._own // max(before, 1)
-                self._unconfirmed = [count for count in self._counts if count.guessed is not None]
+                with self._rewriting(system):
+                    self._replace(start + 1, stop + 1, message)
+            case Rebased(start, _, system):
+                with self._rewriting(system):
+                    for index, message in enumerate(messages[start:], start + 1):
+                        self._replace(index, index + 1, message)
             case ReplyReceived(reply=reply) if reply.usage.input:
                 self._correction, self._reused = reply.usage.input - self._own, reply.usage.input
                 self._unconfirmed = []
@@ -91,6 +98,16 @@ class Meter:
             stated["hint"] = "fold settled steps now"
         return stated
 
+    @contextlib.contextmanager
+    def _rewriting(self, system: System | None) -> Iterator[None]:
+        """The provider's correction is taken to shrink with the prompt."""
+        before = self._own
+        yield
+        if system:
+            self._replace(0, 1, system)
+        self._correction = self._correction * self._own // max(before, 1)
+        self._unconfirmed = [count for count in self._counts if count.guessed is not None]
+
     def _replace(self, start: int, stop: int, part: System | Message) -> None:
         if isinstance(part, System):
             text = part.text + (part.tool_description or "")
@@ -104,3 +121,13 @@ class Meter:
             self._unconfirmed = [other for other in self._unconfirmed if other is not gone[0]]
         if guessed is not None:
             self._unconfirmed.append(count)
+
+
+def has_moved_noticeably(stated: Data | None, now: Data) -> bool:
+    """Whether the model should be told `now`, when `stated` is the utilization that it knows."""
+    if not stated or any(
+        stated.get(key) != now.get(key) for key in ("limit", "fold_above", "hint")
+    ):
+        return True
+    moved: int = abs(now["tokens"] - stated["tokens"])
+    return moved >= _NOTICEABLE * int(now["limit"] or _USUAL_WINDOW)

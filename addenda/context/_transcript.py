@@ -75,11 +75,13 @@ class Transcript:
             case ev.PromptFrozen():
                 self.frozen = event
                 self._rewritten_from(0)
-            case ev.Folded(start, stop, message, system):
-                self.messages[start:stop] = [message]
-                if system and self.frozen:
-                    self.frozen = evolve(self.frozen, system=system)
-                self._rewritten_from(start)
+            case ev.Folded() | ev.Rebased():
+                prompt = rewritten(self.prompt, event)
+                self.messages = list(prompt.messages)
+                self.frozen = evolve(self.frozen, system=prompt.system) if self.frozen else None
+                self._rewritten_from(event.start)
+                if prompt.cached_messages > max(self._request_ends, default=0):
+                    self._request_ends.append(prompt.cached_messages)
             case ev.BreakDeclared(cause):
                 self.broken = True
                 self.calls_work = self.calls_work and cause != "model"
@@ -140,6 +142,26 @@ class Transcript:
                 self.usage, self.turn_usage = event.usage, event.turn_usage
                 self.goal, self.goal_steps = event.goal, event.goal_steps
                 self.last_finished, self.in_turn = event.last_finished, True
+
+
+def rewritten(prompt: Prompt, rewrite: ev.Folded | ev.Rebased) -> Prompt:
+    """The prompt after a fold or a rebase.
+
+    After a rebase, its cache marker stands before the one delta that is left, so that the next
+    rebase can start there and keep all the rest cached.
+    """
+    system, messages = rewrite.system or prompt.system, list(prompt.messages)
+    if isinstance(rewrite, ev.Folded):
+        messages[rewrite.start : rewrite.stop] = [rewrite.message]
+        return Prompt(system, tuple(messages), prompt.effort)
+    hosts = [i for i, message in enumerate(messages) if message.role != "assistant"]
+    changed = [index for index in hosts if index >= rewrite.start]
+    if len(changed) != len(rewrite.sections):
+        raise JournalError("a rebase does not fit the prompt's messages")
+    for index, (length, section) in zip(changed, rewrite.sections, strict=True):
+        messages[index] = evolve(messages[index], text=section + messages[index].text[length:])
+    marked = hosts[-2] + 1 if len(hosts) > 1 else 0
+    return Prompt(system, tuple(messages), prompt.effort, marked)
 
 
 def break_between(old: Route, new: Route) -> ev.BreakCause | None:

@@ -180,6 +180,8 @@ def notice_of(event: ev.Event) -> Notice | None:
             return Notice("trouble", f"reply rejected: {reason}")
         case ev.ReplyReceived(miss=ev.Miss(cause, tokens)):
             return Notice("cache", f"cache miss of {tokens:,} tokens: {cause}")
+        case ev.BreakDeclared(why, _, reason) if reason:
+            return Notice("cache", f"cache break ({why}): {reason}")
         case ev.BreakDeclared(why, tokens) if tokens:
             return Notice("cache", f"cache break ({why}): {tokens:,} tokens")
         case ev.Said(text):

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from addenda import events as ev
 from addenda.context._api import Change, Data, Stored, Transcript, copy_plain
 from addenda.journal._lines import Record
-from addenda.renderers._api import dialect_of, net_changes, state_of
+from addenda.renderers._api import DIALECT_1, dialect_of, net_changes, state_of
 
 
 class Cursor:
@@ -24,7 +24,7 @@ class Cursor:
         if isinstance(event, ev.SessionStarted):  # after a handoff, a new prompt begins
             self.transcript = Transcript()
         self.transcript.add(event)
-        if isinstance(event, ev.PromptFrozen | ev.Folded):
+        if isinstance(event, ev.PromptFrozen | ev.Folded | ev.Rebased):
             self._messages_read = None
 
     @property
@@ -40,7 +40,7 @@ class Cursor:
         dialect, messages = dialect_of(frozen.system), self.transcript.messages
         if self._messages_read is None:
             state = state_of(self.transcript.prompt)
-            changes = net_changes(dialect, self._state, state)
+            changes = net_changes(DIALECT_1, self._state, state)
             self._state = copy_plain(state)  # or later events would alter the changes' values
         else:
             unread = messages[self._messages_read :]

@@ -139,7 +139,7 @@ class Log:
     def _view(self, event: Stored, when: float) -> None:
         self.cache.add(event, when)
         self.cursor.feed(event)
-        self.meter.add(event)
+        self.meter.add(event, self.transcript.messages)
 
     def _replay(self, record: Record) -> None:
         self.is_new, event = False, record.event

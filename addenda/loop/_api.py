@@ -4,6 +4,7 @@ from addenda.loop._agent import backend_of, offer_grants
 from addenda.loop._limits import Budget, Limits, Repeats
 from addenda.loop._options import AgentKeywords, Extension
 from addenda.loop._permissions import Approval, ToolCall
+from addenda.loop._rebasing import RebasePlanner
 
 __all__ = [
     "AgentKeywords",
@@ -11,6 +12,7 @@ __all__ = [
     "Budget",
     "Extension",
     "Limits",
+    "RebasePlanner",
     "Repeats",
     "ToolCall",
     "backend_of",

@@ -3,11 +3,17 @@
 import itertools
 from collections.abc import Iterable
 
-from attrs import evolve
-
-from addenda.context._api import Data, Message, Place, Span, parse_spans
+from addenda.context._api import Data, Message, Place, Span, parse_spans, rewritten
 from addenda.errors import ConfigError, PromiseError
-from addenda.events import BreakDeclared, CellEnded, CellStarted, Folded, MessageAdded, TurnStarted
+from addenda.events import (
+    BreakDeclared,
+    CellEnded,
+    CellStarted,
+    Folded,
+    MessageAdded,
+    Rebased,
+    TurnStarted,
+)
 from addenda.journal._api import Log
 from addenda.loop._current import AskedFold, Current, TurnState
 from addenda.loop._state import SessionDict
@@ -113,20 +119,15 @@ class Folds:
             return f"{body}\n\n{OPEN_REQUEST}\n" + "\n\n".join(transcript.request)
         return body
 
-    def commit(self, folded: Folded) -> None:
-        """Check that the dict is the same after the fold as before it, and only then make it."""
+    def commit(self, rewrite: Folded | Rebased, reason: str = "") -> None:
+        """Check that the dict is the same after the rewrite as before it, and only then make it."""
         prompt = self._log.transcript.prompt
-        messages = (
-            *prompt.messages[: folded.start],
-            folded.message,
-            *prompt.messages[folded.stop :],
-        )
-        state = state_of(evolve(prompt, system=folded.system or prompt.system, messages=messages))
-        if diff(self._state.baseline, state):
+        if diff(self._state.baseline, state_of(rewritten(prompt, rewrite))):
             raise PromiseError("a fold would have changed the dict, and so was not made")
-        lost = sum(self._log.meter.sizes()[0 if folded.system else folded.start + 1 :])
-        self._log.record(BreakDeclared("rebase" if folded.system else "fold", lost))
-        self._log.record(folded)
+        lost = sum(self._log.meter.sizes()[0 if rewrite.system else rewrite.start + 1 :])
+        is_fold = isinstance(rewrite, Folded) and not rewrite.system
+        self._log.record(BreakDeclared("fold" if is_fold else "rebase", lost, reason))
+        self._log.record(rewrite)
         self._state.adopt()
 
     def _check(self, spans: list[Span], gist: str, running: Place | None) -> list[tuple[int, int]]:

@@ -8,22 +8,17 @@ from typing import Annotated, Any, Literal
 from addenda._util.checks import check_amounts, check_counts, check_flags, one_of
 from addenda._util.files import Home, PathLike
 from addenda._util.options import Option, options_of
-from addenda.context._api import Policy, default_policy
+from addenda.context._api import Policy, check_context, default_policy
 from addenda.errors import ConfigError
 from addenda.loop._permissions import Approver
 from addenda.models._api import Prices
+from addenda.renderers._api import NEWEST_DIALECT, dialect_numbered
 from addenda.sandbox._api import SandboxKeywords
 
 ActionsChoice = Literal["auto", "native", "fenced"]
 State = Mapping[str, Any]
 Context = State | Callable[[], State] | Callable[[], Awaitable[State]]
 Extension = Callable[[Any], object]  # it is given the agent
-
-
-def _check_context(context: object) -> None:
-    if context is not None and not callable(context) and not isinstance(context, Mapping):
-        kind = type(context).__name__
-        raise ConfigError(f"context must be a mapping or a function that returns one, not {kind}")
 
 
 def _check_instructions(instructions: object) -> None:
@@ -56,7 +51,7 @@ class AgentKeywords(SandboxKeywords, total=False):
     builtins: Annotated[bool, _switch(True, "Give the model file tools, shell and ask (yes).")]
     keep_workspace: Annotated[bool, _switch(True, "Copy a small workspace, for replay (yes).")]
     mcp_servers: Annotated[Mapping[str, Any] | PathLike | None, Option()]
-    context: Annotated[Context | None, Option(None, _check_context)]
+    context: Annotated[Context | None, Option(None, check_context)]
     context_tokens: Annotated[int | None, _count()]
     instructions: Annotated[str | None, Option(None, _check_instructions)]
     output_type: Annotated[Any, Option()]
@@ -74,6 +69,11 @@ class AgentKeywords(SandboxKeywords, total=False):
     ]
     context_limit: Annotated[int | None, _count("The model's window, in tokens.")]
     fold_above: Annotated[int | None, _count("Fold past this many tokens (80% of the window).")]
+    dialect: Annotated[
+        int, Option(NEWEST_DIALECT.number, dialect_numbered, "How a new session writes deltas (2).")
+    ]
+    rebase: Annotated[bool, _switch(True, "Drop dead deltas when that pays (yes).")]
+    keep_warm: Annotated[bool, _switch(False, "Renew the cache during long cells and questions.")]
     max_output_tokens: Annotated[int | None, _count("Cap each reply.")]
     max_steps: Annotated[
         int | None, _count("Stop a turn after this many replies (100; none with a goal).")

@@ -99,6 +99,18 @@ class Requester:
         self._log.record(ev.Completed(system, asked.text, kept, seconds, len(earlier), number))
         return reply
 
+    async def renew_cache(self, reply_tokens: int) -> None:
+        """Send the last step's request again, for a reply that is cut short and thrown away."""
+        if why := self._current.budget.overspent:
+            raise ModelError(why, "quota")
+        assert self._last
+        prompt, number = evolve(self._last, max_output=reply_tokens), next(self._side_numbers)
+        place = self._log.transcript.last_place
+        self._log.record(ev.SideRequestSent(place, number, "keep warm"))
+        reply, seconds, _ = await self._exchange(prompt, place, side_number=number)
+        paid, messages = Reply(usage=reply.usage), len(prompt.messages)
+        self._log.record(ev.Completed("", "", paid, seconds, messages, number, kept_warm=True))
+
     async def _exchange(
         self, prompt: Prompt, place: Place, *, side_number: int
     ) -> tuple[Reply, float, float]:

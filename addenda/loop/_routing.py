@@ -17,9 +17,11 @@ from addenda.models._api import (
     ModelSettings,
     Prices,
     Resumable,
+    Rules,
     create_model,
     default_model,
     is_self_hosted,
+    rules_for,
 )
 
 
@@ -49,6 +51,7 @@ class Routing:
         self._context_limit = options["context_limit"]
         self._effort = options["effort"]
         self._first_name: str | None = None
+        self._rules: tuple[Route, Rules] | None = None
         self._made: list[Model] = []  # from names, and so ours to close
         self._applied: tuple[Model, str | None] | None = None  # the model and the effort in force
         self.in_force = self.chosen = self._make(model)
@@ -58,6 +61,15 @@ class Routing:
         """The route in force. There is none before the first `apply_choice`."""
         assert self._log.transcript.route
         return self._log.transcript.route
+
+    @property
+    def cache_rules(self) -> Rules:
+        """How the cache of the route in force behaves, and what it charges."""
+        route = self.route
+        if not self._rules or self._rules[0] is not route:
+            is_first = f"{route.provider}:{route.model}" == self._first_name
+            self._rules = route, rules_for(route, self._settings.prices if is_first else None)
+        return self._rules[1]
 
     def choose_model(self, model: str | Model) -> None:
         self.chosen = self._make(model)

@@ -42,9 +42,11 @@ from addenda.context._api import (
     Place,
     copy_plain,
     current_map,
+    has_moved_noticeably,
+    plain_context,
+    reading_context,
     sendable,
     stated,
-    to_plain,
     without_turn_keys,
 )
 from addenda.errors import JournalError, StateError
@@ -55,9 +57,9 @@ from addenda.loop._reminder import Reminder, needs_reminder
 from addenda.loop._routing import Routing
 from addenda.loop._tools import Toolbox
 from addenda.renderers._api import (
-    NEWEST_DIALECT,
     RESUMED,
     check_weight,
+    dialect_numbered,
     dialect_of,
     digest,
     read_literal,
@@ -121,13 +123,15 @@ class SessionDict:
         ends_step: bool = True,
     ) -> None:
         """Append a message of the host's, opening with all that has moved since the last one."""
-        log = self._log
+        log, opens_turn = self._log, kind == "turn"
+        dialect = dialect_of(log.transcript.prompt.system)
         if ends_step:
             limit, threshold = self._routing.route.context_limit, self._options["fold_above"]
-            self._host["utilization"] = log.meter.utilization(limit, threshold)
-        told = dialect_of(log.transcript.prompt.system).tell(
-            place, self.baseline, self._current(), body, opens_turn=kind == "turn"
-        )
+            now = log.meter.utilization(limit, threshold)
+            is_exact = opens_turn or dialect.states_every_token
+            if is_exact or has_moved_noticeably(self.baseline.get("utilization"), now):
+                self._host["utilization"] = now
+        told = dialect.tell(place, self.baseline, self._current(), body, opens_turn=opens_turn)
         role: Literal["tool", "user"] = "tool" if call_id else "user"
         log.record(MessageAdded(Message(role, place, told.text, (), call_id, is_error, kind=kind)))
         self.baseline = told.state
@@ -215,7 +219,7 @@ class SessionDict:
         return current_map({**self._host, **cells, **own})
 
     def _freeze(self, instructions: dict[str, str]) -> PromptFrozen:
-        dialect, actions = NEWEST_DIALECT, self._routing.route.actions
+        dialect, actions = dialect_numbered(self._options["dialect"]), self._routing.route.actions
         state = without_turn_keys(self._current())
         text = sendable(render_instructions(self._toolbox.render(), instructions))
         system = render_system(actions, text, dialect.render_block(state), dialect.number)
@@ -269,16 +273,9 @@ async def _read_context(context: Context | None, budget: int) -> Data:
     """The embedding program's part of the dict, checked."""
     if context is None:
         return {}
-    try:
+    with reading_context():
         given = await awaited(context()) if callable(context) else context
-    except Exception as error:
-        reason = " ".join(f"{type(error).__name__}: {error}".split())
-        raise StateError(f"the application's context failed: {reason}") from error
-    state = to_plain(given, "session")
-    if not isinstance(state, dict):
-        raise StateError(f"the application's context is a {type(given).__name__}, not a mapping")
-    if reserved := sorted(state.keys() & RESERVED_KEYS):
-        raise StateError(f"the application's context may not set the reserved key {reserved[0]!r}")
+    state = plain_context(given, RESERVED_KEYS)
     check_weight(state, budget, "the application's context")
     return state
 

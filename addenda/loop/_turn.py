@@ -8,8 +8,8 @@ Then the new message is appended.
 Each step then goes in this order:
 
 1. **Limits.** Steps, cost and stalling are checked before a request, so none is paid for in vain.
-2. **Room.** Messages that came during the last step are appended, and the policy may compact the
-   prompt or hand the session off.
+2. **Room.** Messages that came during the last step are appended. Dead deltas are dropped if
+   that pays, and then the policy may compact the prompt or hand the session off.
 3. **Request.** A prompt that is refused as too long, or for its tool, ends the step. The route
    is corrected, and the next step tries again.
 4. **Reading.** A reply is an answer, or cells, or unusable. Nothing of an unusable one runs, and
@@ -25,6 +25,7 @@ and `TurnEnded` is the last event.
 """
 
 import asyncio
+import contextlib
 import re
 from typing import Any
 
@@ -38,6 +39,7 @@ from addenda.loop._assembly import Parts
 from addenda.loop._cells import Cells
 from addenda.loop._current import TurnState
 from addenda.loop._reminder import needs_reminder
+from addenda.loop._warming import kept_warm
 from addenda.loop._window import ContextFull
 from addenda.models._api import refuses_tools
 from addenda.renderers._api import (
@@ -189,7 +191,8 @@ class TurnLoop:
 
     async def _act(self, read: Accepted) -> _Ending | None:
         turn = self._turn
-        results = await self._cells.run_actions(read.actions)
+        async with self._while_cells_run():
+            results = await self._cells.run_actions(read.actions)
         work = (
             [action.code for action in read.actions],
             results,
@@ -201,6 +204,11 @@ class TurnLoop:
         if turn.finished:
             return _Ending("answered", turn.finished.answer, value=turn.finished.value)
         return None
+
+    def _while_cells_run(self) -> contextlib.AbstractAsyncContextManager[None]:
+        if not self._parts.options["keep_warm"]:
+            return contextlib.nullcontext()
+        return kept_warm(self._log, self._parts.requester, self._routing.cache_rules)
 
     async def _take_answer(self, read: Accepted) -> _Ending | None:
         """Prose ends the turn, unless a goal is active or a message came while it was written."""

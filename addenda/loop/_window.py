@@ -1,6 +1,7 @@
-"""Keeping the prompt within the model's window: compaction and handoff, as the policy decides."""
+"""Keeping the prompt within the model's window, and cheap: rebases, compaction and handoff."""
 
 import itertools
+import time
 from collections.abc import Iterator
 
 import attrs
@@ -25,6 +26,7 @@ from addenda.journal._api import JOURNAL, Log, new_session_id
 from addenda.loop._current import TurnState
 from addenda.loop._folding import Folds
 from addenda.loop._options import AgentKeywords
+from addenda.loop._rebasing import RebasePlanner
 from addenda.loop._requests import Requester
 from addenda.loop._routing import Routing
 from addenda.loop._state import SessionDict
@@ -34,6 +36,7 @@ from addenda.renderers._api import (
     GIST_FOLLOWS,
     GIST_IS_PARTIAL,
     HANDED_OFF,
+    REBASED,
     cut_text,
     dialect_of,
     literal,
@@ -69,6 +72,7 @@ class Window:
         self._folds = folds
         self._policy = options["policy"]
         self._fold_above = options["fold_above"]
+        self._planner = RebasePlanner() if options["rebase"] else None
         self._compactions = 0
         self._compacted_at: int | None = None  # replies so far, at the time
 
@@ -76,6 +80,7 @@ class Window:
         """Returns whether it compacted or handed off. Raises `ContextFull` if nothing would do."""
         if turn.overflows > MAX_TRIES:
             raise ContextFull(self._what_does_not_fit("the provider keeps refusing it"))
+        self._drop_dead_deltas(turn)
         limit, replies = self._routing.route.context_limit, self._log.transcript.replies
         situation = Situation(
             tokens=self._log.meter.tokens,
@@ -111,6 +116,18 @@ class Window:
         body = await self._gist(stop, after[stop])
         self._folds.commit(rebase(self._log.transcript.prompt, stop, body))
         self._compactions, self._compacted_at = self._compactions + 1, self._log.transcript.replies
+
+    def _drop_dead_deltas(self, turn: TurnState) -> None:
+        log, route = self._log, self._routing.route
+        if not self._planner or route.strategy:
+            return
+        is_full = "hint" in log.meter.utilization(route.context_limit, self._fold_above)
+        prompt, rules = log.transcript.prompt, self._routing.cache_rules
+        plan = self._planner.plan(prompt, rules, time.time(), log.cache.last_used, is_full=is_full)
+        if plan:
+            self._folds.commit(plan.event, plan.reason)
+        if plan and is_full:  # the model has just been asked to fold, and need not
+            self._state.tell("notice", turn.place, REBASED)
 
     async def _gist(self, stop: int, kept: int) -> str:
         """Have the model sum up the messages before `stop`. `kept` is the size of those after."""

@@ -1,28 +1,47 @@
 """The face of `models`: what the other packages may use of it. It is not for users."""
 
 from addenda.models._asking import read_stream, refuses_tools, with_retries
+from addenda.models._caches import (
+    CACHES,
+    SECONDS_IN,
+    Rules,
+    billed,
+    lasting,
+    lifetime_name,
+    lifetimes,
+    rules_for,
+    rules_named,
+)
 from addenda.models._overflow import OVERFLOW
 from addenda.models._presets import PRESETS, is_self_hosted
-from addenda.models._prices import LONG_WRITE, listed_prices, priced
+from addenda.models._prices import listed_prices, priced
 from addenda.models._protocol import Fragment, Model, ModelSettings, Prices, Resumable
 from addenda.models._registry import create_model, default_model, encode_request
 
 __all__ = [
-    "LONG_WRITE",
+    "CACHES",
     "OVERFLOW",
     "PRESETS",
+    "SECONDS_IN",
     "Fragment",
     "Model",
     "ModelSettings",
     "Prices",
     "Resumable",
+    "Rules",
+    "billed",
     "create_model",
     "default_model",
     "encode_request",
     "is_self_hosted",
+    "lasting",
+    "lifetime_name",
+    "lifetimes",
     "listed_prices",
     "priced",
     "read_stream",
     "refuses_tools",
+    "rules_for",
+    "rules_named",
     "with_retries",
 ]

@@ -1,14 +1,21 @@
 """How it is said: literals, the block, deltas, turn boundaries and values. All pure."""
 
-from addenda.renderers._block import is_block, render_block, render_projected_block
-from addenda.renderers._delta import render_delta
+from addenda.renderers._block import is_block
 from addenda.renderers._prompt_text import render_prompt
-from addenda.renderers._sections import Boundary, render_boundary
+from addenda.renderers._public import (
+    Boundary,
+    render_block,
+    render_boundary,
+    render_delta,
+    render_projected_block,
+)
+from addenda.renderers._tracker import Tracker
 from addenda.renderers._usage import render_usage
 from addenda.renderers._values import render_value
 
 __all__ = [
     "Boundary",
+    "Tracker",
     "is_block",
     "render_block",
     "render_boundary",

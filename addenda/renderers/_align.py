@@ -1,5 +1,7 @@
 """Which items of two lists are the same items, in time linear in the lists' length."""
 
+import bisect
+from collections import Counter
 from collections.abc import Hashable, Sequence
 
 from attrs import frozen
@@ -15,6 +17,13 @@ class Gap:
     old: range
     new: range
 
+    def shifted(self, old_by: int, new_by: int) -> "Gap":
+        old, new = self.old, self.new
+        return Gap(
+            range(old.start + old_by, old.stop + old_by),
+            range(new.start + new_by, new.stop + new_by),
+        )
+
 
 def gaps(old: Sequence[Hashable], new: Sequence[Hashable], *, offset: int) -> list[Gap]:
     """Of two runs that both start at `offset` in their lists."""
@@ -24,10 +33,44 @@ def gaps(old: Sequence[Hashable], new: Sequence[Hashable], *, offset: int) -> li
     old_at = [i for i, item in enumerate(old) if item in in_both]
     new_at = [j for j, item in enumerate(new) if item in in_both]
     kept = _common([old[i] for i in old_at], [new[j] for j in new_at])
+    found = gaps_between([(old_at[x], new_at[y]) for x, y in kept], len(old), len(new))
+    return [gap.shifted(offset, offset) for gap in found]
 
-    found, next_old, next_new = [], offset, offset
-    for i, j in [*((old_at[x], new_at[y]) for x, y in kept), (len(old), len(new))]:
-        i, j = i + offset, j + offset
+
+def anchored_gaps(old: Sequence[Hashable], new: Sequence[Hashable]) -> list[Gap]:
+    """Like `gaps`, but items that each list has once are matched first, as patience diff does.
+
+    That leaves the search only short runs, so its budget lasts through any number of changes.
+    """
+    once = [{item for item, count in Counter(items).items() if count == 1} for items in (old, new)]
+    old_at = {item: i for i, item in enumerate(old) if item in once[0]}
+    pairs = [(old_at[item], j) for j, item in enumerate(new) if item in once[1] and item in old_at]
+    found = []
+    for gap in gaps_between(in_order(pairs), len(old), len(new)):
+        olds, news = old[gap.old.start : gap.old.stop], new[gap.new.start : gap.new.stop]
+        found += [g.shifted(gap.old.start, gap.new.start) for g in gaps(olds, news, offset=0)]
+    return found
+
+
+def in_order(pairs: Sequence[tuple[int, int]]) -> list[tuple[int, int]]:
+    """Of (old index, new index) pairs in the new order, the most that are in the old order too."""
+    ends: list[int] = []  # for each length: the pair with the least old index that ends such a run
+    previous: list[int | None] = []
+    for number, (old_index, _) in enumerate(pairs):
+        length = bisect.bisect(ends, old_index, key=lambda end: pairs[end][0])
+        previous.append(ends[length - 1] if length else None)
+        ends[length : length + 1] = [number]
+    run, at = [], ends[-1] if ends else None
+    while at is not None:
+        run.append(pairs[at])
+        at = previous[at]
+    return run[::-1]
+
+
+def gaps_between(kept: Sequence[tuple[int, int]], old_length: int, new_length: int) -> list[Gap]:
+    """What lies between the pairs of indexes that are `kept`, which rise in both lists."""
+    found, next_old, next_new = [], 0, 0
+    for i, j in [*kept, (old_length, new_length)]:
         if i > next_old or j > next_new:
             found.append(Gap(range(next_old, i), range(next_new, j)))
         next_old, next_new = i + 1, j + 1

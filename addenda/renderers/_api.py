@@ -1,11 +1,20 @@
 """The face of `renderers`: what the other packages may use of it. It is not for users."""
 
-from addenda.renderers._block import block_literal, fenced, render_block
+from addenda.renderers._block import block_literal, fenced
 from addenda.renderers._call_code import parse_code
-from addenda.renderers._delta import diff, render_change, render_changes, render_path
-from addenda.renderers._dialects import DIALECT_1, NEWEST_DIALECT, body_of, dialect_of, state_of
+from addenda.renderers._delta import diff
+from addenda.renderers._dialects import (
+    DIALECT_1,
+    NEWEST_DIALECT,
+    Dialect,
+    body_of,
+    dialect_numbered,
+    dialect_of,
+    state_of,
+)
+from addenda.renderers._edits import count_tokens, text_edits
 from addenda.renderers._fences import FenceWatch, sound_fence, without_thought
-from addenda.renderers._folds import fold, net_changes, rebase
+from addenda.renderers._folds import drop_dead_deltas, fold, net_changes, rebase
 from addenda.renderers._instructions import render_instructions, render_system
 from addenda.renderers._literals import digest, laid_out, literal, render_arguments
 from addenda.renderers._notices import (
@@ -23,6 +32,7 @@ from addenda.renderers._notices import (
     NEVER_STARTED,
     NOT_RUN,
     OPEN_REQUEST,
+    REBASED,
     RESUMED,
     USERS_CELL,
 )
@@ -38,7 +48,8 @@ from addenda.renderers._replies import (
     shows_that_calls_fail,
 )
 from addenda.renderers._results import as_told, render_result
-from addenda.renderers._sections import render_section
+from addenda.renderers._statements import render_change, render_changes, render_joined, render_path
+from addenda.renderers._tracker import HOW_TO_READ
 from addenda.renderers._usage import render_bytes, render_usage
 from addenda.renderers._values import DEFAULT_CHARS, Fitted, cut_text, render_data, render_value
 from addenda.renderers._weight import check_weight
@@ -56,15 +67,18 @@ __all__ = [
     "GRANTED",
     "HANDED_OFF",
     "HOSTS_CALL",
+    "HOW_TO_READ",
     "INTERRUPTED",
     "NEVER_STARTED",
     "NEWEST_DIALECT",
     "NOT_RUN",
     "OPEN_REQUEST",
+    "REBASED",
     "RESUMED",
     "USERS_CELL",
     "Accepted",
     "Action",
+    "Dialect",
     "Expecting",
     "FenceWatch",
     "Fitted",
@@ -74,10 +88,13 @@ __all__ = [
     "body_of",
     "call_ids_of",
     "check_weight",
+    "count_tokens",
     "cut_text",
+    "dialect_numbered",
     "dialect_of",
     "diff",
     "digest",
+    "drop_dead_deltas",
     "fenced",
     "fold",
     "laid_out",
@@ -90,22 +107,22 @@ __all__ = [
     "read_reply",
     "rebase",
     "render_arguments",
-    "render_block",
     "render_bytes",
     "render_change",
     "render_changes",
     "render_data",
     "render_instructions",
+    "render_joined",
     "render_message",
     "render_path",
     "render_prompt",
     "render_result",
-    "render_section",
     "render_system",
     "render_usage",
     "render_value",
     "shows_that_calls_fail",
     "sound_fence",
     "state_of",
+    "text_edits",
     "without_thought",
 ]

@@ -11,8 +11,11 @@ from collections.abc import Callable, Sequence
 from attrs import frozen
 
 from addenda.context._api import (
+    TURN_KEYS,
+    Assign,
     Change,
     Data,
+    Delete,
     Message,
     Place,
     Prompt,
@@ -21,12 +24,15 @@ from addenda.context._api import (
     applied,
     apply,
     sendable,
+    without_turn_keys,
 )
-from addenda.errors import StateError
-from addenda.renderers._block import render_projected_block
+from addenda.errors import ConfigError, StateError
+from addenda.renderers._block import render_whole_block
 from addenda.renderers._delta import diff
+from addenda.renderers._edits import find_edits
 from addenda.renderers._reading import read_block, read_changes
-from addenda.renderers._sections import boundary_changes, render_section, split_section
+from addenda.renderers._sections import render_section, render_short_section, split_section
+from addenda.renderers._statements import render_changes, render_joined
 
 
 @frozen
@@ -43,13 +49,29 @@ class Dialect:
     """The functions that write a block and its sections, and those that read them back."""
 
     number: int
-    render_block: Callable[[Data], str]
-    read_block: Callable[[str], Data]
     diff: Callable[[Data, Data], list[Change]]
-    boundary_changes: Callable[[Data, Data], list[Change]]
+    render_changes: Callable[[Sequence[Change]], str]
     render_section: Callable[[Place | Span, Sequence[Change], str], str]
-    split_section: Callable[[str], tuple[str, str]]
-    read_changes: Callable[[str], list[Change]]
+    states_every_token: bool  # `utilization` is exact at each step, and not only at a turn's start
+    may_rebase: bool  # the loop may drop dead deltas by itself
+    # These are the same in every dialect so far.
+    read_block: Callable[[str], Data] = read_block
+    split_section: Callable[[str], tuple[str, str]] = split_section
+    read_changes: Callable[[str], list[Change]] = read_changes
+
+    def render_block(self, state: Data) -> str:
+        """The block for a dict that the model already knows, in its order."""
+        return render_whole_block(without_turn_keys(state))
+
+    def boundary_changes(self, before: Data, after: Data) -> list[Change]:
+        """A turn's own keys are restated even when unchanged: they belong by the user's words."""
+        changes: list[Change] = []
+        for key in TURN_KEYS:
+            if key in after:
+                changes.append(Assign((key,), after[key]))
+            elif key in before:
+                changes.append(Delete((key,)))
+        return changes + self.diff(without_turn_keys(before), without_turn_keys(after))
 
     def tell(
         self, place: Place, before: Data, after: Data, body: str, *, opens_turn: bool = False
@@ -73,16 +95,30 @@ class Dialect:
 
 DIALECT_1 = Dialect(
     number=1,
-    render_block=render_projected_block,
-    read_block=read_block,
     diff=diff,
-    boundary_changes=boundary_changes,
+    render_changes=render_changes,
     render_section=render_section,
-    split_section=split_section,
-    read_changes=read_changes,
+    states_every_token=True,
+    may_rebase=False,
 )
-NEWEST_DIALECT = DIALECT_1
-_DIALECTS = {dialect.number: dialect for dialect in [DIALECT_1]}
+DIALECT_2 = Dialect(
+    number=2,
+    diff=find_edits,
+    render_changes=render_joined,
+    render_section=render_short_section,
+    states_every_token=False,
+    may_rebase=True,
+)
+NEWEST_DIALECT = DIALECT_2
+_DIALECTS = {dialect.number: dialect for dialect in [DIALECT_1, DIALECT_2]}
+
+
+def dialect_numbered(dialect: object) -> Dialect:
+    """The one that a user has asked for."""
+    if type(dialect) is not int or dialect not in _DIALECTS:
+        known = " or ".join(map(str, _DIALECTS))
+        raise ConfigError(f"dialect must be {known}, not {dialect!r:.40}")
+    return _DIALECTS[dialect]
 
 
 def dialect_of(system: System) -> Dialect:

@@ -1,4 +1,4 @@
-"""What takes the place of folded messages: their gist, and their net delta.
+"""What takes the place of folded messages and of dead deltas: a gist, and the net delta.
 
 The messages that follow were written against the dict as the folded ones left it, so the net
 delta must give exactly that dict, key order included.
@@ -22,8 +22,8 @@ from addenda.context._api import (
     applied,
     sendable,
 )
-from addenda.events import Folded
-from addenda.renderers._dialects import Dialect, dialect_of, state_of
+from addenda.events import Folded, Rebased
+from addenda.renderers._dialects import Dialect, body_of, dialect_of, state_of
 
 
 def fold(prompt: Prompt, start: int, stop: int, body: str) -> Folded:
@@ -36,9 +36,35 @@ def fold(prompt: Prompt, start: int, stop: int, body: str) -> Folded:
 def rebase(prompt: Prompt, stop: int, body: str) -> Folded:
     """Fold all before `stop` into a new block, and one section with that moment's own keys."""
     state = _state_before(prompt, stop)
-    restated = [Assign((key,), value) for key, value in state.items() if key in TURN_KEYS]
     system = evolve(prompt.system, block=dialect_of(prompt.system).render_block(state))
-    return Folded(0, stop, _gist_message(prompt, 0, stop, restated, body), system)
+    return Folded(0, stop, _gist_message(prompt, 0, stop, _turn_keys_of(state), body), system)
+
+
+def drop_dead_deltas(prompt: Prompt, start: int, *, new_block: bool = False) -> Rebased:
+    """Empty each section from the message `start` on, and state their net delta in the last one.
+
+    The last message must be the host's. With `new_block`, `start` must be 0.
+    """
+    dialect, state, system = dialect_of(prompt.system), state_of(prompt), None
+    if new_block:
+        system = evolve(prompt.system, block=dialect.render_block(state))
+        changes = _turn_keys_of(state)
+    else:
+        changes = net_changes(dialect, _state_before(prompt, start), state)
+    *earlier, last = (m for m in prompt.messages[start:] if m.role != "assistant")
+    emptied = [(message, dialect.render_section(message.place, [], "")) for message in earlier]
+    sections = [*emptied, (last, dialect.render_section(last.place, changes, ""))]
+    return Rebased(start, tuple((_section_length(m), text) for m, text in sections), system)
+
+
+def _section_length(message: Message) -> int:
+    """Without the line break that parts it from the body."""
+    return len(message.text.removesuffix(body_of(message)).removesuffix("\n"))
+
+
+def _turn_keys_of(state: Data) -> list[Change]:
+    """What a new block leaves out."""
+    return [Assign((key,), value) for key, value in state.items() if key in TURN_KEYS]
 
 
 def net_changes(dialect: Dialect, before: Data, after: Data) -> list[Change]:

@@ -35,6 +35,14 @@ def literal(value: Any) -> str:
     return repr(value)
 
 
+def text_literal(text: str) -> str:
+    """A string's literal, in single quotes if that saves escapes, as it does in JSON or TOML."""
+    if text.count('"') <= text.count("'"):
+        return literal(text)
+    parts = (literal(part)[1:-1].replace("'", "\\'") for part in text.split('"'))
+    return "'" + '"'.join(parts) + "'"
+
+
 def render_arguments(args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
     """The arguments of a call, as they would stand between its parentheses."""
     return ", ".join([*map(literal, args), *(f"{k}={literal(v)}" for k, v in kwargs.items())])

@@ -3,7 +3,9 @@
 import ast
 from typing import Any
 
-from addenda.context._api import Assign, Change, Data, Delete, Key, KeyPath
+from attrs import evolve
+
+from addenda.context._api import Assign, Change, Data, Delete, Extend, Key, KeyPath, Move, Replace
 from addenda.errors import StateError
 from addenda.renderers._block import block_literal
 
@@ -17,7 +19,13 @@ def read_block(text: str) -> Data:
 
 
 def read_changes(text: str) -> list[Change]:
-    return [_change(statement) for statement in _parse(text)]
+    """The changes that the statements of any dialect make."""
+    changes, lines = [], text.encode(errors="replace").splitlines()
+    for statement in _parse(text):
+        rest = lines[(statement.end_lineno or 1) - 1][statement.end_col_offset :].decode()
+        about = rest.partition("# ")[2]
+        changes += [evolve(c, about=about) if about else c for c in _changes(statement)]
+    return changes
 
 
 def read_literal(text: str) -> Any:
@@ -42,13 +50,55 @@ def _parse(text: str) -> list[ast.stmt]:
         raise StateError(f"not valid Python: {error}") from None
 
 
-def _change(statement: ast.stmt) -> Change:
+def _changes(statement: ast.stmt) -> list[Change]:
     match statement:
-        case ast.Assign([ast.Subscript() as target], value):
-            return Assign(_path(target), _value(value))
         case ast.Delete([ast.Subscript() as target]):
-            return Delete(_path(target))
+            return [Delete(_path(target))]
+        case ast.Assign([ast.Subscript() as target], value):
+            return _assigned(_path(target), value)
+        case ast.AugAssign(ast.Subscript() as target, ast.Add(), ast.List([item])) if (
+            source := _popped(item)
+        ):
+            return [Move(_path(target), source, appends=True)]
+        case ast.AugAssign(ast.Subscript() as target, ast.Add(), value):
+            if isinstance(more := _value(value), list | str):
+                return [Extend(_path(target), more)]
+        case ast.AugAssign(ast.Subscript() as target, ast.BitOr(), ast.Dict() as fields):
+            return [Assign((*_path(target), key), item) for key, item in _value(fields).items()]
     raise StateError(f"line {statement.lineno} is not an assignment or a del under session")
+
+
+def _assigned(path: KeyPath, value: ast.expr) -> list[Change]:
+    match path[-1], value:
+        case slice(), ast.List([item]) if source := _popped(item):
+            return [Move(path, source)]
+        case str(), _ if source := _popped(value):
+            return [Move(path, source)]
+    return _replacements(path, value) or [Assign(path, _value(value))]
+
+
+def _popped(node: ast.expr) -> KeyPath | None:
+    match node:
+        case ast.Call(ast.Attribute(owner, "pop"), [ast.Constant() as key], []):
+            return (*_path(owner), _key(key))
+    return None
+
+
+def _replacements(path: KeyPath, node: ast.expr) -> list[Change]:
+    """Of `path.replace(...).replace(...)`, whose last call is the outermost node."""
+    found: list[Change] = []
+    while True:
+        match node:
+            case ast.Call(
+                ast.Attribute(owner, "replace"),
+                [ast.Constant(str(old)), ast.Constant(str(new))],
+                [],
+            ):
+                found, node = [Replace(path, old, new), *found], owner
+            case _ if found and _path(node) != path:
+                raise StateError(f"line {node.lineno} assigns the edit of another string")
+            case _:
+                return found
 
 
 def _path(node: ast.expr) -> KeyPath:

@@ -18,7 +18,7 @@ from addenda.renderers._written_calls import WrittenCall, find_written_call, pla
 
 MAX_CELLS = 64
 _CALL_ID = re.compile(r"[^\s\x00-\x1f\ud800-\udfff]{1,200}")
-_COPIED_SECTION = re.compile(r"(?:\s*+(?:</?context[^>\n]*>|session\[.*\] = .*)\n)+\s*")
+_COPIED_SECTION = re.compile(r"(?:\s*+(?:</?context[^>\n]*>|session\[.*\] [+|]?= .*)\n)+\s*")
 _UNLABELLED_FENCE = re.compile(r"```[ \t]*\r?\n([^`]*)```")
 _HOW_TO_ACT: dict[Actions, str] = {
     "native": f'Call `{TOOL_NAME}` with {{"code": "..."}}; other tools are functions in that code',

@@ -4,62 +4,38 @@ Only that opening section counts, so nothing that a user types or a cell prints 
 """
 
 import re
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
 
-from addenda.context._api import (
-    TURN_KEYS,
-    Assign,
-    Change,
-    Data,
-    Delete,
-    Place,
-    Span,
-    applied,
-    current_map,
-    without_turn_keys,
-)
+from addenda.context._api import Change, Place, Span
 from addenda.errors import StateError
-from addenda.renderers._delta import diff, render_change
+from addenda.renderers._statements import render_changes, render_joined
 
-_SECTION = re.compile(r"<context [^>\n]*>\n((?>(?:(?!</context>)[^\n]*\n)*))</context>\n?")
-
-
-class Boundary(NamedTuple):
-    """A turn's opening section, and the dict once it has run."""
-
-    text: str
-    baseline: Data
-
-
-def render_boundary(baseline: Data, state: Mapping[str, object]) -> Boundary:
-    """The section that opens turn `state["turn"]`, and the dict as the model then knows it."""
-    current = current_map(state)
-    if type(current.get("turn")) is not int:
-        raise StateError('a turn boundary needs the turn\'s number in session["turn"]')
-    changes = boundary_changes(baseline, current)
-    return Boundary(render_section(Place(current["turn"]), changes), applied(baseline, changes))
-
-
-def boundary_changes(baseline: Data, current: Data) -> list[Change]:
-    """The turn's own keys are restated even when unchanged: they belong beside the user's words."""
-    changes: list[Change] = []
-    for key in TURN_KEYS:
-        if key in current:
-            changes.append(Assign((key,), current[key]))
-        elif key in baseline:
-            changes.append(Delete((key,)))
-    return changes + diff(without_turn_keys(baseline), without_turn_keys(current))
+_SECTION = re.compile(
+    r"<context [^>\n]*/>\n?"  # first, or a body could go on where a quiet section has ended
+    r"|<context [^>\n]*>\n((?>(?:(?!</context>)[^\n]*\n)*))</context>\n?"
+)
 
 
 def render_section(place: Place | Span, changes: Sequence[Change], body: str = "") -> str:
-    lines = [f"<context {place}>", *map(render_change, changes), "</context>"]
-    return "\n".join([*lines, body] if body else lines)
+    """As dialect 1 writes it: a line for each change, between two tags even if there is none."""
+    return _joined(f"<context {place}>", render_changes(changes), "</context>", body)
+
+
+def render_short_section(place: Place | Span, changes: Sequence[Change], body: str = "") -> str:
+    """As dialect 2 writes it. If nothing moved, it is one tag, which leaves out a step's turn."""
+    if not changes:
+        label = str(place).rpartition("/")[2] if isinstance(place, Place) else place
+        return _joined(f"<context {label}/>", body)
+    return _joined(f"<context {place}>", render_joined(changes), "</context>", body)
 
 
 def split_section(text: str) -> tuple[str, str]:
-    """A host message's statements and its body."""
+    """A host message's statements and its body, in any dialect."""
     match = _SECTION.match(text)
     if not match:
         raise StateError("the message does not open with a <context> section")
-    return match[1].removesuffix("\n"), text[match.end() :]
+    return (match[1] or "").removesuffix("\n"), text[match.end() :]
+
+
+def _joined(*parts: str) -> str:
+    return "\n".join(filter(None, parts))

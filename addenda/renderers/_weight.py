@@ -4,8 +4,8 @@ from typing import Any
 
 from addenda.context._api import Data, KeyPath, estimate_tokens
 from addenda.errors import StateError
-from addenda.renderers._delta import render_path
 from addenda.renderers._literals import literal
+from addenda.renderers._statements import render_path
 
 
 def check_weight(state: Data, budget: int, whose: str) -> None:

@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
-from addenda.context._api import Assign, Change, Data
+import attrs
+
+from addenda.context._api import Change, Data, paths_of
 from addenda.sandbox._memory import settle
 from addenda.sandbox._reports import Report
 
@@ -42,9 +44,11 @@ class Mirror:
     def update(self, changes: Sequence[Change], state: Data) -> None:
         """Queue `changes`, which lead to `state`."""
         self.state, self.memory = state, state["memory"]
-        hosts = [c for c in changes if c.path[0] != "memory"]
-        if hosts:
-            wire = [(c.path, c.value) if isinstance(c, Assign) else (c.path,) for c in hosts]
+        hosts = [c for c in changes if any(path[0] != "memory" for path in paths_of(c))]
+        if any(path[0] == "memory" for c in hosts for path in paths_of(c)):
+            self.reset(state)  # a move into or out of `memory`, of which a cell has made one half
+        elif hosts:
+            wire = [(type(c).__name__, attrs.asdict(c, recurse=False)) for c in hosts]
             self._updates.append(("changes", wire))
         # The cell made these changes itself. What is left to settle is the order of the keys.
         if self._memory_moved or len(hosts) < len(changes):

@@ -11,9 +11,16 @@ from typing import Any, Self, Unpack
 from addenda._util.aio import stoppable
 from addenda._util.checks import check_flags
 from addenda._util.files import PathLike
-from addenda.context._api import Data, applied, copy_plain
+from addenda.context._api import (
+    Change,
+    Data,
+    applied,
+    check_context,
+    plain_context,
+    reading_context,
+)
 from addenda.errors import ConfigError, SandboxError
-from addenda.renderers._api import diff
+from addenda.renderers._api import NEWEST_DIALECT, diff
 from addenda.sandbox._cell import Cell
 from addenda.sandbox._options import SandboxKeywords, new_repl
 from addenda.sandbox._repl import OnOutput
@@ -28,7 +35,8 @@ class Sandbox:
 
     Cells may read and write in `workspace` and a private temp folder. `tools` run on the host,
     and cells call them by name. With `allow_programs`, cells may start programs, within the same
-    walls. docs/sandbox.md describes the other keywords.
+    walls. They see `context`, a mapping or a function that gives one, as keys of `session`.
+    docs/sandbox.md describes the other keywords.
     """
 
     def __init__(
@@ -37,9 +45,12 @@ class Sandbox:
         *,
         tools: Iterable[Callable[..., Any]] | Mapping[str, Callable[..., Any]] = (),
         allow_programs: bool = False,
+        context: Mapping[str, Any] | Callable[[], Mapping[str, Any]] | None = None,
         **options: Unpack[SandboxKeywords],
     ) -> None:
         check_flags(allow_programs=allow_programs)
+        check_context(context)
+        self._context = context
         repl = self._repl = new_repl(workspace, **options)
         if allow_programs:
             repl.programs.approve, repl.programs.are_expected = lambda _: None, True
@@ -55,6 +66,7 @@ class Sandbox:
             "symbols": {},
             "memory": {},
         }
+        self._own_keys = tuple(self._state)
         repl.mirror.reset(self._state)
         if options.get("isolation") == "auto" and not repl.backend.confined:
             warnings.warn(repl.backend.warnings[0], RuntimeWarning, stacklevel=2)
@@ -62,7 +74,8 @@ class Sandbox:
     @property
     def session(self) -> Data:
         """A copy of the `session` dict that the next cell will see."""
-        return copy_plain(self._state)
+        state = self._state
+        return applied(state, self._context_changes(state))
 
     def run(self, code: str, *, on_output: OnOutput | None = None) -> Cell:
         """Run a cell. Whatever it does, the sandbox stays usable and the result says what happened.
@@ -109,6 +122,9 @@ class Sandbox:
             raise SandboxError("a cell cannot be run from a tool or callback of the same sandbox")
         repl = self._repl
         with self._lock:
+            if changes := self._context_changes(self._state):
+                self._state = applied(self._state, changes)
+                repl.mirror.update(changes, self._state)
             self._count, self._cell = self._count + 1, object()
             serving = _SERVING.set((*_SERVING.get(), self._cell))
             symbols, memory = repl.mirror.symbols, repl.mirror.memory
@@ -120,6 +136,15 @@ class Sandbox:
                 repl.checkpoint()
                 if repl.mirror.symbols is not symbols or repl.mirror.memory is not memory:
                     self._restate()
+
+    def _context_changes(self, state: Data) -> list[Change]:
+        """What brings `state` up to the application's context as it is now."""
+        if (context := self._context) is None:
+            return []
+        with reading_context():
+            given = context() if callable(context) else context
+        known = {key: value for key, value in state.items() if key not in self._own_keys}
+        return NEWEST_DIALECT.diff(known, plain_context(given, self._own_keys))
 
     def _restate(self) -> None:
         # No prompt states this dict, so `memory` can keep the order that the cell gave it.

@@ -1,20 +1,10 @@
 """The table of results."""
 
-import math
 from collections.abc import Mapping, Sequence
 
+from addenda._util.figures import wilson_interval
 from addenda.lab import TaskResult
 from benchmarks.tasks.suite import FAMILIES, SUITE
-
-_Z_95 = 1.96
-
-
-def wilson_interval(right: int, total: int) -> tuple[float, float]:
-    """The 95% interval of a share. Wilson's stays inside 0 to 1 for few trials."""
-    z2 = _Z_95**2
-    centre = (right + z2 / 2) / (total + z2)
-    half = _Z_95 * math.sqrt(right * (total - right) / total + z2 / 4) / (total + z2)
-    return max(centre - half, 0), min(centre + half, 1)
 
 
 def tokens_computed(result: TaskResult) -> int | None:

@@ -15,7 +15,6 @@ from addenda.lab import Rules, compare, measure, probe, tune, with_strategy
 from addenda.lab._cache._findings import answers, findings
 from addenda.lab._cache._recording import recorded, with_state
 from addenda.lab._cache._report import tables
-from addenda.lab._cache._rules import CACHES, lifetime_name, lifetimes
 from addenda.lab._cache._simulator import Traffic, Use
 from addenda.lab._cache._switches import prompts_of
 from addenda.lab._cache._tokens import Piece, common_length
@@ -30,6 +29,7 @@ from addenda.models import (
     ScriptedModel,
     System,
 )
+from addenda.models._api import CACHES, lifetime_name, lifetimes
 from addenda.models._presets import PRESETS
 from addenda.models._prices import listed_prices
 from tests.servers import failure, says

@@ -11,9 +11,9 @@ from attrs import evolve
 from addenda import lab
 from addenda.lab._cache import compare
 from addenda.lab._cache._page import as_page
-from addenda.lab._cache._rules import rules_named
 from addenda.lab._inspector import inspector_page
 from addenda.models import Call, Reply, Usage
+from addenda.models._api import rules_named
 from addenda.renderers._literals import literal
 from tests.support import DONE, in_process, run_prompt
 

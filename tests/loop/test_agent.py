@@ -67,8 +67,7 @@ def test_the_first_step_repeats_nothing_of_the_boundary(scripted):
     agent, model = scripted("1", DONE, context={"app": 1})
     agent.set_note("page", "hello")
     agent.run("go")
-    (line,) = section(model.prompts[-1].messages[-1]).splitlines()
-    assert line.startswith('session["utilization"]["tokens"] = ')
+    assert model.prompts[-1].messages[-1].text == "<context i1/>\n1"
 
 
 def test_a_branch_change_arrives_as_a_delta(scripted, workspace):

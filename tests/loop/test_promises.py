@@ -16,8 +16,9 @@ from addenda import Agent, events, lab
 from addenda.loop import Decision
 from addenda.models import ScriptedModel
 from addenda.renderers._literals import literal
+from benchmarks.queues import Queue
 from tests.servers import Server, calls, says
-from tests.support import DONE, asks_for_gist, exact, in_process, run_prompt, texts, values
+from tests.support import DONE, SECTION, asks_for_gist, exact, in_process, run_prompt, texts, values
 
 keys = st.sampled_from(["a", "b", "c"])
 small = values.filter(lambda value: len(literal(value)) < 8000)
@@ -98,7 +99,7 @@ def run_request(body):
     exec(re.search(r"^session = .*", system["content"], re.M)[0], scope)
     for message in messages:
         if message["role"] != "assistant":
-            exec(re.match(r"<context [^>]+>\n(.*?)</context>", message["content"], re.S)[1], scope)
+            exec(SECTION.match(message["content"])[1] or "", scope)
     return scope["session"]
 
 
@@ -133,6 +134,7 @@ class LongSession(RuleBasedStateMachine):
             return Decision(action, "chosen")
 
         options = {"workspace": None, "tools": [saw], "context": self.state, "policy": policy}
+        options["prices"] = "1,1,0.9,1"  # with reads so dear, rebases come early
         self.agent = Agent(self.model, base_url=self.server.url, session_id=session_id, **options)
 
     def answer(self, request):
@@ -174,6 +176,16 @@ class LongSession(RuleBasedStateMachine):
         self.ended = self.agent.run("go")
         assert json.dumps(self.seen) == json.dumps(self.told)
         assert self.breaks == []
+
+    @rule(seed=st.integers(0, 9))
+    def busy_turns(self, seed):
+        """Records move and a text is edited, while a table's numbers leave dead deltas."""
+        queue, text = Queue(6, seed), "It ships in 30 days, and returns are free. " * 4
+        for number in range(3):
+            queue.change()
+            text = text.replace("30", str(number), 1) + " More."
+            table = {f"item{n}": n * number for n in range(80)}
+            self.turn(["pass"], queue.state() | {"text": text, "table": table})
 
     @rule(value=st.integers())
     def finish(self, value):

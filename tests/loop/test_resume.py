@@ -50,7 +50,7 @@ def test_what_changed_meanwhile_is_a_delta_and_access_is_todays(once, tmp_path):
     after = once("shell('true')", workspace=tmp_path / "elsewhere")
     assert after.prompts[0].extends(before.prompts[-1])
     boundary = after.prompts[0].messages[-1].text
-    assert 'session["access"]["network"] = False' in boundary
+    assert 'session["access"] |= {"network": False' in boundary
     assert 'session["tools"] = {"divmod": None}' in boundary
     assert "elsewhere" in boundary
     assert "nobody to ask" in results(after)[-1]

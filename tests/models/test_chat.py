@@ -29,7 +29,7 @@ def test_a_session_over_the_wire(server, make_agent):
     assert first.headers["authorization"] == "Bearer sk-secret-key"
     history = lab.load(agent.session_id)
     assert [history.request(step) for step in ("t1/i1", "t1/i2")] == [first.raw, second.raw]
-    assert 900 < agent.session["utilization"]["tokens"] < 950
+    assert 900 < agent.tokens < 950
 
 
 def test_a_server_without_tools_gets_fenced_actions(server, make_agent):

@@ -117,7 +117,7 @@ def test_a_session_moves_between_all_wires_and_action_modes(closing, agent_at):
         "default_generation_settings": {"n_ctx": 99_000},
         "chat_template_caps": {"supports_tools": False},
     }
-    agent = agent_at(servers[Messages])
+    agent = agent_at(servers[Messages], rebase=False)
     tour = [Messages, Responses, Chat, Messages, Chat, Responses, None, Messages]
     for number, kind in enumerate(tour):
         server, code = servers[kind], f"x{number} = 1"

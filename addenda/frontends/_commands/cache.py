@@ -1,6 +1,5 @@
 """The cache experiments: `cache compare` and `cache probe`."""
 
-import collections
 import json
 import os
 import shlex
@@ -134,6 +133,7 @@ def probe(
     deltas: Annotated[str, Option(metavar="N,N", help="Ask after this many.")] = "1,10,50",
     trials: Annotated[int, Option(min=1, help="How many different histories.")] = 5,
     strategy: Strategies = None,
+    state: Annotated[str, Option(metavar="stock|desk", help="What is asked about.")] = "stock",
     max_output_tokens: Annotated[int, Option(min=1, help="For each answer.")] = 1024,
     yes: Yes = False,
     as_json: AsJson = False,
@@ -148,6 +148,7 @@ def probe(
         attrs.evolve(_settings(base_url), max_output_tokens=max_output_tokens),
         deltas=map(int, depths),
         trials=trials,
+        state=state,
         strategies=strategy or ("addenda", "rerender"),
         confirm=lambda bill: _confirm(bill, yes),
         progress=lambda answer: _status(f"{answer.strategy}: after {answer.deltas} deltas"),
@@ -159,14 +160,7 @@ def probe(
         about = {"format": FORMAT, "version": __version__, "model": model, "trials": trials}
         write_out(json.dumps(about | {"answers": list(map(attrs.asdict, answers))}))
         return
-    counts = collections.Counter((a.deltas, a.strategy, str(a.verdict)) for a in answers)
-    verdicts = ("right", "stale", "other")
-    rows = [
-        (name, str(depth), *(str(counts[depth, name, verdict]) for verdict in verdicts))
-        for depth, name in sorted({key[:2] for key in counts})
-    ]
-    title = f"Answers of {model}; stale is a value that the key had earlier"
-    _show([Table(title, ("strategy", "deltas", *verdicts), rows)])
+    _show([_cache.probe_table(model, answers)])
 
 
 def _settings(base_url: str | None) -> ModelSettings:

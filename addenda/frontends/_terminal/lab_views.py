@@ -10,13 +10,20 @@ from typing import Any
 import attrs
 from rich.text import Text
 
-from addenda.context._api import Data, Place, Prompt, Stored
+from addenda.context._api import Data, Extend, Place, Prompt, Replace, Stored
 from addenda.frontends._terminal.output import make_console, python, styled, write_out
 from addenda.frontends._terminal.progress import Progress
 from addenda.journal._api import JOURNAL
 from addenda.lab import Difference, Edit, History, Replayed, Step
 from addenda.lab._sessions import request_place
-from addenda.renderers._api import cut_text, laid_out, literal, render_data, render_prompt
+from addenda.renderers._api import (
+    cut_text,
+    laid_out,
+    literal,
+    render_data,
+    render_prompt,
+    text_edits,
+)
 
 
 def at(history: History, step: str | None, steps: list[Step]) -> list[Step]:
@@ -87,11 +94,12 @@ def show_differences(found: list[Difference], *, values: bool, as_json: bool) ->
 def show_edits(edits: list[Edit], *, as_json: bool) -> None:
     if as_json:
         return write_json(edits)
-    console, asked = make_console(), None
+    console, asked, last = make_console(), None, None
     for edit in edits:
-        value = render_data(edit.value, 200) if edit.present else "(removed)"
+        whole = styled(render_data(edit.value, 200) if edit.present else "(removed)")
+        value, last = _as_edits(last, edit.value, 200) or whole, edit.value
         console.print(
-            Text.assemble((f"{edit.place:10} ", "bold"), (f"{edit.who:12}", "cyan"), styled(value))
+            Text.assemble((f"{edit.place:10} ", "bold"), (f"{edit.who:12}", "cyan"), value)
         )
         causes = [(">", python(line)) for line in cut_text(edit.code or "", 400).splitlines()]
         if edit.calls:
@@ -148,7 +156,21 @@ def _one_line(text: str) -> str:
     return line if len(line) <= 200 else f"{line[:199]}…"
 
 
+def _as_edits(old: object, new: object, chars: int) -> Text:
+    """Each passage of a long string that changed, in so many characters. Else it is empty."""
+    passages = []
+    for change in text_edits(old, new):
+        if isinstance(change, Replace):
+            was, now = (render_data(text, chars) for text in (change.old, change.new))
+            passages.append(Text.assemble(styled(was, "red"), " -> ", styled(now, "green")))
+        elif isinstance(change, Extend):
+            passages.append(Text.assemble("+= ", styled(render_data(change.value, chars), "green")))
+    return Text("; ").join(passages)
+
+
 def _side_by_side(difference: Difference) -> Text:
+    if edits := _as_edits(difference.old, difference.new, sys.maxsize):
+        return Text.assemble(styled(difference.path, "bold"), ": ", edits)
     old = styled("(absent)" if difference.kind == "added" else literal(difference.old), "red")
     new = styled("(absent)" if difference.kind == "removed" else literal(difference.new), "green")
     return Text.assemble(styled(difference.path, "bold"), ": ", old, " -> ", new)

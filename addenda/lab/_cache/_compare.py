@@ -14,7 +14,6 @@ from addenda.errors import ConfigError
 from addenda.lab._cache import _recording, _sweep
 from addenda.lab._cache._recording import GIST_TOKENS, STEPS_KEPT, Request
 from addenda.lab._cache._results import BreakEven, Comparison, Conditions, Row, varied
-from addenda.lab._cache._rules import CACHES, Rules, billed, lasting, lifetimes, rules_named
 from addenda.lab._cache._simulator import Traffic, Use
 from addenda.lab._cache._strategies import OURS, STRATEGIES
 from addenda.lab._cache._sweep import Sweep
@@ -22,6 +21,7 @@ from addenda.lab._cache._switches import arm_name, arms, prompts_of
 from addenda.lab._cache._tokens import TextTokenizer
 from addenda.lab._pool import run_all
 from addenda.lab._sessions._history import History
+from addenda.models._api import CACHES, Rules, billed, lasting, lifetimes, rules_named
 
 Arm = tuple[str, str | None]
 Case = tuple[Conditions, Rules]
@@ -108,8 +108,11 @@ def _rows(requests: list[Request], chosen: list[Arm], cases: list[Case]) -> list
     tokenizer, times = TextTokenizer(), [request.time for request in requests]
     by_case: dict[Case, list[Row]] = {case: [] for case in cases}
     for strategy, switch in chosen:
-        traffic = Traffic(prompts_of(requests, strategy, switch), tokenizer)
+        as_recorded = Traffic(prompts_of(requests, strategy, switch), tokenizer)
         for (at, rules), rows in by_case.items():
+            traffic = as_recorded
+            if strategy == OURS and (sent := _recording.rebased(requests, rules)) is not requests:
+                traffic = Traffic(prompts_of(sent, strategy, switch), tokenizer)
             uses = traffic.simulate(rules, times, hindsight=strategy != OURS)
             row = _row(arm_name(strategy, switch), at, rules, requests, uses)
             rows.append(evolve(row, relative=round(row.cost / rows[0].cost, 3)) if rows else row)
@@ -163,6 +166,7 @@ def _break_evens(
 def _assumptions(sweep: Sweep, chosen: list[Arm], requests: list[Request]) -> Iterable[str]:
     yield "The model would have replied the same in every case; replies are not priced."
     yield "Each arm starts cold, and entries are lost only as the rules say."
+    yield "Addenda drops dead deltas where the loop would on that cache, by its default rule."
     if any(strategy != OURS for strategy, _ in chosen):
         yield (
             "Rivals' markers are placed with hindsight, so they never pay for a write that is not "

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator
 from addenda._util.wording import counted
 from addenda.lab._cache._live import Measurement
 from addenda.lab._cache._results import Comparison, Row, groups, varied
-from addenda.lab._cache._rules import lifetime_name
 from addenda.lab._cache._strategies import OURS, STRATEGIES
 from addenda.lab._cache._switches import SWITCHES, arm_name
+from addenda.models._api import lifetime_name
 
 _MOST_LOSSES = 4
 

@@ -7,18 +7,17 @@ from collections.abc import Callable, Iterable, Sequence
 from attrs import evolve, frozen
 
 from addenda._util.callbacks import always_yes
-from addenda.context._api import Prompt, Route, Usage
+from addenda.context._api import Prompt, Usage
 from addenda.errors import ConfigError, ModelError
 from addenda.lab._cache._bill import Bill, bill_for
-from addenda.lab._cache._recording import recorded
-from addenda.lab._cache._rules import CACHES, Rules, rules_named
+from addenda.lab._cache._recording import paused, rebased, recorded
 from addenda.lab._cache._sending import Sender, sender_to
 from addenda.lab._cache._simulator import Traffic, Use
-from addenda.lab._cache._strategies import STRATEGIES, without_reasoning
+from addenda.lab._cache._strategies import OURS, STRATEGIES, without_reasoning
 from addenda.lab._cache._switches import arm_name, arms, prompts_of
 from addenda.lab._cache._tokens import TextTokenizer, server_tokenizer
 from addenda.lab._sessions._history import History
-from addenda.models._api import ModelSettings
+from addenda.models._api import ModelSettings, Rules, rules_for, rules_named
 
 MOST_REPEATS = 100
 
@@ -83,14 +82,13 @@ def measure(
     settings = evolve(settings or ModelSettings(), max_output_tokens=fewest)
     with sender_to(model, settings) as sender:
         exact = server_tokenizer(sender, settings)
-        rules = rules_named(cache or _likely_cache(sender.route, bool(exact)))
+        rules = rules_named(cache or ("llama.cpp" if exact else rules_for(sender.route)))
         tokenizer = exact if exact and not rules.markers else TextTokenizer()
         plans = []
         for strategy, switch in order:
             mark = secrets.token_hex(8)
-            prompts = [
-                _cold(sender.fitted(p), mark) for p in prompts_of(requests, strategy, switch)
-            ]
+            sent = rebased(paused(requests, 0), rules) if strategy == OURS else requests
+            prompts = [_cold(sender.fitted(p), mark) for p in prompts_of(sent, strategy, switch)]
             # They go without pauses, and with markers where the wire puts them.
             uses = Traffic(prompts, tokenizer).simulate(rules, [0] * len(prompts), hindsight=False)
             plans.append((arm_name(strategy, switch), prompts, uses))
@@ -129,11 +127,3 @@ def _cold(prompt: Prompt, mark: str) -> Prompt:
         prompt.system, tool_description=tool and f"{mark} {tool}", anchor=f"{mark}\n{anchor}"
     )
     return without_reasoning(evolve(prompt, system=system))
-
-
-def _likely_cache(route: Route, is_llama: bool) -> Rules:
-    if is_llama or route.provider in ("local", "ollama"):
-        return CACHES["llama.cpp"]
-    name = "anthropic" if route.model.startswith("anthropic/") else route.provider
-    rules = CACHES.get(name, CACHES["vllm"])
-    return evolve(rules, minimum=route.cache_minimum or rules.minimum)

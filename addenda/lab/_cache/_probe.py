@@ -3,25 +3,28 @@
 import itertools
 import random
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Literal
 
 from attrs import frozen
 
 from addenda._util.callbacks import always_yes, do_nothing
-from addenda.context._api import TOOL_NAME, Actions, Assign, Call, Message, Place, Prompt
+from addenda._util.figures import wilson_interval
+from addenda.context._api import Message, Place, Prompt, System
 from addenda.errors import ConfigError
 from addenda.lab._cache._bill import Bill, bill_for
+from addenda.lab._cache._probe_states import WORLDS, Fact, World
+from addenda.lab._cache._report import Table
 from addenda.lab._cache._sending import sender_to
 from addenda.lab._cache._simulator import Use
 from addenda.lab._cache._steps import StepReader
 from addenda.lab._cache._strategies import OURS, make_strategy
 from addenda.lab._cache._tokens import TextTokenizer
 from addenda.models._api import Model, ModelSettings
-from addenda.renderers._api import render_block, render_section, render_system, without_thought
+from addenda.renderers._api import DIALECT_1, HOW_TO_READ, NEWEST_DIALECT, Dialect, without_thought
 
 MOST_DELTAS, MOST_TRIALS = 400, 100
-_KEYS = ("pens", "ink", "paper", "clips")
+OLD_DIALECT = "dialect-1"  # the probe's name for our own strategy, in that dialect
 
 
 @frozen
@@ -34,13 +37,14 @@ class Answer:
     expected: int
     reply: str
     verdict: Literal["right", "stale", "other"]  # stale: a value that the key had earlier
+    kind: str = "number"  # how the key changes: as a "number", "record", "move" or "text"
 
 
 @frozen
 class _Question:
     deltas: int
-    key: str
-    values: tuple[int, ...]  # all that the key has held
+    fact: Fact
+    earlier: tuple[int, ...]  # the values that it has had
     prompt: Prompt
 
 
@@ -53,66 +57,81 @@ def probe(
     strategies: Iterable[str] = (OURS, "rerender"),
     confirm: Callable[[Bill], bool] = always_yes,
     progress: Callable[[Answer], object] = do_nothing,
+    state: str = "stock",
 ) -> list[Answer] | None:
-    """Ask for each number that the deltas have changed. None if `confirm` declines."""
+    """Ask for each number that the deltas have changed. None if `confirm` declines.
+
+    `state` is "stock", four numbers, or "desk", which has records, moves and an edited text.
+    """
+    if state not in WORLDS:
+        raise ConfigError(f"there is no state {state!r:.40}; choose {' or '.join(WORLDS)}")
     depths = set(deltas)
     if not depths or not all(1 <= depth <= MOST_DELTAS for depth in depths):
         raise ConfigError(f"the numbers of deltas must be from 1 to {MOST_DELTAS}")
     if not 1 <= trials <= MOST_TRIALS:
         raise ConfigError(f"trials must be from 1 to {MOST_TRIALS}")
-    rewriters, answers = {name: make_strategy(name) for name in strategies}, []
-    settings = settings or ModelSettings()
+    rewriters = {n: make_strategy(OURS if n == OLD_DIALECT else n) for n in strategies}
+    settings, answers = settings or ModelSettings(), []
 
-    def asked(actions: Actions) -> Iterator[tuple[str, _Question, Prompt]]:
-        for trial, (name, strategy) in itertools.product(range(trials), rewriters.items()):
-            for question in _questions(trial, depths, actions):
+    def asked() -> Iterator[tuple[str, _Question, Prompt]]:
+        for (name, strategy), trial in itertools.product(rewriters.items(), range(trials)):
+            dialect = DIALECT_1 if name == OLD_DIALECT else NEWEST_DIALECT
+            for question in _questions(WORLDS[state](), random.Random(trial), depths, dialect):
                 yield name, question, strategy.rewrite(StepReader().read(question.prompt))
 
     with sender_to(model, settings) as sender:
         route, size = sender.route, TextTokenizer().size
-        sizes = (size(prompt) for *_, prompt in asked(route.actions))
+        sizes = (size(prompt) for *_, prompt in asked())
         if not confirm(bill_for(route, settings, [Use(n, 0, n) for n in sizes])):
             return None
-        for name, question, prompt in asked(route.actions):
+        for name, question, prompt in asked():
             reply, _ = sender.send(prompt)
             answers.append(_judged(name, question, without_thought(reply.text)))
             progress(answers[-1])
     return answers
 
 
+def probe_table(model: str, answers: Sequence[Answer]) -> Table:
+    rows = []
+    for depth, name in sorted({(answer.deltas, answer.strategy) for answer in answers}):
+        verdicts = [a.verdict for a in answers if (a.deltas, a.strategy) == (depth, name)]
+        counts = [verdicts.count(verdict) for verdict in ("right", "stale", "other")]
+        low, high = wilson_interval(counts[0], len(verdicts))
+        rows.append((name, str(depth), *map(str, counts), f"{low:.0%} to {high:.0%}"))
+    title = f"Answers of {model}; stale is a value that the key had earlier"
+    return Table(title, ("strategy", "deltas", "right", "stale", "other", "95% interval"), rows)
+
+
 def _judged(strategy: str, question: _Question, reply: str) -> Answer:
-    *earlier, now = question.values
-    first = re.search(r"\b\d{3}\b", reply)
+    fact, first = question.fact, re.search(r"\b\d{3}\b", reply)
     said = int(first[0]) if first else None
     verdict: Literal["right", "stale", "other"] = (
-        "right" if said == now else "stale" if said in earlier else "other"
+        "right" if said == fact.value else "stale" if said in question.earlier else "other"
     )
-    return Answer(strategy, question.deltas, question.key, now, reply, verdict)
+    return Answer(strategy, question.deltas, fact.key, fact.value, reply, verdict, fact.kind)
 
 
-def _questions(seed: int, depths: set[int], actions: Actions) -> Iterator[_Question]:
-    chance = random.Random(seed)
-    unused = chance.sample(range(100, 1000), 900)  # no value comes twice, so a guess shows
-    held = {key: [unused.pop()] for key in _KEYS}
-    system = render_system(actions, "", render_block({"stock": {k: held[k][0] for k in _KEYS}}))
-    messages = [_turn(1, "Watch the stock.")]
+def _questions(
+    world: World, chance: random.Random, depths: set[int], dialect: Dialect
+) -> Iterator[_Question]:
+    """A conversation such as `Tracker` gives, and at each depth, a question after it."""
+    known = world.state()
+    block = dialect.render_block(known)
+    system = System(None, HOW_TO_READ, "", block, dialect.number, about_sections=HOW_TO_READ)
+    held = {fact.key: [fact.value] for fact in world.facts()}
+    messages: list[Message] = []
     for step in range(1, max(depths) + 1):
-        place, changes = Place(1, step), []
-        for key in chance.sample(_KEYS, 2):
-            held[key].append(unused.pop())
-            changes.append(Assign(("stock", key), held[key][-1]))
-        call = Call(f"call_{step}", TOOL_NAME, '{"code": "wait()"}')
-        result = render_section(place, changes, "ok")
-        messages.append(Message("assistant", place, "", (call,)))
-        messages.append(Message("tool", place, result, call_id=call.id, kind="result"))
-        for key, values in held.items():
+        world.change(chance)
+        told = dialect.tell(Place(step), known, world.state(), "Wait.")
+        known = told.state
+        messages.append(Message("user", Place(step), told.text, kind="turn"))
+        messages.append(Message("assistant", Place(step), "OK."))
+        for fact in world.facts():
+            values = held[fact.key]
+            values += [fact.value] if fact.value != values[-1] else []
             if step in depths and len(values) > 1:
-                ask = f'What is session["stock"]["{key}"] now? Run no code; give only the number.'
-                ending = (Message("assistant", Place(1, step + 1), "Done."), _turn(2, ask))
-                prompt = Prompt(system, (*messages, *ending), cached_messages=len(messages))
-                yield _Question(step, key, tuple(values), prompt)
-
-
-def _turn(number: int, text: str) -> Message:
-    section = render_section(Place(number), [Assign(("turn",), number)], text)
-    return Message("user", Place(number), section, kind="turn")
+                ask = f"{fact.question} Give only the number."
+                text = dialect.render_section(Place(step + 1), [], ask)
+                question = Message("user", Place(step + 1), text, kind="turn")
+                prompt = Prompt(system, (*messages, question), cached_messages=len(messages) - 1)
+                yield _Question(step, fact, tuple(values[:-1]), prompt)

@@ -1,16 +1,19 @@
 """A session's requests, as recorded or as they would have been under other conditions."""
 
+import itertools
 import random
 from collections.abc import Callable, Iterator
 
 from attrs import evolve, frozen
 
 from addenda import events as ev
-from addenda.context._api import Assign, Change, Message, Opaque, Prompt
+from addenda.context._api import Assign, Change, Message, Opaque, Prompt, rewritten
 from addenda.errors import ConfigError
 from addenda.journal._api import Cursor
 from addenda.lab._sessions._history import History
-from addenda.renderers._api import dialect_of, fold
+from addenda.loop._api import RebasePlanner
+from addenda.models._api import Rules
+from addenda.renderers._api import body_of, dialect_of, fold, rebase
 
 GIST_TOKENS, STEPS_KEPT, ENTRY_TOKENS = 200, 4, 9
 GIST = " ".join(["word"] * GIST_TOKENS)
@@ -24,15 +27,23 @@ class Request:
 
 
 def recorded(history: History, *, folds: bool = True) -> list[Request]:
-    """Without `folds`, as if there had been no fold, compaction or handoff."""
-    cursor, requests, reasoning, after_fold = Cursor(), [], "", False
+    """With every delta still in place, since which rebases pay depends on the cache.
+
+    Without `folds`, as if there had been no fold, compaction or handoff either.
+    """
+    cursor, requests, reasoning, after_fold, was_rebased = Cursor(), [], "", False, False
     for record in history.records:
         event, first = record.event, cursor.transcript.frozen
         match event:
             case ev.Folded(message=gist) | ev.MessageAdded(gist) if gist.kind == "gist":
                 if not folds:
                     continue
+                if isinstance(event, ev.Folded) and was_rebased:
+                    event = _made_again(event, cursor.transcript.prompt)
                 after_fold = True
+            case ev.Rebased():
+                was_rebased = True
+                continue
             case ev.SessionStarted() if not folds:
                 continue
             case ev.PromptFrozen(system) if not folds and first:
@@ -50,6 +61,31 @@ def recorded(history: History, *, folds: bool = True) -> list[Request]:
     if not requests:
         raise ConfigError("the session has sent no request, so there is nothing to compare")
     return requests
+
+
+def _made_again(folded: ev.Folded, prompt: Prompt) -> ev.Folded:
+    """The same fold of a prompt whose sections are not those that it was made for."""
+    body = body_of(folded.message)
+    return (
+        rebase(prompt, folded.stop, body)
+        if folded.system
+        else fold(prompt, folded.start, folded.stop, body)
+    )
+
+
+def rebased(requests: list[Request], rules: Rules) -> list[Request]:
+    """With the rebases that the loop makes on such a cache. The same list, if there are none."""
+    planner, found, any_made = RebasePlanner(), list[Request](), False
+    for before, request in itertools.pairwise([requests[0], *requests]):
+        prompt = request.prompt
+        if any_made and prompt.extends(before.prompt):
+            last = found[-1].prompt
+            messages = last.messages + prompt.messages[len(last.messages) :]
+            prompt = evolve(prompt, system=last.system, messages=messages)
+        if plan := planner.plan(prompt, rules, request.time, before.time):
+            prompt, any_made = rewritten(prompt, plan.event), True
+        found.append(evolve(request, prompt=prompt))
+    return found if any_made else requests
 
 
 def paused(requests: list[Request], seconds: float) -> list[Request]:

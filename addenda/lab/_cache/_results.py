@@ -5,7 +5,7 @@ import itertools
 import attrs
 from attrs import frozen
 
-from addenda.lab._cache._rules import Rules, lifetime_name
+from addenda.models._api import Rules, lifetime_name
 
 
 @frozen(kw_only=True)

@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from attrs import evolve, frozen
 
 from addenda.context._api import Prompt
-from addenda.lab._cache._rules import Rules
 from addenda.lab._cache._tokens import Piece, Tokenizer
+from addenda.models._api import Rules
 
 _BRANCHES_TRIED = 8  # of the newest, where a request leaves the tree inside a piece
 

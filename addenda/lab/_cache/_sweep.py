@@ -8,8 +8,8 @@ from addenda.context._api import FOLD_ABOVE
 from addenda.errors import ConfigError
 from addenda.lab._cache._recording import Request, fold_settled
 from addenda.lab._cache._results import Conditions
-from addenda.lab._cache._rules import Rules, lifetime_name, lifetimes
 from addenda.lab._cache._tokens import TextTokenizer
+from addenda.models._api import Rules, lifetime_name, lifetimes
 
 Sweep = Mapping[str, Sequence[float]]
 

@@ -64,6 +64,9 @@ class TextTokenizer:
         text = str(one.content)[: common_length(one.content, other.content)]
         return min(self._vocabulary.count(text), one.tokens, other.tokens)
 
+    def count(self, text: str) -> int:
+        return self._vocabulary.count(text)
+
     def size(self, prompt: Prompt) -> int:
         return sum(map(operator.attrgetter("tokens"), self.pieces(prompt)))
 

@@ -2,19 +2,33 @@
 
 import base64
 import hashlib
+import os
+import sys
 from importlib.resources import files
 from typing import Any
 
 import attrs
 import jinja2
 
-from addenda.context._api import Assign, Change, Key
+from addenda.context._api import (
+    Assign,
+    Change,
+    Data,
+    Extend,
+    Key,
+    Move,
+    Replace,
+    apply,
+    copy_plain,
+    lookup,
+)
 from addenda.lab._inspector._timeline import Entry, Timeline, timeline
 from addenda.lab._sessions._history import History
 from addenda.renderers._api import literal
 
 SIGNATURE = '<meta name="generator" content="addenda inspect">'
 _SCRIPTS = ("text.js", "state.js", "tree.js", "chart.js", "entry.js", "page.js")
+_END = [sys.maxsize, sys.maxsize]  # the slice after the last item of any list
 
 
 def inspector_page(history: History) -> str:
@@ -24,12 +38,14 @@ def inspector_page(history: History) -> str:
 
 def render_page(session: Timeline) -> str:
     script = "\n".join(map(_asset, _SCRIPTS))
+    state: Data = {}
+    entries = [_entry(entry, state) for entry in session.entries]
     page = jinja2.Template(_asset("page.html"), autoescape=True).render(
         signature=SIGNATURE,
         style=_asset("page.css"),
         script=script,
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
-        data={**attrs.asdict(session, recurse=False), "entries": [*map(_entry, session.entries)]},
+        data={**attrs.asdict(session, recurse=False), "entries": entries},
     )
     return f"{page}\n"
 
@@ -38,14 +54,43 @@ def _asset(name: str) -> str:
     return files(__package__).joinpath(name).read_text("utf-8")
 
 
-def _entry(entry: Entry) -> dict[str, Any]:
+def _entry(entry: Entry, state: Data) -> dict[str, Any]:
+    """Brings `state`, the dict before the entry, past it."""
     fields = attrs.asdict(entry, filter=lambda field, _: field.name != "changes")
-    return {**fields, "changes": [*map(_change, entry.changes)]}
+    return {
+        **fields,
+        "changes": [step for change in entry.changes for step in _steps(change, state)],
+    }
 
 
-def _change(change: Change) -> list[Any]:
+def _steps(change: Change, state: Data) -> list[list[Any]]:
+    """`change` as what the page can do: `[path]` deletes, and `[path, value]` assigns.
+
+    A string is edited by `[path, {splice}]`, so that a page does not hold each version whole.
+    """
+    old = lookup(state, change.path) if isinstance(change, Extend | Replace) else None
+    moved = copy_plain(lookup(state, change.source)) if isinstance(change, Move) else None
+    apply(state, [change])
     path = [*map(_key, change.path)]
-    return [path, _value(change.value)] if isinstance(change, Assign) else [path]
+    match change:
+        case Assign(value=value):
+            return [[path, _value(value)]]
+        case Extend(value=list(items)):
+            return [[[*path, _END], _value(items)]]
+        case Extend() | Replace():
+            return [[path, {"splice": _splice(literal(old), literal(lookup(state, change.path)))}]]
+        case Move(source=source, appends=appends):
+            is_in_list = appends or isinstance(change.path[-1], slice)
+            put = [[*path, _END] if appends else path, _value([moved] if is_in_list else moved)]
+            return [[[*map(_key, source)]], put]
+    return [[path]]
+
+
+def _splice(old: str, new: str) -> tuple[int, int, str]:
+    """How many characters stay at the start and at the end, and what goes between."""
+    start = len(os.path.commonprefix([old, new]))  # noqa: RUF071
+    end = len(os.path.commonprefix([old[start:][::-1], new[start:][::-1]]))  # noqa: RUF071
+    return start, end, new[start : len(new) - end]
 
 
 def _key(key: Key) -> Any:

@@ -7,7 +7,7 @@ from attrs import frozen
 
 from addenda import events as ev
 from addenda.context._api import Message, Stored
-from addenda.renderers._api import NEWEST_DIALECT
+from addenda.renderers._api import NEWEST_DIALECT, render_usage
 
 _TOOL_CHARS = 2000  # the model read only what the cell showed
 
@@ -47,6 +47,11 @@ def parts_of(event: Stored) -> Iterator[Part]:
             yield Part("result", "Result", result, aside=_duration(seconds))
         case ev.CellEnded(_, result, status, seconds):
             yield Part("result", status.capitalize(), result, "error", _duration(seconds))
+        case ev.Rebased(sections=[*_, (_, section)]):
+            delta = NEWEST_DIALECT.split_section(section)[0]
+            yield Part("delta", "Net delta", delta, aside="in place of the earlier deltas")
+        case ev.Completed(reply=reply, kept_warm=True):
+            yield Part("note", "Cache renewed", render_usage(reply.usage))
         case ev.Completed(_, prompt, reply, seconds):
             exchange = f"{_cut(prompt)}\n\n→ {_cut(reply.text)}"
             yield Part("detail", "Side call to the model", exchange, aside=_duration(seconds))
@@ -76,9 +81,9 @@ def _note(event: Stored) -> Part | None:
             return Part("note", "Session", f"{name}, recorded by addenda {version}")
         case ev.Routed(route):
             return Part("note", "Model", f"{route.provider}:{route.model}")
-        case ev.BreakDeclared(cause, tokens):
+        case ev.BreakDeclared(cause, tokens, reason):
             lost = f"{cause}: a cache can no longer serve {tokens:,} tokens"
-            return Part("note", "Declared break", lost)
+            return Part("note", "Declared break", f"{lost}; {reason}" if reason else lost)
         case ev.Decided(_, action, reason) if action != "continue":
             return Part("note", "Policy", f"{action}: {reason}")
         case ev.HandedOff(to, reason):

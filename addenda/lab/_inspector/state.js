@@ -6,11 +6,21 @@ const KEEP_EVERY = 32; // entries; a state between two kept ones is replayed
 function decode(value) {
   if (typeof value === "string") return value;
   if (Array.isArray(value)) return value.map(decode);
+  if (value.splice) return (text) => spliced(text, ...value.splice);
   return new Map(value.pairs.map(([key, item]) => [key, decode(item)]));
 }
 
-// `node` after one statement. With no value, it is a `del`.
+// Counts are of code points, as in Python.
+function spliced(text, start, end, between) {
+  const points = Array.from(text);
+  return points.slice(0, start).join("") + between + points.slice(points.length - end).join("");
+}
+
+// `node` after one statement. With no value, it is a `del`. A function edits the old value.
 function applied(node, [key, ...rest], value) {
+  if (!rest.length && typeof value === "function") {
+    value = value(node instanceof Map ? node.get(key) : node[key]);
+  }
   if (node instanceof Map) {
     const copy = new Map(node);
     if (rest.length) copy.set(key, applied(node.get(key), rest, value));

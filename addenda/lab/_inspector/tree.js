@@ -3,6 +3,7 @@
 const SIGNS = { added: "+", changed: "~", removed: "−" };
 const MOST_ROWS = 20; // of a container; past them, only what moved is listed until more is asked
 const PREVIEW = 120; // characters
+const AROUND = 30; // characters, on each side of a string's edit
 
 const isContainer = (value) => typeof value === "object";
 const alike = (a, b) => isContainer(a) && isContainer(b) && a.constructor === b.constructor;
@@ -13,6 +14,17 @@ function statusOf(old, now) {
   if (now === undefined) return "removed";
   if (old === now || literal(old) === literal(now)) return "same";
   return alike(old, now) ? "within" : "changed";
+}
+
+// Two versions of a long string, each cut down to what differs, with a little around it.
+function edited(old, now) {
+  let [start, end] = [0, 0];
+  const most = Math.min(old.length, now.length);
+  while (start < most && old[start] === now[start]) start++;
+  while (end < most - start && old.at(-1 - end) === now.at(-1 - end)) end++;
+  const [from, rest] = [Math.max(start - AROUND, 0), Math.max(end - AROUND, 0)];
+  const cut = (text) => `${from ? '"…' : ""}${text.slice(from, text.length - rest)}${rest ? '…"' : ""}`;
+  return [cut(old), cut(now)];
 }
 
 function tally(before, after, counts = { added: 0, changed: 0, removed: 0 }) {
@@ -53,9 +65,11 @@ function makeTree(lively, onPath) {
     const byDefault = status === "within" || (depth ? isLongAndNew && depth < 3 : lively.has(key));
     const open = opens && (opened.get(path) ?? byDefault);
 
-    const text = opens ? clip(literal(value), PREVIEW) : literal(value);
+    const isEdit = status === "changed" && [old, now].every((v) => !isContainer(v) && v.length > PREVIEW);
+    const [before, after] = isEdit ? edited(old, now) : [old, value];
+    const text = opens ? clip(literal(value), PREVIEW) : literal(after);
     const summary = open && plural(size, Array.isArray(value) ? "item" : "key");
-    const was = status === "changed" && clip(literal(old), PREVIEW);
+    const was = status === "changed" && clip(literal(before), isEdit ? 10 * PREVIEW : PREVIEW);
     const facts = { key, path, depth, status, opens, open, text: summary || text, was };
     const signature = JSON.stringify(facts);
     yield [signature, drawn.get(signature) ?? rowView(facts)];

@@ -16,6 +16,7 @@ from addenda.context._api import (
     Stored,
     copy_plain,
     lookup,
+    paths_of,
 )
 from addenda.errors import ConfigError, JournalError, StateError
 from addenda.journal._api import walk
@@ -54,7 +55,7 @@ def blame(history: History, path: str) -> list[Edit]:
                     edits.append(Edit("start", _owner(keys, "host"), (), True, known["value"]))
                 # A fold or a handoff restates the dict without changing it.
                 case ev.MessageAdded(message) if message.kind != "gist":
-                    near = [change for change in changes if _overlaps(change.path, keys)]
+                    near = [change for change in changes if _is_near(change, keys)]
                     if near and diff(known, now := _at(state, keys)):
                         edits.append(causes.edit(keys, message, near, now))
                         known = now
@@ -144,9 +145,12 @@ def _at(state: Data, keys: KeyPath) -> Data:
         return {}
 
 
-def _overlaps(changed: KeyPath, keys: KeyPath) -> bool:
+def _is_near(change: Change, keys: KeyPath) -> bool:
     """A change anywhere in a list may move its other items."""
-    return all(a == b or not isinstance(a, str) for a, b in zip(changed, keys, strict=False))
+    return any(
+        all(a == b or not isinstance(a, str) for a, b in zip(path, keys, strict=False))
+        for path in paths_of(change)
+    )
 
 
 def _author(message: Message, cell: ev.CellStarted) -> Who:

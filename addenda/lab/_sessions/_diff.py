@@ -6,7 +6,7 @@ from attrs import frozen
 
 from addenda._util.log import ignoring
 from addenda.context._api import Assign, Data, apply, copy_plain, lookup
-from addenda.renderers._api import diff, render_change, render_path
+from addenda.renderers._api import diff, render_change, render_joined, render_path, text_edits
 
 
 @frozen
@@ -32,6 +32,7 @@ def differences(before: Data, after: Data) -> list[Difference]:
         if not isinstance(change, Assign):
             found.append(Difference("removed", path, statement, old))
         elif existed:
+            statement = render_joined(text_edits(old, change.value, change.path)) or statement
             found.append(Difference("changed", path, statement, old, change.value))
         else:
             found.append(Difference("added", path, statement, new=change.value))

@@ -9,6 +9,7 @@ from addenda.events import (
     Folded,
     MessageAdded,
     PromptFrozen,
+    Rebased,
     RequestSent,
     Routed,
     SessionStarted,
@@ -71,14 +72,14 @@ class _Checker:
                 return f"it ran under the strategy {new.strategy!r}, which is outside the promises"
             case Routed(new) if undeclared and route and (cause := break_between(route, new)):
                 return f"promise 2: the {cause} changes, with no declared break"
-            case PromptFrozen() | Folded() if undeclared:
+            case PromptFrozen() | Folded() | Rebased() if undeclared:
                 return "promise 2: what was sent is rewritten, with no declared break"
-            case PromptFrozen() | Folded():
+            case PromptFrozen() | Folded() | Rebased():
                 try:
                     after = self._cursor.state
                 except StateError as error:
                     return f"promise 1: the new prompt cannot be run: {error}"
-                if isinstance(event, Folded) and (moved := diff(before, after)):
+                if isinstance(event, Folded | Rebased) and (moved := diff(before, after)):
                     return f"promise 1: a fold changes {render_path(moved[0].path)}"
             case MessageAdded(message):
                 try:

@@ -186,6 +186,7 @@ def encode(route: Route, prompt: Prompt) -> bytes | None:
         return None
     try:
         options = Options(**json.loads(route.wire_options))
+        options = evolve(options, max_tokens=prompt.max_output or options.max_tokens)
         body = wire.encode(route.model, options, prompt) | (options.extra_body or {})
     except (ValueError, TypeError, AttributeError, LookupError, RecursionError) as error:
         raise ModelError(f"the stored prompt cannot be encoded ({error!r:.200})") from error

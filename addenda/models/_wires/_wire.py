@@ -99,7 +99,8 @@ class Layout:
         self._items.append({"item": item, "call": True})
 
     def opaque(self, wire: str) -> Opaque:
-        return Opaque(wire, json.dumps(self._items))
+        only_layout = all("chars" in entry or "call" in entry for entry in self._items)
+        return Opaque(wire, json.dumps(self._items), only_layout)
 
 
 def laid_out(message: Message, wire: str) -> Iterator[tuple[Json, str | Call | None]]:

@@ -16,6 +16,7 @@ from attrs import frozen
 
 from addenda.sandbox._worker import _notebook
 from addenda.sandbox._worker._policy import Policy, refuse_rebinding
+from addenda.sandbox._worker._symbols import passing_names
 
 if TYPE_CHECKING:
     import asyncio
@@ -28,6 +29,7 @@ _STORES = {dis.opmap["STORE_NAME"], dis.opmap["STORE_GLOBAL"]}
 class Compiled:
     statements: CodeType | None
     last_expression: CodeType | None
+    passing_names: frozenset[str] = frozenset()  # those that it binds only for a loop or a file
 
     @property
     def code(self) -> list[CodeType]:
@@ -96,6 +98,7 @@ class Executor:
             self._policy().apply(tree)
         if "await" in source:
             _notebook.let_tools_be_awaited(tree, self._tools)
+        passing = passing_names(tree) if "for" in source or "with" in source else frozenset()
         last = tree.body.pop().value if tree.body and type(tree.body[-1]) is ast.Expr else None
         statements = compile(tree, filename, "exec", self._flags, True) if tree.body else None
         if statements:
@@ -104,7 +107,7 @@ class Executor:
         if self._policy and ("session" in source or not source.isascii()):
             for code in filter(None, (statements, expression)):
                 refuse_rebinding(code)
-        return Compiled(statements, expression)
+        return Compiled(statements, expression, passing)
 
     def _parse(self, source: str, filename: str) -> Any:
         lines = io.StringIO(source + "\n", newline=None).readlines()

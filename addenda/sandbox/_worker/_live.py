@@ -4,10 +4,12 @@ import marshal
 from collections.abc import Iterable
 from typing import Any, NoReturn
 
-from addenda.context._changes import KeyPath, lookup
+from addenda.context._changes import Assign, Delete, Extend, Move, Replace, apply
 from addenda.context._plain import Data, copy_plain
 from addenda.renderers._literals import digest
 from addenda.sandbox._memory import settle
+
+_CHANGES = {kind.__name__: kind for kind in (Assign, Delete, Extend, Move, Replace)}
 
 
 def _refuse(*_: object, **__: object) -> NoReturn:
@@ -75,10 +77,9 @@ class Live:
             dict.__setitem__(self.session, key, kept if key == "memory" else _as_host(kept, value))
         self.set_memory(state["memory"])
 
-    def apply(self, changes: Iterable[tuple[Any, ...]]) -> None:
-        """Each change is `(path, value)` to assign or `(path,)` to delete."""
-        for path, *value in changes:
-            self._change(path, value)
+    def apply(self, changes: Iterable[tuple[str, Data]]) -> None:
+        """Each change comes as the name of its class, and its fields."""
+        apply(self.session, [_CHANGES[kind](**fields) for kind, fields in changes], _as_host)
 
     def set_memory(self, memory: Data) -> None:
         live = _conform(self.session.get("memory"), memory, dict, list, set())
@@ -96,17 +97,6 @@ class Live:
 
     def digest(self) -> dict[str, str]:
         return digest(self.session)
-
-    def _change(self, path: KeyPath, value: list[Any]) -> None:
-        parent, key = lookup(self.session, path[:-1]), path[-1]
-        kind: Any = dict if isinstance(parent, dict) else list
-        if not value:
-            kind.__delitem__(parent, key)
-        elif isinstance(key, slice):
-            kind.__setitem__(parent, key, _as_host(None, value[0]))
-        else:
-            old = parent.get(key) if kind is dict else None  # a list's item is another item now
-            kind.__setitem__(parent, key, _as_host(old, value[0]))
 
 
 def _as_host(live: Any, target: Any) -> Any:

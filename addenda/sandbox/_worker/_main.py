@@ -209,6 +209,7 @@ class Worker:
         memory, problems = self._live.settle_memory(memory_chars)
         if memory is not None:
             report["memory"] = memory
+        self._symbols.note_bindings(before, cell.passing_names)
         if (names := self._symbols.refresh(before, symbols)) is not None:
             report["symbols"] = names
             notices += self._symbols.notices(before)

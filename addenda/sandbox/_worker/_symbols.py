@@ -2,8 +2,10 @@
 
 A description says what would otherwise cost the model a look: a function's signature, a frame's
 shape and columns, a list's length. It never holds a value, so most work causes no delta.
+Loop variables and closed files are left out.
 """
 
+import ast
 import contextlib
 import inspect
 import itertools
@@ -38,7 +40,17 @@ class Symbols:
         self._shown: dict[str, str] = {}
         self._resizable: list[str] = []  # those shown whose size can change under the same type
         self._told_columns: set[str] = set()
+        self._passing: set[str] = set()  # loop variables and the like, which are not shown
         self._definitions: dict[str, tuple[int, str]] = {}
+
+    def note_bindings(self, before: dict[str, int], passing: frozenset[str]) -> None:
+        """After a cell. `before` has the `id` that each name in the cell had, before it ran."""
+        if passing or self._passing:
+            scope = self._namespace
+            rebound = {name for name in before if id(scope.get(name, scope)) != before[name]}
+            hidden = (self._passing - rebound) | (passing - self._shown.keys())
+            if hidden != self._passing:
+                self._passing, self._names = hidden, []  # so that the table is made anew
 
     def refresh(self, touched: Iterable[str], limit: int) -> dict[str, str] | None:
         """The newest `limit` names, or None if they are as they were."""
@@ -52,6 +64,7 @@ class Symbols:
         else:
             self._names, self._types = names, kinds
             public = [name for name in names if type(name) is str and not name.startswith("_")]
+            public = [name for name in public if name not in self._passing]
             newest = public[-limit:]
             self._resizable = [
                 name for name in newest if not issubclass(type(namespace.get(name)), _UNCHANGING)
@@ -93,6 +106,19 @@ class Symbols:
             text = text if len(text) <= MAX_CHARS else text[: MAX_CHARS - 3] + "..."
             self._definitions[name] = id(value), text
         return self._definitions[name][1]
+
+
+def passing_names(cell: ast.AST) -> frozenset[str]:
+    """The names that a cell binds only as a loop's variable, or by `with open(...) as`."""
+    targets: list[ast.expr] = []
+    for node in ast.walk(cell):
+        match node:
+            case ast.For(target) | ast.withitem(ast.Call(ast.Name("open")), ast.Name() as target):
+                targets.append(target)
+    passing = {name for target in targets for name in ast.walk(target)}
+    bound = [n for n in ast.walk(cell) if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)]
+    otherwise = {name.id for name in bound if name not in passing}
+    return frozenset(name.id for name in bound if name.id not in otherwise)
 
 
 def _data(value: Any) -> str:

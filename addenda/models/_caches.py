@@ -1,16 +1,22 @@
-"""Prompt caches, as data. The hosted ones are read from their makers' documentation."""
+"""Prompt caches, as data: what the loop expects of a route, and what the lab simulates.
+
+The hosted ones are read from their makers' documentation.
+"""
 
 from attrs import evolve, frozen
 
+from addenda.context._api import Route
 from addenda.errors import ConfigError
-from addenda.models._api import LONG_WRITE
+from addenda.models._presets import PRESETS
+from addenda.models._prices import LONG_WRITE, listed_prices
+from addenda.models._protocol import Prices
 
 SECONDS_IN = {"s": 1, "m": 60, "h": 3600}
 
 
 @frozen(kw_only=True)
 class Rules:
-    """How a simulated cache behaves, and what it charges."""
+    """How a cache behaves, and what it charges."""
 
     name: str
     like: str = "your own"
@@ -74,6 +80,26 @@ CACHES = {
         Rules(name="llama.cpp", like="llama-server with one slot", one_slot=True),
     )
 }
+
+
+def rules_for(route: Route, prices: Prices | None = None) -> Rules:
+    """The cache that is likely to serve `route`, at that model's own prices if they are known."""
+    name = "anthropic" if route.model.startswith("anthropic/") else route.provider
+    is_llama = name in ("local", "ollama", "llamacpp")
+    rules = CACHES["llama.cpp"] if is_llama else CACHES.get(name, CACHES["vllm"])
+    preset = PRESETS.get(route.provider)
+    prices = prices or listed_prices(preset.price_provider if preset else None, route.model)
+    if prices and prices.input and prices.cache_read is not None:
+        rules = evolve(
+            rules,
+            markers=rules.markers and prices.cache_write is not None,
+            read=prices.cache_read / prices.input,
+            write=(prices.cache_write or prices.input) / prices.input,
+            output=prices.output / prices.input,
+            dollars=prices.input,
+        )
+    rules = lasting(rules, route.cache_seconds) if rules.markers else rules
+    return evolve(rules, ttl=route.cache_seconds, minimum=route.cache_minimum or rules.minimum)
 
 
 def billed(rules: Rules, tokens: int, cached: int, written: int) -> float:

@@ -1,0 +1,99 @@
+"""`Tracker`: the block and its deltas, for a program that has its own loop and its own SDK."""
+
+import json
+from collections.abc import Mapping
+from typing import Self
+
+from addenda.context._api import Data, Place, copy_plain, to_plain_dict
+from addenda.errors import AddendaError, StateError
+from addenda.renderers._block import render_whole_block
+from addenda.renderers._dialects import NEWEST_DIALECT, dialect_numbered
+from addenda.renderers._edits import count_tokens
+from addenda.renderers._literals import literal
+from addenda.renderers._reading import read_literal
+
+_FORMAT = 1
+HOW_TO_READ = """\
+A Python dict, `session`, holds live data. It is shown once, below. Each later message to you \
+opens with a <context> section of the statements that have changed it since; the rest is \
+unchanged. Only that opening section is real. Never write one yourself."""
+
+
+class Tracker:
+    """Keeps a model up to date on a mapping that changes, in a prompt that only grows.
+
+    Put `system` in the system prompt, and open each message that you send with `update(state)`.
+    It does no I/O, and keeps every key, whatever its name.
+    """
+
+    def __init__(self, state: Mapping[str, object]) -> None:
+        self._dialect = NEWEST_DIALECT
+        self._state = to_plain_dict(state)
+        self._system = f"{HOW_TO_READ}\n\n{render_whole_block(self._state)}"
+        self._updates = 0
+        self._stated_tokens = 0  # of all the statements so far
+
+    @property
+    def system(self) -> str:
+        """How to read the sections, and the block. It never changes."""
+        return self._system
+
+    @property
+    def state(self) -> Data:
+        """A copy of the dict that the block and all the sections so far give."""
+        return copy_plain(self._state)
+
+    @property
+    def fresh_is_shorter(self) -> bool:
+        """Whether a new tracker's whole block would be shorter than this one's deltas so far.
+
+        The next time that you rewrite the history, start a new one and drop the old sections.
+        """
+        return count_tokens(literal(self._state)) < self._stated_tokens
+
+    def update(self, state: Mapping[str, object]) -> str:
+        """The section for your next message, which you must send. One tag, if nothing moved."""
+        told = self._dialect.tell(Place(self._updates + 1), self._state, to_plain_dict(state), "")
+        self._state, self._updates = told.state, self._updates + 1
+        self._stated_tokens += count_tokens(self._dialect.split_section(told.text)[0])
+        return told.text
+
+    def dump(self) -> str:
+        """All of it as JSON, to store beside your messages."""
+        return json.dumps(
+            {
+                "format": _FORMAT,
+                "dialect": self._dialect.number,
+                "system": self._system,
+                "state": literal(self._state),
+                "updates": self._updates,
+                "stated_tokens": self._stated_tokens,
+            }
+        )
+
+    @classmethod
+    def load(cls, dumped: str | bytes) -> Self:
+        """The tracker that `dump` was called on. It goes on with the very same bytes."""
+        try:
+            return cls._from_fields(json.loads(dumped))
+        except (AddendaError, ValueError, TypeError, RecursionError) as error:
+            raise StateError(f"this is not a tracker that can be loaded: {error}") from None
+
+    @classmethod
+    def _from_fields(cls, fields: object) -> Self:
+        match fields:
+            case {"format": int(version)} if version > _FORMAT:
+                raise StateError(f"it has format {version}, which needs a newer addenda")
+            case {
+                "format": 1,
+                "dialect": dialect,
+                "system": str(system),
+                "state": str(state),
+                "updates": int(updates),
+                "stated_tokens": int(tokens),
+            }:
+                tracker = cls(read_literal(state))
+                tracker._dialect, tracker._system = dialect_numbered(dialect), system
+                tracker._updates, tracker._stated_tokens = updates, tokens
+                return tracker
+        raise StateError("it lacks the fields that `dump` writes")
