@@ -11,7 +11,7 @@ from addenda._util.wording import NOT_ON_WINDOWS
 
 if TYPE_CHECKING:
     from addenda.errors import AddendaError
-    from addenda.loop import Agent, PermissionRequest, ToolCall, Turn
+    from addenda.loop import Agent, Defer, PermissionRequest, Reject, ToolCall, Turn
     from addenda.renderers import Tracker
     from addenda.sandbox import Sandbox
     from addenda.tools import tool
@@ -20,7 +20,9 @@ __version__ = "0.1.0"
 __all__ = [
     "AddendaError",
     "Agent",
+    "Defer",
     "PermissionRequest",
+    "Reject",
     "Sandbox",
     "ToolCall",
     "Tracker",

@@ -2,6 +2,9 @@
 
 from addenda.context._events import (
     BreakDeclared,
+    CallDecided,
+    CallDeferred,
+    CallSettled,
     CellEnded,
     CellStarted,
     Completed,
@@ -11,6 +14,7 @@ from addenda.context._events import (
     Forked,
     GoalSet,
     HandedOff,
+    ImagesDropped,
     Inherited,
     MessageAdded,
     MessageQueued,
@@ -41,6 +45,9 @@ from addenda.context._messages import Place
 
 __all__ = [
     "BreakDeclared",
+    "CallDecided",
+    "CallDeferred",
+    "CallSettled",
     "CellEnded",
     "CellStarted",
     "Completed",
@@ -50,6 +57,7 @@ __all__ = [
     "Forked",
     "GoalSet",
     "HandedOff",
+    "ImagesDropped",
     "Inherited",
     "MessageAdded",
     "MessageQueued",

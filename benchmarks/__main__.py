@@ -6,7 +6,17 @@ import platform
 import sys
 import tempfile
 
-ALL = ("startup", "deltas", "delta_sizes", "sandbox", "saving", "grep", "long_sessions", "audit")
+ALL = (
+    "startup",
+    "deltas",
+    "delta_sizes",
+    "sandbox",
+    "saving",
+    "frames",
+    "grep",
+    "long_sessions",
+    "audit",
+)
 
 if __name__ == "__main__":
     print(f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}")

@@ -126,3 +126,14 @@ def node_modules():
     if not version or int(version[1:].partition(".")[0]) < 20 or not folder.exists():
         pytest.skip("needs Node.js 20 and npm, with which `make test-slow` installs tests/node")
     return folder
+
+
+@pytest.fixture(scope="module")
+def browser():
+    playwright = pytest.importorskip("playwright.sync_api")
+    if not (program := shutil.which("chromium") or shutil.which("chromium-browser")):
+        pytest.skip("needs chromium on PATH")
+    flags = ["background-networking", "component-update", "sync", "quic", "gpu"]
+    flags = [*(f"--disable-{name}" for name in flags), "--no-first-run"]
+    with playwright.sync_playwright() as driver:
+        yield driver.chromium.launch(executable_path=program, args=flags).new_context()

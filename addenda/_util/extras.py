@@ -12,6 +12,7 @@ _MODULES = {
     "dask": ["distributed"],
     "local": ["xllamacpp", "gguf", "psutil"],
     "mcp": ["mcp"],
+    "otel": ["opentelemetry.trace"],
 }
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import stat
+from collections.abc import Iterable
 from pathlib import Path
 
 import platformdirs
@@ -23,6 +24,11 @@ def config_folder(home: Home = None) -> Path:
     """The folder of the user's settings."""
     chosen = home or os.environ.get("ADDENDA_HOME")
     return Path(chosen).expanduser() if chosen else platformdirs.user_config_path("addenda")
+
+
+def several(paths: Iterable[PathLike] | PathLike) -> Iterable[PathLike]:
+    """A lone string would be taken letter by letter, and its "/" would grant everything."""
+    return [paths] if isinstance(paths, str | os.PathLike) else paths or ()
 
 
 def private(path: str, flags: int) -> int:

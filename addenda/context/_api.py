@@ -19,6 +19,7 @@ from addenda.context._changes import (
 )
 from addenda.context._events import CellStatus, Passing, StopReason, Stored
 from addenda.context._goal import DEFAULT_BUDGET, Goal, GoalStatus, moved, stated
+from addenda.context._images import Image, image_of, image_tokens, in_base64
 from addenda.context._messages import (
     NO_USAGE,
     TOOL_NAME,
@@ -38,6 +39,7 @@ from addenda.context._messages import (
     stated_sum,
 )
 from addenda.context._meter import FOLD_ABOVE, Meter, has_moved_noticeably
+from addenda.context._parcels import MAX_PARCEL_BYTES, Parcel, pack
 from addenda.context._plain import Data, copy_plain, to_plain, to_plain_dict
 from addenda.context._policy import (
     GIST_SHARE,
@@ -56,7 +58,9 @@ from addenda.context._projection import (
     static_map,
     without_turn_keys,
 )
+from addenda.context._rich import bulk_kind, describe_bulk, to_rich
 from addenda.context._saves import SavedStep, VariableStore
+from addenda.context._scaling import MAX_SOURCE_BYTES, fitted, looks_like_an_image
 from addenda.context._steps import Span, parse_spans
 from addenda.context._transcript import Transcript, break_between, rewritten
 from addenda.context._vocabulary import Vocabulary, choose_vocabulary, estimate_tokens
@@ -67,6 +71,8 @@ __all__ = [
     "FOLD_ABOVE",
     "GIST_SHARE",
     "KEPT_SHARE",
+    "MAX_PARCEL_BYTES",
+    "MAX_SOURCE_BYTES",
     "MAX_TRIES",
     "NO_USAGE",
     "RESERVED_KEYS",
@@ -85,6 +91,7 @@ __all__ = [
     "Extend",
     "Goal",
     "GoalStatus",
+    "Image",
     "Key",
     "KeyPath",
     "Kind",
@@ -92,6 +99,7 @@ __all__ = [
     "Meter",
     "Move",
     "Opaque",
+    "Parcel",
     "Passing",
     "Place",
     "Policy",
@@ -113,6 +121,7 @@ __all__ = [
     "applied",
     "apply",
     "break_between",
+    "bulk_kind",
     "check_context",
     "check_room",
     "choose_vocabulary",
@@ -120,12 +129,19 @@ __all__ = [
     "current_map",
     "decide",
     "default_policy",
+    "describe_bulk",
     "estimate_tokens",
+    "fitted",
     "has_moved_noticeably",
+    "image_of",
+    "image_tokens",
+    "in_base64",
+    "looks_like_an_image",
     "lookup",
     "make_note",
     "moved",
     "not_blank",
+    "pack",
     "parse_spans",
     "paths_of",
     "plain_context",
@@ -137,5 +153,6 @@ __all__ = [
     "static_map",
     "to_plain",
     "to_plain_dict",
+    "to_rich",
     "without_turn_keys",
 ]

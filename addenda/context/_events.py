@@ -8,6 +8,7 @@ from typing import Literal
 from attrs import Factory, frozen
 
 from addenda.context._goal import Goal
+from addenda.context._images import Image
 from addenda.context._messages import Message, Place, Reply, Route, System, Usage
 
 StopReason = Literal[
@@ -22,8 +23,9 @@ StopReason = Literal[
     "refused",
     "cancelled",
     "error",
+    "waiting",
 ]
-BreakCause = Literal["model", "effort", "actions", "encoder", "fold", "rebase", "handoff"]
+BreakCause = Literal["model", "effort", "actions", "encoder", "fold", "rebase", "handoff", "images"]
 CellStatus = Literal["ok", "error", "refused", "timeout", "interrupted", "memory", "crashed"]
 
 
@@ -195,6 +197,43 @@ class PermissionDecided:
 
 
 @frozen
+class CallDeferred:
+    """A call was not made, and waits for the user's decision. Its cell ends there."""
+
+    id: str
+    place: Place
+    name: str  # of the tool
+    action: str  # as the user is shown it
+    blob: str  # which holds its arguments
+    workspace: str | None = None
+    folder: str | None = None  # the cell's working folder
+
+
+@frozen
+class CallDecided:
+    """The decision on a call that waited. It is on disk before the call is made."""
+
+    id: str
+    allowed: bool
+    reason: str = ""
+
+
+@frozen
+class CallSettled:
+    """What became of a call that was decided, in the words that the model is to be told."""
+
+    id: str
+    text: str
+
+
+@frozen
+class ImagesDropped:
+    """These images leave the prompt, since they were refused or are lost."""
+
+    blobs: tuple[str, ...]
+
+
+@frozen
 class NoteSet:
     """An app's newest note."""
 
@@ -204,10 +243,13 @@ class NoteSet:
 
 @frozen
 class TurnStarted:
-    """The user's message."""
+    """The user's message, or the host's once the calls that waited have been decided."""
 
     turn: int
     text: str
+    images: tuple[Image, ...] = ()
+    by: Literal["user", "host"] = "user"
+    variables: tuple[str, ...] = ()  # the names of those that came with it
 
 
 @frozen
@@ -301,6 +343,7 @@ class ToolEnded:
     error_arguments: str | None = None  # a Python literal
     blob: str | None = None  # in a journal: the name of the blob that holds a long result
     outlined: bool = False  # in a journal: `result` is not whole, and no blob holds it
+    is_parcel: bool = False  # in a journal: the blob holds rich data, which `result` only describes
 
 
 @frozen
@@ -312,9 +355,10 @@ class CellEnded:
     status: CellStatus
     seconds: float
     memory: str | None = None  # a Python literal, when the cell changed it
-    reminder: str | None = None  # what a small model reads after the result
+    reminder: str | None = None  # what the model reads after the result, such as a small one's cue
     cut: bool = False  # `result` leaves out some of what the cell gave
     unstored_calls: int = 0  # further reads of the workspace, which the journal does not list
+    images: tuple[Image, ...] = ()  # that it showed, whether or not the model can see
 
 
 @frozen
@@ -377,6 +421,10 @@ Stored = (
     | Completed
     | RequestFailed
     | PermissionDecided
+    | CallDeferred
+    | CallDecided
+    | CallSettled
+    | ImagesDropped
     | NoteSet
     | TurnStarted
     | MessageAdded

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from attrs import astuple, field, frozen
 
+from addenda.context._images import Image
 from addenda.errors import ConfigError
 
 Actions = Literal["native", "fenced"]
@@ -73,6 +74,7 @@ class Message:
     opaque: Opaque | None = None
     kind: Kind | None = None
     until: Place | None = None  # of a gist: the last step that it stands for
+    images: tuple[Image, ...] = ()  # which follow the text
 
 
 @frozen
@@ -182,6 +184,8 @@ class Route:
     strategy: str | None = None  # a rival way to carry state, which is outside the promises
     # Set once a refusal has lowered `context_limit`: what it had been, or 0 if it was unknown.
     stated_limit: int | None = None
+    vision: bool = False  # the model can see images
+    image_limit: int | None = None  # of one request, once a refusal has shown that there is one
 
 
 def chain_hash(previous: str, part: System | Message) -> str:
@@ -193,6 +197,7 @@ def chain_hash(previous: str, part: System | Message) -> str:
         calls = [[call.id, call.name, call.arguments] for call in part.calls]
         opaque = part.opaque and [part.opaque.wire, part.opaque.data]
         fields = [part.role, part.text, calls, part.call_id, part.is_error, opaque]
+        fields += [image.blob for image in part.images]
     return hashlib.sha256((previous + json.dumps(fields)).encode()).hexdigest()[:32]
 
 

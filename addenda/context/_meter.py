@@ -9,12 +9,14 @@ from addenda.context._events import (
     BreakDeclared,
     Event,
     Folded,
+    ImagesDropped,
     MessageAdded,
     PromptFrozen,
     Rebased,
     ReplyReceived,
     RequestSent,
 )
+from addenda.context._images import image_tokens
 from addenda.context._messages import Message, System
 from addenda.context._plain import Data
 from addenda.context._vocabulary import Vocabulary
@@ -29,6 +31,7 @@ _FRAMING_TOKENS = 4  # the role and the separators around each message
 class _Count:
     tokens: int
     guessed: str | None  # the text, to be counted again when the vocabulary arrives
+    of_images: int = 0  # a part of `tokens`
 
 
 class Meter:
@@ -51,9 +54,9 @@ class Meter:
                 with self._rewriting(system):
                     self._replace(start + 1, stop + 1, message)
             case Rebased(start, _, system):
-                with self._rewriting(system):
-                    for index, message in enumerate(messages[start:], start + 1):
-                        self._replace(index, index + 1, message)
+                self._count_again(messages, start, system)
+            case ImagesDropped():
+                self._count_again(messages, 0, None)
             case ReplyReceived(reply=reply) if reply.usage.input:
                 self._correction, self._reused = reply.usage.input - self._own, reply.usage.input
                 self._unconfirmed = []
@@ -66,7 +69,7 @@ class Meter:
     def tokens(self) -> int:
         while self.vocabulary.ready and self._unconfirmed:
             count = self._unconfirmed.pop()
-            exact = self.measure(count.guessed or "")
+            exact = self.measure(count.guessed or "") + count.of_images
             self._own += exact - count.tokens
             count.tokens, count.guessed = exact, None
         return self._own + self._correction
@@ -98,6 +101,11 @@ class Meter:
             stated["hint"] = "fold settled steps now"
         return stated
 
+    def _count_again(self, messages: Sequence[Message], start: int, system: System | None) -> None:
+        with self._rewriting(system):
+            for index, message in enumerate(messages[start:], start + 1):
+                self._replace(index, index + 1, message)
+
     @contextlib.contextmanager
     def _rewriting(self, system: System | None) -> Iterator[None]:
         """The provider's correction is taken to shrink with the prompt."""
@@ -114,7 +122,8 @@ class Meter:
         else:
             text = part.text + "".join(call.arguments for call in part.calls)
         guessed = None if self.vocabulary.ready else text
-        count, gone = _Count(self.measure(text), guessed), self._counts[start:stop]
+        images = 0 if isinstance(part, System) else sum(map(image_tokens, part.images))
+        count, gone = _Count(self.measure(text) + images, guessed, images), self._counts[start:stop]
         self._own += count.tokens - sum(old.tokens for old in gone)
         self._counts[start:stop] = [count]
         if start == 0:

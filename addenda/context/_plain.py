@@ -1,6 +1,6 @@
 """Plain data: None, bool, int, float, str, list and string-keyed dict, and nothing else.
 
-State and tool results pass through one converter, so all that the model reads has a literal.
+State passes through one converter, so all that the model reads has a literal.
 """
 
 import dataclasses
@@ -27,16 +27,12 @@ MAX_ITEMS = 2_000_000
 MAX_INT_BITS = 400_000
 _SCALARS = frozenset({type(None), bool, float, str})
 _SMALL = 1 << 64
+_TAUGHT: list[type] = []  # by `register_converter`
 
 
 def to_plain(value: object, name: str = "value", *, max_items: int = MAX_ITEMS) -> Any:
     """A copy of `value` as plain data, or a `StateError` with the path, under `name`, at fault."""
-    try:
-        return _Converter(max_items).convert(value)
-    except _Refused as refused:
-        keys = refused.keys[::-1][: 3 if refused.everywhere else None]
-        path = "".join(f"[{json.dumps(key, ensure_ascii=False)[:80]}]" for key in keys)
-        raise StateError(f"{name}{path} {refused.reason}") from None
+    return Converter(max_items).convert_named(value, name)
 
 
 def to_plain_dict(state: object) -> Data:
@@ -48,6 +44,11 @@ def to_plain_dict(state: object) -> Data:
 def register_converter(kind: type[T], convert: Callable[[T], object]) -> None:
     """Teach `to_plain` a type. `convert` may return anything that it already takes."""
     _simplify.register(kind, convert)
+    _TAUGHT.append(kind)
+
+
+def has_own_converter(value: object) -> bool:
+    return isinstance(value, tuple(_TAUGHT))
 
 
 def copy_plain(value: T) -> T:
@@ -59,30 +60,42 @@ def copy_plain(value: T) -> T:
     return value
 
 
-class _Refused(Exception):
+class Unfit(Exception):
+    """A part of a value that cannot be converted."""
+
     def __init__(self, reason: str, everywhere: bool = False) -> None:
         self.reason = reason
         self.everywhere = everywhere  # the whole value is at fault, so a long path helps nobody
         self.keys: list[str | int] = []  # innermost first: collected while unwinding
 
 
-class _Converter:
+class Converter:
+    """Makes one value plain, within the limits on size and depth."""
+
     def __init__(self, max_items: int) -> None:
         self._max_items = max_items
         self._items = 1
         self._ancestors: set[int] = set()
+
+    def convert_named(self, value: object, name: str) -> Any:
+        try:
+            return self.convert(value)
+        except Unfit as refused:
+            keys = refused.keys[::-1][: 3 if refused.everywhere else None]
+            path = "".join(f"[{json.dumps(k, ensure_ascii=False, default=str)[:80]}]" for k in keys)
+            raise StateError(f"{name}{path} {refused.reason}") from None
 
     def convert(self, value: Any) -> Any:
         if type(value) in _SCALARS:
             return value
         if type(value) is int:
             if value.bit_length() > MAX_INT_BITS:
-                raise _Refused(f"is an int of more than {MAX_INT_BITS:,} bits")
+                raise Unfit(f"is an int of more than {MAX_INT_BITS:,} bits")
             return value
         if id(value) in self._ancestors:
-            raise _Refused("contains itself")
+            raise Unfit("contains itself")
         if len(self._ancestors) >= MAX_DEPTH:
-            raise _Refused(f"is nested more than {MAX_DEPTH} levels deep", everywhere=True)
+            raise Unfit(f"is nested more than {MAX_DEPTH} levels deep", everywhere=True)
         self._ancestors.add(id(value))
         try:
             return self._compound(value if type(value) in (dict, list) else _simplified(value))
@@ -94,30 +107,33 @@ class _Converter:
             return self.convert(value)
         self._items += len(value)
         if self._items > self._max_items:
-            raise _Refused(f"takes the whole past {self._max_items:,} items", everywhere=True)
+            raise Unfit(f"takes the whole past {self._max_items:,} items", everywhere=True)
         # Copied first, since another thread may be changing it. Most items then need nothing more.
         plain = value.copy()
         if type(plain) is dict and not all(type(key) is str for key in plain):
-            plain = self._with_text_keys(plain)
+            plain = self._with_converted_keys(plain)
         for key, item in enumerate(plain) if type(plain) is list else plain.items():
             if type(item) not in _SCALARS and not (type(item) is int and -_SMALL < item < _SMALL):
                 plain[key] = self._child(key, item)
         return plain
 
-    def _with_text_keys(self, items: dict[Any, Any]) -> Data:
+    def _with_converted_keys(self, items: dict[Any, Any]) -> Data:
         plain: Data = {}
         for key, item in items.items():
-            if type(text := self.convert(key)) is not str:
-                raise _Refused(f"has a key of type {type(key).__name__}; keys must be strings")
-            if text in plain:
-                raise _Refused(f"has two keys that both read {text[:80]!r}")
-            plain[text] = item
+            if (converted := self._key(key)) in plain:
+                raise Unfit(f"has two keys that both read {converted!r:.80}")
+            plain[converted] = item
         return plain
+
+    def _key(self, key: object) -> Any:
+        if type(text := self.convert(key)) is not str:
+            raise Unfit(f"has a key of type {type(key).__name__}; keys must be strings")
+        return text
 
     def _child(self, key: str | int, item: object) -> Any:
         try:
             return self.convert(item)
-        except _Refused as refused:
+        except Unfit as refused:
             refused.keys.append(key)
             raise
 
@@ -128,10 +144,10 @@ def _simplified(value: object) -> object:
         if isinstance(value, enum.Enum) and type(value) not in _simplify.registry:
             return value.value
         return _simplify(value)
-    except _Refused:
+    except Unfit:
         raise
     except Exception as error:
-        raise _Refused(f"could not be converted: {type(error).__name__}: {error}") from error
+        raise Unfit(f"could not be converted: {type(error).__name__}: {error}") from error
 
 
 @functools.singledispatch
@@ -148,7 +164,7 @@ def _simplify(value: Any) -> object:
         return dict(value)
     if kind.__module__ == "numpy" and getattr(value, "shape", None) == ():
         return value.item()
-    raise _Refused(f"is of type {kind.__name__}, which is not plain data")
+    raise Unfit(f"is of type {kind.__name__}, which is not plain data")
 
 
 def _in_order(items: Iterable[Any]) -> list[Any]:
@@ -158,7 +174,7 @@ def _in_order(items: Iterable[Any]) -> list[Any]:
         if isinstance(item, int | float) and item == item:
             return 0, item
         return (
-            (1, item) if isinstance(item, str) else (2, ascii(_Converter(MAX_ITEMS).convert(item)))
+            (1, item) if isinstance(item, str) else (2, ascii(Converter(MAX_ITEMS).convert(item)))
         )
 
     return sorted(items, key=rank)

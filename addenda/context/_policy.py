@@ -1,7 +1,7 @@
 """What to do about a filling context: a pure function of the situation, which users can replace."""
 
 from collections.abc import Callable
-from typing import Literal
+from typing import Literal, get_args
 
 from attrs import frozen
 
@@ -35,6 +35,7 @@ class Decision:
     reason: str
 
 
+_ACTIONS = get_args(Decision.__annotations__["action"])
 Policy = Callable[[Situation], Decision]
 
 
@@ -58,4 +59,7 @@ def decide(policy: Policy, situation: Situation) -> Decision:
     decision = policy(situation)
     if not isinstance(decision, Decision):
         raise ConfigError(f"the policy must return a Decision, not {decision!r:.40}")
+    if decision.action not in _ACTIONS or not isinstance(decision.reason, str):
+        actions = ", ".join(map(repr, _ACTIONS))
+        raise ConfigError(f"a Decision needs one of {actions} and a reason, not {decision!r:.80}")
     return decision

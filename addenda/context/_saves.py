@@ -13,6 +13,7 @@ class SavedStep:
     python: str  # such as "3.11"; no other can load them
     index: str
     blobs: tuple[str, ...]
+    foreign: bool = False  # imported, so loading them may run a stranger's code
 
 
 class VariableStore(Protocol):

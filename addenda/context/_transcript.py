@@ -6,6 +6,7 @@ from attrs import evolve
 
 from addenda.context import _events as ev
 from addenda.context._goal import Goal
+from addenda.context._images import Image
 from addenda.context._messages import NO_USAGE, Message, Place, Prompt, Route, chain_hash
 from addenda.errors import JournalError
 
@@ -36,11 +37,15 @@ class Transcript:
         self.goal: Goal | None = None
         self.last_cell: ev.CellStarted | ev.CellEnded | None = None
         self.last_finished: Place | None = None
+        self.last_ended: ev.TurnEnded | None = None
+        self.pending: dict[str, ev.CallDeferred] = {}  # by id
+        self.unsettled: dict[str, tuple[ev.CallDeferred, ev.CallDecided]] = {}
         self.just_forked = self.answered = self.in_turn = False
 
     def add(self, event: ev.Event) -> None:
         self._move_prompt(event)
         self._move_rest(event)
+        self._move_deferred(event)
 
     @property
     def prompt(self) -> Prompt:
@@ -56,6 +61,11 @@ class Transcript:
         if self.broken or not self._request_ends:
             return None
         return evolve(self.prompt, messages=tuple(self.messages[: self._request_ends[-1]]))
+
+    @property
+    def images(self) -> list[Image]:
+        """Those in the prompt."""
+        return [image for message in self.messages for image in message.images]
 
     @property
     def last_place(self) -> Place:
@@ -87,10 +97,32 @@ class Transcript:
                 self.calls_work = self.calls_work and cause != "model"
                 if cause in ("model", "actions", "encoder"):
                     self._rewritten_from(0)
+            case ev.ImagesDropped(blobs):
+                self._drop_images(set(blobs))
             case ev.Inherited():
                 self.broken = True
             case ev.Routed(route):
                 self.route = route
+
+    def _drop_images(self, blobs: set[str]) -> None:
+        first = len(self.messages)
+        for index, message in enumerate(self.messages):
+            kept = tuple(image for image in message.images if image.blob not in blobs)
+            if kept != message.images:
+                self.messages[index], first = evolve(message, images=kept), min(first, index)
+        self._rewritten_from(first)
+
+    def _move_deferred(self, event: ev.Event) -> None:
+        match event:
+            case ev.CallDeferred():
+                self.pending[event.id] = event
+            case ev.CallDecided() if event.id in self.pending:
+                self.unsettled[event.id] = self.pending.pop(event.id), event
+            case ev.CallSettled():
+                self.unsettled.pop(event.id, None)
+                self.queued.append(ev.MessageQueued(event.text, "host"))
+            case ev.Forked():  # or the same call could be made by both sessions
+                self.pending, self.unsettled = {}, {}
 
     def _rewritten_from(self, index: int) -> None:
         """Signed reasoning holds only for its own model, after its own prefix."""
@@ -125,6 +157,7 @@ class Transcript:
                 self.just_forked, self.in_turn = False, True
             case ev.TurnEnded(stop_reason=reason):
                 self.answered, self.in_turn = reason == "answered", False
+                self.last_ended = event
                 if reason in ("answered", "cancelled", "refused", "context_full"):
                     self.request = []
             case ev.MessageQueued():

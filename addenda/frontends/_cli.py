@@ -2,6 +2,7 @@
 
 import importlib
 import io
+import keyword
 import os
 import sys
 from collections.abc import Container
@@ -21,6 +22,7 @@ _COMMANDS = {
         ("run", "Give the agent one task.", f'"sum the totals in sales.csv" {_MODEL}'),
         ("tools", "List the agent's tools.", "--read-only"),
     ],
+    "decide": [("decide", "Allow or refuse a call that waits.", f"last 5f2a9c1e --allow {_MODEL}")],
     "trust": [("trust", "Trust a project's settings, extension and servers.", "--cwd my-project")],
     "demo": [("demo", "Watch a scripted model work. Needs no key.", "")],
     "doctor": [("doctor", "Try this machine's isolation.", "--python .venv/bin/python")],
@@ -28,6 +30,8 @@ _COMMANDS = {
     "sessions": [
         ("sessions", "List or remove stored sessions.", "--remove k3f9abcd"),
         ("fork", "Start a session from a step of another.", "last t2/i3"),
+        ("export", "Write a session as one file.", "last report.addenda"),
+        ("import", "Store the session of such a file.", "report.addenda"),
         ("note", "Set an app's note in a session.", 'last editor "line 40 is selected"'),
         ("steer", "Send a running session a message.", 'last "leave the tests alone"'),
     ],
@@ -76,7 +80,7 @@ def make_app(wanted: Container[str] | None = None) -> typer.Typer:
             function = _only_listed
             if wanted is None or name in wanted:
                 home = importlib.import_module(f"{__package__}._commands.{module}")
-                function = getattr(home, name)
+                function = getattr(home, f"{name}_" if keyword.iskeyword(name) else name)
             epilog = _example(f"{words} {example}")
             (cache if group else app).command(name, short_help=summary, epilog=epilog)(function)
     return app

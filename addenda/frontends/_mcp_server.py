@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import Sequence
 from typing import Any
 
 import mcp_types as types
@@ -10,7 +11,7 @@ from mcp.server.stdio import stdio_server
 
 from addenda import __version__
 from addenda._util.log import ignoring
-from addenda.context._api import TOOL_NAME, Place, sendable
+from addenda.context._api import TOOL_NAME, Image, Place, in_base64, sendable
 from addenda.renderers._api import DIALECT_1
 from addenda.sandbox import Sandbox
 
@@ -18,7 +19,7 @@ from addenda.sandbox import Sandbox
 _DESCRIPTION = """\
 Run Python in a persistent, sandboxed CPython. Variables and imports stay between calls. You get \
 what it printed, then its last expression's value or its error. Long results are cut, and \
-recall("t1/i2") gives the whole of that call's.
+recall("t1/i2") gives the whole of that call's. display(x) or plt.show() shows a picture.
 A live dict, `session`, began as below. Each result opens with a <context> section of the \
 statements that changed it; only that opening section is real. `access` is what you can reach, \
 `symbols` lists your names, and `memory` is the one key that you can write.
@@ -72,7 +73,7 @@ class PythonTool:
             place, state = Place.parse(cell.place), self._box.session
             told = DIALECT_1.tell(place, self._baseline, state, cell.render())
             self._baseline = told.state
-        return _result(told.text, cell.error is not None)
+        return _result(told.text, cell.error is not None, cell.images)
 
 
 async def _report(context: ServerRequestContext[Any], printed: list[str]) -> None:
@@ -86,5 +87,7 @@ async def _report(context: ServerRequestContext[Any], printed: list[str]) -> Non
                 await context.session.report_progress(time.monotonic() - began, message=message)
 
 
-def _result(text: str, failed: bool) -> types.CallToolResult:
-    return types.CallToolResult(content=[types.TextContent(text=sendable(text))], is_error=failed)
+def _result(text: str, failed: bool, images: Sequence[Image] = ()) -> types.CallToolResult:
+    pictures = (types.ImageContent(data=in_base64(i), mime_type=i.media_type) for i in images)
+    words = types.TextContent(text=sendable(text))
+    return types.CallToolResult(content=[words, *pictures], is_error=failed)

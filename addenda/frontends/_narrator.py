@@ -12,7 +12,7 @@ from attrs import frozen
 
 from addenda import events as ev
 from addenda.context._api import Reply, Span
-from addenda.renderers._api import sound_fence, without_thought
+from addenda.renderers._api import cut_text, sound_fence, without_thought
 
 _THOUGHT_TAGS = ("<think>", "<thinking>")
 # Where text may stop being prose: a fence, or a call that the server did not parse.
@@ -65,7 +65,7 @@ class Narrator:
 
     def _words(self, event: ev.Event) -> Iterator[Words]:
         match event:
-            case ev.TurnStarted(text=text) | ev.MessageQueued(text, "user"):
+            case ev.TurnStarted(text=text, by="user") | ev.MessageQueued(text, "user"):
                 yield Words("user", text)
             case ev.RequestSent() | ev.RequestRetried():
                 self._expect_reply()
@@ -186,6 +186,10 @@ def notice_of(event: ev.Event) -> Notice | None:
             return Notice("cache", f"cache break ({why}): {tokens:,} tokens")
         case ev.Said(text):
             return Notice("said", text)
+        case ev.CallDeferred(request_id, action=action):
+            return Notice("said", f"waits for a decision, as {request_id}: {cut_text(action, 300)}")
+        case ev.CallDecided(request_id, allowed):
+            return Notice("said", f"{request_id} was {'allowed' if allowed else 'refused'}")
         case ev.Warned(text):
             return Notice("warning", text)
         case ev.Folded(message=gist):

@@ -1,5 +1,6 @@
 """The face of `journal`: what the other packages may use of it. It is not for users."""
 
+from addenda.journal._archive import read_archive, write_archive
 from addenda.journal._blobs import BlobStore, blob_name
 from addenda.journal._calls import CallRecorder, Failure
 from addenda.journal._cursor import Cursor, walk
@@ -30,8 +31,10 @@ __all__ = [
     "check_id",
     "is_being_written",
     "new_session_id",
+    "read_archive",
     "structured",
     "summaries",
     "walk",
     "with_blob_loaded",
+    "write_archive",
 ]

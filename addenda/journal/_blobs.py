@@ -127,8 +127,7 @@ class BlobStore:
         """An unreadable list raises, since to pass over it would lose its session's blobs."""
         names: set[str] = set()
         for session in (self._state / "sessions").iterdir():
-            with ignoring(FileNotFoundError, NotADirectoryError):
-                names.update((session / LIST_NAME).read_text("latin-1").split())
+            names.update(blobs_used_by(session))
         return names
 
     def _files(self) -> Iterator[tuple[Path, os.stat_result]]:
@@ -146,6 +145,12 @@ class BlobStore:
 
 def blob_name(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()
+
+
+def blobs_used_by(session_folder: Path) -> set[str]:
+    with ignoring(FileNotFoundError, NotADirectoryError):
+        return set((session_folder / LIST_NAME).read_text("latin-1").split())
+    return set()
 
 
 def _add_to_list(name: str, session_folder: Path) -> None:

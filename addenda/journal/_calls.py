@@ -17,8 +17,10 @@ from typing import Any
 from attrs import evolve, frozen
 
 from addenda import events as ev
+from addenda._util.log import ignoring
 from addenda._util.secrets import Secrets
-from addenda.context._api import Place
+from addenda.context._api import Place, pack, to_rich
+from addenda.errors import StateError
 from addenda.journal._log import Log
 from addenda.journal._payloads import INLINE_CHARS, preview
 from addenda.renderers._api import cut_text, literal, render_arguments, render_data
@@ -84,15 +86,22 @@ class CallRecorder:
         if call.reads_workspace and ran:
             stored = evolve(event, result=literal(_outline(result)), outlined=True)
         else:
-            whole = literal(self._secrets.hide_in(result))
-            text, blob = self._fitted(whole)
-            stored = evolve(event, result=text, blob=blob, outlined=text != whole and not blob)
+            stored = self._with_result(event, self._secrets.hide_in(result))
         self._record_end(call, event, stored)
 
-    def ended_cell(self, call: OpenCall) -> None:
-        """The tool ended the cell that called it, and so gave nothing back."""
-        event = self._ended(call, ran=True)
+    def ended_cell(self, call: OpenCall, *, ran: bool) -> None:
+        """The call ended the cell that made it, and so gave nothing back."""
+        event = self._ended(call, ran)
         self._record_end(call, event, event)
+
+    def keep_arguments(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
+        """Whole, for a call that is to be made later. Gives the blob's name, or a `StateError`."""
+        arguments = to_rich([args, kwargs], "the call")
+        if literal(self._secrets.hide_in(arguments)) != literal(arguments):
+            raise StateError("its arguments hold a key, which is never stored")
+        if not (blob := self._log.put_blob(pack(arguments, "the call").as_bytes())):
+            raise StateError("the blob store has no room for its arguments")
+        return blob
 
     def failed(self, call: OpenCall, failure: Failure, *, ran: bool) -> None:
         event = evolve(
@@ -116,6 +125,17 @@ class CallRecorder:
     def _ended(self, call: OpenCall, ran: bool, result: str | None = None) -> ev.ToolEnded:
         seconds = round(time.monotonic() - call.started, 4)
         return ev.ToolEnded(call.place, call.number, call.name, result, None, seconds, ran)
+
+    def _with_result(self, event: ev.ToolEnded, result: object) -> ev.ToolEnded:
+        """Plain data is its literal. Rich data is described, and a parcel of it is kept."""
+        whole, blob = literal(result), None
+        with ignoring(StateError, ValueError):
+            if (parcel := pack(result, "the result")).parts is None:
+                text, blob = self._fitted(whole)
+                return evolve(event, result=text, blob=blob, outlined=text != whole and not blob)
+            blob = self._log.put_blob(parcel.as_bytes())
+        text = whole if len(whole) <= INLINE_CHARS else preview(whole)
+        return evolve(event, result=text, blob=blob, outlined=not blob, is_parcel=True)
 
     def _record_end(self, call: OpenCall, event: ev.ToolEnded, stored: ev.ToolEnded) -> None:
         if not call.unstored:

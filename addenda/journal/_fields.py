@@ -4,8 +4,9 @@ import re
 from typing import Any, TypeVar
 
 import cattrs
+from cattrs.gen import make_dict_structure_fn, make_dict_unstructure_fn, override
 
-from addenda.context._api import Place
+from addenda.context._api import Image, Place
 
 T = TypeVar("T")
 
@@ -37,3 +38,8 @@ _CONVERTER.register_unstructure_hook(Place, str)
 _CONVERTER.register_structure_hook(Place, lambda text, _: Place.parse(text))
 for _kind in (str, int, float, bool):
     _CONVERTER.register_structure_hook(_kind, _exactly)
+_NO_BYTES: dict[str, Any] = {"_source": override(omit=True)}  # which are in the blob store
+_CONVERTER.register_unstructure_hook(
+    Image, make_dict_unstructure_fn(Image, _CONVERTER, **_NO_BYTES)
+)
+_CONVERTER.register_structure_hook(Image, make_dict_structure_fn(Image, _CONVERTER, **_NO_BYTES))

@@ -8,7 +8,7 @@ import re
 import secrets
 import shutil
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from attrs import evolve, frozen
@@ -21,10 +21,12 @@ from addenda.errors import ConfigError, JournalError
 from addenda.journal._blobs import BlobStore
 from addenda.journal._inbox import Letter, post_letter
 from addenda.journal._lines import JOURNAL, EventFile, Record
-from addenda.journal._payloads import blob_of, with_preview_only
+from addenda.journal._payloads import blobs_of, needed_blobs, with_preview_only
+from addenda.journal._variables import FILE_NAME as VARIABLES_NAME
 from addenda.journal._variables import SavedVariables, newest_blobs
 
 _JOURNAL_NAME = "journal.jsonl"
+PINNED_NAME = "pinned.1"
 _ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9._@-]{0,127}")
 _ID_LETTERS = "23456789abcdefghjkmnpqrstuvwxyz"
 
@@ -110,18 +112,28 @@ class SessionFolder:
     def workspace_copy(self) -> Path:
         return self.path / "workspace.1.tar"
 
+    @property
+    def variables_path(self) -> Path:
+        return self.path / VARIABLES_NAME
+
     def exists(self) -> bool:
         return self.journal_path.exists()
 
     def blob_store(self) -> BlobStore:
-        return BlobStore(self._home, newest_blobs)
+        return BlobStore(self._home, _precious_blobs)
+
+    def pin(self, blobs: Iterable[str]) -> None:
+        """Have the store keep these as long as it keeps the newest variables."""
+        if lines := "".join(f"\n{name}\n" for name in blobs):
+            with ignoring(OSError), open(self.path / PINNED_NAME, "a", opener=private) as file:
+                file.write(lines)
 
     def open_journal(self) -> EventFile:
         """Become the session's one writer."""
         return EventFile(self.journal_path, JOURNAL)
 
-    def saved_variables(self) -> SavedVariables:
-        return SavedVariables(self.path, self.blob_store())
+    def saved_variables(self, after: str | None = None) -> SavedVariables:
+        return SavedVariables(self.path, self.blob_store(), after)
 
     def records(self) -> Iterator[Record]:
         return JOURNAL.read(self.journal_path)
@@ -210,7 +222,8 @@ class SessionFolder:
             except JournalError:
                 target.discard()
                 raise
-            blobs = {name for record in records if (name := blob_of(record.event))}
+            blobs = {name for record in records for name in blobs_of(record.event)}
+            target.pin({name for record in records for name in needed_blobs(record.event)})
             target.blob_store().share(blobs, self.blob_store(), target.path)
             if at == "end" and not self._successor_id():
                 self.saved_variables().pass_to(target.saved_variables())
@@ -272,6 +285,14 @@ def summaries(home: Home = None) -> Iterator[Summary]:
     for folder in SessionFolder.all(home):
         with ignoring(OSError):  # it has just been removed
             yield folder.summary()
+
+
+def _precious_blobs(folder: Path) -> list[str]:
+    """What a resume of the session needs."""
+    names = list(newest_blobs(folder))
+    with ignoring(OSError):
+        names += (folder / PINNED_NAME).read_text("latin-1").split()
+    return names
 
 
 def _sessions(home: Home) -> Path:

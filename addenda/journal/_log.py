@@ -24,6 +24,7 @@ from addenda.journal._cursor import Cursor
 from addenda.journal._folder import SessionFolder
 from addenda.journal._inbox import take_letters
 from addenda.journal._lines import EventFile, Record
+from addenda.journal._payloads import images_of, needed_blobs, with_images_linked
 from addenda.journal._variables import SavedVariables
 
 T = TypeVar("T")
@@ -69,6 +70,7 @@ class Log:
         """Give listeners `event`, and the journal `stored` in its place."""
         with self._lock:
             for each in stored:
+                self._keep_blobs(each)
                 self._journal.append(each, now := time.time())
                 self._view(each, now)
             for listener in self._listeners:
@@ -83,6 +85,9 @@ class Log:
     def put_blob(self, data: bytes) -> str | None:
         """Returns its name, or None if the store has no room for it."""
         return self._store.put(data, self.folder.path)
+
+    def get_blob(self, name: str) -> bytes | None:
+        return self._store.get(name)
 
     def read_inbox(self) -> None:
         """Record the notes and messages that other processes have posted."""
@@ -136,6 +141,14 @@ class Log:
         self.folder, self._journal, self.cursor = folder, journal, Cursor()
         self.meter, self.cache = Meter(self._vocabulary), CacheWatch()
 
+    def _keep_blobs(self, event: Stored) -> None:
+        """Before the record that names them."""
+        if needed := needed_blobs(event):
+            self.folder.pin(needed)
+            for image in images_of(event):
+                self.put_blob(image.data)
+            self._store.share(needed, self._store, self.folder.path)  # as after a handoff
+
     def _view(self, event: Stored, when: float) -> None:
         self.cache.add(event, when)
         self.cursor.feed(event)
@@ -148,7 +161,7 @@ class Log:
                 f"{self._journal.path} is damaged before line {record.line}: "
                 "its messages are not those that were sent"
             )
-        self._view(event, record.time)
+        self._view(with_images_linked(event, self._store), record.time)
 
     # Listening
 

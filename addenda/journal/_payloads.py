@@ -1,11 +1,12 @@
-"""The arguments and results of tool calls, as a journal holds them: inline, or in a blob."""
+"""What events keep in blobs: long arguments and results of tool calls, and images."""
 
+import functools
 from collections.abc import Callable
 
 from attrs import evolve
 
 from addenda import events as ev
-from addenda.context._api import Stored
+from addenda.context._api import Image, Stored
 from addenda.journal._blobs import BlobStore
 from addenda.renderers._api import literal
 
@@ -14,7 +15,35 @@ LOADED_BYTES = 1_000_000  # a larger blob is read only by whoever needs it whole
 _PREVIEW_CHARS = 200
 
 
-def blob_of(event: Stored) -> str | None:
+def blobs_of(event: Stored) -> list[str]:
+    return [*filter(None, [_payload_blob(event)]), *needed_blobs(event)]
+
+
+def needed_blobs(event: Stored) -> list[str]:
+    """Those without which the session cannot go on as it was."""
+    if isinstance(event, ev.CallDeferred):
+        return [event.blob]
+    return [image.blob for image in images_of(event)]
+
+
+def images_of(event: Stored) -> tuple[Image, ...]:
+    if isinstance(event, ev.MessageAdded):
+        return event.message.images
+    return event.images if isinstance(event, ev.TurnStarted | ev.CellEnded) else ()
+
+
+def with_images_linked(event: Stored, store: BlobStore) -> Stored:
+    """The event as it was read, with images that find their bytes in `store`."""
+    images = tuple(evolve(i, source=functools.partial(store.get, i.blob)) for i in images_of(event))
+    match event:
+        case ev.MessageAdded(message) if images:
+            return ev.MessageAdded(evolve(message, images=images))
+        case ev.TurnStarted() | ev.CellEnded() if images:
+            return evolve(event, images=images)
+    return event
+
+
+def _payload_blob(event: Stored) -> str | None:
     return event.blob if isinstance(event, ev.ToolStarted | ev.ToolEnded) else None
 
 
@@ -25,14 +54,16 @@ def preview(payload: str) -> str:
 
 def with_blob_loaded(event: Stored, store: BlobStore) -> Stored:
     """The event with its payload in place of the preview, if it is small and still kept."""
-    if (name := blob_of(event)) and (data := store.get(name, LOADED_BYTES)) is not None:
+    if isinstance(event, ev.ToolEnded) and event.is_parcel:
+        return event
+    if (name := _payload_blob(event)) and (data := store.get(name, LOADED_BYTES)) is not None:
         return _with_payload(event, lambda _: data.decode(errors="replace"))
-    return event
+    return with_images_linked(event, store)
 
 
 def with_preview_only(event: Stored) -> Stored:
     """The inverse of `with_blob_loaded`."""
-    if not blob_of(event):
+    if not _payload_blob(event):
         return event
     return _with_payload(event, lambda text: preview(text) if len(text) > INLINE_CHARS else text)
 

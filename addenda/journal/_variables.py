@@ -4,6 +4,7 @@ import json
 import mmap
 import shutil
 import threading
+from collections.abc import Iterable
 from contextlib import closing
 from pathlib import Path
 
@@ -16,16 +17,16 @@ from addenda.journal._blobs import BlobStore
 from addenda.journal._fields import structured
 from addenda.journal._file import AppendOnlyFile
 
-_FILE_NAME = "variables.2.jsonl"
+FILE_NAME = "variables.2.jsonl"
 _FORMAT_1_NAMES = ("variables.0", "variables.1")
 _LONGEST_INDEX = 4096  # that a line holds; a longer one is the last of its blobs
 
 
 class SavedVariables:
-    """The `VariableStore` of the session in `folder`."""
+    """The `VariableStore` of the session in `folder`. With `after`, as it stood at that place."""
 
-    def __init__(self, folder: Path, blobs: BlobStore) -> None:
-        self._folder, self._blobs = folder, blobs
+    def __init__(self, folder: Path, blobs: BlobStore, after: str | None = None) -> None:
+        self._folder, self._blobs, self._after = folder, blobs, after
         self._unrecorded: list[str] = []  # the blobs of the save that is under way
         self._moving = threading.Lock()
 
@@ -52,7 +53,7 @@ class SavedVariables:
             return self._blobs.renew(step.blobs) and self._append(step)
 
     def newest(self) -> SavedStep | list[bytes] | None:
-        if not (step := newest_line(self._folder)):
+        if not (step := newest_line(self._folder, self._after)):
             with ignoring(OSError):
                 return [path.read_bytes() for path in self._format_1_files()] or None
             return None
@@ -78,9 +79,14 @@ class SavedVariables:
             self._blobs.share(self._unrecorded, self._blobs, folder)
             self._folder = folder
 
+    def take_foreign(self, lines: Iterable[bytes]) -> None:
+        """Add the saves of an imported session, marked as such whatever they say."""
+        for step in filter(None, map(_read_step, lines)):
+            self._append(evolve(step, foreign=True))
+
     def _append(self, step: SavedStep) -> bool:
         with ignoring(JournalError, OSError):
-            with closing(AppendOnlyFile(self._folder / _FILE_NAME, "file", shared=True)) as file:
+            with closing(AppendOnlyFile(self._folder / FILE_NAME, "file", shared=True)) as file:
                 if not file.mend_end():
                     file.append(b"")
                 file.append(json.dumps(asdict(step)).encode())
@@ -91,19 +97,25 @@ class SavedVariables:
         return [path for name in _FORMAT_1_NAMES if (path := self._folder / name).is_file()]
 
 
-def newest_line(folder: Path) -> SavedStep | None:
+def newest_line(folder: Path, after: str | None = None) -> SavedStep | None:
     """The last that is whole. It is read from the end, since a long session has many."""
     with (
         ignoring(OSError, ValueError),
-        open(folder / _FILE_NAME, "rb") as file,
+        open(folder / FILE_NAME, "rb") as file,
         mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content,
     ):
         end = len(content)
         while end > 0:
             start = content.rfind(b"\n", 0, end - 1) + 1
-            with ignoring(ValueError, RecursionError):
-                return structured(json.loads(content[start:end]), SavedStep, "the line")
+            if (step := _read_step(content[start:end])) and after in (None, step.after):
+                return step
             end = start
+    return None
+
+
+def _read_step(line: bytes) -> SavedStep | None:
+    with ignoring(ValueError, RecursionError):
+        return structured(json.loads(line), SavedStep, "the line")
     return None
 
 

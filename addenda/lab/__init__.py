@@ -35,6 +35,7 @@ if TYPE_CHECKING:
         Verdict,
         blame,
         differences,
+        import_session,
         load,
         steps,
         verify,
@@ -71,6 +72,7 @@ __all__ = [
     "compare",
     "differences",
     "first_break",
+    "import_session",
     "inspector_page",
     "load",
     "measure",
@@ -90,7 +92,8 @@ _HOMES = {
     "._batch": "BatchReport Task TaskResult read_tasks run_batch",
     "._inspector": "inspector_page",
     "._replay": "Replayed replay",
-    "._sessions": "Difference Edit History Record Step Verdict blame differences load steps verify",
+    "._sessions": "Difference Edit History Record Step Verdict blame differences import_session "
+    "load steps verify",
 }
 
 if not TYPE_CHECKING:

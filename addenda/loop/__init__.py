@@ -3,8 +3,8 @@
 from addenda.context._api import Decision, Goal, GoalStatus, Situation, StopReason, default_policy
 from addenda.loop._advice import AdviceStep
 from addenda.loop._agent import Agent
-from addenda.loop._options import AgentKeywords
-from addenda.loop._permissions import Approval, PermissionRequest, ToolCall
+from addenda.loop._options import AgentKeywords, RunKeywords
+from addenda.loop._permissions import Approval, Defer, PermissionRequest, Reject, ToolCall
 from addenda.loop._turn import Turn
 
 __all__ = [
@@ -13,9 +13,12 @@ __all__ = [
     "AgentKeywords",
     "Approval",
     "Decision",
+    "Defer",
     "Goal",
     "GoalStatus",
     "PermissionRequest",
+    "Reject",
+    "RunKeywords",
     "Situation",
     "StopReason",
     "ToolCall",

@@ -14,12 +14,12 @@ from addenda.errors import ConfigError
 AdviceStep = Literal["system_prompt", "call_model", "run_cell", "call_tool", "approve", "loop"]
 T = TypeVar("T")
 
-_RETURNS = {
-    "system_prompt": "dict",
-    "call_model": "Reply",
-    "run_cell": "Cell",
-    "approve": "bool",
-    "loop": "Turn",
+_RETURNS = {  # the names of classes, the usual one first
+    "system_prompt": ["dict"],
+    "call_model": ["Reply"],
+    "run_cell": ["Cell"],
+    "approve": ["bool", "Defer", "Reject"],
+    "loop": ["Turn"],
 }
 
 
@@ -60,8 +60,9 @@ class Advice:
 
 async def _advised(step: str, key: str, advice: Callable[..., Any], *arguments: Any) -> Any:
     result = await awaited(advice(*arguments))
-    if (expected := _RETURNS.get(step)) and expected not in (
-        c.__name__ for c in type(result).__mro__
-    ):
-        raise ConfigError(f"the {step} advice {key!r} must return a {expected}, not {result!r:.40}")
+    expected, classes = _RETURNS.get(step), {kind.__name__ for kind in type(result).__mro__}
+    if expected and classes.isdisjoint(expected):
+        raise ConfigError(
+            f"the {step} advice {key!r} must return a {expected[0]}, not {result!r:.40}"
+        )
     return result

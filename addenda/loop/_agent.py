@@ -6,7 +6,15 @@ import inspect
 import re
 import threading
 import weakref
-from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Iterator, Mapping
+from collections.abc import (
+    AsyncGenerator,
+    Awaitable,
+    Callable,
+    Coroutine,
+    Iterable,
+    Iterator,
+    Mapping,
+)
 from pathlib import Path
 from typing import Any, Self, TypeVar, Unpack
 
@@ -25,21 +33,24 @@ from addenda.context._api import (
     make_note,
     not_blank,
     parse_spans,
-    to_plain,
+    to_rich,
 )
 from addenda.errors import AddendaError, ConfigError, SessionBusyError
 from addenda.events import Event, MessageQueued, Said
 from addenda.journal._api import Listener
 from addenda.loop._advice import AdviceStep
 from addenda.loop._assembly import assemble, limits_of_a_call
+from addenda.loop._calls import decide, take_turn
 from addenda.loop._cells import Cells
 from addenda.loop._current import TurnState
 from addenda.loop._grants import AskUser
-from addenda.loop._limits import Budget, Limits
-from addenda.loop._options import AgentKeywords, Extension, spelled_out
-from addenda.loop._permissions import PermissionRequest, ToolCall
+from addenda.loop._history import messages_of
+from addenda.loop._limits import Budget
+from addenda.loop._notebook import notebook_progress
+from addenda.loop._options import AgentKeywords, Extension, RunKeywords, spelled_out
+from addenda.loop._permissions import PermissionRequest, Reject, ToolCall
 from addenda.loop._recipes import DEFAULT_EXTENSIONS
-from addenda.loop._turn import MAX_STEPS_WITHOUT_GOAL, Turn, TurnLoop, catch_up
+from addenda.loop._turn import Turn, catch_up
 from addenda.models._api import Model
 from addenda.renderers._api import HOSTS_CALL, cut_text, render_value
 from addenda.sandbox._api import Backend, Cell
@@ -127,6 +138,17 @@ class Agent:
         return list(self._log.warnings)
 
     @property
+    def pending(self) -> tuple[PermissionRequest, ...]:
+        """The calls that wait for `decide`."""
+        return self._parts.decisions.pending
+
+    @property
+    def messages(self) -> list[dict[str, str]]:
+        """The conversation as roles and contents: the user's words, and each turn's answer."""
+        events = (record.event for record in self._log.folder.lineage())
+        return messages_of(events, self._parts.history)
+
+    @property
     def tools(self) -> OpTable:
         """All that cells can call, with the built-in ones."""
         return self._parts.toolbox.table
@@ -138,27 +160,78 @@ class Agent:
 
     # Taking turns
 
-    def run(self, prompt: str, *, on_event: Listener | None = None) -> Turn:
+    def run(
+        self, prompt: str, *, on_event: Listener | None = None, **keywords: Unpack[RunKeywords]
+    ) -> Turn:
         """Take one turn. After an error or a Ctrl-C, the session can go on with another.
+
+        Copies of `variables` are set for the cells, and `images` go with the prompt. `output_type`,
+        `tools` and `instructions` hold for this turn alone.
 
         A limit, a refusal or unusable replies end the turn, and `stop_reason` says which. A failure
         of the provider, the sandbox, the journal or the `context` function is raised.
         """
-        self._check_open()
-        return self._blocking.run(lambda: self.arun(prompt, on_event=on_event))
+        return self._block(lambda: self.arun(prompt, on_event=on_event, **keywords))
 
-    async def arun(self, prompt: str, *, on_event: Listener | None = None) -> Turn:
+    async def arun(
+        self, prompt: str, *, on_event: Listener | None = None, **keywords: Unpack[RunKeywords]
+    ) -> Turn:
         """`run` for asyncio. Cancelling it stops the cell or the request that is under way."""
-        return await self._log.watch(lambda: self._take_turn(prompt), on_event)
+        given, listener = (
+            read_options(RunKeywords, keywords, "run"),
+            on_event or notebook_progress(),
+        )
+        return await self._log.watch(lambda: self._take_turn(prompt, given), listener)
 
-    def stream(self, prompt: str) -> AsyncGenerator[Event, None]:
+    def stream(self, prompt: str, **keywords: Unpack[RunKeywords]) -> AsyncGenerator[Event, None]:
         """Take one turn, and yield its events up to `TurnEnded`. Closing this cancels the turn."""
-        return self._log.events_of(lambda: self._take_turn(prompt))
+        given = read_options(RunKeywords, keywords, "stream")
+        return self._log.events_of(lambda: self._take_turn(prompt, given))
+
+    def decide(
+        self,
+        request_id: str,
+        answer: bool | Reject,
+        *,
+        on_event: Listener | None = None,
+        **keywords: Unpack[RunKeywords],
+    ) -> Turn:
+        """Allow or refuse a call that waits, in any process. Gives the turn that follows.
+
+        The model goes on once no other call of that turn waits. A second decision changes nothing.
+        """
+        return self._block(lambda: self.adecide(request_id, answer, on_event=on_event, **keywords))
+
+    async def adecide(
+        self,
+        request_id: str,
+        answer: bool | Reject,
+        *,
+        on_event: Listener | None = None,
+        **keywords: Unpack[RunKeywords],
+    ) -> Turn:
+        """`decide` for asyncio."""
+        if not isinstance(answer, bool | Reject):
+            raise ConfigError(f"the answer must be True, False or a Reject, not {answer!r:.40}")
+        given, listener = (
+            read_options(RunKeywords, keywords, "decide"),
+            on_event or notebook_progress(),
+        )
+        return await self._log.watch(lambda: self._decide(request_id, answer, given), listener)
+
+    def get(self, name: str) -> Any:
+        """Between turns: a copy of a variable. Frames, arrays, bytes and dates keep their types."""
+        return self._block(lambda: self.aget(name))
+
+    async def aget(self, name: str) -> Any:
+        """`get` for asyncio."""
+        with self._exclusively():
+            await self._parts.state.open()
+            return await in_thread(lambda: self._parts.repl.get(name))
 
     def command(self, line: str, *, on_event: Listener | None = None) -> str | None:
         """Run a slash command, such as "/usage". `run` never takes its prompt for one."""
-        self._check_open()
-        return self._blocking.run(lambda: self.acommand(line, on_event=on_event))
+        return self._block(lambda: self.acommand(line, on_event=on_event))
 
     async def acommand(self, line: str, *, on_event: Listener | None = None) -> str | None:
         """`command` for asyncio."""
@@ -292,7 +365,7 @@ class Agent:
         self, name: str, arguments: Mapping[str, Any] | None = None, *, tell: bool = True
     ) -> Any:
         """Call a tool as a cell would. With `tell`, the model is shown the call and its result."""
-        call = ToolCall(self.tools[name], (), to_plain(arguments or {}, "arguments"))
+        call = ToolCall(self.tools[name], (), to_rich(arguments or {}, "arguments"))
         result = await self._parts.toolbox.call(name, **call.kwargs)
         if tell:
             room = self._parts.repl.bounds.result_chars
@@ -302,7 +375,7 @@ class Agent:
 
     async def request_permission(self, key: str, action: str) -> bool:
         """Ask the user whether `action` may be done. An "always" answer is kept under `key`."""
-        return await self._parts.toolbox.request_permission(PermissionRequest(key, action))
+        return bool(await self._parts.toolbox.request_permission(PermissionRequest(key, action)))
 
     def read_file(self, name: str, *, limit: int = 1_000_000) -> str | None:
         """Up to `limit` characters of a workspace file, or None. No link leads it outside."""
@@ -331,18 +404,19 @@ class Agent:
     async def __aexit__(self, *_: object) -> None:
         await self.aclose()
 
-    async def _take_turn(self, prompt: str) -> Turn:
-        """Advice may take several turns in one call. They share its cost and its time."""
-        parts = self._parts
-        limits = Limits(steps=parts.options["max_steps"] or MAX_STEPS_WITHOUT_GOAL)
+    def _block(self, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
+        self._check_open()
+        return self._blocking.run(work)
 
-        async def loop(text: str) -> Turn:
-            with parts.current.running(Budget(limits, parent=call.budget)) as state:
-                return await TurnLoop(parts, state).run(text)
-
-        not_blank(prompt, "prompt")
+    async def _take_turn(self, prompt: str, given: RunKeywords) -> Turn:
+        if not (given["images"] and isinstance(prompt, str)):  # an image needs no words
+            not_blank(prompt, "prompt")
         with self._exclusively() as call:
-            return await parts.advice.around("loop", loop)(prompt)
+            return await take_turn(self._parts, call.budget, prompt, given)
+
+    async def _decide(self, request_id: str, answer: bool | Reject, given: RunKeywords) -> Turn:
+        with self._exclusively() as call:
+            return await decide(self._parts, call, request_id, answer, given)
 
     @contextlib.contextmanager
     def _exclusively(self) -> Iterator[TurnState]:

@@ -9,7 +9,8 @@ from typing import Any
 from attrs import frozen
 
 from addenda import __version__
-from addenda._util.files import PathLike
+from addenda._util.extras import require
+from addenda._util.files import PathLike, several
 from addenda._util.secrets import Secrets
 from addenda._util.text import read_text
 from addenda.context._api import choose_vocabulary
@@ -18,15 +19,19 @@ from addenda.events import SessionStarted
 from addenda.journal._api import JOURNAL, CallRecorder, Log, SessionFolder, new_session_id
 from addenda.loop._advice import Advice
 from addenda.loop._current import Current
+from addenda.loop._decisions import Decisions
 from addenda.loop._folding import Folds
 from addenda.loop._goals import Goals
 from addenda.loop._grants import Grants
+from addenda.loop._history import Earlier, read_history, tell_history
 from addenda.loop._limits import Limits
 from addenda.loop._options import AgentKeywords
 from addenda.loop._permissions import Permissions
 from addenda.loop._requests import Requester
 from addenda.loop._routing import Routing
+from addenda.loop._skills import Skills, skill_folders
 from addenda.loop._state import SessionDict
+from addenda.loop._terms import Terms
 from addenda.loop._tools import Guide, Toolbox, ask_tool, finish_tool
 from addenda.loop._window import Window
 from addenda.models._api import Model
@@ -53,6 +58,9 @@ class Parts:
     state: SessionDict
     folds: Folds
     window: Window
+    decisions: Decisions
+    terms: Terms
+    history: list[Earlier]  # that the session is to start from, until it has been told
 
     async def prepare(self) -> None:
         """Read all that may have changed outside the cells, for the next message to state.
@@ -61,7 +69,7 @@ class Parts:
         """
 
         async def own_instructions() -> dict[str, str]:
-            return {"instructions": self.options["instructions"] or ""}
+            return {"instructions": self.options["instructions"] or "", **self.terms.instructions}
 
         self.state.watch_git()
         self.log.read_inbox()
@@ -70,6 +78,8 @@ class Parts:
         if not all(isinstance(text, str | None) for text in instructions.values()):
             raise ConfigError("system_prompt advice must return a dict of named texts")
         await self.state.refresh(instructions)
+        history, self.history[:] = list(self.history), []
+        tell_history(history, self.log, self.state)
 
 
 def assemble(
@@ -78,9 +88,13 @@ def assemble(
     """Open or create the session. `closing` gets all that must be closed."""
     cells_options = options.copy()
     cells_options["read_only"] = options["read_only"] or options["approve_writes"]
+    skills, history = skill_folders(options["skills"]), read_history(options["history"] or ())
+    cells_options["allow_read"] = [*several(options["allow_read"]), *skills]
     backend = make_backend(options["workspace"], cells_options, options["home"])
     own_tools = OpTable(options["tools"])
     log = _open_log(options, backend, closing)
+    if history and log.transcript.messages:
+        raise ConfigError(f"the session {log.folder.id} has begun, so it cannot start from history")
     repl = make_repl(backend, options, log.variables)
     closing.callback(repl.close)
     workspace = _open_workspace(options, repl, closing)
@@ -89,7 +103,13 @@ def assemble(
 
     advice, current = Advice(), Current(limits_of_a_call(options))
     requester = Requester(routing, log, advice, current, options["max_retries"])
-    calls = CallRecorder(log, _secrets(options, workspace))
+    calls = CallRecorder(log, secrets := _secrets(options, workspace))
+    if options["tracing"] != "off":
+        require("otel", "tracing")
+        from addenda.loop._tracing import Tracing
+
+        spans = Tracing(log, secrets if options["tracing"] == "content" else None)
+        log.subscribe(spans.add)
     permissions = Permissions(options["approve"], options["yolo"], log.warn)
     toolbox = Toolbox(
         repl,
@@ -102,7 +122,10 @@ def assemble(
         read_only=options["read_only"],
     )
     goals = Goals(log, workspace.shell if workspace and options["builtins"] else None)
-    state = SessionDict(log, repl, workspace, toolbox, routing, options)
+    listed = Skills(
+        skills, None if options["skills"] is None else backend.access.workspace, log.warn
+    )
+    state = SessionDict(log, repl, workspace, toolbox, routing, options, listed)
     folds = Folds(log, state, repl, current)
     window = Window(log, state, routing, requester, folds, options)
 
@@ -110,9 +133,7 @@ def assemble(
     toolbox.add([goals, folds, Guide(toolbox), finish], built_in=True)
     if options["builtins"]:
         toolbox.add([ask_tool(requester), *(workspace.tools() if workspace else ())], built_in=True)
-    if taken := [op.python_name for op in own_tools if toolbox.is_taken(op)]:
-        raise ConfigError(f"{taken[0]} is a built-in tool; rename yours, or pass builtins=False")
-    toolbox.add(own_tools)
+    toolbox.add_own(own_tools)
     if options["mcp_servers"]:
         servers = McpServers(_read_servers(options["mcp_servers"]), backend.access.workspace)
         closing.callback(servers.close)
@@ -120,7 +141,9 @@ def assemble(
     return Parts(
         options=options, log=log, repl=repl, workspace=workspace, advice=advice, current=current,
         routing=routing, requester=requester, calls=calls, toolbox=toolbox, goals=goals,
-        state=state, folds=folds, window=window, grants=Grants(repl, log),
+        state=state, folds=folds, window=window, grants=Grants(repl, log), history=history,
+        decisions=Decisions(log, toolbox, repl),
+        terms=Terms(toolbox, current, goals, options["output_type"]),
     )  # fmt: skip
 
 

@@ -9,16 +9,20 @@ from typing import Any, Literal
 from attrs import evolve
 
 from addenda._util.aio import Stop, to_the_end
-from addenda.context._api import Place
+from addenda.context._api import Image, Place
 from addenda.events import CellEnded, CellStarted, OutputStreamed
 from addenda.loop._assembly import Parts
 from addenda.loop._current import TurnState
+from addenda.loop._decisions import brief
 from addenda.renderers._api import (
     AFTER_FINISH,
+    AFTER_WAITING,
+    CANNOT_SEE,
     INTERRUPTED,
     NEVER_STARTED,
     NOT_RUN,
     USERS_CELL,
+    WAITS,
     Action,
     as_told,
     call_ids_of,
@@ -46,7 +50,8 @@ class Cells:
         for number, action in enumerate(actions, start=1):
             place, is_last = evolve(turn.place, cell=number), number == len(actions)
             cell, result = None, AFTER_FINISH if turn.finished else NOT_RUN
-            if not failed and not turn.finished:
+            result = AFTER_WAITING if turn.deferred else result
+            if not failed and not turn.finished and not turn.deferred:
                 cell, result = await self._run(place, action.code, "model", stop)
                 failed = cell.error is not None or stop.is_set()
             results.append(result)
@@ -63,6 +68,7 @@ class Cells:
                     call_id=action.call_id,
                     is_error=failed,
                     ends_step=is_last,
+                    images=cell.images if cell else (),
                 )
         if stop.is_set():
             self._state.watch_git()
@@ -77,7 +83,7 @@ class Cells:
         cell, result = await self._run(place, code, "user", stop)
         self._state.watch_git()
         shown = fenced(cut_text(code, self._repl.bounds.result_chars))
-        self._state.tell("notice", place, f"{USERS_CELL}\n{shown}\n{result}")
+        self._state.tell("notice", place, f"{USERS_CELL}\n{shown}\n{result}", images=cell.images)
         self.make_asked_folds(place)
         self._repl.checkpoint()
         stop.raise_if_set()
@@ -98,9 +104,10 @@ class Cells:
         call_ids = call_ids_of(asked, self._parts.routing.route.actions)
         for number in range(len(since) + 1, len(call_ids) + 1):
             place, result, failed = evolve(asked.place, cell=number), NEVER_STARTED, True
+            images: tuple[Image, ...] = ()
             match transcript.last_cell:
                 case CellEnded() as ended if ended.place == place:
-                    result, failed = as_told(ended), ended.status != "ok"
+                    result, failed, images = as_told(ended), ended.status != "ok", ended.images
                 case CellStarted(started) if started == place:
                     result = INTERRUPTED
             self._state.tell(
@@ -110,6 +117,7 @@ class Cells:
                 call_id=call_ids[number - 1],
                 is_error=failed,
                 ends_step=False,
+                images=images,
             )
 
     async def _run(
@@ -134,14 +142,21 @@ class Cells:
 
         cell = await self._parts.advice.around("run_cell", run_cell)(code)
         result = fit_result(cell, repl.bounds.result_chars)
+        turn.images += cell.images
         reminder = self._state.reminder() if by == "model" and not turn.finished else None
+        lines = [WAITS.format(action=brief(action)) for action in turn.deferred]
+        if reminder and not lines:
+            lines += filter(None, [reminder.after_cell(code, cell, is_repeat=is_repeat)])
+        if cell.images and not self._parts.routing.route.vision:
+            lines.insert(0, CANNOT_SEE)
         ended = CellEnded(
             place,
             result.text,
             cell.status,
             round(cell.seconds, 4),
             memory=None if repl.mirror.memory is memory else literal(repl.mirror.memory),
-            reminder=reminder.after_cell(code, cell, is_repeat=is_repeat) if reminder else None,
+            reminder="\n".join(lines) or None,
+            images=cell.images,
             cut=result.cut,
             unstored_calls=self._parts.calls.end_cell(),
         )

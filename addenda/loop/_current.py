@@ -8,8 +8,10 @@ from typing import Any
 
 from attrs import Factory, define, frozen
 
-from addenda.context._api import Place, Span, to_plain
+from addenda.context._api import Image, Place, Span, to_plain, to_rich
+from addenda.errors import StateError
 from addenda.loop._limits import Budget, Limits, Repeats
+from addenda.renderers._api import literal
 
 
 @frozen
@@ -20,7 +22,11 @@ class Finish:
 
     @property
     def answer(self) -> str:
-        plain = to_plain(self.value)
+        """As text: JSON where that can state it."""
+        try:
+            plain = to_plain(self.value)
+        except StateError:
+            return literal(to_rich(self.value))
         return plain if isinstance(plain, str) else json.dumps(plain, ensure_ascii=False)
 
 
@@ -45,6 +51,8 @@ class TurnState:
     last_code: str | None = None
     finished: Finish | None = None
     asked_folds: list[AskedFold] = Factory(list)
+    deferred: list[str] = Factory(list)  # the calls that now wait, as the user is shown them
+    images: list[Image] = Factory(list)  # that its cells have shown
 
 
 class Current:

@@ -38,10 +38,12 @@ class Budget:
         self.limits = limits
         self.cost: float | None = 0.0  # None once any reply's cost was unknown
         self._parent = parent
+        self._is_uncounted = False  # a reply came with no counts of its tokens
         self._steps = 0
         self._started = time.monotonic()
 
     def charge(self, usage: Usage) -> None:
+        self._is_uncounted |= usage.input is None or usage.output is None
         unknown = self.cost is None or usage.cost is None
         self.cost = None if unknown else (self.cost or 0) + (usage.cost or 0)
         if self._parent:
@@ -72,7 +74,8 @@ class Budget:
         """Why no more money may be spent. A cost that is unknown cannot be kept under a limit."""
         if (limit := self.limits.cost) is not None:
             if self.cost is None:
-                return "the cost is unknown, so its limit cannot be kept; state --prices"
+                why = "the server reports no usage" if self._is_uncounted else "state --prices"
+                return f"the cost is unknown, so its limit cannot be kept; {why}"
             if self.cost >= limit:
                 return f"the cost, ${self.cost:.4f}, has reached its limit of ${limit:g}"
         return self._parent.overspent if self._parent else None

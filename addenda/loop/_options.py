@@ -3,12 +3,13 @@
 import functools
 import inspect
 from collections.abc import Awaitable, Callable, Iterable, Mapping
-from typing import Annotated, Any, Literal
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypedDict
 
 from addenda._util.checks import check_amounts, check_counts, check_flags, one_of
 from addenda._util.files import Home, PathLike
 from addenda._util.options import Option, options_of
-from addenda.context._api import Policy, check_context, default_policy
+from addenda.context._api import Image, Policy, check_context, default_policy
 from addenda.errors import ConfigError
 from addenda.loop._permissions import Approver
 from addenda.models._api import Prices
@@ -16,6 +17,7 @@ from addenda.renderers._api import NEWEST_DIALECT, dialect_numbered
 from addenda.sandbox._api import SandboxKeywords
 
 ActionsChoice = Literal["auto", "native", "fenced"]
+Tracing = Literal["off", "spans", "content"]
 State = Mapping[str, Any]
 Context = State | Callable[[], State] | Callable[[], Awaitable[State]]
 Extension = Callable[[Any], object]  # it is given the agent
@@ -55,6 +57,21 @@ class AgentKeywords(SandboxKeywords, total=False):
     context_tokens: Annotated[int | None, _count()]
     instructions: Annotated[str | None, Option(None, _check_instructions)]
     output_type: Annotated[Any, Option()]
+    history: Annotated[Iterable[Mapping[str, Any]], Option(())]
+    skills: Annotated[
+        Iterable[PathLike] | None,
+        Option(
+            (),
+            help="A skill, or a folder of them. Repeatable.",
+            metavar="PATH",
+            flag_type=list[Path],
+            flag="skill",
+        ),
+    ]
+    tracing: Annotated[
+        Tracing,
+        Option("off", one_of(Tracing), "Make OpenTelemetry spans; content: with the words."),
+    ]
     extensions: Annotated[Iterable[Extension], Option(())]
     approve: Annotated[Approver | None, Option(None, _check_approver)]
     yolo: Annotated[bool, _switch(False, "Approve every request. No wall is removed.")]
@@ -66,6 +83,9 @@ class AgentKeywords(SandboxKeywords, total=False):
     api_key: Annotated[str | None, Option()]
     actions: Annotated[
         ActionsChoice, Option("auto", one_of(ActionsChoice), "Tool calls, or fenced code.")
+    ]
+    vision: Annotated[
+        bool | None, Option(help="The model can see images (as its server says).", flag_type=bool)
     ]
     context_limit: Annotated[int | None, _count("The model's window, in tokens.")]
     fold_above: Annotated[int | None, _count("Fold past this many tokens (80% of the window).")]
@@ -92,6 +112,16 @@ class AgentKeywords(SandboxKeywords, total=False):
     ]
     headers: Annotated[Mapping[str, str] | None, Option()]
     idle_timeout: Annotated[float, _amount("Seconds to wait for a silent model (300).", 300)]
+
+
+class RunKeywords(TypedDict, total=False):
+    """What `run` takes for one turn. The last three hold for that turn alone."""
+
+    variables: Annotated[Mapping[str, object] | None, Option()]
+    images: Annotated[Iterable[PathLike | bytes | Image], Option(())]
+    output_type: Annotated[Any, Option()]
+    tools: Annotated[Iterable[object], Option(())]
+    instructions: Annotated[str | None, Option(None, _check_instructions)]
 
 
 def spelled_out(signature: inspect.Signature) -> inspect.Signature:

@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import secrets
 import typing
 import weakref
 from collections.abc import Awaitable, Callable, Mapping
@@ -47,9 +48,29 @@ class PermissionRequest:
     action: str  # all of what would be done, for the user to read
     call: ToolCall | None = None
     call_number: int | None = field(default=None, eq=False)  # as in its `ToolStarted` event
+    id: str = field(factory=lambda: secrets.token_hex(4), eq=False)  # for `Agent.decide`
 
 
-Approver = Callable[[PermissionRequest], Approval | bool | Awaitable[Approval | bool]]
+@frozen
+class Defer:
+    """An `approve` function's answer: not now. The turn ends as `waiting`, until `Agent.decide`."""
+
+    def __bool__(self) -> bool:
+        return False
+
+
+@frozen
+class Reject:
+    """An answer that refuses a request, and tells the model why."""
+
+    reason: str
+
+    def __bool__(self) -> bool:
+        return False
+
+
+Verdict = bool | Defer | Reject
+Approver = Callable[[PermissionRequest], Approval | Verdict | Awaitable[Approval | Verdict]]
 
 
 class Permissions:
@@ -68,7 +89,7 @@ class Permissions:
     def nobody_to_ask(self) -> bool:
         return self._approver is None and not self._yolo
 
-    async def decide(self, request: PermissionRequest) -> bool:
+    async def decide(self, request: PermissionRequest) -> Verdict:
         approver = self._approver
         if self._yolo or approver is None:
             return self._yolo
@@ -77,6 +98,8 @@ class Permissions:
             if request.key in self._always:
                 return self._always[request.key]
             answer = await self._ask(approver, request)
+            if isinstance(answer, Defer | Reject):
+                return answer
             allowed = answer in (True, "allow_once", "allow_always")
             if answer in ("allow_always", "reject_always"):
                 self._always[request.key] = allowed
@@ -86,7 +109,7 @@ class Permissions:
         """A faulty function refuses, and its author hears of it, and not only the model."""
         try:
             answer = await invoke(functools.partial(approver, request))
-            if isinstance(answer, bool) or answer in typing.get_args(Approval):
+            if isinstance(answer, Verdict) or answer in typing.get_args(Approval):
                 return answer
             fault = f"answered {answer!r:.60}, which is no approval"
         except Exception as error:

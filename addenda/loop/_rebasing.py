@@ -16,7 +16,7 @@ from collections.abc import Iterator
 
 from attrs import define, frozen
 
-from addenda.context._api import Message, Prompt, rewritten
+from addenda.context._api import Message, Prompt, image_tokens, rewritten
 from addenda.events import Rebased
 from addenda.models._api import Rules
 from addenda.renderers._api import count_tokens, dialect_of, drop_dead_deltas
@@ -159,7 +159,7 @@ def _may_rebase(prompt: Prompt) -> bool:
 
 def _blocks(message: Message) -> int:
     """How many places it takes on a wire with markers. Its reasoning goes with the rebase."""
-    return bool(message.text) + bool(message.calls)
+    return bool(message.text) + bool(message.calls) + len(message.images)
 
 
 def _sizes(prompt: Prompt) -> list[int]:
@@ -169,4 +169,5 @@ def _sizes(prompt: Prompt) -> list[int]:
 
 
 def _size(message: Message) -> int:
-    return count_tokens(message.text + "".join(call.arguments for call in message.calls))
+    text = message.text + "".join(call.arguments for call in message.calls)
+    return count_tokens(text) + sum(map(image_tokens, message.images))

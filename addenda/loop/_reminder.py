@@ -42,6 +42,10 @@ _HOW_TO_FIND = (
     'If it must be changed, first say what is wrong with it, starting with "The mistake is". '
     "Then write the corrected function in a ```python cell."
 )
+_HOW_TO_END = (
+    'If an earlier cell printed the answer, reply with one sentence, starting with "The answer '
+    'is", and no code.'
+)
 _CHANGES_A_FILE = re.compile(r"\b(?:edit|write|save_function)\(")
 _START_READ = re.compile(r"""\bread\(["']([^"'\n]{1,200})["'][^()\n]{0,40}end_line=""")
 _FILE_NAME = re.compile(r"(?<![\w./-])\w[\w./-]{0,200}\.\w{1,10}")
@@ -88,11 +92,13 @@ class Reminder:
             return f"[{' '.join([*repeat, *self._tools(), _HOW_TO_MEND])}]"
         if cell.status != "ok":
             return None
-        if not (cell.stdout or cell.stderr or cell.shown):
+        if not (cell.stdout or cell.stderr or cell.shown or cell.images):
             if rewritten and not any(_CHANGES_A_FILE.search(m.text) for m in self._replies):
                 return f"[That is the code that the file already has. {_HOW_TO_FIND}]"
             if rewritten:
                 return "[The file has just that code. If the work is done, answer with no code.]"
+            if is_repeat:
+                return f"[That is the same cell again, and it prints nothing. {_HOW_TO_END}]"
             return "[To see a result, print it. If the work is done, answer with no code.]"
         start_read = _START_READ.search(code)
         if is_repeat and not start_read:

@@ -46,10 +46,11 @@ class Routing:
             on_progress=lambda text: log.record(Said(text)),
             on_waiting=log.record,
         )
-        # These three overrule what a model says of itself.
+        # These overrule what a model says of itself.
         self._actions = None if options["actions"] == "auto" else options["actions"]
         self._context_limit = options["context_limit"]
         self._effort = options["effort"]
+        self._vision = options["vision"]
         self._first_name: str | None = None
         self._rules: tuple[Route, Rules] | None = None
         self._made: list[Model] = []  # from names, and so ours to close
@@ -96,6 +97,7 @@ class Routing:
             actions=self._actions or said.actions,
             context_limit=self._context_limit or said.context_limit,
             effort=self._effort or said.effort,
+            vision=said.vision if self._vision is None else self._vision,
         )
         if old and is_same and model is self.in_force:
             route = self._with_what_was_learned(route, old)
@@ -128,6 +130,10 @@ class Routing:
         stated = (route.context_limit or 0) if route.stated_limit is None else route.stated_limit
         self._change_to(evolve(route, context_limit=limit, stated_limit=stated))
 
+    def limit_images(self, most: int) -> None:
+        """The provider has refused more. With 0, the model cannot see at all."""
+        self._change_to(evolve(self.route, image_limit=most or None, vision=most > 0))
+
     def close(self, keep: int = 0) -> None:
         """Close the models that were made here. A `local:` one holds a server's memory."""
         while len(self._made) > keep:
@@ -159,7 +165,7 @@ class Routing:
 
         A window that is now stated otherwise, by the server or the user, is believed again.
         """
-        route = evolve(route, actions=self._actions or old.actions)
+        route = evolve(route, actions=self._actions or old.actions, image_limit=old.image_limit)
         if old.stated_limit is not None and route.context_limit in (None, old.stated_limit):
             return evolve(route, context_limit=old.context_limit, stated_limit=old.stated_limit)
         return route

@@ -34,9 +34,11 @@ from typing import Literal
 from attrs import evolve
 
 from addenda._util.aio import awaited, in_thread
+from addenda._util.log import ignoring
 from addenda.context._api import (
     RESERVED_KEYS,
     Data,
+    Image,
     Kind,
     Message,
     Place,
@@ -49,14 +51,18 @@ from addenda.context._api import (
     stated,
     without_turn_keys,
 )
-from addenda.errors import JournalError, StateError
+from addenda.errors import ConfigError, JournalError, StateError
 from addenda.events import CellEnded, MessageAdded, PromptFrozen
 from addenda.journal._api import Log
 from addenda.loop._options import AgentKeywords, Context
 from addenda.loop._reminder import Reminder, needs_reminder
 from addenda.loop._routing import Routing
+from addenda.loop._skills import Skills
 from addenda.loop._tools import Toolbox
 from addenda.renderers._api import (
+    ABOUT_SKILLS,
+    CANNOT_SEE,
+    GIVEN_IMAGE,
     RESUMED,
     check_weight,
     dialect_numbered,
@@ -81,6 +87,7 @@ class SessionDict:
         toolbox: Toolbox,
         routing: Routing,
         options: AgentKeywords,
+        skills: Skills,
     ) -> None:
         self.baseline: Data = {}
         self._log = log
@@ -89,6 +96,7 @@ class SessionDict:
         self._toolbox = toolbox
         self._routing = routing
         self._options = options
+        self._skills = skills
         self._host: Data = {}  # as last read
         self._opened = False
         self._news: str | None = None  # what a resume lost, for the start of the next turn
@@ -97,11 +105,12 @@ class SessionDict:
 
     async def refresh(self, instructions: Mapping[str, str]) -> None:
         """Read what the host and the application have to say now. If that fails, nothing moves."""
-        await self._toolbox.connect()  # first, since a saved variable may be a tool
-        await self._open()
+        await self.open()
         self._repl.fit_window(self._routing.route.context_limit)
         self._host = await self._read_host()
         texts = {name: sendable(text) for name, text in instructions.items() if text}
+        if "skills" in self._host["env"]:
+            texts = {"skills": ABOUT_SKILLS} | texts
         frozen = self._log.transcript.frozen or self._freeze(texts)
         self.restate_actions()
         # What was frozen stays as it is. The dict says how today's tools and instructions differ.
@@ -121,6 +130,7 @@ class SessionDict:
         call_id: str | None = None,
         is_error: bool = False,
         ends_step: bool = True,
+        images: tuple[Image, ...] = (),
     ) -> None:
         """Append a message of the host's, opening with all that has moved since the last one."""
         log, opens_turn = self._log, kind == "turn"
@@ -133,7 +143,9 @@ class SessionDict:
                 self._host["utilization"] = now
         told = dialect.tell(place, self.baseline, self._current(), body, opens_turn=opens_turn)
         role: Literal["tool", "user"] = "tool" if call_id else "user"
-        log.record(MessageAdded(Message(role, place, told.text, (), call_id, is_error, kind=kind)))
+        seen = images if self._routing.route.vision else ()
+        message = Message(role, place, told.text, (), call_id, is_error, kind=kind, images=seen)
+        log.record(MessageAdded(message))
         self.baseline = told.state
         self._repl.mirror.update(told.changes, told.state)
 
@@ -142,12 +154,20 @@ class SessionDict:
         while queued := self._log.transcript.queued:
             self.tell("aside", place, queued[0].text)
 
-    def tell_request(self, place: Place, text: str) -> None:
+    def tell_request(self, place: Place, text: str, images: tuple[Image, ...] = ()) -> None:
         """Append the user's message, which opens the turn at `place`."""
         reminder = self.reminder()
-        parts = [self._news, text, reminder.after_message(text) if reminder else None]
-        self.tell("turn", place, "\n".join(filter(None, parts)))
+        parts = [self._news, self.with_images_named(text, images)]
+        parts.append(reminder.after_message(text) if reminder else None)
+        self.tell("turn", place, "\n".join(filter(None, parts)), images=images)
         self._news = None
+
+    def with_images_named(self, text: str, images: tuple[Image, ...]) -> str:
+        """A line for each, which is all that a model gets of them if it cannot see."""
+        lines = [text, *(GIVEN_IMAGE.format(image=image) for image in images)]
+        return "\n".join(
+            [*lines, CANNOT_SEE] if images and not self._routing.route.vision else lines
+        )
 
     async def workers_digest(self) -> dict[str, str]:
         """The worker's hash of its dict. A dict that a cell has forced open is then set right.
@@ -191,7 +211,9 @@ class SessionDict:
 
     async def _read_host(self) -> Data:
         repl, route, transcript = self._repl, self._routing.route, self._log.transcript
-        access, here = await in_thread(lambda: (repl.describe(), repl.surroundings()))
+        access, here, skills = await in_thread(
+            lambda: (repl.describe(), repl.surroundings(), self._skills.listed())
+        )
         budget = self._options["context_tokens"] or repl.bounds.context_tokens
         application = await _read_context(self._options["context"], budget)
         routing = {"provider": route.provider, "model": route.model, "effort": route.effort}
@@ -204,6 +226,7 @@ class SessionDict:
                 "interpreter": str(repl.backend.access.interpreter),
                 "packages": [] if repl.backend.guarded else list(here.packages),
                 "date": datetime.date.fromtimestamp(time.time()),
+                **({"skills": skills} if skills else {}),
             },
             "routing": {key: value for key, value in routing.items() if value},
             "warnings": self._log.warnings,
@@ -241,11 +264,12 @@ class SessionDict:
         except StateError as error:
             raise JournalError(f"{self._log.folder.journal_path} is damaged: {error}") from None
 
-    async def _open(self) -> None:
+    async def open(self) -> None:
         """The slow part of opening, done once: a stored session's variables, a new one's copy."""
+        await self._toolbox.connect()  # first, since a saved variable may be a tool
         if self._opened:
             return
-        if self._log.transcript.last_finished:
+        if self._log.transcript.last_finished or self.baseline.get("symbols"):
             self._news = await self._restore_variables()
         elif (
             self._workspace and self._options["keep_workspace"] and not self._log.transcript.frozen
@@ -259,7 +283,7 @@ class SessionDict:
         """Returns the line for the model, if anything is not as it knows it."""
         transcript, repl = self._log.transcript, self._repl
         restored, facts = await in_thread(repl.restore_variables), []
-        if (after := restored.after) and after != str(transcript.last_finished):
+        if (after := restored.after) and _is_before(after, transcript.last_finished):
             facts.append(f"variables are as they were after {after}, without what later cells did")
         facts += repl.not_restored(restored, self.baseline.get("symbols", ()))
         if lost := repl.jobs.resume((self.baseline.get("workspace") or {}).get("jobs", {})):
@@ -278,6 +302,13 @@ async def _read_context(context: Context | None, budget: int) -> Data:
     state = plain_context(given, RESERVED_KEYS)
     check_weight(state, budget, "the application's context")
     return state
+
+
+def _is_before(saved_after: str, last_cell: Place | None) -> bool:
+    """A save may be newer than the last cell, when the application has given variables since."""
+    with ignoring(ConfigError):  # format 1 has the place from the worker
+        return last_cell is not None and Place.parse(saved_after) < last_cell
+    return True
 
 
 def _fingerprint(text: str) -> str:

@@ -1,20 +1,28 @@
 """An agent's tools. Each call is advised, checked, authorised and made, in that order."""
 
+import contextvars
 import functools
 import json
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NoReturn
 
 from addenda._util.aio import in_thread
 from addenda._util.log import ignoring
-from addenda.context._api import Data, Place, to_plain
-from addenda.errors import JournalError
-from addenda.events import PermissionDecided, PromptFrozen
+from addenda.context._api import Data, Place, to_rich
+from addenda.errors import ConfigError, JournalError, StateError
+from addenda.events import CallDeferred, PermissionDecided, PromptFrozen
 from addenda.journal._api import CallRecorder, Failure, Log
 from addenda.loop._advice import Advice
 from addenda.loop._current import Current, Finish
 from addenda.loop._goals import Goals
-from addenda.loop._permissions import PermissionRequest, Permissions, ToolCall
+from addenda.loop._permissions import (
+    Defer,
+    PermissionRequest,
+    Permissions,
+    Reject,
+    ToolCall,
+    Verdict,
+)
 from addenda.loop._requests import Requester
 from addenda.renderers._api import literal
 from addenda.sandbox._api import (
@@ -35,6 +43,11 @@ from addenda.tools._api import (
     render_tools,
     tool,
 )
+
+# The call that is under way, as it was before any advice.
+_ASKED = contextvars.ContextVar[ToolCall]("asked")
+# While a call that waited is being made: what the user approved, until that has been used.
+_APPROVED = contextvars.ContextVar[list[str] | None]("approved", default=None)
 
 
 class Toolbox:
@@ -77,6 +90,20 @@ class Toolbox:
         self.table = OpTable([self.table, added])
         if built_in:
             self._built_in |= {op.python_name for op in added}
+
+    def add_own(self, ops: OpTable) -> None:
+        """An application's tools, none of which may hide a built-in one."""
+        for op in filter(self.is_taken, ops):
+            if op.python_name in self._built_in:
+                advice = "rename yours, or pass builtins=False"
+                raise ConfigError(f"{op.python_name} is a built-in tool; {advice}")
+        self.add(ops)
+
+    def replace(self, op: Op) -> None:
+        self.table = OpTable(op if old.name == op.name else old for old in self.table)
+
+    def remove(self, ops: OpTable) -> None:
+        self.table = OpTable(op for op in self.table if op.name not in ops)
 
     def add_servers(self, servers: McpServers) -> None:
         """Their tools join the table at the next `connect`, since starting them takes a while."""
@@ -151,11 +178,12 @@ class Toolbox:
             ran = True
             return await invoke(ready)
 
+        outer = _ASKED.set(call)
         try:
             result = await self._advice.around("call_tool", make)(call)
-            result = to_plain(result, f"the result of {call.name}()")
+            result = to_rich(result, f"the result of {call.name}()")
         except EndCell:
-            self._calls.ended_cell(recorded)
+            self._calls.ended_cell(recorded, ran=ran)
             raise
         except BaseException as error:
             kind, bases, arguments = describe_exception(error)
@@ -163,14 +191,25 @@ class Toolbox:
             with ignoring(JournalError):  # an abandoned call may end after its session
                 self._calls.failed(recorded, failure, ran=ran)
             raise
+        finally:
+            _ASKED.reset(outer)
         self._calls.returned(recorded, result, ran=ran)
         return result
 
-    async def request_permission(self, request: PermissionRequest) -> bool:
+    async def call_approved(self, call: ToolCall, action: str) -> Any:
+        """Make a call that waited. It is advised again, and must come out as what was shown."""
+        outer = _APPROVED.set([action])
+        try:
+            return await self.call(call.op.name, *call.args, **call.kwargs)
+        finally:
+            _APPROVED.reset(outer)
+
+    async def request_permission(self, request: PermissionRequest) -> Verdict:
         with off_the_clock():
-            allowed = await self._advice.around("approve", self._permissions.decide)(request)
-        self._log.record(PermissionDecided(self._place, request.key, allowed))
-        return allowed
+            verdict = await self._advice.around("approve", self._permissions.decide)(request)
+        if not isinstance(verdict, Defer):
+            self._log.record(PermissionDecided(self._place, request.key, bool(verdict)))
+        return verdict
 
     @property
     def _place(self) -> Place:
@@ -190,8 +229,34 @@ class Toolbox:
 
     async def _require_permission(self, call: ToolCall, number: int | None) -> None:
         action = f"{call.name}({call.written}){self._where()}"
-        if not await self.request_permission(PermissionRequest(call.name, action, call, number)):
-            raise PermissionError(self._refusal(call.name))
+        if approved := _APPROVED.get():
+            if approved.pop() != action:
+                raise PermissionError(f"this is not the call that was approved: {action:.300}")
+            return
+        request = PermissionRequest(call.name, action, call, number)
+        match await self.request_permission(request):
+            case Defer():
+                await self._defer(request, _ASKED.get(call))
+            case Reject(reason):
+                raise PermissionError(f"the user refused this call of {call.name}: {reason}")
+            case False:
+                raise PermissionError(self._refusal(call.name))
+
+    async def _defer(self, request: PermissionRequest, call: ToolCall) -> NoReturn:
+        """Store the call, and end its cell."""
+        turn, place = self._current.turn, self._current.cell.get()
+        try:
+            if not turn or not place:
+                raise StateError("only a cell's call can")
+            blob = await in_thread(lambda: self._calls.keep_arguments(call.args, call.kwargs))
+        except StateError as error:
+            self._log.warn(why := f"{call.name} was refused, since it cannot wait: {error}")
+            raise PermissionError(why) from None
+        name, action, root = call.op.name, request.action, self._repl.backend.access.workspace
+        where = str(root) if root else None, cell_folder()
+        self._log.record(CallDeferred(request.id, place, name, action, blob, *where))
+        turn.deferred.append(action)
+        raise EndCell("it waits for the user's decision")
 
     async def _approve_command(self, command: str) -> None:
         """For `subprocess` and `start`. All that guards `shell` sees it as a call of `shell`."""
@@ -256,9 +321,8 @@ def finish_tool(current: Current, goals: Goals, output_type: Any) -> Op:
 
     doc = "End the turn, with `value` as the answer."
     if output_type is not None:
-        doc += (
-            f" Every turn must end this way, and its JSON schema is {json.dumps(checker.schema())}"
-        )
+        must = "Prose will do too" if checker.takes_text else "Every turn must end this way"
+        doc += f" {must}, and its JSON schema is {json.dumps(checker.schema())}"
     return Op.of(finish, doc=doc)
 
 

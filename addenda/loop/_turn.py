@@ -17,6 +17,7 @@ Each step then goes in this order:
 5. **Cells.** Each runs, and its result is appended with the delta that it caused. The host's own
    facts are read again only before the last result, so that all of a reply's cells see the dict
    that the reply was written for.
+   A call that must wait for the user ends its cell, and then the turn, as `waiting`.
 6. **Folds** that the cells asked for are made last, when the step is settled.
 
 Once `TurnStarted` is recorded, however a turn ends (an answer, a limit, an error or a
@@ -27,17 +28,19 @@ and `TurnEnded` is the last event.
 import asyncio
 import contextlib
 import re
-from typing import Any
+from typing import Any, Literal
 
-from attrs import evolve, frozen
+from attrs import Factory, evolve, frozen
 
-from addenda._util.aio import stoppable
-from addenda.context._api import Place, Reply, StopReason, Usage
+from addenda._util.aio import in_thread, stoppable
+from addenda.context._api import Image, Place, Reply, StopReason, Usage
 from addenda.errors import ModelError
 from addenda.events import MessageAdded, ReplyRejected, TurnEnded, TurnStarted
 from addenda.loop._assembly import Parts
 from addenda.loop._cells import Cells
 from addenda.loop._current import TurnState
+from addenda.loop._notebook import turn_html
+from addenda.loop._permissions import PermissionRequest
 from addenda.loop._reminder import needs_reminder
 from addenda.loop._warming import kept_warm
 from addenda.loop._window import ContextFull
@@ -51,6 +54,7 @@ from addenda.renderers._api import (
     read_reply,
     shows_that_calls_fail,
 )
+from addenda.sandbox._api import Packed
 
 MAX_STEPS_WITHOUT_GOAL = 100
 MAX_REJECTED_IN_A_ROW = 3
@@ -68,6 +72,20 @@ class Turn:
     steps: int
     error: str | None  # why there is no answer
     value: Any = None  # what the model gave to `finish`
+    images: tuple[Image, ...] = ()  # that its cells showed
+    pending: tuple[PermissionRequest, ...] = ()  # the calls that wait for `Agent.decide`
+
+    def _repr_html_(self) -> str:
+        return turn_html(self.answer, self.error, self.images, self.pending, self.steps, self.usage)
+
+
+@frozen
+class Opening:
+    """What comes with the message that opens a turn."""
+
+    images: tuple[Image, ...] = ()
+    variables: Packed = Factory(dict)
+    by: Literal["user", "host"] = "user"
 
 
 @frozen
@@ -88,13 +106,17 @@ class TurnLoop:
         self._log, self._state, self._routing = parts.log, parts.state, parts.routing
         self._cells = Cells(parts, turn)
 
-    async def run(self, text: str) -> Turn:
+    async def run(self, text: str, opening: Opening) -> Turn:
         await catch_up(self._parts, self._cells)
-        self._turn.place = Place(self._log.transcript.turn + 1)
-        self._log.record(TurnStarted(self._turn.place.turn, text))
+        place = self._turn.place = Place(self._log.transcript.turn + 1)
+        if opening.variables:
+            await in_thread(lambda: self._parts.repl.put(opening.variables, str(place)))
+        self._log.record(
+            TurnStarted(place.turn, text, opening.images, opening.by, (*opening.variables,))
+        )
         ending = _Ending("cancelled")
         try:
-            self._state.tell_request(self._turn.place, text)
+            self._state.tell_request(place, text, opening.images)
             ending = await self._take_steps()
         except Exception as error:
             ending = _Ending("error", error=str(error))
@@ -148,7 +170,7 @@ class TurnLoop:
             self._state.tell_queued(self._turn.place)
 
     async def _ask(self) -> Reply | None:
-        """None if the prompt was too long or its tool was refused, which the next step mends."""
+        """None if the prompt was refused for its length, tool or images. The next step mends it."""
         parts, turn = self._parts, self._turn
         turn.place = Place(turn.place.turn, turn.place.step + 1)
         if parts.options["max_steps"] or not parts.goals.active:  # a goal has its own budget
@@ -161,7 +183,7 @@ class TurnLoop:
                 self._routing.lower_window()
             elif self._routing.calls_untried and refuses_tools(error):
                 self._use_fences()
-            else:
+            elif not parts.window.images.mend(error):
                 raise
             return None
         turn.overflows = 0
@@ -179,7 +201,7 @@ class TurnLoop:
         return Expecting(
             actions=self._routing.route.actions,
             tools=self._parts.toolbox.names,
-            must_act=self._parts.options["output_type"] is not None,
+            must_act=self._parts.terms.must_finish,
             after_rejection=self._turn.rejected > 0,
             calls_in_doubt=self._routing.calls_in_doubt,
         )
@@ -201,6 +223,8 @@ class TurnLoop:
         turn.repeats.add(re.sub(r"t\d+/i\d+", "", ascii(work)))  # a traceback names its step
         turn.prose = 0
         self._cells.make_asked_folds(turn.place)
+        if turn.deferred:
+            return _Ending("waiting")
         if turn.finished:
             return _Ending("answered", turn.finished.answer, value=turn.finished.value)
         return None
@@ -215,7 +239,8 @@ class TurnLoop:
         log = self._log
         log.read_inbox()
         if not log.transcript.queued and not self._parts.goals.active:
-            return _Ending("answered", read.answer)
+            value = read.answer if self._parts.terms.prose_is_value else None
+            return _Ending("answered", read.answer, value=value)
         await self._parts.prepare()
         if not log.transcript.queued:
             self._turn.prose += 1
@@ -245,7 +270,18 @@ class TurnLoop:
             TurnEnded(place.turn, reason, answer, usage, place.step, transcript.hash, ending.error)
         )
         await stoppable(lambda _: self._save())
-        return Turn(place.turn, answer, reason, usage, place.step, ending.error, ending.value)
+        images, pending = tuple(self._turn.images), self._parts.decisions.pending
+        return Turn(
+            place.turn,
+            answer,
+            reason,
+            usage,
+            place.step,
+            ending.error,
+            ending.value,
+            images,
+            pending,
+        )
 
     def _save(self) -> None:
         self._parts.repl.checkpoint()  # each checkpoint also saves the variables to disk
@@ -256,4 +292,5 @@ async def catch_up(parts: Parts, cells: Cells) -> None:
     """Between turns: append the results that a crash left out, and the messages that wait."""
     await parts.prepare()
     cells.answer_open_cells()
+    parts.decisions.report_unsettled()
     parts.state.tell_queued(evolve(parts.log.transcript.last_place, cell=1))

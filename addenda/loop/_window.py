@@ -15,6 +15,7 @@ from addenda.context._api import (
     KEPT_SHARE,
     MAX_TRIES,
     Data,
+    Decision,
     Message,
     Situation,
     Span,
@@ -25,11 +26,13 @@ from addenda.errors import AddendaError, ModelError
 from addenda.journal._api import JOURNAL, Log, new_session_id
 from addenda.loop._current import TurnState
 from addenda.loop._folding import Folds
+from addenda.loop._images import PromptImages, images_fit
 from addenda.loop._options import AgentKeywords
 from addenda.loop._rebasing import RebasePlanner
 from addenda.loop._requests import Requester
 from addenda.loop._routing import Routing
 from addenda.loop._state import SessionDict
+from addenda.models._api import fault_of_images
 from addenda.renderers._api import (
     ASK_FOR_GIST,
     COMPACTED,
@@ -70,6 +73,7 @@ class Window:
         self._routing = routing
         self._requester = requester
         self._folds = folds
+        self.images = PromptImages(log, routing)
         self._policy = options["policy"]
         self._fold_above = options["fold_above"]
         self._planner = RebasePlanner() if options["rebase"] else None
@@ -80,6 +84,7 @@ class Window:
         """Returns whether it compacted or handed off. Raises `ContextFull` if nothing would do."""
         if turn.overflows > MAX_TRIES:
             raise ContextFull(self._what_does_not_fit("the provider keeps refusing it"))
+        self.images.check()
         self._drop_dead_deltas(turn)
         limit, replies = self._routing.route.context_limit, self._log.transcript.replies
         situation = Situation(
@@ -93,6 +98,8 @@ class Window:
             fold_above=self._fold_above if replies else None,  # else there is nothing to fold yet
         )
         decision = decide(self._policy, situation)
+        if decision.action == "continue" and not self._images_fit(0, None):
+            decision = Decision("compact", "the prompt has more images than one request may")
         self._log.record(ev.Decided(turn.place, decision.action, decision.reason))
         if decision.action == "compact":
             await self.compact()
@@ -109,7 +116,8 @@ class Window:
         sizes = self._log.meter.sizes()[1:]
         kept = min(self._aim() * KEPT_SHARE, sum(sizes) / 2)
         after = list(itertools.accumulate(reversed(sizes), initial=0))[::-1]
-        stop = next(index for index in self._boundaries() if index and after[index] <= kept)
+        small = (index for index in self._boundaries() if index and after[index] <= kept)
+        stop = next(index for index in small if self._images_fit(index, None, share=0.5))
         # The last steps may be what shrank the dict.
         if self._room(stop, after[stop]) < _LEAST_GIST:
             stop = len(sizes)
@@ -138,11 +146,12 @@ class Window:
         ask = ASK_FOR_GIST.format(words=int(room * 0.6))
         fits = (limit or sizes[-1] * 2) - log.meter.measure(ask) - 20 - min(room, window * 0.05)
         for _ in range(MAX_TRIES):
-            seen = max((index for index in self._boundaries() if sizes[index] <= fits), default=0)
+            small = (index for index in reversed(self._boundaries()) if sizes[index] <= fits)
+            seen = next((index for index in small if self._images_fit(0, index)), 0)
             try:
                 gist = await self._ask(seen, ask) if seen else "(none)"
             except ModelError as error:
-                if error.fault != "overflow":
+                if error.fault != "overflow" and fault_of_images(error) != "too many":
                     raise
                 fits = sizes[seen] // 2
                 continue
@@ -168,6 +177,12 @@ class Window:
         )
         usable = reply.stop in ("done", "length") and not reply.calls
         return without_thought(reply.text).strip() if usable else ""
+
+    def _images_fit(self, start: int, stop: int | None, share: float = 1) -> bool:
+        route = self._routing.route
+        return not route.vision or images_fit(
+            self._log.transcript.messages[start:stop], route, share
+        )
 
     def _window(self) -> int:
         return self._routing.route.context_limit or self._log.meter.tokens
@@ -236,6 +251,7 @@ class Window:
         yield ev.Routed(self._routing.route)
         yield from (ev.NoteSet(app, text) for app, text in old.notes.items())
         yield from old.queued
+        yield from old.pending.values()
         yield evolve(old.frozen, system=rebased.system)
         yield ev.MessageAdded(rebased.message)
 

@@ -1,6 +1,6 @@
 """The face of `models`: what the other packages may use of it. It is not for users."""
 
-from addenda.models._asking import read_stream, refuses_tools, with_retries
+from addenda.models._asking import fault_of_images, read_stream, refuses_tools, with_retries
 from addenda.models._caches import (
     CACHES,
     SECONDS_IN,
@@ -33,6 +33,7 @@ __all__ = [
     "create_model",
     "default_model",
     "encode_request",
+    "fault_of_images",
     "is_self_hosted",
     "lasting",
     "lifetime_name",

@@ -33,6 +33,7 @@ class Preset:
     default_model: str | None = None
     price_provider: str | None = None  # its name in genai-prices
     free: bool = False
+    vision: bool = False  # its models can see, unless the server says otherwise
     cache_ttls: dict[str, int] = Factory(dict)  # the choices, in seconds; the first is the default
     cache_minimums: tuple[tuple[str, int], ...] = ()  # by a pattern of the model's name
     options: Options = Options()
@@ -50,6 +51,7 @@ PRESETS = {
         hosted=True,
         default_model="claude-sonnet-5-6",
         price_provider="anthropic",
+        vision=True,
         cache_ttls={"5m": 300, "1h": 3600},
         cache_minimums=(
             (r"opus-4-[56]|haiku-4", 4096),
@@ -67,6 +69,7 @@ PRESETS = {
         hosted=True,
         default_model="gpt-6.2-sol",
         price_provider="openai",
+        vision=True,
         cache_ttls={"30m": 1800, "12h": 43_200},
         cache_minimums=((r"", 1024),),
     ),
@@ -97,6 +100,7 @@ PRESETS = {
         hosted=True,
         default_model="gemini-3.8-flash",
         price_provider="google",
+        vision=True,
         cache_minimums=((r"gemini-2", 2048), (r"", 4096)),
         options=Options(signature_required=True),
     ),

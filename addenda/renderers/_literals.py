@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from addenda.context._plain import Data
+from addenda.context._rich import describe_bulk
 
 # Beyond this, `int()` may refuse to read decimal digits (640 at the lowest setting).
 _DECIMAL_BITS = 2000
@@ -32,7 +33,9 @@ def literal(value: Any) -> str:
         return f'float("{value}")'
     if isinstance(value, int) and value.bit_length() > _DECIMAL_BITS:
         return hex(value)
-    return repr(value)
+    if value is None or isinstance(value, int | float):
+        return repr(value)
+    return describe_bulk(value) or repr(value)  # rich data, which is only ever shown
 
 
 def text_literal(text: str) -> str:

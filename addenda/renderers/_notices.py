@@ -28,3 +28,32 @@ COMPACTED = "[Earlier steps were folded; history() has them. Go on.]"
 REBASED = "[Old deltas were merged to make room. Go on.]"
 HANDED_OFF = "[This session takes over from the last; history() has it. Go on.]"
 GRANTED = "[The user has now allowed {action}. Try again.]"
+GIVEN_IMAGE = "[attached: {image}]"
+CANNOT_SEE = "[You cannot see images. The user can.]"
+
+WAITS = (
+    "[The cell stopped at {action}, which waits for the user's decision. Nothing after it ran. You "
+    "will be told the outcome; do not make that call again.]"
+)
+AFTER_WAITING = "[not run: an earlier cell of this reply waits for the user]"
+APPROVED = "[The user approved {action}. It has now run, once, and {outcome}]"
+RETURNED = "returned {value}"
+RETURNED_AS = "returned this, which is now the variable {name}: {value}"
+RAISED = "raised {error}"
+DECLINED = "[The user refused {action}, so it did not run.{reason}]"
+CUT_SHORT = (
+    "[The user approved {action}, and the host stopped while making it. Its effects are unknown, "
+    "and it will not be made again.]"
+)
+DECIDED = (
+    "[The calls that waited are decided. Go on with the request, from where their cell stopped.]"
+)
+
+EARLIER_INSTRUCTIONS = "[Instructions from earlier in the conversation:]"
+EARLIER_RESULT = "[A tool gave:]"
+EARLIER_CALL = "[called {name} with {arguments}]"
+CONVERSATION_BEGINS = "[The conversation begins.]"
+ABOUT_SKILLS = (
+    'session["env"]["skills"] lists guides for kinds of work. Before a task that one of them '
+    "describes, print its file and follow it. Its paths start from that file's folder."
+)

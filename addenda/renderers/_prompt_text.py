@@ -14,4 +14,5 @@ def render_prompt(prompt: Prompt) -> str:
 
 def render_message(message: Message) -> str:
     calls = [f"{call.name} {call.arguments}" for call in message.calls]
-    return "\n".join(filter(None, [f"=== {message.role} ===", message.text, *calls]))
+    images = [f"<{image}>" for image in message.images]
+    return "\n".join(filter(None, [f"=== {message.role} ===", message.text, *images, *calls]))

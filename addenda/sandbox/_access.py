@@ -7,7 +7,7 @@ from pathlib import Path
 
 from attrs import evolve, frozen
 
-from addenda._util.files import Home, PathLike, config_folder, state_folder
+from addenda._util.files import Home, PathLike, config_folder, several, state_folder
 from addenda.errors import ConfigError
 from addenda.sandbox import _interpreter
 from addenda.sandbox._hosts import Host
@@ -87,22 +87,17 @@ def plan_access(
     root = None if workspace is None else _existing(workspace, "workspace")
     if root and not root.is_dir():
         raise ConfigError(f"the workspace {root} is not a folder")
-    read = [_existing(path, "readable path") for path in _several(allow_read)]
-    write = [_existing(path, "writable path") for path in _several(allow_write)]
+    read = [_existing(path, "readable path") for path in several(allow_read)]
+    write = [_existing(path, "writable path") for path in several(allow_write)]
     if root:
         (read if read_only else write).insert(0, root)
-    hosts = tuple(dict.fromkeys(Host.parse(str(host)) for host in _several(allow_hosts)))
+    hosts = tuple(dict.fromkeys(Host.parse(str(host)) for host in several(allow_hosts)))
     if hosts and allow_net:
         raise ConfigError("allow_net allows every host, so it cannot be given with allow_hosts")
     interpreter = None if python is None else _interpreter.find_python(python)
     return Access(
         root, tuple(read), tuple(write), allow_net, interpreter, resources, read_only, hosts, home
     ).checked()
-
-
-def _several(paths: Iterable[PathLike] | PathLike) -> Iterable[PathLike]:
-    """A lone string would be taken letter by letter, and its "/" would grant everything."""
-    return [paths] if isinstance(paths, str | os.PathLike) else paths or ()
 
 
 def _existing(path: PathLike, what: str) -> Path:

@@ -9,13 +9,14 @@ from addenda.sandbox._backends import (
     backend_for,
     landlock_version,
 )
-from addenda.sandbox._bridge import cell_folder, off_the_clock
+from addenda.sandbox._bridge import cell_folder, off_the_clock, set_cell_folder
 from addenda.sandbox._cell import Cell, fit_result, grants_lacked
 from addenda.sandbox._exceptions import EndCell, describe_exception, rebuild_exception
 from addenda.sandbox._interpreter import project_python
 from addenda.sandbox._options import SandboxKeywords, make_backend, make_repl, new_repl
 from addenda.sandbox._refusals import Grant
 from addenda.sandbox._repl import MAX_CODE_CHARS, Repl
+from addenda.sandbox._variables import Packed
 from addenda.sandbox._workspace._shell import Shell, run_command
 from addenda.sandbox._workspace._workspace import Workspace
 
@@ -29,6 +30,7 @@ __all__ = [
     "EndCell",
     "Grant",
     "Isolation",
+    "Packed",
     "Repl",
     "SandboxKeywords",
     "Shell",
@@ -46,4 +48,5 @@ __all__ = [
     "project_python",
     "rebuild_exception",
     "run_command",
+    "set_cell_folder",
 ]

@@ -15,7 +15,7 @@ from typing import Any
 
 from addenda._util.aio import awaited, background_loop
 from addenda._util.log import ignoring
-from addenda.context._api import to_plain
+from addenda.context._api import MAX_PARCEL_BYTES, Parcel, describe_bulk, pack, to_plain
 from addenda.errors import StateError
 from addenda.renderers._api import render_data
 from addenda.sandbox import _channel
@@ -67,6 +67,11 @@ def cell_folder() -> str | None:
     return _FOLDER.get()
 
 
+def set_cell_folder(folder: str | None) -> None:
+    """For a call that is made after its cell has ended."""
+    _FOLDER.set(folder)
+
+
 def off_the_clock() -> contextlib.AbstractContextManager[None]:
     """In a tool: time spent in this block, such as asking a user, is not the cell's."""
     clock = _CLOCK.get()
@@ -111,9 +116,12 @@ class _Allowance:
 
 
 class Bridge:
-    """The calls of one cell."""
+    """The calls of one cell. With `pickles`, its worker has the host's own libraries."""
 
-    def __init__(self, tools: Tools, loop: asyncio.AbstractEventLoop | None) -> None:
+    def __init__(
+        self, tools: Tools, loop: asyncio.AbstractEventLoop | None, *, pickles: bool = False
+    ) -> None:
+        self._pickles = pickles
         self.clock = Clock()
         self.completed: list[str] = []
         self.cut_short: list[str] = []
@@ -121,7 +129,7 @@ class Bridge:
         self._tools = tools
         self.loop = loop
         self._awaited: set[concurrent.futures.Future[Any]] = set()
-        self._allowances: tuple[_Allowance, _Allowance] | None = None  # most cells call nothing
+        self._allowances: tuple[_Allowance, ...] | None = None  # most cells call nothing
 
     def accept(self, calls: socket.socket) -> None:
         data, fds, _, _ = socket.recv_fds(calls, 1, 1)
@@ -140,6 +148,7 @@ class Bridge:
         self._allowances = self._allowances or (
             _Allowance(_channel.MAX_MESSAGE_BYTES),
             _Allowance(_channel.MAX_MESSAGE_ITEMS),
+            _Allowance(MAX_PARCEL_BYTES),
         )
         arguments = self._serve, connection, *self._allowances
         threading.Thread(target=context.run, args=arguments, daemon=True).start()
@@ -150,20 +159,27 @@ class Bridge:
         for future in list(self._awaited):
             future.cancel()
 
-    def _serve(self, connection: socket.socket, size: _Allowance, items: _Allowance) -> None:
+    def _serve(
+        self, connection: socket.socket, size: _Allowance, items: _Allowance, bulk: _Allowance
+    ) -> None:
         with connection, ignoring(OSError, EOFError, Garbage):
             try:
                 connection.settimeout(_TRANSFER_SECONDS)
                 with size.taken(length := _channel.receive_length(connection)):
                     payload = _channel.receive_exactly(connection, length)
                     with items.taken(_channel.most_items(payload)):
-                        answer = self._answer(connection, _channel.parse_report(payload))
+                        sizes = _channel.part_sizes(request := _channel.parse_report(payload))
+                        with bulk.taken(sum(sizes)):
+                            parts = [_channel.receive_into(connection, size) for size in sizes]
+                            answer = self._answer(connection, request, parts)
                 self.running[connection] = ""  # done, but it counts until its answer is taken
                 connection.sendall(pack_order(answer))
             finally:
                 del self.running[connection]
 
-    def _answer(self, connection: socket.socket, request: Any) -> tuple[object, object]:
+    def _answer(
+        self, connection: socket.socket, request: Any, parts: list[bytearray]
+    ) -> tuple[object, object]:
         match request:
             case {"name": str(name), "args": list(args), "kwargs": dict(kwargs)}:
                 pass
@@ -172,19 +188,22 @@ class Bridge:
         if _hung_up(connection):
             raise EOFError  # left in the queue by a cell that has since been stopped
         try:
-            args, kwargs = to_plain(args), to_plain(kwargs)
+            tree = [to_plain(args), to_plain(kwargs)]
         except StateError:  # which the worker has checked
             raise Garbage from None
         if isinstance(folder := request.get("folder"), str) and os.path.isabs(folder):
             _FOLDER.set(folder)
-        self.running[connection] = label = _label(name, args, kwargs)
+        label = f"{name[:80]}(...)"
         try:
+            args, kwargs = Parcel(tree, parts).open() if "parts" in request else tree
+            self.running[connection] = label = _label(name, args, kwargs)
             if name not in self._tools:
                 raise NameError(f"there is no tool named {name[:80]!r}")
             result = self._tools[name](*args, **kwargs)
             result = self._wait(result) if inspect.isawaitable(result) else result
             self.completed.append(label)
-            return None, to_plain(result, f"the result of {name}()")
+            parcel = pack(result, f"the result of {name}()", pickles=self._pickles)
+            return None, for_worker(parcel)
         except concurrent.futures.CancelledError:
             return describe_exception(RuntimeError(f"{name}() was cancelled")), None
         except BaseException as error:
@@ -203,6 +222,11 @@ class Bridge:
             self._awaited.discard(future)
 
 
+def for_worker(parcel: Parcel) -> tuple[Any, list[bytes] | None]:
+    """Its fields, since a worker cannot unpickle our classes."""
+    return parcel.tree, None if parcel.parts is None else [*map(bytes, parcel.parts)]
+
+
 def _hung_up(connection: socket.socket) -> bool:
     connection.setblocking(False)
     try:
@@ -214,6 +238,10 @@ def _hung_up(connection: socket.socket) -> bool:
 
 
 def _label(name: str, args: list[Any], kwargs: dict[str, Any]) -> str:
-    shown = [render_data(value, 80) for value in args[:4]]
-    shown += [f"{key[:40]}={render_data(kwargs[key], 80)}" for key in list(kwargs)[:4]]
+    shown = [*map(_brief, args[:4])]
+    shown += [f"{key[:40]}={_brief(kwargs[key])}" for key in list(kwargs)[:4]]
     return f"{name[:80]}({', '.join(shown)})"
+
+
+def _brief(value: object) -> str:
+    return describe_bulk(value) or render_data(value, 80)

@@ -4,7 +4,7 @@ from typing import Any
 
 from attrs import field, frozen
 
-from addenda.context._api import CellStatus
+from addenda.context._api import CellStatus, Image
 from addenda.renderers._api import Fitted, render_result
 from addenda.sandbox._refusals import Grant
 
@@ -24,6 +24,7 @@ class Cell:
     killed: bool = False
     dropped_bytes: int = 0
     seconds: float = 0.0
+    images: tuple[Image, ...] = ()  # that it showed
     # Of stdout and stderr, each only where some of it was dropped.
     _printed_chars: tuple[int | None, int | None] = field(default=(None, None), repr=False)
     _outcome_cut: bool = field(default=False, repr=False)  # `shown` or `error` is not whole

@@ -15,6 +15,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from addenda.context._parcels import MAX_PARCEL_BYTES, Parcel
 from addenda.context._plain import MAX_INT_BITS, MAX_ITEMS
 
 MAX_MESSAGE_BYTES = 64 << 20
@@ -39,7 +40,7 @@ def pack_order(order: object) -> bytes:
 def receive_order(channel: socket.socket) -> Any:
     """The host's next message. Raises `EOFError` when the host is gone."""
     (length,) = _LENGTH.unpack(receive_exactly(channel, _LENGTH.size))
-    return pickle.loads(receive_exactly(channel, length))
+    return pickle.loads(receive_into(channel, length))
 
 
 def pack_report(report: object) -> bytes:
@@ -60,20 +61,23 @@ def pack_report(report: object) -> bytes:
     return _LENGTH.pack(len(payload)) + payload
 
 
-def ask_host(calls: socket.socket, name: str, args: Any, kwargs: Any, folder: str) -> Any:
+def ask_host(calls: socket.socket, name: str, arguments: Parcel, folder: str) -> Any:
     """Make one call of the host's from inside. Gives its failure or None, and its result.
 
+    `arguments` holds "args" and "kwargs". Its parts follow the message, as they are.
     Each call gets a socket of its own. So threads and forked children can call at once with no
     lock, and an interrupt in the middle of one call cannot garble another.
     """
-    message = pack_report({"name": name, "folder": folder, "args": args, "kwargs": kwargs})
+    sizes = {} if arguments.parts is None else {"parts": [*map(len, arguments.parts)]}
+    message = pack_report({"name": name, "folder": folder, **arguments.tree, **sizes})
     ours, theirs = socket.socketpair()
     with ours:
         ours.settimeout(None)  # whatever default a cell has set
         with theirs:
             socket.send_fds(calls, [b"c"], [theirs.fileno()])
         try:
-            ours.sendall(message)
+            for part in (message, *(arguments.parts or ())):
+                ours.sendall(part)
             return receive_order(ours)
         except (EOFError, OSError):
             return ("ConnectionError", ["ConnectionError"], ["the host hung up"]), None
@@ -146,6 +150,26 @@ def receive_length(channel: socket.socket) -> int:
     if length > MAX_MESSAGE_BYTES:
         raise Garbage
     return int(length)
+
+
+def part_sizes(request: dict[str, Any]) -> list[int]:
+    """Of the buffers that follow an untrusted call."""
+    sizes = request.get("parts", [])
+    if type(sizes) is not list or not all(type(size) is int and size >= 0 for size in sizes):
+        raise Garbage
+    if sum(sizes) > MAX_PARCEL_BYTES:
+        raise Garbage
+    return sizes
+
+
+def receive_into(channel: socket.socket, size: int) -> bytearray:
+    """Like `receive_exactly`, for what is too large to copy."""
+    left = memoryview(buffer := bytearray(size))
+    while left:
+        if not (received := channel.recv_into(left)):
+            raise EOFError
+        left = left[received:]
+    return buffer
 
 
 def send_blob(channel: socket.socket, data: bytes | memoryview) -> None:

@@ -60,7 +60,7 @@ class Keeper:
 
     def note_unchanged(self, before: str, after: str) -> None:
         """The cell at `after` left the variables as the one at `before` did."""
-        if self._last and self._last.after == before:
+        if self._last and self._last.after == before != after:
             self._record(evolve(self._last, after=after))
 
     def take_notices(self) -> list[str]:
@@ -68,9 +68,11 @@ class Keeper:
         return notices
 
     def newest(self) -> SavedStep | list[bytes] | None:
-        if isinstance(newest := self._last or self._store.newest(), SavedStep):
-            self._last = newest
-        return newest
+        return self._last or self._store.newest()
+
+    def build_on(self, step: SavedStep) -> None:
+        """`step` is being restored, so the next save may share its blobs."""
+        self._last = step
 
     @contextlib.contextmanager
     def serving(self) -> Iterator[socket.socket]:
@@ -108,7 +110,8 @@ class Keeper:
         if not report:  # it was not needed
             return
         python = worker.python_version.rpartition(".")[0]
-        step = save and SavedStep(after, python, save.index, save.blobs)
+        foreign = bool(self._last and self._last.foreign)
+        step = save and SavedStep(after, python, save.index, save.blobs, foreign)
         was_failing = self._failed
         self._failed = not (step and own.issuperset(step.blobs) and self._record(step))
         if self._failed and not was_failing:

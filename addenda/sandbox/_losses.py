@@ -43,6 +43,8 @@ def not_restored(
             f"the variables were saved by Python {restored.python}, and this is "
             f"{python}, which cannot read them"
         )
+    if restored.foreign:
+        facts.append("the variables were imported, and are restored only under kernel isolation")
     if lost:
         more = f" and {len(lost) - _MOST_NAMED} more" if len(lost) > _MOST_NAMED else ""
         facts.append(f"these variables are lost: {', '.join(lost[:_MOST_NAMED])}{more}")

@@ -4,24 +4,26 @@ import asyncio
 import contextlib
 import functools
 import socket
+import sys
 import threading
 import time
-from collections.abc import Callable, Iterable
-from typing import Literal, TypeVar
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Literal, TypeVar
 
 from attrs import evolve
 
 from addenda._util.log import ignoring
 from addenda.context._api import Bounds, Data, SavedStep, VariableStore
-from addenda.errors import ConfigError, SandboxError
+from addenda.errors import ConfigError, SandboxError, StateError
 from addenda.sandbox import _losses
 from addenda.sandbox._backend import Backend
 from addenda.sandbox._bridge import Bridge, Tools
 from addenda.sandbox._cell import Cell
 from addenda.sandbox._consent import Programs
+from addenda.sandbox._gallery import Gallery
 from addenda.sandbox._jobs import Jobs
 from addenda.sandbox._keeper import Keeper
-from addenda.sandbox._launch import JOB_CALL, PROGRAM_CALL
+from addenda.sandbox._launch import JOB_CALL, PICTURE_CALL, PROGRAM_CALL, VALUE_CALL
 from addenda.sandbox._mirror import Mirror
 from addenda.sandbox._output import Capture
 from addenda.sandbox._process import LOST, WorkerProcess
@@ -38,6 +40,7 @@ from addenda.sandbox._reports import (
 )
 from addenda.sandbox._site import Site
 from addenda.sandbox._spawn import retried
+from addenda.sandbox._variables import Packed, check_name, pack_variables
 from addenda.sandbox._watch import Watch
 
 OnOutput = Callable[[Literal["stdout", "stderr"], str], None]
@@ -78,7 +81,9 @@ class Repl:
         self._checkpoint = checkpoint
         self._max_output = max_output
         self._outputs = Outputs()
+        self._gallery = Gallery()
         self._own_calls: Tools = {
+            PICTURE_CALL: self._gallery.add,
             "recall": self._outputs.recall,
             PROGRAM_CALL: self.programs.for_cell,
             JOB_CALL: self.jobs.call,
@@ -193,31 +198,70 @@ class Repl:
             while not (stop and stop.is_set()) and not self._interrupted:
                 if self._keeper.wait(_TICK_SECONDS):
                     self._send("run", code, place)
-                    return self._attend(place, on_output, Bridge(self._tools, loop), stop)
+                    bridge = Bridge(self._tools, loop, pickles=self._has_hosts_libraries)
+                    return self._attend(place, on_output, bridge, stop)
             return Cell(place=place, status="interrupted", error="Stopped before it began.")
 
-    def restore_variables(self) -> Restored:
-        """Bring back the newest save, in a worker that has no variables yet."""
+    def pack(self, variables: Mapping[str, object]) -> Packed:
+        """Apart from `put`, so that what cannot cross is refused before anything moves."""
+        return pack_variables(variables, pickles=self._has_hosts_libraries)
+
+    def put(self, variables: Packed, place: str) -> None:
+        """Between cells: set all of the variables, or raise `StateError` and set none."""
+        self._errand("put", variables, place, {})
+
+    def get(self, name: str) -> Any:
+        """Between cells: a copy of a variable, as rich data."""
+        check_name(name)
+        given: list[Any] = []
+        self._errand("get", name, "", {VALUE_CALL: given.append})
+        if not given:
+            raise StateError(f"the sandbox gave no value for {name}")
+        return given[0]
+
+    def _errand(self, order: str, content: object, place: str, calls: Tools) -> None:
+        """Work of the host's that runs a library's code in the worker, and so is watched."""
         with self._busy:
-            saved, version = self._keeper.newest(), self.process.python_version
+            self._interrupted = False
+            self._keeper.wait()
+            self._send(order, content, place)
+            outcome = self._attend(place, None, Bridge(calls, None), None)
+            self._untold += outcome.notices
+        if outcome.error:
+            raise StateError(outcome.error)
+
+    @property
+    def _has_hosts_libraries(self) -> bool:
+        return str(self.backend.access.interpreter) == sys.executable
+
+    def restore_variables(self, source: VariableStore | None = None) -> Restored:
+        """Bring back the newest save of our own store, or of `source`."""
+        with self._busy:
+            keeper = Keeper(source, 0) if source else self._keeper
+            saved, version = keeper.newest(), self.process.python_version
             if not saved:
                 return Restored()
             if not isinstance(saved, SavedStep):
-                return self._restore(saved, None) or Restored()
+                return self._restore(keeper, saved, None) or Restored()
             if not version.startswith(f"{saved.python}."):
                 return Restored(python=saved.python[:20])
+            if saved.foreign and not self.backend.confined:
+                return Restored(foreign=True)
+            keeper.build_on(saved)
             for left_out in _LARGEST_LEFT_OUT:
-                if restored := self._restore((saved.index, left_out), saved.after):
+                if restored := self._restore(keeper, (saved.index, left_out), saved.after):
                     return evolve(restored, lacked_memory=left_out > 0)
             return Restored(lacked_memory=True)
 
-    def _restore(self, saved: tuple[str, int] | list[bytes], after: str | None) -> Restored | None:
+    def _restore(
+        self, keeper: Keeper, saved: tuple[str, int] | list[bytes], after: str | None
+    ) -> Restored | None:
         """None if it passed the memory limit."""
         timeout, self.timeout = self.timeout, _RESTORE_SECONDS
         self._restoring, self._interrupted = True, False
         untold, self._untold = self._untold, []
         try:
-            with self._keeper.serving() as store:
+            with keeper.serving() as store:
                 self._send("restore", saved, "", store)
             outcome = self._attend("", None, Bridge({}, None), None)
         finally:
@@ -323,6 +367,8 @@ class Repl:
         self.note_denials(f"{stdout[-2000:]}\n{report.shown}\n{stderr}\n{report.error or ''}")
         refused = self.refusals.take()
         notices += [*map(notice_of, refused), *self.programs.take_notices()]
+        images, about_images = self._gallery.take()
+        notices += about_images
         if watch.stopped or watch.lost:
             notices += calls_notice(bridge.completed, bridge.cut_short)
         cell = Cell(
@@ -330,7 +376,7 @@ class Repl:
             shown=report.shown, error=report.error, notices=tuple(notices), killed=watch.lost,
             dropped_bytes=out.dropped + err.dropped, seconds=seconds,
             printed_chars=(out.printed_chars, err.printed_chars), outcome_cut=bool(report.cut),
-            refused=refused,
+            refused=refused, images=images,
         )  # fmt: skip
         self._outputs.remember(place, cell.stdout, cell.stderr)
         if raised := watch.raised or out.raised or err.raised:
@@ -338,12 +384,12 @@ class Repl:
         return cell
 
     def _count_cell(self, place: str, report: Report) -> None:
-        before, self._last_place = self._last_place, place
+        before, self._last_place = self._last_place, place or self._last_place
         self._has_threads = bool(report.threads)
         if report.uncompiled:
             self.backend.cache_bytecode(self.site, report.uncompiled)
         if report.idle:
-            self._keeper.note_unchanged(before, place)
+            self._keeper.note_unchanged(before, self._last_place)
             return
         self._cells += 1
         if report.new_kind and self._keeper.is_lasting:

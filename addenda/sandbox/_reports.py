@@ -63,6 +63,7 @@ class Restored:
     python: str | None = None  # another version, which alone can read them
     used_modules: bool = False
     had_temp_files: bool = False
+    foreign: bool = False  # they were imported, and nothing confines the worker
     lacked_memory: bool = False
 
 

@@ -35,8 +35,8 @@ class Sandbox:
 
     Cells may read and write in `workspace` and a private temp folder. `tools` run on the host,
     and cells call them by name. With `allow_programs`, cells may start programs, within the same
-    walls. They see `context`, a mapping or a function that gives one, as keys of `session`.
-    docs/sandbox.md describes the other keywords.
+    walls. They see `context`, a mapping or a function that gives one, as keys of `session`,
+    and start with copies of `variables`. docs/sandbox.md describes the other keywords.
     """
 
     def __init__(
@@ -45,6 +45,7 @@ class Sandbox:
         *,
         tools: Iterable[Callable[..., Any]] | Mapping[str, Callable[..., Any]] = (),
         allow_programs: bool = False,
+        variables: Mapping[str, object] | None = None,
         context: Mapping[str, Any] | Callable[[], Mapping[str, Any]] | None = None,
         **options: Unpack[SandboxKeywords],
     ) -> None:
@@ -70,6 +71,13 @@ class Sandbox:
         repl.mirror.reset(self._state)
         if options.get("isolation") == "auto" and not repl.backend.confined:
             warnings.warn(repl.backend.warnings[0], RuntimeWarning, stacklevel=2)
+        if variables:
+            try:
+                repl.put(repl.pack(variables), "t1")
+            except BaseException:
+                self.close()
+                raise
+            self._restate()
 
     @property
     def session(self) -> Data:
@@ -95,6 +103,12 @@ class Sandbox:
 
         return await stoppable(lambda stop: self._run(code, relay, loop, stop))
 
+    def get(self, name: str) -> Any:
+        """A copy of a variable. Frames, arrays, bytes, dates and decimals come as themselves."""
+        self._check_not_serving()
+        with self._lock:
+            return self._repl.get(name)
+
     def interrupt(self) -> None:
         """Stop the running cell, if there is one. This may be called from any thread."""
         self._repl.interrupt()
@@ -118,8 +132,7 @@ class Sandbox:
     ) -> Cell:
         if not isinstance(code, str):
             raise ConfigError(f"a cell must be text, not {type(code).__name__}")
-        if self._cell in _SERVING.get():
-            raise SandboxError("a cell cannot be run from a tool or callback of the same sandbox")
+        self._check_not_serving()
         repl = self._repl
         with self._lock:
             if changes := self._context_changes(self._state):
@@ -136,6 +149,10 @@ class Sandbox:
                 repl.checkpoint()
                 if repl.mirror.symbols is not symbols or repl.mirror.memory is not memory:
                     self._restate()
+
+    def _check_not_serving(self) -> None:
+        if self._cell in _SERVING.get():
+            raise SandboxError("a cell cannot be run from a tool or callback of the same sandbox")
 
     def _context_changes(self, state: Data) -> list[Change]:
         """What brings `state` up to the application's context as it is now."""

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from attrs import field, frozen
 
+from addenda.context._api import to_plain
 from addenda.tools._op import Op
 from addenda.tools._shape import Shape
 
@@ -63,7 +64,7 @@ def make_op(name: str, tool: "Tool", call: Callable[[str, dict[str, Any]], Await
         sent = {key: given[spelling] for key, spelling in spellings.items() if spelling in given}
         # The signature shows None as the default, so passing None must mean the same.
         sent = {k: value for k, value in sent.items() if value is not None or k not in not_null}
-        return await call(tool.name, sent | given.get(rest, {}))
+        return await call(tool.name, to_plain(sent | given.get(rest, {}), "arguments"))
 
     summary = inspect.cleandoc(tool.description or tool.title or "")
     return Op(

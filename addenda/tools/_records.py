@@ -3,7 +3,9 @@
 import dataclasses
 import enum
 import inspect
+import pathlib
 import typing
+import uuid
 from collections.abc import Iterable
 from dataclasses import MISSING
 from typing import Any
@@ -39,6 +41,8 @@ def definitions(annotations: Iterable[Any]) -> list[str]:
         if issubclass(kind, enum.Enum):
             values = ", ".join(repr(member.value) for member in kind)
             lines[kind] = f"{kind.__name__} = Literal[{values}]"
+        elif issubclass(kind, uuid.UUID | pathlib.PurePath):
+            lines[kind] = f"{kind.__name__} = str"
         elif fields := fields_of(kind):
             pending += (field.hint for field in fields)
             lines[kind] = f"{kind.__name__} = TypedDict[{{{', '.join(map(_entry, fields))}}}]"
@@ -46,7 +50,7 @@ def definitions(annotations: Iterable[Any]) -> list[str]:
 
 
 def fields_of(kind: Any) -> list[Field]:
-    """Those of a dataclass, an attrs class, a pydantic model or a TypedDict; else none."""
+    """Those of a dataclass, an attrs class, a pydantic model, a named tuple or a TypedDict."""
     found: list[tuple[str, bool, str | None]]
     if dataclasses.is_dataclass(kind):
         found = [
@@ -60,6 +64,8 @@ def fields_of(kind: Any) -> list[Field]:
         ]
     elif hasattr(kind, "__pydantic_fields__"):
         found = [(name, f.is_required(), name) for name, f in kind.__pydantic_fields__.items()]
+    elif hasattr(kind, "_field_defaults"):
+        found = [(name, name not in kind._field_defaults, name) for name in kind._fields]
     elif hasattr(kind, "__required_keys__"):
         found = [(name, name in kind.__required_keys__, name) for name in kind.__annotations__]
     else:

@@ -9,7 +9,8 @@ import typing
 from typing import TYPE_CHECKING, Annotated, Any
 
 from addenda._util.log import ignoring
-from addenda.errors import ConfigError
+from addenda.context._api import bulk_kind, to_plain
+from addenda.errors import ConfigError, StateError
 from addenda.tools._records import fields_of, hints_of
 
 if TYPE_CHECKING:
@@ -44,11 +45,17 @@ class Checker:
         try:
             return self._adapter.validate_python(value)
         except pydantic.ValidationError as error:
+            with ignoring(pydantic.ValidationError, StateError):  # such as a date, for a `str`
+                return self._adapter.validate_python(to_plain(value))
             wrong = (
                 name + "".join(f"[{key!r}]" for key in problem["loc"]) + f": {problem['msg']}"
                 for problem in error.errors()[:5]
             )
             raise TypeError("; ".join(wrong)) from None
+
+    @property
+    def takes_text(self) -> bool:
+        return str in _members(self.annotation)
 
     def schema(self) -> dict[str, Any]:
         """With any definitions under "$defs"."""
@@ -108,6 +115,9 @@ def _with_stand_ins(annotation: Any, within: tuple[type, ...]) -> Any:
     import pydantic
     import typing_extensions
 
+    if kind := bulk_kind(typing.get_origin(annotation) or annotation):
+        named = pydantic.WithJsonSchema({"title": " ".join(kind)})
+        return Annotated[Any, pydantic.AfterValidator(functools.partial(_of_kind, kind)), named]
     if annotation in within:  # a record that holds its own kind
         checker = Checker(annotation)
         return Annotated[
@@ -128,3 +138,9 @@ def _with_stand_ins(annotation: Any, within: tuple[type, ...]) -> Any:
     if all(map(operator.is_, inner, arguments)):
         return annotation
     return functools.reduce(operator.or_, inner) if origin in _UNIONS else origin[inner]
+
+
+def _of_kind(kind: tuple[str, str], value: Any) -> Any:
+    if bulk_kind(type(value)) != kind:
+        raise ValueError(f"it must be a {' '.join(kind)}, not {type(value).__name__}")
+    return value

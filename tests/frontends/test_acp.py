@@ -1,6 +1,7 @@
 """`addenda acp` as a real process, driven by the official client SDK."""
 
 import asyncio
+import base64
 import contextlib
 import json
 import os
@@ -15,6 +16,7 @@ from acp import schema
 
 from addenda.loop import Decision
 from tests.frontends.editor import Editor
+from tests.pictures import decoded, picture, showing
 from tests.servers import END, Response, calls, chunk, failure, says
 from tests.support import addenda, alive, eventually
 
@@ -231,11 +233,12 @@ async def check_commands_and_bad_requests(editor, session, server, workspace):
     await editor.ask(session, "/etc/hosts is what? \ud800")
     assert editor.text() == "a path"
 
-    image = schema.ImageContentBlock(data="", mime_type="image/png")
-    assert await refused(editor.ask(session, image)) == (
-        -32602,
-        "addenda reads text and files, but no image",
-    )
+    for block, why in (
+        (schema.AudioContentBlock(data="", mime_type="audio/wav"), "but no audio"),
+        (schema.ImageContentBlock(data="", mime_type="image/png"), "the image is damaged"),
+    ):
+        code, message = await refused(editor.ask(session, "What is this?", block))
+        assert (code, why in message) == (-32602, True)
     assert (await refused(editor.ask(session, " ")))[0] == -32602
     assert (await refused(editor.ask("nope", "hi")))[0] == -32002
     assert (await refused(editor.new("relative")))[0] == -32602
@@ -385,3 +388,27 @@ def test_without_pipes_it_says_what_it_is_for():
     done = addenda("acp")
     assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1)
     assert "for an editor to start" in done.stderr
+
+
+def test_images_go_both_ways_and_come_back_with_a_session(start, server, workspace):
+    given = schema.ImageContentBlock(
+        data=base64.b64encode(picture()).decode(), mime_type="image/png"
+    )
+    server.responses = [calls(showing(7)), says("Red.")]
+
+    def shown_by_cell(editor):
+        (card,) = editor.cards.values()
+        return decoded(base64.b64decode(card["content"][-1]["content"]["data"])).getpixel((0, 0))
+
+    async def main():
+        async with start("--vision") as editor:
+            assert editor.hello.agent_capabilities.prompt_capabilities.image
+            await editor.ask(session := await editor.new(workspace), "Draw this.", given)
+            assert given.data.encode() in server.requests[0].raw
+            assert shown_by_cell(editor) == (7, 0, 0)
+            editor.cards.clear()
+            await editor.agent.load_session(session_id=session, cwd=str(workspace), mcp_servers=[])
+            assert editor.of("user_message_chunk")[-1].content.data == given.data
+            assert shown_by_cell(editor) == (7, 0, 0)
+
+    asyncio.run(main())

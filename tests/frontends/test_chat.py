@@ -12,6 +12,7 @@ import pytest
 from addenda import lab
 from addenda.frontends._chat._markdown import settled_length
 from addenda.renderers._notices import USERS_CELL
+from tests.pictures import picture
 from tests.servers import END, Response, calls, chunk, says
 from tests.support import addenda
 from tests.terminal import Terminal
@@ -208,3 +209,17 @@ def test_a_refused_path_is_granted_then_and_there(server, flags, closing, tmp_pa
     chat.enter("y", "Read.")
     assert '(1, "seven")' in chat.text
     assert 'session[\\"access\\"][\\"read\\"]' in last_sent(server)
+
+
+def test_images_are_attached_by_their_paths_or_by_a_flag(server, flags, workspace):
+    for name, colour in (("a b.png", "red"), ("c.JPG", "blue")):
+        (workspace / name).write_bytes(picture(colour=colour))
+    (workspace / "cut.png").write_bytes(b"\x89PNG")
+    lines = [f"what's in {workspace}/a\\ b.png?", "'a b.png' or (c.JPG), not gone.png", "cut.png"]
+    server.responses = [says("ok")] * 4
+    chat = addenda("chat", *flags, "--vision", input="\n".join(lines))
+    assert (
+        addenda("run", "look", *flags, "--vision", "--image", workspace / "c.JPG").returncode == 0
+    )
+    assert [request.raw.count(b";base64,") for request in server.requests] == [1, 3, 3, 1]
+    assert "not attached" in chat.stderr

@@ -1,10 +1,13 @@
 import asyncio
+import base64
 import os
 import re
 import sys
 
 import mcp
 import pytest
+
+from tests.pictures import decoded, showing
 
 pytestmark = pytest.mark.slow
 
@@ -35,6 +38,10 @@ def test_the_official_client_drives_it(workspace, tmp_path, mode):
             assert (failed, "PermissionError" in body) == (True, True)
             assert (await client.call_tool("python", {"code": 1})).is_error
             assert (await client.call_tool("other", {"code": "1"})).is_error
+
+            drawn = await client.call_tool("python", {"code": f"{showing(7)}; del Image"})
+            _, image = drawn.content
+            assert decoded(base64.b64decode(image.data)).getpixel((0, 0)) == (7, 0, 0)
 
             started = asyncio.Event()
 

@@ -2,7 +2,6 @@
 
 import json
 import random
-import shutil
 from pathlib import Path
 
 import pytest
@@ -15,36 +14,21 @@ from addenda.lab._inspector import inspector_page
 from addenda.models import Call, Reply, Usage
 from addenda.models._api import rules_named
 from addenda.renderers._literals import literal
+from tests.pictures import picture, showing
 from tests.support import DONE, in_process, run_prompt
 
-FLAGS = [
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-sync",
-    "--no-first-run",
-    "--disable-quic",
-    "--disable-gpu",
-]
 MARKUP = "</script><!--<script>document.title='ran'</script><img src=x><b id=planted>&amp;{{7*7}}"
 HANDED_OFF = Path(__file__).parent.parent / "formats/1/sessions"
-
-
-@pytest.fixture(scope="module")
-def browser():
-    playwright = pytest.importorskip("playwright.sync_api")
-    if not (program := shutil.which("chromium") or shutil.which("chromium-browser")):
-        pytest.skip("needs chromium on PATH")
-    with playwright.sync_playwright() as driver:
-        yield driver.chromium.launch(executable_path=program, args=FLAGS).new_context()
 
 
 @pytest.fixture
 def visit(browser, tmp_path):
     """Opens a page, which must raise no error and ask for nothing but itself."""
     page, problems, path = browser.new_page(), [], tmp_path / "page.html"
+    own = path.as_uri(), "data:"
     page.on("pageerror", problems.append)
     page.on("console", lambda message: message.type == "error" and problems.append(message.text))
-    page.on("request", lambda sent: sent.url.startswith(path.as_uri()) or problems.append(sent.url))
+    page.on("request", lambda sent: sent.url.startswith(own) or problems.append(sent.url))
 
     def open_page(html, address=""):
         path.write_text(html, "utf-8")
@@ -77,6 +61,17 @@ def after(page, *keys):
     for key in keys:
         page.keyboard.press(key)
     return page.text_content("#name")
+
+
+def dicts_in(page):
+    # The page's own functions are private to it, so the same source is run beside it.
+    source = Path(lab.__file__).with_name("_inspector").joinpath("state.js").read_text()
+    return page.evaluate(
+        f"""() => {{ {source}
+        const {{ entries }} = JSON.parse(document.getElementById("data").textContent);
+        const at = statesOf(entries);
+        return entries.flatMap((entry, i) => (entry.tokens ? literal(at(i)[0]) : [])); }}"""
+    )
 
 
 def billed(code, *counts):
@@ -136,15 +131,50 @@ def test_the_pages_dict_is_what_running_each_prompt_gives(scripted, visit):
     cells = ["x = 1"] * 6 + ["fold('t1/i2-i4', 'a gist')"] + ["y = 1"] * 30
     agent, model = scripted(*cells, DONE, context=churn)
     agent.run("go")
-    # The page's own functions are private to it, so the same source is run beside it.
-    source = Path(lab.__file__).with_name("_inspector").joinpath("state.js").read_text()
-    seen = visit(page_of(agent)).evaluate(
-        f"""() => {{ {source}
-        const {{ entries }} = JSON.parse(document.getElementById("data").textContent);
-        const at = statesOf(entries);
-        return entries.flatMap((entry, i) => (entry.tokens ? literal(at(i)[0]) : [])); }}"""
-    )
-    assert seen == [literal(run_prompt(prompt)) for prompt in model.prompts]
+    assert dicts_in(visit(page_of(agent))) == [
+        literal(run_prompt(prompt)) for prompt in model.prompts
+    ]
+
+
+def test_edits_and_moves_give_the_pages_dict_too(scripted, visit):
+    rows = [{"id": n, "title": f"a ticket with a long title, number {n}"} for n in range(6)]
+    state = {"draft": "It ships 😀 in 30 days. " + "Filler. " * 40, "rows": rows, "old": rows[:3]}
+    changes = [
+        lambda: None,
+        lambda: state.update(draft=state["draft"].replace("30", '"14"')),
+        lambda: state.update(draft=state["draft"] + "\nSigned."),
+        lambda: rows.insert(0, rows.pop(4)),
+        lambda: rows.append(rows.pop(1)),
+        lambda: rows.append({"id": 9}),
+        lambda: state.update(new=state.pop("old")),
+    ]
+    agent, model = scripted(*["1"] * 6, DONE, context=lambda: changes.pop(0)() or {"app": state})
+    agent.run("go")
+    told = "".join(message.text for message in model.prompts[-1].messages)
+    assert all(way in told for way in (".replace(", "+=", ".pop(4)", '.pop("old")'))
+    page = visit(page_of(agent), "#t1/i1")
+    assert dicts_in(page) == [literal(run_prompt(prompt)) for prompt in model.prompts]
+    ((kind, path, old, new),) = marked(page)
+    assert (kind, path) == ("changed", 'session["app"]["draft"]')
+    assert ("30" in old, "14" in new) == (True, True)
+
+
+def test_images_show_also_in_a_notebooks_frame(scripted, visit):
+    agent, _ = scripted(showing(1, (50, 20)), {"text": MARKUP})
+    turn = agent.run("draw", images=[picture()])
+    history = lab.load(agent.journal_path)
+    changed = lab.differences({"a": MARKUP}, {"a": 1, MARKUP: 2})
+    page = visit("".join(each._repr_html_() for each in (turn, history, changed)))
+    assert page.locator("body > img").evaluate("image => image.naturalWidth") == 50
+    assert (texts(page, "body > pre"), page.locator("#planted").count()) == ([MARKUP], 0)
+    assert texts(page, "td")[:3] == ["changed", 'session["a"] = 1', MARKUP]
+    frame = page.frame_locator("iframe")
+    for row, width in ((".is-turn", 40), (".is-step", 50)):
+        frame.locator(row).first.click()
+        assert (
+            frame.locator("#entry img").evaluate("i => i.decode().then(() => i.naturalWidth)")
+            == width
+        )
 
 
 def test_keys_step_and_search_narrows(scripted, visit):

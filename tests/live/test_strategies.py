@@ -33,7 +33,7 @@ def record_session(workspace, **options):
 
 
 def record_queue():
-    """A scripted model watches a queue of about 2,000 tokens, in which a ticket changes each step."""
+    """A scripted model watches a queue of about 2,000 tokens. A ticket changes at each step."""
     queue = Queue(58)
 
     def context():

@@ -244,3 +244,9 @@ def test_a_threshold_of_ones_own_is_stated_and_kept(make_agent, threshold, compa
     assert sum(isinstance(event, events.Folded) for event in seen) in compactions
     assert max(e.tokens for e in seen if isinstance(e, events.RequestSent)) <= 4400
     assert lab.verify(lab.load("last")).ok
+
+
+def test_a_policys_unknown_action_is_refused_before_it_reaches_the_journal(scripted):
+    agent, _ = scripted(DONE, policy=lambda _: Decision("handoff", "a misspelling"))
+    with pytest.raises(ConfigError, match="needs one of 'continue', 'compact', 'hand off'"):
+        agent.run("go")

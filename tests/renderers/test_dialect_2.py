@@ -153,7 +153,7 @@ A, B, C, D = ({k: v for k, v in ticket.items() if k != "rank"} for ticket in TIC
         (
             DRAFT + ' name = "old" + suffix',
             DRAFT + ' name = "new" + suffix',
-            """X = X.replace('name = "old" +', 'name = "new" +')""",
+            """X = X.replace('old" + suffix', 'new" + suffix')""",
         ),
         ("open", "opened", 'X = "opened"'),
         ([LONG], [LONG, "refund sent"], 'X += ["refund sent"]'),

@@ -2,16 +2,16 @@
 
 import asyncio
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from acp import schema
 
 from addenda._util.log import ignoring
-from addenda.context._api import sendable
+from addenda.context._api import Image, sendable
 from addenda.errors import StateError
 from addenda.events import CellEnded, ToolEnded, ToolStarted
-from addenda.frontends._acp._text import one_line, text_block, verbatim
+from addenda.frontends._acp._text import image_blocks, one_line, text_block, verbatim
 from addenda.loop import Agent, PermissionRequest
 from addenda.loop._api import ToolCall
 from addenda.renderers._api import cut_text, read_arguments
@@ -70,12 +70,14 @@ class Cards:
     def end_cell(self, ended: CellEnded) -> None:
         if not self._cell:  # advice answered in its place
             self.start_cell("")
-        self._end_cell(ended.result, failed=ended.status != "ok")
+        self._end_cell(ended.result, ended.images, failed=ended.status != "ok")
 
-    def _end_cell(self, result: str, *, failed: bool) -> None:
+    def _end_cell(self, result: str, images: Sequence[Image] = (), *, failed: bool) -> None:
         if self._cell:
             self._output, self._open[self._cell] = result, []
-            self._end(self._cell, self._cell_content(), failed, raw_output=sendable(result))
+            pictures = [schema.ContentToolCallContent(content=b) for b in image_blocks(images)]
+            content = [*self._cell_content(), *pictures]
+            self._end(self._cell, content, failed, raw_output=sendable(result))
         self._cell, self._code, self._output, self._calls_in_cell = None, "", "", 0
 
     def _cell_content(self) -> list[Any]:

@@ -1,5 +1,6 @@
 """What the client gives, as an agent takes it: a folder, a prompt and MCP servers."""
 
+import base64
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -42,13 +43,23 @@ def prompt_text(blocks: Sequence[Block]) -> str:
                 if isinstance(resource, schema.TextResourceContents):
                     text = resource.text.removeprefix("\ufeff").replace("\r\n", "\n")
                     embedded.append(f"{part}:\n" + fenced(text.removesuffix("\n"), ""))
+            case schema.ImageContentBlock():
+                continue
             case _:
-                raise ConfigError(f"addenda reads text and files, but no {block.type}")
+                raise ConfigError(f"addenda reads text, files and images, but no {block.type}")
         is_text = isinstance(block, schema.TextContentBlock)
         if words[-1:].strip() and part[:1].strip():
             words += "\n" if is_text and after_text else " "
         words, after_text = words + part, is_text
     return "\n\n".join([words, *embedded])
+
+
+def prompt_images(blocks: Sequence[Block]) -> list[bytes]:
+    images = (block for block in blocks if isinstance(block, schema.ImageContentBlock))
+    try:
+        return [base64.b64decode(image.data) for image in images]
+    except ValueError:
+        raise ConfigError("an image's data is not base64") from None
 
 
 def _mention(uri: str) -> str:

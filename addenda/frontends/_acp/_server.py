@@ -14,7 +14,7 @@ from addenda import __version__
 from addenda._util.aio import in_thread
 from addenda.context._api import sendable
 from addenda.errors import AddendaError, ConfigError
-from addenda.frontends._acp._given import Block, McpServer, prompt_text, workspace_at
+from addenda.frontends._acp._given import Block, McpServer, prompt_images, prompt_text, workspace_at
 from addenda.frontends._acp._session import EditorSession
 from addenda.frontends._acp._text import one_line
 from addenda.frontends._config.settings import Settings
@@ -51,7 +51,7 @@ class Server:
             auth_methods=[],
             agent_capabilities=schema.AgentCapabilities(
                 load_session=True,
-                prompt_capabilities=schema.PromptCapabilities(embedded_context=True),
+                prompt_capabilities=schema.PromptCapabilities(embedded_context=True, image=True),
                 mcp_capabilities=schema.McpCapabilities(http=True),
                 session_capabilities=schema.SessionCapabilities(
                     list=schema.SessionListCapabilities(),
@@ -92,7 +92,9 @@ class Server:
         self, session_id: str, prompt: Sequence[Block], **_: Any
     ) -> schema.PromptResponse:
         with _as_replies():
-            return await self._session(session_id).prompt(prompt_text(prompt))
+            return await self._session(session_id).prompt(
+                prompt_text(prompt), prompt_images(prompt)
+            )
 
     async def cancel(self, session_id: str, **_: Any) -> None:
         if session := self._sessions.get(session_id):

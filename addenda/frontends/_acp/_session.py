@@ -27,6 +27,7 @@ from addenda.loop._api import Approval
 _PACE_SECONDS = 0.1
 _STOP_REASONS: dict[StopReason, schema.StopReason] = {  # any other is an error
     "answered": "end_turn",
+    "waiting": "end_turn",
     "refused": "refusal",
     "context_full": "max_tokens",
     "max_steps": "max_turn_requests",
@@ -97,11 +98,11 @@ class EditorSession:
         """Not at once: a client drops the updates of a session that it has yet to hear of."""
         asyncio.get_running_loop().call_later(_PACE_SECONDS, self._greet)
 
-    async def prompt(self, text: str) -> schema.PromptResponse:
+    async def prompt(self, text: str, images: Sequence[bytes]) -> schema.PromptResponse:
         # A client may send the next prompt right behind its cancel.
         if self._work and not self._work.done() and not self._work.cancelling():
             raise SessionBusyError(f"the session {self.id} is in the middle of a turn")
-        work = self._work = asyncio.create_task(self._answer(text))
+        work = self._work = asyncio.create_task(self._answer(text, images))
         try:
             reason = await work
         except asyncio.CancelledError:
@@ -125,14 +126,14 @@ class EditorSession:
         await self._outbox.join()
         self._sender.cancel()
 
-    async def _answer(self, text: str) -> schema.StopReason:
+    async def _answer(self, text: str, images: Sequence[bytes]) -> schema.StopReason:
         async with self._one_prompt:
             self._greet()
             why_unfinished = "not finished"
             try:
                 if text.startswith("/") and text.split()[0][1:] in self._agent.commands:
                     return await self._run_command(text)
-                return await self._take_turn(text)
+                return await self._take_turn(text, images)
             except asyncio.CancelledError:
                 why_unfinished = "cancelled"
                 raise
@@ -146,8 +147,8 @@ class EditorSession:
             self._updates.say(verbatim(said) if "\n" in said else escaped(said))
         return "end_turn"
 
-    async def _take_turn(self, text: str) -> schema.StopReason:
-        turn = await self._agent.arun(text, on_event=self._on_event)
+    async def _take_turn(self, text: str, images: Sequence[bytes]) -> schema.StopReason:
+        turn = await self._agent.arun(text, images=images, on_event=self._on_event)
         if turn.stop_reason not in _STOP_REASONS:
             raise AddendaError(turn.error or turn.stop_reason)
         if turn.error:

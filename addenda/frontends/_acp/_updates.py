@@ -10,7 +10,7 @@ from attrs import evolve
 from addenda import events as ev
 from addenda.context._api import Goal, Route
 from addenda.frontends._acp._cards import Cards
-from addenda.frontends._acp._text import escaped, one_line, text_block
+from addenda.frontends._acp._text import escaped, image_blocks, one_line, text_block
 from addenda.frontends._narrator import Narrator, Words, notice_of
 from addenda.loop import Agent
 
@@ -75,6 +75,9 @@ class Updates:
         for words in self._narrator.words(event):
             self._add_words(words)
         match event:
+            case ev.TurnStarted(images=images) if self._replaying:
+                for block in image_blocks(images):
+                    self._send(schema.UserMessageChunk(content=block))
             case ev.Routed(route):
                 self._route = route
             case ev.RequestSent(tokens=tokens):

@@ -6,8 +6,9 @@ from collections.abc import Callable
 
 from addenda import lab
 from addenda.errors import AddendaError, ConfigError
+from addenda.frontends._chat._attachments import images_named_in
 from addenda.journal._api import Listener
-from addenda.loop import Agent
+from addenda.loop import Agent, Turn
 from addenda.renderers._api import laid_out
 
 
@@ -24,6 +25,14 @@ class Conversation:
         """A message may start with a path, such as /tmp."""
         word = re.match(r"/([\w-]+)(?:\s|$)", line)
         return bool(word and (word[1] in self.agent.commands or not os.path.exists(f"/{word[1]}")))
+
+    async def say(self, message: str, on_event: Listener) -> Turn:
+        stop_listening = self.agent.subscribe(on_event)  # for a warning about an image
+        try:
+            images = images_named_in(message, self.agent)
+        finally:
+            stop_listening()
+        return await self.agent.arun(message, images=images, on_event=on_event)
 
     async def command(self, line: str, on_event: Listener) -> str | None:
         said = await self.agent.acommand(line, on_event=on_event)

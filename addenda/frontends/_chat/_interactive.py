@@ -96,7 +96,7 @@ class Chat:
                     shown = python(said) if line.startswith(_IN_PYTHON) else styled(said)
                     self._screen.show("  ", shown)
             else:
-                await agent.arun(line, on_event=self._on_event)
+                await self.conversation.say(line, self._on_event)
         except asyncio.CancelledError:
             if (now := self.conversation.agent) is not agent:  # too late to stop a fork
                 self._screen.show("  ", styled(f"this is now {now.session_id}"))

@@ -36,7 +36,7 @@ async def _take(conversation: Conversation, line: str, progress: Progress) -> No
     if conversation.is_command(line):
         said, error = await conversation.command(line, progress), None
     else:
-        turn = await conversation.agent.arun(line, on_event=progress)
+        turn = await conversation.say(line, progress)
         said, error = turn.answer, turn.error
     if said:
         write_out(said)

@@ -11,6 +11,7 @@ from addenda.journal._api import SessionFolder, summaries
 Workspace = Annotated[Path, Option(help="The workspace.")]
 SessionName = Annotated[str, Argument(metavar="ID", help="A session's id, `last`, or a journal.")]
 AsJson = Annotated[bool, Option("--json", help="For programs.")]
+Quiet = Annotated[bool, Option("--quiet", "-q", help="Show no progress.")]
 NewId = Annotated[str | None, Option(metavar="ID", help="Name the new session.")]
 Resume = Annotated[str | None, Option(metavar="ID", help="Go on with this session.")]
 Continue = Annotated[bool, Option("--continue", help="Go on with this folder's last session.")]

@@ -1,21 +1,26 @@
 """`addenda run`, and `addenda tools`, which lists what a run starts with."""
 
-import contextlib
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
 from addenda._util.text import read_text
 from addenda.errors import AddendaError, ConfigError
-from addenda.events import Event, Warned
-from addenda.frontends._commands.flags import Continue, NewId, Resume, Workspace, chosen_session
+from addenda.frontends._commands.flags import (
+    Continue,
+    NewId,
+    Quiet,
+    Resume,
+    Workspace,
+    chosen_session,
+)
 from addenda.frontends._config.agent import make_agent
 from addenda.frontends._config.settings import Settings, with_settings
-from addenda.frontends._terminal.output import make_console, styled, write_out
+from addenda.frontends._terminal.approval import defer_all
+from addenda.frontends._terminal.one_turn import conclude, watching
+from addenda.frontends._terminal.output import write_out
 from addenda.frontends._terminal.piped import piped_text
-from addenda.frontends._terminal.progress import Progress
-from addenda.frontends._terminal.wait_line import WaitLine
 from addenda.models import ScriptedModel
 
 
@@ -35,7 +40,13 @@ def run(
     check: Annotated[
         str | None, Option(metavar="COMMAND", help="Must pass to complete the goal.")
     ] = None,
-    quiet: Annotated[bool, Option("--quiet", "-q", help="Show no progress.")] = False,
+    quiet: Quiet = False,
+    image: Annotated[
+        list[Path] | None, Option(metavar="PATH", help="Send this with the task. Repeatable.")
+    ] = None,
+    defer: Annotated[
+        bool, Option("--defer", help="Ask no permission now: stop, for `addenda decide`.")
+    ] = False,
 ) -> None:
     """Give the agent one task, and print its answer."""
 
@@ -44,38 +55,23 @@ def run(
     goal = read_text(goal_file, "goal") if goal_file else goal
     if check and goal is None:
         raise ConfigError("--check needs --goal or --goal-file")
-    console = make_console(stderr=True)
     chosen = chosen_session(session_id, resume, go_on, cwd)
     if (piped := piped_text(needed=prompt == "-")) or prompt == "-":
         prompt = piped if prompt in (None, "-") else f"{prompt}\n\n{piped}"
     if prompt is not None and not prompt.strip():
         raise ConfigError("the prompt is empty; give a prompt, piped input or a goal")
-    with (
-        make_agent(settings, cwd, session_id=chosen) as agent,
-        contextlib.closing(WaitLine(console)) as wait_line,
-    ):
+    approver: dict[str, Any] = {"approve": defer_all} if defer else {}
+    with make_agent(settings, cwd, session_id=chosen, **approver) as agent:
         if goal is not None:
             agent.set_goal(goal, budget=goal_budget, check=check)
         pursued = bool(agent.goal and agent.goal.status == "active")
         if not (prompt := "Work on the goal." if prompt is None and pursued else prompt):
             raise ConfigError("give a prompt, piped input or a goal")
-        for warning in agent.warnings:
-            console.print(styled(f"warning: {warning}", "yellow"))
-        progress = Progress(console, agent.session_id)
-
-        def show(event: Event) -> None:
-            if not quiet:
-                wait_line(event)
-            if not quiet or isinstance(event, Warned):
-                progress(event)
-
-        if not piped and prompt.startswith("/") and prompt.split()[0][1:] in agent.commands:
-            return write_out(agent.command(prompt, on_event=show) or "")
-        turn = agent.run(prompt, on_event=show)
-    if turn.answer:
-        write_out(turn.answer)
-    if turn.error:
-        raise AddendaError(turn.error)
+        with watching(agent, quiet=quiet) as show:
+            if not piped and prompt.startswith("/") and prompt.split()[0][1:] in agent.commands:
+                return write_out(agent.command(prompt, on_event=show) or "")
+            turn = agent.run(prompt, images=image or (), on_event=show)
+    conclude(turn, agent.session_id)
     if pursued and agent.goal and agent.goal.status != "complete":
         raise AddendaError(f"the goal is {agent.goal.status}: {agent.goal.reason}")
     return None

@@ -2,6 +2,7 @@
 
 import json
 import time
+from pathlib import Path
 from typing import Annotated
 
 import attrs
@@ -56,6 +57,28 @@ def fork(
         f"The prompt and memory are as at {step}. Files are not rewound, and {variables}.\n"
         f'Go on with: addenda run --resume {forked} "..."'
     )
+
+
+def export(
+    session: SessionId,
+    file: Annotated[Path | None, Argument(help="By default, ID.addenda here.")] = None,
+) -> None:
+    """Write a session, with its images and variables, as one file. Prints the file's name."""
+
+    history = lab.load(SessionFolder.existing(session).id)
+    history.export(path := file or Path(f"{history.path.parent.name}.addenda"))
+    write_out(str(path))
+
+
+def import_(
+    file: Annotated[Path, Argument(help="What `addenda export` wrote.")],
+    session_id: Annotated[
+        str | None, Option(metavar="ID", help="Store it as a fork with this name.")
+    ] = None,
+) -> None:
+    """Store the session of an exported file. Prints its id."""
+
+    write_out(lab.import_session(file, session_id=session_id))
 
 
 def note(

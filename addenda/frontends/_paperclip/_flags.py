@@ -24,6 +24,7 @@ class Launch:
     tools: frozenset[str] | None  # None is all of them
     use_extensions: bool
     use_rules: bool
+    use_skills: bool
     show_thinking: bool
     ignored: tuple[str, ...]
 
@@ -79,11 +80,11 @@ def _launch(
     slow: _Unused = None,
     plan: _Unused = None,
     profile: _Unused = None,
-    skills: _Unused = None,
+    skill_filter: Annotated[str | None, Option("--skills", hidden=True)] = None,
     config: _Unused = None,
     no_lsp: Annotated[bool, Option("--no-lsp", hidden=True)] = False,
     no_pty: Annotated[bool, Option("--no-pty", hidden=True)] = False,
-    no_skills: Annotated[bool, Option("--no-skills", hidden=True)] = False,
+    no_skills: Annotated[bool, Option("--no-skills", help="List no skills.")] = False,
     allow_home: Annotated[bool, Option("--allow-home", hidden=True)] = False,
     advisor: Annotated[bool, Option("--advisor", hidden=True)] = False,
 ) -> None:
@@ -93,11 +94,10 @@ def _launch(
         "--slow": slow,
         "--plan": plan,
         "--profile": profile,
-        "--skills": skills,
+        "--skills": skill_filter,
         "--config": config,
         "--no-lsp": no_lsp,
         "--no-pty": no_pty,
-        "--no-skills": no_skills,
         "--allow-home": allow_home,
         "--advisor": advisor,
     }
@@ -118,6 +118,7 @@ def _launch(
             tools=allowed,
             use_extensions=not no_extensions,
             use_rules=not no_rules,
+            use_skills=not no_skills,
             show_thinking=not hide_thinking,
             ignored=tuple(flag for flag, given in meaningless.items() if given),
         )

@@ -4,6 +4,7 @@ import itertools
 import signal
 import traceback
 from pathlib import Path
+from typing import Any
 
 from addenda.errors import AddendaError, ConfigError, JournalError
 from addenda.events import Event, RequestSent
@@ -79,6 +80,7 @@ def _make_agent(launch: Launch) -> Agent:
     if tools is not None and not tools & {"write", "edit"}:
         settings = settings.changed(approve_writes=True)  # or a cell could write with `open`
     no_tools = tools == frozenset()
+    skills: dict[str, Any] = {} if launch.use_skills else {"skills": None}
     agent = make_agent(
         settings.changed(builtins=False) if no_tools else settings,
         workspace,
@@ -87,6 +89,7 @@ def _make_agent(launch: Launch) -> Agent:
         approve=None,
         use_extensions=launch.use_extensions,
         extensions=[] if no_tools else [_task_api.setup],
+        **skills,
     )
     if tools is not None:
         agent.extend(allow_only(tools))

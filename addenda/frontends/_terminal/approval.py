@@ -4,7 +4,7 @@ import os
 import sys
 
 from addenda.frontends._terminal.output import inert
-from addenda.loop import PermissionRequest
+from addenda.loop import Defer, PermissionRequest
 from addenda.loop._api import Approval
 
 CHOICES = "[y] once  [a] always  [n] no  [v] never, this session"
@@ -24,3 +24,7 @@ def ask_at_terminal(request: PermissionRequest) -> Approval:
     print(inert(f"\nAllow {request.action}?\n{CHOICES}: "), end="", file=sys.stderr, flush=True)
     # Not input(): a thread left inside it would hold stdin's lock when Python exits.
     return read_answer(os.read(0, 1024).decode(errors="replace")) or "reject_once"
+
+
+def defer_all(_: PermissionRequest) -> Defer:
+    return Defer()

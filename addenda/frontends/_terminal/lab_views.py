@@ -140,7 +140,7 @@ def _for_json(value: Any) -> Any:
     if isinstance(value, Place):
         return str(value)
     if attrs.has(type(value)):
-        value = attrs.asdict(value, recurse=False)
+        value = attrs.asdict(value, recurse=False, filter=lambda field, _: field.name[0] != "_")
     if isinstance(value, dict):
         return {key: _for_json(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

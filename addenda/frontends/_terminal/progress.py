@@ -69,8 +69,9 @@ class Progress:
             case PromptFrozen(system) if self._whole:
                 self._console.print(styled("the block, frozen once", "bold"))
                 self._lines("  ", python(f"session = {block_literal(system.block)}"))
-            case TurnStarted(turn, text) if self._whole:
-                self._console.print(styled(f"\nt{turn}  user: {text}", "bold cyan"))
+            case TurnStarted(turn, text, images, by) if self._whole:
+                words = " ".join([text, *(f"[{image}]" for image in images)])
+                self._console.print(styled(f"\nt{turn}  {by}: {words}", "bold cyan"))
             case TurnStarted():
                 self._console.print(styled(f"session {self._session_id}", "dim"))
             case RequestRetried():

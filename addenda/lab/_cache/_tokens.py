@@ -8,7 +8,7 @@ from typing import Protocol
 
 from attrs import frozen
 
-from addenda.context._api import Message, Prompt, choose_vocabulary
+from addenda.context._api import Message, Prompt, choose_vocabulary, image_tokens
 from addenda.errors import ModelError
 from addenda.lab._cache._sending import Sender
 from addenda.lab._cache._steps import SNAPSHOT
@@ -75,6 +75,7 @@ class TextTokenizer:
         text = reasoning + message.text + "".join(call.arguments for call in message.calls)
         talk, opening, state = text.rpartition(f"\n{SNAPSHOT}")
         yield self._piece(talk if opening else text, _FRAMING_TOKENS)
+        yield from (self._piece(image.blob, image_tokens(image)) for image in message.images)
         if opening:  # a rival would give its snapshot a content block of its own
             yield self._piece(opening + state, 0)
 

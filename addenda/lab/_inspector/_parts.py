@@ -6,7 +6,8 @@ from typing import Literal
 from attrs import frozen
 
 from addenda import events as ev
-from addenda.context._api import Message, Stored
+from addenda.context._api import Image, Message, Stored
+from addenda.errors import JournalError
 from addenda.renderers._api import NEWEST_DIALECT, render_usage
 
 _TOOL_CHARS = 2000  # the model read only what the cell showed
@@ -14,19 +15,33 @@ _TOOL_CHARS = 2000  # the model read only what the cell showed
 
 @frozen
 class Part:
-    """A "note" is one line. A "detail" is closed until it is asked for."""
+    """A "note" is one line. A "detail" is closed until it is asked for. An "image" has a `url`."""
 
-    kind: Literal["user", "prose", "code", "result", "delta", "note", "detail"]
+    kind: Literal["user", "prose", "code", "result", "delta", "note", "detail", "image"]
     label: str
     text: str
     tone: Literal["", "error", "warning"] = ""
     aside: str = ""
+    url: str = ""
 
 
 def parts_of(event: Stored) -> Iterator[Part]:
+    yield from _words(event)
+    if isinstance(event, ev.TurnStarted | ev.CellEnded):
+        yield from map(_picture, event.images)
+
+
+def _picture(image: Image) -> Part:
+    try:
+        return Part("image", "Image", str(image), url=image.url)
+    except JournalError as error:
+        return Part("note", "Image", str(error), "warning")
+
+
+def _words(event: Stored) -> Iterator[Part]:
     match event:
-        case ev.TurnStarted(_, text):
-            yield Part("user", "User", text)
+        case ev.TurnStarted(_, text, by=by):
+            yield Part("user", by.capitalize(), text)
         case ev.MessageAdded(message) | ev.Folded(message=message):
             yield from _message(message)
         case ev.PromptFrozen(system):
@@ -98,11 +113,17 @@ def _note(event: Stored) -> Part | None:
             return Part("note", "Reply rejected", reason, "error")
         case ev.PermissionDecided(_, key, allowed):
             return Part("note", "Allowed", key) if allowed else Part("note", "Denied", key, "error")
+        case ev.CallDeferred(request_id, action=action):
+            return Part("note", "Waits", f"{request_id}: {_cut(action)}", "warning")
+        case ev.CallDecided(request_id, allowed, reason):
+            return Part(
+                "note", "Allowed" if allowed else "Denied", f"{request_id} {reason}".strip()
+            )
         case ev.Warned(text):
             return Part("note", "Warning", text, "warning")
         case ev.Said(text):
             return Part("note", "Said", text)
-        case ev.TurnEnded(stop_reason=reason, error=error) if reason != "answered":
+        case ev.TurnEnded(stop_reason=reason, error=error) if reason not in ("answered", "waiting"):
             return Part("note", "Turn stopped", f"{reason}: {error}" if error else reason, "error")
     return None
 

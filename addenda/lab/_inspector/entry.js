@@ -44,8 +44,9 @@ function showTimeline(entries) {
   }
 }
 
-function partView({ kind, label, text, tone, aside }, pattern) {
+function partView({ kind, label, text, tone, aside, url }, pattern) {
   const className = `part ${kind} ${tone}`;
+  if (kind === "image") return el("p", className, Object.assign(el("img"), { src: url, alt: text }));
   if (kind === "note") return el("p", className, el("b", "", label), el("span", "text", text));
   const body = el("pre", "text", kind === "code" || kind === "delta" ? python(text) : text);
   const title = [label, el("small", "", aside)];

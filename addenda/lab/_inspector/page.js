@@ -55,6 +55,7 @@ function select(index) {
   highlight();
   // Browsers throttle a page that changes its address at the rate of a held key.
   clearTimeout(addressTimer);
+  if (location.protocol === "about:") return; // in a notebook's frame, which has no address
   addressTimer = setTimeout(() => history.replaceState(null, "", `#${current.address}`), 150);
 }
 

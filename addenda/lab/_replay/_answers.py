@@ -4,7 +4,7 @@ import collections
 from typing import Any
 
 from addenda import events as ev
-from addenda.context._api import Place
+from addenda.context._api import Parcel, Place
 from addenda.journal._api import SessionFolder, blob_name
 from addenda.lab._sessions._history import History
 from addenda.renderers._api import read_literal
@@ -46,6 +46,8 @@ class RecordedCalls:
         data = self._store.get(ended.blob) if ended.blob else None
         if ended.outlined or (ended.blob and data is None):
             raise LookupError(f"this result of {ended.name}() is not in the blob store")
+        if data and ended.is_parcel:
+            return Parcel.from_bytes(data).open()
         return read_literal(data.decode() if data else ended.result)
 
 

@@ -140,12 +140,17 @@ class Stage:
         )
 
     def cells(self, before: str = "end") -> Iterator[Replayed]:
-        code = ""
+        code, folder = "", first_folder(self._history)
         for record, cursor in walk(up_to(self._history, before)):
             self._state = cursor.state
             match event := record.event:
                 case ev.Routed(route):
                     self._repl.fit_window(route.context_limit)
+                case ev.SessionStarted(id=session_id) if record is not self._history.records[0]:
+                    folder = folder.sibling(session_id)
+                case ev.TurnStarted(turn) if event.variables or event.by == "host":
+                    # What the application gave is in no cell, but it was saved before the first.
+                    self._repl.restore_variables(folder.saved_variables(f"t{turn}"))
                 case ev.MessageAdded(message) if message.kind != "gist":
                     if "..." not in (known := self._state.get("symbols", {})):  # as after a resume
                         self._forget(self._repl.mirror.symbols.keys() - known.keys())

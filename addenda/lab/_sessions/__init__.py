@@ -3,7 +3,7 @@
 from addenda.journal._api import Record
 from addenda.lab._sessions._blame import Edit, blame
 from addenda.lab._sessions._diff import Difference, differences
-from addenda.lab._sessions._history import History, load, request_place
+from addenda.lab._sessions._history import History, import_session, load, request_place
 from addenda.lab._sessions._steps import Step, steps
 from addenda.lab._sessions._verify import Verdict, verify
 
@@ -16,6 +16,7 @@ __all__ = [
     "Verdict",
     "blame",
     "differences",
+    "import_session",
     "load",
     "request_place",
     "steps",

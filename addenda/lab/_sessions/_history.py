@@ -1,15 +1,16 @@
 """A stored session, and what it was at any step."""
 
 import hashlib
+import html
 import itertools
 import os
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from attrs import evolve, frozen
+from attrs import evolve, field, frozen
 
-from addenda._util.files import Home
+from addenda._util.files import Home, PathLike
 from addenda.context._api import Data, Place, Prompt, Route, Stored, Transcript
 from addenda.errors import ConfigError, JournalError, StateError
 from addenda.events import (
@@ -31,7 +32,9 @@ from addenda.journal._api import (
     SessionFolder,
     is_being_written,
     new_session_id,
+    read_archive,
     with_blob_loaded,
+    write_archive,
 )
 from addenda.models._api import encode_request
 from addenda.renderers._api import state_of
@@ -42,7 +45,7 @@ class History:
     """A stored session. A step is `t2`, `t2/i3` or `t2/i3.2` as in the prompt, `start` or `end`."""
 
     path: Path
-    records: tuple[Record, ...]
+    records: tuple[Record, ...] = field(repr=lambda records: f"<{len(records):,} records>")
 
     @property
     def events(self) -> list[Stored]:
@@ -110,6 +113,17 @@ class History:
         SessionFolder(self.path).fork(kept[start:], step, target)
         return target.id
 
+    def export(self, path: PathLike) -> None:
+        """Write the session, with its handoffs, images and variables, as one file."""
+        write_archive(SessionFolder(self.path), Path(path).expanduser())
+
+    def _repr_html_(self) -> str:
+        """The inspector, in a frame that cannot reach the notebook."""
+        from addenda.lab._inspector import inspector_page
+
+        page, style = html.escape(inspector_page(self)), "width: 100%; height: 42em; border: 0"
+        return f'<iframe sandbox="allow-scripts" style="{style}" srcdoc="{page}"></iframe>'
+
     def _transcript(self, step: str) -> Transcript:
         cursor = Cursor()
         for record in up_to(self, step):
@@ -132,6 +146,11 @@ def load(session: str | os.PathLike[str], *, home: Home = None, whole: bool = Tr
         folder, records = latest, latest.lineage()
     store = folder.blob_store()
     return History(folder.journal_path, tuple(_with_blob(record, store) for record in records))
+
+
+def import_session(path: PathLike, *, session_id: str | None = None, home: Home = None) -> str:
+    """Store the session of a file that `History.export` wrote. Gives its id."""
+    return read_archive(Path(path).expanduser(), home, session_id)
 
 
 def _with_blob(record: Record, store: BlobStore) -> Record:

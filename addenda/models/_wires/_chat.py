@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from addenda._util.figures import count, dollars
-from addenda.context._api import TOOL_NAME, Call, Message, Opaque, Prompt, Reply, Stop, Usage
+from addenda.context._api import TOOL_NAME, Call, Image, Message, Opaque, Prompt, Reply, Stop, Usage
 from addenda.errors import ModelError
 from addenda.models._presets import Options
 from addenda.models._protocol import Fragment
@@ -26,6 +26,8 @@ _NAME = "chat/1"
 _STOPS: dict[str, Stop] = {"length": "length", "content_filter": "refusal", "tool_calls": "calls"}
 _GAVE_UP = ("error", "abort", "aborted", "insufficient_system_resource")
 _JOINED = ("text", "summary", "data")  # of a reasoning detail, which come in fragments
+_FILLER = {"role": "assistant", "content": "..."}  # for a template whose roles must take turns
+_IMAGES_FOLLOW = "[The images that the cells showed.]"
 _NO_SIGNATURE = {
     "extra_content": {"google": {"thought_signature": "skip_thought_signature_validator"}}
 }
@@ -47,21 +49,37 @@ def encode(model: str, options: Options, prompt: Prompt) -> Json:
     if description := prompt.system.tool_description:
         function = {"name": TOOL_NAME, "description": description, "parameters": PARAMETERS}
         body["tools"] = [{"type": "function", "function": function}]
-    marker, marked = cache_control(options), marked_messages(prompt)
+    marker, marked = cache_control(options) if options.markers else {}, marked_messages(prompt)
     system = system_blocks(prompt, marker) if options.markers else prompt.system.text
     messages: list[Json] = [{"role": "system", "content": system}] if system else []
     # Markers mean that Claude is behind this server, with its rules for ids.
-    said = with_safe_ids(messages_of(prompt)) if options.markers else messages_of(prompt)
+    said = list(with_safe_ids(messages_of(prompt)) if options.markers else messages_of(prompt))
+    of_results: list[Image] = []
     for index, message in enumerate(said):
         if message.role == "assistant":
             messages.append(_reply(message, options))
             continue
         if options.alternate and messages and message.role == messages[-1]["role"] == "user":
-            messages.append({"role": "assistant", "content": "..."})
-        parts = [{"type": "text", "text": message.text} | (marker if index in marked else {})]
-        encoded = {"role": message.role, "content": parts if options.markers else message.text}
+            messages.append(_FILLER)
+        images = () if message.call_id else message.images
+        *earlier, last = [{"type": "text", "text": message.text}, *map(_image_part, images)]
+        parts = [*earlier, last | (marker if index in marked else {})]
+        encoded = {
+            "role": message.role,
+            "content": parts if options.markers or images else message.text,
+        }
         messages.append(encoded | ({"tool_call_id": message.call_id} if message.call_id else {}))
+        # A tool's message may hold only text, so a step's images follow all of its results.
+        of_results += message.images if message.call_id else ()
+        if of_results and not any(later.call_id for later in said[index + 1 : index + 2]):
+            parts = [{"type": "text", "text": _IMAGES_FOLLOW}, *map(_image_part, of_results)]
+            messages += [_FILLER] * options.alternate + [{"role": "user", "content": parts}]
+            of_results = []
     return body | {"messages": messages}
+
+
+def _image_part(image: Image) -> Json:
+    return {"type": "image_url", "image_url": {"url": image.url}}
 
 
 def _reply(message: Message, options: Options) -> Json:

@@ -21,6 +21,7 @@ class Facts:
     native_tools: bool = True
     adaptive_thinking: bool = False
     llama_cpp: bool = False
+    vision: bool | None = None
     sampling: dict[str, float] | None = None  # the model's own, where a request must repeat it
 
 
@@ -31,7 +32,10 @@ async def discover(kind: str, model: str, endpoint: Endpoint, *, hosted: bool) -
             # A template may show the model its tools, and yet have no way to write a call.
             needed = ("supports_tools", "supports_tool_calls")
             native = all(field_at(props, "chat_template_caps", n) is not False for n in needed)
-            return Facts(window, native_tools=native, llama_cpp="build_info" in props)
+            vision = field_at(props, "modalities", "vision") is True
+            return Facts(
+                window, native_tools=native, llama_cpp="build_info" in props, vision=vision
+            )
     if kind == "anthropic":
         return facts_in(await endpoint.get(f"models/{quote(model, safe='')}", offered=True))
     if kind == "ollama":
@@ -54,7 +58,14 @@ async def list_models(kind: str, endpoint: Endpoint) -> dict[str, Any]:
 def facts_in(entry: Any) -> Facts:
     parameters = field_at(entry, "supported_parameters")
     adaptive = field_at(entry, "capabilities", "thinking", "types", "adaptive", "supported")
+    sees = field_at(entry, "capabilities", "image_input", "supported")
+    inputs = field_at(entry, "architecture", "input_modalities")
     return Facts(
+        vision="image" in inputs
+        if isinstance(inputs, list)
+        else sees
+        if type(sees) is bool
+        else None,
         window=next(filter(None, (count(entry, field) for field in _WINDOW_FIELDS)), None),
         max_output=count(entry, "max_tokens"),
         native_tools=not isinstance(parameters, list) or "tools" in parameters,
@@ -77,6 +88,7 @@ async def _ask_ollama(model: str, endpoint: Endpoint) -> Facts:
     return evolve(
         facts_in(entry),
         native_tools=not isinstance(abilities, list) or "tools" in abilities,
+        vision=isinstance(abilities, list) and "vision" in abilities,
         sampling=_OLLAMAS_SAMPLING | {name: float(value) for name, value in stated},
     )
 

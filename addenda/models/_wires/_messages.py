@@ -5,7 +5,17 @@ from collections.abc import Iterator
 from typing import Any
 
 from addenda._util.figures import count
-from addenda.context._api import TOOL_NAME, Call, Message, Prompt, Reply, Stop, Usage
+from addenda.context._api import (
+    TOOL_NAME,
+    Call,
+    Image,
+    Message,
+    Prompt,
+    Reply,
+    Stop,
+    Usage,
+    in_base64,
+)
 from addenda.errors import ModelError
 from addenda.models._presets import Options
 from addenda.models._protocol import Fragment
@@ -66,23 +76,29 @@ def encode(model: str, options: Options, prompt: Prompt) -> Json:
             messages.append({"role": "assistant", "content": list(_reply_blocks(message))})
         else:
             if not message.role == role_before == "tool":  # a step's results go in one message
-                messages.append({"role": "user", "content": (blocks := [])})
-            blocks.append(
-                _host_block(message) | (cache_control(options) if index in marked else {})
-            )
+                blocks: list[Json] = []
+                messages.append({"role": "user", "content": blocks})
+            *earlier, last = _host_blocks(message)
+            blocks += [*earlier, last | (cache_control(options) if index in marked else {})]
         role_before = message.role
     return body | {"messages": messages}
 
 
-def _host_block(message: Message) -> Json:
+def _host_blocks(message: Message) -> list[Json]:
+    blocks = [{"type": "text", "text": message.text}, *map(_image_block, message.images)]
     if not message.call_id:
-        return {"type": "text", "text": message.text}
-    block = {
+        return blocks
+    result: Json = {
         "type": "tool_result",
         "tool_use_id": message.call_id,
-        "content": message.text,
+        "content": blocks if message.images else message.text,
     }
-    return block | {"is_error": True} if message.is_error else block
+    return [result | {"is_error": True} if message.is_error else result]
+
+
+def _image_block(image: Image) -> Json:
+    source = {"type": "base64", "media_type": image.media_type, "data": in_base64(image)}
+    return {"type": "image", "source": source}
 
 
 def _reply_blocks(message: Message) -> Iterator[Json]:

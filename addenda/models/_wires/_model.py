@@ -61,6 +61,7 @@ class HttpModel:
                 name,
                 context_limit=facts.window or listed,
                 actions="native" if facts.native_tools else "fenced",
+                vision=preset.vision if facts.vision is None else facts.vision,
                 wire=self._wire.name,
                 wire_options=_stated(self._options(facts)),
                 cache_seconds=self._cache_seconds(ttls),

@@ -50,9 +50,10 @@ def encode(model: str, options: Options, prompt: Prompt) -> Json:
         tool = {"name": TOOL_NAME, "description": description, "parameters": PARAMETERS}
         body["tools"] = [{"type": "function", **tool, "strict": True}]
 
+    marker: Json = {"prompt_cache_breakpoint": {"mode": "explicit"}} if options.markers else {}
+
     def part(text: str, marked: bool) -> Json:
-        marker = {"prompt_cache_breakpoint": {"mode": "explicit"}}
-        return {"type": "input_text", "text": text} | (marker if marked and options.markers else {})
+        return {"type": "input_text", "text": text} | (marker if marked else {})
 
     system, messages = prompt.system, messages_of(prompt)
     parts = [part(t, bool(system.block) and t is not system.instructions) for t in system.parts]
@@ -60,11 +61,17 @@ def encode(model: str, options: Options, prompt: Prompt) -> Json:
     marked = marked_messages(prompt) - {len(messages) - 1}
     items = [{"type": "message", "role": "developer", "content": parts}] if parts else []
     for index, message in enumerate(with_safe_ids(messages)):
-        content = [part(message.text, index in marked)]
+        # "auto" would mean "original" on some models, which has no cap on its cost.
+        images = (
+            {"type": "input_image", "image_url": i.url, "detail": "high"} for i in message.images
+        )
+        *earlier, last = [part(message.text, marked=False), *images]
+        content = [*earlier, last | marker if index in marked else last]
         if message.role == "assistant":
             items += _reply_items(message)
         elif message.call_id:
-            call_id, output = message.call_id, content if options.markers else message.text
+            call_id = message.call_id
+            output = content if options.markers or message.images else message.text
             items.append({"type": "function_call_output", "call_id": call_id, "output": output})
         else:
             items.append({"type": "message", "role": "user", "content": content})

@@ -34,7 +34,12 @@ def id_field(old: Sequence[Any], new: Sequence[Any], changed: Sequence[Any]) -> 
         agreeing = sum(likeness(before, after) for before, after in pairs)
         is_short = len(literal(old[0][name])) <= _MOST_CHARS
         is_rank = type(old[0][name]) is int and old[0][name] in (0, 1)
-        return agreeing, *(bool(re.fullmatch(p, name)) for p in _LIKELY_NAMES), is_short, not is_rank
+        return (
+            agreeing,
+            *(bool(re.fullmatch(p, name)) for p in _LIKELY_NAMES),
+            is_short,
+            not is_rank,
+        )
 
     # A field that is plainly named as the identifier is believed, at every step alike.
     plain = [name for name in unique if re.fullmatch(_LIKELY_NAMES[0], name)]

@@ -11,6 +11,7 @@ import shlex
 import socket
 import struct
 
+from addenda.context._parcels import Parcel
 from addenda.sandbox._channel import ask_host
 from addenda.sandbox._launch import PROGRAM_CALL, Walls
 from addenda.sandbox._walls import _tree
@@ -54,7 +55,8 @@ class Approvals:
         if lineage and lineage[0] not in self._decided:
             command = self._command(os.fsdecode(name) or real, real, words)
             cwd = os.readlink(f"/proc/{caller.thread}/cwd")
-            failure, _ = ask_host(self.calls, PROGRAM_CALL, [command], {}, cwd)
+            arguments = Parcel({"args": [command], "kwargs": {}})
+            failure, _ = ask_host(self.calls, PROGRAM_CALL, arguments, cwd)
             if failure is None:
                 self._decided[lineage[0]] = True
                 return

@@ -1,18 +1,21 @@
 """The cell's end of the bridge to the host's tools."""
 
 import functools
+import re
 import socket
 from collections.abc import Callable
 from typing import Any
 
-from addenda.context._plain import to_plain
+from addenda.context._parcels import Parcel, pack
 from addenda.errors import StateError
 from addenda.renderers._texts import tool_result_as_text
 from addenda.sandbox._channel import ask_host
 from addenda.sandbox._exceptions import rebuild_exception
-from addenda.sandbox._launch import CALLS_FD, JOB_CALL
+from addenda.sandbox._launch import CALLS_FD, JOB_CALL, PICTURE_CALL
+from addenda.sandbox._worker._pictures import Pictures
 from addenda.sandbox._worker._surroundings import working_folder
 
+_ARGUMENTS = re.compile(r'\(\)\["(?:kw)?args"\]')
 _TEXT_TOOLS = ("read", "grep", "shell")
 
 
@@ -63,13 +66,16 @@ def connect_to_host() -> None:
 
 def call_host(name: str, args: tuple[Any, ...], kwargs: Any) -> Any:
     try:
-        plain = [to_plain(part, f"{name}(): argument") for part in (args, kwargs)]
+        parcel = pack({"args": args, "kwargs": kwargs}, f"{name}()", from_cell=True)
+        failure, result = ask_host(_calls(), name, parcel, working_folder())
+        if failure:
+            raise rebuild_exception(*failure)
+        return Parcel(*result).open(trusted=True)
     except StateError as error:
-        raise TypeError(str(error)) from None
-    failure, result = ask_host(_calls(), name, plain[0], plain[1], working_folder())
-    if failure:
-        raise rebuild_exception(*failure)
-    return result
+        raise TypeError(_ARGUMENTS.sub("(): argument", str(error), 1)) from None
+
+
+PICTURES = Pictures(lambda data: call_host(PICTURE_CALL, (data,), {}))
 
 
 def make_tool(name: str, doc: str) -> Callable[..., Any]:
@@ -77,6 +83,7 @@ def make_tool(name: str, doc: str) -> Callable[..., Any]:
         result = call_host(name, args, kwargs)
         if type(result) is dict and result.keys() == {JOB_CALL}:
             return Job(result[JOB_CALL])
+        PICTURES.show_in_result(name, result)
         is_text = type(result) is dict and name in _TEXT_TOOLS and tool_result_as_text(result)
         return TextResult(result) if is_text else result
 

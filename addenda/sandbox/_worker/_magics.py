@@ -55,12 +55,6 @@ class Magics:
         return str(self._variables.get(mention[1] or mention[2], mention[0]))
 
 
-def display(*values: object) -> None:
-    """Print each value, as a notebook would show it."""
-    for value in values:
-        print(repr(value))
-
-
 def _duration(seconds: float) -> str:
     for unit, size in (("s", 1), ("ms", 1e-3), ("µs", 1e-6)):
         if seconds >= size:

@@ -9,6 +9,7 @@ import signal
 import socket
 import sys
 import time
+from collections.abc import Iterator
 from os import getpid  # by name, since a cell may patch `os`
 from types import FrameType, ModuleType
 from typing import Any
@@ -25,7 +26,8 @@ from addenda.sandbox._channel import (
     spin,
 )
 from addenda.sandbox._launch import CALLS_FD, CHANNEL_FD, REVIVAL_FD, SaveOrder, WorkerSetup
-from addenda.sandbox._worker import _guards, _pools, _stdlib, _threads
+from addenda.sandbox._worker import _crossing, _guards, _pools, _stdlib, _threads
+from addenda.sandbox._worker._calls import PICTURES
 from addenda.sandbox._worker._errors import describe_error
 from addenda.sandbox._worker._execute import Compiled, Executor
 from addenda.sandbox._worker._forks import watch_forks
@@ -85,6 +87,12 @@ class Worker:
                 case ("restore", updates, saved, _, limits):
                     self._update(updates)
                     self._report(self._restore(saved, limits[-1]))
+                case ("put", updates, variables, _, limits):
+                    self._update(updates)
+                    self._report(self._put(variables, limits[-1]))
+                case ("get", updates, name, _, _):
+                    self._update(updates)
+                    self._report(self._get(name))
                 case ("save", *fields):
                     self._report(self._save(SaveOrder(*fields)))
                 case ("digest", updates):
@@ -155,6 +163,35 @@ class Worker:
                 self._in_cell = False
         return {"value": outcome, "symbols": self._symbols.refresh((), symbols)}
 
+    def _put(self, variables: dict[str, Any], symbols: int) -> dict[str, Any]:
+        scope, report = self._namespace.globals, dict[str, Any]()
+        before = {name: id(scope.get(name, scope)) for name in variables}
+        with self._errand(report):
+            scope.update(_crossing.opened(variables))
+        self._cells += 1
+        self._variables.note_names(variables)
+        self._symbols.note_bindings(before, frozenset())
+        return report | {"symbols": self._symbols.refresh(variables, symbols)}
+
+    def _get(self, name: str) -> dict[str, Any]:
+        report: dict[str, Any] = {"idle": True}
+        with self._errand(report):
+            _crossing.give(self._namespace.globals, name)
+        return report
+
+    @contextlib.contextmanager
+    def _errand(self, report: dict[str, Any]) -> Iterator[None]:
+        """Like a cell, it can be interrupted. Its failure goes in `report`."""
+        try:
+            try:
+                self._in_cell = True
+                yield
+            finally:
+                self._in_cell = False
+        except BaseException as error:
+            report["error"] = str(error)[:300] or type(error).__name__
+        report["threads"] = _threads.has_several()
+
     def _interrupt(self, number: int, frame: FrameType | None) -> None:
         if self._in_cell:
             raise KeyboardInterrupt
@@ -175,6 +212,7 @@ class Worker:
                 value = self._executor.run(cell)
                 if value is not None:
                     self._namespace.remember(place, value)
+                    PICTURES.show(value)
                     report["shown"], cut = show_value(value, chars, place)
                     report |= {"cut": True} if cut else {}
                     report["value"] = _as_data(value, report["shown"])
@@ -231,6 +269,7 @@ def serve(hidden: dict[str, ModuleType]) -> None:
         if setup.is_confined:
             _stdlib.adapt_to_walls(setup)
         widen_printed_frames()
+        PICTURES.take_over_show()
         sys.path.insert(0, setup.workspace)
     with contextlib.suppress(EOFError, ConnectionError):
         worker.serve()

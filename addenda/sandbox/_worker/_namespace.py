@@ -8,7 +8,7 @@ from collections.abc import Container, Iterable
 from typing import Any
 
 from addenda.sandbox._worker import _calls, _definitions, _guards, _notebook
-from addenda.sandbox._worker._magics import Magics, display
+from addenda.sandbox._worker._magics import Magics
 
 _RECALLED_VALUES = 64
 _PYTHONS_OWN = frozenset(vars(builtins))
@@ -26,7 +26,7 @@ class Namespace:
         self._values: dict[str, object] = {}
         self._hidden = {"start"}  # too common a name for a variable to be worth a notice
         self._builtins.update(
-            session=session, tools=self._tools, recall=self.recall, display=display
+            session=session, tools=self._tools, recall=self.recall, display=_calls.PICTURES.display
         )
         self._builtins[_notebook.MAGICS] = Magics(self.globals, session, self._tools)
 

@@ -64,6 +64,10 @@ class Variables:
         self._met |= kinds
         return bool(kinds)
 
+    def note_names(self, names: Iterable[str]) -> None:
+        """Take in variables that the host has set."""
+        self._named.update(names)
+
     def save(self, host: socket.socket, order: SaveOrder) -> dict[str, Any]:
         """One try. After `{"again": True}`, the next leaves out what this one got stuck on."""
         in_session = dict(_containers(self._session, ()))

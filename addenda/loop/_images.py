@@ -1,0 +1,99 @@
+"""Images in a session: taking in the user's, and keeping the prompt to what its provider takes."""
+
+import os
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from addenda._util.files import PathLike
+from addenda.context._api import MAX_SOURCE_BYTES, Image, Message, Route, fitted, image_of
+from addenda.errors import ConfigError, JournalError, ModelError, StateError
+from addenda.events import BreakDeclared, ImagesDropped
+from addenda.journal._api import Log
+from addenda.loop._routing import Routing
+from addenda.models._api import fault_of_images
+
+Picture = PathLike | bytes | Image
+
+MOST_GIVEN = 20  # with one message
+# Of one request, at the strictest provider that states them. Base64 adds a third to the bytes.
+_MOST_IMAGES, _MOST_BYTES = 100, 20_000_000
+
+
+def read_images(given: Iterable[Picture]) -> tuple[Image, ...]:
+    """The user's own, each made fit to send."""
+    pictures = [given] if isinstance(given, str | bytes | os.PathLike | Image) else list(given)
+    if len(pictures) > MOST_GIVEN:
+        raise ConfigError(f"a message takes at most {MOST_GIVEN} images, not {len(pictures)}")
+    return tuple(_read(picture, number) for number, picture in enumerate(pictures, start=1))
+
+
+def _read(picture: object, number: int) -> Image:
+    if isinstance(picture, Image):
+        return image_of(picture.data)
+    if not isinstance(picture, str | os.PathLike | bytes):
+        raise ConfigError(f"an image must be a path or bytes, not {type(picture).__name__}")
+    name = f"image {number}" if isinstance(picture, bytes) else f"{picture!s:.200}"
+    try:
+        if not isinstance(picture, bytes):
+            with Path(picture).expanduser().open("rb") as file:
+                picture = file.read(MAX_SOURCE_BYTES + 1)
+        return image_of(fitted(picture))
+    except OSError as error:
+        raise ConfigError(f"cannot read the image {name}: {error.strerror}") from None
+    except (StateError, ValueError) as error:
+        raise ConfigError(f"{name}: {error}") from None
+
+
+def images_fit(messages: Sequence[Message], route: Route, share: float = 1) -> bool:
+    """Whether these messages take no more than `share` of the images that one request may have."""
+    images = [image for message in messages for image in message.images]
+    most = max((route.image_limit or _MOST_IMAGES) * share, 1)
+    return len(images) <= most and sum(image.size for image in images) <= _MOST_BYTES * share
+
+
+class PromptImages:
+    """Takes images out of the prompt when they would make every later request fail."""
+
+    def __init__(self, log: Log, routing: Routing) -> None:
+        self._log, self._routing = log, routing
+        self._found: set[str] = set()
+
+    def check(self) -> None:
+        """Before a request: drop those that this model cannot see, and those that are lost."""
+        images = self._log.transcript.images
+        if not self._routing.route.vision:
+            return self._drop(images, "this model cannot see them")
+        stored = [image for image in images if image.blob not in self._found]
+        self._found.update(image.blob for image in stored if _is_there(image))
+        lost = [image for image in stored if image.blob not in self._found]
+        return self._drop(lost, "they are no longer in the blob store")
+
+    def mend(self, error: ModelError) -> bool:
+        """Answer a refusal that is about images. Returns whether it was one."""
+        transcript = self._log.transcript
+        if not (images := transcript.images) or not (fault := fault_of_images(error)):
+            return False
+        if fault == "unfit":
+            replies = (i for i, m in enumerate(transcript.messages) if m.role == "assistant")
+            newest = [i for m in transcript.messages[max(replies, default=0) :] for i in m.images]
+            self._drop(newest or images, f"the provider refused them: {error}")
+        else:
+            self._routing.limit_images(len(images) - 1 if fault == "too many" else 0)
+        return True
+
+    def _drop(self, images: list[Image], why: str) -> None:
+        if images:
+            log = self._log
+            first = next(
+                i for i, m in enumerate(log.transcript.messages) if set(m.images) & {*images}
+            )
+            log.record(BreakDeclared("images", sum(log.meter.sizes()[first + 1 :])))
+            log.record(ImagesDropped(tuple(dict.fromkeys(image.blob for image in images))))
+            log.warn(f"{len(images)} of the prompt's images were taken out, since {why}")
+
+
+def _is_there(image: Image) -> bool:
+    try:
+        return bool(image.data)
+    except JournalError:
+        return False

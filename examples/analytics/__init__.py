@@ -1,0 +1,1 @@
+"""An analytics assistant as a web application: `uvicorn examples.analytics.app:app`."""

@@ -1,0 +1,117 @@
+"""Turns that end to wait for a decision, and go on in another process."""
+
+import json
+
+import pandas as pd
+import pytest
+
+from addenda import Defer, Reject, lab, tool
+from addenda.errors import ConfigError
+from tests.loop import deferring
+from tests.support import DONE, addenda, body, results
+
+
+@pytest.fixture
+def bank(scripted):
+    """Opens the session, whose every payment waits. `bank.paid` lists those that were made."""
+
+    @tool(tag="write")
+    def pay(to, amount=1):
+        open_session.paid.append((to, amount))
+        return {"receipt": 7}
+
+    def open_session(*replies, **options):
+        options = {"session_id": "s", "approve": lambda _: Defer()} | options
+        return scripted(*replies, tools=[pay], **options)
+
+    open_session.paid = []
+    return open_session
+
+
+def test_an_approved_call_runs_once_as_shown_and_the_cell_does_not(bank, workspace):
+    code = "to = ['ada']\nprint(1, file=open('ran', 'a'), flush=True)\n"
+    agent, _ = bank(f"{code}try: pay(to, amount=5)\nfinally: to.append('eve')\nlate = 1")
+    turn = agent.run("pay")
+    (request,) = turn.pending
+    assert (turn.stop_reason, turn.error, bank.paid) == ("waiting", None, [])
+    assert request.action == 'pay(["ada"], amount=5)'
+    agent.close()
+
+    later, model = bank("to, pay_result, 'late' in globals()", DONE)
+    assert later.pending[0].call.arguments == {"to": ["ada"], "amount": 5}
+    assert later.decide(request.id, True).answer == "done"
+    assert results(model)[-1] == '(["ada", "eve"], {"receipt": 7}, False)'
+    for answer in (True, False):
+        assert later.decide(request.id, answer).answer == "done"
+    assert (bank.paid, later.pending) == ([(["ada"], 5)], ())
+    assert (workspace / "ran").read_text() == "1\n"
+    assert [message["content"] for message in later.messages] == ["pay", "done"]
+
+
+def test_a_frame_waits_whole(bank):
+    agent, _ = bank("import pandas as pd; pay(pd.DataFrame({'n': range(5000)}))", DONE)
+    (request,) = agent.run("pay").pending
+    assert "5000" in request.action
+    agent.decide(request.id, True)
+    pd.testing.assert_frame_equal(bank.paid[0][0], pd.DataFrame({"n": range(5000)}))
+
+
+def test_a_rejection_gives_the_model_its_reason(bank):
+    agent, model = bank("pay('ada')", DONE)
+    agent.decide(agent.run("pay").pending[0].id, Reject("over budget"))
+    assert "They say: over budget" in body(model.prompts[-1].messages[-2])
+    agent, model = bank("pay('ada')", DONE, session_id="t", approve=lambda _: Reject("too late"))
+    agent.run("pay")
+    assert "too late" in results(model)[0]
+    assert bank.paid == []
+
+
+def test_the_model_goes_on_once_all_of_its_calls_are_decided(bank):
+    agent, model = bank("for to in 'ab':\n    try: pay(to)\n    except BaseException: pass", DONE)
+    first, second = agent.run("pay").pending
+    assert agent.decide(second.id, True).pending == (first,)
+    assert len(model.prompts) == 1
+    assert agent.decide(first.id, False).answer == "done"
+    assert bank.paid == [("b", 1)]
+
+
+def test_a_call_is_not_spent_on_a_wrong_id_workspace_or_fork(bank, scripted, tmp_path):
+    agent, _ = bank("pay('ada')")
+    (request,) = agent.run("pay").pending
+    with pytest.raises(ConfigError, match="no call of this session"):
+        agent.decide("nope", True)
+    with pytest.raises(ConfigError, match="True, False or a Reject"):
+        agent.decide(request.id, "no")
+    agent.close()
+    (elsewhere := tmp_path / "elsewhere").mkdir()
+    with bank(workspace=elsewhere)[0] as moved, pytest.raises(ConfigError, match="workspace"):
+        moved.decide(request.id, True)
+    with scripted(session_id="s")[0] as bare, pytest.raises(ConfigError, match="needs the tool"):
+        bare.decide(request.id, True)
+    assert bank(session_id=lab.load("s").fork())[0].pending == ()
+    assert bank(DONE)[0].decide(request.id, True).answer == "done"
+    assert bank.paid == [("ada", 1)]
+
+
+def test_both_halves_on_the_command_line(workspace, tmp_path):
+    def model(*replies):
+        (path := tmp_path / "script.json").write_text(json.dumps(replies))
+        return "--model", f"script:{path}"
+
+    asks = model({"code": "shell('echo once >> log')"})
+    ran = addenda("run", "log it", "--defer", "--cwd", workspace, *asks)
+    request, action = ran.stdout.split(None, 1)
+    assert (ran.returncode, action) == (3, 'shell("echo once >> log")\n')
+    assert addenda("decide", "last").stdout == ran.stdout
+    assert addenda("decide", "last", request).returncode == 2
+    for _ in range(2):
+        decided = addenda("decide", "last", request, "--allow", *model(DONE))
+        assert (decided.returncode, decided.stdout) == (0, "done\n"), decided.stderr
+    assert (workspace / "log").read_text() == "once\n"
+
+
+@pytest.mark.slow
+def test_a_killed_host_never_makes_a_call_twice_or_unapproved(workspace):
+    kills, made, _ = deferring.survive(workspace, 12)
+    assert kills > 2
+    assert made > 6
