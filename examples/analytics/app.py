@@ -15,6 +15,7 @@ import logging
 import re
 import secrets
 import sqlite3
+import weakref
 from pathlib import Path
 
 import pandas as pd
@@ -24,7 +25,7 @@ from starlette.responses import FileResponse, JSONResponse, Response, StreamingR
 from starlette.routing import Route
 
 from addenda import AddendaError, Reject, events
-from addenda.errors import SessionBusyError, StateError
+from addenda.errors import StateError
 from examples.analytics.assistant import open_assistant
 
 MOST_BYTES = 50_000_000
@@ -63,10 +64,12 @@ async def body_of(request):
 
 @contextlib.asynccontextmanager
 async def assistant_of(request):
-    """Opening an agent reads its journal, so not on the event loop."""
-    state = request.app.state
-    opening = asyncio.to_thread(open_assistant, state.model, user_of(request), state.warehouse)
-    async with await opening as agent:
+    """One request of a user's at a time. Opening an agent reads its journal, so in a thread."""
+    state, user = request.app.state, user_of(request)
+    async with (
+        state.locks.setdefault(user, asyncio.Lock()),
+        await asyncio.to_thread(open_assistant, state.model, user, state.warehouse) as agent,
+    ):
         yield agent
 
 
@@ -76,6 +79,7 @@ def waiting(requests):
 
 def streamed(request, take_turn):
     """A line of JSON for each piece of the answer, and then one for the whole turn."""
+    user_of(request)  # while a refusal can still be the response
     lines = asyncio.Queue()
 
     def on_event(event):
@@ -92,8 +96,6 @@ def streamed(request, take_turn):
                 "images": [image.url for image in turn.images],
                 "pending": waiting(turn.pending),
             }
-        except SessionBusyError:
-            outcome = {"answer": "Your last question is still being answered."}
         except AddendaError as error:
             logging.error("%s", error)  # it may name the server's paths and addresses
         finally:
@@ -147,7 +149,6 @@ async def pending(request):
 
 
 async def decide(request):
-    user_of(request)
     call, allowed = request.path_params["id"], request.path_params["answer"] == "allow"
     answer = allowed or Reject("they do not want it saved")
     return streamed(request, lambda agent, on_event: agent.adecide(call, answer, on_event=on_event))
@@ -170,10 +171,6 @@ def as_text(value):
     return re.sub(FORMULA, "'", value) if isinstance(value, str) else value
 
 
-async def busy(request, error):
-    return Response("your last question is still being answered", 409)
-
-
 def create_app(folder="analytics-data", model=None):
     app = Starlette(
         routes=[
@@ -184,9 +181,9 @@ def create_app(folder="analytics-data", model=None):
             Route("/pending/{id}/{answer}", decide, methods=["POST"]),
             Route("/result.csv", download),
         ],
-        exception_handlers={SessionBusyError: busy},
     )
     app.state.model, app.state.warehouse = model, Warehouse(folder)
+    app.state.locks = weakref.WeakValueDictionary()
     return app
 
 

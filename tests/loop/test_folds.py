@@ -5,7 +5,7 @@ import pytest
 
 from addenda import events, lab
 from addenda.context._vocabulary import estimate_tokens
-from addenda.errors import ModelError
+from addenda.errors import ConfigError, ModelError
 from addenda.loop import Decision
 from addenda.models import Call, Opaque, Reply, ScriptedModel
 from addenda.renderers import render_prompt
