@@ -175,6 +175,11 @@ def _read_fence(message: Message) -> Accepted:
         raise _Unusable(str(broken), "Send the whole cell again") from None
     if fence is None:
         return Accepted(message, ())
+    words, after = message.text[: fence.start].rstrip(), message.text[fence.end :].strip()
+    is_empty = (tree := parse_code(fence.code)) and not tree.body
+    if is_empty and without_thought(words).strip() and not after and message.place.step > 1:
+        # A small model that has ended each reply with a cell ends its answer with "# Done" too.
+        return Accepted(evolve(message, text=words), ())
     # What follows was written without the result, and is often an invented one.
     kept = message.text[: fence.end]
     if (copied := _COPIED_SECTION.match(kept)) and "```" not in copied[0]:

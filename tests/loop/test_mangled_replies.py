@@ -391,3 +391,11 @@ def test_a_session_that_began_without_those_fields_resumes_without_them(make_age
         False,
         True,
     ]
+
+
+def test_words_and_a_fence_of_comments_are_the_answer_once_work_is_done(scripted):
+    empty = "```python\n# Nothing more to do.\n```"
+    texts = [f"Let me plan.\n{empty}", empty, f"It is 42.\n\n{empty}\n"]
+    agent, model = scripted(*({"text": text} for text in texts), actions="fenced")
+    assert agent.run("go").answer == "It is 42."
+    assert len(results(model)) == 2
