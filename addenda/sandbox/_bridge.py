@@ -11,6 +11,7 @@ import stat
 import threading
 import time
 from collections.abc import Awaitable, Callable, Iterator, Mapping
+from pickle import PickleBuffer
 from typing import Any
 
 from addenda._util.aio import awaited, background_loop
@@ -19,7 +20,7 @@ from addenda.context._api import MAX_PARCEL_BYTES, Parcel, describe_bulk, pack, 
 from addenda.errors import StateError
 from addenda.renderers._api import render_data
 from addenda.sandbox import _channel
-from addenda.sandbox._channel import Garbage, pack_order
+from addenda.sandbox._channel import Garbage, send_order
 from addenda.sandbox._exceptions import describe_exception
 
 Tools = Mapping[str, Callable[..., Any]]
@@ -173,7 +174,7 @@ class Bridge:
                             parts = [_channel.receive_into(connection, size) for size in sizes]
                             answer = self._answer(connection, request, parts)
                 self.running[connection] = ""  # done, but it counts until its answer is taken
-                connection.sendall(pack_order(answer))
+                send_order(connection, answer)
             finally:
                 del self.running[connection]
 
@@ -222,9 +223,9 @@ class Bridge:
             self._awaited.discard(future)
 
 
-def for_worker(parcel: Parcel) -> tuple[Any, list[bytes] | None]:
+def for_worker(parcel: Parcel) -> tuple[Any, list[PickleBuffer] | None]:
     """Its fields, since a worker cannot unpickle our classes."""
-    return parcel.tree, None if parcel.parts is None else [*map(bytes, parcel.parts)]
+    return parcel.tree, None if parcel.parts is None else [*map(PickleBuffer, parcel.parts)]
 
 
 def _hung_up(connection: socket.socket) -> bool:

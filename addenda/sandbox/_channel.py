@@ -24,6 +24,7 @@ MAX_VALUE_CHARS, MAX_VALUE_ITEMS = 1_000_000, 100_000  # of a cell's value, as d
 MAX_BLOB_BYTES = 4 << 20  # saved variables travel, and are stored, in pieces of this size
 _SPIN_SECONDS = 100e-6 if (os.cpu_count() or 1) > 1 else 0
 _LENGTH = struct.Struct("!I")
+_ORDER_HEAD = struct.Struct("!II")  # its length, and how many buffers follow it
 _UP_TO_AN_ITEM = re.compile(rb'(?:"(?:[^"\\]++|\\.?)*+"?|\[]|{}|[^",\[{]++)*+.?', re.DOTALL)
 _ENCODER = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), check_circular=False)
 
@@ -34,13 +35,26 @@ class Garbage(Exception):
 
 def pack_order(order: object) -> bytes:
     payload = pickle.dumps(order, 5)
-    return _LENGTH.pack(len(payload)) + payload
+    return _ORDER_HEAD.pack(len(payload), 0) + payload
+
+
+def send_order(channel: socket.socket, order: object) -> None:
+    """For an order that may be large. Each `PickleBuffer` in it follows as it is, uncopied."""
+    buffers: list[pickle.PickleBuffer] = []
+    payload = pickle.dumps(order, 5, buffer_callback=buffers.append)
+    channel.sendall(_ORDER_HEAD.pack(len(payload), len(buffers)) + payload)
+    for buffer in buffers:
+        send_blob(channel, buffer.raw())
 
 
 def receive_order(channel: socket.socket) -> Any:
     """The host's next message. Raises `EOFError` when the host is gone."""
-    (length,) = _LENGTH.unpack(receive_exactly(channel, _LENGTH.size))
-    return pickle.loads(receive_into(channel, length))
+    length, count = _ORDER_HEAD.unpack(receive_exactly(channel, _ORDER_HEAD.size))
+    payload, buffers = receive_into(channel, length), []
+    for _ in range(count):
+        (size,) = _LENGTH.unpack(receive_exactly(channel, _LENGTH.size))
+        buffers.append(receive_into(channel, size))
+    return pickle.loads(payload, buffers=buffers)
 
 
 def pack_report(report: object) -> bytes:

@@ -12,7 +12,7 @@ from attrs import astuple
 from addenda._util.log import ignoring
 from addenda.errors import SandboxError
 from addenda.sandbox._bridge import MAX_CALLS_AT_ONCE, Bridge
-from addenda.sandbox._channel import Garbage, ReportReader, pack_order, receive_report, spin
+from addenda.sandbox._channel import Garbage, ReportReader, receive_report, send_order, spin
 from addenda.sandbox._launch import Launch, WorkerSetup
 from addenda.sandbox._output import Capture, drain, output_pipe
 from addenda.sandbox._site import Site
@@ -85,7 +85,7 @@ class WorkerProcess:
     def send(self, order: object, store: socket.socket | None = None) -> None:
         """`store` goes with an order to save or to restore."""
         self._small_reads = 0
-        self._channel.sendall(pack_order(order))
+        send_order(self._channel, order)
         if store:
             socket.send_fds(self._channel, [b"s"], [store.fileno()])
 

@@ -2,6 +2,7 @@
 
 import keyword
 from collections.abc import Mapping
+from pickle import PickleBuffer
 from typing import Any
 
 import cloudpickle
@@ -10,8 +11,8 @@ from addenda.context._api import MAX_PARCEL_BYTES, bulk_kind, pack
 from addenda.errors import ConfigError, StateError
 from addenda.sandbox._bridge import for_worker
 
-# By name: a parcel's fields, or a pickle.
-Packed = dict[str, tuple[Any, list[bytes] | None] | bytes]
+# By name: "parcel" with a parcel's fields, or "pickle" with a pickle and its buffers.
+Packed = dict[str, tuple[str, Any, list[PickleBuffer] | None]]
 
 
 def pack_variables(variables: Mapping[str, object], *, pickles: bool) -> Packed:
@@ -22,14 +23,16 @@ def pack_variables(variables: Mapping[str, object], *, pickles: bool) -> Packed:
     for name, value in variables.items():
         check_name(name)
         if bulk_kind(type(value)) and not pickles:
-            packed[name] = for_worker(pack(value, f"the variable {name}"))
+            packed[name] = "parcel", *for_worker(pack(value, f"the variable {name}"))
             continue
+        buffers: list[PickleBuffer] = []
         try:
-            packed[name] = data = cloudpickle.dumps(value, 5)
+            data = cloudpickle.dumps(value, 5, buffer_callback=buffers.append)
         except Exception as error:
             raise StateError(f"the variable {name} cannot be pickled: {error}") from None
-        if len(data) > MAX_PARCEL_BYTES:
+        if len(data) + sum(len(buffer.raw()) for buffer in buffers) > MAX_PARCEL_BYTES:
             raise StateError(f"the variable {name} has more than {MAX_PARCEL_BYTES >> 20:,} MB")
+        packed[name] = "pickle", data, buffers
     return packed
 
 

@@ -60,6 +60,13 @@ def test_values_go_in_and_come_out_as_themselves(make_box):
     assert repr(box.get("small")) == repr(SMALL)
 
 
+def test_a_frame_that_came_in_can_be_changed_in_place(make_box):
+    table, array = frame(), np.zeros(3)
+    box = make_box(variables={"df": table, "array": array})
+    assert box.run("df.iloc[0, 3] = 9; array += 1; df.share.max() + array.sum()").value == 12
+    assert (table.share.max(), array.sum()) == (1, 0)
+
+
 def test_a_variable_is_a_copy_and_may_be_any_object(make_box):
     class Rule:
         limit = 3

@@ -13,12 +13,12 @@ from addenda.sandbox._worker._saving._pickling import Unpickler
 def opened(variables: dict[str, Any]) -> dict[str, Any]:
     """Each comes as a pickle, or as a parcel's fields."""
     values = {}
-    for name, packed in variables.items():
+    for name, (form, content, buffers) in variables.items():
         try:
-            if isinstance(packed, bytes):
-                values[name] = Unpickler(io.BytesIO(packed)).load()
+            if form == "pickle":
+                values[name] = Unpickler(io.BytesIO(content), buffers=buffers).load()
             else:
-                values[name] = Parcel(*packed).open(trusted=True)
+                values[name] = Parcel(content, buffers).open(trusted=True)
         except Exception as error:
             raise StateError(
                 f"the variable {name} cannot be made in the sandbox: {error}"
