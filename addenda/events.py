@@ -7,9 +7,14 @@ from addenda.context._events import (
     CallSettled,
     CellEnded,
     CellStarted,
+    ChildEnded,
+    ChildEvent,
+    ChildStarted,
     Completed,
     Decided,
     Event,
+    FilesChanged,
+    FilesFound,
     Folded,
     Forked,
     GoalSet,
@@ -38,9 +43,11 @@ from addenda.context._events import (
     ToolStarted,
     TurnEnded,
     TurnStarted,
+    Undone,
     Waiting,
     Warned,
 )
+from addenda.context._files import FileChange
 from addenda.context._messages import Place
 
 __all__ = [
@@ -50,9 +57,15 @@ __all__ = [
     "CallSettled",
     "CellEnded",
     "CellStarted",
+    "ChildEnded",
+    "ChildEvent",
+    "ChildStarted",
     "Completed",
     "Decided",
     "Event",
+    "FileChange",
+    "FilesChanged",
+    "FilesFound",
     "Folded",
     "Forked",
     "GoalSet",
@@ -82,6 +95,7 @@ __all__ = [
     "ToolStarted",
     "TurnEnded",
     "TurnStarted",
+    "Undone",
     "Waiting",
     "Warned",
 ]

@@ -1,6 +1,5 @@
 """Paths and files: where addenda keeps its own, and how it opens those of others."""
 
-import contextlib
 import os
 import stat
 from collections.abc import Iterable
@@ -8,6 +7,7 @@ from pathlib import Path
 
 import platformdirs
 
+from addenda._util.folders import opened_folder
 from addenda._util.text import decode_text
 
 PathLike = str | os.PathLike[str]
@@ -37,21 +37,15 @@ def private(path: str, flags: int) -> int:
 
 
 def read_beneath(root: Path, name: str, limit: int) -> str | None:
-    """Up to `limit` characters of a file under `root`, or None if there is no such regular file.
-
-    The model may have made links there, and the host is not confined. So each part of the resolved
-    path is opened in turn, and none may be a link.
-    """
+    """Up to `limit` characters of a file under `root`, or None if there is no such regular file."""
     try:
-        parts = (root / name).resolve(strict=True).relative_to(root).parts
-        with contextlib.ExitStack() as opened:
-            fd = None
-            for part in (str(root), *parts):
-                fd = os.open(part, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=fd)
-                opened.callback(os.close, fd)
-            if fd is None or not stat.S_ISREG(os.fstat(fd).st_mode):
-                return None
-            data = os.read(fd, 4 * limit + 4)
-            return decode_text(data)[:limit]
+        path = (root / name).resolve(strict=True).relative_to(root)
+        with opened_folder(str(root), str(path.parent)) as folder:
+            fd = os.open(path.name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder)
+        try:
+            is_regular = stat.S_ISREG(os.fstat(fd).st_mode)
+            return decode_text(os.read(fd, 4 * limit + 4))[:limit] if is_regular else None
+        finally:
+            os.close(fd)
     except (OSError, ValueError, RuntimeError):
         return None

@@ -18,6 +18,16 @@ from addenda.context._changes import (
     paths_of,
 )
 from addenda.context._events import CellStatus, Passing, StopReason, Stored
+from addenda.context._files import (
+    IGNORED,
+    FileChange,
+    FileState,
+    Tree,
+    change_tree,
+    net_file_changes,
+    without_ignored,
+    worth_showing,
+)
 from addenda.context._goal import DEFAULT_BUDGET, Goal, GoalStatus, moved, stated
 from addenda.context._images import Image, image_of, image_tokens, in_base64
 from addenda.context._messages import (
@@ -62,6 +72,7 @@ from addenda.context._rich import bulk_kind, describe_bulk, to_rich
 from addenda.context._saves import SavedStep, VariableStore
 from addenda.context._scaling import MAX_SOURCE_BYTES, fitted, looks_like_an_image
 from addenda.context._steps import Span, parse_spans
+from addenda.context._taking_back import FilePlan, plan_taking_back
 from addenda.context._transcript import Transcript, break_between, rewritten
 from addenda.context._vocabulary import Vocabulary, choose_vocabulary, estimate_tokens
 from addenda.context._words import check_room, make_note, not_blank
@@ -70,6 +81,7 @@ __all__ = [
     "DEFAULT_BUDGET",
     "FOLD_ABOVE",
     "GIST_SHARE",
+    "IGNORED",
     "KEPT_SHARE",
     "MAX_PARCEL_BYTES",
     "MAX_SOURCE_BYTES",
@@ -89,6 +101,9 @@ __all__ = [
     "Decision",
     "Delete",
     "Extend",
+    "FileChange",
+    "FilePlan",
+    "FileState",
     "Goal",
     "GoalStatus",
     "Image",
@@ -115,6 +130,7 @@ __all__ = [
     "Stored",
     "System",
     "Transcript",
+    "Tree",
     "Usage",
     "VariableStore",
     "Vocabulary",
@@ -122,6 +138,7 @@ __all__ = [
     "apply",
     "break_between",
     "bulk_kind",
+    "change_tree",
     "check_context",
     "check_room",
     "choose_vocabulary",
@@ -140,11 +157,13 @@ __all__ = [
     "lookup",
     "make_note",
     "moved",
+    "net_file_changes",
     "not_blank",
     "pack",
     "parse_spans",
     "paths_of",
     "plain_context",
+    "plan_taking_back",
     "reading_context",
     "rewritten",
     "sendable",
@@ -154,5 +173,7 @@ __all__ = [
     "to_plain",
     "to_plain_dict",
     "to_rich",
+    "without_ignored",
     "without_turn_keys",
+    "worth_showing",
 ]

@@ -7,6 +7,7 @@ from typing import Literal
 
 from attrs import Factory, frozen
 
+from addenda.context._files import FileChange
 from addenda.context._goal import Goal
 from addenda.context._images import Image
 from addenda.context._messages import Message, Place, Reply, Route, System, Usage
@@ -25,7 +26,9 @@ StopReason = Literal[
     "error",
     "waiting",
 ]
-BreakCause = Literal["model", "effort", "actions", "encoder", "fold", "rebase", "handoff", "images"]
+BreakCause = Literal[
+    "model", "effort", "actions", "encoder", "fold", "rebase", "handoff", "images", "undo"
+]
 CellStatus = Literal["ok", "error", "refused", "timeout", "interrupted", "memory", "crashed"]
 
 
@@ -38,11 +41,12 @@ class SessionStarted:
     version: str
     workspace: str | None
     handed_off_by: str | None = None
+    spawned_by: str | None = None
 
 
 @frozen
 class Inherited:
-    """What a session takes over at a handoff, besides its prompt."""
+    """What a session takes over besides its prompt, at a handoff or as a forked child."""
 
     turn: int
     request: tuple[str, ...]
@@ -51,6 +55,7 @@ class Inherited:
     goal: Goal | None
     goal_steps: int
     last_finished: Place | None
+    request_ends: tuple[int, ...] = ()  # how many of its messages the last requests had
 
 
 @frozen
@@ -67,6 +72,8 @@ class Forked:
 
     source: str
     at: str
+    variables: bool = False  # it has those of that step. Once, only a fork from the end had any
+    files: bool = False  # it was given a copy of that step's
 
 
 @frozen
@@ -125,6 +132,76 @@ class PromptFrozen:
 
 
 @frozen
+class FilesFound:
+    """The record of a workspace's files starts here. With no `blob`, it stops."""
+
+    root: str
+    blob: str | None = None  # which lists them
+
+
+@frozen
+class FilesChanged:
+    """What changed in the workspace since the last such record. An undo always ends with one.
+
+    It is `unknown` who did it if a job was running between turns, or if the host died in a turn.
+    """
+
+    place: Place
+    by: Literal["agent", "user", "unknown", "undo"]
+    changes: tuple[FileChange, ...] = ()
+
+
+@frozen
+class Undone:
+    """The session goes back to where it stood before `step`. Later steps get new names.
+
+    The prompt becomes its first `kept` messages, and then `messages`, which a fold had replaced.
+    """
+
+    place: Place  # the undo's own name, by which it can be undone
+    step: Place
+    kept: int
+    messages: tuple[Message, ...] = ()
+    frozen: PromptFrozen | None = None  # if the system text was another
+    request_ends: tuple[int, ...] = ()
+    answered: bool = False
+    request: tuple[str, ...] = ()
+    request_turn: int = 0
+    goal: Goal | None = None
+    pending: tuple[str, ...] = ()  # the ids of the calls that still wait
+    files: tuple[FileChange, ...] = ()  # which are still to be made
+    is_redo: bool = False
+
+
+@frozen
+class ChildStarted:
+    """A cell has spawned a child agent, which has a journal of its own."""
+
+    place: Place
+    id: str
+    task: str
+    fork: bool = False
+
+
+@frozen
+class ChildEnded:
+    """Its usage, with that of its own children, now counts as the session's."""
+
+    place: Place
+    id: str
+    stop_reason: StopReason
+    usage: Usage
+
+
+@frozen
+class ChildEvent:
+    """An event of a running child."""
+
+    id: str
+    event: "Event"
+
+
+@frozen
 class BreakDeclared:
     """The next request need not extend the last."""
 
@@ -162,6 +239,7 @@ class SideRequestSent:
     place: Place
     request: int  # pairs it with its end, since such requests may overlap
     purpose: Literal["gist", "complete", "keep warm"]
+    model: str | None = None  # if it is not the session's
 
 
 @frozen
@@ -250,6 +328,9 @@ class TurnStarted:
     images: tuple[Image, ...] = ()
     by: Literal["user", "host"] = "user"
     variables: tuple[str, ...] = ()  # the names of those that came with it
+    instructions: str | None = None  # for this turn alone
+    typed: bool = False  # it has an output type of its own
+    from_history: bool = False  # it took place elsewhere
 
 
 @frozen
@@ -372,6 +453,8 @@ class TurnEnded:
     steps: int
     hash: str  # of the prompt as the turn left it
     error: str | None = None
+    files: dict[str, str] = Factory(dict)  # the first that it changed, each with the kind of change
+    more_files: int = 0
 
 
 @frozen
@@ -425,6 +508,11 @@ Stored = (
     | CallDecided
     | CallSettled
     | ImagesDropped
+    | FilesFound
+    | FilesChanged
+    | Undone
+    | ChildStarted
+    | ChildEnded
     | NoteSet
     | TurnStarted
     | MessageAdded
@@ -438,5 +526,5 @@ Stored = (
     | CellEnded
     | TurnEnded
 )
-Passing = TextStreamed | OutputStreamed | Waiting  # shown, and never stored
+Passing = TextStreamed | OutputStreamed | Waiting | ChildEvent  # shown, and never stored
 Event = Stored | Passing

@@ -15,6 +15,7 @@ from addenda.context._events import (
     Rebased,
     ReplyReceived,
     RequestSent,
+    Undone,
 )
 from addenda.context._images import image_tokens
 from addenda.context._messages import Message, System
@@ -57,6 +58,12 @@ class Meter:
                 self._count_again(messages, start, system)
             case ImagesDropped():
                 self._count_again(messages, 0, None)
+            case Undone(kept=kept, frozen=frozen):
+                with self._rewriting(frozen.system if frozen else None):
+                    self._own -= sum(count.tokens for count in self._counts[kept + 1 :])
+                    del self._counts[kept + 1 :]
+                    for message in messages[kept:]:
+                        self._replace(len(self._counts), len(self._counts), message)
             case ReplyReceived(reply=reply) if reply.usage.input:
                 self._correction, self._reused = reply.usage.input - self._own, reply.usage.input
                 self._unconfirmed = []

@@ -17,6 +17,7 @@ from typing import Any
 
 from attrs import frozen
 
+from addenda.context._pandas import put_together, taken_apart
 from addenda.context._plain import to_plain
 from addenda.context._rich import RichConverter, bulk_kind, is_key
 from addenda.context._tables import read_table, write_table
@@ -127,6 +128,11 @@ class _Packer:
             return ["pickle", self._add(pickle.dumps(value, 5))]
         if library == "numpy":
             return ["array", self._add(_write_array(value))]
+        if library == "pandas":
+            parts = RichConverter(named_tuples_are_records=False).convert_named(
+                taken_apart(value), "it"
+            )
+            return ["pandas", self.pack(parts)]
         return ["table", library, kind, self._add(write_table(value, library, kind))]
 
     def _add(self, part: Buffer) -> int:
@@ -172,6 +178,8 @@ class _Opener:
                 return _read_array(self._parts.pop(part))
             case ["table", str(library), str(kind), int(part)]:
                 return read_table(self._parts.pop(part), library, kind)
+            case ["pandas", dict(parts)]:
+                return put_together(self.open(parts))
             case ["pickle", int(part)] if self._trusted:
                 return pickle.loads(self._parts.pop(part))
         raise StateError("the value holds a part that is unknown or too large")

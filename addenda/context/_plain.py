@@ -163,7 +163,8 @@ def _simplify(value: Any) -> object:
     if kind.__module__ == "sqlite3" and hasattr(kind, "keys"):
         return dict(value)
     if kind.__module__ == "numpy" and getattr(value, "shape", None) == ():
-        return value.item()
+        is_fine_time = value.dtype.kind in "mM" and type(value.item()) is int
+        return (value.astype(f"{value.dtype.kind}8[us]") if is_fine_time else value).item()
     raise Unfit(f"is of type {kind.__name__}, which is not plain data")
 
 

@@ -1,6 +1,6 @@
 """Where saved variables are kept: what the sandbox needs of a store, and the journal gives."""
 
-from typing import Protocol
+from typing import IO, Protocol
 
 from attrs import frozen
 
@@ -28,6 +28,9 @@ class VariableStore(Protocol):
 
     def get(self, name: str) -> bytes | None:
         """None if it is gone."""
+
+    def open(self, name: str) -> IO[bytes] | None:
+        """A blob's own file, if it has one that never changes."""
 
     def record(self, step: SavedStep) -> bool:
         """Make this the newest save. False if one of its blobs is gone, or the disk is full."""

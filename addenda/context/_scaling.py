@@ -17,7 +17,9 @@ _ORIENTATION = 0x0112  # the EXIF tag
 
 def looks_like_an_image(start: bytes) -> bool:
     is_webp = start[:4] == b"RIFF" and start[8:12] == b"WEBP"
-    return is_webp or start.startswith((PNG_START, JPEG_START, b"GIF87a", b"GIF89a"))
+    is_bmp = start[:2] == b"BM" and start[6:10] == bytes(4)
+    others = PNG_START, JPEG_START, b"GIF87a", b"GIF89a", b"II*\0", b"MM\0*"
+    return is_webp or is_bmp or start.startswith(others)
 
 
 def fitted(data: bytes) -> bytes:

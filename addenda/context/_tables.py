@@ -1,4 +1,4 @@
-"""Frames of pandas, polars and Arrow, as Arrow's stream format.
+"""Tables of polars and Arrow, as Arrow's stream format.
 
 A stream that a cell wrote is checked before it is read: a few bytes of it can otherwise stand for
 gigabytes, by compression, by columns of nothing, or by parts that overlap.
@@ -11,19 +11,18 @@ from typing import Any
 Buffer = bytes | bytearray | memoryview
 
 _VALUES_PER_BYTE, _VALUES_FOR_FREE = 8, 10_000_000
-_UNNAMED = "__unnamed__"  # the column of a pandas series that has no name
+_UNNAMED = "__unnamed__"  # the column of a series that has no name
 
 
-def write_table(value: Any, library: str, kind: str) -> Buffer:
+def write_table(table: Any, library: str, kind: str) -> Buffer:
     if library == "polars":  # which needs no pyarrow
-        frame = value.to_frame() if kind == "Series" else value
+        frame = table.to_frame(table.name or _UNNAMED) if kind == "Series" else table
+        if any(dtype.is_object() for dtype in frame.dtypes):
+            raise TypeError("a column of polars' Object type has no raw form; use .to_list()")
         frame.write_ipc_stream(file := io.BytesIO(), compression="uncompressed")
         return file.getbuffer()
     import pyarrow
 
-    if kind == "Series":
-        value = value.to_frame(_UNNAMED if value.name is None else value.name)
-    table = pyarrow.Table.from_pandas(value, nthreads=1) if library == "pandas" else value
     with pyarrow.ipc.new_stream(sink := pyarrow.BufferOutputStream(), table.schema) as writer:
         writer.write_table(table)
     return memoryview(sink.getvalue()).cast("B")
@@ -31,20 +30,14 @@ def write_table(value: Any, library: str, kind: str) -> Buffer:
 
 def read_table(data: Buffer, library: str, kind: str) -> Any:
     table = _checked(data)
-    if library == "polars":
-        import polars
-
-        frame = polars.DataFrame(polars.from_arrow(table))
-        return frame.to_series() if kind == "Series" else frame
-    if library != "pandas":
+    if library != "polars":
         return table
-    if "_view" in str(table.schema.types):  # many may share one text, which pandas would copy
-        raise ValueError("a column of views cannot be a pandas column")
-    found = table.to_pandas(use_threads=False)
+    import polars
+
+    frame = polars.DataFrame(polars.from_arrow(table))
     if kind != "Series":
-        return found
-    series = found.iloc[:, 0]
-    return series.rename(None) if series.name == _UNNAMED else series
+        return frame
+    return frame.to_series().alias("") if frame.columns == [_UNNAMED] else frame.to_series()
 
 
 def _checked(data: Buffer) -> Any:

@@ -37,15 +37,19 @@ class Transcript:
         self.goal: Goal | None = None
         self.last_cell: ev.CellStarted | ev.CellEnded | None = None
         self.last_finished: Place | None = None
-        self.last_ended: ev.TurnEnded | None = None
+        self.last_started: ev.TurnStarted | None = None
         self.pending: dict[str, ev.CallDeferred] = {}  # by id
         self.unsettled: dict[str, tuple[ev.CallDeferred, ev.CallDecided]] = {}
+        self.files: list[ev.FilesFound | ev.FilesChanged] = []  # from the last `FilesFound` on
+        self.unfinished_undo: ev.Undone | None = None
         self.just_forked = self.answered = self.in_turn = False
+        self._furthest = Place(0)  # of all the names that were given, undone ones too
 
     def add(self, event: ev.Event) -> None:
         self._move_prompt(event)
         self._move_rest(event)
         self._move_deferred(event)
+        self._move_past(event)
 
     @property
     def prompt(self) -> Prompt:
@@ -71,6 +75,17 @@ class Transcript:
     def last_place(self) -> Place:
         """How far the prompt has come."""
         return (self.messages[-1].until or self.messages[-1].place) if self.messages else Place(0)
+
+    @property
+    def next_cell(self) -> Place:
+        """The name for what happens between turns: it counts as one more cell of the last step."""
+        last = max(self._furthest, self.last_finished or Place(0), self.last_place)
+        return evolve(last, cell=last.cell + 1) if last.step else evolve(last, step=1)
+
+    @property
+    def request_ends(self) -> tuple[int, ...]:
+        """How many messages the last two requests had, which is where a cache has its entries."""
+        return tuple(self._request_ends[-2:])
 
     def _move_prompt(self, event: ev.Event) -> None:
         match event:
@@ -99,8 +114,12 @@ class Transcript:
                     self._rewritten_from(0)
             case ev.ImagesDropped(blobs):
                 self._drop_images(set(blobs))
+            case ev.Undone():
+                self.frozen, self._request_ends = event.frozen or self.frozen, [*event.request_ends]
+                self.messages[event.kept :] = event.messages
+                self._hash_again()
             case ev.Inherited():
-                self.broken = True
+                self.broken, self._request_ends = True, [*event.request_ends]
             case ev.Routed(route):
                 self.route = route
 
@@ -121,13 +140,36 @@ class Transcript:
             case ev.CallSettled():
                 self.unsettled.pop(event.id, None)
                 self.queued.append(ev.MessageQueued(event.text, "host"))
+            case ev.Undone(pending=ids):
+                self.pending = {id: call for id, call in self.pending.items() if id in ids}
             case ev.Forked():  # or the same call could be made by both sessions
                 self.pending, self.unsettled = {}, {}
+
+    def _move_past(self, event: ev.Event) -> None:
+        """What an undo needs, and what it does besides changing the prompt."""
+        match event:
+            case ev.RequestSent(place) | ev.CellStarted(place):
+                self._furthest = max(self._furthest, place)
+            case ev.TurnStarted(turn):
+                self._furthest = max(self._furthest, Place(turn))
+            case ev.FilesFound():
+                self.files = [event]
+            case ev.FilesChanged(by=by):
+                self.files.append(event)
+                self.unfinished_undo = None if by == "undo" else self.unfinished_undo
+            case ev.Undone():
+                self.unfinished_undo, self.last_finished = event, event.place
+                self.answered, self.in_turn, self.goal = event.answered, False, event.goal
+                self.request, self.request_turn = list(event.request), event.request_turn
+                self.last_cell = self.last_started = None
 
     def _rewritten_from(self, index: int) -> None:
         """Signed reasoning holds only for its own model, after its own prefix."""
         self.messages[index:] = [evolve(message, opaque=None) for message in self.messages[index:]]
         self._request_ends = [end for end in self._request_ends if end <= index]
+        self._hash_again()
+
+    def _hash_again(self) -> None:
         self.hash = chain_hash("", self.frozen.system) if self.frozen else ""
         for message in self.messages:
             self.hash = chain_hash(self.hash, message)
@@ -145,19 +187,21 @@ class Transcript:
                 self.turn_usage += reply.usage
                 self.replies += isinstance(event, ev.ReplyReceived)
                 self.goal_steps += isinstance(event, ev.ReplyReceived)
+            case ev.ChildEnded(usage=usage):
+                self.usage += usage
+                self.turn_usage += usage
             case ev.CellStarted():
                 self.last_cell = event
             case ev.CellEnded(place):
                 self.last_cell, self.last_finished = event, place
             case ev.TurnStarted(turn, text):
-                self.turn, self.turn_usage = turn, NO_USAGE
+                self.turn, self.turn_usage, self.last_started = turn, NO_USAGE, event
                 # "Go on" means nothing without the task that an earlier turn left unfinished.
                 self.request_turn = self.request_turn if self.request else turn
                 self.request = [*self.request[:1], text]
                 self.just_forked, self.in_turn = False, True
             case ev.TurnEnded(stop_reason=reason):
                 self.answered, self.in_turn = reason == "answered", False
-                self.last_ended = event
                 if reason in ("answered", "cancelled", "refused", "context_full"):
                     self.request = []
             case ev.MessageQueued():
@@ -168,8 +212,8 @@ class Transcript:
                 self.notes.pop(app, None)
             case ev.GoalSet(goal):
                 self.goal, self.goal_steps = goal, 0
-            case ev.Forked():
-                self.just_forked = True
+            case ev.Forked(files=has_files):
+                self.just_forked = not has_files
             case ev.Inherited():
                 self.turn, self.request = event.turn, list(event.request)
                 self.usage, self.turn_usage = event.usage, event.turn_usage

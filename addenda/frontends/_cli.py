@@ -23,6 +23,7 @@ _COMMANDS = {
         ("tools", "List the agent's tools.", "--read-only"),
     ],
     "decide": [("decide", "Allow or refuse a call that waits.", f"last 5f2a9c1e --allow {_MODEL}")],
+    "undo": [("undo", "Take back a turn, with its variables and files.", "last t2/i3")],
     "trust": [("trust", "Trust a project's settings, extension and servers.", "--cwd my-project")],
     "demo": [("demo", "Watch a scripted model work. Needs no key.", "")],
     "doctor": [("doctor", "Try this machine's isolation.", "--python .venv/bin/python")],
@@ -37,7 +38,11 @@ _COMMANDS = {
     ],
     "reading": [
         ("show", "Show a session, or its dict or request at a step.", "last t1/i2 --dict"),
-        ("diff", "Show how the dict changed between two steps.", "last t1 end --values"),
+        (
+            "diff",
+            "Show how the dict or the files changed between two steps.",
+            "last t1 end --values",
+        ),
         ("blame", "Show when a key changed, and who changed it.", "last memory.plan"),
         ("verify", "Check that every prompt was true, and only grew.", "last"),
     ],

@@ -11,8 +11,9 @@ from typing import Literal
 from attrs import frozen
 
 from addenda import events as ev
+from addenda._util.wording import clipped
 from addenda.context._api import Reply, Span
-from addenda.renderers._api import cut_text, sound_fence, without_thought
+from addenda.renderers._api import cut_text, render_changed_files, sound_fence, without_thought
 
 _THOUGHT_TAGS = ("<think>", "<thinking>")
 # Where text may stop being prose: a fence, or a call that the server did not parse.
@@ -33,7 +34,7 @@ class Words:
 class Notice:
     """Something that the host has to say, in the words that every view uses."""
 
-    kind: Literal["trouble", "cache", "said", "warning", "fold", "goal"]
+    kind: Literal["trouble", "cache", "said", "warning", "fold", "goal", "files"]
     text: str
 
 
@@ -180,6 +181,8 @@ def notice_of(event: ev.Event) -> Notice | None:
             return Notice("trouble", f"reply rejected: {reason}")
         case ev.ReplyReceived(miss=ev.Miss(cause, tokens)):
             return Notice("cache", f"cache miss of {tokens:,} tokens: {cause}")
+        case ev.BreakDeclared("undo"):  # which leaves a prefix that the cache has
+            return None
         case ev.BreakDeclared(why, _, reason) if reason:
             return Notice("cache", f"cache break ({why}): {reason}")
         case ev.BreakDeclared(why, tokens) if tokens:
@@ -190,6 +193,8 @@ def notice_of(event: ev.Event) -> Notice | None:
             return Notice("said", f"waits for a decision, as {request_id}: {cut_text(action, 300)}")
         case ev.CallDecided(request_id, allowed):
             return Notice("said", f"{request_id} was {'allowed' if allowed else 'refused'}")
+        case ev.TurnEnded(files=files, more_files=more) if files:
+            return Notice("files", f"files: {render_changed_files(files, more)}")
         case ev.Warned(text):
             return Notice("warning", text)
         case ev.Folded(message=gist):
@@ -207,3 +212,24 @@ def with_prose(so_far: str, added: Iterable[Words]) -> str:
         if words.kind == "prose":
             so_far = words.text if words.anew else so_far + words.text
     return so_far
+
+
+def child_line(event: ev.Event, depth: int = 0) -> tuple[int, str] | None:
+    """One line for a step of a running child, with how deeply it is nested."""
+    match event:
+        case ev.ChildStarted(id=child, task=task, fork=fork):
+            return depth, f"{child} {'forks' if fork else 'starts'}: {_first_line(task)}"
+        case ev.ChildEnded(id=child, stop_reason=reason):
+            return depth, f"{child} ends: {reason}"
+        case ev.ChildEvent(child, ev.CellStarted(code=code)):
+            return depth + 1, f"{child} > {_first_line(code)}"
+        case ev.ChildEvent(child, ev.CellEnded(result=result)):
+            return depth + 1, f"{child} | {_first_line(result)}"
+        case ev.ChildEvent(_, inner):
+            return child_line(inner, depth + 1)
+    return None
+
+
+def _first_line(text: str) -> str:
+    first, more, _ = text.strip().partition("\n")
+    return clipped(first, 100) + (" …" if more else "")

@@ -184,6 +184,8 @@ def _settle(folder: SessionFolder) -> None:
         for record in journal.replay():
             transcript.add(record.event)
             folder.pin(needed_blobs(record.event))
+        if undone := transcript.unfinished_undo:  # its files are those of another machine
+            journal.append(ev.FilesChanged(undone.place, "undo"), time.time())
         for request_id in transcript.pending:
             journal.append(ev.CallDecided(request_id, False, _MOVED), time.time())
 

@@ -18,6 +18,7 @@ import re
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import IO
 
 from addenda._util.files import private
 from addenda._util.log import ignoring, note_ignored
@@ -73,6 +74,12 @@ class BlobStore:
                 return data if blob_name(data) == name else None
         return None
 
+    def open(self, name: str) -> IO[bytes] | None:
+        """To read, unchecked. The file is never written again, so it may be mapped."""
+        with ignoring(OSError):
+            return (self._folder / name).open("rb") if _NAME.fullmatch(name) else None
+        return None
+
     def renew(self, names: Iterable[str]) -> bool:
         """Mark these as just used. False if any is gone."""
         with ignoring(OSError):
@@ -83,12 +90,13 @@ class BlobStore:
 
     def share(self, names: Iterable[str], source: "BlobStore", session_folder: Path) -> None:
         """Keep for one more session those of `names` that `source` has."""
-        for name in filter(_NAME.fullmatch, names):
-            if source._folder == self._folder:
-                with ignoring(OSError), self._locked(fcntl.LOCK_SH):
-                    _add_to_list(name, session_folder)
-            elif (data := source.get(name)) is not None:
+        names = list(filter(_NAME.fullmatch, names))
+        if source._folder != self._folder:
+            for data in filter(None, map(source.get, names)):
                 self.put(data, session_folder)
+        elif names:
+            with ignoring(OSError), self._locked(fcntl.LOCK_SH):
+                _add_to_list("\n".join(names), session_folder)
 
     def collect(self) -> None:
         """Remove what no session lists, and then the oldest blobs if the rest is too much."""

@@ -17,16 +17,18 @@ from addenda import __version__
 from addenda import events as ev
 from addenda._util.files import Home, PathLike, private, state_folder
 from addenda._util.log import ignoring
+from addenda.context._api import Place
 from addenda.errors import ConfigError, JournalError
-from addenda.journal._blobs import BlobStore
+from addenda.journal._blobs import BlobStore, blobs_used_by
 from addenda.journal._inbox import Letter, post_letter
 from addenda.journal._lines import JOURNAL, EventFile, Record
-from addenda.journal._payloads import blobs_of, needed_blobs, with_preview_only
+from addenda.journal._payloads import needed_blobs, with_preview_only
 from addenda.journal._variables import FILE_NAME as VARIABLES_NAME
 from addenda.journal._variables import SavedVariables, newest_blobs
 
 _JOURNAL_NAME = "journal.jsonl"
 PINNED_NAME = "pinned.1"
+_PARENT_NAME = "parent.1"
 _ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9._@-]{0,127}")
 _ID_LETTERS = "23456789abcdefghjkmnpqrstuvwxyz"
 
@@ -85,10 +87,12 @@ class SessionFolder:
         return cls(Path(path, _JOURNAL_NAME) if os.path.isdir(path) else Path(path))
 
     @classmethod
-    def all(cls, home: Home = None) -> list["SessionFolder"]:
+    def all(cls, home: Home = None, *, children: bool = False) -> list["SessionFolder"]:
         """Every stored session, the most recently written first."""
         times = {}
         for path in _sessions(home).glob(f"*/{_JOURNAL_NAME}"):
+            if not children and path.with_name(_PARENT_NAME).exists():
+                continue
             with ignoring(OSError):
                 times[path] = path.stat().st_mtime_ns
         return [cls(path) for path in sorted(times, key=times.__getitem__, reverse=True)]
@@ -132,8 +136,12 @@ class SessionFolder:
         """Become the session's one writer."""
         return EventFile(self.journal_path, JOURNAL)
 
-    def saved_variables(self, after: str | None = None) -> SavedVariables:
-        return SavedVariables(self.path, self.blob_store(), after)
+    def saved_variables(self, before: Place | None = None) -> SavedVariables:
+        """With `before`, as they stood at that step, which may lie before a handoff."""
+        for folder in reversed(self.chain()) if before else ():
+            if (saves := SavedVariables(folder.path, self.blob_store(), before)).newest_line():
+                return saves
+        return SavedVariables(self.path, self.blob_store(), before)
 
     def records(self) -> Iterator[Record]:
         return JOURNAL.read(self.journal_path)
@@ -188,6 +196,28 @@ class SessionFolder:
         with ignoring(OSError), open(self.path / "handoff.json", "w", opener=private) as file:
             json.dump(manifest, file, indent=1)
 
+    # Children
+
+    @property
+    def parent_id(self) -> str | None:
+        """Of the session that spawned this one."""
+        with ignoring(OSError):
+            return (self.path / _PARENT_NAME).read_text("latin-1")
+        return None
+
+    def mark_as_child_of(self, parent_id: str) -> None:
+        with ignoring(OSError), open(self.path / _PARENT_NAME, "w", opener=private) as file:
+            file.write(parent_id)
+
+    def _with_descendants(self, folders: set["SessionFolder"]) -> set["SessionFolder"]:
+        parents = {child: child.parent_id for child in self.all(self._home, children=True)}
+        newest = folders
+        while newest:
+            ids = {folder.id for folder in newest}
+            newest = {child for child, parent in parents.items() if parent in ids} - folders
+            folders = folders | newest
+        return folders
+
     # The inbox
 
     def post(self, letter: Letter) -> None:
@@ -205,41 +235,48 @@ class SessionFolder:
 
     # Forking and removing
 
-    def fork(self, records: Sequence[Record], at: str, target: "SessionFolder") -> None:
-        """Make `target` a session with these records of ours. Variables come only from our end."""
+    def fork(
+        self, records: Sequence[Record], at: str, target: "SessionFolder", *, files: bool = False
+    ) -> None:
+        """Make `target` a session with these records of ours, and the variables of that step."""
         if target.exists():
             raise ConfigError(f"the session {target.id} already exists")
         first = records[0].event
         assert isinstance(first, ev.SessionStarted)
-        started = evolve(first, format=JOURNAL.version, id=target.id, version=__version__)
+        started = evolve(
+            first, format=JOURNAL.version, id=target.id, version=__version__, spawned_by=None
+        )
         with contextlib.closing(target.open_journal()) as journal:
             try:
                 journal.append(started, time.time())
                 for record in records[1:]:
                     if not isinstance(record.event, ev.HandedOff):
                         journal.append(with_preview_only(record.event), record.time)
-                journal.append(ev.Forked(first.id, at), time.time())
+                journal.append(ev.Forked(first.id, at, variables=True, files=files), time.time())
             except JournalError:
                 target.discard()
                 raise
-            blobs = {name for record in records for name in blobs_of(record.event)}
-            target.pin({name for record in records for name in needed_blobs(record.event)})
+            needed = {name for record in records for name in needed_blobs(record.event)}
+            target.pin(needed)
+            blobs = needed.union(*(blobs_used_by(folder.path) for folder in self.chain()))
             target.blob_store().share(blobs, self.blob_store(), target.path)
-            if at == "end" and not self._successor_id():
-                self.saved_variables().pass_to(target.saved_variables())
+            before = None if at == "end" else Place(1) if at == "start" else Place.parse(at)
+            self.saved_variables(before).pass_to(target.saved_variables(), every=True)
             # The step may lie before a handoff, in a session that has the copy of the workspace.
             for file in (self.workspace_copy, self.sibling(first.id).workspace_copy):
                 with ignoring(OSError):
                     shutil.copy(file, target.path)
 
     def remove(self) -> None:
-        """Delete it, the sessions that handoffs link to it, and the blobs that only they use."""
+        """Delete it, its handoffs and its children, and the blobs that only they use."""
         try:
             last = self.latest()
             # Found from each one's own last record, since a fork also names where it came from.
-            linked = {other for other in self.all(self._home) if other._leads_to(last)}
+            every = self.all(self._home, children=True)
+            linked = {other for other in every if other._leads_to(last)}
         except (JournalError, ConfigError):
             linked = {self}
+        linked = self._with_descendants(linked)
         with contextlib.ExitStack() as locks:
             for folder in linked:
                 locks.callback(folder.open_journal().close)  # refuses a session that is running

@@ -7,8 +7,11 @@ import time
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterable
 from typing import TypeVar
 
+from attrs import evolve
+
 from addenda import events as ev
 from addenda._util.aio import awaited
+from addenda._util.log import ignoring
 from addenda.context._api import (
     CacheWatch,
     Meter,
@@ -89,6 +92,11 @@ class Log:
     def get_blob(self, name: str) -> bytes | None:
         return self._store.get(name)
 
+    def stored_records(self) -> list[Record]:
+        """All of them, read from the disk, with those from before any handoffs."""
+        records = self.folder.lineage()
+        return [evolve(r, event=with_images_linked(r.event, self._store)) for r in records]
+
     def read_inbox(self) -> None:
         """Record the notes and messages that other processes have posted."""
         for letter in take_letters(self._inboxes):
@@ -108,6 +116,8 @@ class Log:
         with self._lock:
             events, journal = list(seed), successor.open_journal()
             try:
+                if parent_id := self.folder.parent_id:
+                    successor.mark_as_child_of(parent_id)
                 self.variables.move_to(successor.path)
                 for event in events:
                     journal.append(event, time.time())
@@ -146,7 +156,8 @@ class Log:
         if needed := needed_blobs(event):
             self.folder.pin(needed)
             for image in images_of(event):
-                self.put_blob(image.data)
+                with ignoring(JournalError):  # it is lost, and will leave the prompt
+                    self.put_blob(image.data)
             self._store.share(needed, self._store, self.folder.path)  # as after a handoff
 
     def _view(self, event: Stored, when: float) -> None:

@@ -15,10 +15,6 @@ LOADED_BYTES = 1_000_000  # a larger blob is read only by whoever needs it whole
 _PREVIEW_CHARS = 200
 
 
-def blobs_of(event: Stored) -> list[str]:
-    return [*filter(None, [_payload_blob(event)]), *needed_blobs(event)]
-
-
 def needed_blobs(event: Stored) -> list[str]:
     """Those without which the session cannot go on as it was."""
     if isinstance(event, ev.CallDeferred):
@@ -27,19 +23,28 @@ def needed_blobs(event: Stored) -> list[str]:
 
 
 def images_of(event: Stored) -> tuple[Image, ...]:
-    if isinstance(event, ev.MessageAdded):
+    if isinstance(event, ev.MessageAdded | ev.Folded):
         return event.message.images
+    if isinstance(event, ev.Undone):
+        return tuple(image for message in event.messages for image in message.images)
     return event.images if isinstance(event, ev.TurnStarted | ev.CellEnded) else ()
 
 
 def with_images_linked(event: Stored, store: BlobStore) -> Stored:
     """The event as it was read, with images that find their bytes in `store`."""
-    images = tuple(evolve(i, source=functools.partial(store.get, i.blob)) for i in images_of(event))
-    match event:
-        case ev.MessageAdded(message) if images:
-            return ev.MessageAdded(evolve(message, images=images))
-        case ev.TurnStarted() | ev.CellEnded() if images:
-            return evolve(event, images=images)
+
+    def linked(images: tuple[Image, ...]) -> tuple[Image, ...]:
+        return tuple(evolve(i, source=functools.partial(store.get, i.blob)) for i in images)
+
+    match event if images_of(event) else None:
+        case (ev.MessageAdded(message=message) | ev.Folded(message=message)) as with_message:
+            return evolve(with_message, message=evolve(message, images=linked(message.images)))
+        case ev.Undone(messages=messages) as undone:
+            return evolve(
+                undone, messages=tuple(evolve(m, images=linked(m.images)) for m in messages)
+            )
+        case (ev.TurnStarted() | ev.CellEnded()) as with_images:
+            return evolve(with_images, images=linked(with_images.images))
     return event
 
 

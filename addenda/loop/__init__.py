@@ -6,6 +6,7 @@ from addenda.loop._agent import Agent
 from addenda.loop._options import AgentKeywords, RunKeywords
 from addenda.loop._permissions import Approval, Defer, PermissionRequest, Reject, ToolCall
 from addenda.loop._turn import Turn
+from addenda.loop._undo import Undo
 
 __all__ = [
     "AdviceStep",
@@ -23,5 +24,6 @@ __all__ = [
     "StopReason",
     "ToolCall",
     "Turn",
+    "Undo",
     "default_policy",
 ]

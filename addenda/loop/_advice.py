@@ -47,6 +47,12 @@ class Advice:
             core = functools.partial(_advised, step, key, advice, core)
         return core
 
+    def for_a_child(self) -> "Advice":
+        """All but that around a whole turn, which is the parent's own business."""
+        child = Advice()
+        child._around |= {step: dict(each) for step, each in self._around.items() if step != "loop"}
+        return child
+
     def save(self) -> Callable[[], None]:
         """Returns what puts all advice back as it is now."""
         saved = {step: dict(advice) for step, advice in self._around.items()}

@@ -37,11 +37,12 @@ from addenda.context._api import (
 )
 from addenda.errors import AddendaError, ConfigError, SessionBusyError
 from addenda.events import Event, MessageQueued, Said
-from addenda.journal._api import Listener
+from addenda.journal._api import Listener, standing
 from addenda.loop._advice import AdviceStep
 from addenda.loop._assembly import assemble, limits_of_a_call
 from addenda.loop._calls import decide, take_turn
 from addenda.loop._cells import Cells
+from addenda.loop._children import offer_children
 from addenda.loop._current import TurnState
 from addenda.loop._grants import AskUser
 from addenda.loop._history import messages_of
@@ -51,6 +52,7 @@ from addenda.loop._options import AgentKeywords, Extension, RunKeywords, spelled
 from addenda.loop._permissions import PermissionRequest, Reject, ToolCall
 from addenda.loop._recipes import DEFAULT_EXTENSIONS
 from addenda.loop._turn import Turn, catch_up
+from addenda.loop._undo import Undo, undo
 from addenda.models._api import Model
 from addenda.renderers._api import HOSTS_CALL, cut_text, render_value
 from addenda.sandbox._api import Backend, Cell
@@ -74,6 +76,7 @@ class Agent:
         self._blocking = Blocking()
         with contextlib.ExitStack() as closing:
             self._parts = assemble(model, options, closing)
+            offer_children(self._parts, closing)
             closing.callback(self._blocking.close)
             self._close = weakref.finalize(self, closing.pop_all().close)
         self._log, self._routing = self._parts.log, self._parts.routing
@@ -145,7 +148,7 @@ class Agent:
     @property
     def messages(self) -> list[dict[str, str]]:
         """The conversation as roles and contents: the user's words, and each turn's answer."""
-        events = (record.event for record in self._log.folder.lineage())
+        events = (record.event for record in standing(self._log.folder.lineage()))
         return messages_of(events, self._parts.history)
 
     @property
@@ -226,8 +229,31 @@ class Agent:
     async def aget(self, name: str) -> Any:
         """`get` for asyncio."""
         with self._exclusively():
+            await self._parts.look_at_files()
             await self._parts.state.open()
             return await in_thread(lambda: self._parts.repl.get(name))
+
+    def undo(self, step: str | None = None, *, force: bool = False) -> Undo:
+        """Put the prompt, `memory`, the variables and the files back to before the last turn.
+
+        Or to before `step`, such as "t2/i3". A file that the user has changed too is left alone,
+        unless `force`. Nothing leaves the journal.
+        """
+        return self._block(lambda: self.aundo(step, force=force))
+
+    async def aundo(self, step: str | None = None, *, force: bool = False) -> Undo:
+        """`undo` for asyncio."""
+        with self._exclusively():
+            return await undo(self._parts, step, force=force, is_redo=False)
+
+    def redo(self, *, force: bool = False) -> Undo:
+        """Take back the last undo, if no turn has followed it."""
+        return self._block(lambda: self.aredo(force=force))
+
+    async def aredo(self, *, force: bool = False) -> Undo:
+        """`redo` for asyncio."""
+        with self._exclusively():
+            return await undo(self._parts, None, force=force, is_redo=True)
 
     def command(self, line: str, *, on_event: Listener | None = None) -> str | None:
         """Run a slash command, such as "/usage". `run` never takes its prompt for one."""
@@ -366,7 +392,17 @@ class Agent:
     ) -> Any:
         """Call a tool as a cell would. With `tell`, the model is shown the call and its result."""
         call = ToolCall(self.tools[name], (), to_rich(arguments or {}, "arguments"))
-        result = await self._parts.toolbox.call(name, **call.kwargs)
+        parts, files = self._parts, self._parts.files
+        may_write = call.op.tag != "read" or call.name == "spawn"
+        if is_recorded := may_write and not parts.current.turn:
+            await parts.look_at_files()
+            await in_thread(files.wait)
+        try:
+            result = await parts.toolbox.call(name, **call.kwargs)
+        finally:
+            if is_recorded:
+                files.after_cells(self._log.transcript.next_cell)
+                await in_thread(files.wait)
         if tell:
             room = self._parts.repl.bounds.result_chars
             opening = HOSTS_CALL.format(call=f"{call.name}({cut_text(call.written, room)})")

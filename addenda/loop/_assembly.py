@@ -2,24 +2,27 @@
 
 import contextlib
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 from attrs import frozen
 
 from addenda import __version__
+from addenda._util.aio import in_thread
 from addenda._util.extras import require
 from addenda._util.files import PathLike, several
 from addenda._util.secrets import Secrets
 from addenda._util.text import read_text
-from addenda.context._api import choose_vocabulary
+from addenda.context._api import Place, choose_vocabulary
 from addenda.errors import ConfigError
 from addenda.events import SessionStarted
 from addenda.journal._api import JOURNAL, CallRecorder, Log, SessionFolder, new_session_id
 from addenda.loop._advice import Advice
+from addenda.loop._built_ins import Guide, ask_tool, finish_tool
 from addenda.loop._current import Current
 from addenda.loop._decisions import Decisions
+from addenda.loop._files import FileHistory
 from addenda.loop._folding import Folds
 from addenda.loop._goals import Goals
 from addenda.loop._grants import Grants
@@ -32,7 +35,7 @@ from addenda.loop._routing import Routing
 from addenda.loop._skills import Skills, skill_folders
 from addenda.loop._state import SessionDict
 from addenda.loop._terms import Terms
-from addenda.loop._tools import Guide, Toolbox, ask_tool, finish_tool
+from addenda.loop._tools import Toolbox
 from addenda.loop._window import Window
 from addenda.models._api import Model
 from addenda.sandbox._api import Backend, Repl, Workspace, make_backend, make_repl
@@ -59,6 +62,9 @@ class Parts:
     folds: Folds
     window: Window
     decisions: Decisions
+    files: FileHistory
+    permissions: Permissions
+    other_model: Callable[[str], Model]  # by its name, if the user has allowed it
     terms: Terms
     history: list[Earlier]  # that the session is to start from, until it has been told
 
@@ -81,27 +87,70 @@ class Parts:
         history, self.history[:] = list(self.history), []
         tell_history(history, self.log, self.state)
 
+    async def look_at_files(self) -> None:
+        """Between turns, before all else: finish an undo, and record what the user has changed."""
+
+        def look() -> None:
+            self.finish_undo()
+            self.files.before_turn(Place(self.log.transcript.turn + 1))
+
+        if self.workspace or self.log.transcript.unfinished_undo:
+            await in_thread(look)
+
+    def finish_undo(self) -> dict[str, str]:
+        """Put back the variables and files of the journal's undo. Gives the paths that failed."""
+        if not (undone := self.log.transcript.unfinished_undo):
+            return {}
+        saved = self.log.folder.saved_variables(undone.step).newest_line()
+        self.log.variables.go_on_from(saved, undone.place)
+        return self.files.finish_undo(undone.place, undone.files)
+
+
+@frozen
+class FromParent:
+    """What a child shares with its parent. `seed` writes the first events of its journal."""
+
+    id: str
+    backend: Backend
+    advice: Advice
+    permissions: Permissions
+    other_model: Callable[[str], Model]
+    seed: Callable[[Log], None]
+
 
 def assemble(
-    model: str | Model | None, options: AgentKeywords, closing: contextlib.ExitStack
+    model: str | Model | None,
+    options: AgentKeywords,
+    closing: contextlib.ExitStack,
+    parent: FromParent | None = None,
 ) -> Parts:
     """Open or create the session. `closing` gets all that must be closed."""
     cells_options = options.copy()
     cells_options["read_only"] = options["read_only"] or options["approve_writes"]
     skills, history = skill_folders(options["skills"]), read_history(options["history"] or ())
     cells_options["allow_read"] = [*several(options["allow_read"]), *skills]
-    backend = make_backend(options["workspace"], cells_options, options["home"])
+    backend = (
+        parent.backend
+        if parent
+        else make_backend(options["workspace"], cells_options, options["home"])
+    )
     own_tools = OpTable(options["tools"])
-    log = _open_log(options, backend, closing)
+    log = _open_log(options, backend, closing, parent)
     if history and log.transcript.messages:
         raise ConfigError(f"the session {log.folder.id} has begun, so it cannot start from history")
     repl = make_repl(backend, options, log.variables)
+    repl.is_child = parent is not None
     closing.callback(repl.close)
     workspace = _open_workspace(options, repl, closing)
+    recorded = workspace if options["keep_workspace"] else None
+    files = FileHistory(log, repl, recorded, read_only=options["read_only"])
+    closing.callback(files.close)
     routing = Routing(model, options, log)
     closing.callback(routing.close)
+    other_model = parent.other_model if parent else routing.other_model
 
-    advice, current = Advice(), Current(limits_of_a_call(options))
+    advice = parent.advice.for_a_child() if parent else Advice()
+    current = Current(limits_of_a_call(options))
     requester = Requester(routing, log, advice, current, options["max_retries"])
     calls = CallRecorder(log, secrets := _secrets(options, workspace))
     if options["tracing"] != "off":
@@ -110,7 +159,9 @@ def assemble(
 
         spans = Tracing(log, secrets if options["tracing"] == "content" else None)
         log.subscribe(spans.add)
-    permissions = Permissions(options["approve"], options["yolo"], log.warn)
+    permissions = (
+        parent.permissions if parent else Permissions(options["approve"], options["yolo"], log.warn)
+    )
     toolbox = Toolbox(
         repl,
         log,
@@ -125,14 +176,17 @@ def assemble(
     listed = Skills(
         skills, None if options["skills"] is None else backend.access.workspace, log.warn
     )
-    state = SessionDict(log, repl, workspace, toolbox, routing, options, listed)
+    state = SessionDict(log, repl, workspace, toolbox, routing, options, listed, files)
     folds = Folds(log, state, repl, current)
     window = Window(log, state, routing, requester, folds, options)
 
     finish = finish_tool(current, goals, options["output_type"])
     toolbox.add([goals, folds, Guide(toolbox), finish], built_in=True)
     if options["builtins"]:
-        toolbox.add([ask_tool(requester), *(workspace.tools() if workspace else ())], built_in=True)
+        toolbox.add(
+            [ask_tool(requester, other_model), *(workspace.tools() if workspace else ())],
+            built_in=True,
+        )
     toolbox.add_own(own_tools)
     if options["mcp_servers"]:
         servers = McpServers(_read_servers(options["mcp_servers"]), backend.access.workspace)
@@ -142,7 +196,8 @@ def assemble(
         options=options, log=log, repl=repl, workspace=workspace, advice=advice, current=current,
         routing=routing, requester=requester, calls=calls, toolbox=toolbox, goals=goals,
         state=state, folds=folds, window=window, grants=Grants(repl, log), history=history,
-        decisions=Decisions(log, toolbox, repl),
+        decisions=Decisions(log, toolbox, repl, files), files=files, permissions=permissions,
+        other_model=other_model,
         terms=Terms(toolbox, current, goals, options["output_type"]),
     )  # fmt: skip
 
@@ -152,14 +207,26 @@ def limits_of_a_call(options: AgentKeywords) -> Limits:
     return Limits(cost=options["max_cost"], seconds=options["max_time"])
 
 
-def _open_log(options: AgentKeywords, backend: Backend, closing: contextlib.ExitStack) -> Log:
+def _open_log(
+    options: AgentKeywords,
+    backend: Backend,
+    closing: contextlib.ExitStack,
+    parent: FromParent | None,
+) -> Log:
     session_id = new_session_id() if options["session_id"] is None else options["session_id"]
     folder = SessionFolder.named(session_id, options["home"]).latest()
     log = Log(folder, choose_vocabulary(), backend.warnings)
     closing.callback(log.close)
     if log.is_new:
         root = str(backend.access.workspace) if backend.access.workspace else None
-        log.record(SessionStarted(JOURNAL.version, session_id, __version__, root))
+        log.record(
+            SessionStarted(
+                JOURNAL.version, session_id, __version__, root, None, parent.id if parent else None
+            )
+        )
+    if parent:
+        folder.mark_as_child_of(parent.id)
+        parent.seed(log)
     return log
 
 

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from attrs import evolve
 
-from addenda._util.aio import Stop, to_the_end
+from addenda._util.aio import Stop, in_thread, to_the_end
 from addenda.context._api import Image, Place
 from addenda.events import CellEnded, CellStarted, OutputStreamed
 from addenda.loop._assembly import Parts
@@ -47,6 +47,8 @@ class Cells:
         A cancellation stops the running cell, and is raised only once every cell has its result.
         """
         turn, stop, failed, results = self._turn, Stop(), False, []
+        if self._parts.workspace:
+            await in_thread(lambda: self._parts.files.before_cells(turn.place))
         for number, action in enumerate(actions, start=1):
             place, is_last = evolve(turn.place, cell=number), number == len(actions)
             cell, result = None, AFTER_FINISH if turn.finished else NOT_RUN
@@ -55,6 +57,8 @@ class Cells:
                 cell, result = await self._run(place, action.code, "model", stop)
                 failed = cell.error is not None or stop.is_set()
             results.append(result)
+            if is_last:
+                self._parts.files.after_cells(turn.place)
             try:
                 if cell and not stop.is_set():
                     await self._parts.grants.offer(grants_lacked(cell))
@@ -77,10 +81,11 @@ class Cells:
 
     async def run_users_cell(self, code: str) -> Cell:
         """Between turns. It is numbered as one more cell of the last step."""
-        transcript, stop = self._log.transcript, Stop()
-        last = max(transcript.last_finished or Place(0), transcript.last_place)
-        place = evolve(last, cell=last.cell + 1) if last.step else evolve(last, step=1)
+        place, stop, files = self._log.transcript.next_cell, Stop(), self._parts.files
+        await in_thread(files.wait)
         cell, result = await self._run(place, code, "user", stop)
+        files.after_cells(place)
+        await to_the_end(files.wait, stop)
         self._state.watch_git()
         shown = fenced(cut_text(code, self._repl.bounds.result_chars))
         self._state.tell("notice", place, f"{USERS_CELL}\n{shown}\n{result}", images=cell.images)
@@ -120,6 +125,18 @@ class Cells:
                 images=images,
             )
 
+    async def _end_children(self, stop: Stop) -> None:
+        """None outlives its cell, so that its usage and its files belong to that cell."""
+        while running := [task for task in self._turn.children if not task.done()]:
+            for task in running:
+                if not task.cancelling():
+                    task.cancel()
+            try:
+                await asyncio.wait(running)
+            except asyncio.CancelledError as cancellation:
+                stop.cancellation = cancellation
+                stop.set()
+
     async def _run(
         self, place: Place, code: str, by: Literal["model", "user"], stop: Stop
     ) -> tuple[Cell, str]:
@@ -141,6 +158,7 @@ class Cells:
             return await to_the_end(functools.partial(run, source), stop)
 
         cell = await self._parts.advice.around("run_cell", run_cell)(code)
+        await self._end_children(stop)
         result = fit_result(cell, repl.bounds.result_chars)
         turn.images += cell.images
         reminder = self._state.reminder() if by == "model" and not turn.finished else None

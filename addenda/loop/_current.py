@@ -1,5 +1,6 @@
 """The state of one turn, and how the agent's longer-lived parts find the turn that is running."""
 
+import asyncio
 import contextlib
 import contextvars
 import json
@@ -53,6 +54,7 @@ class TurnState:
     asked_folds: list[AskedFold] = Factory(list)
     deferred: list[str] = Factory(list)  # the calls that now wait, as the user is shown them
     images: list[Image] = Factory(list)  # that its cells have shown
+    children: list[asyncio.Task[Any]] = Factory(list)  # the calls of `spawn`
 
 
 class Current:

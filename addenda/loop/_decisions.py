@@ -11,6 +11,7 @@ from addenda.context._api import Parcel, Place
 from addenda.errors import AddendaError, ConfigError, StateError
 from addenda.events import CallDecided, CallDeferred, CallSettled
 from addenda.journal._api import Log
+from addenda.loop._files import FileHistory
 from addenda.loop._permissions import PermissionRequest, Reject, ToolCall
 from addenda.loop._tools import Toolbox
 from addenda.renderers._api import (
@@ -31,8 +32,8 @@ _ACTION_CHARS = 300
 class Decisions:
     """Lists the calls that wait, and settles them."""
 
-    def __init__(self, log: Log, toolbox: Toolbox, repl: Repl) -> None:
-        self._log, self._toolbox, self._repl = log, toolbox, repl
+    def __init__(self, log: Log, toolbox: Toolbox, repl: Repl, files: FileHistory) -> None:
+        self._log, self._toolbox, self._repl, self._files = log, toolbox, repl, files
 
     @property
     def pending(self) -> tuple[PermissionRequest, ...]:
@@ -63,6 +64,7 @@ class Decisions:
 
     async def _make(self, call: ToolCall, deferred: CallDeferred) -> str:
         room = self._repl.bounds.result_chars
+        await in_thread(self._files.wait)
         set_cell_folder(deferred.folder)
         try:
             result = await self._toolbox.call_approved(call, deferred.action)
@@ -74,6 +76,7 @@ class Decisions:
                 outcome = RETURNED_AS.format(name=name, value=value)
         finally:
             set_cell_folder(None)
+            self._files.after_cells(Place(self._log.transcript.turn + 1))
         return APPROVED.format(action=brief(deferred.action), outcome=outcome)
 
     async def _keep(self, call: ToolCall, result: object) -> str | None:

@@ -3,6 +3,8 @@
 import itertools
 from collections.abc import Iterable
 
+from attrs import evolve
+
 from addenda.context._api import Data, Message, Place, Span, parse_spans, rewritten
 from addenda.errors import ConfigError, PromiseError
 from addenda.events import (
@@ -14,8 +16,9 @@ from addenda.events import (
     Rebased,
     TurnStarted,
 )
-from addenda.journal._api import Log
+from addenda.journal._api import Log, standing
 from addenda.loop._current import AskedFold, Current, TurnState
+from addenda.loop._images import still_needed
 from addenda.loop._state import SessionDict
 from addenda.renderers._api import (
     GIST_FOLLOWS,
@@ -59,7 +62,7 @@ class Folds:
     ) -> list[Data]:
         """Past steps, folded ones too: [{"step", "code", "result"} or {"step", "role", "text"}]."""
         spans, found, code = steps and parse_spans(steps), [], ""
-        for record in self._log.folder.lineage():
+        for record in standing(self._log.folder.lineage()):
             match record.event:
                 case CellStarted(_, code):
                     continue
@@ -119,9 +122,19 @@ class Folds:
             return f"{body}\n\n{OPEN_REQUEST}\n" + "\n\n".join(transcript.request)
         return body
 
+    def with_images(self, folded: Folded) -> Folded:
+        """A gist cannot stand for a picture that the model still has to work on."""
+        images, lost = still_needed(self._log.transcript, folded.start, folded.stop)
+        if lost:
+            self._log.warn(
+                f"{lost} of the newest images did not fit, and the model cannot see them"
+            )
+        return evolve(folded, message=evolve(folded.message, images=tuple(images)))
+
     def commit(self, rewrite: Folded | Rebased, reason: str = "") -> None:
         """Check that the dict is the same after the rewrite as before it, and only then make it."""
         prompt = self._log.transcript.prompt
+        rewrite = self.with_images(rewrite) if isinstance(rewrite, Folded) else rewrite
         if diff(self._state.baseline, state_of(rewritten(prompt, rewrite))):
             raise PromiseError("a fold would have changed the dict, and so was not made")
         lost = sum(self._log.meter.sizes()[0 if rewrite.system else rewrite.start + 1 :])

@@ -51,7 +51,13 @@ def read_history(history: Iterable[Mapping[str, Any]]) -> list[Earlier]:
 
 
 def _read_message(message: object) -> Earlier:
-    match message:
+    match _as_data(message):
+        case {"type": "function_call" | "reasoning"} as item:
+            return _read_message({"role": "assistant", "content": item})
+        case {"type": "function_call_output", "output": output}:
+            return _read_message({"role": "tool", "content": output})
+        case {"role": "user", "content": [_, *_] as blocks} if all(map(_is_result, blocks)):
+            return _read_message({"role": "tool", "content": [b.get("content") for b in blocks]})
         case {"role": "user" | "assistant" | "system" | "developer" | "tool" as role, **fields}:
             parts = [*_parts(fields.get("content")), *_parts(fields.get("tool_calls"))]
             text = sendable("\n".join(part for part in parts if isinstance(part, str)))
@@ -62,8 +68,17 @@ def _read_message(message: object) -> Earlier:
     raise ConfigError("it needs a role: user, assistant, system, developer or tool")
 
 
+def _as_data(value: Any) -> Any:
+    """The vendors' SDKs give pydantic models."""
+    return value.model_dump(exclude_none=True) if hasattr(value, "model_dump") else value
+
+
+def _is_result(block: object) -> bool:
+    return isinstance(block, dict) and block.get("type") == "tool_result"
+
+
 def _parts(content: object) -> Iterator[str | bytes]:
-    match content:
+    match content := _as_data(content):
         case None | {"type": "thinking" | "redacted_thinking" | "reasoning"}:
             return
         case str(text) | {"text": str(text)} | {"refusal": str(text)}:
@@ -75,12 +90,17 @@ def _parts(content: object) -> Iterator[str | bytes]:
             yield base64.b64decode(data)
         case {"image_url": {"url": str(url)} | str(url)} if url.startswith("data:"):
             yield base64.b64decode(url.partition(",")[2])
-        case {"type": "tool_use", "name": name, "input": arguments}:
+        case {"type": "tool_use" | "server_tool_use", "name": name, "input": arguments}:
             yield EARLIER_CALL.format(name=name, arguments=json.dumps(arguments, default=str))
-        case {"function": {"name": name, "arguments": arguments}}:
+        case {"function": {"name": name, "arguments": arguments}} | {
+            "name": name,
+            "arguments": arguments,
+        }:
             yield EARLIER_CALL.format(name=name, arguments=arguments)
         case {"type": "tool_result", **fields}:
             yield from (EARLIER_RESULT, *_parts(fields.get("content")))
+        case {"type": str(kind), "content": result} if kind.endswith("_tool_result"):
+            yield from (EARLIER_RESULT, json.dumps(result, default=str))
         case _:
             raise ConfigError(f"this is no text, inline image or call: {content!r:.80}")
 
@@ -90,7 +110,7 @@ def tell_history(history: list[Earlier], log: Log, state: SessionDict) -> None:
     for asked, answer in _as_turns(history):
         place = Place(log.transcript.turn + 1)
         by: Literal["user", "host"] = "user" if asked.by == "user" else "host"
-        log.record(ev.TurnStarted(place.turn, asked.text, asked.images, by))
+        log.record(ev.TurnStarted(place.turn, asked.text, asked.images, by, from_history=True))
         text = state.with_images_named(asked.text, asked.images)
         state.tell("turn", place, text, ends_step=False, images=asked.images)
         if answer:
@@ -114,7 +134,9 @@ def messages_of(events: Iterable[Stored], untold: list[Earlier]) -> list[dict[st
     said = [(earlier.by, earlier.text) for earlier in untold if earlier.by != "host"]
     for event in events:
         match event:
-            case ev.TurnStarted(text=text, by="user") | ev.MessageQueued(text, "user"):
+            case ev.TurnStarted(text=text, images=images, by="user"):
+                said.append(("user", text or " ".join(f"[{image}]" for image in images)))
+            case ev.MessageQueued(text, "user"):
                 said.append(("user", text))
             case ev.TurnEnded(answer=answer) if answer:
                 said.append(("assistant", answer))

@@ -1,11 +1,22 @@
 """Images in a session: taking in the user's, and keeping the prompt to what its provider takes."""
 
+import math
 import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from addenda._util.files import PathLike
-from addenda.context._api import MAX_SOURCE_BYTES, Image, Message, Route, fitted, image_of
+from addenda.context._api import (
+    MAX_SOURCE_BYTES,
+    Image,
+    Message,
+    Route,
+    Span,
+    Transcript,
+    fitted,
+    image_of,
+    image_tokens,
+)
 from addenda.errors import ConfigError, JournalError, ModelError, StateError
 from addenda.events import BreakDeclared, ImagesDropped
 from addenda.journal._api import Log
@@ -17,6 +28,7 @@ Picture = PathLike | bytes | Image
 MOST_GIVEN = 20  # with one message
 # Of one request, at the strictest provider that states them. Base64 adds a third to the bytes.
 _MOST_IMAGES, _MOST_BYTES = 100, 20_000_000
+_CARRIED_SHARE = 0.35  # of the window, for the images that stay with a gist
 
 
 def read_images(given: Iterable[Picture]) -> tuple[Image, ...]:
@@ -46,9 +58,37 @@ def _read(picture: object, number: int) -> Image:
 
 def images_fit(messages: Sequence[Message], route: Route, share: float = 1) -> bool:
     """Whether these messages take no more than `share` of the images that one request may have."""
-    images = [image for message in messages for image in message.images]
+    return _fit([image for message in messages for image in message.images], route, share)
+
+
+def _fit(images: list[Image], route: Route, share: float) -> bool:
     most = max((route.image_limit or _MOST_IMAGES) * share, 1)
     return len(images) <= most and sum(image.size for image in images) <= _MOST_BYTES * share
+
+
+def still_needed(transcript: Transcript, start: int, stop: int) -> tuple[list[Image], int]:
+    """The images that a gist of these messages must carry, and how many more do not fit.
+
+    Those are the open request's, and those that the model has yet to see. The newest fit first.
+    """
+    messages, route = transcript.messages, transcript.route
+    assert route
+    seen = max((n for n, message in enumerate(messages) if message.role == "assistant"), default=0)
+    wanted = [
+        image
+        for index, message in enumerate(messages[start:stop], start)
+        for image in message.images
+        if index >= seen
+        or (message.kind in ("turn", "gist") and _is_of_request(message, transcript))
+    ]
+    kept, room = list(wanted), (route.context_limit or math.inf) * _CARRIED_SHARE
+    while kept and not (sum(map(image_tokens, kept)) <= room and _fit(kept, route, 0.5)):
+        del kept[0]
+    return kept, len(wanted) - len(kept)
+
+
+def _is_of_request(message: Message, transcript: Transcript) -> bool:
+    return bool(transcript.request) and Span.of(message).last.turn >= transcript.request_turn
 
 
 class PromptImages:

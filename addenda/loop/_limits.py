@@ -42,6 +42,11 @@ class Budget:
         self._steps = 0
         self._started = time.monotonic()
 
+    def for_a_child(self) -> "Budget":
+        """It shares the money and the time of the whole call. Its steps are its own."""
+        whole = self._parent if self._parent and self.limits.steps is not None else self
+        return Budget(Limits(), whole)
+
     def charge(self, usage: Usage) -> None:
         self._is_uncounted |= usage.input is None or usage.output is None
         unknown = self.cost is None or usage.cost is None

@@ -12,7 +12,7 @@ from addenda._util.options import Option, options_of
 from addenda.context._api import Image, Policy, check_context, default_policy
 from addenda.errors import ConfigError
 from addenda.loop._permissions import Approver
-from addenda.models._api import Prices
+from addenda.models._api import Model, Prices
 from addenda.renderers._api import NEWEST_DIALECT, dialect_numbered
 from addenda.sandbox._api import SandboxKeywords
 
@@ -51,7 +51,7 @@ class AgentKeywords(SandboxKeywords, total=False):
     workspace: Annotated[PathLike | None, Option(".")]
     tools: Annotated[Iterable[object], Option(())]
     builtins: Annotated[bool, _switch(True, "Give the model file tools, shell and ask (yes).")]
-    keep_workspace: Annotated[bool, _switch(True, "Copy a small workspace, for replay (yes).")]
+    keep_workspace: Annotated[bool, _switch(True, "Record the files, for undo and replay (yes).")]
     mcp_servers: Annotated[Mapping[str, Any] | PathLike | None, Option()]
     context: Annotated[Context | None, Option(None, check_context)]
     context_tokens: Annotated[int | None, _count()]
@@ -86,6 +86,16 @@ class AgentKeywords(SandboxKeywords, total=False):
     ]
     vision: Annotated[
         bool | None, Option(help="The model can see images (as its server says).", flag_type=bool)
+    ]
+    allow_models: Annotated[
+        Iterable[str] | Mapping[str, str | Model],
+        Option(
+            (),
+            help="Let ask and spawn use this model too. Repeatable.",
+            metavar="KIND:NAME",
+            flag_type=list[str],
+            flag="allow-model",
+        ),
     ]
     context_limit: Annotated[int | None, _count("The model's window, in tokens.")]
     fold_above: Annotated[int | None, _count("Fold past this many tokens (80% of the window).")]

@@ -23,6 +23,8 @@ from addenda.loop._routing import Routing
 from addenda.models._api import Fragment, Model, read_stream, with_retries
 from addenda.renderers._api import without_thought
 
+Other = tuple[str, Model]  # a model that is not the session's, with its name
+
 
 class Requester:
     """Sends a step's request, and those beside the session, to the model in force."""
@@ -69,13 +71,13 @@ class Requester:
             log.record(ev.ReplyReceived(place, unpaid, 0.0))
         return reply
 
-    async def complete(self, text: str, system: str = "") -> str:
+    async def complete(self, text: str, system: str = "", other: Other | None = None) -> str:
         """Ask one question beside the session, with no tool and no transcript."""
         message = Message("user", Place(self._log.transcript.turn), sendable(text))
         prompt = Prompt(System(None, sendable(system), "", ""), (message,))
         try:
             async with asyncio.timeout(self._current.budget.seconds_left) as clock:
-                reply = await self.send_side_request(prompt, "complete")
+                reply = await self.send_side_request(prompt, "complete", other)
         except TimeoutError:
             if not clock.expired():
                 raise
@@ -86,15 +88,16 @@ class Requester:
         return without_thought(reply.text)
 
     async def send_side_request(
-        self, prompt: Prompt, purpose: Literal["gist", "complete"]
+        self, prompt: Prompt, purpose: Literal["gist", "complete"], other: Other | None = None
     ) -> Reply:
         """Send a request whose last message, and whose reply, stay out of the transcript."""
         if why := self._current.budget.overspent:
             raise ModelError(why, "quota")
         *earlier, asked = prompt.messages
         place, number = self._current.cell.get() or asked.place, next(self._side_numbers)
-        self._log.record(ev.SideRequestSent(place, number, purpose))
-        reply, seconds, _ = await self._exchange(prompt, place, side_number=number)
+        name, model = other or (None, None)
+        self._log.record(ev.SideRequestSent(place, number, purpose, name))
+        reply, seconds, _ = await self._exchange(prompt, place, side_number=number, model=model)
         system, kept = "" if earlier else prompt.system.text, evolve(reply, opaque=None)
         self._log.record(ev.Completed(system, asked.text, kept, seconds, len(earlier), number))
         return reply
@@ -112,7 +115,7 @@ class Requester:
         self._log.record(ev.Completed("", "", paid, seconds, messages, number, kept_warm=True))
 
     async def _exchange(
-        self, prompt: Prompt, place: Place, *, side_number: int
+        self, prompt: Prompt, place: Place, *, side_number: int, model: Model | None = None
     ) -> tuple[Reply, float, float]:
         """The reply, the seconds that all tries took, and the time of the last try.
 
@@ -127,7 +130,7 @@ class Requester:
         async def try_once() -> Reply:
             nonlocal tried_at
             tried_at = time.time()
-            return await read_stream(self._routing.in_force, prompt, show)
+            return await read_stream(model or self._routing.in_force, prompt, show)
 
         on_retry = functools.partial(self._note_retry, place)
         try:

@@ -2,11 +2,12 @@
 
 import functools
 import os
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 
 from attrs import evolve
 
 from addenda._util.callbacks import close_if_possible
+from addenda._util.files import several
 from addenda.context._api import Route, break_between
 from addenda.errors import ConfigError
 from addenda.events import BreakDeclared, Routed, Said
@@ -54,6 +55,11 @@ class Routing:
         self._first_name: str | None = None
         self._rules: tuple[Route, Rules] | None = None
         self._made: list[Model] = []  # from names, and so ours to close
+        given = options["allow_models"]
+        self.allowed: dict[str, str | Model] = (
+            dict(given) if isinstance(given, Mapping) else {str(n): str(n) for n in several(given)}
+        )
+        self._others: list[Model] = []  # of those, the ones that were made here
         self._applied: tuple[Model, str | None] | None = None  # the model and the effort in force
         self.in_force = self.chosen = self._make(model)
 
@@ -74,6 +80,16 @@ class Routing:
 
     def choose_model(self, model: str | Model) -> None:
         self.chosen = self._make(model)
+
+    def other_model(self, name: str) -> Model:
+        """One that a cell has named, for `ask` or `spawn`."""
+        if name not in self.allowed:
+            known = ", ".join(self.allowed) or "none; leave `model` out"
+            raise PermissionError(f"the models that the user has allowed are: {known}")
+        if isinstance(model := self.allowed[name], str):
+            model = self.allowed[name] = self._create(model)
+            self._others.append(model)
+        return model
 
     def choose_effort(self, effort: str | None) -> None:
         self._effort = effort
@@ -138,6 +154,8 @@ class Routing:
         """Close the models that were made here. A `local:` one holds a server's memory."""
         while len(self._made) > keep:
             close_if_possible(self._made.pop(0))
+        while self._others and not keep:
+            close_if_possible(self._others.pop())
 
     def _make(self, model: str | Model | None) -> Model:
         """With none named, a resumed session keeps its model, if its name is enough to reach it."""
@@ -150,15 +168,18 @@ class Routing:
             raise ConfigError("model must be KIND:NAME, or an object with describe and stream")
         if not model and self._settings.base_url:
             raise ConfigError("a base URL needs its model too, as in --model chat:NAME")
-        name, settings = model or default_model(), self._settings
+        self._made.append(self._create(model or default_model()))
+        return self._made[-1]
+
+    def _create(self, name: str) -> Model:
+        settings = self._settings
         first = self._first_name = self._first_name or name
         if name != first:
             settings = evolve(settings, prices=None)
         if name.partition(":")[0] != first.partition(":")[0]:
             # One provider's key must never go to another's address.
             settings = evolve(settings, base_url=None, api_key=None, headers={}, cache_ttl=None)
-        self._made.append(create_model(name, settings))
-        return self._made[-1]
+        return create_model(name, settings)
 
     def _with_what_was_learned(self, route: Route, old: Route) -> Route:
         """Replies may have shown that calls fail, or that the window is smaller than is stated.

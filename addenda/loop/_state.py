@@ -24,7 +24,6 @@ it, since a new block may have put the keys in another order.
 """
 
 import datetime
-import functools
 import hashlib
 import sys
 import time
@@ -54,6 +53,7 @@ from addenda.context._api import (
 from addenda.errors import ConfigError, JournalError, StateError
 from addenda.events import CellEnded, MessageAdded, PromptFrozen
 from addenda.journal._api import Log
+from addenda.loop._files import FileHistory
 from addenda.loop._options import AgentKeywords, Context
 from addenda.loop._reminder import Reminder, needs_reminder
 from addenda.loop._routing import Routing
@@ -88,6 +88,7 @@ class SessionDict:
         routing: Routing,
         options: AgentKeywords,
         skills: Skills,
+        files: FileHistory,
     ) -> None:
         self.baseline: Data = {}
         self._log = log
@@ -97,6 +98,7 @@ class SessionDict:
         self._routing = routing
         self._options = options
         self._skills = skills
+        self._files = files
         self._host: Data = {}  # as last read
         self._opened = False
         self._news: str | None = None  # what a resume lost, for the start of the next turn
@@ -217,8 +219,13 @@ class SessionDict:
         budget = self._options["context_tokens"] or repl.bounds.context_tokens
         application = await _read_context(self._options["context"], budget)
         routing = {"provider": route.provider, "model": route.model, "effort": route.effort}
+        workspace = self._workspace and self._workspace.facts(here.folder, repl.bounds.files)
+        if workspace and self._files.user_edits:
+            workspace["user_edits"] = dict(self._files.user_edits)
+        if models := list(self._routing.allowed):
+            access["models"] = models
         return {
-            "workspace": self._workspace and self._workspace.facts(here.folder, repl.bounds.files),
+            "workspace": workspace,
             "access": access,
             "env": {
                 "platform": sys.platform,
@@ -258,6 +265,9 @@ class SessionDict:
     def _resume(self) -> None:
         try:
             self.adopt()
+            self._files.user_edits = dict(
+                (self.baseline.get("workspace") or {}).get("user_edits", {})
+            )
             cell = self._log.transcript.last_cell
             if isinstance(cell, CellEnded) and cell.memory:  # the host may have died before telling
                 self._repl.mirror.restore_memory(read_literal(cell.memory))
@@ -265,24 +275,33 @@ class SessionDict:
             raise JournalError(f"{self._log.folder.journal_path} is damaged: {error}") from None
 
     async def open(self) -> None:
-        """The slow part of opening, done once: a stored session's variables, a new one's copy."""
+        """The slow part of opening, done once: a stored session's variables."""
         await self._toolbox.connect()  # first, since a saved variable may be a tool
-        if self._opened:
-            return
-        if self._log.transcript.last_finished or self.baseline.get("symbols"):
-            self._news = await self._restore_variables()
-        elif (
-            self._workspace and self._options["keep_workspace"] and not self._log.transcript.frozen
-        ):
-            await in_thread(
-                functools.partial(self._workspace.keep_copy, self._log.folder.workspace_copy)
-            )
-        self._opened = True
+        if not self._opened:
+            if self._log.transcript.last_finished or self.baseline.get("symbols"):
+                self._tell_of_losses(await in_thread(self._restore_variables))
+            self._opened = True
 
-    async def _restore_variables(self) -> str | None:
-        """Returns the line for the model, if anything is not as it knows it."""
+    def rewind(self) -> list[str]:
+        """After an undo: take the dict from the prompt, and the variables from their newest save.
+
+        It blocks, and says what did not come back.
+        """
+        self.adopt()
+        self._repl.forget_variables()
+        lost = self._repl.not_restored(
+            self._repl.restore_variables(),
+            self.baseline.get("symbols", ()),
+            temp_is_gone=not self._opened,
+        )
+        self._opened = True
+        self._tell_of_losses(lost)
+        return lost
+
+    def _restore_variables(self) -> list[str]:
+        """Says what is not as the model knows it."""
         transcript, repl = self._log.transcript, self._repl
-        restored, facts = await in_thread(repl.restore_variables), []
+        restored, facts = repl.restore_variables(), []
         if (after := restored.after) and _is_before(after, transcript.last_finished):
             facts.append(f"variables are as they were after {after}, without what later cells did")
         facts += repl.not_restored(restored, self.baseline.get("symbols", ()))
@@ -290,7 +309,10 @@ class SessionDict:
             facts.append(f"these jobs are lost, and no longer run: {'; '.join(lost)}")
         if transcript.just_forked:
             facts.append("it is a fork, and files were not rewound to this step")
-        return RESUMED.format(facts="; ".join(facts)) if facts else None
+        return facts
+
+    def _tell_of_losses(self, facts: list[str]) -> None:
+        self._news = RESUMED.format(facts="; ".join(facts)) if facts else None
 
 
 async def _read_context(context: Context | None, budget: int) -> Data:

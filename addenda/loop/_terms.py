@@ -4,14 +4,17 @@ They are never frozen into the system text. They come and go as deltas, so the p
 """
 
 import contextlib
+import json
 from collections.abc import Iterator
 from typing import Any
 
+from addenda._util.log import ignoring
+from addenda.loop._built_ins import checker_for, finish_tool
 from addenda.loop._current import Current
 from addenda.loop._goals import Goals
 from addenda.loop._options import RunKeywords
-from addenda.loop._tools import Toolbox, finish_tool
-from addenda.tools._api import Checker, OpTable
+from addenda.loop._tools import Toolbox
+from addenda.tools._api import OpTable
 
 
 class Terms:
@@ -29,7 +32,15 @@ class Terms:
 
     @property
     def prose_is_value(self) -> bool:
-        return Checker(self._output_type).takes_text
+        return checker_for(self._output_type).takes_text
+
+    def value_in(self, answer: str) -> Any:
+        """A stored answer as the output type wants it, or None if it does not say all."""
+        if self._output_type is None or self.prose_is_value:
+            return answer if self.prose_is_value else None
+        with ignoring(ValueError, TypeError):
+            return checker_for(self._output_type).check(json.loads(answer), "value")
+        return None
 
     @contextlib.contextmanager
     def of_one_call(self, given: RunKeywords) -> Iterator[None]:

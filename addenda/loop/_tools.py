@@ -2,7 +2,6 @@
 
 import contextvars
 import functools
-import json
 from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
 
@@ -13,8 +12,7 @@ from addenda.errors import ConfigError, JournalError, StateError
 from addenda.events import CallDeferred, PermissionDecided, PromptFrozen
 from addenda.journal._api import CallRecorder, Failure, Log
 from addenda.loop._advice import Advice
-from addenda.loop._current import Current, Finish
-from addenda.loop._goals import Goals
+from addenda.loop._current import Current
 from addenda.loop._permissions import (
     Defer,
     PermissionRequest,
@@ -23,7 +21,6 @@ from addenda.loop._permissions import (
     ToolCall,
     Verdict,
 )
-from addenda.loop._requests import Requester
 from addenda.renderers._api import literal
 from addenda.sandbox._api import (
     EndCell,
@@ -34,16 +31,16 @@ from addenda.sandbox._api import (
     off_the_clock,
 )
 from addenda.tools._api import (
-    Checker,
     McpServers,
     Op,
     OpTable,
     announcements,
     invoke,
     render_tools,
-    tool,
 )
 
+# Built-in tools that came after the first release. A tool of the same name replaces one.
+_NEWER = frozenset({"start", "spawn", "adopt"})
 # The call that is under way, as it was before any advice.
 _ASKED = contextvars.ContextVar[ToolCall]("asked")
 # While a call that waited is being made: what the user approved, until that has been used.
@@ -84,9 +81,13 @@ class Toolbox:
     def add(self, sources: Iterable[object], *, built_in: bool = False) -> None:
         added = OpTable(sources)
         added = added.safe_reads() if self._read_only else added
-        if "start" in added and "start" in self._built_in:  # programs had tools of that name first
-            self.table = OpTable(op for op in self.table if op.name != "start")
-            self._built_in.remove("start")
+        if built_in:
+            added = OpTable(
+                op for op in added if op.name not in _NEWER or op.name not in self.table
+            )
+        elif replaced := {name for name in _NEWER if name in added} & self._built_in:
+            self.table = OpTable(op for op in self.table if op.name not in replaced)
+            self._built_in -= replaced
         self.table = OpTable([self.table, added])
         if built_in:
             self._built_in |= {op.python_name for op in added}
@@ -110,7 +111,7 @@ class Toolbox:
         self._unconnected_servers = servers
 
     def is_taken(self, op: Op) -> bool:
-        return op.name in self.table and (op.name != "start" or "start" not in self._built_in)
+        return op.name in self.table and op.name not in _NEWER & self._built_in
 
     def save(self) -> Callable[[], None]:
         """Returns what puts the table back as it is now."""
@@ -233,8 +234,14 @@ class Toolbox:
             if approved.pop() != action:
                 raise PermissionError(f"this is not the call that was approved: {action:.300}")
             return
-        request = PermissionRequest(call.name, action, call, number)
+        request = PermissionRequest(
+            call.name, action, call, None if self._repl.is_child else number
+        )
         match await self.request_permission(request):
+            case Defer() if number is None:  # its input, environment and pipes cannot be stored
+                raise PermissionError(
+                    "this needs permission, which only shell(command) can wait for"
+                )
             case Defer():
                 await self._defer(request, _ASKED.get(call))
             case Reject(reason):
@@ -246,8 +253,8 @@ class Toolbox:
         """Store the call, and end its cell."""
         turn, place = self._current.turn, self._current.cell.get()
         try:
-            if not turn or not place:
-                raise StateError("only a cell's call can")
+            if not turn or not place or self._repl.is_child:
+                raise StateError("only a cell's call can, and not a child's")
             blob = await in_thread(lambda: self._calls.keep_arguments(call.args, call.kwargs))
         except StateError as error:
             self._log.warn(why := f"{call.name} was refused, since it cannot wait: {error}")
@@ -289,46 +296,3 @@ class Toolbox:
         return (
             f"permission for this call of {name} was refused; do not look for another way to do it"
         )
-
-
-class Guide:
-    """The built-in tools that tell the model about the other tools."""
-
-    def __init__(self, toolbox: Toolbox) -> None:
-        self._toolbox = toolbox
-
-    @tool
-    def doc(self, name: str) -> str:
-        """A tool's whole documentation."""
-        return self._toolbox.table.doc(name)
-
-    @tool
-    async def apropos(self, text: str) -> dict[str, str]:
-        """Search the tools by words."""
-        return self._toolbox.table.apropos(text)
-
-
-def finish_tool(current: Current, goals: Goals, output_type: Any) -> Op:
-    checker = Checker(Any) if output_type is None else Checker.insisting(output_type, "output_type")
-
-    async def finish(value: Any) -> None:
-        if goals.active:
-            raise RuntimeError("the goal is still active; call update_goal first")
-        # The host records it, so it holds even if the cell swallows the exception.
-        if (turn := current.turn) and not turn.finished:
-            turn.finished = Finish(checker.check(value, "value"))
-        raise EndCell
-
-    doc = "End the turn, with `value` as the answer."
-    if output_type is not None:
-        must = "Prose will do too" if checker.takes_text else "Every turn must end this way"
-        doc += f" {must}, and its JSON schema is {json.dumps(checker.schema())}"
-    return Op.of(finish, doc=doc)
-
-
-def ask_tool(requester: Requester) -> Op:
-    async def ask(prompt: str) -> str:
-        """Put a question to a model that sees only `prompt`, such as to summarise or classify."""
-        return await requester.complete(prompt)
-
-    return Op.of(ask)

@@ -37,6 +37,12 @@ class Tracing:
 
     def add(self, event: ev.Event) -> None:
         match event:
+            case ev.TurnStarted(from_history=True):
+                pass
+            case ev.CallDecided(allowed=allowed):
+                self._start(_TURN, "addenda.decision", {"addenda.allowed": allowed})
+            case ev.CallSettled():
+                self._end(_TURN, {})
             case ev.TurnStarted(turn, text):
                 about = self._about("invoke_agent") | self._said("input", "user", text)
                 about |= {"gen_ai.agent.name": "addenda", "addenda.turn": turn}
@@ -66,8 +72,9 @@ class Tracing:
                 facts = {"addenda.break.causes": breaks} if breaks else {}
                 newest = self._log.transcript.messages[-1]
                 self._start_request(0, place, facts | self._said("input", newest.role, newest.text))
-            case ev.SideRequestSent(place, number, purpose):
-                self._start_request(number, place, {"addenda.purpose": purpose})
+            case ev.SideRequestSent(place, number, purpose, model):
+                other = {"gen_ai.request.model": model} if model else {}
+                self._start_request(number, place, {"addenda.purpose": purpose} | other)
             case ev.RequestRetried(_, attempt, _, wait) if span := self._open.get(("request", 0)):
                 span.add_event("addenda.retry", {"attempt": attempt, "wait": wait})
             case ev.ReplyReceived(reply=reply, miss=miss):

@@ -32,8 +32,17 @@ from typing import Any, Literal
 
 from attrs import Factory, evolve, frozen
 
-from addenda._util.aio import in_thread, stoppable
-from addenda.context._api import Image, Place, Reply, StopReason, Usage
+from addenda._util.aio import Stop, in_thread, stoppable, to_the_end
+from addenda.context._api import (
+    FileChange,
+    Image,
+    Place,
+    Reply,
+    StopReason,
+    Usage,
+    without_ignored,
+    worth_showing,
+)
 from addenda.errors import ModelError
 from addenda.events import MessageAdded, ReplyRejected, TurnEnded, TurnStarted
 from addenda.loop._assembly import Parts
@@ -46,6 +55,7 @@ from addenda.loop._warming import kept_warm
 from addenda.loop._window import ContextFull
 from addenda.models._api import refuses_tools
 from addenda.renderers._api import (
+    GIVEN_AGAIN,
     GO_ON,
     Accepted,
     Expecting,
@@ -59,6 +69,7 @@ from addenda.sandbox._api import Packed
 MAX_STEPS_WITHOUT_GOAL = 100
 MAX_REJECTED_IN_A_ROW = 3
 MAX_REMINDED_REPEATS = 4  # a small model that reminders have not moved by then never stops
+_MOST_FILES_NAMED = 50
 
 
 @frozen
@@ -74,6 +85,7 @@ class Turn:
     value: Any = None  # what the model gave to `finish`
     images: tuple[Image, ...] = ()  # that its cells showed
     pending: tuple[PermissionRequest, ...] = ()  # the calls that wait for `Agent.decide`
+    files: tuple[FileChange, ...] = ()  # what it changed in the workspace
 
     def _repr_html_(self) -> str:
         return turn_html(self.answer, self.error, self.images, self.pending, self.steps, self.usage)
@@ -86,6 +98,8 @@ class Opening:
     images: tuple[Image, ...] = ()
     variables: Packed = Factory(dict)
     by: Literal["user", "host"] = "user"
+    instructions: str | None = None
+    typed: bool = False
 
 
 @frozen
@@ -109,11 +123,14 @@ class TurnLoop:
     async def run(self, text: str, opening: Opening) -> Turn:
         await catch_up(self._parts, self._cells)
         place = self._turn.place = Place(self._log.transcript.turn + 1)
-        if opening.variables:
+        # A delta tells of a new variable, but not of one that is replaced by another like it.
+        known, names = self._parts.repl.mirror.symbols, tuple(opening.variables)
+        untold = [name for name in names if name in known or name.startswith("_")]
+        if names:
             await in_thread(lambda: self._parts.repl.put(opening.variables, str(place)))
-        self._log.record(
-            TurnStarted(place.turn, text, opening.images, opening.by, (*opening.variables,))
-        )
+        terms = opening.instructions, opening.typed
+        self._log.record(TurnStarted(place.turn, text, opening.images, opening.by, names, *terms))
+        text = f"{text}\n{GIVEN_AGAIN.format(names=', '.join(untold))}" if untold else text
         ending = _Ending("cancelled")
         try:
             self._state.tell_request(place, text, opening.images)
@@ -264,24 +281,24 @@ class TurnLoop:
 
     async def _close(self, ending: _Ending) -> Turn:
         self._cells.answer_open_cells()
-        transcript, place = self._log.transcript, self._turn.place
+        transcript, place, stop = self._log.transcript, self._turn.place, Stop()
+        if (transcript.last_finished or Place(0)).turn == place.turn:
+            await to_the_end(self._parts.files.wait, stop)
         reason, answer, usage = ending.reason, ending.answer, transcript.turn_usage
-        self._log.record(
-            TurnEnded(place.turn, reason, answer, usage, place.step, transcript.hash, ending.error)
-        )
+        files = without_ignored(self._parts.files.of_turn(place.turn))
+        shown = worth_showing(files)
+        kinds: dict[str, str] = {change.path: change.kind for change in shown[:_MOST_FILES_NAMED]}
+        facts = place.step, transcript.hash, ending.error, kinds, len(shown) - len(kinds)
+        self._log.record(TurnEnded(place.turn, reason, answer, usage, *facts))
         await stoppable(lambda _: self._save())
-        images, pending = tuple(self._turn.images), self._parts.decisions.pending
-        return Turn(
-            place.turn,
-            answer,
-            reason,
-            usage,
-            place.step,
-            ending.error,
+        stop.raise_if_set()
+        results = (
             ending.value,
-            images,
-            pending,
+            tuple(self._turn.images),
+            self._parts.decisions.pending,
+            tuple(files),
         )
+        return Turn(place.turn, answer, reason, usage, place.step, ending.error, *results)
 
     def _save(self) -> None:
         self._parts.repl.checkpoint()  # each checkpoint also saves the variables to disk
@@ -290,6 +307,7 @@ class TurnLoop:
 
 async def catch_up(parts: Parts, cells: Cells) -> None:
     """Between turns: append the results that a crash left out, and the messages that wait."""
+    await parts.look_at_files()
     await parts.prepare()
     cells.answer_open_cells()
     parts.decisions.report_unsettled()

@@ -21,12 +21,13 @@ from addenda.context._api import (
     Span,
     Stored,
     decide,
+    image_tokens,
 )
 from addenda.errors import AddendaError, ModelError
 from addenda.journal._api import JOURNAL, Log, new_session_id
 from addenda.loop._current import TurnState
 from addenda.loop._folding import Folds
-from addenda.loop._images import PromptImages, images_fit
+from addenda.loop._images import PromptImages, images_fit, still_needed
 from addenda.loop._options import AgentKeywords
 from addenda.loop._rebasing import RebasePlanner
 from addenda.loop._requests import Requester
@@ -207,6 +208,7 @@ class Window:
         folded = rebase(self._log.transcript.prompt, stop, body)
         assert folded.system
         fixed = self._log.meter.measure(folded.system.text + folded.message.text) + kept + 100
+        fixed += sum(map(image_tokens, still_needed(self._log.transcript, 0, stop)[0]))
         return min(most, limit * _AFTERWARDS - fixed)
 
     def _what_does_not_fit(self, outcome: str) -> str:
@@ -234,11 +236,18 @@ class Window:
     def _seed(self, successor: str, gist: str) -> Iterator[Stored]:
         """The first events of the new journal."""
         old = self._log.transcript
-        rebased = rebase(old.prompt, len(old.messages), gist)
+        rebased = self._folds.with_images(rebase(old.prompt, len(old.messages), gist))
         assert old.frozen
         assert rebased.system
         root = (self._state.baseline["workspace"] or {}).get("root")
-        yield ev.SessionStarted(JOURNAL.version, successor, __version__, root, self._log.folder.id)
+        yield ev.SessionStarted(
+            JOURNAL.version,
+            successor,
+            __version__,
+            root,
+            self._log.folder.id,
+            self._log.folder.parent_id,
+        )
         yield ev.Inherited(
             old.turn,
             tuple(old.request),

@@ -14,6 +14,7 @@ from addenda.renderers._dialects import (
 )
 from addenda.renderers._edits import count_tokens, text_edits
 from addenda.renderers._fences import FenceWatch, sound_fence, without_thought
+from addenda.renderers._file_diffs import render_changed_files, render_file_diffs, text_of
 from addenda.renderers._folds import drop_dead_deltas, fold, net_changes, rebase
 from addenda.renderers._instructions import render_instructions, render_system
 from addenda.renderers._literals import digest, laid_out, literal, render_arguments
@@ -24,6 +25,7 @@ from addenda.renderers._notices import (
     APPROVED,
     ASK_FOR_GIST,
     CANNOT_SEE,
+    CHILDS_TASK,
     COMPACTED,
     CONVERSATION_BEGINS,
     CUT_SHORT,
@@ -35,6 +37,7 @@ from addenda.renderers._notices import (
     GIST_FOLLOWS,
     GIST_IS_ABOVE,
     GIST_IS_PARTIAL,
+    GIVEN_AGAIN,
     GIVEN_IMAGE,
     GO_ON,
     GRANTED,
@@ -43,12 +46,15 @@ from addenda.renderers._notices import (
     INTERRUPTED,
     NEVER_STARTED,
     NOT_RUN,
+    NOT_UNDONE,
     OPEN_REQUEST,
     RAISED,
     REBASED,
+    REPLY_IN_JSON,
     RESUMED,
     RETURNED,
     RETURNED_AS,
+    THAT_DID_NOT_FIT,
     USERS_CELL,
     WAITS,
 )
@@ -77,6 +83,7 @@ __all__ = [
     "APPROVED",
     "ASK_FOR_GIST",
     "CANNOT_SEE",
+    "CHILDS_TASK",
     "COMPACTED",
     "CONVERSATION_BEGINS",
     "CUT_SHORT",
@@ -90,6 +97,7 @@ __all__ = [
     "GIST_FOLLOWS",
     "GIST_IS_ABOVE",
     "GIST_IS_PARTIAL",
+    "GIVEN_AGAIN",
     "GIVEN_IMAGE",
     "GO_ON",
     "GRANTED",
@@ -100,12 +108,15 @@ __all__ = [
     "NEVER_STARTED",
     "NEWEST_DIALECT",
     "NOT_RUN",
+    "NOT_UNDONE",
     "OPEN_REQUEST",
     "RAISED",
     "REBASED",
+    "REPLY_IN_JSON",
     "RESUMED",
     "RETURNED",
     "RETURNED_AS",
+    "THAT_DID_NOT_FIT",
     "USERS_CELL",
     "WAITS",
     "Accepted",
@@ -141,8 +152,10 @@ __all__ = [
     "render_arguments",
     "render_bytes",
     "render_change",
+    "render_changed_files",
     "render_changes",
     "render_data",
+    "render_file_diffs",
     "render_instructions",
     "render_joined",
     "render_message",
@@ -156,5 +169,6 @@ __all__ = [
     "sound_fence",
     "state_of",
     "text_edits",
+    "text_of",
     "without_thought",
 ]

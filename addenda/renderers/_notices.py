@@ -29,6 +29,7 @@ REBASED = "[Old deltas were merged to make room. Go on.]"
 HANDED_OFF = "[This session takes over from the last; history() has it. Go on.]"
 GRANTED = "[The user has now allowed {action}. Try again.]"
 GIVEN_IMAGE = "[attached: {image}]"
+GIVEN_AGAIN = "[These variables have new values: {names}.]"
 CANNOT_SEE = "[You cannot see images. The user can.]"
 
 WAITS = (
@@ -56,4 +57,14 @@ CONVERSATION_BEGINS = "[The conversation begins.]"
 ABOUT_SKILLS = (
     'session["env"]["skills"] lists guides for kinds of work. Before a task that one of them '
     "describes, print its file and follow it. Its paths start from that file's folder."
+)
+
+NOT_UNDONE = "[The user undid later steps. This could not be taken back: {remains}.]"
+CHILDS_TASK = (
+    "[You are now a child agent. Do only the task below, and give its result to finish(value), "
+    "or as your answer.]\n{task}"
+)
+REPLY_IN_JSON = "Reply with only JSON that fits this JSON Schema: {schema}"
+THAT_DID_NOT_FIT = (
+    "{prompt}\n\n[You replied: {reply}\nThat does not fit, since {error}. Reply again.]"
 )

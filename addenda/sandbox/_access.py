@@ -28,6 +28,7 @@ class Access:
     read_only: bool = False  # the workspace
     hosts: tuple[Host, ...] = ()  # which it may reach without `network`
     home: Home = None  # where addenda's own files are, which no grant may expose
+    others_write: tuple[Path, ...] = ()  # what a parent's cells can change, and these cannot
 
     @property
     def interpreter(self) -> Path:
@@ -36,11 +37,13 @@ class Access:
 
     def is_untrusted(self, path: Path) -> bool:
         """Whether the model or a repository's author could have made `path` a link to anywhere."""
-        return _passes_through(path, [*self.write, *filter(None, [self.workspace])])
+        return _passes_through(
+            path, [*self.write, *self.others_write, *filter(None, [self.workspace])]
+        )
 
     def lets_alter(self, path: Path) -> bool:
         """Whether a cell could change what is at `path`."""
-        return _passes_through(path, self.write)
+        return _passes_through(path, [*self.write, *self.others_write])
 
     def exposes_state(self, path: Path) -> bool:
         state = state_folder(self.home).resolve()
@@ -54,6 +57,17 @@ class Access:
         if grant.kind == "read":
             return evolve(self, read=(*self.read, path)).checked()
         return evolve(self, write=(*self.write, path)).checked()
+
+    def in_a_copy(self, copy: Path) -> "Access":
+        """For a child that works in a copy of the workspace. It may only read the original."""
+        root = self.workspace
+        assert root
+        write = [copy if path == root else path for path in self.write]
+        read = [*([] if copy in write else [copy]), *self.read, root]
+        others = (*self.others_write, root)
+        return evolve(
+            self, workspace=copy, read=(*dict.fromkeys(read),), write=(*write,), others_write=others
+        )
 
     def checked(self) -> "Access":
         """Itself, unless it would expose addenda's own state or settings."""

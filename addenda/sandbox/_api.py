@@ -17,6 +17,9 @@ from addenda.sandbox._options import SandboxKeywords, make_backend, make_repl, n
 from addenda.sandbox._refusals import Grant
 from addenda.sandbox._repl import MAX_CODE_CHARS, Repl
 from addenda.sandbox._variables import Packed
+from addenda.sandbox._workspace._applying import apply_in_own_folder, from_nothing
+from addenda.sandbox._workspace._left_out import touched_folders
+from addenda.sandbox._workspace._scanning import ScanGivenUp, Scanner
 from addenda.sandbox._workspace._shell import Shell, run_command
 from addenda.sandbox._workspace._workspace import Workspace
 
@@ -33,12 +36,16 @@ __all__ = [
     "Packed",
     "Repl",
     "SandboxKeywords",
+    "ScanGivenUp",
+    "Scanner",
     "Shell",
     "Workspace",
+    "apply_in_own_folder",
     "backend_for",
     "cell_folder",
     "describe_exception",
     "fit_result",
+    "from_nothing",
     "grants_lacked",
     "landlock_version",
     "make_backend",
@@ -49,4 +56,5 @@ __all__ = [
     "rebuild_exception",
     "run_command",
     "set_cell_folder",
+    "touched_folders",
 ]

@@ -46,6 +46,7 @@ class Jobs:
         self._jobs: dict[int, _Job] = {}
         self._earlier: dict[int, Data] = {}  # from before a resume
         self._lock = threading.Lock()
+        self._was_active = False
 
     def resume(self, stated: Mapping[str, Data]) -> list[str]:
         """Take over what `facts` last gave in another process. Gives the commands that are lost."""
@@ -63,11 +64,21 @@ class Jobs:
                 raise RuntimeError(f"{MAX_RUNNING} jobs are running; stop one first")
             number = max([0, *self._earlier, *self._jobs]) + 1
             job = self._jobs[number] = _Job(command, start())
+            self._was_active = True
             for old in [*self._earlier, *ended][:-_MOST_ENDED]:
                 self._earlier.pop(old, None)
                 self._jobs.pop(old, None)
         threading.Thread(target=job.run, name="addenda-job", daemon=True).start()
         return number
+
+    def running(self) -> list[str]:
+        """Their commands."""
+        return [job.command for job in list(self._jobs.values()) if not job.ended.done()]
+
+    def take_activity(self) -> bool:
+        """Whether a job has run since this was last asked."""
+        was_active, self._was_active = self._was_active, bool(self.running())
+        return was_active
 
     def facts(self) -> Data:
         """`session["workspace"]["jobs"]`."""

@@ -13,7 +13,7 @@ from attrs import astuple, evolve
 from addenda._util.log import ignoring, note_ignored
 from addenda.context._api import Data, SavedStep, VariableStore
 from addenda.sandbox._channel import MAX_BLOB_BYTES, Garbage, receive_blob, send_blob
-from addenda.sandbox._launch import SaveOrder
+from addenda.sandbox._launch import AS_A_FILE, SaveOrder
 from addenda.sandbox._process import LOST, WorkerProcess
 from addenda.sandbox._reports import Save, read_save
 
@@ -70,19 +70,30 @@ class Keeper:
     def newest(self) -> SavedStep | list[bytes] | None:
         return self._last or self._store.newest()
 
-    def build_on(self, step: SavedStep) -> None:
+    def build_on(self, step: SavedStep | None) -> None:
         """`step` is being restored, so the next save may share its blobs."""
         self._last = step
 
     @contextlib.contextmanager
-    def serving(self) -> Iterator[socket.socket]:
-        """A socket on which a worker can fetch the blobs of the newest save, and no others."""
+    def serving(self, *, mapped: bool) -> Iterator[socket.socket]:
+        """A socket on which a worker can fetch the blobs of the newest save, and no others.
+
+        With `mapped`, it can also have their files, to read. Their hashes are then not checked.
+        """
         ours, theirs = socket.socketpair()
         allowed = set(self._last.blobs if self._last else ())
+
+        def lend(name: str) -> None:
+            file = self._store.open(name) if mapped and name in allowed else None
+            with file or contextlib.nullcontext():
+                socket.send_fds(ours, [b"f"], [file.fileno()] if file else [])
 
         def serve() -> None:
             with ours, ignoring(*LOST):
                 while name := receive_blob(ours).decode(errors="replace"):
+                    if name.startswith(AS_A_FILE):
+                        lend(name.removeprefix(AS_A_FILE))
+                        continue
                     blob = self._store.get(name) if name in allowed else None
                     self._failed |= blob is None
                     send_blob(ours, blob or b"")
@@ -174,6 +185,9 @@ class _ScratchStore:
         slot, size = self._slots[name]
         self._file.seek(slot * MAX_BLOB_BYTES)
         return self._file.read(size)
+
+    def open(self, name: str) -> None:
+        """Its slots are used again."""
 
     def record(self, step: SavedStep) -> bool:
         self._free += [self._slots.pop(name)[0] for name in self._slots.keys() - set(step.blobs)]

@@ -93,3 +93,4 @@ CHANNEL_FD, CALLS_FD, REVIVAL_FD = 3, 4, 5
 WORKER_NAME, STANDBY_NAME, SAVER_NAME = "addenda-worker", "addenda-standby", "addenda-saver"
 # Calls to the host that are no tools. Python cannot spell these names, so no tool has one.
 JOB_CALL, PROGRAM_CALL, PICTURE_CALL, VALUE_CALL = "a job", "a program", "a picture", "a value"
+AS_A_FILE = "the file of "  # before a blob's name, when a worker asks to map it

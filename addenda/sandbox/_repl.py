@@ -74,6 +74,8 @@ class Repl:
         self.bounds = Bounds()
         self.mirror = Mirror()
         self.python_version = ""
+        # A child agent's maps its parent's saved arrays, and is not saved when it closes.
+        self.is_child = False
         self.refusals = Refusals()
         self.programs = Programs()
         self.jobs = Jobs(timeout)
@@ -261,7 +263,7 @@ class Repl:
         self._restoring, self._interrupted = True, False
         untold, self._untold = self._untold, []
         try:
-            with keeper.serving() as store:
+            with keeper.serving(mapped=self.is_child and not self.backend.guarded) as store:
                 self._send("restore", saved, "", store)
             outcome = self._attend("", None, Bridge({}, None), None)
         finally:
@@ -300,6 +302,25 @@ class Repl:
             self.backend, self._checkpointed = backend, -1  # its standby has the old walls
             self._untold.append(f"for the new access, {self._recover('then')}")
 
+    def save_now(self) -> None:
+        """Between cells: have the store hold the variables just as they are."""
+        with self._busy:
+            self._save_everything()
+
+    def forget_variables(self) -> None:
+        """Start a worker with none, and without the state that cells left in modules."""
+        with self._busy:
+            self._keeper.wait()
+            self._keeper.build_on(None)
+            self._last_place, self._cells, self._checkpointed, self._untold = "", 0, 0, []
+            self.mirror.symbols = {}
+            try:
+                if self._process:
+                    self._start_worker(self._process)
+            except SandboxError:  # the warden is gone
+                self._drop_process()
+            self.mirror.resend()
+
     def _save_everything(self) -> None:
         self._keeper.wait()
         if self._last_place and self._process:
@@ -313,7 +334,7 @@ class Repl:
         self.interrupt()
         with self._busy:
             self.jobs.close()
-            if self._keeper.is_lasting:
+            if self._keeper.is_lasting and not self.is_child:
                 self._save_everything()
             self._keeper.wait()
             self._keeper.close()

@@ -5,11 +5,13 @@ from addenda.tools._listing import announcements, render_tools, signatures
 from addenda.tools._mcp import McpServers
 from addenda.tools._mcp_config import ServerConfig, parse_servers
 from addenda.tools._op import Op, arguments_by_name, tool
+from addenda.tools._schemas import JsonSchema
 from addenda.tools._table import OpTable, invoke
 from addenda.tools._types import Checker
 
 __all__ = [
     "Checker",
+    "JsonSchema",
     "McpServers",
     "Op",
     "OpTable",

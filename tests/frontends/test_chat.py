@@ -12,6 +12,7 @@ import pytest
 from addenda import lab
 from addenda.frontends._chat._markdown import settled_length
 from addenda.renderers._notices import USERS_CELL
+from tests.loop.trees import fill, snapshot
 from tests.pictures import picture
 from tests.servers import END, Response, calls, chunk, says
 from tests.support import addenda
@@ -223,3 +224,23 @@ def test_images_are_attached_by_their_paths_or_by_a_flag(server, flags, workspac
     )
     assert [request.raw.count(b";base64,") for request in server.requests] == [1, 3, 3, 1]
     assert "not attached" in chat.stderr
+
+
+def test_a_wrecked_repository_is_shown_and_undone(server, flags, closing, workspace):
+    fill(workspace, {"src/a.py": "x = 1\n", "README": "Read me.\n"})
+    git = (
+        "git init -q . && git add . && git -c user.name=n -c user.email=n@example.com commit -qm m"
+    )
+    subprocess.run(f"{git} && chmod +x src/a.py && ln -s README link", shell=True, cwd=workspace)
+    before = snapshot(workspace)
+    server.responses += [calls("shell('rm -r src link; echo gone > README')"), says("Tidied.")]
+    chat = closing(Terminal(*flags, "--yolo"))
+    chat.wait_for("Ctrl-D leaves")
+    chat.enter("tidy up", "± files: changed README; removed link, src/a.py")
+    idle(chat)
+    chat.enter("/diff", "-x = 1")
+    assert {"  -Read me.", "  +gone", "  removed link (a link to README)"} <= set(chat.lines)
+    idle(chat)
+    chat.enter("/undo", "back to before t1")
+    chat.wait_until(lambda: chat.lines[-1] == "> tidy up")
+    assert snapshot(workspace) == before

@@ -11,6 +11,7 @@ from addenda import events, lab
 from addenda.errors import ConfigError, JournalError
 from addenda.loop import Decision
 from addenda.testing import assert_prefix_stable
+from tests.loop.trees import recorded
 from tests.support import DONE, eventually, in_process
 
 
@@ -183,8 +184,7 @@ def test_the_kept_workspace_has_no_ignored_or_env_file(scripted, workspace):
         (workspace / name).write_text(text)
     agent, _ = scripted(DONE)
     agent.run("go")
-    stored = agent.journal_path.with_name("workspace.1.tar").read_bytes()
-    assert (b"kept" in stored, b"hunter2" in stored) == (True, False)
+    assert recorded(agent) == [".gitignore", "a"]
 
 
 def test_assert_prefix_stable_takes_prompts_and_anyones_bodies(scripted_agent):
@@ -199,7 +199,7 @@ def test_assert_prefix_stable_takes_prompts_and_anyones_bodies(scripted_agent):
         assert_prefix_stable(map(json.dumps, bodies))
 
 
-def test_replay_loses_what_a_fork_lost_and_passes_over_a_stopped_cell(scripted):
+def test_replay_keeps_a_forks_variables_and_passes_over_a_stopped_cell(scripted):
     agent, _ = scripted("a = 1", DONE, DONE)
     agent.run("one"), agent.run("two")
     agent.close()
@@ -220,11 +220,11 @@ def test_replay_loses_what_a_fork_lost_and_passes_over_a_stopped_cell(scripted):
     fork.run("three")
     cells = list(lab.replay(lab.load(fork.session_id)))
     assert [(cell.code, cell.same) for cell in cells] == [("a = 1", True), ("a", True), ("b", True)]
-    assert "NameError" in cells[1].replayed
+    assert cells[1].replayed == "1"
 
 
 def test_a_copy_of_the_workspace_cannot_unpack_itself_outside(scripted, tmp_path):
-    agent, _ = scripted("sorted(find()['paths'])", DONE)
+    agent, _ = scripted("sorted(find()['paths'])", DONE, keep_workspace=False)
     agent.run("go")
     (outside := tmp_path / "outside").mkdir()
     with tarfile.open(agent.journal_path.with_name("workspace.1.tar"), "w") as tar:

@@ -178,6 +178,17 @@ def test_images_show_also_in_a_notebooks_frame(scripted, visit):
         )
 
 
+def test_files_children_and_an_undo_are_shown(scripted, visit):
+    agent, _ = scripted(f"write('a', {MARKUP!r}); spawn('count')", "finish(7)", DONE, DONE)
+    agent.run("go")
+    agent.undo()
+    agent.run("again")
+    page = visit(page_of(agent), "#t1/i1")
+    assert texts(page, "#entry .line-added")[-1] == f"+{MARKUP}\n"
+    assert "finish(7)" in texts(page, "#entry .child pre")[0]
+    assert (page.locator(".tag.undone").count(), page.locator("#planted").count()) == (3, 0)
+
+
 def test_keys_step_and_search_narrows(scripted, visit):
     agent, _ = scripted("print('a Needle (1)')", "1 / 0", DONE, "z = 'needle (1)'", DONE)
     agent.run("one")

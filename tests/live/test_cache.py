@@ -7,6 +7,7 @@ import pytest
 
 from addenda import Agent
 from addenda.events import ReplyReceived, RequestSent
+from addenda.models import Reply
 from tests.live.checks import events, verified
 from tests.live.provision import SMALL
 
@@ -48,3 +49,27 @@ def test_each_request_finds_the_one_before_it_in_the_cache(base_url, sent):
     print(f"{len(usages)} requests of {usages[0].input} to {usages[-1].input} tokens")
     print(f"cache coverage: minimum {min(coverage):.2%}, mean {mean(coverage):.2%}")
     assert min(coverage) >= 0.98
+
+
+def test_forked_children_find_their_parents_prompt_in_the_cache(base_url):
+    """The real model answers each request, for its counts. The parent's cells are scripted."""
+    four = "[spawn(f'Say the number {n}.', fork=True) for n in range(4)]"
+    cells, usages = [four], []
+
+    async def scripted(proceed, prompt):
+        reply = await proceed(prompt)
+        usages.append(reply.usage)
+        return Reply(f"```python\n{cells.pop()}\n```" if cells else "Done.", usage=reply.usage)
+
+    stock = {f"article {n}": 7 * n for n in range(250)}
+    options = {"workspace": None, "actions": "fenced", "max_output_tokens": 4}
+    with Agent(
+        f"chat:{MODEL}", base_url=base_url, context={"stock": stock}, context_tokens=9000, **options
+    ) as agent:
+        agent.advise("call_model", "scripted", scripted)
+        agent.run("Count the stock.")
+    parent, *children, _ = usages
+    print(f"the parent: {parent.input} tokens; each child, computed of all:")
+    print([(child.input - child.cache_read, child.input) for child in children])
+    assert parent.input >= 4000
+    assert [child.cache_read > 0.9 * child.input for child in children] == [True] * 4

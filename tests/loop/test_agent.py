@@ -3,7 +3,6 @@ import contextlib
 import os
 import resource
 import subprocess
-import tarfile
 
 import anyio
 import pytest
@@ -19,6 +18,7 @@ from addenda.errors import (
 )
 from addenda.models import ScriptedModel
 from addenda.renderers._notices import INTERRUPTED, NEVER_STARTED, NOT_RUN
+from tests.loop.trees import recorded
 from tests.support import DONE, eventually, results, run_prompt, section
 
 
@@ -326,8 +326,7 @@ def test_no_ignore_file_holds_up_the_copy_of_the_workspace(scripted, workspace):
     os.mkfifo(workspace / ".gitignore")
     agent, _ = scripted(DONE)
     agent.run("go")
-    with tarfile.open(agent.journal_path.with_name("workspace.1.tar")) as kept:
-        assert max(kept.getnames(), key=len) == "/".join("a" * 40)
+    assert max(recorded(agent), key=len) == "/".join("a" * 40)
 
 
 def test_an_output_type_that_cannot_be_checked_is_refused(scripted):

@@ -7,7 +7,7 @@ import pytest
 from addenda import events, lab
 from addenda.errors import ConfigError
 from tests.pictures import decoded, picture, showing
-from tests.support import DONE, body, results
+from tests.support import DONE, asks_for_gist, body, results
 
 
 def images_in(prompt):
@@ -96,3 +96,16 @@ def test_images_that_are_lost_or_unseen_leave_by_a_declared_break(scripted, home
         e.cause for e in lab.load("s").events if isinstance(e, events.BreakDeclared)
     ]
     assert "1 of the prompt's images were taken out" in later.warnings[-1]
+
+
+def test_a_compaction_keeps_the_picture_that_is_being_asked_about(scripted):
+    def reply(prompt):
+        return {"text": "A gist."} if asks_for_gist(prompt.messages[-1].text) else DONE
+
+    agent, model = scripted(*[reply] * 12, vision=True, context_limit=8000, session_id="s")
+    for shade in range(6):
+        photo = picture((1568, 1176), (shade, 0, 0))
+        agent.run("What is in it?", images=[photo])
+        assert images_in(model.prompts[-1])[-1].data == photo
+    assert any(isinstance(event, events.Folded) for event in lab.load("s").events)
+    assert images_in(lab.load("s").prompt())[-1].data == photo

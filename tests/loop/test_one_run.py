@@ -139,6 +139,31 @@ def test_a_conversation_goes_in_and_comes_out(scripted):
         scripted(history=history, session_id="s")
 
 
+def test_a_conversation_may_hold_the_sdks_own_objects(scripted):
+    from anthropic.types import TextBlock, ToolUseBlock
+
+    call = ToolUseBlock(type="tool_use", id="1", name="stock", input={})
+    history = [
+        {"role": "user", "content": "Pens?"},
+        {"role": "assistant", "content": [TextBlock(type="text", text="Looking."), call]},
+        {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "1", "content": "41"}]},
+        {"type": "function_call", "name": "price", "arguments": "{}", "call_id": "2"},
+        {"type": "function_call_output", "call_id": "2", "output": "250"},
+    ]
+    agent, model = scripted(DONE, history=history)
+    agent.run("So?")
+    assert [m["content"] for m in agent.messages if m["role"] == "user"] == ["Pens?", "So?"]
+    said = "".join(message.text for message in model.prompts[0].messages)
+    assert all(text in said for text in ("Looking.", "stock", "41", "price", "250"))
+
+
+def test_a_variable_that_is_replaced_by_one_like_it_is_named(scripted):
+    agent, model = scripted(DONE, DONE)
+    for rows in ([1], [2]):
+        agent.run("sum", variables={"rows": rows})
+    assert [("new values: rows" in p.messages[-1].text) for p in model.prompts] == [False, True]
+
+
 @pytest.mark.parametrize(
     ("history", "why"),
     [

@@ -6,6 +6,7 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
+from addenda import Defer
 from tests.models.strict import Say
 from tests.support import DONE
 
@@ -50,6 +51,16 @@ def test_the_tree_and_its_tokens(strict, make_agent, spans):
         total = sum(span.attributes[key] for span in spans() if span.name == chat[0])
         assert total == named["invoke_agent addenda"].attributes[key] == getattr(turn.usage, field)
     assert "pens" not in str([dict(span.attributes) for span in spans()])
+
+
+def test_an_approved_call_has_a_parent_and_an_earlier_conversation_no_spans(scripted, spans):
+    history = [{"role": "user", "content": "Hi."}, {"role": "assistant", "content": "Hello."}]
+    options = {"history": history, "approve": lambda _: Defer(), "tracing": "spans"}
+    agent, _ = scripted("shell('true')", DONE, **options)
+    agent.decide(agent.run("go").pending[0].id, True)
+    first, decision, second = tree(spans())
+    assert decision == ("addenda.decision", ("execute_tool shell",))
+    assert first[0] == second[0] == "invoke_agent addenda"
 
 
 def test_content_is_asked_for_and_holds_no_key(scripted, spans, monkeypatch):

@@ -1,14 +1,15 @@
 """Turns that end to wait for a decision, and go on in another process."""
 
+import asyncio
 import json
 
 import pandas as pd
 import pytest
 
 from addenda import Defer, Reject, lab, tool
-from addenda.errors import ConfigError
+from addenda.errors import ConfigError, ModelError
 from tests.loop import deferring
-from tests.support import DONE, addenda, body, results
+from tests.support import DONE, addenda, body, results, run_prompt
 
 
 @pytest.fixture
@@ -115,3 +116,36 @@ def test_a_killed_host_never_makes_a_call_twice_or_unapproved(workspace):
     kills, made, _ = deferring.survive(workspace, 12)
     assert kills > 2
     assert made > 6
+
+
+def test_a_stale_decision_gives_its_own_turn_and_starts_none(bank):
+    agent, model = bank("pay('ada')", "finish(5)", {"text": "It rains."})
+    (request,) = agent.run("pay", output_type=int, instructions="In French.").pending
+    with pytest.raises(ConfigError, match="had an output_type"):
+        agent.decide(request.id, True)
+    assert agent.decide(request.id, True, output_type=int).value == 5
+    assert "In French." in run_prompt(model.prompts[-1])["instructions"].values()
+    agent.run("And the weather?")
+    with pytest.raises(ModelError):
+        agent.run("And now?")
+    again = agent.decide(request.id, True, output_type=int)
+    assert (again.number, again.value, len(model.prompts)) == (2, 5, 4)
+
+
+def test_a_program_cannot_wait_since_its_input_would_be_lost(bank):
+    agent, model = bank("import subprocess; subprocess.run('cat', input=b'x')", DONE)
+    assert agent.run("go").pending == ()
+    assert "only shell(command) can wait" in results(model)[0]
+
+
+def test_an_approved_call_keeps_to_the_time_limit(scripted):
+    @tool(tag="write")
+    async def hang():
+        await asyncio.sleep(60)
+
+    options = {"tools": [hang], "approve": lambda _: Defer(), "session_id": "s"}
+    with scripted("hang()", **options)[0] as agent:
+        (request,) = agent.run("go").pending
+    later, _ = scripted(DONE, max_time=1, **options)
+    later.decide(request.id, True)
+    assert "may have been cut short" in later.warnings[-1]

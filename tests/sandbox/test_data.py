@@ -50,14 +50,50 @@ def test_values_go_in_and_come_out_as_themselves(make_box):
     assert "6" in box.session["symbols"]["df"]
     assert "share" in box.session["symbols"]["df"]
     assert box.run("column = df['count']; texts = polars['s']").error is None
-    pd.testing.assert_frame_equal(box.get("df"), table, check_freq=False)
-    pd.testing.assert_series_equal(box.get("column"), table["count"], check_freq=False)
+    pd.testing.assert_frame_equal(box.get("df"), table)
+    pd.testing.assert_series_equal(box.get("column"), table["count"])
     np.testing.assert_array_equal(box.get("array"), array, strict=True)
     assert box.get("polars").equals(polars)
     assert box.get("polars").schema == polars.schema
     assert box.get("texts").to_list() == ["x", None]
     assert box.get("arrow").equals(given["arrow"])
     assert repr(box.get("small")) == repr(SMALL)
+
+
+RESULTS = [
+    "pd.crosstab(df.city, df.sold > 1)",
+    "pd.crosstab(df.city.astype('category'), df.city.astype('category'), margins=False)",
+    "df.pivot_table('sold', 'city', df.day.dt.month).reset_index()",
+    "df.pivot_table('sold', 'city', df.day.dt.to_period('M'))",
+    "df.pivot_table('sold', 'city', df.day.dt.date)",
+    "df.pivot_table('sold', df.day.dt.month, 'city', margins=True)",
+    "df.groupby(['city', 'day']).agg({'sold': ['min', 'max']})",
+    "df.assign(bin=pd.cut(df.sold, 2))",
+    "pd.qcut(df.sold, 2).value_counts()",
+    "df.describe()",
+    "df.iloc[0]",
+    "df[['sold', 'sold']]",
+    "df.set_index('day').sold.resample('MS').sum()",
+    "df.iloc[:0]",
+    "df[[]]",
+    "df.astype({'city': object}).where(df.sold > 1).drop(columns='day')",
+    "pd.Series([2**60 + 1, None, 'a', b'b', {'x': 1}, [1], df.day[0].date()], name=(1, 'a'))",
+]
+
+
+def test_the_results_of_an_analysis_come_out_equal(make_box):
+    days = pd.to_datetime(["2026-01-05", "2026-02-07", "2026-02-09"])
+    table = pd.DataFrame({"city": ["Oslo", "Bergen", "Oslo"], "sold": [1, 2, 5], "day": days})
+    box = make_box(variables={"df": table})
+    box.run("import pandas as pd; latest = df.day.astype('datetime64[ns]').values.max()")
+    assert box.get("latest") == datetime.datetime(2026, 2, 9)
+    for code in RESULTS:
+        assert box.run(f"result = {code}").error is None
+        expected = eval(code, {"df": table, "pd": pd})
+        compare = (
+            pd.testing.assert_series_equal if expected.ndim == 1 else pd.testing.assert_frame_equal
+        )
+        compare(box.get("result"), expected, check_exact=True, obj=code)
 
 
 def test_a_frame_that_came_in_can_be_changed_in_place(make_box):
@@ -146,7 +182,7 @@ def pickled_array():
     return file.getvalue()
 
 
-TABLE = ["table", "pandas", "DataFrame", 0]
+TABLE = ["table", "pyarrow", "Table", 0]
 
 
 @pytest.mark.parametrize(

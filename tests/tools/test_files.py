@@ -3,7 +3,6 @@ import codecs
 import contextlib
 import os
 import shutil
-import tarfile
 
 import pytest
 from hypothesis import given
@@ -12,6 +11,7 @@ from hypothesis import strategies as st
 from addenda.models import ScriptedModel
 from addenda.sandbox._workspace._confined import _writing
 from addenda.sandbox._workspace._confined._scope import Scope
+from tests.loop.trees import recorded
 from tests.support import DONE, results
 
 
@@ -295,5 +295,4 @@ def test_files_that_tend_to_hold_keys_stay_out_of_the_sessions_folder(scripted, 
         (workspace / name).write_text("text")
     agent, _ = scripted("1", DONE)
     agent.run("go")
-    with tarfile.open(agent.journal_path.with_name("workspace.1.tar")) as copy:
-        assert copy.getnames() == ["env.py", "id_rsa.pub"]
+    assert recorded(agent) == ["env.py", "id_rsa.pub"]

@@ -8,16 +8,18 @@ from typing import Any
 from acp import schema
 
 from addenda._util.log import ignoring
-from addenda.context._api import Image, sendable
+from addenda.context._api import FileChange, Image, sendable, worth_showing
 from addenda.errors import StateError
 from addenda.events import CellEnded, ToolEnded, ToolStarted
 from addenda.frontends._acp._text import image_blocks, one_line, text_block, verbatim
+from addenda.journal._api import Contents, SessionFolder
 from addenda.loop import Agent, PermissionRequest
 from addenda.loop._api import ToolCall
-from addenda.renderers._api import cut_text, read_arguments
+from addenda.renderers._api import cut_text, read_arguments, render_changed_files, text_of
 
 MOST_CALLS = 20  # of one cell, that get a card without asking for permission
 _SHOWN_CHARS = 4000
+_MOST_DIFFS, _DIFF_CHARS = 20, 500_000
 _PATIENCE_SECONDS = 5
 _KINDS = {"read": "read", "write": "edit", "execute": "execute"}  # by a tool's tag
 _SEARCHES = ("find", "grep", "apropos")
@@ -127,6 +129,19 @@ class Cards:
                         )
                     ]
         return details
+
+    def show_files(self, changes: Sequence[FileChange]) -> None:
+        """One card with all that a turn changed in the workspace, by whatever means."""
+        if not (shown := worth_showing(changes)) or not (workspace := self._agent.workspace):
+            return
+        contents, diffs = Contents(SessionFolder(self._agent.journal_path).blob_store()), []
+        for change in shown[:_MOST_DIFFS]:
+            old, new = (text_of(state, contents.of) for state in (change.before, change.after))
+            if old is not None and new is not None and len(old) + len(new) <= _DIFF_CHARS:
+                path, was = sendable(str(workspace / change.path)), old if change.before else None
+                diffs.append(schema.FileEditToolCallContent(path=path, old_text=was, new_text=new))
+        title = one_line(f"files: {render_changed_files({c.path: c.kind for c in shown})}", 300)
+        self._end(self._start(title, kind="edit", status="in_progress"), diffs, failed=False)
 
     # Asking the user
 

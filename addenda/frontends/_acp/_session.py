@@ -19,7 +19,7 @@ from addenda.frontends._acp._text import escaped, one_line, verbatim
 from addenda.frontends._acp._updates import Updates
 from addenda.frontends._config.agent import make_agent
 from addenda.frontends._config.settings import Settings
-from addenda.journal._api import Record
+from addenda.journal._api import Record, standing
 from addenda.lab import load
 from addenda.loop import Agent, PermissionRequest
 from addenda.loop._api import Approval
@@ -92,7 +92,7 @@ class EditorSession:
             await self._outbox.join()
 
     def _stored_records(self) -> Sequence[Record]:
-        return load(self.journal_path).records
+        return standing(load(self.journal_path).records)
 
     def greet_soon(self) -> None:
         """Not at once: a client drops the updates of a session that it has yet to hear of."""
@@ -149,6 +149,7 @@ class EditorSession:
 
     async def _take_turn(self, text: str, images: Sequence[bytes]) -> schema.StopReason:
         turn = await self._agent.arun(text, images=images, on_event=self._on_event)
+        self._updates.cards.show_files(turn.files)
         if turn.stop_reason not in _STOP_REASONS:
             raise AddendaError(turn.error or turn.stop_reason)
         if turn.error:
@@ -160,7 +161,11 @@ class EditorSession:
         match event:
             case ev.ReplyReceived(reply=reply) | ev.Completed(reply=reply):
                 self._spent += reply.usage
-            case ev.OutputStreamed() | ev.TextStreamed(kind="code") if not self._refresh:
+            case ev.ChildEnded(usage=usage):
+                self._spent += usage
+            case ev.OutputStreamed() | ev.ChildEvent() | ev.TextStreamed(kind="code") if (
+                not self._refresh
+            ):
                 loop = asyncio.get_running_loop()
                 self._refresh = loop.call_later(_PACE_SECONDS, self._refresh_cell)
 

@@ -11,7 +11,7 @@ from addenda import events as ev
 from addenda.context._api import Goal, Route
 from addenda.frontends._acp._cards import Cards
 from addenda.frontends._acp._text import escaped, image_blocks, one_line, text_block
-from addenda.frontends._narrator import Narrator, Words, notice_of
+from addenda.frontends._narrator import Narrator, Words, child_line, notice_of
 from addenda.loop import Agent
 
 _CHUNKS: dict[str, type[schema.ContentChunk]] = {
@@ -105,7 +105,9 @@ class Updates:
                 self.cards.end_call(event)
             case ev.GoalSet(goal):
                 self._send(_as_plan(goal))
-        if (notice := notice_of(event)) and notice.kind not in ("cache", "goal"):
+        if nested := child_line(event):
+            self.cards.add_output(f"{'  ' * nested[0]}{nested[1]}\n")
+        if (notice := notice_of(event)) and notice.kind not in ("cache", "goal", "files"):
             self.notify(f"warning: {notice.text}" if notice.kind == "warning" else notice.text)
 
     def _add_words(self, words: Words) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from addenda import lab
 from addenda.errors import AddendaError, ConfigError
+from addenda.events import Event, Place, TurnStarted, Undone
 from addenda.frontends._chat._attachments import images_named_in
 from addenda.journal._api import Listener
 from addenda.loop import Agent, Turn
@@ -17,6 +18,7 @@ class Conversation:
 
     def __init__(self, open_agent: Callable[[str | None], Agent], session_id: str | None) -> None:
         self.over = False
+        self.undone_message = ""  # of the last command, if that undid a turn
         self._open_agent = open_agent
         self._model_choice: str | None = None
         self.agent = self._open(session_id)
@@ -35,7 +37,16 @@ class Conversation:
         return await self.agent.arun(message, images=images, on_event=on_event)
 
     async def command(self, line: str, on_event: Listener) -> str | None:
-        said = await self.agent.acommand(line, on_event=on_event)
+        self.undone_message = ""
+
+        def listen(event: Event) -> object:
+            if isinstance(event, Undone):
+                turns = (e for e in self.history().events if isinstance(e, TurnStarted))
+                asked = (e.text for e in turns if Place(e.turn) == event.step and e.by == "user")
+                self.undone_message = next(asked, "")
+            return on_event(event)
+
+        said = await self.agent.acommand(line, on_event=listen)
         if chosen := re.fullmatch(r"/model\s+(.+)", line):
             self._model_choice = chosen[1]
         return None if said is None else str(said)
@@ -60,15 +71,17 @@ class Conversation:
         return f"# {agent.session_id}, in {agent.journal_path}\n{state}"
 
     def diff(self, steps: str) -> str:
-        """Show what the last turn changed in the dict; or /diff t1 t2/i3."""
+        """Show what the last turn changed in the files and the dict; or /diff t1 t2/i3."""
         if not (state := self.agent.session):
             return "nothing has happened yet"
         if len(named := steps.split() or [f"t{n}" if (n := state.get("turn")) else "start"]) > 2:
             raise ConfigError("/diff takes at most two steps")
-        history = self.history()
-        found = lab.differences(*map(history.state, [*named, "end"][:2]))
+        history, (before, after) = self.history(), [*named, "end"][:2]
+        found = lab.differences(history.state(before), history.state(after))
         moved = [d.statement for d in found if not d.path.startswith('session["utilization"]')]
-        return "\n".join(moved) or "no differences"
+        return (
+            "\n".join(filter(None, [*moved, history.file_diff(before, after)])) or "no differences"
+        )
 
     async def fork(self, step: str) -> str:
         """Go on in a copy of this session; or from before a step, /fork t2."""
@@ -84,7 +97,7 @@ class Conversation:
             self.agent = self._open(session_id)
         if self._model_choice:
             self.agent.set_model(self._model_choice)
-        lost = "" if step == "end" else "; variables are lost, and files are not rewound"
+        lost = "" if step == "end" else "; files are not rewound, as /undo would"
         return f"this is now {session_id}, and {old.session_id} stays as it was{lost}"
 
     async def py(self, code: str) -> str:

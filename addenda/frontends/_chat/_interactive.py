@@ -16,12 +16,13 @@ from addenda.frontends._chat._screen import Parts, Screen
 from addenda.frontends._chat._status import status_line
 from addenda.frontends._chat._view import View
 from addenda.frontends._terminal.approval import CHOICES, read_answer
-from addenda.frontends._terminal.output import python, styled
+from addenda.frontends._terminal.output import as_diff, python, styled
+from addenda.journal._api import standing
 from addenda.loop import Agent, PermissionRequest
 from addenda.loop._api import Approval, offer_grants
 
 _RECAPPED_TURNS = 2
-_IN_PYTHON = ("/session", "/diff")
+_COLOURED: dict[str, Callable[[str], Text]] = {"/session": python, "/diff": as_diff}
 
 
 class Chat:
@@ -56,7 +57,7 @@ class Chat:
         show("", styled(f"addenda {__version__} · session {agent.session_id}", "bold"))
         show("", styled(f"{agent.workspace}\n/help lists the commands. Ctrl-D leaves.", "dim"))
         if agent.session:
-            events = self.conversation.history().events
+            events = [record.event for record in standing(self.conversation.history().records)]
             starts = [n for n, event in enumerate(events) if isinstance(event, TurnStarted)]
             for event in events[starts[-_RECAPPED_TURNS:][0] :] if starts else ():
                 self._view(event)
@@ -93,8 +94,8 @@ class Chat:
             if self.conversation.is_command(line):
                 self._view.show_typed(line)
                 if said := await self.conversation.command(line, self._on_event):
-                    shown = python(said) if line.startswith(_IN_PYTHON) else styled(said)
-                    self._screen.show("  ", shown)
+                    self._screen.show("  ", _COLOURED.get(line.split()[0], styled)(said))
+                self._screen.offer(self.conversation.undone_message)
             else:
                 await self.conversation.say(line, self._on_event)
         except asyncio.CancelledError:

@@ -62,6 +62,11 @@ class Screen:
         if self._session.app.is_running and not self._session.app.is_done:
             self._session.app.exit(result="")
 
+    def offer(self, text: str) -> None:
+        """Put `text` on the line to be edited, unless something has been typed there."""
+        if not self._session.default_buffer.text:
+            self._session.default_buffer.insert_text(text)
+
     def redraw(self) -> None:
         self._session.app.invalidate()
 

@@ -42,7 +42,7 @@ def show(
         lab_views.show_request(history, step or "end")
     else:
         steps = lab_views.at(history, step, lab.steps(history, errors=errors, tool=tool, text=text))
-        lab_views.show_steps(steps, as_json=as_json)
+        lab_views.show_steps(history, steps, as_json=as_json)
         if follow:
             lab_views.show_events(history.follow())
 
@@ -53,13 +53,16 @@ def diff(
     after: Annotated[str, Argument(metavar="B", help="Another, or OTHER_ID:STEP.")],
     values: Annotated[bool, Option("--values", help="Old values beside new ones.")] = False,
     as_json: AsJson = False,
+    files: Annotated[bool, Option("--files", help="How the workspace changed instead.")] = False,
 ) -> None:
     """Show how the dict changed between two steps, as the statements that would do it."""
 
+    if files:
+        return lab_views.show_file_diff(lab.load(session), before, after, as_json=as_json)
     names = [named.rpartition(":") for named in (before, after)]
     histories = {name: lab.load(name or session) for name in {n for n, _, _ in names}}
     old, new = (histories[name].state(step) for name, _, step in names)
-    show_differences(lab.differences(old, new), values=values, as_json=as_json)
+    return show_differences(lab.differences(old, new), values=values, as_json=as_json)
 
 
 def blame(

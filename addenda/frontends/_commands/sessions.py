@@ -1,6 +1,7 @@
 """The commands that manage stored sessions, running or not."""
 
 import json
+import shlex
 import time
 from pathlib import Path
 from typing import Annotated
@@ -47,15 +48,19 @@ def fork(
     session: SessionId,
     step: Annotated[str, Argument(help="The step before which it branches off, or `end`.")] = "end",
     session_id: Annotated[str | None, Option(metavar="ID", help="Name the new session.")] = None,
+    files: Annotated[
+        Path | None, Option(metavar="FOLDER", help="Copy that step's files to this new folder.")
+    ] = None,
 ) -> None:
     """Start a new session from a step of another, sharing its cached prefix. Prints its id."""
 
-    forked = lab.load(session).fork(step, session_id=session_id)
+    forked = lab.load(session).fork(step, session_id=session_id, files=files)
     write_out(forked)
-    variables = "variables are as last saved" if step == "end" else "variables are lost"
+    about_files = f"Its files are in {files}" if files else "Files are not rewound"
+    where = f" --cwd {shlex.quote(str(files))}" if files else ""
     make_console(stderr=True).print(
-        f"The prompt and memory are as at {step}. Files are not rewound, and {variables}.\n"
-        f'Go on with: addenda run --resume {forked} "..."'
+        f"The prompt, memory and variables are as at {step}. {about_files}.\n"
+        f'Go on with: addenda run --resume {forked}{where} "..."'
     )
 
 

@@ -23,7 +23,7 @@ from addenda.tools._api import Checker, parse_servers
 
 _PATH_LISTS = [name for name, kind in SETTING_TYPES.items() if kind == list[Path] | None]
 # What parts the items of each list in a variable. A host may have a colon in it.
-_LISTS = dict.fromkeys(_PATH_LISTS, os.pathsep) | {"allow_hosts": ","}
+_LISTS = dict.fromkeys(_PATH_LISTS, os.pathsep) | {"allow_hosts": ",", "allow_models": ","}
 
 
 def make_agent(

@@ -60,9 +60,9 @@ class EventStream:
                 self._write("auto_retry_start", attempt=attempt, delayMs=delay, errorMessage=error)
             case ev.ReplyReceived(reply=reply):
                 self._total, self._reply = stated_sum(self._total, reply.usage), reply
-            case ev.Completed(reply=reply):
-                self._total = stated_sum(self._total, reply.usage)
-                self._assistant([], stopReason="stop", usage=_usage(reply.usage))
+            case ev.Completed(reply=Reply(usage=usage)) | ev.ChildEnded(usage=usage):
+                self._total = stated_sum(self._total, usage)
+                self._assistant([], stopReason="stop", usage=_usage(usage))
             case ev.ReplyRejected(_, reason):
                 self._show_reply("error", errorMessage=f"reply rejected: {reason}")
             case ev.CellStarted(place, code):

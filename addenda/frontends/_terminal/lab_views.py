@@ -4,18 +4,19 @@ import difflib
 import json
 import math
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import attrs
 from rich.text import Text
 
 from addenda.context._api import Data, Extend, Place, Prompt, Replace, Stored
-from addenda.frontends._terminal.output import make_console, python, styled, write_out
+from addenda.events import ChildEnded, ChildEvent, Event
+from addenda.frontends._terminal.output import as_diff, make_console, python, styled, write_out
 from addenda.frontends._terminal.progress import Progress
 from addenda.journal._api import JOURNAL
 from addenda.lab import Difference, Edit, History, Replayed, Step
-from addenda.lab._sessions import request_place
+from addenda.lab._sessions import child_of, own_events, request_place
 from addenda.renderers._api import (
     cut_text,
     laid_out,
@@ -34,10 +35,16 @@ def at(history: History, step: str | None, steps: list[Step]) -> list[Step]:
     return [s for s in steps if s.place.turn == wanted.turn and wanted.step in (0, s.place.step)]
 
 
-def show_steps(steps: list[Step], *, as_json: bool) -> None:
+def show_steps(history: History, steps: list[Step], *, as_json: bool) -> None:
     if as_json:
         marks = (
-            {"step": str(s.place), "folded": s.folded, "cut": s.cut, "failed": s.failed}
+            {
+                "step": str(s.place),
+                "folded": s.folded,
+                "cut": s.cut,
+                "failed": s.failed,
+                "undone": s.undone,
+            }
             for s in steps
         )
         events = ([JOURNAL.fields(event) for event in step.events] for step in steps)
@@ -48,7 +55,9 @@ def show_steps(steps: list[Step], *, as_json: bool) -> None:
     show = Progress(console, whole=True, most_calls=200, stored=True)
     for step in steps:
         for event in step.events:
-            show(event)
+            _show_with_children(history, event, show)
+        if step.undone:
+            console.print(styled(f"  ≡ {step.place} was later undone", "blue"))
         if step.cut:
             console.print(styled(f"  ≡ {step.place} was cut: the model saw only the above", "blue"))
         if step.folded:
@@ -56,6 +65,21 @@ def show_steps(steps: list[Step], *, as_json: bool) -> None:
                 styled(f"  ≡ {step.place} was later folded out of the model's sight", "blue")
             )
     return None if steps else make_console(stderr=True).print("no step matches")
+
+
+def _show_with_children(history: History, event: Stored, show: Callable[[Event], None]) -> None:
+    if isinstance(event, ChildEnded) and (child := child_of(history, event.id)):
+        for inner in own_events(child):
+            _show_with_children(child, inner, lambda each: show(ChildEvent(event.id, each)))
+    show(event)
+
+
+def show_file_diff(history: History, before: str, after: str, *, as_json: bool) -> None:
+    if as_json:
+        return write_json([{"path": c.path, "kind": c.kind} for c in history.files(before, after)])
+    if not (text := history.file_diff(before, after)):
+        return make_console(stderr=True).print("no files changed")
+    return make_console().print(as_diff(text))
 
 
 def show_events(events: Iterable[Stored]) -> None:

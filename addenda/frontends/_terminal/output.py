@@ -40,6 +40,11 @@ def python(code: str) -> Text:
     return text
 
 
+def as_diff(text: str) -> Text:
+    styles = {"-": "red", "+": "green", "@": "cyan"}
+    return Text("\n").join(styled(line, styles.get(line[:1], "")) for line in text.split("\n"))
+
+
 def write_out(text: str) -> None:
     """To stdout: made inert for a terminal, and exact for a pipe."""
     sys.stdout.write((inert(text) if sys.stdout.isatty() else text) + "\n")

@@ -20,8 +20,9 @@ from addenda.events import (
     ToolStarted,
     TurnEnded,
     TurnStarted,
+    Undone,
 )
-from addenda.frontends._narrator import Narrator, notice_of, with_prose
+from addenda.frontends._narrator import Narrator, child_line, notice_of, with_prose
 from addenda.frontends._terminal.output import python, styled
 from addenda.renderers._api import (
     NEWEST_DIALECT,
@@ -39,6 +40,7 @@ _NOTICE_STYLES = {
     "warning": ("warning: ", "yellow"),
     "fold": ("  ≡ ", "blue"),
     "goal": ("  ", "cyan"),
+    "files": ("  ± ", "green"),
 }
 
 
@@ -74,6 +76,8 @@ class Progress:
                 self._console.print(styled(f"\nt{turn}  {by}: {words}", "bold cyan"))
             case TurnStarted():
                 self._console.print(styled(f"session {self._session_id}", "dim"))
+            case Undone(place, step) if self._whole:
+                self._console.print(styled(f"\n{place}  undo: back to before {step}", "bold blue"))
             case RequestRetried():
                 self._prose = ""
             case RequestSent():
@@ -129,6 +133,8 @@ class Progress:
 
 def remark(event: Event) -> tuple[str, Text] | None:
     """The gutter and the line for an event that has a notice."""
+    if nested := child_line(event):
+        return f"  {'  ' * nested[0]}↳ ", styled(nested[1], "dim")
     if not (notice := notice_of(event)):
         return None
     gutter, style = _NOTICE_STYLES[notice.kind]

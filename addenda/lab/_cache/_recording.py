@@ -9,7 +9,7 @@ from attrs import evolve, frozen
 from addenda import events as ev
 from addenda.context._api import Assign, Change, Message, Opaque, Prompt, rewritten
 from addenda.errors import ConfigError
-from addenda.journal._api import Cursor
+from addenda.journal._api import Cursor, standing
 from addenda.lab._sessions._history import History
 from addenda.loop._api import RebasePlanner
 from addenda.models._api import Rules
@@ -29,10 +29,11 @@ class Request:
 def recorded(history: History, *, folds: bool = True) -> list[Request]:
     """With every delta still in place, since which rebases pay depends on the cache.
 
-    Without `folds`, as if there had been no fold, compaction or handoff either.
+    Steps that were undone are left out. Without `folds`, it is as if there had been no fold,
+    compaction or handoff either.
     """
     cursor, requests, reasoning, after_fold, was_rebased = Cursor(), [], "", False, False
-    for record in history.records:
+    for record in standing(history.records):
         event, first = record.event, cursor.transcript.frozen
         match event:
             case ev.Folded(message=gist) | ev.MessageAdded(gist) if gist.kind == "gist":
@@ -41,6 +42,8 @@ def recorded(history: History, *, folds: bool = True) -> list[Request]:
                 if isinstance(event, ev.Folded) and was_rebased:
                     event = _made_again(event, cursor.transcript.prompt)
                 after_fold = True
+            case ev.Undone():
+                continue
             case ev.Rebased():
                 was_rebased = True
                 continue

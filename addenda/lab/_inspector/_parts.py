@@ -1,23 +1,36 @@
 """What the page says about each event."""
 
+import itertools
+import textwrap
 from collections.abc import Iterator
 from typing import Literal
 
 from attrs import frozen
 
 from addenda import events as ev
-from addenda.context._api import Image, Message, Stored
+from addenda.context._api import Image, Message, Stored, worth_showing
 from addenda.errors import JournalError
-from addenda.renderers._api import NEWEST_DIALECT, render_usage
+from addenda.journal._api import Contents
+from addenda.lab._sessions import History, child_of, own_events
+from addenda.renderers._api import NEWEST_DIALECT, cut_text, render_file_diffs, render_usage
 
 _TOOL_CHARS = 2000  # the model read only what the cell showed
+_DIFF_CHARS, _MOST_DIFFS = 10_000, 30
+_CHANGED_BY = {
+    "agent": "changed by the agent",
+    "user": "changed by the user",
+    "unknown": "changed by the user, a job or an interrupted cell",
+    "undo": "put back",
+}
 
 
 @frozen
 class Part:
-    """A "note" is one line. A "detail" is closed until it is asked for. An "image" has a `url`."""
+    """A "note" is one line. A "detail" or "child" is closed at first. An "image" has a `url`."""
 
-    kind: Literal["user", "prose", "code", "result", "delta", "note", "detail", "image"]
+    kind: Literal[
+        "user", "prose", "code", "result", "delta", "note", "detail", "image", "diff", "child"
+    ]
     label: str
     text: str
     tone: Literal["", "error", "warning"] = ""
@@ -29,6 +42,29 @@ def parts_of(event: Stored) -> Iterator[Part]:
     yield from _words(event)
     if isinstance(event, ev.TurnStarted | ev.CellEnded):
         yield from map(_picture, event.images)
+
+
+def files_part(event: ev.FilesChanged, contents: Contents) -> Iterator[Part]:
+    diffs = render_file_diffs(event.changes, contents.of)
+    if shown := [cut_text(diff, _DIFF_CHARS) for diff in itertools.islice(diffs, _MOST_DIFFS)]:
+        more = len(worth_showing(event.changes)) - len(shown)
+        text = "\n".join([*shown, f"and {more:,} more"] if more else shown)
+        yield Part("diff", "Files", text, aside=_CHANGED_BY[event.by])
+
+
+def child_part(parent: History, ended: ev.ChildEnded) -> Part:
+    """A child's task, cells and answer, with its own children's indented under them."""
+    aside = f"{ended.stop_reason}; {render_usage(ended.usage)}"
+    tone: Literal["", "warning"] = "" if ended.stop_reason == "answered" else "warning"
+    if not (child := child_of(parent, ended.id)):
+        return Part("child", f"Child {ended.id}", "Its journal is not here.", tone, aside)
+    lines = []
+    for event in own_events(child):
+        parts = [child_part(child, event)] if isinstance(event, ev.ChildEnded) else _words(event)
+        for part in parts:
+            if part.kind in ("user", "prose", "code", "result") or isinstance(event, ev.ChildEnded):
+                lines += [f"{part.label}:", textwrap.indent(_cut(part.text), "    ")]
+    return Part("child", f"Child {ended.id}", "\n".join(lines), tone, aside)
 
 
 def _picture(image: Image) -> Part:
@@ -119,6 +155,8 @@ def _note(event: Stored) -> Part | None:
             return Part(
                 "note", "Allowed" if allowed else "Denied", f"{request_id} {reason}".strip()
             )
+        case ev.Undone(step=step, is_redo=is_redo):
+            return Part("note", "Redo" if is_redo else "Undo", f"back to before {step}")
         case ev.Warned(text):
             return Part("note", "Warning", text, "warning")
         case ev.Said(text):

@@ -6,14 +6,14 @@ from typing import Literal
 from attrs import Factory, evolve, frozen
 
 from addenda import events as ev
-from addenda.context._api import Change, Message, Reply, Stored, estimate_tokens
+from addenda.context._api import Change, Message, Place, Reply, Stored, estimate_tokens
 from addenda.errors import JournalError, StateError
-from addenda.journal._api import Cursor, Record
-from addenda.lab._inspector._parts import Part, parts_of
+from addenda.journal._api import Contents, Cursor, Record, SessionFolder, standing, starts
+from addenda.lab._inspector._parts import Part, child_part, files_part, parts_of
 from addenda.lab._sessions._history import History
 
 Kind = Literal["start", "turn", "step", "fold", "break", "handoff"]
-_BREAKS: dict[str, Kind] = {"fold": "fold", "rebase": "fold", "handoff": "handoff"}
+_BREAKS: dict[str, Kind] = {"fold": "fold", "rebase": "fold", "handoff": "handoff", "undo": "break"}
 
 
 @frozen
@@ -34,6 +34,7 @@ class Entry:
     tokens: Tokens | None = None
     missed: bool = False
     folded_by: int | None = None  # the entry that took it out of the prompt
+    undone: bool = False
 
 
 @frozen
@@ -46,7 +47,7 @@ class Timeline:
 
 def timeline(history: History) -> Timeline:
     """The whole session, with those that it was handed off from and to."""
-    builder, records = _Builder(), history.records
+    builder, records = _Builder(history), history.records
     for record in records:
         try:
             builder.add(record)
@@ -62,7 +63,10 @@ def timeline(history: History) -> Timeline:
 class _Builder:
     """Takes a session's records in order, and opens an entry at each turn, step and break."""
 
-    def __init__(self) -> None:
+    def __init__(self, history: History) -> None:
+        self._history = history
+        self._contents = Contents(SessionFolder(history.path).blob_store())
+        self._stands = starts(standing(history.records))
         self.sessions: list[str] = []
         self.entries: list[Entry] = []
         self.cursor = Cursor()
@@ -76,12 +80,21 @@ class _Builder:
             self._owners = []
         self.cursor.feed(event)
         if entry := self._opened_by(event, record.time):
-            self.entries.append(entry)
+            is_undone = (
+                entry.kind in ("turn", "step") and Place.parse(entry.name) not in self._stands
+            )
+            self.entries.append(evolve(entry, undone=is_undone))
         self.entries[-1].parts.extend(parts_of(event))
         self.entries[-1].changes.extend(self.cursor.catch_up())
         match event:
             case ev.MessageAdded(message):
                 self._owners.append(len(self.entries) - 1 if self._is_own(message) else None)
+            case ev.Undone(kept=kept, messages=messages):
+                self._owners[kept:] = [None] * len(messages)
+            case ev.FilesChanged():
+                self.entries[-1].parts.extend(files_part(event, self._contents))
+            case ev.ChildEnded():
+                self.entries[-1].parts.append(child_part(self._history, event))
             case ev.Folded(start, stop):
                 self._fold(self._owners[start:stop])
                 self._owners[start:stop] = [len(self.entries) - 1]

@@ -24,9 +24,10 @@ function headline({ kind, parts }) {
 function timelineRow(entry) {
   const tags = ["error", "miss"].filter((name) => entry.marks.has(name));
   if (entry.folded_by !== null) tags.push("folded");
+  if (entry.undone) tags.push("undone");
   const row = el(
     "div",
-    `item is-${entry.kind}${entry.folded_by === null ? "" : " gone"}`,
+    `item is-${entry.kind}${entry.folded_by === null && !entry.undone ? "" : " gone"}`,
     el("span", "place", entry.name),
     headline(entry),
     tags.map((name) => el("span", `tag ${name}`, name)),
@@ -44,13 +45,19 @@ function showTimeline(entries) {
   }
 }
 
+function diffLines(text) {
+  const names = { "+": "line-added", "-": "line-removed" };
+  return text.split("\n").map((line) => el("span", names[line[0]] ?? "", `${line}\n`));
+}
+
 function partView({ kind, label, text, tone, aside, url }, pattern) {
   const className = `part ${kind} ${tone}`;
   if (kind === "image") return el("p", className, Object.assign(el("img"), { src: url, alt: text }));
   if (kind === "note") return el("p", className, el("b", "", label), el("span", "text", text));
-  const body = el("pre", "text", kind === "code" || kind === "delta" ? python(text) : text);
+  const colour = { code: python, delta: python, diff: diffLines }[kind];
+  const body = el("pre", "text", colour ? colour(text) : text);
   const title = [label, el("small", "", aside)];
-  if (kind !== "detail") return el("section", className, el("h3", "", title), body);
+  if (kind !== "detail" && kind !== "child") return el("section", className, el("h3", "", title), body);
   const summary = el("summary", "", title, el("span", "preview", clip(text, PREVIEW)));
   const open = Boolean(pattern) && `${label}\n${text}`.search(pattern) >= 0;
   return Object.assign(el("details", className, summary, body), { open });

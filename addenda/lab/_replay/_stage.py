@@ -8,15 +8,16 @@ from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any
 
-from attrs import frozen
+from attrs import evolve, frozen
 
 from addenda import events as ev
+from addenda._util.log import ignoring
 from addenda.context._api import Data, Message, Place, to_plain
 from addenda.errors import ConfigError, JournalError, StateError
-from addenda.journal._api import walk
+from addenda.journal._api import SessionFolder, walk
 from addenda.lab._replay import _scratch
 from addenda.lab._replay._answers import RecordedCalls
-from addenda.lab._sessions._history import History, first_folder, up_to
+from addenda.lab._sessions._history import History, up_to
 from addenda.renderers._api import (
     dialect_of,
     diff,
@@ -81,9 +82,7 @@ def staged(
             _scratch.copy(Path(workspace), scratch, set())
         elif root:
             try:
-                _scratch.rebuild(
-                    Path(root), frozen_at.time, first_folder(history).workspace_copy, scratch
-                )
+                _scratch.rebuild(history, Path(root), frozen_at.time, scratch)
             except JournalError:
                 if not make_do:
                     raise
@@ -140,21 +139,33 @@ class Stage:
         )
 
     def cells(self, before: str = "end") -> Iterator[Replayed]:
-        code, folder = "", first_folder(self._history)
+        code, folder = "", SessionFolder(self._history.path)
+        # Children do not run again, so what they wrote comes from the record.
+        spawning = {
+            evolve(event.place, cell=1)
+            for event in self._history.events
+            if isinstance(event, ev.ToolStarted) and event.name in ("spawn", "adopt")
+        }
         for record, cursor in walk(up_to(self._history, before)):
             self._state = cursor.state
             match event := record.event:
                 case ev.Routed(route):
                     self._repl.fit_window(route.context_limit)
-                case ev.SessionStarted(id=session_id) if record is not self._history.records[0]:
-                    folder = folder.sibling(session_id)
                 case ev.TurnStarted(turn) if event.variables or event.by == "host":
                     # What the application gave is in no cell, but it was saved before the first.
-                    self._repl.restore_variables(folder.saved_variables(f"t{turn}"))
+                    self._repl.restore_variables(folder.saved_variables(Place(turn, 1)))
+                case ev.Inherited() if not cursor.transcript.request:  # a forked child
+                    self._repl.restore_variables(folder.saved_variables(Place(event.turn + 1)))
+                case ev.Undone(step=step):
+                    self._repl.forget_variables()
+                    self._repl.restore_variables(folder.saved_variables(step))
+                case ev.FilesChanged(place, by, changes) if by != "agent" or place in spawning:
+                    with ignoring(JournalError):  # the cells will show whether it mattered
+                        _scratch.change(self._history, Path(self._scratch), changes)
                 case ev.MessageAdded(message) if message.kind != "gist":
                     if "..." not in (known := self._state.get("symbols", {})):  # as after a resume
                         self._forget(self._repl.mirror.symbols.keys() - known.keys())
-                case ev.Forked(at=at) if at != "end":
+                case ev.Forked(at=at, variables=False) if at != "end":
                     self._forget(self._repl.mirror.symbols.keys() - {"..."})
                 case ev.CellStarted():
                     code = event.code

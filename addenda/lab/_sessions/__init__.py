@@ -2,6 +2,7 @@
 
 from addenda.journal._api import Record
 from addenda.lab._sessions._blame import Edit, blame
+from addenda.lab._sessions._children import child_of, own_events
 from addenda.lab._sessions._diff import Difference, differences
 from addenda.lab._sessions._history import History, import_session, load, request_place
 from addenda.lab._sessions._steps import Step, steps
@@ -15,9 +16,11 @@ __all__ = [
     "Step",
     "Verdict",
     "blame",
+    "child_of",
     "differences",
     "import_session",
     "load",
+    "own_events",
     "request_place",
     "steps",
     "verify",

@@ -23,7 +23,7 @@ from addenda.journal._api import walk
 from addenda.lab._sessions._history import History
 from addenda.renderers._api import diff, read_changes, render_change, render_path
 
-Who = Literal["cell", "application", "user", "host"]
+Who = Literal["cell", "application", "user", "host", "undo"]
 
 
 @frozen
@@ -53,6 +53,10 @@ def blame(history: History, path: str) -> list[Edit]:
             match record.event:
                 case ev.PromptFrozen() if is_first and (known := _at(state, keys)):
                     edits.append(Edit("start", _owner(keys, "host"), (), True, known["value"]))
+                case ev.Undone(place) if diff(known, now := _at(state, keys)):
+                    made = tuple(render_change(c) for c in changes if _is_near(c, keys))
+                    edits.append(Edit(str(place), "undo", made, bool(now), now.get("value")))
+                    known = now
                 # A fold or a handoff restates the dict without changing it.
                 case ev.MessageAdded(message) if message.kind != "gist":
                     near = [change for change in changes if _is_near(change, keys)]

@@ -11,10 +11,20 @@ from pathlib import Path
 from attrs import evolve, field, frozen
 
 from addenda._util.files import Home, PathLike
-from addenda.context._api import Data, Place, Prompt, Route, Stored, Transcript
+from addenda.context._api import (
+    Data,
+    FileChange,
+    Place,
+    Prompt,
+    Route,
+    Stored,
+    Transcript,
+    net_file_changes,
+)
 from addenda.errors import ConfigError, JournalError, StateError
 from addenda.events import (
     CellStarted,
+    FilesChanged,
     HandedOff,
     MessageAdded,
     PromptFrozen,
@@ -22,10 +32,12 @@ from addenda.events import (
     RequestSent,
     SessionStarted,
     TurnStarted,
+    Undone,
 )
 from addenda.journal._api import (
     JOURNAL,
     BlobStore,
+    Contents,
     Cursor,
     EventReader,
     Record,
@@ -37,7 +49,7 @@ from addenda.journal._api import (
     write_archive,
 )
 from addenda.models._api import encode_request
-from addenda.renderers._api import state_of
+from addenda.renderers._api import render_file_diffs, state_of
 
 
 @frozen
@@ -97,8 +109,34 @@ class History:
             raise JournalError(f"the journal no longer gives the bytes that were sent for {place}")
         return body
 
-    def fork(self, step: str = "end", *, session_id: str | None = None, home: Home = None) -> str:
-        """Store a new session that is this one as it stood before `step`. Gives its id."""
+    def files(self, before: str = "start", after: str = "end") -> list[FileChange]:
+        """What changed in the workspace between two steps, whoever changed it."""
+        first, last = (len(up_to(self, step)) for step in (before, after))
+        events = self.events[min(first, last) : max(first, last)]
+        changes = net_file_changes(
+            c for e in events if isinstance(e, FilesChanged) for c in e.changes
+        )
+        return (
+            changes if first <= last else [FileChange(c.path, c.after, c.before) for c in changes]
+        )
+
+    def file_diff(self, before: str = "start", after: str = "end") -> str:
+        """Those changes, as a unified diff."""
+        contents = Contents(SessionFolder(self.path).blob_store())
+        return "\n".join(render_file_diffs(self.files(before, after), contents.of))
+
+    def fork(
+        self,
+        step: str = "end",
+        *,
+        session_id: str | None = None,
+        home: Home = None,
+        files: PathLike | None = None,
+    ) -> str:
+        """Store a new session that is this one as it stood before `step`. Gives its id.
+
+        `files` is a new or empty folder, which gets a copy of that step's workspace.
+        """
         self._transcript(step)  # refuses a step that there is not
         place = None if step == "end" else Place(1) if step == "start" else Place.parse(step)
 
@@ -110,7 +148,11 @@ class History:
         kept = list(itertools.takewhile(is_before, self.records))
         start = max(n for n, record in enumerate(kept) if isinstance(record.event, SessionStarted))
         target = SessionFolder.named(session_id or new_session_id(), home)
-        SessionFolder(self.path).fork(kept[start:], step, target)
+        if files is not None and not target.exists():
+            from addenda.lab._replay._scratch import copy_of_step
+
+            copy_of_step(self, len(kept), Path(files).expanduser())
+        SessionFolder(self.path).fork(kept[start:], step, target, files=files is not None)
         return target.id
 
     def export(self, path: PathLike) -> None:
@@ -191,4 +233,4 @@ def first_folder(history: History) -> SessionFolder:
 def _begins(event: Stored, place: Place | None) -> bool:
     if isinstance(event, MessageAdded):  # a turn's boundary, or a cell that was not run
         return event.message.place == place and event.message.kind != "gist"
-    return isinstance(event, RequestSent | CellStarted) and event.place == place
+    return isinstance(event, RequestSent | CellStarted | Undone) and event.place == place

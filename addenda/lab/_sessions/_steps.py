@@ -6,6 +6,7 @@ from attrs import frozen
 
 from addenda import events as ev
 from addenda.context._api import Place, Span, Stored
+from addenda.journal._api import standing, starts
 from addenda.lab._sessions._history import History
 
 
@@ -16,6 +17,7 @@ class Step:
     place: Place
     events: tuple[Stored, ...]
     folded: bool  # a gist has taken its place, so the model no longer sees it
+    undone: bool = False
 
     @property
     def cut(self) -> bool:
@@ -56,8 +58,14 @@ def steps(
                 span = Span.of(gist)
                 gists = [*(older for older in gists if not span.covers(older)), span]
         groups[place].append(event)
+    stands = starts(standing(history.records))
     found = (
-        Step(at, tuple(events), any(span.covers(Span(at, at)) for span in gists))
+        Step(
+            at,
+            tuple(events),
+            any(span.covers(Span(at, at)) for span in gists),
+            at != Place(0) and at not in stands,
+        )
         for at, events in groups.items()
     )
     return [

@@ -2,9 +2,10 @@
 
 from attrs import frozen
 
-from addenda.context._api import Data, Message, Stored, Transcript, break_between, sendable
+from addenda.context._api import Data, Message, Place, Stored, Transcript, break_between, sendable
 from addenda.errors import JournalError, StateError
 from addenda.events import (
+    BreakDeclared,
     CellEnded,
     Folded,
     MessageAdded,
@@ -14,6 +15,8 @@ from addenda.events import (
     Routed,
     SessionStarted,
     TurnEnded,
+    TurnStarted,
+    Undone,
 )
 from addenda.journal._api import Cursor
 from addenda.lab._sessions._history import History
@@ -56,6 +59,7 @@ class _Checker:
         self._sent = False
         self._cursor = Cursor()
         self._unanswered: list[str] = []
+        self._hashes: dict[Place, str] = {}  # of the prompt as each step found it
 
     @property
     def _transcript(self) -> Transcript:
@@ -63,6 +67,7 @@ class _Checker:
 
     def check(self, event: Stored) -> str | None:
         route, before = self._transcript.route, self._cursor.state
+        self._note_start(event)
         self._cursor.feed(event)
         if isinstance(event, SessionStarted):  # the next one, after a handoff
             self._sent = False
@@ -72,9 +77,13 @@ class _Checker:
                 return f"it ran under the strategy {new.strategy!r}, which is outside the promises"
             case Routed(new) if undeclared and route and (cause := break_between(route, new)):
                 return f"promise 2: the {cause} changes, with no declared break"
-            case PromptFrozen() | Folded() | Rebased() if undeclared:
+            case PromptFrozen() | Folded() | Rebased() | Undone() if undeclared:
                 return "promise 2: what was sent is rewritten, with no declared break"
-            case PromptFrozen() | Folded() | Rebased():
+            case Undone(step=step) if (
+                self._hashes.get(step, self._transcript.hash) != self._transcript.hash
+            ):
+                return f"promise 2: an undo does not give the prompt of {step}"
+            case PromptFrozen() | Folded() | Rebased() | Undone():
                 try:
                     after = self._cursor.state
                 except StateError as error:
@@ -98,6 +107,17 @@ class _Checker:
             case TurnEnded(turn) if event.hash != self._transcript.hash:
                 return f"promise 2, at the end of t{turn}: a message is not as it was appended"
         return None
+
+    def _note_start(self, event: Stored) -> None:
+        match event:
+            case TurnStarted(turn):
+                self._hashes[Place(turn)] = self._transcript.hash
+            case RequestSent(place):
+                self._hashes[place] = self._transcript.hash
+            case Undone(place):
+                self._hashes[place], self._unanswered = self._transcript.hash, []
+            case BreakDeclared("model" | "actions" | "encoder"):  # an undo then drops old reasoning
+                self._hashes.clear()
 
     def _check_pairing(self, message: Message) -> str | None:
         self._unanswered += [call.id for call in message.calls]

@@ -1,4 +1,4 @@
-"""`/goal`, `/note` and `/fold`."""
+"""`/goal`, `/note`, `/fold`, `/undo` and `/redo`."""
 
 from typing import TYPE_CHECKING
 
@@ -36,5 +36,14 @@ def setup(agent: "Agent") -> None:
         steps, gist = [*words.split(None, 1), "", ""][:2]
         return f"{await agent.fold(steps or None, gist):,} tokens freed"
 
-    for command in (goal, note, fold):
+    async def undo(words: str) -> str:
+        """Take back the last turn, with its files; or /undo STEP. --force overwrites your edits."""
+        step = words.replace("--force", "").strip()
+        return str(await agent.aundo(step or None, force="--force" in words))
+
+    async def redo(words: str) -> str:
+        """Take back the last undo."""
+        return str(await agent.aredo(force="--force" in words))
+
+    for command in (goal, note, fold, undo, redo):
         agent.add_command(command.__name__, command)

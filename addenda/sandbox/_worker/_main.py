@@ -4,6 +4,7 @@ import builtins
 import contextlib
 import importlib
 import os
+import re
 import select
 import signal
 import socket
@@ -48,6 +49,7 @@ from addenda.sandbox._worker._symbols import Symbols
 _POLICIES = {"open": Policy, "guarded": _guards.GuardedPolicy, "none": None}
 _PAUSE_MILLISECONDS = 20  # with no order, after which the model is taken to be thinking
 _get_handler = importlib.import_module("_signal").getsignal  # the wrapper takes 30 times as long
+_ADDRESS = re.compile(r" at 0x[0-9A-Fa-f]+")  # which would differ in every replay
 
 
 class Worker:
@@ -212,8 +214,9 @@ class Worker:
                 value = self._executor.run(cell)
                 if value is not None:
                     self._namespace.remember(place, value)
-                    PICTURES.show(value)
-                    report["shown"], cut = show_value(value, chars, place)
+                    is_picture = PICTURES.show(value)
+                    shown, cut = show_value(value, chars, place)
+                    report["shown"] = _ADDRESS.sub("", shown) if is_picture else shown
                     report |= {"cut": True} if cut else {}
                     report["value"] = _as_data(value, report["shown"])
             finally:

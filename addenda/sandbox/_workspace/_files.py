@@ -16,8 +16,11 @@ from addenda.sandbox._backend import Backend
 from addenda.sandbox._bridge import cell_folder
 from addenda.sandbox._helpers import Helper
 from addenda.sandbox._site import Site
+from addenda.sandbox._workspace._confined._restoring import Step
 from addenda.sandbox._workspace._confined._scope import Scope
 from addenda.tools._api import tool
+
+_CONFINED = "addenda.sandbox._workspace._confined"
 
 
 class FileTools:
@@ -75,25 +78,33 @@ class FileTools:
         """Lines by regex, not in ignored files. Returns {"matches": [{"path", "line", "text"}]}."""
         return await self._call("_searching:grep", pattern, path, glob, ignore_case, limit)
 
+    def carry_out(self, steps: list[Step]) -> dict[str, str]:
+        """The steps of an undo, inside the walls. Gives those that failed."""
+        arguments = str(self._backend().access.workspace), steps
+        function = f"{_CONFINED}._restoring:carry_out"
+        failed: dict[str, str] = self._current_helper().call(function, arguments, threading.Event())
+        return failed
+
     def close(self) -> None:
         if self._helper:
             self._helper[1].close()
 
-    async def _call(self, function: str, *arguments: object) -> Data:
+    def _current_helper(self) -> Helper:
         backend = self._backend()
-        access, root = backend.access, str(backend.access.workspace)
-        folder = cell_folder() or root
-        if not self._helper or self._helper[0] != access:
+        if not self._helper or self._helper[0] != backend.access:
             self.close()
-            self._helper = access, backend.make_helper(self._site, self._also_read)
-        helper = self._helper[1]
+            self._helper = backend.access, backend.make_helper(self._site, self._also_read)
+        return self._helper[1]
+
+    async def _call(self, function: str, *arguments: object) -> Data:
+        access, helper = self._backend().access, self._current_helper()
+        root = str(access.workspace)
+        folder = cell_folder() or root
 
         def work(stop: threading.Event) -> Any:
             write = (*map(str, access.write), self._site().temp)
             scope = Scope(root, tuple(map(str, access.read)), write, self._ripgrep, folder)
-            return helper.call(
-                f"addenda.sandbox._workspace._confined.{function}", (scope, *arguments), stop
-            )
+            return helper.call(f"{_CONFINED}.{function}", (scope, *arguments), stop)
 
         result: Data = await stoppable(work)
         return result

@@ -57,6 +57,27 @@ def entries(
             pending.pop()
 
 
+class IgnoreRules:
+    """Says of single paths under `workspace` whether git would ignore them, by today's rules."""
+
+    def __init__(self, workspace: str) -> None:
+        outer: _Rules = ()
+        for folder in reversed(_ruling_folders(Path(workspace), Path(workspace))):
+            outer = _rules_in(os.path.join(folder, ""), outer)
+        self._root = os.path.join(workspace, "")
+        self._rules = {"": _rules_in(self._root, outer)}
+
+    def ignore(self, path: str, *, is_folder: bool) -> bool:
+        """`path` starts from the workspace."""
+        return _is_ignored(self._root + path + "/" * is_folder, self._of(os.path.dirname(path)))
+
+    def _of(self, folder: str) -> _Rules:
+        if folder not in self._rules:
+            outer = self._of(os.path.dirname(folder))
+            self._rules[folder] = _rules_in(f"{self._root}{folder}/", outer)
+        return self._rules[folder]
+
+
 def _ruling_folders(top: Path, workspace: Path) -> list[Path]:
     """Those above `top` in its repository, or else in the workspace."""
     for depth, folder in enumerate([top, *top.parents]):

@@ -2,17 +2,18 @@
 
 import itertools
 import re
-from pathlib import Path
+from collections.abc import Sequence
 
 from attrs import evolve
 
 from addenda._util.files import read_beneath
-from addenda.context._api import Data
+from addenda.context._api import Data, FileChange
 from addenda.sandbox._backend import Backend
 from addenda.sandbox._repl import Repl
-from addenda.sandbox._workspace._copy import ENV_FILE, keep_copy
+from addenda.sandbox._workspace._applying import ContentsOf, apply_changes
 from addenda.sandbox._workspace._files import FileTools
 from addenda.sandbox._workspace._git import GitWatch, branch_of
+from addenda.sandbox._workspace._left_out import ENV_FILE
 from addenda.sandbox._workspace._shell import Shell
 from addenda.sandbox._workspace._top_files import top_files
 from addenda.tools._api import Op, OpTable
@@ -56,7 +57,7 @@ class Workspace:
 
     def needs_no_permission(self, tool: str) -> bool:
         """Whether this tool of ours changes only what a cell could, or asks for itself."""
-        return tool == "start" or (tool in ("write", "edit") and not self._approved_writes)
+        return tool == "start" or (tool in ("write", "edit", "adopt") and not self._approved_writes)
 
     def facts(self, folder: str, most_files: int) -> Data:
         """`session["workspace"]`. `folder` is the cells' working folder."""
@@ -85,9 +86,9 @@ class Workspace:
         """Those that make git run programs, and have changed since the last call."""
         return self._git.changed()
 
-    def keep_copy(self, target: Path) -> None:
-        """Save it for replay, if it is small."""
-        keep_copy(self.root, target)
+    def apply(self, changes: Sequence[FileChange], contents_of: ContentsOf) -> dict[str, str]:
+        """Make recorded changes, inside the walls. Gives the paths that failed, each with why."""
+        return apply_changes(changes, contents_of, self._files.carry_out)
 
     def close(self) -> None:
         self._files.close()

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from typing import IO, Any
 
 from addenda.context._changes import lookup
-from addenda.sandbox._worker._saving._blobs import BlobReader
+from addenda.sandbox._worker._saving._blobs import BlobReader, read_buffer
 from addenda.sandbox._worker._saving._format_1 import newest_save
 from addenda.sandbox._worker._saving._index import Group, Index
 from addenda.sandbox._worker._saving._pickling import Unpickler
@@ -67,17 +67,12 @@ def _restore(
 
 def _load(group: Group, host: socket.socket) -> Iterator[tuple[str, Any]]:
     """Up to the first that fails, since those after it may hold its half-built parts."""
-
-    def buffers() -> Iterator[bytearray]:
-        for size, blobs in group.buffers:
-            io.BufferedReader(BlobReader(host, blobs)).readinto(buffer := bytearray(size))
-            yield buffer
-
+    buffers = (read_buffer(host, blobs, size) for size, blobs in group.buffers)
     if isinstance(group.stream, bytes):
         file: IO[bytes] = io.BytesIO(group.stream)
     else:
         file = io.BufferedReader(BlobReader(host, group.stream))
-    unpickler = Unpickler(file, buffers=buffers())
+    unpickler = Unpickler(file, buffers=buffers)
     with contextlib.suppress(Exception):
         for name in group.names:
             yield name, unpickler.load()

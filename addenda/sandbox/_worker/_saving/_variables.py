@@ -13,6 +13,7 @@ from typing import Any
 from attrs import astuple, evolve
 
 from addenda.context._changes import KeyPath
+from addenda.context._rich import bulk_kind
 from addenda.sandbox._channel import pack_order, receive_order
 from addenda.sandbox._launch import CALLS_FD, SAVER_NAME, SaveOrder
 from addenda.sandbox._worker import _threads
@@ -49,9 +50,15 @@ class Variables:
         self._needs_threads = {"polars"}
 
     def adopt(self, index: Index) -> None:
-        """Go on from a restored save. Its groups are pickled anew, for this worker's classes."""
-        self._last = index
-        self._named.update(index.names)
+        """Go on from a restored save. Its groups are pickled anew, for this worker's classes.
+
+        Those that are only a library's arrays and frames need not be, and may be gigabytes.
+        """
+        self._last, scope = index, self._namespace
+        for group in index.groups:
+            if group.buffers and all(bulk_kind(type(scope.get(name))) for name in group.names):
+                self._ids |= {name: id(scope[name]) for name in group.names}
+        self._named.update(set(index.names) - self._ids.keys())
 
     def note_cell(self, code: Iterable[types.CodeType], has_import: bool) -> bool:
         """Take in a cell that has run. True if it left a kind of value never yet tried."""

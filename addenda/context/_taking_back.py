@@ -1,0 +1,57 @@
+"""Which files an undo puts back: those that the agent changed, and the user has not since."""
+
+import collections
+import itertools
+from collections.abc import Iterable
+
+from attrs import frozen
+
+from addenda.context._events import FilesChanged
+from addenda.context._files import FileChange
+
+_Run = tuple[str, FileChange]  # who changed a path some times in a row, and to what effect
+
+
+@frozen
+class FilePlan:
+    """What an undo will do to the files, and what it will not."""
+
+    changes: list[FileChange]
+    conflicts: list[str]  # the paths that the user has changed since the agent did
+    unkept: dict[str, str]  # those that cannot be put back, each with why it was left out
+
+
+def plan_taking_back(events: Iterable[FilesChanged], *, force: bool) -> FilePlan:
+    """For all that was recorded since the step. With `force`, conflicts are overwritten."""
+    histories: dict[str, list[_Run]] = collections.defaultdict(list)
+    for event in events:
+        for change in event.changes:
+            histories[change.path].append(("agent" if event.by == "undo" else event.by, change))
+    plan = FilePlan([], [], {})
+    for path in sorted(histories):
+        runs = _runs(histories[path])
+        ours = [index for index, (by, _) in enumerate(runs) if by != "user"]
+        if not ours:
+            continue
+        now, wanted = histories[path][-1][1].after, runs[ours[0]][1].before
+        is_conflict = any(by != "agent" for by, _ in runs[ours[0] :])
+        if now == wanted:
+            continue
+        # A new file whose contents are not kept is not deleted, since no redo could bring it back.
+        if (state := wanted or now) and state.left_out:
+            plan.unkept[path] = state.left_out
+        elif is_conflict and not force:
+            plan.conflicts.append(path)
+        else:
+            plan.changes.append(FileChange(path, now, wanted))
+    return plan
+
+
+def _runs(history: list[_Run]) -> list[_Run]:
+    """A run that ends where it began, such as a change and its undo, is as if it had not been."""
+    runs = []
+    for by, group in itertools.groupby(history, lambda run: run[0]):
+        first, *later = (change for _, change in group)
+        if first.before != (after := [first, *later][-1].after):
+            runs.append((by, FileChange(first.path, first.before, after)))
+    return runs

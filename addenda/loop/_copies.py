@@ -1,0 +1,83 @@
+"""Children's own copies of the workspace, and adopting what they changed there."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from addenda._util.folders import opened_folder
+from addenda._util.log import ignoring
+from addenda.context._api import Data, FileChange, Tree
+from addenda.journal._api import Contents
+from addenda.loop._assembly import Parts
+from addenda.renderers._api import cut_text, render_file_diffs
+from addenda.sandbox._api import apply_in_own_folder, from_nothing
+from addenda.tools._api import tool
+
+_MOST_FOLDERS = 32  # that stay on the disk after their children have ended
+_DIFF_CHARS = 200_000
+
+
+class Copies:
+    """Those of one parent. They lie outside its walls, so that its cells cannot change them."""
+
+    def __init__(self, parts: Parts) -> None:
+        self._parts = parts
+        self._folders: dict[str, Path] = {}
+        self._changes: dict[str, Sequence[FileChange]] = {}
+
+    def make(self, child_id: str) -> Path:
+        """What the record leaves out, such as `.venv`, becomes a link to the original."""
+        tree, parts = self._tree_now(), self._parts
+        assert parts.workspace
+        folder = self._folders[child_id] = Path(tempfile.mkdtemp(prefix="addenda-child-")).resolve()
+        contents = Contents(parts.log.folder.blob_store())
+        for path, why in apply_in_own_folder(folder, from_nothing(tree), contents.of).items():
+            raise RuntimeError(f"{path} cannot be copied: {why}")
+        for path in (path for path in tree if tree[path].left_out and "__pycache__" not in path):
+            with ignoring(OSError), opened_folder(str(folder), os.path.dirname(path)) as fd:
+                os.symlink(parts.workspace.root / path, os.path.basename(path), dir_fd=fd)
+        return folder
+
+    def keep(self, child_id: str, changes: Sequence[FileChange]) -> Data:
+        """What the parent is told of a child that has ended."""
+        self._changes[child_id] = changes
+        for old in [known for known in self._folders if known in self._changes][:-_MOST_FOLDERS]:
+            shutil.rmtree(self._folders.pop(old), ignore_errors=True)
+        diffs = render_file_diffs(changes, Contents(self._parts.log.folder.blob_store()).of)
+        diff = cut_text("\n".join(diffs), _DIFF_CHARS)
+        return {"id": child_id, "diff": diff, "folder": str(self._folders[child_id])}
+
+    @tool(tag="write")
+    def adopt(self, id: str) -> Data:
+        """Make here the changes that a child made in its copy. Returns {"paths"}."""
+        if id not in self._changes:
+            raise LookupError(f"no child with a copy has the id {id!r:.40}")
+        tree = self._tree_now()
+        kept = [
+            c for c in self._changes[id] if not any(s and s.left_out for s in (c.before, c.after))
+        ]
+        due = [change for change in kept if tree.get(change.path) != change.after]
+        if conflicts := [change.path for change in due if tree.get(change.path) != change.before]:
+            raise RuntimeError(f"nothing was adopted; these changed here too: {conflicts[:20]}")
+        failed = self._parts.files.make(due)
+        unkept = {change.path for change in self._changes[id]} - {change.path for change in kept}
+        failed |= dict.fromkeys(sorted(unkept), "its contents were not kept")
+        paths: Data = {"paths": [change.path for change in due if change.path not in failed]}
+        return paths | {"not_adopted": failed} if failed else paths
+
+    def close(self) -> None:
+        for folder in self._folders.values():
+            shutil.rmtree(folder, ignore_errors=True)
+
+    def _tree_now(self) -> Tree:
+        parts, cell = self._parts, self._parts.current.cell.get()
+        if cell:
+            parts.files.after_cells(cell)
+        else:
+            parts.files.before_turn(parts.log.transcript.next_cell)
+        parts.files.wait()
+        if (tree := parts.files.tree) is None:
+            raise RuntimeError("a copy needs a workspace whose files are recorded")
+        return tree
