@@ -13,6 +13,8 @@ ALL = (
     "sandbox",
     "saving",
     "frames",
+    "files",
+    "children",
     "grep",
     "long_sessions",
     "audit",

@@ -19,8 +19,8 @@ from tests.support import body
 ROWS, COLUMNS, CHILDREN = 12_500_000, 10, 4
 FOUR = f"""
 from concurrent.futures import ThreadPoolExecutor
-work = "total = sum(df[column].to_numpy().sum() for column in df); together(); finish(float(total))"
-totals = list(ThreadPoolExecutor({CHILDREN}).map(lambda _: spawn(work, fork=True), range({CHILDREN})))
+work = "total = sum(df[name].to_numpy().sum() for name in df); together(); finish(int(total))"
+totals = list(ThreadPoolExecutor().map(lambda _: spawn(work, fork=True), range({CHILDREN})))
 assert len(set(totals)) == 1
 """
 

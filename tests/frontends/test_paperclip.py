@@ -278,7 +278,7 @@ def test_a_list_of_tools_switches_the_others_off(scripted):
     assert "entries" in listed
     assert "the user has switched find off" in found
     assert (
-        "switched off: ask, edit, find, grep, read, shell, start, write."
+        "switched off: adopt, ask, edit, find, grep, read, shell, spawn, start, write."
         in model.prompts[0].system.text
     )
 

@@ -142,7 +142,7 @@ def test_the_stream_gives_typed_events_in_order(scripted):
 
     assert " ".join(asyncio.run(collect())) == (
         "Routed PromptFrozen TurnStarted MessageAdded Decided RequestSent ReplyReceived "
-        "MessageAdded CellStarted OutputStreamed CellEnded MessageAdded "
+        "MessageAdded FilesFound CellStarted OutputStreamed CellEnded MessageAdded "
         "Decided RequestSent TextStreamed ReplyReceived MessageAdded TurnEnded"
     )
 

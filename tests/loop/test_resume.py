@@ -195,7 +195,9 @@ def test_a_fork_shares_the_prefix_and_says_what_was_not_rewound(once, home):
     assert (forked.stdout, "Files are not rewound" in forked.stderr) == ("f\n", True)
     child = once("session['id'], session['memory']", session_id="f")
     assert child.prompts[0].extends(parent.prompts[1])
-    assert re.search("lost: x; .*files were not rewound", child.prompts[0].messages[-1].text)
+    assert re.search(
+        "resumed; it is a fork, and files were not rewound", child.prompts[0].messages[-1].text
+    )
     assert results(child)[-1] == '("f", {"n": 1})'
     assert (home / "sessions/s/journal.jsonl").read_bytes() == before
 

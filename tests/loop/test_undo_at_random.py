@@ -41,7 +41,7 @@ import os, sys
 from addenda import Agent
 from addenda.models import ScriptedModel
 
-model = ScriptedModel([{"code": "write('killed', str(__import__('os').urandom(9)))"}, {"text": "-"}])
+model = ScriptedModel([{"code": "write('killed', str(session['turn']))"}, {"text": "-"}])
 with Agent(model, session_id=sys.argv[1], workspace=sys.argv[2]) as agent:
     agent.subscribe(lambda event: getattr(event, "by", "") == "agent" and os._exit(9))
     agent.run("go")

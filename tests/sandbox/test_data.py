@@ -66,7 +66,7 @@ RESULTS = [
     "df.pivot_table('sold', 'city', df.day.dt.month).reset_index()",
     "df.pivot_table('sold', 'city', df.day.dt.to_period('M'))",
     "df.pivot_table('sold', 'city', df.day.dt.date)",
-    "df.pivot_table('sold', df.day.dt.month, 'city', margins=True)",
+    "df.assign(m=df.day.dt.month).pivot_table('sold', 'm', 'city', margins=True)",
     "df.groupby(['city', 'day']).agg({'sold': ['min', 'max']})",
     "df.assign(bin=pd.cut(df.sold, 2))",
     "pd.qcut(df.sold, 2).value_counts()",
