@@ -164,8 +164,7 @@ def test_replay_starts_from_the_workspace_as_it_was_and_touches_nothing(scripted
 
 
 def test_replay_says_why_it_cannot(scripted, workspace, tmp_path):
-    (workspace / "big").write_bytes(bytes(6 << 20))
-    scripted("write('new', 'x')['created']", DONE)[0].run("go")
+    scripted("write('new', 'x')['created']", DONE, keep_workspace=False)[0].run("go")
     with pytest.raises(JournalError, match="new has changed since, and the session kept no copy"):
         list(lab.replay(lab.load("last")))
     (tmp_path / "pristine").mkdir()
