@@ -132,6 +132,19 @@ class PromptFrozen:
 
 
 @frozen
+class CallDeferred:
+    """A call was not made, and waits for the user's decision. Its cell ends there."""
+
+    id: str
+    place: Place
+    name: str  # of the tool
+    action: str  # as the user is shown it
+    blob: str  # which holds its arguments
+    workspace: str | None = None
+    folder: str | None = None  # the cell's working folder
+
+
+@frozen
 class FilesFound:
     """The record of a workspace's files starts here. With no `blob`, it stops."""
 
@@ -168,7 +181,7 @@ class Undone:
     request: tuple[str, ...] = ()
     request_turn: int = 0
     goal: Goal | None = None
-    pending: tuple[str, ...] = ()  # the ids of the calls that still wait
+    pending: tuple[CallDeferred, ...] = ()  # that waited then, and have not been decided since
     files: tuple[FileChange, ...] = ()  # which are still to be made
     is_redo: bool = False
 
@@ -191,6 +204,7 @@ class ChildEnded:
     id: str
     stop_reason: StopReason
     usage: Usage
+    wrote: tuple[str, ...] = ()  # the application's tools that it called, other than to read
 
 
 @frozen
@@ -215,7 +229,7 @@ class MessageQueued:
     """A message that waits for the next step: the user's steer, or news of a host's tool call."""
 
     text: str
-    source: Literal["user", "host"] = "user"
+    source: Literal["user", "host", "undo"] = "user"
 
 
 @frozen
@@ -272,19 +286,6 @@ class PermissionDecided:
     place: Place
     key: str
     allowed: bool
-
-
-@frozen
-class CallDeferred:
-    """A call was not made, and waits for the user's decision. Its cell ends there."""
-
-    id: str
-    place: Place
-    name: str  # of the tool
-    action: str  # as the user is shown it
-    blob: str  # which holds its arguments
-    workspace: str | None = None
-    folder: str | None = None  # the cell's working folder
 
 
 @frozen

@@ -49,6 +49,11 @@ def net_file_changes(changes: Iterable[FileChange]) -> list[FileChange]:
     return [net[path] for path in sorted(net) if net[path].before != net[path].after]
 
 
+def is_bytecode(path: str) -> bool:
+    """Python makes it again, so its loss is never worth a word."""
+    return path.endswith("__pycache__")
+
+
 def without_ignored(changes: Iterable[FileChange]) -> list[FileChange]:
     return [c for c in changes if not any(s and s.left_out == IGNORED for s in (c.before, c.after))]
 

@@ -2,14 +2,17 @@
 
 import collections
 import itertools
-from collections.abc import Iterable
+from collections.abc import Callable, Sequence
 
 from attrs import frozen
 
 from addenda.context._events import FilesChanged
-from addenda.context._files import FileChange
+from addenda.context._files import FileChange, FileState, is_bytecode
 
 _Run = tuple[str, FileChange]  # who changed a path some times in a row, and to what effect
+
+_LOST = "no longer in the blob store"
+_PERHAPS_RENAMED = "perhaps all that is left of a file that cannot come back; --force deletes it"
 
 
 @frozen
@@ -21,13 +24,16 @@ class FilePlan:
     unkept: dict[str, str]  # those that cannot be put back, each with why it was left out
 
 
-def plan_taking_back(events: Iterable[FilesChanged], *, force: bool) -> FilePlan:
+def plan_taking_back(
+    events: Sequence[FilesChanged], is_lost: Callable[[FileState], bool], *, force: bool
+) -> FilePlan:
     """For all that was recorded since the step. With `force`, conflicts are overwritten."""
     histories: dict[str, list[_Run]] = collections.defaultdict(list)
     for event in events:
         for change in event.changes:
             histories[change.path].append(("agent" if event.by == "undo" else event.by, change))
     plan = FilePlan([], [], {})
+    perhaps_renamed = set() if force else _added_beside_a_loss(events, is_lost)
     for path in sorted(histories):
         runs = _runs(histories[path])
         ours = [index for index, (by, _) in enumerate(runs) if by != "user"]
@@ -37,14 +43,29 @@ def plan_taking_back(events: Iterable[FilesChanged], *, force: bool) -> FilePlan
         is_conflict = any(by != "agent" for by, _ in runs[ours[0] :])
         if now == wanted:
             continue
-        # A new file whose contents are not kept is not deleted, since no redo could bring it back.
-        if (state := wanted or now) and state.left_out:
-            plan.unkept[path] = state.left_out
+        if wanted and (wanted.left_out or is_lost(wanted)):
+            plan.unkept[path] = wanted.left_out or _LOST
+        elif now and now.left_out and (is_conflict or not wanted):  # no redo could bring it back
+            plan.unkept[path] = now.left_out
         elif is_conflict and not force:
             plan.conflicts.append(path)
+        elif not wanted and path in perhaps_renamed:
+            plan.unkept[path] = _PERHAPS_RENAMED
         else:
             plan.changes.append(FileChange(path, now, wanted))
     return plan
+
+
+def _added_beside_a_loss(
+    events: Sequence[FilesChanged], is_lost: Callable[[FileState], bool]
+) -> set[str]:
+    """The paths that appeared in a step which also removed something that cannot come back."""
+    added: set[str] = set()
+    for event in events:
+        removed = (c.before for c in event.changes if not c.after and not is_bytecode(c.path))
+        if any(state and (state.left_out or is_lost(state)) for state in removed):
+            added.update(change.path for change in event.changes if not change.before)
+    return added
 
 
 def _runs(history: list[_Run]) -> list[_Run]:

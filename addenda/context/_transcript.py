@@ -140,8 +140,8 @@ class Transcript:
             case ev.CallSettled():
                 self.unsettled.pop(event.id, None)
                 self.queued.append(ev.MessageQueued(event.text, "host"))
-            case ev.Undone(pending=ids):
-                self.pending = {id: call for id, call in self.pending.items() if id in ids}
+            case ev.Undone(pending=calls):
+                self.pending = {call.id: call for call in calls}
             case ev.Forked():  # or the same call could be made by both sessions
                 self.pending, self.unsettled = {}, {}
 
@@ -162,6 +162,8 @@ class Transcript:
                 self.answered, self.in_turn, self.goal = event.answered, False, event.goal
                 self.request, self.request_turn = list(event.request), event.request_turn
                 self.last_cell = self.last_started = None
+                if event.is_redo and self.queued and self.queued[-1].source == "undo":
+                    self.queued.pop()  # what that undo could not take back no longer matters
 
     def _rewritten_from(self, index: int) -> None:
         """Signed reasoning holds only for its own model, after its own prefix."""

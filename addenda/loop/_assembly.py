@@ -16,7 +16,7 @@ from addenda._util.secrets import Secrets
 from addenda._util.text import read_text
 from addenda.context._api import Place, choose_vocabulary
 from addenda.errors import ConfigError
-from addenda.events import SessionStarted
+from addenda.events import FilesFound, SessionStarted
 from addenda.journal._api import JOURNAL, CallRecorder, Log, SessionFolder, new_session_id
 from addenda.loop._advice import Advice
 from addenda.loop._built_ins import Guide, ask_tool, finish_tool
@@ -143,6 +143,8 @@ def assemble(
     closing.callback(repl.close)
     workspace = _open_workspace(options, repl, closing)
     recorded = workspace if options["keep_workspace"] else None
+    if workspace and not recorded and log.transcript.files:  # so that an undo knows of the gap
+        log.record(FilesFound(str(workspace.root)))
     files = FileHistory(log, repl, recorded, read_only=options["read_only"])
     closing.callback(files.close)
     routing = Routing(model, options, log)
@@ -170,6 +172,7 @@ def assemble(
         permissions,
         calls,
         workspace=workspace,
+        files=files,
         read_only=options["read_only"],
     )
     goals = Goals(log, workspace.shell if workspace and options["builtins"] else None)

@@ -57,8 +57,6 @@ class Cells:
                 cell, result = await self._run(place, action.code, "model", stop)
                 failed = cell.error is not None or stop.is_set()
             results.append(result)
-            if is_last:
-                self._parts.files.after_cells(turn.place)
             try:
                 if cell and not stop.is_set():
                     await self._parts.grants.offer(grants_lacked(cell))
@@ -84,7 +82,6 @@ class Cells:
         place, stop, files = self._log.transcript.next_cell, Stop(), self._parts.files
         await in_thread(files.wait)
         cell, result = await self._run(place, code, "user", stop)
-        files.after_cells(place)
         await to_the_end(files.wait, stop)
         self._state.watch_git()
         shown = fenced(cut_text(code, self._repl.bounds.result_chars))
@@ -157,8 +154,11 @@ class Cells:
             log.record(CellStarted(place, source[: MAX_CODE_CHARS + 1], by))
             return await to_the_end(functools.partial(run, source), stop)
 
-        cell = await self._parts.advice.around("run_cell", run_cell)(code)
-        await self._end_children(stop)
+        try:
+            cell = await self._parts.advice.around("run_cell", run_cell)(code)
+        finally:
+            await self._end_children(stop)
+            self._parts.files.after_cells(place)
         result = fit_result(cell, repl.bounds.result_chars)
         turn.images += cell.images
         reminder = self._state.reminder() if by == "model" and not turn.finished else None

@@ -101,25 +101,37 @@ class Children:
         parts.log.record(ev.ChildStarted(place, child_id, task, fork))
         child: Parts | None = None
         reason: StopReason = "cancelled"
+        wrote: list[str] = []
         try:
             opening = functools.partial(self._open, child_id, place, model, fork, copy, closing)
             child = await to_the_end(opening, stop := Stop())
             stop.raise_if_set()
-            turn = await self._take_turn(child, child_id, task, given, model, fork)
+            child.log.subscribe(lambda event: wrote.extend(self._writing_tools(event)))
+            async with parts.files.while_waiting(place) if copy else contextlib.nullcontext():
+                turn = await self._take_turn(child, child_id, task, given, model, fork)
             reason = turn.stop_reason
         except Exception as error:
             reason = "error"
             raise RuntimeError(f"the child {child_id} failed: {error}") from None
         finally:
             usage = child.log.transcript.usage if child else NO_USAGE
-            parts.log.record(ev.ChildEnded(place, child_id, reason, usage))
+            parts.log.record(
+                ev.ChildEnded(place, child_id, reason, usage, (*dict.fromkeys(wrote),))
+            )
             await to_the_end(closing.close, Stop())
         if reason != "answered":
             raise RuntimeError(f"the child {child_id} stopped as {reason}: {turn.error}")
         value = turn.answer if turn.value is None and turn.answer != "null" else turn.value
         if not copy:
             return value
-        return {"value": value} | await in_thread(lambda: self._copies.keep(child_id, turn.files))
+        changes = child.files.of_turn(turn.number)
+        return {"value": value} | await in_thread(lambda: self._copies.keep(child_id, changes))
+
+    def _writing_tools(self, event: ev.Event) -> tuple[str, ...]:
+        toolbox = self._parts.toolbox
+        if isinstance(event, ev.ToolEnded) and event.ran and event.name in toolbox.given:
+            return (event.name,) if toolbox.table[event.name].tag != "read" else ()
+        return event.wrote if isinstance(event, ev.ChildEnded) else ()
 
     async def _take_turn(
         self,

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from addenda._util.folders import opened_folder
 from addenda._util.log import ignoring
-from addenda.context._api import Data, FileChange, Tree
+from addenda.context._api import Data, FileChange, Tree, is_bytecode
 from addenda.journal._api import Contents
 from addenda.loop._assembly import Parts
 from addenda.renderers._api import cut_text, render_file_diffs
@@ -35,14 +35,14 @@ class Copies:
         contents = Contents(parts.log.folder.blob_store())
         for path, why in apply_in_own_folder(folder, from_nothing(tree), contents.of).items():
             raise RuntimeError(f"{path} cannot be copied: {why}")
-        for path in (path for path in tree if tree[path].left_out and "__pycache__" not in path):
+        for path in (path for path in tree if tree[path].left_out and not is_bytecode(path)):
             with ignoring(OSError), opened_folder(str(folder), os.path.dirname(path)) as fd:
                 os.symlink(parts.workspace.root / path, os.path.basename(path), dir_fd=fd)
         return folder
 
     def keep(self, child_id: str, changes: Sequence[FileChange]) -> Data:
         """What the parent is told of a child that has ended."""
-        self._changes[child_id] = changes
+        self._changes[child_id] = [change for change in changes if not is_bytecode(change.path)]
         for old in [known for known in self._folders if known in self._changes][:-_MOST_FOLDERS]:
             shutil.rmtree(self._folders.pop(old), ignore_errors=True)
         diffs = render_file_diffs(changes, Contents(self._parts.log.folder.blob_store()).of)
@@ -59,7 +59,10 @@ class Copies:
             c for c in self._changes[id] if not any(s and s.left_out for s in (c.before, c.after))
         ]
         due = [change for change in kept if tree.get(change.path) != change.after]
-        if conflicts := [change.path for change in due if tree.get(change.path) != change.before]:
+        conflicts = [change.path for change in due if tree.get(change.path) != change.before]
+        folders = {"", *(c.path for c in due), *(p for p in tree if tree[p].kind == "folder")}
+        conflicts += [c.path for c in due if c.after and os.path.dirname(c.path) not in folders]
+        if conflicts:
             raise RuntimeError(f"nothing was adopted; these changed here too: {conflicts[:20]}")
         failed = self._parts.files.make(due)
         unkept = {change.path for change in self._changes[id]} - {change.path for change in kept}

@@ -5,12 +5,15 @@ what has changed after them is the agent's. The first copy, and each look after 
 in a thread while the model thinks.
 """
 
+import contextlib
 import functools
 import itertools
 import threading
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import AsyncIterator, Callable, Sequence
 from typing import Literal
 
+from addenda._util.aio import in_thread
 from addenda._util.log import ignoring
 from addenda.context._api import FileChange, Place, Tree, net_file_changes, worth_showing
 from addenda.errors import JournalError
@@ -23,6 +26,7 @@ Who = Literal["agent", "user", "unknown"]
 _READ_ONLY_ROOM = 5 << 20  # nothing can need an undo, so this is only for replay
 _MOST_USER_EDITS = 8
 _CLOSING_SECONDS = 1
+_TIME_FOR_AN_EDIT = 0.5  # seconds; a shorter wait had no person in it
 
 
 class FileHistory:
@@ -39,7 +43,8 @@ class FileHistory:
         self._unrecorded: FilesFound | None = None
         self._background: threading.Thread | None = None
         self._lock = threading.RLock()
-        self._is_open = False
+        self._is_open = self._has_older_jobs = False
+        self._waits: list[float] = []  # when each began
         # If the host died in a turn, the last cell's changes may not have been recorded.
         self._in_doubt = log.transcript.in_turn and log.transcript.last_cell is not None
 
@@ -77,19 +82,42 @@ class FileHistory:
             lost = {blob for blob in blobs if not self._store.renew([blob])}
             self._scanner.forget_contents(lost)
             in_doubt = self._repl.jobs.take_activity() or self._in_doubt
+            self._has_older_jobs = bool(self._repl.jobs.running())
             self._look(place, "unknown" if in_doubt else "user", thorough=thorough or bool(lost))
 
     def before_cells(self, place: Place) -> None:
-        """Within a turn, a job's changes are the agent's."""
+        """Record what changed while the model thought. A job of this turn makes it the agent's."""
         self.open()
         with self._lock:
             self._join()
-            self._look(place, "agent" if self._repl.jobs.take_activity() else "user")
+            of_jobs: Who = "unknown" if self._has_older_jobs else "agent"
+            self._look(place, of_jobs if self._repl.jobs.take_activity() else "user")
 
     def after_cells(self, place: Place) -> None:
         """Returns at once. `wait` waits for it."""
+        is_long = any(time.monotonic() - began > _TIME_FOR_AN_EDIT for began in self._waits)
         if self._scanner:
-            self._in_background(lambda: self._look(place, "agent"))
+            self._in_background(lambda: self._look(place, "unknown" if is_long else "agent"))
+
+    @contextlib.asynccontextmanager
+    async def while_waiting(self, place: Place) -> AsyncIterator[None]:
+        """For a cell that waits on the user, or on a child in a copy. An edit may be anyone's."""
+
+        def look() -> None:
+            self.after_cells(place)
+            self.wait()
+
+        if self._scanner:
+            await in_thread(look)
+        self._waits.append(began := time.monotonic())
+        try:
+            yield
+        finally:
+            if time.monotonic() - began > _TIME_FOR_AN_EDIT:
+                self.after_cells(place)
+            self._waits.remove(began)
+        if self._background:
+            await in_thread(self.wait)
 
     def wait(self) -> None:
         with self._lock:

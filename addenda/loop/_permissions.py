@@ -89,6 +89,9 @@ class Permissions:
     def nobody_to_ask(self) -> bool:
         return self._approver is None and not self._yolo
 
+    def may_ask(self, request: PermissionRequest) -> bool:
+        return bool(self._approver) and not self._yolo and request.key not in self._always
+
     async def decide(self, request: PermissionRequest) -> Verdict:
         approver = self._approver
         if self._yolo or approver is None:

@@ -1,5 +1,6 @@
 """An agent's tools. Each call is advised, checked, authorised and made, in that order."""
 
+import contextlib
 import contextvars
 import functools
 from collections.abc import Callable, Iterable
@@ -13,6 +14,7 @@ from addenda.events import CallDeferred, PermissionDecided, PromptFrozen
 from addenda.journal._api import CallRecorder, Failure, Log
 from addenda.loop._advice import Advice
 from addenda.loop._current import Current
+from addenda.loop._files import FileHistory
 from addenda.loop._permissions import (
     Defer,
     PermissionRequest,
@@ -60,6 +62,7 @@ class Toolbox:
         calls: CallRecorder,
         *,
         workspace: Workspace | None,
+        files: FileHistory,
         read_only: bool,
     ) -> None:
         self.table = OpTable()
@@ -70,6 +73,7 @@ class Toolbox:
         self._permissions = permissions
         self._calls = calls
         self._workspace = workspace
+        self._files = files
         self._read_only = read_only
         self._built_in: set[str] = set()
         self._unconnected_servers: McpServers | None = None
@@ -206,8 +210,13 @@ class Toolbox:
             _APPROVED.reset(outer)
 
     async def request_permission(self, request: PermissionRequest) -> Verdict:
+        is_in_a_cell = self._current.cell.get() and self._permissions.may_ask(request)
+        waiting = (
+            self._files.while_waiting(self._place) if is_in_a_cell else contextlib.nullcontext()
+        )
         with off_the_clock():
-            verdict = await self._advice.around("approve", self._permissions.decide)(request)
+            async with waiting:
+                verdict = await self._advice.around("approve", self._permissions.decide)(request)
         if not isinstance(verdict, Defer):
             self._log.record(PermissionDecided(self._place, request.key, bool(verdict)))
         return verdict

@@ -282,7 +282,7 @@ class TurnLoop:
     async def _close(self, ending: _Ending) -> Turn:
         self._cells.answer_open_cells()
         transcript, place, stop = self._log.transcript, self._turn.place, Stop()
-        if (transcript.last_finished or Place(0)).turn == place.turn:
+        if transcript.last_cell and transcript.last_cell.place.turn == place.turn:
             await to_the_end(self._parts.files.wait, stop)
         reason, answer, usage = ending.reason, ending.answer, transcript.turn_usage
         files = without_ignored(self._parts.files.of_turn(place.turn))

@@ -5,6 +5,7 @@ which is all that the prompt needs. Then `finish_undo` carries out the rest, in 
 repeated. A session that is opened with an unfinished undo finishes it.
 """
 
+import functools
 import os
 from collections.abc import Sequence
 
@@ -18,6 +19,7 @@ from addenda.context._api import (
     Place,
     Transcript,
     break_between,
+    is_bytecode,
     plan_taking_back,
     worth_showing,
 )
@@ -57,7 +59,10 @@ async def undo(parts: Parts, step: str | None, *, force: bool, is_redo: bool) ->
     """Once it has begun to change things, a cancellation waits for its end."""
     if not parts.log.transcript.frozen:
         raise ConfigError("there is nothing to undo")
+    await parts.look_at_files()
     await parts.toolbox.connect()  # since a saved variable may be a tool
+    if not parts.log.variables.newest_line():
+        await parts.state.open()  # those of release 0.1 must be loaded, to be saved for a redo
     done = await to_the_end(lambda: _undo(parts, step, force, is_redo), stop := Stop())
     stop.raise_if_set()
     return done
@@ -65,7 +70,6 @@ async def undo(parts: Parts, step: str | None, *, force: bool, is_redo: bool) ->
 
 def _undo(parts: Parts, step: str | None, force: bool, is_redo: bool) -> Undo:
     log, place = parts.log, parts.log.transcript.next_cell
-    parts.finish_undo()
     parts.files.before_turn(place, thorough=True)
     parts.files.wait()
     records = log.stored_records()
@@ -80,7 +84,8 @@ def _undo(parts: Parts, step: str | None, force: bool, is_redo: bool) -> Undo:
     log.record(
         ev.BreakDeclared("undo", sum(log.meter.sizes()[0 if undone.frozen else undone.kept + 1 :]))
     )
-    log.record(evolve(undone, files=tuple(plan.changes), is_redo=is_redo))
+    pending = _still_waiting(then.transcript, since)
+    log.record(evolve(undone, pending=pending, files=tuple(plan.changes), is_redo=is_redo))
     log.sync()
     failed = parts.finish_undo()
     lost = parts.state.rewind()
@@ -92,9 +97,10 @@ def _undo(parts: Parts, step: str | None, force: bool, is_redo: bool) -> Undo:
     if saved and last_cell and saved.after != str(last_cell) and "/" in saved.after:
         lost.insert(0, f"the variables are as they were after {saved.after}, their last save")
     effects = [] if is_redo else effects
-    if remains := [*effects, *_by_reason(plan.unkept | failed)]:
+    remains = [*effects, *_by_reason(plan.unkept | failed)]
+    if remains and not is_redo:
         told = NOT_UNDONE.format(remains=cut_text("; ".join(remains), 1000))
-        log.record(ev.MessageQueued(told, "host"))
+        log.record(ev.MessageQueued(told, "undo"))
     log.sync()
     opening = since[0].event
     return Undo(
@@ -143,8 +149,16 @@ def _back_to(then: Transcript, now: Transcript, place: Place, step: Place) -> ev
         request=tuple(then.request),
         request_turn=then.request_turn,
         goal=then.goal,
-        pending=tuple(then.pending),
     )
+
+
+def _still_waiting(then: Transcript, since: Sequence[Record]) -> tuple[ev.CallDeferred, ...]:
+    """A call that has been decided never waits again, or it could be made twice."""
+    events = [record.event for record in since]
+    if any(isinstance(event, ev.Forked) for event in events):  # they are the original's
+        return ()
+    decided = {event.id for event in events if isinstance(event, ev.CallDecided)}
+    return tuple(call for call in then.pending.values() if call.id not in decided)
 
 
 def _plan_files(parts: Parts, records: Sequence[Record], index: int, force: bool) -> FilePlan:
@@ -152,8 +166,9 @@ def _plan_files(parts: Parts, records: Sequence[Record], index: int, force: bool
     tree, since = parts.files.tree, [record.event for record in records[index:]]
     found = max((n for n, e in enumerate(since) if isinstance(e, ev.FilesFound)), default=0)
     changed = [e for e in since[found:] if isinstance(e, ev.FilesChanged) and tree is not None]
-    plan = plan_taking_back(changed, force=force)
-    unkept = {path: why for path, why in plan.unkept.items() if not path.endswith("__pycache__")}
+    is_there = functools.cache(lambda blob: parts.log.folder.blob_store().renew([blob]))
+    plan = plan_taking_back(changed, lambda state: not is_there(state.blob), force=force)
+    unkept = {path: why for path, why in plan.unkept.items() if not is_bytecode(path)}
     unrecorded = since if tree is None else since[:found]
     if parts.workspace and any(isinstance(event, ev.CellStarted) for event in unrecorded):
         unkept["any files that cells changed"] = "no record of this workspace was kept then"
@@ -165,14 +180,15 @@ def _plan_files(parts: Parts, records: Sequence[Record], index: int, force: bool
 
 def _lasting_effects(parts: Parts, since: Sequence[Record]) -> list[str]:
     """What happened outside the workspace and the sandbox."""
-    events, toolbox, access = [r.event for r in since], parts.toolbox, parts.repl.backend.access
+    events, toolbox = [record.event for record in since], parts.toolbox
     reads = {op.python_name for op in toolbox.table if op.tag == "read"}
     own = toolbox.names - set(toolbox.given)
     asked = {e.key for e in events if isinstance(e, ev.PermissionDecided) and e.allowed}
-    asked |= {e.name for e in (record.event for record in since) if isinstance(e, ev.CallDeferred)}
+    asked |= {e.name for e in events if isinstance(e, ev.CallDeferred)}
     ran = [e.name for e in events if isinstance(e, ev.ToolEnded) and e.ran]
     # A tool that this agent was not given is known to write only by its having needed permission.
     writers = [n for n in ran if n not in own | reads and (n in toolbox.names or n in asked)]
+    writers += [name for e in events if isinstance(e, ev.ChildEnded) for name in e.wrote]
     effects = [f"calls of {_some(list(dict.fromkeys(writers)))}"] if writers else []
     if jobs := parts.repl.jobs.running():
         effects.append(f"jobs, which still run: {_some(jobs)}")
@@ -180,7 +196,8 @@ def _lasting_effects(parts: Parts, since: Sequence[Record]) -> list[str]:
         stated = parts.state.baseline.get("access", {})
         if stated.get("network") or stated.get("hosts") or stated.get("isolation") == "none":
             effects.append("whatever cells did on the network")
-        if outside := [str(path) for path in access.write if path != access.workspace]:
+        own_folders = (parts.state.baseline.get("workspace") or {}).get("root"), "$TMPDIR", "/dev/shm"
+        if outside := [path for path in stated.get("write", ()) if path not in own_folders]:
             effects.append(f"whatever cells wrote in {_some(outside)}")
     return effects
 

@@ -71,3 +71,11 @@ def test_a_supervised_run_is_resumed(home, workspace):
     (workspace / "replies.json").write_text(json.dumps(["GOAL_STATUS: completed"]))
     outcome = asyncio.run(supervise(resume="run", cwd=workspace))
     assert (outcome.status, outcome.steps) == ("completed", 3)
+
+
+@pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="3.11 saved the variables")
+def test_its_variables_outlast_an_undo_and_a_redo(scripted):
+    agent, _ = scripted(session_id="second", workspace=None)
+    agent.undo()
+    agent.redo()
+    assert agent.get("rows") == [1, 2]

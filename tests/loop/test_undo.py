@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+import time
 
 import pytest
 
@@ -255,9 +256,11 @@ def test_the_next_request_is_served_from_the_cache_and_money_stays_spent(strict,
 def test_a_waiting_call_and_a_finished_goal_are_undone_too(scripted):
     agent, _ = scripted("update_goal('complete'); shell('true')", approve=lambda _: Defer())
     agent.set_goal("ship")
-    agent.run("go")
+    waiting = agent.run("go").pending
     agent.undo()
     assert (agent.pending, agent.goal.status) == ((), "active")
+    agent.redo()
+    assert (agent.pending, agent.goal.status) == (waiting, "complete")
 
 
 def test_a_fork_has_its_steps_variables_and_files(scripted, workspace, tmp_path):
@@ -311,3 +314,69 @@ def test_a_workspace_past_the_limit_is_not_recorded_and_says_so(scripted, worksp
     assert agent.run("go").files == ()
     assert "more than 5 files and folders" in agent.warnings[-1]
     assert "no record of this workspace" in agent.undo().remains[0]
+
+
+def test_what_may_be_the_only_copy_of_a_file_is_not_deleted(scripted, workspace):
+    fill(workspace, {".gitignore": "data/\n", "data/rows": "1", "table": "old"})
+    agent, _ = scripted(
+        "shell('mv data dataset')", "write('table', ''); write('new', '')", DONE, yolo=True
+    )
+    agent.run("tidy")
+    (workspace / "table").write_bytes(bytes(33 << 20))
+    assert "dataset, dataset/rows (perhaps all that is left" in str(agent.undo())
+    assert sorted(snapshot(workspace)) == [".gitignore", "dataset", "dataset/rows", "table"]
+    agent.redo()
+    assert "table (larger than 32 MB)" in agent.undo(force=True).remains
+    assert sorted(snapshot(workspace)) == [".gitignore", "table"]
+    assert (workspace / "table").stat().st_size == 33 << 20
+
+
+def test_an_edit_made_while_a_question_was_open_is_not_overwritten(scripted, workspace):
+    def slowly(_):
+        fill(workspace, {"mine": "typed meanwhile"})
+        time.sleep(0.6)
+        return True
+
+    agent, _ = scripted("write('before', ''); shell('touch after')", DONE, approve=slowly)
+    agent.run("go")
+    assert (agent.undo().conflicts, os.listdir(workspace)) == (("mine",), ["mine"])
+
+
+def test_a_cells_files_are_known_though_the_host_fails_or_the_folder_was_replaced(
+    scripted, project
+):
+    async def failing(proceed, code):
+        await proceed(code)
+        raise ConfigError("no")
+
+    agent, _ = scripted(
+        "1", DONE, f"open({str(project / 'notes')!r}, 'w').write('bad')", isolation="none"
+    )
+    agent.run("one")
+    shutil.copytree(project.rename(project.with_name("old")), project, symlinks=True)
+    agent.advise("run_cell", "failing", failing)
+    with pytest.raises(ConfigError):
+        agent.run("two")
+    agent.undo()
+    assert (project / "notes").read_text() == "n\n"
+
+
+def test_a_later_process_knows_what_else_was_written(scripted, workspace, tmp_path):
+    @tool(tag="write")
+    def send() -> None: ...
+
+    (outside := tmp_path / "outside").mkdir()
+    with scripted("1", DONE, session_id="s")[0] as agent:
+        agent.run("one")
+    options = {"tools": [send], "yolo": True, "allow_write": [outside], "keep_workspace": False}
+    with scripted("spawn('send it')", "send()", DONE, DONE, session_id="s", **options)[0] as agent:
+        agent.run("two")
+    later, model = scripted(DONE, session_id="s")
+    assert later.undo().remains == (
+        "calls of send",
+        f"whatever cells wrote in {outside}",
+        "any files that cells changed (no record of this workspace was kept then)",
+    )
+    later.redo()
+    later.run("three")
+    assert "could not be taken back" not in str(model.prompts[0])

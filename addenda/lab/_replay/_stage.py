@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any
 
-from attrs import evolve, frozen
+from attrs import frozen
 
 from addenda import events as ev
 from addenda._util.log import ignoring
@@ -142,7 +142,7 @@ class Stage:
         code, folder = "", SessionFolder(self._history.path)
         # Children do not run again, so what they wrote comes from the record.
         spawning = {
-            evolve(event.place, cell=1)
+            event.place
             for event in self._history.events
             if isinstance(event, ev.ToolStarted) and event.name in ("spawn", "adopt")
         }

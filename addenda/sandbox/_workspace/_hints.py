@@ -3,7 +3,7 @@
 import os
 from typing import Any
 
-from addenda._util.log import note_ignored
+from addenda._util.log import ignoring, note_ignored
 
 
 class ChangeHints:
@@ -13,6 +13,7 @@ class ChangeHints:
         self._root = root
         self._folders: dict[int, str] = {}  # by the number of their watch
         self._kernel: Any = None
+        self._inode = self._root_inode()
         try:
             from inotify_simple import INotify, flags
 
@@ -38,12 +39,13 @@ class ChangeHints:
     def take(self) -> set[str] | None:
         """The paths that were touched since the last call. None if it may be any."""
         paths: set[str] = set()
-        is_whole = bool(self._kernel)
+        watched, self._inode = self._inode, self._root_inode()
+        is_whole = bool(self._kernel) and watched == self._inode  # else the root was replaced
         for event in self._kernel.read(timeout=0) if self._kernel else ():
             if event.mask & self._flags.Q_OVERFLOW:
                 is_whole = False
             elif event.mask & self._flags.IGNORED:
-                self._folders.pop(event.wd, None)
+                is_whole &= self._folders.pop(event.wd, None) != ""
             elif event.name and event.wd in self._folders:
                 paths.add(os.path.join(self._folders[event.wd], event.name))
         return paths if is_whole else None
@@ -52,3 +54,8 @@ class ChangeHints:
         kernel, self._kernel = self._kernel, None
         if kernel:
             kernel.close()
+
+    def _root_inode(self) -> tuple[int, int] | None:
+        with ignoring(OSError):
+            return (status := os.stat(self._root)).st_dev, status.st_ino
+        return None

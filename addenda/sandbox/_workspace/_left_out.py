@@ -7,7 +7,7 @@ import stat
 from collections.abc import Iterator
 
 from addenda._util.log import ignoring
-from addenda.context._api import IGNORED, Tree
+from addenda.context._api import IGNORED, Tree, is_bytecode
 from addenda.sandbox._workspace._walking import IgnoreRules
 
 MOST_FILE_BYTES = 32 << 20
@@ -37,17 +37,17 @@ def why_left_out(path: str, status: os.stat_result, rules: IgnoreRules) -> str:
 
 
 def touched_folders(root: str, tree: Tree, since: float) -> dict[str, str]:
-    """The folders that are left out, and in which something has changed since that time.
-
-    Of a repository only the branches count, since even `git status` writes to the rest.
-    """
+    """The folders that are left out, and in which something has changed since that time."""
     touched = {}
     for path, state in tree.items():
-        if state.kind == "folder" and state.left_out and not path.endswith("__pycache__"):
-            parts = ("HEAD", "refs") if os.path.basename(path) == ".git" else ("",)
+        if state.kind == "folder" and state.left_out and not is_bytecode(path):
+            is_git = os.path.basename(path) == ".git"
+            parts = ("HEAD", "refs", "index") if is_git else ("",)
             times = (t for part in parts for t in _change_times(os.path.join(root, path, part)))
             if any(time > since for time in itertools.islice(times, _MOST_LOOKED_AT)):
-                touched[path] = state.left_out
+                touched[path] = (
+                    "commits and the index stay as they are" if is_git else state.left_out
+                )
     return touched
 
 
