@@ -111,7 +111,8 @@ async def check_a_turn(editor, session, server, workspace):
     assert response.stop_reason == "end_turn"
     assert [u.content.text for u in editor.of("agent_thought_chunk")] == ["Let me ", "see."]
     assert [u.content.text for u in editor.of("agent_message_chunk")] == ["Editing.", "Do", "ne."]
-    cell, edit = editor.cards.values()
+    cell, edit, files = editor.cards.values()
+    assert (files["status"], files["content"][0]["new_text"]) == ("completed", "new\n")
     assert (cell["kind"], cell["raw_input"]) == ("execute", {"code": code})
     assert editor.shown()[0][0] == edit["status"] == "completed"
     assert editor.shown()[0][2].startswith('````text\n{"id": 1}\n```\\x1b[2J\n')

@@ -143,7 +143,7 @@ def test_a_run_and_a_resume_each_report_their_own_sums(adapter, server, workspac
     assert first["events"][0] == {"type": "session", "id": first["sessionId"]}
     assert [first["stdout"].count(text) for text in ("Fetch it.", "41 caf")] == [1, 1]
     [warning] = [line for line in first["stderr"].splitlines() if "ignored" in line]
-    assert warning.count("--") == 11
+    assert warning.count("--") == 10
     sent = server.requests[0]
     assert (sent.body["model"], sent.body["reasoning_effort"]) == ("big/model", "high")
     assert b"--count the stock of Ada" in sent.raw

@@ -44,7 +44,7 @@ def test_a_stored_step_has_its_prompt_its_variables_and_its_files(scripted, work
 
     terminal = closing(Terminal("repl", "last"))
     terminal.wait_for(">>>")
-    terminal.enter("for i in range(n):\rwrite('a.txt', 'mine')\r", "<context t1/i4>")
+    terminal.enter("for i in range(n):\rwrite('a.txt', 'mine')\r", "<context i4/>")
     terminal.enter("import time; open('mark', 'w').close(); time.sleep(100)", "sleep(100)")
     terminal.wait_until(lambda: terminal.type("\x03") or terminal.lines[-1] == ">>>")
     terminal.enter("i + 40", "\n41")

@@ -165,9 +165,14 @@ A, B, C, D = ({k: v for k, v in ticket.items() if k != "rank"} for ticket in TIC
         ([A, B, C, D], [A, D], 'del X[1:3]  # ref "T1", "T2"'),
         (
             {"open": [A, B], "done": [C]},
-            {"open": [A], "done": [C, B | {"status": "done"}]},
-            'X["done"] += [X["open"].pop(1)]  # ref "T1"\n'
-            'X["done"][1]["status"] = "done"  # ref "T1"',
+            {"open": [A], "done": [C, B]},
+            'X["done"] += [X["open"].pop(1)]  # ref "T1" is now in done',
+        ),
+        (
+            {"open": [A, B | {"about": LONG * 2}], "done\n": [C]},
+            {"open": [A], "done\n": [C, B | {"about": LONG * 2, "status": "done"}]},
+            'X["done\\n"] += [X["open"].pop(1)]  # ref "T1" is now in "done\\n"\n'
+            'X["done\\n"][1]["status"] = "done"  # ref "T1"',
         ),
         (  # a rank is unique too, but does not stay with its record
             TICKETS[:3],

@@ -141,7 +141,7 @@ class Cards:
                 path, was = sendable(str(workspace / change.path)), old if change.before else None
                 diffs.append(schema.FileEditToolCallContent(path=path, old_text=was, new_text=new))
         title = one_line(f"files: {render_changed_files({c.path: c.kind for c in shown})}", 300)
-        self._end(self._start(title, kind="edit", status="in_progress"), diffs, failed=False)
+        del self._open[self._start(title, kind="edit", status="completed", content=diffs)]
 
     # Asking the user
 

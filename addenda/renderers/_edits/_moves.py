@@ -12,7 +12,7 @@ from attrs import frozen
 
 from addenda.context._api import Data, KeyPath, Move, apply, copy_plain, lookup
 from addenda.renderers._edits._cost import is_worth_moving
-from addenda.renderers._edits._records import id_field, name_records
+from addenda.renderers._edits._records import id_field, name_key, name_records
 from addenda.renderers._sameness import identity, likeness, middles
 
 _MOST_MOVES = 200  # since each reads two lists
@@ -107,6 +107,8 @@ class _Places:
         about = name_records(source.field, [source.value])
         if isinstance(target.key, str):
             return Move((*target.container, target.key), origin, about=about)
+        if about:  # a small model takes the list in the `pop` for the record's new place
+            about += f" is now in {name_key(target.container[-1])}"
         if (index := self._insert(target, target.key)) == len(self._keys_now(target)) - 1:
             return Move(target.container, origin, appends=True, about=about)
         return Move((*target.container, slice(index, index)), origin, about=about)

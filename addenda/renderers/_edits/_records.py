@@ -50,10 +50,15 @@ def name_records(field: str | None, records: Sequence[Any]) -> str:
     """Such as `id 1017`, for a comment. It is one short line, whatever the records hold."""
     if field is None:
         return ""
-    label = field if re.fullmatch(r"\w{1,30}", field, re.ASCII) else _short(field)
+    label = name_key(field)
     if len(records) > _MOST_NAMED:
         return f"{label} {_short(records[0][field])} to {_short(records[-1][field])}"
     return f"{label} {', '.join(_short(record[field]) for record in records)}"
+
+
+def name_key(key: object) -> str:
+    """A dict's key, for a comment. It is quoted unless it is one plain word."""
+    return str(key) if re.fullmatch(r"\w{1,30}", str(key), re.ASCII) else _short(str(key))
 
 
 def _is_unique(name: str, records: Sequence[dict[str, Any]]) -> bool:

@@ -18,7 +18,8 @@ class Client:
         self._tell = tell
         self.session_id: str | None = None  # updates of any other, and a replay, are passed over
         self.stopping = asyncio.Event()
-        self.text = ""  # since the last tool call
+        self.text = ""  # the agent's last message
+        self._text_is_whole = False  # a tool call has followed it, so more text is another message
         self.context: schema.UsageUpdate | None = None
         self._finished: set[str] = set()
 
@@ -31,13 +32,18 @@ class Client:
             return
         match update:
             case schema.AgentMessageChunk(content=schema.TextContentBlock(text=text)):
-                self.text += text
+                self.text = text if self._text_is_whole else self.text + text
+                self._text_is_whole = False
             case schema.UsageUpdate():
                 self.context = update
             case schema.ToolCallStart():
-                if self.text.strip():
-                    self._tell(Activity("text", self.text.strip()))
-                self.text = ""
+                # A call that is reported once it is over, such as a turn's diff, may follow the
+                # answer. Any other shows that the text was not the answer.
+                if update.status != "completed":
+                    if self.text.strip():
+                        self._tell(Activity("text", self.text.strip()))
+                    self.text = ""
+                self._text_is_whole = True
                 self._tell(Activity("tool", update.title))
                 self._count(update.tool_call_id, update.status)
             case schema.ToolCallProgress():
