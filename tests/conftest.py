@@ -20,6 +20,7 @@ hypothesis.settings.register_profile(
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("seeded")
+_OF_PROVIDERS = ("_API_KEY", "_BASE_URL", "_API_BASE", "_HEADERS", "_AUTH_TOKEN", "_TOKEN_BEDROCK")
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -37,7 +38,7 @@ def pytest_collection_finish():
 def home(tmp_path_factory, monkeypatch):
     """No test sees the user's state, settings or keys, or downloads a vocabulary."""
     for name in list(os.environ):
-        if name.endswith(("_API_KEY", "_BASE_URL")) or name == "ADDENDA_MODEL":
+        if name.endswith(_OF_PROVIDERS) or name in ("ADDENDA_MODEL", "OPENAI_ORG_ID"):
             monkeypatch.delenv(name)
     folder = tmp_path_factory.mktemp("home")
     monkeypatch.setenv("ADDENDA_HOME", str(folder))

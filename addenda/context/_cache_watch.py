@@ -23,6 +23,7 @@ class CacheWatch:
         self._last_start = self._start = 0.0
         self._broken = self._warned = False
         self._sent: RequestSent | None = None
+        self.largest_answered = 0  # the tokens of the largest prompt that this model has taken
 
     def add(self, event: Event, time: float) -> None:
         match event:
@@ -32,12 +33,15 @@ class CacheWatch:
                 self._start = time + wait
             case Completed(seconds=seconds, kept_warm=True):
                 self._last_start = time - seconds
-            case BreakDeclared():
+            case BreakDeclared(cause):
                 self._broken = True
+                self.largest_answered = 0 if cause == "model" else self.largest_answered
             case ReplyReceived(reply=reply) if reply.usage.input != 0:  # else advice answered
                 # A cache's clock starts with the request, so a long reply or cell uses it up.
                 self._last_input, self._last_start = reply.usage.input, self._start
                 self._broken = False
+                size = self._sent.tokens if self._sent else 0
+                self.largest_answered = max(self.largest_answered, size)
 
     @property
     def last_used(self) -> float:

@@ -11,7 +11,11 @@ from addenda.context._messages import NO_USAGE, Message, Place, Prompt, Route, c
 from addenda.errors import JournalError
 
 _MOST_STEERING = 5
-_OPTIONS_OUTSIDE_THE_PROMPT = ("max_tokens", "cache_ttl", "extra_body")
+# The last three change only what a server has refused, and so was never cached.
+_OPTIONS_OUTSIDE_THE_PROMPT = (
+    *("max_tokens", "max_tokens_field", "cache_ttl", "extra_body"),
+    *("without", "reply_after_results", "short_ids"),
+)
 
 
 class Transcript:

@@ -25,8 +25,11 @@ _COMMANDS = {
     "decide": [("decide", "Allow or refuse a call that waits.", f"last 5f2a9c1e --allow {_MODEL}")],
     "undo": [("undo", "Take back a turn, with its variables and files.", "last t2/i3")],
     "trust": [("trust", "Trust a project's settings, extension and servers.", "--cwd my-project")],
+    "login": [("login", "Log in to an MCP server that uses OAuth.", "shop")],
     "demo": [("demo", "Watch a scripted model work. Needs no key.", "")],
-    "doctor": [("doctor", "Try this machine's isolation.", "--python .venv/bin/python")],
+    "doctor": [
+        ("doctor", "Try this machine's isolation, or a model.", "--python .venv/bin/python")
+    ],
     "models": [("models", "List models, with limits and prices.", "anthropic --json")],
     "sessions": [
         ("sessions", "List or remove stored sessions.", "--remove k3f9abcd"),

@@ -12,6 +12,7 @@ from addenda import __version__
 from addenda._util.aio import in_thread
 from addenda._util.extras import require
 from addenda._util.files import PathLike, several
+from addenda._util.log import ignoring
 from addenda._util.secrets import Secrets
 from addenda._util.text import read_text
 from addenda.context._api import Place, choose_vocabulary
@@ -37,7 +38,7 @@ from addenda.loop._state import SessionDict
 from addenda.loop._terms import Terms
 from addenda.loop._tools import Toolbox
 from addenda.loop._window import Window
-from addenda.models._api import Model
+from addenda.models._api import PRESETS, Model, configured_headers, parse_headers
 from addenda.sandbox._api import Backend, Repl, Workspace, make_backend, make_repl
 from addenda.tools._api import McpServers, OpTable, ServerConfig, parse_servers
 
@@ -75,11 +76,13 @@ class Parts:
         """
 
         async def own_instructions() -> dict[str, str]:
-            return {"instructions": self.options["instructions"] or "", **self.terms.instructions}
+            own = {"instructions": self.options["instructions"] or ""}
+            return {**self.toolbox.instructions, **own, **self.terms.instructions}
 
         self.state.watch_git()
         self.log.read_inbox()
         await self.routing.apply_choice(self.requester.describe)
+        await self.toolbox.connect()
         instructions = await self.advice.around("system_prompt", own_instructions)()
         if not all(isinstance(text, str | None) for text in instructions.values()):
             raise ConfigError("system_prompt advice must return a dict of named texts")
@@ -192,7 +195,8 @@ def assemble(
         )
     toolbox.add_own(own_tools)
     if options["mcp_servers"]:
-        servers = McpServers(_read_servers(options["mcp_servers"]), backend.access.workspace)
+        root = backend.access.workspace
+        servers = McpServers(_read_servers(options["mcp_servers"], root), root, options["home"])
         closing.callback(servers.close)
         toolbox.add_servers(servers)
     return Parts(
@@ -249,11 +253,17 @@ def _open_workspace(
 
 def _secrets(options: AgentKeywords, workspace: Workspace | None) -> Secrets:
     """The keys that a tool's arguments or result could carry into the journal."""
-    settings = {**(workspace.env_settings() if workspace else {}), **(options["headers"] or {})}
+    settings = dict(workspace.env_settings() if workspace else {})
+    for kind in PRESETS:
+        with ignoring(ConfigError):  # which is said when that kind is used
+            settings |= configured_headers(kind)
+    settings |= parse_headers(options["headers"]) | {"command": options["key_command"] or ""}
     return Secrets.around(settings | {"api_key": options["api_key"] or ""})
 
 
-def _read_servers(given: Mapping[str, Any] | PathLike) -> dict[str, ServerConfig]:
+def _read_servers(
+    given: Mapping[str, Any] | PathLike, root: Path | None
+) -> dict[str, ServerConfig]:
     if isinstance(given, str | os.PathLike):
-        return parse_servers(read_text(Path(given), "list of MCP servers"), os.fspath(given))
-    return parse_servers(given, "mcp_servers")
+        return parse_servers(read_text(Path(given), "list of MCP servers"), os.fspath(given), root)
+    return parse_servers(given, "mcp_servers", root)

@@ -9,8 +9,8 @@ from typing import Any
 
 from attrs import Factory, define, frozen
 
-from addenda.context._api import Image, Place, Span, to_plain, to_rich
-from addenda.errors import StateError
+from addenda.context._api import Image, Place, Route, Span, to_plain, to_rich
+from addenda.errors import ModelError, StateError
 from addenda.loop._limits import Budget, Limits, Repeats
 from addenda.renderers._api import literal
 
@@ -39,6 +39,14 @@ class AskedFold:
     gist: str
 
 
+@frozen
+class GuessedOverflow:
+    """A refusal that gave no cause and was taken for an overflow, and the route before that."""
+
+    refusal: ModelError
+    route: Route
+
+
 @define
 class TurnState:
     """All that is remembered only for one turn. Each turn gets a new one, so nothing is reset."""
@@ -47,6 +55,7 @@ class TurnState:
     place: Place = Factory(lambda: Place(0))  # of the last request
     rejected: int = 0  # replies in a row
     overflows: int = 0  # refusals in a row of a prompt as too long
+    guess: GuessedOverflow | None = None  # until a request gets through
     prose: int = 0  # replies in a row with no cell, under a goal
     repeats: Repeats = Factory(Repeats)
     last_code: str | None = None

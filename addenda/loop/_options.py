@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import os
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypedDict
@@ -12,7 +13,7 @@ from addenda._util.options import Option, options_of
 from addenda.context._api import Image, Policy, check_context, default_policy
 from addenda.errors import ConfigError
 from addenda.loop._permissions import Approver
-from addenda.models._api import Model, Prices
+from addenda.models._api import Model, ModelSettings, Prices, check_extra_body, parse_headers
 from addenda.renderers._api import NEWEST_DIALECT, dialect_numbered
 from addenda.sandbox._api import SandboxKeywords
 
@@ -120,7 +121,32 @@ class AgentKeywords(SandboxKeywords, total=False):
         Prices | str | None,
         Option(help="Dollars a million tokens.", metavar="IN,OUT[,READ,WRITE]", flag_type=str),
     ]
-    headers: Annotated[Mapping[str, str] | None, Option()]
+    cache_markers: Annotated[
+        bool | None,
+        Option(help="Send cache markers (where they are known to work).", flag_type=bool),
+    ]
+    headers: Annotated[
+        Mapping[str, str] | Iterable[str] | None,
+        Option(
+            check=parse_headers,
+            help="Add this header to each request. Repeatable.",
+            metavar="'NAME: VALUE'",
+            flag_type=list[str],
+            flag="header",
+        ),
+    ]
+    extra_body: Annotated[
+        Mapping[str, Any] | str | None,
+        Option(
+            check=check_extra_body,
+            help="Add these fields to each request.",
+            metavar="JSON",
+            flag_type=str,
+        ),
+    ]
+    key_command: Annotated[
+        str | None, Option(help="A command that prints a short-lived key.", metavar="COMMAND")
+    ]
     idle_timeout: Annotated[float, _amount("Seconds to wait for a silent model (300).", 300)]
 
 
@@ -132,6 +158,19 @@ class RunKeywords(TypedDict, total=False):
     output_type: Annotated[Any, Option()]
     tools: Annotated[Iterable[object], Option(())]
     instructions: Annotated[str | None, Option(None, _check_instructions)]
+
+
+def model_settings(options: Mapping[str, Any]) -> ModelSettings:
+    """Those of an agent's options that are its model's. Any of them may be missing."""
+    prices = options.get("prices")
+    as_given = ("api_key", "key_command", "max_output_tokens", "cache_ttl", "cache_markers")
+    return ModelSettings(
+        base_url=options.get("base_url") or os.environ.get("ADDENDA_BASE_URL"),
+        headers=parse_headers(options.get("headers")),
+        extra_body=check_extra_body(options.get("extra_body")),
+        prices=Prices.parse(prices) if isinstance(prices, str) else prices,
+        **{name: options[name] for name in (*as_given, "idle_timeout") if name in options},
+    )
 
 
 def spelled_out(signature: inspect.Signature) -> inspect.Signature:

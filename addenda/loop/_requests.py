@@ -141,6 +141,7 @@ class Requester:
                 self._log.record(ev.RequestFailed(place, why, _since(started), side_number))
             raise
         budget.charge(reply.usage)
+        await self._routing.note_what_was_learned()
         return reply, _since(started), tried_at
 
     def _note_sent(self, place: Place, prompt: Prompt, digest: dict[str, str]) -> None:

@@ -12,11 +12,10 @@ from addenda.context._api import Route, break_between
 from addenda.errors import ConfigError
 from addenda.events import BreakDeclared, Routed, Said
 from addenda.journal._api import Log
-from addenda.loop._options import AgentKeywords
+from addenda.loop._options import AgentKeywords, model_settings
 from addenda.models._api import (
     Model,
     ModelSettings,
-    Prices,
     Resumable,
     Rules,
     create_model,
@@ -35,15 +34,8 @@ class Routing:
 
     def __init__(self, model: str | Model | None, options: AgentKeywords, log: Log) -> None:
         self._log = log
-        prices = options["prices"]
-        self._settings = ModelSettings(
-            base_url=options["base_url"] or os.environ.get("ADDENDA_BASE_URL"),
-            api_key=options["api_key"],
-            headers=options["headers"] or {},
-            max_output_tokens=options["max_output_tokens"],
-            cache_ttl=options["cache_ttl"],
-            prices=Prices.parse(prices) if isinstance(prices, str) else prices,
-            idle_timeout=options["idle_timeout"],
+        self._settings = evolve(
+            model_settings(options),
             on_progress=lambda text: log.record(Said(text)),
             on_waiting=log.record,
         )
@@ -123,6 +115,13 @@ class Routing:
         self._log.meter.vocabulary.load(download=route.provider != "script")
         self._change_to(route)
 
+    async def note_what_was_learned(self) -> None:
+        """After a reply: the model may have changed its requests' form, or found its window."""
+        if self._applied and isinstance(self.in_force, Resumable):
+            said, route = await self.in_force.describe(), self.route
+            limit = route.context_limit or said.context_limit
+            self._change_to(evolve(route, wire_options=said.wire_options, context_limit=limit))
+
     @property
     def calls_untried(self) -> bool:
         """Whether native calls are our own choice, and none has arrived to confirm it."""
@@ -145,6 +144,11 @@ class Routing:
         limit = min(tokens * 9 // 10, route.context_limit or tokens)
         stated = (route.context_limit or 0) if route.stated_limit is None else route.stated_limit
         self._change_to(evolve(route, context_limit=limit, stated_limit=stated))
+
+    def restore_window(self, earlier: Route) -> None:
+        """It was lowered on a guess, and the guess was wrong."""
+        limit, stated = earlier.context_limit, earlier.stated_limit
+        self._change_to(evolve(self.route, context_limit=limit, stated_limit=stated))
 
     def limit_images(self, most: int) -> None:
         """The provider has refused more. With 0, the model cannot see at all."""
@@ -178,7 +182,12 @@ class Routing:
             settings = evolve(settings, prices=None)
         if name.partition(":")[0] != first.partition(":")[0]:
             # One provider's key must never go to another's address.
-            settings = evolve(settings, base_url=None, api_key=None, headers={}, cache_ttl=None)
+            settings = ModelSettings(
+                max_output_tokens=settings.max_output_tokens,
+                idle_timeout=settings.idle_timeout,
+                on_progress=settings.on_progress,
+                on_waiting=settings.on_waiting,
+            )
         return create_model(name, settings)
 
     def _with_what_was_learned(self, route: Route, old: Route) -> Route:

@@ -76,7 +76,8 @@ class Toolbox:
         self._files = files
         self._read_only = read_only
         self._built_in: set[str] = set()
-        self._unconnected_servers: McpServers | None = None
+        self._servers: McpServers | None = None
+        self._of_servers: OpTable | None = None  # once they are connected
         self._in_worker: OpTable | None = None
         repl.programs.approve = self._approve_command
         repl.programs.are_expected = not permissions.nobody_to_ask and not read_only
@@ -112,7 +113,12 @@ class Toolbox:
 
     def add_servers(self, servers: McpServers) -> None:
         """Their tools join the table at the next `connect`, since starting them takes a while."""
-        self._unconnected_servers = servers
+        self._servers = servers
+
+    @property
+    def instructions(self) -> dict[str, str]:
+        """Those that came with the tools, by a title."""
+        return self._servers.instructions if self._servers else {}
 
     def is_taken(self, op: Op) -> bool:
         return op.name in self.table and op.name not in _NEWER & self._built_in
@@ -128,11 +134,13 @@ class Toolbox:
 
     async def connect(self) -> None:
         """Give cells the table as it is now. Tools change between steps, like the dict."""
-        if servers := self._unconnected_servers:
-            ops, problems = await servers.connect()
-            self._unconnected_servers = None
+        servers, old = self._servers, self._of_servers
+        if servers and (news := await (servers.connect() if old is None else servers.changed())):
+            ops, problems = news
+            self.remove(old or OpTable())
             taken = list(filter(self.is_taken, ops))
-            self.add(op for op in ops if op not in taken)
+            self._of_servers = OpTable(op for op in ops if op not in taken)
+            self.add(self._of_servers)
             for problem in (
                 *problems,
                 *(f"the MCP tool {op.name}'s name is taken" for op in taken),

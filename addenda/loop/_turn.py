@@ -148,8 +148,13 @@ class TurnLoop:
             async with asyncio.timeout(self._turn.budget.seconds_left) as clock:
                 while not ending:
                     ending = self._limit_reached() or await self._step()
-        except ContextFull as full:
-            return _Ending("context_full", error=str(full))
+        except (ContextFull, ModelError) as error:
+            if guess := self._turn.guess:  # a shorter prompt did not get through either
+                self._routing.restore_window(guess.route)
+                raise guess.refusal from None
+            if isinstance(error, ModelError):
+                raise
+            return _Ending("context_full", error=str(error))
         except TimeoutError:
             if not clock.expired():
                 raise
@@ -195,15 +200,14 @@ class TurnLoop:
         try:
             reply = await parts.requester.send(turn.place, await self._state.workers_digest())
         except ModelError as error:
-            if error.fault == "overflow":
-                turn.overflows += 1
-                self._routing.lower_window()
-            elif self._routing.calls_untried and refuses_tools(error):
+            if parts.window.take_overflow(error, turn):
+                return None
+            if self._routing.calls_untried and refuses_tools(error):
                 self._use_fences()
             elif not parts.window.images.mend(error):
                 raise
             return None
-        turn.overflows = 0
+        turn.overflows, turn.guess = 0, None
         return reply
 
     def _read(self, reply: Reply) -> Accepted | Rejected:

@@ -196,7 +196,11 @@ def _lasting_effects(parts: Parts, since: Sequence[Record]) -> list[str]:
         stated = parts.state.baseline.get("access", {})
         if stated.get("network") or stated.get("hosts") or stated.get("isolation") == "none":
             effects.append("whatever cells did on the network")
-        own_folders = (parts.state.baseline.get("workspace") or {}).get("root"), "$TMPDIR", "/dev/shm"
+        own_folders = (
+            (parts.state.baseline.get("workspace") or {}).get("root"),
+            "$TMPDIR",
+            "/dev/shm",
+        )
         if outside := [path for path in stated.get("write", ()) if path not in own_folders]:
             effects.append(f"whatever cells wrote in {_some(outside)}")
     return effects

@@ -17,15 +17,18 @@ from addenda.context._api import (
     Data,
     Decision,
     Message,
+    Prompt,
+    Reply,
     Situation,
     Span,
     Stored,
+    System,
     decide,
     image_tokens,
 )
 from addenda.errors import AddendaError, ModelError
 from addenda.journal._api import JOURNAL, Log, new_session_id
-from addenda.loop._current import TurnState
+from addenda.loop._current import GuessedOverflow, TurnState
 from addenda.loop._folding import Folds
 from addenda.loop._images import PromptImages, images_fit, still_needed
 from addenda.loop._options import AgentKeywords
@@ -33,22 +36,25 @@ from addenda.loop._rebasing import RebasePlanner
 from addenda.loop._requests import Requester
 from addenda.loop._routing import Routing
 from addenda.loop._state import SessionDict
-from addenda.models._api import fault_of_images
+from addenda.models._api import fault_of_images, may_be_overflow
 from addenda.renderers._api import (
     ASK_FOR_GIST,
     COMPACTED,
     GIST_FOLLOWS,
     GIST_IS_PARTIAL,
     HANDED_OFF,
+    NO_GIST,
     REBASED,
     cut_text,
     dialect_of,
     literal,
     rebase,
+    render_message,
     without_thought,
 )
 
 MANIFEST_FORMAT = 1
+_LEAST_WINDOW = 3500  # tokens by our count; no real model takes fewer
 _LEAST_GIST = 30  # tokens
 _AFTERWARDS = 0.75  # the most of the window that the prompt may fill after a compaction
 
@@ -79,7 +85,24 @@ class Window:
         self._fold_above = options["fold_above"]
         self._planner = RebasePlanner() if options["rebase"] else None
         self._compactions = 0
+        self._needs_gist = False  # steps are not dropped unread on a guess that they do not fit
         self._compacted_at: int | None = None  # replies so far, at the time
+
+    def take_overflow(self, error: ModelError, turn: TurnState) -> bool:
+        """If the refusal is of the prompt's length, lower the window, so that room is made."""
+        if error.fault != "overflow":
+            if not self._looks_like_overflow(error, self._log.meter.tokens):
+                return False
+            self._log.record(ev.Said(f"taken for a prompt that is too long: {error}"))
+            turn.guess = turn.guess or GuessedOverflow(error, self._routing.route)
+        turn.overflows += 1
+        self._routing.lower_window()
+        return True
+
+    def _looks_like_overflow(self, error: ModelError, tokens: int) -> bool:
+        """No cause is given, smaller prompts have passed, and none of this size has."""
+        largest = self._log.cache.largest_answered
+        return may_be_overflow(error) and largest > 0 and tokens > max(largest, _LEAST_WINDOW)
 
     async def make_room(self, turn: TurnState) -> bool:
         """Returns whether it compacted or handed off. Raises `ContextFull` if nothing would do."""
@@ -99,6 +122,7 @@ class Window:
             fold_above=self._fold_above if replies else None,  # else there is nothing to fold yet
         )
         decision = decide(self._policy, situation)
+        self._needs_gist = turn.guess is not None
         if decision.action == "continue" and not self._images_fit(0, None):
             decision = Decision("compact", "the prompt has more images than one request may")
         self._log.record(ev.Decided(turn.place, decision.action, decision.reason))
@@ -149,10 +173,14 @@ class Window:
         for _ in range(MAX_TRIES):
             small = (index for index in reversed(self._boundaries()) if sizes[index] <= fits)
             seen = next((index for index in small if self._images_fit(0, index)), 0)
+            if not seen and self._needs_gist:
+                break
             try:
                 gist = await self._ask(seen, ask) if seen else "(none)"
             except ModelError as error:
-                if error.fault != "overflow" and fault_of_images(error) != "too many":
+                size = sizes[seen] + log.meter.measure(ask)
+                is_too_long = error.fault == "overflow" or self._looks_like_overflow(error, size)
+                if not is_too_long and fault_of_images(error) != "too many":
                     raise
                 fits = sizes[seen] // 2
                 continue
@@ -176,8 +204,15 @@ class Window:
             evolve(prompt, messages=(*prompt.messages[:seen], message), cached_messages=cached),
             "gist",
         )
-        usable = reply.stop in ("done", "length") and not reply.calls
-        return without_thought(reply.text).strip() if usable else ""
+        if _tries_to_act(reply):
+            # With the steps as one text and no tool in sight, there is nothing to call.
+            steps = "\n\n".join(map(render_message, prompt.messages[:seen]))
+            message = Message("user", place, f"{steps}\n\n{ask}", kind="notice")
+            bare = Prompt(System(None, "", "", ""), (message,))
+            reply = await self._requester.send_side_request(bare, "gist")
+        if _tries_to_act(reply):
+            return NO_GIST
+        return without_thought(reply.text).strip() if reply.stop in ("done", "length") else ""
 
     def _images_fit(self, start: int, stop: int | None, share: float = 1) -> bool:
         route = self._routing.route
@@ -276,3 +311,8 @@ class Window:
             "gist": gist,
             "usage": attrs.asdict(transcript.usage),
         }
+
+
+def _tries_to_act(reply: Reply) -> bool:
+    is_a_cell = without_thought(reply.text).lstrip().startswith(("```py", "<tool_call>"))
+    return bool(reply.calls) or reply.stop in ("calls", "invalid") or is_a_cell

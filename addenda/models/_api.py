@@ -12,7 +12,8 @@ from addenda.models._caches import (
     rules_for,
     rules_named,
 )
-from addenda.models._overflow import OVERFLOW
+from addenda.models._extras import check_extra_body, configured_headers, parse_headers
+from addenda.models._overflow import may_be_overflow, says_overflow
 from addenda.models._presets import PRESETS, is_self_hosted
 from addenda.models._prices import listed_prices, priced
 from addenda.models._protocol import Fragment, Model, ModelSettings, Prices, Resumable
@@ -20,7 +21,6 @@ from addenda.models._registry import create_model, default_model, encode_request
 
 __all__ = [
     "CACHES",
-    "OVERFLOW",
     "PRESETS",
     "SECONDS_IN",
     "Fragment",
@@ -30,6 +30,8 @@ __all__ = [
     "Resumable",
     "Rules",
     "billed",
+    "check_extra_body",
+    "configured_headers",
     "create_model",
     "default_model",
     "encode_request",
@@ -39,10 +41,13 @@ __all__ = [
     "lifetime_name",
     "lifetimes",
     "listed_prices",
+    "may_be_overflow",
+    "parse_headers",
     "priced",
     "read_stream",
     "refuses_tools",
     "rules_for",
     "rules_named",
+    "says_overflow",
     "with_retries",
 ]

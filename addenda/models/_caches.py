@@ -7,7 +7,7 @@ from attrs import evolve, frozen
 
 from addenda.context._api import Route
 from addenda.errors import ConfigError
-from addenda.models._presets import PRESETS
+from addenda.models._presets import PRESETS, is_claude
 from addenda.models._prices import LONG_WRITE, listed_prices
 from addenda.models._protocol import Prices
 
@@ -84,8 +84,9 @@ CACHES = {
 
 def rules_for(route: Route, prices: Prices | None = None) -> Rules:
     """The cache that is likely to serve `route`, at that model's own prices if they are known."""
-    name = "anthropic" if route.model.startswith("anthropic/") else route.provider
-    is_llama = name in ("local", "ollama", "llamacpp")
+    is_marked = is_claude(route.model) and route.cache_seconds is not None
+    name = "anthropic" if is_marked else route.provider
+    is_llama = name in ("local", "ollama", "llamacpp", "lmstudio")
     rules = CACHES["llama.cpp"] if is_llama else CACHES.get(name, CACHES["vllm"])
     preset = PRESETS.get(route.provider)
     prices = prices or listed_prices(preset.price_provider if preset else None, route.model)

@@ -12,11 +12,17 @@ from addenda._util.files import state_folder
 from addenda._util.log import ignoring
 from addenda.errors import ConfigError, ModelError
 from addenda.models._presets import PRESETS
-from addenda.models._prices import BUILT_IN, listed_models, listed_prices, listed_window
+from addenda.models._prices import (
+    BUILT_IN,
+    input_limit,
+    listed_models,
+    listed_prices,
+    listed_window,
+)
 from addenda.models._protocol import ModelSettings, Prices
+from addenda.models._wires._access import endpoint_of
 from addenda.models._wires._discovery import discover, facts_in, list_models
 from addenda.models._wires._http import Endpoint
-from addenda.models._wires._model import endpoint_of
 
 CACHE_SECONDS = 300
 _CACHE_FORMAT = 1
@@ -82,5 +88,8 @@ def _listed(
     preset = PRESETS[kind]
     prices = Prices(0, 0) if preset.free else listed_prices(preset.price_provider, name)
     return Listed(
-        f"{kind}:{name}", window or listed_window(preset.price_provider, name), prices, source
+        f"{kind}:{name}",
+        input_limit(name, window) or listed_window(preset.price_provider, name),
+        prices,
+        source,
     )

@@ -20,15 +20,28 @@ class Options:
     reasoning_required: bool = False  # every assistant message needs `reasoning_content`
     signature_required: bool = False  # every call needs a thought signature
     llama_cpp: bool = False  # ask for progress on the prompt, and for counts with each token
-    extra_body: dict[str, Any] | None = None  # further fields of each request, as they are
+    eager_input: bool = False  # stream a call as it is written, and not only once it is whole
+    reply_after_results: bool = False  # a user's message may not follow a tool's result
+    short_ids: bool = False  # a call's id has nine letters and digits
+    without: list[str] = Factory(list)  # fields that were refused, such as "reasoning.summary"
+    extra_body: dict[str, Any] | None = None  # further fields of each request
 
 
 @frozen(kw_only=True)
 class Preset:
+    """A service: where it is, how it is spoken to, and the variables that its own SDK reads."""
+
     wire: Literal["chat", "messages", "responses"]
-    base_url: str | None = None
+    base_url: str | None = None  # `$NAME` in it is that variable
     base_url_variable: str | None = None
+    base_path: str = ""  # which its SDK adds to an address that the user gives
     key_variables: tuple[str, ...] = ()
+    token_variable: str | None = None  # of a key that goes only in `Authorization`
+    key_header: str | None = None  # where a key goes besides `Authorization`
+    key_command: str | None = None  # which prints a key, if none is set
+    header_variables: dict[str, str] = Factory(dict)  # by the header that each fills
+    headers_variable: str | None = None  # of lines such as `Name: value`
+    lists_models: bool = True  # with their limits
     hosted: bool = False  # its own address needs a key
     default_model: str | None = None
     price_provider: str | None = None  # its name in genai-prices
@@ -40,32 +53,56 @@ class Preset:
 
 
 _LOCAL = Options(alternate=True)
+_CLAUDE_MINIMUMS = (
+    (r"opus-4-[56]|haiku-4", 4096),
+    (r"opus-4-7", 2048),
+    (r"opus-5|sonnet-5-\d\b|haiku-5|fable", 512),
+    (r"", 1024),
+)
+_BEDROCK = "https://bedrock-mantle.$AWS_REGION.api.aws"
 
-# With no model given, the first whose key is set is used.
+
+def _hosted_chat(base_url: str, key: str, prices: str, options: Options | None = None) -> Preset:
+    return Preset(
+        wire="chat",
+        base_url=base_url,
+        key_variables=(key,),
+        hosted=True,
+        price_provider=prices,
+        options=options or Options(),
+    )
+
+
+# With no model given, the first that has a default model and whose key is set is used.
 PRESETS = {
     "anthropic": Preset(
         wire="messages",
         base_url="https://api.anthropic.com/v1",
         base_url_variable="ANTHROPIC_BASE_URL",
-        key_variables=("ANTHROPIC_API_KEY",),
+        base_path="/v1",
+        key_variables=("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN"),
+        token_variable="ANTHROPIC_AUTH_TOKEN",
+        key_header="x-api-key",
+        headers_variable="ANTHROPIC_CUSTOM_HEADERS",
         hosted=True,
         default_model="claude-sonnet-5-6",
         price_provider="anthropic",
         vision=True,
         cache_ttls={"5m": 300, "1h": 3600},
-        cache_minimums=(
-            (r"opus-4-[56]|haiku-4", 4096),
-            (r"opus-4-7", 2048),
-            (r"opus-5|sonnet-5-\d\b|haiku-5|fable", 512),
-            (r"", 1024),
-        ),
-        options=Options(markers=True),
+        cache_minimums=_CLAUDE_MINIMUMS,
+        options=Options(markers=True, eager_input=True),
     ),
     "openai": Preset(
         wire="responses",
         base_url="https://api.openai.com/v1",
         base_url_variable="OPENAI_BASE_URL",
         key_variables=("OPENAI_API_KEY",),
+        header_variables={
+            "openai-organization": "OPENAI_ORG_ID",
+            "openai-project": "OPENAI_PROJECT_ID",
+        },
+        headers_variable="OPENAI_CUSTOM_HEADERS",
+        lists_models=False,
         hosted=True,
         default_model="gpt-6.2-sol",
         price_provider="openai",
@@ -96,7 +133,8 @@ PRESETS = {
     "gemini": Preset(
         wire="chat",
         base_url="https://generativelanguage.googleapis.com/v1beta/openai",
-        key_variables=("GEMINI_API_KEY",),
+        key_variables=("GEMINI_API_KEY", "GOOGLE_API_KEY"),
+        lists_models=False,
         hosted=True,
         default_model="gemini-3.8-flash",
         price_provider="google",
@@ -104,6 +142,77 @@ PRESETS = {
         cache_minimums=((r"gemini-2", 2048), (r"", 4096)),
         options=Options(signature_required=True),
     ),
+    "azure": Preset(
+        wire="responses",
+        base_url="$AZURE_OPENAI_ENDPOINT",
+        base_path="/openai/v1",
+        key_variables=("AZURE_OPENAI_API_KEY", "AZURE_OPENAI_AD_TOKEN"),
+        token_variable="AZURE_OPENAI_AD_TOKEN",
+        key_header="api-key",
+        lists_models=False,
+        hosted=True,
+        price_provider="azure",
+        vision=True,
+        cache_minimums=((r"", 1024),),
+        options=Options(cache_key_field="prompt_cache_key"),
+    ),
+    "bedrock": Preset(
+        wire="responses",
+        base_url=f"{_BEDROCK}/openai/v1",
+        base_url_variable="AWS_BEDROCK_BASE_URL",
+        key_variables=("AWS_BEARER_TOKEN_BEDROCK",),
+        lists_models=False,
+        hosted=True,
+        price_provider="aws",
+    ),
+    "bedrock-claude": Preset(
+        wire="messages",
+        base_url=f"{_BEDROCK}/anthropic/v1",
+        base_url_variable="ANTHROPIC_BEDROCK_MANTLE_BASE_URL",
+        base_path="/v1",
+        key_variables=("AWS_BEARER_TOKEN_BEDROCK",),
+        lists_models=False,
+        hosted=True,
+        price_provider="aws",
+        vision=True,
+        cache_ttls={"5m": 300, "1h": 3600},
+        cache_minimums=_CLAUDE_MINIMUMS,
+        options=Options(markers=True, eager_input=True),
+    ),
+    "vertex": Preset(
+        wire="chat",
+        base_url="https://$GOOGLE_CLOUD_LOCATION-aiplatform.googleapis.com/v1/projects"
+        "/$GOOGLE_CLOUD_PROJECT/locations/$GOOGLE_CLOUD_LOCATION/endpoints/openapi",
+        key_command="gcloud auth print-access-token",
+        lists_models=False,
+        hosted=True,
+        price_provider="google",
+        vision=True,
+        cache_minimums=((r"gemini-2", 2048), (r"", 4096)),
+        options=Options(signature_required=True),
+    ),
+    "groq": _hosted_chat("https://api.groq.com/openai/v1", "GROQ_API_KEY", "groq"),
+    "mistral": _hosted_chat(
+        "https://api.mistral.ai/v1",
+        "MISTRAL_API_KEY",
+        "mistral",
+        Options(reply_after_results=True, short_ids=True, without=["stream_options"]),
+    ),
+    "xai": _hosted_chat("https://api.x.ai/v1", "XAI_API_KEY", "x-ai"),
+    "together": _hosted_chat("https://api.together.ai/v1", "TOGETHER_API_KEY", "together"),
+    "fireworks": _hosted_chat(
+        "https://api.fireworks.ai/inference/v1", "FIREWORKS_API_KEY", "fireworks"
+    ),
+    "cerebras": _hosted_chat("https://api.cerebras.ai/v1", "CEREBRAS_API_KEY", "cerebras"),
+    "litellm": Preset(
+        wire="chat",
+        base_url="http://localhost:4000/v1",
+        base_url_variable="LITELLM_PROXY_API_BASE",
+        key_variables=("LITELLM_PROXY_API_KEY",),
+        cache_ttls={"5m": 300, "1h": 3600},
+        options=_LOCAL,
+    ),
+    "lmstudio": Preset(wire="chat", base_url="http://localhost:1234/v1", free=True, options=_LOCAL),
     "ollama": Preset(wire="chat", base_url="http://localhost:11434/v1", free=True, options=_LOCAL),
     "vllm": Preset(wire="chat", base_url="http://localhost:8000/v1", free=True, options=_LOCAL),
     "llamacpp": Preset(wire="chat", base_url="http://localhost:9931/v1", free=True, options=_LOCAL),
@@ -119,3 +228,8 @@ PRESETS = {
 def is_self_hosted(kind: str) -> bool:
     """Whether a kind's server is anyone's, so that nothing is known of what it can do."""
     return kind == "local" or (kind in PRESETS and not PRESETS[kind].hosted)
+
+
+def is_claude(model: str) -> bool:
+    """By its name at a gateway, where it is cached only with markers."""
+    return model.lstrip("~").startswith("anthropic/") or "claude" in model.lower()

@@ -1,6 +1,7 @@
 """What tokens cost, and how large a model's window is, from genai-prices' bundled data."""
 
 import datetime
+import re
 from typing import Any
 
 from attrs import evolve
@@ -14,6 +15,7 @@ BUILT_IN = {
     ("anthropic", "claude-opus-5-6"): (Prices(4, 20, 0.2, 5), 1_000_000),
     ("anthropic", "claude-sonnet-5-6"): (Prices(2, 10, 0.1, 2.5), 1_000_000),
 }
+_LARGE_GEMINI = re.compile(r"gemini-(?:[\d.]+-)?(?:pro|flash)(?!.*(?:tts|image|live|audio))")
 # What a write for the longer lifetime costs, as a multiple of fresh input.
 LONG_WRITE = {"1h": 2.0, "12h": 2.5}
 
@@ -52,7 +54,17 @@ def listed_prices(provider: str | None, model: str, prompt_tokens: int = 0) -> P
 
 def listed_window(provider: str | None, model: str) -> int | None:
     entry = _entry(provider, model)
-    return entry.context_window if entry else BUILT_IN.get((provider or "", model), (0, None))[1]
+    return input_limit(
+        model,
+        entry.context_window if entry else BUILT_IN.get((provider or "", model), (0, None))[1],
+    )
+
+
+def input_limit(model: str, window: int | None) -> int | None:
+    """How much of a model's stated window a prompt may take."""
+    if window == 400_000 and "gpt-5" in model:  # the rest is kept for the reply
+        return 272_000
+    return window or (1_048_576 if _LARGE_GEMINI.search(model) else None)
 
 
 def listed_models(provider: str | None) -> list[str]:
@@ -66,8 +78,9 @@ def _entry(provider: str | None, model: str) -> Any:
     if provider:
         from genai_prices.data_snapshot import get_snapshot
 
+        name = model.removeprefix("google/") if provider == "google" else model  # as on Vertex
         with ignoring(LookupError):
-            return get_snapshot().find_provider_model(model, None, provider, None)[1]
+            return get_snapshot().find_provider_model(name, None, provider, None)[1]
     return None
 
 

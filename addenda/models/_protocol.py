@@ -31,7 +31,10 @@ class Model(Protocol):
 
 @runtime_checkable
 class Resumable(Protocol):
-    """A model that can keep a stored session's requests in the form that they had."""
+    """A model that can keep a stored session's requests in the form that they had.
+
+    It may learn from its server too, so `describe` is asked again after each reply.
+    """
 
     async def resume(self, stored: Route) -> Route:
         """Like `describe`, for a session that last used `stored`."""
@@ -73,3 +76,6 @@ class ModelSettings:
     idle_timeout: float = 300
     on_progress: Callable[[str], object] | None = None  # of getting a model ready
     on_waiting: Callable[[Waiting], object] | None = None  # often, and from any thread
+    key_command: str | None = field(default=None, repr=False)
+    extra_body: Mapping[str, object] = Factory(dict)
+    cache_markers: bool | None = None

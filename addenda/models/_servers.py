@@ -4,6 +4,6 @@ It stands apart from `_api` because it loads the HTTP client, which takes a whil
 """
 
 from addenda.models._catalog import catalog
-from addenda.models._wires._model import endpoint_of
+from addenda.models._wires._access import endpoint_of
 
 __all__ = ["catalog", "endpoint_of"]

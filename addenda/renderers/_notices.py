@@ -21,6 +21,7 @@ ASK_FOR_GIST = (
     "(exact values and paths), and what comes next. Variables and `session` are kept anyway.]"
 )
 GIST_FOLLOWS = "[Folded. The gist:]"
+NO_GIST = "(None was written. Go by `symbols`, `memory` and the files; `recall` has each result.)"
 GIST_IS_ABOVE = "[Folded; see the gist above.]"
 GIST_IS_PARTIAL = "[The last of them did not fit in it.]"
 OPEN_REQUEST = "[The user's open request:]"

@@ -6,6 +6,7 @@ import os
 import re
 import sys
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
@@ -17,8 +18,9 @@ from addenda.errors import ConfigError
 CALL_SECONDS = 120.0
 CONNECT_SECONDS = 30.0
 
-_HTTP_TYPES = ("http", "streamable-http", "streamable_http", "streamableHttp")
-_VARIABLE = re.compile(r"\$\{([A-Za-z_]\w*)(?::-([^}]*))?\}")
+_HTTP_TYPES = ("http", "streamable-http", "streamable_http", "streamableHttp", "sse")
+_VARIABLE = re.compile(r"\$\{(?:env:)?((?:input:[\w-]+)|[A-Za-z_]\w*)(?::-([^}]*))?\}")
+_URL_KEYS = ("serverUrl", "httpUrl")  # other clients' names for `url`
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _HEADER_VALUE = re.compile(r"[\t -~]*")
 
@@ -36,6 +38,8 @@ class ServerConfig:
     timeout: float = CALL_SECONDS
     connect_timeout: float = CONNECT_SECONDS
     disabled: bool = False
+    is_sse: bool = False  # the older transport
+    problem: str | None = None  # why it is passed over
     expanded: tuple[str, ...] = field(default=(), repr=False)  # what each `${VAR}` gave
 
     def redact(self, text: str) -> str:
@@ -55,10 +59,13 @@ class ServerConfig:
             yield base64.b64encode(unquote(f"{user}:{password}").encode(errors="replace")).decode()
 
 
-def parse_servers(config: Mapping[str, Any] | str, source: str) -> dict[str, ServerConfig]:
+def parse_servers(
+    config: Mapping[str, Any] | str, source: str, workspace: Path | None = None
+) -> dict[str, ServerConfig]:
     """A mapping or JSON text, with or without the outer "mcpServers". `source` names it in errors.
 
-    Disabled servers are kept, so that one source can switch off another's.
+    Disabled servers are kept, so that one source can switch off another's. Text is a file that
+    other clients may read too, so an entry of it that we cannot use is no error.
     """
     servers: object = config
     if isinstance(config, str):
@@ -67,25 +74,32 @@ def parse_servers(config: Mapping[str, Any] | str, source: str) -> dict[str, Ser
         except (ValueError, RecursionError) as error:
             raise ConfigError(f"{source} is not valid JSON: {error}") from None
     if isinstance(servers, Mapping):
-        servers = servers.get("mcpServers", servers)
+        vs_codes = servers.get("servers")  # unless it is itself a server, of that name
+        is_list = isinstance(vs_codes, Mapping) and not vs_codes.keys() & {"command", "url"}
+        servers = servers.get("mcpServers", vs_codes if is_list else servers)
     if not isinstance(servers, Mapping):
         raise ConfigError(f"{source} must map the names of MCP servers to their settings")
-    parsed = {}
+    parsed, folder = {}, Path(workspace or ".").absolute()
+    known = {"workspaceFolder": str(folder), "workspaceFolderBasename": folder.name}
+    known["userHome"] = os.path.expanduser("~")
     for name, entry in servers.items():
         try:
             if not isinstance(name, str) or not name.strip() or not name.isprintable():
                 raise ConfigError("its name must be one line of text")
-            parsed[name] = entry if isinstance(entry, ServerConfig) else _parse(entry)
+            parsed[name] = entry if isinstance(entry, ServerConfig) else _parse(entry, known)
         except ConfigError as error:
-            raise ConfigError(f"{source}: MCP server {name!r:.80}: {error}") from None
+            problem = f"{source}: MCP server {name!r:.80}: {error}"
+            if not isinstance(config, str):
+                raise ConfigError(problem) from None
+            parsed[name] = ServerConfig(disabled=True, problem=f"{problem}; it was left out")
     return parsed
 
 
-def _parse(entry: object) -> ServerConfig:
-    """Unknown keys pass, since the same file often serves other clients."""
+def _parse(entry: object, known: Mapping[str, str]) -> ServerConfig:
+    """Unknown keys pass, since the same file often serves other clients. `known` are variables."""
     if not isinstance(entry, Mapping):
         raise ConfigError("its settings must be an object")
-    given = {key: value for key, value in entry.items() if value is not None}
+    given = {"url" if k in _URL_KEYS else k: v for k, v in entry.items() if v is not None}
     if not isinstance(given.get("disabled", False), bool):
         raise ConfigError("disabled must be true or false")
     if given.get("disabled"):  # unread, as its variables may well be unset
@@ -93,8 +107,6 @@ def _parse(entry: object) -> ServerConfig:
     if ("command" in given) == ("url" in given):
         raise ConfigError("it needs either a command or a url")
     way, types = ("command", ("stdio",)) if "command" in given else ("url", _HTTP_TYPES)
-    if given.get("type") == "sse":
-        raise ConfigError('type "sse" is not supported; use its streamable HTTP url')
     if given.get("type", types[0]) not in types:
         raise ConfigError(f'with a {way}, type must be "{types[0]}"')
     expanded: list[str] = []
@@ -102,6 +114,8 @@ def _parse(entry: object) -> ServerConfig:
     def text(value: object, what: str) -> str:
         def fill(match: re.Match[str]) -> str:
             name, default = match.groups()
+            if name in known and name not in os.environ:
+                return known[name]
             if found := os.environ.get(name):
                 expanded.append(found)
             elif found is None and default is None:
@@ -140,7 +154,7 @@ def _parse(entry: object) -> ServerConfig:
             if type(given[key]) not in (int, float) or not 0 < given[key] < sys.float_info.max:
                 raise ConfigError(f"{key} must be a number of seconds above 0")
             settings[key] = float(given[key])
-    return ServerConfig(**settings, expanded=tuple(expanded))
+    return ServerConfig(**settings, is_sse=given.get("type") == "sse", expanded=tuple(expanded))
 
 
 def _is_web_address(url: str) -> bool:

@@ -6,7 +6,7 @@ import contextlib
 import json
 import os
 import re
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +14,8 @@ from addenda._util.aio import background_loop
 from addenda._util.log import ignoring
 from addenda.errors import AddendaError
 from addenda.tools._mcp_config import ServerConfig
+from addenda.tools._mcp_login import stored_login
+from addenda.tools._mcp_results import plain_result
 
 if TYPE_CHECKING:
     from anyio import CancelScope
@@ -33,8 +35,19 @@ class McpError(AddendaError):
 class Connection:
     """One server, held by one task, since the SDK's contexts must end in the task they began in."""
 
-    def __init__(self, name: str, config: ServerConfig, cwd: Path | None) -> None:
+    def __init__(
+        self,
+        name: str,
+        config: ServerConfig,
+        cwd: Path | None,
+        tokens: Path,
+        show_login: Callable[[str], object] | None = None,
+    ) -> None:
+        """`tokens` is the folder of logins. With `show_login`, a new one may be asked for."""
         self.name, self.config, self._cwd = name, config, cwd
+        self._tokens, self._show_login = tokens, show_login
+        self.instructions = ""
+        self._is_list_stale = self._wants_login = False
         self.pid, self.loop = os.getpid(), background_loop()
         self.tools: list[Tool] = []
         self.warning: str | None = None
@@ -58,6 +71,15 @@ class Connection:
     def stop(self) -> None:
         self.loop.call_soon_threadsafe(self._end, "it was closed")
 
+    async def list_again(self) -> None:
+        """If the server has said that its tools have changed. A failure leaves them as they are."""
+        if self._is_list_stale and (client := self._client) and not self.is_lost:
+            self._is_list_stale = False
+            listing = asyncio.wait_for(self._list(client), self.config.connect_timeout)
+            with ignoring(Exception):
+                work = asyncio.run_coroutine_threadsafe(listing, self.loop)
+                self.tools = await asyncio.wrap_future(work)
+
     async def call(self, tool: str, arguments: dict[str, Any]) -> Any:
         try:  # what cannot be encoded would end the SDK's writer, and the connection with it
             json.dumps(arguments, ensure_ascii=False, allow_nan=False).encode()
@@ -69,7 +91,7 @@ class Connection:
             said = "\n".join(block.text for block in result.content if block.type == "text")
             said = said or str(result.structured_content or f"{self.name}/{tool} failed")
             raise McpError(self.config.redact(said))
-        return _plain(result)
+        return plain_result(result)
 
     async def _call(self, tool: str, arguments: dict[str, Any]) -> "CallToolResult":
         import anyio
@@ -106,18 +128,34 @@ class Connection:
                 if self._why_ended:
                     return
                 # Validating a result could list the tools again, with none of our bounds.
-                async with Client(transport, cache=None, validate_tool_results=False) as client:
+                async with Client(
+                    transport,
+                    cache=None,
+                    validate_tool_results=False,
+                    message_handler=self._hear,
+                    middleware=[_with_object_schemas],
+                ) as client:
                     tools = await self._list(client)
                     timer.cancel()
                     if not self.ready.done():
                         self._client, self.tools = client, tools
+                        self.instructions = self.config.redact(client.instructions or "")
                         self.ready.set_result(None)
+                    # The newer revision tells of changes only those who ask.
+                    with ignoring(Exception):
+                        async with client.listen(tools_list_changed=True) as changes:
+                            async for _ in changes:
+                                self._is_list_stale = True
                     await anyio.sleep_forever()
         except Exception as error:
             self._end(self._explain(error))
         finally:
             timer.cancel()
             self._end("the connection closed")
+
+    async def _hear(self, message: object) -> None:
+        if getattr(message, "method", None) == "notifications/tools/list_changed":
+            self._is_list_stale = True
 
     def _end(self, why: str) -> None:
         if not self.ready.done():
@@ -176,20 +214,37 @@ class Connection:
     @contextlib.asynccontextmanager
     async def _http(self) -> AsyncIterator[Any]:
         import httpx2
+        from mcp.client.sse import sse_client
         from mcp.client.streamable_http import streamable_http_client
 
         async def note_status(response: httpx2.Response) -> None:  # the SDK's errors omit it
-            if response.request.method == "POST":
+            if response.request.method == "POST" or self.config.is_sse:
                 self._status = response.status_code if response.is_error else None
+                challenge = response.headers.get("www-authenticate", "").lower()
+                self._wants_login = self._status == 401 and challenge.startswith("bearer")
 
-        async with (
-            httpx2.AsyncClient(
-                headers=dict(self.config.headers),
+        url, headers = self.config.url or "", dict(self.config.headers)
+        may_log_in = "authorization" not in map(str.lower, headers)
+        has_logins = may_log_in and (self._show_login or self._tokens.exists())
+
+        def new_client(*_: object, **__: object) -> httpx2.AsyncClient:
+            return httpx2.AsyncClient(
+                headers=headers,
+                auth=stored_login(url, self._tokens, self._show_login) if has_logins else None,
                 timeout=httpx2.Timeout(None, connect=self.config.connect_timeout),
                 event_hooks={"response": [note_status]},
-            ) as http,
+            )
+
+        if self.config.is_sse:
+            async with sse_client(
+                url, httpx_client_factory=new_client, max_sse_event_size=MAX_EVENT_BYTES
+            ) as streams:
+                yield streams
+            return
+        async with (
+            new_client() as http,
             streamable_http_client(
-                self.config.url or "",
+                url,
                 http_client=http,
                 max_sse_event_size=MAX_EVENT_BYTES,
                 keep_open_on_network_error=True,
@@ -208,10 +263,15 @@ class Connection:
         return f"; its stderr ended with: {_line(lines[-1])}" if lines else ""
 
     def _explain(self, error: BaseException) -> str:
+        from mcp.client.oauth import AuthorizationRequiredError
         from mcp.shared.exceptions import ConnectionClosedError, MCPError
 
         while isinstance(error, BaseExceptionGroup):
             error = error.exceptions[0]
+        causes = (error, error.__cause__)
+        needs_login = any(isinstance(cause, AuthorizationRequiredError) for cause in causes)
+        if (needs_login or self._wants_login) and not self._show_login:
+            return f"it wants a login (HTTP 401); run `addenda login {self.name}`"
         status = f" (HTTP {self._status})" if self._status else ""
         if isinstance(error, ConnectionClosedError):
             error, status = error.__cause__ or error, ""
@@ -219,23 +279,22 @@ class Connection:
         return _line(self.config.redact(text or type(error).__name__), 1000) + status
 
 
+async def _with_object_schemas(message: Any, call_next: Any) -> Any:
+    """The SDK refuses a whole list if one tool's schema does not say that it is an object's."""
+    result = await call_next(message)
+    if message.method == "tools/list" and isinstance(tools := result.get("tools"), list):
+        for tool in tools:
+            match tool:
+                case {"inputSchema": dict(schema)}:
+                    schema["type"] = "object"
+                case dict():
+                    tool["inputSchema"] = {"type": "object"}
+            if isinstance(tool, dict):
+                tool.pop("outputSchema", None)  # which is never used
+    return result
+
+
 def _line(text: str, limit: int = 300) -> str:
     """A server's words, with nothing in them that a terminal would act on."""
     text = " ".join(re.sub(r"\x1b\[[\d;]*m", "", text).split())[:limit]
     return "".join(filter(str.isprintable, text))
-
-
-def _plain(result: "CallToolResult") -> Any:
-    if (data := result.structured_content) is not None:
-        # Older revisions allow only objects here, so the SDK wraps all else.
-        if isinstance(data, dict) and [*data] == ["result"] and type(data["result"]) is not dict:
-            return data["result"]
-        return data
-    parts: list[Any] = []
-    for block in result.content:
-        part = block.model_dump(mode="json", exclude_none=True, exclude={"meta", "annotations"})
-        part |= part.pop("resource", {})
-        parts.append(block.text if block.type == "text" else part)
-    if parts and all(isinstance(part, str) for part in parts):
-        return "\n".join(parts)
-    return parts[0] if len(parts) == 1 else parts or None

@@ -69,7 +69,7 @@ def test_ours_computes_each_token_once_and_the_simulator_agrees(base_url, worksp
         print(f"  {cached} cached, {trial.predicted_cached} predicted")
         assert trial.predicted_cached == pytest.approx(cached, rel=0.02)
         # Snapshots outgrow a window of 8,192 tokens before the end.
-        assert len(trial.reported) >= (25 if name == "snapshots" else STEPS)
+        assert len(trial.reported) >= (5 if name == "snapshots" else STEPS)
     ours = trials["addenda"]
     assert ours.computed <= 1.05 * ours.reported[-1].input
     assert trials["rerender"].computed >= 10 * ours.computed

@@ -41,7 +41,7 @@ def test_kinds_from_entry_points(tmp_path, monkeypatch):
     assert asyncio.run(create_model("parrot:a:b").describe()).model == "a:b"
     with pytest.raises(ConfigError, match="parrot_kind:absent cannot be loaded"):
         create_model("broken:m")
-    with pytest.raises(ConfigError, match=r"anthropic, broken, chat, .*parrot"):
+    with pytest.raises(ConfigError, match=r"anthropic, .*broken, .*chat, .*parrot"):
         create_model("nonesuch:m")
 
 

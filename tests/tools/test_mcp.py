@@ -371,7 +371,7 @@ def test_url_credentials_are_redacted():
         ({"a": {"command": "x", "timeout": float("nan")}}, "number of seconds"),
         ({"a": {"command": "x", "disabled": "yes"}}, "true or false"),
         ({"a": {"url": f"http://me:{KEY}"}}, "url must be"),
-        ({"a": {"url": "http://example.invalid", "type": "sse"}}, "not supported"),
+        ({"a": {"url": "http://example.invalid", "type": "ws"}}, 'must be "http"'),
         ({"a": {"url": "http://example.invalid", "headers": {"A": f"{KEY}\nB"}}}, "a header"),
     ],
 )

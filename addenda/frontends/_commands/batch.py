@@ -49,6 +49,8 @@ def batch(
         raise ConfigError("tasks from a pipe need --out")
     if scheduler is not None and re.search("[@?]", settings.base_url or ""):
         raise ConfigError("this --base-url may hold a key; set ADDENDA_BASE_URL on the workers")
+    if scheduler is not None and settings.headers:
+        raise ConfigError("a --header may hold a key; set ADDENDA_HEADERS on the workers")
     out = out or tasks.with_name(f"{tasks.stem}.batch")
     label = _label(settings, out)
     progress = _Progress(len(listed), quiet)

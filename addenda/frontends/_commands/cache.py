@@ -1,7 +1,6 @@
 """The cache experiments: `cache compare` and `cache probe`."""
 
 import json
-import os
 import shlex
 import sys
 from collections.abc import Iterable, Mapping, Sequence
@@ -14,9 +13,13 @@ from typer import Option
 from addenda import __version__
 from addenda.errors import AddendaError, ConfigError
 from addenda.frontends._commands.flags import AsJson, SessionName
+from addenda.frontends._config.agent import choose
+from addenda.frontends._config.settings import Settings
+from addenda.frontends._terminal.bills import confirm
 from addenda.frontends._terminal.output import inert, make_console, styled, write_out
-from addenda.lab import Bill, _cache, load
+from addenda.lab import _cache, load
 from addenda.lab._cache import FORMAT, SECONDS_IN, Table, as_page
+from addenda.loop._api import model_settings
 from addenda.models import ModelSettings
 
 Strategies = Annotated[
@@ -87,12 +90,12 @@ def compare(
         measured = _cache.measure(
             history,
             model,
-            _settings(base_url),
+            _settings(model, base_url),
             strategies=strategies,
             switches=switches,
             cache=cache[0] if cache and len(cache) == 1 else None,
             repeats=repeats,
-            confirm=lambda bill: _confirm(bill, yes),
+            confirm=lambda bill: confirm(bill, yes),
             progress=lambda name, number, _: _status(f"{name}: request {number}"),
         )
         _status("")
@@ -145,12 +148,12 @@ def probe(
         raise ConfigError("--deltas takes whole numbers")
     answers = _cache.probe(
         model,
-        attrs.evolve(_settings(base_url), max_output_tokens=max_output_tokens),
+        attrs.evolve(_settings(model, base_url), max_output_tokens=max_output_tokens),
         deltas=map(int, depths),
         trials=trials,
         state=state,
         strategies=strategy or ("addenda", "rerender"),
-        confirm=lambda bill: _confirm(bill, yes),
+        confirm=lambda bill: confirm(bill, yes),
         progress=lambda answer: _status(f"{answer.strategy}: after {answer.deltas} deltas"),
     )
     _status("")
@@ -163,9 +166,10 @@ def probe(
     _show([_cache.probe_table(model, answers)])
 
 
-def _settings(base_url: str | None) -> ModelSettings:
-
-    return ModelSettings(base_url=base_url or os.environ.get("ADDENDA_BASE_URL"))
+def _settings(model: str, base_url: str | None) -> ModelSettings:
+    chosen = choose(Settings().changed(model=model), Path())
+    access = {name: chosen.get(name) for name in ("headers", "extra_body", "key_command")}
+    return model_settings(access | {"base_url": base_url})
 
 
 def _parse_sweep(texts: Sequence[str]) -> dict[str, list[float]]:
@@ -183,21 +187,6 @@ def _numbers(text: str, what: str, units: Mapping[str, int]) -> list[float]:
         return [float(p[:-1]) * units[p[-1]] if p[-1:] in units else float(p) for p in parts]
     except ValueError:
         raise ConfigError(f"{what} takes numbers with commas between, not {text!r:.40}") from None
-
-
-def _confirm(bill: Bill, yes: bool) -> bool:
-
-    likely, most = bill.predicted_dollars, bill.uncached_dollars
-    cost = "its prices are unknown" if most is None else f"up to about ${most:,.2f}"
-    cost += "" if likely == most else f", or ${likely:,.2f} with the predicted hits"
-    size = f"{bill.requests:,} requests with {bill.tokens:,} prompt tokens"
-    print(inert(f"To send to {bill.model}: {size}; {cost}."), file=sys.stderr)
-    if yes:
-        return True
-    if not (sys.stdin and sys.stdin.isatty()):
-        raise ConfigError("there is no terminal to ask at; add --yes to send them")
-    print("Send them? [y/N] ", end="", file=sys.stderr, flush=True)
-    return sys.stdin.readline().strip().lower() in ("y", "yes")
 
 
 def _status(text: str) -> None:

@@ -1,19 +1,23 @@
-"""`addenda doctor`: what this machine gives, found by trying it in a real sandbox."""
+"""`addenda doctor`: what this machine or a model gives, found by trying it."""
 
+import os
 import platform
 import socket
 import tempfile
 import warnings
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Exit, Option
 
 from addenda import __version__
 from addenda._util.files import state_folder
+from addenda.errors import AddendaError
 from addenda.frontends._config.agent import choose
-from addenda.frontends._config.settings import Settings
-from addenda.frontends._terminal.output import write_out
+from addenda.frontends._config.settings import Settings, with_some
+from addenda.frontends._terminal.bills import confirm
+from addenda.frontends._terminal.output import inert, write_out
+from addenda.loop._api import model_settings
 from addenda.sandbox import Cell, Sandbox
 from addenda.sandbox._api import (
     NO_BROKER,
@@ -54,21 +58,49 @@ _ADVICE = {
 }
 
 
+@with_some(
+    [
+        *("model", "base_url", "headers", "extra_body", "key_command", "cache_markers"),
+        *("cache_ttl", "vision", "prices", "max_output_tokens"),
+    ]
+)
 def doctor(
+    settings: Settings,
     python: Annotated[str | None, Option(metavar="PATH", help="Try this Python.")] = None,
     isolation: Annotated[
         Isolation | None, Option(help="Try this isolation (the configured one).")
     ] = None,
+    yes: Annotated[bool, Option("--yes", help="With --model: send without asking.")] = False,
 ) -> None:
-    """Report what isolation this machine gives, by trying it."""
-    chosen = choose(Settings().changed(isolation=isolation), Path())["isolation"]
-    raise Exit(0 if _report(python, chosen) else 1)
+    """Report what isolation this machine gives, or what works with --model, by trying it."""
+    chosen = choose(settings.changed(isolation=isolation), Path())
+    _line("addenda", f"{__version__}, on Python {platform.python_version()}")
+    _line("system", f"{platform.system()} {platform.release()}, {platform.machine()}")
+    is_well = _try_model(chosen, yes) if settings.model else _report(python, chosen["isolation"])
+    raise Exit(0 if is_well else 1)
+
+
+def _try_model(chosen: dict[str, Any], yes: bool) -> bool:
+    from addenda.lab._cache import Bill, check_model
+
+    def agreed(bill: Bill) -> bool:
+        return confirm(bill, yes or bill.uncached_dollars == 0 or not os.isatty(0))
+
+    _line("model", inert(chosen["model"]))
+    verdicts = []
+    for check in check_model(
+        chosen["model"], model_settings(chosen), agreed, vision=chosen.get("vision")
+    ):
+        verdicts.append(check.works)
+        mark = {True: "ok: ", False: "FAILED: ", None: ""}[check.works]
+        _line(check.name, inert(mark + check.finding))
+    if not verdicts:
+        raise AddendaError("nothing was sent")
+    return False not in verdicts
 
 
 def _report(python: str | None, isolation: Isolation) -> bool:
     """Whether all was as it should be."""
-    _line("addenda", f"{__version__}, on Python {platform.python_version()}")
-    _line("system", f"{platform.system()} {platform.release()}, {platform.machine()}")
     _line("state folder", str(state_folder()))
     _line("Landlock", f"version {abi}" if (abi := landlock_version()) else "missing")
     with tempfile.TemporaryDirectory() as scratch, socket.create_server(("127.0.0.1", 0)) as server:

@@ -28,8 +28,9 @@ def models(
     base_url = base_url or os.environ.get("ADDENDA_BASE_URL")
     hosted = [name for name, preset in PRESETS.items() if preset.hosted]
     with_keys = [name for name in hosted if any(map(os.environ.get, PRESETS[name].key_variables))]
+    best_known = [name for name in hosted if PRESETS[name].default_model]
     listed = []
-    for name in [kind or "chat"] if kind or base_url else with_keys or hosted:
+    for name in [kind or "chat"] if kind or base_url else with_keys or best_known:
         found, problem = asyncio.run(
             catalog(name, ModelSettings(base_url=base_url), refresh=refresh)
         )

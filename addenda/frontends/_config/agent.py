@@ -1,5 +1,6 @@
 """An agent as the command line makes it: from files, the environment and flags, in rising order."""
 
+import json
 import os
 import sys
 import tomllib
@@ -23,7 +24,13 @@ from addenda.tools._api import Checker, parse_servers
 
 _PATH_LISTS = [name for name, kind in SETTING_TYPES.items() if kind == list[Path] | None]
 # What parts the items of each list in a variable. A host may have a colon in it.
-_LISTS = dict.fromkeys(_PATH_LISTS, os.pathsep) | {"allow_hosts": ",", "allow_models": ","}
+_LISTS = dict.fromkeys(_PATH_LISTS, os.pathsep) | {
+    "allow_hosts": ",",
+    "allow_models": ",",
+    "headers": "\n",
+}
+# These may hold one provider's key, so they do not follow a model of another kind.
+_OF_ONE_KIND = ("headers", "key_command", "extra_body")
 
 
 def make_agent(
@@ -50,7 +57,8 @@ def make_agent(
             *map(from_file, named),
             *extensions,
         ],
-        mcp_servers=_servers(files, lists) | parse_servers(mcp_servers or {}, "mcp_servers"),
+        mcp_servers=configured_servers(project, lists)
+        | parse_servers(mcp_servers or {}, "mcp_servers", project.root),
         **chosen | keywords,
     )
     if strategy:
@@ -77,9 +85,15 @@ def choose(flags: Settings, workspace: Path) -> dict[str, Any]:
                 f'{project.root / SETTINGS} may not set isolation = "none"; only you can, by '
                 "--isolation, ADDENDA_ISOLATION or your own config.toml"
             )
-        chosen |= theirs
+        chosen = _overruled(chosen, theirs)
     given = attrs.asdict(flags, recurse=False, filter=lambda _, value: value is not None)
-    return chosen | _from_environment() | given
+    return _overruled(_overruled(chosen, _from_environment()), given)
+
+
+def _overruled(earlier: dict[str, Any], later: dict[str, Any]) -> dict[str, Any]:
+    kinds = {each["model"].partition(":")[0] for each in (earlier, later) if "model" in each}
+    dropped = _OF_ONE_KIND if len(kinds) > 1 else ()
+    return {name: value for name, value in earlier.items() if name not in dropped} | later
 
 
 def _prefer_project_python(chosen: dict[str, Any], workspace: Path) -> str | None:
@@ -107,14 +121,14 @@ def _found_extensions(root: Path, files: Mapping[str, str]) -> list[Extension]:
     return extensions
 
 
-def _servers(files: Mapping[str, str], lists: Iterable[Path]) -> dict[str, Any]:
+def configured_servers(project: Project, lists: Iterable[Path]) -> dict[str, Any]:
     servers: dict[str, Any] = {}
-    if text := files.get(MCP_SERVERS):
-        servers |= parse_servers(text, MCP_SERVERS)
+    if project.trusted and (text := project.files.get(MCP_SERVERS)):
+        servers |= parse_servers(text, MCP_SERVERS, project.root)
     own = [path] if (path := config_folder() / "mcp.json").exists() else []
     for path in [*own, *lists]:
         if (text := read_text(path, "list of MCP servers")).strip():
-            servers |= parse_servers(text, str(path))
+            servers |= parse_servers(text, str(path), project.root)
     return servers
 
 
@@ -129,6 +143,10 @@ def _from_toml(text: str, path: Path, base: Path) -> dict[str, Any]:
             raise ConfigError(
                 f"{path} has {key!r:.60}, which is no setting; see addenda run --help"
             )
+        if isinstance(value, dict) and name == "headers":
+            value = [f"{header}: {text}" for header, text in value.items()]
+        elif isinstance(value, dict) and name == "extra_body":
+            value = json.dumps(value, default=str)
         value = _checked(
             name, [value] if name in _LISTS and isinstance(value, str) else value, path
         )

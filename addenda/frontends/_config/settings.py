@@ -47,7 +47,9 @@ class Settings:
         return attrs.evolve(self, **settings)
 
     def as_flags(self) -> Iterator[str]:
-        for name, value in attrs.asdict(self).items():
+        """For showing, so a header's value, which may be a key, is left out."""
+        headers = [f"{line.partition(':')[0]}: ..." for line in self.headers or ()]
+        for name, value in (attrs.asdict(self) | {"headers": headers}).items():
             flag = _FLAGS[name].flag or name.replace("_", "-")
             if isinstance(value, bool):
                 yield f"--{flag}" if value else f"--no-{flag}"

@@ -44,6 +44,8 @@ class Recorder:
     ) -> None:
         import httpx
 
+        from addenda._util.network import client_options, proxy_for
+
         self._upstream = _checked(upstream)
         self._base = self._upstream.raw_path.decode().rstrip("/")
         self._on_problem = on_problem
@@ -58,7 +60,11 @@ class Recorder:
             # How long to wait for a model, and for how many at once, is the client's to decide.
             limits = httpx.Limits(max_connections=None)
             self._client = stack.enter_context(
-                httpx.Client(timeout=httpx.Timeout(None, connect=30), limits=limits)
+                httpx.Client(
+                    timeout=httpx.Timeout(None, connect=30),
+                    limits=limits,
+                    **client_options(proxy_for(upstream)),
+                )
             )
             threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
             stack.callback(server.shutdown)

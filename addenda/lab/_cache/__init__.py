@@ -1,6 +1,7 @@
 """Prompt-cache experiments."""
 
 from addenda.lab._cache._bill import Bill
+from addenda.lab._cache._checkup import check_model
 from addenda.lab._cache._compare import compare, tune
 from addenda.lab._cache._findings import answers, basis, findings
 from addenda.lab._cache._live import Measurement, Trial, measure
@@ -35,6 +36,7 @@ __all__ = [
     "as_csv",
     "as_page",
     "basis",
+    "check_model",
     "compare",
     "findings",
     "measure",

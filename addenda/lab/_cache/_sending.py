@@ -2,14 +2,21 @@
 
 import contextlib
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from attrs import evolve
 
 from addenda._util.blocking import Blocking
-from addenda._util.callbacks import close_if_possible
-from addenda.context._api import Prompt, Reply
-from addenda.models._api import Model, ModelSettings, create_model, read_stream, with_retries
+from addenda._util.callbacks import close_if_possible, do_nothing
+from addenda.context._api import Prompt, Reply, Route
+from addenda.models._api import (
+    Fragment,
+    Model,
+    ModelSettings,
+    create_model,
+    read_stream,
+    with_retries,
+)
 
 _MAX_RETRIES = 3
 
@@ -19,16 +26,24 @@ class Sender:
 
     def __init__(self, model: Model, blocking: Blocking) -> None:
         self._model, self.blocking = model, blocking
-        self.route = blocking.run(model.describe)
+        self.route = self.describe()
 
-    def send(self, prompt: Prompt) -> tuple[Reply, float]:
+    def describe(self) -> Route:
+        return self.blocking.run(self._model.describe)
+
+    def send(
+        self, prompt: Prompt, on_fragment: Callable[[Fragment], object] = do_nothing
+    ) -> tuple[Reply, float]:
         """The reply, and the seconds to its first token."""
 
         async def ask() -> tuple[Reply, float]:
             started, arrivals = time.monotonic(), list[float]()
-            reply = await read_stream(
-                self._model, prompt, lambda _: arrivals.append(time.monotonic())
-            )
+
+            def note(fragment: Fragment) -> None:
+                arrivals.append(time.monotonic())
+                on_fragment(fragment)
+
+            reply = await read_stream(self._model, prompt, note)
             return reply, min(arrivals, default=time.monotonic()) - started
 
         return self.blocking.run(lambda: with_retries(ask, _MAX_RETRIES))

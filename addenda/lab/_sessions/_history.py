@@ -30,6 +30,7 @@ from addenda.events import (
     PromptFrozen,
     ReplyReceived,
     RequestSent,
+    Routed,
     SessionStarted,
     TurnStarted,
     Undone,
@@ -100,11 +101,15 @@ class History:
         """The exact body sent for `step`, or None for a model with no wire, such as a script."""
         place = request_place(self, step)
         transcript = self._transcript(str(place))
-        body = encode_request(transcript.route, transcript.prompt) if transcript.route else None
-        replies = (
-            e.reply for e in self.events if isinstance(e, ReplyReceived) and e.place == place
-        )
-        sent = next((reply.body_hash for reply in replies), None)
+        route, sent = transcript.route, None
+        latest = route
+        for event in self.events:  # a route may change while its request is under way
+            if isinstance(event, Routed):
+                latest = event.route
+            elif isinstance(event, ReplyReceived) and event.place == place:
+                route, sent = latest, event.reply.body_hash
+                break
+        body = encode_request(route, transcript.prompt) if route else None
         if body and sent and hashlib.sha256(body).hexdigest() != sent:
             raise JournalError(f"the journal no longer gives the bytes that were sent for {place}")
         return body

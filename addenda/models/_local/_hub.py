@@ -15,6 +15,7 @@ import httpx
 from attrs import frozen
 
 from addenda._util.log import ignoring
+from addenda._util.network import client_options, proxy_for
 from addenda.errors import ModelError
 
 _PLAIN_PATH = re.compile(r"\w[\w.-]*(?:/\w[\w.-]*)*")
@@ -45,7 +46,12 @@ class Hub:
             headers["authorization"] = f"Bearer {token}"
         with self._explaining("the model"):
             timeout = httpx.Timeout(_PATIENCE_SECONDS, connect=10)
-            self._client = httpx.Client(headers=headers, timeout=timeout, follow_redirects=True)
+            self._client = httpx.Client(
+                headers=headers,
+                timeout=timeout,
+                follow_redirects=True,
+                **client_options(proxy_for(self._address)),
+            )
 
     def close(self) -> None:
         self._client.close()

@@ -117,7 +117,9 @@ class LocalModel:
             start_new_session=True,
         )
         self._running.callback(_stop, process)
-        settings = evolve(self._settings, base_url=f"http://127.0.0.1:{port}/v1", api_key=key)
+        settings = evolve(
+            self._settings, base_url=f"http://127.0.0.1:{port}/v1", api_key=key, key_command=None
+        )
         model = HttpModel("llamacpp", self._name, settings)
         self._say(f"starting llama-server with {self._name}")
         reported, report_at = "", time.monotonic() + _PROGRESS_SECONDS

@@ -13,6 +13,7 @@ from addenda.models._wires._faults import fault_in
 
 MAX_EVENT_BYTES = 16 << 20  # also of a body that is not streamed
 MAX_STREAM_BYTES = 256 << 20  # a token takes about 300 bytes of a stream
+_ERROR_FIELDS = ("error", "error_type", "error_message")
 _EVENT_ENDS = (b"\n\n", b"\n\r", b"\r\r")
 
 
@@ -62,8 +63,11 @@ def _event(data: str) -> dict[str, Any]:
         event = None
     if not isinstance(event, dict):
         raise ModelError(f"sent something that is not a JSON object: {data[:2000]}", "transient")
-    if event.get("error") or event.get("type") == "error":
+    if any(map(event.get, _ERROR_FIELDS)) or "error" in (event.get("type"), event.get("object")):
         raise fault_in(data, None, {})
+    match event:
+        case {"choices": [{"error": error}, *_]} | {"x_groq": {"error": error}} if error:
+            raise fault_in(json.dumps({"error": error}), None, {})
     return event
 
 

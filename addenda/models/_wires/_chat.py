@@ -1,15 +1,18 @@
 """OpenAI's Chat Completions, and the many servers that speak it."""
 
+import hashlib
 import json
 from collections.abc import Iterator
 from typing import Any
 
-from addenda._util.figures import count, dollars
-from addenda.context._api import TOOL_NAME, Call, Image, Message, Opaque, Prompt, Reply, Stop, Usage
-from addenda.errors import ModelError
+from attrs import evolve
+
+from addenda._util.figures import count, dollars, field_at
+from addenda.context._api import TOOL_NAME, Call, Image, Message, Opaque, Prompt, Reply, Usage
 from addenda.models._presets import Options
 from addenda.models._protocol import Fragment
 from addenda.models._wires._chat_calls import PartialCalls
+from addenda.models._wires._endings import stop_of
 from addenda.models._wires._messages import cache_control, system_blocks
 from addenda.models._wires._wire import (
     PARAMETERS,
@@ -23,8 +26,6 @@ from addenda.models._wires._wire import (
 )
 
 _NAME = "chat/1"
-_STOPS: dict[str, Stop] = {"length": "length", "content_filter": "refusal", "tool_calls": "calls"}
-_GAVE_UP = ("error", "abort", "aborted", "insufficient_system_resource")
 _JOINED = ("text", "summary", "data")  # of a reasoning detail, which come in fragments
 _FILLER = {"role": "assistant", "content": "..."}  # for a template whose roles must take turns
 _IMAGES_FOLLOW = "[The images that the cells showed.]"
@@ -54,12 +55,15 @@ def encode(model: str, options: Options, prompt: Prompt) -> Json:
     messages: list[Json] = [{"role": "system", "content": system}] if system else []
     # Markers mean that Claude is behind this server, with its rules for ids.
     said = list(with_safe_ids(messages_of(prompt)) if options.markers else messages_of(prompt))
+    said = [*map(_with_short_ids, said)] if options.short_ids else said
     of_results: list[Image] = []
     for index, message in enumerate(said):
         if message.role == "assistant":
             messages.append(_reply(message, options))
             continue
-        if options.alternate and messages and message.role == messages[-1]["role"] == "user":
+        before = messages[-1]["role"] if messages else None
+        needs_reply = {"user": options.alternate, "tool": options.reply_after_results}
+        if message.role == "user" and before and needs_reply.get(before):
             messages.append(_FILLER)
         images = () if message.call_id else message.images
         *earlier, last = [{"type": "text", "text": message.text}, *map(_image_part, images)]
@@ -73,9 +77,21 @@ def encode(model: str, options: Options, prompt: Prompt) -> Json:
         of_results += message.images if message.call_id else ()
         if of_results and not any(later.call_id for later in said[index + 1 : index + 2]):
             parts = [{"type": "text", "text": _IMAGES_FOLLOW}, *map(_image_part, of_results)]
-            messages += [_FILLER] * options.alternate + [{"role": "user", "content": parts}]
+            messages += [_FILLER] if options.alternate or options.reply_after_results else []
+            messages.append({"role": "user", "content": parts})
             of_results = []
     return body | {"messages": messages}
+
+
+def _with_short_ids(message: Message) -> Message:
+    """Mistral's templates take only nine letters and digits, which another model's ids are not."""
+
+    def short(given: str) -> str:
+        fits = len(given) == 9 and given.isascii() and given.isalnum()
+        return given if fits else hashlib.sha256(given.encode(errors="replace")).hexdigest()[:9]
+
+    calls = tuple(evolve(call, id=short(call.id)) for call in message.calls)
+    return evolve(message, calls=calls, call_id=message.call_id and short(message.call_id))
 
 
 def _image_part(image: Image) -> Json:
@@ -109,7 +125,7 @@ class Decoder:
 
     def feed(self, event: Json) -> Iterator[Fragment]:
         self.finished = event.get("type") == "done"
-        if usage := event.get("usage"):
+        if usage := event.get("usage") or field_at(event, "x_groq", "usage"):
             self._usage = _usage(usage, event.get("timings"))
         elif self._usage.input is None or self._finish is None:
             self._usage = _usage_so_far(event.get("timings")) or self._usage
@@ -129,8 +145,7 @@ class Decoder:
         self.whole = self.finished or self._finish is not None
 
     def reply(self) -> Reply:
-        if self._finish in _GAVE_UP:
-            raise ModelError(f"gave up on its reply ({self._finish})", "transient")
+        ending = stop_of(self._finish)
         fields: Json = {field: "".join(pieces) for field, pieces in self._texts.items()}
         text, refusal = fields.pop("content", ""), fields.pop("refusal", "")
         reasoning = fields.get("reasoning_content") or fields.get("reasoning", "")
@@ -139,7 +154,7 @@ class Decoder:
         extras = [call.extra for call in self._calls.all]
         opaque = Opaque(_NAME, json.dumps({"fields": fields, "calls": extras}))
         calls = tuple(Call(call.id, call.name, str(call.arguments)) for call in self._calls.all)
-        stop = "refusal" if refusal else _STOPS.get(self._finish or "", "done")
+        stop = "refusal" if refusal else ending
         return Reply(
             text + refusal,
             calls,

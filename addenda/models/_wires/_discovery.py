@@ -7,9 +7,16 @@ from urllib.parse import quote
 from attrs import evolve, frozen
 
 from addenda._util.figures import count, field_at
+from addenda.models._presets import PRESETS
 from addenda.models._wires._http import Endpoint
 
-_WINDOW_FIELDS = ("max_input_tokens", "context_length", "context_window", "max_model_len")
+_WINDOW_FIELDS = (
+    "max_input_tokens",
+    "context_length",
+    "context_window",
+    "max_model_len",
+    "max_context_length",
+)
 _OLLAMAS_SAMPLING = {"temperature": 0.8, "top_p": 0.9}  # for a model that states none
 _SAMPLING_LINE = re.compile(r"^(temperature|top_p)\s+(\d{1,3}(?:\.\d+)?)\s*$", re.MULTILINE)
 
@@ -40,7 +47,10 @@ async def discover(kind: str, model: str, endpoint: Endpoint, *, hosted: bool) -
         return facts_in(await endpoint.get(f"models/{quote(model, safe='')}", offered=True))
     if kind == "ollama":
         return await _ask_ollama(model, endpoint)
-    if kind in ("openai", "gemini"):  # their lists have no limits
+    if kind == "lmstudio":  # its list has the model's maximum, which is seldom what is in force
+        shown = await endpoint.get(f"/api/v0/models/{model}")
+        return Facts(count(shown, "loaded_context_length"), vision=field_at(shown, "type") == "vlm")
+    if not PRESETS[kind].lists_models:
         return Facts()
     return facts_in((await list_models(kind, endpoint)).get(model))
 
@@ -51,7 +61,8 @@ async def list_models(kind: str, endpoint: Endpoint) -> dict[str, Any]:
         if kind == "anthropic"
         else endpoint.get("models", offered=kind != "chat")
     )
-    named = (entry for entry in _list_at(listing, "data") if isinstance(field_at(entry, "id"), str))
+    entries = listing if isinstance(listing, list) else _list_at(listing, "data")  # as at Together
+    named = (entry for entry in entries if isinstance(field_at(entry, "id"), str))
     return {entry["id"].removeprefix("models/"): entry for entry in named}
 
 

@@ -2,18 +2,19 @@
 
 import asyncio
 import contextlib
-import functools
+import itertools
 import json
-import ssl
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from typing import Any
 
 import httpx
 from attrs import field, frozen
+from socksio import SOCKSError
 
 from addenda._util.log import ignoring
+from addenda._util.network import client_options, proxy_for, tls
 from addenda._util.secrets import Secrets
-from addenda.errors import ConfigError, ModelError
+from addenda.errors import ConfigError, ModelError, ModelFault
 from addenda.models._wires._bodies import events_of, text_of
 from addenda.models._wires._faults import fault_in
 
@@ -21,7 +22,8 @@ _CONNECT_SECONDS = 10
 _SHORTEST_KEY = 6
 _PROBE_SECONDS = 15
 
-_idle: dict[asyncio.AbstractEventLoop, tuple[list[httpx.AsyncClient], object]] = {}
+_Clients = dict[str | None, list[httpx.AsyncClient]]  # by their proxy
+_idle: dict[asyncio.AbstractEventLoop, tuple[_Clients, object]] = {}
 
 
 @frozen
@@ -58,7 +60,7 @@ class Endpoint:
         patience = first_wait or self.idle_timeout
         with self.as_model_errors():
             async with (
-                _client() as client,
+                _client(proxy_for(self.base_url)) as client,
                 contextlib.aclosing(self._exchange(client, path, body)) as events,
             ):
                 while True:
@@ -92,7 +94,7 @@ class Endpoint:
         with self.as_model_errors(_PROBE_SECONDS):
             async with (
                 asyncio.timeout(_PROBE_SECONDS),
-                _client() as client,
+                _client(proxy_for(self.base_url)) as client,
                 client.stream(method, url, json=body, headers=self.headers) as response,
             ):
                 text = await text_of(response)
@@ -110,13 +112,20 @@ class Endpoint:
             yield
         except TimeoutError:
             raise self._failure(f"sent nothing for {patience or self.idle_timeout:g} s") from None
-        except (httpx.ConnectError, httpx.ConnectTimeout) as error:
-            raise self._failure(f"cannot be reached ({_reason(error)})") from None
+        except (httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError, SOCKSError) as error:
+            raise self._unreachable(_reason(error)) from None
         except httpx.HTTPError as error:
             raise self._failure(f"broke off its reply ({_reason(error)})") from None
         except ModelError as error:
-            message = self._redacted(f"{self.name} {error}")[:600]
-            raise ModelError(message, error.fault, error.retry_after) from None
+            error.args = (self._redacted(f"{self.name} {error}")[:600],)
+            raise error from None
+
+    def _unreachable(self, reason: str) -> ModelError:
+        if "certificate" in reason.lower():
+            advice = "add its authority to the system's trust store, or name it in SSL_CERT_FILE"
+            return self._failure(f"is not trusted ({reason}); {advice}", "refused")
+        way = " through the proxy that the environment names" if proxy_for(self.base_url) else ""
+        return self._failure(f"cannot be reached{way} ({reason})")
 
     async def _exchange(
         self, client: httpx.AsyncClient, path: str, body: bytes
@@ -145,8 +154,8 @@ class Endpoint:
         base = httpx.URL(self.base_url)
         return base.copy_with(path=path if path[0] == "/" else f"{base.path.rstrip('/')}/{path}")
 
-    def _failure(self, what: str) -> ModelError:
-        return ModelError(self._redacted(f"{self.name} {what}"), "transient")
+    def _failure(self, what: str, fault: ModelFault = "transient") -> ModelError:
+        return ModelError(self._redacted(f"{self.name} {what}"), fault)
 
     def _redacted(self, text: str) -> str:
         url = httpx.URL(self.base_url)
@@ -163,20 +172,20 @@ def _reason(error: BaseException) -> str:
 
 
 @contextlib.asynccontextmanager
-async def _client() -> AsyncIterator[httpx.AsyncClient]:
+async def _client(proxy: str | None) -> AsyncIterator[httpx.AsyncClient]:
     """A client for one request, which is kept for another only if that ended well.
 
     A pool that is cancelled at the wrong moment holds the request, or its socket, for good.
     """
     loop = asyncio.get_running_loop()
-    if not _tls.cache_info().currsize:  # loading the certificates would hold up the loop
+    if not tls.cache_info().currsize:  # loading the certificates would hold up the loop
         with ignoring(OSError):
-            await asyncio.to_thread(_tls)
+            await asyncio.to_thread(tls)
     if loop not in _idle:
         lifetime = _lifetime(loop)  # a loop finishes its async generators as it shuts down
         _idle[loop] = await anext(lifetime), lifetime
-    idle = _idle[loop][0]
-    client = idle.pop() if idle else _new_client()
+    idle = _idle[loop][0].setdefault(proxy, [])
+    client = idle.pop() if idle else _new_client(proxy)
     try:
         yield client
     except BaseException:
@@ -185,32 +194,19 @@ async def _client() -> AsyncIterator[httpx.AsyncClient]:
     idle.append(client)
 
 
-async def _lifetime(loop: asyncio.AbstractEventLoop) -> AsyncIterator[list[httpx.AsyncClient]]:
-    idle: list[httpx.AsyncClient] = []
+async def _lifetime(loop: asyncio.AbstractEventLoop) -> AsyncIterator[_Clients]:
+    idle: _Clients = {}
     try:
         yield idle
     finally:
         _idle.pop(loop, None)
-        for client in idle:
+        for client in itertools.chain(*idle.values()):
             await client.aclose()
 
 
-def _new_client() -> httpx.AsyncClient:
-    try:
-        return httpx.AsyncClient(
-            verify=_tls(),
-            timeout=httpx.Timeout(None, connect=_CONNECT_SECONDS),
-            limits=httpx.Limits(max_connections=None, keepalive_expiry=60),
-            mounts=dict.fromkeys(("all://localhost", "all://127.0.0.1", "all://[::1]")),  # no proxy
-        )
-    except (OSError, ImportError, ValueError, httpx.InvalidURL) as error:
-        # Its message is left out, since a proxy's address may hold a password.
-        raise ConfigError(
-            "HTTP cannot be set up with this environment's SSL_CERT_FILE, SSL_CERT_DIR or *_PROXY "
-            f"({type(error).__name__}); a SOCKS proxy needs httpx[socks]"
-        ) from None
-
-
-@functools.cache
-def _tls() -> ssl.SSLContext:
-    return httpx.create_ssl_context()
+def _new_client(proxy: str | None) -> httpx.AsyncClient:
+    return httpx.AsyncClient(
+        timeout=httpx.Timeout(None, connect=_CONNECT_SECONDS),
+        limits=httpx.Limits(max_connections=None, keepalive_expiry=60),
+        **client_options(proxy),
+    )

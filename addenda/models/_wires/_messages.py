@@ -12,13 +12,12 @@ from addenda.context._api import (
     Message,
     Prompt,
     Reply,
-    Stop,
     Usage,
     in_base64,
 )
-from addenda.errors import ModelError
 from addenda.models._presets import Options
 from addenda.models._protocol import Fragment
+from addenda.models._wires._endings import stop_of
 from addenda.models._wires._wire import (
     PARAMETERS,
     Json,
@@ -31,13 +30,6 @@ from addenda.models._wires._wire import (
 )
 
 _NAME = "messages/1"
-_STOPS: dict[str, Stop] = {
-    "tool_use": "calls",
-    "max_tokens": "length",
-    "pause_turn": "length",
-    "refusal": "refusal",
-    "schema_enforcement_failed": "invalid",
-}
 
 
 def cache_control(options: Options) -> Json:
@@ -65,9 +57,8 @@ def encode(model: str, options: Options, prompt: Prompt) -> Json:
     if prompt.effort:
         body["output_config"] = {"effort": prompt.effort}
     if description := prompt.system.tool_description:
-        body["tools"] = [
-            {"name": TOOL_NAME, "description": description, "input_schema": PARAMETERS}
-        ]
+        tool = {"name": TOOL_NAME, "description": description, "input_schema": PARAMETERS}
+        body["tools"] = [tool | {"eager_input_streaming": True} if options.eager_input else tool]
     if system := system_blocks(prompt, cache_control(options)):
         body["system"] = system
     marked, messages, role_before = marked_messages(prompt), [], None
@@ -145,8 +136,7 @@ class Decoder:
                 self.finished = self.whole = True
 
     def reply(self) -> Reply:
-        if self._stop == "model_context_window_exceeded":
-            raise ModelError("the reply ran past the end of the context window", "overflow")
+        stop = stop_of(self._stop)
         text, reasoning, calls, layout = "", "", [], Layout()
         for index, block in self._blocks.items():
             streamed = "".join(self._pieces.get(index, ()))
@@ -163,7 +153,6 @@ class Decoder:
                 reasoning += piece
             else:
                 layout.keep(block)
-        stop = _STOPS.get(self._stop or "", "done")
         return Reply(text, tuple(calls), stop, self._counts(), reasoning, layout.opaque(_NAME))
 
     def _add(self, index: int, delta: Json) -> Iterator[Fragment]:

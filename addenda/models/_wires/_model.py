@@ -4,8 +4,8 @@ import asyncio
 import contextlib
 import hashlib
 import json
-import os
 import re
+import time
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 
 import attrs
@@ -14,15 +14,16 @@ from attrs import evolve
 
 from addenda._util.figures import count
 from addenda._util.log import ignoring, note_ignored
-from addenda.context._api import Prompt, Reply, Route, Usage
+from addenda.context._api import NO_USAGE, Prompt, Reply, Route, Usage
 from addenda.errors import ConfigError, JournalError, ModelError
 from addenda.events import Waiting
-from addenda.models._presets import PRESETS, Options
-from addenda.models._prices import listed_window, priced
+from addenda.models._presets import PRESETS, Options, is_claude
+from addenda.models._prices import input_limit, listed_window, priced
 from addenda.models._protocol import Fragment, ModelSettings, Prices
 from addenda.models._wires import _chat, _messages, _responses
+from addenda.models._wires._access import endpoint_of, endpoint_with_new_key, key_command_of
+from addenda.models._wires._adapting import adaptations, finished, is_unusable_call
 from addenda.models._wires._discovery import Facts, discover
-from addenda.models._wires._http import Endpoint
 from addenda.models._wires._wire import Json
 from addenda.renderers._api import FenceWatch
 
@@ -31,7 +32,8 @@ from addenda.renderers._api import FenceWatch
 _WIRES = {wire.name: wire for wire in (_chat.WIRE, _messages.WIRE, _responses.WIRE)}
 _OPENAI_WITH_MARKERS = re.compile(r"gpt-(5\.[6-9]|[6-9]|\d\d\b)")
 _OPENAI_REASONING = re.compile(r"(gpt-([5-9]|\d\d\b)|o\d)(?!.*chat)")
-_LOOPBACK = ("localhost", "127.0.0.1", "::1")
+_KEY_SECONDS = 300  # for which a key from a command is used
+_CLAUDE_TTLS = PRESETS["anthropic"].cache_ttls
 _DEFAULT_OUTPUT, _MOST_OUTPUT = 8192, 32_000  # for the wire on which a cap is mandatory
 _BYTES_PER_WAIT = 4000  # about 1,000 tokens, which a slow processor reads in a few minutes
 
@@ -44,27 +46,29 @@ class HttpModel:
         self._preset = PRESETS[kind]
         self._wire = [w for w in _WIRES.values() if _family(w.name) == self._preset.wire][-1]
         self._endpoint, self._hosted = endpoint_of(kind, settings)
+        self._key_command, self._key_good_until = key_command_of(kind, settings), 0.0
         self._route: Route | None = None
-        if (ttl := settings.cache_ttl) and ttl not in self._preset.cache_ttls:
-            choices = " or ".join(self._preset.cache_ttls) or "nothing"
+        self._ttls = self._preset.cache_ttls or (_CLAUDE_TTLS if settings.cache_markers else {})
+        if (ttl := settings.cache_ttl) and ttl not in self._ttls:
+            choices = " or ".join(self._ttls) or "nothing"
             raise ConfigError(f"{kind} offers {choices} as a cache's lifetime, not {ttl!r:.20}")
 
     async def describe(self) -> Route:
         if self._route is None:
             preset, name = self._preset, self._name
-            facts = await discover(self._kind, name, self._endpoint, hosted=self._hosted)
+            facts = await self._discover()
             # This also loads the price data, which takes a while, off the event loop.
             listed = await asyncio.to_thread(listed_window, preset.price_provider, name)
-            ttls = preset.cache_ttls
+            options = self._options(facts)
             self._route = Route(
                 self._kind,
                 name,
-                context_limit=facts.window or listed,
+                context_limit=input_limit(name, facts.window) or listed,
                 actions="native" if facts.native_tools else "fenced",
                 vision=preset.vision if facts.vision is None else facts.vision,
                 wire=self._wire.name,
-                wire_options=_stated(self._options(facts)),
-                cache_seconds=self._cache_seconds(ttls),
+                wire_options=_stated(options),
+                cache_seconds=self._cache_seconds(options),
                 cache_minimum=next((n for p, n in preset.cache_minimums if re.search(p, name)), 0),
             )
         return self._route
@@ -89,14 +93,46 @@ class HttpModel:
             cache_ttl=asked.cache_ttl,
             llama_cpp=kept.llama_cpp and now.llama_cpp,  # another server would refuse its fields
             extra_body=now.extra_body,
+            markers=kept.markers if asked.cache_markers is None else asked.cache_markers,
         )
         stated = stored.wire_options if options == kept else _stated(options)
         self._wire, self._route = wire, evolve(route, wire=wire.name, wire_options=stated)
         return self._route
 
     async def stream(self, prompt: Prompt) -> AsyncGenerator[Fragment | Reply, None]:
-        route, decoder = await self.describe(), self._wire.decoder()
-        body = encode(route, prompt)
+        """A refusal that can be met is met here. What then works is kept, for `describe`."""
+        route, may_renew_key = await self.describe(), bool(self._key_command)
+        first = route
+        while True:
+            has_begun = False
+            try:
+                async with contextlib.aclosing(self._exchange(route, prompt)) as parts:
+                    async for part in parts:
+                        if not has_begun and route is not first:
+                            self._route = route
+                        has_begun = True
+                        if isinstance(part, Reply):
+                            await self._learn_window()
+                        yield part
+                return
+            except ModelError as error:
+                if is_unusable_call(error):
+                    yield Reply(stop="invalid", usage=NO_USAGE)
+                    return
+                if has_begun:
+                    raise
+                if error.fault == "auth" and may_renew_key:
+                    self._key_good_until, may_renew_key = 0, False
+                elif adapted := _adapted(route, prompt, error):
+                    route = adapted
+                else:
+                    raise
+
+    async def _exchange(
+        self, route: Route, prompt: Prompt
+    ) -> AsyncGenerator[Fragment | Reply, None]:
+        await self._have_key()
+        body, decoder = encode(route, prompt), self._wire.decoder()
         assert body
         # Only a reply's first fence runs, so the stream can be left as soon as that closes. Most
         # servers send their token counts last, so this is done only for one that sends them early.
@@ -127,6 +163,24 @@ class HttpModel:
         usage = priced(_plausible(reply.usage), provider, self._name, ttl, prices)
         yield evolve(reply, usage=usage, body_hash=hashlib.sha256(body).hexdigest())
 
+    async def _have_key(self) -> None:
+        if self._key_command and time.time() >= self._key_good_until:
+            self._endpoint = await asyncio.to_thread(
+                endpoint_with_new_key, self._kind, self._settings, self._key_command
+            )
+            self._key_good_until = time.time() + _KEY_SECONDS
+
+    async def _discover(self) -> Facts:
+        await self._have_key()
+        return await discover(self._kind, self._name, self._endpoint, hosted=self._hosted)
+
+    async def _learn_window(self) -> None:
+        """These servers load a model at its first request, and only then know its window."""
+        route = await self.describe()
+        if self._kind in ("ollama", "lmstudio") and route.context_limit is None:
+            with ignoring(ModelError):
+                self._route = evolve(route, context_limit=(await self._discover()).window)
+
     def _reading_time(self, body: bytes) -> float | None:
         """A server of the user's own may be silent for as long as it takes to read the prompt."""
         waits = 1 + len(body) // _BYTES_PER_WAIT
@@ -147,7 +201,8 @@ class HttpModel:
             except (TypeError, AttributeError, LookupError, RecursionError) as error:
                 raise ModelError(f"sent a malformed event ({error!r})", "transient") from None
 
-    def _cache_seconds(self, ttls: dict[str, int]) -> int | None:
+    def _cache_seconds(self, options: Options) -> int | None:
+        ttls = self._ttls if self._preset.hosted or options.markers else {}
         if self._kind == "openai" and not _OPENAI_WITH_MARKERS.match(self._name):
             return 1800 if self._settings.cache_ttl == "12h" else 300  # the least that they keep
         return ttls.get(self._settings.cache_ttl or next(iter(ttls), ""))
@@ -159,24 +214,35 @@ class HttpModel:
             max_tokens=settings.max_output_tokens,
             cache_ttl=settings.cache_ttl,
             llama_cpp=facts.llama_cpp and self._preset.wire == "chat",
-            extra_body=facts.sampling,
+            extra_body={**(facts.sampling or {}), **settings.extra_body} or None,
         )
-        match self._kind:
-            case "anthropic":
+        reasons = bool(_OPENAI_REASONING.match(name.removeprefix("openai.")))
+        match self._preset.wire:
+            case "messages":
                 cap = options.max_tokens or min(facts.max_output or _DEFAULT_OUTPUT, _MOST_OUTPUT)
-                return evolve(options, max_tokens=cap, thinking=facts.adaptive_thinking)
-            case "openai":
+                options = evolve(options, max_tokens=cap, thinking=facts.adaptive_thinking)
+            case "responses" if self._kind == "openai":
                 # On models with markers a key would only keep sessions from sharing the anchor.
-                markers, thinking = _OPENAI_WITH_MARKERS.match(name), _OPENAI_REASONING.match(name)
+                markers = bool(_OPENAI_WITH_MARKERS.match(name))
                 key = None if markers else "prompt_cache_key"
-                return evolve(
-                    options, markers=bool(markers), cache_key_field=key, thinking=bool(thinking)
-                )
-            case "openrouter":
-                return evolve(options, markers=name.startswith("anthropic/"))
-            case "chat" if _OPENAI_REASONING.match(name):
-                return evolve(options, max_tokens_field="max_completion_tokens", alternate=False)
-        return options
+                options = evolve(options, markers=markers, cache_key_field=key, thinking=reasons)
+            case "responses":
+                options = evolve(options, thinking=reasons)
+            case "chat" if self._kind in ("openrouter", "litellm"):
+                options = evolve(options, markers=is_claude(name))
+            case "chat" if self._kind == "chat" and reasons:
+                options = evolve(options, max_tokens_field="max_completion_tokens", alternate=False)
+        asked = settings.cache_markers
+        return options if asked is None else evolve(options, markers=asked)
+
+
+def _adapted(route: Route, prompt: Prompt, error: ModelError) -> Route | None:
+    """A route that meets the refusal. No change is ever taken back, so the tries come to an end."""
+    for options in adaptations(Options(**json.loads(route.wire_options)), error):
+        changed = evolve(route, wire_options=_stated(options))
+        if encode(changed, prompt) != encode(route, prompt):
+            return changed
+    return None
 
 
 def encode(route: Route, prompt: Prompt) -> bytes | None:
@@ -188,66 +254,22 @@ def encode(route: Route, prompt: Prompt) -> bytes | None:
     try:
         options = Options(**json.loads(route.wire_options))
         options = evolve(options, max_tokens=prompt.max_output or options.max_tokens)
-        body = wire.encode(route.model, options, prompt) | (options.extra_body or {})
+        body = finished(wire.encode(route.model, options, prompt), options)
     except (ValueError, TypeError, AttributeError, LookupError, RecursionError) as error:
         raise ModelError(f"the stored prompt cannot be encoded ({error!r:.200})") from error
     return json.dumps(body, ensure_ascii=False).encode("utf-8", "backslashreplace")
 
 
 def _stated(options: Options) -> str:
-    return json.dumps(attrs.asdict(options, filter=lambda field, value: value != field.default))
+    plain = Options()
+    return json.dumps(
+        attrs.asdict(options, filter=lambda field, value: value != getattr(plain, field.name))
+    )
 
 
 def _family(wire: str) -> str:
     """Such as "chat", for "chat/1"."""
     return wire.partition("/")[0]
-
-
-def endpoint_of(kind: str, settings: ModelSettings) -> tuple[Endpoint, bool]:
-    """Where to send, and whether that is the hosted service itself."""
-    preset = PRESETS[kind]
-    base_url = (
-        settings.base_url or os.environ.get(preset.base_url_variable or "") or preset.base_url
-    )
-    if not base_url:
-        raise ConfigError(
-            f"a {kind}: model needs its server, as in --base-url http://localhost:8080/v1"
-        )
-    base_url = base_url.rstrip("/")
-    if kind == "anthropic" and not base_url.endswith("/v1") and "?" not in base_url:
-        base_url += "/v1"  # its SDK's convention leaves that off
-    keys = [settings.api_key, *map(os.environ.get, preset.key_variables)]
-    if kind == "chat" and _may_have_openais_key(base_url):
-        keys.append(os.environ.get("OPENAI_API_KEY"))
-    key = next((key.strip() for key in keys if key and key.strip()), None)
-    hosted = preset.hosted and base_url == preset.base_url
-    if hosted and not key:
-        raise ConfigError(f"{kind} needs a key; set {preset.key_variables[0]}")
-    headers = {"authorization": f"Bearer {key}"} if key else {}
-    if kind == "anthropic":
-        # Gateways may know only the earlier version, and its own header for the key.
-        headers["anthropic-version"] = "2026-10-21" if hosted else "2023-06-01"
-        headers |= {"x-api-key": key} if key and not hosted else {}
-    headers |= {name.lower(): value for name, value in settings.headers.items()}
-    secrets = tuple(filter(None, [key, *(v for n, v in headers.items() if "version" not in n)]))
-    where = preset.key_variables[0] if preset.key_variables else "ADDENDA_API_KEY and use chat:"
-    advice = None if secrets else f"set {where}, or give api_key="
-    return Endpoint(base_url, headers, secrets, settings.idle_timeout, advice), hosted
-
-
-def _may_have_openais_key(base_url: str) -> bool:
-    """`chat:` speaks to anyone's server, and that key is often set for some other program."""
-    origin = _origin(base_url)
-    trusted = ("https://api.openai.com", os.environ.get("OPENAI_BASE_URL", ""))
-    return origin is not None and (origin[1] in _LOOPBACK or origin in map(_origin, trusted))
-
-
-def _origin(address: str) -> tuple[str, str, int | None] | None:
-    try:
-        url = httpx.URL(address)
-        return url.scheme, url.host, url.port
-    except (httpx.InvalidURL, ValueError):
-        return None
 
 
 def _plausible(usage: Usage) -> Usage:

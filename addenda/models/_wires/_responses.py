@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from addenda._util.figures import count
-from addenda.context._api import TOOL_NAME, Call, Message, Prompt, Reply, Stop, Usage
+from addenda.context._api import TOOL_NAME, Call, Message, Prompt, Reply, Usage
 from addenda.models._presets import Options
 from addenda.models._protocol import Fragment
+from addenda.models._wires._endings import stop_of
 from addenda.models._wires._faults import fault_in
 from addenda.models._wires._wire import (
     PARAMETERS,
@@ -109,7 +110,7 @@ class Decoder:
             self._items.append(event["item"])
         elif kind in ("response.completed", "response.incomplete", "response.failed"):
             self._response, self.finished, self.whole = event["response"], True, True
-            if kind == "response.failed":
+            if kind == "response.failed" or self._response.get("error"):
                 raise fault_in(
                     json.dumps({"error": self._response.get("error") or "failed"}), None, {}
                 )
@@ -137,10 +138,10 @@ class Decoder:
                     p["text"] for p in item.get("summary") or item.get("content") or []
                 )
                 layout.keep(fields)
-        stop: Stop = "refusal" if refused else "done"
-        if self._response.get("status") == "incomplete":
+        if (status := self._response.get("status")) == "incomplete":
             why = (self._response.get("incomplete_details") or {}).get("reason")
-            stop = "refusal" if why == "content_filter" else "length"
+            status = why if why == "content_filter" else "length"
+        stop = "refusal" if refused else stop_of(status)
         usage = self._response.get("usage")
         cached = (
             count(usage, "input_tokens_details", n) for n in ("cached_tokens", "cache_write_tokens")

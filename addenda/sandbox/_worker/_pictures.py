@@ -45,7 +45,9 @@ class Pictures:
 
     def show_in_result(self, tool: str, result: Any) -> None:
         """The image that `read` found, and those that an MCP server gave."""
-        for part in result[:100] if type(result) is list else [result]:
+        beside = result.get("_content") if type(result) is dict else None
+        parts = beside if type(beside) is list else result if type(result) is list else [result]
+        for part in parts[:100]:
             match part:
                 case {"binary": True, "path": str(path)} if tool == "read":
                     self._show_file(path)

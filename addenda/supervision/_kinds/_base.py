@@ -1,15 +1,11 @@
 """What the kinds share."""
 
-import re
 from collections.abc import Callable, Collection
 
 from addenda.context._api import Usage, sendable
 from addenda.errors import ConfigError
-from addenda.models._api import OVERFLOW
+from addenda.models._api import says_overflow
 from addenda.supervision._protocol import Activity, AgentSettings
-
-# Agents pass on a provider's message without its code, and have words of their own.
-_FULL = re.compile(rf"{OVERFLOW.pattern}|available context size|maximum prompt length", re.I)
 
 
 class PromptedAgent:
@@ -44,4 +40,4 @@ def check_options(settings: AgentSettings, known: Collection[str]) -> None:
 
 
 def is_overflow(error: str | None) -> bool:
-    return bool(error and _FULL.search(error[:10_000]))
+    return bool(error and says_overflow(error))

@@ -18,7 +18,7 @@ from addenda.supervision._protocol import Activity, AgentSettings, SessionForgot
 from addenda.tools._api import Checker
 
 # The supervisor sets these, and a key does not belong on a command line.
-_NOT_OPTIONS = ("workspace", "home", "session_id", "yolo", "max_steps", "api_key")
+_NOT_OPTIONS = ("workspace", "home", "session_id", "yolo", "max_steps", "api_key", "key_command")
 _UNIONS = (typing.Union, UnionType)
 
 
