@@ -1,5 +1,6 @@
 """How soon a forked child has its parent's 1 GB frame, and the memory of four such children."""
 
+import contextlib
 import os
 import tempfile
 import threading
@@ -34,7 +35,12 @@ def obey(prompt):
 
 def sandboxes_memory():
     """Proportional set sizes, so that a page that several share counts once."""
-    return sum(child.memory_full_info().pss for child in psutil.Process().children(recursive=True))
+    processes = psutil.Process().children(recursive=True)
+    total = 0
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):  # a standby that has just been replaced
+            total += process.memory_full_info().pss
+    return total
 
 
 def main():
@@ -45,8 +51,8 @@ def main():
     def note(event):
         if isinstance(event, events.CellEnded | events.ChildStarted):
             times[type(event)] = event, time.perf_counter()
-        elif isinstance(event, events.ChildEvent) and isinstance(event.event, events.CellEnded):
-            times["ready"] = time.perf_counter()
+        elif isinstance(event, events.ChildEvent):
+            times["child", type(event.event)] = time.perf_counter()
 
     with tempfile.TemporaryDirectory() as folder:
         chance = np.random.default_rng(0)
@@ -59,13 +65,15 @@ def main():
             agent.run("import pandas as pd; df = pd.read_csv('rows.csv')")
             seconds = {"loading it from CSV": times[events.CellEnded][0].seconds}
             assert agent.run("spawn('finish(len(df))', fork=True)").answer == str(ROWS)
-            seconds["from spawn to the end of a child's first cell"] = (
-                times["ready"] - times[events.ChildStarted][1]
+            spawned = times[events.ChildStarted][1]
+            seconds["until a child's cell has used it"] = (
+                times["child", events.ToolStarted] - spawned
             )
+            seconds["until that cell has ended"] = times["child", events.CellEnded] - spawned
             alone = sandboxes_memory()
             assert agent.run(FOUR).answer == "[no output]"
     table(f"A frame of {ROWS * COLUMNS * 8 / 1e9:.0f} GB", seconds)
-    loading, ready = seconds.values()
+    loading, ready, _ = seconds.values()
     target("a child / loading", ready / loading, 0.2)
     print(
         f"  => the parent holds {alone / 1e6:,.0f} MB, and {CHILDREN} children who read all of it"

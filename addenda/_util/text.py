@@ -67,3 +67,9 @@ def read_json(path: Path, what: str) -> Any:
         return json.loads(text)
     except (ValueError, RecursionError) as error:
         raise ConfigError(f"the {what} {path} is not valid JSON: {error}") from None
+
+
+def no_formula(value: object) -> object:
+    """A cell of a CSV file, which a spreadsheet will not run."""
+    risky = isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r"))
+    return f"'{value}" if risky else value

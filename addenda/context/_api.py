@@ -2,7 +2,7 @@
 
 from addenda.context._application import check_context, plain_context, reading_context
 from addenda.context._bounds import Bounds
-from addenda.context._cache_watch import CacheWatch
+from addenda.context._cache_watch import CacheWatch, is_a_miss
 from addenda.context._changes import (
     Assign,
     Change,
@@ -154,6 +154,7 @@ __all__ = [
     "image_of",
     "image_tokens",
     "in_base64",
+    "is_a_miss",
     "is_bytecode",
     "looks_like_an_image",
     "lookup",

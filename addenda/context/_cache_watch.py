@@ -15,6 +15,11 @@ from addenda.context._messages import Route, Usage
 _SLACK_TOKENS, _SLACK_SHARE = 128, 0.05
 
 
+def is_a_miss(lost: int, expected: int) -> bool:
+    """Whether a cache that served `lost` fewer tokens than `expected` did more than round."""
+    return lost > max(_SLACK_TOKENS, expected * _SLACK_SHARE)
+
+
 class CacheWatch:
     """Compares each reply's counts with those of the request before it."""
 
@@ -53,7 +58,7 @@ class CacheWatch:
         if usage.cache_read is None or usage.input is None or self._last_input is None:
             return None
         expected = min(self._last_input, usage.input)
-        if (lost := expected - usage.cache_read) <= max(_SLACK_TOKENS, expected * _SLACK_SHARE):
+        if not is_a_miss(lost := expected - usage.cache_read, expected):
             return None
         if self._broken:
             return Miss("declared break", lost)

@@ -14,13 +14,14 @@ from addenda.models._caches import (
 )
 from addenda.models._extras import check_extra_body, configured_headers, parse_headers
 from addenda.models._overflow import may_be_overflow, says_overflow
-from addenda.models._presets import PRESETS, is_self_hosted
-from addenda.models._prices import listed_prices, priced
+from addenda.models._presets import PRESETS, is_claude, is_self_hosted
+from addenda.models._prices import LONG_WRITE, listed_prices, priced
 from addenda.models._protocol import Fragment, Model, ModelSettings, Prices, Resumable
 from addenda.models._registry import create_model, default_model, encode_request
 
 __all__ = [
     "CACHES",
+    "LONG_WRITE",
     "PRESETS",
     "SECONDS_IN",
     "Fragment",
@@ -36,6 +37,7 @@ __all__ = [
     "default_model",
     "encode_request",
     "fault_of_images",
+    "is_claude",
     "is_self_hosted",
     "lasting",
     "lifetime_name",

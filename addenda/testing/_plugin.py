@@ -35,6 +35,30 @@ def scripted_agent(
 
 
 @pytest.fixture
+def growing_requests(tmp_path_factory: pytest.TempPathFactory) -> Callable[..., Any]:
+    """`with growing_requests(upstream) as url:` fails unless all that is sent to `url` only grows.
+
+    Give any agent that base URL. Its requests go on to `upstream`, and are audited at the end.
+    """
+
+    @contextlib.contextmanager
+    def watching(upstream: str) -> Iterator[str]:
+        from addenda.lab import Recorder, audit
+
+        log = tmp_path_factory.mktemp("requests") / "requests.jsonl"
+        with Recorder(upstream, log) as recorder:
+            yield recorder.url
+        report = audit(log) if recorder.count else None
+        if report and (breaks := [f for f in report.findings if f.broken.path]):
+            first = breaks[0]
+            pytest.fail(f"{first.later} of {log} does not extend {first.earlier}: {first.broken}")
+        if not report or not report.compared:
+            pytest.fail(f"none of {recorder.count} requests continues another, so none was checked")
+
+    return watching
+
+
+@pytest.fixture
 def prompt_snapshot(request: pytest.FixtureRequest) -> Any:
     """syrupy's `snapshot`, storing a prompt, a delta or a dict as a text file that diffs well."""
     try:

@@ -3,10 +3,11 @@
 import re
 from typing import Any
 
+from attrs import evolve
 from syrupy.extensions.single_file import SingleFileSnapshotExtension, WriteMode
 
 from addenda.context._api import Prompt, to_plain
-from addenda.renderers._api import dialect_of, laid_out, literal, render_prompt
+from addenda.renderers._api import body_of, dialect_of, laid_out, literal, render_prompt
 
 
 class PromptExtension(SingleFileSnapshotExtension):
@@ -15,10 +16,49 @@ class PromptExtension(SingleFileSnapshotExtension):
     _write_mode = WriteMode.TEXT
     file_extension = "txt"
 
-    def serialize(self, data: Any, **_: Any) -> str:
+    def serialize(self, data: Any, *, exclude: Any = None, include: Any = None, **_: Any) -> str:
+        """syrupy's filters choose keys: of a dict, or of the dict that a prompt states."""
         if isinstance(data, Prompt):
-            return _masked(data) + "\n"
-        return (data if isinstance(data, str) else laid_out(to_plain(data))) + "\n"
+            return _masked(_filtered_prompt(data, exclude, include)) + "\n"
+        if isinstance(data, str):
+            return data + "\n"
+        return laid_out(_filtered(to_plain(data), exclude, include)) + "\n"
+
+
+def _filtered(value: Any, exclude: Any, include: Any, path: tuple[Any, ...] = ()) -> Any:
+    def inner(key: Any, item: Any) -> Any:
+        return _filtered(item, exclude, include, (*path, (key, type(item))))
+
+    if isinstance(value, dict):
+        kept = (key for key in value if _is_kept(key, path, exclude, include))
+        return {key: inner(key, value[key]) for key in kept}
+    if isinstance(value, list):
+        return [
+            inner(n, item) for n, item in enumerate(value) if _is_kept(n, path, exclude, include)
+        ]
+    return value
+
+
+def _is_kept(key: Any, path: tuple[Any, ...], exclude: Any, include: Any) -> bool:
+    is_excluded = exclude and exclude(prop=key, path=path)
+    return not is_excluded and (not include or include(prop=key, path=path))
+
+
+def _filtered_prompt(prompt: Prompt, exclude: Any, include: Any) -> Prompt:
+    """Its block and its sections are written again, as if the dict had never had those keys."""
+    if not exclude and not include:
+        return prompt
+    dialect = dialect_of(prompt.system)
+    state = dialect.read_block(prompt.system.block)
+    known = _filtered(state, exclude, include)
+    system, messages = evolve(prompt.system, block=dialect.render_block(known)), []
+    for message in prompt.messages:
+        if dialect.advance(state, message):
+            now, opens_turn = _filtered(state, exclude, include), message.kind == "turn"
+            told = dialect.tell(message.place, known, now, body_of(message), opens_turn=opens_turn)
+            known, message = told.state, evolve(message, text=told.text)
+        messages.append(message)
+    return evolve(prompt, system=system, messages=tuple(messages))
 
 
 def _masked(prompt: Prompt) -> str:

@@ -11,32 +11,53 @@ from typer import Argument, Exit, Option
 from addenda import lab
 from addenda._util.log import ignoring
 from addenda._util.wording import counted
-from addenda.frontends._commands.flags import AsJson
+from addenda.frontends._commands.flags import AsJson, PricesFlag
+from addenda.frontends._commands.saving import PAGES, TABLES, check_place, save
 from addenda.frontends._terminal.output import make_console, styled, write_out
-from addenda.lab._audit import Audit, Finding, Recorder
+from addenda.lab import _audit
+from addenda.lab._audit import Audit, Recorder
 from addenda.models._api import Prices
 
 _SHOWN = 20
 
 
 def audit(
-    file: Annotated[Path, Argument(metavar="FILE", help="Requests, as JSON Lines or HAR.")],
-    prices: Annotated[
-        str | None,
-        Option(metavar="IN,OUT,READ[,WRITE]", help="Dollars for a million tokens."),
+    file: Annotated[
+        Path, Argument(metavar="FILE", help="Requests, an agent's session, or a folder of them.")
+    ],
+    prices: PricesFlag = None,
+    everything: Annotated[bool, Option("--all", help=f"Not just the worst {_SHOWN}.")] = False,
+    html: Annotated[Path | None, Option(help="Write a page with a chart to this file.")] = None,
+    csv: Annotated[Path | None, Option(help="Write each request's figures to this file.")] = None,
+    fail_under: Annotated[
+        float | None,
+        Option(min=0, max=100, metavar="RATE", help="Exit 1 only below this hit rate: 0.9, or 90."),
     ] = None,
-    everything: Annotated[bool, Option("--all", help=f"Not just the first {_SHOWN}.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Find what breaks the prompt cache in any agent's requests. Exits 1 if anything does."""
-
+    """Find what loses the prompt cache in any agent's log. Exits 1 if anything does."""
+    check_place(html, PAGES)
+    check_place(csv, TABLES)
     report = lab.audit(file, prices=None if prices is None else Prices.parse(prices))
     if as_json:
-        totals = {"version": 1, "tokens": report.tokens, "cost": report.cost}
-        write_out(json.dumps(totals | attrs.asdict(report), indent=1))
+        totals = {"version": 1, "tokens": report.tokens, "cost": report.cost, "paid": report.paid}
+        totals |= {"hit_rate": report.hit_rate}
+        found = {"finding": _audit.headline(report)}
+        fields = attrs.asdict(report, filter=lambda field, _: field.name != "series")
+        write_out(json.dumps(totals | found | fields, indent=1))
     else:
         _show(report, None if everything else _SHOWN)
-    raise Exit(1 if report.findings else 0)
+    if html:
+        save(html, _audit.as_page(report, file.name))
+    if csv:
+        save(csv, _audit.as_csv(report))
+    if fail_under is None:
+        raise Exit(1 if report.findings else 0)
+    least = fail_under / 100 if fail_under > 1 else fail_under
+    if report.hit_rate < least:
+        verdict = f"The hit rate is {report.hit_rate:.1%}, which is under {least:.1%}."
+        make_console(stderr=True).print(styled(verdict, "bold red"))
+        raise Exit(1)
 
 
 def record(
@@ -71,39 +92,35 @@ def _show(report: Audit, limit: int | None) -> None:
     def say(*parts: tuple[str, str]) -> None:
         console.print(*(styled(*part) for part in parts), sep="")
 
-    for finding in report.findings[:limit]:
-        broken = finding.broken
-        where = f"{finding.later}, after {finding.earlier} (conversation {finding.conversation})"
-        say((broken.cause, "bold red"), (" at ", ""), (broken.path, "cyan"))
-        say((f"  {where}: {_loss([finding])}", "dim"))
-        for sign, text, colour in (("-", broken.before, "red"), ("+", broken.after, "green")):
-            if text is not None:
-                say((f"  {sign} {text!r}", colour))
-        say()
-    if limit and len(report.findings) > limit:
-        say((f"{len(report.findings) - limit:,} more; --all shows them.\n", "dim"))
     scope = (
         f"{counted(report.requests, 'request')}, {counted(report.conversations, 'conversation')}"
     )
     if report.findings:
+        say((f"{_audit.headline(report)}\n", "bold"))
         say((counted(len(report.findings), "break"), "bold red"), (f" in {scope}:", ""))
     else:
         say(("No breaks", "bold green"), (f" in {scope}.", ""))
-    for cause in dict.fromkeys(finding.broken.cause for finding in report.findings):
-        alike = [finding for finding in report.findings if finding.broken.cause == cause]
-        say((f"  {len(alike):,} {cause}", "bold"), (f": {_loss(alike)}", ""))
-    if report.cost is None:
-        say(("Some models' prices are unknown; --prices gives them.", "dim"))
-    if not report.compared:
-        say(("No request continues another, so nothing was compared.", "yellow"))
-    for why, count in report.skipped.items():
-        say((f"Skipped {count:,}: {why}.", "yellow"))
-
-
-def _loss(findings: "list[Finding]") -> str:
-    tokens = counted(sum(finding.broken.tokens for finding in findings), "token")
-    costs = [finding.cost for finding in findings if finding.cost is not None]
-    if len(costs) < len(findings):
-        return f"about {tokens} lost"
-    money = "under $0.0001" if 0 < sum(costs) < 0.0001 else f"${sum(costs):,.4f}"
-    return f"about {tokens} lost ({money})"
+    for number, share in enumerate(_audit.shares(report)):
+        say((f"  {len(share.findings):,} {share.cause}", "bold"), (f": {share.loss}", ""))
+        if number:  # the first one's is in the headline
+            say((f"    {share.remedy}", "dim"))
+    if bill := _audit.bill(report):
+        say((bill, ""))
+    if report.findings:
+        say()
+    for finding in _audit.worst_first(report)[:limit]:
+        broken = finding.broken
+        where = f"{finding.later}, after {finding.earlier} (conversation {finding.conversation})"
+        loss = f"{where}: {_audit.loss_of((finding,))}"
+        if broken.path:
+            say((broken.cause, "bold red"), (" at ", ""), (broken.path, "cyan"))
+            say((f"  {loss}", "dim"))
+        else:
+            say((broken.cause, "bold red"), (f" at {loss}", "dim"))
+        for sign, text, colour in (("-", broken.before, "red"), ("+", broken.after, "green")):
+            if text is not None:
+                say((f"  {sign} {text!r}", colour))
+    if limit and len(report.findings) > limit:
+        say((f"\n{len(report.findings) - limit:,} more; --all shows them.", "dim"))
+    for remark in _audit.remarks(report):
+        say((remark, "yellow"))

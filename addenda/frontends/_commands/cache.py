@@ -1,6 +1,7 @@
 """The cache experiments: `cache compare` and `cache probe`."""
 
 import json
+import os
 import shlex
 import sys
 from collections.abc import Iterable, Mapping, Sequence
@@ -11,16 +12,19 @@ import attrs
 from typer import Option
 
 from addenda import __version__
+from addenda._util.log import ignoring
 from addenda.errors import AddendaError, ConfigError
-from addenda.frontends._commands.flags import AsJson, SessionName
+from addenda.frontends._commands.flags import AsJson, PricesFlag, SessionName
+from addenda.frontends._commands.saving import PAGES, TABLES, check_place, save
 from addenda.frontends._config.agent import choose
 from addenda.frontends._config.settings import Settings
 from addenda.frontends._terminal.bills import confirm
 from addenda.frontends._terminal.output import inert, make_console, styled, write_out
-from addenda.lab import _cache, load
+from addenda.journal._api import SessionFolder
+from addenda.lab import _audit, _cache, load
 from addenda.lab._cache import FORMAT, SECONDS_IN, Table, as_page
 from addenda.loop._api import model_settings
-from addenda.models import ModelSettings
+from addenda.models import ModelSettings, Prices
 
 Strategies = Annotated[
     list[str] | None,
@@ -60,6 +64,7 @@ def compare(
     yes: Yes = False,
     scheduler: Annotated[str | None, Option(metavar="ADDRESS", help="Sweep on Dask.")] = None,
     workers: Annotated[int | None, Option(min=1, help="How many points at once.")] = None,
+    prices: PricesFlag = None,
     as_json: AsJson = False,
 ) -> None:
     """Price one session under several ways of carrying state, on simulated or real caches."""
@@ -68,10 +73,16 @@ def compare(
         raise ConfigError("--live and --model KIND:NAME go together")
     if tune and (strategy or switch or sweep or live or scheduler or workers):
         raise ConfigError("--tune chooses its own sweep; for yours, use --sweep without it")
+    check_place(html, PAGES)
+    check_place(csv, TABLES)
+    if _is_a_foreign_log(session):
+        if strategy or switch or cache or live or scheduler or workers or csv or html:
+            raise ConfigError("another agent's log takes only --sweep, --prices and --json")
+        _compare_log(Path(session), _parse_sweep(sweep or []), prices, as_json)
+        return
+    if prices:
+        raise ConfigError("--prices is for another agent's log; --cache chooses a session's")
     history = load(session)
-    for path in filter(None, (csv, html)):  # before anything is paid for
-        if path.is_dir() or not path.parent.is_dir() or path.resolve() == history.path.resolve():
-            raise ConfigError(f"cannot write a report to {path}")
     strategies, switches = strategy or list(_cache.STRATEGIES), switch or []
     if tune:
         comparison = _cache.tune(history, caches=cache or _cache.CACHES)
@@ -125,9 +136,60 @@ def compare(
         for line in ("", *_cache.basis(comparison, measured), f"To repeat it: {command}"):
             console.print(styled(line, "dim"))
     if csv:
-        _save(csv, _cache.as_csv(comparison, measured))
+        save(csv, _cache.as_csv(comparison, measured))
     if html:
-        _save(html, as_page(comparison, measured, command))
+        save(html, as_page(comparison, measured, command))
+
+
+def _is_a_foreign_log(name: str) -> bool:
+    path = Path(name)
+    if not (os.sep in name or path.suffix) or not (path.is_file() or path.is_dir()):
+        return False
+    with ignoring(OSError), SessionFolder.at(path).journal_path.open("rb") as file:
+        return b"session_started" not in file.read(400)
+    return True
+
+
+def _compare_log(
+    log: Path, sweep: Mapping[str, Sequence[float]], prices: str | None, as_json: bool
+) -> None:
+    report = _audit.audit(log, prices=Prices.parse(prices) if prices else None)
+    found = _audit.what_if(report, sweep)
+    if as_json:
+        write_out(json.dumps({"format": FORMAT, **attrs.asdict(found)}))
+        return
+    paid, cheapest = found.outcomes[0], min(found.outcomes, key=lambda each: each.dollars)
+    rows = [
+        (
+            each.settings,
+            _audit.money(each.dollars),
+            f"{each.dollars / (paid.dollars or 1):.2f}x",
+            f"{each.hit_rate:.1%}",
+            f"{each.extra_requests:,}",
+        )
+        for each in found.outcomes
+    ]
+    headings = ("", "cost", "relative", "hit rate", "extra requests")
+    best = frozenset([(found.outcomes.index(cheapest), 1)])
+    _show(
+        [
+            Table(
+                f"{report.requests:,} requests; all rows but the first are simulated",
+                headings,
+                rows,
+                best,
+            )
+        ]
+    )
+    lines = ["A fold also takes detail from the model, which no price shows."]
+    if found.error is not None and found.error_where_explained is not None:
+        lines.append(
+            f"The simulated cache reads {found.error:+.2%} beside the provider's counts, and "
+            f"{found.error_where_explained:+.2%} without the requests that changed a setting or "
+            "missed for no stated reason."
+        )
+    for line in lines:
+        make_console().print(styled(line, "dim"))
 
 
 def probe(
@@ -209,10 +271,3 @@ def _show(tables: Iterable[Table]) -> None:
                 line += styled(text, "green" if (number, column) in table.best else "")
             console.print(line)
         console.print()
-
-
-def _save(path: Path, text: str) -> None:
-    try:
-        path.write_text(text, encoding="utf-8", errors="backslashreplace")
-    except OSError as error:
-        raise ConfigError(f"cannot write a report to {path}: {error.strerror}") from None

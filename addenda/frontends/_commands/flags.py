@@ -11,6 +11,9 @@ from addenda.journal._api import SessionFolder, summaries
 Workspace = Annotated[Path, Option(help="The workspace.")]
 SessionName = Annotated[str, Argument(metavar="ID", help="A session's id, `last`, or a journal.")]
 AsJson = Annotated[bool, Option("--json", help="For programs.")]
+PricesFlag = Annotated[
+    str | None, Option(metavar="IN,OUT,READ[,WRITE]", help="Dollars for a million tokens.")
+]
 Quiet = Annotated[bool, Option("--quiet", "-q", help="Show no progress.")]
 NewId = Annotated[str | None, Option(metavar="ID", help="Name the new session.")]
 Resume = Annotated[str | None, Option(metavar="ID", help="Go on with this session.")]

@@ -8,10 +8,9 @@ from typing import Annotated
 
 from typer import Option
 
-from addenda._util.files import private
 from addenda._util.wording import counted
-from addenda.errors import ConfigError
 from addenda.frontends._commands.flags import AsJson, SessionName
+from addenda.frontends._commands.saving import check_place, save
 from addenda.frontends._terminal.output import make_console, styled, write_out
 from addenda.lab import load
 from addenda.lab._inspector import SIGNATURE, render_page, timeline
@@ -29,28 +28,16 @@ def inspect(
 
     whole = timeline(load(session))
     name = re.sub(r"[^A-Za-z0-9._@-]", "_", whole.sessions[0])
-    path, page = output or Path(f"{name}.html"), render_page(whole).encode()
-    _write(path, page)
+    path, page = output or Path(f"{name}.html"), render_page(whole)
+    check_place(path, [SIGNATURE])
+    save(path, page)
     steps = sum(entry.kind == "step" for entry in whole.entries)
+    size = len(page.encode())
     if as_json:
-        facts = {"path": str(path), "sessions": whole.sessions, "steps": steps, "bytes": len(page)}
+        facts = {"path": str(path), "sessions": whole.sessions, "steps": steps, "bytes": size}
         write_out(json.dumps(facts))
     else:
-        size = f"  {counted(steps, 'step')}, {len(page) / 1000:,.0f} kB"
-        make_console().print(styled("Wrote ") + styled(str(path), "bold") + styled(size, "dim"))
+        about = f"  {counted(steps, 'step')}, {size / 1000:,.0f} kB"
+        make_console().print(styled("Wrote ") + styled(str(path), "bold") + styled(about, "dim"))
     if launch and not webbrowser.open(path.absolute().as_uri()):
         make_console(stderr=True).print(styled("No browser was found to open it in.", "yellow"))
-
-
-def _write(path: Path, page: bytes) -> None:
-    """As private as the journal, and over nothing but an earlier page."""
-
-    try:
-        if path.is_file():
-            with path.open("rb") as file:
-                if (start := file.read(500)) and SIGNATURE.encode() not in start:
-                    raise ConfigError(f"{path} is not an inspector's page; name another with -o")
-        with open(path, "wb", opener=private) as target:
-            target.write(page)
-    except OSError as error:
-        raise ConfigError(f"cannot write {path}: {error.strerror}") from None

@@ -1,7 +1,37 @@
-"""Finding broken prompt prefixes in any agent's traffic."""
+"""Finding what loses the prompt cache in any agent's traffic, and what that costs."""
 
 from addenda.lab._audit._breaks import Break, first_break
+from addenda.lab._audit._explaining import (
+    bill,
+    headline,
+    loss_of,
+    money,
+    remarks,
+    shares,
+    worst_first,
+)
+from addenda.lab._audit._page import as_csv, as_page
 from addenda.lab._audit._proxy import Recorder
-from addenda.lab._audit._report import Audit, Finding, audit
+from addenda.lab._audit._report import audit
+from addenda.lab._audit._results import Audit, Finding
+from addenda.lab._audit._what_if import WhatIf, what_if
 
-__all__ = ["Audit", "Break", "Finding", "Recorder", "audit", "first_break"]
+__all__ = [
+    "Audit",
+    "Break",
+    "Finding",
+    "Recorder",
+    "WhatIf",
+    "as_csv",
+    "as_page",
+    "audit",
+    "bill",
+    "first_break",
+    "headline",
+    "loss_of",
+    "money",
+    "remarks",
+    "shares",
+    "what_if",
+    "worst_first",
+]

@@ -22,6 +22,7 @@ CLOCK = re.compile(
 UUID = re.compile(r"[0-9a-f]{8}(?:-?[0-9a-f]{4}){3}-?[0-9a-f]{12}")
 _HINT = re.compile(r"\d(?:[:/.-]\w|\d{3})")  # of either, and far quicker to look for
 
+BILLING_LINE = "x-anthropic-billing-header"
 _MARKERS = ("cache_control", "prompt_cache_breakpoint")
 # These reach the prompt as they were written, so the order of their keys counts.
 _VERBATIM = ("input_schema", "parameters", "input", "arguments", "schema")
@@ -94,6 +95,29 @@ def is_stateful(body: Mapping[str, Any]) -> bool:
     return bool(body.get("previous_response_id") or body.get("conversation"))
 
 
+def is_billing_line(part: object) -> bool:
+    """Claude Code's first system block, which has a nonce. Anthropic does not cache by it."""
+    text = part.get("text") if isinstance(part, dict) else None
+    return isinstance(text, str) and text.startswith(BILLING_LINE) and "\n" not in text.strip()
+
+
+def last_marked_section(body: Mapping[str, Any]) -> Section | None:
+    """How far a request's cache markers reach."""
+
+    def is_marked(value: Any) -> bool:
+        if isinstance(value, dict):
+            return "cache_control" in value or is_marked(value.get("content"))
+        return isinstance(value, list) and any(map(is_marked, reversed(value)))
+
+    messages = body.get("messages") or []
+    said = [m for m in messages if not isinstance(m, dict) or m.get("role") != "system"]
+    if "cache_control" in body or is_marked(said):
+        return Section.MESSAGES
+    if is_marked(body.get("system")) or is_marked(messages):
+        return Section.SYSTEM
+    return Section.TOOLS if is_marked(body.get("tools")) else None
+
+
 class Splitter:
     """Logs repeat each message many times, so each is split once and its blocks are shared."""
 
@@ -125,7 +149,8 @@ def _tool(name: str, tool: Any) -> Iterator[Block]:
 
 
 def _system(_: str, part: Any) -> Iterator[Block]:
-    yield _block(Section.SYSTEM, "system", *_part("", part))
+    if not is_billing_line(part):
+        yield _block(Section.SYSTEM, "system", *_part("", part))
 
 
 def _setting(name: str, value: Any) -> Iterator[Block]:
@@ -154,7 +179,8 @@ def _pieces(message: dict[str, Any]) -> Iterator[tuple[str, str, Any]]:
     content = rest.pop("content", [])
     if isinstance(content, list):
         for index, part in enumerate(content):
-            yield _role(part, role), *_part(f".content[{index}]", part)
+            if role != "system" or not is_billing_line(part):
+                yield _role(part, role), *_part(f".content[{index}]", part)
     else:
         yield role, ".content", content
     for name in sorted(rest):

@@ -30,6 +30,10 @@ Cause = Literal[
     "changed tools",
     "changed system prompt",
     "changed setting",
+    "missing marker",
+    "expired",
+    "compaction",
+    "unexplained",
 ]
 _BY_SECTION: dict[Section, Cause] = {
     Section.MODEL: "changed model",
@@ -45,11 +49,13 @@ _BEFORE, _AFTER = 40, 60  # characters shown around the first that differs
 class Break:
     """Where a request stops extending an earlier one, and the likely reason."""
 
-    path: str  # in the later request, or in the earlier one for what was removed
+    # In the later request, or in the earlier one for what was removed. Empty if no text differs,
+    # or if the log has only counts.
+    path: str
     cause: Cause
     before: str | None  # the text around the difference; None where there is nothing
     after: str | None
-    tokens: int  # an estimate of those that would have been cached, from the changed block on
+    tokens: int  # that a cache could have served: counted where the log has counts, else estimated
 
     def __str__(self) -> str:
         was, now = ("nothing" if t is None else repr(t) for t in (self.before, self.after))

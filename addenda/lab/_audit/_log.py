@@ -1,47 +1,59 @@
-"""Reading logs of requests: JSON Lines, a JSON array or HAR."""
+"""Reading a log: JSON Lines, a JSON array or HAR, packed with gzip or not, or a folder of those."""
 
+import gzip
 import io
 import json
 import re
+import zlib
 from collections.abc import Iterator
 from datetime import datetime
 from pathlib import Path
 from typing import Any, TextIO
 
-from attrs import frozen
+from attrs import evolve
 
 from addenda._util.log import ignoring
 from addenda._util.text import open_text
 from addenda.errors import ConfigError
-from addenda.lab._audit._blocks import is_request, is_stateful
+from addenda.lab._audit._formats import Entry, entries_in
 
-VERSION = 1  # of the lines that the recorder writes
+Values = Iterator[tuple[Any, str]]  # each with its place
+
 # Of one line, or of a log that has to be parsed whole. JSON Lines may be of any length.
 MAX_CHARS = 256 << 20
 CUT_SHORT = "cut short"
-_WRAPPERS = ("request", "body", "request_body", "postData", "text")
-# These take a prompt too, but use no cache.
-_NOT_A_PROMPT = re.compile(r"/(count_tokens|input_tokens|embeddings|moderations|tokenize)\b")
+_LOG_NAME = re.compile(r"\.(?:jsonl?|ndjson|har)(?:\.\d+)?(?:\.gz)?$", re.IGNORECASE)
 _SPACE = re.compile(r"\s*")
 
 
-@frozen
-class Entry:
-    place: str  # such as "line 7"
-    body: dict[str, Any] | None
-    skipped: str = ""  # why there is no body
-
-
 def read_log(path: Path) -> Iterator[Entry]:
+    return entries_in(_in_folder(path) if path.is_dir() else _in_file(path))
+
+
+def _in_folder(folder: Path) -> Values:
+    """In the order of their names, with 2 before 10."""
+    paths = (path for path in folder.rglob("*") if _LOG_NAME.search(path.name) and path.is_file())
+    for path in sorted(paths, key=lambda p: re.sub(r"\d+", lambda n: n[0].zfill(20), str(p))):
+        for value, place in _in_file(path):
+            place = f"{path.relative_to(folder)}, {place}"
+            yield evolve(value, place=place) if isinstance(value, Entry) else value, place
+
+
+def _in_file(path: Path) -> Values:
     try:
         with open(path, "rb", buffering=1 << 16) as file:
             assert isinstance(file, io.BufferedReader)
-            yield from _entries(open_text(file, file.peek()), path)
-    except OSError as error:
-        raise ConfigError(f"cannot read the log {path}: {error.strerror}") from None
+            is_packed = file.peek().startswith(b"\x1f\x8b")
+            data: Any = gzip.GzipFile(fileobj=file) if is_packed else file
+            yield from _values(open_text(data, data.peek(1 << 16)), path)
+    except EOFError:
+        yield Entry("the end", skipped=CUT_SHORT), "the end"
+    except (OSError, zlib.error) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise ConfigError(f"cannot read the log {path}: {reason}") from None
 
 
-def _entries(file: TextIO, path: Path) -> Iterator[Entry]:
+def _values(file: TextIO, path: Path) -> Values:
     first = True
     for number, line in enumerate(iter(lambda: file.readline(MAX_CHARS + 1), ""), 1):
         _check_size(len(line), f"line {number} of {path}")
@@ -52,9 +64,11 @@ def _entries(file: TextIO, path: Path) -> Iterator[Entry]:
         except ValueError as error:
             if first and line.lstrip()[0] in "{[":
                 _check_size(path.stat().st_size, f"{path}, which is not JSON Lines,")
-                yield from _document("\n" * (number - 1) + line + file.read(MAX_CHARS), path)
-            elif not first and not line.endswith("\n"):  # it is still being written
-                yield Entry(f"line {number}", None, CUT_SHORT)
+                text = line + file.read(MAX_CHARS)
+                _check_size(len(text), f"{path}, which is not JSON Lines,")
+                yield from _document("\n" * (number - 1) + text, path)
+            elif not first and not file.read(4096).strip():  # the last, and still being written
+                yield Entry(f"line {number}", skipped=CUT_SHORT), f"line {number}"
             else:
                 raise _not_json(path, number, error) from None
         else:
@@ -62,7 +76,7 @@ def _entries(file: TextIO, path: Path) -> Iterator[Entry]:
         first = False
 
 
-def _document(text: str, path: Path) -> Iterator[Entry]:
+def _document(text: str, path: Path) -> Values:
     """Values that each take several lines: one, or a row of them as jq prints it."""
     decoder, end, line, counted = json.JSONDecoder(), 0, 1, 0
     while (start := _SPACE.match(text, end).end()) < len(text):  # type: ignore[union-attr]
@@ -74,7 +88,7 @@ def _document(text: str, path: Path) -> Iterator[Entry]:
         yield from _within(value, f"line {line}")
 
 
-def _within(value: Any, place: str) -> Iterator[Entry]:
+def _within(value: Any, place: str) -> Values:
     match value:
         case {"log": {"entries": list(entries)}} | list(entries):
             numbered = list(enumerate(entries, 1))
@@ -82,26 +96,9 @@ def _within(value: Any, place: str) -> Iterator[Entry]:
                 numbered = sorted(
                     numbered, key=lambda pair: datetime.fromisoformat(pair[1]["startedDateTime"])
                 )
-            yield from (_entry(entry, f"entry {number}") for number, entry in numbered)
-        case {"addenda_record": version} if version != VERSION:
-            raise ConfigError(f"{place} was recorded by a newer addenda; upgrade to read it")
+            yield from ((entry, f"entry {number}") for number, entry in numbered)
         case _:
-            yield _entry(value, place)
-
-
-def _entry(value: Any, place: str) -> Entry:
-    while isinstance(value, dict) and not is_request(value):
-        if _NOT_A_PROMPT.search(str(value.get("url") or value.get("path"))):
-            break
-        value = next((value[name] for name in _WRAPPERS if value.get(name)), None)
-        if isinstance(value, str):
-            with ignoring(ValueError):
-                value = json.loads(value)
-    if not is_request(value):
-        return Entry(place, None, "not a request to a model")
-    if is_stateful(value):
-        return Entry(place, None, "its history is kept by the server")
-    return Entry(place, value)
+            yield value, place
 
 
 def _check_size(size: int, what: str) -> None:

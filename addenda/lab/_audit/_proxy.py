@@ -6,7 +6,7 @@ import os
 import socketserver
 import threading
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 from urllib.parse import parse_qsl
@@ -17,6 +17,7 @@ from addenda._util.log import ignoring
 from addenda.errors import ConfigError, JournalError
 from addenda.lab._audit._blocks import is_request
 from addenda.lab._audit._recording import Recording
+from addenda.lab._audit._tap import Tap
 
 if TYPE_CHECKING:
     import httpx
@@ -85,14 +86,16 @@ class Recorder:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _pass_on(self, method: str, target: str, headers: Headers, data: bytes) -> "httpx.Response":
+    def _pass_on(
+        self, tap: Tap, method: str, target: str, headers: Headers, data: bytes
+    ) -> "httpx.Response":
         import httpx
 
         path, _, query = target.partition("?")
         try:
             if is_request(body := _parsed(data, headers)):
-                self._recording.add(path, body, [*headers, *parse_qsl(query)])
-        except (JournalError, ValueError, RecursionError, zlib.error) as error:
+                self._recording.start(tap, path, body, [*headers, *parse_qsl(query)])
+        except (ValueError, RecursionError, zlib.error) as error:
             self._on_problem(f"a request to {path} was passed on but not recorded: {error}")
         if not f"{path}/".startswith(f"{self._base}/"):
             target = self._base + target
@@ -101,6 +104,22 @@ class Recorder:
         request = httpx.Request(method, url, headers=_end_to_end(headers), content=data)
         request.extensions["timeout"] = self._client.timeout.as_dict()
         return self._client.send(request, stream=True)
+
+    def _tapped(self, tap: Tap, response: "httpx.Response") -> Iterator[bytes]:
+        """The line is in the log by the time that the client has the whole reply."""
+        tap.begin(response.status_code, response.headers)
+        for piece in response.iter_raw():
+            tap.feed(piece)
+            if tap.is_whole:
+                self._record(tap)
+            yield piece
+        self._record(tap)
+
+    def _record(self, tap: Tap) -> None:
+        try:
+            self._recording.end(tap)
+        except (JournalError, RecursionError) as error:
+            self._on_problem(f"a request was passed on but not recorded: {error}")
 
 
 class _Server(socketserver.ThreadingTCPServer):
@@ -124,12 +143,15 @@ class _Handler(socketserver.StreamRequestHandler):
         with ignoring(OSError, h11.LocalProtocolError):  # the client has gone
             try:
                 while isinstance(request := self._receive(), h11.Request):
-                    self._forward(request)
+                    try:
+                        self._forward(request, tap := Tap())
+                    finally:
+                        self.server.recorder._record(tap)
                     self._http.start_next_cycle()  # which raises unless the connection stays open
             except _Refused as refusal:
                 self._refuse(*refusal.args)
 
-    def _forward(self, request: h11.Request) -> None:
+    def _forward(self, request: h11.Request, tap: Tap) -> None:
         import httpx
 
         recorder = self.server.recorder
@@ -140,7 +162,7 @@ class _Handler(socketserver.StreamRequestHandler):
             raise _Refused(400, f"use {recorder.url} as the base URL")
         data = self._body(request)
         try:
-            response = recorder._pass_on(request.method.decode(), target, headers, data)
+            response = recorder._pass_on(tap, request.method.decode(), target, headers, data)
         except (ValueError, httpx.InvalidURL, httpx.LocalProtocolError):
             raise _Refused(400, _NOT_HTTP) from None
         except httpx.HTTPError as error:
@@ -148,7 +170,9 @@ class _Handler(socketserver.StreamRequestHandler):
         with contextlib.closing(response):
             try:
                 self._reply(
-                    response.status_code, _as_text(response.headers.raw), response.iter_raw()
+                    response.status_code,
+                    _as_text(response.headers.raw),
+                    recorder._tapped(tap, response),
                 )
             except httpx.HTTPError as error:  # the reply is not ended, so the client sees that too
                 recorder._on_problem(f"a reply was cut short: {error}")

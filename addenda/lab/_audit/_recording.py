@@ -8,10 +8,12 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
+from addenda._util.log import ignoring
 from addenda._util.secrets import REDACTED, SHORTEST_SECRET, Secrets
 from addenda.errors import ConfigError, JournalError
 from addenda.journal._api import AppendOnlyFile
-from addenda.lab._audit._log import VERSION
+from addenda.lab._audit._formats import VERSION
+from addenda.lab._audit._tap import Tap
 
 _SECRET_NAME = re.compile(r"auth|key|token|secret|cookie|password|signature", re.IGNORECASE)
 # Where a body carries credentials: for a gateway, or for MCP servers that the provider calls.
@@ -19,12 +21,16 @@ _SECRET_FIELDS = ("api_key", "authorization", "authorization_token", "headers", 
 
 
 class Recording:
-    """The recorder's log. Several recorders may append to the same one."""
+    """The recorder's log. Several recorders may append to the same one.
+
+    A request's line is written when its reply ends, since it holds the reply's usage too.
+    """
 
     def __init__(self, path: Path) -> None:
         self.count = 0
         self._lock = threading.Lock()
         self._secrets = Secrets()
+        self._under_way: dict[Tap, dict[str, Any]] = {}
         try:
             self._file = AppendOnlyFile(path, "log", shared=True)
         except BlockingIOError:
@@ -37,20 +43,31 @@ class Recording:
             self._file.close()
             raise ConfigError(f"{path} does not end with a whole line; record to another file")
 
-    def add(self, path: str, body: dict[str, Any], named: Iterable[tuple[str, str]]) -> None:
+    def start(
+        self, tap: Tap, path: str, body: dict[str, Any], named: Iterable[tuple[str, str]]
+    ) -> None:
         """`named` are the headers and the query: never written, and their secrets nowhere."""
         body = _without_secret_fields(body)
         for name in ("tools", "mcp_servers"):
             if isinstance(body.get(name), list):
                 body[name] = [_without_secret_fields(item) for item in body[name]]
         time = datetime.now(UTC).isoformat(timespec="milliseconds")
-        line = json.dumps({"addenda_record": VERSION, "time": time, "path": path, "body": body})
+        line = {"addenda_record": VERSION, "time": time, "path": path, "body": body}
         with self._lock:
             self._secrets.add(_secrets_in(named))
-            self._file.append(self._secrets.hide(line).encode())
-            self.count += 1
+            self._under_way[tap] = line
+
+    def end(self, tap: Tap) -> None:
+        """Write the request's line, if it has one and that is not yet written."""
+        with self._lock:
+            if line := self._under_way.pop(tap, None):
+                self._file.append(self._secrets.hide(json.dumps(line | tap.facts())).encode())
+                self.count += 1
 
     def close(self) -> None:
+        for tap in list(self._under_way):
+            with ignoring(JournalError):
+                self.end(tap)
         with self._lock:
             self._file.close()
 

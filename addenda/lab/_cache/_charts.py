@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from html import escape
 
 _WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 560, 330, 52, 410, 44, 284
+_LETTER = 7  # pixels, at most, in a label
 _COLOURS = ("#2f81f7", "#e5534b", "#c69026", "#2da44e", "#a371f7", "#db61a2", "#1b9aaa", "#8b949e")
 _STYLE = (
     ".chart{font:12px system-ui,sans-serif;fill:#57606a}.chart .paper{fill:#fff}"
@@ -27,9 +28,10 @@ def line_chart(
     def y(value: float) -> float:
         return round(_BOTTOM - (_BOTTOM - _TOP) * value / ticks[-1], 1)
 
+    width = max(_WIDTH, _RIGHT + _LETTER * (max(map(len, series)) + 8), 8 * len(title) + 28)
     parts = [
-        f'<svg xmlns="http://www.w3.org/2000/svg" class="chart" role="img" width="{_WIDTH}" '
-        f'viewBox="0 0 {_WIDTH} {_HEIGHT}" aria-label="{escape(title)}"><style>{_STYLE}</style>',
+        f'<svg xmlns="http://www.w3.org/2000/svg" class="chart" role="img" width="{width}" '
+        f'viewBox="0 0 {width} {_HEIGHT}" aria-label="{escape(title)}"><style>{_STYLE}</style>',
         '<rect class="paper" width="100%" height="100%" rx="8"/>',
         _text(14, 24, title, 'class="head"'),
         _text((_LEFT + _RIGHT) / 2, _HEIGHT - 10, x_name, 'text-anchor="middle"'),
@@ -44,11 +46,10 @@ def line_chart(
     for name, line in sorted(series.items(), key=lambda item: item[1][-1]):
         points = " ".join(f"{x(index)},{y(value)}" for index, value in enumerate(line))
         colour, label_y = colours[name], min(y(line[-1]) + 4, label_y - 14)  # labels never overlap
-        label = name if len(name) <= 17 else f"…{name[-16:]}"
         parts += [
             f'<polyline points="{points}" fill="none" stroke="{colour}" stroke-width="2"/>',
             f'<circle cx="{x(len(line) - 1)}" cy="{y(line[-1])}" r="3" fill="{colour}"/>',
-            _text(_RIGHT + 8, label_y, f"{label} {_short(line[-1])}", f'fill="{colour}"'),
+            _text(_RIGHT + 8, label_y, f"{name} {_short(line[-1])}", f'fill="{colour}"'),
         ]
     return "\n".join([*parts, "</svg>\n"])
 

@@ -39,7 +39,9 @@ def check_model(
     try:
         with sender_to(model, settings) as sender:
             size = int(max(sender.route.cache_minimum, _LEAST_CACHED) * 1.25)
-            uses = [Use(n, 0, n) for n in (size, size, _SMALL_REQUEST, _SMALL_REQUEST)]
+            uses = [
+                Use(n, 0, n) for n in (2 * size, 2 * size, _SMALL_REQUEST, _SMALL_REQUEST)
+            ]  # at most
             if confirm(bill_for(sender.route, settings, uses)):
                 yield from _checks(sender, size, sender.route.vision if vision is None else vision)
     except ModelError as error:
@@ -86,7 +88,7 @@ def _usage(reply: Reply) -> Check:
 def _cache(first: Reply, second: Reply) -> Check:
     if (read := second.usage.cache_read) is None or not first.usage.input:
         return Check("cache", None, "unknown: the server does not say what it reuses")
-    counts = f"the second request read {read:,} of the first one's {first.usage.input:,} tokens"
+    counts = f"the second request read {read:,} tokens, and the first had {first.usage.input:,}"
     if read * 2 >= first.usage.input:
         return Check("cache", True, f"hit: {counts}")
     return Check("cache", False, f"missed: {counts}; a gateway may need --cache-markers")

@@ -15,11 +15,14 @@ _MOST_LOSSES = 4
 def answers(comparison: Comparison) -> Iterator[str]:
     """For each cache, the cheapest settings if those were swept, and else the cheapest strategy."""
     recorded = {rows[0].cache: rows for rows in groups(comparison, swept=False)}
+    about = "cheapest"
     if comparison.cheapest:
         said = {row.cache: _settings(row, recorded[row.cache][0]) for row in comparison.cheapest}
+        if any(len(rows) > 1 for rows in recorded.values()):  # another may be cheaper still
+            about = f"cheapest settings for {comparison.cheapest[0].strategy}"
     else:
         said = {cache: _strategy(rows) for cache, rows in recorded.items() if len(rows) > 1}
-    return (f"cheapest: {words}, on {caches}" for caches, words in _merged(said))
+    return (f"{about}: {words}, on {caches}" for caches, words in _merged(said))
 
 
 def findings(comparison: Comparison, live: Measurement | None = None) -> Iterator[str]:
@@ -87,7 +90,9 @@ def _settings(best: Row, recorded: Row) -> str:
 
 def _strategy(rows: list[Row]) -> str:
     best, *others = sorted(rows, key=_cost)
-    other = next((row for row in others if row.strategy == OURS), others[0])
+    spoiled = {arm_name(rows[0].strategy, switch) for switch in SWITCHES}
+    rivals = [row for row in others if row.strategy not in spoiled] or others
+    other = next((row for row in rivals if row.strategy == OURS), rivals[0])
     saving = f"{1 - best.cost / other.cost:.0%} less than {other.strategy}"
     return f"{best.strategy} ({price(best)}, {saving})"
 

@@ -13,7 +13,6 @@ from addenda.lab._cache._live import Measurement
 from addenda.lab._cache._report import tables
 from addenda.lab._cache._results import Comparison, Row, groups, varied
 
-_MOST_SWEEP_CHARTS = 48
 _AXES = {
     "ttl": "an entry's lifetime, in seconds",
     "pause": "seconds between requests",
@@ -28,7 +27,7 @@ def as_page(comparison: Comparison, live: Measurement | None = None, command: st
     sections = {
         "Measured": list(_live_charts(live)) if live else [],
         "Simulated, as recorded": list(_running_charts(comparison)),
-        "Simulated sweeps": list(itertools.islice(_sweep_charts(comparison), _MOST_SWEEP_CHARTS)),
+        "Simulated sweeps": list(_sweep_charts(comparison)),
     }
     template = jinja2.Environment(autoescape=True).from_string(source)
     return template.render(

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import attrs
 from attrs import evolve, frozen
 
+from addenda._util.text import no_formula
 from addenda.lab._cache._findings import listed
 from addenda.lab._cache._live import Measurement, Trial
 from addenda.lab._cache._results import Comparison, Conditions, Row, groups, varied
@@ -64,13 +65,8 @@ def as_csv(comparison: Comparison, live: Measurement | None = None) -> str:
             | {"predicted_cached": trial.predicted_cached, "first_token_seconds": _wait(trial)}
         )
     for line in lines:
-        writer.writerow({"format": FORMAT} | {key: _no_formula(v) for key, v in line.items()})
+        writer.writerow({"format": FORMAT} | {key: no_formula(v) for key, v in line.items()})
     return out.getvalue()
-
-
-def _no_formula(value: object) -> object:
-    risky = isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r"))
-    return f"'{value}" if risky else value
 
 
 def _merged(by_cache: Iterable[tuple[str, Table]]) -> Iterator[Table]:

@@ -27,7 +27,7 @@ from addenda.lab._sessions._history import History
 from addenda.renderers._api import literal
 
 SIGNATURE = '<meta name="generator" content="addenda inspect">'
-_SCRIPTS = ("text.js", "state.js", "tree.js", "chart.js", "entry.js", "page.js")
+_SCRIPTS = ("text.js", "state.js", "tree.js", "chart.js", "entry.js", "history.js", "page.js")
 _END = [sys.maxsize, sys.maxsize]  # the slice after the last item of any list
 
 

@@ -6,11 +6,13 @@ from typing import Literal
 from attrs import Factory, evolve, frozen
 
 from addenda import events as ev
-from addenda.context._api import Change, Message, Place, Reply, Stored, estimate_tokens
+from addenda.context._api import Change, Message, Place, Reply, Stored, estimate_tokens, paths_of
 from addenda.errors import JournalError, StateError
 from addenda.journal._api import Contents, Cursor, Record, SessionFolder, standing, starts
 from addenda.lab._inspector._parts import Part, child_part, files_part, parts_of
+from addenda.lab._sessions._blame import Causes
 from addenda.lab._sessions._history import History
+from addenda.renderers._api import literal
 
 Kind = Literal["start", "turn", "step", "fold", "break", "handoff"]
 _BREAKS: dict[str, Kind] = {"fold": "fold", "rebase": "fold", "handoff": "handoff", "undo": "break"}
@@ -35,6 +37,8 @@ class Entry:
     missed: bool = False
     folded_by: int | None = None  # the entry that took it out of the prompt
     undone: bool = False
+    by: dict[str, str] = Factory(dict)  # who changed each top-level key, by its literal
+    cause: str = ""  # of its break or its cache miss
 
 
 @frozen
@@ -69,7 +73,7 @@ class _Builder:
         self._stands = starts(standing(history.records))
         self.sessions: list[str] = []
         self.entries: list[Entry] = []
-        self.cursor = Cursor()
+        self.cursor, self._causes = Cursor(), Causes()
         self._owners: list[int | None] = []  # of each message in the prompt: whose own it is
 
     def add(self, record: Record) -> None:
@@ -78,14 +82,19 @@ class _Builder:
             self.sessions.append(event.id)
             self._fold(self._owners)
             self._owners = []
+        size = self._size() if isinstance(event, ev.Folded | ev.Rebased) else 0
         self.cursor.feed(event)
+        self._causes.add(event)
         if entry := self._opened_by(event, record.time):
             is_undone = (
                 entry.kind in ("turn", "step") and Place.parse(entry.name) not in self._stands
             )
             self.entries.append(evolve(entry, undone=is_undone))
         self.entries[-1].parts.extend(parts_of(event))
-        self.entries[-1].changes.extend(self.cursor.catch_up())
+        self._add_changes(event)
+        if size:
+            freed = f"about {max(size - self._size(), 0):,} of {size:,} tokens"
+            self.entries[-1].parts.append(Part("note", "Freed", freed))
         match event:
             case ev.MessageAdded(message):
                 self._owners.append(len(self.entries) - 1 if self._is_own(message) else None)
@@ -98,9 +107,35 @@ class _Builder:
             case ev.Folded(start, stop):
                 self._fold(self._owners[start:stop])
                 self._owners[start:stop] = [len(self.entries) - 1]
+                if self.entries[-1].name == "rebase":  # a rebase with a gist
+                    self.entries[-1] = evolve(
+                        self.entries[-1], name="compaction", cause="compaction"
+                    )
             case ev.ReplyReceived(reply=reply, miss=miss) if sent := self.entries[-1].tokens:
                 tokens = _answered(sent, reply)
-                self.entries[-1] = evolve(self.entries[-1], tokens=tokens, missed=bool(miss))
+                self.entries[-1] = evolve(
+                    self.entries[-1],
+                    tokens=tokens,
+                    missed=bool(miss),
+                    cause=miss.cause if miss else "",
+                )
+
+    def _add_changes(self, event: Stored) -> None:
+        entry, message = (
+            self.entries[-1],
+            event.message if isinstance(event, ev.MessageAdded) else None,
+        )
+        for change in self.cursor.catch_up():
+            entry.changes.append(change)
+            for path in paths_of(change):
+                who = "undo" if isinstance(event, ev.Undone) else self._causes.who(path, message)
+                entry.by[literal(path[0])] = who
+
+    def _size(self) -> int:
+        prompt = self.cursor.transcript.prompt
+        calls = (call.arguments for message in prompt.messages for call in message.calls)
+        texts = [prompt.system.text, *(message.text for message in prompt.messages), *calls]
+        return estimate_tokens("".join(texts))
 
     def _opened_by(self, event: Stored, time: float) -> Entry | None:
         match event:
@@ -113,7 +148,7 @@ class _Builder:
                 return Entry("step", str(place), time, tokens=counted)
             case ev.BreakDeclared(cause):
                 kind = _BREAKS.get(cause, "break")
-                return Entry(kind, cause if cause in _BREAKS else kind, time)
+                return Entry(kind, cause if cause in _BREAKS else kind, time, cause=cause)
         return None
 
     def _is_own(self, message: Message) -> bool:

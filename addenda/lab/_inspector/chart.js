@@ -45,7 +45,7 @@ function bars(requests, slots, top) {
   return picture;
 }
 
-// Gives a function that moves the cursor to an entry. `onPick` is told of a click on a bar.
+// Gives a function that moves the cursor, and the pin. `onPick` is told of a click on a bar.
 function makeChart(entries, requests, onPick) {
   const slots = Math.max(requests.length, FEWEST_SLOTS);
   const top = roundedUp(requests.reduce((most, { tokens }) => Math.max(most, sizeOf(tokens)), 10));
@@ -62,15 +62,18 @@ function makeChart(entries, requests, onPick) {
   }
   plot.append(bars(requests, slots, top));
   const cursor = plot.appendChild(el("div", "cursor"));
+  const pin = plot.appendChild(el("div", "cursor pinned"));
 
   const slotOf = []; // by entry: how many requests came before it
   const labelled = { turn: -Infinity, break: -Infinity };
   const mark = (kind, entry, slot) => {
     const hasRoom = slot - labelled[kind] >= slots / 22 && slot < slots * 0.98;
     if (hasRoom) labelled[kind] = slot;
-    const label = hasRoom && el("span", "", entry.name);
-    if (label || kind === "break") plot.append(place(el("div", `mark ${kind}`, label), slot));
+    const label = hasRoom && el("span", "", entry.cause || entry.name);
+    const line = Object.assign(el("div", `mark ${kind}`, label), { title: entry.cause });
+    if (label || kind === "break") plot.append(place(line, slot));
   };
+  const causesAt = []; // by request: the breaks before it, and its miss
   let sent = 0;
   for (const entry of entries) {
     slotOf.push(sent);
@@ -80,6 +83,7 @@ function makeChart(entries, requests, onPick) {
     if (entry.marks.has("error") && entry.tokens) {
       plot.append(place(el("div", "mark error"), sent + 0.5));
     }
+    if (entry.cause) (causesAt[sent] ??= []).push(entry.missed ? `miss: ${entry.cause}` : `break: ${entry.cause}`);
     if (entry.tokens) sent++;
   }
 
@@ -91,9 +95,9 @@ function makeChart(entries, requests, onPick) {
   $("source").textContent = sourceOf(requests);
 
   let selected;
-  const read = ({ name, tokens }) => {
+  const read = ({ name, tokens, index }) => {
     const figure = (series) => `${count(tokens[series])} ${seriesName(series, tokens.reported)}`;
-    $("readout").textContent = tokens ? `${name}: ${SERIES.map(figure).join(" · ")}` : "";
+    $("readout").textContent = tokens ? `${name}: ${[...SERIES.map(figure), ...(causesAt[slotOf[index]] ?? [])].join(" · ")}` : "";
   };
   const under = (event) => {
     const box = plot.getBoundingClientRect();
@@ -103,7 +107,9 @@ function makeChart(entries, requests, onPick) {
   plot.onpointerleave = () => read(selected);
   plot.onclick = (event) => onPick(under(event).index);
 
-  return (entry) => {
+  return (entry, pinned) => {
+    pin.hidden = !pinned;
+    if (pinned) place(pin, slotOf[pinned.index], pinned.tokens ? 1 : 0);
     read((selected = entry));
     place(cursor, slotOf[entry.index], entry.tokens ? 1 : 0);
   };

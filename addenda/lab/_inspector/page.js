@@ -18,10 +18,14 @@ const lively = new Set(
   entries.flatMap(({ kind, changes }) => (kind === "step" ? changes.map(([path]) => path[0]) : [])),
 );
 const statesAt = statesOf(entries);
-const showTree = makeTree(lively, (path) => {
-  $("search").value = path;
-  filter();
-});
+const showTree = makeTree(
+  lively,
+  (path) => follow(parsePath(path)),
+  (path) => {
+    $("search").value = path;
+    filter();
+  },
+);
 const showCursor = makeChart(entries, requests, select);
 
 const isAbout = {
@@ -32,6 +36,10 @@ const isAbout = {
 let current = entries[0];
 let listed = entries;
 let pattern = null;
+let pinned = null; // the entry that the dict is compared with, in place of the one before
+let followed = null; // the key whose history is shown
+
+const addressOf = (entry) => (pinned ? `${pinned.address}..` : "") + entry.address;
 let addressTimer;
 
 function select(index) {
@@ -43,12 +51,17 @@ function select(index) {
   $("name").textContent = current.name;
   $("when").textContent = `${elapsed(current.time - entries[0].time)} into the session`;
   const article = current.kind === "step" || current.kind === "turn" ? "" : "the ";
-  $("tree-name").textContent = `The dict ${index ? "after" : "at"} ${article}${current.name}`;
+  const alone = `The dict ${index ? "after" : "at"} ${article}${current.name}`;
+  $("tree-name").textContent = pinned ? `${pinned.name} → ${current.name}` : alone;
+  $("notice").hidden = true;
   $("entry").replaceChildren(entryView(current, entries, pattern));
-  showCursor(current);
+  showCursor(current, pinned);
   const [before, after] = statesAt(index);
-  showTree(index ? before : after, after);
+  showTree(pinned ? statesAt(pinned.index)[1] : index ? before : after, after);
   $("entry").scrollTop = 0;
+  const failed = $("entry").querySelector(".result.error .text");
+  if (failed) revealEnd($("entry"), failed); // a traceback follows all that was printed
+  markInHistory();
   const moved = $("tree").querySelector(".added, .changed, .removed");
   if (moved) reveal($("tree"), moved);
   if (current.row.isConnected) reveal($("timeline"), current.row);
@@ -56,7 +69,47 @@ function select(index) {
   // Browsers throttle a page that changes its address at the rate of a held key.
   clearTimeout(addressTimer);
   if (location.protocol === "about:") return; // in a notebook's frame, which has no address
-  addressTimer = setTimeout(() => history.replaceState(null, "", `#${current.address}`), 150);
+  addressTimer = setTimeout(() => history.replaceState(null, "", `#${addressOf(current)}`), 150);
+}
+
+function pin(entry) {
+  pinned?.row.classList.remove("pinned");
+  pinned = entry;
+  pinned?.row.classList.add("pinned");
+  $("pin").textContent = pinned ? "Unpin" : "Pin";
+  $("pin").ariaPressed = Boolean(pinned);
+  if (followed) follow(followed); // its links hold the pin
+}
+
+function togglePin() {
+  pin(pinned ? null : current);
+  select(current.index);
+}
+
+// Shows a key's history, and gives it. A key that never existed has none.
+function follow(keys) {
+  const edits = keys ? historyOf(entries, keys) : [];
+  followed = edits.length ? keys : null;
+  showHistory(followed, edits, addressOf);
+  markInHistory();
+  return edits;
+}
+
+function markInHistory() {
+  $("edits").querySelector("[aria-current]")?.removeAttribute("aria-current");
+  const link = $("edits").querySelector(`[data-index="${current.index}"]`);
+  if (link && followed) {
+    link.ariaCurrent = true;
+    reveal($("edits"), link);
+  }
+}
+
+// The entries that changed the key at this path. A lone name may be any text too, so it gives null.
+function changesOf(query) {
+  const keys = query ? parsePath(query) : null;
+  const isName = keys?.length === 1 && !query.startsWith("session[");
+  const edits = follow(isName ? pathOfName(statesAt(entries.length - 1)[1], keys[0]) : keys);
+  return edits.length && !isName ? new Set(edits.map(({ entry }) => entry)) : null;
 }
 
 function highlight() {
@@ -74,7 +127,9 @@ function filter() {
   pattern = query ? new RegExp(query.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&"), "gi") : null;
   const says = (text) => text.search(pattern) >= 0;
   const has = ({ label, text, kind }) => says(text) || (kind === "detail" && says(label));
-  const isFound = (entry) => !pattern || entry.name === query || entry.parts.some(has);
+  const changers = changesOf(query.trim());
+  const isFound = (entry) =>
+    changers ? changers.has(entry) : !pattern || entry.name === query || entry.parts.some(has);
   listed = entries.filter((entry) => (!only || only(entry)) && isFound(entry));
   showTimeline(listed);
   $("found").textContent = pattern || only ? `${count(listed.length)} found` : "";
@@ -113,6 +168,8 @@ function onKey({ key, shiftKey, target }) {
   } else if (key === "/") {
     $("search").focus();
     $("search").select();
+  } else if (key === "p") {
+    togglePin();
   } else if (Object.hasOwn(MOVES, key)) {
     select(MOVES[key]()?.index);
   } else return false;
@@ -138,10 +195,26 @@ function totals() {
 }
 
 function goToAddress() {
-  const addressed = entries.find(({ address }) => `#${address}` === location.hash);
-  select((addressed ?? requests[0] ?? entries[0]).index);
+  const names = new URLSearchParams(`at=${location.hash.slice(1)}`).get("at").split("..").filter(Boolean);
+  const found = names.map((name) => entries.find(({ address }) => address === name));
+  pin((names.length > 1 && found[0]) || null);
+  select((found.at(-1) ?? requests[0] ?? entries[0]).index);
+  const missing = names.filter((_, n) => !found[n]);
+  $("notice").hidden = !missing.length;
+  $("notice").replaceChildren(visible(`This session has no step ${clip(missing.join(" or "), PREVIEW)}.`));
 }
 
+// A browser may refuse storage, as it does in a notebook's frame.
+function storedTheme(chosen) {
+  try {
+    if (chosen) localStorage.setItem("addenda-theme", chosen);
+    return localStorage.getItem("addenda-theme") ?? "";
+  } catch {
+    return chosen ?? "";
+  }
+}
+
+document.documentElement.style.colorScheme = storedTheme();
 document.title = `${sessions[0]} · addenda`;
 $("session").append(visible(sessions.join(" → ")));
 $("models").append(visible(models.join(", ")));
@@ -152,7 +225,15 @@ $("only").onchange = filter;
 $("theme").onclick = () => {
   const { style } = document.documentElement;
   const system = matchMedia("(prefers-color-scheme: dark)").matches ? "dark" : "light";
-  style.colorScheme = (style.colorScheme || system) === "dark" ? "light" : "dark";
+  style.colorScheme = storedTheme((style.colorScheme || system) === "dark" ? "light" : "dark");
+};
+$("pin").onclick = togglePin;
+$("close").onclick = () => follow(null);
+$("edits").onclick = (event) => {
+  const link = event.target.closest("a");
+  if (!link || event.ctrlKey || event.metaKey) return;
+  event.preventDefault();
+  select(Number(link.dataset.index));
 };
 addEventListener("keydown", (event) => {
   if (!event.ctrlKey && !event.metaKey && !event.altKey && onKey(event)) event.preventDefault();

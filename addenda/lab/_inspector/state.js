@@ -34,10 +34,12 @@ function applied(node, [key, ...rest], value) {
   return [...node.slice(0, start), ...items, ...node.slice(Math.max(start, stop ?? Infinity))];
 }
 
+function past(state, { changes }) {
+  return changes.reduce((dict, [path, value]) => applied(dict, path, value && decode(value)), state);
+}
+
 // Gives a function from an index to the dicts before and after that entry.
 function statesOf(entries) {
-  const past = (state, { changes }) =>
-    changes.reduce((dict, [path, value]) => applied(dict, path, value && decode(value)), state);
   const kept = [new Map()];
   return (index) => {
     const nearest = Math.floor(index / KEEP_EVERY);

@@ -69,3 +69,7 @@ function reveal(pane, target) {
   const below = Math.max(inner.bottom + margin - outer.bottom, 0);
   pane.scrollTop += Math.min(inner.top - margin - outer.top, below);
 }
+
+function revealEnd(pane, target) {
+  pane.scrollTop += Math.max(target.getBoundingClientRect().bottom + 12 - pane.getBoundingClientRect().bottom, 0);
+}

@@ -17,13 +17,14 @@ function statusOf(old, now) {
 }
 
 // Two versions of a long string, each cut down to what differs, with a little around it.
-function edited(old, now) {
+function edited(old, now, isText = true) {
   let [start, end] = [0, 0];
   const most = Math.min(old.length, now.length);
   while (start < most && old[start] === now[start]) start++;
   while (end < most - start && old.at(-1 - end) === now.at(-1 - end)) end++;
   const [from, rest] = [Math.max(start - AROUND, 0), Math.max(end - AROUND, 0)];
-  const cut = (text) => `${from ? '"…' : ""}${text.slice(from, text.length - rest)}${rest ? '…"' : ""}`;
+  const quote = isText ? '"' : "";
+  const cut = (text) => `${from ? `${quote}…` : ""}${text.slice(from, text.length - rest)}${rest ? `…${quote}` : ""}`;
   return [cut(old), cut(now)];
 }
 
@@ -36,8 +37,9 @@ function tally(before, after, counts = { added: 0, changed: 0, removed: 0 }) {
   return counts;
 }
 
-// `lively` has the top-level keys that start open. `onPath` is told of a click on "find".
-function makeTree(lively, onPath) {
+// `lively` has the top-level keys that start open. `onKey` is told of a click on a key, and `onFind`
+// of one on its "find".
+function makeTree(lively, onKey, onFind) {
   const opened = new Map(); // by path: the reader's choices, which hold from step to step
   const whole = new Set();
   let drawn = new Map(); // the rows on the page, by what they show
@@ -80,18 +82,20 @@ function makeTree(lively, onPath) {
   }
 
   function rowView({ key, path, depth, status, opens, open, text, was }) {
-    const name = el(opens ? "button" : "span", "key", key.replace(/^"(.+)"$/s, "$1"));
-    if (opens) {
-      name.ariaExpanded = open;
-      name.onclick = () => redraw(path, () => opened.set(path, !open));
-    }
+    const name = el("button", "key", key.replace(/^"(.+)"$/s, "$1"));
+    name.title = "Show this key's history";
+    if (opens) name.ariaExpanded = open;
+    name.onclick = () => {
+      if (opens) redraw(path, () => opened.set(path, !open));
+      onKey(path);
+    };
     const content = open
       ? el("span", "size", text)
       : el("span", opens ? "value preview" : "value", python(text));
     const find = el("button", "find", "find");
-    find.title = "Search for the deltas that name this path";
+    find.title = "List only the steps that changed this key";
     find.tabIndex = -1;
-    find.onclick = () => onPath(path);
+    find.onclick = () => onFind(path);
     const values = el("span", "values", was && el("del", "", was), content);
     const row = line(status, depth, name, values, find);
     row.dataset.path = path;

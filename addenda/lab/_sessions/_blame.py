@@ -1,5 +1,6 @@
 """Every change to one key of the dict, and who made it."""
 
+import ast
 import difflib
 import re
 from typing import Any, Literal
@@ -7,6 +8,7 @@ from typing import Any, Literal
 from attrs import Factory, define, frozen
 
 from addenda import events as ev
+from addenda._util.log import ignoring
 from addenda.context._api import (
     RESERVED_KEYS,
     Change,
@@ -22,6 +24,9 @@ from addenda.errors import ConfigError, JournalError, StateError
 from addenda.journal._api import walk
 from addenda.lab._sessions._history import History
 from addenda.renderers._api import diff, read_changes, render_change, render_path
+
+_NAME = r"[^.\[\]]+"
+_QUOTED = r""""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'"""
 
 Who = Literal["cell", "application", "user", "host", "undo"]
 
@@ -42,7 +47,7 @@ class Edit:
 
 def blame(history: History, path: str) -> list[Edit]:
     """Each change to `path`, which is like `memory.plan[0]` or `session["memory"]["plan"][0]`."""
-    keys, edits, causes = parse_path(path), [], _Causes()
+    keys, edits, causes = parse_path(path), [], Causes()
     state: Data = {}
     known: Data = {}  # the key's last value, as `_at` gives it
     try:
@@ -71,7 +76,7 @@ def blame(history: History, path: str) -> list[Edit]:
 
 
 @define
-class _Causes:
+class Causes:
     """What has happened lately that could have changed a key."""
 
     cell: ev.CellStarted | None = None
@@ -96,10 +101,19 @@ class _Causes:
                 stopped = goal.status in ("out of budget", "blocked")
                 self.goal_by = "cell" if self.in_cell else "host" if stopped else "user"
 
+    def who(self, keys: KeyPath, message: Message | None) -> Who:
+        """Who made a change that `message` states, or that the first block does."""
+        return self.goal_by if keys[0] == "goal" else _owner(keys, self._author(message))
+
+    def _author(self, message: Message | None) -> Who:
+        if not message or not self.cell or self.cell.place != message.place:
+            return "host"
+        if message.kind == "notice" and self.cell.by == "user":
+            return "user"
+        return "cell" if message.kind == "result" else "host"
+
     def edit(self, keys: KeyPath, message: Message, changes: list[Change], after: Data) -> Edit:
-        cell = self.cell
-        author = _author(message, cell) if cell and cell.place == message.place else "host"
-        who = self.goal_by if keys[0] == "goal" else _owner(keys, author)
+        cell, author, who = self.cell, self._author(message), self.who(keys, message)
         calls = tuple(self.calls) if who == "application" else ()
         return Edit(
             str(message.place),
@@ -115,14 +129,16 @@ class _Causes:
 
 def parse_path(text: str) -> KeyPath:
     if text.startswith("session["):
-        try:
+        with ignoring(ValueError):
             (change,) = read_changes(f"del {text}")
             return change.path
-        except ValueError:
-            pass
-    elif re.fullmatch(r"[^.\[\]]+(\.[^.\[\]]+|\[\d{1,9}\])*", text):
-        parts = re.findall(r"\[(\d+)\]|([^.\[\]]+)", text)
-        return tuple(int(index) if index else key for index, key in parts)
+    elif re.fullmatch(rf"{_NAME}(?:\.{_NAME}|\[(?:\d{{1,9}}|{_QUOTED})\])*", text):
+        with ignoring(ValueError, SyntaxError):
+            parts = re.findall(rf"\[(\d+|{_QUOTED})\]|({_NAME})", text)
+            return tuple(
+                ast.literal_eval(inner.lstrip("0") or "0") if inner else name
+                for inner, name in parts
+            )
     raise ConfigError(
         f'{text!r:.60} is not a path like cart.items[0] or session["cart"]["items"][0]'
     )
@@ -155,13 +171,6 @@ def _is_near(change: Change, keys: KeyPath) -> bool:
         all(a == b or not isinstance(a, str) for a, b in zip(path, keys, strict=False))
         for path in paths_of(change)
     )
-
-
-def _author(message: Message, cell: ev.CellStarted) -> Who:
-    """Of a message at the place of `cell`."""
-    if message.kind == "notice" and cell.by == "user":
-        return "user"
-    return "cell" if message.kind == "result" else "host"
 
 
 def _owner(keys: KeyPath, of_cells_keys: Who) -> Who:

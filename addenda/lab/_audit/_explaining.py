@@ -1,0 +1,152 @@
+"""An audit in words: its finding first, then each cause with its remedy, worst first."""
+
+import statistics
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+
+from attrs import frozen
+
+from addenda._util.wording import counted
+from addenda.lab._audit._breaks import Cause
+from addenda.lab._audit._results import Audit, Finding, Request, total
+
+_MOST = 0.8  # the share of misses that must have something, for it to be what they have in common
+_LOOK_CLOSER = "Put `addenda cache record` in front of the agent, to see which bytes differ."
+_AT_THE_START = (
+    "So look for what changes at the very start of the prompt{when}: a clock in the system prompt, "
+    "tools in another order, or a restart that builds either anew. " + _LOOK_CLOSER
+)
+_REMEDIES: dict[Cause, str] = {
+    "timestamp": "Move the time into the newest message, or state it once and keep it.",
+    "random id": "Move the id into the newest message, or out of the prompt.",
+    "tool order": "Send the tools in a fixed order.",
+    "key order": "Write schemas and arguments with their keys in a fixed order.",
+    "dropped reasoning": "Send earlier reasoning back as it came.",
+    "edited history": "Append corrections, and rewrite old messages seldom and many at once.",
+    "changed model": "Each model has its own cache, so switch when the prompt is short.",
+    "changed tools": "Declare all tools from the start, and say in a message which are allowed.",
+    "changed system prompt": "Keep the system prompt fixed, and put what changes in messages.",
+    "changed setting": "Choose the level of reasoning once, or change it when the prompt is short.",
+    "missing marker": "Put `cache_control` on the system prompt and on the newest message.",
+    "expired": "Use the longer lifetime, or renew the entry; `cache compare` prices both.",
+    "compaction": "That is a compaction's price; `cache compare` prices other thresholds.",
+    "unexplained": _LOOK_CLOSER,
+}
+
+
+@frozen
+class Share:
+    """All the findings of one cause."""
+
+    cause: Cause
+    findings: tuple[Finding, ...]  # worst first
+    remedy: str
+
+    @property
+    def loss(self) -> str:
+        return loss_of(self.findings)
+
+
+def shares(report: Audit) -> list[Share]:
+    by_cause = defaultdict[Cause, list[Finding]](list)
+    for finding in worst_first(report):
+        by_cause[finding.broken.cause].append(finding)
+    found = [
+        Share(cause, tuple(its), _in_common(report) if cause == "unexplained" else _REMEDIES[cause])
+        for cause, its in by_cause.items()
+    ]
+    weigh = _weigher(report)
+    return sorted(found, key=lambda share: sum(map(weigh, share.findings)), reverse=True)
+
+
+def worst_first(report: Audit) -> list[Finding]:
+    return sorted(report.findings, key=_weigher(report), reverse=True)
+
+
+def _weigher(report: Audit) -> Callable[[Finding], float]:
+    """By dollars, or by tokens if some prices are unknown or nothing is charged."""
+    if report.cost:
+        return lambda finding: finding.cost or 0.0
+    return lambda finding: finding.broken.tokens
+
+
+def headline(report: Audit) -> str:
+    if not report.findings:
+        return f"Nothing was lost that a cache could have served. {bill(report)}".strip()
+    worst = shares(report)[0]
+    why = (
+        "for no reason that the log states" if worst.cause == "unexplained" else f"({worst.cause})"
+    )
+    requests = counted(len(worst.findings), "request")
+    return f"{requests} lost the cache {why}: {worst.loss}. {worst.remedy}"
+
+
+def bill(report: Audit) -> str:
+    """What was paid, and the least that could have been. Empty for a log without counts."""
+    if not any(request.counted for request in report.series):
+        return ""
+    if all(request.usage.cache_read is None for request in report.series if request.counted):
+        served = "The server did not say what its cache served."
+    else:
+        served = f"The cache served {report.hit_rate:.1%} of the prompts' tokens."
+    if not report.paid or report.cost is None:
+        return served
+    least = money(report.paid - report.cost)
+    return f"Paid {money(report.paid)}; with no miss, it would have been {least}. {served}"
+
+
+def loss_of(findings: tuple[Finding, ...]) -> str:
+    tokens = counted(sum(finding.broken.tokens for finding in findings), "token")
+    cost = total(finding.cost for finding in findings)
+    return f"about {tokens} lost" + ("" if cost is None else f" ({money(cost)})")
+
+
+def money(dollars: float) -> str:
+    if 0 < dollars < 0.0001:
+        return "under $0.0001"
+    return f"${dollars:,.2f}" if dollars >= 1 else f"${dollars:,.4f}"
+
+
+def remarks(report: Audit) -> Iterator[str]:
+    yield from report.notes
+    if report.cost is None:
+        yield "Some models' prices are unknown; --prices gives them."
+    if not report.compared and not report.findings:
+        yield "No request continues another, so nothing was compared."
+    if uncounted := report.requests - len(report.series):
+        yield f"{counted(uncounted, 'request')} ended before the provider sent any counts."
+    yield from (f"Skipped {count:,}: {why}." for why, count in report.skipped.items())
+
+
+def _in_common(report: Audit) -> str:
+    """What the unexplained misses share, and where that points."""
+    followers = [r for r in report.series if r.earlier is not None and r.counted]
+    missed = [
+        request
+        for request in followers
+        if request.finding is not None
+        and report.findings[request.finding].broken.cause == "unexplained"
+    ]
+
+    def most(holds: Iterable[bool]) -> int:
+        number = sum(holds)
+        return number if number >= _MOST * len(missed) else 0
+
+    def before(request: Request) -> Request:
+        return report.series[request.earlier or 0]
+
+    facts, when = [], ""
+    for mark in ("user message", "new version"):
+        usual = sum(mark in request.after for request in followers) / len(followers)
+        if usual < 0.5 and (number := most(mark in request.after for request in missed)):
+            facts.append(f"{number:,} came first after a {mark}, as {usual:.0%} of all requests do")
+            when = " between turns"
+    if cold := most(not request.usage.cache_read for request in missed):
+        facts.append(f"{cold:,} read nothing, not even the system prompt")
+    if number := most((r.usage.input or 0) < (before(r).usage.input or 0) for r in missed):
+        facts.append(f"{number:,} were shorter than the request before, so something was removed")
+    pauses = [r.time - then for r in missed if r.time and (then := before(r).time)]
+    if pauses:
+        facts.append(f"the median pause before one was {statistics.median(pauses):,.0f} s")
+    advice = _AT_THE_START.format(when=when) if cold else _LOOK_CLOSER
+    return f"Of these, {'; '.join(facts)}. {advice}" if facts else advice

@@ -1,0 +1,70 @@
+"""One request to a model, as much of it as a log has kept."""
+
+from datetime import datetime
+from typing import Any, Literal
+
+from attrs import frozen
+
+from addenda._util.figures import count
+from addenda._util.log import ignoring
+from addenda.context._api import Usage
+from addenda.models._api import Prices
+
+Mark = Literal["user message", "compaction", "edit", "new version"]
+
+
+@frozen
+class Entry:
+    """A request's body, or its counts, or both. With `skipped`, it is something else."""
+
+    place: str  # such as "line 7"
+    body: dict[str, Any] | None = None
+    skipped: str = ""
+    model: str = ""
+    usage: Usage | None = None
+    time: float | None = None  # when it was sent, in seconds since 1970
+    conversation: str | None = None  # where the log says
+    setting: str = ""  # the level of reasoning, a change of which loses the cache
+    after: frozenset[Mark] = frozenset()  # what happened since the conversation's last request
+    lasts_an_hour: bool = False  # what it wrote to the cache
+    prices: Prices | None = None  # that the log's own costs imply
+
+
+def seconds_of(time: object) -> float | None:
+    """From ISO 8601, or from seconds, milliseconds or nanoseconds since 1970."""
+    with ignoring(ValueError, TypeError, OverflowError):
+        if isinstance(time, str) and not time.isdigit():
+            return datetime.fromisoformat(time).timestamp()
+        number = float(time)  # type: ignore[arg-type]
+        return next((number / unit for unit in (1, 1e3, 1e9) if 0 < number / unit < 1e10), None)
+    return None
+
+
+def usage_in(fields: object) -> Usage | None:
+    """From the `usage` object of any of the three wires."""
+
+    def first(*paths: str) -> int | None:
+        found = (count(fields, *path.split(".")) for path in paths)
+        return next((number for number in found if number is not None), None)
+
+    read = first(
+        "cache_read_input_tokens",
+        "prompt_tokens_details.cached_tokens",
+        "input_tokens_details.cached_tokens",
+        "cached_input_tokens",
+        "prompt_cache_hit_tokens",
+    )
+    written = first(
+        "cache_creation_input_tokens",
+        "prompt_tokens_details.cache_write_tokens",
+        "prompt_tokens_details.cache_creation_tokens",
+        "input_tokens_details.cache_write_tokens",
+        "cache_write_input_tokens",
+    )
+    if (total := first("prompt_tokens", "input_tokens")) is None:
+        return None
+    is_messages = first("cache_read_input_tokens", "cache_creation_input_tokens") is not None
+    cached = (read or 0) + (written or 0)
+    if cached > total or (is_messages and first("prompt_tokens") is None):
+        total += cached  # Anthropic's count leaves out what was cached
+    return Usage(total, read, written, first("completion_tokens", "output_tokens"))

@@ -1,0 +1,75 @@
+"""Logs of whole requests: bare bodies, the recorder's lines, HAR and LiteLLM's payloads."""
+
+import json
+import re
+from typing import Any
+
+from attrs import evolve
+
+from addenda._util.figures import dollars, field_at
+from addenda._util.log import ignoring
+from addenda.context._api import Usage
+from addenda.errors import ConfigError
+from addenda.lab._audit._blocks import is_request, is_stateful
+from addenda.lab._audit._formats.entry import Entry, seconds_of, usage_in
+
+VERSION = 1  # of the lines that the recorder writes
+_WRAPPERS = ("request", "body", "request_body", "proxy_server_request", "postData", "text")
+_TIMES = ("time", "startTime", "startedDateTime", "timestamp")
+_USAGES = (("usage",), ("response", "usage"), ("metadata", "usage_object"))
+# These take a prompt too, but use no cache.
+_NOT_A_PROMPT = re.compile(r"/(count_tokens|input_tokens|embeddings|moderations|tokenize)\b")
+
+
+def request_entry(value: Any, place: str) -> Entry:
+    around = value if isinstance(value, dict) else {}
+    if around.get("addenda_record", VERSION) != VERSION:
+        raise ConfigError(f"{place} was recorded by a newer addenda; upgrade to read it")
+    if around.get("cache_hit") in (True, "True") or around.get("status") == "failure":
+        return Entry(place, skipped="the gateway failed, or answered from its own cache")
+    body, usage = _body(_of_litellm(around) or value), _usage(around)
+    time = seconds_of(next(filter(None, map(around.get, _TIMES)), None))
+    if body and is_stateful(body):
+        return Entry(place, skipped="its history is kept by the server")
+    if body:
+        model, long = str(body.get("model") or ""), _lasts_an_hour(around)
+        return Entry(place, body, model=model, usage=usage, time=time, lasts_an_hour=long)
+    if usage and "call_type" in around:  # LiteLLM, told to keep no messages
+        session = f"litellm {around.get('session_id') or place}"
+        model = str(around.get("model"))
+        return Entry(place, model=model, usage=usage, time=time, conversation=session)
+    return Entry(place, skipped="not a request to a model")
+
+
+def _of_litellm(payload: dict[str, Any]) -> dict[str, Any] | None:
+    """Its standard payload keeps the tools and settings apart from the messages."""
+    match payload:
+        case {"messages": [{"content": "redacted-by-litellm"}]}:
+            return {"model": payload.get("model")}
+        case {"model_parameters": dict(parameters), "messages": list(messages)}:
+            return parameters | {"model": payload.get("model"), "messages": messages}
+    return None
+
+
+def _body(value: Any) -> dict[str, Any] | None:
+    while isinstance(value, dict) and not is_request(value):
+        if _NOT_A_PROMPT.search(str(value.get("url") or value.get("path"))):
+            break
+        value = next((value[name] for name in _WRAPPERS if value.get(name)), None)
+        if isinstance(value, str):
+            with ignoring(ValueError):
+                value = json.loads(value)
+    return value if is_request(value) else None
+
+
+def _usage(around: dict[str, Any]) -> Usage | None:
+    places = (field_at(around, *path) for path in _USAGES)
+    usage = next(filter(None, map(usage_in, filter(None, places))), None)
+    usage = usage or (usage_in(around) if "call_type" in around else None)
+    cost = dollars(around, "response_cost") or dollars(around, "spend")
+    return usage and evolve(usage, cost=cost or dollars(around, "usage", "cost"))
+
+
+def _lasts_an_hour(around: dict[str, Any]) -> bool:
+    writes = (field_at(around, *path, "cache_creation") for path in _USAGES)
+    return any(field_at(each, "ephemeral_1h_input_tokens") for each in writes)
