@@ -229,6 +229,47 @@ def test_the_loss_is_the_rest_of_the_old_prompt_at_the_price_of_a_miss(write):
     assert listed.cost == pytest.approx(1002 * 2.4e-6)
 
 
+LONG = "Follow these rules. " * 400
+
+
+def causes(report):
+    return [finding.broken.cause for finding in report.findings]
+
+
+def test_tools_that_litellm_keeps_apart_are_compared_too(write):
+    def payload(body):
+        settings = {"tools": body.pop("tools")}
+        return body | {"call_type": "acompletion", "model_parameters": settings}
+
+    bodies = [request("chat", 1), request("chat", 2, tools=("edit", "read"))]
+    assert causes(audit(write(map(payload, bodies)))) == ["tool order"]
+
+
+def test_claude_codes_billing_line_is_named_once_and_hides_no_break(write):
+    def billed(n):
+        line = f"x-anthropic-billing-header: cc_version=2.1.0; cch={n:05x};"
+        texts = line, "Be kind." if n > 2 else "Be brief."
+        return request("messages", n, system=[{"type": "text", "text": text} for text in texts])
+
+    report = audit(write(map(billed, range(5))))
+    assert [(f.later, f.broken.path) for f in report.findings] == [("line 4", "$.system[1].text")]
+    assert ["billing line" in note for note in report.notes] == [True]
+
+
+def test_a_clock_on_top_of_one_shot_requests_loses_what_they_share(write):
+    log = [talk(f"question {n}", system=f"It is 10:0{n}. {LONG}") for n in range(3)]
+    report = audit(write(log))
+    assert (causes(report), report.conversations) == (["timestamp"] * 2, 3)
+    assert all(2000 < finding.broken.tokens < 2400 for finding in report.findings)
+
+
+def test_a_request_to_claude_without_a_marker_caches_nothing(write):
+    log = [request("messages", n, system=LONG) for n in range(3)]
+    assert causes(audit(write(log))) == ["missing marker"] * 2
+    marked = [body | {"cache_control": {"type": "ephemeral"}} for body in log]
+    assert causes(audit(write(marked))) == []
+
+
 BROKEN = [request("chat", n, system=f"Café \x1b[2J 10:0{n}") for n in range(3)]
 LINES = [json.dumps(body, ensure_ascii=False) for body in BROKEN]
 

@@ -13,6 +13,7 @@ from addenda.context._messages import Place
 from addenda.errors import ConfigError
 from addenda.lab import Rules, compare, measure, probe, tune, with_strategy
 from addenda.lab._cache._findings import answers, findings
+from addenda.lab._cache._page import as_page
 from addenda.lab._cache._recording import recorded, with_state
 from addenda.lab._cache._report import tables
 from addenda.lab._cache._simulator import Traffic, Use
@@ -277,6 +278,34 @@ def test_live_arms_start_cold_and_nothing_goes_unconfirmed(history, server):
     assert len(set(marks)) == 4
     assert [trial.computed for trial in live.trials] == [3 * STEPS] * 3 + [3 * (STEPS - 1)]
     assert "too long" in live.trials[-1].error
+
+
+def test_a_report_overwrites_only_a_report(history, tmp_path):
+    notes, flags = tmp_path / "notes.txt", ["--strategy", "addenda", "--cache", "vllm"]
+    notes.write_text("mine")
+    for kind in ("html", "csv"):
+        command = ["cache", "compare", history.path, *flags, f"--{kind}"]
+        assert in_process(*command, notes).returncode == 2
+        assert [in_process(*command, tmp_path / kind).returncode for _ in "12"] == [0, 0]
+    assert notes.read_text() == "mine"
+
+
+def test_the_headline_says_what_it_is_about(history):
+    def headline(*flags):
+        strategies = "--strategy", "addenda", "--strategy", "rerender", "--cache", "anthropic"
+        shown = in_process("cache", "compare", history.path, *strategies, *flags).stdout
+        return " ".join(shown[shown.index("cheapest") :].split()).partition(", on ")[0]
+
+    assert headline("--sweep", "fold=16k,32k").startswith("cheapest settings for addenda:")
+    assert headline("--switch", "no-markers").endswith("less than rerender)")
+
+
+def test_the_page_has_every_chart_with_whole_labels(history):
+    found = compare(history, strategies=["addenda"], caches=["vllm"], sweep={"pause": [1, 2]})
+    label = "a strategy with a very long name"
+    rows = [evolve(r, cache=f"c{n}", strategy=label) for n in range(60) for r in found.rows]
+    page = as_page(evolve(found, rows=tuple(rows)))
+    assert page.partition("Simulated sweeps")[2].count(f">{label} ") == 60
 
 
 def test_the_command_asks_before_it_sends(history, server):

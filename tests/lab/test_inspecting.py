@@ -99,6 +99,12 @@ def test_blame_says_after_which_calls_the_application_changed_a_key(scripted):
         lab.blame(history, "isopen")
 
 
+@pytest.mark.parametrize("path", ['by_id["1004"]', "by_id['1004']", "by_id.1004"])
+def test_blame_takes_a_quoted_key(path, scripted):
+    scripted(DONE, context={"by_id": {"1004": "open"}})[0].run("go")
+    assert [edit.value for edit in lab.blame(lab.load("last"), path)] == ["open"]
+
+
 def test_reading_a_journal_loads_nothing_heavy_and_every_name_is_there():
     heavy = {"jinja2", "httpx"}
     code = f"import sys, addenda.frontends._commands.reading; print({heavy} & set(sys.modules))"

@@ -1,8 +1,11 @@
 """The lab's pages, in a real browser."""
 
 import json
+import os
 import random
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -15,6 +18,7 @@ from addenda.lab._inspector import inspector_page
 from addenda.models import Call, Reply, Usage
 from addenda.models._api import rules_named
 from addenda.renderers._literals import literal
+from tests.lab.test_bills import EXPIRY, MISS, as_text, pi
 from tests.pictures import picture, showing
 from tests.support import DONE, in_process, run_prompt
 
@@ -214,6 +218,69 @@ def test_keys_step_and_search_narrows(scripted, visit):
     assert texts(page, ".place") == ["t2/i1"]
 
 
+@pytest.fixture(scope="module")
+def long_session(tmp_path_factory):
+    """The example of 300 steps."""
+    home = tmp_path_factory.mktemp("long")
+    script = Path(__file__).parents[2] / "examples/long_session.py"
+    variables = os.environ | {"ADDENDA_HOME": str(home), "ADDENDA_VOCABULARY": "off"}
+    subprocess.run([sys.executable, script], check=True, cwd=home, env=variables)
+    return lab.load(next(home.glob("sessions/*")))
+
+
+def test_a_click_or_a_search_gives_the_history_that_blame_gives(long_session, visit):
+    page = visit(inspector_page(long_session))
+
+    def listed():
+        return list(zip(texts(page, "#edits b"), texts(page, "#edits i"), strict=True))
+
+    for path in ("memory", "shipping.free_above"):
+        page.fill("#search", path)
+        blamed = [(edit.place, edit.who) for edit in lab.blame(long_session, path)]
+        assert listed() == blamed
+    assert ("t17/i6" in dict(blamed), texts(page, ".place")) == (True, list(dict(blamed)))
+    page.click("#edits a[href='#t17/i6']")
+    assert page.text_content("#name") == "t17/i6"
+    after(page, "Escape")
+    assert page.is_hidden("#history")
+    page.click("""[data-path='session["shipping"]["free_above"]'] .key""")
+    assert listed() == blamed
+
+
+def test_a_pinned_step_is_compared_with_another_and_the_address_holds_both(scripted, visit):
+    cells = [f"session['memory'][{key!r}] = {n}" for n, key in enumerate("abac")]
+    agent, _ = scripted(*cells, DONE)
+    agent.run("go")
+    page, memory = visit(page_of(agent), "#t1%2Fi2"), 'session["memory"]'
+    assert after(page, "p", "j", "j") == "t1/i4"
+    differences = [["changed", f'{memory}["a"]', "0", "2"], ["added", f'{memory}["c"]', "3"]]
+    assert marked(page) == differences
+    page.wait_for_url("**#t1/i2..t1/i4")
+    page.reload()
+    assert (page.text_content("#tree-name"), marked(page)) == ("t1/i2 → t1/i4", differences)
+    page.click("#pin")
+    assert marked(page) == differences[1:]
+
+
+def test_a_missing_step_is_said_and_a_traceback_is_in_view(scripted, visit):
+    agent, _ = scripted("1", "for n in range(150): print('line', n)\n1 / 0", DONE)
+    agent.run("go")
+    page = visit(page_of(agent), "#t99/i1")
+    assert page.inner_text("#notice") == "This session has no step t99/i1."
+    assert (after(page, "e"), page.is_hidden("#notice")) == ("t1/i2", True)
+    result, pane = (page.locator(s).bounding_box() for s in ("#entry .error .text", "#entry"))
+    assert pane["y"] < result["y"] + result["height"] <= pane["y"] + pane["height"] + 1
+
+
+def test_a_compaction_is_named_with_what_it_freed(scripted, visit):
+    agent, _ = scripted("print('word ' * 900)", DONE, {"text": "a gist"})
+    agent.run("go")
+    agent.command("/compact")
+    page = visit(page_of(agent), "#compaction")
+    assert page.text_content("#name") == "compaction"
+    assert "Freed" in page.text_content("#entry")
+
+
 def test_the_chart_says_whose_counts_it_shows(scripted, visit):
     replies = billed("1", 2000, 0, 0, 30), billed("2", 2100, 2000, 0, 9), billed("3", 2200, 0, 0, 5)
     agent, _ = scripted(*replies, DONE)
@@ -259,6 +326,9 @@ def test_light_and_dark(visit):
     assert is_dark()
     page.click("#theme")
     assert not is_dark()
+    page.reload()
+    assert not is_dark()
+    page.evaluate("localStorage.clear()")
 
 
 def test_a_step_adds_its_delta_to_the_page_and_not_the_dict(scripted):
@@ -312,4 +382,15 @@ def test_the_comparisons_page_has_charts_and_its_names_stay_text(visit):
         page.emulate_media(color_scheme=scheme)
         papers.add(page.locator(".paper").first.evaluate("paper => getComputedStyle(paper).fill"))
     assert len(papers) == 2
+    assert page.locator("script, img, #planted").count() == 0
+
+
+def test_the_audits_page_leads_with_its_finding_and_a_logs_text_stays_text(visit, tmp_path):
+    log, report = tmp_path / "log.jsonl", tmp_path / "report.html"
+    log.write_text(as_text(pi([*EXPIRY[:2], evolve(MISS, model=MARKUP)])))
+    in_process("cache", "audit", log, "--html", report)
+    page = visit(report.read_text())
+    assert page.inner_text(".lead").startswith("1 request lost the cache (changed model)")
+    assert MARKUP in page.text_content("table")
+    assert page.locator("svg .break").count() == 1
     assert page.locator("script, img, #planted").count() == 0

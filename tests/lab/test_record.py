@@ -14,6 +14,7 @@ import pytest
 
 from addenda.errors import ConfigError
 from addenda.lab._audit import Recorder, audit, first_break
+from tests.lab.test_audit import talk
 from tests.models.formats import FORMATS
 from tests.models.strict import Say
 from tests.servers import Response, Server, failure, says
@@ -140,6 +141,32 @@ def test_addenda_itself_breaks_nothing(kind, log, closing, make_agent):
     report = audit(log)
     assert (report.requests, report.conversations, report.findings) == (4, 1, ())
     assert [first_break(*pair) for pair in pairwise(bodies(log))] == [None] * 3
+
+
+@pytest.mark.parametrize("kind", FORMATS, ids=lambda kind: kind.__name__)
+def test_each_replys_usage_and_timing_are_kept_but_not_its_words(kind, log, closing, make_agent):
+    server = closing(kind())
+    server.responses = [Say("a private answer")]
+    turn = make_agent(server.spec, base_url=closing(Recorder(server.url, log)).url).run("go")
+    line, (request,) = json.loads(log.read_text()), audit(log).series
+    assert (line["status"], 0 <= line["first_byte_seconds"] <= line["seconds"]) == (200, True)
+    assert request.counted
+    assert (request.usage.input, request.usage.output) == (turn.usage.input, turn.usage.output)
+    assert "a private answer" not in log.read_text()
+
+
+def test_the_plugin_asserts_that_any_agents_requests_only_grew(server, growing_requests):
+    def send(*conversations):
+        with growing_requests(server.url) as url:
+            for texts in conversations:
+                httpx.post(f"{url}/chat/completions", json=talk(*texts)).raise_for_status()
+
+    server.respond = lambda _: says("ok")
+    send("q", "qar")
+    with pytest.raises(pytest.fail.Exception, match=r"breaks at \$.messages\[2\]"):
+        send("q", "qar", "qaRbs")
+    with pytest.raises(pytest.fail.Exception, match="none was checked"):
+        send("q")
 
 
 def completion(request):

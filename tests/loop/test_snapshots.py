@@ -1,6 +1,10 @@
+import itertools
+
 import pytest
+from syrupy.filters import props
 
 from addenda.models import Reply
+from addenda.testing._snapshots import PromptExtension
 
 
 def stock(sku: str) -> dict:
@@ -29,3 +33,13 @@ def test_a_whole_prompt(scripted_agent, prompt_snapshot, actions):
     agent.run("And my total?")
 
     assert agent.model.prompts[-1] == prompt_snapshot
+
+
+def test_an_excluded_key_is_left_out_of_the_block_and_the_deltas(scripted_agent):
+    ticks = itertools.count(7001)
+    agent = scripted_agent("1", {"text": "ok"}, context=lambda: {"clock": next(ticks), "kept": 1})
+    agent.run("go")
+    prompt, extension = agent.model.prompts[-1], PromptExtension()
+    assert 'session["clock"] = 700' in extension.serialize(prompt)
+    text = extension.serialize(prompt, exclude=props("clock"))
+    assert ('"clock"' in text, '"kept"' in text) == (False, True)

@@ -184,8 +184,8 @@ def _compare_log(
     lines = ["A fold also takes detail from the model, which no price shows."]
     if found.error is not None and found.error_where_explained is not None:
         lines.append(
-            f"The simulated cache reads {found.error:+.2%} beside the provider's counts, and "
-            f"{found.error_where_explained:+.2%} without the requests that changed a setting or "
+            f"The simulated cache reads {found.error:+z.2%} beside the provider's counts, and "
+            f"{found.error_where_explained:+z.2%} without the requests that changed a setting or "
             "missed for no stated reason."
         )
     for line in lines:

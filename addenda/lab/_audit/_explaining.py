@@ -149,4 +149,4 @@ def _in_common(report: Audit) -> str:
     if pauses:
         facts.append(f"the median pause before one was {statistics.median(pauses):,.0f} s")
     advice = _AT_THE_START.format(when=when) if cold else _LOOK_CLOSER
-    return f"Of these, {'; '.join(facts)}. {advice}" if facts else advice
+    return f"What they have in common: {'; '.join(facts)}. {advice}" if facts else advice

@@ -56,9 +56,8 @@ class Tap:
             event = json.loads(data) if data.lstrip().startswith(b"{") else None
             self.is_whole |= field_at(event, "type") in _LAST_EVENTS
             cached, fresh = (count(event, "timings", name) for name in ("cache_n", "prompt_n"))
-            if (
-                cached is not None and fresh is not None
-            ):  # llama.cpp, even if usage is not asked for
+            # llama.cpp gives these even if usage is not asked for.
+            if cached is not None and fresh is not None:
                 details = {"prompt_tokens_details": {"cached_tokens": cached}}
                 output = count(event, "timings", "predicted_n") or 0
                 counts = {"prompt_tokens": cached + fresh, "completion_tokens": output}

@@ -39,9 +39,8 @@ def check_model(
     try:
         with sender_to(model, settings) as sender:
             size = int(max(sender.route.cache_minimum, _LEAST_CACHED) * 1.25)
-            uses = [
-                Use(n, 0, n) for n in (2 * size, 2 * size, _SMALL_REQUEST, _SMALL_REQUEST)
-            ]  # at most
+            largest = (2 * size, 2 * size, _SMALL_REQUEST, _SMALL_REQUEST)
+            uses = [Use(tokens, 0, tokens) for tokens in largest]
             if confirm(bill_for(sender.route, settings, uses)):
                 yield from _checks(sender, size, sender.route.vision if vision is None else vision)
     except ModelError as error:
