@@ -297,7 +297,7 @@ def test_the_headline_says_what_it_is_about(history):
         return " ".join(shown[shown.index("cheapest") :].split()).partition(", on ")[0]
 
     assert headline("--sweep", "fold=16k,32k").startswith("cheapest settings for addenda:")
-    assert headline("--switch", "no-markers").endswith("less than rerender)")
+    assert headline("--switch", "clock").endswith("less than rerender)")
 
 
 def test_the_page_has_every_chart_with_whole_labels(history):

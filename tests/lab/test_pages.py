@@ -272,11 +272,8 @@ def test_a_missing_step_is_said_and_a_traceback_is_in_view(scripted, visit):
     assert pane["y"] < result["y"] + result["height"] <= pane["y"] + pane["height"] + 1
 
 
-def test_a_compaction_is_named_with_what_it_freed(scripted, visit):
-    agent, _ = scripted("print('word ' * 900)", DONE, {"text": "a gist"})
-    agent.run("go")
-    agent.command("/compact")
-    page = visit(page_of(agent), "#compaction")
+def test_a_compaction_is_named_with_what_it_freed(long_session, visit):
+    page = visit(inspector_page(long_session), "#compaction")
     assert page.text_content("#name") == "compaction"
     assert "Freed" in page.text_content("#entry")
 

@@ -39,6 +39,11 @@ def audit(
     check_place(html, PAGES)
     check_place(csv, TABLES)
     report = lab.audit(file, prices=None if prices is None else Prices.parse(prices))
+    # The files come first, since a reader such as `head` may close the pipe.
+    if html:
+        save(html, _audit.as_page(report, file.name))
+    if csv:
+        save(csv, _audit.as_csv(report))
     if as_json:
         totals = {"version": 1, "tokens": report.tokens, "cost": report.cost, "paid": report.paid}
         totals |= {"hit_rate": report.hit_rate}
@@ -47,10 +52,6 @@ def audit(
         write_out(json.dumps(totals | found | fields, indent=1))
     else:
         _show(report, None if everything else _SHOWN)
-    if html:
-        save(html, _audit.as_page(report, file.name))
-    if csv:
-        save(csv, _audit.as_csv(report))
     if fail_under is None:
         raise Exit(1 if report.findings else 0)
     least = fail_under / 100 if fail_under > 1 else fail_under
@@ -69,7 +70,6 @@ def record(
     as_json: AsJson = False,
 ) -> None:
     """Log any agent's requests, without credentials, through a proxy on loopback."""
-
     console = make_console(stderr=True)
 
     def warn(problem: str) -> None:
@@ -86,7 +86,6 @@ def record(
 
 
 def _show(report: Audit, limit: int | None) -> None:
-
     console = make_console()
 
     def say(*parts: tuple[str, str]) -> None:
@@ -110,7 +109,9 @@ def _show(report: Audit, limit: int | None) -> None:
         say()
     for finding in _audit.worst_first(report)[:limit]:
         broken = finding.broken
-        where = f"{finding.later}, after {finding.earlier} (conversation {finding.conversation})"
+        file = finding.later.rpartition(", ")[0]  # in a folder of logs
+        earlier = finding.earlier.removeprefix(f"{file}, ")
+        where = f"{finding.later}, after {earlier} (conversation {finding.conversation})"
         loss = f"{where}: {_audit.loss_of((finding,))}"
         if broken.path:
             say((broken.cause, "bold red"), (" at ", ""), (broken.path, "cyan"))

@@ -11,10 +11,15 @@ from addenda.lab._audit._breaks import Cause
 from addenda.lab._audit._results import Audit, Finding, Request, total
 
 _MOST = 0.8  # the share of misses that must have something, for it to be what they have in common
+_FEWEST = 3  # misses, for a likeness among them to mean anything
 _LOOK_CLOSER = "Put `addenda cache record` in front of the agent, to see which bytes differ."
 _AT_THE_START = (
     "So look for what changes at the very start of the prompt{when}: a clock in the system prompt, "
     "tools in another order, or a restart that builds either anew. " + _LOOK_CLOSER
+)
+_NOT_THE_AGENT = (
+    "The requests only grew, so the cause is at the server: it evicted the entry, or a gateway "
+    "sent the request to another machine or account."
 )
 _REMEDIES: dict[Cause, str] = {
     "timestamp": "Move the time into the newest message, or state it once and keep it.",
@@ -135,6 +140,10 @@ def _in_common(report: Audit) -> str:
     def before(request: Request) -> Request:
         return report.series[request.earlier or 0]
 
+    if all(request.has_body for request in missed):
+        return _NOT_THE_AGENT
+    if len(missed) < _FEWEST:
+        return _LOOK_CLOSER
     facts, when = [], ""
     for mark in ("user message", "new version"):
         usual = sum(mark in request.after for request in followers) / len(followers)

@@ -112,6 +112,7 @@ class _Auditor:
             usage=evolve(usage, cost=paid) if counted else usage,
             counted=bool(counted),
             prices=prices,
+            has_body=bool(entry.body),
             time=entry.time,
             earlier=follows,
             after=tuple(sorted(entry.after)),

@@ -31,6 +31,7 @@ class Request:
     usage: Usage
     counted: bool
     prices: Prices | None
+    has_body: bool = False  # so its bytes were compared with those of the request before
     time: float | None = None
     earlier: int | None = None  # the index of the request that it follows
     after: tuple[str, ...] = ()  # what happened since, such as "user message"

@@ -2,6 +2,7 @@
 
 const SERIES = ["cached", "fresh", "output"];
 const FEWEST_SLOTS = 24; // so that a short session's bars are not huge
+const LABEL_WIDTHS = { turn: 48, break: 84 }; // in pixels
 
 const sizeOf = (tokens) => tokens.cached + tokens.fresh + tokens.output;
 const seriesName = (name, reported) => (name === "cached" && !reported ? "reused" : name);
@@ -65,9 +66,10 @@ function makeChart(entries, requests, onPick) {
   const pin = plot.appendChild(el("div", "cursor pinned"));
 
   const slotOf = []; // by entry: how many requests came before it
+  const slotWidth = plot.clientWidth / slots;
   const labelled = { turn: -Infinity, break: -Infinity };
   const mark = (kind, entry, slot) => {
-    const hasRoom = slot - labelled[kind] >= slots / 22 && slot < slots * 0.98;
+    const hasRoom = (slot - labelled[kind]) * slotWidth >= LABEL_WIDTHS[kind] && slot < slots * 0.98;
     if (hasRoom) labelled[kind] = slot;
     const label = hasRoom && el("span", "", entry.cause || entry.name);
     const line = Object.assign(el("div", `mark ${kind}`, label), { title: entry.cause });
