@@ -10,7 +10,7 @@ QUESTION ?= Which version of pandas does constraints.txt pin?
 export QUESTION
 ASK = $(BIN)/addenda run --read-only "$$QUESTION"
 
-.PHONY: approvals sweeps conformance ask tasks crashes stress demo bench compiled test test-slow test-live lint format
+.PHONY: docs approvals sweeps conformance ask tasks crashes stress demo bench compiled test test-slow test-live lint format
 
 demo: $(VENV)/.base
 	@$(BIN)/addenda demo
@@ -53,6 +53,9 @@ bench: $(VENV)/.bench
 
 tasks: $(VENV)/.bench
 	$(BIN)/python -m benchmarks.tasks $(ARGS)
+
+docs: $(VENV)/.dev
+	$(BIN)/python docs/generate.py
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

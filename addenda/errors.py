@@ -18,7 +18,7 @@ ModelFault = Literal["transient", "overflow", "auth", "quota", "refused"]
 
 
 class AddendaError(Exception):
-    """The base of them all."""
+    """The base class of every error that addenda raises."""
 
 
 class ConfigError(AddendaError, ValueError):

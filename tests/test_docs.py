@@ -8,6 +8,7 @@ import pytest
 
 from addenda.models import ScriptedModel, _registry
 from addenda.sandbox._repl import Repl
+from docs import generate
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
@@ -78,3 +79,8 @@ def test_links_lead_somewhere(page):
         if anchor:
             titles = re.findall(r"^#+ (.*)", target.read_text(), re.M)
             assert anchor in [re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles]
+
+
+@pytest.mark.parametrize("page", generate.PAGES, ids=lambda page: page.name)
+def test_the_generated_reference_is_current(page):
+    assert page.read_text() == generate.PAGES[page](), "run `make docs`"

@@ -17,7 +17,7 @@ from tests.support import addenda, in_process
 
 ROOT = Path(__file__).parent.parent
 # How far a figure may be off. Costs move with the prompt's wording, and with the platform's name.
-GUIDES = {"guide-finding-a-change.md": 0, "guide-cheapest-cache.md": 0.15}
+GUIDES = {"guides/finding-a-change.md": 0, "guides/cheapest-cache.md": 0.15}
 FIGURE = r"\d[\d,]*(?:\.\d+)?"
 ANSWER = [
     {"type": "message_start", "message": {"content": [], "usage": {"input_tokens": 1}}},

@@ -1,8 +1,6 @@
 """All that a program may rely on, pinned. A line of a snapshot may be added, but never lost."""
 
-import importlib
 import inspect
-import pkgutil
 import typing
 
 import attrs
@@ -10,19 +8,14 @@ import pytest
 import typer
 from syrupy.extensions.single_file import SingleFileSnapshotExtension, WriteMode
 
-import addenda
 from addenda.frontends._cli import make_app
 from addenda.frontends._paperclip._flags import command as paperclip_command
+from docs.generate import public_modules
 
 
 class Text(SingleFileSnapshotExtension):
     _write_mode = WriteMode.TEXT
     file_extension = "txt"
-
-
-def public_modules():
-    names = (found.name for found in pkgutil.walk_packages(addenda.__path__, "addenda."))
-    return [addenda, *(importlib.import_module(name) for name in names if "._" not in name)]
 
 
 def public_objects():

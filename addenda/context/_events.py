@@ -1,6 +1,6 @@
 """All that happens in a session. The journal stores these; every view is made from them.
 
-The names and fields of the stored events are the journal's format (docs/journal.md).
+The names and fields of the stored events are the journal's format (docs/reference/journal.md).
 """
 
 from typing import Literal

@@ -11,7 +11,7 @@ from addenda.sandbox._refusals import Grant
 
 @frozen(kw_only=True)
 class Cell:
-    """The result of one cell. docs/sandbox.md describes the fields."""
+    """The result of one cell. docs/reference/sandbox.md describes the fields."""
 
     place: str  # such as "t1/i2", by which `recall` knows it
     status: CellStatus

@@ -20,7 +20,7 @@ def _paths(help: str) -> Option:
 
 
 class SandboxKeywords(TypedDict, total=False):
-    """What `Sandbox` takes besides its workspace and tools. docs/sandbox.md describes them."""
+    """What `Sandbox` takes besides its workspace and tools. See docs/reference/sandbox.md."""
 
     timeout: Annotated[
         float | None, Option(120, check_amounts, "Seconds that a cell may run (120).")

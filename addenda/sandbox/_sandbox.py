@@ -36,7 +36,7 @@ class Sandbox:
     Cells may read and write in `workspace` and a private temp folder. `tools` run on the host,
     and cells call them by name. With `allow_programs`, cells may start programs, within the same
     walls. They see `context`, a mapping or a function that gives one, as keys of `session`,
-    and start with copies of `variables`. docs/sandbox.md describes the other keywords.
+    and start with copies of `variables`. docs/reference/sandbox.md describes the other keywords.
     """
 
     def __init__(

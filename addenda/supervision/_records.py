@@ -1,4 +1,4 @@
-"""What happens in a supervised run. The names and fields are its format (docs/supervise.md)."""
+"""What happens in a supervised run. The names and fields here are its stored format."""
 
 from typing import Literal
 

@@ -46,7 +46,7 @@ async def supervise(
     home: Home = None,
     on_event: Callable[[Event], None] | None = None,
 ) -> Outcome:
-    """Keep an agent of the kind `agent` at work on `goal`. docs/supervise.md has the keywords."""
+    """Keep an agent of the kind `agent` at work on `goal`. See docs/guides/supervise.md."""
     check_amounts(step_timeout=step_timeout, grace=grace, max_cost=max_cost)
     check_counts(max_turns_per_step=max_turns_per_step, context_limit=context_limit)
     if max(len(rules or ""), len(message or "")) > MAX_TEXT_CHARS:

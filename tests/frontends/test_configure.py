@@ -104,7 +104,7 @@ def test_a_terminal_is_asked_for_permission(tmp_path, workspace):
 
 
 def test_the_manuals_reference_is_the_op_tables(workspace):
-    manual = (Path(__file__).parents[2] / "docs/tools.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/reference/tools.md").read_text()
     assert addenda("tools", "--cwd", workspace).stdout in manual
 
 

@@ -19,9 +19,10 @@ from addenda.sandbox._channel import Garbage, ReportReader, pack_report, receive
 from addenda.sandbox._options import new_repl
 from addenda.sandbox._process import WorkerProcess
 from addenda.sandbox._reports import read_digest, read_restored, read_save
+from tests.mutation import EFFORT
 from tests.support import alive, eventually, exact, seen_from_outside, states
 
-ROUNDS = int(os.environ.get("FUZZ_ROUNDS", "30"))
+ROUNDS = 30 * EFFORT
 ODD = (
     *(None, True, 0, -1, 1 << 70, 7**6000, float("nan"), "", "x", "\ud800\0\n", "y" * 20_000),
     *([], {}, ["x"], [[]], [7**6000], {"": None}, {"k": "v"}, {"k": {"k": []}}),

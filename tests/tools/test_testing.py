@@ -3,7 +3,7 @@ from pathlib import Path
 
 from addenda import lab
 
-GUIDE = Path(__file__).parents[2] / "docs/guide-embedding.md"
+GUIDE = Path(__file__).parents[2] / "docs/guides/embedding.md"
 
 
 def test_the_embedding_guides_own_test_passes(scripted_agent):

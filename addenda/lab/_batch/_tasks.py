@@ -17,7 +17,7 @@ from addenda.errors import ConfigError
 
 @frozen
 class Task:
-    """One task of a batch. The fields are the keys of a line of tasks (docs/batch.md)."""
+    """One task of a batch. The fields are the keys of a line of tasks (docs/guides/batch.md)."""
 
     id: str
     prompt: str
