@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from addenda.sandbox import Sandbox
     from addenda.tools import tool
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "AddendaError",
     "Agent",

@@ -6,7 +6,7 @@ import contextvars
 import inspect
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -54,14 +54,18 @@ class Stop(threading.Event):
 
 async def to_the_end(work: Callable[[], T], stop: Stop) -> T:
     """Await `work`. A cancellation sets `stop`, and still waits."""
-    future = in_thread(work)
-    while not future.done():
+    await outlast([future := in_thread(work)], stop)
+    return future.result()
+
+
+async def outlast(futures: Collection["asyncio.Future[Any]"], stop: Stop) -> None:
+    """Wait until all are done. A cancellation only sets `stop`."""
+    while not all(future.done() for future in futures):
         try:
-            await asyncio.wait([future])
+            await asyncio.wait(futures)
         except asyncio.CancelledError as cancellation:
             stop.cancellation = cancellation
             stop.set()
-    return future.result()
 
 
 async def stoppable(work: Callable[[threading.Event], T]) -> T:

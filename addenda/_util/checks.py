@@ -1,10 +1,13 @@
 """Checks of arguments, each with one wording wherever it is needed. They name what is wrong."""
 
+import re
 import typing
 from collections.abc import Callable
 from typing import Any
 
 from addenda.errors import ConfigError
+
+HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)  # as HTTP allows one
 
 
 def check_flags(**flags: object) -> None:

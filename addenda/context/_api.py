@@ -49,13 +49,14 @@ from addenda.context._messages import (
     sendable,
     stated_sum,
 )
-from addenda.context._meter import FOLD_ABOVE, Meter, has_moved_noticeably
+from addenda.context._meter import FOLD_ABOVE, FRAMING_TOKENS, Meter, has_moved_noticeably
 from addenda.context._parcels import MAX_PARCEL_BYTES, Parcel, pack
 from addenda.context._plain import Data, copy_plain, to_plain, to_plain_dict
 from addenda.context._policy import (
     GIST_SHARE,
     KEPT_SHARE,
     MAX_TRIES,
+    MOST_GIST_TOKENS,
     Decision,
     Policy,
     Situation,
@@ -81,12 +82,14 @@ from addenda.context._words import check_room, make_note, not_blank
 __all__ = [
     "DEFAULT_BUDGET",
     "FOLD_ABOVE",
+    "FRAMING_TOKENS",
     "GIST_SHARE",
     "IGNORED",
     "KEPT_SHARE",
     "MAX_PARCEL_BYTES",
     "MAX_SOURCE_BYTES",
     "MAX_TRIES",
+    "MOST_GIST_TOKENS",
     "NO_USAGE",
     "RESERVED_KEYS",
     "TOOL_NAME",

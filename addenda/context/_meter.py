@@ -25,7 +25,7 @@ from addenda.context._vocabulary import Vocabulary
 FOLD_ABOVE = 0.8
 _NOTICEABLE = 0.05  # of the window
 _USUAL_WINDOW = 200_000  # tokens, where it is not known
-_FRAMING_TOKENS = 4  # the role and the separators around each message
+FRAMING_TOKENS = 4  # the role and the separators around each message
 
 
 @define(eq=False)
@@ -96,7 +96,7 @@ class Meter:
         return [count.tokens * total // max(self._own, 1) for count in self._counts]
 
     def measure(self, text: str) -> int:
-        return self.vocabulary.count(text) + _FRAMING_TOKENS
+        return self.vocabulary.count(text) + FRAMING_TOKENS
 
     def utilization(self, limit: int | None, fold_above: int | None = None) -> Data:
         if limit is not None:

@@ -20,10 +20,8 @@ from attrs import frozen
 from addenda.context._pandas import put_together, taken_apart
 from addenda.context._plain import to_plain
 from addenda.context._rich import RichConverter, bulk_kind, is_key
-from addenda.context._tables import read_table, write_table
+from addenda.context._tables import Buffer, read_table, write_table
 from addenda.errors import StateError
-
-Buffer = bytes | bytearray | memoryview
 
 MAX_PARCEL_BYTES = 1 << 30
 _TAG = "$"

@@ -11,6 +11,7 @@ COMPACT_ABOVE = 0.88  # the model is asked to fold first, at a lower mark
 MAX_TRIES = 3  # at getting a gist, or at making a prompt fit that the provider refuses
 # After a compaction, as shares of the window: the gist, and the recent steps that are kept.
 GIST_SHARE, KEPT_SHARE = 0.08, 0.15
+MOST_GIST_TOKENS = 4000
 _PAST_THRESHOLD = 1.1
 _LEAST_STEPS_APART = 5  # or a threshold that no prompt can meet would cost a gist at every step
 

@@ -21,6 +21,8 @@ _CHUNK_CHARS = 8192
 
 
 class Vocabulary:
+    """Counts tokens: by estimate at first, and exactly once the vocabulary has loaded."""
+
     def __init__(self, mode: str = "download") -> None:
         self._mode = mode
         self._encoding: tiktoken.Encoding | None = None

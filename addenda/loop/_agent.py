@@ -180,10 +180,8 @@ class Agent:
         self, prompt: str, *, on_event: Listener | None = None, **keywords: Unpack[RunKeywords]
     ) -> Turn:
         """`run` for asyncio. Cancelling it stops the cell or the request that is under way."""
-        given, listener = (
-            read_options(RunKeywords, keywords, "run"),
-            on_event or notebook_progress(),
-        )
+        given = read_options(RunKeywords, keywords, "run")
+        listener = on_event or notebook_progress()
         return await self._log.watch(lambda: self._take_turn(prompt, given), listener)
 
     def stream(self, prompt: str, **keywords: Unpack[RunKeywords]) -> AsyncGenerator[Event, None]:
@@ -216,10 +214,8 @@ class Agent:
         """`decide` for asyncio."""
         if not isinstance(answer, bool | Reject):
             raise ConfigError(f"the answer must be True, False or a Reject, not {answer!r:.40}")
-        given, listener = (
-            read_options(RunKeywords, keywords, "decide"),
-            on_event or notebook_progress(),
-        )
+        given = read_options(RunKeywords, keywords, "decide")
+        listener = on_event or notebook_progress()
         return await self._log.watch(lambda: self._decide(request_id, answer, given), listener)
 
     def get(self, name: str) -> Any:

@@ -47,15 +47,16 @@ async def decide(
             parts.decisions.report_unsettled()
         transcript, pending = parts.log.transcript, parts.decisions.pending
         if not is_news and (ended := _turn_that_followed(parts, request_id)):
-            fields = (
-                ended.turn,
-                ended.answer,
-                ended.stop_reason,
-                ended.usage,
-                ended.steps,
-                ended.error,
+            return Turn(
+                number=ended.turn,
+                answer=ended.answer,
+                stop_reason=ended.stop_reason,
+                usage=ended.usage,
+                steps=ended.steps,
+                error=ended.error,
+                value=parts.terms.value_in(ended.answer),
+                pending=pending,
             )
-            return Turn(*fields, value=parts.terms.value_in(ended.answer), pending=pending)
         if any(other.place.turn == transcript.turn for other in transcript.pending.values()):
             parts.repl.checkpoint()  # which saves the call's result
             await in_thread(parts.files.wait)

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from attrs import evolve
 
-from addenda._util.aio import Stop, in_thread, to_the_end
+from addenda._util.aio import Stop, in_thread, outlast, to_the_end
 from addenda.context._api import Image, Place
 from addenda.events import CellEnded, CellStarted, OutputStreamed
 from addenda.loop._assembly import Parts
@@ -128,11 +128,7 @@ class Cells:
             for task in running:
                 if not task.cancelling():
                     task.cancel()
-            try:
-                await asyncio.wait(running)
-            except asyncio.CancelledError as cancellation:
-                stop.cancellation = cancellation
-                stop.set()
+            await outlast(running, stop)
 
     async def _run(
         self, place: Place, code: str, by: Literal["model", "user"], stop: Stop

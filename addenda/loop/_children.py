@@ -81,11 +81,10 @@ class Children:
     def _count_one_more(self) -> None:
         if self._depth >= MOST_DEPTH:
             raise RuntimeError(f"children may be only {MOST_DEPTH} deep; do this task yourself")
-        if turn := self._parts.current.turn:
-            if (task := asyncio.current_task()) and len(turn.children) < MOST_IN_A_TURN:
-                return turn.children.append(task)
-            raise RuntimeError(f"a turn may have only {MOST_IN_A_TURN} children")
-        return None
+        if (turn := self._parts.current.turn) and (task := asyncio.current_task()):
+            if len(turn.children) >= MOST_IN_A_TURN:
+                raise RuntimeError(f"a turn may have only {MOST_IN_A_TURN} children")
+            turn.children.append(task)
 
     async def _run(
         self, task: str, given: RunKeywords, model: str | None, *, fork: bool, copy: bool

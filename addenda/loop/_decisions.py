@@ -42,7 +42,8 @@ class Decisions:
     async def settle(self, request_id: str, answer: bool | Reject) -> None:
         """Record the decision, and make the call if it is allowed. A second one does nothing."""
         if not (deferred := self._log.transcript.pending.get(request_id)):
-            return self._check_decided(request_id, bool(answer))
+            self._check_decided(request_id, bool(answer))
+            return
         call = self._call(deferred) if answer else None  # before anything is recorded
         root = self._repl.backend.access.workspace
         if call and deferred.workspace != (str(root) if root else None):
@@ -51,7 +52,7 @@ class Decisions:
         self._log.record(decided := CallDecided(request_id, bool(answer), reason))
         await in_thread(self._log.sync)
         text = await self._make(call, deferred) if call else _declined(deferred, decided)
-        return self._log.record(CallSettled(request_id, text))
+        self._log.record(CallSettled(request_id, text))
 
     def report_unsettled(self) -> None:
         """Of calls that a crash or a cancellation left with a decision and no outcome."""

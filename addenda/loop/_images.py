@@ -102,11 +102,12 @@ class PromptImages:
         """Before a request: drop those that this model cannot see, and those that are lost."""
         images = self._log.transcript.images
         if not self._routing.route.vision:
-            return self._drop(images, "this model cannot see them")
+            self._drop(images, "this model cannot see them")
+            return
         stored = [image for image in images if image.blob not in self._found]
         self._found.update(image.blob for image in stored if _is_there(image))
         lost = [image for image in stored if image.blob not in self._found]
-        return self._drop(lost, "they are no longer in the blob store")
+        self._drop(lost, "they are no longer in the blob store")
 
     def mend(self, error: ModelError) -> bool:
         """Answer a refusal that is about images. Returns whether it was one."""

@@ -128,8 +128,17 @@ class TurnLoop:
         untold = [name for name in names if name in known or name.startswith("_")]
         if names:
             await in_thread(lambda: self._parts.repl.put(opening.variables, str(place)))
-        terms = opening.instructions, opening.typed
-        self._log.record(TurnStarted(place.turn, text, opening.images, opening.by, names, *terms))
+        self._log.record(
+            TurnStarted(
+                place.turn,
+                text,
+                images=opening.images,
+                by=opening.by,
+                variables=names,
+                instructions=opening.instructions,
+                typed=opening.typed,
+            )
+        )
         text = f"{text}\n{GIVEN_AGAIN.format(names=', '.join(untold))}" if untold else text
         ending = _Ending("cancelled")
         try:
@@ -288,25 +297,42 @@ class TurnLoop:
         transcript, place, stop = self._log.transcript, self._turn.place, Stop()
         if transcript.last_cell and transcript.last_cell.place.turn == place.turn:
             await to_the_end(self._parts.files.wait, stop)
-        reason, answer, usage = ending.reason, ending.answer, transcript.turn_usage
-        files = without_ignored(self._parts.files.of_turn(place.turn))
-        shown = worth_showing(files)
-        kinds: dict[str, str] = {change.path: change.kind for change in shown[:_MOST_FILES_NAMED]}
-        facts = place.step, transcript.hash, ending.error, kinds, len(shown) - len(kinds)
-        self._log.record(TurnEnded(place.turn, reason, answer, usage, *facts))
+        turn = Turn(
+            number=place.turn,
+            answer=ending.answer,
+            stop_reason=ending.reason,
+            usage=transcript.turn_usage,
+            steps=place.step,
+            error=ending.error,
+            value=ending.value,
+            images=tuple(self._turn.images),
+            pending=self._parts.decisions.pending,
+            files=tuple(without_ignored(self._parts.files.of_turn(place.turn))),
+        )
+        self._log.record(_end_of(turn, transcript.hash))
         await stoppable(lambda _: self._save())
         stop.raise_if_set()
-        results = (
-            ending.value,
-            tuple(self._turn.images),
-            self._parts.decisions.pending,
-            tuple(files),
-        )
-        return Turn(place.turn, answer, reason, usage, place.step, ending.error, *results)
+        return turn
 
     def _save(self) -> None:
         self._parts.repl.checkpoint()  # each checkpoint also saves the variables to disk
         self._log.sync()
+
+
+def _end_of(turn: Turn, prompt_hash: str) -> TurnEnded:
+    shown = worth_showing(turn.files)
+    kinds: dict[str, str] = {change.path: change.kind for change in shown[:_MOST_FILES_NAMED]}
+    return TurnEnded(
+        turn=turn.number,
+        stop_reason=turn.stop_reason,
+        answer=turn.answer,
+        usage=turn.usage,
+        steps=turn.steps,
+        hash=prompt_hash,
+        error=turn.error,
+        files=kinds,
+        more_files=len(shown) - len(kinds),
+    )
 
 
 async def catch_up(parts: Parts, cells: Cells) -> None:

@@ -90,10 +90,8 @@ def _undo(parts: Parts, step: str | None, force: bool, is_redo: bool) -> Undo:
     failed = parts.finish_undo()
     lost = parts.state.rewind()
 
-    saved, last_cell = (
-        log.folder.saved_variables(target).newest_line(),
-        then.transcript.last_finished,
-    )
+    saved = log.folder.saved_variables(target).newest_line()
+    last_cell = then.transcript.last_finished
     if saved and last_cell and saved.after != str(last_cell) and "/" in saved.after:
         lost.insert(0, f"the variables are as they were after {saved.after}, their last save")
     effects = [] if is_redo else effects

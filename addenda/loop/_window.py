@@ -14,6 +14,7 @@ from addenda.context._api import (
     GIST_SHARE,
     KEPT_SHARE,
     MAX_TRIES,
+    MOST_GIST_TOKENS,
     Data,
     Decision,
     Message,
@@ -236,7 +237,7 @@ class Window:
 
     def _room(self, stop: int, kept: int) -> float:
         """The tokens that a gist may have, if all before `stop` is folded."""
-        most = min(max(self._aim() * GIST_SHARE, 2 * _LEAST_GIST), 4000)
+        most = min(max(self._aim() * GIST_SHARE, 2 * _LEAST_GIST), MOST_GIST_TOKENS)
         if not (limit := self._routing.route.context_limit):
             return min(most, 1000) if self._fold_above else 1000
         body = self._folds.with_request("", 0, stop)

@@ -30,6 +30,8 @@ _CACHE_FORMAT = 1
 
 @frozen
 class Listed:
+    """One row of `addenda models`."""
+
     model: str  # as --model takes it
     context_limit: int | None
     prices: Prices | None

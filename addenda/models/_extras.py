@@ -6,11 +6,11 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from addenda._util.checks import HEADER_NAME
 from addenda._util.secrets import Secrets
 from addenda.errors import ConfigError
 from addenda.models._presets import PRESETS
 
-_HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _OURS = ("model", "messages", "input", "system", "tools", "stream")
 _FOR_KEYS = re.compile(r'"(?:api_?key|authorization|(?:extra_)?headers|\w*secret\w*)":', re.I)
 
@@ -22,7 +22,7 @@ def parse_headers(headers: Mapping[str, str] | Iterable[str] | None) -> dict[str
     parsed = {}
     for line in headers.splitlines() if isinstance(headers, str) else headers or ():
         name, colon, value = str(line).partition(":")
-        if colon and _HEADER_NAME.fullmatch(name.strip()):
+        if colon and HEADER_NAME.fullmatch(name.strip()):
             parsed[name.strip()] = value.strip()
         elif str(line).strip():
             raise ConfigError("a header is written as 'Name: value'")

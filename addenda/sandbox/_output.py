@@ -13,6 +13,8 @@ _CONTINUATIONS = bytes(range(0x80, 0xC0))  # in UTF-8, the bytes that start no c
 
 
 class Capture:
+    """Keeps up to `limit` bytes of one stream, and shows its start to `on_text` as it comes."""
+
     def __init__(self, limit: int, on_text: Callable[[str], None] | None = None) -> None:
         self.raised: BaseException | None = None  # by `on_text`, which is then not called again
         self._half = limit // 2

@@ -5,6 +5,8 @@ _OVERHEAD_CHARS = 500
 
 
 class Outputs:
+    """What recent cells printed. The oldest is forgotten first."""
+
     def __init__(self) -> None:
         self._held: dict[str, tuple[str, str]] = {}
         self._chars = 0

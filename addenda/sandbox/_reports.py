@@ -19,6 +19,8 @@ _LONGEST_PATH = 4096
 
 @frozen
 class Report:
+    """What a worker says when a cell has ended."""
+
     value: Any = None
     shown: str = ""
     error: str | None = None

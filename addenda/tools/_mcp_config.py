@@ -12,6 +12,7 @@ from urllib.parse import unquote, urlsplit
 
 from attrs import field, frozen
 
+from addenda._util.checks import HEADER_NAME
 from addenda._util.secrets import Secrets
 from addenda.errors import ConfigError
 
@@ -21,7 +22,6 @@ CONNECT_SECONDS = 30.0
 _HTTP_TYPES = ("http", "streamable-http", "streamable_http", "streamableHttp", "sse")
 _VARIABLE = re.compile(r"\$\{(?:env:)?((?:input:[\w-]+)|[A-Za-z_]\w*)(?::-([^}]*))?\}")
 _URL_KEYS = ("serverUrl", "httpUrl")  # other clients' names for `url`
-_HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _HEADER_VALUE = re.compile(r"[\t -~]*")
 
 
@@ -147,7 +147,7 @@ def _parse(entry: object, known: Mapping[str, str]) -> ServerConfig:
             raise ConfigError("url must be an http:// or https:// address")
         settings["headers"] = {name: value.strip() for name, value in table("headers").items()}
         for name, value in settings["headers"].items():
-            if not _HEADER_NAME.fullmatch(name) or not _HEADER_VALUE.fullmatch(value):
+            if not HEADER_NAME.fullmatch(name) or not _HEADER_VALUE.fullmatch(value):
                 raise ConfigError("a header has a character that HTTP does not allow")
     for key in ("timeout", "connect_timeout"):
         if key in given:

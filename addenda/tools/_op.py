@@ -23,6 +23,8 @@ MARK = "__addenda_tool__"
 
 
 class OpKeywords(TypedDict, total=False):
+    """What `tool` and `Op.of` take."""
+
     name: str
     doc: str
     tag: Tag

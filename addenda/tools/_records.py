@@ -22,6 +22,8 @@ _LINE_CHARS = 1000
 
 @attrs.frozen
 class Field:
+    """One field of a record, whichever library defined the record."""
+
     name: str
     hint: Any
     needed: bool

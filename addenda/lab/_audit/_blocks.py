@@ -40,6 +40,8 @@ _ENCODED_TOKENS = 1000  # an image costs about this, however long its base64 is
 
 
 class Section(IntEnum):
+    """The parts of a request, in the order in which a cache reads them."""
+
     MODEL = 0
     TOOLS = 1
     SYSTEM = 2
@@ -49,6 +51,8 @@ class Section(IntEnum):
 
 @frozen(eq=False)
 class Block:
+    """One piece of a request that a cache compares as a whole, such as a tool or a text."""
+
     section: Section
     role: str  # "tool" for a result and "reasoning" for reasoning, on every wire
     path: str  # within its tool or message
@@ -66,6 +70,8 @@ class Block:
 
 @frozen(eq=False)
 class Layout:
+    """One request as its blocks, with what is needed to name the JSON path of each."""
+
     model: str
     blocks: list[Block]
     owners: list[tuple[str, int | None, int]]  # a field, an index into it, and how many blocks

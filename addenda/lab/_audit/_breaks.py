@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from attrs import frozen
 
+from addenda._util.sequences import common_length
 from addenda.errors import ConfigError
 from addenda.lab._audit._blocks import (
     CLOCK,
@@ -102,7 +103,7 @@ def break_between(earlier: Layout, later: Layout, end: int | None = None) -> Bre
     path, was, now = _descend(later.path(at), old.value, new.value)
     if _text(was) == _text(now):  # only who said it, or which call it answers
         was, now = old.key, new.key
-    first = _first_difference(_text(was), _text(now))
+    first = common_length(_text(was), _text(now))
     cause = _cause(old, was, now, first)
     return Break(path, cause, _excerpt(was, first), _excerpt(now, first), lost)
 
@@ -133,11 +134,6 @@ def _descend(path: str, was: Any, now: Any) -> tuple[str, Any, Any]:
         if json.dumps(a) != json.dumps(b):
             return _descend(path + step, a, b)
     return path, was, now
-
-
-def _first_difference(was: str, now: str) -> int:
-    pairs = enumerate(zip(was, now, strict=False))
-    return next((i for i, (a, b) in pairs if a != b), min(len(was), len(now)))
 
 
 def _within(pattern: re.Pattern[str], text: str, index: int) -> bool:

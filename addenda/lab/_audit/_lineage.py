@@ -21,6 +21,8 @@ _HOLDERS = 4  # the requests remembered for each block
 
 @frozen(eq=False)
 class Placed:
+    """A request, with the conversation that it was found to belong to."""
+
     number: int
     conversation: int
     layout: Layout
@@ -39,6 +41,8 @@ class _Node:
 
 
 class Lineage:
+    """Takes the requests of a log in order, and finds the one that each continues."""
+
     def __init__(self) -> None:
         self.conversations = 0
         self._root = _Node()

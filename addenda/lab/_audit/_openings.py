@@ -15,6 +15,8 @@ _MOST_REMEMBERED = 1000
 
 
 class Openings:
+    """Remembers how recent conversations began, to compare each new one with them."""
+
     def __init__(self) -> None:
         self._last: dict[str, Placed] = {}  # by how it starts, clocks and ids aside
 

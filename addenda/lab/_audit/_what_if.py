@@ -9,18 +9,19 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from attrs import evolve, frozen
 
-from addenda.context._api import GIST_SHARE, KEPT_SHARE, Usage
+from addenda.context._api import GIST_SHARE, KEPT_SHARE, MOST_GIST_TOKENS, Usage
 from addenda.errors import ConfigError
 from addenda.lab._audit._misses import LEAST_CACHED
 from addenda.lab._audit._results import Audit, Request
 from addenda.models._api import LONG_WRITE, Prices, is_claude, lifetime_name, priced
 
 _FOLDS = (50_000, 100_000)
-_MOST_GIST = 4000  # tokens
 
 
 @frozen
 class Settings:
+    """One way of running the session that is to be priced."""
+
     ttl: float | None = None  # as recorded
     keep_warm: bool = False
     fold: float | None = None
@@ -34,6 +35,8 @@ class Settings:
 
 @frozen
 class Outcome:
+    """What the session costs with one choice of settings."""
+
     settings: str
     dollars: float
     hit_rate: float
@@ -105,7 +108,7 @@ def _simulate(series: Sequence[Request], settings: Settings) -> Iterator[list[Us
                 size = max(held + size - (earlier.usage.input or 0), base)
             cached = min(held, size) if is_alive and earlier.model == request.model else 0
         if settings.fold and size > max(settings.fold, 2 * base):
-            gist = int(min(settings.fold * GIST_SHARE, _MOST_GIST))
+            gist = int(min(settings.fold * GIST_SHARE, MOST_GIST_TOKENS))
             extras.append(_usage(request, settings, size, cached, gist))
             size, cached = base + gist + int(settings.fold * KEPT_SHARE), base
         sizes.append(size)

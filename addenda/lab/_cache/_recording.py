@@ -21,6 +21,8 @@ GIST = " ".join(["word"] * GIST_TOKENS)
 
 @frozen
 class Request:
+    """One prompt of a session, and when it was sent."""
+
     prompt: Prompt
     time: float
     after_fold: bool = False

@@ -19,6 +19,8 @@ _FIGURES = ("tokens", "cached", "written", "computed", "hit_rate", "cost", "doll
 
 @frozen
 class Table:
+    """Figures as text, ready for the terminal or the page."""
+
     title: str
     headings: Sequence[str]
     rows: Sequence[Sequence[str]]

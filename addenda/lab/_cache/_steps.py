@@ -40,11 +40,8 @@ class StepReader:
             raise JournalError("the journal is damaged: a request has no message")
         dialect = dialect_of(prompt.system)
         if not (self._last and prompt.extends(self._last)):
-            self._state, self._bare, self._snapshots = (
-                dialect.read_block(prompt.system.block),
-                [],
-                [],
-            )
+            self._state = dialect.read_block(prompt.system.block)
+            self._bare, self._snapshots = [], []
         for message in prompt.messages[len(self._bare) :]:
             dialect.advance(self._state, message)
             hosts = message.role != "assistant"

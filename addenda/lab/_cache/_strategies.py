@@ -19,6 +19,8 @@ _RESULTS_KEPT = 3
 
 
 class Strategy(Protocol):
+    """A way of carrying state. It turns each of our requests into its own."""
+
     def rewrite(self, step: StepView) -> Prompt:
         """What to send in place of `step.prompt`."""
 

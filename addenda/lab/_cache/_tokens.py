@@ -3,18 +3,17 @@
 import functools
 import json
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Protocol
 
 from attrs import frozen
 
-from addenda.context._api import Message, Prompt, choose_vocabulary, image_tokens
+from addenda._util.sequences import common_length
+from addenda.context._api import FRAMING_TOKENS, Message, Prompt, choose_vocabulary, image_tokens
 from addenda.errors import ModelError
 from addenda.lab._cache._sending import Sender
 from addenda.lab._cache._steps import SNAPSHOT
 from addenda.models._api import ModelSettings, encode_request
-
-_FRAMING_TOKENS = 4  # the role and the separators around each message
 
 
 @frozen(eq=False)
@@ -26,6 +25,8 @@ class Piece:
 
 
 class Tokenizer(Protocol):
+    """Cuts a prompt into pieces, and counts their tokens."""
+
     name: str
 
     def pieces(self, prompt: Prompt) -> list[Piece]: ...
@@ -74,7 +75,7 @@ class TextTokenizer:
         reasoning = message.opaque.data if message.opaque else ""
         text = reasoning + message.text + "".join(call.arguments for call in message.calls)
         talk, opening, state = text.rpartition(f"\n{SNAPSHOT}")
-        yield self._piece(talk if opening else text, _FRAMING_TOKENS)
+        yield self._piece(talk if opening else text, FRAMING_TOKENS)
         yield from (self._piece(image.blob, image_tokens(image)) for image in message.images)
         if opening:  # a rival would give its snapshot a content block of its own
             yield self._piece(opening + state, 0)
@@ -120,8 +121,3 @@ def server_tokenizer(sender: Sender, settings: ModelSettings) -> ServerTokenizer
         return None
     server = ServerTokenizer(sender, settings)
     return server if server.is_offered() else None
-
-
-def common_length(one: Sequence[object], other: Sequence[object]) -> int:
-    pairs = enumerate(zip(one, other, strict=False))
-    return next((index for index, (a, b) in pairs if a != b), min(len(one), len(other)))

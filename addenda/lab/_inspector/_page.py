@@ -2,7 +2,6 @@
 
 import base64
 import hashlib
-import os
 import sys
 from importlib.resources import files
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 import attrs
 import jinja2
 
+from addenda._util.sequences import common_length
 from addenda.context._api import (
     Assign,
     Change,
@@ -88,8 +88,8 @@ def _steps(change: Change, state: Data) -> list[list[Any]]:
 
 def _splice(old: str, new: str) -> tuple[int, int, str]:
     """How many characters stay at the start and at the end, and what goes between."""
-    start = len(os.path.commonprefix([old, new]))  # noqa: RUF071
-    end = len(os.path.commonprefix([old[start:][::-1], new[start:][::-1]]))  # noqa: RUF071
+    start = common_length(old, new)
+    end = common_length(old[start:][::-1], new[start:][::-1])
     return start, end, new[start : len(new) - end]
 
 

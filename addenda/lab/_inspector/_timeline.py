@@ -20,6 +20,8 @@ _BREAKS: dict[str, Kind] = {"fold": "fold", "rebase": "fold", "handoff": "handof
 
 @frozen
 class Tokens:
+    """One request's tokens, for the strip along the steps."""
+
     cached: int
     fresh: int  # with those written to the cache
     output: int
@@ -28,6 +30,8 @@ class Tokens:
 
 @frozen
 class Entry:
+    """One row of the inspector's list: a turn, a step, a fold or a break."""
+
     kind: Kind
     name: str
     time: float
@@ -43,6 +47,8 @@ class Entry:
 
 @frozen
 class Timeline:
+    """All that the inspector shows of a session."""
+
     sessions: tuple[str, ...]
     models: tuple[str, ...]
     cost: float | None
@@ -121,10 +127,8 @@ class _Builder:
                 )
 
     def _add_changes(self, event: Stored) -> None:
-        entry, message = (
-            self.entries[-1],
-            event.message if isinstance(event, ev.MessageAdded) else None,
-        )
+        entry = self.entries[-1]
+        message = event.message if isinstance(event, ev.MessageAdded) else None
         for change in self.cursor.catch_up():
             entry.changes.append(change)
             for path in paths_of(change):

@@ -30,6 +30,8 @@ class NotServed(ModelError):
 
 @frozen
 class HubFile:
+    """One file of a repository on the hub."""
+
     repository: str
     name: str
     size: int

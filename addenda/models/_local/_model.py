@@ -19,6 +19,7 @@ from pathlib import Path
 
 from attrs import evolve
 
+from addenda._util.callbacks import do_nothing
 from addenda._util.extras import require
 from addenda._util.log import ignoring
 from addenda.context._api import Prompt, Reply, Route
@@ -91,7 +92,7 @@ class LocalModel:
             return ["--hf-repo", str(self._source)]
         if not self._file:
             stop = threading.Event()
-            fetcher = Fetcher(self._say, self._settings.on_waiting or _ignore, stop)
+            fetcher = Fetcher(self._say, self._settings.on_waiting or do_nothing, stop)
             sources = [self._source] if self._source else DEFAULT_SOURCES
             try:
                 source = await asyncio.to_thread(fetcher.first_of, sources)
@@ -164,10 +165,6 @@ def _find_engine() -> list[str]:
         raise ConfigError(f"{named} was not found; install llama.cpp, or unset LLAMA_SERVER")
     require("local", "a local: model, without llama.cpp's llama-server,")
     return _EMBEDDED
-
-
-def _ignore(_: object) -> None:
-    pass
 
 
 def _last_lines(fd: int) -> list[str]:

@@ -115,6 +115,8 @@ def _reply(message: Message, options: Options) -> Json:
 
 
 class Decoder:
+    """Puts one reply together from the chunks of its stream."""
+
     def __init__(self) -> None:
         self.finished = self.whole = False
         self._texts: dict[str, list[str]] = {}  # by the field that they came in

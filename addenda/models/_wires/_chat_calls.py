@@ -40,6 +40,8 @@ class _Arguments:
 
 @define
 class PartialCall:
+    """As much of one tool call as has arrived."""
+
     index: object
     id: str = ""
     name: str = ""
@@ -48,6 +50,8 @@ class PartialCall:
 
 
 class PartialCalls:
+    """The tool calls of one reply. It works out which call each new piece belongs to."""
+
     def __init__(self) -> None:
         self.all: list[PartialCall] = []
 

@@ -23,6 +23,8 @@ _SAMPLING_LINE = re.compile(r"^(temperature|top_p)\s+(\d{1,3}(?:\.\d+)?)\s*$", r
 
 @frozen
 class Facts:
+    """What a server says of one model. The defaults stand for what it does not say."""
+
     window: int | None = None
     max_output: int | None = None
     native_tools: bool = True
@@ -71,12 +73,10 @@ def facts_in(entry: Any) -> Facts:
     adaptive = field_at(entry, "capabilities", "thinking", "types", "adaptive", "supported")
     sees = field_at(entry, "capabilities", "image_input", "supported")
     inputs = field_at(entry, "architecture", "input_modalities")
+    if isinstance(inputs, list):
+        sees = "image" in inputs
     return Facts(
-        vision="image" in inputs
-        if isinstance(inputs, list)
-        else sees
-        if type(sees) is bool
-        else None,
+        vision=sees if isinstance(sees, bool) else None,
         window=next(filter(None, (count(entry, field) for field in _WINDOW_FIELDS)), None),
         max_output=count(entry, "max_tokens"),
         native_tools=not isinstance(parameters, list) or "tools" in parameters,

@@ -28,6 +28,8 @@ _idle: dict[asyncio.AbstractEventLoop, tuple[_Clients, object]] = {}
 
 @frozen
 class Endpoint:
+    """A model's server, with the headers for it and the keys to keep out of its errors."""
+
     base_url: str
     headers: dict[str, str] = field(repr=False)
     secrets: tuple[str, ...] = field(repr=False)

@@ -108,6 +108,8 @@ def _reply_blocks(message: Message) -> Iterator[Json]:
 
 
 class Decoder:
+    """Puts one reply together from the events of its stream."""
+
     def __init__(self) -> None:
         self.finished = self.whole = False
         self._blocks: dict[int, Json] = {}

@@ -97,6 +97,8 @@ def _reply_items(message: Message) -> Iterator[Json]:
 
 
 class Decoder:
+    """Puts one reply together from the events of its stream."""
+
     def __init__(self) -> None:
         self.finished = self.whole = False
         self._items: list[Json] = []

@@ -24,6 +24,8 @@ PARAMETERS = {
 
 
 class Decoder(Protocol):
+    """What each wire has for reading one reply: `feed` it the events, then ask for `reply`."""
+
     finished: bool  # the stream's last event has come
     whole: bool  # enough has come for the stream to end
 

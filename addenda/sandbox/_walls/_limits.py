@@ -60,10 +60,8 @@ class Limits:
         headroom = cap - self._shared_bytes() - _tree.memory_in_use(everyone, cap)
         latest = _LATEST if forks_are_seen else _WHILE_FORKS_ARE_UNSEEN
         pause = min(max(headroom / _FASTEST_GROWTH, _SOONEST), latest)
-        before, self._resident = (
-            self._resident,
-            {owner: sum(process.resident for process in tree) for owner, tree in trees.items()},
-        )
+        before = self._resident
+        self._resident = {owner: sum(p.resident for p in tree) for owner, tree in trees.items()}
         if headroom < 0:
             blame = {
                 owner: (max(now - before.get(owner, 0), 0) >> 20, now)

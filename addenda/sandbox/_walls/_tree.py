@@ -22,6 +22,8 @@ def look_through(whole_proc: int) -> None:
 
 @frozen
 class Process:
+    """One process, as /proc describes it."""
+
     pid: int
     name: str
     parent: int

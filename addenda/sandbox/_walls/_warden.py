@@ -94,7 +94,10 @@ class Warden:
             poll.register(fd, select.POLLIN)
         ready = dict(poll.poll(min(max(self._next_look - time.monotonic(), 0), 60) * 1000))
         if self._broker and (events := ready.get(self._broker.listener)):
-            self._broker.answer() if events & select.POLLIN else self._dismiss_broker()
+            if events & select.POLLIN:
+                self._broker.answer()
+            else:
+                self._dismiss_broker()
         if woken in ready:
             signals = os.read(woken, 4096)
             for cause in (cause for cause, number in _SIGNAL_FOR.items() if number in signals):

@@ -27,6 +27,8 @@ _STORES = {dis.opmap["STORE_NAME"], dis.opmap["STORE_GLOBAL"]}
 
 @frozen
 class Compiled:
+    """A cell that is ready to run. Its last expression is apart, since that gives its value."""
+
     statements: CodeType | None
     last_expression: CodeType | None
     passing_names: frozenset[str] = frozenset()  # those that it binds only for a loop or a file
@@ -56,6 +58,8 @@ class Compiled:
 
 
 class Executor:
+    """Compiles cells under a policy, and runs them in one namespace."""
+
     def __init__(
         self, namespace: dict[str, Any], policy: type[Policy] | None, tools: Container[str] = ()
     ) -> None:

@@ -62,6 +62,8 @@ _LEVEL = "under language isolation"
 
 
 class GuardedPolicy(Policy):
+    """Also refuses the interpreter's internals, and guards private attributes."""
+
     @staticmethod
     def may_object_to(source: str) -> bool:
         return True

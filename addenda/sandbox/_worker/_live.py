@@ -20,6 +20,8 @@ def _refuse(*_: object, **__: object) -> NoReturn:
 
 
 class ReadOnlyDict(dict[str, Any]):
+    """A dict in `session` that cells can read but not change. Its copies are ordinary."""
+
     __slots__ = ()
     __setitem__ = __delitem__ = __ior__ = clear = pop = popitem = update = _refuse
 
@@ -36,6 +38,8 @@ class ReadOnlyDict(dict[str, Any]):
 
 
 class ReadOnlyList(list[Any]):
+    """A list in `session` that cells can read but not change. Its copies are ordinary."""
+
     __slots__ = ()
     __setitem__ = __delitem__ = __iadd__ = __imul__ = _refuse
     append = extend = insert = remove = pop = clear = sort = reverse = _refuse
@@ -50,6 +54,8 @@ class ReadOnlyList(list[Any]):
 
 
 class Session(ReadOnlyDict):
+    """`session` itself, of which only the key "memory" can be set."""
+
     __slots__ = ()
 
     def __setitem__(self, key: str, value: object) -> None:  # type: ignore[override]

@@ -15,6 +15,8 @@ _PYTHONS_OWN = frozenset(vars(builtins))
 
 
 class Namespace:
+    """The cells' globals, and the built-in names that we add for them."""
+
     def __init__(self, session: object, guarded: bool) -> None:
         main = sys.modules["__main__"] = types.ModuleType("__main__")
         self.globals = vars(main)

@@ -11,6 +11,8 @@ _flush_c_streams = libc.fflush
 
 
 class Streams:
+    """Installs both streams, and keeps them working whatever a cell does to them."""
+
     def __init__(self) -> None:
         self._own = _install_both()
         with contextlib.suppress(ValueError):  # the symbol has other names off Linux

@@ -33,6 +33,8 @@ _MOST_KEYS = 8
 
 
 class Symbols:
+    """Keeps that table up to date with the cells' namespace."""
+
     def __init__(self, namespace: dict[str, Any]) -> None:
         self._namespace = namespace
         self._names: list[str] = []

@@ -25,6 +25,8 @@ _SECONDS_TO_EXIT = 3
 
 
 class AcpAgent(PromptedAgent):
+    """An agent that runs as a child process, and is spoken to in ACP."""
+
     _child: Child
     _connection: ClientSideConnection
     _can: schema.AgentCapabilities

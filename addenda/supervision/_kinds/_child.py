@@ -34,6 +34,8 @@ def parse_command(line: str) -> list[str]:
 
 
 class Child:
+    """A running agent, with its pipes as asyncio streams. Use it in an `async with`."""
+
     stdin: asyncio.StreamWriter
 
     def __init__(self, command: list[str], cwd: Path) -> None:

@@ -20,26 +20,30 @@ _FORGOTTEN = re.compile(
 
 
 @frozen
-class Dialect:
+class CommandLine:
+    """How one such program is called."""
+
     program: str
     resume_flag: str
     prompt_on_stdin: bool  # where no other user can read it, and its size has no limit
 
 
 def pi(settings: AgentSettings) -> "HeadlessAgent":
-    return HeadlessAgent(settings, Dialect("pi", "--session", prompt_on_stdin=True))
+    return HeadlessAgent(settings, CommandLine("pi", "--session", prompt_on_stdin=True))
 
 
 def omp(settings: AgentSettings) -> "HeadlessAgent":
-    return HeadlessAgent(settings, Dialect("omp", "--resume", prompt_on_stdin=False))
+    return HeadlessAgent(settings, CommandLine("omp", "--resume", prompt_on_stdin=False))
 
 
 class HeadlessAgent(PromptedAgent):
-    def __init__(self, settings: AgentSettings, dialect: Dialect) -> None:
+    """An agent whose program is run anew for each step."""
+
+    def __init__(self, settings: AgentSettings, command_line: CommandLine) -> None:
         super().__init__(settings)
-        self._dialect = dialect
+        self._command_line = command_line
         flags = dict(settings.options)
-        self._command = parse_command(flags.pop("command", dialect.program))
+        self._command = parse_command(flags.pop("command", command_line.program))
         self._command += ["--mode", "json", "--print"]
         self._command += ["--model", settings.model] if settings.model else []
         for name, value in flags.items():
@@ -47,15 +51,21 @@ class HeadlessAgent(PromptedAgent):
         self._warned = settings.yolo
 
     async def step(self, prompt: str) -> StepResult:
-        prompt, dialect, resumed = self._with_context(prompt), self._dialect, self.session_id
+        prompt, command_line, resumed = (
+            self._with_context(prompt),
+            self._command_line,
+            self.session_id,
+        )
         if not self._warned:
             self._warned = True
-            self._tell(Activity("warning", f"addenda cannot approve or confine {dialect.program}"))
-        command = [*self._command, *([dialect.resume_flag, resumed] if resumed else [])]
-        command += [] if dialect.prompt_on_stdin else [prompt]
+            self._tell(
+                Activity("warning", f"addenda cannot approve or confine {command_line.program}")
+            )
+        command = [*self._command, *([command_line.resume_flag, resumed] if resumed else [])]
+        command += [] if command_line.prompt_on_stdin else [prompt]
         events = PiEvents(self._tell)
         async with Child(command, self._settings.cwd) as child:
-            child.stdin.write(prompt.encode() if dialect.prompt_on_stdin else b"")
+            child.stdin.write(prompt.encode() if command_line.prompt_on_stdin else b"")
             child.stdin.close()
             if await self._follow(child, events):
                 return evolve(events.result, cut_short=True, error=None, overflowed=False)

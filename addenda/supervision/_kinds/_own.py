@@ -23,6 +23,8 @@ _UNIONS = (typing.Union, UnionType)
 
 
 class OwnAgent(PromptedAgent):
+    """An `Agent`, as the supervisor drives it."""
+
     def __init__(self, settings: AgentSettings, make: Callable[..., Agent] = Agent) -> None:
         super().__init__(settings)
         self._make = make

@@ -23,6 +23,8 @@ class _Thread:
 
 
 class ClaudeCodeSessions:
+    """Turns the lines of Claude Code's files into one entry for each reply."""
+
     def __init__(self) -> None:
         self._threads: dict[str, _Thread] = {}
         self._side_threads: dict[str, str] = {}  # by the id of each line
@@ -64,17 +66,15 @@ class ClaudeCodeSessions:
             yield from [thread.reply] if thread.reply else []
             self._seen.add(reply_id)
             for_an_hour = count(reply, "usage", "cache_creation", "ephemeral_1h_input_tokens")
-            thread.reply_id, thread.reply = (
-                reply_id,
-                Entry(
-                    place,
-                    model=str(reply.get("model")),
-                    usage=usage,
-                    time=thread.asked_at or seconds_of(line.get("timestamp")),
-                    conversation=name,
-                    after=frozenset(thread.marks),
-                    lasts_an_hour=bool(for_an_hour),
-                ),
+            thread.reply_id = reply_id
+            thread.reply = Entry(
+                place,
+                model=str(reply.get("model")),
+                usage=usage,
+                time=thread.asked_at or seconds_of(line.get("timestamp")),
+                conversation=name,
+                after=frozenset(thread.marks),
+                lasts_an_hour=bool(for_an_hour),
             )
             thread.marks, thread.asked_at = set(), None
 

@@ -8,6 +8,8 @@ from addenda.lab._audit._formats.entry import Entry, Mark, seconds_of, usage_in
 
 
 class CodexSessions:
+    """Turns the lines of Codex's files into one entry for each reply."""
+
     def __init__(self) -> None:
         self._session = self._model = self._effort = ""
         self._marks: set[Mark] = set()

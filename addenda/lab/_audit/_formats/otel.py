@@ -26,6 +26,8 @@ _REQUESTS = (None, "chat", "text_completion", "generate_content")  # other spans
 
 
 class Spans:
+    """Turns each span of a request to a model into an entry."""
+
     def owns(self, value: dict[str, Any]) -> bool:
         return "resourceSpans" in value or ("attributes" in value and "name" in value)
 

@@ -16,6 +16,8 @@ _PARTS = ("input", "output", "cacheRead", "cacheWrite")
 
 
 class PiSessions:
+    """Turns the lines of pi's files into one entry for each reply."""
+
     def __init__(self) -> None:
         self._session = self._level = ""
         self._marks: set[Mark] = set()

@@ -12,6 +12,8 @@ from attrs import frozen
 
 @frozen
 class Scope:
+    """The folders that one call of a file tool may read and write."""
+
     root: str
     read: tuple[str, ...]
     write: tuple[str, ...]

@@ -80,10 +80,8 @@ def edit(
         raise ValueError(f"{path} is larger than {MAX_EDITED_BYTES >> 20} MB, too large to edit")
     with open(real, "rb") as file:
         document = _Document(file.read(), path, encoding)
-    text, pattern = (
-        document.text,
-        re.compile(_ANY_LINE_END.join(map(re.escape, _LINE_END.split(old)))),
-    )
+    text = document.text
+    pattern = re.compile(_ANY_LINE_END.join(map(re.escape, _LINE_END.split(old))))
     if not (first := pattern.search(text)):
         raise ValueError(f"old is not in {path}, so nothing changed{_nearest(text, old)}")
     if not every and (second := pattern.search(text, first.start() + 1)):
