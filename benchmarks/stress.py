@@ -1,13 +1,19 @@
 """Many sessions at once, against a failing server, while their processes are killed at random.
 
+The sessions show images, start jobs and children, wait for approvals and undo turns. Their blob
+store is too small for them, and now and then their disk is full.
+
 STRESS_SECONDS (600) and STRESS_SESSIONS (50) set its size. The model is scripted. It fails if
-anything leaks, if a turn raises anything but the server's failure, or if a journal does not verify.
+anything leaks, if an error has a cause that the run did not bring about, if a finished turn is
+lost, if an approved call is made twice, or if a journal does not verify.
 """
 
 import asyncio
 import collections
 import contextlib
+import errno
 import gc
+import itertools
 import os
 import random
 import signal
@@ -16,19 +22,21 @@ import tempfile
 import threading
 import time
 import traceback
-from pathlib import Path
 
-from addenda import Agent, Sandbox
-from addenda.errors import ModelError
+from addenda import Agent, Defer, Sandbox, events, tool
+from addenda.errors import AddendaError, ConfigError, ModelError, StateError
 from addenda.lab import load, verify
 from addenda.loop import Decision, default_policy
 from addenda.sandbox._walls import _linux, _tree
+from benchmarks.disk import small_disk
 from tests.servers import Response, Server, calls, failure, says
 
 SECONDS = float(os.environ.get("STRESS_SECONDS", "600"))
 SESSIONS = int(os.environ.get("STRESS_SESSIONS", "50"))
 MOST_GROWTH = 1.1  # of the host's median memory, from the run's second quarter to its last
 IDLE_PROCESSES = 3  # the fork server, with the warden and the worker that it keeps ready
+STORE_MB, DISK_MB = 16, 1024
+FULL_EVERY, FULL_FOR = 30, 3  # seconds
 _PATIENCE = 3  # seconds, for a cell and for a silent server
 
 CELLS = {
@@ -46,10 +54,21 @@ CELLS = {
     "import signal, time; signal.signal(2, signal.SIG_IGN); time.sleep(99)": 1,
     "import os; os.abort()": 1,
     "import os, time\nif not os.fork(): time.sleep(9999)": 1,
+    "import os; noise = os.urandom(NUMBER * 1000)": 3,
+    "import os; open('noise.bin', 'wb').write(os.urandom(NUMBER * 300))": 2,
+    "from PIL import Image; display(Image.effect_noise((200, 200), NUMBER + 1))": 3,
+    "start('sleep 0.NUMBER; echo NUMBER > job.txt')": 1,
+    "start('sleep 9999')": 1,
+    "import uuid; pay(uuid.uuid4().hex)": 3,
+    "spawn('Count NUMBER rows.')": 0.5,
+    "spawn('Count NUMBER rows.', fork=True)": 0.5,
+    "adopt(spawn('Count NUMBER rows.', copy=True)['id'])": 0.5,
 }
 VICTIMS = {"worker": 14, "standby": 3, "warden": 2, "fork server": 1, "other": 2}
 
 seen = collections.Counter()
+approved, paid = set(), []  # the receipts given to `pay`
+finished = collections.defaultdict(set)  # the turns that were returned, by their session
 
 
 class FailingServer(Server):
@@ -91,6 +110,15 @@ async def later(number: int) -> int:
     return await asyncio.sleep(0.01, number)
 
 
+@tool(tag="write")
+def pay(receipt: str) -> None:
+    paid.append(receipt)
+
+
+def defer_payments(request):
+    return Defer() if request.key == "pay" else True
+
+
 def hand_off_every_other_time(situation):
     decision = default_policy(situation)
     if decision.action == "compact" and situation.compactions:
@@ -98,38 +126,84 @@ def hand_off_every_other_time(situation):
     return decision
 
 
-async def take_turn(agent):
+@contextlib.contextmanager
+def counting_failures(topic):
+    """Only those that this run brings about are expected."""
     try:
-        async with asyncio.timeout(random.uniform(0, 5) if random.random() < 0.2 else None):
-            return (await agent.arun("Count the rows.")).stop_reason
+        yield
     except TimeoutError:
-        return "cancelled"
+        seen[topic, "cancelled"] += 1
     except ModelError:
-        return "the server failed"
-    except Exception:
-        traceback.print_exc()
-        return "raised"
+        seen[topic, "the server failed"] += 1
+    except Exception as error:
+        if isinstance(error, AddendaError) and os.strerror(errno.ENOSPC) in str(error):
+            seen[topic, "the disk was full"] += 1
+        else:
+            traceback.print_exc()
+            seen["errors", "unexpected"] += 1
+
+
+async def take_turn(agent):
+    with counting_failures("turns"):
+        async with asyncio.timeout(random.uniform(0, 5) if random.random() < 0.2 else None):
+            turn = await (decide(agent) if agent.pending else agent.arun("Count the rows."))
+        seen["turns", turn.stop_reason] += 1
+        if turn.steps:
+            finished[agent.session_id].add(turn.number)
+
+
+async def decide(agent):
+    request = agent.pending[0]
+    # A call whose arguments the store has lost can only be refused.
+    if allowed := request.call is not None and random.random() < 0.7:
+        approved.add(request.call.arguments["receipt"])
+    try:
+        return await agent.adecide(request.id, allowed)
+    except StateError:
+        return await agent.adecide(request.id, False)
+
+
+async def undo(agent):
+    with counting_failures("undos"), contextlib.suppress(ConfigError):  # there is nothing to undo
+        await agent.aundo()
+        seen["undos", "made"] += 1
+        if random.random() < 0.3:
+            await agent.aredo()
+            seen["undos", "redone"] += 1
 
 
 async def keep_working(name, url, folder, deadline):
     """Each session is closed and resumed a few times, and then another takes its place."""
     workspace = folder / "workspaces" / name
     workspace.mkdir(parents=True)
-    opened = 0
-    while time.monotonic() < deadline:
-        agent = await asyncio.to_thread(
-            Agent, "chat:stress", base_url=url, session_id=f"{name}-{opened // 3}",
-            home=folder / "home", workspace=workspace, tools=[echo, later], yolo=True,
-            context=lambda: {"queue": random.randrange(3)}, context_limit=4500,
-            policy=hand_off_every_other_time, timeout=_PATIENCE, idle_timeout=_PATIENCE,
-        )  # fmt: skip
-        seen["sessions", "resumed" if opened % 3 else "new"] += 1
-        opened += 1
-        async with agent:
-            for _ in range(random.randint(1, 6)):
-                if time.monotonic() < deadline:
-                    outcome = await take_turn(agent)
-                    seen["turns", outcome] += 1
+    for opened in itertools.count():
+        if time.monotonic() > deadline:
+            return
+        with counting_failures("sessions"):
+            agent = await asyncio.to_thread(
+                Agent, "chat:stress", base_url=url, session_id=f"{name}-{opened // 3}",
+                home=folder / "home", workspace=workspace, tools=[echo, later, pay],
+                approve=defer_payments, vision=True, context_limit=5000,
+                context=lambda: {"queue": random.randrange(3)},
+                policy=hand_off_every_other_time, timeout=_PATIENCE, idle_timeout=_PATIENCE,
+            )  # fmt: skip
+            seen["sessions", "resumed" if opened % 3 else "new"] += 1
+            async with agent:
+                for _ in range(random.randint(1, 6)):
+                    if time.monotonic() < deadline:
+                        await take_turn(agent)
+                    if random.random() < 0.2:
+                        await undo(agent)
+        await asyncio.sleep(0.5)
+
+
+async def keep_filling(disk, deadline):
+    while disk.can_fill and time.monotonic() + FULL_EVERY < deadline:
+        await asyncio.sleep(FULL_EVERY - FULL_FOR)
+        await asyncio.to_thread(disk.fill)
+        await asyncio.sleep(FULL_FOR)
+        disk.free()
+        seen["disk", "times filled"] += 1
 
 
 def processes():
@@ -165,10 +239,11 @@ def kill_and_measure(deadline):
     return megabytes
 
 
-async def storm(folder, sessions, seconds):
+async def storm(disk, sessions, seconds):
     deadline = time.monotonic() + seconds
     with FailingServer() as server:
-        work = [keep_working(f"s{n}", server.url, folder, deadline) for n in range(sessions)]
+        work = [keep_working(f"s{n}", server.url, disk.path, deadline) for n in range(sessions)]
+        work.append(keep_filling(disk, deadline))
         async with asyncio.timeout(seconds + 300):  # a session that hangs fails the run
             return (await asyncio.gather(asyncio.to_thread(kill_and_measure, deadline), *work))[0]
 
@@ -185,30 +260,54 @@ def held(temp):
 
 
 def check_journals(home):
-    problems = []
+    problems, unfound = [], dict(finished)
     for path in home.glob("sessions/*/journal.jsonl"):
+        if not path.stat().st_size:  # the disk was full when it was to start
+            continue
         verdict = verify(history := load(path, whole=False))
         seen["verified", "journals"] += 1
         seen["verified", "requests"] += verdict.requests
         problems += [f"{path.parent.name}:{verdict.line}: {verdict.problem}"] * (not verdict.ok)
+        turns = unfound.pop(path.parent.name, set())
         for event in history.events:
-            match type(event).__name__:
-                case "CellEnded":
+            match event:
+                case events.TurnEnded():
+                    turns = turns - {event.turn}
+                case events.CellEnded():
                     seen["cells", event.status] += 1
-                case "BreakDeclared":
+                    seen["images", "shown"] += len(event.images)
+                case events.ChildEnded():
+                    seen["children", event.stop_reason] += 1
+                case events.ToolEnded(name="start", error=None):
+                    seen["jobs", "started"] += 1
+                case events.BreakDeclared():
                     seen["breaks", event.cause] += 1
-    return problems
+        problems += [f"{path.parent.name} has lost the turns {turns}"] * bool(turns)
+    return problems + [f"the session {name} is lost" for name in unfound]
 
 
-def run(folder, temp):
+def check_payments():
+    seen["deferred calls", "made"] = len(paid)
+    problems = ["a call was made twice"] * (len(paid) > len(set(paid)))
+    return problems + ["a call was made unapproved"] * (not approved.issuperset(paid))
+
+
+def check_store(home):
+    megabytes = sum(blob.stat().st_size for blob in home.glob("blobs.1/*")) / 2**20
+    print(f"the store holds {megabytes:.1f} MB, for a limit of {STORE_MB}")
+    return ["the store is far past its limit"] * (megabytes > 1.5 * STORE_MB)
+
+
+def run(disk, temp):
     Sandbox().close()  # starts the fork server, which a host keeps for good
     before = held(temp)
-    megabytes = asyncio.run(storm(folder, SESSIONS, SECONDS))
+    megabytes = asyncio.run(storm(disk, SESSIONS, SECONDS))
     time.sleep(_PATIENCE + 2)  # the server's stalled replies end
     after = held(temp)
-    problems = check_journals(folder / "home")
+    home = disk.path / "home"
+    problems = [*check_journals(home), *check_payments(), *check_store(home)]
     problems += [f"{what} leaked" for what in before if after[what] > before[what]]
-    problems += ["a turn raised"] * bool(seen["turns", "raised"])
+    problems += ["an error was not expected"] * bool(seen["errors", "unexpected"])
     size = len(megabytes) // 4
     quarters = [statistics.median(megabytes[n * size : (n + 1) * size]) for n in range(4)]
     problems += ["memory does not level off"] * (quarters[3] > quarters[1] * MOST_GROWTH)
@@ -224,9 +323,11 @@ def run(folder, temp):
 
 def main():
     _linux.prctl(_linux.PR_SET_CHILD_SUBREAPER, 1)
-    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryDirectory() as temp:
-        usual, tempfile.tempdir = tempfile.tempdir, temp
+    os.environ["ADDENDA_STORE_MB"] = str(STORE_MB)
+    with tempfile.TemporaryDirectory() as folder, small_disk(folder, DISK_MB) as disk:
+        (temp := disk.path / "temp").mkdir()
+        usual, tempfile.tempdir = tempfile.tempdir, str(temp)
         try:
-            run(Path(folder), temp)
+            run(disk, temp)
         finally:
             tempfile.tempdir = usual

@@ -10,6 +10,7 @@ import pytest
 
 from addenda import Agent, Sandbox, lab
 from addenda.models import ScriptedModel
+from tests.mutation import Tries
 from tests.servers import Server
 
 hypothesis.settings.register_profile(
@@ -138,3 +139,10 @@ def browser():
     flags = [*(f"--disable-{name}" for name in flags), "--no-first-run"]
     with playwright.sync_playwright() as driver:
         yield driver.chromium.launch(executable_path=program, args=flags).new_context()
+
+
+@pytest.fixture
+def refusable():
+    """A context in which damaged input may be refused. Not all of a test's may be."""
+    yield (tries := Tries())
+    assert tries.passed, f"all {tries.refused} tries were refused"

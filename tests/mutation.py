@@ -5,6 +5,8 @@ import json
 import os
 import random
 
+from addenda.errors import AddendaError
+
 EFFORT = int(os.environ.get("ADDENDA_FUZZ", "1"))
 ODD = [
     *(None, True, False, 0, 1, -1, 7, 2**62, 10**400, 0.5, -1e308, float("nan"), float("inf")),
@@ -76,3 +78,26 @@ def _slots(value):
         yield value, key
         if isinstance(value[key], dict | list):
             yield from _slots(value[key])
+
+
+class Tries:
+    """Counts the tries that got through, and those that were refused."""
+
+    def __init__(self):
+        self.passed = self.refused = 0
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, kind, error, traceback):
+        self.passed += error is None
+        self.refused += error is not None
+        return isinstance(error, AddendaError)
+
+
+def as_lines(*values):
+    return b"".join(json.dumps(value).encode() + b"\n" for value in values)
+
+
+def assert_whole_lines_kept(path, before):
+    assert path.read_bytes().startswith(before[: before.rfind(b"\n") + 1].rstrip())

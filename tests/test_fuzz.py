@@ -37,7 +37,16 @@ from addenda.supervision._records import RUN, Stepped
 from tests.models.formats import FORMATS
 from tests.models.helpers import PROMPT
 from tests.models.strict import Say
-from tests.mutation import EFFORT, altered, damaged_lines, rounds, scratched, scratched_text
+from tests.mutation import (
+    EFFORT,
+    altered,
+    as_lines,
+    assert_whole_lines_kept,
+    damaged_lines,
+    rounds,
+    scratched,
+    scratched_text,
+)
 from tests.servers import Response
 
 PLACE = Place(1, 1)
@@ -45,38 +54,8 @@ STORED = Path(__file__).parent / "formats" / "1" / "sessions"
 examples = settings(max_examples=40 * EFFORT)
 
 
-class Tries:
-    """Counts the tries that got through, and those that were refused."""
-
-    def __init__(self):
-        self.passed = self.refused = 0
-
-    def __enter__(self):
-        return self
-
-    def __exit__(self, kind, error, traceback):
-        self.passed += error is None
-        self.refused += error is not None
-        return isinstance(error, AddendaError)
-
-
-@pytest.fixture
-def refusable():
-    """A context in which damaged input may be refused. Not all of a test's may be."""
-    yield (tries := Tries())
-    assert tries.passed, f"all {tries.refused} tries were refused"
-
-
 def made_of(*pieces):
     return st.lists(st.sampled_from(pieces), max_size=14).map("".join)
-
-
-def as_lines(*values):
-    return b"".join(json.dumps(value).encode() + b"\n" for value in values)
-
-
-def assert_whole_lines_kept(path, before):
-    assert path.read_bytes().startswith(before[: before.rfind(b"\n") + 1].rstrip())
 
 
 @examples

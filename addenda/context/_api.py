@@ -30,7 +30,7 @@ from addenda.context._files import (
     worth_showing,
 )
 from addenda.context._goal import DEFAULT_BUDGET, Goal, GoalStatus, moved, stated
-from addenda.context._images import Image, image_of, image_tokens, in_base64
+from addenda.context._images import Image, image_of, image_tokens, in_base64, is_kept
 from addenda.context._messages import (
     NO_USAGE,
     TOOL_NAME,
@@ -159,6 +159,7 @@ __all__ = [
     "in_base64",
     "is_a_miss",
     "is_bytecode",
+    "is_kept",
     "looks_like_an_image",
     "lookup",
     "make_note",

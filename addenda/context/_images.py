@@ -51,6 +51,11 @@ class Image:
         return {self.media_type: in_base64(self)}
 
 
+def is_kept(image: Image) -> bool:
+    """Whether its bytes can still be had."""
+    return image._source is not None and image._source() is not None
+
+
 def in_base64(image: Image) -> str:
     return base64.b64encode(image.data).decode()
 

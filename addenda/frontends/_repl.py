@@ -16,8 +16,9 @@ from pygments.lexers.python import PythonLexer
 
 from addenda._util.log import ignoring
 from addenda.context._api import TOOL_NAME, Call, Prompt, Reply, Route
+from addenda.errors import AddendaError
 from addenda.frontends._terminal.keyboard import terminal_output, typed_history
-from addenda.frontends._terminal.output import has_screen, make_console, styled, write_out
+from addenda.frontends._terminal.output import has_screen, remark, write_out
 from addenda.frontends._terminal.piped import input_lines
 from addenda.lab._replay import staged
 from addenda.lab._sessions import History
@@ -25,7 +26,7 @@ from addenda.loop import Agent
 from addenda.renderers._api import fenced, render_message, render_prompt
 
 _SAY = re.compile(r"/say\s+")
-_HELP = "Type Python. In a new session, /say TEXT answers in prose. Ctrl-D or /quit leaves."
+_HELP = "Type Python. In a real session, /say TEXT answers in prose. Ctrl-D or /quit leaves."
 
 
 class Keyboard:
@@ -61,7 +62,7 @@ class Keyboard:
                 if text.strip() == "/quit":
                     raise EOFError
                 if text.strip() == "/help":
-                    _tell(_HELP)
+                    remark(_HELP)
                 elif text.strip():
                     return text.strip("\n")
 
@@ -126,22 +127,39 @@ class Person:
             yield Reply(calls=(call,))
 
 
-def play_afresh(open_agent: Callable[[Person], Agent], task: str) -> None:
+def play_for_real(
+    open_agent: Callable[[Person], Agent], task: str, goal: str | None, check: str | None
+) -> None:
+    """In a session with a journal, whose cells change the real workspace."""
     keyboard = Keyboard()
     with open_agent(Person(keyboard)) as agent:
-        _tell(f"Session {agent.session_id}. {_HELP}")
+        if goal is not None:
+            agent.set_goal(goal, check=check)
+        remark(f"Session {agent.session_id}. {_HELP}")
         with ignoring(EOFError, asyncio.CancelledError):
             while True:
                 with _ctrl_c_stops_the_cell():
                     if error := agent.run(task).error:
-                        _tell(error)
-                task = keyboard.read("user> ")
+                        remark(error)
+                task = _next_message(keyboard, agent)
+
+
+def _next_message(keyboard: Keyboard, agent: Agent) -> str:
+    """The user's. Commands such as /undo, which come before it, are run as in the chat."""
+    while True:
+        line = keyboard.read("user> ")
+        if not line.startswith("/") or line.split()[0][1:] not in agent.commands:
+            return line
+        try:
+            remark(agent.command(line) or "")
+        except AddendaError as error:
+            remark(str(error))
 
 
 def play_at(history: History, step: str, workspace: Path | None) -> None:
     """Nothing is stored, and the session's own workspace is left alone."""
     prompt, keyboard = history.prompt(step), Keyboard()
-    with staged(history, workspace, _tell) as stage:
+    with staged(history, workspace, remark) as stage:
         try:
             cells = list(stage.cells(before=step))
             differing = [cell.place for cell in cells if not cell.same]
@@ -151,18 +169,16 @@ def play_at(history: History, step: str, workspace: Path | None) -> None:
             rebuilt = "stopped running the earlier cells, so some variables and files are missing"
         stage.move_to(step)
         write_out(render_prompt(prompt))
-        _tell(f"{rebuilt}. {_HELP}")
+        remark(f"{rebuilt}. {_HELP}")
         with ignoring(EOFError):
             while True:
                 with _ctrl_c_stops_the_cell():
-                    write_out(render_message(stage.attempt(keyboard.read())))
+                    if _SAY.match(typed := keyboard.read()):
+                        remark("only cells can be tried here; `repl --resume ID` goes on for real")
+                    else:
+                        write_out(render_message(stage.attempt(typed)))
 
 
 def _ctrl_c_stops_the_cell() -> contextlib.AbstractContextManager[None]:
     """And only that, where someone is there to type the next."""
     return ignoring(KeyboardInterrupt) if has_screen() else contextlib.nullcontext()
-
-
-def _tell(text: str) -> None:
-    """On stderr, so that stdout holds only what the model would see."""
-    make_console(stderr=True).print(styled(text, "cyan"))

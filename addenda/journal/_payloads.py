@@ -34,7 +34,7 @@ def with_images_linked(event: Stored, store: BlobStore) -> Stored:
     """The event as it was read, with images that find their bytes in `store`."""
 
     def linked(images: tuple[Image, ...]) -> tuple[Image, ...]:
-        return tuple(evolve(i, source=functools.partial(store.get, i.blob)) for i in images)
+        return tuple(evolve(image, source=_read_once(store, image.blob)) for image in images)
 
     match event if images_of(event) else None:
         case (ev.MessageAdded(message=message) | ev.Folded(message=message)) as with_message:
@@ -46,6 +46,11 @@ def with_images_linked(event: Stored, store: BlobStore) -> Stored:
         case (ev.TurnStarted() | ev.CellEnded()) as with_images:
             return evolve(with_images, images=linked(with_images.images))
     return event
+
+
+def _read_once(store: BlobStore, name: str) -> Callable[[], bytes | None]:
+    """So that an image which was found before a request is still there when that is sent."""
+    return functools.cache(functools.partial(store.get, name))
 
 
 def _payload_blob(event: Stored) -> str | None:

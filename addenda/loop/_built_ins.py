@@ -14,6 +14,7 @@ from addenda.renderers._api import REPLY_IN_JSON, THAT_DID_NOT_FIT
 from addenda.sandbox._api import EndCell
 from addenda.tools._api import Checker, JsonSchema, Op, tool
 
+_OF_THE_SANDBOX = ("recall", "display")  # functions that cells have, and that are no tools
 _FENCED = re.compile(r"```\w*\n(.*?)```", re.DOTALL)
 
 
@@ -26,6 +27,8 @@ class Guide:
     @tool
     def doc(self, name: str) -> str:
         """A tool's whole documentation."""
+        if name in _OF_THE_SANDBOX and name not in self._toolbox.table:
+            return f"help({name}) describes it."
         return self._toolbox.table.doc(name)
 
     @tool

@@ -16,8 +16,9 @@ from addenda.context._api import (
     fitted,
     image_of,
     image_tokens,
+    is_kept,
 )
-from addenda.errors import ConfigError, JournalError, ModelError, StateError
+from addenda.errors import ConfigError, ModelError, StateError
 from addenda.events import BreakDeclared, ImagesDropped
 from addenda.journal._api import Log
 from addenda.loop._routing import Routing
@@ -96,18 +97,15 @@ class PromptImages:
 
     def __init__(self, log: Log, routing: Routing) -> None:
         self._log, self._routing = log, routing
-        self._found: set[str] = set()
 
     def check(self) -> None:
         """Before a request: drop those that this model cannot see, and those that are lost."""
         images = self._log.transcript.images
-        if not self._routing.route.vision:
+        if self._routing.route.vision:
+            lost = [image for image in images if not is_kept(image)]
+            self._drop(lost, "they are no longer in the blob store")
+        else:
             self._drop(images, "this model cannot see them")
-            return
-        stored = [image for image in images if image.blob not in self._found]
-        self._found.update(image.blob for image in stored if _is_there(image))
-        lost = [image for image in stored if image.blob not in self._found]
-        self._drop(lost, "they are no longer in the blob store")
 
     def mend(self, error: ModelError) -> bool:
         """Answer a refusal that is about images. Returns whether it was one."""
@@ -131,10 +129,3 @@ class PromptImages:
             log.record(BreakDeclared("images", sum(log.meter.sizes()[first + 1 :])))
             log.record(ImagesDropped(tuple(dict.fromkeys(image.blob for image in images))))
             log.warn(f"{len(images)} of the prompt's images were taken out, since {why}")
-
-
-def _is_there(image: Image) -> bool:
-    try:
-        return bool(image.data)
-    except JournalError:
-        return False

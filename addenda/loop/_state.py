@@ -289,14 +289,13 @@ class SessionDict:
         """
         self.adopt()
         self._repl.forget_variables()
-        lost = self._repl.not_restored(
-            self._repl.restore_variables(),
-            self.baseline.get("symbols", ()),
-            temp_is_gone=not self._opened,
+        restored, known = self._repl.restore_variables(), self.baseline.get("symbols", ())
+        self._tell_of_losses(
+            self._repl.not_restored(restored, known, temp_is_gone=not self._opened)
         )
         self._opened = True
-        self._tell_of_losses(lost)
-        return lost
+        # The temp folder went when the session was closed, so that is not the undo's doing.
+        return self._repl.not_restored(restored, known, temp_is_gone=False)
 
     def _restore_variables(self) -> list[str]:
         """Says what is not as the model knows it."""

@@ -70,7 +70,7 @@ from addenda.renderers._replies import (
     read_reply,
     shows_that_calls_fail,
 )
-from addenda.renderers._results import as_told, render_result
+from addenda.renderers._results import NO_OUTPUT, as_told, render_result
 from addenda.renderers._statements import render_change, render_changes, render_joined, render_path
 from addenda.renderers._tracker import HOW_TO_READ
 from addenda.renderers._usage import render_bytes, render_usage
@@ -111,6 +111,7 @@ __all__ = [
     "NOT_RUN",
     "NOT_UNDONE",
     "NO_GIST",
+    "NO_OUTPUT",
     "OPEN_REQUEST",
     "RAISED",
     "REBASED",

@@ -15,7 +15,8 @@ _MOST_LINES = 20_000  # of one file, since comparing may take the square of them
 def render_changed_files(kinds: Mapping[str, str], more: int = 0) -> str:
     """Such as "changed a.py; added b.py, c.py"."""
     named: dict[str, list[str]] = {}
-    for path, kind in list(kinds.items())[:_MOST_NAMED]:
+    changed_first = sorted(kinds.items(), key=lambda pair: pair[1] != "changed")
+    for path, kind in changed_first[:_MOST_NAMED]:
         named.setdefault(kind, []).append(path)
     parts = [f"{kind} {', '.join(paths)}" for kind, paths in named.items()]
     more += max(len(kinds) - _MOST_NAMED, 0)
@@ -58,4 +59,6 @@ def _notes(change: FileChange, sides: list[str | None]) -> list[str]:
         notes.append(f"a link to {newest.content}" if newest.kind == "link" else "a folder")
     elif None in sides:
         notes.append(f"{newest.size:,} bytes, not shown")
+    elif before and after and before.content != after.content and sides[0] == sides[1]:
+        notes.append("only its line ends or its encoding")
     return notes

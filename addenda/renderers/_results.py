@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from addenda.events import CellEnded
 from addenda.renderers._values import Fitted, cut_text
 
+NO_OUTPUT = "[no output]"
+
 
 def as_told(cell: CellEnded) -> str:
     """The body of the message that gives a cell's result."""
@@ -27,4 +29,4 @@ def render_result(
     err = cut_text(stderr, stderr_room, recall=place, of="stderr", whole=printed_chars[1])
     parts = [out, f"[stderr]\n{err}" if err else "", outcome, *(f"[{line}]" for line in notices)]
     text = "\n".join(part.removesuffix("\n") for part in parts if part)
-    return Fitted(text or "[no output]", cut=(out, err) != (stdout, stderr))
+    return Fitted(text or NO_OUTPUT, cut=(out, err) != (stdout, stderr))

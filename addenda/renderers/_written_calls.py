@@ -8,6 +8,7 @@ parameters. One that cannot be read is still an attempt to act, and is never tak
 import ast
 import json
 import re
+import warnings
 from collections.abc import Container
 
 from attrs import frozen
@@ -100,7 +101,7 @@ def read_object(text: str, start: int = 0) -> tuple[object, int]:
         for token in _BRACE_OR_STRING.finditer(text, start):
             depth += {"{": 1, "}": -1}.get(token[0], 0)
             if depth <= 0:
-                with ignoring(*PARSE_ERRORS, TypeError):
+                with ignoring(*PARSE_ERRORS, TypeError), warnings.catch_warnings(action="ignore"):
                     return ast.literal_eval(text[start : token.end()]), token.end()
                 break
         raise ValueError(str(error)) from None

@@ -13,6 +13,7 @@ from addenda.sandbox._bridge import cell_folder, off_the_clock, set_cell_folder
 from addenda.sandbox._cell import Cell, fit_result, grants_lacked
 from addenda.sandbox._exceptions import EndCell, describe_exception, rebuild_exception
 from addenda.sandbox._interpreter import project_python
+from addenda.sandbox._keeper import without_news_of_saving
 from addenda.sandbox._options import SandboxKeywords, make_backend, make_repl, new_repl
 from addenda.sandbox._refusals import Grant
 from addenda.sandbox._repl import MAX_CODE_CHARS, Repl
@@ -57,4 +58,5 @@ __all__ = [
     "run_command",
     "set_cell_folder",
     "touched_folders",
+    "without_news_of_saving",
 ]

@@ -14,6 +14,7 @@ from attrs import frozen
 
 from addenda._util.files import PathLike
 from addenda.context._api import Data
+from addenda.errors import SandboxError
 from addenda.sandbox._access import Access
 from addenda.sandbox._bytecode import compile_later
 from addenda.sandbox._helpers import Helper
@@ -58,7 +59,10 @@ class Backend(abc.ABC):
 
     def open_site(self, on_refusal: Callable[[Host], None]) -> Site:
         has_proxy = self.confined and not self.access.network
-        return Site(self.access, self.namespaces, on_refusal if has_proxy else None)
+        try:
+            return Site(self.access, self.namespaces, on_refusal if has_proxy else None)
+        except OSError as error:  # such as a full disk
+            raise SandboxError(f"the sandbox could not start: {error.strerror or error}") from None
 
     def start_worker(self, process: WorkerProcess, *, may_start_programs: bool) -> None:
         access, site = self.access, process.site

@@ -12,6 +12,7 @@ from attrs import astuple, evolve
 
 from addenda._util.log import ignoring, note_ignored
 from addenda.context._api import Data, SavedStep, VariableStore
+from addenda.renderers._api import NO_OUTPUT
 from addenda.sandbox._channel import MAX_BLOB_BYTES, Garbage, receive_blob, send_blob
 from addenda.sandbox._launch import AS_A_FILE, SaveOrder
 from addenda.sandbox._process import LOST, WorkerProcess
@@ -19,6 +20,14 @@ from addenda.sandbox._reports import Save, read_save
 
 _SILENCE_SECONDS = 60  # after which a worker that is saving is given up for lost
 _MOST_TRIES = 6
+_FAILED, _UNSAVED = "the variables could not be saved after", "usable, but not saved for a restart:"
+
+
+def without_news_of_saving(result: str) -> str:
+    """A cell's result as it would be in a sandbox that saves nothing, as replay's is."""
+    lines = result.split("\n")
+    kept = [line for line in lines if not line.startswith((f"[{_FAILED}", f"[{_UNSAVED}"))]
+    return "\n".join(kept) if kept else NO_OUTPUT
 
 
 class Keeper:
@@ -126,7 +135,7 @@ class Keeper:
         was_failing = self._failed
         self._failed = not (step and own.issuperset(step.blobs) and self._record(step))
         if self._failed and not was_failing:
-            self._notices.append(f"the variables could not be saved after {after}")
+            self._notices.append(f"{_FAILED} {after}")
         if save and self.is_lasting:
             self._tell_of_unsaved(save)
 
@@ -153,7 +162,7 @@ class Keeper:
         self.unsaved = tuple(save.unsaved)
         new = [f"{name} ({why})" for name, why in save.unsaved.items() if name not in self._told]
         if new:
-            self._notices.append(f"usable, but not saved for a restart: {', '.join(new[:10])}")
+            self._notices.append(f"{_UNSAVED} {', '.join(new[:10])}")
         self._told.update(save.unsaved)
 
 

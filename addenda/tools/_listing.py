@@ -2,13 +2,14 @@
 
 from collections.abc import Container, Mapping
 
+from addenda._util.wording import clipped
 from addenda.context._api import sendable
 from addenda.renderers._api import cut_text, fenced
 from addenda.tools._op import Op, records_of, render_def
 from addenda.tools._table import OpTable
 
 BUDGET_CHARS = 7000  # about 2,000 tokens
-_MOST_ANNOUNCED = 30
+_MOST_ANNOUNCED, _ANNOUNCED_CHARS = 30, 250
 _RESTATED_CHARS = 3000
 
 
@@ -73,4 +74,5 @@ def _defines(listing: str, record: str) -> bool:
 
 def _announced(signature: str, op: Op) -> str:
     hint = "doc() gives the types' fields." if records_of(op) else ""
-    return f"{signature}: {op.summary} {hint}".rstrip().removesuffix(":")
+    about = clipped(" ".join(op.doc.split("\n\n")[0].split()), _ANNOUNCED_CHARS)
+    return f"{signature}: {about} {hint}".rstrip().removesuffix(":")

@@ -4,13 +4,14 @@ import asyncio
 import json
 import shutil
 import sys
+import venv
 from pathlib import Path
 
 import pytest
 
 from addenda import lab
 from addenda.supervision import supervise
-from tests.support import DONE, results
+from tests.support import DONE, addenda, results
 
 
 @pytest.fixture(autouse=True)
@@ -79,3 +80,14 @@ def test_its_variables_outlast_an_undo_and_a_redo(scripted):
     agent.undo()
     agent.redo()
     assert agent.get("rows") == [1, 2]
+
+
+def test_its_sessions_go_on_in_the_python_that_they_had(workspace, tmp_path):
+    """A new session would use the workspace's environment."""
+    venv.create(workspace / ".venv")
+    (script := tmp_path / "script.json").write_text('[{"text": "ok"}]')
+    ran = addenda(
+        "run", "go", "--resume", "first", "--cwd", workspace, "--model", f"script:{script}"
+    )
+    assert ran.returncode == 0, ran.stderr
+    assert lab.load("first").state()["env"]["interpreter"] == sys.executable

@@ -52,3 +52,14 @@ def test_a_stored_step_has_its_prompt_its_variables_and_its_files(scripted, work
     assert terminal.exit_status() == 0
     assert (workspace / "a.txt").read_text() == "second"
     assert agent.journal_path.read_bytes() == journal
+
+
+def test_a_session_can_be_undone_and_taken_up_again(workspace):
+    typed = "kept = 1\n/say Done.\nagain\nwrite('a.txt', 'x'); gone = 2\n/say Done.\n/undo\n"
+    assert "back to before t2" in addenda("repl", "--cwd", workspace, input=typed).stderr
+    assert not (workspace / "a.txt").exists()
+    goal = ("--goal", "Make a.txt.", "--check", "test -e a.txt")
+    typed = "update_goal('complete')\nprint(kept, 'gone' in dir())\n"
+    ran = addenda("repl", "--cwd", workspace, "--continue", *goal, input=typed)
+    assert "the goal is not complete" in ran.stdout
+    assert ran.stdout.endswith("\n1 False\n")

@@ -1,67 +1,133 @@
 """Kill a host at random moments, and check that its session loses nothing and repeats nothing."""
 
+import collections
+import errno
 import itertools
 import os
 import random
 import subprocess
 import sys
+import tempfile
 import time
+from pathlib import Path
 
-from addenda import Agent, events, lab
+from addenda import Agent, Defer, events, lab, tool
+from addenda.errors import AddendaError
+from addenda.journal._api import SessionFolder, standing
 from addenda.models import ScriptedModel
-from tests.support import DONE, asks_for_gist, body
+from addenda.renderers._notices import CHILDS_TASK
+from tests.support import DONE, asks_for_gist
+
+# What a cell does besides counting. One of them leaves its turn waiting.
+EXTRAS = (
+    "pass",
+    "import os; open('noise.bin', 'wb').write(noise := os.urandom(100_000))",
+    "from PIL import Image; display(Image.effect_noise((100, 100), 50))",
+    "start('sleep 0.1')",
+    "spawn('Answer.')",
+    "pay(token)",
+)
+FULL = 3  # the exit status of a host that has met a full disk
 
 
-def host(workspace, preamble):
-    """Works until it is killed, and prints each finished step. Each cell opens with `preamble`."""
+def host(workspace, ledger, preamble):
+    """Works until it is killed, and prints each finished step. Each cell opens with `preamble`.
+
+    What has run is written in the folder `ledger`, which no undo reaches.
+    """
     tokens = (f"{os.getpid()}-{n}" for n in itertools.count())
 
+    @tool(tag="write")
+    def pay(token: str) -> None:
+        with open(Path(ledger, "paid"), "a") as file:
+            print(token, file=file)
+
     def step(prompt):
-        if asks_for_gist(prompt.messages[-1].text):
+        said = prompt.messages[-1].text
+        if asks_for_gist(said) or said.endswith(CHILDS_TASK.format(task="Answer.")):
             return {"text": "Counting."}
-        token = next(tokens)
-        code = f"{preamble}\n"
-        code += (
-            f"with open('ran', 'a') as f: print('{token}', file=f)\nmemory = session['memory']\n"
-        )
-        code += f"memory['n'] = memory.get('n', 0) + 1; print('{token}')"
-        return DONE if token.endswith("7") else {"code": code}
+        if random.random() < 0.25:
+            return DONE
+        code = f"{preamble}\ntoken = '{next(tokens)}'\n"
+        code += f"with open('{ledger}/ran', 'a') as f: print(token, file=f)\n"
+        code += "session['memory']['n'] = session['memory'].get('n', 0) + 1; print(token)\n"
+        return {"code": code + random.choice(EXTRAS)}
 
     def report(event):
         if isinstance(event, events.CellEnded):
-            print(event.result, flush=True)
+            print(event.result.split()[0], flush=True)
 
     print("starting", flush=True)
     with Agent(
-        ScriptedModel([step] * 9999), session_id="s", workspace=workspace, context_limit=4000
-    ) as agent:
+        ScriptedModel([step] * 9999), session_id="s", workspace=workspace, context_limit=5000,
+        allow_write=[ledger], tools=[pay], vision=True,
+        approve=lambda request: Defer() if request.key == "pay" else True,
+    ) as agent:  # fmt: skip
+        agent.subscribe(report)
         while True:
-            assert agent.run("count", on_event=report).answer == "done"
+            if agent.pending and (request := agent.pending[0]):
+                turn = agent.decide(request.id, request.call is not None)
+            else:
+                turn = agent.run("count")
+            assert turn.stop_reason in ("answered", "waiting")
+            if random.random() < 0.5:
+                agent.undo()
+                agent.redo()
 
 
-def survive(workspace, kills, preamble=""):
-    """Returns the number of steps finished, and of cells that were cut short."""
-    chance, reported = random.Random(1), set()
-    for _ in range(kills):
-        command = [sys.executable, "-m", "tests.loop.crashing", workspace, preamble]
-        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
-            lines = [process.stdout.readline() for _ in range(chance.choice([1, 2, 2, 2]))]
-            time.sleep(chance.uniform(0, 0.25))
-            assert process.poll() is None, "the session did not resume"
-            process.kill()
-            reported.update("".join([*lines[1:], process.stdout.read()]).split())
+def survive(workspace, kills, preamble="", disk=None):
+    """Returns what happened, and how often. The `disk` is filled before every tenth kill."""
+    chance, reported, met_full_disk = random.Random(1), set(), 0
+    with tempfile.TemporaryDirectory() as ledger:
+        for number in range(kills):
+            command = [sys.executable, "-m", "tests.loop.crashing", workspace, ledger, preamble]
+            with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+                lines = [process.stdout.readline() for _ in range(chance.choice([1, 2, 2, 3]))]
+                if is_full := disk and number % 10 == 9:
+                    disk.fill()
+                time.sleep(chance.uniform(0, 1.5 if is_full else 0.4))
+                assert process.poll() in (None, is_full and FULL), "the session did not resume"
+                met_full_disk += process.poll() == FULL
+                process.kill()
+                reported.update("".join([*lines[1:], process.stdout.read()]).split())
+            if disk:
+                disk.free()
+        ran, paid = (_words_in(Path(ledger, name)) for name in ("ran", "paid"))
     with Agent(ScriptedModel([DONE] * 4), session_id="s", workspace=workspace) as agent:
         agent.run("stop")
+
+    assert all(lab.verify(lab.load(each.id)).ok for each in SessionFolder.all(children=True))
     history = lab.load("s")
-    assert lab.verify(history).ok
-    added = [e.message for e in history.events if isinstance(e, events.MessageAdded)]
-    finished = [body(m) for m in added if m.kind == "result" and not m.is_error]
-    ran = (workspace / "ran").read_text().split()
+    finished = _tokens_of_finished_cells(history.records)
     assert len(ran) == len(set(ran)), "a cell ran twice"
+    assert len(paid) == len(set(paid)), "an approved call was made twice"
     assert reported <= set(finished) <= set(ran), "a finished step was lost"
-    assert agent.session["memory"]["n"] == len(finished)
-    return len(finished), sum("effects are unknown" in m.text for m in added)
+    # A cell whose end found no room in the journal has counted, though it is reported cut short.
+    counted = len(_tokens_of_finished_cells(standing(history.records)))
+    assert counted <= agent.session["memory"].get("n", 0) <= counted + kills // 10 * bool(disk)
+    kinds = collections.Counter(type(event) for event in history.events)
+    return {
+        "steps finished and kept": len(finished),
+        "cut short": kinds[events.CellStarted] - kinds[events.CellEnded],
+        "children": kinds[events.ChildStarted],
+        "undos and redos": kinds[events.Undone],
+        "deferred calls made": len(paid),
+        "hosts stopped by a full disk": met_full_disk,
+    }
+
+
+def _words_in(path):
+    return path.read_text().split() if path.exists() else []
+
+
+def _tokens_of_finished_cells(records):
+    return [r.event.result.split()[0] for r in records if isinstance(r.event, events.CellEnded)]
 
 
 if __name__ == "__main__":
-    host(*sys.argv[1:])
+    try:
+        host(*sys.argv[1:])
+    except AddendaError as error:
+        if os.strerror(errno.ENOSPC) not in str(error):
+            raise
+        sys.exit(FULL)

@@ -1,12 +1,15 @@
 """Pictures from users and cells, on their way to the user and to a model that can see."""
 
+import io
 import shutil
 
+import PIL.Image
 import pytest
 
 from addenda import events, lab
 from addenda.errors import ConfigError
 from tests.pictures import decoded, picture, showing
+from tests.servers import says
 from tests.support import DONE, asks_for_gist, body, results
 
 
@@ -109,3 +112,16 @@ def test_a_compaction_keeps_the_picture_that_is_being_asked_about(scripted):
         assert images_in(model.prompts[-1])[-1].data == photo
     assert any(isinstance(event, events.Folded) for event in lab.load("s").events)
     assert images_in(lab.load("s").prompt())[-1].data == photo
+
+
+def test_a_session_whose_image_has_left_the_store_verifies_and_goes_on(server, make_agent, home):
+    server.responses += [says("Grey."), says("Still grey."), says("Grey again.")]
+    keywords = {"base_url": server.url, "session_id": "s", "vision": True}
+    PIL.Image.new("L", (8, 8)).save(file := io.BytesIO(), "PNG")
+    with make_agent("chat:m", **keywords) as agent:
+        agent.run("Which colour?", images=[file.getvalue()])
+    with make_agent("chat:m", **keywords) as agent:
+        agent.run("And now?")
+        shutil.rmtree(home / "blobs.1")
+        assert agent.run("And now?").answer == "Grey again."
+    assert lab.verify(lab.load("s")).ok

@@ -133,8 +133,7 @@ def test_a_host_killed_in_a_cell_keeps_variables_and_never_runs_it_again(
 
 @pytest.mark.slow
 def test_kills_at_random_moments(workspace):
-    finished, _ = survive(workspace, kills=6)
-    assert finished >= 5
+    assert survive(workspace, kills=6)["steps finished and kept"] >= 3
 
 
 def test_cancelling_arun_leaves_a_session_that_resumes(scripted, once):

@@ -7,9 +7,12 @@ from typer import Argument, Option
 
 from addenda.errors import ConfigError
 from addenda.frontends import _repl
+from addenda.frontends._commands.flags import Continue, Resume, chosen_session
 from addenda.frontends._config.agent import make_agent
 from addenda.frontends._config.settings import Settings, with_settings
 from addenda.lab import load
+from addenda.loop import Agent
+from addenda.models import Model
 
 
 @with_settings
@@ -19,16 +22,31 @@ def repl(
         str | None, Argument(metavar="ID", help="A stored session, or `last`. Else a new one.")
     ] = None,
     step: Annotated[str, Argument(help="Such as t2/i3.")] = "end",
-    task: Annotated[str, Option(help="A new session's first message.")] = "Look around.",
+    task: Annotated[str, Option(help="The user's first message.")] = "Look around.",
     cwd: Annotated[
         Path | None, Option(help="The workspace; for a stored session, a copy as it was found.")
+    ] = None,
+    resume: Resume = None,
+    go_on: Continue = False,
+    goal: Annotated[str | None, Option(help="Work on until this is achieved.")] = None,
+    check: Annotated[
+        str | None, Option(metavar="COMMAND", help="Must pass to complete the goal.")
     ] = None,
 ) -> None:
     """Play the model: see just what it would see, and write its cells."""
 
+    if check and goal is None:
+        raise ConfigError("--check needs --goal")
+
+    def open_agent(model: Model) -> Agent:
+        chosen = chosen_session(None, resume, go_on, cwd or Path())
+        return make_agent(settings, cwd or Path(), model=model, session_id=chosen)
+
     if session is None:
-        _repl.play_afresh(lambda model: make_agent(settings, cwd or Path(), model=model), task)
-    elif settings != Settings():
-        raise ConfigError("a stored session is played as it was, and takes no settings")
+        _repl.play_for_real(open_agent, task, goal, check)
+    elif settings != Settings() or resume or go_on or goal:
+        raise ConfigError(
+            "a stored step takes no settings; to go on with its session, use --resume ID"
+        )
     else:
         _repl.play_at(load(session), step, cwd)

@@ -5,9 +5,11 @@ from typing import Annotated
 
 from typer import Exit, Option
 
-from addenda import lab
+from addenda import __version__, lab
+from addenda.events import SessionStarted
 from addenda.frontends._commands.flags import AsJson, SessionName
 from addenda.frontends._terminal.lab_views import show_replay
+from addenda.frontends._terminal.output import remark
 from addenda.sandbox._api import Isolation
 
 
@@ -21,6 +23,10 @@ def replay(
 ) -> None:
     """Run a session's cells again in a scratch folder. Exits 1 if any result differs."""
 
-    cells = lab.replay(lab.load(session), workspace=workspace, isolation=isolation)
-    if not show_replay(cells, as_json=as_json):
-        raise Exit(1)
+    history = lab.load(session)
+    if show_replay(lab.replay(history, workspace=workspace, isolation=isolation), as_json=as_json):
+        return
+    first = history.events[0]
+    if isinstance(first, SessionStarted) and first.version != __version__:
+        remark(f"addenda {first.version} recorded this, and may have laid results out otherwise")
+    raise Exit(1)

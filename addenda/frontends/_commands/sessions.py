@@ -13,7 +13,7 @@ from addenda import lab
 from addenda.context._api import make_note, not_blank
 from addenda.events import MessageQueued
 from addenda.frontends._commands.flags import AsJson
-from addenda.frontends._terminal.output import inert, make_console, write_out
+from addenda.frontends._terminal.output import inert, make_console, remark, write_out
 from addenda.journal._api import SessionFolder, summaries
 
 SessionId = Annotated[str, Argument(metavar="ID", help="A session's id, or `last`.")]
@@ -72,6 +72,8 @@ def export(
 
     history = lab.load(SessionFolder.existing(session).id)
     history.export(path := file or Path(f"{history.path.parent.name}.addenda"))
+    if isinstance(SessionFolder(history.path).saved_variables().newest(), list):
+        remark("its variables are from addenda 0.1, and are left out; resume it once to keep them")
     write_out(str(path))
 
 

@@ -10,13 +10,15 @@ from typing import Any
 
 import attrs
 
-from addenda._util.files import config_folder
+from addenda._util.files import Home, config_folder
 from addenda._util.text import read_text
 from addenda.errors import ConfigError
+from addenda.events import SessionStarted
 from addenda.frontends._config.extensions import from_entry_points, from_file
 from addenda.frontends._config.project import EXTENSION, MCP_SERVERS, SETTINGS, Project
 from addenda.frontends._config.settings import SETTING_TYPES, Settings
 from addenda.frontends._terminal.approval import ask_at_terminal
+from addenda.journal._api import SessionFolder
 from addenda.loop import Agent
 from addenda.loop._api import Extension
 from addenda.sandbox._api import backend_for, project_python
@@ -49,7 +51,8 @@ def make_agent(
     strategy = chosen.pop("strategy", None)
     can_ask = os.isatty(0) and os.isatty(2)
     chosen["approve"] = ask_at_terminal if can_ask else None
-    unfit_environment = _prefer_project_python(chosen, project.root)
+    keeps_python = _began_in_first_release(keywords.get("session_id"), keywords.get("home"))
+    unfit_environment = None if keeps_python else _prefer_project_python(chosen, project.root)
     agent = Agent(
         workspace=workspace,
         extensions=[
@@ -94,6 +97,14 @@ def _overruled(earlier: dict[str, Any], later: dict[str, Any]) -> dict[str, Any]
     kinds = {each["model"].partition(":")[0] for each in (earlier, later) if "model" in each}
     dropped = _OF_ONE_KIND if len(kinds) > 1 else ()
     return {name: value for name, value in earlier.items() if name not in dropped} | later
+
+
+def _began_in_first_release(session_id: str | None, home: Home) -> bool:
+    """Such a session ran in addenda's own Python, which its saved variables may need."""
+    if session_id is None or not (folder := SessionFolder.named(session_id, home)).exists():
+        return False
+    first = next((record.event for record in folder.records()), None)
+    return isinstance(first, SessionStarted) and first.format == 1
 
 
 def _prefer_project_python(chosen: dict[str, Any], workspace: Path) -> str | None:

@@ -49,3 +49,8 @@ def write_out(text: str) -> None:
     """To stdout: made inert for a terminal, and exact for a pipe."""
     sys.stdout.write((inert(text) if sys.stdout.isatty() else text) + "\n")
     sys.stdout.flush()
+
+
+def remark(text: str) -> None:
+    """A line for the user on stderr, so that stdout holds only the command's result."""
+    make_console(stderr=True).print(styled(text, "cyan"))

@@ -136,7 +136,8 @@ class _Auditor:
             return evolve(link.broken, tokens=lost)
         cause = misses.cause_of_miss(earlier, entry, lost)
         if cause == "changed setting":
-            return Break("", cause, earlier.setting, entry.setting, lost)
+            was, now = (f"reasoning: {each.setting or 'default'}" for each in (earlier, entry))
+            return Break("", cause, was, now, lost)
         if cause == "changed model":
             return Break("", cause, earlier.model, entry.model, lost)
         return cause and Break("", cause, None, None, lost)

@@ -26,7 +26,7 @@ from addenda.renderers._api import (
     render_arguments,
     render_changes,
 )
-from addenda.sandbox._api import Isolation, Workspace, new_repl
+from addenda.sandbox._api import Isolation, Workspace, new_repl, without_news_of_saving
 from addenda.tools._api import OpTable, signatures
 
 
@@ -203,7 +203,8 @@ class Stage:
         result, memory = self._execute(code, recorded.place)
         then = read_literal(recorded.memory) if recorded.memory else self._state["memory"]
         moved = diff({"memory": then}, {"memory": memory})
-        return Replayed(str(recorded.place), code, recorded.result, result, render_changes(moved))
+        told = without_news_of_saving(recorded.result)
+        return Replayed(str(recorded.place), code, told, result, render_changes(moved))
 
     def _run_briefly(self, code: str, stopped: ev.CellEnded) -> None:
         """For what it assigned. Where a user stopped it cannot be repeated, or compared."""

@@ -5,9 +5,12 @@ import collections
 from attrs import frozen
 
 from addenda import events as ev
+from addenda._util.log import ignoring
 from addenda.context._api import Place, Span, Stored
+from addenda.errors import StateError
 from addenda.journal._api import standing, starts
 from addenda.lab._sessions._history import History
+from addenda.renderers._api import read_literal
 
 
 @frozen
@@ -26,11 +29,12 @@ class Step:
 
     @property
     def failed(self) -> bool:
-        """Whether a request, a reply, a cell, a tool or the turn went wrong."""
+        """Whether a request, a reply, a cell, a tool, a command or the turn went wrong."""
         return any(
             isinstance(event, ev.ReplyRejected | ev.RequestRetried | ev.RequestFailed)
             or (isinstance(event, ev.CellEnded) and event.status != "ok")
             or (isinstance(event, ev.ToolEnded | ev.TurnEnded) and event.error)
+            or _is_a_failed_command(event)
             for event in self.events
         )
 
@@ -75,6 +79,15 @@ def steps(
         and (tool is None or step._called(tool))
         and (text is None or step._mentions(text))
     ]
+
+
+def _is_a_failed_command(event: Stored) -> bool:
+    if isinstance(event, ev.ToolEnded) and event.name == "shell" and event.result:
+        with ignoring(StateError):
+            return (
+                isinstance(ran := read_literal(event.result), dict) and ran.get("exit_code", 0) != 0
+            )
+    return False
 
 
 def _words(event: Stored) -> str:

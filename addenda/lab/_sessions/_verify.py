@@ -2,7 +2,17 @@
 
 from attrs import frozen
 
-from addenda.context._api import Data, Message, Place, Stored, Transcript, break_between, sendable
+from addenda.context._api import (
+    Data,
+    Image,
+    Message,
+    Place,
+    Stored,
+    Transcript,
+    break_between,
+    is_kept,
+    sendable,
+)
 from addenda.errors import JournalError, StateError
 from addenda.events import (
     BreakDeclared,
@@ -19,7 +29,7 @@ from addenda.events import (
     Undone,
 )
 from addenda.journal._api import Cursor
-from addenda.lab._sessions._history import History
+from addenda.lab._sessions._history import History, request_place
 from addenda.renderers._api import as_told, body_of, diff, digest, render_data, render_path
 
 
@@ -43,12 +53,18 @@ def verify(history: History) -> Verdict:
     for record in history.records:
         if problem := checker.check(record.event):
             return Verdict(checker.requests, problem, record.line)
-    if checker.requests:
+    # A request's bytes cannot be made again once the store has dropped one of its images.
+    if checker.requests and all(map(is_kept, _images_sent_last(history))):
         try:
             history.request("end")  # it holds all the others
         except JournalError as error:
             return Verdict(checker.requests - 1, f"promise 2: {error}", history.records[-1].line)
     return Verdict(checker.requests)
+
+
+def _images_sent_last(history: History) -> list[Image]:
+    prompt = history.prompt(str(request_place(history, "end")))
+    return [image for message in prompt.messages for image in message.images]
 
 
 class _Checker:

@@ -25,6 +25,10 @@ class TextResult(dict[str, Any]):
     def __str__(self) -> str:
         return tool_result_as_text(self) or repr(self)
 
+    def __getitem__(self, key: str | slice) -> Any:
+        """A slice is of that text, which is how a model gets at the part that was cut."""
+        return str(self)[key] if isinstance(key, slice) else super().__getitem__(key)
+
     def __reduce__(self) -> tuple[Any, ...]:
         return dict, (dict(self),)
 

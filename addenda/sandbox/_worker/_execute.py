@@ -104,6 +104,8 @@ class Executor:
             _notebook.let_tools_be_awaited(tree, self._tools)
         passing = passing_names(tree) if "for" in source or "with" in source else frozenset()
         last = tree.body.pop().value if tree.body and type(tree.body[-1]) is ast.Expr else None
+        if "shell" in source and "shell" in self._tools:
+            _notebook.show_dropped_failures(tree)
         statements = compile(tree, filename, "exec", self._flags, True) if tree.body else None
         if statements:
             self._flags |= statements.co_flags & __future__.annotations.compiler_flag

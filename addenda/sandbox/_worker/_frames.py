@@ -13,7 +13,8 @@ _FEWEST_COLUMNS = 4
 # For a cell's value, in the order in which they give way: rows, and characters of one value.
 _SIZES = ((60, 1000), (60, _PRINTED_CELL_CHARS), (10, _PRINTED_CELL_CHARS), (6, 40))
 _MOST_COLUMNS = 1000
-_SAMPLED_ROWS = 10
+_SAMPLED_ROWS, _FIRST_VALUES = 10, 3
+_LONG_NAME = 40  # characters, on average
 _AMOUNT = re.compile(r"-?[$€£¥]? ?-?\d{1,12}(?:,\d{3}){0,4}(?:\.\d{1,9})? ?[%€]?")
 
 
@@ -68,12 +69,25 @@ def render_frame(value: Any, limit: int) -> str | None:
     """As much of a frame as fits in `limit` characters. Rows give way before columns do."""
     if not (library := _library_of(value)):
         return None
+    if sum(len(str(name)) for name in value.columns) > _LONG_NAME * max(
+        value.shape[1], _FEWEST_COLUMNS
+    ):
+        return _column_by_column(value)
     text = ""
     for columns, rows, cell_chars in _layouts(min(value.shape[1], _MOST_COLUMNS)):
         with _displaying(library, columns, rows, cell_chars):
             if len(text := repr(value)) <= limit:
                 break
     return text
+
+
+def _column_by_column(frame: Any) -> str:
+    """For a survey, whose columns are named by questions. As a table it would be mostly spaces."""
+    first = frame.head(_FIRST_VALUES)
+    columns = (column for _, column in first.items()) if hasattr(first, "iloc") else first
+    lines = [f"{column.name!r}: {column.to_list()!r:.{_PRINTED_CELL_CHARS}}" for column in columns]
+    rows, width = frame.shape
+    return "\n".join([f"DataFrame, {rows} rows x {width} columns, which start with:", *lines])
 
 
 def _layouts(columns: int) -> Iterator[tuple[int, int, int]]:

@@ -37,6 +37,10 @@ class Magics:
     def script(self, program: str, text: str) -> object:
         return self.tool("shell")(shlex.join([program, "-c", text]))
 
+    def shown_if_failed(self, result: object) -> None:
+        if isinstance(result, dict) and result.get("exit_code", 0) != 0:
+            print(result)
+
     def start_clock(self) -> None:
         self._clocks.append(time.perf_counter())
 

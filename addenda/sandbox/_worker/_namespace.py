@@ -38,7 +38,10 @@ class Namespace:
         return vars(self._tools).keys()
 
     def recall(self, step: str, part: str | None = None) -> Any:
-        """The whole of a step's result: its value if it had one, or "stdout" or "stderr"."""
+        """The whole of a step's result: its value if it had one, or "stdout" or "stderr".
+
+        Shown whole it would be cut again, so slice it, as in `print(recall("t1/i2")[4000:9000])`.
+        """
         if part in (None, "value") and step in self._values:
             return self._values[step]
         return _calls.call_host("recall", (step, part or "stdout"), {})

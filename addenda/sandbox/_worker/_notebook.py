@@ -54,9 +54,23 @@ def let_tools_be_awaited(tree: ast.Module, tools: Container[str]) -> None:
                 ast.Call(ast.Name(name) | ast.Attribute(ast.Name("tools"), name)) as call
             ):
                 if name in tools:
-                    helper = ast.Attribute(ast.Name(MAGICS, ast.Load()), "awaited", ast.Load())
-                    node.value = ast.copy_location(ast.Call(helper, [call], []), call)
-                    ast.fix_missing_locations(node.value)
+                    node.value = _passed_through("awaited", call)
+
+
+def show_dropped_failures(tree: ast.Module) -> None:
+    """Have a `shell(...)` that stands alone as a statement print its result, if it failed.
+
+    Otherwise a cell that installs and then tests would hide why the install went wrong.
+    """
+    for node in ast.walk(tree):
+        match node:
+            case ast.Expr(ast.Call(ast.Name("shell")) as call):
+                node.value = _passed_through("shown_if_failed", call)
+
+
+def _passed_through(magic: str, call: ast.Call) -> ast.Call:
+    helper = ast.Attribute(ast.Name(MAGICS, ast.Load()), magic, ast.Load())
+    return ast.fix_missing_locations(ast.copy_location(ast.Call(helper, [call], []), call))
 
 
 def _first_bad_line(lines: list[str]) -> int | None:

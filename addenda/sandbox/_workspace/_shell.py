@@ -1,6 +1,7 @@
 """The built-in `shell` and `start`: programs, inside the same walls as cells."""
 
 import contextlib
+import re
 import threading
 from collections.abc import Callable
 from pathlib import Path
@@ -17,6 +18,10 @@ from addenda.tools._api import tool
 
 _MOST_AT_ONCE = 12  # each takes several descriptors, of which some systems allow only 256
 _TICK_SECONDS = 0.05
+_UNREACHED = re.compile(
+    r"Connection refused|ECONNREFUSED|(?:Couldn't|Could not) (?:connect to server|resolve host)"
+    r"|EAI_AGAIN|failure in name resolution|Network is unreachable"
+)
 
 
 class Shell:
@@ -34,7 +39,8 @@ class Shell:
             ran = await self.run(command, seconds, cwd, start=cell_folder())
         complaints = ran.stderr if ran.exit_code == 0 else ran.stdout + ran.stderr
         self._repl.note_denials(complaints, str(self._folder(cwd, cell_folder())))
-        return ran.as_result()
+        hint = self._hint(ran)
+        return ran.as_result() | ({"hint": hint} if hint else {})
 
     @tool(tag="execute")
     async def start(self, command: str) -> object:
@@ -60,6 +66,18 @@ class Shell:
                 self._turns.release()
 
         return await stoppable(work)
+
+    def _hint(self, ran: Finished) -> str | None:
+        """For a failure that the sandbox may have caused, which the program cannot know."""
+        if ran.stopped == "timeout":
+            return "give shell a longer timeout=, or use start"
+        is_walled_in = self._backend().confined and not self._backend().access.network
+        if is_walled_in and ran.exit_code and _UNREACHED.search(ran.stdout + ran.stderr):
+            return (
+                "if that server is outside the sandbox, the user can allow it with "
+                "--allow-host NAME[:PORT]"
+            )
+        return None
 
     def _folder(self, cwd: str, start: str | None) -> Path:
         folder = Path(start or self._backend().access.workspace or ".", cwd)

@@ -177,7 +177,9 @@ def _nearest(text: str, old: str) -> str:
     """The line most like the first of `old` that is missing, with its whitespace visible."""
     lines = [line[:300] for line in _LINE_END.split(text, 20_000)[:20_000]]
     wanted = [line[:300] for line in _LINE_END.split(old) if line.strip()] or [old]
-    missing = next((line for line in wanted if line not in text), wanted[0])
+    # Every line but the first must be found with all of its indentation.
+    sought = [wanted[0], *(f"\n{line}" for line in wanted[1:])]
+    missing = next((line for line in sought if line not in text), wanted[0])
     stripped = [line.strip() for line in lines]
     if not (near := difflib.get_close_matches(missing.strip(), set(stripped), 1, 0.5)):
         return ""
