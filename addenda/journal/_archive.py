@@ -31,6 +31,7 @@ _FORMAT = 1
 _MANIFEST = "addenda-session.json"
 _BLOBS = "blobs/"
 _MOST_MANIFEST_BYTES = 100_000
+_MOST_SAVE_BYTES = 16 << 20  # of the line for one save of the variables
 _MOST_FILE_BYTES = 1 << 30  # of all that is not a blob
 _MOVED = "the session was imported here; a call can be approved only where it was asked for"
 _UNREADABLE = (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, RuntimeError)
@@ -158,7 +159,8 @@ def _unpack_session(archive: zipfile.ZipFile, folder: SessionFolder) -> None:
             open(path, "wb", opener=private) as target,
         ):
             shutil.copyfileobj(source, target)
-    with ignoring(KeyError), archive.open(f"{folder.id}/{folder.variables_path.name}") as lines:
+    with ignoring(KeyError), archive.open(f"{folder.id}/{folder.variables_path.name}") as file:
+        lines = iter(lambda: file.readline(_MOST_SAVE_BYTES), b"")
         folder.saved_variables().take_foreign(lines)
 
 
