@@ -29,6 +29,8 @@ _PROGRESS_SECONDS = 0.25
 
 
 class PythonTool:
+    """An MCP server whose one tool runs a cell in the sandbox."""
+
     def __init__(self, box: Sandbox) -> None:
         self._box = box
         # As the host was last told it. It never sees the result of a call that it cancelled.

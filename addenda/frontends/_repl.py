@@ -17,8 +17,9 @@ from pygments.lexers.python import PythonLexer
 from addenda._util.log import ignoring
 from addenda.context._api import TOOL_NAME, Call, Prompt, Reply, Route
 from addenda.errors import AddendaError
+from addenda.frontends._slash import is_command
 from addenda.frontends._terminal.keyboard import terminal_output, typed_history
-from addenda.frontends._terminal.output import has_screen, remark, write_out
+from addenda.frontends._terminal.output import has_screen, tell_user, write_out
 from addenda.frontends._terminal.piped import input_lines
 from addenda.lab._replay import staged
 from addenda.lab._sessions import History
@@ -62,7 +63,7 @@ class Keyboard:
                 if text.strip() == "/quit":
                     raise EOFError
                 if text.strip() == "/help":
-                    remark(_HELP)
+                    tell_user(_HELP)
                 elif text.strip():
                     return text.strip("\n")
 
@@ -135,12 +136,12 @@ def play_for_real(
     with open_agent(Person(keyboard)) as agent:
         if goal is not None:
             agent.set_goal(goal, check=check)
-        remark(f"Session {agent.session_id}. {_HELP}")
+        tell_user(f"Session {agent.session_id}. {_HELP}")
         with ignoring(EOFError, asyncio.CancelledError):
             while True:
                 with _ctrl_c_stops_the_cell():
                     if error := agent.run(task).error:
-                        remark(error)
+                        tell_user(error)
                 task = _next_message(keyboard, agent)
 
 
@@ -148,18 +149,18 @@ def _next_message(keyboard: Keyboard, agent: Agent) -> str:
     """The user's. Commands such as /undo, which come before it, are run as in the chat."""
     while True:
         line = keyboard.read("user> ")
-        if not line.startswith("/") or line.split()[0][1:] not in agent.commands:
+        if not is_command(line, agent.commands):
             return line
         try:
-            remark(agent.command(line) or "")
+            tell_user(agent.command(line) or "")
         except AddendaError as error:
-            remark(str(error))
+            tell_user(str(error))
 
 
 def play_at(history: History, step: str, workspace: Path | None) -> None:
     """Nothing is stored, and the session's own workspace is left alone."""
     prompt, keyboard = history.prompt(step), Keyboard()
-    with staged(history, workspace, remark) as stage:
+    with staged(history, workspace, tell_user) as stage:
         try:
             cells = list(stage.cells(before=step))
             differing = [cell.place for cell in cells if not cell.same]
@@ -169,12 +170,12 @@ def play_at(history: History, step: str, workspace: Path | None) -> None:
             rebuilt = "stopped running the earlier cells, so some variables and files are missing"
         stage.move_to(step)
         write_out(render_prompt(prompt))
-        remark(f"{rebuilt}. {_HELP}")
+        tell_user(f"{rebuilt}. {_HELP}")
         with ignoring(EOFError):
             while True:
                 with _ctrl_c_stops_the_cell():
                     if _SAY.match(typed := keyboard.read()):
-                        remark("only cells can be tried here; `repl --resume ID` goes on for real")
+                        tell_user("only cells can be tried here; to go on, use `repl --resume ID`")
                     else:
                         write_out(render_message(stage.attempt(typed)))
 

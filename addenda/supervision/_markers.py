@@ -28,6 +28,8 @@ _FENCE = re.compile(r"\s*(```|~~~)[^`]*")
 
 @frozen
 class Marker:
+    """What an agent said of its goal at the end of a reply."""
+
     status: MarkerStatus
     reason: str
 

@@ -33,6 +33,8 @@ class Conversation:
 
 @define
 class RunState:
+    """The state of a supervised run. It is built from the run's records alone, so it can resume."""
+
     opened: Opened
     goal: Goal
     conversation: Conversation = Factory(Conversation)

@@ -27,6 +27,8 @@ class TimedOut(AddendaError):
 
 
 class Stepper:
+    """Sends a supervised agent one message at a time, and stops it when its time is up."""
+
     def __init__(self, agent: Supervised, log: RunLog, timeout: float, grace: float) -> None:
         self._agent = agent
         self._log = log

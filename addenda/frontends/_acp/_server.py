@@ -34,6 +34,8 @@ def _as_replies() -> Iterator[None]:
 
 
 class Server:
+    """The agent's end of the Agent Client Protocol. It holds the editor's open sessions."""
+
     _client: acp.Client
 
     def __init__(self, settings: Settings) -> None:

@@ -19,6 +19,7 @@ from addenda.frontends._acp._text import escaped, one_line, verbatim
 from addenda.frontends._acp._updates import Updates
 from addenda.frontends._config.agent import make_agent
 from addenda.frontends._config.settings import Settings
+from addenda.frontends._slash import is_command
 from addenda.journal._api import Record, standing
 from addenda.lab import load
 from addenda.loop import Agent, PermissionRequest
@@ -44,6 +45,8 @@ _ANSWERS: dict[Approval, str] = {
 
 
 class EditorSession:
+    """A session that an editor has open."""
+
     _agent: Agent
     _updates: Updates
     _sender: asyncio.Task[None]
@@ -131,7 +134,7 @@ class EditorSession:
             self._greet()
             why_unfinished = "not finished"
             try:
-                if text.startswith("/") and text.split()[0][1:] in self._agent.commands:
+                if is_command(text, self._agent.commands):
                     return await self._run_command(text)
                 return await self._take_turn(text, images)
             except asyncio.CancelledError:

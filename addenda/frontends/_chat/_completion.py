@@ -12,6 +12,8 @@ from addenda.frontends._terminal.output import inert
 
 
 class ChatCompleter(Completer):
+    """Offers completions for what is being typed in the chat."""
+
     def __init__(self, conversation: Conversation) -> None:
         self._conversation = conversation
         self._paths = PathCompleter(get_paths=lambda: [str(conversation.agent.workspace)])

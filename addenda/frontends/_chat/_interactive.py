@@ -26,6 +26,8 @@ _COLOURED: dict[str, Callable[[str], Text]] = {"/session": python, "/diff": as_d
 
 
 class Chat:
+    """The interactive chat, which joins the keyboard and the screen to an agent."""
+
     def __init__(self, open_agent: Callable[..., Agent], session_id: str | None) -> None:
         self.conversation = Conversation(
             lambda id: offer_grants(open_agent(id, approve=self._ask), self._ask), session_id

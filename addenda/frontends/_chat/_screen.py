@@ -22,6 +22,8 @@ Parts = Iterable[tuple[str, RenderableType]]
 
 
 class Screen:
+    """Draws the chat on a terminal, and reads the keys."""
+
     def __init__(
         self,
         *,

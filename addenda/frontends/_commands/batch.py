@@ -13,7 +13,7 @@ from typer import Argument, Option
 
 from addenda._util.log import ignoring
 from addenda.errors import AddendaError, ConfigError
-from addenda.frontends._commands.flags import AsJson
+from addenda.frontends._commands.flags import AsJson, Quiet
 from addenda.frontends._config.agent import choose, make_agent
 from addenda.frontends._config.settings import Settings, with_settings
 from addenda.frontends._terminal.output import make_console, styled, write_out
@@ -40,10 +40,9 @@ def batch(
         str | None, Option(metavar="ADDRESS", help="Run on this Dask cluster.")
     ] = None,
     as_json: AsJson = False,
-    quiet: Annotated[bool, Option("--quiet", "-q", help="Show no progress.")] = False,
+    quiet: Quiet = False,
 ) -> None:
     """Run many tasks, each in its own session and workspace. Run it again to resume."""
-
     listed = read_tasks(tasks)
     if out is None and not tasks.is_file():
         raise ConfigError("tasks from a pipe need --out")
@@ -87,7 +86,6 @@ def _label(flags: Settings, out: Path) -> dict[str, str]:
 
 def _agent(settings: Settings, workspace: Path) -> Agent:
     """Runs on the worker, whose environment has the keys. Nobody is there to approve."""
-
     return make_agent(settings, workspace, approve=None)
 
 
@@ -112,7 +110,6 @@ def _for_any_folder(settings: Settings) -> Settings:
 
 class _Progress:
     def __init__(self, total: int, quiet: bool) -> None:
-
         self._total, self._done = total, 0
         self._console = make_console(stderr=True)
         self._console.quiet = quiet
@@ -122,7 +119,6 @@ class _Progress:
         self._console.print(f"{self._total - done} to run, {done} already done", style="dim")
 
     def add(self, result: TaskResult) -> None:
-
         self._done += 1
         self._console.print(
             styled(f"[{self._done}/{self._total}]", "dim"),
@@ -133,7 +129,6 @@ class _Progress:
 
 
 def _show(report: BatchReport, out: Path) -> None:
-
     figures = (Column(name, justify="right") for name in ("steps", "in", "cached", "out", "cost"))
     table = Table("task", "outcome", *figures, "session", box=None, pad_edge=False)
     for result in report.results:

@@ -68,7 +68,6 @@ def compare(
     as_json: AsJson = False,
 ) -> None:
     """Price one session under several ways of carrying state, on simulated or real caches."""
-
     if live != bool(model):
         raise ConfigError("--live and --model KIND:NAME go together")
     if tune and (strategy or switch or sweep or live or scheduler or workers):
@@ -204,7 +203,6 @@ def probe(
     as_json: AsJson = False,
 ) -> None:
     """Ask a real model for current values after deltas, and with the state re-rendered."""
-
     depths = _numbers(deltas, "--deltas", {})
     if not all(depth.is_integer() for depth in depths):
         raise ConfigError("--deltas takes whole numbers")
@@ -235,7 +233,6 @@ def _settings(model: str, base_url: str | None) -> ModelSettings:
 
 
 def _parse_sweep(texts: Sequence[str]) -> dict[str, list[float]]:
-
     sweep: dict[str, list[float]] = {}
     for name, _, values in (text.partition("=") for text in texts):
         units = {"ttl": SECONDS_IN, "pause": SECONDS_IN}.get(name.strip(), {"k": 1000})
@@ -252,14 +249,12 @@ def _numbers(text: str, what: str, units: Mapping[str, int]) -> list[float]:
 
 
 def _status(text: str) -> None:
-
     if sys.stderr.isatty():
         print(f"\r\x1b[K{inert(text)}", end="", file=sys.stderr, flush=True)
 
 
 def _show(tables: Iterable[Table]) -> None:
     """Padded here, because rich would cut figures to fit a narrow terminal or a pipe."""
-
     console = make_console()
     for table in tables:
         console.print(styled(table.title, "bold"))

@@ -31,7 +31,6 @@ def decide(
     quiet: Quiet = False,
 ) -> None:
     """Allow or refuse a call that waits, and let the turn go on. Give the run's own flags again."""
-
     folder, transcript = SessionFolder.existing(session).latest(), Transcript()
     for record in folder.records():
         transcript.add(record.event)

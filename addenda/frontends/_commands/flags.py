@@ -5,6 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from addenda._util.text import read_text
 from addenda.errors import AddendaError, ConfigError
 from addenda.journal._api import SessionFolder, summaries
 
@@ -18,10 +19,20 @@ Quiet = Annotated[bool, Option("--quiet", "-q", help="Show no progress.")]
 NewId = Annotated[str | None, Option(metavar="ID", help="Name the new session.")]
 Resume = Annotated[str | None, Option(metavar="ID", help="Go on with this session.")]
 Continue = Annotated[bool, Option("--continue", help="Go on with this folder's last session.")]
+GoalText = Annotated[str | None, Option(help="Work on until this is achieved.")]
+GoalFile = Annotated[Path | None, Option(help="Read the goal from this file.")]
+GoalCheck = Annotated[str | None, Option(metavar="COMMAND", help="Must pass to complete the goal.")]
+
+
+def chosen_goal(text: str | None, file: Path | None) -> str | None:
+    """The goal that --goal or --goal-file gives."""
+    if text is not None and file:
+        raise ConfigError("give --goal or --goal-file, not both")
+    return read_text(file, "goal") if file else text
 
 
 def chosen_session(new: str | None, resume: str | None, go_on: bool, cwd: Path) -> str | None:
-
+    """The id that --session-id, --resume or --continue gives. None means a new, unnamed session."""
     if (new is not None) + (resume is not None) + go_on > 1:
         raise ConfigError("choose one of --session-id, --resume and --continue")
     if new is not None and SessionFolder.named(new).exists():

@@ -25,7 +25,6 @@ def inspect(
     as_json: AsJson = False,
 ) -> None:
     """Write a session as one HTML page: its steps, its dict and its use of the cache."""
-
     whole = timeline(load(session))
     name = re.sub(r"[^A-Za-z0-9._@-]", "_", whole.sessions[0])
     path, page = output or Path(f"{name}.html"), render_page(whole)

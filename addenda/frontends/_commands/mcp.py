@@ -23,7 +23,6 @@ def mcp(
     ] = False,
 ) -> None:
     """Serve the sandbox to an MCP host, as one `python` tool, on stdin and stdout."""
-
     require("mcp", "addenda mcp")
     from addenda.frontends._mcp_server import PythonTool
 

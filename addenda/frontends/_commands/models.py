@@ -24,7 +24,6 @@ def models(
     as_json: AsJson = False,
 ) -> None:
     """List models, with context limits and prices in US dollars for a million tokens."""
-
     base_url = base_url or os.environ.get("ADDENDA_BASE_URL")
     hosted = [name for name, preset in PRESETS.items() if preset.hosted]
     with_keys = [name for name in hosted if any(map(os.environ.get, PRESETS[name].key_variables))]
@@ -38,7 +37,8 @@ def models(
         if problem:
             make_console(stderr=True).print(styled(f"warning: {problem}", "yellow"))
     if as_json:
-        return write_out(json.dumps([attrs.asdict(entry) for entry in listed], indent=1))
+        write_out(json.dumps([attrs.asdict(entry) for entry in listed], indent=1))
+        return
     table = Table("model", box=None, pad_edge=False)
     table.columns[0].overflow = "fold"
     for heading in ("context", "input", "cached", "output", "source"):
@@ -52,4 +52,4 @@ def models(
             *("?" if r is None else f"{r:.3g}" for r in rates),
             entry.source,
         )
-    return make_console().print(table, soft_wrap=False)
+    make_console().print(table, soft_wrap=False)

@@ -29,7 +29,6 @@ def show(
     as_json: AsJson = False,
 ) -> None:
     """Show a session's transcript, its dict at a step, or a step's exact request."""
-
     filtered = errors or tool is not None or text is not None
     if as_dict + prompt + request + filtered + follow > 1 or (follow and (step or as_json)):
         raise ConfigError("choose one of --dict, --prompt, --request, --follow and the filters")
@@ -56,7 +55,6 @@ def diff(
     files: Annotated[bool, Option("--files", help="How the workspace changed instead.")] = False,
 ) -> None:
     """Show how the dict changed between two steps, as the statements that would do it."""
-
     if files:
         return lab_views.show_file_diff(lab.load(session), before, after, as_json=as_json)
     names = [named.rpartition(":") for named in (before, after)]
@@ -71,13 +69,11 @@ def blame(
     as_json: AsJson = False,
 ) -> None:
     """Show every step that changed a key, who changed it, and after what."""
-
     show_edits(lab.blame(lab.load(session), path), as_json=as_json)
 
 
 def verify(session: SessionName, as_json: AsJson = False) -> None:
     """Check that every prompt was true, and extended the one before it."""
-
     verdict = lab.verify(lab.load(session))
     if verdict.ok and not verdict.requests:
         raise JournalError("the journal holds no request, so there is nothing to verify")

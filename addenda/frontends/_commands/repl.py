@@ -7,7 +7,7 @@ from typer import Argument, Option
 
 from addenda.errors import ConfigError
 from addenda.frontends import _repl
-from addenda.frontends._commands.flags import Continue, Resume, chosen_session
+from addenda.frontends._commands.flags import Continue, GoalCheck, GoalText, Resume, chosen_session
 from addenda.frontends._config.agent import make_agent
 from addenda.frontends._config.settings import Settings, with_settings
 from addenda.lab import load
@@ -28,13 +28,10 @@ def repl(
     ] = None,
     resume: Resume = None,
     go_on: Continue = False,
-    goal: Annotated[str | None, Option(help="Work on until this is achieved.")] = None,
-    check: Annotated[
-        str | None, Option(metavar="COMMAND", help="Must pass to complete the goal.")
-    ] = None,
+    goal: GoalText = None,
+    check: GoalCheck = None,
 ) -> None:
     """Play the model: see just what it would see, and write its cells."""
-
     if check and goal is None:
         raise ConfigError("--check needs --goal")
 

@@ -9,7 +9,7 @@ from addenda import __version__, lab
 from addenda.events import SessionStarted
 from addenda.frontends._commands.flags import AsJson, SessionName
 from addenda.frontends._terminal.lab_views import show_replay
-from addenda.frontends._terminal.output import remark
+from addenda.frontends._terminal.output import tell_user
 from addenda.sandbox._api import Isolation
 
 
@@ -22,11 +22,10 @@ def replay(
     as_json: AsJson = False,
 ) -> None:
     """Run a session's cells again in a scratch folder. Exits 1 if any result differs."""
-
     history = lab.load(session)
     if show_replay(lab.replay(history, workspace=workspace, isolation=isolation), as_json=as_json):
         return
     first = history.events[0]
     if isinstance(first, SessionStarted) and first.version != __version__:
-        remark(f"addenda {first.version} recorded this, and may have laid results out otherwise")
+        tell_user(f"addenda {first.version} recorded this, and may have laid results out otherwise")
     raise Exit(1)

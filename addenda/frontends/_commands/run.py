@@ -5,18 +5,22 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from addenda._util.text import read_text
 from addenda.errors import AddendaError, ConfigError
 from addenda.frontends._commands.flags import (
     Continue,
+    GoalCheck,
+    GoalFile,
+    GoalText,
     NewId,
     Quiet,
     Resume,
     Workspace,
+    chosen_goal,
     chosen_session,
 )
 from addenda.frontends._config.agent import make_agent
 from addenda.frontends._config.settings import Settings, with_settings
+from addenda.frontends._slash import is_command
 from addenda.frontends._terminal.approval import defer_all
 from addenda.frontends._terminal.one_turn import conclude, watching
 from addenda.frontends._terminal.output import write_out
@@ -34,12 +38,10 @@ def run(
     session_id: NewId = None,
     resume: Resume = None,
     go_on: Continue = False,
-    goal: Annotated[str | None, Option(help="Work on until this is achieved.")] = None,
-    goal_file: Annotated[Path | None, Option(help="Read the goal from this file.")] = None,
+    goal: GoalText = None,
+    goal_file: GoalFile = None,
     goal_budget: Annotated[int, Option(min=1, help="The steps that the goal may take.")] = 200,
-    check: Annotated[
-        str | None, Option(metavar="COMMAND", help="Must pass to complete the goal.")
-    ] = None,
+    check: GoalCheck = None,
     quiet: Quiet = False,
     image: Annotated[
         list[Path] | None, Option(metavar="PATH", help="Send this with the task. Repeatable.")
@@ -49,10 +51,7 @@ def run(
     ] = False,
 ) -> None:
     """Give the agent one task, and print its answer."""
-
-    if goal is not None and goal_file:
-        raise ConfigError("give --goal or --goal-file, not both")
-    goal = read_text(goal_file, "goal") if goal_file else goal
+    goal = chosen_goal(goal, goal_file)
     if check and goal is None:
         raise ConfigError("--check needs --goal or --goal-file")
     chosen = chosen_session(session_id, resume, go_on, cwd)
@@ -68,7 +67,7 @@ def run(
         if not (prompt := "Work on the goal." if prompt is None and pursued else prompt):
             raise ConfigError("give a prompt, piped input or a goal")
         with watching(agent, quiet=quiet) as show:
-            if not piped and prompt.startswith("/") and prompt.split()[0][1:] in agent.commands:
+            if not piped and is_command(prompt, agent.commands):
                 return write_out(agent.command(prompt, on_event=show) or "")
             turn = agent.run(prompt, images=image or (), on_event=show)
     conclude(turn, agent.session_id)
@@ -80,6 +79,5 @@ def run(
 @with_settings
 def tools(settings: Settings, cwd: Workspace = Path()) -> None:
     """List the tools that an agent here starts with, as a Markdown table."""
-
     with make_agent(settings, cwd, model=ScriptedModel([])) as agent:
         write_out(agent.tools.reference())

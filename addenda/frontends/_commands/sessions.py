@@ -13,7 +13,7 @@ from addenda import lab
 from addenda.context._api import make_note, not_blank
 from addenda.events import MessageQueued
 from addenda.frontends._commands.flags import AsJson
-from addenda.frontends._terminal.output import inert, make_console, remark, write_out
+from addenda.frontends._terminal.output import inert, make_console, tell_user, write_out
 from addenda.journal._api import SessionFolder, summaries
 
 SessionId = Annotated[str, Argument(metavar="ID", help="A session's id, or `last`.")]
@@ -26,7 +26,6 @@ def sessions(
     as_json: AsJson = False,
 ) -> None:
     """List the stored sessions, newest first, or remove some."""
-
     if remove:
         for folder in dict.fromkeys([SessionFolder.existing(name) for name in remove]):
             folder.remove()
@@ -53,7 +52,6 @@ def fork(
     ] = None,
 ) -> None:
     """Start a new session from a step of another, sharing its cached prefix. Prints its id."""
-
     forked = lab.load(session).fork(step, session_id=session_id, files=files)
     write_out(forked)
     about_files = f"Its files are in {files}" if files else "Files are not rewound"
@@ -69,11 +67,10 @@ def export(
     file: Annotated[Path | None, Argument(help="By default, ID.addenda here.")] = None,
 ) -> None:
     """Write a session, with its images and variables, as one file. Prints the file's name."""
-
     history = lab.load(SessionFolder.existing(session).id)
     history.export(path := file or Path(f"{history.path.parent.name}.addenda"))
     if isinstance(SessionFolder(history.path).saved_variables().newest(), list):
-        remark("its variables are from addenda 0.1, and are left out; resume it once to keep them")
+        tell_user("its variables, from addenda 0.1, are left out; resume it once to keep them")
     write_out(str(path))
 
 
@@ -84,7 +81,6 @@ def import_(
     ] = None,
 ) -> None:
     """Store the session of an exported file. Prints its id."""
-
     write_out(lab.import_session(file, session_id=session_id))
 
 
@@ -94,11 +90,9 @@ def note(
     text: Annotated[str, Argument(help="Blank removes the note.")],
 ) -> None:
     """Set an app's note. A session that is running takes it before its next step."""
-
     SessionFolder.existing(session).post(make_note(app, text))
 
 
 def steer(session: SessionId, text: Annotated[str, Argument(help="The message.")]) -> None:
     """Send a session a message, which it takes before its next step."""
-
     SessionFolder.existing(session).post(MessageQueued(not_blank(text, "message")))

@@ -16,6 +16,7 @@ from addenda._util.text import read_text
 from addenda._util.wording import counted
 from addenda.context._api import Usage
 from addenda.errors import AddendaError, ConfigError
+from addenda.frontends._commands.flags import GoalFile, GoalText, Quiet, chosen_goal
 from addenda.frontends._config.agent import make_agent
 from addenda.frontends._config.settings import Settings
 from addenda.frontends._terminal.output import make_console, styled, write_out
@@ -41,8 +42,8 @@ def supervise(
     agent: Annotated[
         str | None, Option(metavar="KIND", help="addenda, pi, omp, acp or script.")
     ] = None,
-    goal: Annotated[str | None, Option(help="Work on until this is achieved.")] = None,
-    goal_file: Annotated[Path | None, Option(help="Read the goal from this file.")] = None,
+    goal: GoalText = None,
+    goal_file: GoalFile = None,
     goal_budget: Annotated[
         int | None, Option(min=1, help="The steps that the goal may take (200).")
     ] = None,
@@ -65,16 +66,13 @@ def supervise(
     step_timeout: Annotated[float, Option(help="Seconds that a step may take.")] = 1800,
     grace: Annotated[float, Option(help="Seconds from asking it to stop to killing it.")] = 15,
     max_cost: Annotated[float | None, Option(help="Stop once this many dollars are spent.")] = None,
-    quiet: Annotated[bool, Option("--quiet", "-q", help="Show no progress.")] = False,
+    quiet: Quiet = False,
 ) -> None:
     """Keep a coding agent at work on a goal, compacting and handing off as its context fills."""
-
-    if goal is not None and goal_file:
-        raise ConfigError("give --goal or --goal-file, not both")
     outcome = _until_signalled(
         supervision.supervise(
             agent,
-            read_text(goal_file, "goal") if goal_file else goal,
+            chosen_goal(goal, goal_file),
             rules=read_text(Path(rules), "rules") if rules and _names_a_file(rules) else rules,
             options=dict(map(_pair, agent_option or ())),
             resume=resume,
@@ -122,7 +120,6 @@ def _configured(settings: AgentSettings) -> Supervised:
 
 def _until_signalled(work: "Coroutine[Any, Any, Outcome]") -> Outcome:
     """The agent is in a process group of its own, so each signal must be passed on by hand."""
-
     received: list[int] = []
 
     async def main() -> Outcome:
@@ -149,7 +146,6 @@ class _Progress:
         self._quiet = quiet
 
     def __call__(self, event: Event) -> None:
-
         match event:
             case Activity("warning", text):
                 self._show("warning: ", text, "yellow")
@@ -165,13 +161,8 @@ class _Progress:
                 self._show("  | ", result.text, "")
                 self._show("  ! ", result.error or "", "yellow")
                 held = f"; {result.tokens:,} in its context" if result.tokens else ""
-                name = (
-                    "gist"
-                    if purpose == "gist"
-                    else "step cut short"
-                    if result.cut_short
-                    else "step"
-                )
+                step = "step cut short" if result.cut_short else "step"
+                name = "gist" if purpose == "gist" else step
                 self._show("", f"{name}{_spent(result.usage)}{held}", "bold")
             case Restarted(action, reason):
                 self._show("  ≡ ", f"{action}: {reason}", "blue")
@@ -180,11 +171,9 @@ class _Progress:
                 self._show("", f"{status} after {count}{_spent(usage)}", "bold")
 
     def _show(self, gutter: str, text: str, style: str) -> None:
-
         for line in cut_text(text.strip(), 1500).splitlines():
             self._console.print(styled(gutter + line, style))
 
 
 def _spent(usage: Usage) -> str:
-
     return "" if usage.input is None and usage.cost is None else f": {render_usage(usage)}"

@@ -16,7 +16,6 @@ def trust(
     revoke: Annotated[bool, Option("--revoke", help="Withdraw the trust.")] = False,
 ) -> None:
     """Trust this project's settings, extension and MCP servers, as they are now."""
-
     project = Project.at(cwd)
     if not project.files:
         raise AddendaError(f"{project.root} has no .addenda/ files and no .mcp.json to trust")

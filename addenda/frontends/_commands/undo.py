@@ -25,7 +25,6 @@ def undo(
     cwd: Workspace = Path(),
 ) -> None:
     """Put the prompt, the variables and the files back as they were before a turn or a step."""
-
     if redo and step:
         raise ConfigError("--redo takes no step")
     folder = SessionFolder.existing(session).latest()

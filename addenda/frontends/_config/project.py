@@ -18,6 +18,8 @@ _MAX_CHARS = 1_000_000
 
 @frozen
 class Project:
+    """A workspace, with the text of the files in it that would configure addenda."""
+
     root: Path
     files: dict[str, str]
 

@@ -17,6 +17,8 @@ _OUR_TOOL_NAMES = {"bash": "shell", "glob": "find"}
 
 @frozen(kw_only=True)
 class Launch:
+    """What Paperclip's command line asks for, in addenda's terms."""
+
     prompt: str
     settings: Settings
     resume: str | None

@@ -57,6 +57,8 @@ def setup(agent: Agent) -> None:
 
 
 class TaskApi:
+    """Tools that call Paperclip from the host, so that its key never enters the sandbox."""
+
     def __init__(self, url: str, key: str, run_id: str, task_id: str) -> None:
         if not re.fullmatch(r"https?://[^/?#@\s]+(/[^?#\s]*)?", url):
             raise ConfigError("PAPERCLIP_API_URL must look like http://localhost:3100")

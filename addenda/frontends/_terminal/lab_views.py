@@ -48,9 +48,8 @@ def show_steps(history: History, steps: list[Step], *, as_json: bool) -> None:
             for s in steps
         )
         events = ([JOURNAL.fields(event) for event in step.events] for step in steps)
-        return write_json(
-            [mark | {"events": them} for mark, them in zip(marks, events, strict=True)]
-        )
+        write_json([mark | {"events": them} for mark, them in zip(marks, events, strict=True)])
+        return
     console = make_console()
     show = Progress(console, whole=True, most_calls=200, stored=True)
     for step in steps:
@@ -64,7 +63,8 @@ def show_steps(history: History, steps: list[Step], *, as_json: bool) -> None:
             console.print(
                 styled(f"  ≡ {step.place} was later folded out of the model's sight", "blue")
             )
-    return None if steps else make_console(stderr=True).print("no step matches")
+    if not steps:
+        make_console(stderr=True).print("no step matches")
 
 
 def _show_with_children(history: History, event: Stored, show: Callable[[Event], None]) -> None:
@@ -76,10 +76,12 @@ def _show_with_children(history: History, event: Stored, show: Callable[[Event],
 
 def show_file_diff(history: History, before: str, after: str, *, as_json: bool) -> None:
     if as_json:
-        return write_json([{"path": c.path, "kind": c.kind} for c in history.files(before, after)])
-    if not (text := history.file_diff(before, after)):
-        return make_console(stderr=True).print("no files changed")
-    return make_console().print(as_diff(text))
+        write_json([{"path": c.path, "kind": c.kind} for c in history.files(before, after)])
+        return
+    if text := history.file_diff(before, after):
+        make_console().print(as_diff(text))
+    else:
+        make_console(stderr=True).print("no files changed")
 
 
 def show_events(events: Iterable[Stored]) -> None:
@@ -108,16 +110,19 @@ def show_request(history: History, step: str) -> None:
 
 def show_differences(found: list[Difference], *, values: bool, as_json: bool) -> None:
     if as_json:
-        return write_json(found)
+        write_json(found)
+        return
     console = make_console()
     for difference in found:
         console.print(_side_by_side(difference) if values else python(difference.statement))
-    return None if found else make_console(stderr=True).print("no differences")
+    if not found:
+        make_console(stderr=True).print("no differences")
 
 
 def show_edits(edits: list[Edit], *, as_json: bool) -> None:
     if as_json:
-        return write_json(edits)
+        write_json(edits)
+        return
     console, asked, last = make_console(), None, None
     for edit in edits:
         whole = styled(render_data(edit.value, 200) if edit.present else "(removed)")
@@ -132,7 +137,6 @@ def show_edits(edits: list[Edit], *, as_json: bool) -> None:
             causes.append(("asked", styled(_one_line(asked := edit.asked))))
         for label, words in causes:
             console.print(Text.assemble((f"{'':11}{label} ", "dim"), words))
-    return None
 
 
 def show_replay(cells: Iterable[Replayed], *, as_json: bool) -> bool:

@@ -51,6 +51,6 @@ def write_out(text: str) -> None:
     sys.stdout.flush()
 
 
-def remark(text: str) -> None:
+def tell_user(text: str) -> None:
     """A line for the user on stderr, so that stdout holds only the command's result."""
     make_console(stderr=True).print(styled(text, "cyan"))

@@ -33,9 +33,7 @@ class World(Protocol):
     """It starts the same in every trial, so that a cache serves its block. `chance` moves it."""
 
     def state(self) -> Data: ...
-
     def facts(self) -> list[Fact]: ...
-
     def change(self, chance: random.Random) -> None: ...
 
 

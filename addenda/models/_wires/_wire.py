@@ -30,7 +30,6 @@ class Decoder(Protocol):
     whole: bool  # enough has come for the stream to end
 
     def feed(self, event: Json) -> Iterator[Fragment]: ...
-
     def reply(self) -> Reply: ...
 
 
