@@ -391,3 +391,11 @@ def test_the_audits_page_leads_with_its_finding_and_a_logs_text_stays_text(visit
     assert MARKUP in page.text_content("table")
     assert page.locator("svg .break").count() == 1
     assert page.locator("script, img, #planted").count() == 0
+
+
+def test_a_fence_that_ran_is_shown_once(scripted, visit):
+    agent, _ = scripted({"text": "I will add.\n```python\n20 + 22\n```"}, DONE, actions="fenced")
+    agent.run("Add.")
+    shown = visit(page_of(agent), "#t1/i1").text_content("#entry")
+    assert "I will add." in shown
+    assert shown.count("20 + 22") == 1

@@ -5,14 +5,20 @@ import textwrap
 from collections.abc import Iterator
 from typing import Literal
 
-from attrs import frozen
+from attrs import evolve, frozen
 
 from addenda import events as ev
 from addenda.context._api import Image, Message, Stored, worth_showing
 from addenda.errors import JournalError
 from addenda.journal._api import Contents
 from addenda.lab._sessions import History, child_of, own_events
-from addenda.renderers._api import NEWEST_DIALECT, cut_text, render_file_diffs, render_usage
+from addenda.renderers._api import (
+    NEWEST_DIALECT,
+    cut_text,
+    render_file_diffs,
+    render_usage,
+    sound_fence,
+)
 
 _TOOL_CHARS = 2000  # the model read only what the cell showed
 _DIFF_CHARS, _MOST_DIFFS = 10_000, 30
@@ -38,10 +44,22 @@ class Part:
     url: str = ""
 
 
-def parts_of(event: Stored) -> Iterator[Part]:
-    yield from _words(event)
+def add_parts(parts: list[Part], event: Stored) -> None:
+    """Add what `event` shows to the parts that came before it."""
+    if isinstance(event, ev.CellStarted) and parts and parts[-1].label == "Model":
+        parts[-1:] = _without_cell(parts[-1], event.code)
+    parts += _words(event)
     if isinstance(event, ev.TurnStarted | ev.CellEnded):
-        yield from map(_picture, event.images)
+        parts += map(_picture, event.images)
+
+
+def _without_cell(said: Part, code: str) -> list[Part]:
+    """The model's words without the fence that ran, which is shown as the cell."""
+    fence = sound_fence(said.text)
+    if not fence or fence.code != code:
+        return [said]
+    words = (said.text[: fence.start] + said.text[fence.end :]).strip()
+    return [evolve(said, text=words)] if words else []
 
 
 def files_part(event: ev.FilesChanged, contents: Contents) -> Iterator[Part]:
@@ -58,12 +76,17 @@ def child_part(parent: History, ended: ev.ChildEnded) -> Part:
     tone: Literal["", "warning"] = "" if ended.stop_reason == "answered" else "warning"
     if not (child := child_of(parent, ended.id)):
         return Part("child", f"Child {ended.id}", "Its journal is not here.", tone, aside)
-    lines = []
+    parts: list[Part] = []
     for event in own_events(child):
-        parts = [child_part(child, event)] if isinstance(event, ev.ChildEnded) else _words(event)
-        for part in parts:
-            if part.kind in ("user", "prose", "code", "result") or isinstance(event, ev.ChildEnded):
-                lines += [f"{part.label}:", textwrap.indent(_cut(part.text), "    ")]
+        if isinstance(event, ev.ChildEnded):
+            parts.append(child_part(child, event))
+        else:
+            add_parts(parts, event)
+    lines = [
+        f"{part.label}:\n{textwrap.indent(_cut(part.text), '    ')}"
+        for part in parts
+        if part.kind in ("user", "prose", "code", "result", "child")
+    ]
     return Part("child", f"Child {ended.id}", "\n".join(lines), tone, aside)
 
 

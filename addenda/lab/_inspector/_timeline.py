@@ -9,7 +9,7 @@ from addenda import events as ev
 from addenda.context._api import Change, Message, Place, Reply, Stored, estimate_tokens, paths_of
 from addenda.errors import JournalError, StateError
 from addenda.journal._api import Contents, Cursor, Record, SessionFolder, standing, starts
-from addenda.lab._inspector._parts import Part, child_part, files_part, parts_of
+from addenda.lab._inspector._parts import Part, add_parts, child_part, files_part
 from addenda.lab._sessions._blame import Causes
 from addenda.lab._sessions._history import History
 from addenda.renderers._api import literal
@@ -96,7 +96,7 @@ class _Builder:
                 entry.kind in ("turn", "step") and Place.parse(entry.name) not in self._stands
             )
             self.entries.append(evolve(entry, undone=is_undone))
-        self.entries[-1].parts.extend(parts_of(event))
+        add_parts(self.entries[-1].parts, event)
         self._add_changes(event)
         if size:
             freed = f"about {max(size - self._size(), 0):,} of {size:,} tokens"
