@@ -94,7 +94,9 @@ class Parts:
         """Between turns, before all else: finish an undo, and record what the user has changed."""
 
         def look() -> None:
-            self.finish_undo()
+            if self.log.transcript.unfinished_undo:  # a crash or a full disk interrupted it
+                self.finish_undo()
+                self.state.follow_undo()
             self.files.before_turn(Place(self.log.transcript.turn + 1))
 
         if self.workspace or self.log.transcript.unfinished_undo:

@@ -129,6 +129,9 @@ class Cells:
                 if not task.cancelling():
                     task.cancel()
             await outlast(running, stop)
+            for task in running:
+                if not task.cancelled():
+                    task.exception()  # its cell is over, so there is nobody left to raise it to
 
     async def _run(
         self, place: Place, code: str, by: Literal["model", "user"], stop: Stop

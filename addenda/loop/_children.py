@@ -114,10 +114,11 @@ class Children:
             raise RuntimeError(f"the child {child_id} failed: {error}") from None
         finally:
             usage = child.log.transcript.usage if child else NO_USAGE
-            parts.log.record(
-                ev.ChildEnded(place, child_id, reason, usage, (*dict.fromkeys(wrote),))
-            )
-            await to_the_end(closing.close, Stop())
+            ended = ev.ChildEnded(place, child_id, reason, usage, (*dict.fromkeys(wrote),))
+            try:
+                parts.log.record(ended)
+            finally:  # even if the disk is full
+                await to_the_end(closing.close, Stop())
         if reason != "answered":
             raise RuntimeError(f"the child {child_id} stopped as {reason}: {turn.error}")
         value = turn.answer if turn.value is None and turn.answer != "null" else turn.value

@@ -297,6 +297,13 @@ class SessionDict:
         # The temp folder went when the session was closed, so that is not the undo's doing.
         return self._repl.not_restored(restored, known, temp_is_gone=False)
 
+    def follow_undo(self) -> None:
+        """After an undo that was finished late. Variables not yet loaded are left to `open`."""
+        if self._opened:
+            self.rewind()
+        else:
+            self.adopt()
+
     def _restore_variables(self) -> list[str]:
         """Says what is not as the model knows it."""
         transcript, repl = self._log.transcript, self._repl
