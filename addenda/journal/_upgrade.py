@@ -4,13 +4,13 @@ This is the one place where a fact is recovered from our own wording. The words 
 that format 1 was written with, so they stay as they are when the prompt's wording changes.
 """
 
-import ast
 import re
 
 from attrs import evolve
 
 from addenda import events as ev
 from addenda._util.log import ignoring
+from addenda._util.syntax import parse_literal
 from addenda.context._api import Message, Place, Stored, System, to_plain
 from addenda.renderers._api import literal
 
@@ -52,7 +52,7 @@ class Upgrader:
                 argument = text
                 if name == "KeyError":  # whose text is the key's repr
                     with ignoring(ValueError, SyntaxError, RecursionError, MemoryError):
-                        argument = to_plain(ast.literal_eval(text))
+                        argument = to_plain(parse_literal(text))
                 return evolve(
                     event,
                     ran=name != "PermissionError",

@@ -10,6 +10,7 @@ import re
 import warnings
 
 from addenda._util.log import ignoring
+from addenda._util.syntax import parse_python
 from addenda.renderers._fences import BrokenFence, first_fence
 from addenda.renderers._written_calls import PARSE_ERRORS, read_object
 
@@ -32,7 +33,7 @@ def code_in(arguments: str) -> str:
 def parse_code(code: str) -> ast.Module | None:
     """The tree of `code`, or None if it is not Python. Nothing is run."""
     with ignoring(*PARSE_ERRORS), warnings.catch_warnings(action="ignore"):
-        return ast.parse(code)
+        return parse_python(code)
     return None
 
 

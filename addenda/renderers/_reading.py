@@ -5,6 +5,7 @@ from typing import Any
 
 from attrs import evolve
 
+from addenda._util.syntax import parse_python
 from addenda.context._api import Assign, Change, Data, Delete, Extend, Key, KeyPath, Move, Replace
 from addenda.errors import StateError
 from addenda.renderers._block import block_literal
@@ -45,7 +46,7 @@ def read_arguments(text: str) -> tuple[tuple[Any, ...], dict[str, Any]]:
 
 def _parse(text: str) -> list[ast.stmt]:
     try:
-        return ast.parse(text).body
+        return parse_python(text).body
     except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
         raise StateError(f"not valid Python: {error}") from None
 

@@ -5,7 +5,6 @@ recognised by the general form of its marker, and read if its payload is data or
 parameters. One that cannot be read is still an attempt to act, and is never taken for an answer.
 """
 
-import ast
 import json
 import re
 import warnings
@@ -14,6 +13,7 @@ from collections.abc import Container
 from attrs import frozen
 
 from addenda._util.log import ignoring
+from addenda._util.syntax import parse_literal
 from addenda.context._api import TOOL_NAME, Call
 from addenda.renderers._fences import mask_quoted
 
@@ -102,7 +102,7 @@ def read_object(text: str, start: int = 0) -> tuple[object, int]:
             depth += {"{": 1, "}": -1}.get(token[0], 0)
             if depth <= 0:
                 with ignoring(*PARSE_ERRORS, TypeError), warnings.catch_warnings(action="ignore"):
-                    return ast.literal_eval(text[start : token.end()]), token.end()
+                    return parse_literal(text[start : token.end()]), token.end()
                 break
         raise ValueError(str(error)) from None
 

@@ -96,7 +96,9 @@ def survive(workspace, kills, preamble="", disk=None):
     with Agent(ScriptedModel([DONE] * 4), session_id="s", workspace=workspace) as agent:
         agent.run("stop")
 
-    assert all(lab.verify(lab.load(each.id)).ok for each in SessionFolder.all(children=True))
+    for folder in SessionFolder.all(children=True):
+        if folder.journal_path.stat().st_size:  # or a child was stopped before its first record
+            assert lab.verify(lab.load(folder.id)).problem is None
     history = lab.load("s")
     finished = _tokens_of_finished_cells(history.records)
     assert len(ran) == len(set(ran)), "a cell ran twice"

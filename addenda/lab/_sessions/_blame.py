@@ -1,6 +1,5 @@
 """Every change to one key of the dict, and who made it."""
 
-import ast
 import difflib
 import re
 from typing import Any, Literal
@@ -9,6 +8,7 @@ from attrs import Factory, define, frozen
 
 from addenda import events as ev
 from addenda._util.log import ignoring
+from addenda._util.syntax import parse_literal
 from addenda.context._api import (
     RESERVED_KEYS,
     Change,
@@ -136,8 +136,7 @@ def parse_path(text: str) -> KeyPath:
         with ignoring(ValueError, SyntaxError):
             parts = re.findall(rf"\[(\d+|{_QUOTED})\]|({_NAME})", text)
             return tuple(
-                ast.literal_eval(inner.lstrip("0") or "0") if inner else name
-                for inner, name in parts
+                parse_literal(inner.lstrip("0") or "0") if inner else name for inner, name in parts
             )
     raise ConfigError(
         f'{text!r:.60} is not a path like cart.items[0] or session["cart"]["items"][0]'

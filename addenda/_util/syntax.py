@@ -1,0 +1,30 @@
+"""Parsing Python in a process that has several threads."""
+
+import ast
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+def parse_python(text: str) -> ast.Module:
+    """Like `ast.parse`."""
+    return _despite_other_parses(ast.parse, text)
+
+
+def parse_literal(text: str) -> Any:
+    """Like `ast.literal_eval`."""
+    return _despite_other_parses(ast.literal_eval, text)
+
+
+def _despite_other_parses(parse: Callable[[str], T], text: str) -> T:
+    """Python 3.11 counts the depth of all parses in one place, and fails if two overlap.
+
+    A lock would not help, since the other parse may be the application's, or a traceback's.
+    """
+    while True:
+        try:
+            return parse(text)
+        except SystemError as error:
+            if "recursion depth mismatch" not in str(error):
+                raise
