@@ -21,7 +21,8 @@ def request(conversation, step, clock):
         result = {"type": "tool_result", "tool_use_id": call, "content": f"x = {done}\n" * 60}
         messages += [{"role": "assistant", "content": [use]}, {"role": "user", "content": [result]}]
     system = f"It is 10:{step:02}:00. {SYSTEM}" if clock else SYSTEM
-    return {"model": "claude-sonnet-5-6", "tools": TOOLS, "system": system, "messages": messages}
+    settings = {"model": "claude-sonnet-5-6", "cache_control": {"type": "ephemeral"}}
+    return settings | {"tools": TOOLS, "system": system, "messages": messages}
 
 
 def write(path, requests, clock):
