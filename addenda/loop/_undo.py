@@ -13,6 +13,7 @@ from attrs import evolve, frozen
 
 from addenda import events as ev
 from addenda._util.aio import Stop, to_the_end
+from addenda._util.sequences import common_length
 from addenda.context._api import (
     FileChange,
     FilePlan,
@@ -134,8 +135,7 @@ def _back_to(then: Transcript, now: Transcript, place: Place, step: Place) -> ev
     messages = then.messages
     if then.route and now.route and break_between(then.route, now.route) not in (None, "effort"):
         messages = [evolve(message, opaque=None) for message in messages]  # of another model
-    same = (ours == theirs for ours, theirs in zip(messages, now.messages, strict=False))
-    kept = [*same, False].index(False)
+    kept = common_length(messages, now.messages)
     return ev.Undone(
         place,
         step,

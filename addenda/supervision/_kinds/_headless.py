@@ -51,11 +51,8 @@ class HeadlessAgent(PromptedAgent):
         self._warned = settings.yolo
 
     async def step(self, prompt: str) -> StepResult:
-        prompt, command_line, resumed = (
-            self._with_context(prompt),
-            self._command_line,
-            self.session_id,
-        )
+        prompt = self._with_context(prompt)
+        command_line, resumed = self._command_line, self.session_id
         if not self._warned:
             self._warned = True
             self._tell(
