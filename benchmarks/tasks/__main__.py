@@ -11,18 +11,18 @@ from addenda.lab._batch._run import run_attempts
 from addenda.models._registry import default_model
 from benchmarks.tasks.contenders import CONTENDERS, Server
 from benchmarks.tasks.report import render_report, tokens_computed
-from benchmarks.tasks.suite import FAMILIES, SUITE, as_task, attempt
+from benchmarks.tasks.suite import GROUPS, SUITE, as_task, attempt
 
 
 def main(argv=None):
     parser = argparse.ArgumentParser(prog="make tasks ARGS=", description=__doc__)
-    parser.add_argument("names", nargs="*", help="tasks, families, 'seen' or 'unseen' (all)")
+    parser.add_argument("names", nargs="*", help=f"tasks, or groups: {', '.join(GROUPS)} (all)")
     parser.add_argument("--model", help="KIND:NAME (the configured one)")
     parser.add_argument("--base-url", default=os.environ.get("ADDENDA_BASE_URL"))
     parser.add_argument("--agent", choices=CONTENDERS, help="only this one")
     parser.add_argument("--out", type=Path, default=Path(".tasks"), help="for results (.tasks)")
     given = parser.parse_args(argv)
-    if unknown := set(given.names) - {*SUITE, *FAMILIES, "seen", "unseen"}:
+    if unknown := set(given.names) - {*SUITE, *GROUPS}:
         parser.error(f"there is no task {min(unknown)}; the tasks are {', '.join(SUITE)}")
     tasks = [as_task(name) for name in SUITE if _is_chosen(name, given.names)]
     server = Server(given.model or default_model(), given.base_url)
@@ -34,8 +34,7 @@ def main(argv=None):
 
 
 def _is_chosen(name, chosen):
-    entry = SUITE[name]
-    return not chosen or {name, entry.family, "unseen" if entry.unseen else "seen"} & set(chosen)
+    return not chosen or {name, *SUITE[name].groups} & set(chosen)
 
 
 def _run(agent, server, tasks, out):

@@ -75,10 +75,13 @@ def with_smolagents(server: Server, scenario: Scenario, workspace: Path) -> Iter
     import smolagents
     from rich.console import Console
 
-    class LimitedAgent(smolagents.CodeAgent):
+    last_replies = []
+
+    class CountedAgent(smolagents.CodeAgent):
         def provide_final_answer(self, task):
-            """It would make one more request past the step limit."""
-            return smolagents.ChatMessage("assistant", "")
+            """Keep the reply to its request past the step limit, which its steps leave out."""
+            last_replies.append(reply := super().provide_final_answer(task))
+            return reply
 
     tools = (*scenario.tools, *(_file_tools(workspace) if scenario.tests else ()))
     with (
@@ -86,7 +89,7 @@ def with_smolagents(server: Server, scenario: Scenario, workspace: Path) -> Iter
         _importing_from(workspace),
         open(workspace.with_suffix(".log"), "w") as log,
     ):
-        agent = LimitedAgent(
+        agent = CountedAgent(
             [smolagents.tool(function) for function in tools],
             _peers_model(server),
             max_steps=MAX_STEPS,
@@ -101,8 +104,10 @@ def with_smolagents(server: Server, scenario: Scenario, workspace: Path) -> Iter
             steps = agent.memory.steps[earlier:]
             replies = [s.model_output_message for s in steps if hasattr(s, "model_output_message")]
             usages = [_usage(reply.raw.usage) for reply in replies if reply]
+            last = [_usage(reply.raw.usage) for reply in last_replies if reply.raw]
+            last_replies.clear()
             ending = "answered" if steps[-1].is_final_answer else "max_steps"
-            return Answer(str(answer), ending, len(usages), sum(usages, NO_USAGE))
+            return Answer(str(answer), ending, len(usages), sum(usages + last, NO_USAGE))
 
         yield ask
 

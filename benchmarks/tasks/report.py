@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from addenda._util.figures import wilson_interval
 from addenda.lab import TaskResult
-from benchmarks.tasks.suite import FAMILIES, SUITE
+from benchmarks.tasks.suite import GROUPS, SUITE
 
 
 def tokens_computed(result: TaskResult) -> int | None:
@@ -19,8 +19,7 @@ def render_report(results: Mapping[str, Sequence[TaskResult]]) -> str:
     """A Markdown table, with a row for each agent in each group of tasks."""
     groups = {
         "all": list(SUITE),
-        "unseen": [name for name, entry in SUITE.items() if entry.unseen],
-        **{f: [name for name, entry in SUITE.items() if entry.family == f] for f in FAMILIES},
+        **{g: [name for name, entry in SUITE.items() if g in entry.groups] for g in GROUPS},
     }
     lines = [
         "| Tasks | Agent | Right | 95% interval | Steps | Tokens computed | Minutes |",

@@ -8,7 +8,8 @@ from attrs import Factory, frozen
 
 # An answer this long could hold the right value by listing everything.
 MAX_ANSWER_CHARS = 2000
-_NUMBER = re.compile(r"(?<![\w.])\d+(?:,\d{3})*(?:\.\d+)?")
+_NUMBER = re.compile(r"(?<![\w.])-?\d+(?:,\d{3})*(?:\.\d+)?")
+_FIELD = re.compile(r"@(\w+)\[(.*?)\]")
 
 
 @frozen
@@ -18,6 +19,13 @@ class Question:
     prompt: str
     expect: tuple[str | float, ...] = ()
     state: Mapping[str, Any] | None = None  # the application's, as this message is sent
+    fields: tuple[tuple[str, str | float], ...] = ()  # each must be stated as @name[value]
+
+    def missing_from(self, answer: str) -> list[object]:
+        """The values and the fields that `answer` does not state."""
+        stated = dict(_FIELD.findall(answer))
+        wrong = [f for f in self.fields if missing_from(stated.get(f[0], ""), f[1:])]
+        return [*missing_from(answer, self.expect), *wrong]
 
 
 @frozen

@@ -11,9 +11,11 @@ from addenda.lab import Task, TaskResult
 from addenda.lab._batch._attempt import new_workspace
 from benchmarks.tasks import live_state, programs, tables, tool_chains
 from benchmarks.tasks.contenders import CONTENDERS, Answer, Server, run_confined
-from benchmarks.tasks.scenario import Scenario, missing_from
+from benchmarks.tasks.public_tables import read_public_tasks
+from benchmarks.tasks.scenario import Scenario
 
-FAMILIES = {"tables": tables, "programs": programs, "tools": tool_chains, "state": live_state}
+_OUR_OWN = {"tables": tables, "programs": programs, "tools": tool_chains, "state": live_state}
+GROUPS = ("unseen", "seen", *_OUR_OWN, "public-unseen", "public-seen", "public")
 
 
 @frozen
@@ -24,11 +26,20 @@ class Entry:
     unseen: bool
     make: Callable[[], Scenario]
 
+    @property
+    def groups(self) -> tuple[str, str]:
+        """Its family, and whether it is for tuning. The public tasks are counted apart."""
+        use = "unseen" if self.unseen else "seen"
+        return self.family, f"public-{use}" if self.family == "public" else use
+
 
 SUITE = {
     make.__name__: Entry(family, make in module.UNSEEN, make)
-    for family, module in FAMILIES.items()
+    for family, module in _OUR_OWN.items()
     for make in (*module.SEEN, *module.UNSEEN)
+} | {
+    name: Entry("public", unseen, lambda scenario=scenario: scenario)
+    for name, unseen, scenario in read_public_tasks()
 }
 
 
@@ -69,7 +80,7 @@ def attempt(contender: str, server: Server, folder: Path, task: Task) -> TaskRes
 def what_is_wrong(scenario: Scenario, answers: list[Answer], workspace: Path) -> str | None:
     """Why the task failed, or None if it is right."""
     for question, answer in zip(scenario.questions, answers, strict=True):
-        if missing := missing_from(answer.text, question.expect):
+        if missing := question.missing_from(answer.text):
             return f"expected {missing}, not {answer.text or answer.stop_reason!r:.200}"
     if scenario.tests:
         (workspace / scenario.tests).unlink(missing_ok=True)
