@@ -24,8 +24,8 @@ from addenda.frontends._cli import make_app
 from addenda.journal._lines import EventFile
 from addenda.lab._batch._results import ResultsFile, TaskResult
 from addenda.models import Call, Message, ModelSettings, Reply, ScriptedModel, Usage, create_model
+from addenda.models._refusals import fault_in
 from addenda.models._registry import encode_request
-from addenda.models._wires._faults import fault_in
 from addenda.renderers import render_block, render_delta
 from addenda.renderers._dialects import DIALECT_1
 from addenda.renderers._reading import read_block

@@ -5,6 +5,7 @@ import typing
 from collections.abc import Callable
 from typing import Any
 
+from addenda._util.wording import listed
 from addenda.errors import ConfigError
 
 HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)  # as HTTP allows one
@@ -40,12 +41,13 @@ def required_count(least: int) -> Callable[..., None]:
 
 def one_of(choices: Any) -> Callable[..., None]:
     """The check that a value is one of those of the `Literal` type `choices`."""
-    *others, last = allowed = typing.get_args(choices)
+    allowed = typing.get_args(choices)
 
     def check(**values: object) -> None:
         for name, value in values.items():
             if value not in allowed:
-                listed = f"{', '.join(others)} or {last}"
-                raise ConfigError(f"{name} must be {listed}, not {value!r:.40}")
+                raise ConfigError(
+                    f"{name} must be {listed([*map(str, allowed)], 'or')}, not {value!r:.40}"
+                )
 
     return check

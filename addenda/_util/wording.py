@@ -1,9 +1,16 @@
 """Small pieces of English that messages share."""
 
+from collections.abc import Sequence
+
 
 def counted(number: int, noun: str) -> str:
     """Such as "1 step" or "1,200 steps"."""
     return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"
+
+
+def listed(items: Sequence[str], last_joint: str) -> str:
+    """Such as "a, b or c"."""
+    return f" {last_joint} ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))
 
 
 def clipped(text: str, chars: int) -> str:

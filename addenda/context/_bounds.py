@@ -3,11 +3,12 @@
 from attrs import frozen
 
 _CHARS_PER_TOKEN = 3
+_MOST_RESULT_CHARS = 100_000  # a stray print is paid for at every later step
 
 
 @frozen
 class Bounds:
-    """The defaults suit a window of 200,000 tokens, or an unknown one."""
+    """The sizes of a prompt's parts. The defaults are for a window that is not known."""
 
     result_chars: int = 12_000
     memory_chars: int = 48_000
@@ -21,7 +22,7 @@ class Bounds:
             return cls()
         chars = limit * _CHARS_PER_TOKEN
         return cls(
-            result_chars=min(max(chars // 12, 400), 24_000, max(chars // 50, 12_000)),
+            result_chars=min(max(chars // 12, 400), _MOST_RESULT_CHARS),
             memory_chars=max(chars * 8 // 100, 400),
             context_tokens=limit // 4,
             symbols=min(max(limit // 200, 10), 100),

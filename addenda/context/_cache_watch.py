@@ -62,6 +62,9 @@ class CacheWatch:
             return None
         if self._broken:
             return Miss("declared break", lost)
+        is_last = self._sent and self._sent.constraint.cells == "ruled out"
+        if is_last and route.actions == "native":
+            return Miss("cells ruled out", lost)  # `tool_choice` is part of some caches' keys
         if expected < route.cache_minimum:
             return Miss("too short to cache", lost)
         expired = route.cache_seconds is not None and now - self._last_start > route.cache_seconds

@@ -10,7 +10,7 @@ from attrs import Factory, frozen
 from addenda.context._files import FileChange
 from addenda.context._goal import Goal
 from addenda.context._images import Image
-from addenda.context._messages import Message, Place, Reply, Route, System, Usage
+from addenda.context._messages import Constraint, Message, Place, Reply, Route, System, Usage
 
 StopReason = Literal[
     "answered",
@@ -27,7 +27,16 @@ StopReason = Literal[
     "waiting",
 ]
 BreakCause = Literal[
-    "model", "effort", "actions", "encoder", "fold", "rebase", "handoff", "images", "undo"
+    "model",
+    "effort",
+    "actions",
+    "encoder",
+    "fold",
+    "rebase",
+    "handoff",
+    "images",
+    "undo",
+    "refusal",
 ]
 CellStatus = Literal["ok", "error", "refused", "timeout", "interrupted", "memory", "crashed"]
 
@@ -252,7 +261,7 @@ class SideRequestSent:
 
     place: Place
     request: int  # pairs it with its end, since such requests may overlap
-    purpose: Literal["gist", "complete", "keep warm"]
+    purpose: Literal["gist", "complete", "keep warm", "probe"]
     model: str | None = None  # if it is not the session's
 
 
@@ -313,6 +322,17 @@ class ImagesDropped:
 
 
 @frozen
+class Mended:
+    """The provider refused something in the prompt, so it is taken out.
+
+    The messages from `start` on lose their reasoning, and `message`, if given, replaces the first.
+    """
+
+    start: int
+    message: Message | None = None
+
+
+@frozen
 class NoteSet:
     """An app's newest note."""
 
@@ -351,6 +371,7 @@ class RequestSent:
     reused_tokens: int  # of the request before, which this one starts with
     estimated: bool
     digest: dict[str, str]  # the worker's own hash of each key of its dict, in its order
+    constraint: Constraint = Constraint()  # on the reply
 
 
 @frozen
@@ -367,7 +388,9 @@ class RequestRetried:
 class Miss:
     """Tokens that the last request had, and that the provider's cache did not serve."""
 
-    cause: Literal["declared break", "expired", "too short to cache", "unexplained"]
+    cause: Literal[
+        "declared break", "expired", "too short to cache", "cells ruled out", "unexplained"
+    ]
     tokens: int
 
 
@@ -509,6 +532,7 @@ Stored = (
     | CallDecided
     | CallSettled
     | ImagesDropped
+    | Mended
     | FilesFound
     | FilesChanged
     | Undone

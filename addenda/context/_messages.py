@@ -15,7 +15,7 @@ Actions = Literal["native", "fenced"]
 # that came during a turn, or the gist that replaces folded steps.
 Kind = Literal["turn", "result", "notice", "aside", "gist"]
 Stop = Literal["done", "calls", "length", "refusal", "invalid"]
-TOOL_NAME = "python"
+TOOL_NAME = "run_python"  # OpenAI reserves "python", and gpt-oss takes it for its own tool
 
 _PLACE = re.compile(r"t(\d{1,9})(?:/i([1-9]\d{0,8})(?:\.([1-9]\d{0,8}))?)?")
 
@@ -88,6 +88,7 @@ class System:
     dialect: int = 1  # in which the block and the sections are written
     # The sentences of the anchor that explain sections, for whoever sends the state another way.
     about_sections: str = field(default="", eq=False, repr=False)
+    tool_name: str = TOOL_NAME
 
     @property
     def actions(self) -> Actions:
@@ -103,6 +104,19 @@ class System:
 
 
 @frozen
+class Constraint:
+    """What one reply is held to, as far as its server has a way to do that.
+
+    It is no part of the prompt, so the next request need not have it.
+    """
+
+    cells: Literal["allowed", "required", "ruled out"] = "allowed"
+    first_words: str = ""
+    only_cell: str = ""  # the one cell that it may have, with no words around it
+    max_tokens: int | None = None
+
+
+@frozen
 class Prompt:
     """One request."""
 
@@ -111,8 +125,9 @@ class Prompt:
     effort: str | None = None
     # How many of the messages an earlier request already ended with: where a cache marker goes.
     cached_messages: int = field(default=0, eq=False)
-    # Set on a request that is sent only to renew the cache: the most tokens that it should get.
+    # Set on a request whose reply is thrown away: the most tokens that it should get.
     max_output: int | None = field(default=None, eq=False)
+    constraint: Constraint = field(default=Constraint(), eq=False)
 
     def extends(self, earlier: "Prompt") -> bool:
         kept = self.messages[: len(earlier.messages)]
@@ -186,6 +201,7 @@ class Route:
     stated_limit: int | None = None
     vision: bool = False  # the model can see images
     image_limit: int | None = None  # of one request, once a refusal has shown that there is one
+    parameters: int | None = None  # the model's size, where its server or its name states that
 
 
 def chain_hash(previous: str, part: System | Message) -> str:

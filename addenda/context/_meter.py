@@ -10,6 +10,7 @@ from addenda.context._events import (
     Event,
     Folded,
     ImagesDropped,
+    Mended,
     MessageAdded,
     PromptFrozen,
     Rebased,
@@ -58,6 +59,8 @@ class Meter:
                 self._count_again(messages, start, system)
             case ImagesDropped():
                 self._count_again(messages, 0, None)
+            case Mended(start):
+                self._count_again(messages, start, None)
             case Undone(kept=kept, frozen=frozen):
                 with self._rewriting(frozen.system if frozen else None):
                     self._own -= sum(count.tokens for count in self._counts[kept + 1 :])

@@ -118,6 +118,13 @@ class Transcript:
                     self._rewritten_from(0)
             case ev.ImagesDropped(blobs):
                 self._drop_images(set(blobs))
+            case ev.Mended(start, message):
+                if not 0 <= start < len(self.messages):
+                    raise JournalError("a mend does not fit the prompt's messages")
+                old, self.messages[start] = self.messages[start], message or self.messages[start]
+                if message and old.kind in ("turn", "aside"):  # or a fold would bring them back
+                    self.request = [words for words in self.request if words not in old.text]
+                self._rewritten_from(start)
             case ev.Undone():
                 self.frozen, self._request_ends = event.frozen or self.frozen, [*event.request_ends]
                 self.messages[event.kept :] = event.messages

@@ -11,10 +11,11 @@ from mcp.server.stdio import stdio_server
 
 from addenda import __version__
 from addenda._util.log import ignoring
-from addenda.context._api import TOOL_NAME, Image, Place, in_base64, sendable
+from addenda.context._api import Image, Place, in_base64, sendable
 from addenda.renderers._api import DIALECT_1
 from addenda.sandbox import Sandbox
 
+_NAME = "python"  # hosts put the server's name before it
 # Some hosts cut a description at 2,048 characters, so it is short.
 _DESCRIPTION = """\
 Run Python in a persistent, sandboxed CPython. Variables and imports stay between calls. You get \
@@ -38,7 +39,7 @@ class PythonTool:
         self._one_at_a_time = asyncio.Lock()
         access = self._baseline["access"]
         self._listed = types.Tool(
-            name=TOOL_NAME,
+            name=_NAME,
             description=sendable(_DESCRIPTION + DIALECT_1.render_block(self._baseline)),
             input_schema=_SCHEMA,
             annotations=types.ToolAnnotations(open_world_hint=bool(access.get("network"))),
@@ -59,8 +60,8 @@ class PythonTool:
         self, context: ServerRequestContext[Any], asked: types.CallToolRequestParams
     ) -> types.CallToolResult:
         code = (asked.arguments or {}).get("code")
-        if asked.name != TOOL_NAME or not isinstance(code, str):
-            return _result(f'the one tool is {TOOL_NAME}, and it takes {{"code": "..."}}', True)
+        if asked.name != _NAME or not isinstance(code, str):
+            return _result(f'the one tool is {_NAME}, and it takes {{"code": "..."}}', True)
         printed: list[str] = []
 
         def keep_newest(_: str, text: str) -> None:
@@ -92,4 +93,5 @@ async def _report(context: ServerRequestContext[Any], printed: list[str]) -> Non
 def _result(text: str, failed: bool, images: Sequence[Image] = ()) -> types.CallToolResult:
     pictures = (types.ImageContent(data=in_base64(i), mime_type=i.media_type) for i in images)
     words = types.TextContent(text=sendable(text))
-    return types.CallToolResult(content=[words, *pictures], is_error=failed)
+    # A host may pass the result on as it is, and Anthropic takes only text in an error.
+    return types.CallToolResult(content=[words, *pictures], is_error=failed and not images)

@@ -24,7 +24,7 @@ class Cursor:
         if isinstance(event, ev.SessionStarted):  # after a handoff, a new prompt begins
             self.transcript = Transcript()
         self.transcript.add(event)
-        if isinstance(event, ev.PromptFrozen | ev.Folded | ev.Rebased | ev.Undone):
+        if isinstance(event, ev.PromptFrozen | ev.Folded | ev.Rebased | ev.Mended | ev.Undone):
             self._messages_read = None
 
     @property

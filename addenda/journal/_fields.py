@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import cattrs
 from cattrs.gen import make_dict_structure_fn, make_dict_unstructure_fn, override
 
-from addenda.context._api import Image, Place
+from addenda.context._api import Image, Place, System
 
 T = TypeVar("T")
 
@@ -43,3 +43,14 @@ _CONVERTER.register_unstructure_hook(
     Image, make_dict_unstructure_fn(Image, _CONVERTER, **_NO_BYTES)
 )
 _CONVERTER.register_structure_hook(Image, make_dict_structure_fn(Image, _CONVERTER, **_NO_BYTES))
+# Formats 1 and 2 stated no name for the tool, which was always "python".
+_CONVERTER.register_unstructure_hook(
+    System,
+    make_dict_unstructure_fn(
+        System, _CONVERTER, _cattrs_omit_if_default=True, tool_name=override(omit_if_default=False)
+    ),
+)
+_read_system = make_dict_structure_fn(System, _CONVERTER)
+_CONVERTER.register_structure_hook(
+    System, lambda fields, _: _read_system({"tool_name": "python", **fields}, System)
+)

@@ -157,4 +157,4 @@ class EventFile(Generic[E]):
         self._file.close()
 
 
-JOURNAL = LineFormat[Stored]("journal", 2, Stored, lambda: Upgrader().upgrade)
+JOURNAL = LineFormat[Stored]("journal", 3, Stored, lambda: Upgrader().upgrade)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from attrs import evolve
 
 from addenda import events as ev
-from addenda.context._api import Image, Stored
+from addenda.context._api import Image, Message, Stored
 from addenda.journal._blobs import BlobStore
 from addenda.renderers._api import literal
 
@@ -23,8 +23,8 @@ def needed_blobs(event: Stored) -> list[str]:
 
 
 def images_of(event: Stored) -> tuple[Image, ...]:
-    if isinstance(event, ev.MessageAdded | ev.Folded):
-        return event.message.images
+    if isinstance(event, ev.MessageAdded | ev.Folded | ev.Mended):
+        return event.message.images if event.message else ()
     if isinstance(event, ev.Undone):
         return tuple(image for message in event.messages for image in message.images)
     return event.images if isinstance(event, ev.TurnStarted | ev.CellEnded) else ()
@@ -37,7 +37,11 @@ def with_images_linked(event: Stored, store: BlobStore) -> Stored:
         return tuple(evolve(image, source=_read_once(store, image.blob)) for image in images)
 
     match event if images_of(event) else None:
-        case (ev.MessageAdded(message=message) | ev.Folded(message=message)) as with_message:
+        case (
+            ev.MessageAdded(message=message)
+            | ev.Folded(message=message)
+            | ev.Mended(message=Message() as message)
+        ) as with_message:
             return evolve(with_message, message=evolve(message, images=linked(message.images)))
         case ev.Undone(messages=messages) as undone:
             return evolve(

@@ -21,6 +21,7 @@ from addenda.events import FilesFound, SessionStarted
 from addenda.journal._api import JOURNAL, CallRecorder, Log, SessionFolder, new_session_id
 from addenda.loop._advice import Advice
 from addenda.loop._built_ins import Guide, ask_tool, finish_tool
+from addenda.loop._coaching import Coach
 from addenda.loop._current import Current
 from addenda.loop._decisions import Decisions
 from addenda.loop._files import FileHistory
@@ -29,6 +30,7 @@ from addenda.loop._goals import Goals
 from addenda.loop._grants import Grants
 from addenda.loop._history import Earlier, read_history, tell_history
 from addenda.loop._limits import Limits
+from addenda.loop._mending import Mender
 from addenda.loop._options import AgentKeywords
 from addenda.loop._permissions import Permissions
 from addenda.loop._requests import Requester
@@ -39,6 +41,7 @@ from addenda.loop._terms import Terms
 from addenda.loop._tools import Toolbox
 from addenda.loop._window import Window
 from addenda.models._api import PRESETS, Model, configured_headers, parse_headers
+from addenda.renderers._api import STYLE
 from addenda.sandbox._api import Backend, Repl, Workspace, make_backend, make_repl
 from addenda.tools._api import McpServers, OpTable, ServerConfig, parse_servers
 
@@ -62,6 +65,8 @@ class Parts:
     state: SessionDict
     folds: Folds
     window: Window
+    mender: Mender
+    coach: Coach
     decisions: Decisions
     files: FileHistory
     permissions: Permissions
@@ -77,7 +82,7 @@ class Parts:
 
         async def own_instructions() -> dict[str, str]:
             own = {"instructions": self.options["instructions"] or ""}
-            return {**self.toolbox.instructions, **own, **self.terms.instructions}
+            return {"style": STYLE, **self.toolbox.instructions, **own, **self.terms.instructions}
 
         self.state.watch_git()
         self.log.read_inbox()
@@ -184,7 +189,8 @@ def assemble(
     listed = Skills(
         skills, None if options["skills"] is None else backend.access.workspace, log.warn
     )
-    state = SessionDict(log, repl, workspace, toolbox, routing, options, listed, files)
+    coach = Coach(options["coaching"], log, toolbox)
+    state = SessionDict(log, repl, workspace, toolbox, routing, options, listed, files, coach)
     folds = Folds(log, state, repl, current)
     window = Window(log, state, routing, requester, folds, options)
 
@@ -206,7 +212,8 @@ def assemble(
         routing=routing, requester=requester, calls=calls, toolbox=toolbox, goals=goals,
         state=state, folds=folds, window=window, grants=Grants(repl, log), history=history,
         decisions=Decisions(log, toolbox, repl, files), files=files, permissions=permissions,
-        other_model=other_model,
+        other_model=other_model, coach=coach,
+        mender=Mender(log, state, requester, folds, window.images),
         terms=Terms(toolbox, current, goals, options["output_type"]),
     )  # fmt: skip
 

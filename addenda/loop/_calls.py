@@ -54,7 +54,7 @@ async def decide(
                 usage=ended.usage,
                 steps=ended.steps,
                 error=ended.error,
-                value=parts.terms.value_in(ended.answer),
+                value=None if ended.error else parts.terms.value_in(ended.answer),
                 pending=pending,
             )
         if any(other.place.turn == transcript.turn for other in transcript.pending.values()):

@@ -139,7 +139,6 @@ class Cells:
         """The cell, and its result as the model is to read it."""
         loop, log, repl, turn = asyncio.get_running_loop(), self._log, self._repl, self._turn
         memory = repl.mirror.memory
-        is_repeat, turn.last_code = turn.last_code == code, code
 
         def on_output(stream: Any, text: str) -> None:
             loop.call_soon_threadsafe(log.record, OutputStreamed(place, stream, text))
@@ -160,10 +159,9 @@ class Cells:
             self._parts.files.after_cells(place)
         result = fit_result(cell, repl.bounds.result_chars)
         turn.images += cell.images
-        reminder = self._state.reminder() if by == "model" and not turn.finished else None
         lines = [WAITS.format(action=brief(action)) for action in turn.deferred]
-        if reminder and not lines:
-            lines += filter(None, [reminder.after_cell(code, cell, is_repeat=is_repeat)])
+        if by == "model" and not turn.finished and not lines:
+            lines += filter(None, [self._parts.coach.after_cell(code, cell, self._state.baseline)])
         if cell.images and not self._parts.routing.route.vision:
             lines.insert(0, CANNOT_SEE)
         ended = CellEnded(

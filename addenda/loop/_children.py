@@ -120,7 +120,8 @@ class Children:
             finally:  # even if the disk is full
                 await to_the_end(closing.close, Stop())
         if reason != "answered":
-            raise RuntimeError(f"the child {child_id} stopped as {reason}: {turn.error}")
+            found = f". It said: {turn.answer}" if turn.answer else ""
+            raise RuntimeError(f"the child {child_id} stopped as {reason}: {turn.error}{found}")
         value = turn.answer if turn.value is None and turn.answer != "null" else turn.value
         if not copy:
             return value

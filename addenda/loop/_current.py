@@ -9,7 +9,7 @@ from typing import Any
 
 from attrs import Factory, define, frozen
 
-from addenda.context._api import Image, Place, Route, Span, to_plain, to_rich
+from addenda.context._api import NO_USAGE, Image, Place, Route, Span, Usage, to_plain, to_rich
 from addenda.errors import ModelError, StateError
 from addenda.loop._limits import Budget, Limits, Repeats
 from addenda.renderers._api import literal
@@ -55,10 +55,11 @@ class TurnState:
     place: Place = Factory(lambda: Place(0))  # of the last request
     rejected: int = 0  # replies in a row
     overflows: int = 0  # refusals in a row of a prompt as too long
+    mends: int = 0  # of the prompt, in a row, each after a refusal
     guess: GuessedOverflow | None = None  # until a request gets through
     prose: int = 0  # replies in a row with no cell, under a goal
     repeats: Repeats = Factory(Repeats)
-    last_code: str | None = None
+    last_usage: Usage = NO_USAGE  # of the last step's request
     finished: Finish | None = None
     asked_folds: list[AskedFold] = Factory(list)
     deferred: list[str] = Factory(list)  # the calls that now wait, as the user is shown them

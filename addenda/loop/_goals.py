@@ -53,7 +53,7 @@ class Goals:
 
     @tool
     async def update_goal(self, status: Literal["complete", "blocked"], reason: str = "") -> None:
-        """End work on session["goal"]. Until then, prose does not end your turn."""
+        """End work on session["goal"], if any. While it is active, prose does not end your turn."""
         if not (goal := self.active):
             raise RuntimeError("no goal is active")
         if status == "complete" and goal.check:

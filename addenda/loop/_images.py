@@ -22,7 +22,7 @@ from addenda.errors import ConfigError, ModelError, StateError
 from addenda.events import BreakDeclared, ImagesDropped
 from addenda.journal._api import Log
 from addenda.loop._routing import Routing
-from addenda.models._api import fault_of_images
+from addenda.models._api import Objection
 
 Picture = PathLike | bytes | Image
 
@@ -107,18 +107,27 @@ class PromptImages:
         else:
             self._drop(images, "this model cannot see them")
 
-    def mend(self, error: ModelError) -> bool:
+    def mend(self, objection: Objection, error: ModelError) -> bool:
         """Answer a refusal that is about images. Returns whether it was one."""
-        transcript = self._log.transcript
-        if not (images := transcript.images) or not (fault := fault_of_images(error)):
+        if not (images := self._log.transcript.images):
             return False
-        if fault == "unfit":
-            replies = (i for i, m in enumerate(transcript.messages) if m.role == "assistant")
-            newest = [i for m in transcript.messages[max(replies, default=0) :] for i in m.images]
-            self._drop(newest or images, f"the provider refused them: {error}")
+        unseen = self.unseen
+        if objection == "too many images":
+            self._routing.limit_images(len(images) - 1)
+        elif objection == "any image" and len(unseen) in (0, len(images)):
+            self._routing.limit_images(0)
+        elif objection in ("any image", "one image"):  # it has taken others, so it can see
+            self._drop(unseen or images, f"the provider refused them: {error}")
         else:
-            self._routing.limit_images(len(images) - 1 if fault == "too many" else 0)
+            return False
         return True
+
+    @property
+    def unseen(self) -> list[Image]:
+        """The images that have come since the model's last reply."""
+        messages = self._log.transcript.messages
+        replies = (index for index, message in enumerate(messages) if message.role == "assistant")
+        return [image for m in messages[max(replies, default=0) :] for image in m.images]
 
     def _drop(self, images: list[Image], why: str) -> None:
         if images:

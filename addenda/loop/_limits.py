@@ -74,6 +74,12 @@ class Budget:
             return Reached("max_cost", why)
         return self._parent.reached if self._parent else None
 
+    def can_pay(self, cost: float) -> bool:
+        """Whether this much more can be spent within the limit on cost."""
+        limit = self.limits.cost
+        fits = limit is None or (self.cost is not None and self.cost + cost <= limit)
+        return fits and (not self._parent or self._parent.can_pay(cost))
+
     @property
     def overspent(self) -> str | None:
         """Why no more money may be spent. A cost that is unknown cannot be kept under a limit."""

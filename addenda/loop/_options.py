@@ -18,6 +18,7 @@ from addenda.renderers._api import NEWEST_DIALECT, dialect_numbered
 from addenda.sandbox._api import SandboxKeywords
 
 ActionsChoice = Literal["auto", "native", "fenced"]
+Coaching = Literal["auto"] | bool
 Tracing = Literal["off", "spans", "content"]
 State = Mapping[str, Any]
 Context = State | Callable[[], State] | Callable[[], Awaitable[State]]
@@ -85,6 +86,15 @@ class AgentKeywords(SandboxKeywords, total=False):
     actions: Annotated[
         ActionsChoice, Option("auto", one_of(ActionsChoice), "Tool calls, or fenced code.")
     ]
+    coaching: Annotated[
+        Coaching,
+        Option(
+            "auto",
+            one_of(Literal["auto", True, False]),
+            "Give the help that small models need (only to those).",
+            flag_type=bool,
+        ),
+    ]
     vision: Annotated[
         bool | None, Option(help="The model can see images (as its server says).", flag_type=bool)
     ]
@@ -100,6 +110,14 @@ class AgentKeywords(SandboxKeywords, total=False):
     ]
     context_limit: Annotated[int | None, _count("The model's window, in tokens.")]
     fold_above: Annotated[int | None, _count("Fold past this many tokens (80% of the window).")]
+    result_chars: Annotated[
+        int | None,
+        Option(
+            None,
+            functools.partial(check_counts, 400),
+            "Cut a cell's result to this many characters (a quarter of the window's tokens).",
+        ),
+    ]
     dialect: Annotated[
         int, Option(NEWEST_DIALECT.number, dialect_numbered, "How a new session writes deltas (2).")
     ]

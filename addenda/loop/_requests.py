@@ -14,7 +14,17 @@ from attrs import evolve
 
 from addenda import events as ev
 from addenda._util.log import ignoring
-from addenda.context._api import NO_USAGE, Message, Place, Prompt, Reply, Route, System, sendable
+from addenda.context._api import (
+    NO_USAGE,
+    Constraint,
+    Message,
+    Place,
+    Prompt,
+    Reply,
+    Route,
+    System,
+    sendable,
+)
 from addenda.errors import AddendaError, JournalError, ModelError, PromiseError
 from addenda.journal._api import Log
 from addenda.loop._advice import Advice
@@ -23,6 +33,7 @@ from addenda.loop._routing import Routing
 from addenda.models._api import Fragment, Model, read_stream, with_retries
 from addenda.renderers._api import without_thought
 
+FEWEST_REPLY_TOKENS = 16  # that every wire takes as a cap
 Other = tuple[str, Model]  # a model that is not the session's, with its name
 
 
@@ -38,15 +49,17 @@ class Requester:
         self._current = current
         self._max_retries = max_retries
         self._last = log.transcript.last_sent
+        self.last_refused: Prompt | None = None
         self._side_numbers = itertools.count(1)
 
     async def describe(self, model: Model) -> Route:
         on_retry = functools.partial(self._note_retry, Place(self._log.transcript.turn + 1))
         return await with_retries(model.describe, self._max_retries, on_retry)
 
-    async def send(self, place: Place, digest: dict[str, str]) -> Reply:
+    async def send(self, place: Place, digest: dict[str, str], constraint: Constraint) -> Reply:
         """Send the prompt for the step at `place`. `digest` is the worker's hash of its dict."""
-        log, prompt = self._log, self._log.transcript.prompt
+        log = self._log
+        prompt = evolve(log.transcript.prompt, constraint=constraint)
         if self._last and not log.transcript.broken and not prompt.extends(self._last):
             raise PromiseError(f"the request for {place} does not extend the one before it")
         replies_before = log.transcript.replies
@@ -88,7 +101,10 @@ class Requester:
         return without_thought(reply.text)
 
     async def send_side_request(
-        self, prompt: Prompt, purpose: Literal["gist", "complete"], other: Other | None = None
+        self,
+        prompt: Prompt,
+        purpose: Literal["gist", "complete", "probe"],
+        other: Other | None = None,
     ) -> Reply:
         """Send a request whose last message, and whose reply, stay out of the transcript."""
         if why := self._current.budget.overspent:
@@ -102,12 +118,20 @@ class Requester:
         self._log.record(ev.Completed(system, asked.text, kept, seconds, len(earlier), number))
         return reply
 
-    async def renew_cache(self, reply_tokens: int) -> None:
+    async def probe(self, prompt: Prompt) -> None:
+        """Send a prompt only to learn whether the provider takes it. Raises if it does not."""
+        cap = None if prompt.effort else FEWEST_REPLY_TOKENS  # a budget for thinking must fit in it
+        await self.send_side_request(evolve(prompt, max_output=cap), "probe")
+
+    async def renew_cache(self) -> None:
         """Send the last step's request again, for a reply that is cut short and thrown away."""
         if why := self._current.budget.overspent:
             raise ModelError(why, "quota")
         assert self._last
-        prompt, number = evolve(self._last, max_output=reply_tokens), next(self._side_numbers)
+        prompt, number = (
+            evolve(self._last, max_output=FEWEST_REPLY_TOKENS),
+            next(self._side_numbers),
+        )
         place = self._log.transcript.last_place
         self._log.record(ev.SideRequestSent(place, number, "keep warm"))
         reply, seconds, _ = await self._exchange(prompt, place, side_number=number)
@@ -136,6 +160,7 @@ class Requester:
         try:
             reply = await with_retries(try_once, self._max_retries, on_retry)
         except BaseException as error:
+            self.last_refused = prompt
             why = str(error) if isinstance(error, AddendaError) else type(error).__name__
             with ignoring(JournalError):  # an abandoned request may end after its session
                 self._log.record(ev.RequestFailed(place, why, _since(started), side_number))
@@ -146,9 +171,8 @@ class Requester:
 
     def _note_sent(self, place: Place, prompt: Prompt, digest: dict[str, str]) -> None:
         meter, hashed = self._log.meter, self._log.transcript.hash
-        self._log.record(
-            ev.RequestSent(place, hashed, meter.tokens, meter.reused, meter.estimated, digest)
-        )
+        sent = ev.RequestSent(place, hashed, meter.tokens, meter.reused, meter.estimated, digest)
+        self._log.record(evolve(sent, constraint=prompt.constraint))
         self._last = prompt
 
     def _note_retry(self, place: Place, attempt: int, error: ModelError, wait: float) -> None:

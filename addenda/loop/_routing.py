@@ -195,7 +195,8 @@ class Routing:
 
         A window that is now stated otherwise, by the server or the user, is believed again.
         """
-        route = evolve(route, actions=self._actions or old.actions, image_limit=old.image_limit)
+        images = old.image_limit or route.image_limit
+        route = evolve(route, actions=self._actions or old.actions, image_limit=images)
         if old.stated_limit is not None and route.context_limit in (None, old.stated_limit):
             return evolve(route, context_limit=old.context_limit, stated_limit=old.stated_limit)
         return route

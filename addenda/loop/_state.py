@@ -53,18 +53,19 @@ from addenda.context._api import (
 from addenda.errors import ConfigError, JournalError, StateError
 from addenda.events import CellEnded, MessageAdded, PromptFrozen
 from addenda.journal._api import Log
+from addenda.loop._coaching import Coach
 from addenda.loop._files import FileHistory
 from addenda.loop._options import AgentKeywords, Context
-from addenda.loop._reminder import Reminder, needs_reminder
 from addenda.loop._routing import Routing
 from addenda.loop._skills import Skills
 from addenda.loop._tools import Toolbox
 from addenda.renderers._api import (
-    ABOUT_SKILLS,
     CANNOT_SEE,
     GIVEN_IMAGE,
     RESUMED,
     check_weight,
+    describe_permissions,
+    describe_sandbox,
     dialect_numbered,
     dialect_of,
     digest,
@@ -89,6 +90,7 @@ class SessionDict:
         options: AgentKeywords,
         skills: Skills,
         files: FileHistory,
+        coach: Coach,
     ) -> None:
         self.baseline: Data = {}
         self._log = log
@@ -99,6 +101,7 @@ class SessionDict:
         self._options = options
         self._skills = skills
         self._files = files
+        self._coach = coach
         self._host: Data = {}  # as last read
         self._opened = False
         self._news: str | None = None  # what a resume lost, for the start of the next turn
@@ -108,11 +111,19 @@ class SessionDict:
     async def refresh(self, instructions: Mapping[str, str]) -> None:
         """Read what the host and the application have to say now. If that fails, nothing moves."""
         await self.open()
-        self._repl.fit_window(self._routing.route.context_limit)
+        route = self._routing.route
+        self._repl.fit_window(route.context_limit, self._options["result_chars"])
         self._host = await self._read_host()
-        texts = {name: sendable(text) for name, text in instructions.items() if text}
-        if "skills" in self._host["env"]:
-            texts = {"skills": ABOUT_SKILLS} | texts
+        toolbox, chars = self._toolbox, self._repl.bounds.result_chars
+        parts = describe_sandbox(
+            self._host, toolbox.built_in, can_see=route.vision, result_chars=chars
+        )
+        if not self._options["yolo"]:
+            parts |= describe_permissions(
+                toolbox.guarded, can_ask=self._options["approve"] is not None
+            )
+        parts |= {**instructions, "coaching": self._coach.instructions(self._host)}
+        texts = {name: sendable(text) for name, text in parts.items() if text}
         frozen = self._log.transcript.frozen or self._freeze(texts)
         self.restate_actions()
         # What was frozen stays as it is. The dict says how today's tools and instructions differ.
@@ -151,6 +162,11 @@ class SessionDict:
         self.baseline = told.state
         self._repl.mirror.update(told.changes, told.state)
 
+    def replace_memory(self, memory: Data, why: str) -> None:
+        """Between steps: give the dict another `memory`, and tell the model why."""
+        self._repl.mirror.restore_memory(memory)
+        self.tell("notice", self._log.transcript.last_place, why)
+
     def tell_queued(self, place: Place) -> None:
         """Append the messages that wait, oldest first."""
         while queued := self._log.transcript.queued:
@@ -158,9 +174,8 @@ class SessionDict:
 
     def tell_request(self, place: Place, text: str, images: tuple[Image, ...] = ()) -> None:
         """Append the user's message, which opens the turn at `place`."""
-        reminder = self.reminder()
         parts = [self._news, self.with_images_named(text, images)]
-        parts.append(reminder.after_message(text) if reminder else None)
+        parts.append(self._coach.after_message(text, self._host))
         self.tell("turn", place, "\n".join(filter(None, parts)), images=images)
         self._news = None
 
@@ -194,22 +209,22 @@ class SessionDict:
 
     def restate_actions(self) -> None:
         """Have the system text say how to act on the present route, whose break is declared."""
-        frozen, actions = self._log.transcript.frozen, self._routing.route.actions
-        if frozen and (old := frozen.system).actions != actions:
-            system = render_system(actions, old.instructions, old.block, old.dialect)
-            self._log.record(evolve(frozen, system=system))
+        frozen = self._log.transcript.frozen
+        if frozen and frozen.system.actions != self._routing.route.actions:
+            self.restate_anchor()
+
+    def restate_anchor(self) -> None:
+        """After a declared break: give the prompt today's anchor and tool, for this route."""
+        frozen = self._log.transcript.frozen
+        assert frozen
+        old, actions = frozen.system, self._routing.route.actions
+        system = render_system(actions, old.instructions, old.block, old.dialect)
+        self._log.record(evolve(frozen, system=system))
 
     def watch_git(self) -> None:
         if self._workspace and (changed := self._workspace.changed_git_files()):
             files = ", ".join(changed)
             self._log.warn(f"{files} changed; git may run what is there outside the sandbox")
-
-    def reminder(self) -> Reminder | None:
-        """None if the model is taken to need none."""
-        if not needs_reminder(self._routing.route):
-            return None
-        transcript = self._log.transcript
-        return Reminder(self._host, self._toolbox, transcript.messages, transcript.request)
 
     async def _read_host(self) -> Data:
         repl, route, transcript = self._repl, self._routing.route, self._log.transcript
@@ -224,6 +239,8 @@ class SessionDict:
             workspace["user_edits"] = dict(self._files.user_edits)
         if models := list(self._routing.allowed):
             access["models"] = models
+        if result_chars := self._options["result_chars"]:
+            access["result_chars"] = result_chars
         return {
             "workspace": workspace,
             "access": access,

@@ -157,9 +157,25 @@ class Toolbox:
         return {op.python_name for op in self.table}
 
     @property
+    def built_in(self) -> set[str]:
+        """The names of the built-in tools that this agent has."""
+        return self.names & self._built_in
+
+    @property
     def given(self) -> list[str]:
         """The names of the tools that are not built in."""
         return [op.python_name for op in self.table if op.python_name not in self._built_in]
+
+    @property
+    def guarded(self) -> list[str]:
+        """The names of the tools that need the user's permission."""
+        return [op.python_name for op in self.table if self._needs_permission(op)]
+
+    def _needs_permission(self, op: Op) -> bool:
+        workspace = self._workspace if op.python_name in self._built_in else None
+        return op.tag != "read" and not (
+            workspace and workspace.needs_no_permission(op.python_name)
+        )
 
     def render(self) -> str:
         return render_tools(self.table, self._built_in)
@@ -240,8 +256,7 @@ class Toolbox:
     async def _checked_and_allowed(self, call: ToolCall, number: int) -> Callable[[], Any]:
         # Checking may import pydantic, or take long, which would hold up the event loop.
         ready = await in_thread(functools.partial(call.op.bind, call.args, call.kwargs))
-        workspace = self._workspace_of(call)
-        if call.op.tag != "read" and not (workspace and workspace.needs_no_permission(call.name)):
+        if self._needs_permission(call.op):
             await self._require_permission(call, number)
         return ready
 

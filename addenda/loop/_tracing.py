@@ -12,7 +12,7 @@ from opentelemetry import context, trace
 from addenda import __version__
 from addenda import events as ev
 from addenda._util.secrets import Secrets
-from addenda.context._api import TOOL_NAME, Place, Reply, Usage, sendable
+from addenda.context._api import Place, Reply, Usage, sendable
 from addenda.journal._api import Log
 from addenda.renderers._api import cut_text
 
@@ -20,7 +20,15 @@ Attributes = dict[str, Any]
 _Key = tuple[str, object]
 
 _TURN: _Key = ("turn", None)
-_PROVIDERS = {"gemini": "gcp.gemini"}  # where the conventions have another name than ours
+_PROVIDERS = {  # where the conventions have another name than ours
+    "azure": "azure.ai.openai",
+    "bedrock": "aws.bedrock",
+    "bedrock-claude": "aws.bedrock",
+    "gemini": "gcp.gemini",
+    "mistral": "mistral_ai",
+    "vertex": "gcp.vertex_ai",
+    "xai": "x_ai",
+}
 _FINISH_REASONS = {"done": "stop", "calls": "tool_call", "refusal": "content_filter"}
 _CONTENT_CHARS = 20_000
 
@@ -92,7 +100,7 @@ class Tracing:
     def _add_tool(self, event: ev.Event) -> None:
         match event:
             case ev.CellStarted(place, code):
-                self._start_tool(("cell", place), TOOL_NAME, place, code)
+                self._start_tool(("cell", place), "python", place, code)
             case ev.CellEnded(place, result, status):
                 facts = self._content("gen_ai.tool.call.result", result)
                 self._end(("cell", place), facts, None if status == "ok" else status)

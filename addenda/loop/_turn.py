@@ -10,8 +10,8 @@ Each step then goes in this order:
 1. **Limits.** Steps, cost and stalling are checked before a request, so none is paid for in vain.
 2. **Room.** Messages that came during the last step are appended. Dead deltas are dropped if
    that pays, and then the policy may compact the prompt or hand the session off.
-3. **Request.** A prompt that is refused as too long, or for its tool, ends the step. The route
-   is corrected, and the next step tries again.
+3. **Request.** A prompt that is refused ends the step. The route or the prompt is corrected, if
+   that can be done, and the next step tries again.
 4. **Reading.** A reply is an answer, or cells, or unusable. Nothing of an unusable one runs, and
    the model is told so.
 5. **Cells.** Each runs, and its result is appended with the delta that it caused. The host's own
@@ -19,6 +19,9 @@ Each step then goes in this order:
    that the reply was written for.
    A call that must wait for the user ends its cell, and then the turn, as `waiting`.
 6. **Folds** that the cells asked for are made last, when the step is settled.
+
+A turn that stalls or runs out of steps makes one last request, in which cells are ruled out, so
+that the user gets what was found.
 
 Once `TurnStarted` is recorded, however a turn ends (an answer, a limit, an error or a
 cancellation), it leaves through the one `finally` in `TurnLoop.run`. So every call has its result,
@@ -33,6 +36,7 @@ from typing import Any, Literal
 from attrs import Factory, evolve, frozen
 
 from addenda._util.aio import Stop, in_thread, stoppable, to_the_end
+from addenda._util.log import ignoring
 from addenda.context._api import (
     FileChange,
     Image,
@@ -50,17 +54,19 @@ from addenda.loop._cells import Cells
 from addenda.loop._current import TurnState
 from addenda.loop._notebook import turn_html
 from addenda.loop._permissions import PermissionRequest
-from addenda.loop._reminder import needs_reminder
 from addenda.loop._warming import kept_warm
 from addenda.loop._window import ContextFull
-from addenda.models._api import refuses_tools
+from addenda.models._api import objection_of
 from addenda.renderers._api import (
+    ASK_FOR_ANSWER,
     GIVEN_AGAIN,
     GO_ON,
     Accepted,
     Expecting,
     Rejected,
+    body_of,
     literal,
+    read_last_reply,
     read_reply,
     shows_that_calls_fail,
 )
@@ -68,8 +74,11 @@ from addenda.sandbox._api import Packed
 
 MAX_STEPS_WITHOUT_GOAL = 100
 MAX_REJECTED_IN_A_ROW = 3
-MAX_REMINDED_REPEATS = 4  # a small model that reminders have not moved by then never stops
+MAX_MENDS_IN_A_ROW = 8
+_ANSWERED_AT_THE_LIMIT = "the limit of steps was reached, so the work may not be finished"
+_ROOM_FOR_AN_ANSWER = 400  # tokens
 _MOST_FILES_NAMED = 50
+_RECENT_MESSAGES = 20  # among which are the lines that a reply may copy
 
 
 @frozen
@@ -110,6 +119,11 @@ class _Ending:
     answer: str = ""
     error: str | None = None
     value: Any = None
+    steps: int | None = None  # set before a stopped turn's last request, which is not one
+
+    def with_answer(self, answer: str) -> "_Ending":
+        error = _ANSWERED_AT_THE_LIMIT if answer and self.reason == "max_steps" else self.error
+        return evolve(self, answer=answer, error=error)
 
 
 class TurnLoop:
@@ -157,12 +171,10 @@ class TurnLoop:
             async with asyncio.timeout(self._turn.budget.seconds_left) as clock:
                 while not ending:
                     ending = self._limit_reached() or await self._step()
-        except (ContextFull, ModelError) as error:
-            if guess := self._turn.guess:  # a shorter prompt did not get through either
-                self._routing.restore_window(guess.route)
-                raise guess.refusal from None
-            if isinstance(error, ModelError):
-                raise
+                if self._deserves_a_last_request(ending):
+                    ending = evolve(ending, steps=self._turn.place.step)
+                    ending = ending.with_answer(await self._last_answer())
+        except ContextFull as error:
             return _Ending("context_full", error=str(error))
         except TimeoutError:
             if not clock.expired():
@@ -170,20 +182,52 @@ class TurnLoop:
         seconds = self._parts.options["max_time"]
         return ending or _Ending("max_time", error=f"no answer within {seconds} s")
 
+    def _deserves_a_last_request(self, ending: _Ending) -> bool:
+        """Whether the turn was stopped with work done, and one more request is within its cost."""
+        last, last_cell = self._turn.last_usage, self._log.transcript.last_finished
+        has_worked = last_cell is not None and last_cell.turn == self._turn.place.turn
+        was_stopped = ending.reason in ("max_steps", "out_of_budget", "stalled", "bad_replies")
+        # What the last one would have cost with no cache, grown as the prompt has since.
+        growth = max(self._log.meter.tokens / last.input, 1) if last.input else 1
+        cost = ((last.cost or 0) + max(last.saved or 0, 0)) * growth
+        return has_worked and was_stopped and self._turn.budget.can_pay(cost)
+
+    async def _last_answer(self) -> str:
+        """Ask for what was found and what is left, with cells ruled out. Empty if that fails."""
+        parts, turn, limit = self._parts, self._turn, self._routing.route.context_limit
+        self._log.read_inbox()
+        self._state.tell_queued(turn.place)
+        with ignoring(ModelError, ContextFull):
+            if limit and self._log.meter.tokens > limit - _ROOM_FOR_AN_ANSWER:
+                await parts.window.compact()
+            ask = "\n".join(filter(None, [ASK_FOR_ANSWER, parts.coach.before_last_request()]))
+            self._state.tell("notice", turn.place, ask)
+            turn.place = Place(turn.place.turn, turn.place.step + 1)
+            digest = await self._state.workers_digest()
+            reply = await parts.requester.send(turn.place, digest, parts.coach.last_constraint)
+            read = read_last_reply(reply, turn.place, self._expecting())
+            if isinstance(read, Accepted):
+                self._log.record(MessageAdded(read.message))
+                return read.answer
+            self._log.record(ReplyRejected(turn.place, read.reason))
+        return ""
+
     def _limit_reached(self) -> _Ending | None:
         turn, goals = self._turn, self._parts.goals
         if reached := turn.budget.reached:
             return _Ending(reached.limit, error=reached.why)
         if stop := goals.stop(turn):
             return _Ending(stop[0], error=stop[1])
-        is_stuck = turn.repeats.count >= MAX_REMINDED_REPEATS
-        if is_stuck and needs_reminder(self._routing.route) and not goals.active:
+        if self._parts.coach.has_given_up and not goals.active:
             return _Ending("stalled", error="the model keeps running the same cell")
         return None
 
     async def _step(self) -> _Ending | None:
-        await self._make_room()
-        if not (reply := await self._ask()):
+        try:
+            await self._make_room()
+            reply = await self._ask()
+        except (ContextFull, ModelError) as error:
+            await self._recover(error)
             return None
         if reply.stop == "refusal":
             return _Ending("refused", reply.text, "the model declined to go on")
@@ -200,24 +244,38 @@ class TurnLoop:
             self._log.read_inbox()  # the gist took a while, and the user may have spoken
             self._state.tell_queued(self._turn.place)
 
-    async def _ask(self) -> Reply | None:
-        """None if the prompt was refused for its length, tool or images. The next step mends it."""
+    async def _ask(self) -> Reply:
         parts, turn = self._parts, self._turn
         turn.place = Place(turn.place.turn, turn.place.step + 1)
+        digest = await self._state.workers_digest()
+        reply = await parts.requester.send(turn.place, digest, parts.coach.constraint)
         if parts.options["max_steps"] or not parts.goals.active:  # a goal has its own budget
             turn.budget.count_step()
-        try:
-            reply = await parts.requester.send(turn.place, await self._state.workers_digest())
-        except ModelError as error:
-            if parts.window.take_overflow(error, turn):
-                return None
-            if self._routing.calls_untried and refuses_tools(error):
-                self._use_fences()
-            elif not parts.window.images.mend(error):
-                raise
-            return None
-        turn.overflows, turn.guess = 0, None
+        turn.overflows, turn.mends, turn.guess, turn.last_usage = 0, 0, None, reply.usage
         return reply
+
+    async def _recover(self, error: ContextFull | ModelError) -> None:
+        """Correct the route or the prompt, so that the next step can try again. Else raise."""
+        parts, turn = self._parts, self._turn
+        if isinstance(error, ModelError) and await self._is_too_long(error):
+            return parts.window.take_overflow(error, turn)
+        if guess := turn.guess:  # a shorter prompt did not get through either
+            self._routing.restore_window(guess.route)
+            error, turn.guess, turn.overflows = guess.refusal, None, 0
+        turn.mends += 1
+        if isinstance(error, ContextFull) or turn.mends > MAX_MENDS_IN_A_ROW:
+            raise error
+        if self._routing.calls_untried and objection_of(error) == "tools":
+            return self._use_fences()
+        if not await parts.mender.mend(error):
+            raise error
+        return None
+
+    async def _is_too_long(self, error: ModelError) -> bool:
+        if error.fault == "overflow":
+            return True
+        may_be = self._parts.window.looks_like_overflow(error, self._log.meter.tokens)
+        return may_be and await self._parts.mender.takes_the_newest_messages()
 
     def _read(self, reply: Reply) -> Accepted | Rejected:
         """Find the reply's cells. If it shows that native calls do not work, go over to fences."""
@@ -228,10 +286,16 @@ class TurnLoop:
         return read_reply(reply, self._turn.place, expecting)
 
     def _expecting(self) -> Expecting:
+        transcript = self._log.transcript
+        notices = (m for m in transcript.messages[-_RECENT_MESSAGES:] if m.kind == "notice")
         return Expecting(
             actions=self._routing.route.actions,
+            tool_name=transcript.prompt.system.tool_name,
+            said=[*(body_of(m).partition("\n")[0] for m in notices), *self._parts.coach.said],
+            asked=transcript.request,
             tools=self._parts.toolbox.names,
             must_act=self._parts.terms.must_finish,
+            must_look=self._parts.coach.awaits_a_look and not self._turn.rejected,
             after_rejection=self._turn.rejected > 0,
             calls_in_doubt=self._routing.calls_in_doubt,
         )
@@ -280,6 +344,8 @@ class TurnLoop:
     async def _reject(self, rejection: Rejected) -> _Ending | None:
         turn = self._turn
         self._log.record(ReplyRejected(turn.place, rejection.reason))
+        if rejection.is_echo:
+            self._parts.coach.note_echo()
         if rejection.message:
             self._log.record(MessageAdded(rejection.message))
         try:
@@ -302,7 +368,7 @@ class TurnLoop:
             answer=ending.answer,
             stop_reason=ending.reason,
             usage=transcript.turn_usage,
-            steps=place.step,
+            steps=place.step if ending.steps is None else ending.steps,
             error=ending.error,
             value=ending.value,
             images=tuple(self._turn.images),

@@ -8,10 +8,9 @@ from collections.abc import AsyncIterator
 from addenda._util.log import ignoring
 from addenda.errors import ModelError
 from addenda.journal._api import Log
-from addenda.loop._requests import Requester
+from addenda.loop._requests import FEWEST_REPLY_TOKENS, Requester
 from addenda.models._api import Rules
 
-_REPLY_TOKENS = 16  # the least that every wire takes
 _RENEWED_AFTER = 0.9  # of an entry's lifetime
 
 
@@ -22,7 +21,7 @@ async def kept_warm(log: Log, requester: Requester, rules: Rules) -> AsyncIterat
     That stops once the renewals would have cost more than writing the entry again.
     """
     tokens, is_over = log.meter.reused, asyncio.Event()
-    each = tokens * rules.read + _REPLY_TOKENS * rules.output
+    each = tokens * rules.read + FEWEST_REPLY_TOKENS * rules.output
     worth = int(tokens * (rules.write - rules.read) / each) if each else 0
 
     async def renew(lifetime: float) -> None:
@@ -32,7 +31,7 @@ async def kept_warm(log: Log, requester: Requester, rules: Rules) -> AsyncIterat
                 await asyncio.wait_for(is_over.wait(), wait)
             if is_over.is_set() or time.time() > log.cache.last_used + lifetime:
                 return
-            await requester.renew_cache(_REPLY_TOKENS)
+            await requester.renew_cache()
 
     if rules.ttl is None or tokens < rules.minimum:
         yield

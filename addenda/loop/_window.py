@@ -37,7 +37,7 @@ from addenda.loop._rebasing import RebasePlanner
 from addenda.loop._requests import Requester
 from addenda.loop._routing import Routing
 from addenda.loop._state import SessionDict
-from addenda.models._api import fault_of_images, may_be_overflow
+from addenda.models._api import objection_of
 from addenda.renderers._api import (
     ASK_FOR_GIST,
     COMPACTED,
@@ -89,21 +89,19 @@ class Window:
         self._needs_gist = False  # steps are not dropped unread on a guess that they do not fit
         self._compacted_at: int | None = None  # replies so far, at the time
 
-    def take_overflow(self, error: ModelError, turn: TurnState) -> bool:
-        """If the refusal is of the prompt's length, lower the window, so that room is made."""
+    def take_overflow(self, error: ModelError, turn: TurnState) -> None:
+        """Take the refusal to be of the prompt's length. The window is lowered, so room is made."""
         if error.fault != "overflow":
-            if not self._looks_like_overflow(error, self._log.meter.tokens):
-                return False
             self._log.record(ev.Said(f"taken for a prompt that is too long: {error}"))
             turn.guess = turn.guess or GuessedOverflow(error, self._routing.route)
         turn.overflows += 1
         self._routing.lower_window()
-        return True
 
-    def _looks_like_overflow(self, error: ModelError, tokens: int) -> bool:
-        """No cause is given, smaller prompts have passed, and none of this size has."""
+    def looks_like_overflow(self, error: ModelError, tokens: int) -> bool:
+        """Whether no cause is given, smaller prompts have passed, and none of this size has."""
         largest = self._log.cache.largest_answered
-        return may_be_overflow(error) and largest > 0 and tokens > max(largest, _LEAST_WINDOW)
+        is_largest = largest > 0 and tokens > max(largest, _LEAST_WINDOW)
+        return is_largest and objection_of(error) == "unstated"
 
     async def make_room(self, turn: TurnState) -> bool:
         """Returns whether it compacted or handed off. Raises `ContextFull` if nothing would do."""
@@ -180,8 +178,8 @@ class Window:
                 gist = await self._ask(seen, ask) if seen else "(none)"
             except ModelError as error:
                 size = sizes[seen] + log.meter.measure(ask)
-                is_too_long = error.fault == "overflow" or self._looks_like_overflow(error, size)
-                if not is_too_long and fault_of_images(error) != "too many":
+                is_too_long = error.fault == "overflow" or self.looks_like_overflow(error, size)
+                if not is_too_long and objection_of(error) != "too many images":
                     raise
                 fits = sizes[seen] // 2
                 continue

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import time
 from typing import Literal
 
@@ -11,7 +12,7 @@ from attrs import frozen
 from addenda._util.files import state_folder
 from addenda._util.log import ignoring
 from addenda.errors import ConfigError, ModelError
-from addenda.models._presets import PRESETS
+from addenda.models._presets import PRESETS, full_name
 from addenda.models._prices import (
     BUILT_IN,
     input_limit,
@@ -26,6 +27,13 @@ from addenda.models._wires._http import Endpoint
 
 CACHE_SECONDS = 300
 _CACHE_FORMAT = 1
+# The price data also has models that these kinds do not serve.
+_SERVED = {
+    "bedrock": r"openai\.",
+    "bedrock-claude": r"anthropic\.claude-[a-z]",
+    "gemini": r"gemini-",
+    "vertex": r"gemini-|.*/",
+}
 
 
 @frozen
@@ -60,6 +68,7 @@ async def catalog(
     return [
         _listed(kind, name, None, "built-in" if (provider, name) in BUILT_IN else "price data")
         for name in listed_models(provider)
+        if re.match(_SERVED.get(kind, ""), name)
     ], problem
 
 
@@ -90,7 +99,7 @@ def _listed(
     preset = PRESETS[kind]
     prices = Prices(0, 0) if preset.free else listed_prices(preset.price_provider, name)
     return Listed(
-        f"{kind}:{name}",
+        f"{kind}:{full_name(kind, name)}",
         input_limit(name, window) or listed_window(preset.price_provider, name),
         prices,
         source,

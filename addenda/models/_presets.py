@@ -1,8 +1,9 @@
 """The known services, as data."""
 
+import re
 from typing import Any, Literal
 
-from attrs import Factory, frozen
+from attrs import Factory, evolve, frozen
 
 
 @frozen(kw_only=True)
@@ -23,6 +24,12 @@ class Options:
     eager_input: bool = False  # stream a call as it is written, and not only once it is whole
     reply_after_results: bool = False  # a user's message may not follow a tool's result
     short_ids: bool = False  # a call's id has nine letters and digits
+    unique_ids: bool = False  # no two calls of a prompt may have the same id
+    text_only_errors: bool = False  # a result with an image may not be flagged as an error
+    encrypted_reasoning: bool = False  # ask for it, though the model is not known to reason
+    escape_tokens: bool = False  # text such as <|im_end|> would be read as a control token
+    # How to have the model go on from the first words of its reply. llama.cpp takes a grammar.
+    prefill: Literal["last message", "vllm"] | None = None
     without: list[str] = Factory(list)  # fields that were refused, such as "reasoning.summary"
     extra_body: dict[str, Any] | None = None  # further fields of each request
 
@@ -41,6 +48,7 @@ class Preset:
     key_command: str | None = None  # which prints a key, if none is set
     header_variables: dict[str, str] = Factory(dict)  # by the header that each fills
     headers_variable: str | None = None  # of lines such as `Name: value`
+    cache_key_header: str | None = None  # which keeps a session's requests on one server
     lists_models: bool = True  # with their limits
     hosted: bool = False  # its own address needs a key
     default_model: str | None = None
@@ -52,7 +60,10 @@ class Preset:
     options: Options = Options()
 
 
-_LOCAL = Options(alternate=True)
+_LOCAL = Options(alternate=True, escape_tokens=True)
+_CLAUDE = Options(markers=True, eager_input=True, text_only_errors=True)
+_OPEN_WEIGHTS = Options(escape_tokens=True)
+_KEYED = evolve(_OPEN_WEIGHTS, cache_key_field="prompt_cache_key")
 _CLAUDE_MINIMUMS = (
     (r"opus-4-[56]|haiku-4", 4096),
     (r"opus-4-7", 2048),
@@ -60,16 +71,18 @@ _CLAUDE_MINIMUMS = (
     (r"", 1024),
 )
 _BEDROCK = "https://bedrock-mantle.$AWS_REGION.api.aws"
+_AT_BEDROCKS_OPENAI_PATH = re.compile(r"openai\.(?!gpt-oss)|google\.gemma-4|xai\.")
+_IN_BEDROCKS_RESPONSES = re.compile(rf"{_AT_BEDROCKS_OPENAI_PATH.pattern}|openai\.gpt-oss-\d")
 
 
-def _hosted_chat(base_url: str, key: str, prices: str, options: Options | None = None) -> Preset:
+def _hosted_chat(base_url: str, key: str, prices: str, options: Options = _OPEN_WEIGHTS) -> Preset:
     return Preset(
         wire="chat",
         base_url=base_url,
         key_variables=(key,),
         hosted=True,
         price_provider=prices,
-        options=options or Options(),
+        options=options,
     )
 
 
@@ -90,7 +103,7 @@ PRESETS = {
         vision=True,
         cache_ttls={"5m": 300, "1h": 3600},
         cache_minimums=_CLAUDE_MINIMUMS,
-        options=Options(markers=True, eager_input=True),
+        options=_CLAUDE,
     ),
     "openai": Preset(
         wire="responses",
@@ -109,6 +122,7 @@ PRESETS = {
         vision=True,
         cache_ttls={"30m": 1800, "12h": 43_200},
         cache_minimums=((r"", 1024),),
+        options=Options(escape_tokens=True),
     ),
     "openrouter": Preset(
         wire="chat",
@@ -119,7 +133,7 @@ PRESETS = {
         price_provider="openrouter",
         cache_ttls={"5m": 300, "1h": 3600},
         cache_minimums=((r"", 1024),),
-        options=Options(cache_key_field="session_id", effort_style="nested"),
+        options=Options(cache_key_field="session_id", effort_style="nested", escape_tokens=True),
     ),
     "deepseek": Preset(
         wire="chat",
@@ -154,7 +168,8 @@ PRESETS = {
         price_provider="azure",
         vision=True,
         cache_minimums=((r"", 1024),),
-        options=Options(cache_key_field="prompt_cache_key"),
+        # The user names a deployment, so its name need not tell whether the model reasons.
+        options=evolve(_KEYED, encrypted_reasoning=True),
     ),
     "bedrock": Preset(
         wire="responses",
@@ -164,6 +179,7 @@ PRESETS = {
         lists_models=False,
         hosted=True,
         price_provider="aws",
+        options=_OPEN_WEIGHTS,
     ),
     "bedrock-claude": Preset(
         wire="messages",
@@ -177,7 +193,7 @@ PRESETS = {
         vision=True,
         cache_ttls={"5m": 300, "1h": 3600},
         cache_minimums=_CLAUDE_MINIMUMS,
-        options=Options(markers=True, eager_input=True),
+        options=_CLAUDE,
     ),
     "vertex": Preset(
         wire="chat",
@@ -196,14 +212,27 @@ PRESETS = {
         "https://api.mistral.ai/v1",
         "MISTRAL_API_KEY",
         "mistral",
-        Options(reply_after_results=True, short_ids=True, without=["stream_options"]),
+        evolve(_KEYED, reply_after_results=True, short_ids=True, without=["stream_options"]),
     ),
-    "xai": _hosted_chat("https://api.x.ai/v1", "XAI_API_KEY", "x-ai"),
-    "together": _hosted_chat("https://api.together.ai/v1", "TOGETHER_API_KEY", "together"),
+    "xai": evolve(
+        _hosted_chat("https://api.x.ai/v1", "XAI_API_KEY", "x-ai", Options()),
+        cache_key_header="x-grok-conv-id",
+    ),
+    "together": _hosted_chat(
+        "https://api.together.ai/v1",
+        "TOGETHER_API_KEY",
+        "together",
+        # Its own cap is 2,048 tokens. With "truncate", ours gives way where the window ends.
+        evolve(
+            _OPEN_WEIGHTS,
+            max_tokens=16_384,
+            extra_body={"context_length_exceeded_behavior": "truncate"},
+        ),
+    ),
     "fireworks": _hosted_chat(
-        "https://api.fireworks.ai/inference/v1", "FIREWORKS_API_KEY", "fireworks"
+        "https://api.fireworks.ai/inference/v1", "FIREWORKS_API_KEY", "fireworks", _KEYED
     ),
-    "cerebras": _hosted_chat("https://api.cerebras.ai/v1", "CEREBRAS_API_KEY", "cerebras"),
+    "cerebras": _hosted_chat("https://api.cerebras.ai/v1", "CEREBRAS_API_KEY", "cerebras", _KEYED),
     "litellm": Preset(
         wire="chat",
         base_url="http://localhost:4000/v1",
@@ -213,8 +242,18 @@ PRESETS = {
         options=_LOCAL,
     ),
     "lmstudio": Preset(wire="chat", base_url="http://localhost:1234/v1", free=True, options=_LOCAL),
-    "ollama": Preset(wire="chat", base_url="http://localhost:11434/v1", free=True, options=_LOCAL),
-    "vllm": Preset(wire="chat", base_url="http://localhost:8000/v1", free=True, options=_LOCAL),
+    "ollama": Preset(
+        wire="chat",
+        base_url="http://localhost:11434/v1",
+        free=True,
+        options=evolve(_LOCAL, prefill="last message"),
+    ),
+    "vllm": Preset(
+        wire="chat",
+        base_url="http://localhost:8000/v1",
+        free=True,
+        options=evolve(_LOCAL, prefill="vllm"),
+    ),
     "llamacpp": Preset(wire="chat", base_url="http://localhost:9931/v1", free=True, options=_LOCAL),
     "chat": Preset(
         wire="chat",
@@ -223,6 +262,25 @@ PRESETS = {
         options=_LOCAL,
     ),
 }
+
+
+def preset_for(kind: str, model: str) -> Preset:
+    """A kind's preset. Bedrock serves most models of other makers only through Chat Completions."""
+    preset = PRESETS[kind]
+    if kind == "bedrock" and "." in model and not _IN_BEDROCKS_RESPONSES.search(model):
+        return evolve(preset, wire="chat")
+    return preset
+
+
+def base_path_for(kind: str, model: str, given: str) -> str:
+    """The path under which a server has this model. Bedrock has two, side by side."""
+    is_beside = kind == "bedrock" and "." in model and not _AT_BEDROCKS_OPENAI_PATH.search(model)
+    return re.sub(r"/openai/v1$", "/v1", given) if is_beside else given
+
+
+def full_name(kind: str, model: str) -> str:
+    """A model's name as its provider wants it. Vertex needs the publisher in it."""
+    return f"google/{model}" if kind == "vertex" and "/" not in model else model
 
 
 def is_self_hosted(kind: str) -> bool:

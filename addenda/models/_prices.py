@@ -10,11 +10,16 @@ from addenda._util.log import ignoring
 from addenda.context._api import Usage
 from addenda.models._protocol import Prices
 
-# Models that are newer than that data: their prices, and their window.
+# Models that are newer than that data: their prices, and their window. Bedrock's are Anthropic's
+# plus the tenth that it adds, in that data, to each other Claude within one region.
 BUILT_IN = {
     ("anthropic", "claude-opus-5-6"): (Prices(4, 20, 0.2, 5), 1_000_000),
     ("anthropic", "claude-sonnet-5-6"): (Prices(2, 10, 0.1, 2.5), 1_000_000),
+    ("aws", "anthropic.claude-opus-5-6"): (Prices(4.4, 22, 0.22, 5.5), 1_000_000),
+    ("aws", "anthropic.claude-sonnet-5-6"): (Prices(2.2, 11, 0.11, 2.75), 1_000_000),
 }
+# What the data's names for Bedrock have, and the names of its Mantle endpoints do not.
+_NOT_IN_MANTLES_NAMES = re.compile(r"^regional\.|(?:-\d{8})?-v?\d:\d$")
 _LARGE_GEMINI = re.compile(r"gemini-(?:[\d.]+-)?(?:pro|flash)(?!.*(?:tts|image|live|audio))")
 # What a write for the longer lifetime costs, as a multiple of fresh input.
 LONG_WRITE = {"1h": 2.0, "12h": 2.5}
@@ -68,10 +73,19 @@ def input_limit(model: str, window: int | None) -> int | None:
 
 
 def listed_models(provider: str | None) -> list[str]:
+    """The models that have a price, by the names that the provider takes."""
+    built_in = (model for owner, model in BUILT_IN if owner == provider)
+    return sorted({*_entries_by_name(provider), *built_in})
+
+
+def _entries_by_name(provider: str | None) -> dict[str, Any]:
     from genai_prices.data_snapshot import get_snapshot
 
-    known = [m.id for p in get_snapshot().providers if p.id == provider for m in p.models]
-    return sorted({*known, *(model for owner, model in BUILT_IN if owner == provider)})
+    entries = {m.id: m for p in get_snapshot().providers if p.id == provider for m in p.models}
+    if provider != "aws":
+        return entries
+    regional = {name: entry for name, entry in entries.items() if not name.startswith("global.")}
+    return {_NOT_IN_MANTLES_NAMES.sub("", name): entry for name, entry in regional.items()}
 
 
 def _entry(provider: str | None, model: str) -> Any:
@@ -81,7 +95,7 @@ def _entry(provider: str | None, model: str) -> Any:
         name = model.removeprefix("google/") if provider == "google" else model  # as on Vertex
         with ignoring(LookupError):
             return get_snapshot().find_provider_model(name, None, provider, None)[1]
-    return None
+    return _entries_by_name(provider).get(model) if provider == "aws" else None
 
 
 def _rate(price: Any, prompt_tokens: int) -> float | None:

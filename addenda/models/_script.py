@@ -12,7 +12,7 @@ from addenda._util.text import read_json
 from addenda.context._api import TOOL_NAME, Call, Prompt, Reply, Route
 from addenda.errors import ConfigError, ModelError
 from addenda.models._protocol import Fragment, ModelSettings
-from addenda.renderers._api import fenced
+from addenda.renderers._api import fenced, sound_fence
 
 Line = Mapping[str, Any] | Reply
 
@@ -21,7 +21,8 @@ class ScriptedModel:
     """Plays `replies` in order, and keeps the `prompts` that it was sent.
 
     Each is `{"text": ...}`, `{"code": ...}` (one cell, or a list of them), both, a `Reply`,
-    or a function from the prompt to one of these.
+    or a function from the prompt to one of these. When a stopped turn asks for its answer, a reply
+    with a cell is not played, and stays the next.
     """
 
     def __init__(
@@ -59,6 +60,9 @@ class ScriptedModel:
         line = self._replies[self._played]
         self._played += 1
         reply = _as_reply(line(prompt) if callable(line) else line, prompt)
+        if prompt.constraint.cells == "ruled out" and (reply.calls or sound_fence(reply.text)):
+            self._played -= 1
+            raise ModelError(f"the script {self._name} has a cell next, and cells are ruled out")
         if reply.text:
             yield Fragment("text", reply.text)
         yield reply

@@ -16,13 +16,19 @@ from addenda.renderers._edits import count_tokens, text_edits
 from addenda.renderers._fences import FenceWatch, sound_fence, without_thought
 from addenda.renderers._file_diffs import render_changed_files, render_file_diffs, text_of
 from addenda.renderers._folds import drop_dead_deltas, fold, net_changes, rebase
-from addenda.renderers._instructions import render_instructions, render_system
+from addenda.renderers._instructions import (
+    STYLE,
+    describe_permissions,
+    describe_sandbox,
+    render_instructions,
+    render_system,
+)
 from addenda.renderers._literals import digest, laid_out, literal, render_arguments
 from addenda.renderers._notices import (
-    ABOUT_SKILLS,
     AFTER_FINISH,
     AFTER_WAITING,
     APPROVED,
+    ASK_FOR_ANSWER,
     ASK_FOR_GIST,
     CANNOT_SEE,
     CHILDS_TASK,
@@ -44,6 +50,7 @@ from addenda.renderers._notices import (
     HANDED_OFF,
     HOSTS_CALL,
     INTERRUPTED,
+    MEMORY_WITHHELD,
     NEVER_STARTED,
     NO_GIST,
     NOT_RUN,
@@ -58,6 +65,8 @@ from addenda.renderers._notices import (
     THAT_DID_NOT_FIT,
     USERS_CELL,
     WAITS,
+    WITHHELD,
+    WITHHELD_CODE,
 )
 from addenda.renderers._prompt_text import render_message, render_prompt
 from addenda.renderers._reading import read_arguments, read_changes, read_literal
@@ -67,6 +76,7 @@ from addenda.renderers._replies import (
     Expecting,
     Rejected,
     call_ids_of,
+    read_last_reply,
     read_reply,
     shows_that_calls_fail,
 )
@@ -78,10 +88,10 @@ from addenda.renderers._values import DEFAULT_CHARS, Fitted, cut_text, render_da
 from addenda.renderers._weight import check_weight
 
 __all__ = [
-    "ABOUT_SKILLS",
     "AFTER_FINISH",
     "AFTER_WAITING",
     "APPROVED",
+    "ASK_FOR_ANSWER",
     "ASK_FOR_GIST",
     "CANNOT_SEE",
     "CHILDS_TASK",
@@ -106,6 +116,7 @@ __all__ = [
     "HOSTS_CALL",
     "HOW_TO_READ",
     "INTERRUPTED",
+    "MEMORY_WITHHELD",
     "NEVER_STARTED",
     "NEWEST_DIALECT",
     "NOT_RUN",
@@ -119,9 +130,12 @@ __all__ = [
     "RESUMED",
     "RETURNED",
     "RETURNED_AS",
+    "STYLE",
     "THAT_DID_NOT_FIT",
     "USERS_CELL",
     "WAITS",
+    "WITHHELD",
+    "WITHHELD_CODE",
     "Accepted",
     "Action",
     "Dialect",
@@ -136,6 +150,8 @@ __all__ = [
     "check_weight",
     "count_tokens",
     "cut_text",
+    "describe_permissions",
+    "describe_sandbox",
     "dialect_numbered",
     "dialect_of",
     "diff",
@@ -149,6 +165,7 @@ __all__ = [
     "parse_code",
     "read_arguments",
     "read_changes",
+    "read_last_reply",
     "read_literal",
     "read_reply",
     "rebase",

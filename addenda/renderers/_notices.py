@@ -13,6 +13,13 @@ NOTHING_RAN = (
 USERS_CELL = "[The user ran this cell.]"
 HOSTS_CALL = "[The host called {call} for you.]"
 GO_ON = "[The goal is still active. Go on with it, or end it with update_goal.]"
+ASK_FOR_ANSWER = (
+    "[No more cells can run in this turn, not even finish. Write your answer now, from what you "
+    "have found, in the form that was asked for. If anything is left to do, say what.]"
+)
+WITHHELD = "[Withheld, since the model's provider refused it. Do not show that content again.]"
+MEMORY_WITHHELD = "[What the model's provider refused in `memory` was removed. Do not put it back.]"
+WITHHELD_CODE = "# Withheld, since the model's provider refused it."
 RESUMED = "[The session was resumed; {facts}.]"
 
 ASK_FOR_GIST = (
@@ -55,10 +62,6 @@ EARLIER_INSTRUCTIONS = "[Instructions from earlier in the conversation:]"
 EARLIER_RESULT = "[A tool gave:]"
 EARLIER_CALL = "[called {name} with {arguments}]"
 CONVERSATION_BEGINS = "[The conversation begins.]"
-ABOUT_SKILLS = (
-    'session["env"]["skills"] lists guides for kinds of work. Before a task that one of them '
-    "describes, print its file and follow it. Its paths start from that file's folder."
-)
 
 NOT_UNDONE = "[The user undid later steps. This could not be taken back: {remains}.]"
 CHILDS_TASK = (

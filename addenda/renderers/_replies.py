@@ -3,7 +3,7 @@
 import ast
 import json
 import re
-from collections.abc import Container
+from collections.abc import Container, Sequence
 
 from attrs import evolve, frozen
 
@@ -11,6 +11,7 @@ from addenda._util.log import ignoring
 from addenda.context._api import TOOL_NAME, Actions, Call, Message, Place, Reply, sendable
 from addenda.renderers._block import fenced, is_block
 from addenda.renderers._call_code import code_in, parse_code
+from addenda.renderers._echoes import without_echoes
 from addenda.renderers._fences import BrokenFence, first_fence, sound_fence, without_thought
 from addenda.renderers._notices import NOTHING_RAN
 from addenda.renderers._values import cut_text
@@ -19,9 +20,10 @@ from addenda.renderers._written_calls import WrittenCall, find_written_call, pla
 MAX_CELLS = 64
 _CALL_ID = re.compile(r"[^\s\x00-\x1f\ud800-\udfff]{1,200}")
 _COPIED_SECTION = re.compile(r"(?:\s*+(?:</?context[^>\n]*>|session\[.*\] [+|]?= .*)\n)+\s*")
+_SHOW_MARK = re.compile(r"^([ \t]{0,20}`{3,20}python) show\b", re.MULTILINE)
 _UNLABELLED_FENCE = re.compile(r"```[ \t]*\r?\n([^`]*)```")
 _HOW_TO_ACT: dict[Actions, str] = {
-    "native": f'Call `{TOOL_NAME}` with {{"code": "..."}}; other tools are functions in that code',
+    "native": 'Call your one tool with {"code": "..."}; other tools are functions in that code',
     "fenced": "Write the code in a ```python fence; tools are functions in that code",
 }
 
@@ -43,7 +45,8 @@ class Accepted:
 
     @property
     def answer(self) -> str:
-        return without_thought(self.message.text)
+        """The words for the user, to whom the mark of a fence that is only shown means nothing."""
+        return _SHOW_MARK.sub(r"\1", without_thought(self.message.text))
 
 
 @frozen
@@ -53,6 +56,7 @@ class Rejected:
     reason: str
     advice: str
     message: Message | None  # what of the reply stays in the prompt
+    is_echo: bool = False  # it was nothing but a copy of the host's words
 
     @property
     def notice(self) -> str:
@@ -65,8 +69,12 @@ class Expecting:
     """What is known when a reply comes, which decides how it is read."""
 
     actions: Actions
+    tool_name: str = TOOL_NAME
     tools: Container[str] = ()  # the names that cells can call
+    said: Sequence[str] = ()  # the host's own recent lines, which no answer may repeat
+    asked: Sequence[str] = ()  # the user's words
     must_act: bool = False  # prose cannot end the turn
+    must_look: bool = False  # nor can it yet, since the model has not seen the files in question
     after_rejection: bool = False
     calls_in_doubt: bool = False  # the server may not be giving the model its tool at all
     fences_are_new: bool = False  # the reply was written when fences did not run
@@ -82,21 +90,40 @@ def read_reply(reply: Reply, place: Place, expecting: Expecting) -> Accepted | R
     try:
         _check_whole(reply)
         if reply.calls:
-            read = _read_calls(reply.calls, message, expecting.actions)
+            read = _read_calls(reply.calls, message, expecting)
         else:
             read = _read_text(message, expecting)
-        if _imitates_a_section(read):
+        if not (own := _without_echoes(read, expecting)):
             # Nothing is kept, or a small model would go on copying it.
-            advice = "Run a cell, or answer in plain words"
-            raise _Unusable("only the host writes sections", advice, kept="")
+            reason = "it only copied a section or a note, which the host alone writes"
+            return Rejected(reason, "Run a cell, or answer in plain words", None, is_echo=True)
         if expecting.must_act and not read.actions:
             raise _Unusable("prose cannot end this turn", "Call finish(value) in a cell")
-        return read
+        if expecting.must_look and not read.actions:
+            raise _Unusable("it is a guess", "Print the files in a cell first", kept="")
+        return own
     except _Unusable as unusable:
         # Its calls are left out: broken arguments would fail every later request on some servers.
         text = cut_text(message.text if unusable.kept is None else unusable.kept, 1000)
         kept = Message("assistant", place, text) if text.strip() else None
         return Rejected(unusable.reason, unusable.advice, kept)
+
+
+def read_last_reply(reply: Reply, place: Place, expecting: Expecting) -> Accepted | Rejected:
+    """The answer of a stopped turn. If the reply has a cell all the same, the words before it."""
+    if reply.stop == "refusal":
+        return Rejected("the model declined to answer", "", None)
+    if reply.stop == "length":  # only its whole paragraphs, each once, since it may have looped
+        *whole, _ = without_thought(reply.text).split("\n\n")
+        reply = Reply("\n\n".join(dict.fromkeys(whole)))
+    if reply.calls:
+        reply = evolve(reply, calls=(), stop="done", opaque=None)
+    elif expecting.actions == "fenced" and (fence := sound_fence(reply.text)):
+        reply = evolve(reply, text=reply.text[: fence.start].rstrip(), opaque=None)
+    only_words = evolve(expecting, must_act=False, must_look=False, calls_in_doubt=False)
+    read = read_reply(reply, place, only_words)
+    has_cell = isinstance(read, Accepted) and read.actions  # as a call that is written as text
+    return Rejected("it is a cell, and no answer", "", None) if has_cell else read
 
 
 def shows_that_calls_fail(reply: Reply, expecting: Expecting) -> bool:
@@ -119,12 +146,17 @@ def call_ids_of(message: Message, actions: Actions) -> list[str | None]:
     return [None] if actions == "fenced" and sound_fence(message.text) else []
 
 
-def _imitates_a_section(read: Accepted) -> bool:
-    """Whether the reply opens as the host's messages do, and has no cell of its own after that."""
-    if not read.answer.lstrip().startswith("<context"):
-        return False
-    cell_is_the_block = is_block(read.answer + "\n</context>")
-    return not read.actions or cell_is_the_block
+def _without_echoes(read: Accepted, expecting: Expecting) -> Accepted | None:
+    """The reply without what it copied from the host. None if nothing of its own is left."""
+    if read.actions:
+        is_the_block = read.answer.lstrip().startswith("<context") and is_block(
+            read.answer + "\n</context>"
+        )
+        return None if is_the_block else read
+    words = without_thought(read.message.text)
+    if (own := without_echoes(words, expecting.said, expecting.asked)) == words:
+        return read
+    return Accepted(evolve(read.message, text=own), ()) if own else None
 
 
 def _check_whole(reply: Reply) -> None:
@@ -162,7 +194,7 @@ def _read_text(message: Message, expecting: Expecting) -> Accepted:
     if expecting.calls_in_doubt and _has_working_fence(words):
         raise _Unusable(
             "a fence does not run",
-            f"To run the code, call `{TOOL_NAME}` with it. If it is only for the user to read, "
+            "To run the code, call your tool with it. If it is only for the user to read, "
             "answer again and open the fence with ```python show",
         )
     return Accepted(message, ())
@@ -192,7 +224,7 @@ def _read_written(written: WrittenCall, before: Message, expecting: Expecting) -
     meant = written.opens_reply or (expecting.after_rejection and written.ends_reply)
     try:
         if written.call and meant:
-            return _read_calls((written.call,), evolve(before, opaque=None), expecting.actions)
+            return _read_calls((written.call,), evolve(before, opaque=None), expecting)
         raise _Unusable(
             "it has a tool call written as text",
             f"{_HOW_TO_ACT[expecting.actions]}. To show a call, explain it and put it in backticks",
@@ -201,11 +233,11 @@ def _read_written(written: WrittenCall, before: Message, expecting: Expecting) -
         raise _Unusable(unusable.reason, unusable.advice, kept=before.text) from None
 
 
-def _read_calls(calls: tuple[Call, ...], message: Message, actions: Actions) -> Accepted:
+def _read_calls(calls: tuple[Call, ...], message: Message, expecting: Expecting) -> Accepted:
     if len(calls) > MAX_CELLS:
         raise _Unusable(f"it has more than {MAX_CELLS} calls", "Use a loop in one cell")
-    cells = [_code_of(call, actions) for call in calls]
-    if actions == "fenced":
+    cells = [_code_of(call, expecting.actions) for call in calls]
+    if expecting.actions == "fenced":
         # It is kept as the fence that it should have been, which the model will then imitate.
         text = f"{without_thought(message.text).strip()}\n{fenced(cells[0])}".lstrip()
         return Accepted(
@@ -217,7 +249,7 @@ def _read_calls(calls: tuple[Call, ...], message: Message, actions: Actions) -> 
             call = evolve(call, id=f"call_{message.place.turn}_{message.place.step}_{number}")
         while call.id in named:  # the model may have copied an id that we made
             call = evolve(call, id=f"{call.id}_")
-        named[call.id] = Call(call.id, TOOL_NAME, _as_valid_json(call.arguments, code))
+        named[call.id] = Call(call.id, expecting.tool_name, _as_valid_json(call.arguments, code))
     kept = evolve(message, calls=tuple(named.values()))
     return Accepted(kept, tuple(map(Action, cells, named)))
 

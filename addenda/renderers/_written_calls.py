@@ -19,16 +19,18 @@ from addenda.renderers._fences import mask_quoted
 
 PARSE_ERRORS = (SyntaxError, ValueError, RecursionError, MemoryError)
 
+# Sessions of 0.2 call it `python`, and so do models that were trained on such a tool.
+_OUR_TOOL = re.compile(r"\b(?:run_)?python\b")
 _MARKER = re.compile(
     r"""
       <[^<>\n]{0,20}?(?:tool|function)[_▁-]?(?:calls?|use|code|request)[^<>\n]{0,80}>
-    | <(?:\w+:)?(?:function|invoke|tool(?=.{1,8}python)|parameter)(?:=|\ name=)[^<>\n]{1,80}>
+    | <(?:\w+:)?(?:function|invoke|tool(?=.{1,12}python)|parameter)(?:=|\ name=)[^<>\n]{1,80}>
     | <\|(?:python_tag|python_start|action_start|start_action)\|>
     | <(?:code|python|execute\w{0,20})>(?=\r?\n[^<]{0,2000}?[(=])
     | \[tool_(?:calls?|request)\] | functools(?=\[\{)
     | (?:<\|start\|>)?(?:assistant\ ?)?(?:<\|channel\|>)?(?:(?:commentary|analysis)\ )?
-      \bto=(?:functions\.\w+|python)
-    | \[?(?:functions\.)?python\(\s*code\s*=
+      \bto=(?:functions\.\w+|(?:run_)?python)
+    | \[?(?:functions\.)?(?:run_)?python\(\s*code\s*=
     | (?:action:\s*)?(?:\[\s{0,20})?\{[^\n]{0,80}?\s{0,20}(?:"type":\ "function",\s{0,20})?
       ["'](?:name|tool|tool_name|function|action)["']\s*:\s*["'](?P<name>[^"'\n]{1,80})["']\s*,\s*
       ["'](?:arguments|parameters|args|input|action_input|code)["']
@@ -89,7 +91,7 @@ def find_written_call(text: str, tools: Container[str]) -> WrittenCall | None:
 def plain_name(name: str) -> str:
     """A call's name without what servers add to it, as in `functions.python:0<|channel|>json`."""
     words = re.findall(r"[A-Za-z_][\w-]*", re.split(r"<|\s", name.strip(), maxsplit=1)[0])
-    return TOOL_NAME if words and words[-1].lower() == TOOL_NAME else name
+    return TOOL_NAME if words and _OUR_TOOL.fullmatch(words[-1].lower()) else name
 
 
 def read_object(text: str, start: int = 0) -> tuple[object, int]:
@@ -172,4 +174,4 @@ def _read_data(text: str, start: int) -> tuple[Call, int] | None:
 
 
 def _name_in(head: str) -> str:
-    return TOOL_NAME if re.search(rf"\b{TOOL_NAME}\b", head) else ""
+    return TOOL_NAME if _OUR_TOOL.search(head) else ""

@@ -138,9 +138,10 @@ class Repl:
         memory_mb = self.backend.access.resources.memory_mb
         return stated | {"cell_seconds": self.timeout, "memory_mb": memory_mb}
 
-    def fit_window(self, context_limit: int | None) -> None:
+    def fit_window(self, context_limit: int | None, result_chars: int | None = None) -> None:
         """Size results, `memory` and `symbols` for a model with this many tokens."""
-        self.bounds = Bounds.for_limit(context_limit)
+        bounds = Bounds.for_limit(context_limit)
+        self.bounds = evolve(bounds, result_chars=result_chars or bounds.result_chars)
 
     def set_tools(self, tools: Tools, docs: dict[str, str]) -> None:
         self._tools = {**tools, **self._own_calls}

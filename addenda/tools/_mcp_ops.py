@@ -18,6 +18,12 @@ if TYPE_CHECKING:
 
 _P = inspect.Parameter
 _TYPES = {"string": "str", "integer": "int", "number": "float", "boolean": "bool", "null": "None"}
+_BOUNDS = {
+    "exclusiveMinimum": "> {}",
+    "minimum": ">= {}",
+    "exclusiveMaximum": "< {}",
+    "maximum": "<= {}",
+}
 
 
 @frozen
@@ -51,8 +57,9 @@ def make_op(name: str, tool: "Tool", call: Callable[[str, dict[str, Any]], Await
         )
         if key not in required and "None" not in types:
             not_null.add(key)
-        if about.get("description"):
-            notes.append(f"{spelling}: {about['description']}")
+        bounds = (form.format(about[name]) for name, form in _BOUNDS.items() if name in about)
+        if note := "; ".join(map(str, filter(None, [about.get("description"), *bounds]))):
+            notes.append(f"{spelling}: {note}")
     rest = _unused("extra", [*properties, *spellings.values()])
     elsewhere = schema.keys() & {"$ref", "allOf", "anyOf", "oneOf", "patternProperties"}
     if elsewhere or schema.get("additionalProperties", "properties" not in schema) is not False:

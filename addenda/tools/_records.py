@@ -6,7 +6,7 @@ import inspect
 import pathlib
 import typing
 import uuid
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import MISSING
 from typing import Any
 
@@ -17,7 +17,7 @@ from addenda._util.wording import clipped
 from addenda.tools._names import render_signature
 
 _MOST_DEFINED = 20
-_LINE_CHARS = 1000
+_LINE_CHARS = 2000
 
 
 @attrs.frozen
@@ -47,7 +47,7 @@ def definitions(annotations: Iterable[Any]) -> list[str]:
             lines[kind] = f"{kind.__name__} = str"
         elif fields := fields_of(kind):
             pending += (field.hint for field in fields)
-            lines[kind] = f"{kind.__name__} = TypedDict[{{{', '.join(map(_entry, fields))}}}]"
+            lines[kind] = f"{kind.__name__} = TypedDict[{{{', '.join(_entries(kind, fields))}}}]"
     return [clipped(line, _LINE_CHARS) for line in lines.values()]
 
 
@@ -83,6 +83,16 @@ def hints_of(kind: type) -> dict[str, Any]:
     return {name: hint for base in bases for name, hint in inspect.get_annotations(base).items()}
 
 
-def _entry(field: Field) -> str:
-    text = render_signature(inspect.Signature(return_annotation=field.hint)).removeprefix("() -> ")
-    return f"{field.name!r}: {text if field.needed else f'NotRequired[{text}]'}"
+def _entries(kind: Any, fields: list[Field]) -> Iterator[str]:
+    """Each field as a model reads it, with its description and its bounds."""
+    noted = {}
+    with ignoring(Exception):  # as in `hints_of`
+        noted = typing.get_type_hints(kind, include_extras=True)
+    for field in fields:
+        hint = noted.get(field.name, field.hint)
+        while typing.get_origin(hint) in (typing.Required, typing.NotRequired):
+            (hint,) = typing.get_args(hint)
+        if info := getattr(kind, "__pydantic_fields__", {}).get(field.name):
+            hint = typing.Annotated[field.hint, info]
+        text = render_signature(inspect.Signature(return_annotation=hint)).removeprefix("() -> ")
+        yield f"{field.name!r}: {text if field.needed else f'NotRequired[{text}]'}"

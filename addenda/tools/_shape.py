@@ -47,6 +47,11 @@ class Shape:
                 bound.arguments[name] = tuple(self._checkers[name].check(v, name) for v in value)
             elif not gathers and not (value is None and parameters[name].default is None):
                 bound.arguments[name] = self._checkers[name].check(value, name)
+        for name, parameter in parameters.items():
+            info: Any = getattr(parameter.annotation, "__metadata__", [None])[-1]
+            if name not in bound.arguments and _is_field(info) and not info.is_required():
+                # Or the function would get the `Field` itself. A factory runs anew for each call.
+                bound.arguments[name] = info.get_default(call_default_factory=True)
         return bound
 
     def json_schema(self, ceilings: Mapping[str, int]) -> dict[str, Any]:
@@ -95,7 +100,22 @@ def _signature(function: Callable[..., Any]) -> inspect.Signature:
 
     fixed = function.keywords if isinstance(function, functools.partial) else {}  # not the model's
     free = [p for p in signature.parameters.values() if p.name not in fixed]
-    return signature.replace(
-        parameters=[p.replace(annotation=resolved(p.annotation)) for p in free],
+    return inspect.Signature(
+        [_with_field_moved(p.replace(annotation=resolved(p.annotation))) for p in free],
         return_annotation=resolved(signature.return_annotation),
+        __validate_parameters__=False,  # a required `Field` may follow a default
     )
+
+
+def _is_field(value: object) -> bool:
+    """Whether it is what pydantic's `Field` gives. pydantic is too slow to import for this."""
+    return type(value).__name__ == "FieldInfo"
+
+
+def _with_field_moved(parameter: inspect.Parameter) -> inspect.Parameter:
+    """`n: int = Field(3, gt=0)` as `n: Annotated[int, Field(3, gt=0)] = 3`."""
+    if not _is_field(info := parameter.default):
+        return parameter
+    kind = Any if parameter.annotation is _P.empty else parameter.annotation
+    default = _P.empty if info.is_required() else ... if info.default_factory else info.default
+    return parameter.replace(annotation=typing.Annotated[kind, info], default=default)

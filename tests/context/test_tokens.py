@@ -34,7 +34,7 @@ def test_the_real_vocabulary_takes_any_text(real):
 
 @pytest.mark.parametrize("actions", ["native", "fenced"])
 def test_the_system_prompt_is_at_most_900_tokens(real, actions):
-    system = render_system(actions, "", "")
+    system = render_system(actions, "", "", 2)
     assert real.count(system.text + (system.tool_description or "")) <= 900
 
 

@@ -91,4 +91,4 @@ def test_only_new_lines_are_added_and_the_first_states_the_new_format(name, go_o
     go_on(name, "1")
     assert path.read_bytes().startswith(before)
     first = json.loads(path.read_bytes()[len(before) :].splitlines()[0])
-    assert (first["type"], first["format"]) == ("format_raised", 2)
+    assert (first["type"], first["format"]) == ("format_raised", 3)

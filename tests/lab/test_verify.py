@@ -72,7 +72,7 @@ def test_the_dict_at_any_step_and_the_differences_between_two(journal):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"format": 2', '"format": 99', "has format 99"),
+        ('"format": 3', '"format": 99', "has format 99"),
         ('{"type": "routed"', "\0\0\0", "damaged at line 2"),
         ('"turn": 1', '"turn": "one"', "damaged at line 4"),
     ],

@@ -31,7 +31,7 @@ def test_a_turn_runs_cells_until_a_reply_has_none(scripted):
 
 
 def test_the_step_limit_ends_the_turn_and_the_session_goes_on(scripted):
-    agent, _ = scripted("1", "2", DONE, max_steps=2)
+    agent, _ = scripted("1", "2", {"text": "Half."}, DONE, max_steps=2)
     assert agent.run("go").stop_reason == "max_steps"
     assert agent.run("go on").answer == "done"
 

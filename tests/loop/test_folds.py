@@ -223,7 +223,7 @@ def test_removing_notes_that_filled_the_window_lets_the_session_go_on(make_agent
 
 
 def test_an_unfinished_task_outlives_a_fold_in_a_later_turn(make_agent):
-    agent = make_agent(model := with_gists("print('x' * 5000)", DONE), max_steps=1)
+    agent = make_agent(model := with_gists("print('x' * 5000)", DONE, DONE), max_steps=1)
     agent.run("the real task")
     agent.command("/fold")
     agent.run("go on")

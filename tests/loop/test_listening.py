@@ -54,7 +54,7 @@ def test_an_async_listener_is_refused(scripted):
 
 
 def test_each_request_has_a_start_and_an_end(server, make_agent):
-    refusal = failure(400, {"error": {"message": "no"}})
+    refusal = failure(400, {"error": {"message": "unknown model"}})
     server.responses = [calls("ask('why')"), says("aside"), refusal, refusal, says("a gist")]
     agent, heard = make_agent("chat:m", base_url=server.url), []
     agent.subscribe(heard.append)

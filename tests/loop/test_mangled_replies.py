@@ -148,7 +148,7 @@ def test_a_mangled_name_runs_and_is_sent_back_mended(scripted, name):
     agent, model = scripted(Reply(calls=(Call("a", name, ARGUMENTS),)), DONE)
     agent.run("go")
     assert results(model) == ["42"]
-    assert model.prompts[-1].messages[1].calls[0].name == "python"
+    assert model.prompts[-1].messages[1].calls[0].name == "run_python"
 
 
 @pytest.mark.parametrize("name", ["not_python", "python.read", "ipython_history"])
@@ -308,8 +308,8 @@ def test_an_example_does_not_change_the_mode_of_a_model_whose_calls_are_known_to
 
 def test_a_small_model_that_repeats_itself_is_stopped(make_agent, server):
     server.responses = [says(FENCE)] * 9
-    turn = make_agent("chat:m", base_url=server.url, actions="fenced").run("go")
-    assert (turn.stop_reason, turn.steps) == ("stalled", 5)
+    turn = make_agent("chat:m-3b", base_url=server.url, actions="fenced").run("go")
+    assert (turn.stop_reason, turn.steps) == ("stalled", 3)
 
 
 def test_a_refusal_of_tools_is_an_error_if_the_user_chose_them(make_agent, server):

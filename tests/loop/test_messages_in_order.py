@@ -73,9 +73,9 @@ def test_a_steer_in_a_turns_last_step_comes_before_the_next_message(
             agent.append("use tabs")
         return reply(prompt)
 
-    agent, model = scripted(last_step, DONE, **options)
+    agent, model = scripted(last_step, DONE, DONE, **options)
     with contextlib.suppress(ModelError):
         agent.run("go")
-    assert len(model.prompts) == 1
+    assert len(model.prompts) == 1 + ("max_steps" in options)
     agent.run("no, use spaces")
     assert said(model) == ["go", "use tabs", "no, use spaces"]

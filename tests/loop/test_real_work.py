@@ -15,7 +15,7 @@ def test_the_cut_part_of_a_file_can_be_had_as_the_result_says(scripted, workspac
     agent.run("go")
     shown, sliced, doc = results(model)
     last = int(re.search(r"line (\d+) of it\n\[\.\.\. ", shown)[1])
-    assert shown.endswith(f"[read with line={last + 1} goes on from the cut]")
+    assert shown.endswith(f'[read("long.txt", line={last + 1}) goes on from the cut]')
     assert (sliced, doc) == ("[long.txt, lines 1-20", "help(recall) describes it.")
 
 

@@ -78,7 +78,7 @@ GOOD = Call("a", "python", "{\"code\": \"open('ran', 'w')\"}")
     [
         (Reply(), "empty"),
         (Reply(" \n"), "empty"),
-        (Reply('<context t1>\nsession["turn"] = 1\n</context>'), "only the host"),
+        (Reply('<context t1>\nsession["turn"] = 1\n</context>'), "the host alone"),
         (Reply("<think>hm</think>"), "empty"),
         (Reply("Let me run it", stop="calls"), "did not arrive"),
         (Reply(calls=(GOOD,), stop="length"), "Split the work"),
@@ -95,7 +95,8 @@ def test_a_bad_reply_runs_nothing_is_told_and_is_bounded(scripted, workspace, re
     assert reason in results(model)[0]
     assert not (workspace / "ran").exists()
     history = lab.load(agent.session_id)
-    assert sum(isinstance(event, events.ReplyRejected) for event in history.events) == 5
+    rejected = [event for event in history.events if isinstance(event, events.ReplyRejected)]
+    assert [event.place.step for event in rejected[:5]] == [1, 2, 4, 5, 6]
     assert next(e.reply for e in history.events if isinstance(e, events.ReplyReceived)) == reply
 
 

@@ -50,7 +50,7 @@ def test_what_changed_meanwhile_is_a_delta_and_access_is_todays(once, tmp_path):
     after = once("shell('true')", workspace=tmp_path / "elsewhere")
     assert after.prompts[0].extends(before.prompts[-1])
     boundary = after.prompts[0].messages[-1].text
-    assert 'session["access"] |= {"network": False' in boundary
+    assert re.search(r'session\["access"\].*"network": False', boundary)
     assert 'session["tools"] = {"divmod": None}' in boundary
     assert "elsewhere" in boundary
     assert "nobody to ask" in results(after)[-1]
@@ -168,7 +168,7 @@ def test_a_torn_last_record_is_repaired_and_later_turns_are_kept(once, home, cut
     [
         ('{"type": "turn_started"', "\0\0\0\n{", "damaged at line 4"),
         ("</context>\\ngo", "</context>\\nstop", "damaged before line 7"),
-        ('"format": 2', '"format": 3', "has format 3"),
+        ('"format": 3', '"format": 4', "has format 4"),
     ],
 )
 @pytest.mark.damages_journal

@@ -9,7 +9,7 @@ import pytest
 
 from addenda import events, lab
 from tests.models.helpers import stored
-from tests.servers import calls, says
+from tests.servers import says
 from tests.support import DONE, in_process, results, run_prompt, section
 
 
@@ -203,63 +203,6 @@ def test_an_edit_that_breaks_a_python_file_says_so(scripted, workspace):
     agent, model = scripted("edit('shop.py', '[1:])', '[1:]')", "write('a.txt', '(')", DONE)
     agent.run("go")
     assert ["not valid Python: line 8" in told for told in results(model)] == [True, False]
-
-
-def told_by(server, make_agent, prompt, *cells, actions="fenced", **options):
-    """The last message of each request to a server of the user's own."""
-    fence = "```python\n{}\n```".format
-    acts = [says(fence(code)) if actions == "fenced" else calls(code) for code in cells]
-    server.responses = [*acts, says("done")]
-    agent = make_agent("chat:m", base_url=server.url, actions=actions, **options)
-    agent.run(prompt)
-    assert lab.verify(lab.load(agent.session_id)).problem is None
-    return [request.body["messages"][-1]["content"] for request in server.requests]
-
-
-def suggested(message):
-    return message.rpartition("```python\n")[2].removesuffix("\n```")
-
-
-def test_a_small_model_is_shown_a_cell_that_looks_at_the_named_files(server, make_agent, workspace):
-    (workspace / "a.csv").write_text("city,count\nOslo,secret\n")
-    (workspace / "b.txt").write_text("line\n" * 1000)
-    (told,) = told_by(server, make_agent, "Compare a.csv with b.txt, and with missing.txt.")
-    assert "secret" not in told
-    assert told.endswith('print(read("a.csv")); print(read("b.txt", end_line=5))]')
-
-
-def test_a_small_model_is_told_of_the_applications_data_and_tools(server, make_agent):
-    def stock(sku: str) -> int:
-        return 3
-
-    told = told_by(server, make_agent, "How many?", "1 / 0", tools=[stock], context={"cart": [1]})
-    assert 'session["cart"]' in told[0]
-    assert ["tools.stock(sku: str) -> int" in message for message in told] == [True, True]
-
-
-def test_a_small_model_that_only_copies_a_function_is_not_told_to_save_it(
-    server, make_agent, workspace
-):
-    (workspace / "shop.py").write_text('def rate():\n    """The rate."""\n    return 1')
-    told = told_by(server, make_agent, "Mend it.", "read('shop.py')", "def rate(): return 1")
-    assert "the code that the file already has" in told[-1]
-
-
-def test_a_small_model_is_shown_how_to_save_a_function(server, make_agent, workspace):
-    (workspace / "shop.py").write_text(SHOP)
-    fix = "def total(prices):\n    return sum(prices)"
-    told = told_by(server, make_agent, "Mend it.", "read('shop.py')", fix, "1 / 0", "1 / 0")
-    assert suggested(told[2]) == 'save_function("shop.py", total)'
-    save = suggested(told[2])
-    again = told_by(server, make_agent, "Mend it.", fix, save, fix)
-    assert "The file has just that code" in again[-1]
-    assert ["same cell failed before" in message for message in told[3:]] == [False, True]
-
-
-def test_a_model_that_calls_tools_gets_no_reminder(server, make_agent, workspace):
-    (workspace / "a.csv").touch()
-    told = told_by(server, make_agent, "Read a.csv", "x = 1", actions="native")
-    assert [message.rpartition("\n")[2] for message in told] == ["Read a.csv", "[no output]"]
 
 
 @pytest.mark.parametrize(

@@ -22,6 +22,13 @@ from tests.models.strict import (
 )
 from tests.servers import END, call_piece, chunk
 
+RESERVED = "The function name 'python' is reserved for use by this model."
+
+
+def tool_name(body):
+    (tool,) = body.get("tools") or [{"name": "run_python"}]
+    return tool.get("function", tool)["name"]
+
 
 class Messages(Strict):
     spec, path, seconds = "anthropic:claude-sonnet-5-6", "/v1/messages", 300
@@ -55,6 +62,9 @@ class Messages(Strict):
                     need(body.get("tools"), "calls need tools")
                     steps.append(("call", call_id))
                 case {"type": "tool_result", "tool_use_id": call_id}:
+                    kinds = {block["type"] for block in as_blocks(unit.block["content"])}
+                    rule = "tool_result: all content must be type `text` if `is_error` is true"
+                    need(kinds == {"text"} or not unit.block.get("is_error"), rule)
                     steps.append(("result", call_id))
                 case {"type": "thinking", "thinking": text, "signature": signature}:
                     signed = digest(unit.before, text)
@@ -96,7 +106,7 @@ class Messages(Strict):
             deltas = [{"type": "text_delta", "text": piece} for piece in pieces(text)]
             blocks.append(({"type": "text", "text": "", "citations": None}, deltas))
         for number, code in enumerate(say.cells):
-            call = {"type": "tool_use", "id": f"toolu_{prefix}{number}", "name": "python"}
+            call = {"type": "tool_use", "id": f"toolu_{prefix}{number}", "name": tool_name(body)}
             parts = ["", *pieces(json.dumps({"code": code}))]
             deltas = [{"type": "input_json_delta", "partial_json": part} for part in parts]
             blocks.append((call | {"input": {}, "caller": {"type": "direct"}}, deltas))
@@ -132,6 +142,8 @@ class Responses(Strict):
 
     def check(self, body, units, headers):
         need(body.get("store") is False, "it must be stateless")
+        need(tool_name(body) != "python", RESERVED)
+        need(not re.search(r"<\|(channel|start|end)\|>", json.dumps(body)), "Request blocked.")
         markers = sum(bool(unit.marker) for unit in units)
         need(markers <= 3, "at most 4 markers, the implicit one included")
         if re.match(r"gpt-(4|5\.[0-5])", body["model"]):
@@ -140,6 +152,7 @@ class Responses(Strict):
         for unit in units:
             need(unit.block.get("text", "-") and unit.block.get("content", "-"), "an empty text")
             if unit.block.get("type") == "reasoning":
+                need("encrypted_content" in unit.block, "Item with id 'rs_1' not found.")
                 sealed = unit.block.get("encrypted_content") == digest(unit.before)
                 need(sealed, "reasoning is bound to a different conversation")
         steps, last_id = [], None
@@ -179,7 +192,11 @@ class Responses(Strict):
             deltas += [("output_text.delta", {"delta": p, "logprobs": []}) for p in pieces(text)]
             items.append((item, {"content": [], "status": "in_progress"}, deltas))
         for number, code in enumerate(say.cells):
-            item = {"type": "function_call", "call_id": f"call_{prefix}{number}", "name": "python"}
+            item = {
+                "type": "function_call",
+                "call_id": f"call_{prefix}{number}",
+                "name": tool_name(body),
+            }
             item |= {"arguments": (arguments := json.dumps({"code": code})), "status": "completed"}
             deltas = [("function_call_arguments.delta", {"delta": p}) for p in pieces(arguments)]
             items.append((item, {"arguments": "", "status": "in_progress"}, deltas))
@@ -228,6 +245,7 @@ class Chat(Strict):
 
     def check(self, body, units, headers):
         check_markers(units)
+        need(tool_name(body) != "python", RESERVED)
         steps = []
         for number, message in enumerate(body["messages"]):
             calls, role = message.get("tool_calls", []), message["role"]
@@ -250,7 +268,7 @@ class Chat(Strict):
         yield from (chunk(reasoning_content=piece) for piece in pieces(say.thinking or ""))
         yield from (chunk(content=piece) for piece in pieces(say.text.replace("|", "")))
         for index, code in enumerate(say.cells):
-            yield call_piece("", index, f"call_{prefix}{index}", "python")
+            yield call_piece("", index, f"call_{prefix}{index}", tool_name(body))
             yield from (call_piece(piece, index) for piece in pieces(json.dumps({"code": code})))
         yield chunk("length" if say.cut_off else "tool_calls" if say.cells else "stop")
         if body.get("stream_options", {}).get("include_usage"):

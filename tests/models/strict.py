@@ -119,6 +119,7 @@ class Strict(Server):
     """`responses` holds `Say`s, raw `Response`s, and functions that spoil the next `Say`."""
 
     minimum = 0
+    answers_probes = False  # by itself, without taking one of `responses`
 
     def __init__(self):
         super().__init__()
@@ -138,6 +139,8 @@ class Strict(Server):
         except Refused as refusal:
             error = {"type": "invalid_request_error", "message": str(refusal)}
             return failure(400, {"type": "error", "error": error})
+        if 16 in (body.get("max_tokens"), body.get("max_output_tokens")) and self.answers_probes:
+            return Response(list(self.stream(Say("-"), body, "probe", units[-1].tokens, 0, 0)))
         if not isinstance(self.responses[0], Response):
             self.counts.append(self._use_cache(body, units))
         return self.reply(body, units[-1].upto, self.counts[-1] if self.counts else ())

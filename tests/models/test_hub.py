@@ -176,7 +176,7 @@ def test_too_little_disk_is_said_before_the_download(hub, monkeypatch):
 def test_too_little_memory_is_said_before_the_download(hub, monkeypatch, tmp_path):
     (limit := tmp_path / "memory.max").write_text("1000000\n")
     monkeypatch.setattr(_room, "_CONTAINER_LIMITS", [limit])
-    with pytest.raises(ModelError, match=r"1.5 MB of memory.*a smaller model"):
+    with pytest.raises(ModelError, match=r"2.2 MB of memory.*a smaller model"):
         fetch(TINY)
     assert hub.starts == []
 

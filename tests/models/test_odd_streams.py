@@ -45,7 +45,7 @@ def test_calls_without_end_are_refused(server):
 
 def test_events_are_utf_8_and_may_follow_a_byte_order_mark(server):
     headers = {"content-type": "text/event-stream; charset=ISO-8859-1"}
-    parts = [b"\xef\xbb\xbf", event("é"), event("!"), END]
+    parts = [b"\xef\xbb\xbf", event("é"), event("!"), chunk("stop"), END]
     assert ask(server, Response(parts, 200, headers), "chat:m").text == "é!"
 
 

@@ -59,11 +59,8 @@ def test_the_models_own_chain_of_errors_is_kept(box):
         ("df['zzz']", "The columns are 'Sales Region', 'amount_usd'."),
         ("df.loc['North']", "'North' is a value, not a label"),
         ("pd.DataFrame({'a;b': [1]})['a']", "It has one column, 'a;b': read the file with ';'"),
-        ("[row['total'] for row in record]", '`row` is "orders". That is a key of the dict'),
-        ("[row['total'] for row in record['orders'][0]]", '`row` is "order_id".'),
         ("pf['amount']", "Did you mean 'amount_usd'?"),
-        ("record['orders'][0]['id']", "Did you mean 'order_id'? The keys are 'order_id', 'total'."),
-        ("[o['totl'] for o in record['orders']]", "Did you mean 'total'?"),
+        ("order = record['orders'][0]; order['id']", "`order` has the keys 'order_id', 'total'."),
         ("record.orders", "It is a dict, with the keys 'orders'."),
         ("open('Sales.csv')", "Did you mean 'sales.csv'?"),
         ("pd.read_csv('orders.csv')", "Did you mean 'data/orders.csv'?"),
@@ -120,14 +117,6 @@ def test_symbols_follow_a_change_that_a_function_made(box):
     box.run("rows = []\ndef add(): rows.append(1)")
     box.run("add()")
     assert box.session["symbols"]["rows"] == "list of 1"
-
-
-def test_amounts_that_are_text_are_pointed_out_once_with_a_cure_that_works(box):
-    load = "bill = pd.DataFrame({'zip': ['01234'], 'Paid': ['$1,204.50']})"
-    (notice,) = box.run(load).notices
-    box.run(notice.partition("first do ")[2])
-    assert box.run("float(bill['Paid'].sum())").value == 1204.5
-    assert box.run(load).notices == ()
 
 
 def test_a_wide_frames_description_is_bounded(box):

@@ -157,7 +157,8 @@ def test_our_own_agent(server, home, workspace, capsys):
     check_long_job(server, home, workspace)
 
     events = []
-    server.responses += [calls("x = 41", used(1000)), says("GOAL_STATUS: completed", used(1000))]
+    server.responses += [calls("x = 41", used(1000)), says("It is begun.", used(1000))]
+    server.responses += [says("GOAL_STATUS: completed", used(1000))]
     run = supervise(resume="last", cwd=workspace, max_turns_per_step=1, on_event=events.append)
     second = asyncio.run(run)
     assert (second.status, second.steps) == ("completed", 5)

@@ -65,7 +65,9 @@ def test_no_shortcut_loses_a_match(tmp_path, ripgrep):
     for pattern in patterns:
         regex = re.compile(pattern)
         every = [
-            m for f in sorted(files) for m in _searching._search(scope, f"{tmp_path}/{f}", regex)
+            m for f in sorted(files) for m in _searching._search(scope, f"{tmp_path}/{f}", regex, 0)
         ]
         assert every
-        assert _searching.grep(scope, pattern, ".", None, False, 99) == {"matches": every}, pattern
+        assert _searching.grep(scope, pattern, ".", None, False, 99, 0) == {"matches": every}, (
+            pattern
+        )

@@ -200,7 +200,7 @@ def test_200_tools_stay_within_the_budget_and_are_all_found(scripted):
     ]
     agent, model = scripted("apropos('topic199x')", "doc('op199')", "op199(-1)", DONE, tools=many)
     agent.run("go")
-    listing = model.prompts[0].system.instructions
+    listing = model.prompts[0].system.instructions.partition("\n\n# ")[0]
     assert len(listing) < 7200
     assert "def shell(" in listing
     assert "op199" not in listing
@@ -278,7 +278,7 @@ def send(parcel: Parcel) -> "Receipt":
 def test_the_model_is_shown_each_records_fields_once(scripted):
     agent, model = scripted(DONE, tools=[order, send], workspace=None)
     agent.run("go")
-    lines = model.prompts[0].system.instructions.splitlines()
+    lines = model.prompts[0].system.instructions.partition("\n\n# ")[0].splitlines()
     assert [line for line in lines if line[:1].isupper()] == [
         "Receipt = TypedDict[{'total': int}]",
         "Item = TypedDict[{'sku': str, 'count': NotRequired[int]}]",

@@ -5,7 +5,7 @@ import sys
 from typing import IO, Any
 
 from addenda import events as ev
-from addenda.context._api import TOOL_NAME, Reply, Usage, stated_sum
+from addenda.context._api import Reply, Usage, stated_sum
 from addenda.frontends._narrator import Narrator, with_prose
 from addenda.frontends._paperclip._stale import disguise_json
 from addenda.frontends._terminal.output import inert
@@ -67,10 +67,10 @@ class EventStream:
                 self._show_reply("error", errorMessage=f"reply rejected: {reason}")
             case ev.CellStarted(place, code):
                 self._show_reply("toolUse")
-                call = {"toolCallId": str(place), "toolName": TOOL_NAME}
+                call = {"toolCallId": str(place), "toolName": "python"}
                 self._write("tool_execution_start", **call, args={"code": code})
             case ev.CellEnded(place, result, status):
-                call = {"toolCallId": str(place), "toolName": TOOL_NAME}
+                call = {"toolCallId": str(place), "toolName": "python"}
                 shown = {"content": _content(result)}
                 self._write("tool_execution_end", **call, result=shown, isError=status != "ok")
             case ev.HandedOff(successor):

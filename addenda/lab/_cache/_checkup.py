@@ -97,7 +97,7 @@ def _native_call(sender: Sender) -> Check:
     otherwise = "so cells are written in fences"
     if sender.route.actions != "native":
         return Check("native call", None, f"the server says that it has none, {otherwise}")
-    system = System("Run a cell of Python.", "Act by calling the python tool.", "", "")
+    system = System("Run a cell of Python.", "Act by calling your tool.", "", "")
     try:
         reply, _ = sender.send(Prompt(system, (Message("user", Place(1), "Run print(6 * 7)."),)))
     except ModelError as error:

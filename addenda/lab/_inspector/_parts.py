@@ -124,6 +124,8 @@ def _words(event: Stored) -> Iterator[Part]:
         case ev.Rebased(sections=[*_, (_, section)]):
             delta = NEWEST_DIALECT.split_section(section)[0]
             yield Part("delta", "Net delta", delta, aside="in place of the earlier deltas")
+        case ev.Mended(message=Message() as message):
+            yield Part("detail", f"{message.place}, as it is sent from now on", message.text)
         case ev.Completed(reply=reply, kept_warm=True):
             yield Part("note", "Cache renewed", render_usage(reply.usage))
         case ev.Completed(_, prompt, reply, seconds):

@@ -148,9 +148,10 @@ class Stage:
         }
         for record, cursor in walk(up_to(self._history, before)):
             self._state = cursor.state
+            if route := cursor.transcript.route:
+                result_chars = self._state.get("access", {}).get("result_chars")
+                self._repl.fit_window(route.context_limit, result_chars)
             match event := record.event:
-                case ev.Routed(route):
-                    self._repl.fit_window(route.context_limit)
                 case ev.TurnStarted(turn) if event.variables or event.by == "host":
                     # What the application gave is in no cell, but it was saved before the first.
                     self._repl.restore_variables(folder.saved_variables(Place(turn, 1)))

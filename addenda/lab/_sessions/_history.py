@@ -101,15 +101,17 @@ class History:
         """The exact body sent for `step`, or None for a model with no wire, such as a script."""
         place = request_place(self, step)
         transcript = self._transcript(str(place))
-        route, sent = transcript.route, None
+        route, prompt, sent = transcript.route, transcript.prompt, None
         latest = route
         for event in self.events:  # a route may change while its request is under way
             if isinstance(event, Routed):
                 latest = event.route
+            elif isinstance(event, RequestSent) and event.place == place:
+                prompt = evolve(prompt, constraint=event.constraint)
             elif isinstance(event, ReplyReceived) and event.place == place:
                 route, sent = latest, event.reply.body_hash
                 break
-        body = encode_request(route, transcript.prompt) if route else None
+        body = encode_request(route, prompt) if route else None
         if body and sent and hashlib.sha256(body).hexdigest() != sent:
             raise JournalError(f"the journal no longer gives the bytes that were sent for {place}")
         return body

@@ -18,6 +18,7 @@ from addenda.events import (
     BreakDeclared,
     CellEnded,
     Folded,
+    Mended,
     MessageAdded,
     PromptFrozen,
     Rebased,
@@ -93,18 +94,18 @@ class _Checker:
                 return f"it ran under the strategy {new.strategy!r}, which is outside the promises"
             case Routed(new) if undeclared and route and (cause := break_between(route, new)):
                 return f"promise 2: the {cause} changes, with no declared break"
-            case PromptFrozen() | Folded() | Rebased() | Undone() if undeclared:
+            case PromptFrozen() | Folded() | Rebased() | Mended() | Undone() if undeclared:
                 return "promise 2: what was sent is rewritten, with no declared break"
             case Undone(step=step) if (
                 self._hashes.get(step, self._transcript.hash) != self._transcript.hash
             ):
                 return f"promise 2: an undo does not give the prompt of {step}"
-            case PromptFrozen() | Folded() | Rebased() | Undone():
+            case PromptFrozen() | Folded() | Rebased() | Mended() | Undone():
                 try:
                     after = self._cursor.state
                 except StateError as error:
                     return f"promise 1: the new prompt cannot be run: {error}"
-                if isinstance(event, Folded | Rebased) and (moved := diff(before, after)):
+                if isinstance(event, Folded | Rebased | Mended) and (moved := diff(before, after)):
                     return f"promise 1: a fold changes {render_path(moved[0].path)}"
             case MessageAdded(message):
                 try:

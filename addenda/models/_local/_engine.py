@@ -15,7 +15,7 @@ def main() -> None:
     parser.add_argument("--host", required=True)
     parser.add_argument("--port", type=int, required=True)
     parser.add_argument("--parallel", type=int, default=1)
-    parser.add_argument("--ctx-size", "-c", type=int, default=16_384)
+    parser.add_argument("--ctx-size", "-c", type=int, required=True)
     parser.add_argument("--threads", "-t", type=int, default=_usable_cores())
     parser.add_argument("--n-predict", "-n", type=int, default=4096)
     parser.add_argument("--n-gpu-layers", "-ngl", type=int, default=-1)

@@ -24,7 +24,7 @@ from addenda._util.extras import require
 from addenda._util.log import ignoring
 from addenda.context._api import Prompt, Reply, Route
 from addenda.errors import ConfigError, ModelError
-from addenda.models._local._room import check_memory
+from addenda.models._local._room import CONTEXT_TOKENS, check_memory
 from addenda.models._local._weights import DEFAULT_SOURCES, Fetcher, Source
 from addenda.models._protocol import Fragment, ModelSettings
 from addenda.models._wires._model import HttpModel
@@ -36,6 +36,7 @@ _PROGRESS_SECONDS = 3
 _EMBEDDED = [sys.executable, "-P", str(Path(__file__).with_name("_engine.py"))]
 # Every token reads all the weights, which huge pages make much quicker in a virtual machine.
 _HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
+_CONTEXT_FLAG = re.compile(r"(?<!\S)(?:--ctx-size|-c)[ =](\d{1,9})\b")
 _OUT_OF_MEMORY = re.compile(r"failed to allocate|out of memory|bad_alloc|cannot allocate", re.I)
 
 
@@ -52,6 +53,10 @@ class LocalModel:
             self._arguments = shlex.split(os.environ.get("ADDENDA_LLAMA_ARGS", ""))
         except ValueError as error:
             raise ConfigError(f"ADDENDA_LLAMA_ARGS cannot be read: {error}") from None
+        # Left to itself, llama.cpp gives a model its whole window, in all the memory that there is.
+        asked = _CONTEXT_FLAG.findall(" ".join(self._arguments))
+        self._context_tokens = int(asked[-1]) if asked else CONTEXT_TOKENS
+        self._arguments += [] if asked else ["--ctx-size", str(CONTEXT_TOKENS)]
         self._settings = settings
         self._running = contextlib.ExitStack()
         self._served: tuple[subprocess.Popen[bytes], HttpModel] | None = None
@@ -92,7 +97,9 @@ class LocalModel:
             return ["--hf-repo", str(self._source)]
         if not self._file:
             stop = threading.Event()
-            fetcher = Fetcher(self._say, self._settings.on_waiting or do_nothing, stop)
+            fetcher = Fetcher(
+                self._say, self._settings.on_waiting or do_nothing, stop, self._context_tokens
+            )
             sources = [self._source] if self._source else DEFAULT_SOURCES
             try:
                 source = await asyncio.to_thread(fetcher.first_of, sources)
@@ -100,7 +107,7 @@ class LocalModel:
                 stop.set()
             self._file, self._name = source.path, str(source)
         if embedded and self._file.exists():
-            check_memory(self._file.stat().st_size)
+            check_memory(self._file.stat().st_size, self._context_tokens)
         return ["--model", str(self._file)]
 
     async def _start(self, weights: list[str]) -> tuple[subprocess.Popen[bytes], HttpModel]:

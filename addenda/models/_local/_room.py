@@ -9,7 +9,10 @@ from addenda._util.log import ignoring
 from addenda.errors import ModelError
 from addenda.renderers._api import render_bytes
 
-_WORKING_SHARE = 1.5  # of the weights' size: they, the context and the engine's buffers
+CONTEXT_TOKENS = 16_384  # of the window that a local model is given
+_BUFFERS_SHARE = 0.15  # of the weights' size
+# A token's keys and values: Qwen3-4B's and 8B's. Smaller weights are taken to need less.
+_CACHE_BYTES, _AT_WEIGHTS_BYTES = 147_456, 2_400_000_000
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
@@ -21,12 +24,15 @@ def check_disk(folder: Path, needed: int) -> None:
         )
 
 
-def check_memory(weights_bytes: int) -> None:
-    needed = int(weights_bytes * _WORKING_SHARE)
+def check_memory(weights_bytes: int, context_tokens: int) -> None:
+    """Refuse a model whose weights, cache and buffers would not fit in the memory that is free."""
+    cache = context_tokens * _CACHE_BYTES * min(weights_bytes / _AT_WEIGHTS_BYTES, 1)
+    needed = int(weights_bytes * (1 + _BUFFERS_SHARE) + cache)
     if needed > (free := _available_memory()):
         raise ModelError(
             f"the model needs about {render_bytes(needed)} of memory, and {render_bytes(free)} is "
-            "free; close other programs, or name a smaller model with --model local:OWNER/NAME"
+            "free; close other programs, name a smaller model with --model local:OWNER/NAME, "
+            'or set ADDENDA_LLAMA_ARGS="--ctx-size 4096"'
         )
 
 

@@ -18,7 +18,7 @@ from addenda._util.extras import require
 from addenda.errors import ConfigError, ModelError
 from addenda.events import Waiting
 from addenda.models._local._hub import Hub, HubFile, NotServed, partial_path
-from addenda.models._local._room import check_disk, check_memory
+from addenda.models._local._room import CONTEXT_TOKENS, check_disk, check_memory
 from addenda.renderers._api import render_bytes
 
 _SOURCE = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::(\w[\w.-]*))?")
@@ -75,6 +75,7 @@ class Fetcher:
     say: Callable[[str], object]
     on_waiting: Callable[[Waiting], object]
     stop: threading.Event
+    context_tokens: int = CONTEXT_TOKENS  # for which the memory must have room too
 
     def first_of(self, sources: Sequence[Source]) -> Source:
         """The first that is on this disk already, else the first that the hub serves."""
@@ -108,7 +109,7 @@ class Fetcher:
 
     def _fetch_gguf(self, hub: Hub, source: Source, names: list[str]) -> None:
         file = hub.describe(source.repository, _choose_gguf(source, names))
-        check_memory(file.size)
+        check_memory(file.size, self.context_tokens)
         self._download(hub, source, {source.path: file}, spare=0)
 
     def _fetch_checkpoint(self, hub: Hub, source: Source, names: list[str]) -> None:
@@ -128,7 +129,7 @@ class Fetcher:
         try:
             hub.download(files[config := checkpoint / "config.json"], config, lambda done: None)
             check_convertible(json.loads(config.read_bytes()), source.repository)
-            check_memory(converted_size)
+            check_memory(converted_size, self.context_tokens)
             self._download(hub, source, files, spare=converted_size)
             self.say(f"converting it to a file of about {render_bytes(converted_size)}")
             convert(checkpoint, draft, quant, self._reporter("converting the model"))

@@ -9,7 +9,7 @@ import httpx
 from httpx_sse import EventSource
 
 from addenda.errors import ModelError
-from addenda.models._wires._faults import fault_in
+from addenda.models._refusals import fault_in
 
 MAX_EVENT_BYTES = 16 << 20  # also of a body that is not streamed
 MAX_STREAM_BYTES = 256 << 20  # a token takes about 300 bytes of a stream

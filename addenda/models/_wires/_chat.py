@@ -8,10 +8,11 @@ from typing import Any
 from attrs import evolve
 
 from addenda._util.figures import count, dollars, field_at
-from addenda.context._api import TOOL_NAME, Call, Image, Message, Opaque, Prompt, Reply, Usage
+from addenda.context._api import Call, Constraint, Image, Message, Opaque, Prompt, Reply, Usage
 from addenda.models._presets import Options
 from addenda.models._protocol import Fragment
 from addenda.models._wires._chat_calls import PartialCalls
+from addenda.models._wires._chat_reasoning import PartialReasoning
 from addenda.models._wires._endings import stop_of
 from addenda.models._wires._messages import cache_control, system_blocks
 from addenda.models._wires._wire import (
@@ -24,11 +25,13 @@ from addenda.models._wires._wire import (
     opaque_data,
     with_safe_ids,
 )
+from addenda.renderers._api import fenced
 
 _NAME = "chat/1"
-_JOINED = ("text", "summary", "data")  # of a reasoning detail, which come in fragments
 _FILLER = {"role": "assistant", "content": "..."}  # for a template whose roles must take turns
 _IMAGES_FOLLOW = "[The images that the cells showed.]"
+_CONTINUE = {"continue_final_message": True, "add_generation_prompt": False}
+_PROSE = '([^`] | "`" [^`])*'  # in llama.cpp's grammar: never two backticks in a row
 _NO_SIGNATURE = {
     "extra_content": {"google": {"thought_signature": "skip_thought_signature_validator"}}
 }
@@ -48,13 +51,24 @@ def encode(model: str, options: Options, prompt: Prompt) -> Json:
         # With thoughts kept apart, a fence in the text is never one that was only thought.
         body |= {"return_progress": True, "timings_per_token": True, "reasoning_format": "deepseek"}
     if description := prompt.system.tool_description:
-        function = {"name": TOOL_NAME, "description": description, "parameters": PARAMETERS}
+        function = {
+            "name": prompt.system.tool_name,
+            "description": description,
+            "parameters": PARAMETERS,
+        }
         body["tools"] = [{"type": "function", "function": function}]
+        body |= {"tool_choice": "none"} if prompt.constraint.cells == "ruled out" else {}
+    # llama.cpp takes no grammar of ours while it applies its own for calls. Nor is a call ever
+    # required: llama.cpp then only forbids the reply's end, and a small model writes on to its cap.
+    may_call = "tools" in body and prompt.constraint.cells != "ruled out"
+    if options.llama_cpp and prompt.constraint != Constraint() and not may_call:
+        body["grammar"] = f"root ::= {_grammar(prompt.constraint)}"
     marker, marked = cache_control(options) if options.markers else {}, marked_messages(prompt)
     system = system_blocks(prompt, marker) if options.markers else prompt.system.text
     messages: list[Json] = [{"role": "system", "content": system}] if system else []
     # Markers mean that Claude is behind this server, with its rules for ids.
-    said = list(with_safe_ids(messages_of(prompt)) if options.markers else messages_of(prompt))
+    needs_safe_ids = options.markers or options.unique_ids
+    said = list(with_safe_ids(messages_of(prompt)) if needs_safe_ids else messages_of(prompt))
     said = [*map(_with_short_ids, said)] if options.short_ids else said
     of_results: list[Image] = []
     for index, message in enumerate(said):
@@ -80,7 +94,35 @@ def encode(model: str, options: Options, prompt: Prompt) -> Json:
             messages += [_FILLER] if options.alternate or options.reply_after_results else []
             messages.append({"role": "user", "content": parts})
             of_results = []
+    if words := prefilled(options, prompt):
+        messages.append({"role": "assistant", "content": words})
+        body |= _CONTINUE if options.prefill == "vllm" else {}
     return body | {"messages": messages}
+
+
+def prefilled(options: Options, prompt: Prompt) -> str:
+    """The reply's first words, if the request holds them for the model to go on from.
+
+    The next request has the whole reply in their place, so this is kept for a turn's last request.
+    """
+    is_last = prompt.constraint.cells == "ruled out"
+    return (
+        prompt.constraint.first_words
+        if is_last and options.prefill and not options.llama_cpp
+        else ""
+    )
+
+
+def _grammar(constraint: Constraint) -> str:
+    def exactly(text: str) -> str:
+        return json.dumps(text, ensure_ascii=False)
+
+    if constraint.only_cell:
+        cell = exactly(fenced(constraint.only_cell))
+        return cell if constraint.cells == "required" else f"{cell} | {_PROSE}"
+    with_cell = rf'{_PROSE} "```python\n" {_PROSE} "\n```"'
+    rest = {"allowed": ".*", "required": with_cell, "ruled out": _PROSE}[constraint.cells]
+    return f"{exactly(constraint.first_words)} {rest}"
 
 
 def _with_short_ids(message: Message) -> Message:
@@ -111,7 +153,11 @@ def _reply(message: Message, options: Options) -> Json:
         | extra
         for c, extra in zip(message.calls, extras, strict=False)
     ]
-    return encoded | ({"tool_calls": calls, "content": message.text or None} if calls else {})
+    encoded |= {"tool_calls": calls, "content": message.text or None} if calls else {}
+    if thought := came_with.get("thought"):
+        words = [{"type": "text", "text": message.text}] if message.text else []
+        encoded["content"] = [thought, *words]
+    return encoded
 
 
 class Decoder:
@@ -120,41 +166,41 @@ class Decoder:
     def __init__(self) -> None:
         self.finished = self.whole = False
         self._texts: dict[str, list[str]] = {}  # by the field that they came in
-        self._details: list[Json] = []
+        self._reasoning = PartialReasoning()
         self._calls = PartialCalls()
-        self._finish: str | None = None
+        self.reason: str | None = None
         self._usage = Usage()
 
     def feed(self, event: Json) -> Iterator[Fragment]:
         self.finished = event.get("type") == "done"
         if usage := event.get("usage") or field_at(event, "x_groq", "usage"):
             self._usage = _usage(usage, event.get("timings"))
-        elif self._usage.input is None or self._finish is None:
+        elif self._usage.input is None or self.reason is None:
             self._usage = _usage_so_far(event.get("timings")) or self._usage
         for choice in (event.get("choices") or [])[:1]:
-            self._finish = choice.get("finish_reason") or self._finish
+            self.reason = choice.get("finish_reason") or self.reason
             delta = choice.get("delta") or choice.get("message") or {}
+            yield Fragment("reasoning", self._reasoning.add(delta))
             for field in ("reasoning_content", "reasoning", "content", "refusal"):
                 if text := _text_of(delta.get(field)):
                     self._texts.setdefault(field, []).append(text)
                     if field != "reasoning" or "reasoning_content" not in self._texts:
                         yield Fragment("reasoning" if "reasoning" in field else "text", text)
-            for detail in delta.get("reasoning_details") or []:
-                self._add_detail(detail)
             for piece in delta.get("tool_calls") or []:
                 yield Fragment("code", self._calls.add(piece))
         # Some servers close the stream after the finish reason, without `[DONE]`.
-        self.whole = self.finished or self._finish is not None
+        self.whole = self.finished or self.reason is not None
 
     def reply(self) -> Reply:
-        ending = stop_of(self._finish)
+        ending = stop_of(self.reason)
         fields: Json = {field: "".join(pieces) for field, pieces in self._texts.items()}
         text, refusal = fields.pop("content", ""), fields.pop("refusal", "")
         reasoning = fields.get("reasoning_content") or fields.get("reasoning", "")
+        thought = {"thought": self._reasoning.thought} if self._reasoning.thought else {}
         # Reasoning goes back in the field that it came in.
-        fields |= {"reasoning_details": [*map(_joined, self._details)]} if self._details else {}
+        fields |= self._reasoning.fields
         extras = [call.extra for call in self._calls.all]
-        opaque = Opaque(_NAME, json.dumps({"fields": fields, "calls": extras}))
+        opaque = Opaque(_NAME, json.dumps({"fields": fields, "calls": extras} | thought))
         calls = tuple(Call(call.id, call.name, str(call.arguments)) for call in self._calls.all)
         stop = "refusal" if refusal else ending
         return Reply(
@@ -162,26 +208,9 @@ class Decoder:
             calls,
             stop,
             self._usage,
-            reasoning,
-            opaque if fields or any(extras) else None,
+            reasoning or self._reasoning.text,
+            opaque if fields or thought or any(extras) else None,
         )
-
-    def _add_detail(self, detail: Json) -> None:
-        """A signature holds only for the whole text, so fragments are joined."""
-        last = self._details[-1] if self._details else {}
-        same = last and all(last.get(key) == detail.get(key) for key in ("type", "index"))
-        if not same or last.get("id", detail.get("id")) != detail.get("id", last.get("id")):
-            self._details.append(last := {})
-        for key, value in detail.items():
-            if key in _JOINED and value is not None:
-                last[key] = last.get(key) or []
-                last[key].append("" + value)
-            elif value or key not in last:
-                last[key] = value
-
-
-def _joined(detail: Json) -> Json:
-    return detail | {key: "".join(detail[key]) for key in _JOINED if detail.get(key)}
 
 
 def _text_of(content: Any) -> str:
@@ -195,6 +224,7 @@ def _usage(usage: Json, timings: Any) -> Usage:
     cached = (
         count(usage, "prompt_tokens_details", "cached_tokens"),
         count(usage, "prompt_cache_hit_tokens"),
+        count(usage, "cached_tokens"),
         count(timings, "cache_n"),
     )
     if prompt is not None and (total := count(usage, "total_tokens") or 0) > prompt + (output or 0):

@@ -19,6 +19,10 @@ _WINDOW_FIELDS = (
 )
 _OLLAMAS_SAMPLING = {"temperature": 0.8, "top_p": 0.9}  # for a model that states none
 _SAMPLING_LINE = re.compile(r"^(temperature|top_p)\s+(\d{1,3}(?:\.\d+)?)\s*$", re.MULTILINE)
+# For Bedrock, which does not say: those that take 128,000 tokens of output and think adaptively.
+_ADAPTIVE_CLAUDE = re.compile(r"claude-(?:[a-z]+-(?:[5-9]|\d\d\b)|(?:opus|sonnet)-4-[6-9]\b)")
+# As in "3B" or "135m". A name's "1M" is its window, so millions need three digits.
+_SIZE_IN_NAME = re.compile(r"(?<![a-z\d.])(\d+(?:\.\d+)?b|\d{3}m)(?![a-z\d])")
 
 
 @frozen
@@ -32,6 +36,14 @@ class Facts:
     llama_cpp: bool = False
     vision: bool | None = None
     sampling: dict[str, float] | None = None  # the model's own, where a request must repeat it
+    max_images: int | None = None  # of one request
+    parameters: int | None = None
+
+
+def size_in_name(model: str) -> int | None:
+    """The number of parameters that a name such as "qwen3:4b" states."""
+    sizes = _SIZE_IN_NAME.findall(model.lower()[:200])
+    return max((int(float(s[:-1]) * (1e9 if s[-1] == "b" else 1e6)) for s in sizes), default=None)
 
 
 async def discover(kind: str, model: str, endpoint: Endpoint, *, hosted: bool) -> Facts:
@@ -42,9 +54,18 @@ async def discover(kind: str, model: str, endpoint: Endpoint, *, hosted: bool) -
             needed = ("supports_tools", "supports_tool_calls")
             native = all(field_at(props, "chat_template_caps", n) is not False for n in needed)
             vision = field_at(props, "modalities", "vision") is True
+            served = _list_at(await endpoint.get("models"), "data")
             return Facts(
-                window, native_tools=native, llama_cpp="build_info" in props, vision=vision
+                window,
+                native_tools=native,
+                llama_cpp="build_info" in props,
+                vision=vision,
+                parameters=count(served[0], "meta", "n_params") if len(served) == 1 else None,
             )
+    if kind == "bedrock-claude":
+        is_adaptive = bool(_ADAPTIVE_CLAUDE.search(model))
+        most = 128_000 if is_adaptive else 64_000 if "-4-5" in model else None
+        return Facts(max_output=most, adaptive_thinking=is_adaptive)
     if kind == "anthropic":
         return facts_in(await endpoint.get(f"models/{quote(model, safe='')}", offered=True))
     if kind == "ollama":
@@ -72,6 +93,8 @@ def facts_in(entry: Any) -> Facts:
     parameters = field_at(entry, "supported_parameters")
     adaptive = field_at(entry, "capabilities", "thinking", "types", "adaptive", "supported")
     sees = field_at(entry, "capabilities", "image_input", "supported")
+    sees = field_at(entry, "capabilities", "vision") if sees is None else sees  # Mistral's
+    calls = field_at(entry, "capabilities", "function_calling") is not False
     inputs = field_at(entry, "architecture", "input_modalities")
     if isinstance(inputs, list):
         sees = "image" in inputs
@@ -79,7 +102,8 @@ def facts_in(entry: Any) -> Facts:
         vision=sees if isinstance(sees, bool) else None,
         window=next(filter(None, (count(entry, field) for field in _WINDOW_FIELDS)), None),
         max_output=count(entry, "max_tokens"),
-        native_tools=not isinstance(parameters, list) or "tools" in parameters,
+        native_tools="tools" in parameters if isinstance(parameters, list) else calls,
+        max_images=count(entry, "max_images") or None,
         adaptive_thinking=adaptive is True,
     )
 
@@ -100,6 +124,7 @@ async def _ask_ollama(model: str, endpoint: Endpoint) -> Facts:
         facts_in(entry),
         native_tools=not isinstance(abilities, list) or "tools" in abilities,
         vision=isinstance(abilities, list) and "vision" in abilities,
+        parameters=count(shown, "model_info", "general.parameter_count"),
         sampling=_OLLAMAS_SAMPLING | {name: float(value) for name, value in stated},
     )
 

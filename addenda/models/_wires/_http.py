@@ -15,8 +15,8 @@ from addenda._util.log import ignoring
 from addenda._util.network import client_options, proxy_for, tls
 from addenda._util.secrets import Secrets
 from addenda.errors import ConfigError, ModelError, ModelFault
+from addenda.models._refusals import fault_in
 from addenda.models._wires._bodies import events_of, text_of
-from addenda.models._wires._faults import fault_in
 
 _CONNECT_SECONDS = 10
 _SHORTEST_KEY = 6
@@ -56,14 +56,19 @@ class Endpoint:
         return f"{url.scheme}://{url.netloc.decode()}{url.path.rstrip('/')}"
 
     async def post(
-        self, path: str, body: bytes, *, first_wait: float | None = None
+        self,
+        path: str,
+        body: bytes,
+        *,
+        first_wait: float | None = None,
+        headers: dict[str, str] | None = None,
     ) -> AsyncGenerator[dict[str, Any], None]:
         """The JSON events of the reply. The first may take `first_wait` seconds."""
         patience = first_wait or self.idle_timeout
         with self.as_model_errors():
             async with (
                 _client(proxy_for(self.base_url)) as client,
-                contextlib.aclosing(self._exchange(client, path, body)) as events,
+                contextlib.aclosing(self._exchange(client, path, body, headers or {})) as events,
             ):
                 while True:
                     # Pings and comments do not count: a server can send those for ever.
@@ -130,9 +135,9 @@ class Endpoint:
         return self._failure(f"cannot be reached{way} ({reason})")
 
     async def _exchange(
-        self, client: httpx.AsyncClient, path: str, body: bytes
+        self, client: httpx.AsyncClient, path: str, body: bytes, headers: dict[str, str]
     ) -> AsyncGenerator[dict[str, Any], None]:
-        headers = {**self.headers, "content-type": "application/json"}
+        headers = {**headers, **self.headers, "content-type": "application/json"}
         request = client.build_request("POST", self._url(path), content=body, headers=headers)
         try:
             response = await client.send(request, stream=True)

@@ -6,7 +6,6 @@ from typing import Any
 
 from addenda._util.figures import count
 from addenda.context._api import (
-    TOOL_NAME,
     Call,
     Image,
     Message,
@@ -57,11 +56,19 @@ def encode(model: str, options: Options, prompt: Prompt) -> Json:
     if prompt.effort:
         body["output_config"] = {"effort": prompt.effort}
     if description := prompt.system.tool_description:
-        tool = {"name": TOOL_NAME, "description": description, "input_schema": PARAMETERS}
+        tool = {
+            "name": prompt.system.tool_name,
+            "description": description,
+            "input_schema": PARAMETERS,
+        }
         body["tools"] = [tool | {"eager_input_streaming": True} if options.eager_input else tool]
+        if prompt.constraint.cells == "ruled out":
+            body["tool_choice"] = {"type": "none"}
     if system := system_blocks(prompt, cache_control(options)):
         body["system"] = system
-    marked, messages, role_before = marked_messages(prompt), [], None
+    # The messages are cached under the `tool_choice`, so no later request could read these.
+    marked = set() if "tool_choice" in body else marked_messages(prompt)
+    messages, role_before = [], None
     for index, message in enumerate(with_safe_ids(messages_of(prompt))):
         if message.role == "assistant":
             messages.append({"role": "assistant", "content": list(_reply_blocks(message))})
@@ -69,13 +76,13 @@ def encode(model: str, options: Options, prompt: Prompt) -> Json:
             if not message.role == role_before == "tool":  # a step's results go in one message
                 blocks: list[Json] = []
                 messages.append({"role": "user", "content": blocks})
-            *earlier, last = _host_blocks(message)
+            *earlier, last = _host_blocks(message, options)
             blocks += [*earlier, last | (cache_control(options) if index in marked else {})]
         role_before = message.role
     return body | {"messages": messages}
 
 
-def _host_blocks(message: Message) -> list[Json]:
+def _host_blocks(message: Message, options: Options) -> list[Json]:
     blocks = [{"type": "text", "text": message.text}, *map(_image_block, message.images)]
     if not message.call_id:
         return blocks
@@ -84,7 +91,8 @@ def _host_blocks(message: Message) -> list[Json]:
         "tool_use_id": message.call_id,
         "content": blocks if message.images else message.text,
     }
-    return [result | {"is_error": True} if message.is_error else result]
+    is_flagged = message.is_error and not (message.images and options.text_only_errors)
+    return [result | {"is_error": True} if is_flagged else result]
 
 
 def _image_block(image: Image) -> Json:
@@ -115,7 +123,7 @@ class Decoder:
         self._blocks: dict[int, Json] = {}
         self._pieces: dict[int, list[str]] = {}
         self._usage: Json = {}
-        self._stop: str | None = None
+        self.reason: str | None = None
 
     def feed(self, event: Json) -> Iterator[Fragment]:
         match event:
@@ -126,7 +134,7 @@ class Decoder:
             case {"type": "content_block_delta", "index": index, "delta": delta}:
                 yield from self._add(index, delta)
             case {"type": "message_delta"}:
-                self._stop = event["delta"].get("stop_reason") or self._stop
+                self.reason = event["delta"].get("stop_reason") or self.reason
                 self._usage |= {
                     k: n for k, n in (event.get("usage") or {}).items() if n is not None
                 }
@@ -134,11 +142,11 @@ class Decoder:
                 self.finished = self.whole = True
             case {"type": "message", "content": list(blocks)}:  # not streamed after all
                 self._blocks, self._pieces = dict(enumerate(blocks)), {}
-                self._stop, self._usage = event["stop_reason"], event.get("usage") or {}
+                self.reason, self._usage = event["stop_reason"], event.get("usage") or {}
                 self.finished = self.whole = True
 
     def reply(self) -> Reply:
-        stop = stop_of(self._stop)
+        stop = stop_of(self.reason)
         text, reasoning, calls, layout = "", "", [], Layout()
         for index, block in self._blocks.items():
             streamed = "".join(self._pieces.get(index, ()))

@@ -17,14 +17,21 @@ from addenda._util.log import ignoring, note_ignored
 from addenda.context._api import NO_USAGE, Prompt, Reply, Route, Usage
 from addenda.errors import ConfigError, JournalError, ModelError
 from addenda.events import Waiting
-from addenda.models._presets import PRESETS, Options, is_claude
+from addenda.models._presets import (
+    PRESETS,
+    Options,
+    base_path_for,
+    full_name,
+    is_claude,
+    preset_for,
+)
 from addenda.models._prices import input_limit, listed_window, priced
 from addenda.models._protocol import Fragment, ModelSettings, Prices
+from addenda.models._refusals import adaptations, is_unusable_call
 from addenda.models._wires import _chat, _messages, _responses
 from addenda.models._wires._access import endpoint_of, endpoint_with_new_key, key_command_of
-from addenda.models._wires._adapting import adaptations, finished, is_unusable_call
-from addenda.models._wires._discovery import Facts, discover
-from addenda.models._wires._wire import Json
+from addenda.models._wires._discovery import Facts, discover, size_in_name
+from addenda.models._wires._wire import Decoder, Json, cache_key, finished, with_tokens_escaped
 from addenda.renderers._api import FenceWatch
 
 # Every encoder that was ever released, oldest first. None is changed or removed, since a stored
@@ -42,12 +49,14 @@ class HttpModel:
     """Asks a server what its model can take, sends it prompts, and streams the replies."""
 
     def __init__(self, kind: str, name: str, settings: ModelSettings) -> None:
-        self._kind, self._name, self._settings = kind, name, settings
-        self._preset = PRESETS[kind]
+        self._kind, self._name, self._settings = kind, full_name(kind, name), settings
+        self._preset = preset_for(kind, name)
         self._wire = [w for w in _WIRES.values() if _family(w.name) == self._preset.wire][-1]
         self._endpoint, self._hosted = endpoint_of(kind, settings)
         self._key_command, self._key_good_until = key_command_of(kind, settings), 0.0
         self._route: Route | None = None
+        self._gives_reasons = self._hosted  # for ending a reply
+        self._gave_no_reason = False
         self._ttls = self._preset.cache_ttls or (_CLAUDE_TTLS if settings.cache_markers else {})
         if (ttl := settings.cache_ttl) and ttl not in self._ttls:
             choices = " or ".join(self._ttls) or "nothing"
@@ -70,6 +79,8 @@ class HttpModel:
                 wire_options=_stated(options),
                 cache_seconds=self._cache_seconds(options),
                 cache_minimum=next((n for p, n in preset.cache_minimums if re.search(p, name)), 0),
+                image_limit=facts.max_images,
+                parameters=facts.parameters or size_in_name(name),
             )
         return self._route
 
@@ -93,6 +104,7 @@ class HttpModel:
             cache_ttl=asked.cache_ttl,
             llama_cpp=kept.llama_cpp and now.llama_cpp,  # another server would refuse its fields
             extra_body=now.extra_body,
+            without=[path for path in kept.without if path != "store"],  # which 0.2 could drop
             markers=kept.markers if asked.cache_markers is None else asked.cache_markers,
         )
         stated = stored.wire_options if options == kept else _stated(options)
@@ -137,31 +149,57 @@ class HttpModel:
         # Only a reply's first fence runs, so the stream can be left as soon as that closes. Most
         # servers send their token counts last, so this is done only for one that sends them early.
         acts_by_fence = prompt.system.block and prompt.system.actions == "fenced"
-        counts_as_it_goes = Options(**json.loads(route.wire_options)).llama_cpp
-        cell = FenceWatch() if acts_by_fence and counts_as_it_goes else None
-        posted = self._endpoint.post(self._wire.path, body, first_wait=self._reading_time(body))
-        async with contextlib.aclosing(posted) as events:
+        options = Options(**json.loads(route.wire_options))
+        cell = FenceWatch() if acts_by_fence and options.llama_cpp else None
+        has_cell, first_words = False, _chat.prefilled(options, prompt)
+        unshown = [Fragment("text", first_words)] if first_words else []
+        async with contextlib.aclosing(self._post(body, prompt)) as events:
             async for event in events:
                 with self._decoding():
                     fragments = [fragment for fragment in decoder.feed(event) if fragment.text]
                 self._report_reading(event)
-                for fragment in fragments:
+                for fragment in (*unshown, *fragments):
                     yield fragment
+                unshown = []
                 text = "".join(fragment.text for fragment in fragments if fragment.kind == "text")
                 if cell and cell.is_closed_by(text) and decoder.reply().usage.input:
-                    decoder.whole = True
+                    has_cell = True
                     break
                 if decoder.finished:
                     await _read_to_the_end(events)
                     break
         with self._decoding():
-            if not decoder.whole:
-                raise ModelError("ended its stream before the reply was whole", "transient")
+            if not has_cell:
+                self._check_whole(decoder)
             reply = decoder.reply()
         prices = self._settings.prices or (Prices(0, 0) if self._preset.free else None)
         provider, ttl = self._preset.price_provider, self._settings.cache_ttl
         usage = priced(_plausible(reply.usage), provider, self._name, ttl, prices)
-        yield evolve(reply, usage=usage, body_hash=hashlib.sha256(body).hexdigest())
+        text = first_words + reply.text.removeprefix(first_words)
+        yield evolve(reply, text=text, usage=usage, body_hash=hashlib.sha256(body).hexdigest())
+
+    def _post(self, body: bytes, prompt: Prompt) -> AsyncGenerator[Json, None]:
+        base = httpx.URL(self._endpoint.base_url).path.rstrip("/")
+        path = f"{base_path_for(self._kind, self._name, base)}/{self._wire.path}"
+        header = self._preset.cache_key_header
+        headers = {header: cache_key(prompt)} if header else {}
+        return self._endpoint.post(path, body, first_wait=self._reading_time(body), headers=headers)
+
+    def _check_whole(self, decoder: Decoder) -> None:
+        """Raise unless the server has vouched for its reply.
+
+        A gateway may end a broken stream in good form, but without a reason. A few servers never
+        give one. A server is taken for one of those when its first two replies both lack it.
+        """
+        if not decoder.whole:
+            raise ModelError("ended its stream before the reply was whole", "transient")
+        if decoder.reason:
+            self._gives_reasons = True
+        elif self._gives_reasons or not self._gave_no_reason:
+            self._gave_no_reason = True
+            raise ModelError(
+                "ended its stream without saying that the reply was whole", "transient"
+            )
 
     async def _have_key(self) -> None:
         if self._key_command and time.time() >= self._key_good_until:
@@ -208,13 +246,13 @@ class HttpModel:
         return ttls.get(self._settings.cache_ttl or next(iter(ttls), ""))
 
     def _options(self, facts: Facts) -> Options:
-        settings, name = self._settings, self._name
+        settings, name, own = self._settings, self._name, self._preset.options
         options = evolve(
-            self._preset.options,
-            max_tokens=settings.max_output_tokens,
+            own,
+            max_tokens=settings.max_output_tokens or own.max_tokens,
             cache_ttl=settings.cache_ttl,
             llama_cpp=facts.llama_cpp and self._preset.wire == "chat",
-            extra_body={**(facts.sampling or {}), **settings.extra_body} or None,
+            extra_body={**(facts.sampling or own.extra_body or {}), **settings.extra_body} or None,
         )
         reasons = bool(_OPENAI_REASONING.match(name.removeprefix("openai.")))
         match self._preset.wire:
@@ -253,7 +291,9 @@ def encode(route: Route, prompt: Prompt) -> bytes | None:
         return None
     try:
         options = Options(**json.loads(route.wire_options))
-        options = evolve(options, max_tokens=prompt.max_output or options.max_tokens)
+        caps = (prompt.max_output or options.max_tokens, prompt.constraint.max_tokens)
+        options = evolve(options, max_tokens=min(filter(None, caps), default=None))
+        prompt = with_tokens_escaped(prompt) if options.escape_tokens else prompt
         body = finished(wire.encode(route.model, options, prompt), options)
     except (ValueError, TypeError, AttributeError, LookupError, RecursionError) as error:
         raise ModelError(f"the stored prompt cannot be encoded ({error!r:.200})") from error

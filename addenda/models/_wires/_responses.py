@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from addenda._util.figures import count
-from addenda.context._api import TOOL_NAME, Call, Message, Prompt, Reply, Usage
+from addenda.context._api import Call, Message, Prompt, Reply, Usage
 from addenda.models._presets import Options
 from addenda.models._protocol import Fragment
+from addenda.models._refusals import fault_in
 from addenda.models._wires._endings import stop_of
-from addenda.models._wires._faults import fault_in
 from addenda.models._wires._wire import (
     PARAMETERS,
     Json,
@@ -36,7 +36,7 @@ def encode(model: str, options: Options, prompt: Prompt) -> Json:
     body: Json = {"model": model, "stream": True, "store": False}
     if options.max_tokens:
         body["max_output_tokens"] = options.max_tokens
-    if options.thinking:
+    if options.thinking or options.encrypted_reasoning:
         body["include"] = ["reasoning.encrypted_content"]
     reasoning = {"effort": prompt.effort, "summary": "auto" if options.thinking else None}
     if any(reasoning.values()):
@@ -48,8 +48,13 @@ def encode(model: str, options: Options, prompt: Prompt) -> Json:
     elif options.cache_ttl == "12h":
         body["prompt_cache_retention"] = "24h"  # the longer of an earlier model's two choices
     if description := prompt.system.tool_description:
-        tool = {"name": TOOL_NAME, "description": description, "parameters": PARAMETERS}
+        tool = {
+            "name": prompt.system.tool_name,
+            "description": description,
+            "parameters": PARAMETERS,
+        }
         body["tools"] = [{"type": "function", **tool, "strict": True}]
+        body |= {"tool_choice": "none"} if prompt.constraint.cells == "ruled out" else {}
 
     marker: Json = {"prompt_cache_breakpoint": {"mode": "explicit"}} if options.markers else {}
 
@@ -104,6 +109,11 @@ class Decoder:
         self._items: list[Json] = []
         self._response: Json = {}
 
+    @property
+    def reason(self) -> str | None:
+        """This wire's last event is itself the reason."""
+        return self._response.get("status") or "completed"
+
     def feed(self, event: Json) -> Iterator[Fragment]:
         kind = event.get("type")
         if kind in _DELTAS:
@@ -121,8 +131,12 @@ class Decoder:
 
     def reply(self) -> Reply:
         text, reasoning, refused, calls, layout = "", "", False, [], Layout()
-        for item in self._items or self._response.get("output") or []:
-            fields = {key: value for key, value in item.items() if value is not None}
+        items = self._whole_items()
+        # Nothing is stored, so reasoning that lacks its content would be refused as not found.
+        # So would the items that follow it, if they went back with their ids.
+        lost = [item for item in items if item["type"] == "reasoning" and not _has_content(item)]
+        for item in items:
+            fields = {k: v for k, v in item.items() if v is not None and not (lost and k == "id")}
             if item["type"] == "message":
                 parts = fields.pop("content")
                 refused |= any(part["type"] == "refusal" for part in parts)
@@ -139,7 +153,8 @@ class Decoder:
                 reasoning += "\n".join(
                     p["text"] for p in item.get("summary") or item.get("content") or []
                 )
-                layout.keep(fields)
+                if item not in lost:
+                    layout.keep({key: value for key, value in item.items() if value is not None})
         if (status := self._response.get("status")) == "incomplete":
             why = (self._response.get("incomplete_details") or {}).get("reason")
             status = why if why == "content_filter" else "length"
@@ -152,6 +167,20 @@ class Decoder:
             count(usage, "input_tokens"), next(cached), next(cached), count(usage, "output_tokens")
         )
         return Reply(text, tuple(calls), stop, counts, reasoning, layout.opaque(_NAME))
+
+    def _whole_items(self) -> list[Json]:
+        """The reply's items. Azure may give encrypted reasoning only in the final response."""
+        final = self._response.get("output") or []
+        sealed = {item.get("id"): item.get("encrypted_content") for item in final}
+        return [
+            item
+            | {"encrypted_content": item.get("encrypted_content") or sealed.get(item.get("id"))}
+            for item in self._items or final
+        ]
+
+
+def _has_content(reasoning: Json) -> bool:
+    return bool(reasoning["encrypted_content"] or reasoning.get("content"))
 
 
 WIRE = Wire(_NAME, "responses", encode, Decoder)

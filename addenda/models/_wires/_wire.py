@@ -3,7 +3,7 @@
 import hashlib
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Protocol
 
 from attrs import evolve, frozen
@@ -14,6 +14,8 @@ from addenda.models._protocol import Fragment
 from addenda.renderers._api import fenced
 
 Json = dict[str, Any]
+
+_CONTROL_TOKEN = re.compile(r"<\|(?=\w[\w =.]{0,60}\|>)")
 
 PARAMETERS = {
     "type": "object",
@@ -28,6 +30,10 @@ class Decoder(Protocol):
 
     finished: bool  # the stream's last event has come
     whole: bool  # enough has come for the stream to end
+
+    @property
+    def reason(self) -> str | None:
+        """Why the reply ended, if the server has said."""
 
     def feed(self, event: Json) -> Iterator[Fragment]: ...
     def reply(self) -> Reply: ...
@@ -44,10 +50,32 @@ class Wire:
 
 
 def messages_of(prompt: Prompt) -> tuple[Message, ...]:
-    """If no tool is declared, calls that an earlier model made are written as fences."""
+    """The messages, with each call under the tool's present name, or as a fence if it has none."""
     if prompt.system.actions == "native":
-        return prompt.messages
+        return tuple(_with_calls_named(m, prompt.system.tool_name) for m in prompt.messages)
     return tuple(_as_fenced(m) if m.calls or m.call_id else m for m in prompt.messages)
+
+
+def with_tokens_escaped(prompt: Prompt) -> Prompt:
+    """The prompt with each text such as `<|im_end|>` written as `<\\u007cim_end|>`.
+
+    A server may take such text for a control token, so a file that holds one could open a message
+    of its own, or have the request blocked. In a Python string the escape means the same text. So
+    the block and the deltas stay true, and the model can copy it into a cell.
+    """
+
+    def escaped(text: str, escape: str = r"<\u007c") -> str:
+        return _CONTROL_TOKEN.sub(lambda _: escape, text) if "<|" in text else text
+
+    def safe(message: Message) -> Message:
+        if not any("<|" in text for text in (message.text, *(c.arguments for c in message.calls))):
+            return message
+        calls = (evolve(c, arguments=escaped(c.arguments, r"<\\u007c")) for c in message.calls)
+        return evolve(message, text=escaped(message.text), calls=tuple(calls))
+
+    system = prompt.system
+    system = evolve(system, instructions=escaped(system.instructions), block=escaped(system.block))
+    return evolve(prompt, system=system, messages=tuple(map(safe, prompt.messages)))
 
 
 def marked_messages(prompt: Prompt) -> set[int]:
@@ -123,8 +151,46 @@ def laid_out(message: Message, wire: str) -> Iterator[tuple[Json, str | Call | N
     yield from (({}, call) for call in calls)
 
 
+def _with_calls_named(message: Message, name: str) -> Message:
+    if all(call.name == name for call in message.calls):
+        return message
+    return evolve(message, calls=tuple(evolve(call, name=name) for call in message.calls))
+
+
 def _as_fenced(message: Message) -> Message:
     cells = (fenced(json.loads(call.arguments)["code"]) for call in message.calls)
     text = "\n".join(filter(None, [message.text, *cells]))
     role = "user" if message.role == "tool" else message.role
     return evolve(message, role=role, text=text, calls=(), call_id=None)
+
+
+def finished(body: Json, options: Options) -> Json:
+    """A wire's body, without the refused fields and with the user's own."""
+    for path in options.without:
+        body = _without(body, path.split("."))
+    return _merged(body, options.extra_body or {})
+
+
+def _without(value: Any, path: list[str]) -> Any:
+    """A path leads through every item of a list. An object that is left empty goes too."""
+    if isinstance(value, list):
+        return [_without(item, path) for item in value]
+    name, *rest = path
+    if not isinstance(value, dict) or name not in value:
+        return value
+    if rest and (inner := _without(value[name], rest)):
+        return value | {name: inner}
+    return {key: item for key, item in value.items() if key != name}
+
+
+def _merged(body: Json, extra: Mapping[str, Any]) -> Json:
+    """As JSON Merge Patch does it: objects are merged, and a null removes a field."""
+    merged = dict(body)
+    for name, value in extra.items():
+        if value is None:
+            merged.pop(name, None)
+        elif isinstance(value, dict) and isinstance(merged.get(name), dict):
+            merged[name] = _merged(merged[name], value)
+        else:
+            merged[name] = value
+    return merged

@@ -12,6 +12,8 @@ from addenda.renderers._edits._text import edit_text
 from addenda.renderers._sameness import same
 
 _LEAST_EDITED = 40  # characters; a shorter string is easier to read whole
+# The host's descriptions. A model reads these and never runs them, so none is edited in place.
+_DESCRIPTIONS = ("symbols", "env", "access", "tools", "warnings")
 
 
 def find_edits(before: Data, after: Data) -> list[Change]:
@@ -60,6 +62,8 @@ class _Editor:
         if kind is dict:
             is_record = isinstance(path[-1], int)
             changes = (self.edit_tree if is_record else self._edit_keys)(old, new, path)
+        elif path[0] in _DESCRIPTIONS and not (kind is list and same(old, new[: len(old)])):
+            return [] if same(old, new) else [whole]
         elif kind is list:
             changes = ListEditor(old, new, path, self.edit_value).changes()
         elif same(old, new):

@@ -1,6 +1,5 @@
 """Data frames of pandas and polars, as a model sees them. Neither library is imported here."""
 
-import re
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -13,9 +12,8 @@ _FEWEST_COLUMNS = 4
 # For a cell's value, in the order in which they give way: rows, and characters of one value.
 _SIZES = ((60, 1000), (60, _PRINTED_CELL_CHARS), (10, _PRINTED_CELL_CHARS), (6, 40))
 _MOST_COLUMNS = 1000
-_SAMPLED_ROWS, _FIRST_VALUES = 10, 3
+_FIRST_VALUES = 3
 _LONG_NAME = 40  # characters, on average
-_AMOUNT = re.compile(r"-?[$€£¥]? ?-?\d{1,12}(?:,\d{3}){0,4}(?:\.\d{1,9})? ?[%€]?")
 
 
 def widen_printed_frames() -> None:
@@ -48,21 +46,6 @@ def describe_frame(value: Any, limit: int) -> str | None:
             return f"{text}, ..."
         text += column
     return text
-
-
-def numbers_as_text(value: Any) -> tuple[Any, str] | None:
-    """The first column of a pandas frame that holds amounts as text, and its first value.
-
-    pandas sums such a column by joining the texts, and compares it letter by letter.
-    """
-    if _library_of(value) != "pandas":
-        return None
-    for name, column in value.iloc[:_SAMPLED_ROWS, :_PRINTED_COLUMNS].items():
-        texts = [text for text in column.tolist() if isinstance(text, str)]
-        amounts = texts and all(_AMOUNT.fullmatch(text) for text in texts)
-        if amounts and not all(text.isdigit() for text in texts):  # which may be codes
-            return name, texts[0]
-    return None
 
 
 def render_frame(value: Any, limit: int) -> str | None:

@@ -1,11 +1,11 @@
 """The line under an error that points to its cure, such as the nearest name that does exist."""
 
-import ast
 import builtins
 import contextlib
 import difflib
 import errno
 import itertools
+import linecache
 import os
 import re
 import socket
@@ -15,16 +15,12 @@ from collections.abc import Callable, Iterable
 from types import FrameType, TracebackType
 from typing import Any
 
-from addenda.renderers._values import render_data
 from addenda.sandbox._worker._calls import call_host
-from addenda.sandbox._worker._failed_lookup import failing_value, subscripted
 from addenda.sandbox._worker._frames import columns_of
-from addenda.sandbox._worker._live import ReadOnlyList
 
 _MOST_COMPARED = 5000
 _PYTHONS_OWN = frozenset(vars(builtins))
 _LISTED_CHARS = 500
-_SHOWN_CHARS = 200
 _ALIASES = {"pd": "pandas", "np": "numpy", "pl": "polars", "plt": "matplotlib.pyplot"}
 _COLUMN_IN_SENTENCE = re.compile(r"""\['([^']+)'|"([^"]+)"|not found: (.+)""")
 _NOT_AWAITABLE = re.compile(r"can't be (?:used in 'await'|awaited)|an awaitable is required")
@@ -34,13 +30,12 @@ def hint_for(error: BaseException, is_own: Callable[[str], bool]) -> str | None:
     """`is_own` tells the model's files from libraries'."""
     with contextlib.suppress(Exception):  # this looks into objects that may misbehave
         own = [tb for tb in _tracebacks(error) if is_own(tb.tb_frame.f_code.co_filename)]
-        if own and (hint := _hint(error, own[-1])):
+        if own and (hint := _hint(error, own[-1].tb_frame, own[-1].tb_lineno)):
             return hint[: 2 * _LISTED_CHARS]
     return None
 
 
-def _hint(error: BaseException, place: TracebackType) -> str | None:
-    frame = place.tb_frame
+def _hint(error: BaseException, frame: FrameType, line: int) -> str | None:
     match error:
         case NameError(name=str(name)):
             return _for_name(name, frame)
@@ -54,17 +49,12 @@ def _hint(error: BaseException, place: TracebackType) -> str | None:
             return _for_attribute(name, error.obj)
         case KeyError() if tool := _tool_that_raised(error):
             return f"The tool {tool} raised this, so check what you gave it."
-        case KeyError():
-            node = subscripted(place)
-            owner = node and failing_value(node, place)
-            owner = owner if isinstance(owner, dict) else _frame_in_library(error)
-            return _for_key(error.args[0], owner)
+        case KeyError(args=[key]):
+            return _for_key(key, _frame_in_library(error)) or _dict_without(key, frame, line)
         case Exception() if type(error).__name__ == "ColumnNotFoundError":  # polars'
             return _for_key(str(error), _frame_in_library(error))
         case TypeError() if _NOT_AWAITABLE.search(str(error)):
             return "If that was a tool, it has run: call tools without await."
-        case TypeError() | IndexError() if node := subscripted(place):
-            return _what_it_is(node, place)
     return None
 
 
@@ -146,38 +136,35 @@ def _for_attribute(name: str, owner: object) -> str | None:
 
 
 def _for_key(key: object, owner: object) -> str | None:
-    columns = columns_of(owner)
-    if columns is None and not isinstance(owner, dict):
+    """For a column that a data frame lacks."""
+    if not (columns := columns_of(owner)):
         return None
-    noun, present = ("keys", owner) if isinstance(owner, dict) else ("columns", columns or [])
-    if not present:
-        return f"It has no {noun}."
-    if columns and _holds(owner, key):
-        advice = "select rows with a condition, or merge"
+    if holders := _columns_holding(owner, key):
+        advice = f"select its rows with df[df[{holders[0]!r}] == {key!r}]"
         return f"{key!r} is a value, not a label: {advice}. The columns are {_listed(columns)}."
-    if columns and len(columns) == 1 and (mark := re.search(r"[,;|\t]", str(columns[0]))):
+    if len(columns) == 1 and (mark := re.search(r"[,;|\t]", str(columns[0]))):
         return f"It has one column, {columns[0]!r}: read the file with {mark[0]!r} as separator."
-    named = _COLUMN_IN_SENTENCE.search(str(key)) if columns else None
+    named = _COLUMN_IN_SENTENCE.search(str(key))
     wanted = next(filter(None, named.groups())) if named else str(key)
-    suggestion = _did_you_mean(wanted, present, cutoff=0.6)
-    return f"{suggestion or ''} The {noun} are {_listed(present)}.".lstrip()
+    suggestion = _did_you_mean(wanted, columns, cutoff=0.6)
+    return f"{suggestion or ''} The columns are {_listed(columns)}.".lstrip()
 
 
-def _holds(frame: Any, key: object) -> bool:
-    """Whether `key` is among the first values of a pandas frame."""
-    return hasattr(frame, "iloc") and bool(frame.head(_MOST_COMPARED).isin([key]).any(axis=None))
+def _dict_without(key: object, frame: FrameType, line: int) -> str | None:
+    """The keys of a dict that the failing line asks for `key`, by the dict's name."""
+    source = linecache.getline(frame.f_code.co_filename, line)
+    for name in re.findall(rf"""(?<![\w.])(\w+)\[["']{re.escape(str(key))}["']\]""", source):
+        value = frame.f_locals.get(name, frame.f_globals.get(name))
+        if isinstance(value, dict) and value and key not in value:
+            return f"`{name}` has the keys {_listed(value)}."
+    return None
 
 
-def _what_it_is(node: ast.Subscript, place: TracebackType) -> str | None:
-    value, frame = failing_value(node, place), place.tb_frame
-    if type(value) not in (str, int, float, list, tuple, ReadOnlyList):
-        return None
-    shown = render_data(value, _SHOWN_CHARS)
-    fact = f"`{ast.unparse(node.value)}` is {shown}."
-    for name, owner in (frame.f_globals | dict(frame.f_locals)).items():
-        if type(value) is str and type(owner) is dict and value in owner and name[0] != "_":
-            return f"{fact} That is a key of the dict `{name}`; its value is {name}[{shown}]."
-    return fact
+def _columns_holding(frame: Any, key: object) -> list[object]:
+    """The columns of a pandas frame that have `key` among their first values."""
+    if not hasattr(frame, "iloc"):
+        return []
+    return list(frame.columns[frame.head(_MOST_COMPARED).isin([key]).any()])
 
 
 def _did_you_mean(name: str, present: Iterable[object], cutoff: float) -> str | None:

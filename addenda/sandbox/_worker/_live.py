@@ -14,8 +14,8 @@ _CHANGES = {kind.__name__: kind for kind in (Assign, Delete, Extend, Move, Repla
 
 def _refuse(*_: object, **__: object) -> NoReturn:
     raise TypeError(
-        "this part of `session` is the host's, and read-only; keep your own data in "
-        'session["memory"], or change a copy made with copy.deepcopy'
+        'this part of `session` is read-only, like all but session["memory"]; assign to a '
+        "variable of your own, as in data = copy.deepcopy(session[...])"
     )
 
 

@@ -253,7 +253,6 @@ class Worker:
         self._symbols.note_bindings(before, cell.passing_names)
         if (names := self._symbols.refresh(before, symbols)) is not None:
             report["symbols"] = names
-            notices += self._symbols.notices(before)
         if notices or problems:
             report["notices"] = [notice[:1000] for notice in notices[:20] + problems]
         return report

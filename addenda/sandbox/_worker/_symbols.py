@@ -6,7 +6,6 @@ Loop variables and closed files are left out.
 """
 
 import ast
-import contextlib
 import inspect
 import itertools
 import sys
@@ -17,7 +16,7 @@ from typing import Any
 
 from addenda.sandbox._reports import MAX_SYMBOL_CHARS
 from addenda.sandbox._worker._calls import TextResult
-from addenda.sandbox._worker._frames import describe_frame, numbers_as_text
+from addenda.sandbox._worker._frames import describe_frame
 from addenda.sandbox._worker._live import ReadOnlyDict, ReadOnlyList, Session
 
 MAX_CHARS = 80
@@ -41,7 +40,6 @@ class Symbols:
         self._types: list[type] = []
         self._shown: dict[str, str] = {}
         self._resizable: list[str] = []  # those shown whose size can change under the same type
-        self._told_columns: set[str] = set()
         self._passing: set[str] = set()  # loop variables and the like, which are not shown
         self._definitions: dict[str, tuple[int, str]] = {}
 
@@ -78,21 +76,6 @@ class Symbols:
             return None
         self._shown = shown
         return shown
-
-    def notices(self, assigned: Iterable[str]) -> list[str]:
-        """For frames with a column that will not do what it seems to. Each is told once."""
-        notices = []
-        for name in assigned:
-            with contextlib.suppress(Exception):
-                found = name in self._shown and numbers_as_text(self._namespace[name])
-                if found and (column := repr(found[0])) not in self._told_columns:
-                    self._told_columns.add(column)
-                    notices.append(
-                        f"{name}[{column}] holds numbers as text, such as {found[1]!r}. To compute "
-                        f"with it, first do {name}[{column}] = {name}[{column}].replace("
-                        'r"[^0-9.-]", "", regex=True).astype(float)'
-                    )
-        return notices
 
     def _described(self, names: list[str]) -> dict[str, str]:
         return {name[:MAX_CHARS]: self._describe(name, self._namespace.get(name)) for name in names}

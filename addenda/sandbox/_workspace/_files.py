@@ -52,8 +52,7 @@ class FileTools:
     async def edit(
         self, path: str, old: str, new: str, every: bool = False, encoding: str = ""
     ) -> Data:
-        """Replace the exact text `old`, which must occur once unless `every`. Returns {"line"}.
-        `save_function(path, f)` puts a function that you defined in place of the file's own."""
+        """Replace the exact text `old`, which must occur once unless `every`. Returns {"line"}."""
         return await self._call("_writing:edit", path, old, new, every, encoding)
 
     @tool(ceilings={"limit": 5000})
@@ -74,9 +73,12 @@ class FileTools:
         glob: str | None = None,
         ignore_case: bool = False,
         limit: int = 2000,
+        context: int = 0,
     ) -> Data:
-        """Lines by regex, not in ignored files. Returns {"matches": [{"path", "line", "text"}]}."""
-        return await self._call("_searching:grep", pattern, path, glob, ignore_case, limit)
+        """Lines by regex, not in ignored files. Returns {"matches": [{"path", "line", "text"}]}.
+        With `context`, each also has that many lines "before" and "after"."""
+        options = glob, ignore_case, limit, context
+        return await self._call("_searching:grep", pattern, path, *options)
 
     def carry_out(self, steps: list[Step]) -> dict[str, str]:
         """The steps of an undo, inside the walls. Gives those that failed."""

@@ -1,9 +1,11 @@
 """`ls`, `find` and `grep`."""
 
+import contextlib
 import itertools
 import os
 import re
 import stat
+from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -14,6 +16,7 @@ from addenda.sandbox._workspace._globs import matching
 from addenda.sandbox._workspace._walking import walk
 
 _LINE_CHARS = 400
+_MOST_CONTEXT = 50
 _MOST_IGNORED = 8
 _CACHE = re.compile(r"/(?:__pycache__|node_modules|\.venv|\.\w+_cache)/$")
 
@@ -38,9 +41,17 @@ def find(scope: Scope, pattern: str, path: str, limit: int) -> dict[str, Any]:
 
 
 def grep(
-    scope: Scope, pattern: str, path: str, glob: str | None, ignore_case: bool, limit: int
+    scope: Scope,
+    pattern: str,
+    path: str,
+    glob: str | None,
+    ignore_case: bool,
+    limit: int,
+    context: int,
 ) -> dict[str, Any]:
     """Python's `re` decides what matches."""
+    if not 0 <= context <= _MOST_CONTEXT:
+        raise ValueError(f"context must be from 0 to {_MOST_CONTEXT} lines, not {context}")
     try:
         regex = re.compile(pattern, re.IGNORECASE if ignore_case else 0)
     except re.error as error:
@@ -49,7 +60,8 @@ def grep(
         ) from None
     files = _Files(scope, path, glob)
     likely = sift(iter(files), regex, scope.ripgrep)
-    found = _bounded("matches", (m for file in likely for m in _search(scope, file, regex)), limit)
+    matches = (match for file in likely for match in _search(scope, file, regex, context))
+    found = _bounded("matches", matches, limit)
     return found | files.passed_over(found_any=bool(found["matches"]))
 
 
@@ -86,14 +98,23 @@ def _bounded(name: str, items: Iterable[object], limit: int) -> dict[str, Any]:
     return {name: found[:limit]} | ({"truncated": True} if len(found) > limit else {})
 
 
-def _search(scope: Scope, real: str, regex: re.Pattern[str]) -> Iterator[dict[str, Any]]:
-    try:
-        with open(real, "rb") as file:
-            text = text_in(file)
-            for number, line in enumerate(lines_of(text) if text else (), start=1):
-                if match := regex.search(line := line.removesuffix("\n")):
-                    start = max(min(match.start() - _LINE_CHARS // 4, len(line) - _LINE_CHARS), 0)
-                    shown = line[start : start + _LINE_CHARS]
-                    yield {"path": scope.shown(real), "line": number, "text": shown}
-    except OSError:
-        return
+def _search(
+    scope: Scope, real: str, regex: re.Pattern[str], context: int
+) -> Iterator[dict[str, Any]]:
+    before = deque[str](maxlen=context)
+    waiting = deque[dict[str, Any]]()  # matches, until the lines after them have been read
+    with contextlib.suppress(OSError), open(real, "rb") as file:
+        text = text_in(file)
+        for number, line in enumerate(lines_of(text) if text else (), start=1):
+            line = line.removesuffix("\n")
+            for earlier in waiting:
+                earlier["after"].append(line[:_LINE_CHARS])
+            if match := regex.search(line):
+                start = max(min(match.start() - _LINE_CHARS // 4, len(line) - _LINE_CHARS), 0)
+                found = {"path": scope.shown(real), "line": number}
+                found["text"] = line[start : start + _LINE_CHARS]
+                waiting.append(found | {"before": [*before], "after": []} if context else found)
+            if waiting and waiting[0]["line"] + context == number:
+                yield waiting.popleft()
+            before.append(line[:_LINE_CHARS])
+    yield from waiting
