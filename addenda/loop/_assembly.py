@@ -201,7 +201,7 @@ def assemble(
             [ask_tool(requester, other_model), *(workspace.tools() if workspace else ())],
             built_in=True,
         )
-    toolbox.add_own(own_tools)
+    toolbox.add(own_tools)
     if options["mcp_servers"]:
         root = backend.access.workspace
         servers = McpServers(_read_servers(options["mcp_servers"], root), root, options["home"])

@@ -52,8 +52,7 @@ class Terms:
                 afterwards.callback(setattr, self, "_output_type", self._output_type)
                 self._output_type = output_type
             if list(tools):
-                toolbox.add_own(tools)
-                afterwards.callback(toolbox.remove, tools)
+                afterwards.callback(toolbox.remove, toolbox.add(tools))
             afterwards.callback(self.instructions.clear)
             self.instructions["for this request"] = given["instructions"] or ""
             yield

@@ -41,8 +41,6 @@ from addenda.tools._api import (
     render_tools,
 )
 
-# Built-in tools that came after the first release. A tool of the same name replaces one.
-_NEWER = frozenset({"start", "spawn", "adopt"})
 # The call that is under way, as it was before any advice.
 _ASKED = contextvars.ContextVar[ToolCall]("asked")
 # While a call that waited is being made: what the user approved, until that has been used.
@@ -83,27 +81,18 @@ class Toolbox:
         repl.programs.are_expected = not permissions.nobody_to_ask and not read_only
         self._announced: tuple[OpTable, PromptFrozen, dict[str, str | None]] | None = None
 
-    def add(self, sources: Iterable[object], *, built_in: bool = False) -> None:
+    def add(self, sources: Iterable[object], *, built_in: bool = False) -> OpTable:
+        """Add tools, and give those that were added: a read-only agent takes only safe reads."""
         added = OpTable(sources)
         added = added.safe_reads() if self._read_only else added
-        if built_in:
-            added = OpTable(
-                op for op in added if op.name not in _NEWER or op.name not in self.table
-            )
-        elif replaced := {name for name in _NEWER if name in added} & self._built_in:
-            self.table = OpTable(op for op in self.table if op.name not in replaced)
-            self._built_in -= replaced
+        for op in added:
+            if op.name in self.table and (built_in or op.python_name in self._built_in):
+                advice = "rename yours, or pass builtins=False"
+                raise ConfigError(f"{op.python_name} is a built-in tool; {advice}")
         self.table = OpTable([self.table, added])
         if built_in:
             self._built_in |= {op.python_name for op in added}
-
-    def add_own(self, ops: OpTable) -> None:
-        """An application's tools, none of which may hide a built-in one."""
-        for op in filter(self.is_taken, ops):
-            if op.python_name in self._built_in:
-                advice = "rename yours, or pass builtins=False"
-                raise ConfigError(f"{op.python_name} is a built-in tool; {advice}")
-        self.add(ops)
+        return added
 
     def replace(self, op: Op) -> None:
         self.table = OpTable(op if old.name == op.name else old for old in self.table)
@@ -120,9 +109,6 @@ class Toolbox:
         """Those that came with the tools, by a title."""
         return self._servers.instructions if self._servers else {}
 
-    def is_taken(self, op: Op) -> bool:
-        return op.name in self.table and op.name not in _NEWER & self._built_in
-
     def save(self) -> Callable[[], None]:
         """Returns what puts the table back as it is now."""
         table, built_in = self.table, set(self._built_in)
@@ -138,9 +124,8 @@ class Toolbox:
         if servers and (news := await (servers.connect() if old is None else servers.changed())):
             ops, problems = news
             self.remove(old or OpTable())
-            taken = list(filter(self.is_taken, ops))
-            self._of_servers = OpTable(op for op in ops if op not in taken)
-            self.add(self._of_servers)
+            taken = [op for op in ops if op.name in self.table]
+            self._of_servers = self.add(op for op in ops if op not in taken)
             for problem in (
                 *problems,
                 *(f"the MCP tool {op.name}'s name is taken" for op in taken),

@@ -10,6 +10,7 @@ import pytest
 from addenda import events, lab
 from addenda.context._api import estimate_tokens
 from addenda.errors import ConfigError, StateError
+from addenda.tools import Op
 from tests.support import DONE, body, results, run_prompt, section
 
 
@@ -205,3 +206,21 @@ def test_skills_are_listed_read_on_demand_and_added_by_a_delta(scripted, workspa
     without, _ = scripted(DONE, skills=None)
     without.run("hi")
     assert "skills" not in without.session["env"]
+
+
+@pytest.mark.parametrize("name", ["start", "spawn", "adopt", "read"])
+def test_no_tool_takes_the_place_of_a_built_in_one(scripted, name):
+    own = [Op.of(abs, name=name)]
+    with pytest.raises(ConfigError, match=f"{name} is a built-in tool"):
+        scripted(tools=own)
+    agent, _ = scripted()
+    built_in = agent.tools[name]
+    with pytest.raises(ConfigError, match=f"{name} is a built-in tool"):
+        agent.run("go", tools=own)
+    assert agent.tools[name] is built_in
+
+
+def test_a_tool_that_a_read_only_agent_leaves_out_removes_no_other(scripted):
+    agent, _ = scripted(DONE, tools=[Op.of(abs, name="size")], read_only=True)
+    agent.run("go", tools=[Op.of(abs, name="size", tag="write")])
+    assert agent.tools["size"].tag == "read"
