@@ -154,7 +154,8 @@ class Coach:
         numbered = (f"{n}. {step}" for n, step in enumerate(filter(None, steps), start=1))
         narration = " Before a cell, say in a sentence what it must do." * self._uses_fences
         text = _HOW_TO_WORK.format(narration=narration, steps="\n".join(numbered))
-        if "read" not in built_in or "pandas" not in state["env"]["packages"]:
+        has_files = "read" in built_in and state["workspace"]["files"]
+        if not has_files or "pandas" not in state["env"]["packages"]:  # or it would use it anyway
             return text
         cells = (
             fenced(c) if self._uses_fences else _AS_CALL.format(json.dumps(c))

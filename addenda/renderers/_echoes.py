@@ -22,6 +22,9 @@ _SECTION = re.compile(
     re.MULTILINE | re.VERBOSE,
 )
 _SENTENCE = re.compile(r"\S[^\n]*?(?:[.:?!]\]?(?=\s)|$)", re.MULTILINE)
+_FILLER = re.compile(
+    r"\A\s*\.\.\.(?:\n+|\Z)"
+)  # which stands for a reply where roles must take turns
 _LEAST_WORDS = 4  # a shorter run may be the model's own
 
 
@@ -34,6 +37,7 @@ def without_echoes(text: str, said: Iterable[str], asked: Iterable[str]) -> str:
         tagged = _SECTION.finditer(mask_quoted(text))
         ours = (s for s in tagged if not s["unlabelled"] or "session" in text[s.start() : s.end()])
         text = _without(text, [section.span() for section in ours])
+    text = _FILLER.sub("", text)
     hosts = "|".join(["", *map(_words_of, _SENTENCE.findall("\n".join(said))), ""])
     users = _words_of("\n".join(asked))
     copied, follows_a_copy, masked = [], False, mask_quoted(text)
