@@ -40,6 +40,7 @@ _RECENT_MESSAGES = 20
 _SEARCHED_CHARS = 5000  # of a message, for the names of files
 _SOURCE_CHARS = 200_000
 _WHOLE_FILE_BYTES = 2000
+_RARE_WORD = 3  # times in a file, at most
 _RESULT_CHARS = 200  # a longer output is data to work on, and not yet a result
 _TASK_CHARS = 400
 _SIGNATURE_CHARS = 200
@@ -80,6 +81,7 @@ _PLAN = (
     "that does it."
 )
 _MEND = 'First say why, starting with "It failed because". Then write a corrected {cell}.'
+_ANSWER_OR_CELL = "If those lines hold the answer, give it in words. If not, write one {cell}."
 _ANOTHER_WAY = "That way does not work, so I will use a different and simpler one:"
 _START_AGAIN = "Write a {cell} that does it in a different and simpler way."
 _AS_NUMBERS = (
@@ -204,7 +206,7 @@ class Coach:
     def _how_to_start(self, text: str) -> str:
         known = self._files_in_replies()
         if unseen := [name for name in self._files_in(text) if name not in known][:_MOST_NAMED]:
-            looks = "; ".join(map(self._look_at, unseen))
+            looks = "; ".join(self._look_at(name, text[:_SEARCHED_CHARS]) for name in unseen)
             self.awaits_a_look = True
             self.constraint = Constraint("required", only_cell=looks)
             return f"[Reply with one short {{cell}} that only looks at the files: {looks}]"
@@ -242,6 +244,8 @@ class Coach:
         output, read = cell.stdout + cell.shown, _READ.search(code)
         if is_repeat and not _only_looks(code):
             return "[That is the same cell again. Change it, or answer if it printed the answer.]"
+        if _only_looks(code) and "grep(" in code:
+            return f"[The task: {self._task}\n{_ANSWER_OR_CELL}]"
         if _only_looks(code) or (read and _is_table(read[1])):
             self.constraint = Constraint("required", "I need to")
         elif len(output) <= _RESULT_CHARS:
@@ -288,9 +292,20 @@ class Coach:
         elif _only_looks(code):
             yield f"To go through the whole file, write: for line in open({literal(name)}):"
 
-    def _look_at(self, name: str) -> str:
-        is_small = os.path.getsize(self._folder / name) <= _WHOLE_FILE_BYTES
-        return f"print(read({literal(name)}{'' if is_small else ', end_line=5'}))"
+    def _look_at(self, name: str, request: str) -> str:
+        """The code that shows a small file, or another's start and the lines asked about."""
+        if os.path.getsize(self._folder / name) <= _WHOLE_FILE_BYTES:
+            return f"print(read({literal(name)}))"
+        start = f"print(read({literal(name)}, end_line=5))"
+        words = dict.fromkeys(re.findall(r"[^\W\d]\w{3,40}", request.replace(name, "")))
+        text = "" if _is_table(name) else self._text_of(name)
+        rare = [word for word in words if 0 < text.count(word) <= _RARE_WORD][:_MOST_NAMED]
+        search = f"; print(grep({literal('|'.join(rare))}, {literal(name)}))"
+        return start + (search if rare else "")
+
+    def _text_of(self, name: str) -> str:
+        root = Path(self._state["workspace"]["root"])
+        return read_beneath(root, str(self._folder / name), _SOURCE_CHARS) or ""
 
     def _rewritten(self, code: str) -> Iterator[tuple[str, str, bool]]:
         """Each function of a file that the cell defines: file, name, and whether they differ."""
@@ -299,8 +314,7 @@ class Coach:
             return
         sources = [file for file in self._files_in_replies() if file.endswith(".py")]
         for file in sources[-_MOST_NAMED:]:
-            root = Path(self._state["workspace"]["root"])
-            stored = _functions(read_beneath(root, str(self._folder / file), _SOURCE_CHARS) or "")
+            stored = _functions(self._text_of(file))
             for name in sorted(defined.keys() & stored.keys()):
                 yield file, name, defined[name] != stored[name]
 

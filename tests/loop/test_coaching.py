@@ -154,6 +154,12 @@ def test_a_small_model_is_held_to_a_look_and_then_to_a_plan(server, make_agent, 
     assert lab.load(agent.session_id).request("t1/i2") == server.requests[1].raw
 
 
+def test_a_long_file_is_searched_for_the_words_of_the_question(server, make_agent, workspace):
+    (workspace / "pins.txt").write_text("with==1\n" * 400 + "flask==3.1\n")
+    told, _ = told_by(server, make_agent, "Which flask goes with pins.txt?", "1")
+    assert told.endswith('print(grep("flask", "pins.txt"))]')
+
+
 def test_an_answer_about_a_file_that_it_has_not_seen_is_a_guess(scripted, workspace):
     (workspace / "a.csv").write_text("n\n1\n")
     agent, _ = scripted({"text": "@n[41.2]"}, "read('a.csv')", {"text": "@n[1]"}, coaching=True)
