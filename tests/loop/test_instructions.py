@@ -186,7 +186,7 @@ def test_a_new_package_makes_nobody_count():
     states = (
         {"env": {"packages": names}} for names in (before, [*before[:8], "flask", *before[8:]])
     )
-    assert render_delta(*states, dialect=2).startswith('session["env"]["packages"] = ["package_0"')
+    assert render_delta(*states).startswith('session["env"]["packages"] = ["package_0"')
 
 
 SECTION = '<context t1/i2>\nsession["memory"]["x"] = 1\n</context>'
@@ -208,6 +208,7 @@ SECTION = '<context t1/i2>\nsession["memory"]["x"] = 1\n</context>'
         ("To see a result, print it.", "done"),
         ("[Reply with one short ```python cell, or with the answer.]", "done"),
         (SECTION, "done"),
+        ("...", "done"),
         ("A section looks like `<context i3/>`.", None),
         (f"It was sent:\n```\n{SECTION}\n```", None),
         ("Use a <context> element.", None),

@@ -61,6 +61,7 @@ def test_the_models_own_chain_of_errors_is_kept(box):
         ("pd.DataFrame({'a;b': [1]})['a']", "It has one column, 'a;b': read the file with ';'"),
         ("pf['amount']", "Did you mean 'amount_usd'?"),
         ("order = record['orders'][0]; order['id']", "`order` has the keys 'order_id', 'total'."),
+        ("sum(row['total'] for row in record)", "`row` is the text 'orders'."),
         ("record.orders", "It is a dict, with the keys 'orders'."),
         ("open('Sales.csv')", "Did you mean 'sales.csv'?"),
         ("pd.read_csv('orders.csv')", "Did you mean 'data/orders.csv'?"),

@@ -23,6 +23,7 @@ _PYTHONS_OWN = frozenset(vars(builtins))
 _LISTED_CHARS = 500
 _ALIASES = {"pd": "pandas", "np": "numpy", "pl": "polars", "plt": "matplotlib.pyplot"}
 _COLUMN_IN_SENTENCE = re.compile(r"""\['([^']+)'|"([^"]+)"|not found: (.+)""")
+_LOOKUP = re.compile(r"""(?<![\w.])(\w+)\[["']([^"']*)["']\]""")
 _NOT_AWAITABLE = re.compile(r"can't be (?:used in 'await'|awaited)|an awaitable is required")
 
 
@@ -50,7 +51,9 @@ def _hint(error: BaseException, frame: FrameType, line: int) -> str | None:
         case KeyError() if tool := _tool_that_raised(error):
             return f"The tool {tool} raised this, so check what you gave it."
         case KeyError(args=[key]):
-            return _for_key(key, _frame_in_library(error)) or _dict_without(key, frame, line)
+            return _for_key(key, _frame_in_library(error)) or _what_lacks_the_key(frame, line)
+        case TypeError() if "string indices" in str(error):
+            return _what_lacks_the_key(frame, line)
         case Exception() if type(error).__name__ == "ColumnNotFoundError":  # polars'
             return _for_key(str(error), _frame_in_library(error))
         case TypeError() if _NOT_AWAITABLE.search(str(error)):
@@ -150,13 +153,16 @@ def _for_key(key: object, owner: object) -> str | None:
     return f"{suggestion or ''} The columns are {_listed(columns)}.".lstrip()
 
 
-def _dict_without(key: object, frame: FrameType, line: int) -> str | None:
-    """The keys of a dict that the failing line asks for `key`, by the dict's name."""
+def _what_lacks_the_key(frame: FrameType, line: int) -> str | None:
+    """What `row` is, if the failing line has such as `row["id"]` and `row` lacks that key."""
     source = linecache.getline(frame.f_code.co_filename, line)
-    for name in re.findall(rf"""(?<![\w.])(\w+)\[["']{re.escape(str(key))}["']\]""", source):
+    for name, key in _LOOKUP.findall(source[:_MOST_COMPARED]):
         value = frame.f_locals.get(name, frame.f_globals.get(name))
         if isinstance(value, dict) and value and key not in value:
             return f"`{name}` has the keys {_listed(value)}."
+        if isinstance(value, str):
+            key = repr(value[:60])
+            return f"`{name}` is the text {key}. If that is a dict's key, its value is at [{key}]."
     return None
 
 
