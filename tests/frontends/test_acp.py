@@ -94,7 +94,7 @@ async def refused(request):
 
 async def check_a_turn(editor, session, server, workspace):
     (workspace / "a b.txt").write_text("old\n")
-    code = "import os\nos.write(1, b'{\"id\": 1}\\n```\\x1b[2J\\n')\nedit('a b.txt', 'old', 'new')"
+    code = "import os\nos.write(1, b'{\"id\": 1}\\n```\\x1bc\\n')\nedit('a b.txt', 'old', 'new')"
     thinking = [chunk(reasoning_content="Let me "), chunk(reasoning_content="see.")]
     server.responses = [
         Response([*thinking, chunk(content="Editing."), *calls(code, USAGE).parts]),
@@ -115,7 +115,7 @@ async def check_a_turn(editor, session, server, workspace):
     assert (files["status"], files["content"][0]["new_text"]) == ("completed", "new\n")
     assert (cell["kind"], cell["raw_input"]) == ("execute", {"code": code})
     assert editor.shown()[0][0] == edit["status"] == "completed"
-    assert editor.shown()[0][2].startswith('````text\n{"id": 1}\n```\\x1b[2J\n')
+    assert editor.shown()[0][2].startswith('````text\n{"id": 1}\n```\\x1bc\n')
     path = str(workspace / "a b.txt")
     assert (edit["kind"], edit["locations"]) == ("edit", [{"path": path}])
     assert edit["content"][0] == {
@@ -207,8 +207,9 @@ async def check_endings(editor, session, server):
     assert (await editor.ask(session, "hi")).stop_reason == "refusal"
 
     server.responses = [calls("for _ in range(30): doc('ls')"), calls("1 / 0"), calls("3")]
+    server.responses += [says("It is 3.")]
     assert (await editor.ask(session, "hi")).stop_reason == "max_turn_requests"
-    assert editor.text() == "> no answer within 3 steps"
+    assert editor.text().startswith("It is 3.\n\n> the limit of steps was reached")
     assert [card[0] for card in editor.shown()] == [*["completed"] * 21, "failed", "completed"]
 
 

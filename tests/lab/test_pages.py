@@ -84,7 +84,7 @@ def billed(code, *counts):
 
 
 def test_markup_stays_text(scripted, visit):
-    cell = f"print({MARKUP!r}, '\\x1b[2J\\u202e'); session['memory'][{MARKUP!r}] = {MARKUP!r}"
+    cell = f"print({MARKUP!r}, '\\x1bc\\u202e'); session['memory'][{MARKUP!r}] = {MARKUP!r}"
     agent, _ = scripted(cell, {"text": MARKUP}, context={"__proto__": {"constructor": 1}})
     agent.run(MARKUP)
     page = visit(page_of(agent), "#t1")
@@ -92,7 +92,7 @@ def test_markup_stays_text(scripted, visit):
     assert {"__proto__", "memory"} <= set(texts(page, "#tree .key"))
     after(page, "ArrowRight")
     assert texts(page, "#entry .code pre") == [cell]
-    assert texts(page, "#entry .result pre")[0].strip() == MARKUP + r" \u001b[2J\u202e"
+    assert texts(page, "#entry .result pre")[0].strip() == MARKUP + r" \u001bc\u202e"
     assert texts(page, "#tree .added .key") == [MARKUP]
     assert texts(page, "#tree .added .value") == [f'"{MARKUP}"']
     assert page.locator("img, #planted").count() == 0

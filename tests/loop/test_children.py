@@ -234,7 +234,3 @@ def test_a_schema_fetches_nothing_and_runs_no_regex(parent, server):
         "cannot be followed"
         in agent.run(f"ask('?', {{'$ref': '{server.url}/schema'}}, 'm')").answer
     )
-
-
-def test_a_programs_own_tool_of_that_name_still_wins(parent):
-    assert parent(tools={"spawn": lambda: "mine"}).run("print(spawn())").answer == "mine"

@@ -105,6 +105,8 @@ def run_request(body):
 
 def extends(later, earlier):
     """Whether the bytes of `later` are those of `earlier`, with more messages put in."""
+    # A stopped turn's last request has this field, which is about its reply and not its prompt.
+    later, earlier = (body.replace(b', "tool_choice": "none"', b"") for body in (later, earlier))
     old, new = (json.loads(body)["messages"] for body in (earlier, later))
     shared = len(os.path.commonprefix([earlier, later]))  # noqa: RUF071
     return new[: len(old)] == old and later.endswith(earlier[shared:])

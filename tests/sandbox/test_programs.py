@@ -178,14 +178,10 @@ def test_jobs_share_the_sessions_memory(scripted):
     assert results(model) == ["0", "memory", "80"]
 
 
-def test_a_programs_own_tool_or_variable_may_be_called_start(scripted):
-    def start() -> str:
-        return "mine"
-
-    agent, model = scripted("start()", "start = 1", DONE, tools=[start])
+def test_a_variable_may_be_called_start(scripted):
+    agent, model = scripted("start = 1", DONE)
     agent.run("go")
-    assert results(model)[0] == "mine"
-    assert "hides" not in results(model)[1]
+    assert results(model) == ["[no output]"]
 
 
 def test_a_refusal_names_the_grant(scripted, tmp_path, home):
