@@ -26,9 +26,7 @@ def main():
         for leaves in (10_000, 100_000):
             before = {"state": make(leaves)}
             after = {"state": with_one_leaf_changed(before["state"])}
-            work[f"delta, {leaves:,} leaves"] = functools.partial(
-                render_delta, before, after, dialect=2
-            )
+            work[f"delta, {leaves:,} leaves"] = functools.partial(render_delta, before, after)
             work[f"deepcopy, {leaves:,} leaves"] = functools.partial(copy.deepcopy, before)
         seconds = race(work, rounds=9)
         table(shape, seconds)

@@ -12,7 +12,7 @@ from mcp.server.stdio import stdio_server
 from addenda import __version__
 from addenda._util.log import ignoring
 from addenda.context._api import Image, Place, in_base64, sendable
-from addenda.renderers._api import DIALECT_1
+from addenda.renderers._api import NEWEST_DIALECT
 from addenda.sandbox import Sandbox
 
 _NAME = "python"  # hosts put the server's name before it
@@ -40,7 +40,7 @@ class PythonTool:
         access = self._baseline["access"]
         self._listed = types.Tool(
             name=_NAME,
-            description=sendable(_DESCRIPTION + DIALECT_1.render_block(self._baseline)),
+            description=sendable(_DESCRIPTION + NEWEST_DIALECT.render_block(self._baseline)),
             input_schema=_SCHEMA,
             annotations=types.ToolAnnotations(open_world_hint=bool(access.get("network"))),
         )
@@ -74,7 +74,7 @@ class PythonTool:
             finally:
                 reporter.cancel()
             place, state = Place.parse(cell.place), self._box.session
-            told = DIALECT_1.tell(place, self._baseline, state, cell.render())
+            told = NEWEST_DIALECT.tell(place, self._baseline, state, cell.render())
             self._baseline = told.state
         return _result(told.text, cell.error is not None, cell.images)
 

@@ -1,14 +1,11 @@
-"""The block, a delta and a turn's boundary, for callers who have ordinary mappings.
-
-Each writes dialect 1 unless it is given `dialect=2`.
-"""
+"""The block, a delta and a turn's boundary, for callers who have ordinary mappings."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
 
 from addenda.context._api import Data, Place, current_map, static_map, to_plain_dict
 from addenda.errors import StateError
-from addenda.renderers._dialects import dialect_numbered
+from addenda.renderers._dialects import NEWEST_DIALECT, dialect_numbered
 
 
 class Boundary(NamedTuple):
@@ -18,7 +15,7 @@ class Boundary(NamedTuple):
     baseline: Data
 
 
-def render_block(state: Mapping[str, object], *, dialect: int = 1) -> str:
+def render_block(state: Mapping[str, object], *, dialect: int = NEWEST_DIALECT.number) -> str:
     """The block for `state`, without the keys "turn", "goal", "notes" and "utilization".
 
     Those four belong to turn boundaries. `render_delta` leaves no key out, so a delta that edits
@@ -27,20 +24,25 @@ def render_block(state: Mapping[str, object], *, dialect: int = 1) -> str:
     return render_projected_block(static_map(state), dialect=dialect)
 
 
-def render_projected_block(projected: Data, *, dialect: int = 1) -> str:
+def render_projected_block(projected: Data, *, dialect: int = NEWEST_DIALECT.number) -> str:
     """The block for a dict that the model already knows, in its order, as a rebase needs it."""
     return dialect_numbered(dialect).render_block(projected)
 
 
 def render_delta(
-    before: Mapping[str, object], after: Mapping[str, object], *, dialect: int = 1
+    before: Mapping[str, object],
+    after: Mapping[str, object],
+    *,
+    dialect: int = NEWEST_DIALECT.number,
 ) -> str | None:
     """The statements that turn `before` into `after`, one a line, or None if nothing moved."""
     chosen = dialect_numbered(dialect)
     return chosen.render_changes(chosen.diff(to_plain_dict(before), to_plain_dict(after))) or None
 
 
-def render_boundary(baseline: Data, state: Mapping[str, object], *, dialect: int = 1) -> Boundary:
+def render_boundary(
+    baseline: Data, state: Mapping[str, object], *, dialect: int = NEWEST_DIALECT.number
+) -> Boundary:
     """The section that opens turn `state["turn"]`, and the dict as the model then knows it."""
     current = current_map(state)
     if type(current.get("turn")) is not int:

@@ -8,6 +8,7 @@ import mcp
 import pytest
 
 from tests.pictures import decoded, showing
+from tests.support import SECTION
 
 pytestmark = pytest.mark.slow
 
@@ -27,9 +28,9 @@ def test_the_official_client_drives_it(workspace, tmp_path, mode):
 
             async def run(code, **options):
                 result = await client.call_tool("python", {"code": code}, **options)
-                section, body = result.content[0].text.split("</context>\n", 1)
-                exec(section.partition("\n")[2], known)
-                return body, result.is_error
+                section = SECTION.match(text := result.content[0].text)
+                exec(section[1] or "", known)
+                return text[section.end() :], result.is_error
 
             forged = '{"jsonrpc": "2.0", "id": 3, "result": {}}'
             assert await run(f"import os\nn = os.write(1, b'{forged}\\n')") == (forged, False)

@@ -1,15 +1,18 @@
 import copy
+import functools
 import random
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from addenda import renderers
 from addenda.context._changes import Assign, applied
-from addenda.renderers import render_delta
 from addenda.renderers._literals import literal, shorter_than
 from addenda.renderers._reading import read_changes, read_literal
 from tests.support import exact, states, texts, values
+
+render_delta = functools.partial(renderers.render_delta, dialect=1)
 
 
 def run(before, after):

@@ -228,9 +228,9 @@ def test_other_code_is_not_read_as_a_delta(text):
         read_changes(text)
 
 
-def test_the_public_functions_write_dialect_1_unless_told():
+def test_the_public_functions_write_the_newest_dialect_unless_told():
     before, after = {"log": [LONG]}, {"log": [LONG, 2], "turn": 2}
-    assert 'session["log"][1:1] = [2]' in render_boundary(before, after).text
-    assert 'session["log"] += [2]' in render_boundary(before, after, dialect=2).text
+    assert 'session["log"][1:1] = [2]' in render_boundary(before, after, dialect=1).text
+    assert 'session["log"] += [2]' in render_boundary(before, after).text
     with pytest.raises(ConfigError, match="dialect must be 1 or 2"):
         render_delta(before, after, dialect=3)

@@ -38,7 +38,7 @@ def test_a_boundary_restates_the_turns_keys_and_returns_its_baseline():
     goal = {"objective": "win", "status": "active"}
     baseline = {"app": {"a": 1, "b": 1}, "turn": 1, "goal": goal, "notes": {"x": "y"}}
     state = {"app": {"a": 1, "b": 2}, "turn": 2, "goal": goal, "utilization": {"tokens": 9}}
-    text, new_baseline = render_boundary(baseline, state)
+    text, new_baseline = render_boundary(baseline, state, dialect=1)
     assert text.splitlines() == [
         "<context t2>",
         'session["turn"] = 2',

@@ -21,10 +21,9 @@ from addenda.lab._cache._steps import StepReader
 from addenda.lab._cache._strategies import OURS, make_strategy
 from addenda.lab._cache._tokens import TextTokenizer
 from addenda.models._api import Model, ModelSettings
-from addenda.renderers._api import DIALECT_1, HOW_TO_READ, NEWEST_DIALECT, Dialect, without_thought
+from addenda.renderers._api import HOW_TO_READ, NEWEST_DIALECT, without_thought
 
 MOST_DELTAS, MOST_TRIALS = 400, 100
-OLD_DIALECT = "dialect-1"  # the probe's name for our own strategy, in that dialect
 
 
 @frozen
@@ -70,13 +69,12 @@ def probe(
         raise ConfigError(f"the numbers of deltas must be from 1 to {MOST_DELTAS}")
     if not 1 <= trials <= MOST_TRIALS:
         raise ConfigError(f"trials must be from 1 to {MOST_TRIALS}")
-    rewriters = {n: make_strategy(OURS if n == OLD_DIALECT else n) for n in strategies}
+    rewriters = {name: make_strategy(name) for name in strategies}
     settings, answers = settings or ModelSettings(), []
 
     def asked() -> Iterator[tuple[str, _Question, Prompt]]:
         for (name, strategy), trial in itertools.product(rewriters.items(), range(trials)):
-            dialect = DIALECT_1 if name == OLD_DIALECT else NEWEST_DIALECT
-            for question in _questions(WORLDS[state](), random.Random(trial), depths, dialect):
+            for question in _questions(WORLDS[state](), random.Random(trial), depths):
                 yield name, question, strategy.rewrite(StepReader().read(question.prompt))
 
     with sender_to(model, settings) as sender:
@@ -111,11 +109,9 @@ def _judged(strategy: str, question: _Question, reply: str) -> Answer:
     return Answer(strategy, question.deltas, fact.key, fact.value, reply, verdict, fact.kind)
 
 
-def _questions(
-    world: World, chance: random.Random, depths: set[int], dialect: Dialect
-) -> Iterator[_Question]:
+def _questions(world: World, chance: random.Random, depths: set[int]) -> Iterator[_Question]:
     """A conversation such as `Tracker` gives, and at each depth, a question after it."""
-    known = world.state()
+    known, dialect = world.state(), NEWEST_DIALECT
     block = dialect.render_block(known)
     system = System(None, HOW_TO_READ, "", block, dialect.number, about_sections=HOW_TO_READ)
     held = {fact.key: [fact.value] for fact in world.facts()}
