@@ -2,8 +2,8 @@
 
 Where the refusal says what is wrong, that is put right. Otherwise the cause is searched for with
 probes: copies of the prompt that lack its newest messages' words, sent for a reply of a few tokens.
-A probe that is refused costs nothing. The prompt is changed only once a probe has shown what the
-provider objects to, so a search that fails loses nothing. Each change is a declared break.
+A probe that is refused costs nothing. The search changes the prompt only once a probe has shown
+what the provider objects to, so one that fails loses nothing. Each change is a declared break.
 """
 
 import json
@@ -24,9 +24,9 @@ from addenda.renderers._api import (
     MEMORY_WITHHELD,
     WITHHELD,
     WITHHELD_CODE,
-    body_of,
     dialect_of,
     drop_dead_deltas,
+    section_of,
 )
 
 
@@ -198,10 +198,9 @@ class Mender:
             arguments = json.dumps({"code": WITHHELD_CODE})
             calls = tuple(evolve(call, arguments=arguments) for call in message.calls)
             return evolve(message, text="" if calls else WITHHELD, calls=calls, opaque=None)
-        section = message.text.removesuffix(body_of(message)).removesuffix("\n")
         is_gist = message.kind == "gist"
         body = self._folds.with_request(WITHHELD, index, index + 1) if is_gist else WITHHELD
-        return evolve(message, text=f"{section}\n{body}", images=())
+        return evolve(message, text=f"{section_of(message)}\n{body}", images=())
 
     def _declare(self, start: int, error: ModelError, what: str) -> None:
         """Declare a break from the message `start` on, or with -1 from the system text on.

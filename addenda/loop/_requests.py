@@ -128,10 +128,8 @@ class Requester:
         if why := self._current.budget.overspent:
             raise ModelError(why, "quota")
         assert self._last
-        prompt, number = (
-            evolve(self._last, max_output=FEWEST_REPLY_TOKENS),
-            next(self._side_numbers),
-        )
+        prompt = evolve(self._last, max_output=FEWEST_REPLY_TOKENS)
+        number = next(self._side_numbers)
         place = self._log.transcript.last_place
         self._log.record(ev.SideRequestSent(place, number, "keep warm"))
         reply, seconds, _ = await self._exchange(prompt, place, side_number=number)

@@ -10,6 +10,7 @@ from addenda.renderers._dialects import (
     body_of,
     dialect_numbered,
     dialect_of,
+    section_of,
     state_of,
 )
 from addenda.renderers._edits import count_tokens, text_edits
@@ -185,6 +186,7 @@ __all__ = [
     "render_system",
     "render_usage",
     "render_value",
+    "section_of",
     "shows_that_calls_fail",
     "sound_fence",
     "state_of",

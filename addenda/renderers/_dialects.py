@@ -141,3 +141,8 @@ def body_of(message: Message) -> str:
     if message.role == "assistant":
         return message.text
     return NEWEST_DIALECT.split_section(message.text)[1]
+
+
+def section_of(message: Message) -> str:
+    """The section with which a message of the host's opens, without the line break after it."""
+    return message.text.removesuffix(body_of(message)).removesuffix("\n")

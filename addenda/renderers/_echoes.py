@@ -22,9 +22,8 @@ _SECTION = re.compile(
     re.MULTILINE | re.VERBOSE,
 )
 _SENTENCE = re.compile(r"\S[^\n]*?(?:[.:?!]\]?(?=\s)|$)", re.MULTILINE)
-_FILLER = re.compile(
-    r"\A\s*\.\.\.(?:\n+|\Z)"
-)  # which stands for a reply where roles must take turns
+# What stands for a reply where roles must take turns.
+_FILLER = re.compile(r"\A\s*\.\.\.(?:\n+|\Z)")
 _LEAST_WORDS = 4  # a shorter run may be the model's own
 
 
@@ -39,9 +38,11 @@ def without_echoes(text: str, said: Iterable[str], asked: Iterable[str]) -> str:
         text = _without(text, [section.span() for section in ours])
     text = _FILLER.sub("", text)
     hosts = "|".join(["", *map(_words_of, _SENTENCE.findall("\n".join(said))), ""])
+    if hosts == "|":  # the host said nothing
+        return text
     users = _words_of("\n".join(asked))
     copied, follows_a_copy, masked = [], False, mask_quoted(text)
-    for sentence in _SENTENCE.finditer(masked) if hosts != "|" else ():
+    for sentence in _SENTENCE.finditer(masked):
         start, end = sentence.span()
         words = _words_of(text[start:end])
         # Words from the middle of a sentence, such as "the work is done", may be the model's own.

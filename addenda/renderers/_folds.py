@@ -23,7 +23,7 @@ from addenda.context._api import (
     sendable,
 )
 from addenda.events import Folded, Rebased
-from addenda.renderers._dialects import Dialect, body_of, dialect_of, state_of
+from addenda.renderers._dialects import Dialect, dialect_of, section_of, state_of
 
 
 def fold(prompt: Prompt, start: int, stop: int, body: str) -> Folded:
@@ -54,12 +54,7 @@ def drop_dead_deltas(prompt: Prompt, start: int, *, new_block: bool = False) -> 
     *earlier, last = (m for m in prompt.messages[start:] if m.role != "assistant")
     emptied = [(message, dialect.render_section(message.place, [], "")) for message in earlier]
     sections = [*emptied, (last, dialect.render_section(last.place, changes, ""))]
-    return Rebased(start, tuple((_section_length(m), text) for m, text in sections), system)
-
-
-def _section_length(message: Message) -> int:
-    """Without the line break that parts it from the body."""
-    return len(message.text.removesuffix(body_of(message)).removesuffix("\n"))
+    return Rebased(start, tuple((len(section_of(m)), text) for m, text in sections), system)
 
 
 def _turn_keys_of(state: Data) -> list[Change]:

@@ -58,8 +58,10 @@ def with_cut_located(whole: str, shown: str) -> str:
 
     If the cut is in a file that `read` gave, that file's heading then names only the lines before.
     """
+    if shown == whole:
+        return shown
     head = whole[: common_length(whole, shown)]
-    if shown == whole or "\n" not in head:
+    if "\n" not in head:
         return shown
     *_, heading = None, *_HEADING.finditer(head)
     line = int(heading[2]) + head.count("\n", heading.end()) - 1 if heading else 0
