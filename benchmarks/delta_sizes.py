@@ -14,10 +14,10 @@ import subprocess
 import jsonpatch
 
 from addenda import Agent, lab
-from addenda.lab._cache._tokens import TextTokenizer
+from addenda.lab._cache._simulator import TextTokenizer
 from addenda.models import ScriptedModel
 from addenda.renderers import render_delta
-from addenda.renderers._api import body_of
+from addenda.renderers._dialects._dialects import body_of
 from benchmarks.queues import Queue
 from benchmarks.timing import target
 

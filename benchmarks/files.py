@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 
 from addenda import Agent
-from addenda.context._api import Place
+from addenda.context._messages import Place
 from addenda.models import ScriptedModel
 from benchmarks.grep import plant
 from benchmarks.saving import stored_bytes

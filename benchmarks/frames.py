@@ -5,7 +5,7 @@ import pandas as pd
 import pyarrow as pa
 
 from addenda import Agent
-from addenda.lab._cache._tokens import TextTokenizer
+from addenda.lab._cache._simulator import TextTokenizer
 from addenda.models import ScriptedModel
 from benchmarks.timing import THINKING_SECONDS, race, table, target
 

@@ -6,7 +6,7 @@ import statistics
 import time
 
 from addenda._util.options import read_options
-from addenda.journal._api import SessionFolder
+from addenda.journal._folder import SessionFolder
 from addenda.sandbox._options import SandboxKeywords, make_backend, make_repl
 from benchmarks.timing import THINKING_SECONDS, table, target, timed
 

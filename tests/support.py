@@ -13,7 +13,7 @@ import pytest
 from hypothesis import strategies as st
 
 from addenda.frontends._cli import main
-from addenda.renderers._notices import ASK_FOR_GIST
+from addenda.renderers._instructions import ASK_FOR_GIST
 
 DONE = {"text": "done"}
 SECTION = re.compile(r"<context [^>]+?(?:/>|>\n(.*?)</context>)\n?", re.S)

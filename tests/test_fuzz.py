@@ -17,23 +17,22 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from addenda import Agent, lab
-from addenda.context._messages import Place
-from addenda.context._steps import parse_spans
+from addenda.context._messages import Place, parse_spans
 from addenda.errors import AddendaError, JournalError, ModelError
 from addenda.frontends._cli import make_app
 from addenda.journal._lines import EventFile
-from addenda.lab._batch._results import ResultsFile, TaskResult
+from addenda.lab._batch._tasks import ResultsFile, TaskResult
 from addenda.models import Call, Message, ModelSettings, Reply, ScriptedModel, Usage, create_model
 from addenda.models._refusals import fault_in
 from addenda.models._registry import encode_request
 from addenda.renderers import render_block, render_delta
-from addenda.renderers._dialects import DIALECT_1
-from addenda.renderers._reading import read_block
-from addenda.renderers._replies import Accepted, Expecting, call_ids_of, read_reply
+from addenda.renderers._dialects._dialects import DIALECT_1
+from addenda.renderers._dialects._statements import read_block
+from addenda.renderers._replies._reading import Accepted, Expecting, call_ids_of, read_reply
 from addenda.supervision import StepResult, supervise
-from addenda.supervision._kinds._pi_events import PiEvents
-from addenda.supervision._markers import find_marker, without_markers
-from addenda.supervision._records import RUN, Stepped
+from addenda.supervision._kinds._headless import PiEvents
+from addenda.supervision._protocol import find_marker, without_markers
+from addenda.supervision._run_log import RUN, Stepped
 from tests.models.formats import FORMATS
 from tests.models.helpers import PROMPT
 from tests.models.strict import Say
@@ -219,7 +218,7 @@ def test_resumed_journals(home, refusable):
     ids=["huge line", "time", "huge number"],
 )
 def test_a_last_record_past_a_limit_is_refused_and_kept(line, said, home, monkeypatch):
-    monkeypatch.setattr("addenda.journal._file.MAX_LINE_BYTES", 9000)
+    monkeypatch.setattr("addenda.journal._lines.MAX_LINE_BYTES", 9000)
     shutil.copytree(STORED, home / "sessions")
     path = home / "sessions/second/journal.jsonl"
     path.write_bytes(data := path.read_bytes() + line)
@@ -229,7 +228,7 @@ def test_a_last_record_past_a_limit_is_refused_and_kept(line, said, home, monkey
 
 
 def test_no_record_is_written_that_could_not_be_read(monkeypatch, tmp_path, closing):
-    monkeypatch.setattr("addenda.journal._file.MAX_LINE_BYTES", 9000)
+    monkeypatch.setattr("addenda.journal._lines.MAX_LINE_BYTES", 9000)
     file = closing(contextlib.closing(EventFile(tmp_path / "run.jsonl", RUN)))
     with pytest.raises(JournalError, match="takes no record above"):
         file.append(Stepped("work", StepResult("x" * 9000)), 0)

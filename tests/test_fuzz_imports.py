@@ -14,20 +14,19 @@ import PIL.Image
 import pytest
 
 from addenda import Agent, Tracker, lab
-from addenda.context._images import image_of
+from addenda.context._data._images import image_of
+from addenda.context._data._parcels import Parcel, pack
 from addenda.context._messages import Message, Place
-from addenda.context._parcels import Parcel, pack
 from addenda.errors import AddendaError
-from addenda.journal._trees import _read_listing
-from addenda.lab._audit._explaining import headline
-from addenda.lab._audit._page import as_csv, as_page
+from addenda.lab._audit._explaining import as_csv, as_page, headline
 from addenda.lab._audit._what_if import what_if
-from addenda.loop._history import read_history
-from addenda.loop._images import read_images
+from addenda.loop._session._history import read_history
 from addenda.loop._skills import Skills
+from addenda.loop._window._images import read_images
 from addenda.models import Reply, ScriptedModel
-from addenda.renderers._dialects import DIALECT_2
-from addenda.renderers._replies import Accepted, Expecting, read_reply
+from addenda.renderers._dialects._dialects import DIALECT_2
+from addenda.renderers._replies._reading import Accepted, Expecting, read_reply
+from addenda.workspace._trees import _read_listing
 from tests.lab import test_bills as bills
 from tests.mutation import (
     altered,

@@ -3,7 +3,7 @@
 import ast
 import gc
 
-from addenda.renderers._reading import read_literal
+from addenda.renderers._dialects._statements import read_literal
 
 
 def test_a_parse_that_is_overlapped_by_another():

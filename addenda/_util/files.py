@@ -1,29 +1,39 @@
-"""Paths and files: where addenda keeps its own, and how it opens those of others."""
+"""Opening files safely: our own in private, and those of others without following links."""
 
+import contextlib
+import errno
 import os
 import stat
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-import platformdirs
-
-from addenda._util.folders import opened_folder
 from addenda._util.text import decode_text
 
+# Opening a folder without following links. Confined helpers use it, so it imports no library.
+
+
+@contextlib.contextmanager
+def opened_folder(root: str | int, path: str) -> Iterator[int]:
+    """A descriptor of the folder at `path` under `root`, which may be a descriptor itself.
+
+    The model may have made links there. So each part is opened in turn, and none may be a link.
+    """
+    flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_DIRECTORY
+    fd = os.open(root, flags) if isinstance(root, str) else os.dup(root)
+    try:
+        for part in filter(None, path.split("/")):
+            if part == "..":
+                raise PermissionError(errno.EACCES, "the path leads out of its folder", path)
+            outer, fd = fd, os.open(part, flags, dir_fd=fd)
+            os.close(outer)
+        yield fd
+    finally:
+        os.close(fd)
+
+
+# Paths and files: where addenda keeps its own, and how it opens those of others.
+
 PathLike = str | os.PathLike[str]
-Home = PathLike | None  # in place of ADDENDA_HOME
-
-
-def state_folder(home: Home = None) -> Path:
-    """The folder of stored sessions, runs and blobs."""
-    chosen = home or os.environ.get("ADDENDA_HOME")
-    return Path(chosen).expanduser() if chosen else platformdirs.user_state_path("addenda")
-
-
-def config_folder(home: Home = None) -> Path:
-    """The folder of the user's settings."""
-    chosen = home or os.environ.get("ADDENDA_HOME")
-    return Path(chosen).expanduser() if chosen else platformdirs.user_config_path("addenda")
 
 
 def several(paths: Iterable[PathLike] | PathLike) -> Iterable[PathLike]:

@@ -1,6 +1,6 @@
 """What is true: plain data, the session dict, messages and events. No I/O but a vocabulary."""
 
-from addenda.context._plain import register_converter, to_plain
-from addenda.context._projection import current_map, static_map
+from addenda.context._data._plain import register_converter, to_plain
+from addenda.context._state import current_map, static_map
 
 __all__ = ["current_map", "register_converter", "static_map", "to_plain"]

@@ -1,16 +1,18 @@
-"""All that happens in a session. The journal stores these; every view is made from them.
-
-The names and fields of the stored events are the journal's format (docs/reference/journal.md).
-"""
+"""All that happens in a session. The journal stores these events; every view is made from them."""
 
 from typing import Literal
 
 from attrs import Factory, frozen
 
+from addenda.context._data._images import Image
 from addenda.context._files import FileChange
 from addenda.context._goal import Goal
-from addenda.context._images import Image
 from addenda.context._messages import Constraint, Message, Place, Reply, Route, System, Usage
+from addenda.errors import ConfigError
+
+# All that happens in a session. The journal stores these; every view is made from them.
+#
+# The names and fields of the stored events are the journal's format (docs/reference/journal.md).
 
 StopReason = Literal[
     "answered",
@@ -553,3 +555,29 @@ Stored = (
 )
 Passing = TextStreamed | OutputStreamed | Waiting | ChildEvent  # shown, and never stored
 Event = Stored | Passing
+
+
+# What users say to a session, checked.
+
+MAX_NOTE_CHARS = 4000
+MAX_NOTES = 64
+
+
+def not_blank(text: str, what: str) -> str:
+    if not isinstance(text, str) or not text.strip():
+        raise ConfigError(f"the {what} must be text that is not blank")
+    return text
+
+
+def make_note(app: str, text: str) -> NoteSet:
+    if not app.strip() or len(app) > 200:
+        raise ConfigError("a note's app needs a name of 1 to 200 characters")
+    if len(text) > MAX_NOTE_CHARS:
+        raise ConfigError(f"a note has at most {MAX_NOTE_CHARS:,} characters, not {len(text):,}")
+    return NoteSet(app, text if text.strip() else "")
+
+
+def check_room(note: NoteSet, notes: dict[str, str]) -> NoteSet:
+    if note.text and note.app not in notes and len(notes) >= MAX_NOTES:
+        raise ConfigError(f"at most {MAX_NOTES} apps can have a note; remove one first")
+    return note

@@ -4,7 +4,7 @@ from typing import Literal
 
 from attrs import asdict, evolve, frozen
 
-from addenda.context._plain import Data
+from addenda.context._data._plain import Data
 from addenda.errors import ConfigError
 
 GoalStatus = Literal["active", "paused", "blocked", "out of budget", "complete", "cancelled"]

@@ -5,8 +5,8 @@ import json
 from attrs import evolve
 
 from addenda.context import _events as ev
+from addenda.context._data._images import Image
 from addenda.context._goal import Goal
-from addenda.context._images import Image
 from addenda.context._messages import NO_USAGE, Message, Place, Prompt, Route, chain_hash
 from addenda.errors import JournalError
 

@@ -21,11 +21,13 @@ _COMMANDS = {
     "run": [
         ("run", "Give the agent one task.", f'"sum the totals in sales.csv" {_MODEL}'),
         ("tools", "List the agent's tools.", "--read-only"),
+        ("decide", "Allow or refuse a call that waits.", f"last 5f2a9c1e --allow {_MODEL}"),
+        ("undo", "Take back a turn, with its variables and files.", "last t2/i3"),
     ],
-    "decide": [("decide", "Allow or refuse a call that waits.", f"last 5f2a9c1e --allow {_MODEL}")],
-    "undo": [("undo", "Take back a turn, with its variables and files.", "last t2/i3")],
-    "trust": [("trust", "Trust a project's settings, extension and servers.", "--cwd my-project")],
-    "login": [("login", "Log in to an MCP server that uses OAuth.", "shop")],
+    "project": [
+        ("trust", "Trust a project's settings, extension and servers.", "--cwd my-project"),
+        ("login", "Log in to an MCP server that uses OAuth.", "shop"),
+    ],
     "demo": [("demo", "Watch a scripted model work. Needs no key.", "")],
     "doctor": [
         ("doctor", "Try this machine's isolation, or a model.", "--python .venv/bin/python")
@@ -52,8 +54,10 @@ _COMMANDS = {
     "replay": [("replay", "Run a session's cells again, and compare.", "last")],
     "inspect": [("inspect", "Write a session as one HTML page.", "last --open")],
     "repl": [("repl", "Play the model, and see what it sees.", "last t1/i3")],
-    "mcp": [("mcp", "Serve the sandbox to an MCP host.", "--cwd my-project --read-only")],
-    "acp": [("acp", "Be an editor's agent.", _MODEL)],
+    "servers": [
+        ("mcp", "Serve the sandbox to an MCP host.", "--cwd my-project --read-only"),
+        ("acp", "Be an editor's agent.", _MODEL),
+    ],
     "batch": [("batch", "Run many tasks.", f"tasks.jsonl {_MODEL} --workers 4")],
     "supervise": [
         ("supervise", "Keep another agent at work on a goal.", '--agent pi --goal "fix the tests"')

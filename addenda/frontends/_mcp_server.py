@@ -11,8 +11,9 @@ from mcp.server.stdio import stdio_server
 
 from addenda import __version__
 from addenda._util.log import ignoring
-from addenda.context._api import Image, Place, in_base64, sendable
-from addenda.renderers._api import NEWEST_DIALECT
+from addenda.context._data._images import Image, in_base64
+from addenda.context._messages import Place, sendable
+from addenda.renderers._dialects._dialects import NEWEST_DIALECT
 from addenda.sandbox import Sandbox
 
 _NAME = "python"  # hosts put the server's name before it

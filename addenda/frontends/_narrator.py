@@ -12,8 +12,10 @@ from attrs import frozen
 
 from addenda import events as ev
 from addenda._util.wording import clipped
-from addenda.context._api import Reply, Span
-from addenda.renderers._api import cut_text, render_changed_files, sound_fence, without_thought
+from addenda.context._messages import Reply, Span
+from addenda.renderers._replies._code import sound_fence, without_thought
+from addenda.renderers._values import cut_text
+from addenda.workspace._trees import render_changed_files
 
 _THOUGHT_TAGS = ("<think>", "<thinking>")
 # Where text may stop being prose: a fence, or a call that the server did not parse.

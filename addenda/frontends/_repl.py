@@ -15,7 +15,7 @@ from prompt_toolkit.lexers import PygmentsLexer
 from pygments.lexers.python import PythonLexer
 
 from addenda._util.log import ignoring
-from addenda.context._api import TOOL_NAME, Call, Prompt, Reply, Route
+from addenda.context._messages import TOOL_NAME, Call, Prompt, Reply, Route
 from addenda.errors import AddendaError
 from addenda.frontends._slash import is_command
 from addenda.frontends._terminal.keyboard import terminal_output, typed_history
@@ -24,7 +24,8 @@ from addenda.frontends._terminal.piped import input_lines
 from addenda.lab._replay import staged
 from addenda.lab._sessions import History
 from addenda.loop import Agent
-from addenda.renderers._api import fenced, render_message, render_prompt
+from addenda.renderers._dialects._statements import fenced
+from addenda.renderers._for_people import render_message, render_prompt
 
 _SAY = re.compile(r"/say\s+")
 _HELP = "Type Python. In a real session, /say TEXT answers in prose. Ctrl-D or /quit leaves."

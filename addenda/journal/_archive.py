@@ -18,13 +18,14 @@ from pathlib import Path
 from attrs import asdict, frozen
 
 from addenda import events as ev
-from addenda._util.files import Home, private, state_folder
+from addenda._util.files import private
+from addenda._util.home import Home, state_folder
 from addenda._util.log import ignoring
-from addenda.context._api import Transcript
+from addenda.context._transcript import Transcript
 from addenda.errors import ConfigError, JournalError
 from addenda.journal._blobs import BlobStore, blobs_used_by
-from addenda.journal._fields import structured
 from addenda.journal._folder import SessionFolder
+from addenda.journal._lines import structured
 from addenda.journal._payloads import needed_blobs
 
 _FORMAT = 1
@@ -101,10 +102,10 @@ def read_archive(path: Path, home: Home, session_id: str | None) -> str:
 @contextlib.contextmanager
 def _unpacked(path: Path, home: Home) -> Iterator[list[SessionFolder]]:
     try:
-        state_folder(home).mkdir(0o700, parents=True, exist_ok=True)
+        state_folder(home).path.mkdir(0o700, parents=True, exist_ok=True)
         with (
             zipfile.ZipFile(path) as archive,
-            tempfile.TemporaryDirectory(prefix="import-", dir=state_folder(home)) as scratch,
+            tempfile.TemporaryDirectory(prefix="import-", dir=state_folder(home).path) as scratch,
         ):
             chain = [SessionFolder.named(name, scratch) for name in _manifest(archive).sessions]
             store = chain[-1].blob_store()

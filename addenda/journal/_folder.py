@@ -15,9 +15,10 @@ from attrs import evolve, frozen
 
 from addenda import __version__
 from addenda import events as ev
-from addenda._util.files import Home, PathLike, private, state_folder
+from addenda._util.files import PathLike, private
+from addenda._util.home import Home, state_folder
 from addenda._util.log import ignoring
-from addenda.context._api import Place
+from addenda.context._messages import Place
 from addenda.errors import ConfigError, JournalError
 from addenda.journal._blobs import BlobStore, blobs_used_by
 from addenda.journal._inbox import Letter, post_letter
@@ -333,4 +334,4 @@ def _precious_blobs(folder: Path) -> list[str]:
 
 
 def _sessions(home: Home) -> Path:
-    return state_folder(home).absolute() / "sessions"
+    return state_folder(home).sessions

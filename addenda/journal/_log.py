@@ -12,22 +12,16 @@ from attrs import evolve
 from addenda import events as ev
 from addenda._util.aio import awaited
 from addenda._util.log import ignoring
-from addenda.context._api import (
-    CacheWatch,
-    Meter,
-    Passing,
-    Stored,
-    Transcript,
-    Vocabulary,
-    check_room,
-)
+from addenda.context._events import Passing, Stored, check_room
+from addenda.context._transcript import Transcript
+from addenda.context._window import CacheWatch, Meter, Vocabulary
 from addenda.errors import ConfigError, JournalError
 from addenda.events import Event
-from addenda.journal._cursor import Cursor
 from addenda.journal._folder import SessionFolder
 from addenda.journal._inbox import take_letters
 from addenda.journal._lines import EventFile, Record
 from addenda.journal._payloads import images_of, needed_blobs, with_images_linked
+from addenda.journal._snapshots import Cursor
 from addenda.journal._variables import SavedVariables
 
 T = TypeVar("T")

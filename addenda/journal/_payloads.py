@@ -6,9 +6,11 @@ from collections.abc import Callable
 from attrs import evolve
 
 from addenda import events as ev
-from addenda.context._api import Image, Message, Stored
+from addenda.context._data._images import Image
+from addenda.context._events import Stored
+from addenda.context._messages import Message
 from addenda.journal._blobs import BlobStore
-from addenda.renderers._api import literal
+from addenda.renderers._literals import literal
 
 INLINE_CHARS = 2000
 LOADED_BYTES = 1_000_000  # a larger blob is read only by whoever needs it whole

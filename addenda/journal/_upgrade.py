@@ -11,8 +11,10 @@ from attrs import evolve
 from addenda import events as ev
 from addenda._util.log import ignoring
 from addenda._util.syntax import parse_literal
-from addenda.context._api import Message, Place, Stored, System, to_plain
-from addenda.renderers._api import literal
+from addenda.context._data._plain import to_plain
+from addenda.context._events import Stored
+from addenda.context._messages import Message, Place, System
+from addenda.renderers._literals import literal
 
 _ABOUT_SECTIONS = re.compile(r"It is shown once, below\..*?Never write one yourself\.", re.DOTALL)
 _CUT_NEAR = 500_000  # a result was cut to fit a million characters

@@ -12,11 +12,11 @@ from typing import IO
 from attrs import asdict, evolve
 
 from addenda._util.log import ignoring
-from addenda.context._api import Place, SavedStep
+from addenda.context._messages import Place
+from addenda.context._saves import SavedStep
 from addenda.errors import ConfigError, JournalError
 from addenda.journal._blobs import BlobStore
-from addenda.journal._fields import structured
-from addenda.journal._file import AppendOnlyFile
+from addenda.journal._lines import AppendOnlyFile, structured
 
 FILE_NAME = "variables.2.jsonl"
 _FORMAT_1_NAMES = ("variables.0", "variables.1")

@@ -18,45 +18,36 @@ from collections.abc import (
 from pathlib import Path
 from typing import Any, Self, TypeVar, Unpack
 
-from addenda._util.aio import in_thread
-from addenda._util.blocking import Blocking
+from addenda._util.aio import Blocking, in_thread
 from addenda._util.options import read_options
-from addenda.context._api import (
-    DEFAULT_BUDGET,
-    Data,
-    Goal,
-    GoalStatus,
-    Route,
-    Usage,
-    check_room,
-    copy_plain,
-    make_note,
-    not_blank,
-    parse_spans,
-    to_rich,
-)
+from addenda.context._data._plain import Data, copy_plain, to_rich
+from addenda.context._events import check_room, make_note, not_blank
+from addenda.context._goal import DEFAULT_BUDGET, Goal, GoalStatus
+from addenda.context._messages import Route, Usage, parse_spans
 from addenda.errors import AddendaError, ConfigError, SessionBusyError
 from addenda.events import Event, MessageQueued, Said
-from addenda.journal._api import Listener, standing
+from addenda.journal._log import Listener
+from addenda.journal._snapshots import standing
 from addenda.loop._advice import AdviceStep
-from addenda.loop._assembly import assemble, limits_of_a_call
-from addenda.loop._calls import decide, take_turn
-from addenda.loop._cells import Cells
+from addenda.loop._calls._decisions import AskUser
+from addenda.loop._calls._permissions import PermissionRequest, Reject, ToolCall
 from addenda.loop._children import offer_children
-from addenda.loop._current import TurnState
-from addenda.loop._grants import AskUser
-from addenda.loop._history import messages_of
-from addenda.loop._limits import Budget
+from addenda.loop._limits import Budget, TurnState
 from addenda.loop._notebook import notebook_progress
 from addenda.loop._options import AgentKeywords, Extension, RunKeywords, spelled_out
-from addenda.loop._permissions import PermissionRequest, Reject, ToolCall
 from addenda.loop._recipes import DEFAULT_EXTENSIONS
+from addenda.loop._running import decide, take_turn
+from addenda.loop._session._cells import Cells
+from addenda.loop._session._history import messages_of
+from addenda.loop._session._session import assemble, limits_of_a_call
 from addenda.loop._turn import Turn, catch_up
 from addenda.loop._undo import Undo, undo
-from addenda.models._api import Model
-from addenda.renderers._api import HOSTS_CALL, cut_text, render_value
-from addenda.sandbox._api import Backend, Cell
-from addenda.tools._api import OpTable, invoke
+from addenda.models._protocol import Model
+from addenda.renderers._instructions import HOSTS_CALL
+from addenda.renderers._values import cut_text, render_value
+from addenda.sandbox._cell import Cell
+from addenda.sandbox._host._backends import Backend
+from addenda.tools._table import OpTable, invoke
 
 T = TypeVar("T")
 Command = Callable[[str], str | Awaitable[str | None] | None]

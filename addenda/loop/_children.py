@@ -16,16 +16,20 @@ from attrs import evolve
 from addenda import events as ev
 from addenda._util.aio import Stop, in_thread, to_the_end
 from addenda._util.options import read_options
-from addenda.context._api import NO_USAGE, Data, Place, StopReason
-from addenda.journal._api import Log, new_session_id
-from addenda.loop._assembly import FromParent, Parts, assemble
-from addenda.loop._calls import take_turn
+from addenda.context._data._plain import Data
+from addenda.context._events import StopReason
+from addenda.context._messages import NO_USAGE, Place
+from addenda.journal._folder import new_session_id
+from addenda.journal._log import Log
 from addenda.loop._copies import Copies
 from addenda.loop._options import AgentKeywords, RunKeywords
+from addenda.loop._running import take_turn
+from addenda.loop._session._session import FromParent, Parts, assemble
 from addenda.loop._turn import Turn
-from addenda.renderers._api import CHILDS_TASK
-from addenda.sandbox._api import off_the_clock
-from addenda.tools._api import JsonSchema, tool
+from addenda.renderers._instructions import CHILDS_TASK
+from addenda.sandbox._host._bridge import off_the_clock
+from addenda.tools._op import tool
+from addenda.tools._types import JsonSchema
 
 MOST_DEPTH = 2  # a child may have children, and they may not
 MOST_AT_ONCE, MOST_IN_A_TURN = 8, 200  # of one parent

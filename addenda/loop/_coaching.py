@@ -21,13 +21,18 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from addenda._util.files import read_beneath
-from addenda.context._api import RESERVED_KEYS, TOOL_NAME, Constraint, Data, Message
-from addenda.journal._api import Log
+from addenda.context._data._plain import Data
+from addenda.context._messages import TOOL_NAME, Constraint, Message
+from addenda.context._state import RESERVED_KEYS
+from addenda.journal._log import Log
+from addenda.loop._calls._toolbox import Toolbox
 from addenda.loop._limits import Repeats
 from addenda.loop._options import Coaching
-from addenda.loop._tools import Toolbox
-from addenda.renderers._api import cut_text, fenced, literal, parse_code
-from addenda.sandbox._api import Cell
+from addenda.renderers._dialects._statements import fenced
+from addenda.renderers._literals import literal
+from addenda.renderers._replies._code import parse_code
+from addenda.renderers._values import cut_text
+from addenda.sandbox._cell import Cell
 
 _SMALL_BELOW = 5_000_000_000  # parameters
 _ECHOES_OF_NEED = 2  # replies that only copy the host, after which a model is taken to be small

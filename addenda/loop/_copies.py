@@ -6,14 +6,15 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from addenda._util.folders import opened_folder
+from addenda._util.files import opened_folder
 from addenda._util.log import ignoring
-from addenda.context._api import Data, FileChange, Tree, is_bytecode
-from addenda.journal._api import Contents
-from addenda.loop._assembly import Parts
-from addenda.renderers._api import cut_text, render_file_diffs
-from addenda.sandbox._api import apply_in_own_folder, from_nothing
-from addenda.tools._api import tool
+from addenda.context._data._plain import Data
+from addenda.context._files import FileChange, Tree, is_bytecode
+from addenda.loop._session._session import Parts
+from addenda.renderers._values import cut_text
+from addenda.tools._op import tool
+from addenda.workspace._restoring import apply_in_own_folder, from_nothing
+from addenda.workspace._trees import Contents, render_file_diffs
 
 _MOST_FOLDERS = 32  # that stay on the disk after their children have ended
 _DIFF_CHARS = 200_000

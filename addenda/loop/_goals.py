@@ -2,14 +2,16 @@
 
 from typing import Literal
 
-from addenda.context._api import Goal, GoalStatus, StopReason, moved
+from addenda.context._events import StopReason
+from addenda.context._goal import Goal, GoalStatus, moved
 from addenda.errors import ConfigError
 from addenda.events import GoalSet
-from addenda.journal._api import Log
-from addenda.loop._current import TurnState
-from addenda.renderers._api import cut_text
-from addenda.sandbox._api import Shell, off_the_clock
-from addenda.tools._api import tool
+from addenda.journal._log import Log
+from addenda.loop._limits import TurnState
+from addenda.renderers._values import cut_text
+from addenda.sandbox._host._bridge import off_the_clock
+from addenda.tools._op import tool
+from addenda.workspace._tools import Shell
 
 MAX_PROSE_IN_A_ROW = 3
 MAX_SAME_STEP = 10

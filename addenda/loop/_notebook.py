@@ -7,9 +7,11 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from addenda import events as ev
-from addenda.context._api import Image, Usage
-from addenda.loop._permissions import PermissionRequest
-from addenda.renderers._api import cut_text, render_usage
+from addenda.context._data._images import Image
+from addenda.context._messages import Usage
+from addenda.loop._calls._permissions import PermissionRequest
+from addenda.renderers._for_people import render_usage
+from addenda.renderers._values import cut_text
 
 _PACE_SECONDS = 0.1
 _SHOWN_CHARS = 1500

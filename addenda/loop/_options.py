@@ -7,15 +7,25 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypedDict
 
-from addenda._util.checks import check_amounts, check_counts, check_flags, one_of
-from addenda._util.files import Home, PathLike
-from addenda._util.options import Option, options_of
-from addenda.context._api import Image, Policy, check_context, default_policy
+from addenda._util.files import PathLike
+from addenda._util.home import Home
+from addenda._util.options import (
+    Option,
+    check_amounts,
+    check_counts,
+    check_flags,
+    one_of,
+    options_of,
+)
+from addenda.context._data._images import Image
+from addenda.context._state import check_context
+from addenda.context._window import Policy, default_policy
 from addenda.errors import ConfigError
-from addenda.loop._permissions import Approver
-from addenda.models._api import Model, ModelSettings, Prices, check_extra_body, parse_headers
-from addenda.renderers._api import NEWEST_DIALECT, dialect_numbered
-from addenda.sandbox._api import SandboxKeywords
+from addenda.loop._calls._permissions import Approver
+from addenda.models._presets import check_extra_body, parse_headers
+from addenda.models._protocol import Model, ModelSettings, Prices
+from addenda.renderers._dialects._dialects import NEWEST_DIALECT, dialect_numbered
+from addenda.sandbox._options import SandboxKeywords
 
 ActionsChoice = Literal["auto", "native", "fenced"]
 Coaching = Literal["auto"] | bool

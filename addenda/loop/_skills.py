@@ -14,7 +14,7 @@ from pathlib import Path
 
 from addenda._util.files import PathLike, read_beneath, several
 from addenda._util.log import ignoring
-from addenda.context._api import Data
+from addenda.context._data._plain import Data
 from addenda.errors import ConfigError
 
 _FILE_NAME = "SKILL.md"

@@ -12,9 +12,9 @@ from opentelemetry import context, trace
 from addenda import __version__
 from addenda import events as ev
 from addenda._util.secrets import Secrets
-from addenda.context._api import Place, Reply, Usage, sendable
-from addenda.journal._api import Log
-from addenda.renderers._api import cut_text
+from addenda.context._messages import Place, Reply, Usage, sendable
+from addenda.journal._log import Log
+from addenda.renderers._values import cut_text
 
 Attributes = dict[str, Any]
 _Key = tuple[str, object]

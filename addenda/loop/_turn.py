@@ -37,40 +37,32 @@ from attrs import Factory, evolve, frozen
 
 from addenda._util.aio import Stop, in_thread, stoppable, to_the_end
 from addenda._util.log import ignoring
-from addenda.context._api import (
-    FileChange,
-    Image,
-    Place,
-    Reply,
-    StopReason,
-    Usage,
-    without_ignored,
-    worth_showing,
-)
+from addenda.context._data._images import Image
+from addenda.context._events import StopReason
+from addenda.context._files import FileChange, without_ignored, worth_showing
+from addenda.context._messages import Place, Reply, Usage
 from addenda.errors import ModelError
 from addenda.events import MessageAdded, ReplyRejected, TurnEnded, TurnStarted
-from addenda.loop._assembly import Parts
-from addenda.loop._cells import Cells
-from addenda.loop._current import TurnState
+from addenda.loop._calls._permissions import PermissionRequest
+from addenda.loop._limits import TurnState
 from addenda.loop._notebook import turn_html
-from addenda.loop._permissions import PermissionRequest
-from addenda.loop._warming import kept_warm
-from addenda.loop._window import ContextFull
-from addenda.models._api import objection_of
-from addenda.renderers._api import (
-    ASK_FOR_ANSWER,
-    GIVEN_AGAIN,
-    GO_ON,
+from addenda.loop._requests import kept_warm
+from addenda.loop._session._cells import Cells
+from addenda.loop._session._session import Parts
+from addenda.loop._window._window import ContextFull
+from addenda.models._refusals import objection_of
+from addenda.renderers._dialects._dialects import body_of
+from addenda.renderers._instructions import ASK_FOR_ANSWER, GIVEN_AGAIN, GO_ON
+from addenda.renderers._literals import literal
+from addenda.renderers._replies._reading import (
     Accepted,
     Expecting,
     Rejected,
-    body_of,
-    literal,
     read_last_reply,
     read_reply,
     shows_that_calls_fail,
 )
-from addenda.sandbox._api import Packed
+from addenda.sandbox._variables import Packed
 
 MAX_STEPS_WITHOUT_GOAL = 100
 MAX_REJECTED_IN_A_ROW = 3

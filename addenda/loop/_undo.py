@@ -13,22 +13,19 @@ from attrs import evolve, frozen
 
 from addenda import events as ev
 from addenda._util.aio import Stop, to_the_end
-from addenda._util.sequences import common_length
-from addenda.context._api import (
-    FileChange,
-    FilePlan,
-    Place,
-    Transcript,
-    break_between,
-    is_bytecode,
-    plan_taking_back,
-    worth_showing,
-)
+from addenda.context._files import FileChange, is_bytecode, worth_showing
+from addenda.context._messages import Place
+from addenda.context._transcript import Transcript, break_between
 from addenda.errors import ConfigError
-from addenda.journal._api import Cursor, Record, standing, starts
-from addenda.loop._assembly import Parts
-from addenda.renderers._api import NOT_UNDONE, cut_text, render_changed_files
-from addenda.sandbox._api import touched_folders
+from addenda.journal._lines import Record
+from addenda.journal._snapshots import Cursor, standing, starts
+from addenda.loop._session._session import Parts
+from addenda.renderers._dialects._align import common_length
+from addenda.renderers._instructions import NOT_UNDONE
+from addenda.renderers._values import cut_text
+from addenda.workspace._restoring import FilePlan, plan_taking_back
+from addenda.workspace._scanning import touched_folders
+from addenda.workspace._trees import render_changed_files
 
 _MOST_NAMED = 10
 _CLOCK_SLACK = 0.005  # a file's times come from a coarser clock than the journal's

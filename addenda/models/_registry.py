@@ -6,7 +6,7 @@ import pkgutil
 from collections.abc import Callable
 from importlib.metadata import entry_points
 
-from addenda.context._api import Prompt, Route
+from addenda.context._messages import Prompt, Route
 from addenda.errors import ConfigError
 from addenda.models._presets import PRESETS
 from addenda.models._protocol import Model, ModelSettings

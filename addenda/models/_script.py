@@ -9,10 +9,11 @@ from typing import Any
 from attrs import evolve
 
 from addenda._util.text import read_json
-from addenda.context._api import TOOL_NAME, Call, Prompt, Reply, Route
+from addenda.context._messages import TOOL_NAME, Call, Prompt, Reply, Route
 from addenda.errors import ConfigError, ModelError
 from addenda.models._protocol import Fragment, ModelSettings
-from addenda.renderers._api import fenced, sound_fence
+from addenda.renderers._dialects._statements import fenced
+from addenda.renderers._replies._code import sound_fence
 
 Line = Mapping[str, Any] | Reply
 

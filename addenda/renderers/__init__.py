@@ -1,16 +1,15 @@
 """How it is said: literals, the block, deltas, turn boundaries and values. All pure."""
 
-from addenda.renderers._block import is_block
-from addenda.renderers._prompt_text import render_prompt
-from addenda.renderers._public import (
+from addenda.renderers._dialects._statements import is_block
+from addenda.renderers._for_people import render_prompt, render_usage
+from addenda.renderers._tracker import (
     Boundary,
+    Tracker,
     render_block,
     render_boundary,
     render_delta,
     render_projected_block,
 )
-from addenda.renderers._tracker import Tracker
-from addenda.renderers._usage import render_usage
 from addenda.renderers._values import render_value
 
 __all__ = [

@@ -1,17 +1,165 @@
-"""The one serializer for what a cell or a tool gives back.
-
-A big value is cut by structure, so what is shown is still a valid literal that says what is
-missing. The work done depends on the room, not on the size of the value.
-"""
+"""How the model is shown a value, a program's output, and a cell's whole result."""
 
 import itertools
+import re
 from collections import deque
-from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from attrs import frozen
 
+from addenda.renderers._dialects._align import common_length
 from addenda.renderers._literals import literal
+
+# A program's output as a terminal would leave it: without colours, and with no earlier redraws.
+
+_REDRAWN = "[lines that were redrawn show only their last state]"
+_MOVE = re.compile(r"(\n|\x1b\[\d{0,4}[ABEF])")  # to another row
+_LETTERS = re.compile(r"[A-Za-z]+")
+_LINE_START = re.compile(r"\x1b\[[01]?G")
+_ESCAPE = re.compile(r"\x1b(?:\[[0-?]*+[ -/]*+[@-~]|\][^\a\x1b\n]*+(?:\a|\x1b\\)|[()][\w]|[78=>])")
+
+
+def as_on_screen(output: str) -> str:
+    """`output` with each progress bar at its last frame, and without escape sequences."""
+    if "\x1b" not in output and "\r" not in output:
+        return output
+    rows, row, was_redrawn = [""], 0, False
+    text, *rest = _MOVE.split(output)
+    for move, piece in [("", text), *zip(rest[::2], rest[1::2], strict=True)]:
+        if move.startswith("\x1b"):
+            count = int(move[2:-1] or 1)
+            row = max(row - count, 0) if move[-1] in "AF" else min(row + count, len(rows) - 1)
+        elif move and (row := row + 1) == len(rows):
+            rows.append("")
+        parts = _ESCAPE.sub("", _LINE_START.sub("\r", piece)).split("\r")
+        frames = [part for part in parts if part.strip()] or parts[:1]
+        shown = frames[-1] if _is_redrawn(piece, frames) else "\n".join(frames)
+        if shown:
+            was_redrawn = was_redrawn or bool(rows[row]) or shown != "\n".join(frames)
+            rows[row] = shown
+    text = "\n".join(rows)
+    return f"{text.rstrip()}\n{_REDRAWN}" if was_redrawn else text
+
+
+def _is_redrawn(line: str, frames: list[str]) -> bool:
+    """Whether carriage returns part the frames of a display, and not the lines of an old file."""
+    if len(frames) < 2 or "\x1b" in line or line.startswith("\r"):
+        return True
+    return _LETTERS.findall(frames[0]) == _LETTERS.findall(frames[1])
+
+
+# Data that is mostly text, shown as text: a file's lines, `grep`'s matches, a command's output.
+#
+# As a literal, such text is one long line of escapes, which a model misreads and then miscopies.
+
+_MOST_PARTS = 20
+_MORE_LINES = "[{:,} more lines are not shown]"
+_HEADING = re.compile(r"^\[([^\n]{1,500}), lines (\d{1,12})-(\d{1,12})( of \d+)?\]$", re.MULTILINE)
+
+
+def as_text(value: Any) -> str | None:
+    """None if `value` reads better as a literal."""
+    if (text := tool_result_as_text(value)) is not None:
+        return text
+    if not isinstance(value, dict | list | tuple) or len(value) > _MOST_PARTS:
+        return None
+    parts = dict(value.items() if isinstance(value, dict) else enumerate(value))
+    texts = {key: _lines_of(part) for key, part in parts.items()}
+    if all(text is None for text in texts.values()):
+        return None
+    if not all(_is_scalar(key) and (texts[key] or _is_scalar(parts[key])) for key in parts):
+        return None
+    return "\n".join(
+        f"[{literal(key)}]:\n{text}" if text else f"[{literal(key)}]: {literal(parts[key])}"
+        for key, text in texts.items()
+    )
+
+
+def tool_result_as_text(value: Any) -> str | None:
+    """The result of `read`, `grep` or `shell`, known by its keys. Other keys follow in brackets."""
+    match value:
+        case {"path": str(), "line": int(), "end_line": int(), "text": str(text), **rest}:
+            place = f"{value['path']}, lines {value['line']}-{value['end_line']}"
+            lines = rest.pop("lines", None)
+            total = f" of {lines}" if lines else ""
+            unseen = lines - value["end_line"] if isinstance(lines, int) else 0
+            more = _MORE_LINES.format(unseen) if unseen > 0 else ""
+            return _joined(f"[{place}{total}]", text, more, *_others(rest))
+        case {"exit_code": int() | None as code, "stdout": str(out), "stderr": str(err), **rest}:
+            out, err = as_on_screen(out), as_on_screen(err)
+            return _joined(out, err and f"[stderr]\n{err}", *_others({"exit_code": code, **rest}))
+        case {"matches": list(matches), **rest} if lines := _match_lines(matches):
+            return _joined(lines, *_others(rest))
+        case [_, _, *_] if isinstance(value, list):
+            return _match_lines(value)
+    return None
+
+
+def with_cut_located(whole: str, shown: str) -> str:
+    """`shown`, which is `whole` with its middle cut out, and the line at which that cut starts.
+
+    If the cut is in a file that `read` gave, that file's heading then names only the lines before.
+    """
+    if shown == whole:
+        return shown
+    head = whole[: common_length(whole, shown)]
+    if "\n" not in head:
+        return shown
+    *_, heading = None, *_HEADING.finditer(head)
+    line = int(heading[2]) + head.count("\n", heading.end()) - 1 if heading else 0
+    if not heading or line > int(heading[3]):
+        return (
+            f"{shown.rstrip()}\n[the cut starts in line {head.count(chr(10)) + 1:,} of this output]"
+        )
+    path, last = heading[1], max(line - 1, int(heading[2]))
+    shown = f"{shown[: heading.start(3)]}{last}{shown[heading.end(3) :]}"
+    return f"{shown.rstrip()}\n[read({literal(path)}, line={line}) goes on from the cut]"
+
+
+def _match_lines(matches: list[Any]) -> str | None:
+    """As `grep` prints them: `path:12: text` for a match, and `path-11- text` for its context."""
+    lines: dict[tuple[object, object], str] = {}
+    for found in matches:
+        fields: dict[str, Any] = found
+        match found:
+            case {"path": str(path), "line": int(at), "text": text, **rest} if _is_context(rest):
+                before, after = fields.get("before", []), fields.get("after", [])
+                for number, near in enumerate([*before, text, *after], at - len(before)):
+                    lines.setdefault((path, number), f"{path}-{number}- {near}")
+                lines[path, at] = f"{path}:{at}: {text}"
+            case _:
+                return None
+    return "\n".join(lines.values()) or None
+
+
+def _is_context(fields: dict[Any, Any]) -> bool:
+    return all(key in ("before", "after") and type(near) is list for key, near in fields.items())
+
+
+def _lines_of(part: object) -> str | None:
+    """A short text keeps its quotes and escapes, which may be what the model is looking at."""
+    if isinstance(part, str):
+        return part.removesuffix("\n") if part.strip().count("\n") >= 2 else None
+    return tool_result_as_text(part)
+
+
+def _is_scalar(value: object) -> bool:
+    return value is None or type(value) in (bool, int, float, str)
+
+
+def _others(fields: dict[Any, Any]) -> list[str]:
+    return [f"[{key}: {value!r}]" for key, value in fields.items()]
+
+
+def _joined(*parts: str) -> str:
+    return "\n".join(part.removesuffix("\n") for part in parts if part)
+
+
+# The one serializer for what a cell or a tool gives back.
+#
+# A big value is cut by structure, so what is shown is still a valid literal that says what is
+# missing. The work done depends on the room, not on the size of the value.
 
 DEFAULT_CHARS = 4000
 _LEAST_CHARS = 60
@@ -218,3 +366,37 @@ def _repr(value: object) -> str:
         return repr(value)
     except Exception as error:
         return f"<{type(value).__name__}, whose repr raised {type(error).__name__}>"
+
+
+# A cell's result, as the model reads it below the section.
+
+if TYPE_CHECKING:  # a worker imports this module, and has no use for events
+    from addenda.events import CellEnded
+
+NO_OUTPUT = "[no output]"
+
+
+def as_told(cell: "CellEnded") -> str:
+    """The body of the message that gives a cell's result."""
+    return f"{cell.result}\n{cell.reminder}" if cell.reminder else cell.result
+
+
+def render_result(
+    place: str,
+    stdout: str,
+    stderr: str,
+    outcome: str,
+    notices: Sequence[str],
+    limit: int,
+    printed_chars: tuple[int | None, int | None] = (None, None),
+) -> Fitted:
+    """What was printed, then the `outcome` (a value or an error), then the host's notices."""
+    stdout, stderr = as_on_screen(stdout), as_on_screen(stderr)
+    room = max(limit - len(outcome), limit // 3)
+    stderr_room = min(len(stderr), max(room // 3, room - len(stdout)))
+    out = cut_text(stdout, room - stderr_room, recall=place, of="stdout", whole=printed_chars[0])
+    err = cut_text(stderr, stderr_room, recall=place, of="stderr", whole=printed_chars[1])
+    parts = [with_cut_located(stdout, out), f"[stderr]\n{err}" if err else "", outcome]
+    parts += (f"[{line}]" for line in notices)
+    text = "\n".join(part.removesuffix("\n") for part in parts if part)
+    return Fitted(text or NO_OUTPUT, cut=(out, err) != (stdout, stderr))

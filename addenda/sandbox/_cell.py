@@ -1,12 +1,23 @@
-"""What running a cell gives."""
+"""What running a cell gives: its result, its output and its pictures."""
 
+import codecs
+import fcntl
+import os
+import struct
+import termios
+import threading
+from collections.abc import Callable
 from typing import Any
 
 from attrs import field, frozen
 
-from addenda.context._api import CellStatus, Image
-from addenda.renderers._api import Fitted, render_result
-from addenda.sandbox._refusals import Grant
+from addenda._util.log import ignoring
+from addenda.context._data._images import Image, image_of
+from addenda.context._events import CellStatus
+from addenda.renderers._values import Fitted, render_result
+from addenda.sandbox._access._access import Grant
+
+# What running a cell gives.
 
 
 @frozen(kw_only=True)
@@ -46,3 +57,132 @@ def fit_result(cell: Cell, limit: int) -> Fitted:
 
 def grants_lacked(cell: Cell) -> tuple[Grant, ...]:
     return cell._refused
+
+
+# A stream of output, kept within a bound as it arrives: its head, its tail and a count.
+
+_CONTINUATIONS = bytes(range(0x80, 0xC0))  # in UTF-8, the bytes that start no character
+
+
+class Capture:
+    """Keeps up to `limit` bytes of one stream, and shows its start to `on_text` as it comes."""
+
+    def __init__(self, limit: int, on_text: Callable[[str], None] | None = None) -> None:
+        self.raised: BaseException | None = None  # by `on_text`, which is then not called again
+        self._half = limit // 2
+        self._head = bytearray()
+        self._tail = bytearray()
+        self._seen = self._chars = 0
+        self._on_text = on_text
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace") if on_text else None
+
+    def add(self, data: bytes) -> None:
+        self._seen += len(data)
+        self._chars += len(data if data.isascii() else data.translate(None, _CONTINUATIONS))
+        room = self._half - len(self._head)
+        if room > 0:
+            self._head += data[:room]
+            if self._on_text and self._decoder and (text := self._decoder.decode(data[:room])):
+                try:
+                    self._on_text(text)
+                except BaseException as error:  # it must not pass for a fault of the worker's
+                    self.raised, self._on_text = error, None
+            data = data[room:]
+        self._tail += data
+        del self._tail[: -self._half]
+
+    @property
+    def dropped(self) -> int:
+        return self._seen - len(self._head) - len(self._tail)
+
+    @property
+    def printed_chars(self) -> int | None:
+        """How many characters came, if that is more than `text` has."""
+        return self._chars if self.dropped else None
+
+    def text(self) -> str:
+        if not self._seen:
+            return ""
+        gap = f"\n[... {self.dropped:,} bytes dropped]\n" if self.dropped else ""
+        return (self._head + gap.encode() + self._tail).decode(errors="replace")
+
+
+def output_pipe() -> tuple[int, int]:
+    """Our end never blocks, even if another reader takes what was waiting."""
+    ours, theirs = os.pipe()
+    os.set_blocking(ours, False)
+    return ours, theirs
+
+
+def drain(fd: int, capture: Capture) -> None:
+    """Take the output that is waiting, and no more, since a thread may never stop writing."""
+    if waiting := struct.unpack("i", fcntl.ioctl(fd, termios.FIONREAD, bytes(4)))[0]:
+        with ignoring(BlockingIOError):
+            capture.add(os.read(fd, waiting))
+
+
+# The host's end of `display`: the pictures that the running cell has shown.
+
+MOST_IMAGES = 10  # of one cell
+
+
+class Gallery:
+    """It reads only a picture's header, since the bytes are the cell's."""
+
+    def __init__(self) -> None:
+        self._images: list[Image] = []
+        self._left_out = 0
+        self._lock = threading.Lock()
+
+    def add(self, data: bytes) -> None:
+        image = image_of(data)
+        with self._lock:
+            if image in self._images:  # as when a cell shows a figure, and also ends with it
+                return
+            if len(self._images) < MOST_IMAGES:
+                self._images.append(image)
+            else:
+                self._left_out += 1
+
+    def take(self) -> tuple[tuple[Image, ...], list[str]]:
+        """The pictures since the last call, and the lines that tell of them."""
+        with self._lock:
+            images, left_out, self._images, self._left_out = self._images, self._left_out, [], 0
+        lines = [f"shown: {image}" for image in images]
+        if left_out:
+            lines.append(f"{left_out:,} more images were not shown: a cell has {MOST_IMAGES}")
+        return tuple(images), lines
+
+
+# The whole output of recent cells, for `recall`. Their values stay in the worker.
+
+_KEPT_CHARS = 16_000_000
+_OVERHEAD_CHARS = 500
+
+
+class Outputs:
+    """What recent cells printed. The oldest is forgotten first."""
+
+    def __init__(self) -> None:
+        self._held: dict[str, tuple[str, str]] = {}
+        self._chars = 0
+
+    def remember(self, place: str, stdout: str, stderr: str) -> None:
+        if stdout or stderr:
+            self._forget(place)
+            self._held[place] = stdout, stderr
+            self._chars += len(stdout) + len(stderr) + _OVERHEAD_CHARS
+            while self._chars > _KEPT_CHARS and len(self._held) > 1:
+                self._forget(next(iter(self._held)))
+
+    def recall(self, place: str, part: str) -> str:
+        if part not in ("value", "stdout", "stderr"):
+            raise ValueError('the part to recall is "value", "stdout" or "stderr"')
+        if part == "value" or place not in self._held:
+            raise LookupError(f"nothing is held for {place!r}: it gave nothing, or is too old")
+        stdout, stderr = self._held[place]
+        return stdout if part == "stdout" else stderr
+
+    def _forget(self, place: str) -> None:
+        if streams := self._held.pop(place, None):
+            self._chars -= sum(map(len, streams)) + _OVERHEAD_CHARS

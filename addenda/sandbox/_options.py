@@ -4,14 +4,20 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, TypedDict, Unpack
 
-from addenda._util.checks import check_amounts, check_flags, one_of, required_count
-from addenda._util.files import Home, PathLike
-from addenda._util.options import Option, read_options
-from addenda.context._api import VariableStore
-from addenda.sandbox._access import plan_access
-from addenda.sandbox._backend import Backend
-from addenda.sandbox._backends import Isolation, backend_for
-from addenda.sandbox._launch import Resources
+from addenda._util.files import PathLike
+from addenda._util.home import Home
+from addenda._util.options import (
+    Option,
+    check_amounts,
+    check_flags,
+    one_of,
+    read_options,
+    required_count,
+)
+from addenda.context._saves import VariableStore
+from addenda.sandbox._access._access import plan_access
+from addenda.sandbox._host._backends import Backend, Isolation, backend_for
+from addenda.sandbox._protocol import Resources
 from addenda.sandbox._repl import Repl
 
 

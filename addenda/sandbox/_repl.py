@@ -13,23 +13,27 @@ from typing import Any, Literal, TypeVar
 from attrs import evolve
 
 from addenda._util.log import ignoring
-from addenda.context._api import Bounds, Data, SavedStep, VariableStore
+from addenda.context._data._plain import Data
+from addenda.context._saves import SavedStep, VariableStore
+from addenda.context._window import Bounds
 from addenda.errors import ConfigError, SandboxError, StateError
-from addenda.sandbox import _losses
-from addenda.sandbox._backend import Backend
-from addenda.sandbox._bridge import Bridge, Tools
-from addenda.sandbox._cell import Cell
-from addenda.sandbox._consent import Programs
-from addenda.sandbox._gallery import Gallery
-from addenda.sandbox._jobs import Jobs
-from addenda.sandbox._keeper import Keeper
-from addenda.sandbox._launch import JOB_CALL, PICTURE_CALL, PROGRAM_CALL, VALUE_CALL
-from addenda.sandbox._mirror import Mirror
-from addenda.sandbox._output import Capture
-from addenda.sandbox._process import LOST, WorkerProcess
-from addenda.sandbox._recall import Outputs
-from addenda.sandbox._refusals import Grant, Refusals, mentions_a_denial, notice_of, refused_paths
+from addenda.sandbox import _variables
+from addenda.sandbox._access._access import (
+    Grant,
+    Refusals,
+    mentions_a_denial,
+    notice_of,
+    refused_paths,
+)
+from addenda.sandbox._cell import Capture, Cell, Gallery, Outputs
+from addenda.sandbox._host._backends import Backend
+from addenda.sandbox._host._bridge import Bridge, Tools
+from addenda.sandbox._host._programs import Jobs, Programs
+from addenda.sandbox._host._wardens import Site, retried
+from addenda.sandbox._host._worker import LOST, Watch, WorkerProcess
+from addenda.sandbox._protocol import JOB_CALL, PICTURE_CALL, PROGRAM_CALL, VALUE_CALL
 from addenda.sandbox._reports import (
+    Mirror,
     Report,
     Restored,
     Surroundings,
@@ -38,10 +42,7 @@ from addenda.sandbox._reports import (
     read_restored,
     read_surroundings,
 )
-from addenda.sandbox._site import Site
-from addenda.sandbox._spawn import retried
-from addenda.sandbox._variables import Packed, check_name, pack_variables
-from addenda.sandbox._watch import Watch
+from addenda.sandbox._variables import Keeper, Packed, check_name, pack_variables
 
 OnOutput = Callable[[Literal["stdout", "stderr"], str], None]
 T = TypeVar("T")
@@ -437,12 +438,12 @@ class Repl:
         self._checkpointed = 0  # the standby is the worker now, and needs one of its own
         self.mirror.resend()
         if revived:
-            return _losses.after_takeover(moment, closed_files=self.process.closed_files)
+            return _variables.after_takeover(moment, closed_files=self.process.closed_files)
         place, self._last_place, self._cells, self.mirror.symbols = self._last_place, "", 0, {}
         restored = Restored() if self._restoring else self.restore_variables()
         if not restored.after:
-            return _losses.after_empty_restart(names)
-        return _losses.after_restore(
+            return _variables.after_empty_restart(names)
+        return _variables.after_restore(
             moment if restored.after == place else f"after {restored.after}",
             self.not_restored(restored, names, temp_is_gone=self.temp != temp),
         )
@@ -451,6 +452,6 @@ class Repl:
         self, restored: Restored, known: Iterable[str], *, temp_is_gone: bool = True
     ) -> list[str]:
         """What the model must be told is missing. It knew of the variables in `known`."""
-        return _losses.not_restored(
+        return _variables.not_restored(
             restored, known, self.mirror.symbols, self.python_version, temp_is_gone=temp_is_gone
         )

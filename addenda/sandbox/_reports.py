@@ -1,15 +1,70 @@
-"""A worker's reports, checked before the host believes their shape or their size."""
+"""What a worker reports, checked, and the host's copy of the worker's dict."""
 
 import itertools
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+import attrs
 from attrs import evolve, frozen
 
-from addenda.context._bounds import Bounds
-from addenda.context._plain import Data, to_plain
+from addenda.context._data._plain import Data, to_plain
+from addenda.context._state import Change, paths_of
 from addenda.errors import StateError
-from addenda.sandbox._channel import MAX_VALUE_ITEMS, Garbage
+from addenda.renderers._literals import literal, shorter_than
+from addenda.sandbox._protocol import MAX_VALUE_ITEMS, Garbage
+
+# What `session["memory"]` may hold. The worker applies this, and the host again to its report.
+
+_MOST_NAMED = 5
+
+
+def settle(previous: Data, proposed: object, limit: int) -> tuple[Data, list[str]]:
+    """`proposed` as plain data of at most `limit` characters, and why entries were put back."""
+    if not isinstance(proposed, dict):
+        return previous, ['session["memory"] must stay a dict, so it was put back']
+    memory: Data = {}
+    problems: list[str] = []
+
+    def put_back(key: str, why: str) -> None:
+        if key in previous:
+            memory[key] = previous[key]
+        else:
+            memory.pop(key, None)
+        problems.append(f"{why}, so it was {'put back' if key in previous else 'removed'}")
+
+    too_big = f"would take memory past its {limit:,} characters (keep big data in variables)"
+    for key, value in list(proposed.items()):
+        try:
+            # In its place, so that its depth is counted as the whole dict's will be.
+            entry = to_plain({"memory": {key: value}}, "session", max_items=limit)["memory"]
+        except StateError as error:
+            put_back(key, str(error))
+            continue
+        memory.update(entry)
+
+    growth = {key: _size(key, memory, limit) - _size(key, previous, limit) for key in memory}
+    excess = sum(_size(key, memory, limit) for key in memory) - limit
+    for key in sorted(memory, key=growth.__getitem__)[::-1]:
+        if excess <= 0 or growth[key] <= 0:
+            break
+        put_back(key, f'session["memory"][{literal(key[:80])}] {too_big}')
+        excess -= growth[key]
+    if len(problems) > _MOST_NAMED:
+        problems[_MOST_NAMED:] = [f"and so were {len(problems) - _MOST_NAMED:,} more entries"]
+    return memory, problems
+
+
+def _size(key: str, memory: Data, limit: int) -> int:
+    if key not in memory:
+        return 0
+    entry = {key: memory[key]}
+    return len(literal(entry)) if shorter_than(entry, limit + 1) else limit + 1
+
+
+# A worker's reports, checked before the host believes their shape or their size.
+
+if TYPE_CHECKING:  # a worker imports this module, and has no use for the window
+    from addenda.context._window import Bounds
 
 MAX_SYMBOL_CHARS = 500
 _MOST_CALLS_NAMED = 8
@@ -72,7 +127,7 @@ class Restored:
 _NOTHING = Report()
 
 
-def read_report(fields: Data, bounds: Bounds) -> Report:
+def read_report(fields: Data, bounds: "Bounds") -> Report:
     if not fields:
         return _NOTHING
     try:
@@ -176,3 +231,66 @@ def _is_table(value: Any, size: int) -> bool:
     return _is_dict(value, size) and all(
         len(key) <= 100 and _is_text(item, MAX_SYMBOL_CHARS) for key, item in value.items()
     )
+
+
+# The host's copy of the worker's dict, and the updates that will bring the two into step.
+
+Update = tuple[str, Any]
+
+
+class Mirror:
+    """Updates wait here for the worker's next order, so that they cost no round trip."""
+
+    def __init__(self) -> None:
+        self.state: Data = {"memory": {}}
+        self.memory: Data = {}  # as the last cell left it, which `state` may not yet show
+        self.symbols: dict[str, str] = {}
+        self._tool_docs: dict[str, str] = {}
+        self._updates: list[Update] = []
+        self._memory_moved = False
+
+    def set_tools(self, docs: dict[str, str]) -> None:
+        self._tool_docs = docs
+        self._updates.append(("tools", docs))
+
+    def reset(self, state: Data) -> None:
+        """Make the worker's dict `state`, which the caller must not change afterwards."""
+        self.state, self.memory = state, state["memory"]
+        self._updates = [("tools", self._tool_docs), ("reset", state)]
+
+    def resend(self) -> None:
+        """For a worker that has taken another's place."""
+        self.reset(self.state | {"memory": self.memory})
+
+    def restore_memory(self, memory: Data) -> None:
+        """Give the worker a `memory` that a cell had left, and that the dict does not yet state."""
+        self.reset(self.state | {"memory": memory})
+        self._memory_moved = True
+
+    def update(self, changes: Sequence[Change], state: Data) -> None:
+        """Queue `changes`, which lead to `state`."""
+        self.state, self.memory = state, state["memory"]
+        hosts = [c for c in changes if any(path[0] != "memory" for path in paths_of(c))]
+        if any(path[0] == "memory" for c in hosts for path in paths_of(c)):
+            self.reset(state)  # a move into or out of `memory`, of which a cell has made one half
+        elif hosts:
+            wire = [(type(c).__name__, attrs.asdict(c, recurse=False)) for c in hosts]
+            self._updates.append(("changes", wire))
+        # The cell made these changes itself. What is left to settle is the order of the keys.
+        if self._memory_moved or len(hosts) < len(changes):
+            self._updates.append(("memory", self.memory))
+            self._memory_moved = False
+
+    def take_updates(self) -> list[Update]:
+        updates, self._updates = self._updates, []
+        return updates
+
+    def accept(self, report: Report, memory_chars: int) -> list[str]:
+        """Take in what a cell changed. Returns why any entry of `memory` was put back."""
+        if report.symbols is not None:
+            self.symbols = report.symbols
+        if report.memory is None:
+            return []
+        self.memory, problems = settle(self.memory, report.memory, memory_chars)
+        self._memory_moved = True
+        return problems

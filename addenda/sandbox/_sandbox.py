@@ -9,22 +9,17 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Self, Unpack
 
 from addenda._util.aio import stoppable
-from addenda._util.checks import check_flags
 from addenda._util.files import PathLike
-from addenda.context._api import (
-    Change,
-    Data,
-    applied,
-    check_context,
-    plain_context,
-    reading_context,
-)
+from addenda._util.options import check_flags
+from addenda.context._data._plain import Data
+from addenda.context._state import Change, applied, check_context, plain_context, reading_context
 from addenda.errors import ConfigError, SandboxError
-from addenda.renderers._api import NEWEST_DIALECT, diff
+from addenda.renderers._dialects._assignments import diff
+from addenda.renderers._dialects._dialects import NEWEST_DIALECT
 from addenda.sandbox._cell import Cell
 from addenda.sandbox._options import SandboxKeywords, new_repl
 from addenda.sandbox._repl import OnOutput
-from addenda.tools._api import callables_and_docs
+from addenda.tools._table import callables_and_docs
 
 # The cells on whose behalf this code runs: tools and output callbacks inherit it.
 _SERVING: contextvars.ContextVar[tuple[object, ...]] = contextvars.ContextVar("serving", default=())

@@ -8,9 +8,9 @@ from addenda.supervision._protocol import (
     StepResult,
     Supervised,
     Watchable,
+    register_agent,
 )
-from addenda.supervision._records import Linked, Opened, Outcome, Restarted, Stepped
-from addenda.supervision._registry import register_agent
+from addenda.supervision._run_log import Linked, Opened, Outcome, Restarted, Stepped
 from addenda.supervision._supervise import supervise
 
 __all__ = [

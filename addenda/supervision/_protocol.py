@@ -1,14 +1,19 @@
-"""What the supervisor needs of an agent, and what more it can use."""
+"""What the supervisor needs of an agent, and the kinds of agent by name."""
 
+import pkgutil
+import re
 from collections.abc import Callable, Mapping
+from importlib.metadata import entry_points
 from pathlib import Path
-from typing import Literal, Protocol, runtime_checkable
+from typing import Literal, Protocol, cast, runtime_checkable
 
 from attrs import Factory, field, frozen
 
-from addenda._util.files import Home
-from addenda.context._api import Usage
-from addenda.errors import AddendaError
+from addenda._util.home import Home
+from addenda.context._messages import Usage
+from addenda.errors import AddendaError, ConfigError
+
+# What the supervisor needs of an agent, and what more it can use.
 
 
 @frozen(kw_only=True)
@@ -82,3 +87,95 @@ class Watchable(Protocol):
     """An agent that tells what it does while it works."""
 
     def watch(self, listener: Callable[[Activity], None]) -> None: ...
+
+
+# The line with which an agent says where its goal stands.
+
+MarkerStatus = Literal["completed", "failed", "blocked", "waiting", "phase"]
+
+HOW_TO_MARK = """\
+You will be asked to go on until your reply ends with a line `GOAL_STATUS: WORD - one sentence`, \
+where WORD is one of:
+- completed: the whole goal is achieved, and you have checked it
+- failed: it cannot be achieved
+- blocked: something that you cannot change is in the way
+- waiting: you need an answer from the user, or for something to happen
+- phase: one phase is finished and more remains; a fresh session will take the next
+Write no such line while you are in the middle of the work."""
+
+# Models wrap it in Markdown, and vary its case and punctuation.
+_MARKER = re.compile(
+    r"[\s*_`#\[-]*goal(?:\\?_| )status[*_`]*:[\s*_`]*"
+    r"(completed?|failed|blocked|waiting|phase)(?:[ _]boundary)?(?![^\W_]|\s*[|/])(.*)",
+    re.IGNORECASE,
+)
+_FENCE = re.compile(r"\s*(```|~~~)[^`]*")
+
+
+@frozen
+class Marker:
+    """What an agent said of its goal at the end of a reply."""
+
+    status: MarkerStatus
+    reason: str
+
+
+def find_marker(reply: str) -> Marker | None:
+    """The last one that starts a line. In a code block, only if that is all of the last block."""
+    lines = [line for line in reply.split("\n") if line.strip()]
+    found, fenced, previous = None, False, ""
+    for number, line in enumerate(lines, start=1):
+        alone = number == len(lines) - 1 and _FENCE.fullmatch(previous)
+        if _FENCE.fullmatch(line):
+            fenced = not fenced
+        elif not fenced or alone:
+            found = _MARKER.match(line) or found
+        previous = line
+    if not found:
+        return None
+    word = found[1].lower()
+    status = cast(MarkerStatus, "completed" if word == "complete" else word)
+    return Marker(status, found[2].lstrip(" *_`]:.,-\u2013\u2014").rstrip(" *\r")[:1000])
+
+
+def without_markers(reply: str) -> str:
+    """For quoting to a later session, which must not take an old status for its own."""
+    return "\n".join(line for line in reply.split("\n") if not _MARKER.match(line)).strip()
+
+
+# Agent kinds by name. Each is imported only when it is asked for.
+
+AgentFactory = Callable[[AgentSettings], Supervised]
+
+_KINDS: dict[str, AgentFactory | str] = {
+    "acp": "addenda.supervision._kinds._acp:create",
+    "addenda": "addenda.supervision._kinds._own:OwnAgent",
+    "omp": "addenda.supervision._kinds._headless:omp",
+    "pi": "addenda.supervision._kinds._headless:pi",
+    "script": "addenda.supervision._kinds._script:ScriptedAgent",
+}
+
+
+def register_agent(kind: str, factory: AgentFactory) -> None:
+    """Make `kind` mean `factory(settings)`."""
+    _KINDS[kind] = factory
+
+
+def create_agent(kind: str, settings: AgentSettings, own: Mapping[str, AgentFactory]) -> Supervised:
+    installed = {point.name: point.value for point in entry_points(group="addenda.agents")}
+    kinds: dict[str, AgentFactory | str] = {**installed, **_KINDS, **own}
+    if kind not in kinds:
+        raise ConfigError(f"{kind!r:.60} is no kind of agent ({', '.join(sorted(kinds))})")
+    factory = kinds[kind]
+    agent = (_load(factory) if isinstance(factory, str) else factory)(settings)
+    if not isinstance(agent, Supervised):
+        raise ConfigError(f"an agent of the kind {kind} lacks step, inject or reset")
+    return agent
+
+
+def _load(target: str) -> AgentFactory:
+    try:
+        factory: AgentFactory = pkgutil.resolve_name(target)
+    except Exception as error:
+        raise ConfigError(f"the agent kind at {target} cannot be loaded: {error!r}") from None
+    return factory

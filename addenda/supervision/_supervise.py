@@ -7,19 +7,27 @@ from pathlib import Path
 
 from attrs import evolve
 
-from addenda._util.checks import check_amounts, check_counts
-from addenda._util.files import Home
+from addenda._util.home import Home
+from addenda._util.options import check_amounts, check_counts
 from addenda._util.secrets import REDACTED, Secrets
-from addenda.context._api import Goal, Policy, default_policy
+from addenda.context._goal import Goal
+from addenda.context._window import Policy, default_policy
 from addenda.errors import ConfigError
-from addenda.journal._api import EventFile, new_session_id
-from addenda.supervision._protocol import AgentSettings
-from addenda.supervision._records import RUN, Event, Opened, Outcome
-from addenda.supervision._registry import Factory, create_agent
-from addenda.supervision._run_log import RunLog, existing_run, load_state, run_path
-from addenda.supervision._state import RunState
-from addenda.supervision._stepper import Stepper
-from addenda.supervision._supervisor import Supervisor
+from addenda.journal._folder import new_session_id
+from addenda.journal._lines import EventFile
+from addenda.supervision._protocol import AgentFactory, AgentSettings, create_agent
+from addenda.supervision._run_log import (
+    RUN,
+    Event,
+    Opened,
+    Outcome,
+    RunLog,
+    RunState,
+    existing_run,
+    load_state,
+    run_path,
+)
+from addenda.supervision._supervisor import Stepper, Supervisor
 
 MAX_TEXT_CHARS = 40_000
 
@@ -42,7 +50,7 @@ async def supervise(
     grace: float = 15,
     max_cost: float | None = None,
     policy: Policy = default_policy,
-    kinds: Mapping[str, Factory] | None = None,
+    kinds: Mapping[str, AgentFactory] | None = None,
     home: Home = None,
     on_event: Callable[[Event], None] | None = None,
 ) -> Outcome:

@@ -3,16 +3,171 @@
 import asyncio
 from typing import Literal
 
+from attrs import asdict, evolve
+
 from addenda._util.log import ignoring
-from addenda.context._api import MAX_TRIES, Decision, Policy, decide
+from addenda.context._messages import sendable
+from addenda.context._window import GIST_SHARE, KEPT_SHARE, MAX_TRIES, Decision, Policy, decide
 from addenda.errors import AddendaError, ConfigError
-from addenda.loop._api import Budget, Limits, Repeats
-from addenda.supervision import _prompts
-from addenda.supervision._markers import without_markers
-from addenda.supervision._protocol import Resumable, SessionForgotten, StepResult, Supervised
-from addenda.supervision._records import Ending, Outcome, Restarted
-from addenda.supervision._run_log import RunLog
-from addenda.supervision._stepper import Stepper, TimedOut
+from addenda.journal._lines import structured
+from addenda.loop._limits import Budget, Limits, Repeats
+from addenda.renderers._values import cut_text
+from addenda.supervision._protocol import (
+    HOW_TO_MARK,
+    Activity,
+    Resumable,
+    SessionForgotten,
+    StepResult,
+    Supervised,
+    Watchable,
+    without_markers,
+)
+from addenda.supervision._run_log import (
+    CHARS_A_TOKEN,
+    Ending,
+    Linked,
+    Outcome,
+    Restarted,
+    RunLog,
+    RunState,
+    Stepped,
+)
+
+# All that the supervisor says to an agent.
+#
+# Each opens with a bracket, so that no agent takes it for a flag, a file or a slash command.
+
+WORK = "[Work on the goal. If it is achieved or you must stop, end with the GOAL_STATUS line.]"
+_ASK = (
+    "[A fresh session is about to take over from you, and will know only the goal and what you "
+    "write now. Write at most {words} words, and use no tools: what is done, what you found (exact "
+    "values and paths), and what comes next.]"
+)
+_LARGEST_WINDOW = 50_000  # a larger one gets no longer a seed
+
+
+def brief(state: RunState) -> str:
+    return _joined(
+        _part("You are working under a supervisor, on this goal", state.goal.objective),
+        _part("Keep to these rules", state.opened.rules),
+        f"[{HOW_TO_MARK}]",
+    )
+
+
+def from_user(message: str) -> str:
+    return _part("The user says", message)
+
+
+def ask_for_gist(state: RunState) -> str:
+    return _ASK.format(words=max(_room(state, GIST_SHARE) // 8, 30))
+
+
+def seed(state: RunState) -> str:
+    """All that a fresh session is told."""
+    gist = cut_text(state.gist, _room(state, GIST_SHARE))
+    replies = cut_text("\n\n".join(state.replies), _room(state, KEPT_SHARE))
+    return _joined(
+        brief(state),
+        _part("You take over from an earlier session, which left this gist", gist),
+        _part("The last replies of the session before yours", replies),
+        *map(from_user, state.messages),
+    )
+
+
+def _room(state: RunState, share: float) -> int:
+    """The characters that take this share of the agent's window."""
+    window = min(state.limit or _LARGEST_WINDOW, _LARGEST_WINDOW)
+    return max(int(window * share * CHARS_A_TOKEN), 400)
+
+
+def _part(title: str, text: str | None) -> str:
+    return f"[{title}:]\n{text}" if text else ""
+
+
+def _joined(*parts: str) -> str:
+    return "\n\n".join(filter(None, parts))
+
+
+# Taking one step against the clock, and recording it however it ends.
+
+_SECONDS_TO_KILL = 5
+
+
+class TimedOut(AddendaError):
+    """A step took too long, and has been stopped."""
+
+
+class Stepper:
+    """Sends a supervised agent one message at a time, and stops it when its time is up."""
+
+    def __init__(self, agent: Supervised, log: RunLog, timeout: float, grace: float) -> None:
+        self._agent = agent
+        self._log = log
+        self._timeout = timeout
+        self._grace = grace
+        if isinstance(agent, Watchable):
+            agent.watch(self._on_activity)
+
+    async def take(self, purpose: Literal["work", "gist"], prompt: str) -> StepResult:
+        task = asyncio.ensure_future(self._agent.step(sendable(prompt)))
+        try:
+            await asyncio.wait([task], timeout=self._timeout)
+        finally:
+            if stopped := not task.done():
+                await self._stop(task)
+            self._link()
+            result = _salvaged(task) if stopped else _result_of(task)
+            result = self._log.record(Stepped(purpose, result)).result
+        if stopped:
+            raise TimedOut(f"a step took more than {self._timeout:g} s")
+        return result
+
+    async def _stop(self, task: asyncio.Future[StepResult]) -> None:
+        task.cancel()
+        try:
+            await asyncio.wait([task], timeout=self._grace)
+        finally:
+            if task.cancel():
+                await asyncio.wait([task], timeout=_SECONDS_TO_KILL)
+
+    def _on_activity(self, activity: Activity) -> None:
+        self._link()  # early, so that a supervisor that is killed in this step can resume it
+        self._log.record(activity)
+
+    def _link(self) -> None:
+        session_id = self._agent.session_id if isinstance(self._agent, Resumable) else None
+        if session_id and session_id != self._log.state.conversation.id:
+            self._log.record(Linked(session_id))
+
+
+def _salvaged(task: asyncio.Future[StepResult]) -> StepResult:
+    returned = task.done() and not task.cancelled() and not task.exception()
+    result = _result_of(task) if returned else StepResult()
+    return evolve(result, cut_short=True, error=None, overflowed=False)
+
+
+def _result_of(task: asyncio.Future[StepResult]) -> StepResult:
+    try:
+        return _storable(task.result())
+    except (SessionForgotten, ConfigError):
+        raise
+    except AddendaError as error:
+        return StepResult(error=str(error))
+    except Exception as error:
+        return StepResult(error=f"the agent raised {type(error).__name__}: {error}")
+
+
+def _storable(result: object) -> StepResult:
+    """Anything else would be written, and then keep the run from being resumed."""
+    if not isinstance(result, StepResult):
+        raise AddendaError(f"the agent's step gave {result!r:.60}, not a StepResult")
+    try:
+        return structured(asdict(result), StepResult, "StepResult")
+    except ValueError as error:
+        raise AddendaError(f"the agent's step gave a wrong result: {error}") from None
+
+
+# The supervisor's loop. It knows an agent only by the protocol.
 
 MAX_SAME_REPLY = 5
 
@@ -64,13 +219,13 @@ class Supervisor:
         if last.id and isinstance(agent, Resumable):
             await agent.resume(last.id, last.usage)
             # Said again, since the goal may be new, or the seed may never have arrived.
-            await agent.inject(_prompts.brief(state) if last.steps else _prompts.seed(state))
+            await agent.inject(brief(state) if last.steps else seed(state))
             if state.opened.message and last.steps:
-                await agent.inject(_prompts.from_user(state.opened.message))
+                await agent.inject(from_user(state.opened.message))
         elif last.steps:
             await self._restart("retry", "the agent keeps no session to resume")
         else:
-            await agent.reset(_prompts.seed(state))
+            await agent.reset(seed(state))
 
     async def _take(self, purpose: Literal["work", "gist"], prompt: str) -> StepResult:
         result = await self._stepper.take(purpose, prompt)
@@ -106,7 +261,7 @@ class Supervisor:
     async def _gist(self) -> str:
         """Blank if the agent cannot write one. The seed then rests on its recorded replies."""
         with ignoring(SessionForgotten):
-            result = await self._take("gist", _prompts.ask_for_gist(self._state))
+            result = await self._take("gist", ask_for_gist(self._state))
             if result.error and not result.overflowed:
                 raise AddendaError(result.error)  # its session is kept, for when that is mended
             if not result.error and not result.cut_short:
@@ -115,16 +270,16 @@ class Supervisor:
 
     async def _work(self) -> StepResult:
         try:
-            return await self._take("work", _prompts.WORK)
+            return await self._take("work", WORK)
         except SessionForgotten as error:
             await self._restart("retry", str(error))
-            return await self._take("work", _prompts.WORK)
+            return await self._take("work", WORK)
 
     async def _restart(
         self, action: Literal["compact", "hand off", "retry"], reason: str, gist: str = ""
     ) -> None:
         self._log.record(Restarted(action, reason, gist))
-        await self._agent.reset(_prompts.seed(self._state))
+        await self._agent.reset(seed(self._state))
 
     def _judge(self, result: StepResult) -> Stop | None:
         self._overflows = self._overflows + 1 if result.overflowed else 0

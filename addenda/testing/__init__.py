@@ -29,7 +29,7 @@ def assert_prefix_stable(requests: "Iterable[Mapping[str, Any] | str | bytes | P
 
 def _body(request: Any) -> Any:
     from addenda.models import Prompt, Route
-    from addenda.models._api import encode_request
+    from addenda.models._registry import encode_request
 
     if isinstance(request, Prompt):
         request = encode_request(Route("script", "script", wire="chat/1"), request)

@@ -6,8 +6,11 @@ from typing import Any
 from attrs import evolve
 from syrupy.extensions.single_file import SingleFileSnapshotExtension, WriteMode
 
-from addenda.context._api import Prompt, to_plain
-from addenda.renderers._api import body_of, dialect_of, laid_out, literal, render_prompt
+from addenda.context._data._plain import to_plain
+from addenda.context._messages import Prompt
+from addenda.renderers._dialects._dialects import body_of, dialect_of
+from addenda.renderers._for_people import render_prompt
+from addenda.renderers._literals import laid_out, literal
 
 
 class PromptExtension(SingleFileSnapshotExtension):

@@ -1,4 +1,4 @@
-"""The op table. Its order is that of the names, never that in which ops were found."""
+"""The table of tools, and how it is listed for a model or handed to a sandbox."""
 
 import asyncio
 import difflib
@@ -6,17 +6,22 @@ import functools
 import inspect
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from typing import Any
 
 from attrs import frozen
 
 from addenda._util.aio import awaited, background_loop, in_thread
-from addenda.context._api import to_plain
+from addenda._util.wording import clipped
+from addenda.context._data._plain import to_plain
+from addenda.context._messages import sendable
 from addenda.errors import ConfigError
-from addenda.renderers._api import DEFAULT_CHARS, cut_text, render_value
-from addenda.tools._names import python_name
-from addenda.tools._op import MARK, Op
+from addenda.renderers._dialects._statements import fenced
+from addenda.renderers._values import DEFAULT_CHARS, cut_text, render_value
+from addenda.tools._op import MARK, Op, is_marked, records_of, render_def
+from addenda.tools._types import name_of, python_name, render_signature
+
+# The op table. Its order is that of the names, never that in which ops were found.
 
 _EVIDENT = {"type", "minimum", "maximum"}  # a signature already says as much
 
@@ -189,3 +194,118 @@ def _is_marked(owner: object, name: str) -> bool:
     found = (inspect.getattr_static(o, name, None) for o in (owner, *type(owner).__mro__))
     members = (m.__func__ if isinstance(m, staticmethod | classmethod) else m for m in found)
     return any(inspect.getattr_static(member, MARK, None) is not None for member in members)
+
+
+# How the tools are told to the model: within a fixed budget, however many there are.
+
+BUDGET_CHARS = 7000  # about 2,000 tokens
+_MOST_ANNOUNCED, _ANNOUNCED_CHARS = 30, 250
+_RESTATED_CHARS = 3000
+
+
+def render_tools(table: OpTable, first: Container[str]) -> str:
+    """Whole stubs if they fit; else brief ones, as many as fit. Those in `first` stay whole."""
+    ops = sorted(table, key=lambda op: op.python_name not in first)
+    lines = dict.fromkeys(line for op in ops for line in (*records_of(op), render_def(op)))
+    text, more = "\n".join(lines), ""
+    if len(text) >= BUDGET_CHARS:
+        stubs, room = [], BUDGET_CHARS
+        for op in ops:
+            if len(stub := render_def(op, brief=op.python_name not in first)) < room:
+                stubs.append(stub)
+                room -= len(stub) + 1
+        text = "\n".join(stubs)
+        more = f"\n{len(ops) - len(stubs)} more tools exist; use apropos() and doc()."
+    return f"# Tools\n{fenced(text)}{more}" if text else ""
+
+
+def signatures(table: OpTable) -> dict[str, str]:
+    return {op.python_name: " | ".join(op.signatures)[:300] for op in table}
+
+
+def announcements(table: OpTable, frozen: Mapping[str, str], listing: str) -> dict[str, str | None]:
+    """`session["tools"]`: how the tools differ from those that the prompt was frozen with.
+
+    `frozen` has their signatures, and `listing` is the text in which the prompt shows them.
+    """
+    now, changed = signatures(table), dict[str, str | None]()
+    for name, signature in now.items():
+        if _is_misdescribed(table[name], listing):
+            changed[name] = cut_text(table[name].stub(), _RESTATED_CHARS)
+        elif frozen.get(name) != signature:
+            changed[name] = _announced(signature, table[name])
+    changed |= dict.fromkeys(name for name in frozen if name not in now)
+    if (more := len(changed) - _MOST_ANNOUNCED) > 0:
+        changed = dict(list(changed.items())[:_MOST_ANNOUNCED]) | {
+            "...": f"{more} more; see apropos()"
+        }
+    return changed
+
+
+def _is_misdescribed(op: Op, listing: str) -> bool:
+    """Whether `listing` has this very signature, with a docstring or a record that is outdated."""
+
+    def has(text: str) -> bool:
+        return f"\n{sendable(text)}\n" in listing
+
+    if f"\ndef {op.signatures[-1]}:" not in listing:
+        return False
+    if not has(render_def(op)) and not has(render_def(op, brief=True)):
+        return True
+    # A listing that had no room shows no record at all, and then none can be outdated.
+    shown = (line for line in records_of(op) if _defines(listing, line))
+    return not all(map(has, shown))
+
+
+def _defines(listing: str, record: str) -> bool:
+    """Whether `listing` has a record of the same name."""
+    return f"\n{record.partition(' = ')[0]} = " in listing
+
+
+def _announced(signature: str, op: Op) -> str:
+    hint = "doc() gives the types' fields." if records_of(op) else ""
+    about = clipped(" ".join(op.doc.split("\n\n")[0].split()), _ANNOUNCED_CHARS)
+    return f"{signature}: {about} {hint}".rstrip().removesuffix(":")
+
+
+# Tools for a sandbox that has no agent, and so nobody to ask and no journal.
+
+Function = Callable[..., Any]
+
+
+def callables_and_docs(
+    tools: Iterable[Function] | Mapping[str, Function],
+) -> tuple[dict[str, Function], dict[str, str]]:
+    """What a cell calls for each tool, and what `help` shows of it, by its name in Python.
+
+    A function that is marked with `@tool` becomes an op, so its name, ceilings and types are kept
+    to. Any other is called as it is.
+    """
+    if not isinstance(tools, Iterable):
+        raise ConfigError("tools must be a list of functions")
+    callables: dict[str, Function] = {}
+    docs: dict[str, str] = {}
+    named = tools.items() if isinstance(tools, Mapping) else ((None, each) for each in tools)
+    call: Function
+    for given_name, function in named:
+        if is_marked(function):
+            op = Op.of(function, name=given_name) if given_name else Op.of(function)
+            name, call, doc = op.python_name, functools.partial(_checked_call, op), op.stub()
+        else:
+            name, call = python_name(given_name or name_of(function)), function
+            doc = f"{name}{_signature_of(function)}\n{inspect.getdoc(function) or ''}"
+        if name in callables:
+            raise ConfigError(f"two tools are both named {name}")
+        callables[name], docs[name] = call, doc
+    return callables, docs
+
+
+def _checked_call(op: Op, /, *args: Any, **kwargs: Any) -> Any:
+    return op.bind(args, kwargs)()
+
+
+def _signature_of(function: Function) -> str:
+    try:
+        return render_signature(inspect.signature(function))
+    except (TypeError, ValueError):
+        return "(...)"

@@ -1,17 +1,211 @@
-"""Annotations at work: checking plain data against one, and stating one as a JSON schema."""
+"""The types in a tool's signature: how they are written for a model, and checked at a call."""
 
+import dataclasses
+import enum
 import functools
 import inspect
+import itertools
+import json
+import keyword
 import operator
 import os
+import pathlib
+import re
 import types
 import typing
+import unicodedata
+import uuid
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import MISSING
 from typing import TYPE_CHECKING, Annotated, Any
 
+import attrs
+
+from addenda._util.aio import do_nothing
 from addenda._util.log import ignoring
-from addenda.context._api import bulk_kind, to_plain
+from addenda._util.wording import clipped
+from addenda.context._data._plain import Data, bulk_kind, to_plain
 from addenda.errors import ConfigError, StateError
-from addenda.tools._records import fields_of, hints_of
+
+# A tool's name in Python, and how it is written for a model.
+
+_TAKEN = ("session", "tools", "recall")
+_BOUNDS = {
+    "gt": "> {}",
+    "ge": ">= {}",
+    "lt": "< {}",
+    "le": "<= {}",
+    "multiple_of": "a multiple of {}",
+    "min_length": "length >= {}",
+    "max_length": "length <= {}",
+    "pattern": "matches {}",
+}
+_NOTE_CHARS = 300
+
+
+def python_name(name: str) -> str:
+    """`shell/run` is `shell_run`, `find-terms` is `find_terms`, and `ask?` is `ask`."""
+    text = re.sub(r"\W+", "_", unicodedata.normalize("NFKC", name).rstrip("?!"))
+    text = f"_{text}" if text[:1].isdigit() else text
+    text = f"{text}_" if keyword.iskeyword(text) else text
+    if not text.isidentifier() or not text.strip("_") or text.startswith("__") or text in _TAKEN:
+        raise ConfigError(f"{name!r} cannot be the name of a tool")
+    return text
+
+
+def name_of(function: Callable[..., Any]) -> str:
+    name = getattr(function, "__name__", None)
+    if not callable(function) or not isinstance(name, str) or name == "<lambda>":
+        raise ConfigError(f"a tool must be a function with a name, which {function!r} is not")
+    return name
+
+
+def render_signature(signature: inspect.Signature) -> str:
+    """As in a `def`, without quotes around postponed annotations or anything that varies by run."""
+    parameters = [
+        p.replace(annotation=_annotation(p.annotation), default=_default(p.default))
+        for p in signature.parameters.values()
+    ]
+    returned = _annotation(signature.return_annotation)
+    return str(
+        inspect.Signature(parameters, return_annotation=returned, __validate_parameters__=False)
+    )
+
+
+class _Text(str):
+    __repr__ = str.__str__
+
+
+def _annotation(annotation: object) -> object:
+    if annotation is inspect.Parameter.empty:
+        return annotation
+    if typing.get_origin(annotation) is typing.Annotated:
+        kind, *metadata = typing.get_args(annotation)
+        note = clipped("; ".join(dict.fromkeys(_notes(metadata))), _NOTE_CHARS)
+        return _Text(f"Annotated[{_annotation(kind)}, {note!r}]") if note else _annotation(kind)
+    if annotation == dict[str, Any]:
+        return _Text("dict")  # it says no more
+    text = _without_modules(annotation)
+    for inner in _annotated_in(annotation):
+        text = text.replace(_without_modules(inner), str(_annotation(inner)))
+    return _Text(text)
+
+
+def _without_modules(annotation: object) -> str:
+    text = annotation if isinstance(annotation, str) else inspect.formatannotation(annotation)
+    return re.sub(r"""('[^']*'|"[^"]*")|(?:[A-Za-z_]\w*\.|<locals>\.)+(?=[\w<])""", r"\1", text)
+
+
+def _annotated_in(annotation: object) -> Iterator[object]:
+    for inner in typing.get_args(annotation):
+        yield from [inner] if typing.get_origin(inner) is typing.Annotated else _annotated_in(inner)
+
+
+def _notes(metadata: Iterable[object]) -> Iterator[str]:
+    """What a type's metadata says of a value: pydantic's `Field`, its constraints, or a text."""
+    for item in metadata:
+        if isinstance(text := getattr(item, "description", item), str):
+            yield " ".join(text.split())
+        for name, form in _BOUNDS.items():
+            if (bound := getattr(item, name, None)) is not None:
+                yield form.format(getattr(bound, "pattern", bound))
+        if isinstance(inner := getattr(item, "metadata", None), list):
+            yield from _notes(inner)
+
+
+def _default(value: object) -> object:
+    """Only short, simple defaults are shown: others may hold an address, or a secret."""
+    simple = (
+        value is None or type(value) in (bool, int, float, str) or value is inspect.Parameter.empty
+    )
+    return value if simple and (type(value) is not str or len(value) <= 16) else _Text("...")
+
+
+# What the names in a signature stand for. To a cell, a record is a dict and an enum its value.
+
+_MOST_DEFINED = 20
+_LINE_CHARS = 2000
+
+
+@attrs.frozen
+class Field:
+    """One field of a record, whichever library defined the record."""
+
+    name: str
+    hint: Any
+    needed: bool
+    keyword: str | None  # by which the record's constructor takes it
+
+
+def definitions(annotations: Iterable[Any]) -> list[str]:
+    """A line for each record and enum in these, at any depth."""
+    lines: dict[type, str] = {}
+    pending = list(annotations)
+    while pending and len(lines) < _MOST_DEFINED:
+        annotation = pending.pop(0)
+        kind = typing.get_origin(annotation) or annotation
+        pending += typing.get_args(annotation)
+        if not isinstance(kind, type) or kind in lines:
+            continue
+        if issubclass(kind, enum.Enum):
+            values = ", ".join(repr(member.value) for member in kind)
+            lines[kind] = f"{kind.__name__} = Literal[{values}]"
+        elif issubclass(kind, uuid.UUID | pathlib.PurePath):
+            lines[kind] = f"{kind.__name__} = str"
+        elif fields := fields_of(kind):
+            pending += (field.hint for field in fields)
+            lines[kind] = f"{kind.__name__} = TypedDict[{{{', '.join(_entries(kind, fields))}}}]"
+    return [clipped(line, _LINE_CHARS) for line in lines.values()]
+
+
+def fields_of(kind: Any) -> list[Field]:
+    """Those of a dataclass, an attrs class, a pydantic model, a named tuple or a TypedDict."""
+    found: list[tuple[str, bool, str | None]]
+    if dataclasses.is_dataclass(kind):
+        found = [
+            (f.name, f.default is f.default_factory is MISSING, f.name if f.init else None)
+            for f in dataclasses.fields(kind)
+        ]
+    elif attrs.has(kind):
+        found = [
+            (f.name, f.default is attrs.NOTHING, f.alias if f.init else None)
+            for f in attrs.fields(kind)
+        ]
+    elif hasattr(kind, "__pydantic_fields__"):
+        found = [(name, f.is_required(), name) for name, f in kind.__pydantic_fields__.items()]
+    elif hasattr(kind, "_field_defaults"):
+        found = [(name, name not in kind._field_defaults, name) for name in kind._fields]
+    elif hasattr(kind, "__required_keys__"):
+        found = [(name, name in kind.__required_keys__, name) for name in kind.__annotations__]
+    else:
+        return []
+    hints = hints_of(kind)
+    return [Field(name, hints.get(name, Any), needed, keyword) for name, needed, keyword in found]
+
+
+def hints_of(kind: type) -> dict[str, Any]:
+    with ignoring(Exception):  # a name that is only imported for type checkers
+        return typing.get_type_hints(kind)
+    bases = reversed(kind.__mro__)
+    return {name: hint for base in bases for name, hint in inspect.get_annotations(base).items()}
+
+
+def _entries(kind: Any, fields: list[Field]) -> Iterator[str]:
+    """Each field as a model reads it, with its description and its bounds."""
+    noted = {}
+    with ignoring(Exception):  # as in `hints_of`
+        noted = typing.get_type_hints(kind, include_extras=True)
+    for field in fields:
+        hint = noted.get(field.name, field.hint)
+        while typing.get_origin(hint) in (typing.Required, typing.NotRequired):
+            (hint,) = typing.get_args(hint)
+        if info := getattr(kind, "__pydantic_fields__", {}).get(field.name):
+            hint = typing.Annotated[field.hint, info]
+        text = render_signature(inspect.Signature(return_annotation=hint)).removeprefix("() -> ")
+        yield f"{field.name!r}: {text if field.needed else f'NotRequired[{text}]'}"
+
+
+# Annotations at work: checking plain data against one, and stating one as a JSON schema.
 
 if TYPE_CHECKING:
     from pydantic import TypeAdapter
@@ -144,3 +338,68 @@ def _of_kind(kind: tuple[str, str], value: Any) -> Any:
     if bulk_kind(type(value)) != kind:
         raise ValueError(f"it must be a {' '.join(kind)}, not {type(value).__name__}")
     return value
+
+
+# Checking a value against a JSON Schema that a cell gave.
+
+_MOST_CHARS = 20_000
+_MOST_REFERENCES = 100_000  # that are followed for one value, since a few can stand for billions
+
+
+class JsonSchema:
+    """It can stand where a `Checker` does. The model wrote it, and it is checked on the host.
+
+    So nothing is fetched for a `$ref`, and `pattern` is not checked: a regex can take for ever.
+    """
+
+    takes_text = False
+
+    def __init__(self, schema: Data) -> None:
+        import jsonschema
+
+        self._schema = to_plain(schema, "schema")
+        if len(text := json.dumps(self._schema)) > _MOST_CHARS or '"patternProperties"' in text:
+            raise ValueError(
+                f"a schema has up to {_MOST_CHARS:,} characters, and no patternProperties"
+            )
+        try:
+            jsonschema.Draft202012Validator.check_schema(self._schema, format_checker=None)
+        except jsonschema.SchemaError as error:
+            raise ValueError(f"schema is not a JSON Schema: {error.message:.300}") from None
+
+    def schema(self) -> Data:
+        return dict(self._schema)
+
+    def check(self, value: Any, name: str) -> Any:
+        """`value` as plain data, or a `TypeError`."""
+        import jsonschema
+        import referencing
+
+        standard, followed = jsonschema.Draft202012Validator, itertools.count()
+
+        def follow(*arguments: Any) -> Iterator[Any]:
+            if next(followed) > _MOST_REFERENCES:
+                raise RecursionError
+            yield from standard.VALIDATORS["$ref"](*arguments)
+
+        keywords = {"$ref": follow, "$dynamicRef": do_nothing, "pattern": do_nothing}
+        schema = _without_dialects(self._schema)
+        validator = jsonschema.validators.extend(standard, keywords)
+        plain = to_plain(value, name)
+        try:
+            error = next(
+                validator(schema, registry=referencing.Registry()).iter_errors(plain), None
+            )
+        except (RecursionError, referencing.exceptions.Unresolvable):
+            raise TypeError("the schema has a $ref that cannot be followed") from None
+        if error:
+            path = "".join(f"[{key!r}]" for key in error.absolute_path)
+            raise TypeError(f"{name}{path}: {error.message:.300}")
+        return plain
+
+
+def _without_dialects(node: Any) -> Any:
+    """A `$schema` would bring the library's own validator back, with all of its keywords."""
+    if isinstance(node, dict):
+        return {key: _without_dialects(item) for key, item in node.items() if key != "$schema"}
+    return [*map(_without_dialects, node)] if isinstance(node, list) else node

@@ -11,7 +11,7 @@ from attrs import frozen
 from addenda import Agent
 from addenda.context._messages import NO_USAGE, Usage
 from addenda.sandbox._options import new_repl
-from addenda.sandbox._workspace._shell import run_command
+from addenda.workspace._tools import run_command
 from benchmarks.tasks.scenario import Question, Scenario
 
 MAX_STEPS = 6  # of a turn

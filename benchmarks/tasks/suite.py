@@ -8,7 +8,7 @@ from attrs import evolve, frozen
 
 from addenda.context._messages import NO_USAGE
 from addenda.lab import Task, TaskResult
-from addenda.lab._batch._attempt import new_workspace
+from addenda.lab._batch._run import new_workspace
 from benchmarks.tasks import live_state, programs, tables, tool_chains
 from benchmarks.tasks.contenders import CONTENDERS, Answer, Server, run_confined
 from benchmarks.tasks.public_tables import read_public_tasks

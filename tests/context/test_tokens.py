@@ -3,14 +3,13 @@ import threading
 import pytest
 import tiktoken
 
-from addenda.context._changes import Assign
 from addenda.context._events import MessageAdded, ReplyReceived
 from addenda.context._messages import Message, Place, Reply, Usage
-from addenda.context._meter import Meter
-from addenda.context._vocabulary import Vocabulary
+from addenda.context._state import Assign
+from addenda.context._window import Meter, Vocabulary
 from addenda.renderers import render_delta
+from addenda.renderers._dialects._statements import render_section
 from addenda.renderers._instructions import render_system
-from addenda.renderers._sections import render_section
 
 
 @pytest.fixture

@@ -13,10 +13,8 @@ from pathlib import Path
 import pytest
 
 from addenda.frontends._paperclip import _task_api
-from addenda.frontends._paperclip._flags import model_spec, parse
-from addenda.frontends._paperclip._stale import disguise_json
-from addenda.frontends._paperclip._stream import EventStream
-from addenda.frontends._paperclip._tool_list import allow_only
+from addenda.frontends._paperclip._flags import allow_only, model_spec, parse
+from addenda.frontends._paperclip._stream import EventStream, disguise_json
 from addenda.loop import Decision
 from tests.servers import Response, calls, chunk, failure, says
 from tests.support import DONE, addenda, eventually, results

@@ -14,10 +14,8 @@ import pytest
 from addenda import Agent
 from addenda.errors import AddendaError, ConfigError
 from addenda.frontends._cli import make_app
-from addenda.lab._batch._attempt import attempt
-from addenda.lab._batch._results import ResultsFile, TaskResult
-from addenda.lab._batch._run import run_batch
-from addenda.lab._batch._tasks import Task, read_tasks
+from addenda.lab._batch._run import attempt, run_batch
+from addenda.lab._batch._tasks import ResultsFile, Task, TaskResult, read_tasks
 from addenda.lab._pool import run_all
 from addenda.models import ScriptedModel
 from tests.servers import calls, failure, says

@@ -12,13 +12,10 @@ from addenda import Agent, events, lab
 from addenda.context._messages import Place
 from addenda.errors import ConfigError
 from addenda.lab import Rules, compare, measure, probe, tune, with_strategy
-from addenda.lab._cache._findings import answers, findings
 from addenda.lab._cache._page import as_page
-from addenda.lab._cache._recording import recorded, with_state
-from addenda.lab._cache._report import tables
-from addenda.lab._cache._simulator import Traffic, Use
-from addenda.lab._cache._switches import prompts_of
-from addenda.lab._cache._tokens import Piece, common_length
+from addenda.lab._cache._recording import prompts_of, recorded, with_state
+from addenda.lab._cache._report import answers, findings, tables
+from addenda.lab._cache._simulator import Piece, Traffic, Use, common_length
 from addenda.loop import Decision
 from addenda.models import (
     Call,
@@ -30,9 +27,8 @@ from addenda.models import (
     ScriptedModel,
     System,
 )
-from addenda.models._api import CACHES, lifetime_name, lifetimes
 from addenda.models._presets import PRESETS
-from addenda.models._prices import listed_prices
+from addenda.models._prices import CACHES, lifetime_name, lifetimes, listed_prices
 from tests.servers import failure, says
 from tests.support import DONE, in_process, run_prompt
 

@@ -16,7 +16,7 @@ from addenda.lab._cache import compare
 from addenda.lab._cache._page import as_page
 from addenda.lab._inspector import inspector_page
 from addenda.models import Call, Reply, Usage
-from addenda.models._api import rules_named
+from addenda.models._prices import rules_named
 from addenda.renderers._literals import literal
 from tests.lab.test_bills import EXPIRY, MISS, as_text, pi
 from tests.pictures import picture, showing

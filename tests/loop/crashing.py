@@ -13,9 +13,10 @@ from pathlib import Path
 
 from addenda import Agent, Defer, events, lab, tool
 from addenda.errors import AddendaError
-from addenda.journal._api import SessionFolder, standing
+from addenda.journal._folder import SessionFolder
+from addenda.journal._snapshots import standing
 from addenda.models import ScriptedModel
-from addenda.renderers._notices import CHILDS_TASK
+from addenda.renderers._instructions import CHILDS_TASK
 from tests.support import DONE, asks_for_gist
 
 # What a cell does besides counting. One of them leaves its turn waiting.

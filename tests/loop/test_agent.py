@@ -17,7 +17,7 @@ from addenda.errors import (
     StateError,
 )
 from addenda.models import ScriptedModel
-from addenda.renderers._notices import INTERRUPTED, NEVER_STARTED, NOT_RUN
+from addenda.renderers._instructions import INTERRUPTED, NEVER_STARTED, NOT_RUN
 from tests.loop.trees import recorded
 from tests.support import DONE, eventually, results, run_prompt, section
 

@@ -4,12 +4,12 @@ import json
 import pytest
 
 from addenda import events, lab
-from addenda.context._vocabulary import estimate_tokens
+from addenda.context._window import estimate_tokens
 from addenda.errors import ConfigError, ModelError
 from addenda.loop import Decision
 from addenda.models import Call, Opaque, Reply, ScriptedModel
 from addenda.renderers import render_prompt
-from addenda.renderers._notices import GIST_FOLLOWS
+from addenda.renderers._instructions import GIST_FOLLOWS
 from tests.support import DONE, addenda, asks_for_gist, body, results, run_prompt
 
 GIST = {"text": "I was counting."}

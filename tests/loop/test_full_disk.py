@@ -7,7 +7,7 @@ import pytest
 
 from addenda import lab
 from addenda.errors import JournalError
-from addenda.journal._file import AppendOnlyFile
+from addenda.journal._lines import AppendOnlyFile
 from addenda.loop import Decision, default_policy
 from addenda.models import ScriptedModel
 from addenda.sandbox._repl import Repl

@@ -7,10 +7,9 @@ import pytest
 from addenda import events, lab
 from addenda.errors import ModelError
 from addenda.models import Call, Reply
-from addenda.renderers._call_code import code_in
-from addenda.renderers._fences import without_thought
-from addenda.renderers._notices import NOTHING_RAN
-from addenda.renderers._replies import Accepted, Expecting, Rejected, read_reply
+from addenda.renderers._instructions import NOTHING_RAN
+from addenda.renderers._replies._code import code_in, without_thought
+from addenda.renderers._replies._reading import Accepted, Expecting, Rejected, read_reply
 from tests.models.helpers import stored
 from tests.servers import END, Response, calls, chunk, failure, says
 from tests.support import DONE, results

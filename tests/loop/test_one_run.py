@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 from addenda import events, lab
-from addenda.context._api import estimate_tokens
+from addenda.context._window import estimate_tokens
 from addenda.errors import ConfigError, StateError
 from addenda.tools import Op
 from tests.support import DONE, body, results, run_prompt, section

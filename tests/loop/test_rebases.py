@@ -8,7 +8,7 @@ from attrs import evolve
 
 from addenda import events, lab
 from addenda.models import Reply, Route, ScriptedModel, Usage
-from addenda.models._api import CACHES
+from addenda.models._prices import CACHES
 from tests.models.formats import Messages, Responses
 from tests.models.helpers import stored
 from tests.models.strict import Say
@@ -163,7 +163,7 @@ def test_a_renewal_is_counted_and_keeps_to_the_cost_limit(make_agent, options, r
 
 def test_renewals_end_once_a_write_would_have_been_cheaper(make_agent, monkeypatch):
     rules = evolve(CACHES["anthropic"], ttl=1, read=0.5)
-    monkeypatch.setattr("addenda.loop._routing.rules_for", lambda *_: rules)
+    monkeypatch.setattr("addenda.loop._requests.rules_for", lambda *_: rules)
     model = ShortLived([{"code": "wait()"}, DONE])
     assert run_until_renewed(make_agent, model, 1, keep_warm=True).answer == "done"
     assert model.renewals == 1
@@ -172,7 +172,7 @@ def test_renewals_end_once_a_write_would_have_been_cheaper(make_agent, monkeypat
 @pytest.mark.parametrize("wire", [Messages, Responses])
 def test_a_renewal_hits_a_strict_servers_cache(on_messages, closing, monkeypatch, workspace, wire):
     rules = evolve(CACHES["anthropic"], ttl=2)
-    monkeypatch.setattr("addenda.loop._routing.rules_for", lambda *_: rules)
+    monkeypatch.setattr("addenda.loop._requests.rules_for", lambda *_: rules)
     server = closing(wire())
 
     def approve(_):

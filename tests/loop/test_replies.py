@@ -2,7 +2,7 @@ import pytest
 
 from addenda import events, lab
 from addenda.models import Call, Reply
-from addenda.renderers._fences import BrokenFence, first_fence
+from addenda.renderers._replies._code import BrokenFence, first_fence
 from tests.support import DONE, results
 
 README = 'doc = """usage\n```sh\nmake\n```\n</code>"""\nprint(doc)'

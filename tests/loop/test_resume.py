@@ -9,7 +9,7 @@ import pytest
 
 from addenda import events, lab
 from addenda.errors import JournalError, SessionBusyError
-from addenda.renderers._notices import INTERRUPTED, NEVER_STARTED, RESUMED
+from addenda.renderers._instructions import INTERRUPTED, NEVER_STARTED, RESUMED
 from tests.loop.crashing import survive
 from tests.servers import calls, says
 from tests.support import DONE, addenda, body, eventually, in_process, results

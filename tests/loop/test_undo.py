@@ -189,7 +189,7 @@ CRASH = """
 import os, sys
 from addenda import Agent
 from addenda.models import ScriptedModel
-from addenda.sandbox._workspace._files import FileTools
+from addenda.workspace._tools import FileTools
 
 def half(self, steps, carry_out=FileTools.carry_out):
     carry_out(self, steps[: int(len(steps) * float(sys.argv[2]))])
@@ -308,7 +308,7 @@ def test_contents_that_the_store_has_lost_are_read_again(scripted, workspace, ho
 
 
 def test_a_workspace_past_the_limit_is_not_recorded_and_says_so(scripted, workspace, monkeypatch):
-    monkeypatch.setattr("addenda.sandbox._workspace._scanning.MOST_PATHS", 5)
+    monkeypatch.setattr("addenda.workspace._scanning.MOST_PATHS", 5)
     fill(workspace, dict.fromkeys("abcdefgh", ""))
     agent, _ = scripted("write('a', '1')", DONE)
     assert agent.run("go").files == ()

@@ -18,7 +18,7 @@ def rehome(monkeypatch):
 
 @pytest.fixture(autouse=True)
 def no_backoff(monkeypatch):
-    monkeypatch.setattr("addenda.models._asking._FIRST_WAIT", 0)
+    monkeypatch.setattr("addenda.models._protocol._FIRST_WAIT", 0)
 
 
 @pytest.fixture

@@ -6,8 +6,8 @@ import pytest
 
 from addenda import events
 from addenda.models import ModelSettings
-from addenda.models._catalog import catalog
 from addenda.models._presets import PRESETS
+from addenda.models._wires._catalog import catalog
 from tests.models.helpers import model_at, stored
 from tests.models.providers import PROVIDERS, LiteLlm, Mistral
 from tests.models.strict import Say

@@ -11,7 +11,7 @@ from addenda._util import network
 from addenda.errors import ConfigError, ModelError
 from addenda.models import ModelSettings, create_model
 from addenda.models._presets import PRESETS
-from addenda.models._servers import endpoint_of
+from addenda.models._wires._access import endpoint_of
 from tests.models.helpers import ask, parts_of
 from tests.servers import END, Response, Server, calls, chunk, failure, says
 from tests.support import addenda

@@ -16,7 +16,7 @@ import pytest
 
 from addenda.errors import ConfigError, ModelError
 from addenda.models import create_model
-from addenda.models._local import _room
+from addenda.models._local import _weights
 from addenda.models._local._weights import DEFAULT_SOURCES, Fetcher, Source, Stopped
 from tests.support import in_process
 
@@ -175,7 +175,7 @@ def test_too_little_disk_is_said_before_the_download(hub, monkeypatch):
 
 def test_too_little_memory_is_said_before_the_download(hub, monkeypatch, tmp_path):
     (limit := tmp_path / "memory.max").write_text("1000000\n")
-    monkeypatch.setattr(_room, "_CONTAINER_LIMITS", [limit])
+    monkeypatch.setattr(_weights, "_CONTAINER_LIMITS", [limit])
     with pytest.raises(ModelError, match=r"2.2 MB of memory.*a smaller model"):
         fetch(TINY)
     assert hub.starts == []

@@ -17,8 +17,8 @@ def event(content):
 
 @pytest.fixture
 def small_limits(monkeypatch):
-    monkeypatch.setattr("addenda.models._wires._bodies.MAX_EVENT_BYTES", 1 << 18)
-    monkeypatch.setattr("addenda.models._wires._bodies.MAX_STREAM_BYTES", 1 << 20)
+    monkeypatch.setattr("addenda.models._wires._http.MAX_EVENT_BYTES", 1 << 18)
+    monkeypatch.setattr("addenda.models._wires._http.MAX_STREAM_BYTES", 1 << 20)
 
 
 @pytest.mark.parametrize(

@@ -7,9 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from addenda import renderers
-from addenda.context._changes import Assign, applied
+from addenda.context._state import Assign, applied
+from addenda.renderers._dialects._statements import read_changes, read_literal
 from addenda.renderers._literals import literal, shorter_than
-from addenda.renderers._reading import read_changes, read_literal
 from tests.support import exact, states, texts, values
 
 render_delta = functools.partial(renderers.render_delta, dialect=1)

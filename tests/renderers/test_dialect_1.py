@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from addenda.context._messages import Message, Place
-from addenda.renderers._dialects import DIALECT_1
+from addenda.renderers._dialects._dialects import DIALECT_1
 from tests.support import exact
 
 CASES = json.loads(Path(__file__).with_name("dialect_1.json").read_text())

@@ -8,10 +8,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from addenda.context._api import Move, Place, applied
+from addenda.context._messages import Place
+from addenda.context._state import Move, applied
 from addenda.errors import ConfigError, StateError
 from addenda.renderers import render_boundary, render_delta
-from addenda.renderers._api import NEWEST_DIALECT, count_tokens, literal, read_changes
+from addenda.renderers._dialects._dialects import NEWEST_DIALECT
+from addenda.renderers._dialects._edits import count_tokens
+from addenda.renderers._dialects._statements import read_changes
+from addenda.renderers._literals import literal
 from benchmarks.queues import Queue
 from tests.renderers.test_delta import pairs
 from tests.support import exact, texts

@@ -15,8 +15,7 @@ from addenda.renderers import (
     render_projected_block,
     render_value,
 )
-from addenda.renderers._reading import read_block, read_changes
-from addenda.renderers._sections import split_section
+from addenda.renderers._dialects._statements import read_block, read_changes, split_section
 from tests.support import exact, values
 
 

@@ -6,7 +6,7 @@ import time
 import pytest
 
 from addenda.errors import ConfigError, SandboxError
-from addenda.sandbox import _channel, off_the_clock
+from addenda.sandbox import _protocol, off_the_clock
 from tests.support import exact
 
 
@@ -125,7 +125,7 @@ def test_a_tool_cannot_run_a_cell_in_its_own_sandbox(make_box):
 
 
 def test_calls_at_once_share_one_allowance_for_their_arguments(make_box, monkeypatch):
-    monkeypatch.setattr(_channel, "MAX_MESSAGE_BYTES", 25_000)
+    monkeypatch.setattr(_protocol, "MAX_MESSAGE_BYTES", 25_000)
     running, counts = [], []
 
     def hold(text):

@@ -14,7 +14,7 @@ import pyarrow as pa
 import pytest
 
 from addenda import tool
-from addenda.context._parcels import Parcel
+from addenda.context._data._parcels import Parcel
 from addenda.errors import ConfigError, StateError
 
 SMALL = {

@@ -13,11 +13,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from addenda.context._plain import to_plain
-from addenda.sandbox import _channel
-from addenda.sandbox._channel import Garbage, ReportReader, pack_report, receive_report
+from addenda.context._data._plain import to_plain
+from addenda.sandbox import _protocol
+from addenda.sandbox._host._worker import WorkerProcess
 from addenda.sandbox._options import new_repl
-from addenda.sandbox._process import WorkerProcess
+from addenda.sandbox._protocol import Garbage, ReportReader, pack_report, receive_report
 from addenda.sandbox._reports import read_digest, read_restored, read_save
 from tests.mutation import EFFORT
 from tests.support import alive, eventually, exact, seen_from_outside, states
@@ -92,7 +92,7 @@ def test_a_message_arrives_whole_in_pieces_of_any_size(state, size):
 @pytest.mark.parametrize("item", [0, [], {}, ',[{\\"'])
 def test_items_are_counted_before_they_are_built(monkeypatch, item):
     fits, too_many = (pack_report({"": [item] * count}) for count in (98, 101))
-    monkeypatch.setattr(_channel, "MAX_MESSAGE_ITEMS", 100)
+    monkeypatch.setattr(_protocol, "MAX_MESSAGE_ITEMS", 100)
     assert ReportReader().feed(fits) == {"": [item] * 98}
     with pytest.raises(Garbage):
         ReportReader().feed(too_many)

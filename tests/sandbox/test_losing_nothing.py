@@ -9,7 +9,7 @@ import tracemalloc
 import pytest
 
 from addenda.errors import SandboxError
-from addenda.sandbox import _watch
+from addenda.sandbox._host import _worker
 from addenda.sandbox._walls import _tree
 from tests.support import PID_NAMESPACE, alive, eventually, seen_from_outside
 
@@ -24,7 +24,7 @@ while True:
 
 @pytest.fixture(autouse=True)
 def short_grace(monkeypatch):
-    monkeypatch.setattr(_watch, "GRACE_SECONDS", 0.4)
+    monkeypatch.setattr(_worker, "GRACE_SECONDS", 0.4)
 
 
 @pytest.mark.parametrize(

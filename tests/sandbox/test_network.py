@@ -9,8 +9,8 @@ import threading
 import pytest
 
 from addenda.errors import ConfigError
-from addenda.sandbox._backends import KernelBackend
-from addenda.sandbox._hosts import Host, NotAllowed, addresses_of
+from addenda.sandbox._access._network import Host, NotAllowed, addresses_of
+from addenda.sandbox._host._backends import KernelBackend
 from tests.support import in_process
 
 GET = "import urllib.request; urllib.request.urlopen({!r}, timeout=20).read().decode()"

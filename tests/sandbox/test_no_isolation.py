@@ -7,7 +7,7 @@ import pytest
 from addenda import lab
 from addenda.errors import ConfigError
 from addenda.frontends._config.project import Project
-from addenda.sandbox import _backends
+from addenda.sandbox._host import _backends
 from tests.support import DONE, in_process, results
 
 

@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from addenda import lab
-from addenda.loop._api import offer_grants
+from addenda.loop._agent import offer_grants
 from tests.support import DONE, eventually, is_running, results
 
 POOL = """

@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 
 from addenda._util.options import read_options
-from addenda.journal._api import SessionFolder
+from addenda.journal._folder import SessionFolder
 from addenda.sandbox._options import SandboxKeywords, make_backend, make_repl
 from tests.sandbox.test_fuzz import ROUNDS, damaged
 from tests.support import DONE, results

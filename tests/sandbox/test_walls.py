@@ -19,8 +19,8 @@ import platformdirs
 import pytest
 
 from addenda.errors import ConfigError, SandboxError
-from addenda.sandbox import _interpreter
-from addenda.sandbox._backends import KernelBackend
+from addenda.sandbox._access import _interpreter
+from addenda.sandbox._host._backends import KernelBackend
 from addenda.sandbox._options import new_repl
 from addenda.sandbox._walls import _landlock
 

@@ -14,11 +14,11 @@ from addenda.supervision import (
     Restarted,
     SessionForgotten,
     StepResult,
-    _registry,
+    _protocol,
     register_agent,
     supervise,
 )
-from addenda.supervision._markers import find_marker
+from addenda.supervision._protocol import find_marker
 from tests.support import alive, eventually
 
 DONE = "GOAL_STATUS: completed"
@@ -47,7 +47,7 @@ class Bare:
 
 @pytest.fixture
 def run(workspace, monkeypatch):
-    monkeypatch.setattr(_registry, "_KINDS", dict(_registry._KINDS))
+    monkeypatch.setattr(_protocol, "_KINDS", dict(_protocol._KINDS))
 
     def run(*replies, **keywords):
         run.agent, events = Bare(replies), []

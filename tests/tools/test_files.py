@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from addenda.models import ScriptedModel
-from addenda.sandbox._workspace._confined import _writing
-from addenda.sandbox._workspace._confined._scope import Scope
+from addenda.workspace._confined import _files
+from addenda.workspace._confined._files import Scope
 from tests.loop.trees import recorded
 from tests.support import DONE, results
 
@@ -129,7 +129,7 @@ def test_an_edit_leaves_all_other_bytes_alone(tmp_path, form, before, after, end
     (tmp_path / "f").write_bytes(head + f"OLD{end}TEXT".encode(encoding) + tail)
     scope = Scope(str(tmp_path), (), (str(tmp_path),), None, str(tmp_path))
     try:
-        _writing.edit(scope, "f", "OLD\nTEXT", "1\n2\n\\3", False)
+        _files.edit(scope, "f", "OLD\nTEXT", "1\n2\n\\3", False)
         middle = f"1{end}2{end}\\3"
     except ValueError:  # these few bytes were taken for another encoding
         assert stray or encoding == "cp1252"

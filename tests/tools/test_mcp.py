@@ -14,9 +14,9 @@ import pytest
 
 from addenda._util.aio import background_loop
 from addenda.errors import ConfigError
-from addenda.tools._mcp import McpServers
-from addenda.tools._mcp_config import parse_servers
-from addenda.tools._mcp_connection import McpError
+from addenda.tools._mcp._config import parse_servers
+from addenda.tools._mcp._connection import McpError
+from addenda.tools._mcp._servers import McpServers
 from addenda.tools._table import OpTable
 from tests.support import DONE, eventually, results
 

@@ -8,9 +8,9 @@ import subprocess
 
 import pytest
 
-from addenda.sandbox._workspace._confined import _searching
-from addenda.sandbox._workspace._confined._scope import Scope
-from addenda.sandbox._workspace._walking import walk
+from addenda.workspace._confined import _searching
+from addenda.workspace._confined._files import Scope
+from addenda.workspace._confined._walking import walk
 
 FILES = ["a.b", "ab", "b b", "#a", "!a", "[a]", "a/a", "a/b/a", "a/b/b.a", "b/a/b", "b/ab/a"]
 PIECES = [*"aabb**//?.", "**/", "/**", "[ab]", "[!a]", "[^b]", "[a-b]", r"\#", r"\[", r"\ ", " "]

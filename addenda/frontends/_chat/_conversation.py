@@ -1,16 +1,48 @@
-"""What a chat is talking to, and the commands that only a chat has."""
+"""What a chat is talking to, its own commands, and the chat without a screen."""
 
+import asyncio
 import os
 import re
+import sys
 from collections.abc import Callable
 
 from addenda import lab
+from addenda.context._data._images import Image
 from addenda.errors import AddendaError, ConfigError
 from addenda.events import Event, Place, TurnStarted, Undone
-from addenda.frontends._chat._attachments import images_named_in
-from addenda.journal._api import Listener
+from addenda.frontends._terminal.output import make_console, styled, write_out
+from addenda.frontends._terminal.piped import input_lines
+from addenda.frontends._terminal.progress import Progress
+from addenda.journal._log import Listener
 from addenda.loop import Agent, Turn
-from addenda.renderers._api import laid_out
+from addenda.loop._window._images import MOST_GIVEN, read_images
+from addenda.renderers._literals import laid_out
+
+# The images that a chat's message names by their paths, typed or dropped on the terminal.
+
+# A terminal quotes a dropped file's path, or puts a backslash before each space.
+_WORD = re.compile(r"""(?<!\w)(["'`])([^\n]{1,1000}?)\1|((?:\\.|[^\s\\"'`])+)""")
+_ENDINGS = (".png", ".jpg", ".jpeg", ".gif", ".webp", ".bmp", ".tif", ".tiff")
+
+
+def images_named_in(message: str, agent: Agent) -> list[Image]:
+    """One that cannot be read is only a warning, since the message may be about just that."""
+    images: list[Image] = []
+    for name in dict.fromkeys(map(_as_path, _WORD.finditer(message))):
+        path = os.path.join(agent.workspace or "", os.path.expanduser(name))
+        if name.lower().endswith(_ENDINGS) and os.path.isfile(path) and len(images) < MOST_GIVEN:
+            try:
+                images += read_images([path])
+            except ConfigError as error:
+                agent.warn(f"not attached: {error}")
+    return images
+
+
+def _as_path(word: re.Match[str]) -> str:
+    return word[2] or re.sub(r"\\(.)", r"\1", word[3].lstrip("(@").rstrip(".,;:!?)"))
+
+
+# What a chat is talking to, and the commands that only a chat has.
 
 
 class Conversation:
@@ -109,3 +141,40 @@ class Conversation:
     def quit(self, _: str) -> None:
         """Leave, as Ctrl-D does."""
         self.over = True
+
+
+# The chat without a screen: a message a line, answers on stdout and progress on stderr.
+
+
+def chat_plainly(conversation: Conversation) -> bool:
+    """Whether every line was answered."""
+    console, answered = make_console(stderr=True), True
+    for warning in conversation.agent.warnings:
+        console.print(styled(f"warning: {warning}", "yellow"))
+    with asyncio.Runner() as runner:
+        for line in filter(None, map(str.strip, input_lines())):
+            try:
+                runner.run(
+                    _take(conversation, line, Progress(console, conversation.agent.session_id))
+                )
+            except AddendaError as error:
+                answered = False
+                console.print(styled(f"addenda: {error}", "red"))
+            except KeyboardInterrupt:
+                if not sys.stdin.isatty():  # else it only stops the step
+                    raise
+            if conversation.over:
+                break
+    return answered
+
+
+async def _take(conversation: Conversation, line: str, progress: Progress) -> None:
+    if conversation.is_command(line):
+        said, error = await conversation.command(line, progress), None
+    else:
+        turn = await conversation.say(line, progress)
+        said, error = turn.answer, turn.error
+    if said:
+        write_out(said)
+    if error:
+        raise AddendaError(error)

@@ -10,16 +10,15 @@ from rich.text import Text
 from addenda import __version__
 from addenda.errors import AddendaError
 from addenda.events import Event, TurnEnded, TurnStarted
-from addenda.frontends._chat._completion import ChatCompleter
 from addenda.frontends._chat._conversation import Conversation
-from addenda.frontends._chat._screen import Parts, Screen
-from addenda.frontends._chat._status import status_line
-from addenda.frontends._chat._view import View
+from addenda.frontends._chat._screen import ChatCompleter, Parts, Screen
+from addenda.frontends._chat._view import View, status_line
 from addenda.frontends._terminal.approval import CHOICES, read_answer
 from addenda.frontends._terminal.output import as_diff, python, styled
-from addenda.journal._api import standing
+from addenda.journal._snapshots import standing
 from addenda.loop import Agent, PermissionRequest
-from addenda.loop._api import Approval, offer_grants
+from addenda.loop._agent import offer_grants
+from addenda.loop._calls._permissions import Approval
 
 _RECAPPED_TURNS = 2
 _COLOURED: dict[str, Callable[[str], Text]] = {"/session": python, "/diff": as_diff}

@@ -1,13 +1,15 @@
-"""The terminal: printed lines scroll away above a part that is redrawn, which ends in the input."""
+"""The chat's terminal: the lines that scroll away, and the input with its completion."""
 
+import inspect
 import io
 import itertools
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 from prompt_toolkit import ANSI, PromptSession
 from prompt_toolkit.buffer import Buffer
-from prompt_toolkit.completion import Completer
+from prompt_toolkit.completion import CompleteEvent, Completer, Completion, PathCompleter
+from prompt_toolkit.document import Document
 from prompt_toolkit.filters import Condition
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 from prompt_toolkit.patch_stdout import patch_stdout
@@ -16,7 +18,41 @@ from rich.segment import Segment
 from rich.text import Text
 
 from addenda._util.log import ignoring
+from addenda.frontends._chat._conversation import Conversation
 from addenda.frontends._terminal.keyboard import terminal_output, typed_history
+from addenda.frontends._terminal.output import inert
+
+# Completing commands, the model's variables after /py, and the workspace's paths.
+
+
+class ChatCompleter(Completer):
+    """Offers completions for what is being typed in the chat."""
+
+    def __init__(self, conversation: Conversation) -> None:
+        self._conversation = conversation
+        self._paths = PathCompleter(get_paths=lambda: [str(conversation.agent.workspace)])
+
+    def get_completions(self, document: Document, event: CompleteEvent) -> Iterator[Completion]:
+        agent, typed = self._conversation.agent, document.text_before_cursor
+        if re.fullmatch(r"/[\w-]*", typed):
+            commands = {f"/{name}": inspect.getdoc(f) or "" for name, f in agent.commands.items()}
+            yield from _starting_with(typed, commands)
+        elif event.completion_requested and typed.startswith("/py "):
+            tools = {op.python_name: op.summary for op in agent.tools}
+            names = {"session": "", **tools, **agent.session.get("symbols", {})}
+            yield from _starting_with(re.split(r"\W", typed)[-1], names)
+        elif event.completion_requested:
+            word = Document(document.get_word_before_cursor(WORD=True))
+            yield from self._paths.get_completions(word, event)
+
+
+def _starting_with(start: str, described: dict[str, str]) -> Iterator[Completion]:
+    for name, about in described.items():
+        if name.startswith(start):
+            yield Completion(name, -len(start), display_meta=inert(about.partition("\n")[0]))
+
+
+# The terminal: printed lines scroll away above a part that is redrawn, which ends in the input.
 
 Parts = Iterable[tuple[str, RenderableType]]
 

@@ -11,12 +11,11 @@ from typer import Argument, Exit, Option
 from addenda import lab
 from addenda._util.log import ignoring
 from addenda._util.wording import counted
-from addenda.frontends._commands.flags import AsJson, PricesFlag
-from addenda.frontends._commands.saving import PAGES, TABLES, check_place, save
+from addenda.frontends._commands.flags import PAGES, TABLES, AsJson, PricesFlag, check_place, save
 from addenda.frontends._terminal.output import make_console, styled, write_out
 from addenda.lab import _audit
 from addenda.lab._audit import Audit, Recorder
-from addenda.models._api import Prices
+from addenda.models._protocol import Prices
 
 _SHOWN = 20
 

@@ -19,8 +19,8 @@ from addenda.frontends._config.settings import Settings, with_settings
 from addenda.frontends._terminal.output import make_console, styled, write_out
 from addenda.lab._batch import FORMAT, BatchReport, TaskResult, read_tasks, run_batch
 from addenda.loop import Agent
-from addenda.models._api import default_model
-from addenda.renderers._api import render_usage
+from addenda.models._registry import default_model
+from addenda.renderers._for_people import render_usage
 
 _COLOURS = {"passed": "green", "failed": "red", "unjudged": "", "error": "yellow"}
 _COMPARED = ("model", "strategy", "effort")  # results that differ in these must not be mixed

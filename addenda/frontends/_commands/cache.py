@@ -14,16 +14,23 @@ from typer import Option
 from addenda import __version__
 from addenda._util.log import ignoring
 from addenda.errors import AddendaError, ConfigError
-from addenda.frontends._commands.flags import AsJson, PricesFlag, SessionName
-from addenda.frontends._commands.saving import PAGES, TABLES, check_place, save
+from addenda.frontends._commands.flags import (
+    PAGES,
+    TABLES,
+    AsJson,
+    PricesFlag,
+    SessionName,
+    check_place,
+    save,
+)
 from addenda.frontends._config.agent import choose
 from addenda.frontends._config.settings import Settings
-from addenda.frontends._terminal.bills import confirm
+from addenda.frontends._terminal.approval import confirm
 from addenda.frontends._terminal.output import inert, make_console, styled, write_out
-from addenda.journal._api import SessionFolder
+from addenda.journal._folder import SessionFolder
 from addenda.lab import _audit, _cache, load
 from addenda.lab._cache import FORMAT, SECONDS_IN, Table, as_page
-from addenda.loop._api import model_settings
+from addenda.loop._options import model_settings
 from addenda.models import ModelSettings, Prices
 
 Strategies = Annotated[

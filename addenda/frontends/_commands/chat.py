@@ -8,8 +8,7 @@ from typing import Any
 
 from typer import Exit
 
-from addenda.frontends._chat._conversation import Conversation
-from addenda.frontends._chat._plain import chat_plainly
+from addenda.frontends._chat._conversation import Conversation, chat_plainly
 from addenda.frontends._commands.flags import Continue, NewId, Resume, Workspace, chosen_session
 from addenda.frontends._config.agent import make_agent
 from addenda.frontends._config.settings import Settings, with_settings

@@ -6,13 +6,14 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from addenda.context._api import Prompt
+from addenda.context._messages import Prompt
 from addenda.frontends._terminal.output import make_console, styled
 from addenda.frontends._terminal.progress import Progress
 from addenda.lab import load, verify
 from addenda.loop import Agent
 from addenda.models import ScriptedModel
-from addenda.renderers._api import body_of, read_literal
+from addenda.renderers._dialects._dialects import body_of
+from addenda.renderers._dialects._statements import read_literal
 
 _MEASURE = """\
 import re

@@ -11,25 +11,24 @@ from typing import Annotated, Any
 from typer import Exit, Option
 
 from addenda import __version__
-from addenda._util.files import state_folder
+from addenda._util.home import state_folder
 from addenda.errors import AddendaError
 from addenda.frontends._config.agent import choose
 from addenda.frontends._config.settings import Settings, with_some
-from addenda.frontends._terminal.bills import confirm
+from addenda.frontends._terminal.approval import confirm
 from addenda.frontends._terminal.output import inert, write_out
-from addenda.loop._api import model_settings
+from addenda.loop._options import model_settings
 from addenda.sandbox import Cell, Sandbox
-from addenda.sandbox._api import (
+from addenda.sandbox._host._backends import (
     NO_BROKER,
     NO_NAMESPACES,
     NO_UNIX_SOCKETS,
     Isolation,
-    SandboxKeywords,
     backend_for,
     landlock_version,
-    new_repl,
-    run_command,
 )
+from addenda.sandbox._options import SandboxKeywords, new_repl
+from addenda.workspace._tools import run_command
 
 _MEANINGS = {
     "kernel": "kernel",
@@ -101,7 +100,7 @@ def _try_model(chosen: dict[str, Any], yes: bool) -> bool:
 
 def _report(python: str | None, isolation: Isolation) -> bool:
     """Whether all was as it should be."""
-    _line("state folder", str(state_folder()))
+    _line("state folder", str(state_folder().path))
     _line("Landlock", f"version {abi}" if (abi := landlock_version()) else "missing")
     with tempfile.TemporaryDirectory() as scratch, socket.create_server(("127.0.0.1", 0)) as server:
         inside, outside = Path(scratch, "workspace"), Path(scratch, "outside")

@@ -9,8 +9,7 @@ from typing import Annotated
 from typer import Option
 
 from addenda._util.wording import counted
-from addenda.frontends._commands.flags import AsJson, SessionName
-from addenda.frontends._commands.saving import check_place, save
+from addenda.frontends._commands.flags import AsJson, SessionName, check_place, save
 from addenda.frontends._terminal.output import make_console, styled, write_out
 from addenda.lab import load
 from addenda.lab._inspector import SIGNATURE, render_page, timeline

@@ -11,8 +11,9 @@ from typer import Argument, Option
 
 from addenda.frontends._commands.flags import AsJson
 from addenda.frontends._terminal.output import make_console, styled, write_out
-from addenda.models._api import PRESETS, ModelSettings
-from addenda.models._servers import catalog
+from addenda.models._presets import PRESETS
+from addenda.models._protocol import ModelSettings
+from addenda.models._wires._catalog import catalog
 
 
 def models(

@@ -10,7 +10,7 @@ from addenda.events import SessionStarted
 from addenda.frontends._commands.flags import AsJson, SessionName
 from addenda.frontends._terminal.lab_views import show_replay
 from addenda.frontends._terminal.output import tell_user
-from addenda.sandbox._api import Isolation
+from addenda.sandbox._host._backends import Isolation
 
 
 def replay(

@@ -1,11 +1,13 @@
-"""`addenda run`, and `addenda tools`, which lists what a run starts with."""
+"""The commands that act once on an agent: `run`, `tools`, `decide` and `undo`."""
 
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from addenda.context._transcript import Transcript
 from addenda.errors import AddendaError, ConfigError
+from addenda.events import FilesFound
 from addenda.frontends._commands.flags import (
     Continue,
     GoalCheck,
@@ -19,13 +21,18 @@ from addenda.frontends._commands.flags import (
     chosen_session,
 )
 from addenda.frontends._config.agent import make_agent
-from addenda.frontends._config.settings import Settings, with_settings
+from addenda.frontends._config.settings import SANDBOX_SETTINGS, Settings, with_settings, with_some
 from addenda.frontends._slash import is_command
 from addenda.frontends._terminal.approval import defer_all
-from addenda.frontends._terminal.one_turn import conclude, watching
-from addenda.frontends._terminal.output import write_out
+from addenda.frontends._terminal.one_turn import conclude, request_line, watching
+from addenda.frontends._terminal.output import inert, write_out
 from addenda.frontends._terminal.piped import piped_text
+from addenda.journal._folder import SessionFolder
+from addenda.loop import Reject
 from addenda.models import ScriptedModel
+from addenda.workspace._trees import since_found
+
+# `addenda run`, and `addenda tools`, which lists what a run starts with.
 
 
 @with_settings
@@ -81,3 +88,63 @@ def tools(settings: Settings, cwd: Workspace = Path()) -> None:
     """List the tools that an agent here starts with, as a Markdown table."""
     with make_agent(settings, cwd, model=ScriptedModel([])) as agent:
         write_out(agent.tools.reference())
+
+
+# `addenda decide`: the other half of `addenda run --defer`.
+
+
+@with_settings
+def decide(
+    settings: Settings,
+    session: Annotated[str, Argument(metavar="ID", help="A session's id, or `last`.")],
+    request: Annotated[
+        str | None, Argument(help="A call's id. Without it, they are listed.")
+    ] = None,
+    allow: Annotated[bool, Option("--allow", help="Make the call.")] = False,
+    reject: Annotated[bool, Option("--reject", help="Refuse it.")] = False,
+    reason: Annotated[str, Option(help="With --reject: tell the model why.")] = "",
+    cwd: Annotated[Path | None, Option(help="The workspace (that of the call).")] = None,
+    quiet: Quiet = False,
+) -> None:
+    """Allow or refuse a call that waits, and let the turn go on. Give the run's own flags again."""
+    folder, transcript = SessionFolder.existing(session).latest(), Transcript()
+    for record in folder.records():
+        transcript.add(record.event)
+    if request is None and not (allow or reject or reason):
+        for call in transcript.pending.values():
+            write_out(request_line(call.id, call.action))
+        return
+    if request is None or allow == reject or (allow and reason):
+        raise ConfigError("give a call's id, and either --allow or --reject, which takes --reason")
+    deferred = transcript.pending.get(request)
+    workspace = cwd or Path((deferred and deferred.workspace) or "")
+    with (
+        make_agent(settings, workspace, session_id=folder.id, approve=defer_all) as agent,
+        watching(agent, quiet=quiet) as show,
+    ):
+        turn = agent.decide(request, allow or Reject(reason), on_event=show)
+    conclude(turn, agent.session_id)
+
+
+# `addenda undo`.
+
+
+@with_some(SANDBOX_SETTINGS)
+def undo(
+    settings: Settings,
+    session: Annotated[str, Argument(metavar="ID", help="A session's id, or `last`.")],
+    step: Annotated[str | None, Argument(help="Go back to before this (the last turn).")] = None,
+    force: Annotated[bool, Option("--force", help="Overwrite files that you changed too.")] = False,
+    redo: Annotated[bool, Option("--redo", help="Take back the last undo.")] = False,
+    cwd: Workspace = Path(),
+) -> None:
+    """Put the prompt, the variables and the files back as they were before a turn or a step."""
+    if redo and step:
+        raise ConfigError("--redo takes no step")
+    folder = SessionFolder.existing(session).latest()
+    match since_found(record.event for record in folder.lineage()):
+        # It is not taken from the journal, which may be a stranger's.
+        case [FilesFound(root), *_] if root != str(cwd.resolve()):
+            raise ConfigError(f"the session's files are in {root}; go there, or give it as --cwd")
+    with make_agent(settings, cwd, session_id=folder.id, model=ScriptedModel([])) as agent:
+        write_out(inert(str(agent.redo(force=force) if redo else agent.undo(step, force=force))))

@@ -10,11 +10,11 @@ import attrs
 from typer import Argument, Option
 
 from addenda import lab
-from addenda.context._api import make_note, not_blank
+from addenda.context._events import make_note, not_blank
 from addenda.events import MessageQueued
 from addenda.frontends._commands.flags import AsJson
 from addenda.frontends._terminal.output import inert, make_console, tell_user, write_out
-from addenda.journal._api import SessionFolder, summaries
+from addenda.journal._folder import SessionFolder, summaries
 
 SessionId = Annotated[str, Argument(metavar="ID", help="A session's id, or `last`.")]
 

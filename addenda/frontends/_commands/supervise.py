@@ -14,14 +14,15 @@ from typer import Argument, Option
 from addenda import supervision
 from addenda._util.text import read_text
 from addenda._util.wording import counted
-from addenda.context._api import Usage
+from addenda.context._messages import Usage
 from addenda.errors import AddendaError, ConfigError
 from addenda.frontends._commands.flags import GoalFile, GoalText, Quiet, chosen_goal
 from addenda.frontends._config.agent import make_agent
 from addenda.frontends._config.settings import Settings
 from addenda.frontends._terminal.output import make_console, styled, write_out
 from addenda.loop import Agent
-from addenda.renderers._api import cut_text, render_usage
+from addenda.renderers._for_people import render_usage
+from addenda.renderers._values import cut_text
 from addenda.supervision import (
     Activity,
     AgentSettings,
@@ -32,7 +33,8 @@ from addenda.supervision import (
     Stepped,
     Supervised,
 )
-from addenda.supervision._api import Event, OwnAgent
+from addenda.supervision._kinds._own import OwnAgent
+from addenda.supervision._run_log import Event
 
 
 def supervise(

@@ -10,19 +10,27 @@ from typing import Any
 
 import attrs
 
-from addenda._util.files import Home, config_folder
+from addenda._util.home import Home, config_folder
 from addenda._util.text import read_text
 from addenda.errors import ConfigError
 from addenda.events import SessionStarted
-from addenda.frontends._config.extensions import from_entry_points, from_file
-from addenda.frontends._config.project import EXTENSION, MCP_SERVERS, SETTINGS, Project
+from addenda.frontends._config.project import (
+    EXTENSION,
+    MCP_SERVERS,
+    SETTINGS,
+    Project,
+    from_entry_points,
+    from_file,
+)
 from addenda.frontends._config.settings import SETTING_TYPES, Settings
 from addenda.frontends._terminal.approval import ask_at_terminal
-from addenda.journal._api import SessionFolder
+from addenda.journal._folder import SessionFolder
 from addenda.loop import Agent
-from addenda.loop._api import Extension
-from addenda.sandbox._api import backend_for, project_python
-from addenda.tools._api import Checker, parse_servers
+from addenda.loop._options import Extension
+from addenda.sandbox._access._interpreter import project_python
+from addenda.sandbox._host._backends import backend_for
+from addenda.tools._mcp._config import parse_servers
+from addenda.tools._types import Checker
 
 _PATH_LISTS = [name for name, kind in SETTING_TYPES.items() if kind == list[Path] | None]
 # What parts the items of each list in a variable. A host may have a colon in it.

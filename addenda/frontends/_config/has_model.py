@@ -7,7 +7,7 @@ from addenda._util.log import ignoring
 from addenda.errors import ConfigError
 from addenda.frontends._config.agent import choose
 from addenda.frontends._config.settings import Settings
-from addenda.models._api import default_model
+from addenda.models._registry import default_model
 
 
 def has_model() -> bool:

@@ -1,16 +1,58 @@
-"""A project's own settings, extension and MCP servers. They count only once the user trusts them.
-
-Trust is by content, and what is used is the very text that was hashed: the model can write these.
-"""
+"""Extensions, and a project's own settings, which count only once the user trusts them."""
 
 import hashlib
 import json
+import sys
+import types
+from importlib.metadata import entry_points
 from pathlib import Path
+from typing import Any
 
 from attrs import frozen
 
-from addenda._util.files import read_beneath, state_folder
+from addenda._util.files import read_beneath
+from addenda._util.home import state_folder
+from addenda._util.text import read_text
 from addenda.errors import ConfigError
+from addenda.loop._options import Extension
+
+# Finding extensions: each is a function that is given the agent.
+
+
+def from_file(path: Path, source: str | None = None) -> Extension:
+    """The file's `setup(agent)`. `source` is its text, where that has been read and trusted."""
+
+    def setup(agent: Any) -> object:
+        module = types.ModuleType(
+            f"addenda_extension_{hashlib.sha256(bytes(path)).hexdigest()[:8]}"
+        )
+        module.__file__ = str(path)
+        sys.modules[module.__name__] = module  # dataclasses and type hints look for it there
+        text = read_text(path, "extension") if source is None else source
+        exec(compile(text, path, "exec", dont_inherit=True), vars(module))
+        if not hasattr(module, "setup"):
+            raise AttributeError("it has no function setup(agent)")
+        return module.setup(agent)
+
+    setup.__qualname__ = str(path)
+    return setup
+
+
+def from_entry_points() -> list[Extension]:
+    def late(point: Any) -> Extension:
+        def setup(agent: Any) -> object:
+            found = point.load()
+            return getattr(found, "setup", found)(agent)
+
+        setup.__qualname__ = point.name
+        return setup
+
+    return [late(point) for point in sorted(entry_points(group="addenda.extensions"))]
+
+
+# A project's own settings, extension and MCP servers. They count only once the user trusts them.
+#
+# Trust is by content, and what is used is the very text that was hashed: the model can write these.
 
 SETTINGS, EXTENSION, MCP_SERVERS = ".addenda/config.toml", ".addenda/init.py", ".mcp.json"
 _MAX_CHARS = 1_000_000
@@ -46,4 +88,4 @@ class Project:
     @property
     def _mark(self) -> Path:
         content = json.dumps([str(self.root), self.files], sort_keys=True)
-        return state_folder() / "trusted.1" / hashlib.sha256(content.encode()).hexdigest()
+        return state_folder().trusted_projects / hashlib.sha256(content.encode()).hexdigest()

@@ -10,8 +10,8 @@ import attrs
 import typer
 
 from addenda._util.options import Option, options_of
-from addenda.loop._api import AgentKeywords
-from addenda.sandbox._api import SandboxKeywords
+from addenda.loop._options import AgentKeywords
+from addenda.sandbox._options import SandboxKeywords
 
 # The command line's own, which `make_agent` turns into keywords of `Agent`.
 _MODEL = {"model": Option(type=str, help="Such as chat:NAME.", metavar="KIND:NAME")}

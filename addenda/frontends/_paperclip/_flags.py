@@ -1,5 +1,6 @@
 """The adapter's command line, which is omp's, and what it means here."""
 
+from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -8,7 +9,12 @@ from attrs import frozen
 from typer import Argument, Option
 
 from addenda.frontends._config.settings import Settings, with_settings
-from addenda.models._api import PRESETS
+from addenda.loop import Agent
+from addenda.loop._calls._permissions import ToolCall
+from addenda.loop._options import Extension
+from addenda.models._presets import PRESETS
+
+# The adapter's command line, which is omp's, and what it means here.
 
 _Unused = Annotated[str | None, Option(hidden=True)]
 _KINDS = {kind: kind for kind in PRESETS} | {"google": "gemini"}
@@ -125,3 +131,29 @@ def _launch(
             ignored=tuple(flag for flag, given in meaningless.items() if given),
         )
     )
+
+
+# `--tools` and `--no-tools`, as an extension.
+
+# These steer the session, and reach nothing outside it.
+_ALWAYS = {"apropos", "doc", "finish", "fold", "history", "update_goal"}
+
+
+def allow_only(names: frozenset[str]) -> Extension:
+    def setup(agent: Agent) -> None:
+        def allowed(name: str) -> bool:
+            return name.lower() in names or name in _ALWAYS or name.startswith("paperclip_")
+
+        async def tell(proceed: Callable[[], Awaitable[dict[str, str]]]) -> dict[str, str]:
+            off = ", ".join(op.python_name for op in agent.tools if not allowed(op.python_name))
+            return await proceed() | ({"tools": f"These are switched off: {off}."} if off else {})
+
+        async def refuse(proceed: Callable[[ToolCall], Awaitable[Any]], call: ToolCall) -> Any:
+            if not allowed(call.name):
+                raise PermissionError(f"the user has switched {call.name} off")
+            return await proceed(call)
+
+        agent.advise("system_prompt", "allowed_tools", tell)
+        agent.advise("call_tool", "allowed_tools", refuse)
+
+    return setup

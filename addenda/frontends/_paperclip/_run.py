@@ -9,12 +9,11 @@ from typing import Any
 from addenda.errors import AddendaError, ConfigError, JournalError
 from addenda.events import Event, RequestSent
 from addenda.frontends._config.agent import make_agent
-from addenda.frontends._paperclip import _stale, _task_api
-from addenda.frontends._paperclip._flags import Launch, parse
+from addenda.frontends._paperclip import _stream, _task_api
+from addenda.frontends._paperclip._flags import Launch, allow_only, parse
 from addenda.frontends._paperclip._stream import EventStream, warn
-from addenda.frontends._paperclip._tool_list import allow_only
-from addenda.frontends._terminal.stdio import own_stdout
-from addenda.journal._api import SessionFolder
+from addenda.frontends._terminal.output import own_stdout
+from addenda.journal._folder import SessionFolder
 from addenda.loop import Agent, Turn
 
 
@@ -28,7 +27,7 @@ def run(arguments: list[str]) -> int:
     # Found before anything can fail, since a run that does not name its session loses it.
     resumed = dict(itertools.pairwise(arguments)).get("--resume")
     stream = EventStream(own_stdout(), resumed)
-    _stale.disguise_stderr()
+    _stream.disguise_stderr()
     answer, error, termination = "", None, _Termination()
     try:
         launch = parse(arguments)
@@ -39,7 +38,7 @@ def run(arguments: list[str]) -> int:
             raise AddendaError(turn.error)
     except _StaleSession as stale:
         stream.session_id, error = None, f"unknown session: {stale}"
-        _stale.report_stale(str(stale))
+        _stream.report_stale(str(stale))
         return 1
     except KeyboardInterrupt:
         error = f"stopped by {termination.cause.name}"

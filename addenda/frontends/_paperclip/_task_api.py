@@ -15,7 +15,7 @@ import httpx
 from addenda._util.secrets import Secrets
 from addenda.errors import ConfigError
 from addenda.loop import Agent, PermissionRequest
-from addenda.tools._api import tool
+from addenda.tools._op import tool
 
 Method = Literal["GET", "POST", "PATCH", "PUT", "DELETE"]
 Status = Literal["backlog", "todo", "in_progress", "in_review", "done", "blocked", "cancelled"]

@@ -1,11 +1,15 @@
-"""Asking a person for permission, in words."""
+"""Asking a person: for a permission, or whether an experiment is worth its cost."""
 
 import os
 import sys
+from typing import TYPE_CHECKING
 
+from addenda.errors import ConfigError
 from addenda.frontends._terminal.output import inert
 from addenda.loop import Defer, PermissionRequest
-from addenda.loop._api import Approval
+from addenda.loop._calls._permissions import Approval
+
+# Asking a person for permission, in words.
 
 CHOICES = "[y] once  [a] always  [n] no  [v] never, this session"
 _ANSWERS: dict[tuple[str, str], Approval] = {
@@ -28,3 +32,23 @@ def ask_at_terminal(request: PermissionRequest) -> Approval:
 
 def defer_all(_: PermissionRequest) -> Defer:
     return Defer()
+
+
+# Showing what an experiment will cost, and asking whether to go on.
+
+if TYPE_CHECKING:
+    from addenda.lab import Bill
+
+
+def confirm(bill: "Bill", yes: bool) -> bool:
+    likely, most = bill.predicted_dollars, bill.uncached_dollars
+    cost = "its prices are unknown" if most is None else f"up to about ${most:,.2f}"
+    cost += "" if likely == most else f", or ${likely:,.2f} with the predicted hits"
+    size = f"{bill.requests:,} requests with {bill.tokens:,} prompt tokens"
+    print(inert(f"To send to {bill.model}: {size}; {cost}."), file=sys.stderr)
+    if yes:
+        return True
+    if not (sys.stdin and sys.stdin.isatty()):
+        raise ConfigError("there is no terminal to ask at; add --yes to send them")
+    print("Send them? [y/N] ", end="", file=sys.stderr, flush=True)
+    return sys.stdin.readline().strip().lower() in ("y", "yes")

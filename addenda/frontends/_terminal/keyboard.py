@@ -7,8 +7,8 @@ from prompt_toolkit.history import FileHistory, History, InMemoryHistory
 from prompt_toolkit.output import ColorDepth, Output
 from prompt_toolkit.output.vt100 import Vt100_Output
 
-from addenda._util.files import state_folder
-from addenda.context._api import sendable
+from addenda._util.home import state_folder
+from addenda.context._messages import sendable
 
 
 class _History(FileHistory):
@@ -26,7 +26,7 @@ def terminal_output() -> Output:
 
 def typed_history(name: str) -> History:
     """What was typed before, kept where only this user can read it."""
-    path = state_folder() / f"{name}-history.1"
+    path = state_folder().typed_lines(name)
     try:
         path.parent.mkdir(0o700, parents=True, exist_ok=True)
         path.touch(0o600)

@@ -10,21 +10,20 @@ from typing import Any
 import attrs
 from rich.text import Text
 
-from addenda.context._api import Data, Extend, Place, Prompt, Replace, Stored
+from addenda.context._data._plain import Data
+from addenda.context._events import Stored
+from addenda.context._messages import Place, Prompt
+from addenda.context._state import Extend, Replace
 from addenda.events import ChildEnded, ChildEvent, Event
 from addenda.frontends._terminal.output import as_diff, make_console, python, styled, write_out
 from addenda.frontends._terminal.progress import Progress
-from addenda.journal._api import JOURNAL
+from addenda.journal._lines import JOURNAL
 from addenda.lab import Difference, Edit, History, Replayed, Step
 from addenda.lab._sessions import child_of, own_events, request_place
-from addenda.renderers._api import (
-    cut_text,
-    laid_out,
-    literal,
-    render_data,
-    render_prompt,
-    text_edits,
-)
+from addenda.renderers._dialects._edits import text_edits
+from addenda.renderers._for_people import render_prompt
+from addenda.renderers._literals import laid_out, literal
+from addenda.renderers._values import cut_text, render_data
 
 
 def at(history: History, step: str | None, steps: list[Step]) -> list[Step]:

@@ -1,12 +1,15 @@
-"""Putting untrusted text on a terminal: it stays text."""
+"""Writing to a terminal or a pipe. Untrusted text stays text."""
 
 import os
 import re
 import sys
+from typing import BinaryIO
 
 from rich.console import Console
 from rich.syntax import Syntax
 from rich.text import Text
+
+# Putting untrusted text on a terminal: it stays text.
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -54,3 +57,14 @@ def write_out(text: str) -> None:
 def tell_user(text: str) -> None:
     """A line for the user on stderr, so that stdout holds only the command's result."""
     make_console(stderr=True).print(styled(text, "cyan"))
+
+
+# Keeping stdout for a protocol.
+
+
+def own_stdout() -> BinaryIO:
+    """The real stdout. From now on, what anything else writes to descriptor 1 goes to stderr."""
+    sys.stdout.flush()
+    real = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)
+    return real

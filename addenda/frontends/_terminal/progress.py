@@ -4,7 +4,7 @@ from rich.console import Console
 from rich.text import Text
 
 from addenda._util.wording import clipped
-from addenda.context._api import Message
+from addenda.context._messages import Message
 from addenda.errors import StateError
 from addenda.events import (
     CellEnded,
@@ -24,14 +24,10 @@ from addenda.events import (
 )
 from addenda.frontends._narrator import Narrator, child_line, notice_of, with_prose
 from addenda.frontends._terminal.output import python, styled
-from addenda.renderers._api import (
-    NEWEST_DIALECT,
-    block_literal,
-    body_of,
-    cut_text,
-    render_path,
-    render_usage,
-)
+from addenda.renderers._dialects._dialects import NEWEST_DIALECT, body_of
+from addenda.renderers._dialects._statements import block_literal, render_path
+from addenda.renderers._for_people import render_usage
+from addenda.renderers._values import cut_text
 
 _NOTICE_STYLES = {
     "trouble": ("  ! ", "yellow"),

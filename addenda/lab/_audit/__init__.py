@@ -2,6 +2,8 @@
 
 from addenda.lab._audit._breaks import Break, first_break
 from addenda.lab._audit._explaining import (
+    as_csv,
+    as_page,
     bill,
     headline,
     loss_of,
@@ -10,7 +12,6 @@ from addenda.lab._audit._explaining import (
     shares,
     worst_first,
 )
-from addenda.lab._audit._page import as_csv, as_page
 from addenda.lab._audit._proxy import Recorder
 from addenda.lab._audit._report import audit
 from addenda.lab._audit._results import Audit, Finding

@@ -9,7 +9,7 @@ from typing import Any
 
 from attrs import frozen
 
-from addenda.context._api import estimate_tokens
+from addenda.context._window import estimate_tokens
 
 CLOCK = re.compile(
     r"\d{4}[-/]\d\d[-/]\d\d(?:[T ]\d\d?:\d\d(?::\d\d(?:[.,]\d+)?)?)?"

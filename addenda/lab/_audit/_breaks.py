@@ -7,7 +7,6 @@ from typing import Any, Literal
 
 from attrs import frozen
 
-from addenda._util.sequences import common_length
 from addenda.errors import ConfigError
 from addenda.lab._audit._blocks import (
     CLOCK,
@@ -19,6 +18,7 @@ from addenda.lab._audit._blocks import (
     is_request,
     is_stateful,
 )
+from addenda.renderers._dialects._align import common_length
 
 Cause = Literal[
     "timestamp",

@@ -1,19 +1,22 @@
-"""Which earlier request each one continues, in a log that does not say.
-
-A request's last reply answered some request: its own history up to there. If the log holds that
-request, all is well. If it holds one much like it instead, the history was changed. Each request
-is held against a bounded number of others, so the time is linear in the size of the log.
-"""
+"""Which earlier request each one continues, in a log that does not say."""
 
 import heapq
+import os
 from collections import Counter, defaultdict, deque
 from functools import partial
 from itertools import pairwise
 
-from attrs import frozen
+from attrs import evolve, frozen
 
-from addenda.lab._audit._blocks import Block, Layout
+from addenda.context._window import estimate_tokens
+from addenda.lab._audit._blocks import CLOCK, UUID, Block, Layout
 from addenda.lab._audit._breaks import Break, break_between
+
+# Which earlier request each one continues, in a log that does not say.
+#
+# A request's last reply answered some request: its own history up to there. If the log holds that
+# request, all is well. If it holds one much like it instead, the history was changed. Each request
+# is held against a bounded number of others, so the time is linear in the size of the log.
 
 _RAREST = 4  # the blocks of a request by which others like it are looked up
 _HOLDERS = 4  # the requests remembered for each block
@@ -166,3 +169,43 @@ def _last_reply(blocks: list[Block]) -> tuple[int, int]:
 
 def _replies(blocks: list[Block]) -> int:
     return sum(a.from_model and not b.from_model for a, b in pairwise(blocks))
+
+
+# A clock or an id on top of requests that continue no other, and would else share their start.
+
+_LEAST_LOST = 200  # tokens
+_SIGN_CHARS = 500  # of a request's start, by which others like it are found
+_MOST_REMEMBERED = 1000
+
+
+class Openings:
+    """Remembers how recent conversations began, to compare each new one with them."""
+
+    def __init__(self) -> None:
+        self._last: dict[str, Placed] = {}  # by how it starts, clocks and ids aside
+
+    def add(self, placed: Placed) -> tuple[Placed | None, Break | None]:
+        """The last request that started like this one, and the clock or id that kept them apart."""
+        text = _text(placed.layout)
+        sign = _timeless(text[: 2 * _SIGN_CHARS])[:_SIGN_CHARS]
+        earlier, self._last[sign] = self._last.pop(sign, None), placed
+        if len(self._last) > _MOST_REMEMBERED:
+            del self._last[next(iter(self._last))]
+        broken = earlier and break_between(earlier.layout, placed.layout)
+        if not earlier or not broken or broken.cause not in ("timestamp", "random id"):
+            return earlier, None
+        texts = [_text(earlier.layout), text]
+        lost = _shared_tokens([*map(_timeless, texts)]) - _shared_tokens(texts)
+        return earlier, evolve(broken, tokens=lost) if lost >= _LEAST_LOST else None
+
+
+def _text(layout: Layout) -> str:
+    return "\n".join(block.key for block in layout.blocks)
+
+
+def _timeless(text: str) -> str:
+    return CLOCK.sub("", UUID.sub("", text))
+
+
+def _shared_tokens(texts: list[str]) -> int:
+    return estimate_tokens(os.path.commonprefix(texts))  # noqa: RUF071

@@ -16,8 +16,7 @@ import h11
 from addenda._util.log import ignoring
 from addenda.errors import ConfigError, JournalError
 from addenda.lab._audit._blocks import is_request
-from addenda.lab._audit._recording import Recording
-from addenda.lab._audit._tap import Tap
+from addenda.lab._audit._recording import Recording, Tap
 
 if TYPE_CHECKING:
     import httpx

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from attrs import evolve, frozen
 
-from addenda.context._api import Usage
+from addenda.context._messages import Usage
 from addenda.errors import ConfigError
-from addenda.lab._audit import _misses as misses
+from addenda.lab._audit import _results as misses
 from addenda.lab._audit._blocks import (
     Layout,
     Section,
@@ -18,11 +18,11 @@ from addenda.lab._audit._blocks import (
 )
 from addenda.lab._audit._breaks import Break
 from addenda.lab._audit._formats import Entry
-from addenda.lab._audit._lineage import Lineage
+from addenda.lab._audit._lineage import Lineage, Openings
 from addenda.lab._audit._log import read_log
-from addenda.lab._audit._openings import Openings
 from addenda.lab._audit._results import Audit, Finding, Request
-from addenda.models._api import Prices, is_claude
+from addenda.models._presets import is_claude
+from addenda.models._protocol import Prices
 
 _ABOUT_BILLING = (
     "The first system block is Claude Code's billing line, which differs in every request. "

@@ -1,12 +1,20 @@
-"""What an audit finds, as data."""
+"""What an audit finds, and what a provider's counts show to have been lost."""
 
+import functools
+import re
 from collections.abc import Iterable
 
-from attrs import frozen
+from attrs import evolve, frozen
 
-from addenda.context._api import Usage
-from addenda.lab._audit._breaks import Break
-from addenda.models._api import Prices
+from addenda.context._messages import Usage
+from addenda.context._window import is_a_miss
+from addenda.lab._audit._breaks import Break, Cause
+from addenda.lab._audit._formats import Entry
+from addenda.models._presets import PRESETS, is_claude
+from addenda.models._prices import LONG_WRITE, listed_prices, priced
+from addenda.models._protocol import Prices
+
+# What an audit finds, as data.
 
 
 @frozen
@@ -77,3 +85,93 @@ class Audit:
 def total(costs: Iterable[float | None]) -> float | None:
     listed = list(costs)
     return None if None in listed else sum(cost or 0.0 for cost in listed)
+
+
+# What a provider's counts show to have been lost between two requests, why, and at what cost.
+
+# A log names its model but not who serves it, so the maker's prices are taken.
+_PROVIDERS = ("anthropic", "openai", "google", "deepseek")
+LEAST_CACHED = 1024  # tokens, at the hosted services
+
+
+def lost_between(earlier: Entry, later: Entry) -> int | None:
+    """The tokens of `later` that `earlier` had sent and no cache served. None without counts."""
+    before, now = earlier.usage, later.usage
+    if not before or not now or not before.input or not now.input or now.cache_read is None:
+        return None
+    return max(min(before.input, now.input) - now.cache_read, 0)
+
+
+def cause_of_miss(earlier: Entry, later: Entry, lost: int) -> Cause | None:
+    """By what else the log records. None if the loss is no more than any cache's rounding."""
+    assert earlier.usage
+    assert later.usage
+    expected, lifetime = lost + (later.usage.cache_read or 0), lifetime_of(earlier)
+    if not is_a_miss(lost, expected) or (lifetime and expected < _minimum(later.model)):
+        return None
+    if earlier.model != later.model:
+        return "changed model"
+    if "compaction" in later.after:
+        return "compaction"
+    if "edit" in later.after:
+        return "edited history"
+    held = (earlier.usage.cache_read or 0) + (earlier.usage.cache_write or 0)
+    states_writes = is_claude(later.model) and (earlier.usage.cache_write is not None or not held)
+    if states_writes and is_a_miss(expected - held, expected):
+        return "missing marker"
+    if lifetime and (pause_between(earlier, later) or 0) > lifetime:
+        return "expired"
+    return "changed setting" if earlier.setting != later.setting else "unexplained"
+
+
+def _minimum(model: str) -> int:
+    minimums = PRESETS["anthropic"].cache_minimums if is_claude(model) else ()
+    return next((least for name, least in minimums if re.search(name, model)), LEAST_CACHED)
+
+
+def pause_between(earlier: Entry, later: Entry) -> float | None:
+    return None if earlier.time is None or later.time is None else later.time - earlier.time
+
+
+def lifetime_of(entry: Entry) -> int | None:
+    """The seconds for which its maker promises to keep an unused entry, if that is known."""
+    if is_claude(entry.model):
+        return 3600 if entry.lasts_an_hour else 300
+    if re.search(r"gpt-(?:5\.[6-9]|[6-9])", entry.model):
+        return 1800
+    return 300 if re.search(r"(?:^|/)(?:gpt-\d|o\d)", entry.model) else None
+
+
+def prices_of(entry: Entry, tokens: int, given: Prices | None) -> Prices | None:
+    if given or entry.prices:
+        return given or entry.prices
+    listed = _listed(entry.model, round(tokens, -3))
+    if listed and entry.lasts_an_hour:
+        return evolve(listed, cache_write=listed.input * LONG_WRITE["1h"])
+    return listed
+
+
+def paid_for(usage: Usage, prices: Prices | None, *, are_given: bool) -> float | None:
+    """The log's own figure, unless the user has given the prices."""
+    if prices and (are_given or usage.cost is None):
+        return priced(
+            evolve(usage, cost=None, output=usage.output or 0), None, "", None, prices
+        ).cost
+    return usage.cost
+
+
+def cost_of_loss(tokens: int, written: int, prices: Prices | None) -> float | None:
+    """Over reading them from the cache. `written` of them were written; the rest were fresh."""
+    if prices is None:
+        return None
+    read = prices.input if prices.cache_read is None else prices.cache_read
+    written = min(written, tokens)
+    paid = written * (prices.cache_write or prices.input) + (tokens - written) * prices.input
+    return (paid - tokens * read) / 1e6
+
+
+@functools.lru_cache(maxsize=1024)
+def _listed(model: str, prompt_tokens: int) -> Prices | None:
+    name = model.rpartition("/")[2]
+    found = (listed_prices(provider, name, prompt_tokens) for provider in _PROVIDERS)
+    return next(filter(None, found), None)

@@ -9,11 +9,13 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from attrs import evolve, frozen
 
-from addenda.context._api import GIST_SHARE, KEPT_SHARE, MOST_GIST_TOKENS, Usage
+from addenda.context._messages import Usage
+from addenda.context._window import GIST_SHARE, KEPT_SHARE, MOST_GIST_TOKENS
 from addenda.errors import ConfigError
-from addenda.lab._audit._misses import LEAST_CACHED
-from addenda.lab._audit._results import Audit, Request
-from addenda.models._api import LONG_WRITE, Prices, is_claude, lifetime_name, priced
+from addenda.lab._audit._results import LEAST_CACHED, Audit, Request
+from addenda.models._presets import is_claude
+from addenda.models._prices import LONG_WRITE, lifetime_name, priced
+from addenda.models._protocol import Prices
 
 _FOLDS = (50_000, 100_000)
 

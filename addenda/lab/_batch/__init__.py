@@ -1,9 +1,7 @@
 """Batches: many tasks, each in its own session and workspace."""
 
-from addenda.lab._batch._attempt import new_workspace
-from addenda.lab._batch._results import FORMAT, BatchReport, TaskResult
-from addenda.lab._batch._run import run_attempts, run_batch
-from addenda.lab._batch._tasks import Task, read_tasks
+from addenda.lab._batch._run import new_workspace, run_attempts, run_batch
+from addenda.lab._batch._tasks import FORMAT, BatchReport, Task, TaskResult, read_tasks
 
 __all__ = [
     "FORMAT",

@@ -1,19 +1,13 @@
 """Prompt-cache experiments."""
 
-from addenda.lab._cache._bill import Bill
-from addenda.lab._cache._checkup import check_model
-from addenda.lab._cache._compare import compare, tune
-from addenda.lab._cache._findings import answers, basis, findings
-from addenda.lab._cache._live import Measurement, Trial, measure
+from addenda.lab._cache._compare import BreakEven, Comparison, Conditions, Row, compare, tune
+from addenda.lab._cache._live import Measurement, Trial, check_model, measure
 from addenda.lab._cache._page import as_page
 from addenda.lab._cache._probe import Answer, probe, probe_table
-from addenda.lab._cache._report import FORMAT, Table, as_csv, tables
-from addenda.lab._cache._results import BreakEven, Comparison, Conditions, Row
-from addenda.lab._cache._simulator import Use
-from addenda.lab._cache._steps import StepView
-from addenda.lab._cache._strategies import STRATEGIES
-from addenda.lab._cache._wrapper import with_strategy
-from addenda.models._api import CACHES, SECONDS_IN, Rules
+from addenda.lab._cache._report import FORMAT, Table, answers, as_csv, basis, findings, tables
+from addenda.lab._cache._simulator import Bill, Use
+from addenda.lab._cache._strategies import STRATEGIES, StepView, with_strategy
+from addenda.models._prices import CACHES, SECONDS_IN, Rules
 
 __all__ = [
     "CACHES",

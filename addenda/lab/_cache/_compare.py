@@ -3,25 +3,164 @@
 import functools
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 import attrs
-from attrs import evolve
+from attrs import evolve, frozen
 
 from addenda import __version__
-from addenda.context._api import Prompt
+from addenda.context._messages import Prompt
+from addenda.context._window import FOLD_ABOVE
 from addenda.errors import ConfigError
-from addenda.lab._cache import _recording, _sweep
-from addenda.lab._cache._recording import GIST_TOKENS, STEPS_KEPT, Request
-from addenda.lab._cache._results import BreakEven, Comparison, Conditions, Row, varied
-from addenda.lab._cache._simulator import Traffic, Use
+from addenda.lab._cache import _recording
+from addenda.lab._cache._recording import (
+    GIST_TOKENS,
+    STEPS_KEPT,
+    Request,
+    arm_name,
+    arms,
+    fold_settled,
+    prompts_of,
+)
+from addenda.lab._cache._simulator import TextTokenizer, Traffic, Use
 from addenda.lab._cache._strategies import OURS, STRATEGIES
-from addenda.lab._cache._sweep import Sweep
-from addenda.lab._cache._switches import arm_name, arms, prompts_of
-from addenda.lab._cache._tokens import TextTokenizer
 from addenda.lab._pool import run_all
 from addenda.lab._sessions._history import History
-from addenda.models._api import CACHES, Rules, billed, lasting, lifetimes, rules_named
+from addenda.models._prices import (
+    CACHES,
+    Rules,
+    billed,
+    lasting,
+    lifetime_name,
+    lifetimes,
+    rules_named,
+)
+
+# What a comparison finds.
+
+
+@frozen(kw_only=True)
+class Conditions:
+    """One point of a sweep. None means as recorded."""
+
+    ttl: float | None = None  # seconds; always a lifetime that the cache offers
+    pause: float | None = None  # seconds from each request to the next
+    fold: float | None = None  # tokens, above which the prompt is folded
+    state: float | None = None  # tokens of a made-up dict, in place of the session's
+    churn: float | None = None  # the share of that dict's entries that change at each step
+
+    def __str__(self) -> str:
+        words = (
+            f"{name} {lifetime_name(value) if name == 'ttl' else f'{value:.10g}'}"
+            for name, value in varied(self).items()
+        )
+        return ", ".join(words) or "as recorded"
+
+
+@frozen(kw_only=True)
+class Row:
+    """The whole session under one strategy, on one simulated cache, in one set of conditions."""
+
+    conditions: Conditions
+    cache: str
+    strategy: str
+    tokens: int
+    cached: int
+    written: int
+    computed: int  # not served from the cache
+    hit_rate: float
+    cost: float  # in fresh tokens
+    dollars: float | None
+    folds: int
+    running_cost: tuple[float, ...] = ()  # after each request; only as recorded
+    relative: float = 1.0  # its cost over the first strategy's
+
+
+@frozen
+class BreakEven:
+    """Of one fold at the session's end. `requests` is None where it never pays."""
+
+    cache: str
+    tokens_freed: int
+    requests: int | None
+
+
+@frozen(kw_only=True)
+class Comparison:
+    """What `compare` and `tune` give. The rows as recorded come first."""
+
+    session: str
+    requests: int
+    version: str
+    tokenizer: str
+    caches: tuple[Rules, ...]
+    swept: tuple[str, ...]
+    assumptions: tuple[str, ...]
+    rows: tuple[Row, ...]
+    break_evens: tuple[BreakEven, ...]
+    # The first strategy's best row on each cache, if nothing but `ttl` and `fold` was swept.
+    cheapest: tuple[Row, ...]
+
+
+def varied(conditions: Conditions) -> dict[str, float]:
+    return {name: value for name, value in attrs.asdict(conditions).items() if value is not None}
+
+
+def groups(comparison: Comparison, *, swept: bool) -> list[list[Row]]:
+    """The rows that share their conditions and their cache."""
+    rows = (row for row in comparison.rows if bool(varied(row.conditions)) == swept)
+    return [list(arms) for _, arms in itertools.groupby(rows, lambda r: (r.conditions, r.cache))]
+
+
+# The conditions that a comparison tries.
+
+Sweep = Mapping[str, Sequence[float]]
+
+MOST_POINTS = 500
+SETTINGS = {"ttl", "fold"}  # what a user can choose; the rest only happens to them
+_HIGHEST = {"ttl": 1e7, "pause": 1e7, "fold": 1e8, "state": 100_000, "churn": 1}
+_STATE, _CHURN = 500, 0.05  # for the one of the two that is not swept
+_HEADROOM = 1.25  # nearer than this to what a fold leaves, folds would follow at every step
+
+
+def _points_of(sweep: Sweep) -> list[Conditions]:
+    """Every combination, but for `ttl`, which changes the cache and not the requests."""
+    for name, values in sweep.items():
+        if name not in _HIGHEST:
+            raise ConfigError(f"{name!r:.40} cannot be swept; choose {', '.join(_HIGHEST)}")
+        lowest = int(name == "fold")  # as for `--fold-above`, which the answer may name
+        if not values or not all(lowest <= value <= _HIGHEST[name] for value in values):
+            raise ConfigError(f"{name} takes numbers from {lowest} to {_HIGHEST[name]:,.0f}")
+    if (count := math.prod(map(len, sweep.values()))) > MOST_POINTS:
+        raise ConfigError(f"the sweep has {count:,} points, and the most is {MOST_POINTS}")
+    axes: Sweep = {name: sorted(set(values)) for name, values in sweep.items() if name != "ttl"}
+    if axes.keys() & {"state", "churn"}:
+        axes = {"state": [_STATE], "churn": [_CHURN], **axes}
+    combinations = itertools.product(*axes.values()) if sweep else ()
+    return [Conditions(**dict(zip(axes, values, strict=True))) for values in combinations]
+
+
+def check_offered(ttls: Iterable[float], caches: Collection[Rules]) -> None:
+    for ttl in ttls:
+        if not any(ttl in lifetimes(rules) for rules in caches):
+            offers = (
+                f"{rules.name} has {' and '.join(map(lifetime_name, lifetimes(rules))) or 'none'}"
+                for rules in caches
+            )
+            raise ConfigError(f"no cache offers a ttl of {lifetime_name(ttl)}: {', '.join(offers)}")
+
+
+def thresholds(unfolded: Sequence[Request], limit: int | None) -> list[int]:
+    """Doubling, from the lowest that a fold can keep to, up to one that is never reached."""
+    size, last = TextTokenizer().size, unfolded[-1].prompt
+    lowest = size(fold_settled(last) or last) * _HEADROOM
+    found = [next(n for n in (1000 << power for power in itertools.count()) if n >= lowest)]
+    while found[-1] < size(last):
+        found.append(found[-1] * 2)
+    return sorted({min(n, int(limit * FOLD_ABOVE)) if limit else n for n in found})
+
+
+# One recorded session, priced under each strategy, cache and swept condition.
 
 Arm = tuple[str, str | None]
 Case = tuple[Conditions, Rules]
@@ -44,8 +183,8 @@ def compare(
     if not offered:
         raise ConfigError("choose at least one cache")
     sweep = sweep or {}
-    points, ttls = _sweep.points(sweep), sorted(set(sweep.get("ttl", ())))
-    _sweep.check_offered(ttls, offered)
+    points, ttls = _points_of(sweep), sorted(set(sweep.get("ttl", ())))
+    check_offered(ttls, offered)
     requests, route = _recording.recorded(history), history.route()
     used = {rules: lasting(rules, route.cache_seconds if route else None) for rules in offered}
     rows = _rows(requests, chosen, [(Conditions(), rules) for rules in used.values()])
@@ -67,7 +206,7 @@ def compare(
         assumptions=tuple(_assumptions(sweep, chosen, requests)),
         rows=tuple(rows),
         break_evens=tuple(_break_evens(requests[-1].prompt, used.values(), tokenizer)),
-        cheapest=tuple(_cheapest(rows)) if sweep and sweep.keys() <= _sweep.SETTINGS else (),
+        cheapest=tuple(_cheapest(rows)) if sweep and sweep.keys() <= SETTINGS else (),
     )
 
 
@@ -77,7 +216,7 @@ def tune(history: History, *, caches: Iterable[str | Rules] = tuple(CACHES)) -> 
     unfolded = _recording.recorded(history, folds=False)
     sweep: Sweep = {
         "ttl": [ttl for rules in offered for ttl in lifetimes(rules)],
-        "fold": _sweep.thresholds(unfolded, route.context_limit if route else None),
+        "fold": thresholds(unfolded, route.context_limit if route else None),
     }
     sweep = {name: values for name, values in sweep.items() if values}
     return compare(history, strategies=[OURS], caches=offered, sweep=sweep)

@@ -1,23 +1,35 @@
-"""The same requests, sent to a real endpoint, beside what the simulator predicts for them."""
+"""Experiments on a real endpoint: a session's requests, and a few that show what works there."""
 
+import io
+import json
 import random
 import secrets
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from attrs import evolve, frozen
 
-from addenda._util.callbacks import always_yes
-from addenda.context._api import Prompt, Usage
+from addenda._util.aio import always_yes
+from addenda._util.wording import counted
+from addenda.context._data._images import image_of
+from addenda.context._messages import Message, Place, Prompt, Reply, Route, System, Usage
 from addenda.errors import ConfigError, ModelError
-from addenda.lab._cache._bill import Bill, bill_for
-from addenda.lab._cache._recording import paused, rebased, recorded
+from addenda.lab._cache._recording import arm_name, arms, paused, prompts_of, rebased, recorded
 from addenda.lab._cache._sending import Sender, sender_to
-from addenda.lab._cache._simulator import Traffic, Use
+from addenda.lab._cache._simulator import (
+    Bill,
+    TextTokenizer,
+    Traffic,
+    Use,
+    bill_for,
+    server_tokenizer,
+)
 from addenda.lab._cache._strategies import OURS, STRATEGIES, without_reasoning
-from addenda.lab._cache._switches import arm_name, arms, prompts_of
-from addenda.lab._cache._tokens import TextTokenizer, server_tokenizer
 from addenda.lab._sessions._history import History
-from addenda.models._api import ModelSettings, Rules, rules_for, rules_named
+from addenda.models._prices import Rules, rules_for, rules_named
+from addenda.models._protocol import Fragment, ModelSettings
+from addenda.renderers._replies._code import without_thought
+
+# The same requests, sent to a real endpoint, beside what the simulator predicts for them.
 
 MOST_REPEATS = 100
 
@@ -127,3 +139,117 @@ def _cold(prompt: Prompt, mark: str) -> Prompt:
         prompt.system, tool_description=tool and f"{mark} {tool}", anchor=f"{mark}\n{anchor}"
     )
     return without_reasoning(evolve(prompt, system=system))
+
+
+# A few small requests that show what works with a model: `addenda doctor --model`.
+
+_REPLY_TOKENS = 1024  # a model may think first
+_LEAST_CACHED, _LINE_TOKENS = 1024, 8
+_SMALL_REQUEST = 200  # tokens
+_NO_WINDOW = "unknown, so nothing is folded before an overflow; give --context-limit"
+
+
+@frozen
+class Check:
+    """One thing that was tried. `works` is None for what is worth knowing but is no fault."""
+
+    name: str
+    works: bool | None
+    finding: str
+
+
+def check_model(
+    model: str, settings: ModelSettings, confirm: Callable[[Bill], bool], *, vision: bool | None
+) -> Iterator[Check]:
+    """Nothing is sent that costs money before `confirm` has agreed."""
+    settings = evolve(settings, max_output_tokens=settings.max_output_tokens or _REPLY_TOKENS)
+    try:
+        with sender_to(model, settings) as sender:
+            size = int(max(sender.route.cache_minimum, _LEAST_CACHED) * 1.25)
+            largest = (2 * size, 2 * size, _SMALL_REQUEST, _SMALL_REQUEST)
+            uses = [Use(tokens, 0, tokens) for tokens in largest]
+            if confirm(bill_for(sender.route, settings, uses)):
+                yield from _checks(sender, size, sender.route.vision if vision is None else vision)
+    except ModelError as error:
+        yield Check("key" if error.fault == "auth" else "request", False, str(error))
+
+
+def _checks(sender: Sender, size: int, sees: bool) -> Iterator[Check]:
+    stated = sender.route
+    # The random start keeps an earlier run's entry from passing for this one's.
+    filler = "\n".join(f"Line {n:04} is only filler." for n in range(size // _LINE_TOKENS))
+    system = System(None, f"Check {secrets.token_hex(8)}.\n{filler}", "", "Be brief.")
+    asked = Message("user", Place(1), "Count from 1 to 5.", kind="turn")
+    pieces: list[Fragment] = []
+    first, _ = sender.send(Prompt(system, (asked,)), pieces.append)
+    yield Check("key", True, "accepted")
+    yield Check(
+        "streaming",
+        len(pieces) > 1 or None,
+        f"the reply came in {counted(len(pieces) or 1, 'piece')}",
+    )
+    yield _usage(first)
+    said = Message("assistant", Place(1, 1), without_thought(first.text).strip() or "1 2 3 4 5")
+    again = Message("user", Place(2), "Now say OK.", kind="turn")
+    second, _ = sender.send(Prompt(system, (asked, said, again), cached_messages=1))
+    yield _cache(first, second)
+    yield _native_call(sender)
+    unseen = Check("images", None, "not sent, since it is not known to see; --vision sends them")
+    yield _image(sender) if sees else unseen
+    route = sender.describe()
+    limit = route.context_limit
+    yield Check("window", bool(limit) or None, f"{limit:,} tokens" if limit else _NO_WINDOW)
+    if changes := _changes(stated, route):
+        yield Check("adapted", None, changes)
+
+
+def _usage(reply: Reply) -> Check:
+    usage = reply.usage
+    if usage.input is None:
+        return Check("usage", None, "not reported, so costs are unknown")
+    cost = "an unknown cost" if usage.cost is None else f"${usage.cost:.4f}"
+    return Check("usage", True, f"{usage.input:,} tokens in and {usage.output} out, for {cost}")
+
+
+def _cache(first: Reply, second: Reply) -> Check:
+    if (read := second.usage.cache_read) is None or not first.usage.input:
+        return Check("cache", None, "unknown: the server does not say what it reuses")
+    counts = f"the second request read {read:,} tokens, and the first had {first.usage.input:,}"
+    if read * 2 >= first.usage.input:
+        return Check("cache", True, f"hit: {counts}")
+    return Check("cache", False, f"missed: {counts}; a gateway may need --cache-markers")
+
+
+def _native_call(sender: Sender) -> Check:
+    otherwise = "so cells are written in fences"
+    if sender.route.actions != "native":
+        return Check("native call", None, f"the server says that it has none, {otherwise}")
+    system = System("Run a cell of Python.", "Act by calling your tool.", "", "")
+    try:
+        reply, _ = sender.send(Prompt(system, (Message("user", Place(1), "Run print(6 * 7)."),)))
+    except ModelError as error:
+        return Check("native call", None, f"refused, {otherwise}: {error}")
+    if reply.calls:
+        return Check("native call", True, "arrived")
+    return Check("native call", None, "none arrived; if that lasts, cells are written in fences")
+
+
+def _image(sender: Sender) -> Check:
+    from PIL import Image
+
+    Image.new("RGB", (64, 64), "green").save(file := io.BytesIO(), "PNG")
+    question = "What colour is this image? Answer in one word."
+    message = Message("user", Place(1), question, images=(image_of(file.getvalue()),))
+    try:
+        reply, _ = sender.send(Prompt(System(None, "", "", ""), (message,)))
+    except ModelError as error:
+        return Check("images", False, str(error))
+    if "green" in reply.text.lower():
+        return Check("images", True, "it named the colour of one")
+    return Check("images", None, f"it took one, but called green {reply.text!r:.60}")
+
+
+def _changes(before: Route, after: Route) -> str:
+    old, new = json.loads(before.wire_options), json.loads(after.wire_options)
+    names = sorted(name for name in old | new if old.get(name) != new.get(name))
+    return ", ".join(f"{name}: {json.dumps(new.get(name, False))}" for name in names)

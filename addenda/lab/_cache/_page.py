@@ -1,17 +1,85 @@
-"""A comparison as one self-contained page."""
+"""A comparison as one self-contained page, with its charts."""
 
 import itertools
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from html import escape
 from importlib import resources
 
 import jinja2
 from attrs import evolve
 
-from addenda.lab._cache._charts import line_chart
-from addenda.lab._cache._findings import answers, basis, findings, key, listed
+from addenda.lab._cache._compare import Comparison, Row, groups, varied
 from addenda.lab._cache._live import Measurement
-from addenda.lab._cache._report import tables
-from addenda.lab._cache._results import Comparison, Row, groups, varied
+from addenda.lab._cache._report import answers, basis, findings, key, listed, tables
+
+# Line charts as SVG, which stand alone or in a page, light or dark.
+
+_WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 560, 330, 52, 410, 44, 284
+_LETTER = 7  # pixels, at most, in a label
+_COLOURS = ("#2f81f7", "#e5534b", "#c69026", "#2da44e", "#a371f7", "#db61a2", "#1b9aaa", "#8b949e")
+_STYLE = (
+    ".chart{font:12px system-ui,sans-serif;fill:#57606a}.chart .paper{fill:#fff}"
+    ".chart .head{font-size:14px;font-weight:600;fill:#1f2328}.chart line{stroke:#8884}"
+    "@media(prefers-color-scheme:dark){.chart{fill:#9da7b1}.chart .paper{fill:#161b22}"
+    ".chart .head{fill:#e6edf3}}"
+)
+
+
+def line_chart(
+    title: str, x_name: str, xs: Sequence[float], series: Mapping[str, Sequence[float]]
+) -> str:
+    """The values, on a scale from zero, over evenly spaced `xs`."""
+    ticks = _ticks(max(value for line in series.values() for value in line) or 1)
+
+    def x(index: int) -> float:
+        return round(_LEFT + (_RIGHT - _LEFT) * index / max(len(xs) - 1, 1), 1)
+
+    def y(value: float) -> float:
+        return round(_BOTTOM - (_BOTTOM - _TOP) * value / ticks[-1], 1)
+
+    width = max(_WIDTH, _RIGHT + _LETTER * (max(map(len, series)) + 8), 8 * len(title) + 28)
+    parts = [
+        f'<svg xmlns="http://www.w3.org/2000/svg" class="chart" role="img" width="{width}" '
+        f'viewBox="0 0 {width} {_HEIGHT}" aria-label="{escape(title)}"><style>{_STYLE}</style>',
+        '<rect class="paper" width="100%" height="100%" rx="8"/>',
+        _text(14, 24, title, 'class="head"'),
+        _text((_LEFT + _RIGHT) / 2, _HEIGHT - 10, x_name, 'text-anchor="middle"'),
+    ]
+    for tick in ticks:
+        parts.append(f'<line x1="{_LEFT}" x2="{_RIGHT}" y1="{y(tick)}" y2="{y(tick)}"/>')
+        parts.append(_text(_LEFT - 6, y(tick) + 4, _short(tick), 'text-anchor="end"'))
+    every = 1 if len(xs) <= 8 else round(_ticks(len(xs))[1])
+    for index in range(every - 1, len(xs), every):
+        parts.append(_text(x(index), _BOTTOM + 18, f"{xs[index]:,.10g}", 'text-anchor="middle"'))
+    colours, label_y = dict(zip(series, itertools.cycle(_COLOURS))), math.inf
+    for name, line in sorted(series.items(), key=lambda item: item[1][-1]):
+        points = " ".join(f"{x(index)},{y(value)}" for index, value in enumerate(line))
+        colour, label_y = colours[name], min(y(line[-1]) + 4, label_y - 14)  # labels never overlap
+        parts += [
+            f'<polyline points="{points}" fill="none" stroke="{colour}" stroke-width="2"/>',
+            f'<circle cx="{x(len(line) - 1)}" cy="{y(line[-1])}" r="3" fill="{colour}"/>',
+            _text(_RIGHT + 8, label_y, f"{name} {_short(line[-1])}", f'fill="{colour}"'),
+        ]
+    return "\n".join([*parts, "</svg>\n"])
+
+
+def _text(x: float, y: float, text: str, attributes: str) -> str:
+    return f'<text x="{x}" y="{round(y, 1)}" {attributes}>{escape(text)}</text>'
+
+
+def _ticks(most: float) -> list[float]:
+    power = 10.0 ** math.floor(math.log10(most / 5))
+    step = next(power * n for n in (1, 2, 5, 10) if power * n * 5 >= most * 0.999)
+    return [step * n for n in range(math.ceil(most / step) + 1)]
+
+
+def _short(value: float) -> str:
+    size, unit = (1e6, "M") if value >= 999_500 else (1e3, "k") if value >= 999.5 else (1, "")
+    return f"{value / size:.3g}{unit}"
+
+
+# A comparison as one self-contained page.
 
 _AXES = {
     "ttl": "an entry's lifetime, in seconds",

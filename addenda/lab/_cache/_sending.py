@@ -6,17 +6,10 @@ from collections.abc import Callable, Iterator
 
 from attrs import evolve
 
-from addenda._util.blocking import Blocking
-from addenda._util.callbacks import close_if_possible, do_nothing
-from addenda.context._api import Prompt, Reply, Route
-from addenda.models._api import (
-    Fragment,
-    Model,
-    ModelSettings,
-    create_model,
-    read_stream,
-    with_retries,
-)
+from addenda._util.aio import Blocking, close_if_possible, do_nothing
+from addenda.context._messages import Prompt, Reply, Route
+from addenda.models._protocol import Fragment, Model, ModelSettings, read_stream, with_retries
+from addenda.models._registry import create_model
 
 _MAX_RETRIES = 3
 

@@ -1,18 +1,87 @@
-"""Ways of carrying changing state in a prompt."""
+"""Strategies: the ways of carrying changing state in a prompt."""
 
+import contextlib
 import functools
 import pkgutil
 import types
+from collections.abc import AsyncGenerator
 from pathlib import Path
 from typing import Protocol
 
-from attrs import evolve
+from attrs import evolve, frozen
 
+from addenda._util.aio import close_if_possible
 from addenda._util.text import read_text
-from addenda.context._api import Message, Prompt
-from addenda.errors import ConfigError
-from addenda.lab._cache._steps import StepView
-from addenda.renderers._api import body_of
+from addenda.context._data._plain import Data, copy_plain
+from addenda.context._messages import Message, Prompt, Reply, Route, System, sendable
+from addenda.errors import ConfigError, JournalError
+from addenda.models._protocol import Fragment, Model
+from addenda.renderers._dialects._dialects import body_of, dialect_of
+from addenda.renderers._literals import literal
+
+# One request as a strategy sees it: our prompt, and the same taken apart into talk and state.
+
+SNAPSHOT = "<state>\n"
+
+_ON_SNAPSHOTS = "The latest <state> shows its value now, so don't print it."
+
+
+@frozen
+class StepView:
+    """What a strategy's `rewrite` is given, for each request."""
+
+    prompt: Prompt  # as addenda sends it
+    bare: Prompt  # with no block and no sections
+    state: Data  # the dict now
+    snapshots: tuple[str, ...]  # the whole dict as text at each message; empty at the model's
+
+    @property
+    def snapshot(self) -> str:
+        """The dict now, as text."""
+        return self.snapshots[-1]
+
+
+class StepReader:
+    """Takes a session's prompts apart in order, reading each message once."""
+
+    def __init__(self) -> None:
+        self._last: Prompt | None = None
+        self._state: Data = {}
+        self._bare: list[Message] = []
+        self._snapshots: list[str] = []
+
+    def read(self, prompt: Prompt) -> StepView:
+        if not prompt.messages:
+            raise JournalError("the journal is damaged: a request has no message")
+        dialect = dialect_of(prompt.system)
+        if not (self._last and prompt.extends(self._last)):
+            self._state = dialect.read_block(prompt.system.block)
+            self._bare, self._snapshots = [], []
+        for message in prompt.messages[len(self._bare) :]:
+            dialect.advance(self._state, message)
+            hosts = message.role != "assistant"
+            text = body_of(message) or "(no output)" if hosts else message.text
+            self._bare.append(evolve(message, text=text))
+            self._snapshots.append(_snapshot(self._state) if hosts else "")
+        self._last = prompt
+        bare = evolve(prompt, system=_bare_system(prompt.system), messages=tuple(self._bare))
+        return StepView(prompt, bare, copy_plain(self._state), tuple(self._snapshots))
+
+
+def _snapshot(state: Data) -> str:
+    # The token counter moves at every step, and no rival would choose to break its cache for it.
+    shown = {key: value for key, value in state.items() if key != "utilization"}
+    return sendable(f"{SNAPSHOT}session = {literal(shown)}\n</state>")
+
+
+def _bare_system(system: System) -> System:
+    # The wires mark a prompt for caching only if it has a block, so this sentence stands there.
+    return evolve(
+        system, anchor=system.anchor.replace(system.about_sections, ""), block=_ON_SNAPSHOTS
+    )
+
+
+# Ways of carrying changing state in a prompt.
 
 OURS = "addenda"
 _RESULTS_KEPT = 3
@@ -143,3 +212,42 @@ def _followed_by(message: Message, snapshot: str) -> Message:
 def _pruned(message: Message) -> Message:
     body = body_of(message)
     return evolve(message, text=message.text.removesuffix(body) + min(body, "[pruned]", key=len))
+
+
+# Running a real session under a rival strategy.
+
+
+def with_strategy(model: Model, strategy: str) -> Model:
+    """Wrap `model` so that `strategy` rewrites each prompt before it is sent.
+
+    The promises then no longer hold.
+    The journal still holds addenda's own prompts, and its route names the strategy.
+    """
+    return model if strategy == OURS else _Rewriting(model, strategy)
+
+
+class _Rewriting:
+    def __init__(self, model: Model, name: str) -> None:
+        self._model, self._name = model, name
+        self._strategy, self._reader = make_strategy(name), StepReader()
+
+    async def describe(self) -> Route:
+        return evolve(await self._model.describe(), strategy=self._name, wire=None)
+
+    async def stream(self, prompt: Prompt) -> AsyncGenerator[Fragment | Reply, None]:
+        async with contextlib.AsyncExitStack() as stack:
+            parts = self._model.stream(self._rewritten(prompt))
+            if isinstance(parts, AsyncGenerator):
+                stack.push_async_callback(parts.aclose)
+            async for part in parts:
+                yield part
+
+    def close(self) -> None:
+        close_if_possible(self._model)
+
+    def _rewritten(self, prompt: Prompt) -> Prompt:
+        if not prompt.system.block:  # a call beside the session has no state
+            return prompt
+        sent = self._strategy.rewrite(self._reader.read(prompt))
+        # Providers refuse signed reasoning once what came before it has changed.
+        return sent if self._name == "snapshots" else without_reasoning(sent)

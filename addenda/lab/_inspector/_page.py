@@ -9,22 +9,12 @@ from typing import Any
 import attrs
 import jinja2
 
-from addenda._util.sequences import common_length
-from addenda.context._api import (
-    Assign,
-    Change,
-    Data,
-    Extend,
-    Key,
-    Move,
-    Replace,
-    apply,
-    copy_plain,
-    lookup,
-)
+from addenda.context._data._plain import Data, copy_plain
+from addenda.context._state import Assign, Change, Extend, Key, Move, Replace, apply, lookup
 from addenda.lab._inspector._timeline import Entry, Timeline, timeline
 from addenda.lab._sessions._history import History
-from addenda.renderers._api import literal
+from addenda.renderers._dialects._align import common_length
+from addenda.renderers._literals import literal
 
 SIGNATURE = '<meta name="generator" content="addenda inspect">'
 _SCRIPTS = ("text.js", "state.js", "tree.js", "chart.js", "entry.js", "history.js", "page.js")

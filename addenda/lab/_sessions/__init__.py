@@ -1,10 +1,15 @@
 """Reading stored sessions. Nothing here starts an agent or a sandbox."""
 
-from addenda.journal._api import Record
-from addenda.lab._sessions._blame import Edit, blame
-from addenda.lab._sessions._children import child_of, own_events
-from addenda.lab._sessions._diff import Difference, differences
-from addenda.lab._sessions._history import History, import_session, load, request_place
+from addenda.journal._lines import Record
+from addenda.lab._sessions._blame import Difference, Edit, blame, differences
+from addenda.lab._sessions._history import (
+    History,
+    child_of,
+    import_session,
+    load,
+    own_events,
+    request_place,
+)
 from addenda.lab._sessions._steps import Step, steps
 from addenda.lab._sessions._verify import Verdict, verify
 

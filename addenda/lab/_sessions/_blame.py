@@ -1,6 +1,7 @@
-"""Every change to one key of the dict, and who made it."""
+"""How the dict changed: between two steps, and for one key through a whole session."""
 
 import difflib
+import html
 import re
 from typing import Any, Literal
 
@@ -9,21 +10,74 @@ from attrs import Factory, define, frozen
 from addenda import events as ev
 from addenda._util.log import ignoring
 from addenda._util.syntax import parse_literal
-from addenda.context._api import (
-    RESERVED_KEYS,
-    Change,
-    Data,
-    KeyPath,
-    Message,
-    Stored,
-    copy_plain,
-    lookup,
-    paths_of,
-)
+from addenda.context._data._plain import Data, copy_plain
+from addenda.context._events import Stored
+from addenda.context._messages import Message
+from addenda.context._state import RESERVED_KEYS, Assign, Change, KeyPath, apply, lookup, paths_of
 from addenda.errors import ConfigError, JournalError, StateError
-from addenda.journal._api import walk
+from addenda.journal._snapshots import walk
 from addenda.lab._sessions._history import History
-from addenda.renderers._api import diff, read_changes, render_change, render_path
+from addenda.renderers._dialects._assignments import diff
+from addenda.renderers._dialects._edits import text_edits
+from addenda.renderers._dialects._statements import (
+    read_changes,
+    render_change,
+    render_joined,
+    render_path,
+)
+from addenda.renderers._values import cut_text, render_value
+
+# The differences between two dicts, each with what stood there before.
+
+_SHOWN_CHARS = 1000
+_CELL_STYLE = "white-space: pre-wrap; text-align: left"
+
+
+@frozen
+class Difference:
+    """One key that differs, with the statement that would change it."""
+
+    kind: Literal["added", "changed", "removed"]
+    path: str
+    statement: str
+    old: Any = None
+    new: Any = None
+
+
+class _Differences(list[Difference]):
+    """A list that a notebook shows as a table."""
+
+    def _repr_html_(self) -> str:
+        rows = ["<tr><th></th><th>statement</th><th>before</th></tr>"]
+        for each in self:
+            old = "" if each.kind == "added" else render_value(each.old, _SHOWN_CHARS)
+            texts = each.kind, cut_text(each.statement, _SHOWN_CHARS), old
+            cells = (f'<td><pre style="{_CELL_STYLE}">{html.escape(t)}</pre></td>' for t in texts)
+            rows.append(f"<tr>{''.join(cells)}</tr>")
+        return f"<table>{''.join(rows)}</table>" if self else "<p>no differences</p>"
+
+
+def differences(before: Data, after: Data) -> list[Difference]:
+    """What turns `before` into `after`, in the order of a delta."""
+    found, state = _Differences(), copy_plain(before)
+    for change in diff(before, after):
+        old, existed = None, False
+        with ignoring(LookupError):
+            old = copy_plain(lookup(state, change.path))
+            existed = bool(old) or not isinstance(change.path[-1], slice)
+        path, statement = render_path(change.path), render_change(change)
+        if not isinstance(change, Assign):
+            found.append(Difference("removed", path, statement, old))
+        elif existed:
+            statement = render_joined(text_edits(old, change.value, change.path)) or statement
+            found.append(Difference("changed", path, statement, old, change.value))
+        else:
+            found.append(Difference("added", path, statement, new=change.value))
+        apply(state, [change])
+    return found
+
+
+# Every change to one key of the dict, and who made it.
 
 _NAME = r"[^.\[\]]+"
 _QUOTED = r""""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'"""

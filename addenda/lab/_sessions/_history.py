@@ -1,4 +1,4 @@
-"""A stored session, and what it was at any step."""
+"""A stored session, what it was at any step, and its children."""
 
 import hashlib
 import html
@@ -10,17 +10,14 @@ from pathlib import Path
 
 from attrs import evolve, field, frozen
 
-from addenda._util.files import Home, PathLike
-from addenda.context._api import (
-    Data,
-    FileChange,
-    Place,
-    Prompt,
-    Route,
-    Stored,
-    Transcript,
-    net_file_changes,
-)
+from addenda._util.files import PathLike
+from addenda._util.home import Home
+from addenda._util.log import ignoring
+from addenda.context._data._plain import Data
+from addenda.context._events import Stored
+from addenda.context._files import FileChange, net_file_changes
+from addenda.context._messages import Place, Prompt, Route
+from addenda.context._transcript import Transcript
 from addenda.errors import ConfigError, JournalError, StateError
 from addenda.events import (
     CellStarted,
@@ -35,22 +32,17 @@ from addenda.events import (
     TurnStarted,
     Undone,
 )
-from addenda.journal._api import (
-    JOURNAL,
-    BlobStore,
-    Contents,
-    Cursor,
-    EventReader,
-    Record,
-    SessionFolder,
-    is_being_written,
-    new_session_id,
-    read_archive,
-    with_blob_loaded,
-    write_archive,
-)
-from addenda.models._api import encode_request
-from addenda.renderers._api import render_file_diffs, state_of
+from addenda.journal._archive import read_archive, write_archive
+from addenda.journal._blobs import BlobStore
+from addenda.journal._folder import SessionFolder, new_session_id
+from addenda.journal._lines import JOURNAL, EventReader, Record, is_being_written
+from addenda.journal._payloads import with_blob_loaded
+from addenda.journal._snapshots import Cursor
+from addenda.models._registry import encode_request
+from addenda.renderers._dialects._dialects import state_of
+from addenda.workspace._trees import Contents, render_file_diffs
+
+# A stored session, and what it was at any step.
 
 
 @frozen
@@ -156,7 +148,7 @@ class History:
         start = max(n for n, record in enumerate(kept) if isinstance(record.event, SessionStarted))
         target = SessionFolder.named(session_id or new_session_id(), home)
         if files is not None and not target.exists():
-            from addenda.lab._replay._scratch import copy_of_step
+            from addenda.workspace._copies import copy_of_step
 
             copy_of_step(self, len(kept), Path(files).expanduser())
         SessionFolder(self.path).fork(kept[start:], step, target, files=files is not None)
@@ -241,3 +233,21 @@ def _begins(event: Stored, place: Place | None) -> bool:
     if isinstance(event, MessageAdded):  # a turn's boundary, or a cell that was not run
         return event.message.place == place and event.message.kind != "gist"
     return isinstance(event, RequestSent | CellStarted | Undone) and event.place == place
+
+
+# Finding the journals of a session's child agents.
+
+
+def child_of(parent: History, child_id: str) -> History | None:
+    """None if it is gone, or is another session's, as after a fork or an import."""
+    ids = {event.id for event in parent.events if isinstance(event, SessionStarted)}
+    with ignoring(ConfigError, JournalError):
+        if (folder := SessionFolder(parent.path).sibling(child_id)).parent_id in ids - {child_id}:
+            return load(folder.journal_path)
+    return None
+
+
+def own_events(child: History) -> list[Stored]:
+    """Without what a fork took over from its parent."""
+    events = child.events
+    return events[next((n for n, e in enumerate(events) if isinstance(e, TurnStarted)), 0) :]

@@ -6,11 +6,12 @@ from attrs import frozen
 
 from addenda import events as ev
 from addenda._util.log import ignoring
-from addenda.context._api import Place, Span, Stored
+from addenda.context._events import Stored
+from addenda.context._messages import Place, Span
 from addenda.errors import StateError
-from addenda.journal._api import standing, starts
+from addenda.journal._snapshots import standing, starts
 from addenda.lab._sessions._history import History
-from addenda.renderers._api import read_literal
+from addenda.renderers._dialects._statements import read_literal
 
 
 @frozen

@@ -2,17 +2,11 @@
 
 from attrs import frozen
 
-from addenda.context._api import (
-    Data,
-    Image,
-    Message,
-    Place,
-    Stored,
-    Transcript,
-    break_between,
-    is_kept,
-    sendable,
-)
+from addenda.context._data._images import Image, is_kept
+from addenda.context._data._plain import Data
+from addenda.context._events import Stored
+from addenda.context._messages import Message, Place, sendable
+from addenda.context._transcript import Transcript, break_between
 from addenda.errors import JournalError, StateError
 from addenda.events import (
     BreakDeclared,
@@ -29,9 +23,13 @@ from addenda.events import (
     TurnStarted,
     Undone,
 )
-from addenda.journal._api import Cursor
+from addenda.journal._snapshots import Cursor
 from addenda.lab._sessions._history import History, request_place
-from addenda.renderers._api import as_told, body_of, diff, digest, render_data, render_path
+from addenda.renderers._dialects._assignments import diff
+from addenda.renderers._dialects._dialects import body_of
+from addenda.renderers._dialects._statements import render_path
+from addenda.renderers._literals import digest
+from addenda.renderers._values import as_told, render_data
 
 
 @frozen

@@ -19,13 +19,18 @@ from pathlib import Path
 
 from attrs import evolve
 
-from addenda._util.callbacks import do_nothing
+from addenda._util.aio import do_nothing
 from addenda._util.extras import require
 from addenda._util.log import ignoring
-from addenda.context._api import Prompt, Reply, Route
+from addenda.context._messages import Prompt, Reply, Route
 from addenda.errors import ConfigError, ModelError
-from addenda.models._local._room import CONTEXT_TOKENS, check_memory
-from addenda.models._local._weights import DEFAULT_SOURCES, Fetcher, Source
+from addenda.models._local._weights import (
+    CONTEXT_TOKENS,
+    DEFAULT_SOURCES,
+    Fetcher,
+    Source,
+    check_memory,
+)
 from addenda.models._protocol import Fragment, ModelSettings
 from addenda.models._wires._model import HttpModel
 

@@ -9,8 +9,7 @@ from attrs import evolve
 
 from addenda._util.secrets import Secrets
 from addenda.errors import ConfigError, ModelError
-from addenda.models._extras import configured_headers
-from addenda.models._presets import PRESETS
+from addenda.models._presets import PRESETS, configured_headers
 from addenda.models._protocol import ModelSettings
 from addenda.models._wires._http import Endpoint
 

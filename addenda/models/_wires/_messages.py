@@ -5,18 +5,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from addenda._util.figures import count
-from addenda.context._api import (
-    Call,
-    Image,
-    Message,
-    Prompt,
-    Reply,
-    Usage,
-    in_base64,
-)
+from addenda.context._data._images import Image, in_base64
+from addenda.context._messages import Call, Message, Prompt, Reply, Usage
 from addenda.models._presets import Options
 from addenda.models._protocol import Fragment
-from addenda.models._wires._endings import stop_of
 from addenda.models._wires._wire import (
     PARAMETERS,
     Json,
@@ -25,6 +17,7 @@ from addenda.models._wires._wire import (
     laid_out,
     marked_messages,
     messages_of,
+    stop_of,
     with_safe_ids,
 )
 

@@ -14,7 +14,7 @@ from attrs import evolve
 
 from addenda._util.figures import count
 from addenda._util.log import ignoring, note_ignored
-from addenda.context._api import NO_USAGE, Prompt, Reply, Route, Usage
+from addenda.context._messages import NO_USAGE, Prompt, Reply, Route, Usage
 from addenda.errors import ConfigError, JournalError, ModelError
 from addenda.events import Waiting
 from addenda.models._presets import (
@@ -30,9 +30,9 @@ from addenda.models._protocol import Fragment, ModelSettings, Prices
 from addenda.models._refusals import adaptations, is_unusable_call
 from addenda.models._wires import _chat, _messages, _responses
 from addenda.models._wires._access import endpoint_of, endpoint_with_new_key, key_command_of
-from addenda.models._wires._discovery import Facts, discover, size_in_name
+from addenda.models._wires._catalog import Facts, discover, size_in_name
 from addenda.models._wires._wire import Decoder, Json, cache_key, finished, with_tokens_escaped
-from addenda.renderers._api import FenceWatch
+from addenda.renderers._replies._code import FenceWatch
 
 # Every encoder that was ever released, oldest first. None is changed or removed, since a stored
 # session names the one that its requests were made with.

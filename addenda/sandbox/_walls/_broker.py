@@ -1,21 +1,180 @@
-"""The broker: it answers the system calls that the filter cannot judge alone."""
+"""The broker, which answers the system calls that the seccomp filter cannot judge alone."""
 
 import contextlib
 import errno
 import fcntl
 import os
+import re
+import shlex
+import socket
+import stat
 import struct
 import threading
 from collections.abc import Callable, Container
 
 from attrs import frozen
 
-from addenda.sandbox._launch import Walls
-from addenda.sandbox._walls import _metadata, _sockets, _tree
-from addenda.sandbox._walls._approval import Approvals
-from addenda.sandbox._walls._callers import Caller, signed
-from addenda.sandbox._walls._linux import SYSCALLS
+from addenda.context._data._parcels import Parcel
+from addenda.sandbox._protocol import PROGRAM_CALL, Walls, ask_host
+from addenda.sandbox._walls import _sockets, _tree
+from addenda.sandbox._walls._callers import (
+    AT_FDCWD,
+    Caller,
+    check_beneath,
+    closing,
+    path_of,
+    signed,
+)
+from addenda.sandbox._walls._linux import SYSCALLS, checked, libc, syscall
 from addenda.sandbox._walls._seccomp import EXEC_CALLS, FORK_CALLS, METADATA_CALLS
+
+# The broker's calls on files that Landlock does not cover: changing their metadata, and watching.
+#
+# The broker opens the file itself, checks where it really is, and acts through that descriptor.
+# So there is no moment in which the caller could swap the path.
+
+_AT_SYMLINK_NOFOLLOW, _AT_EMPTY_PATH = 0x100, 0x1000
+_IN_DONT_FOLLOW = 0x2000000
+
+
+def change_metadata(caller: Caller, writable: tuple[str, ...]) -> None:
+    """Its mode, owner or times."""
+    name = caller.call
+    folder, address, values, flags = _decode(name, list(caller.arguments))
+    path = caller.text(address)
+    times = _times(caller, values[0]) if "utime" in name else None
+    if address and not path and not flags & _AT_EMPTY_PATH:
+        raise OSError(errno.ENOENT, "empty path")
+    with closing(caller.open(path, folder, follow=not flags & _AT_SYMLINK_NOFOLLOW)) as target:
+        caller.check_still_waiting()
+        check_beneath(target, writable)
+        handle, mode = path_of(target), os.fstat(target).st_mode
+        if "utime" in name:
+            checked(libc.utimensat(AT_FDCWD, handle.encode(), times, 0))
+        elif "chown" in name:
+            os.chown(handle, signed(values[0]), signed(values[1]))
+        elif stat.S_ISLNK(mode):
+            raise OSError(errno.ENOTSUP, "links have no mode")
+        else:
+            os.chmod(handle, values[0] & (0o7777 if stat.S_ISDIR(mode) else 0o1777))
+
+
+def watch(caller: Caller, readable: tuple[str, ...]) -> int:
+    """`inotify_add_watch`, as a development server uses it."""
+    watcher, address, events = caller.arguments[:3]
+    follow = not events & _IN_DONT_FOLLOW
+    with (
+        closing(caller.open(caller.text(address), follow=follow)) as target,
+        closing(caller.descriptor(watcher)) as copy,
+    ):
+        check_beneath(target, readable)
+        path = path_of(target).encode()
+        return syscall("inotify_add_watch", copy, path, events & ~_IN_DONT_FOLLOW & 0xFFFFFFFF)
+
+
+def _decode(name: str, arguments: list[int]) -> tuple[int, int, list[int], int]:
+    """Any of the calls as (folder descriptor, address of the path, new values, flags)."""
+    first, second = arguments[:2]
+    if name in ("fchmod", "fchown"):
+        return signed(first), 0, arguments[1:], 0
+    if name in ("chmod", "chown", "lchown", "utime", "utimes"):
+        if not first:
+            raise OSError(errno.EFAULT, "no path")
+        return AT_FDCWD, first, arguments[1:], _AT_SYMLINK_NOFOLLOW if name == "lchown" else 0
+    flags_at = {"fchmodat2": 3, "utimensat": 3, "fchownat": 4}.get(name)
+    return signed(first), second, arguments[2:], arguments[flags_at] if flags_at else 0
+
+
+def _times(caller: Caller, address: int) -> bytes | None:
+    """The caller's two times as `utimensat` takes them. None means now."""
+    if not address:
+        return None
+    if caller.call == "utime":
+        accessed, modified = struct.unpack("2q", caller.memory(address, 16))
+        return struct.pack("4q", accessed, 0, modified, 0)
+    a, a_part, m, m_part = struct.unpack("4q", caller.memory(address, 32))
+    to_nanoseconds = 1 if caller.call == "utimensat" else 1000
+    return struct.pack("4q", a, a_part * to_nanoseconds, m, m_part * to_nanoseconds)
+
+
+# The broker's calls that start a program from a cell. It asks the host, as `shell` would.
+#
+# This is about consent, not confinement: the program has the cell's walls either way. So it does no
+# harm that another thread could change the command after it was read.
+
+_MOST_ARGUMENTS, _LONGEST_ARGUMENT = 4096, 1 << 17
+# How multiprocessing and loky start their own processes.
+_POOL = re.compile(
+    r"-c (?:import sys; )?from (?:multiprocessing|[\w.]*loky\.backend)"
+    r"\.(?:spawn|forkserver|resource_tracker) import |-m [\w.]*loky\.backend\.popen_loky_posix "
+)
+
+
+class Approvals:
+    """For one worker. What an approved program starts in its turn needs no asking."""
+
+    def __init__(self, walls: Walls, calls: socket.socket, *, starts_by_exec: bool) -> None:
+        self.calls = calls
+        self._walls = walls
+        self._is_starting = starts_by_exec
+        self._decided: dict[tuple[int, int], bool] = {}  # by pid and time of birth
+
+    def check(self, caller: Caller) -> None:
+        if self._is_starting:
+            self._is_starting = False
+            return
+        lineage = [(each.pid, each.started) for each in _tree.lineage(caller.process())]
+        if any(map(self._decided.get, lineage)):
+            return
+        folder, path, argv = AT_FDCWD, *caller.arguments[:2]
+        if caller.call == "execveat":
+            folder, path, argv = signed(caller.arguments[0]), *caller.arguments[1:3]
+        name = caller.text(path)
+        with closing(caller.open(name, folder)) as program:  # a search of PATH tries many
+            real = os.readlink(path_of(program))
+        words = _arguments(caller, argv)
+        is_own = real == os.readlink(f"/proc/{caller.thread}/exe")
+        if real in self._walls.free_programs or (is_own and _starts_a_pool(words)):
+            return
+        # A refused search of PATH goes on to the next folder, which must not ask again.
+        if lineage and lineage[0] not in self._decided:
+            command = self._command(os.fsdecode(name) or real, real, words)
+            cwd = os.readlink(f"/proc/{caller.thread}/cwd")
+            arguments = Parcel({"args": [command], "kwargs": {}})
+            failure, _ = ask_host(self.calls, PROGRAM_CALL, arguments, cwd)
+            if failure is None:
+                self._decided[lineage[0]] = True
+                return
+            if "/" not in words[0]:
+                self._decided[lineage[0]] = False
+        raise OSError(errno.EPERM, "not approved")
+
+    def _command(self, path: str, real: str, words: list[str]) -> str:
+        """As it would be given to `shell`. The first word is only a claim, so it is checked."""
+        is_installed = not real.startswith(self._walls.write)
+        if is_installed and path in ("/bin/sh", "/bin/bash") and words[1:2] == ["-c"]:
+            script = [word for word in words[2:] if word != "--"]
+            if len(script) == 1:
+                return script[0]
+        is_true = is_installed and os.path.basename(path) == words[0]
+        return shlex.join([words[0] if is_true else path, *words[1:]])
+
+
+def _starts_a_pool(words: list[str]) -> bool:
+    start = next((n for n, word in enumerate(words) if word in ("-c", "-m")), len(words))
+    return bool(_POOL.match(" ".join(words[start:])))
+
+
+def _arguments(caller: Caller, address: int) -> list[str]:
+    words: list[str] = []
+    while pointer := struct.unpack("P", caller.memory(address + 8 * len(words), 8))[0]:
+        if len(words) == _MOST_ARGUMENTS:
+            raise OSError(errno.E2BIG, "too many to show")
+        words.append(caller.text(pointer, _LONGEST_ARGUMENT).decode(errors="replace"))
+    return words or [""]
+
+
+# The broker: it answers the system calls that the filter cannot judge alone.
 
 _RECEIVE, _RESPOND = 0xC0502100, 0xC0182101
 _REQUEST, _RESPONSE = struct.Struct("QIIiIQ6Q"), struct.Struct("QqiI")
@@ -58,9 +217,9 @@ class Broker:
     def _judge(self, caller: Caller) -> int | None:
         """The result of a call that was made for the caller, or None to let it make its own."""
         if caller.call in METADATA_CALLS:
-            _metadata.change_metadata(caller, self.walls.write)
+            change_metadata(caller, self.walls.write)
         elif caller.call == "inotify_add_watch":
-            return _metadata.watch(caller, (*self.walls.read, *self.walls.write))
+            return watch(caller, (*self.walls.read, *self.walls.write))
         elif caller.call == "connect":
             _sockets.connect(caller, self.open_addresses, self.sandbox)
         elif caller.call == "listen":

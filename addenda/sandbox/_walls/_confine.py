@@ -8,8 +8,15 @@ import signal
 import socket
 from collections.abc import Callable, Sequence
 
-from addenda.sandbox._channel import pack_order, pack_report, receive_order
-from addenda.sandbox._launch import Enclosure, Launch, Resources, Walls
+from addenda.sandbox._protocol import (
+    Enclosure,
+    Launch,
+    Resources,
+    Walls,
+    pack_order,
+    pack_report,
+    receive_order,
+)
 from addenda.sandbox._walls import _landlock, _linux, _seccomp
 
 READY = b"\0"

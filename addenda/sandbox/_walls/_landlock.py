@@ -6,7 +6,7 @@ import os
 import stat
 import struct
 
-from addenda.sandbox._launch import Enclosure, Walls
+from addenda.sandbox._protocol import Enclosure, Walls
 from addenda.sandbox._walls._linux import SUPPORTED, syscall
 
 _EXECUTE, _WRITE_FILE, _READ_FILE, _READ_DIR = 1, 2, 4, 8

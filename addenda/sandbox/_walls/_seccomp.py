@@ -13,7 +13,7 @@ from typing import Literal
 
 from attrs import evolve, frozen
 
-from addenda.sandbox._launch import Enclosure
+from addenda.sandbox._protocol import Enclosure
 from addenda.sandbox._walls import _landlock
 from addenda.sandbox._walls._linux import AUDIT_ARCH, NEWEST_KNOWN_SYSCALL, SYSCALLS, syscall
 

@@ -14,7 +14,7 @@ from collections.abc import Callable
 
 from attrs import evolve
 
-from addenda.sandbox._launch import Enclosure, Namespaces
+from addenda.sandbox._protocol import Enclosure, Namespaces
 from addenda.sandbox._walls import _landlock, _linux, _namespaces, _seccomp, _sockets, _tree
 from addenda.sandbox._walls._warden import Warden
 

@@ -19,13 +19,19 @@ from collections.abc import Callable, Sequence
 
 from attrs import asdict, evolve
 
-from addenda.sandbox._channel import pack_order, pack_report, receive_order
-from addenda.sandbox._launch import CALLS_FD, Enclosure, Launch, Opening
+from addenda.sandbox._protocol import (
+    CALLS_FD,
+    Enclosure,
+    Launch,
+    Opening,
+    pack_order,
+    pack_report,
+    receive_order,
+)
 from addenda.sandbox._walls import _confine, _linux, _namespaces, _tree
-from addenda.sandbox._walls._approval import Approvals
-from addenda.sandbox._walls._broker import Broker
-from addenda.sandbox._walls._limits import Limits
+from addenda.sandbox._walls._broker import Approvals, Broker
 from addenda.sandbox._walls._sockets import Address
+from addenda.sandbox._walls._tree import Limits
 
 # How the first warden tells a deputy that its tree has passed a limit.
 _SIGNAL_FOR = {"memory": signal.SIGUSR1, "processes": signal.SIGUSR2}

@@ -6,14 +6,12 @@ import socket
 from collections.abc import Callable
 from typing import Any
 
-from addenda.context._parcels import Parcel, pack
+from addenda.context._data._parcels import Parcel, pack
 from addenda.errors import StateError
-from addenda.renderers._texts import tool_result_as_text
-from addenda.sandbox._channel import ask_host
-from addenda.sandbox._exceptions import rebuild_exception
-from addenda.sandbox._launch import CALLS_FD, JOB_CALL, PICTURE_CALL
-from addenda.sandbox._worker._pictures import Pictures
-from addenda.sandbox._worker._surroundings import working_folder
+from addenda.renderers._values import tool_result_as_text
+from addenda.sandbox._protocol import CALLS_FD, JOB_CALL, PICTURE_CALL, ask_host, rebuild_exception
+from addenda.sandbox._worker._imports import working_folder
+from addenda.sandbox._worker._showing import Pictures
 
 _ARGUMENTS = re.compile(r'\(\)\["(?:kw)?args"\]')
 _TEXT_TOOLS = ("read", "grep", "shell")

@@ -1,20 +1,86 @@
-"""What the worker's two kinds of fork have in common: the standby, and the saver.
-
-A fork shares the worker's open files, with their offsets and locks, and keeps its pipes and sockets
-from ending. So each first takes files of its own, and lets go of the rest.
-"""
+"""The worker's forks: what they have in common, and the standby that replaces a lost worker."""
 
 import contextlib
 import fcntl
+import gc
 import os
+import select
+import signal
+import socket
 import stat
+import sys
+import threading
+import time
 import warnings
 from collections.abc import Iterable, Iterator
 
 from attrs import frozen
 
-from addenda.sandbox._launch import CHANNEL_FD, REVIVAL_FD, STANDBY_NAME, WORKER_NAME
-from addenda.sandbox._walls._linux import PR_SET_NAME, prctl
+from addenda.sandbox._protocol import CHANNEL_FD, REVIVAL_FD, STANDBY_NAME, WORKER_NAME
+from addenda.sandbox._walls._linux import PR_SET_NAME, PR_SET_PDEATHSIG, prctl
+
+# The worker's other threads. A fork has none of them, so they decide what a fork is good for.
+
+_TASKS = "/proc/self/task"
+_HARMLESS = ("jemalloc_bg_thd",)  # an allocator's, which works without it
+_HARMLESS_MODULES = ("tqdm._monitor",)  # it only redraws a progress bar
+
+
+def has_several() -> bool:
+    """A quick look, for after each cell. Where there is no /proc, it must assume so."""
+    try:
+        return os.stat(_TASKS).st_nlink > 3  # 2, and one for each thread
+    except OSError:
+        return True
+
+
+def cells_have_threads() -> bool:
+    """Whether any thread runs the cells' own code, directly or in a pool of Python's."""
+    return not all(map(_is_a_librarys, _python_threads()))
+
+
+def libraries_have_threads() -> bool:
+    """Whether some library has threads that it would wait for in a fork, for ever.
+
+    Call this just after a fork: OpenBLAS ends its own threads then, and restarts them later.
+    """
+    if any(map(_is_a_librarys, _python_threads())):
+        return True
+    if not _has_native_threads():
+        return False
+    time.sleep(0.002)  # one that was just joined is still listed
+    return _has_native_threads()
+
+
+def _python_threads() -> list[threading.Thread]:
+    others = (thread for thread in threading.enumerate() if thread is not threading.main_thread())
+    return [thread for thread in others if type(thread).__module__ not in _HARMLESS_MODULES]
+
+
+def _is_a_librarys(thread: threading.Thread) -> bool:
+    module = getattr(getattr(thread, "_target", None), "__module__", type(thread).__module__)
+    package = str(module).partition(".")[0]
+    return package != "__main__" and package not in sys.stdlib_module_names
+
+
+def _has_native_threads() -> bool:
+    try:
+        native = os.stat(_TASKS).st_nlink - 2 - threading.active_count()
+    except OSError:  # there is no /proc, so any compiled package may have some
+        modules = list(sys.modules.items())
+        files = (str(vars(module).get("__file__")) for _, module in modules if module)
+        return any("-packages/" in file and file.endswith(".so") for file in files)
+    with contextlib.suppress(OSError):
+        for task in os.listdir(_TASKS) if native > 0 else ():
+            with open(f"{_TASKS}/{task}/comm") as name:
+                native -= name.read().strip() in _HARMLESS
+    return native > 0
+
+
+# What the worker's two kinds of fork have in common: the standby, and the saver.
+#
+# A fork shares the worker's open files, with their offsets and locks, and keeps its pipes and
+# sockets from ending. So each first takes files of its own, and lets go of the rest.
 
 _MOST_TRIED = 1024  # descriptors, where they cannot be listed
 _KEPT_FLAGS = os.O_ACCMODE | os.O_APPEND | os.O_NONBLOCK | os.O_SYNC
@@ -145,3 +211,102 @@ def _replace(fd: int, new: int) -> None:
     if new != fd:
         os.dup2(new, fd, inheritable=False)
         os.close(new)
+
+
+# The standby: a sleeping fork that takes over, with its variables, if the worker is killed.
+
+_PATIENCE_SECONDS = 5
+
+
+class Standby:
+    """The worker's handle on its standby, if it has one."""
+
+    def __init__(self) -> None:
+        self._revival = socket.socket(fileno=REVIVAL_FD)
+        self.closed_files = False  # by the takeover that made this process the worker
+        self._current: tuple[int, socket.socket] | None = None  # its pid, and a line to it
+
+    def renew(self) -> bool:
+        """Replace the standby. In the standby this returns True, once it has taken over."""
+        old = self._end()
+        random = sys.modules.get("random")
+        seed = random and hasattr(random, "getstate") and random.getstate()
+        files = OpenFiles()
+        try:
+            ours, theirs = socket.socketpair()
+        except OSError:  # cells have used up the descriptors
+            reap(old)
+            return False
+        if (pid := fork_as(STANDBY_NAME)) is None:  # at the limit on processes, the old one must go
+            reap(old)
+            pid = fork_as(STANDBY_NAME)
+        if pid == 0:
+            ours.close()
+            self._sleep(files, theirs)
+            self.closed_files = files.take_over()
+            if random and seed:
+                random.setstate(seed)  # a fork reseeds it
+            _mend_pools()
+            return True
+        theirs.close()
+        self._current = pid or 0, ours
+        if files:  # the next cell may close one, and expect its lock to go
+            _wait_for([ours], _PATIENCE_SECONDS)
+        reap(old)
+        return False
+
+    def dismiss(self) -> None:
+        reap(self._end())
+
+    def _end(self) -> int | None:
+        if not self._current:
+            return None
+        (pid, line), self._current = self._current, None
+        with contextlib.suppress(OSError), line:
+            line.send(b"x")  # for where no signal may be sent
+        with contextlib.suppress(OSError):  # a cell may have reaped it
+            if pid and not os.waitpid(pid, os.WNOHANG)[0]:
+                os.kill(pid, signal.SIGKILL)
+        return pid
+
+    def _sleep(self, files: OpenFiles, worker: socket.socket) -> None:
+        try:
+            files.make_private(for_reading=False)
+            with contextlib.suppress(ConnectionError):  # the worker has died, or has dismissed it
+                worker.send(b"r")
+            with worker, contextlib.suppress(ConnectionError):  # the worker has died
+                if worker.fileno() in _wait_for([worker, self._revival]) and worker.recv(1):
+                    os._exit(0)
+            (channel,) = socket.recv_fds(self._revival, 1, 1)[1]
+        except BaseException:
+            os._exit(0)
+        os.dup2(channel, CHANNEL_FD, inheritable=False)
+        os.close(channel)
+        prctl(PR_SET_NAME, WORKER_NAME.encode())
+        prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def _wait_for(sockets: list[socket.socket], seconds: float = -1) -> list[int]:
+    poll = select.poll()
+    for each in sockets:
+        poll.register(each, select.POLLIN)
+    return [fd for fd, _ in poll.poll(seconds * 1000)]
+
+
+def _mend_pools() -> None:
+    """No thread or child survives the takeover, and a pool that believed in them would hang."""
+    threads = sys.modules.get("concurrent.futures.thread")
+    processes = sys.modules.get("concurrent.futures.process")
+    classic = sys.modules.get("multiprocessing.pool")
+    for pool in gc.get_objects() if threads or processes or classic else ():
+        if threads and issubclass(type(pool), threads.ThreadPoolExecutor):
+            pool._threads.clear()
+            pool._work_queue = threads.queue.SimpleQueue()
+            pool._idle_semaphore = threads.threading.Semaphore(0)
+        elif processes and issubclass(type(pool), processes.ProcessPoolExecutor):
+            pool._broken = "its processes ended with the cell that was killed"
+        elif classic and issubclass(type(pool), classic.Pool):
+            pool._state = classic.TERMINATE
+    for name, helper in (("forkserver", "_forkserver"), ("resource_tracker", "_resource_tracker")):
+        if module := sys.modules.get(f"multiprocessing.{name}"):
+            getattr(module, helper).__init__()  # so that its process is started anew

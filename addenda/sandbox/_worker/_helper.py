@@ -5,9 +5,7 @@ import os
 import pkgutil
 import socket
 
-from addenda.sandbox._channel import pack_report, receive_order
-from addenda.sandbox._exceptions import describe_exception
-from addenda.sandbox._launch import CHANNEL_FD
+from addenda.sandbox._protocol import CHANNEL_FD, describe_exception, pack_report, receive_order
 
 
 def serve() -> None:

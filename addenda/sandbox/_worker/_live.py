@@ -4,10 +4,10 @@ import marshal
 from collections.abc import Iterable
 from typing import Any, NoReturn
 
-from addenda.context._changes import Assign, Delete, Extend, Move, Replace, apply
-from addenda.context._plain import Data, copy_plain
+from addenda.context._data._plain import Data, copy_plain
+from addenda.context._state import Assign, Delete, Extend, Move, Replace, apply
 from addenda.renderers._literals import digest
-from addenda.sandbox._memory import settle
+from addenda.sandbox._reports import settle
 
 _CHANGES = {kind.__name__: kind for kind in (Assign, Delete, Extend, Move, Replace)}
 

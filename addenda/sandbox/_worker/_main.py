@@ -15,38 +15,44 @@ from os import getpid  # by name, since a cell may patch `os`
 from types import FrameType, ModuleType
 from typing import Any
 
-from addenda.context._plain import to_plain
+from addenda.context._data._plain import to_plain
 from addenda.errors import StateError
 from addenda.renderers._literals import shorter_than
 from addenda.renderers._values import cut_text
-from addenda.sandbox._channel import (
+from addenda.sandbox._protocol import (
+    CALLS_FD,
+    CHANNEL_FD,
     MAX_VALUE_CHARS,
     MAX_VALUE_ITEMS,
+    REVIVAL_FD,
+    SaveOrder,
+    WorkerSetup,
     pack_report,
     receive_order,
     spin,
 )
-from addenda.sandbox._launch import CALLS_FD, CHANNEL_FD, REVIVAL_FD, SaveOrder, WorkerSetup
-from addenda.sandbox._worker import _crossing, _guards, _pools, _stdlib, _threads
+from addenda.sandbox._worker import _forks, _namespace, _policy, _stdlib
 from addenda.sandbox._worker._calls import PICTURES
 from addenda.sandbox._worker._errors import describe_error
 from addenda.sandbox._worker._execute import Compiled, Executor
-from addenda.sandbox._worker._forks import watch_forks
-from addenda.sandbox._worker._frames import widen_printed_frames
-from addenda.sandbox._worker._imports import Bytecode, StaleModules
+from addenda.sandbox._worker._forks import Standby, watch_forks
+from addenda.sandbox._worker._imports import (
+    Bytecode,
+    StaleModules,
+    notable_packages,
+    working_folder,
+)
 from addenda.sandbox._worker._live import Live
 from addenda.sandbox._worker._namespace import Namespace
 from addenda.sandbox._worker._pages import WrittenPages
 from addenda.sandbox._worker._policy import Policy, Refused
 from addenda.sandbox._worker._saving._restoring import restore
 from addenda.sandbox._worker._saving._variables import Variables
-from addenda.sandbox._worker._showing import show_value
-from addenda.sandbox._worker._standby import Standby
-from addenda.sandbox._worker._streams import Streams
-from addenda.sandbox._worker._surroundings import notable_packages, working_folder
+from addenda.sandbox._worker._showing import show_value, widen_printed_frames
+from addenda.sandbox._worker._stdlib import Streams
 from addenda.sandbox._worker._symbols import Symbols
 
-_POLICIES = {"open": Policy, "guarded": _guards.GuardedPolicy, "none": None}
+_POLICIES = {"open": Policy, "guarded": _policy.GuardedPolicy, "none": None}
 _PAUSE_MILLISECONDS = 20  # with no order, after which the model is taken to be thinking
 _get_handler = importlib.import_module("_signal").getsignal  # the wrapper takes 30 times as long
 _ADDRESS = re.compile(r" at 0x[0-9A-Fa-f]+")  # which would differ in every replay
@@ -144,7 +150,7 @@ class Worker:
     def _save(self, order: SaveOrder) -> dict[str, Any]:
         """If a library's threads make the standby unfit, the save takes its place."""
         with self._store_socket() as store:
-            if _threads.libraries_have_threads():
+            if _forks.libraries_have_threads():
                 self._standby.dismiss()
             elif order.only_if_needed:
                 return {}
@@ -169,7 +175,7 @@ class Worker:
         scope, report = self._namespace.globals, dict[str, Any]()
         before = {name: id(scope.get(name, scope)) for name in variables}
         with self._errand(report):
-            scope.update(_crossing.opened(variables))
+            scope.update(_namespace.opened(variables))
         self._cells += 1
         self._variables.note_names(variables)
         self._symbols.note_bindings(before, frozenset())
@@ -178,7 +184,7 @@ class Worker:
     def _get(self, name: str) -> dict[str, Any]:
         report: dict[str, Any] = {"idle": True}
         with self._errand(report):
-            _crossing.give(self._namespace.globals, name)
+            _namespace.give(self._namespace.globals, name)
         return report
 
     @contextlib.contextmanager
@@ -192,7 +198,7 @@ class Worker:
                 self._in_cell = False
         except BaseException as error:
             report["error"] = str(error)[:300] or type(error).__name__
-        report["threads"] = _threads.has_several()
+        report["threads"] = _forks.has_several()
 
     def _interrupt(self, number: int, frame: FrameType | None) -> None:
         if self._in_cell:
@@ -238,9 +244,9 @@ class Worker:
             signal.signal(signal.SIGINT, self._interrupt)
         if uncompiled := self._bytecode.take_missing():
             report["uncompiled"] = uncompiled
-        if _threads.has_several():
+        if _forks.has_several():
             report["threads"] = True
-        if is_idle and not report.get("cut") and not _threads.cells_have_threads():
+        if is_idle and not report.get("cut") and not _forks.cells_have_threads():
             report["idle"] = True
         else:
             self._cells += 1
@@ -265,9 +271,9 @@ def serve(hidden: dict[str, ModuleType]) -> None:
     _prepare_interpreter()
     worker = Worker(channel, setup)
     if setup.policy == "guarded":
-        _guards.audit()
+        _policy.audit()
     else:
-        _pools.share_definitions()
+        _stdlib.share_definitions()
         if setup.is_confined:
             _stdlib.adapt_to_walls(setup)
         widen_printed_frames()

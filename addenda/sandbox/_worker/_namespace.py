@@ -1,14 +1,74 @@
-"""The names that a cell finds: a real `__main__`, with `session`, `recall` and the tools."""
+"""The names that a cell finds: `session`, the tools, and the variables that the host gives."""
 
+import ast
 import builtins
 import functools
+import inspect
+import io
 import sys
+import textwrap
 import types
 from collections.abc import Container, Iterable
 from typing import Any
 
-from addenda.sandbox._worker import _calls, _definitions, _guards, _notebook
-from addenda.sandbox._worker._magics import Magics
+from addenda.context._data._parcels import Parcel
+from addenda.errors import StateError
+from addenda.sandbox._protocol import VALUE_CALL
+from addenda.sandbox._worker import _calls, _notebook, _policy
+from addenda.sandbox._worker._calls import call_host
+from addenda.sandbox._worker._notebook import Magics
+from addenda.sandbox._worker._saving._pickling import Unpickler
+
+# `save_function`: putting a function that a cell defined in place of a file's own.
+#
+# Code inside a string is where models make most of their slips with quotes and indentation. This
+# way they write it as code, and can try it first. The host sees an ordinary edit.
+
+_FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
+
+
+def save_function(tools: Any, path: str, function: object) -> Any:
+    """`function` is one that a cell defined, or its name."""
+    if isinstance(function, str):
+        function = vars(sys.modules["__main__"]).get(function)
+    if not isinstance(function, types.FunctionType) or function.__module__ != "__main__":
+        raise TypeError("save_function takes a path, and a function that a cell has defined")
+    return tools.edit(path, *_replacement(function, path, tools.read(path)["text"]))
+
+
+def _replacement(function: types.FunctionType, path: str, text: str) -> tuple[str, str]:
+    """The old and the new text of `function`, in the file `path` that holds `text`."""
+    name, lines = function.__name__, text.split("\n")
+    found = [n for n in ast.walk(ast.parse(text)) if isinstance(n, _FUNCTIONS) and n.name == name]
+    if len(found) != 1:
+        raise ValueError(
+            f"{path} defines {name} {len(found)} times, not once; give edit the old and new text"
+        )
+    old, source = found[0], textwrap.dedent(inspect.getsource(function))
+    # The file's decorators stay, unless the new function brings its own.
+    replaced = [old, *old.decorator_list] if source.startswith("@") else [old]
+    first = min(node.lineno for node in replaced) - 1
+    margin = lines[old.lineno - 1][: old.col_offset]
+    return "\n".join(lines[first : old.end_lineno]), _indented(source, margin).rstrip("\n")
+
+
+def _indented(source: str, margin: str) -> str:
+    """The lines inside a string are its value, so only a docstring's are moved."""
+    tree = ast.parse(source)
+    docstrings = {id(node.value) for node in ast.walk(tree) if isinstance(node, ast.Expr)}
+    inside_strings = {
+        number
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Constant | ast.JoinedStr) and id(node) not in docstrings
+        for number in range(node.lineno + 1, (node.end_lineno or 0) + 1)
+    }
+    return "\n".join(
+        line if number in inside_strings or not line else margin + line
+        for number, line in enumerate(source.split("\n"), start=1)
+    )
+
+
+# The names that a cell finds: a real `__main__`, with `session`, `recall` and the tools.
 
 _RECALLED_VALUES = 64
 _PYTHONS_OWN = frozenset(vars(builtins))
@@ -21,7 +81,7 @@ class Namespace:
         main = sys.modules["__main__"] = types.ModuleType("__main__")
         self.globals = vars(main)
         # The real builtins where possible, so that patching them works as it does anywhere.
-        self._builtins = _guards.guarded_builtins() if guarded else vars(builtins)
+        self._builtins = _policy.guarded_builtins() if guarded else vars(builtins)
         self.globals["__builtins__"] = self._builtins if guarded else builtins
         _calls.connect_to_host()
         self._tools = types.SimpleNamespace()
@@ -56,9 +116,7 @@ class Namespace:
             self._builtins.pop(name, None)
         vars(self._tools).clear()
         if {"read", "edit"} <= docs.keys():  # a tool of this name takes its place
-            self._builtins["save_function"] = functools.partial(
-                _definitions.save_function, self._tools
-            )
+            self._builtins["save_function"] = functools.partial(save_function, self._tools)
         for name, doc in docs.items():
             setattr(self._tools, name, tool := _calls.make_tool(name, doc))
             if name not in _PYTHONS_OWN:  # libraries rely on those
@@ -77,3 +135,32 @@ class Namespace:
                 way = f"tools.{name}" if name in vars(self._tools) else f"`del {name}`"
                 notices.append(f"your `{name}` hides the built-in one, which {way} still gives")
         return notices
+
+
+# The worker's end of `variables=` and `get`.
+
+
+def opened(variables: dict[str, Any]) -> dict[str, Any]:
+    """Each comes as a pickle, or as a parcel's fields."""
+    values = {}
+    for name, (form, content, buffers) in variables.items():
+        try:
+            if form == "pickle":
+                values[name] = Unpickler(io.BytesIO(content), buffers=buffers).load()
+            else:
+                values[name] = Parcel(content, buffers).open(trusted=True)
+        except Exception as error:
+            raise StateError(
+                f"the variable {name} cannot be made in the sandbox: {error}"
+            ) from None
+    return values
+
+
+def give(namespace: dict[str, Any], name: str) -> None:
+    if name not in namespace:
+        raise StateError(f"the sandbox has no variable named {name}")
+    try:
+        call_host(VALUE_CALL, (namespace[name],), {})
+    except TypeError as error:
+        why = str(error).replace(f"{VALUE_CALL}(): argument[0]", name)
+        raise StateError(why.replace(f"{VALUE_CALL}()", name)) from None

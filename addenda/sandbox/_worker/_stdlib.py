@@ -1,18 +1,25 @@
-"""Where the standard library would meet a wall, a way round it or a message that helps."""
+"""Adapting the standard library to a sandbox: its walls, its process pools and its output."""
 
 import _posixsubprocess
+import contextlib
 import ctypes
 import errno
 import importlib
 import mmap
 import os
 import sys
+import types
 from typing import Any, NoReturn
 
-from addenda.sandbox._launch import WorkerSetup
+import cloudpickle
+
+from addenda.sandbox._protocol import WorkerSetup
 from addenda.sandbox._walls import _seccomp
 from addenda.sandbox._walls._linux import checked, libc
 from addenda.sandbox._worker._imports import after_import
+from addenda.sandbox._worker._saving._pickling import our_modules
+
+# Where the standard library would meet a wall, a way round it or a message that helps.
 
 _multiprocessing: Any = importlib.import_module("_multiprocessing")
 _SemLock = _multiprocessing.SemLock
@@ -66,3 +73,96 @@ class _AnonymousSemLock:
 def _keep_heap_in_temp(heap: Any) -> None:
     """multiprocessing's shared values would be in /dev/shm too."""
     heap.Arena._dir_candidates = []
+
+
+# Process pools that start a new interpreter, with functions that cells defined.
+#
+# Such a child gets a script's functions by running the script again. Cells have no script, so their
+# functions and classes are sent along, by value, with the globals that they use.
+
+_IN_THE_CHILD = """
+import importlib.util, pickle, sys
+sys.path[:] = path
+if importlib.util.find_spec("cloudpickle") is None:
+    spec = importlib.util.spec_from_file_location("cloudpickle", package)
+    sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(sys.modules[spec.name])
+vars(sys.modules["__main__"]).update(pickle.loads(definitions))
+"""
+
+
+def share_definitions() -> None:
+    after_import("multiprocessing.spawn", _send_with_preparation)
+
+
+def _send_with_preparation(spawn: Any) -> None:
+    usual = spawn.get_preparation_data
+    spawn.get_preparation_data = lambda name: usual(name) | {"definitions": _Definitions()}
+
+
+class _Definitions:
+    """Unpickling this puts the cells' definitions in `__main__`."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        defined = {}
+        with our_modules():
+            for name, value in list(vars(sys.modules["__main__"]).items()):
+                if isinstance(value, type | types.FunctionType) and value.__module__ == "__main__":
+                    with contextlib.suppress(Exception):  # it uses a global that cannot be sent
+                        cloudpickle.Pickler(_Nowhere()).dump(value)
+                        defined[name] = value
+            definitions = cloudpickle.dumps(defined)
+        scope = {
+            "path": list(sys.path),
+            "package": cloudpickle.__file__,
+            "definitions": definitions,
+        }
+        return exec, (_IN_THE_CHILD, scope)
+
+
+class _Nowhere:
+    def write(self, data: bytes) -> None:
+        """Only whether pickling works is wanted."""
+
+
+# The worker's stdout and stderr: by lines, so that output streams and outlasts a kill.
+
+_flush_c_streams = libc.fflush
+
+
+class Streams:
+    """Installs both streams, and keeps them working whatever a cell does to them."""
+
+    def __init__(self) -> None:
+        self._own = _install_both()
+        with contextlib.suppress(ValueError):  # the symbol has other names off Linux
+            libc.setvbuf(ctypes.c_void_p.in_dll(libc, "stdout"), None, 1, 0)
+
+    def flush(self) -> None:
+        try:
+            sys.stdout.flush()
+            sys.stderr.flush()
+            if sys.stdout is not self._own[0] or sys.stderr is not self._own[1]:
+                for stream in self._own:
+                    stream.flush()
+        except Exception:  # a cell closed one, and no later cell could print
+            self._own = _install_both()
+        _flush_c_streams(None)
+
+    def unlock(self) -> None:
+        """In a standby: a thread that no longer exists may have been in the middle of a write."""
+        for stream in self._own:
+            with contextlib.suppress(ValueError):
+                stream.buffer.__init__(stream.buffer.raw)
+
+
+def _install_both() -> list[Any]:
+    return [_install(1, "stdout"), _install(2, "stderr")]
+
+
+def _install(fd: int, name: str) -> Any:
+    with contextlib.suppress(OSError):
+        stream = open(fd, "w", 1, "utf-8", "backslashreplace", closefd=False)  # noqa: SIM115
+        setattr(sys, name, stream)
+        setattr(sys, f"__{name}__", stream)
+    return getattr(sys, name)

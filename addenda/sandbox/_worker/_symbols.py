@@ -16,8 +16,8 @@ from typing import Any
 
 from addenda.sandbox._reports import MAX_SYMBOL_CHARS
 from addenda.sandbox._worker._calls import TextResult
-from addenda.sandbox._worker._frames import describe_frame
 from addenda.sandbox._worker._live import ReadOnlyDict, ReadOnlyList, Session
+from addenda.sandbox._worker._showing import describe_frame
 
 MAX_CHARS = 80
 MORE = "..."

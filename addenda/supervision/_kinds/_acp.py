@@ -4,8 +4,7 @@ import logging
 
 from addenda._util.extras import require
 from addenda.errors import ConfigError
-from addenda.supervision._kinds._base import check_options
-from addenda.supervision._kinds._child import parse_command
+from addenda.supervision._kinds._base import check_options, parse_command
 from addenda.supervision._protocol import AgentSettings, Supervised
 
 

@@ -1,11 +1,25 @@
-"""What the kinds share."""
+"""What the kinds of agent share, such as the handling of an agent's process."""
 
+import asyncio
+import contextlib
+import os
+import shlex
+import shutil
+import signal
+import subprocess
+import tempfile
 from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import Self
 
-from addenda.context._api import Usage, sendable
-from addenda.errors import ConfigError
-from addenda.models._api import says_overflow
+from addenda._util.aio import in_thread
+from addenda._util.log import ignoring
+from addenda.context._messages import Usage, sendable
+from addenda.errors import AddendaError, ConfigError
+from addenda.models._refusals import says_overflow
 from addenda.supervision._protocol import Activity, AgentSettings
+
+# What the kinds share.
 
 
 class PromptedAgent:
@@ -41,3 +55,104 @@ def check_options(settings: AgentSettings, known: Collection[str]) -> None:
 
 def is_overflow(error: str | None) -> bool:
     return bool(error and says_overflow(error))
+
+
+# An agent's process, in a group of its own so that it can be ended with all that it started.
+
+_LONGEST_LINE = 64 << 20
+_LAST_WORDS_BYTES = 8192
+
+
+def parse_command(line: str) -> list[str]:
+    """Split as a shell would, but never run by one. A path counts from the current folder."""
+    try:
+        program, *arguments = shlex.split(line)
+    except ValueError:
+        raise ConfigError("the agent's command is empty, or has an unclosed quote") from None
+    if not (found := shutil.which(os.path.expanduser(program))):
+        raise ConfigError(
+            f"cannot find the program {program!r:.200}: install it, or name it with "
+            "--agent-option command=PATH"
+        )
+    return [os.path.abspath(found), *arguments]
+
+
+class Child:
+    """A running agent, with its pipes as asyncio streams. Use it in an `async with`."""
+
+    stdin: asyncio.StreamWriter
+
+    def __init__(self, command: list[str], cwd: Path) -> None:
+        self.name = Path(command[0]).name
+        self.stdout = asyncio.StreamReader(_LONGEST_LINE)
+        self._stderr = tempfile.TemporaryFile()  # noqa: SIM115
+        self._pipes = contextlib.ExitStack()
+        try:
+            self._process = subprocess.Popen(
+                command,
+                cwd=cwd,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=self._stderr,
+                start_new_session=True,
+            )
+        except OSError as error:
+            self._stderr.close()
+            raise AddendaError(f"cannot start {self.name}: {error.strerror}") from None
+        self._exit = in_thread(self._wait)
+
+    async def __aenter__(self) -> Self:
+        loop, process = asyncio.get_running_loop(), self._process
+        try:
+            reading, _ = await loop.connect_read_pipe(
+                lambda: asyncio.StreamReaderProtocol(self.stdout), process.stdout
+            )
+            self._pipes.callback(reading.close)
+            writing, protocol = await loop.connect_write_pipe(
+                lambda: asyncio.StreamReaderProtocol(asyncio.StreamReader()), process.stdin
+            )
+        except BaseException:
+            await self.__aexit__()
+            raise
+        self.stdin = asyncio.StreamWriter(writing, protocol, None, loop)
+        self._pipes.callback(self.stdin.close)
+        # A daemon that it left behind may hold the pipe open for ever.
+        self._exit.add_done_callback(lambda _: loop.call_later(1, reading.close))
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self.send(signal.SIGKILL)
+        with self._stderr, self._pipes:
+            await self.wait()
+
+    def send(self, number: signal.Signals) -> None:
+        if self._process.returncode is None:
+            self._signal_group(number)
+
+    async def wait(self, seconds: float | None = None) -> int | None:
+        """Its exit status, or None if it is still running."""
+        await asyncio.wait([self._exit], timeout=seconds)
+        return self._process.returncode
+
+    def last_words(self) -> str:
+        """The last lines of its stderr, as one."""
+        start = max(os.fstat(fd := self._stderr.fileno()).st_size - _LAST_WORDS_BYTES, 0)
+        lines = os.pread(fd, _LAST_WORDS_BYTES, start).decode(errors="replace").splitlines()
+        whole = filter(None, map(str.strip, lines[1:] if start else lines))
+        return " | ".join(list(whole)[-5:])
+
+    def obituary(self) -> str:
+        status = self._process.returncode
+        how = "closed its output" if status is None else f"ended with status {status}"
+        return f"{self.name} {how}: {self.last_words() or 'it gave no reason'}"
+
+    def _wait(self) -> None:
+        # Not reaped until its group is gone, so that the id cannot have become another's.
+        with ignoring(ChildProcessError, AttributeError):  # macOS lacks it before 3.13
+            os.waitid(os.P_PID, self._process.pid, os.WEXITED | os.WNOWAIT)
+            self._signal_group(signal.SIGKILL)
+        self._process.wait()
+
+    def _signal_group(self, number: signal.Signals) -> None:
+        with ignoring(ProcessLookupError, PermissionError):
+            os.killpg(self._process.pid, number)

@@ -9,13 +9,13 @@ from typing import Any
 from addenda._util.aio import in_thread
 from addenda.errors import AddendaError, ConfigError
 from addenda.events import CellStarted, Event, ReplyReceived, TurnEnded, Warned
-from addenda.journal._api import SessionFolder
+from addenda.journal._folder import SessionFolder
 from addenda.loop import Agent
-from addenda.loop._api import AgentKeywords
-from addenda.models._api import Model
+from addenda.loop._options import AgentKeywords
+from addenda.models._protocol import Model
 from addenda.supervision._kinds._base import PromptedAgent, check_options
 from addenda.supervision._protocol import Activity, AgentSettings, SessionForgotten, StepResult
-from addenda.tools._api import Checker
+from addenda.tools._types import Checker
 
 # The supervisor sets these, and a key does not belong on a command line.
 _NOT_OPTIONS = ("workspace", "home", "session_id", "yolo", "max_steps", "api_key", "key_command")

@@ -7,7 +7,7 @@ from attrs import fields_dict
 
 from addenda._util.text import read_json
 from addenda.errors import AddendaError, ConfigError
-from addenda.journal._api import structured
+from addenda.journal._lines import structured
 from addenda.supervision._kinds._base import check_options
 from addenda.supervision._protocol import AgentSettings, StepResult
 

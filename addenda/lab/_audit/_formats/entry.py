@@ -7,8 +7,8 @@ from attrs import frozen
 
 from addenda._util.figures import count
 from addenda._util.log import ignoring
-from addenda.context._api import Usage
-from addenda.models._api import Prices
+from addenda.context._messages import Usage
+from addenda.models._protocol import Prices
 
 Mark = Literal["user message", "compaction", "edit", "new version"]
 

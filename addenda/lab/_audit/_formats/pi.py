@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from addenda._util.figures import count, dollars, field_at
-from addenda.context._api import Usage
+from addenda.context._messages import Usage
 from addenda.lab._audit._formats.entry import Entry, Mark, seconds_of
-from addenda.models._api import Prices
+from addenda.models._protocol import Prices
 
 _TYPES = (
     *("session", "message", "model_change", "thinking_level_change", "compaction"),

@@ -8,7 +8,7 @@ from attrs import evolve
 
 from addenda._util.figures import dollars, field_at
 from addenda._util.log import ignoring
-from addenda.context._api import Usage
+from addenda.context._messages import Usage
 from addenda.errors import ConfigError
 from addenda.lab._audit._blocks import is_request, is_stateful
 from addenda.lab._audit._formats.entry import Entry, seconds_of, usage_in

@@ -1,12 +1,22 @@
-"""The index of one save: which variables it holds, and in which blobs."""
+"""One save: its index, the blobs that it names, and which of its variables may have changed."""
 
 import base64
+import hashlib
+import io
+import mmap
+import os
 import pickle
+import socket
+from collections.abc import Iterable, Iterator, Sequence
+from types import CodeType
 from typing import Any
 
 from attrs import asdict, frozen
 
-from addenda.context._changes import KeyPath
+from addenda.context._state import KeyPath
+from addenda.sandbox._protocol import AS_A_FILE, MAX_BLOB_BYTES, receive_blob, send_blob
+
+# The index of one save: which variables it holds, and in which blobs.
 
 Blobs = tuple[str, ...]  # the names of the pieces of one run of bytes, in order
 
@@ -54,3 +64,114 @@ class Index:
         fields: dict[str, Any] = pickle.loads(base64.b64decode(text))
         fields["groups"] = tuple(Group(**group) for group in fields["groups"])
         return cls(**fields)
+
+
+# The worker's end of the socket to the host's store of blobs.
+
+_MAP_FIXED = 0x10
+
+
+class BlobWriter:
+    """Cuts bytes into blobs, and sends the host those that are not `known` to it."""
+
+    def __init__(self, host: socket.socket, known: Iterable[str]) -> None:
+        self._host = host
+        self._known = set(known)
+
+    def write(self, data: bytes | bytearray | memoryview) -> Blobs:
+        view, names = memoryview(data), []
+        for start in range(0, len(view), MAX_BLOB_BYTES):
+            piece = view[start : start + MAX_BLOB_BYTES]
+            names.append(name := hashlib.sha256(piece).hexdigest())
+            if name not in self._known:
+                send_blob(self._host, piece)
+                self._known.add(name)
+        return tuple(names)
+
+
+class BlobReader(io.RawIOBase):
+    """Some blobs as one file. Each is fetched from the host when the reading reaches it."""
+
+    def __init__(self, host: socket.socket, names: Blobs) -> None:
+        self._host = host
+        self._names = iter(names)
+        self._blob = io.BytesIO()
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        while not (count := self._blob.readinto(buffer)) and (name := next(self._names, None)):
+            send_blob(self._host, name.encode())
+            if not (blob := receive_blob(self._host)):
+                raise LookupError(f"the blob {name} is no longer in the store")
+            self._blob = io.BytesIO(blob)
+        return count
+
+
+def read_buffer(host: socket.socket, names: Blobs, size: int) -> bytearray | mmap.mmap:
+    """Some blobs as one writable buffer.
+
+    Where the host lends their files, they are mapped side by side. Then nothing is copied until it
+    is written, and all the children of one parent share the memory.
+    """
+    memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE) if size > MAX_BLOB_BYTES else None
+    if memory and all(_map(host, n, memory, at * MAX_BLOB_BYTES) for at, n in enumerate(names)):
+        return memory
+    io.BufferedReader(BlobReader(host, names)).readinto(buffer := bytearray(size))
+    return buffer
+
+
+def _map(host: socket.socket, name: str, memory: mmap.mmap, offset: int) -> bool:
+    send_blob(host, f"{AS_A_FILE}{name}".encode())
+    if not (fds := socket.recv_fds(host, 1, 1)[1]):
+        return False
+    import ctypes
+
+    try:
+        if (size := os.fstat(fds[0]).st_size) != min(MAX_BLOB_BYTES, len(memory) - offset):
+            return False
+        address = ctypes.addressof(ctypes.c_char.from_buffer(memory, offset))
+        place = ctypes.CDLL(None).mmap
+        place.restype = ctypes.c_void_p
+        access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | _MAP_FIXED
+        where = ctypes.c_void_p(address), ctypes.c_size_t(size)
+        return bool(place(*where, access, flags, fds[0], ctypes.c_long(0)) == address)
+    finally:
+        os.close(fds[0])
+
+
+# Which saved variables may have changed, found without reading them.
+#
+# A cell can change a variable by naming it, or by naming another that shares objects with it, or by
+# calling a function that does. What this misses is a change made through a reference that only a
+# module holds. So the small variables are pickled again at every save, and all of them at the last.
+
+# Through these, code can reach a variable without naming it.
+_REACH_ALL = frozenset(
+    {"globals", "locals", "vars", "eval", "exec", "__main__", "modules", "gc", "recall"}
+)
+_ALWAYS_CHECKED_BYTES = 2 << 20
+
+
+def names_in(code: CodeType) -> Iterator[str]:
+    """The globals and attributes that `code` names, in the functions that it defines too."""
+    yield from code.co_names
+    for constant in code.co_consts:
+        if type(constant) is CodeType:
+            yield from names_in(constant)
+
+
+def unchanged(groups: Sequence[Group], named: set[str], unsaved: Iterable[str]) -> list[Group]:
+    """Those of `groups` that need no pickling, after cells that had the names `named` in them."""
+    named, kept = set(named), list(groups)
+    while reached := [group for group in kept if not named.isdisjoint(group.names)]:
+        kept = [group for group in kept if named.isdisjoint(group.names)]
+        named.update(name for group in reached for name in group.globals_used)
+    if not named.isdisjoint([*_REACH_ALL, *unsaved]):  # what an unsaved one holds is unknown
+        return []
+    large, total = [], 0
+    for group in sorted(kept, key=lambda group: group.size):
+        if (total := total + group.size) > _ALWAYS_CHECKED_BYTES:
+            large.append(group)
+    return large

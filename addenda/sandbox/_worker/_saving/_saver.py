@@ -19,9 +19,8 @@ from typing import Any
 import cloudpickle
 from attrs import frozen
 
-from addenda.sandbox._channel import MAX_BLOB_BYTES, pack_order, receive_order
-from addenda.sandbox._worker._saving._blobs import BlobWriter
-from addenda.sandbox._worker._saving._index import Blobs, Group
+from addenda.sandbox._protocol import MAX_BLOB_BYTES, pack_order, receive_order
+from addenda.sandbox._worker._saving._index import Blobs, BlobWriter, Group
 from addenda.sandbox._worker._saving._pickling import Pickler, from_parts
 
 PATIENCE_SECONDS = 5  # without any output, after which a saver is taken to be stuck

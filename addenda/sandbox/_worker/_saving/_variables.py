@@ -12,18 +12,22 @@ from typing import Any
 
 from attrs import astuple, evolve
 
-from addenda.context._changes import KeyPath
-from addenda.context._rich import bulk_kind
-from addenda.sandbox._channel import pack_order, receive_order
-from addenda.sandbox._launch import CALLS_FD, SAVER_NAME, SaveOrder
-from addenda.sandbox._worker import _threads
+from addenda.context._data._plain import bulk_kind
+from addenda.context._state import KeyPath
+from addenda.sandbox._protocol import CALLS_FD, SAVER_NAME, SaveOrder, pack_order, receive_order
+from addenda.sandbox._worker import _forks
 from addenda.sandbox._worker._forks import OpenFiles, disconnect, fork_as, reap
-from addenda.sandbox._worker._saving._blobs import BlobWriter
-from addenda.sandbox._worker._saving._changes import names_in, unchanged
-from addenda.sandbox._worker._saving._index import Blobs, Group, Index
+from addenda.sandbox._worker._imports import working_folder
+from addenda.sandbox._worker._saving._index import (
+    Blobs,
+    BlobWriter,
+    Group,
+    Index,
+    names_in,
+    unchanged,
+)
 from addenda.sandbox._worker._saving._pickling import our_modules
 from addenda.sandbox._worker._saving._saver import Links, Progress, package_of, pickle_groups
-from addenda.sandbox._worker._surroundings import working_folder
 
 _Outcome = tuple[list[Group], dict[str, str]]  # as `pickle_groups` gives it
 
@@ -83,7 +87,7 @@ class Variables:
         wanted = {name: value for name, value in variables.items() if name not in aliases}
         rebound = {n for n in {*self._ids, *wanted} if self._ids.get(n) != id(wanted.get(n, self))}
         named = self._named | rebound
-        trusted = order.look == "cheaply" and not _threads.cells_have_threads()
+        trusted = order.look == "cheaply" and not _forks.cells_have_threads()
         kept: list[Group] = []
         if trusted:
             kept = unchanged(self._last.groups, named, self._unsaved)
@@ -169,7 +173,7 @@ class Variables:
     def _learn_from_stall(self, variables: dict[str, Any], name: str, package: str) -> bool:
         """Whether another try could get further."""
         is_library = package not in ("", "__main__", *sys.stdlib_module_names)
-        if is_library and package not in self._needs_threads and _threads.libraries_have_threads():
+        if is_library and package not in self._needs_threads and _forks.libraries_have_threads():
             self._needs_threads.add(package)
             return True
         if name not in variables:

@@ -1,0 +1,281 @@
+"""The two kinds of data that may cross into a prompt or a sandbox: plain and rich."""
+
+import dataclasses
+import datetime
+import decimal
+import enum
+import functools
+import itertools
+import json
+import numbers
+import pathlib
+import sys
+import uuid
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping, Set, ValuesView
+from typing import Any, TypeVar
+
+from addenda.errors import StateError
+
+# Plain data: None, bool, int, float, str, list and string-keyed dict, and nothing else.
+#
+# State passes through one converter, so all that the model reads has a literal.
+
+Data = dict[str, Any]
+T = TypeVar("T")
+
+MAX_DEPTH = 64
+MAX_ITEMS = 2_000_000
+MAX_INT_BITS = 400_000
+_SCALARS = frozenset({type(None), bool, float, str})
+_SMALL = 1 << 64
+_TAUGHT: list[type] = []  # by `register_converter`
+
+
+def to_plain(value: object, name: str = "value", *, max_items: int = MAX_ITEMS) -> Any:
+    """A copy of `value` as plain data, or a `StateError` with the path, under `name`, at fault."""
+    return Converter(max_items).convert_named(value, name)
+
+
+def to_plain_dict(state: object) -> Data:
+    if not isinstance(plain := to_plain(state, "session"), dict):
+        raise StateError(f"the session must be a mapping, not {type(state).__name__}")
+    return plain
+
+
+def register_converter(kind: type[T], convert: Callable[[T], object]) -> None:
+    """Teach `to_plain` a type. `convert` may return anything that it already takes."""
+    _simplify.register(kind, convert)
+    _TAUGHT.append(kind)
+
+
+def has_own_converter(value: object) -> bool:
+    return isinstance(value, tuple(_TAUGHT))
+
+
+def copy_plain(value: T) -> T:
+    """A deep copy of data that is already plain, in ordinary dicts and lists."""
+    if isinstance(value, dict):
+        return {key: copy_plain(item) for key, item in value.items()}  # type: ignore[return-value]
+    if isinstance(value, list):
+        return [copy_plain(item) for item in value]  # type: ignore[return-value]
+    return value
+
+
+class Unfit(Exception):
+    """A part of a value that cannot be converted."""
+
+    def __init__(self, reason: str, everywhere: bool = False) -> None:
+        self.reason = reason
+        self.everywhere = everywhere  # the whole value is at fault, so a long path helps nobody
+        self.keys: list[str | int] = []  # innermost first: collected while unwinding
+
+
+class Converter:
+    """Makes one value plain, within the limits on size and depth."""
+
+    def __init__(self, max_items: int) -> None:
+        self._max_items = max_items
+        self._items = 1
+        self._ancestors: set[int] = set()
+
+    def convert_named(self, value: object, name: str) -> Any:
+        try:
+            return self.convert(value)
+        except Unfit as refused:
+            keys = refused.keys[::-1][: 3 if refused.everywhere else None]
+            path = "".join(f"[{json.dumps(k, ensure_ascii=False, default=str)[:80]}]" for k in keys)
+            raise StateError(f"{name}{path} {refused.reason}") from None
+
+    def convert(self, value: Any) -> Any:
+        if type(value) in _SCALARS:
+            return value
+        if type(value) is int:
+            if value.bit_length() > MAX_INT_BITS:
+                raise Unfit(f"is an int of more than {MAX_INT_BITS:,} bits")
+            return value
+        if id(value) in self._ancestors:
+            raise Unfit("contains itself")
+        if len(self._ancestors) >= MAX_DEPTH:
+            raise Unfit(f"is nested more than {MAX_DEPTH} levels deep", everywhere=True)
+        self._ancestors.add(id(value))
+        try:
+            return self._compound(value if type(value) in (dict, list) else _simplified(value))
+        finally:
+            self._ancestors.remove(id(value))
+
+    def _compound(self, value: Any) -> Any:
+        if type(value) not in (dict, list):
+            return self.convert(value)
+        self._items += len(value)
+        if self._items > self._max_items:
+            raise Unfit(f"takes the whole past {self._max_items:,} items", everywhere=True)
+        # Copied first, since another thread may be changing it. Most items then need nothing more.
+        plain = value.copy()
+        if type(plain) is dict and not all(type(key) is str for key in plain):
+            plain = self._with_converted_keys(plain)
+        for key, item in enumerate(plain) if type(plain) is list else plain.items():
+            if type(item) not in _SCALARS and not (type(item) is int and -_SMALL < item < _SMALL):
+                plain[key] = self._child(key, item)
+        return plain
+
+    def _with_converted_keys(self, items: dict[Any, Any]) -> Data:
+        plain: Data = {}
+        for key, item in items.items():
+            if (converted := self._key(key)) in plain:
+                raise Unfit(f"has two keys that both read {converted!r:.80}")
+            plain[converted] = item
+        return plain
+
+    def _key(self, key: object) -> Any:
+        if type(text := self.convert(key)) is not str:
+            raise Unfit(f"has a key of type {type(key).__name__}; keys must be strings")
+        return text
+
+    def _child(self, key: str | int, item: object) -> Any:
+        try:
+            return self.convert(item)
+        except Unfit as refused:
+            refused.keys.append(key)
+            raise
+
+
+def _simplified(value: object) -> object:
+    try:
+        # An enum may also be a str or an int, which dispatch would prefer.
+        if isinstance(value, enum.Enum) and type(value) not in _simplify.registry:
+            return value.value
+        return _simplify(value)
+    except Unfit:
+        raise
+    except Exception as error:
+        raise Unfit(f"could not be converted: {type(error).__name__}: {error}") from error
+
+
+@functools.singledispatch
+def _simplify(value: Any) -> object:
+    """One step towards plain data. Record types are known by shape, so none is imported."""
+    kind = type(value)
+    if dataclasses.is_dataclass(kind):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(kind)}
+    if hasattr(kind, "__attrs_attrs__"):
+        return {field.name: getattr(value, field.name) for field in kind.__attrs_attrs__}
+    if hasattr(kind, "__pydantic_fields__") and hasattr(kind, "model_dump"):
+        return value.model_dump()
+    if kind.__module__ == "sqlite3" and hasattr(kind, "keys"):
+        return dict(value)
+    if kind.__module__ == "numpy" and getattr(value, "shape", None) == ():
+        is_fine_time = value.dtype.kind in "mM" and type(value.item()) is int
+        return (value.astype(f"{value.dtype.kind}8[us]") if is_fine_time else value).item()
+    raise Unfit(f"is of type {kind.__name__}, which is not plain data")
+
+
+def _in_order(items: Iterable[Any]) -> list[Any]:
+    """A set's own order changes with the hash seed."""
+
+    def rank(item: Any) -> tuple[int, Any]:
+        if isinstance(item, int | float) and item == item:
+            return 0, item
+        return (
+            (1, item) if isinstance(item, str) else (2, ascii(Converter(MAX_ITEMS).convert(item)))
+        )
+
+    return sorted(items, key=rank)
+
+
+def _drawn(items: Iterable[Any]) -> list[Any]:
+    """Enough to be refused, and too few to exhaust memory."""
+    return list(itertools.islice(items, MAX_ITEMS + 1))
+
+
+for _kind in (list, tuple, deque, ValuesView):
+    _simplify.register(_kind, list)
+for _text_kind in (decimal.Decimal, uuid.UUID, pathlib.PurePath, datetime.timedelta):
+    _simplify.register(_text_kind, str)
+for _time_kind in (datetime.date, datetime.time):
+    _simplify.register(_time_kind, lambda moment: moment.isoformat())
+_simplify.register(Mapping, dict)
+_simplify.register(Set, _in_order)
+_simplify.register(range, _drawn)
+_simplify.register(str, str.__str__)
+_simplify.register(float, float)
+_simplify.register(numbers.Integral, int)
+
+
+# Rich data: plain data, with bytes, dates, decimals, arrays and frames left as they are.
+#
+# It is what tools take and give, and what `finish` and `get` bring out. A dict's keys may also be
+# numbers, None or dates. The session dict stays plain, since a prompt must be able to state it.
+
+# By the library's name, its classes that cross in bulk. None of these libraries is imported here.
+BULK = {
+    "numpy": ("ndarray",),
+    "pandas": ("DataFrame", "Series"),
+    "polars": ("DataFrame", "Series"),
+    "pyarrow": ("Table",),
+}
+_SMALL_LEAVES = (bytes, datetime.date, datetime.time, datetime.timedelta, decimal.Decimal)
+_KEYS = (str, int, float, type(None), datetime.date)
+_SHOWN_BYTES = 200
+
+
+def to_rich(value: object, name: str = "value") -> Any:
+    """A copy of `value`'s containers as rich data, or a `StateError` with the path at fault."""
+    return RichConverter(named_tuples_are_records=True).convert_named(value, name)
+
+
+def bulk_kind(kind: object) -> tuple[str, str] | None:
+    """The library and the class, if `kind` is a frame's, a column's or an array's."""
+    for library, names in BULK.items():
+        for name in names if library in sys.modules else ():
+            known = getattr(sys.modules[library], name, None)
+            if isinstance(kind, type) and isinstance(known, type) and issubclass(kind, known):
+                return library, name
+    return None
+
+
+def describe_bulk(value: Any) -> str | None:
+    """What stands in a text for a value that is too large to write out. None for any other."""
+    if isinstance(value, bytes) and len(value) > _SHOWN_BYTES:
+        return f"<{len(value):,} bytes>"
+    if kind := bulk_kind(type(value)):
+        return f"<{' '.join(kind)} of {' x '.join(map(str, value.shape))}>"
+    return None
+
+
+class RichConverter(Converter):
+    """`is_plain` says afterwards whether it met nothing but plain data."""
+
+    def __init__(self, *, named_tuples_are_records: bool) -> None:
+        super().__init__(MAX_ITEMS)
+        self.is_plain = True
+        self._named_tuples_are_records = named_tuples_are_records
+
+    def convert(self, value: Any) -> Any:
+        if type(value) in (dict, list, str, int, float) or has_own_converter(value):
+            return super().convert(value)
+        if isinstance(value, bytearray | memoryview):
+            value = bytes(value)
+        if isinstance(value, datetime.datetime) and value != value:  # pandas' missing time
+            return None
+        if isinstance(value, _SMALL_LEAVES) or (bulk_kind(type(value)) and value.shape != ()):
+            self.is_plain = False
+            return value
+        if (
+            self._named_tuples_are_records
+            and isinstance(value, tuple)
+            and hasattr(value, "_fields")
+        ):
+            value = dict(zip(value._fields, value, strict=True))
+        return super().convert(value)
+
+    def _key(self, key: object) -> Any:
+        if not is_key(converted := self.convert(key)):
+            raise Unfit(f"has a key of type {type(key).__name__}; use text, a number or a date")
+        self.is_plain &= type(converted) is str
+        return converted
+
+
+def is_key(value: object) -> bool:
+    """Larger ints are not, since they can be made to collide, and so stall whoever reads them."""
+    return isinstance(value, _KEYS) and not (isinstance(value, int) and value.bit_length() > 64)

@@ -1,0 +1,1 @@
+"""The calls that cells make of tools."""

@@ -1,0 +1,172 @@
+"""The user's decisions: on a call that waits, and on a grant that a cell lacked."""
+
+from collections.abc import Awaitable, Callable, Iterable
+
+from addenda._util.aio import in_thread
+from addenda._util.log import ignoring
+from addenda.context._data._parcels import Parcel
+from addenda.context._messages import Place
+from addenda.errors import AddendaError, ConfigError, StateError
+from addenda.events import CallDecided, CallDeferred, CallSettled, MessageQueued
+from addenda.journal._log import Log
+from addenda.loop._calls._permissions import Approval, PermissionRequest, Reject, ToolCall
+from addenda.loop._calls._toolbox import Toolbox
+from addenda.renderers._instructions import (
+    APPROVED,
+    CUT_SHORT,
+    DECLINED,
+    GRANTED,
+    RAISED,
+    RETURNED,
+    RETURNED_AS,
+)
+from addenda.renderers._values import cut_text, render_data
+from addenda.sandbox._access._access import Grant
+from addenda.sandbox._host._bridge import set_cell_folder
+from addenda.sandbox._repl import Repl
+from addenda.workspace._record import FileHistory
+
+# Calls that wait for the user's decision, and making each of them at most once.
+#
+# The order on disk is what keeps that promise: the decision is synced, then the call is made, then
+# its outcome is recorded. So a decision with no outcome marks a call that may have been cut short.
+# It is reported, and never made again.
+
+_ACTION_CHARS = 300
+
+
+class Decisions:
+    """Lists the calls that wait, and settles them."""
+
+    def __init__(self, log: Log, toolbox: Toolbox, repl: Repl, files: FileHistory) -> None:
+        self._log, self._toolbox, self._repl, self._files = log, toolbox, repl, files
+
+    @property
+    def pending(self) -> tuple[PermissionRequest, ...]:
+        return tuple(map(self._request, list(self._log.transcript.pending.values())))
+
+    async def settle(self, request_id: str, answer: bool | Reject) -> None:
+        """Record the decision, and make the call if it is allowed. A second one does nothing."""
+        if not (deferred := self._log.transcript.pending.get(request_id)):
+            self._check_decided(request_id, bool(answer))
+            return
+        call = self._call(deferred) if answer else None  # before anything is recorded
+        root = self._repl.backend.access.workspace
+        if call and deferred.workspace != (str(root) if root else None):
+            raise ConfigError(f"the call {request_id} needs the workspace {deferred.workspace}")
+        reason = answer.reason if isinstance(answer, Reject) else ""
+        self._log.record(decided := CallDecided(request_id, bool(answer), reason))
+        await in_thread(self._log.sync)
+        text = await self._make(call, deferred) if call else _declined(deferred, decided)
+        self._log.record(CallSettled(request_id, text))
+
+    def report_unsettled(self) -> None:
+        """Of calls that a crash or a cancellation left with a decision and no outcome."""
+        for deferred, decided in list(self._log.transcript.unsettled.values()):
+            text = _declined(deferred, decided)
+            if decided.allowed:
+                text = CUT_SHORT.format(action=brief(deferred.action))
+                self._log.warn(f"the approved call {deferred.id} may have been cut short")
+            self._log.record(CallSettled(deferred.id, text))
+
+    async def _make(self, call: ToolCall, deferred: CallDeferred) -> str:
+        room = self._repl.bounds.result_chars
+        await in_thread(self._files.wait)
+        set_cell_folder(deferred.folder)
+        try:
+            result = await self._toolbox.call_approved(call, deferred.action)
+        except Exception as error:
+            outcome = RAISED.format(error=cut_text(f"{type(error).__name__}: {error}", room))
+        else:
+            outcome = RETURNED.format(value=(value := render_data(result, room)))
+            if result is not None and (name := await self._keep(call, result)):
+                outcome = RETURNED_AS.format(name=name, value=value)
+        finally:
+            set_cell_folder(None)
+            self._files.after_cells(Place(self._log.transcript.turn + 1))
+        return APPROVED.format(action=brief(deferred.action), outcome=outcome)
+
+    async def _keep(self, call: ToolCall, result: object) -> str | None:
+        """As a variable, since the cell that would have had it is over. Gives its name."""
+        repl, known = self._repl, self._repl.mirror.symbols
+        names = (f"{call.name}_result{number or ''}" for number in range(len(known) + 1))
+        name, place = next(n for n in names if n not in known), Place(self._log.transcript.turn + 1)
+        with ignoring(AddendaError):
+            await in_thread(lambda: repl.put(repl.pack({name: result}), str(place)))
+            return name
+        return None
+
+    def _call(self, deferred: CallDeferred) -> ToolCall:
+        if deferred.name not in self._toolbox.table:
+            raise ConfigError(f"the call {deferred.id} needs the tool {deferred.name}")
+        data = self._log.get_blob(deferred.blob)
+        match data and Parcel.from_bytes(data).open():
+            case [list(args), dict(kwargs)]:
+                return ToolCall(self._toolbox.table[deferred.name], tuple(args), kwargs)
+        raise StateError(
+            f"the arguments of the call {deferred.id} are lost; it can only be refused"
+        )
+
+    def _request(self, deferred: CallDeferred) -> PermissionRequest:
+        call = None
+        with ignoring(ConfigError, StateError):
+            call = self._call(deferred)
+        key = call.name if call else deferred.name
+        return PermissionRequest(key, deferred.action, call, id=deferred.id)
+
+    def _check_decided(self, request_id: str, allowed: bool) -> None:
+        for record in self._log.folder.lineage():
+            if isinstance(record.event, CallDecided) and record.event.id == request_id:
+                if record.event.allowed != allowed:
+                    self._log.warn(f"the call {request_id} was already decided the other way")
+                return
+        raise ConfigError(f"no call of this session has the id {request_id!r:.40}")
+
+
+def brief(action: str) -> str:
+    """A call for the model, which wrote it, and so needs only to know it again."""
+    return cut_text(action, _ACTION_CHARS)
+
+
+def _declined(deferred: CallDeferred, decided: CallDecided) -> str:
+    reason = f" They say: {decided.reason}" if decided.reason else ""
+    return DECLINED.format(action=brief(deferred.action), reason=reason)
+
+
+# Offering the user the grant that a cell lacked, then and there.
+
+AskUser = Callable[[PermissionRequest], Awaitable[Approval]]
+
+
+class Grants:
+    """Only a front end with a person at it sets `ask`.
+
+    Neither `yolo` nor an `approve` function is ever asked, since neither may remove a wall.
+    """
+
+    def __init__(self, repl: Repl, log: Log) -> None:
+        self.ask: AskUser | None = None
+        self._repl, self._log = repl, log
+        self._offered: set[Grant] = set()
+
+    async def offer(self, lacked: Iterable[Grant]) -> None:
+        """Each is offered once."""
+        for grant in lacked:
+            if self.ask and grant not in self._offered:
+                self._offered.add(grant)
+                request = PermissionRequest(grant.flag, await self._describe(grant))
+                if (await self.ask(request)).startswith("allow"):
+                    await self._widen(grant)
+
+    async def _describe(self, grant: Grant) -> str:
+        lost = await in_thread(lambda: self._repl.lost_by_widening(grant))
+        cost = f" (which loses the variables {', '.join(lost[:10])})" if lost else ""
+        return f"{grant.action}, until you leave{cost}"
+
+    async def _widen(self, grant: Grant) -> None:
+        try:
+            await in_thread(lambda: self._repl.widen(grant))
+        except AddendaError as error:
+            self._log.warn(f"{grant.action} cannot be allowed: {error}")
+        else:
+            self._log.record(MessageQueued(GRANTED.format(action=grant.action), "host"))

@@ -1,0 +1,470 @@
+"""An agent's tools. Each call is advised, checked, authorised, made and recorded, in that order."""
+
+import collections
+import contextlib
+import contextvars
+import functools
+import itertools
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NoReturn
+
+from attrs import evolve, frozen
+
+from addenda import events as ev
+from addenda._util.aio import in_thread
+from addenda._util.log import ignoring
+from addenda._util.secrets import Secrets
+from addenda.context._data._parcels import pack
+from addenda.context._data._plain import Data, to_rich
+from addenda.context._messages import Place
+from addenda.errors import ConfigError, JournalError, StateError
+from addenda.events import CallDeferred, PermissionDecided, PromptFrozen
+from addenda.journal._log import Log
+from addenda.journal._payloads import INLINE_CHARS, preview
+from addenda.loop._advice import Advice
+from addenda.loop._calls._permissions import (
+    Defer,
+    PermissionRequest,
+    Permissions,
+    Reject,
+    ToolCall,
+    Verdict,
+)
+from addenda.loop._limits import Current
+from addenda.renderers._literals import literal, render_arguments
+from addenda.renderers._values import cut_text, render_data
+from addenda.sandbox._host._bridge import cell_folder, off_the_clock
+from addenda.sandbox._protocol import EndCell, describe_exception
+from addenda.sandbox._repl import Repl
+from addenda.tools._mcp._servers import McpServers
+from addenda.tools._op import Op
+from addenda.tools._table import OpTable, announcements, invoke, render_tools
+from addenda.workspace._record import FileHistory
+from addenda.workspace._workspace import Workspace
+
+# Recording a session's tool calls. Listeners get all of a call, and the journal what it needs.
+#
+# A cell can pass on far more than the model ever sees, so what is stored is less in three ways:
+#
+# - Keys are taken out of arguments, results and errors.
+# - Arguments or a result that are long go to the blob store.
+# - What a built-in tool read from the workspace is only outlined, and past a few such calls in one
+#   cell they are only counted. Replay runs those tools again, so it needs neither.
+
+MOST_STORED_READS = 50  # of each tool, in one cell
+_SHOWN_CHARS = 1_000_000  # the longest result that listeners get whole
+_EXCERPT_CHARS = 20_000  # what they get of a longer one
+
+
+@frozen
+class OpenCall:
+    """A call that has started. `unstored` is its start, if the journal has not been given that."""
+
+    place: Place
+    number: int
+    name: str
+    reads_workspace: bool
+    started: float
+    unstored: ev.ToolStarted | None
+
+
+@frozen
+class Failure:
+    """An exception, as its message and as the data from which replay can raise its like."""
+
+    message: str
+    classes: tuple[str, ...]
+    arguments: list[Any]
+
+
+class CallRecorder:
+    """Turns the start and the end of each call into events."""
+
+    def __init__(self, log: Log, secrets: Secrets) -> None:
+        self._log = log
+        self._secrets = secrets
+        self._numbers = itertools.count(1)
+        self._reads = collections.Counter[str]()
+
+    def start(
+        self,
+        place: Place,
+        name: str,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        *,
+        reads_workspace: bool,
+        may_go_unstored: bool,
+    ) -> OpenCall:
+        event = ev.ToolStarted(place, next(self._numbers), name, render_arguments(args, kwargs))
+        hidden = render_arguments(*self._secrets.hide_in([list(args), dict(kwargs)]))
+        stored = evolve(event, arguments=hidden, redacted=hidden != event.arguments)
+        self._reads[name] += may_go_unstored
+        unstored = stored if may_go_unstored and self._reads[name] > MOST_STORED_READS else None
+        self._log.record_as(event, *([] if unstored else [self._fitted_start(stored)]))
+        return OpenCall(place, event.call, name, reads_workspace, time.monotonic(), unstored)
+
+    def returned(self, call: OpenCall, result: object, *, ran: bool) -> None:
+        shown = literal(result)
+        if len(shown) > _SHOWN_CHARS:
+            shown = render_data(result, _EXCERPT_CHARS)
+        event = self._ended(call, ran, result=shown)
+        if call.reads_workspace and ran:
+            stored = evolve(event, result=literal(_outline(result)), outlined=True)
+        else:
+            stored = self._with_result(event, self._secrets.hide_in(result))
+        self._record_end(call, event, stored)
+
+    def ended_cell(self, call: OpenCall, *, ran: bool) -> None:
+        """The call ended the cell that made it, and so gave nothing back."""
+        event = self._ended(call, ran)
+        self._record_end(call, event, event)
+
+    def keep_arguments(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
+        """Whole, for a call that is to be made later. Gives the blob's name, or a `StateError`."""
+        arguments = to_rich([args, kwargs], "the call")
+        if literal(self._secrets.hide_in(arguments)) != literal(arguments):
+            raise StateError("its arguments hold a key, which is never stored")
+        if not (blob := self._log.put_blob(pack(arguments, "the call").as_bytes())):
+            raise StateError("the blob store has no room for its arguments")
+        return blob
+
+    def failed(self, call: OpenCall, failure: Failure, *, ran: bool) -> None:
+        event = evolve(
+            self._ended(call, ran),
+            error=failure.message,
+            error_classes=failure.classes,
+            error_arguments=literal(failure.arguments),
+        )
+        stored = evolve(
+            event,
+            error=cut_text(self._secrets.hide(failure.message), _SHOWN_CHARS),
+            error_arguments=render_data(self._secrets.hide_in(failure.arguments), _SHOWN_CHARS),
+        )
+        self._record_end(call, event, stored)
+
+    def end_cell(self) -> int:
+        """Start counting afresh. Returns how many of the cell's calls were not stored."""
+        reads, self._reads = self._reads, collections.Counter()
+        return sum(max(count - MOST_STORED_READS, 0) for count in reads.values())
+
+    def _ended(self, call: OpenCall, ran: bool, result: str | None = None) -> ev.ToolEnded:
+        seconds = round(time.monotonic() - call.started, 4)
+        return ev.ToolEnded(call.place, call.number, call.name, result, None, seconds, ran)
+
+    def _with_result(self, event: ev.ToolEnded, result: object) -> ev.ToolEnded:
+        """Plain data is its literal. Rich data is described, and a parcel of it is kept."""
+        whole, blob = literal(result), None
+        with ignoring(StateError, ValueError):
+            if (parcel := pack(result, "the result")).parts is None:
+                text, blob = self._fitted(whole)
+                return evolve(event, result=text, blob=blob, outlined=text != whole and not blob)
+            blob = self._log.put_blob(parcel.as_bytes())
+        text = whole if len(whole) <= INLINE_CHARS else preview(whole)
+        return evolve(event, result=text, blob=blob, outlined=not blob, is_parcel=True)
+
+    def _record_end(self, call: OpenCall, event: ev.ToolEnded, stored: ev.ToolEnded) -> None:
+        if not call.unstored:
+            self._log.record_as(event, stored)
+        elif event.ran:
+            self._log.record_as(event)
+        else:  # replay must learn that it is not to run this one
+            self._reads[call.name] -= 1
+            self._log.record_as(event, self._fitted_start(call.unstored), stored)
+
+    def _fitted_start(self, event: ev.ToolStarted) -> ev.ToolStarted:
+        text, blob = self._fitted(event.arguments)
+        whole = blob or text == event.arguments
+        return evolve(event, arguments=text, blob=blob, redacted=event.redacted or not whole)
+
+    def _fitted(self, payload: str) -> tuple[str, str | None]:
+        """What the journal holds of `payload`, and the name of the blob that holds all of it."""
+        if len(payload) <= INLINE_CHARS:
+            return payload, None
+        return preview(payload), self._log.put_blob(payload.encode(errors="replace"))
+
+
+def _outline(result: object) -> object:
+    """The same keys and numbers, with only the size of each text and list."""
+    if isinstance(result, dict):
+        return {key: _outline(value) for key, value in result.items()}
+    if isinstance(result, str | list) and result:
+        return f"... {len(result):,} {'characters' if isinstance(result, str) else 'items'}"
+    return result
+
+
+# An agent's tools. Each call is advised, checked, authorised and made, in that order.
+
+# The call that is under way, as it was before any advice.
+_ASKED = contextvars.ContextVar[ToolCall]("asked")
+# While a call that waited is being made: what the user approved, until that has been used.
+_APPROVED = contextvars.ContextVar[list[str] | None]("approved", default=None)
+
+
+class Toolbox:
+    """The table of all that cells can call, and the one way in which a call is made."""
+
+    def __init__(
+        self,
+        repl: Repl,
+        log: Log,
+        advice: Advice,
+        current: Current,
+        permissions: Permissions,
+        calls: CallRecorder,
+        *,
+        workspace: Workspace | None,
+        files: FileHistory,
+        read_only: bool,
+    ) -> None:
+        self.table = OpTable()
+        self._repl = repl
+        self._log = log
+        self._advice = advice
+        self._current = current
+        self._permissions = permissions
+        self._calls = calls
+        self._workspace = workspace
+        self._files = files
+        self._read_only = read_only
+        self._built_in: set[str] = set()
+        self._servers: McpServers | None = None
+        self._of_servers: OpTable | None = None  # once they are connected
+        self._in_worker: OpTable | None = None
+        repl.programs.approve = self._approve_command
+        repl.programs.are_expected = not permissions.nobody_to_ask and not read_only
+        self._announced: tuple[OpTable, PromptFrozen, dict[str, str | None]] | None = None
+
+    def add(self, sources: Iterable[object], *, built_in: bool = False) -> OpTable:
+        """Add tools, and give those that were added: a read-only agent takes only safe reads."""
+        added = OpTable(sources)
+        added = added.safe_reads() if self._read_only else added
+        for op in added:
+            if op.name in self.table and (built_in or op.python_name in self._built_in):
+                advice = "rename yours, or pass builtins=False"
+                raise ConfigError(f"{op.python_name} is a built-in tool; {advice}")
+        self.table = OpTable([self.table, added])
+        if built_in:
+            self._built_in |= {op.python_name for op in added}
+        return added
+
+    def replace(self, op: Op) -> None:
+        self.table = OpTable(op if old.name == op.name else old for old in self.table)
+
+    def remove(self, ops: OpTable) -> None:
+        self.table = OpTable(op for op in self.table if op.name not in ops)
+
+    def add_servers(self, servers: McpServers) -> None:
+        """Their tools join the table at the next `connect`, since starting them takes a while."""
+        self._servers = servers
+
+    @property
+    def instructions(self) -> dict[str, str]:
+        """Those that came with the tools, by a title."""
+        return self._servers.instructions if self._servers else {}
+
+    def save(self) -> Callable[[], None]:
+        """Returns what puts the table back as it is now."""
+        table, built_in = self.table, set(self._built_in)
+
+        def restore() -> None:
+            self.table, self._built_in = table, built_in
+
+        return restore
+
+    async def connect(self) -> None:
+        """Give cells the table as it is now. Tools change between steps, like the dict."""
+        servers, old = self._servers, self._of_servers
+        if servers and (news := await (servers.connect() if old is None else servers.changed())):
+            ops, problems = news
+            self.remove(old or OpTable())
+            taken = [op for op in ops if op.name in self.table]
+            self._of_servers = self.add(op for op in ops if op not in taken)
+            for problem in (
+                *problems,
+                *(f"the MCP tool {op.name}'s name is taken" for op in taken),
+            ):
+                self._log.warn(problem)
+        if (table := self.table) is not self._in_worker:
+            self._in_worker = table
+            calls = {op.python_name: functools.partial(self.call, op.name) for op in table}
+            self._repl.set_tools(calls, {op.python_name: op.stub() for op in table})
+
+    @property
+    def names(self) -> set[str]:
+        """As cells write them."""
+        return {op.python_name for op in self.table}
+
+    @property
+    def built_in(self) -> set[str]:
+        """The names of the built-in tools that this agent has."""
+        return self.names & self._built_in
+
+    @property
+    def given(self) -> list[str]:
+        """The names of the tools that are not built in."""
+        return [op.python_name for op in self.table if op.python_name not in self._built_in]
+
+    @property
+    def guarded(self) -> list[str]:
+        """The names of the tools that need the user's permission."""
+        return [op.python_name for op in self.table if self._needs_permission(op)]
+
+    def _needs_permission(self, op: Op) -> bool:
+        workspace = self._workspace if op.python_name in self._built_in else None
+        return op.tag != "read" and not (
+            workspace and workspace.needs_no_permission(op.python_name)
+        )
+
+    def render(self) -> str:
+        return render_tools(self.table, self._built_in)
+
+    def announcements(self, frozen: PromptFrozen) -> dict[str, str | None]:
+        """`session["tools"]`. It is worked out again only when the table or the prompt is new."""
+        last = self._announced
+        if not last or last[0] is not self.table or last[1] is not frozen:
+            changed = announcements(self.table, frozen.tools, frozen.system.instructions)
+            last = self._announced = self.table, frozen, changed
+        return last[2]
+
+    async def call(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        call, ran = ToolCall(self.table[name], args, kwargs), False
+        workspace = self._workspace_of(call)
+        reads = workspace is not None and workspace.reads(call.name)
+        recorded = self._calls.start(
+            self._place,
+            call.name,
+            args,
+            kwargs,
+            reads_workspace=reads,
+            may_go_unstored=reads and call.op.tag == "read" and bool(self._current.cell.get()),
+        )
+
+        async def make(advised: ToolCall) -> Any:
+            nonlocal ran
+            ready = await self._checked_and_allowed(advised, recorded.number)
+            ran = True
+            return await invoke(ready)
+
+        outer = _ASKED.set(call)
+        try:
+            result = await self._advice.around("call_tool", make)(call)
+            result = to_rich(result, f"the result of {call.name}()")
+        except EndCell:
+            self._calls.ended_cell(recorded, ran=ran)
+            raise
+        except BaseException as error:
+            kind, bases, arguments = describe_exception(error)
+            failure = Failure(f"{type(error).__name__}: {error}", (kind, *bases), arguments)
+            with ignoring(JournalError):  # an abandoned call may end after its session
+                self._calls.failed(recorded, failure, ran=ran)
+            raise
+        finally:
+            _ASKED.reset(outer)
+        self._calls.returned(recorded, result, ran=ran)
+        return result
+
+    async def call_approved(self, call: ToolCall, action: str) -> Any:
+        """Make a call that waited. It is advised again, and must come out as what was shown."""
+        outer = _APPROVED.set([action])
+        try:
+            return await self.call(call.op.name, *call.args, **call.kwargs)
+        finally:
+            _APPROVED.reset(outer)
+
+    async def request_permission(self, request: PermissionRequest) -> Verdict:
+        is_in_a_cell = self._current.cell.get() and self._permissions.may_ask(request)
+        waiting = (
+            self._files.while_waiting(self._place) if is_in_a_cell else contextlib.nullcontext()
+        )
+        with off_the_clock():
+            async with waiting:
+                verdict = await self._advice.around("approve", self._permissions.decide)(request)
+        if not isinstance(verdict, Defer):
+            self._log.record(PermissionDecided(self._place, request.key, bool(verdict)))
+        return verdict
+
+    @property
+    def _place(self) -> Place:
+        return self._current.cell.get() or Place(self._log.transcript.turn)
+
+    def _workspace_of(self, call: ToolCall) -> Workspace | None:
+        """None for a user's own tool, though it may have the name of one of the workspace's."""
+        return self._workspace if call.name in self._built_in else None
+
+    async def _checked_and_allowed(self, call: ToolCall, number: int) -> Callable[[], Any]:
+        # Checking may import pydantic, or take long, which would hold up the event loop.
+        ready = await in_thread(functools.partial(call.op.bind, call.args, call.kwargs))
+        if self._needs_permission(call.op):
+            await self._require_permission(call, number)
+        return ready
+
+    async def _require_permission(self, call: ToolCall, number: int | None) -> None:
+        action = f"{call.name}({call.written}){self._where()}"
+        if approved := _APPROVED.get():
+            if approved.pop() != action:
+                raise PermissionError(f"this is not the call that was approved: {action:.300}")
+            return
+        request = PermissionRequest(
+            call.name, action, call, None if self._repl.is_child else number
+        )
+        match await self.request_permission(request):
+            case Defer() if number is None:  # its input, environment and pipes cannot be stored
+                raise PermissionError(
+                    "this needs permission, which only shell(command) can wait for"
+                )
+            case Defer():
+                await self._defer(request, _ASKED.get(call))
+            case Reject(reason):
+                raise PermissionError(f"the user refused this call of {call.name}: {reason}")
+            case False:
+                raise PermissionError(self._refusal(call.name))
+
+    async def _defer(self, request: PermissionRequest, call: ToolCall) -> NoReturn:
+        """Store the call, and end its cell."""
+        turn, place = self._current.turn, self._current.cell.get()
+        try:
+            if not turn or not place or self._repl.is_child:
+                raise StateError("only a cell's call can, and not a child's")
+            blob = await in_thread(lambda: self._calls.keep_arguments(call.args, call.kwargs))
+        except StateError as error:
+            self._log.warn(why := f"{call.name} was refused, since it cannot wait: {error}")
+            raise PermissionError(why) from None
+        name, action, root = call.op.name, request.action, self._repl.backend.access.workspace
+        where = str(root) if root else None, cell_folder()
+        self._log.record(CallDeferred(request.id, place, name, action, blob, *where))
+        turn.deferred.append(action)
+        raise EndCell("it waits for the user's decision")
+
+    async def _approve_command(self, command: str) -> None:
+        """For `subprocess` and `start`. All that guards `shell` sees it as a call of `shell`."""
+        if "shell" not in self._built_in:
+            raise PermissionError("programs need the built-in shell, which this session lacks")
+        call, approved = ToolCall(self.table["shell"], (command,)), False
+
+        async def approve(advised: ToolCall) -> Data:
+            nonlocal approved
+            if advised.arguments.get("command") == command:
+                await self._require_permission(advised, None)
+                approved = True
+            return {"exit_code": None, "stdout": "", "stderr": ""}
+
+        await self._advice.around("call_tool", approve)(call)
+        if not approved:
+            raise PermissionError("an extension handles this command itself; give it to shell")
+
+    def _where(self) -> str:
+        """Whoever approves a relative path or a command must know the folder that it starts in."""
+        folder, root = cell_folder(), self._repl.backend.access.workspace
+        return f"  # in {literal(folder)}" if folder and root and folder != str(root) else ""
+
+    def _refusal(self, name: str) -> str:
+        if self._permissions.nobody_to_ask:
+            return (
+                f"{name} needs the user's permission, and there is nobody to ask; "
+                "they can run with --yolo, or give the agent an approve= callback"
+            )
+        return (
+            f"permission for this call of {name} was refused; do not look for another way to do it"
+        )

@@ -1,0 +1,1 @@
+"""One running session, and its dict."""

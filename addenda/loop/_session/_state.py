@@ -1,0 +1,355 @@
+"""The session dict. This keeps promise 1: running the prompt gives the dict that cells see.
+
+The dict exists three times:
+
+- in the **prompt**, as a block and the sections that follow it;
+- here, as the **baseline**: the dict as the model was last told it;
+- in the **worker**, as the live `session`.
+
+The first request freezes all three from one dict. After that `tell` moves all three by one list of
+changes. Between one request and the next, the order is this:
+
+1. `refresh` reads all that the host and the application have to say, and keeps it aside. Nothing
+   has moved yet, so a `context` function that raises leaves the three as they were. The host's
+   facts are read at no other time, so they cannot change under a running cell.
+2. `tell` compares the baseline with those facts and with what the last cell left (`memory` and
+   `symbols`). It appends the changes to the prompt, applies them to the baseline, and queues them
+   for the worker, which gets them with its next order. The journal comes first: if it cannot be
+   written, nothing else has moved.
+3. `workers_digest` has the worker hash its own dict just before the request. The hash is
+   journaled as a witness, with which `verify` checks the prompt without trusting this module.
+
+The prompt is the truth. After a fold, a handoff or a resume, `adopt` reads the baseline back from
+it, since a new block may have put the keys in another order.
+"""
+
+import datetime
+import hashlib
+import sys
+import time
+from collections.abc import Mapping
+from typing import Literal
+
+from attrs import evolve
+
+from addenda._util.aio import awaited, in_thread
+from addenda._util.log import ignoring
+from addenda.context._data._images import Image
+from addenda.context._data._plain import Data, copy_plain
+from addenda.context._goal import stated
+from addenda.context._messages import Kind, Message, Place, sendable
+from addenda.context._state import (
+    RESERVED_KEYS,
+    current_map,
+    plain_context,
+    reading_context,
+    without_turn_keys,
+)
+from addenda.context._window import has_moved_noticeably
+from addenda.errors import ConfigError, JournalError, StateError
+from addenda.events import CellEnded, MessageAdded, PromptFrozen
+from addenda.journal._log import Log
+from addenda.loop._calls._toolbox import Toolbox
+from addenda.loop._coaching import Coach
+from addenda.loop._options import AgentKeywords, Context
+from addenda.loop._requests import Routing
+from addenda.loop._skills import Skills
+from addenda.renderers._dialects._dialects import check_weight, dialect_numbered, dialect_of
+from addenda.renderers._dialects._statements import read_literal
+from addenda.renderers._instructions import (
+    CANNOT_SEE,
+    GIVEN_IMAGE,
+    RESUMED,
+    describe_permissions,
+    describe_sandbox,
+    render_instructions,
+    render_system,
+)
+from addenda.renderers._literals import digest
+from addenda.sandbox._repl import Repl
+from addenda.tools._table import signatures
+from addenda.workspace._record import FileHistory
+from addenda.workspace._workspace import Workspace
+
+
+class SessionDict:
+    """The baseline, and the only code that changes the worker's dict or adds a host's message."""
+
+    def __init__(
+        self,
+        log: Log,
+        repl: Repl,
+        workspace: Workspace | None,
+        toolbox: Toolbox,
+        routing: Routing,
+        options: AgentKeywords,
+        skills: Skills,
+        files: FileHistory,
+        coach: Coach,
+    ) -> None:
+        self.baseline: Data = {}
+        self._log = log
+        self._repl = repl
+        self._workspace = workspace
+        self._toolbox = toolbox
+        self._routing = routing
+        self._options = options
+        self._skills = skills
+        self._files = files
+        self._coach = coach
+        self._host: Data = {}  # as last read
+        self._opened = False
+        self._news: str | None = None  # what a resume lost, for the start of the next turn
+        if log.transcript.frozen:
+            self._resume()
+
+    async def refresh(self, instructions: Mapping[str, str]) -> None:
+        """Read what the host and the application have to say now. If that fails, nothing moves."""
+        await self.open()
+        route = self._routing.route
+        self._repl.fit_window(route.context_limit, self._options["result_chars"])
+        self._host = await self._read_host()
+        toolbox, chars = self._toolbox, self._repl.bounds.result_chars
+        parts = describe_sandbox(
+            self._host, toolbox.built_in, can_see=route.vision, result_chars=chars
+        )
+        if not self._options["yolo"]:
+            parts |= describe_permissions(
+                toolbox.guarded, can_ask=self._options["approve"] is not None
+            )
+        parts |= {**instructions, "coaching": self._coach.instructions(self._host)}
+        texts = {name: sendable(text) for name, text in parts.items() if text}
+        frozen = self._log.transcript.frozen or self._freeze(texts)
+        self.restate_actions()
+        # What was frozen stays as it is. The dict says how today's tools and instructions differ.
+        self._host["tools"] = self._toolbox.announcements(frozen)
+        self._host["instructions"] = {
+            name: texts.get(name)
+            for name in {**frozen.instructions, **texts}
+            if frozen.instructions.get(name) != _fingerprint(texts.get(name, ""))
+        }
+
+    def tell(
+        self,
+        kind: Kind,
+        place: Place,
+        body: str,
+        *,
+        call_id: str | None = None,
+        is_error: bool = False,
+        ends_step: bool = True,
+        images: tuple[Image, ...] = (),
+    ) -> None:
+        """Append a message of the host's, opening with all that has moved since the last one."""
+        log, opens_turn = self._log, kind == "turn"
+        dialect = dialect_of(log.transcript.prompt.system)
+        if ends_step:
+            limit, threshold = self._routing.route.context_limit, self._options["fold_above"]
+            now = log.meter.utilization(limit, threshold)
+            is_exact = opens_turn or dialect.states_every_token
+            if is_exact or has_moved_noticeably(self.baseline.get("utilization"), now):
+                self._host["utilization"] = now
+        told = dialect.tell(place, self.baseline, self._current(), body, opens_turn=opens_turn)
+        role: Literal["tool", "user"] = "tool" if call_id else "user"
+        seen = images if self._routing.route.vision else ()
+        message = Message(role, place, told.text, (), call_id, is_error, kind=kind, images=seen)
+        log.record(MessageAdded(message))
+        self.baseline = told.state
+        self._repl.mirror.update(told.changes, told.state)
+
+    def replace_memory(self, memory: Data, why: str) -> None:
+        """Between steps: give the dict another `memory`, and tell the model why."""
+        self._repl.mirror.restore_memory(memory)
+        self.tell("notice", self._log.transcript.last_place, why)
+
+    def tell_queued(self, place: Place) -> None:
+        """Append the messages that wait, oldest first."""
+        while queued := self._log.transcript.queued:
+            self.tell("aside", place, queued[0].text)
+
+    def tell_request(self, place: Place, text: str, images: tuple[Image, ...] = ()) -> None:
+        """Append the user's message, which opens the turn at `place`."""
+        parts = [self._news, self.with_images_named(text, images)]
+        parts.append(self._coach.after_message(text, self._host))
+        self.tell("turn", place, "\n".join(filter(None, parts)), images=images)
+        self._news = None
+
+    def with_images_named(self, text: str, images: tuple[Image, ...]) -> str:
+        """A line for each, which is all that a model gets of them if it cannot see."""
+        lines = [text, *(GIVEN_IMAGE.format(image=image) for image in images)]
+        return "\n".join(
+            [*lines, CANNOT_SEE] if images and not self._routing.route.vision else lines
+        )
+
+    async def workers_digest(self) -> dict[str, str]:
+        """The worker's hash of its dict. A dict that a cell has forced open is then set right.
+
+        The worker also takes its checkpoint now, which costs no time while the model thinks.
+        """
+
+        def ask() -> dict[str, str]:
+            said = self._repl.digest()
+            self._repl.checkpoint()
+            return said
+
+        said = await in_thread(ask)
+        if list(said.items()) != list(digest(self.baseline).items()):
+            self._repl.mirror.reset(self.baseline)
+        return said
+
+    def adopt(self) -> None:
+        """Take the baseline from the prompt, which has been rewritten or newly opened."""
+        self.baseline = copy_plain(self._log.cursor.state)
+        self._repl.mirror.reset(self.baseline)
+
+    def restate_actions(self) -> None:
+        """Have the system text say how to act on the present route, whose break is declared."""
+        frozen = self._log.transcript.frozen
+        if frozen and frozen.system.actions != self._routing.route.actions:
+            self.restate_anchor()
+
+    def restate_anchor(self) -> None:
+        """After a declared break: give the prompt today's anchor and tool, for this route."""
+        frozen = self._log.transcript.frozen
+        assert frozen
+        old, actions = frozen.system, self._routing.route.actions
+        system = render_system(actions, old.instructions, old.block, old.dialect)
+        self._log.record(evolve(frozen, system=system))
+
+    def watch_git(self) -> None:
+        if self._workspace and (changed := self._workspace.changed_git_files()):
+            files = ", ".join(changed)
+            self._log.warn(f"{files} changed; git may run what is there outside the sandbox")
+
+    async def _read_host(self) -> Data:
+        repl, route, transcript = self._repl, self._routing.route, self._log.transcript
+        access, here, skills = await in_thread(
+            lambda: (repl.describe(), repl.surroundings(), self._skills.listed())
+        )
+        budget = self._options["context_tokens"] or repl.bounds.context_tokens
+        application = await _read_context(self._options["context"], budget)
+        routing = {"provider": route.provider, "model": route.model, "effort": route.effort}
+        workspace = self._workspace and self._workspace.facts(here.folder, repl.bounds.files)
+        if workspace and self._files.user_edits:
+            workspace["user_edits"] = dict(self._files.user_edits)
+        if models := list(self._routing.allowed):
+            access["models"] = models
+        if result_chars := self._options["result_chars"]:
+            access["result_chars"] = result_chars
+        return {
+            "workspace": workspace,
+            "access": access,
+            "env": {
+                "platform": sys.platform,
+                "python": repl.python_version,
+                "interpreter": str(repl.backend.access.interpreter),
+                "packages": [] if repl.backend.guarded else list(here.packages),
+                "date": datetime.date.fromtimestamp(time.time()),
+                **({"skills": skills} if skills else {}),
+            },
+            "routing": {key: value for key, value in routing.items() if value},
+            "warnings": self._log.warnings,
+            "notes": dict(transcript.notes),
+            "goal": stated(transcript.goal) if transcript.goal else None,
+            "utilization": self.baseline.get("utilization"),
+            **application,
+        }
+
+    def _current(self) -> Data:
+        cells = {"symbols": self._repl.mirror.symbols, "memory": self._repl.mirror.memory}
+        own = {"id": self._log.folder.id, "turn": self._log.transcript.turn}
+        return current_map({**self._host, **cells, **own})
+
+    def _freeze(self, instructions: dict[str, str]) -> PromptFrozen:
+        dialect, actions = dialect_numbered(self._options["dialect"]), self._routing.route.actions
+        state = without_turn_keys(self._current())
+        text = sendable(render_instructions(self._toolbox.render(), instructions))
+        system = render_system(actions, text, dialect.render_block(state), dialect.number)
+        fingerprints = {name: _fingerprint(part) for name, part in instructions.items()}
+        frozen = PromptFrozen(system, signatures(self._toolbox.table), fingerprints)
+        self._log.record(frozen)
+        self.baseline = state
+        self._repl.mirror.reset(state)
+        return frozen
+
+    # A session's start
+
+    def _resume(self) -> None:
+        try:
+            self.adopt()
+            self._files.user_edits = dict(
+                (self.baseline.get("workspace") or {}).get("user_edits", {})
+            )
+            cell = self._log.transcript.last_cell
+            if isinstance(cell, CellEnded) and cell.memory:  # the host may have died before telling
+                self._repl.mirror.restore_memory(read_literal(cell.memory))
+        except StateError as error:
+            raise JournalError(f"{self._log.folder.journal_path} is damaged: {error}") from None
+
+    async def open(self) -> None:
+        """The slow part of opening, done once: a stored session's variables."""
+        await self._toolbox.connect()  # first, since a saved variable may be a tool
+        if not self._opened:
+            if self._log.transcript.last_finished or self.baseline.get("symbols"):
+                self._tell_of_losses(await in_thread(self._restore_variables))
+            self._opened = True
+
+    def rewind(self) -> list[str]:
+        """After an undo: take the dict from the prompt, and the variables from their newest save.
+
+        It blocks, and says what did not come back.
+        """
+        self.adopt()
+        self._repl.forget_variables()
+        restored, known = self._repl.restore_variables(), self.baseline.get("symbols", ())
+        self._tell_of_losses(
+            self._repl.not_restored(restored, known, temp_is_gone=not self._opened)
+        )
+        self._opened = True
+        # The temp folder went when the session was closed, so that is not the undo's doing.
+        return self._repl.not_restored(restored, known, temp_is_gone=False)
+
+    def follow_undo(self) -> None:
+        """After an undo that was finished late. Variables not yet loaded are left to `open`."""
+        if self._opened:
+            self.rewind()
+        else:
+            self.adopt()
+
+    def _restore_variables(self) -> list[str]:
+        """Says what is not as the model knows it."""
+        transcript, repl = self._log.transcript, self._repl
+        restored, facts = repl.restore_variables(), []
+        if (after := restored.after) and _is_before(after, transcript.last_finished):
+            facts.append(f"variables are as they were after {after}, without what later cells did")
+        facts += repl.not_restored(restored, self.baseline.get("symbols", ()))
+        if lost := repl.jobs.resume((self.baseline.get("workspace") or {}).get("jobs", {})):
+            facts.append(f"these jobs are lost, and no longer run: {'; '.join(lost)}")
+        if transcript.just_forked:
+            facts.append("it is a fork, and files were not rewound to this step")
+        return facts
+
+    def _tell_of_losses(self, facts: list[str]) -> None:
+        self._news = RESUMED.format(facts="; ".join(facts)) if facts else None
+
+
+async def _read_context(context: Context | None, budget: int) -> Data:
+    """The embedding program's part of the dict, checked."""
+    if context is None:
+        return {}
+    with reading_context():
+        given = await awaited(context()) if callable(context) else context
+    state = plain_context(given, RESERVED_KEYS)
+    check_weight(state, budget, "the application's context")
+    return state
+
+
+def _is_before(saved_after: str, last_cell: Place | None) -> bool:
+    """A save may be newer than the last cell, when the application has given variables since."""
+    with ignoring(ConfigError):  # format 1 has the place from the worker
+        return last_cell is not None and Place.parse(saved_after) < last_cell
+    return True
+
+
+def _fingerprint(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:12]

@@ -1,0 +1,1 @@
+"""Keeping the prompt to what its provider takes."""

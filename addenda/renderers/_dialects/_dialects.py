@@ -1,0 +1,184 @@
+"""Dialects: the ways in which a prompt states the dict, each with its inverse."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from attrs import frozen
+
+from addenda.context._data._plain import Data
+from addenda.context._messages import Message, Place, Prompt, Span, System, sendable
+from addenda.context._state import (
+    TURN_KEYS,
+    Assign,
+    Change,
+    Delete,
+    KeyPath,
+    applied,
+    apply,
+    without_turn_keys,
+)
+from addenda.context._window import estimate_tokens
+from addenda.errors import ConfigError, StateError
+from addenda.renderers._dialects._assignments import diff
+from addenda.renderers._dialects._edits import find_edits
+from addenda.renderers._dialects._statements import (
+    read_block,
+    read_changes,
+    render_changes,
+    render_joined,
+    render_path,
+    render_section,
+    render_short_section,
+    render_whole_block,
+    split_section,
+)
+from addenda.renderers._literals import literal
+
+# Dialects: the ways in which a prompt states the dict, each with its inverse.
+#
+# A session's system text records its dialect, and all that is appended to that prompt is written in
+# it. So a dialect never changes once it is released, and tests hold its golden bytes. A later
+# dialect must also read what the earlier ones wrote, so that a view may split any message with the
+# newest. A digest is not part of a dialect: it is the same in all of them.
+
+
+@frozen
+class Told:
+    """A message of the host's, the changes that it states, and the dict once they are made."""
+
+    text: str
+    changes: list[Change]
+    state: Data
+
+
+@frozen(kw_only=True)
+class Dialect:
+    """The functions that write a block and its sections, and those that read them back."""
+
+    number: int
+    diff: Callable[[Data, Data], list[Change]]
+    render_changes: Callable[[Sequence[Change]], str]
+    render_section: Callable[[Place | Span, Sequence[Change], str], str]
+    states_every_token: bool  # `utilization` is exact at each step, and not only at a turn's start
+    may_rebase: bool  # the loop may drop dead deltas by itself
+    # These are the same in every dialect so far.
+    read_block: Callable[[str], Data] = read_block
+    split_section: Callable[[str], tuple[str, str]] = split_section
+    read_changes: Callable[[str], list[Change]] = read_changes
+
+    def render_block(self, state: Data) -> str:
+        """The block for a dict that the model already knows, in its order."""
+        return render_whole_block(without_turn_keys(state))
+
+    def boundary_changes(self, before: Data, after: Data) -> list[Change]:
+        """A turn's own keys are restated even when unchanged: they belong by the user's words."""
+        changes: list[Change] = []
+        for key in TURN_KEYS:
+            if key in after:
+                changes.append(Assign((key,), after[key]))
+            elif key in before:
+                changes.append(Delete((key,)))
+        return changes + self.diff(without_turn_keys(before), without_turn_keys(after))
+
+    def tell(
+        self, place: Place, before: Data, after: Data, body: str, *, opens_turn: bool = False
+    ) -> Told:
+        """The message that brings a reader from `before` to `after`, and then says `body`."""
+        changes = (self.boundary_changes if opens_turn else self.diff)(before, after)
+        text = sendable(self.render_section(place, changes, body))
+        return Told(text, changes, applied(before, changes))
+
+    def advance(self, state: Data, message: Message) -> list[Change]:
+        """Bring `state` past `message`, and return the changes that did it."""
+        if message.role == "assistant":
+            return []
+        changes = self.read_changes(self.split_section(message.text)[0])
+        try:
+            apply(state, changes)
+        except (LookupError, TypeError) as error:
+            raise StateError(f"the delta does not fit the dict: {error!r}") from None
+        return changes
+
+
+DIALECT_1 = Dialect(
+    number=1,
+    diff=diff,
+    render_changes=render_changes,
+    render_section=render_section,
+    states_every_token=True,
+    may_rebase=False,
+)
+DIALECT_2 = Dialect(
+    number=2,
+    diff=find_edits,
+    render_changes=render_joined,
+    render_section=render_short_section,
+    states_every_token=False,
+    may_rebase=True,
+)
+NEWEST_DIALECT = DIALECT_2
+_DIALECTS = {dialect.number: dialect for dialect in [DIALECT_1, DIALECT_2]}
+
+
+def dialect_numbered(dialect: object) -> Dialect:
+    """The one that a user has asked for."""
+    if type(dialect) is not int or dialect not in _DIALECTS:
+        known = " or ".join(map(str, _DIALECTS))
+        raise ConfigError(f"dialect must be {known}, not {dialect!r:.40}")
+    return _DIALECTS[dialect]
+
+
+def dialect_of(system: System) -> Dialect:
+    if system.dialect not in _DIALECTS:
+        raise StateError(f"the prompt is in dialect {system.dialect}, which needs a newer addenda")
+    return _DIALECTS[system.dialect]
+
+
+def state_of(prompt: Prompt) -> Data:
+    """The dict that running `prompt`'s block and deltas gives."""
+    dialect = dialect_of(prompt.system)
+    state = dialect.read_block(prompt.system.block)
+    for message in prompt.messages:
+        dialect.advance(state, message)
+    return state
+
+
+def body_of(message: Message) -> str:
+    """What a message says, without the section with which a message of the host's opens."""
+    if message.role == "assistant":
+        return message.text
+    return NEWEST_DIALECT.split_section(message.text)[1]
+
+
+def section_of(message: Message) -> str:
+    """The section with which a message of the host's opens, without the line break after it."""
+    return message.text.removesuffix(body_of(message)).removesuffix("\n")
+
+
+# How many tokens a dict takes, and which part of it is to blame if that is too many.
+
+
+def check_weight(state: Data, budget: int, whose: str) -> None:
+    """Raise `StateError`, naming the largest part, if `state` takes more than `budget` tokens."""
+    if (tokens := _tokens(state)) > budget:
+        path, share = _largest(state, ())
+        raise StateError(
+            f"{whose} takes about {tokens:,} tokens, over its budget of {budget:,}; "
+            f"the largest part is {render_path(path)[:200]}, with {share:,}"
+        )
+
+
+def _tokens(value: object) -> int:
+    return estimate_tokens(literal(value))
+
+
+def _largest(value: Data | list[Any], path: KeyPath) -> tuple[KeyPath, int]:
+    """Go down for as long as one part holds most of the weight."""
+    parts: dict[Any, Any] = dict(value.items() if isinstance(value, dict) else enumerate(value))
+    sizes = {key: _tokens(part) for key, part in parts.items()}
+    key = max(sizes, key=sizes.__getitem__)
+    if path and sizes[key] * 2 <= (total := _tokens(value)):
+        return path, total
+    if isinstance(parts[key], dict | list) and parts[key]:
+        return _largest(parts[key], (*path, key))
+    return (*path, key), sizes[key]

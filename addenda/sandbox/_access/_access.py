@@ -1,0 +1,217 @@
+"""What a sandbox may reach, and the grants that would allow what its walls have refused."""
+
+import os
+import re
+import shlex
+import sys
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Literal
+
+from attrs import evolve, frozen
+
+from addenda._util.files import PathLike, several
+from addenda._util.home import Home, config_folder, state_folder
+from addenda.errors import ConfigError
+from addenda.sandbox._access import _interpreter
+from addenda.sandbox._access._network import Host
+from addenda.sandbox._protocol import Resources, Walls
+
+# What the walls refused during a cell, each with the grant that would allow it.
+#
+# The proxy reports a host. The kernel reports nothing, so a path is read from the error that a cell
+# or a program printed, and believed only if it does lie outside the walls.
+
+_DENIAL_WORDS = "permission denied|EACCES|operation not permitted"
+_DENIAL = re.compile(f"(?i){_DENIAL_WORDS}")
+_DENIAL_LINE = re.compile(f"(?im)^.{{0,500}}(?:{_DENIAL_WORDS}).{{0,500}}")
+_PATH = re.compile(r"""['"`‘]((?:\.\.)?/[^'"`’\n]+)|(?<![\w.:/])((?:\.\.)?/[^\s:'"`,;()]+)""")  # noqa: RUF001
+_NOT_FILES = ("/proc", "/sys", "/dev")
+_SCANNED_CHARS = 20_000
+_MOST_TOLD = 3
+
+
+@frozen
+class Grant:
+    """One more thing that a user could let the sandbox reach."""
+
+    kind: Literal["read", "write", "host"]
+    target: str
+
+    @property
+    def flag(self) -> str:
+        return f"--allow-{self.kind} {shlex.quote(self.target)}"
+
+    @property
+    def action(self) -> str:
+        verb = {"read": "reading", "write": "writing in", "host": "connecting to"}[self.kind]
+        return f"{verb} {self.target}"
+
+
+class Refusals:
+    """Gathers them from any thread, until the cell's result takes them."""
+
+    def __init__(self) -> None:
+        self._grants: dict[Grant, None] = {}
+
+    def add(self, grant: Grant) -> None:
+        if len(self._grants) < _MOST_TOLD:
+            self._grants[grant] = None
+
+    def take(self) -> tuple[Grant, ...]:
+        grants, self._grants = self._grants, {}
+        return tuple(grants)
+
+
+def mentions_a_denial(text: str) -> bool:
+    return bool(text) and _DENIAL.search(text[-_SCANNED_CHARS:]) is not None
+
+
+def refused_paths(text: str, folder: str, walls: Walls) -> Iterator[Grant]:
+    """From the lines of `text` that tell of a denial. Relative paths start at `folder`."""
+    for line in _DENIAL_LINE.findall(text[-_SCANNED_CHARS:])[:20]:
+        for quoted, bare in _PATH.findall(line):
+            if (name := quoted or bare).isprintable():
+                path = Path(os.path.realpath(os.path.join(folder, name)))
+                if not _is_beneath(path, (*walls.write, *_NOT_FILES)):
+                    yield from _grant_for(path, walls)
+
+
+def notice_of(grant: Grant) -> str:
+    notice = f"the sandbox refused {grant.action}; the user can allow it with {grant.flag}"
+    # The error does not say which was meant.
+    return f"{notice}, or writing with --allow-write" if grant.kind == "read" else notice
+
+
+def _grant_for(path: Path, walls: Walls) -> Iterator[Grant]:
+    """A file that is missing or readable can only have been refused to a writer."""
+    repository = next((folder for folder in path.parents if folder.name == ".git"), None)
+    if repository and _is_beneath(repository, walls.read):  # git writes all over it
+        yield Grant("write", str(repository))
+    elif not os.path.exists(path):
+        existing = next(folder for folder in path.parents if os.path.exists(folder))
+        if existing != existing.parent:
+            yield Grant("write", str(existing))
+    elif not _is_beneath(path, walls.read):
+        yield Grant("read", str(path))
+    elif os.path.isdir(path) or not os.access(path, os.X_OK):  # else it is the program's own name
+        yield Grant("write", str(path))
+
+
+def _is_beneath(path: Path, folders: tuple[str, ...]) -> bool:
+    return any(map(path.is_relative_to, folders))
+
+
+# What a sandbox may reach: the user's choices, checked. A back end enforces them.
+
+
+@frozen
+class Access:
+    """The policy: which files, which Python, how much of the machine, and whether a network."""
+
+    workspace: Path | None
+    read: tuple[Path, ...]
+    write: tuple[Path, ...]
+    network: bool
+    python: Path | None  # None: the one that runs addenda
+    resources: Resources
+    read_only: bool = False  # the workspace
+    hosts: tuple[Host, ...] = ()  # which it may reach without `network`
+    home: Home = None  # where addenda's own files are, which no grant may expose
+    others_write: tuple[Path, ...] = ()  # what a parent's cells can change, and these cannot
+
+    @property
+    def interpreter(self) -> Path:
+        """The one Python of cells and of `shell`."""
+        return self.python or Path(sys.executable)
+
+    def is_untrusted(self, path: Path) -> bool:
+        """Whether the model or a repository's author could have made `path` a link to anywhere."""
+        return _passes_through(
+            path, [*self.write, *self.others_write, *filter(None, [self.workspace])]
+        )
+
+    def lets_alter(self, path: Path) -> bool:
+        """Whether a cell could change what is at `path`."""
+        return _passes_through(path, [*self.write, *self.others_write])
+
+    def exposes_state(self, path: Path) -> bool:
+        state = state_folder(self.home).path.resolve()
+        return state.is_relative_to(path) or path.is_relative_to(state / "sessions")
+
+    def widened(self, grant: Grant) -> "Access":
+        """With one more grant. `ConfigError` if it is one that no flag could give either."""
+        if grant.kind == "host":
+            return evolve(self, hosts=(*self.hosts, Host.parse(grant.target)))
+        path = _existing(grant.target, "path")
+        if grant.kind == "read":
+            return evolve(self, read=(*self.read, path)).checked()
+        return evolve(self, write=(*self.write, path)).checked()
+
+    def in_a_copy(self, copy: Path) -> "Access":
+        """For a child that works in a copy of the workspace. It may only read the original."""
+        root = self.workspace
+        assert root
+        write = [copy if path == root else path for path in self.write]
+        read = [*([] if copy in write else [copy]), *self.read, root]
+        others = (*self.others_write, root)
+        return evolve(
+            self, workspace=copy, read=(*dict.fromkeys(read),), write=(*write,), others_write=others
+        )
+
+    def checked(self) -> "Access":
+        """Itself, unless it would expose addenda's own state or settings."""
+        root = self.workspace
+        if root and self.read_only and any(map(root.is_relative_to, self.write)):
+            raise ConfigError(f"the workspace {root} cannot be both read-only and writable")
+        for path in filter(self.exposes_state, (*self.read, *self.write)):
+            raise ConfigError(
+                f"{path} would expose addenda's state folder, "
+                f"{state_folder(self.home).path.resolve()}, "
+                "to the model; choose a narrower folder, or set ADDENDA_HOME to one outside it"
+            )
+        for settings in (config_folder(), config_folder(self.home)):  # whose init.py is unconfined
+            if any(map(settings.resolve().is_relative_to, self.write)):
+                raise ConfigError(f"cells may not write addenda's own settings, in {settings}")
+        return self
+
+
+def plan_access(
+    workspace: PathLike | None,
+    *,
+    allow_read: Iterable[PathLike],
+    allow_write: Iterable[PathLike],
+    allow_net: bool,
+    allow_hosts: Iterable[str],
+    read_only: bool,
+    python: PathLike | None,
+    resources: Resources,
+    home: Home = None,
+) -> Access:
+    """Resolve the paths, and refuse any that would expose addenda's own state or settings."""
+    root = None if workspace is None else _existing(workspace, "workspace")
+    if root and not root.is_dir():
+        raise ConfigError(f"the workspace {root} is not a folder")
+    read = [_existing(path, "readable path") for path in several(allow_read)]
+    write = [_existing(path, "writable path") for path in several(allow_write)]
+    if root:
+        (read if read_only else write).insert(0, root)
+    hosts = tuple(dict.fromkeys(Host.parse(str(host)) for host in several(allow_hosts)))
+    if hosts and allow_net:
+        raise ConfigError("allow_net allows every host, so it cannot be given with allow_hosts")
+    interpreter = None if python is None else _interpreter.find_python(python)
+    return Access(
+        root, tuple(read), tuple(write), allow_net, interpreter, resources, read_only, hosts, home
+    ).checked()
+
+
+def _existing(path: PathLike, what: str) -> Path:
+    try:
+        return Path(path).expanduser().resolve(strict=True)
+    except (OSError, RuntimeError, ValueError):
+        raise ConfigError(f"the {what} {os.fspath(path)} does not exist") from None
+
+
+def _passes_through(path: Path, folders: Iterable[Path]) -> bool:
+    steps = [step.resolve() for step in (path, *path.parents)]
+    return any(step.is_relative_to(folder) for folder in folders for step in steps)

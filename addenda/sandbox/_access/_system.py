@@ -1,0 +1,342 @@
+"""What every confined process gets of this machine: folders, toolchains and variables."""
+
+import functools
+import glob
+import os
+import re
+import shutil
+import subprocess
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+
+from attrs import frozen
+
+from addenda._util.files import read_beneath
+from addenda._util.log import ignoring
+from addenda.sandbox._access._access import Access
+
+# The parts of the system that every confined process may read, and run without asking.
+
+_LIBRARIES = (
+    *("/lib", "/lib64", "/usr/lib", "/usr/lib64", "/usr/share", "/usr/local/lib", "/nix/store"),
+    *("/usr/local/share", "/etc/ld.so.cache", "/etc/fonts", "/var/cache/fontconfig"),
+)
+_PROGRAMS = (
+    *("/bin", "/sbin", "/usr/bin", "/usr/sbin", "/usr/libexec", "/usr/include"),
+    *("/usr/local/bin", "/usr/local/sbin", "/usr/local/libexec", "/usr/local/include"),
+)
+# What libraries probe, and the settings without which Java, Maven or TLS will not start.
+_FACTS = (
+    *("/etc/localtime", "/etc/timezone", "/etc/mime.types", "/etc/*[-_]release", "/etc/*_version"),
+    *("/etc/hosts", "/etc/nsswitch.conf", "/etc/host.conf", "/etc/gai.conf", "/etc/services"),
+    *("/etc/protocols", "/etc/matplotlibrc", "/etc/python3*", "/etc/java*", "/etc/crypto-policies"),
+    *("/etc/maven/m2.conf", "/etc/maven/logging", "/etc/ssl/certs", "/etc/ssl/cert.pem"),
+    *("/etc/ssl/openssl.cnf", "/etc/pki/tls/certs", "/etc/pki/ca-trust", "/etc/manpath.config"),
+    *("/proc/cpuinfo", "/proc/meminfo", "/proc/stat", "/proc/uptime", "/proc/loadavg"),
+    *("/sys/devices/system/cpu", "/sys/devices/system/node", "/sys/kernel/mm/transparent_hugepage"),
+)
+_CGROUP_LIMITS = (
+    *("cgroup.controllers", "cpu.max", "cpuset.cpus.effective", "memory.max", "memory.high"),
+    *("memory.current", "cpu.cfs_quota_us", "cpu.cfs_period_us", "memory.limit_in_bytes"),
+)
+# Libraries run these by themselves, to find fonts, cores and other libraries.
+_PROBES = ("fc-list", "lscpu", "ldconfig", "ldconfig.real", "uname")
+
+
+@functools.cache
+def system_paths(*, network: bool) -> tuple[str, ...]:
+    facts = (path for pattern in _FACTS for path in glob.glob(pattern))
+    resolver = ["/etc/resolv.conf"] if network else []
+    return real_paths((*_LIBRARIES, *_PROGRAMS, *facts, *_cgroup_files(), *resolver))
+
+
+@functools.cache
+def probing_programs() -> tuple[str, ...]:
+    found = (shutil.which(name, path="/usr/bin:/usr/sbin:/bin:/sbin") for name in _PROBES)
+    return real_paths(filter(None, found))
+
+
+def real_paths(paths: Iterable[str | Path]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(os.path.realpath(path) for path in paths if os.path.exists(path)))
+
+
+def _cgroup_files() -> list[Path]:
+    """Of the groups that we are in. Their other files list processes."""
+    root = Path("/sys/fs/cgroup")
+    folders = {root}
+    with ignoring(OSError, ValueError):
+        for line in Path("/proc/self/cgroup").read_text().splitlines():
+            _, controllers, group = line.split(":", 2)
+            own = root / controllers / group.lstrip("/")
+            folders.update(folder for folder in (own, *own.parents) if folder.is_relative_to(root))
+    return [folder / name for folder in sorted(folders) for name in _CGROUP_LIMITS]
+
+
+# The user's toolchains: what a sandbox must read, and be told, to run them as a terminal does.
+#
+# They are found from the host's PATH and a few variables, without running anything. Only the parts
+# that hold programs and libraries are granted, since credentials often lie right beside them.
+
+# Beside a `bin` folder. In a folder that many programs share, only the first few are theirs alone.
+_BESIDE_PROGRAMS = ("lib", "lib64", "libexec", "include")
+_BESIDE_ONE_TOOLCHAIN = (
+    *("share", "pyvenv.cfg", "ssl/cacert.pem", "ssl/openssl.cnf"),
+    *("jmods", "release", "boot", "conf/security", "conf/logging", "conf/logging.properties"),
+    *("conf/net.properties", "src", "pkg", "go.env", "VERSION", "Cellar"),
+)
+# The variable that names a version manager's folder, and where that is under the home folder.
+_MANAGERS = {
+    "RUSTUP_HOME": ".rustup",
+    "PYENV_ROOT": ".pyenv",
+    "RBENV_ROOT": ".rbenv",
+    "NODENV_ROOT": ".nodenv",
+    "GOENV_ROOT": ".goenv",
+    "ASDF_DATA_DIR": ".asdf",
+    "MISE_DATA_DIR": ".local/share/mise",
+    "VOLTA_HOME": ".volta",
+}
+_INSTALLATIONS = ("JAVA_HOME", "GOROOT", "M2_HOME", "GRADLE_HOME")
+_CERTIFICATES = (
+    *("SSL_CERT_FILE", "SSL_CERT_DIR", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "PIP_CERT"),
+    *("NODE_EXTRA_CA_CERTS", "GIT_SSL_CAINFO", "CARGO_HTTP_CAINFO"),
+)
+_CHOICES = (
+    *("TZ", "RUSTUP_TOOLCHAIN", "PYENV_VERSION", "RBENV_VERSION", "NODENV_VERSION"),
+    *("GOENV_VERSION", "UV_SYSTEM_CERTS", "UV_NATIVE_TLS"),
+)
+# Tools look for these in every folder above the workspace, and fail if one cannot be read.
+_FOUND_FROM_BELOW = (".tool-versions", ".python-version", ".cargo/config.toml", ".cargo/config")
+_MAVENS_SETTINGS = (Path("/etc/maven/settings.xml"), Path("/etc/maven/toolchains.xml"))
+_CREDENTIALS = re.compile(r"\.?(credentials.*|netrc|npmrc|pypirc|env|git-credentials)|auth\.json")
+_SYSTEM_PREFIXES = (Path("/"), Path("/usr"), Path("/usr/local"))
+_MOST_LINKS = 500  # followed in one folder
+
+
+@frozen
+class Toolchain:
+    """One thing that the user has installed. `named` is the path that led to it."""
+
+    named: Path
+    read: tuple[str, ...]  # real paths
+    variable: str | None  # which must be set to `named`
+    steps: tuple[str, ...]  # the real folders on the way to it, each ending in a slash
+
+
+def toolchains() -> tuple[Toolchain, ...]:
+    """As the host's variables name them now."""
+    names = ("HOME", "PATH", *_MANAGERS, *_INSTALLATIONS, *_CERTIFICATES)
+    return _found(tuple((name, os.environ[name]) for name in names if name in os.environ))
+
+
+def chosen_versions() -> dict[str, str]:
+    """And the time zone."""
+    return {name: os.environ[name] for name in _CHOICES if name in os.environ}
+
+
+def search_path() -> list[str]:
+    return [p for p in os.environ.get("PATH", os.defpath).split(os.pathsep) if os.path.isabs(p)]
+
+
+@functools.lru_cache(8)
+def _found(settings: tuple[tuple[str, str], ...]) -> tuple[Toolchain, ...]:
+    home, variables, found = Path.home().resolve(), dict(settings), []
+
+    def add(named: Path, paths: Iterator[Path], variable: str | None = None) -> None:
+        with ignoring(OSError, RuntimeError):
+            if named.is_absolute() and named.exists():
+                narrow = (p.resolve() for p in paths if not home.is_relative_to(p.resolve()))
+                parts = (str(part) for path in narrow for part in _without_credentials(path))
+                steps = tuple(f"{step.resolve()}/" for step in (named, *named.parents))
+                found.append(Toolchain(named, tuple(dict.fromkeys(parts)), variable, steps))
+
+    for folder in map(Path, dict.fromkeys(search_path())):
+        add(folder, _with_linked_programs(folder, home))
+    for variable, usual in _MANAGERS.items():
+        add(root := Path(variables.get(variable) or home / usual), iter([root]), variable)
+    for variable in variables.keys() & _INSTALLATIONS:
+        add(root := Path(variables[variable]), _installation(root / "bin", home), variable)
+    for variable in variables.keys() & _CERTIFICATES:
+        add(bundle := Path(variables[variable]), iter([bundle]), variable)
+    if str(users_own := home / ".local/bin") in search_path():  # for `pip install --user`
+        add(users_own.parent, iter([]), "PYTHONUSERBASE")
+    for settings_file in (*(home / name for name in _FOUND_FROM_BELOW), *_MAVENS_SETTINGS):
+        add(settings_file, _unless_it_has_a_key(settings_file))
+    return tuple(found)
+
+
+def _with_linked_programs(folder: Path, home: Path) -> Iterator[Path]:
+    """A folder of the PATH, and the installations that its links lead to, as pipx's do."""
+    yield from _installation(folder := folder.resolve(), home)
+    if folder.parent in _SYSTEM_PREFIXES[:2] or home.is_relative_to(folder):
+        return
+    links = [entry for entry in folder.iterdir() if entry.is_symlink()][:_MOST_LINKS]
+    programs = {link.resolve() for link in links if link.is_file() and os.access(link, os.X_OK)}
+    for program in sorted(programs):
+        if program.parent.name == "bin":
+            yield from _installation(program.parent, home)
+        elif program.parent != folder:
+            yield program
+
+
+def _installation(programs: Path, home: Path) -> Iterator[Path]:
+    yield programs
+    if programs.name in ("bin", "sbin") and (prefix := programs.parent) not in _SYSTEM_PREFIXES:
+        if prefix == home:  # whose `lib` may be anything
+            return
+        is_shared = prefix == home / ".local"
+        names = (*_BESIDE_PROGRAMS, *(() if is_shared else _BESIDE_ONE_TOOLCHAIN))
+        is_go = (prefix / "go.env").exists()  # elsewhere, `src` holds the user's projects
+        names += ("opt",) if (prefix / "Cellar").exists() else ()  # Homebrew's links into it
+        yield from (prefix / name for name in names if is_go or name not in ("src", "pkg"))
+
+
+def _without_credentials(path: Path) -> list[Path]:
+    """Landlock cannot leave a file out of a folder, so then its other entries are named instead."""
+    if not path.is_dir():
+        return [path] if path.exists() else []
+    entries = list(path.iterdir())
+    kept = [entry for entry in entries if not _CREDENTIALS.fullmatch(entry.name)]
+    return [path] if len(kept) == len(entries) else [e for e in kept if not e.is_symlink()]
+
+
+def _unless_it_has_a_key(file: Path) -> Iterator[Path]:
+    text = file.read_bytes()
+    if file.suffix == ".xml":  # the stock ones explain passwords in their comments
+        text = re.sub(rb"(?s)<!--.*?-->", b"", text)
+    if not re.search(rb"(?i)token|pass(?:word|phrase)|secret|httpHeaders|://[^/\s]*@", text):
+        yield file
+
+
+# What git needs in a sandbox: a few of the user's settings, and the workspace's repository.
+
+_WHERE_SETTINGS_ARE = ("HOME", "XDG_CONFIG_HOME", "GIT_CONFIG_GLOBAL")
+
+
+@frozen
+class GitSettings:
+    """The user's name and ignore file, without their other settings, which may hold tokens."""
+
+    name: str
+    email: str
+    ignore_file: Path
+
+    def as_config(self) -> str:
+        name, email, ignore_file = (
+            re.sub(r'["\\]', r"\\\g<0>", str(value))
+            for value in (self.name, self.email, self.ignore_file)
+        )
+        return (
+            f'[safe]\ndirectory = *\n[user]\nname = "{name}"\nemail = "{email}"\n'
+            f'[core]\nexcludesFile = "{ignore_file}"\n'
+        )
+
+
+@frozen
+class Repository:
+    """The parts of the workspace's repository that lie outside it."""
+
+    read: tuple[Path, ...] = ()
+    listed: tuple[Path, ...] = ()
+
+
+def git_settings() -> GitSettings:
+    return _users_settings(tuple(map(os.environ.get, _WHERE_SETTINGS_ARE)))
+
+
+def repository_around(workspace: Path, is_untrusted: Callable[[Path], bool]) -> Repository:
+    """For a subfolder of a repository, or a linked worktree. Never one of the home folder."""
+    folders = (workspace, *workspace.parents)
+    root = next((folder for folder in folders if os.path.lexists(folder / ".git")), None)
+    if root is None or Path.home().resolve().is_relative_to(root):
+        return Repository()
+    above = [folder for folder in workspace.parents if folder.is_relative_to(root)]
+    read = [folder / name for folder in above for name in (".gitignore", ".gitattributes")]
+    read = [path for path in (*read, root / ".git") if not path.is_symlink()]
+    # A cell could have written the link, so it is believed only if the repository points back.
+    with ignoring(OSError, ValueError, RuntimeError):
+        if link := re.fullmatch(r"gitdir: (.+)\s*", read_beneath(root, ".git", 4096) or ""):
+            own = (root / link[1].strip()).resolve()
+            if not is_untrusted(own) and _belongs_to(own, root):
+                read.append(own.parent.parent if own.parent.name == "worktrees" else own)
+    outside = [path for path in read if path.exists() and not path.is_relative_to(workspace)]
+    return Repository(tuple(outside), (root,) if above else ())
+
+
+def _belongs_to(git_folder: Path, root: Path) -> bool:
+    """As a worktree's folder says in `gitdir`, or a submodule's in its settings."""
+    if back := read_beneath(git_folder, "gitdir", 4096):
+        return (git_folder / back.strip()).resolve() == root / ".git"
+    tree = re.search(r"(?m)^\s*worktree = (.+)$", read_beneath(git_folder, "config", 1 << 16) or "")
+    return bool(tree and (git_folder / tree[1]).resolve() == root)
+
+
+@functools.lru_cache(8)
+def _users_settings(variables: tuple[str | None, ...]) -> GitSettings:
+    """`variables` are only the key of the cache."""
+    settings = {}
+    if git := shutil.which("git", path=f"{os.defpath}{os.pathsep}/usr/local/bin"):
+        command = [git, "config", "--global", "--includes", "--null", "--list"]
+        said = subprocess.run(command, capture_output=True, cwd="/", check=False).stdout
+        for entry in said.decode(errors="replace").split("\0"):
+            key, _, value = entry.partition("\n")
+            settings[key] = " ".join(value.splitlines())
+    usual = Path(os.environ.get("XDG_CONFIG_HOME") or "~/.config", "git", "ignore")
+    return GitSettings(
+        settings.get("user.name") or "addenda",
+        settings.get("user.email") or "addenda@localhost",
+        Path(os.path.realpath(os.path.expanduser(settings.get("core.excludesfile") or usual))),
+    )
+
+
+# The variables of every process in a sandbox. Of the host's own, it gets only a chosen few.
+
+_FIXED = {
+    "USER": "sandbox",
+    "LANG": "C.UTF-8",
+    "TERM": "dumb",
+    "PAGER": "cat",
+    "MPLBACKEND": "agg",
+    "PYTHONDONTWRITEBYTECODE": "1",  # it is checked by the second, so would hide a quick edit
+    "PYTHONUNBUFFERED": "1",
+    "NODE_USE_ENV_PROXY": "1",
+    "GIT_EDITOR": "true",
+    "GIT_ATTR_NOSYSTEM": "1",
+    "GIT_CONFIG_NOSYSTEM": "1",
+}
+
+
+def make_home(access: Access, temp: str, proxy_port: int | None) -> dict[str, str]:
+    """Furnish `temp`, in which nothing has run yet, as the home folder. Gives the variables."""
+    with open(os.path.join(temp, ".gitconfig"), "w", encoding="utf-8", errors="replace") as file:
+        file.write(git_settings().as_config())
+    variables = _FIXED | {"HOME": temp, "TMPDIR": temp} | chosen_versions()
+    variables |= {each.variable: str(each.named) for each in toolchains() if each.variable}
+    variables |= _python_first(access.interpreter, temp)
+    java = [f"-Duser.home={temp}", f"-Djava.io.tmpdir={temp}", "-XX:-UsePerfData"]
+    if proxy_port:
+        variables |= _proxy_variables(access, f"http://127.0.0.1:{proxy_port}")
+        for scheme in ("http", "https") if access.hosts else ():
+            java += [f"-D{scheme}.proxyHost=127.0.0.1", f"-D{scheme}.proxyPort={proxy_port}"]
+    return variables | {"JAVA_TOOL_OPTIONS": " ".join(java)}  # Java reads none of the others
+
+
+def _python_first(python: Path, temp: str) -> dict[str, str]:
+    """A PATH on which `python` is the cells' own, and all else is as the user has it."""
+    path, variables = [*search_path(), "/usr/bin", "/bin"], {}
+    if (python.parent.parent / "pyvenv.cfg").exists():
+        variables["VIRTUAL_ENV"] = str(python.parent.parent)
+        first = [str(python.parent)]
+    else:  # its folder may be /usr/bin, which must not hide a version manager's programs
+        os.mkdir(links := os.path.join(temp, ".bin"))
+        for name in ("python", "python3"):
+            os.symlink(python, os.path.join(links, name))
+        first = [links] if str(python.parent) in path else [links, str(python.parent)]
+    return variables | {"PATH": os.pathsep.join(dict.fromkeys([*first, *path]))}
+
+
+def _proxy_variables(access: Access, url: str) -> dict[str, str]:
+    """The loopback is the sandbox's own, unless all ports of the host's were allowed."""
+    is_hosts = any(host.is_loopback and not host.port for host in access.hosts)
+    direct = "" if is_hosts else "localhost,127.0.0.1,::1,0.0.0.0"
+    named = {"http_proxy": url, "https_proxy": url, "no_proxy": direct}
+    return named | {name.upper(): value for name, value in named.items()}

@@ -1,0 +1,233 @@
+"""Programs in a sandbox: who may start one, running it, and leaving it to run as a job."""
+
+import asyncio
+import concurrent.futures
+import contextlib
+import math
+import os
+import select
+import threading
+import time
+from collections.abc import Awaitable, Callable, Mapping
+
+from attrs import Factory, frozen
+
+from addenda._util.aio import awaited
+from addenda.context._data._plain import Data
+from addenda.errors import SandboxError
+from addenda.sandbox._cell import Capture, drain, output_pipe
+from addenda.sandbox._host._bridge import seconds_to_wait
+from addenda.sandbox._host._wardens import Site
+from addenda.sandbox._protocol import Launch
+
+# Who decides whether a cell may start a program.
+
+Approve = Callable[[str], Awaitable[None] | None]  # raises `PermissionError` to refuse a command
+
+
+def _refuse(command: str) -> None:
+    raise PermissionError(
+        "the user can let cells start programs with --allow-programs (allow_programs=True)"
+    )
+
+
+class Programs:
+    """It is set before the worker starts. `are_expected` says whether `approve` may ever agree."""
+
+    def __init__(self) -> None:
+        self.approve: Approve = _refuse
+        self.are_expected = False
+        self._refusals: dict[str, None] = {}
+
+    async def check(self, command: str) -> None:
+        await awaited(self.approve(command))
+
+    async def for_cell(self, command: str) -> None:
+        """The broker's question. The cell itself gets only an errno, so its result says why."""
+        try:
+            await self.check(str(command))
+        except Exception as error:
+            self._refusals[f"`{command!s:.80}` did not run: {error!s:.300}"] = None
+            raise
+
+    def take_notices(self) -> list[str]:
+        refusals, self._refusals = self._refusals, {}
+        return list(refusals)[:3]
+
+
+# A program that runs in a sandbox, beneath a deputy warden of its own.
+
+_MAX_OUTPUT_BYTES = 2 << 20
+_SHORTEST_TICK, _LONGEST_TICK = 0.02, 0.2
+
+
+@frozen
+class Finished:
+    """How a program ended, and what it printed."""
+
+    exit_code: int | None  # None if it was stopped
+    stdout: str
+    stderr: str
+    stopped: str | None  # "timeout", "interrupted", or the limit that it broke
+    dropped_bytes: int  # from the middle of its output
+
+    def as_result(self) -> Data:
+        """As a cell gets it."""
+        result = {"exit_code": self.exit_code, "stdout": self.stdout, "stderr": self.stderr}
+        unusual = {"stopped": self.stopped, "dropped_bytes": self.dropped_bytes}
+        return result | {key: value for key, value in unusual.items() if value}
+
+
+class Program:
+    """It starts at once. Call `finish` exactly once; `output` may be asked from any thread."""
+
+    def __init__(self, site: Site, launch: Launch) -> None:
+        with contextlib.ExitStack() as kept, contextlib.ExitStack() as handed_over:
+            pipes = [output_pipe(), output_pipe()]
+            for ours, theirs in pipes:
+                kept.callback(os.close, ours)
+                handed_over.callback(os.close, theirs)
+            self._captures = {ours: Capture(_MAX_OUTPUT_BYTES) for ours, _ in pipes}
+            self._warden = site.warden.new_deputy()
+            kept.callback(self._warden.close)
+            self._warden.launch(launch, [theirs for _, theirs in pipes])
+            self._kept = kept.pop_all()
+
+    def output(self, exit_code: int | None = None, stopped: str | None = None) -> Finished:
+        stdout, stderr = (capture.text() for capture in self._captures.values())
+        dropped = sum(capture.dropped for capture in self._captures.values())
+        return Finished(exit_code, stdout, stderr, stopped, dropped)
+
+    def finish(self, seconds: float, stop: threading.Event) -> Finished:
+        """When it ends or is stopped, so does all that it started. Its output so far is kept."""
+        with self._kept:
+            try:
+                stopped = self._wait(seconds, stop)
+                ended = self._warden.ask("kill")
+                stopped, exit_code = stopped or ended["cause"], ended["exit_code"]
+            except SandboxError:
+                stopped = "the sandbox ended"
+            for fd, capture in self._captures.items():
+                drain(fd, capture)
+        return self.output(None if stopped else exit_code, stopped)
+
+    def _wait(self, seconds: float, stop: threading.Event) -> str | None:
+        poll, still_open = select.poll(), len(self._captures)
+        started = next_ask = time.monotonic()
+        for fd in self._captures:
+            poll.register(fd, select.POLLIN)
+        while not stop.is_set():
+            if (now := time.monotonic()) >= started + seconds:
+                return "timeout"
+            tick = min(max((now - started) / 100, _SHORTEST_TICK), _LONGEST_TICK)
+            # The pipes cannot tell: a child left in the background holds them open.
+            if now >= next_ask or not still_open:
+                next_ask = now + tick
+                if self._warden.ask("status")["exit_code"] is not None:
+                    return None
+            for fd, _ in poll.poll(tick * (1000 if still_open else 100)):
+                if data := os.read(fd, 1 << 16):
+                    self._captures[fd].add(data)
+                else:
+                    poll.unregister(fd)
+                    still_open -= 1
+        return "interrupted"
+
+
+# Jobs: commands that go on in the background, from cell to cell, until the session ends.
+
+MAX_RUNNING = 16
+_MOST_ENDED = 8  # that stay in the dict, with their output
+_COMMAND_CHARS = 200
+
+
+@frozen
+class _Job:
+    command: str
+    program: Program
+    stop: threading.Event = Factory(threading.Event)
+    ended: concurrent.futures.Future[Finished] = Factory(concurrent.futures.Future)
+
+    def run(self) -> None:
+        self.ended.set_running_or_notify_cancel()  # so that no waiter can cancel it
+        self.ended.set_result(self.program.finish(math.inf, self.stop))
+
+    @property
+    def facts(self) -> Data:
+        command = {"command": self.command[:_COMMAND_CHARS]}
+        if not self.ended.done():
+            return command | {"status": "running"}
+        if (stopped := self.ended.result().stopped) is None:
+            return command | {"status": "exited", "exit_code": self.ended.result().exit_code}
+        return command | {"status": "stopped" if stopped == "interrupted" else f"killed: {stopped}"}
+
+
+class Jobs:
+    """The jobs of one sandbox, by number."""
+
+    def __init__(self, cell_seconds: float | None) -> None:
+        self._cell_seconds = cell_seconds
+        self._jobs: dict[int, _Job] = {}
+        self._earlier: dict[int, Data] = {}  # from before a resume
+        self._lock = threading.Lock()
+        self._was_active = False
+
+    def resume(self, stated: Mapping[str, Data]) -> list[str]:
+        """Take over what `facts` last gave in another process. Gives the commands that are lost."""
+        lost = [job["command"] for job in stated.values() if job["status"] == "running"]
+        self._earlier = {
+            int(number): job | {"status": "lost"} if job["status"] == "running" else job
+            for number, job in stated.items()
+        }
+        return lost
+
+    def add(self, command: str, start: Callable[[], Program]) -> int:
+        with self._lock:
+            ended = [number for number, job in self._jobs.items() if job.ended.done()]
+            if len(self._jobs) - len(ended) >= MAX_RUNNING:
+                raise RuntimeError(f"{MAX_RUNNING} jobs are running; stop one first")
+            number = max([0, *self._earlier, *self._jobs]) + 1
+            job = self._jobs[number] = _Job(command, start())
+            self._was_active = True
+            for old in [*self._earlier, *ended][:-_MOST_ENDED]:
+                self._earlier.pop(old, None)
+                self._jobs.pop(old, None)
+        threading.Thread(target=job.run, name="addenda-job", daemon=True).start()
+        return number
+
+    def running(self) -> list[str]:
+        """Their commands."""
+        return [job.command for job in list(self._jobs.values()) if not job.ended.done()]
+
+    def take_activity(self) -> bool:
+        """Whether a job has run since this was last asked."""
+        was_active, self._was_active = self._was_active, bool(self.running())
+        return was_active
+
+    def facts(self) -> Data:
+        """`session["workspace"]["jobs"]`."""
+        with self._lock:
+            every = self._earlier | {number: job.facts for number, job in self._jobs.items()}
+        return {str(number): facts for number, facts in every.items()}
+
+    async def call(self, number: int, method: str, timeout: float | None) -> Data | str:
+        """One method of the object that a cell holds."""
+        if not (job := self._jobs.get(number)):
+            raise LookupError(
+                f"job {number} is gone: the session was resumed, or it ended long ago"
+            )
+        if method == "output":
+            so_far = job.program.output()
+            return so_far.stdout + so_far.stderr
+        if method == "stop":
+            job.stop.set()
+        with seconds_to_wait(timeout, self._cell_seconds) as seconds:
+            await asyncio.wait([asyncio.wrap_future(job.ended)], timeout=seconds)
+        if job.ended.done():
+            return job.ended.result().as_result()
+        return job.program.output().as_result() | {"running": True}
+
+    def close(self) -> None:
+        """Their processes end with the site."""
+        for job in list(self._jobs.values()):
+            job.stop.set()

@@ -1,0 +1,335 @@
+"""The host's handles on the fork server, on a sandbox's warden, and on its helper process."""
+
+import atexit
+import contextlib
+import fcntl
+import os
+import select
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+import typing
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from addenda._util.log import ignoring
+from addenda.errors import SandboxError
+from addenda.sandbox._access._access import Access
+from addenda.sandbox._access._interpreter import boot_command
+from addenda.sandbox._access._network import Host, Proxy
+from addenda.sandbox._access._system import make_home
+from addenda.sandbox._protocol import (
+    Enclosure,
+    Garbage,
+    Launch,
+    Namespaces,
+    Opening,
+    ReportReader,
+    pack_order,
+    rebuild_exception,
+)
+
+# The host's handles on the fork server and on a warden.
+
+T = TypeVar("T")
+
+_PATIENCE = 60  # seconds, for a process of our own on an overloaded machine
+
+
+def retried(start: Callable[[], T]) -> T:
+    """A spare that was killed while it waited, or a process killed as it starts, is no failure."""
+    too_late = time.monotonic() + _PATIENCE  # one that hung would only hang again
+    for _ in range(3):
+        try:
+            return start()
+        except SandboxError:
+            if time.monotonic() > too_late:
+                raise
+    return start()
+
+
+class _ForkServer:
+    """One for each host process and kind of warden, started when it is first needed."""
+
+    def __init__(self, namespaces: Namespaces) -> None:
+        self._namespaces = namespaces
+        self._lock = threading.Lock()
+        self._running: tuple[subprocess.Popen[bytes], socket.socket] | None = None
+        os.register_at_fork(after_in_child=self._after_fork)
+        atexit.register(self._stop)
+
+    def fork_warden(self) -> socket.socket:
+        ours, theirs = socket.socketpair()
+        with theirs, self._lock:
+            try:
+                socket.send_fds(self._connection(), [b"w"], [theirs.fileno()])
+            except OSError:  # someone killed it
+                self._stop()
+                socket.send_fds(self._connection(), [b"w"], [theirs.fileno()])
+        return ours
+
+    def _connection(self) -> socket.socket:
+        if self._running is None:
+            ours, theirs = socket.socketpair()
+            loader = ("LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH")  # some Pythons cannot start without
+            with theirs:
+                process = subprocess.Popen(
+                    boot_command(sys.executable, self._namespaces),
+                    stdin=theirs.fileno(),
+                    stdout=subprocess.DEVNULL,
+                    stderr=subprocess.DEVNULL,
+                    cwd="/",
+                    env={"LANG": "C.UTF-8"} | {k: os.environ[k] for k in loader if k in os.environ},
+                    start_new_session=True,  # out of reach of the terminal's Ctrl-C
+                )
+            self._running = process, ours
+        return self._running[1]
+
+    def _stop(self) -> None:
+        if self._running:
+            (process, connection), self._running = self._running, None
+            connection.close()
+            process.kill()
+            process.wait()
+
+    def _after_fork(self) -> None:
+        self._lock = threading.Lock()
+        if self._running:
+            self._running[0].returncode = 0  # not this process's child, so not its to wait for
+            self._running[1].close()
+            self._running = None
+
+
+_FORK_SERVERS = {kind: _ForkServer(kind) for kind in typing.get_args(Namespaces)}
+_CONTROLS = weakref.WeakSet[socket.socket]()
+
+
+def _let_go_of_wardens() -> None:
+    """In a fork of the host. A warden ends when its socket closes, so no fork may keep it open."""
+    for control in list(_CONTROLS):
+        control.close()
+
+
+os.register_at_fork(after_in_child=_let_go_of_wardens)
+
+
+def new_warden(namespaces: Namespaces, opening: Opening) -> "WardenHandle":
+    return WardenHandle(_FORK_SERVERS[namespaces].fork_warden(), opening)
+
+
+class WardenHandle:
+    """The host's line to one warden. Any thread may use it."""
+
+    def __init__(self, control: socket.socket, opening: Opening) -> None:
+        self._control, self._opening = control, opening
+        self._asking = threading.Lock()
+        _CONTROLS.add(control)
+        control.settimeout(_PATIENCE)
+        ours, theirs = os.pipe()
+        self._lifeline = open(ours, "rb", 0)  # noqa: SIM115
+        try:
+            with open(theirs, "wb", 0):
+                self.enclosure = Enclosure(**self.ask(opening, [theirs]))
+        except BaseException:
+            self.close()
+            raise
+
+    def launch(self, launch: Launch, fds: Sequence[int]) -> bool:
+        """Start a process, in place of any other. Returns whether its calls are brokered."""
+        started = self.ask(launch, fds)
+        if "error" in started:
+            raise SandboxError(f"the sandbox could not start: {started['error']}")
+        if sys.platform == "linux" and not self.enclosure.namespaces:
+            # If the warden is itself killed, this pipe closes, and the kernel kills the group.
+            with ignoring(ProcessLookupError):
+                fcntl.fcntl(self._lifeline, fcntl.F_SETOWN, -started["group"])
+                fcntl.fcntl(self._lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+                fcntl.fcntl(self._lifeline, fcntl.F_SETFL, os.O_ASYNC)
+        return bool(started["brokered"])
+
+    def launch_or_close(self, launch: Launch, fds: Sequence[int]) -> None:
+        try:
+            self.launch(launch, fds)
+        except BaseException:
+            self.close()
+            raise
+
+    def new_deputy(self) -> "WardenHandle":
+        """A warden for one more tree of processes, within this one's namespaces and limits."""
+        ours, theirs = socket.socketpair()
+        with theirs, ours:
+            self.ask("deputy", [theirs.fileno()])
+            control = ours.dup()
+        return WardenHandle(control, Opening(self._opening.resources))
+
+    def listen(self, host: str, port: int) -> socket.socket | None:
+        """A socket that takes the sandbox's connections to this address of its loopback.
+
+        None if there can be none, or if those connections now go straight to the host's port.
+        """
+        _, fds = self._exchange(("listen", host, port), ())
+        for fd in fds:
+            os.set_inheritable(fd, False)
+        return socket.socket(fileno=fds[0]) if fds else None
+
+    def ask(self, order: object, fds: Sequence[int] = ()) -> Any:
+        return self._exchange(order, fds)[0]
+
+    def close(self) -> None:
+        """Returns once every process beneath the warden has ended."""
+        with self._lifeline, self._control, ignoring(OSError):
+            self._control.shutdown(socket.SHUT_WR)
+            with self._asking:
+                while self._control.recv(4096):
+                    pass
+
+    def _exchange(self, order: object, fds: Sequence[int]) -> tuple[Any, list[int]]:
+        try:
+            with self._asking:
+                socket.send_fds(self._control, [b"o"], fds)
+                self._control.sendall(pack_order(order))
+                data, given, _, _ = socket.recv_fds(self._control, 1 << 16, 1)
+            return ReportReader().feed(data), given  # a reply is short, and sent in one piece
+        except (OSError, EOFError, Garbage) as error:
+            raise SandboxError(f"the sandbox's warden is gone ({error!r})") from None
+
+
+# `Site`: all that the processes of one sandbox share.
+
+NO_PROXY_HERE = (
+    "hosts cannot be allowed one by one here, where the sandbox gets neither namespaces nor a look "
+    "at its sockets; `addenda doctor` says more, and --allow-net allows them all"
+)
+
+
+class Site:
+    """A warden with its namespaces and limits, a temp folder, the variables, and a proxy.
+
+    It outlasts a worker that is killed, so jobs and temp files do too. Without `on_refusal` there
+    is no proxy, since nothing is refused or no wall could pin the sandbox to one.
+    """
+
+    def __init__(
+        self, access: Access, namespaces: Namespaces, on_refusal: Callable[[Host], None] | None
+    ) -> None:
+        self.temp = os.path.realpath(tempfile.mkdtemp(prefix="addenda-"))
+        self._proxy: Proxy | None = None
+        with contextlib.ExitStack() as parts:
+            parts.callback(_remove, self.temp)  # in case the warden was killed
+            granted = map(str, (self.temp, access.interpreter, *access.read, *access.write))
+            hides_nothing = not any(f"{path}/".startswith("/dev/shm/") for path in granted)
+            self.warden = new_warden(
+                namespaces, Opening(access.resources, self.temp, hides_nothing)
+            )
+            parts.callback(self.warden.close)
+            self.enclosure = enclosure = self.warden.enclosure
+            port = None
+            can_pin = enclosure.namespaces or enclosure.sees_sockets
+            if on_refusal and can_pin and (listener := self.warden.listen("127.0.0.1", 0)):
+                port, self._proxy = listener.getsockname()[1], Proxy((), on_refusal)
+                self._proxy.serve(listener)
+                parts.callback(self._proxy.close)
+            for host in access.hosts if on_refusal else ():
+                self.allow(host)
+            self.variables = make_home(access, self.temp, port)
+            self.close = parts.pop_all().close
+
+    def allow(self, host: Host) -> None:
+        """A port of the host's loopback also appears on the sandbox's, for any kind of client."""
+        if not self._proxy:
+            raise SandboxError(NO_PROXY_HERE)
+        self._proxy.allowed.append(host)
+        if (
+            host.is_loopback
+            and host.port
+            and (listener := self.warden.listen(host.name, host.port))
+        ):
+            self._proxy.serve(listener, only_to=host)
+
+
+def _remove(folder: str) -> None:
+    with ignoring(RecursionError):
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+# A helper: a process that runs addenda's own file tools, inside the same walls as cells.
+
+_TICK_SECONDS = 0.02
+
+
+class Helper:
+    """Runs functions of addenda's, one at a time, in a confined process that stays."""
+
+    def __init__(
+        self, start: Callable[[Site, Sequence[int]], WardenHandle], site: Callable[[], Site]
+    ) -> None:
+        self._launch = start
+        self._site = site
+        self._lock = threading.Lock()
+        self._running: tuple[WardenHandle, socket.socket, Site] | None = None
+
+    def call(self, function: str, arguments: Sequence[object], stop: threading.Event) -> Any:
+        """`function` is `module:name`. Setting `stop` kills the helper."""
+        with self._lock:
+            try:
+                match self._exchange(pack_order((function, arguments)), stop):
+                    case {"result": result}:
+                        return result
+                    case {"failure": [str(name), list(bases), list(args)]}:
+                        failure = _failure(name, bases, args)
+                    case _:
+                        raise Garbage
+            except (OSError, EOFError, Garbage) as error:
+                self.close()
+                raise RuntimeError("the tool was stopped, or ran out of memory") from error
+        raise failure
+
+    def close(self) -> None:
+        if running := self._running:
+            self._running = None
+            running[0].close()
+            running[1].close()
+
+    def _exchange(self, order: bytes, stop: threading.Event) -> Any:
+        if self._running and (self._running[2] is not self._site() or _is_gone(self._running[1])):
+            self.close()
+        _, channel, _ = self._running = self._running or retried(self._start)
+        if not stop.is_set():
+            channel.settimeout(None)
+            channel.sendall(order)
+        reader = ReportReader()
+        channel.settimeout(_TICK_SECONDS)
+        while not stop.is_set():
+            with ignoring(TimeoutError):
+                if (report := reader.feed(channel.recv(1 << 18))) is not None:
+                    return report
+        raise EOFError
+
+    def _start(self) -> tuple[WardenHandle, socket.socket, Site]:
+        site = self._site()
+        ours, theirs = socket.socketpair()
+        with theirs, open(os.devnull, "wb") as nowhere, contextlib.ExitStack() as on_failure:
+            on_failure.enter_context(ours)
+            warden = self._launch(site, [nowhere.fileno(), nowhere.fileno(), theirs.fileno()])
+            on_failure.pop_all()
+        return warden, ours, site
+
+
+def _is_gone(idle: socket.socket) -> bool:
+    poll = select.poll()
+    poll.register(idle, select.POLLIN)
+    return bool(poll.poll(0))
+
+
+def _failure(name: str, bases: list[Any], args: list[Any]) -> Exception:
+    """Never a `SystemExit` or a `KeyboardInterrupt`, which would be the host's own."""
+    with ignoring(TypeError, ValueError):
+        if isinstance(error := rebuild_exception(name, bases, args), Exception):
+            return error
+    raise Garbage

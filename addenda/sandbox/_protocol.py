@@ -1,0 +1,367 @@
+"""What the host and its processes say to each other, and how those messages travel.
+
+The worker and the warden import this too, so it loads nothing that only the host has.
+"""
+
+import builtins
+import contextlib
+import functools
+import itertools
+import json
+import os
+import pickle
+import re
+import socket
+import struct
+import sys
+import time
+from collections.abc import Callable
+from typing import Any, Literal
+
+from attrs import frozen
+
+from addenda.context._data._parcels import MAX_PARCEL_BYTES, Parcel
+from addenda.context._data._plain import MAX_INT_BITS, MAX_ITEMS, to_plain
+from addenda.errors import StateError
+
+# What the host asks of a warden and a worker, and what a warden says that it can do.
+
+Namespaces = Literal["none", "all", "all but the network"]  # that a sandbox is to have, if it can
+
+
+@frozen
+class Walls:
+    """What the kernel is to allow. Paths are real paths, and cover all that is beneath them."""
+
+    landlock_abi: int
+    read: tuple[str, ...]
+    write: tuple[str, ...]
+    network: bool
+    listed: tuple[str, ...] = ()  # folders whose names can be read, but not their files
+    # A worker's programs need approval, except for these and its own interpreter's pools.
+    free_programs: tuple[str, ...] = ()
+    # The broker can refuse the fork that passes the limit. But a signal during its wait fails the
+    # fork, which dash takes for fatal. So where programs may run, processes are only counted.
+    brokers_forks: bool = False
+
+
+@frozen
+class Resources:
+    """How much of the machine a process and its children may use."""
+
+    memory_mb: int
+    processes: int
+    file_mb: int
+
+
+@frozen
+class Opening:
+    """A warden's first order. Its `resources` are for all that runs beneath it, together."""
+
+    resources: Resources
+    temp: str | None = None  # removed when the warden ends, even if the host was killed
+    own_shared_memory: bool = False  # not if a granted path lies in /dev/shm
+
+
+@frozen
+class Enclosure:
+    """What this machine lets a warden give a sandbox, beyond Landlock and a filter."""
+
+    namespaces: bool = False  # its own /proc, loopback and terminals
+    shared_memory: bool = False  # its own /dev/shm
+    sees_sockets: bool = False  # the broker can look at a socket, and so judge a connection
+
+
+@frozen
+class Launch:
+    """A process to start. It gets the descriptors sent along as 1, 2, 3 and so on."""
+
+    role: Literal["worker", "helper", "program"]
+    argv: tuple[str, ...] | None  # None: run by the code that the fork server has loaded
+    cwd: str
+    env: dict[str, str]
+    walls: Walls | None
+
+    @property
+    def is_worker(self) -> bool:
+        return self.role == "worker"
+
+
+@frozen
+class WorkerSetup:
+    """A worker's first order."""
+
+    policy: str  # which of its rule sets it applies to cells
+    workspace: str
+    is_confined: bool
+    may_ask_for_programs: bool  # else the kernel refuses them all
+    has_shared_memory: bool
+    bytecode: str | None  # a folder of compiled modules, for packages that came without
+
+
+@frozen
+class SaveOrder:
+    """What the host asks of one save of the variables."""
+
+    room: int  # in bytes
+    # For changes: by the names that cells used; in every variable; or as if nothing were stored.
+    look: Literal["cheaply", "everywhere", "afresh"]
+    only_if_needed: bool  # for a rollback, which a standby usually gives
+
+
+# A worker's descriptors, after stdout and stderr.
+CHANNEL_FD, CALLS_FD, REVIVAL_FD = 3, 4, 5
+# The names by which a warden tells a worker from its two kinds of fork.
+WORKER_NAME, STANDBY_NAME, SAVER_NAME = "addenda-worker", "addenda-standby", "addenda-saver"
+# Calls to the host that are no tools. Python cannot spell these names, so no tool has one.
+JOB_CALL, PROGRAM_CALL, PICTURE_CALL, VALUE_CALL = "a job", "a program", "a picture", "a value"
+AS_A_FILE = "the file of "  # before a blob's name, when a worker asks to map it
+
+
+# Messages between the host and the processes that it starts.
+#
+# The host sends pickles, since they trust it. They send JSON, since it does not trust them.
+
+MAX_MESSAGE_BYTES = 64 << 20
+MAX_MESSAGE_ITEMS = MAX_ITEMS + 100  # once parsed, an item takes up to 60 times its bytes
+MAX_VALUE_CHARS, MAX_VALUE_ITEMS = 1_000_000, 100_000  # of a cell's value, as data
+MAX_BLOB_BYTES = 4 << 20  # saved variables travel, and are stored, in pieces of this size
+_SPIN_SECONDS = 100e-6 if (os.cpu_count() or 1) > 1 else 0
+_LENGTH = struct.Struct("!I")
+_ORDER_HEAD = struct.Struct("!II")  # its length, and how many buffers follow it
+_UP_TO_AN_ITEM = re.compile(rb'(?:"(?:[^"\\]++|\\.?)*+"?|\[]|{}|[^",\[{]++)*+.?', re.DOTALL)
+_ENCODER = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), check_circular=False)
+
+
+class Garbage(Exception):
+    """The other side sent something that is not a message."""
+
+
+def pack_order(order: object) -> bytes:
+    payload = pickle.dumps(order, 5)
+    return _ORDER_HEAD.pack(len(payload), 0) + payload
+
+
+def send_order(channel: socket.socket, order: object) -> None:
+    """For an order that may be large. Each `PickleBuffer` in it follows as it is, uncopied."""
+    buffers: list[pickle.PickleBuffer] = []
+    payload = pickle.dumps(order, 5, buffer_callback=buffers.append)
+    channel.sendall(_ORDER_HEAD.pack(len(payload), len(buffers)) + payload)
+    for buffer in buffers:
+        send_blob(channel, buffer.raw())
+
+
+def receive_order(channel: socket.socket) -> Any:
+    """The host's next message. Raises `EOFError` when the host is gone."""
+    length, count = _ORDER_HEAD.unpack(receive_exactly(channel, _ORDER_HEAD.size))
+    payload, buffers = receive_into(channel, length), []
+    for _ in range(count):
+        (size,) = _LENGTH.unpack(receive_exactly(channel, _LENGTH.size))
+        buffers.append(receive_into(channel, size))
+    return pickle.loads(payload, buffers=buffers)
+
+
+def pack_report(report: object) -> bytes:
+    try:
+        text = _ENCODER.encode(report) if report else "{}"
+    except ValueError:  # an int past the interpreter's limit on decimal digits
+        limit = sys.get_int_max_str_digits()
+        sys.set_int_max_str_digits(0)
+        try:
+            text = _ENCODER.encode(report)
+        finally:
+            sys.set_int_max_str_digits(limit)
+    payload = text.encode("utf-8", "surrogatepass")
+    if len(payload) > MAX_MESSAGE_BYTES:
+        raise ValueError(f"more than {MAX_MESSAGE_BYTES >> 20} MB cannot be sent to the host")
+    if len(payload) > MAX_MESSAGE_ITEMS and most_items(payload) > MAX_MESSAGE_ITEMS:
+        raise ValueError(f"more than {MAX_ITEMS:,} items cannot be sent to the host")
+    return _LENGTH.pack(len(payload)) + payload
+
+
+def ask_host(calls: socket.socket, name: str, arguments: Parcel, folder: str) -> Any:
+    """Make one call of the host's from inside. Gives its failure or None, and its result.
+
+    `arguments` holds "args" and "kwargs". Its parts follow the message, as they are.
+    Each call gets a socket of its own. So threads and forked children can call at once with no
+    lock, and an interrupt in the middle of one call cannot garble another.
+    """
+    sizes = {} if arguments.parts is None else {"parts": [*map(len, arguments.parts)]}
+    message = pack_report({"name": name, "folder": folder, **arguments.tree, **sizes})
+    ours, theirs = socket.socketpair()
+    with ours:
+        ours.settimeout(None)  # whatever default a cell has set
+        with theirs:
+            socket.send_fds(calls, [b"c"], [theirs.fileno()])
+        try:
+            for part in (message, *(arguments.parts or ())):
+                ours.sendall(part)
+            return receive_order(ours)
+        except (EOFError, OSError):
+            return ("ConnectionError", ["ConnectionError"], ["the host hung up"]), None
+
+
+class ReportReader:
+    """Puts one untrusted message together from whatever has arrived."""
+
+    def __init__(self) -> None:
+        self._buffer = bytearray()
+
+    def feed(self, data: bytes) -> Any:
+        """The message, or None while it is incomplete."""
+        if not data:
+            raise EOFError
+        buffer = self._buffer
+        buffer += data
+        if len(buffer) < _LENGTH.size:
+            return None
+        (length,) = _LENGTH.unpack_from(buffer)
+        if length > MAX_MESSAGE_BYTES or len(buffer) > _LENGTH.size + length:
+            raise Garbage
+        if len(buffer) < _LENGTH.size + length:
+            return None
+        self._buffer = bytearray()
+        return parse_report(buffer[_LENGTH.size :])
+
+
+def parse_report(payload: bytes | bytearray) -> dict[str, Any]:
+    if len(payload) > MAX_MESSAGE_ITEMS and most_items(payload) > MAX_MESSAGE_ITEMS:
+        raise Garbage
+    try:
+        report = _DECODER.decode(payload.decode("utf-8", "surrogatepass"))
+    except (ValueError, RecursionError):
+        raise Garbage from None
+    if not isinstance(report, dict):
+        raise Garbage
+    return report
+
+
+def most_items(payload: bytes | bytearray) -> int:
+    """How many items this JSON can hold, without building them. Exact where that could matter."""
+    rough = sum(map(payload.count, b",[{"))
+    if rough <= MAX_MESSAGE_ITEMS:
+        return rough
+    pieces = itertools.islice(_UP_TO_AN_ITEM.finditer(payload), MAX_MESSAGE_ITEMS + 3)
+    return sum(1 for _ in pieces) - 2  # the last two lead up to the end
+
+
+def spin(ready: Callable[[int], list[tuple[int, int]]]) -> list[tuple[int, int]]:
+    """Poll for a moment without sleeping, since waking a core takes longer than a small cell."""
+    until = time.perf_counter() + _SPIN_SECONDS
+    while not (events := ready(0)) and time.perf_counter() < until:
+        pass
+    return events
+
+
+def receive_report(channel: socket.socket) -> Any:
+    """The socket's timeout is for the whole message, so that a trickle cannot hold the host."""
+    reader, started = ReportReader(), time.monotonic()
+    while (report := reader.feed(channel.recv(1 << 18))) is None:
+        if time.monotonic() - started > (channel.gettimeout() or float("inf")):
+            raise TimeoutError
+    return report
+
+
+def receive_length(channel: socket.socket) -> int:
+    """Of an untrusted message, for a reader that must make room for it first."""
+    (length,) = _LENGTH.unpack(receive_exactly(channel, _LENGTH.size))
+    if length > MAX_MESSAGE_BYTES:
+        raise Garbage
+    return int(length)
+
+
+def part_sizes(request: dict[str, Any]) -> list[int]:
+    """Of the buffers that follow an untrusted call."""
+    sizes = request.get("parts", [])
+    if type(sizes) is not list or not all(type(size) is int and size >= 0 for size in sizes):
+        raise Garbage
+    if sum(sizes) > MAX_PARCEL_BYTES:
+        raise Garbage
+    return sizes
+
+
+def receive_into(channel: socket.socket, size: int) -> bytearray:
+    """Like `receive_exactly`, for what is too large to copy."""
+    left = memoryview(buffer := bytearray(size))
+    while left:
+        if not (received := channel.recv_into(left)):
+            raise EOFError
+        left = left[received:]
+    return buffer
+
+
+def send_blob(channel: socket.socket, data: bytes | memoryview) -> None:
+    channel.sendall(_LENGTH.pack(len(data)))
+    channel.sendall(data)
+
+
+def receive_blob(channel: socket.socket) -> bytes:
+    if (length := receive_length(channel)) > MAX_BLOB_BYTES:
+        raise Garbage
+    return receive_exactly(channel, length)
+
+
+def receive_exactly(channel: socket.socket, size: int) -> bytes:
+    parts = []
+    while size:
+        if not (part := channel.recv(min(size, 1 << 20), socket.MSG_WAITALL)):
+            raise EOFError
+        parts.append(part)
+        size -= len(part)
+    return b"".join(parts)
+
+
+def _read_int(digits: str) -> int:
+    """By halves, since `int` refuses long ones, and would take quadratic time."""
+    if len(digits) < 600:
+        return int(digits)
+    if len(digits) > MAX_INT_BITS // 3:
+        raise ValueError("too many digits")
+    if digits[0] == "-":
+        return -_read_int(digits[1:])
+    half = len(digits) // 2
+    return int(_read_int(digits[:-half]) * 10**half + _read_int(digits[-half:]))
+
+
+_DECODER = json.JSONDecoder(parse_int=_read_int)
+
+
+# Exceptions across a process boundary: as data, and raised again as the like.
+
+
+class EndCell(Exception):
+    """Raised by a tool to end the cell that called it, without an error."""
+
+
+def describe_exception(error: BaseException) -> tuple[str, list[str], list[Any]]:
+    """Its name, its built-in bases and its arguments."""
+    if isinstance(error, EndCell):
+        return "SystemExit", ["SystemExit"], []
+    kind = TypeError if isinstance(error, StateError) else type(error)
+    bases = [
+        base.__name__
+        for base in kind.__mro__
+        if vars(builtins).get(base.__name__) is base and issubclass(base, Exception)
+    ]
+    args: list[Any] = [str(error)]
+    if isinstance(error, OSError) and isinstance(error.errno, int) and error.strerror:
+        args = [error.errno, str(error.strerror), error.filename and str(error.filename)]
+    elif isinstance(error, KeyError):
+        with contextlib.suppress(StateError):
+            args = to_plain(error.args)
+    return kind.__name__, bases or ["Exception"], args
+
+
+def rebuild_exception(name: str, bases: list[str], args: list[Any]) -> BaseException:
+    """An exception of the same name, which the same built-in classes catch."""
+    for base in (vars(builtins).get(base_name) for base_name in bases):
+        if isinstance(base, type) and issubclass(base, BaseException):
+            with contextlib.suppress(TypeError):  # it needs other arguments
+                return _exception_class(name, base.__name__)(*args)
+    return Exception(*args)
+
+
+@functools.lru_cache(256)
+def _exception_class(name: str, base_name: str) -> type[BaseException]:
+    base: type[BaseException] = vars(builtins)[base_name]
+    return base if name == base.__name__ else type(name, (base,), {"__module__": "builtins"})

@@ -1,0 +1,210 @@
+"""The built-in tools that work on the workspace: the file tools, `shell` and `start`."""
+
+import contextlib
+import importlib.util
+import os
+import re
+import shutil
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from addenda._util.aio import in_thread, stoppable
+from addenda._util.files import PathLike
+from addenda.context._data._plain import Data
+from addenda.sandbox._access._access import Access
+from addenda.sandbox._host._backends import Backend
+from addenda.sandbox._host._bridge import cell_folder, seconds_to_wait
+from addenda.sandbox._host._programs import Finished, Program
+from addenda.sandbox._host._wardens import Helper, Site, retried
+from addenda.sandbox._protocol import JOB_CALL
+from addenda.sandbox._repl import Repl
+from addenda.tools._op import tool
+from addenda.workspace._confined._files import Scope
+from addenda.workspace._confined._restoring import Step
+
+# The built-in file tools, as cells see them. The work is done in a confined helper.
+
+_CONFINED = "addenda.workspace._confined"
+
+
+class FileTools:
+    """`read`, `write`, `edit`, `ls`, `find` and `grep`. Both arguments are asked at each call."""
+
+    def __init__(self, backend: Callable[[], Backend], site: Callable[[], Site]) -> None:
+        self._backend, self._site = backend, site
+        access = backend().access
+        found = shutil.which("rg")
+        self._ripgrep = (
+            os.path.realpath(found) if found and not access.is_untrusted(Path(found)) else None
+        )
+        self._also_read: list[PathLike] = [*_chardet_files(), *filter(None, [self._ripgrep])]
+        self._helper: tuple[Access, Helper] | None = None
+
+    @tool
+    async def read(
+        self, path: str, line: int = 1, end_line: int | None = None, encoding: str = ""
+    ) -> Data:
+        """A text file, or some lines of it. Returns {"text", "lines", ...}."""
+        return await self._call("_files:read", path, line, end_line, encoding)
+
+    @tool(tag="write")
+    async def write(self, path: str, text: str, encoding: str = "") -> Data:
+        """Create or replace a file, and its folders. Returns {"path", "bytes"}."""
+        return await self._call("_files:write", path, text, encoding)
+
+    @tool(tag="write")
+    async def edit(
+        self, path: str, old: str, new: str, every: bool = False, encoding: str = ""
+    ) -> Data:
+        """Replace the exact text `old`, which must occur once unless `every`. Returns {"line"}."""
+        return await self._call("_files:edit", path, old, new, every, encoding)
+
+    @tool(ceilings={"limit": 5000})
+    async def ls(self, path: str = ".", limit: int = 5000) -> Data:
+        """List a folder. Returns {"entries": [{"name", "bytes" or "type"}]}."""
+        return await self._call("_searching:ls", path, limit)
+
+    @tool(ceilings={"limit": 50_000})
+    async def find(self, pattern: str = "*", path: str = ".", limit: int = 50_000) -> Data:
+        """Files by glob, such as "src/**/*.py", without ignored ones. Returns {"paths"}."""
+        return await self._call("_searching:find", pattern, path, limit)
+
+    @tool(ceilings={"limit": 2000})
+    async def grep(
+        self,
+        pattern: str,
+        path: str = ".",
+        glob: str | None = None,
+        ignore_case: bool = False,
+        limit: int = 2000,
+        context: int = 0,
+    ) -> Data:
+        """Lines by regex, not in ignored files. Returns {"matches": [{"path", "line", "text"}]}.
+        With `context`, each also has that many lines "before" and "after"."""
+        options = glob, ignore_case, limit, context
+        return await self._call("_searching:grep", pattern, path, *options)
+
+    def carry_out(self, steps: list[Step]) -> dict[str, str]:
+        """The steps of an undo, inside the walls. Gives those that failed."""
+        arguments = str(self._backend().access.workspace), steps
+        function = f"{_CONFINED}._restoring:carry_out"
+        failed: dict[str, str] = self._current_helper().call(function, arguments, threading.Event())
+        return failed
+
+    def close(self) -> None:
+        if self._helper:
+            self._helper[1].close()
+
+    def _current_helper(self) -> Helper:
+        backend = self._backend()
+        if not self._helper or self._helper[0] != backend.access:
+            self.close()
+            self._helper = backend.access, backend.make_helper(self._site, self._also_read)
+        return self._helper[1]
+
+    async def _call(self, function: str, *arguments: object) -> Data:
+        access, helper = self._backend().access, self._current_helper()
+        root = str(access.workspace)
+        folder = cell_folder() or root
+
+        def work(stop: threading.Event) -> Any:
+            write = (*map(str, access.write), self._site().temp)
+            scope = Scope(root, tuple(map(str, access.read)), write, self._ripgrep, folder)
+            return helper.call(f"{_CONFINED}.{function}", (scope, *arguments), stop)
+
+        result: Data = await stoppable(work)
+        return result
+
+
+def _chardet_files() -> list[Path]:
+    """The library that finds a file's encoding. Its compiled part lies beside its folder."""
+    spec = importlib.util.find_spec("chardet")
+    assert spec
+    assert spec.origin
+    folder = Path(spec.origin).parent
+    return [folder, *folder.parent.glob("*__mypyc.*")]
+
+
+# The built-in `shell` and `start`: programs, inside the same walls as cells.
+
+_MOST_AT_ONCE = 12  # each takes several descriptors, of which some systems allow only 256
+_TICK_SECONDS = 0.05
+_UNREACHED = re.compile(
+    r"Connection refused|ECONNREFUSED|(?:Couldn't|Could not) (?:connect to server|resolve host)"
+    r"|EAI_AGAIN|failure in name resolution|Network is unreachable"
+)
+
+
+class Shell:
+    """Runs commands with the cells' reach, interpreter and temp folder, and none of the keys."""
+
+    def __init__(self, repl: Repl, backend: Callable[[], Backend]) -> None:
+        self._repl, self._backend = repl, backend
+        self._turns = threading.Semaphore(_MOST_AT_ONCE)
+
+    @tool(tag="execute")
+    async def shell(self, command: str, timeout: float | None = None, cwd: str = ".") -> Data:
+        """Run a command in a new shell. Returns {"exit_code", "stdout", "stderr"}.
+        All that it starts ends with it. `timeout`, in seconds, may be longer than a cell's."""
+        with seconds_to_wait(timeout, self._repl.timeout) as seconds:
+            ran = await self.run(command, seconds, cwd, start=cell_folder())
+        complaints = ran.stderr if ran.exit_code == 0 else ran.stdout + ran.stderr
+        self._repl.note_denials(complaints, str(self._folder(cwd, cell_folder())))
+        hint = self._hint(ran)
+        return ran.as_result() | ({"hint": hint} if hint else {})
+
+    @tool(tag="execute")
+    async def start(self, command: str) -> object:
+        """Run a command in the background. Returns a job, with output(), wait() and stop()."""
+        await self._repl.programs.check(command)
+        folder, jobs = self._folder(".", cell_folder()), self._repl.jobs
+        number = await in_thread(lambda: jobs.add(command, lambda: self._start(command, folder)))
+        return {JOB_CALL: number}
+
+    async def run(
+        self, command: str, seconds: float, cwd: str = ".", *, start: str | None = None
+    ) -> Finished:
+        """`cwd` is relative to `start`, which is the workspace unless it is given."""
+        folder = self._folder(cwd, start)
+
+        def work(stop: threading.Event) -> Finished:
+            while not self._turns.acquire(timeout=_TICK_SECONDS):
+                if stop.is_set():
+                    return Finished(None, "", "", "interrupted", 0)
+            try:
+                return self._start(command, folder).finish(seconds, stop)
+            finally:
+                self._turns.release()
+
+        return await stoppable(work)
+
+    def _hint(self, ran: Finished) -> str | None:
+        """For a failure that the sandbox may have caused, which the program cannot know."""
+        if ran.stopped == "timeout":
+            return "give shell a longer timeout=, or use start"
+        is_walled_in = self._backend().confined and not self._backend().access.network
+        if is_walled_in and ran.exit_code and _UNREACHED.search(ran.stdout + ran.stderr):
+            return (
+                "if that server is outside the sandbox, the user can allow it with "
+                "--allow-host NAME[:PORT]"
+            )
+        return None
+
+    def _folder(self, cwd: str, start: str | None) -> Path:
+        folder = Path(start or self._backend().access.workspace or ".", cwd)
+        if not folder.is_dir():
+            raise NotADirectoryError(f"there is no folder {cwd}")
+        return folder
+
+    def _start(self, command: str, folder: Path) -> Program:
+        site = self._repl.site
+        return Program(site, self._backend().shell_launch(site, command, folder))
+
+
+def run_command(backend: Backend, command: str, seconds: float) -> Finished:
+    """Run one command outside any session, such as a check of what a model left behind."""
+    with contextlib.closing(retried(lambda: backend.open_site(lambda _: None))) as site:
+        launch = backend.shell_launch(site, command, backend.access.workspace or Path(site.temp))
+        return Program(site, launch).finish(seconds, threading.Event())

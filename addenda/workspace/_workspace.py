@@ -1,0 +1,205 @@
+"""The folder that cells work in, and all that the host does with it."""
+
+import heapq
+import itertools
+import os
+import re
+import stat
+from collections.abc import Sequence
+from pathlib import Path
+
+from attrs import evolve
+
+from addenda._util.files import read_beneath
+from addenda._util.log import ignoring
+from addenda.context._data._plain import Data
+from addenda.context._files import FileChange
+from addenda.renderers._for_people import render_bytes
+from addenda.sandbox._host._backends import Backend
+from addenda.sandbox._repl import Repl
+from addenda.tools._op import Op
+from addenda.tools._table import OpTable
+from addenda.workspace._restoring import ContentsOf, apply_changes
+from addenda.workspace._scanning import ENV_FILE
+from addenda.workspace._tools import FileTools, Shell
+
+# What the host reads of a workspace's repository. It never runs git there.
+
+
+class GitWatch:
+    """Notices a change to the files of a repository that make git run programs."""
+
+    def __init__(self, workspace: Path | None) -> None:
+        self._git = workspace and workspace / ".git"
+        self._seen = self._look()
+
+    def changed(self) -> list[str]:
+        """Those that changed since the last call."""
+        before, self._seen = self._seen, self._look()
+        return sorted({name for name, _ in before.items() ^ self._seen.items()})
+
+    def _look(self) -> dict[str, tuple[int, int, int]]:
+        if not self._git:
+            return {}
+        seen, names = {}, ["config"]
+        with ignoring(OSError), os.scandir(self._git / "hooks") as entries:
+            hooks = (entry.name for entry in itertools.islice(entries, 1000))
+            names += (f"hooks/{name}" for name in hooks if not name.endswith(".sample"))
+        for name in names:
+            with ignoring(OSError):
+                status = os.stat(self._git / name)
+                seen[f".git/{name}"] = (status.st_ino, status.st_size, status.st_ctime_ns)
+        return seen
+
+
+def branch_of(root: Path) -> str | None:
+    """The branch that is checked out. Git is not asked, since it would run the model's hooks."""
+    for folder in (root, *root.parents):
+        git = folder / ".git"
+        if not os.path.lexists(git):
+            continue
+        if linked := re.fullmatch(r"gitdir: (.+)", _first_line(git)):  # a worktree or a submodule
+            git = folder / linked[1]
+        head = re.fullmatch(
+            r"ref: refs/heads/(\S{1,200})|([0-9a-f]{7})[0-9a-f]{33,57}", _first_line(git / "HEAD")
+        )
+        return head and (head[1] or f"detached at {head[2]}")
+    return None
+
+
+def _first_line(path: Path) -> str:
+    try:
+        fd = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+    except (OSError, ValueError):
+        return ""
+    try:
+        data = os.read(fd, 1024) if stat.S_ISREG(os.fstat(fd).st_mode) else b""
+        return data.decode(errors="replace").partition("\n")[0].strip()
+    finally:
+        os.close(fd)
+
+
+# The names and sizes at the top of a workspace, as the dict states them.
+
+_MOST_SCANNED = 2000
+_LONGEST_NAME = 100
+
+
+def top_files(root: Path, most: int) -> dict[str, str]:
+    """Names and sizes, without hidden ones. No link is followed, since the host is unconfined."""
+    try:
+        with os.scandir(root) as scan:
+            entries = list(itertools.islice(scan, _MOST_SCANNED))
+    except OSError:
+        return {}
+    visible = [e for e in entries if not e.name.startswith((".", "__pycache__"))]
+    nameable = (e for e in visible if len(e.name) <= _LONGEST_NAME)
+    files = {}
+    for entry in heapq.nsmallest(most, nameable, key=_folders_first):
+        with ignoring(OSError):
+            files[entry.name] = _size_or_kind(entry.stat(follow_symlinks=False))
+    if len(entries) == _MOST_SCANNED:
+        files["..."] = "thousands more"
+    elif len(visible) > len(files):
+        files["..."] = f"{len(visible) - len(files)} more"
+    return files
+
+
+def _folders_first(entry: os.DirEntry[str]) -> tuple[bool, str]:
+    return not entry.is_dir(follow_symlinks=False), entry.name
+
+
+def _size_or_kind(status: os.stat_result) -> str:
+    if stat.S_ISREG(status.st_mode):
+        return render_bytes(status.st_size)
+    return {stat.S_IFDIR: "folder", stat.S_IFLNK: "link"}.get(
+        stat.S_IFMT(status.st_mode), "special"
+    )
+
+
+# `Workspace`: the one owner of the folder that cells work in.
+
+_READING_TOOLS = frozenset({"read", "ls", "find", "grep", "shell"})
+_ENV_LINE = re.compile(r"""^(?:export )?[ \t]*(\w+)[ \t]*=[ \t]*["']?([^"'\s]+)""", re.MULTILINE)
+_MOST_ENV_FILES, _ENV_FILE_CHARS = 20, 100_000
+
+
+class Workspace:
+    """All that the host does with that folder: describing it, reading it, and the tools on it.
+
+    The model can write there and the host is not confined, so the host follows no link in it and
+    runs nothing from it. With `approved_writes`, cells cannot write it, and the tools can.
+    """
+
+    def __init__(
+        self, repl: Repl, *, approved_writes: bool = False, unconfined_shell: bool = False
+    ) -> None:
+        assert repl.backend.access.workspace
+        self.root, self._repl = repl.backend.access.workspace, repl
+        self._approved_writes = approved_writes
+        self._files = FileTools(self._backend, lambda: repl.site)
+        may_run_programs = unconfined_shell or not repl.backend.guarded
+        self.shell = Shell(repl, self._backend) if may_run_programs else None
+        self._git = GitWatch(self.root)
+
+    def tools(self) -> OpTable:
+        return OpTable([self._files, self.shell or _no_shell()])
+
+    def _backend(self) -> Backend:
+        """The tools', which follows the cells' when the user grants more."""
+        backend, access = self._repl.backend, self._repl.backend.access
+        if not self._approved_writes:
+            return backend
+        return evolve(backend, access=evolve(access, write=(self.root, *access.write)))
+
+    def reads(self, tool: str) -> bool:
+        """Whether the result of this tool of ours may hold the contents of files."""
+        return tool in _READING_TOOLS
+
+    def needs_no_permission(self, tool: str) -> bool:
+        """Whether this tool of ours changes only what a cell could, or asks for itself."""
+        return tool == "start" or (tool in ("write", "edit", "adopt") and not self._approved_writes)
+
+    def facts(self, folder: str, most_files: int) -> Data:
+        """`session["workspace"]`. `folder` is the cells' working folder."""
+        facts = {
+            "root": str(self.root),
+            "cwd": folder if folder != str(self.root) else None,
+            "branch": branch_of(self.root),
+            "files": top_files(self.root, most_files),
+            "jobs": self._repl.jobs.facts() or None,
+        }
+        return {key: fact for key, fact in facts.items() if fact is not None}
+
+    def read_file(self, name: str, limit: int) -> str | None:
+        return read_beneath(self.root, name, limit)
+
+    def env_settings(self) -> dict[str, str]:
+        """What the `.env` files at its top set, each named with its file."""
+        settings = {}
+        names = (path.name for path in self.root.glob("*.env*") if ENV_FILE.fullmatch(path.name))
+        for name in itertools.islice(names, _MOST_ENV_FILES):
+            for variable, value in _ENV_LINE.findall(self.read_file(name, _ENV_FILE_CHARS) or ""):
+                settings[f"{name}:{variable}"] = value
+        return settings
+
+    def changed_git_files(self) -> list[str]:
+        """Those that make git run programs, and have changed since the last call."""
+        return self._git.changed()
+
+    def apply(self, changes: Sequence[FileChange], contents_of: ContentsOf) -> dict[str, str]:
+        """Make recorded changes, inside the walls. Gives the paths that failed, each with why."""
+        return apply_changes(changes, contents_of, self._files.carry_out)
+
+    def close(self) -> None:
+        self._files.close()
+
+
+def _no_shell() -> Op:
+    async def shell(*_: object, **__: object) -> None:
+        raise PermissionError(
+            "without kernel isolation a shell would be unconfined; "
+            "the user can allow that with --unconfined-shell"
+        )
+
+    return Op.of(shell, doc="Not available here.")
