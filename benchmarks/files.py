@@ -3,6 +3,7 @@
 `REPOSITORY=PATH` copies a repository of your own, in place of the generated one.
 """
 
+import asyncio
 import os
 import subprocess
 import tempfile
@@ -31,18 +32,22 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         names, home = repository(root := Path(folder)), Path(os.environ["ADDENDA_HOME"])
         file, stored = root / names[len(names) // 2], stored_bytes(home)
-        with Agent(ScriptedModel([{"code": "1"}, {"text": "done"}]), workspace=root) as agent:
+        model = ScriptedModel([{"code": "1"}, {"text": "done"}])
+        with Agent(model, workspace=root) as agent, asyncio.Runner() as loop:
             first = timed(lambda: agent.run("Start."))
-            copied, files = stored_bytes(home) - stored, agent._parts.files
+            copied, files = stored_bytes(home) - stored, agent._session.files
 
             def step(text):
                 """Both of a step's looks at the workspace, with the wait for the second."""
-                files.before_cells(Place(1, 1))
-                if text:
-                    with file.open("a") as opened:
-                        opened.write(text)
-                files.after_cells(Place(1, 1))
-                files.wait()
+
+                async def work():
+                    async with files.recording(Place(1, 1), in_a_reply=True):
+                        if text:
+                            with file.open("a") as opened:
+                                opened.write(text)
+                    files.of_turn(1)
+
+                loop.run(work())
 
             def status():
                 subprocess.run(["git", "status", "--porcelain"], cwd=root, capture_output=True)

@@ -36,11 +36,11 @@ def through_arrow(frame):
 def main():
     frame, model = orders(), ScriptedModel([{"text": "Noted."}] * (ROUNDS + 2))
     with Agent(model, workspace=None) as agent:
-        repl = agent._parts.repl
+        repl = agent._session.repl
 
         def crossing():
-            repl.put(repl.pack({"df": frame}), "t9")
-            return repl.get("df")
+            repl.variables.put(repl.variables.pack({"df": frame}), "t9")
+            return repl.variables.get("df")
 
         def whole_turn():
             agent.run("Here.", variables={"df": frame})

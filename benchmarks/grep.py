@@ -1,13 +1,11 @@
 """The `grep` tool, called from a cell, beside ripgrep itself on a tree of 50,000 files."""
 
 import functools
-import os
 import random
 import shutil
 import subprocess
 import tempfile
 from pathlib import Path
-from unittest import mock
 
 from addenda import Agent
 from addenda.models import ScriptedModel
@@ -39,19 +37,13 @@ def main():
         return
     with tempfile.TemporaryDirectory() as folder:
         plant(Path(folder))
-        with mock.patch.dict(os.environ, PATH=""):
-            without = Agent(ScriptedModel([]), workspace=folder)
-        with Agent(ScriptedModel([]), workspace=folder) as agent, without:
+        with Agent(ScriptedModel([]), workspace=folder) as agent:
             for pattern in PATTERNS:
                 command = ["rg", "-n", "--no-require-git", pattern, folder]
                 work = {
                     "ripgrep": functools.partial(subprocess.check_output, command),
                     "addenda": functools.partial(through_an_agent, agent, pattern),
-                    "addenda, without ripgrep installed": functools.partial(
-                        through_an_agent, without, pattern
-                    ),
                 }
                 seconds = race(work, rounds=3)
                 table(pattern, seconds)
-                for name in list(work)[1:]:
-                    target(f"{name} / ripgrep", seconds[name] / seconds["ripgrep"], 3)
+                target("addenda / ripgrep", seconds["addenda"] / seconds["ripgrep"], 3)

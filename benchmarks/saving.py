@@ -5,8 +5,9 @@ import pickle
 import statistics
 import time
 
+from addenda._util.home import state_folder
 from addenda._util.options import read_options
-from addenda.journal._folder import SessionFolder
+from addenda.journal._sessions import StoredSession
 from addenda.sandbox._options import SandboxKeywords, make_backend, make_repl
 from benchmarks.timing import THINKING_SECONDS, table, target, timed
 
@@ -22,14 +23,14 @@ def stored_bytes(folder):
 
 
 def main():
-    (folder := SessionFolder.named("saving")).path.mkdir(parents=True)
-    home = folder.path.parent.parent
+    (stored := StoredSession.named("saving")).lock().close()
+    home = state_folder().path
     options = read_options(SandboxKeywords, {}, "Sandbox")
-    repl = make_repl(make_backend(None, options), options, folder.saved_variables())
+    repl = make_repl(make_backend(None, options), options, store=stored.saved_variables())
 
     def step(code, number):
         assert repl.run(code, f"t1/i{number}").error is None
-        repl.checkpoint()
+        repl.variables.checkpoint()
         repl.digest()  # which waits for the checkpoint and the save
 
     with contextlib.closing(repl):

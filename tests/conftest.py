@@ -1,8 +1,11 @@
+import asyncio
 import contextlib
 import gc
 import os
 import shutil
 import subprocess
+import sys
+import time
 from pathlib import Path
 
 import hypothesis
@@ -13,6 +16,7 @@ from addenda.models import ScriptedModel
 from tests.mutation import Tries
 from tests.servers import Server
 
+sys.dont_write_bytecode = False  # or pytest rewrites every test module again, in each worker
 hypothesis.settings.register_profile(
     "seeded",
     derandomize=True,
@@ -51,6 +55,41 @@ def home(tmp_path_factory, monkeypatch):
 def workspace(tmp_path):
     (tmp_path / "workspace").mkdir()
     return tmp_path / "workspace"
+
+
+class Clock:
+    """The time as addenda and asyncio see it, which a test can move forward."""
+
+    def __init__(self, monkeypatch):
+        self.ahead, self._patch = 0.0, monkeypatch.setattr
+        self._patch("addenda._util.clock.now", lambda: time.time() + self.ahead)
+        self._patch("addenda._util.clock.monotonic", self._monotonic)
+        self._patch("asyncio.BaseEventLoop.time", lambda _: self._monotonic())
+
+    def _monotonic(self):
+        return time.monotonic() + self.ahead
+
+    def advance(self, seconds):
+        self.ahead += seconds
+
+    def stop(self):
+        """From now on, no time passes for a cell."""
+        now = self._monotonic()
+        self._patch("addenda._util.clock.monotonic", lambda: now)
+
+    def skip_waits(self):
+        """From now on, a wait for the clock moves the clock."""
+
+        async def wait(_event, seconds):
+            self.advance(seconds)
+            await asyncio.sleep(0)
+
+        self._patch("addenda._util.clock.wait", wait)
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    return Clock(monkeypatch)
 
 
 @pytest.fixture

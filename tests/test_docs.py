@@ -54,6 +54,7 @@ def test_an_example_runs(code, run_example):
     run_example(code)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("code", EXAMPLES)
 def test_an_example_notices_when_its_cells_fail(code, run_example, monkeypatch):
     cells, run = [], Repl.run

@@ -20,7 +20,6 @@ from addenda import Agent, lab
 from addenda.context._messages import Place, parse_spans
 from addenda.errors import AddendaError, JournalError, ModelError
 from addenda.frontends._cli import make_app
-from addenda.journal._lines import EventFile
 from addenda.lab._batch._tasks import ResultsFile, TaskResult
 from addenda.models import Call, Message, ModelSettings, Reply, ScriptedModel, Usage, create_model
 from addenda.models._refusals import fault_in
@@ -229,7 +228,7 @@ def test_a_last_record_past_a_limit_is_refused_and_kept(line, said, home, monkey
 
 def test_no_record_is_written_that_could_not_be_read(monkeypatch, tmp_path, closing):
     monkeypatch.setattr("addenda.journal._lines.MAX_LINE_BYTES", 9000)
-    file = closing(contextlib.closing(EventFile(tmp_path / "run.jsonl", RUN)))
+    file = closing(contextlib.closing(RUN.lock(tmp_path / "run.jsonl")))
     with pytest.raises(JournalError, match="takes no record above"):
         file.append(Stepped("work", StepResult("x" * 9000)), 0)
     assert file.path.read_bytes() == b""

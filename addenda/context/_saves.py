@@ -4,6 +4,8 @@ from typing import IO, Protocol
 
 from attrs import frozen
 
+Format1Files = list[bytes]  # the one or two files in which release 0.1 saved all variables
+
 
 @frozen
 class SavedStep:
@@ -35,5 +37,5 @@ class VariableStore(Protocol):
     def record(self, step: SavedStep) -> bool:
         """Make this the newest save. False if one of its blobs is gone, or the disk is full."""
 
-    def newest(self) -> SavedStep | list[bytes] | None:
-        """A list holds the files of format 1."""
+    def newest(self) -> SavedStep | Format1Files | None:
+        """The save from which a restore starts, if there is one."""

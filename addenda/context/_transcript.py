@@ -272,3 +272,18 @@ def _prompt_options(route: Route) -> object:
     except (ValueError, TypeError, RecursionError):  # a user's own model may put anything there
         return route.wire_options
     return {k: v for k, v in options.items() if k not in _OPTIONS_OUTSIDE_THE_PROMPT}
+
+
+def needed_blobs(event: ev.Stored) -> list[str]:
+    """The names of an event's blobs without which the session cannot go on as it was."""
+    if isinstance(event, ev.CallDeferred):
+        return [event.blob]
+    return [image.blob for image in images_of(event)]
+
+
+def images_of(event: ev.Stored) -> tuple[Image, ...]:
+    if isinstance(event, ev.MessageAdded | ev.Folded | ev.Mended):
+        return event.message.images if event.message else ()
+    if isinstance(event, ev.Undone):
+        return tuple(image for message in event.messages for image in message.images)
+    return event.images if isinstance(event, ev.TurnStarted | ev.CellEnded) else ()

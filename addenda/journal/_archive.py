@@ -9,28 +9,31 @@ import contextlib
 import json
 import shutil
 import tempfile
-import time
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Final
 
 from attrs import asdict, frozen
 
 from addenda import events as ev
+from addenda._util import clock
 from addenda._util.files import private
-from addenda._util.home import Home, state_folder
+from addenda._util.home import Home, StateFolder, state_folder
 from addenda._util.log import ignoring
-from addenda.context._transcript import Transcript
+from addenda.context._transcript import Transcript, needed_blobs
 from addenda.errors import ConfigError, JournalError
-from addenda.journal._blobs import BlobStore, blobs_used_by
-from addenda.journal._folder import SessionFolder
+from addenda.journal._folders import FolderStore
 from addenda.journal._lines import structured
-from addenda.journal._payloads import needed_blobs
+from addenda.journal._sessions import StoredSession, check_id, open_store
+from addenda.journal._store import Store
 
 _FORMAT = 1
 _MANIFEST = "addenda-session.json"
 _BLOBS = "blobs/"
+_JOURNAL, _SAVES = "journal.jsonl", "variables.2.jsonl"
+_WORKSPACE: Final = "workspace.1.tar"
 _MOST_MANIFEST_BYTES = 100_000
 _MOST_SAVE_BYTES = 16 << 20  # of the line for one save of the variables
 _MOST_FILE_BYTES = 1 << 30  # of all that is not a blob
@@ -44,11 +47,11 @@ class _Manifest:
     sessions: tuple[str, ...]  # oldest first
 
 
-def write_archive(folder: SessionFolder, path: Path) -> None:
-    """Over nothing but an earlier archive, and never half of one."""
+def write_archive(session: StoredSession, path: Path) -> None:
+    """Write a session to one file, whole or not at all. Only an earlier archive is replaced."""
     if path.exists() and not _is_archive(path):
         raise ConfigError(f"{path} exists, and is not an exported session; name another file")
-    chain = folder.latest().chain() if folder.is_among_sessions else [folder]
+    chain = [session] if session.is_copy else session.latest().chain()
     try:
         with tempfile.TemporaryDirectory(prefix=".addenda-", dir=path.parent) as drafts:
             with (
@@ -63,15 +66,22 @@ def write_archive(folder: SessionFolder, path: Path) -> None:
         raise ConfigError(f"cannot write {path}: {error.strerror}") from None
 
 
-def _fill(archive: zipfile.ZipFile, chain: list[SessionFolder]) -> None:
-    ids = [_id_stated_by(folder) for folder in chain]
+def _fill(archive: zipfile.ZipFile, chain: list[StoredSession]) -> None:
+    ids, store = [_id_stated_by(session) for session in chain], chain[-1].store
+
+    def add(name: str, content: Iterable[bytes]) -> None:
+        with archive.open(name, "w", force_zip64=True) as member:
+            member.writelines(content)
+
     archive.writestr(_MANIFEST, json.dumps(asdict(_Manifest(_FORMAT, tuple(ids)))))
-    for session_id, folder in zip(ids, chain, strict=True):
-        archive.write(folder.journal_path, f"{session_id}/journal.jsonl")
-        for file in filter(Path.exists, (folder.variables_path, folder.workspace_copy)):
-            archive.write(file, f"{session_id}/{file.name}")
-    store = chain[-1].blob_store()
-    for name in sorted(set[str]().union(*(blobs_used_by(folder.path) for folder in chain))):
+    for stated_id, session in zip(ids, chain, strict=True):
+        add(f"{stated_id}/{_JOURNAL}", store.read(session.id))
+        if saves := list(store.saves(session.id)):
+            add(f"{stated_id}/{_SAVES}", reversed(saves))
+        if tar := session.first_workspace():
+            with tar:
+                add(f"{stated_id}/{_WORKSPACE}", tar)
+    for name in sorted(set[str]().union(*(store.blobs_of(session.id) for session in chain))):
         if (data := store.get(name)) is not None:
             archive.writestr(_BLOBS + name, data, compresslevel=1)
 
@@ -84,37 +94,48 @@ def _is_archive(path: Path) -> bool:
 
 def read_archive(path: Path, home: Home, session_id: str | None) -> str:
     """Store the archive's session. Gives its id. Under a new `session_id`, it is a fork."""
+    store = open_store(home)
     with _unpacked(path, home) as chain:
         last = chain[-1]
         if session_id is not None:
-            last.fork(list(last.records()), "end", SessionFolder.named(session_id, home))
+            fork = last.snapshot().for_fork(session_id, "end", with_files=False)
+            StoredSession(store, check_id(session_id)).restore(fork)
             return session_id
-        targets = [SessionFolder.named(folder.id, home) for folder in chain]
-        if taken := next((target for target in targets if target.path.exists()), None):
+        if taken := next((session for session in chain if store.exists(session.id)), None):
             raise ConfigError(f"the session {taken.id} already exists; give it another id")
-        for folder, target in zip(chain, targets, strict=True):
-            target.path.parent.mkdir(0o700, exist_ok=True)
-            folder.path.rename(target.path)
-            target.blob_store().share(blobs_used_by(target.path), folder.blob_store(), target.path)
+        for session in chain:
+            _copy(session, store)
         return last.id
 
 
+def _copy(session: StoredSession, target: Store) -> None:
+    source, name = session.store, session.id
+    target.create(name, (line.removesuffix(b"\n") for line in source.read(name)))
+    needed = {blob for record in session.records() for blob in needed_blobs(record.event)}
+    target.keep(name, needed, pinned=True)
+    target.keep_from(source, name, source.blobs_of(name))
+    if saves := [line.rstrip() for line in source.saves(name)]:
+        target.append_saves(name, reversed(saves))
+    target.attach_from(source, name, _WORKSPACE, name)
+
+
 @contextlib.contextmanager
-def _unpacked(path: Path, home: Home) -> Iterator[list[SessionFolder]]:
+def _unpacked(path: Path, home: Home) -> Iterator[list[StoredSession]]:
+    """The archive's sessions, checked, in a scratch store on the disk of the state folder."""
     try:
-        state_folder(home).path.mkdir(0o700, parents=True, exist_ok=True)
+        (state := state_folder(home).path).mkdir(0o700, parents=True, exist_ok=True)
         with (
             zipfile.ZipFile(path) as archive,
-            tempfile.TemporaryDirectory(prefix="import-", dir=state_folder(home).path) as scratch,
+            tempfile.TemporaryDirectory(prefix="import-", dir=state) as scratch,
         ):
-            chain = [SessionFolder.named(name, scratch) for name in _manifest(archive).sessions]
-            store = chain[-1].blob_store()
+            store = FolderStore(StateFolder(Path(scratch)))
+            chain = [StoredSession(store, check_id(name)) for name in _manifest(archive).sessions]
             _check_sizes(archive, store)
-            for folder in chain:
-                _unpack_session(archive, folder)
+            for session in chain:
+                _unpack_session(archive, session)
             _check_chain(chain)
             for name in archive.namelist():
-                if name.startswith(_BLOBS) and not store.put(archive.read(name), chain[-1].path):
+                if name.startswith(_BLOBS) and not store.put(chain[-1].id, archive.read(name)):
                     raise ValueError("the blob store has no room for it; see ADDENDA_STORE_MB")
             _settle(chain[-1])
             yield chain
@@ -139,7 +160,7 @@ def _manifest(archive: zipfile.ZipFile) -> _Manifest:
     return manifest
 
 
-def _check_sizes(archive: zipfile.ZipFile, store: BlobStore) -> None:
+def _check_sizes(archive: zipfile.ZipFile, store: Store) -> None:
     """By what each member states, which is all that `zipfile` will read of it."""
     members = archive.infolist()
     if any(m.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for m in members):
@@ -151,27 +172,28 @@ def _check_sizes(archive: zipfile.ZipFile, store: BlobStore) -> None:
         raise ValueError(f"its journals have more than {_MOST_FILE_BYTES >> 20:,} MB")
 
 
-def _unpack_session(archive: zipfile.ZipFile, folder: SessionFolder) -> None:
-    folder.path.mkdir(0o700, parents=True)
-    for path in (folder.journal_path, folder.workspace_copy):
-        with (
-            ignoring(KeyError),
-            archive.open(f"{folder.id}/{path.name}") as source,
-            open(path, "wb", opener=private) as target,
-        ):
-            shutil.copyfileobj(source, target)
-    with ignoring(KeyError), archive.open(f"{folder.id}/{folder.variables_path.name}") as file:
-        lines = iter(lambda: file.readline(_MOST_SAVE_BYTES), b"")
-        folder.saved_variables().take_foreign(lines)
+def _unpack_session(archive: zipfile.ZipFile, session: StoredSession) -> None:
+    session.journal_path.parent.mkdir(0o700, parents=True)
+    with (
+        ignoring(KeyError),
+        archive.open(f"{session.id}/{_JOURNAL}") as source,
+        open(session.journal_path, "wb", opener=private) as target,
+    ):
+        shutil.copyfileobj(source, target)
+    with ignoring(KeyError), archive.open(f"{session.id}/{_WORKSPACE}") as source:
+        session.store.attach(session.id, _WORKSPACE, source)
+    with ignoring(KeyError), archive.open(f"{session.id}/{_SAVES}") as source:
+        lines = iter(lambda: source.readline(_MOST_SAVE_BYTES), b"")
+        session.saved_variables().take_foreign(lines)
 
 
-def _check_chain(chain: list[SessionFolder]) -> None:
+def _check_chain(chain: list[StoredSession]) -> None:
     """No link may lead out of the archive, since here it could reach one of the user's sessions."""
-    ids = [folder.id for folder in chain]
-    for folder in chain:
-        if not folder.exists() or _id_stated_by(folder) != folder.id:
-            raise ValueError(f"the journal of {folder.id} is missing")
-        for record in folder.records():
+    ids = [session.id for session in chain]
+    for session in chain:
+        if not session.exists() or _id_stated_by(session) != session.id:
+            raise ValueError(f"the journal of {session.id} is missing")
+        for record in session.records():
             match record.event:
                 case ev.SessionStarted(handed_off_by=str(other)) | ev.HandedOff(other):
                     if other not in ids:
@@ -180,21 +202,20 @@ def _check_chain(chain: list[SessionFolder]) -> None:
         raise ValueError("its sessions are not one chain of handoffs")
 
 
-def _settle(folder: SessionFolder) -> None:
-    """Refuse the calls that wait, or two machines could make them. Pin what the prompt needs."""
+def _settle(session: StoredSession) -> None:
+    """Refuse the calls that wait, or two machines could make them."""
     transcript = Transcript()
-    with contextlib.closing(folder.open_journal()) as journal:
+    with contextlib.closing(session.lock()) as journal:
         for record in journal.replay():
             transcript.add(record.event)
-            folder.pin(needed_blobs(record.event))
         if undone := transcript.unfinished_undo:  # its files are those of another machine
-            journal.append(ev.FilesChanged(undone.place, "undo"), time.time())
+            journal.append(ev.FilesChanged(undone.place, "undo"), clock.now())
         for request_id in transcript.pending:
-            journal.append(ev.CallDecided(request_id, False, _MOVED), time.time())
+            journal.append(ev.CallDecided(request_id, False, _MOVED), clock.now())
 
 
-def _id_stated_by(folder: SessionFolder) -> str:
-    first = next((record.event for record in folder.records()), None)
+def _id_stated_by(session: StoredSession) -> str:
+    first = next((record.event for record in session.records()), None)
     if not isinstance(first, ev.SessionStarted):
-        raise JournalError(f"{folder.journal_path} holds no session")
+        raise JournalError(f"{session.journal_path} holds no session")
     return first.id

@@ -1,6 +1,7 @@
 """Files of JSON Lines that are only ever appended to, and the events that they hold."""
 
 import fcntl
+import functools
 import json
 import mmap
 import os
@@ -8,7 +9,7 @@ import re
 import typing
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, Generic
+from typing import Any, Generic, Protocol
 
 import cattrs
 from attrs import frozen
@@ -21,7 +22,6 @@ from addenda.context._data._images import Image
 from addenda.context._events import Stored
 from addenda.context._messages import Place, System
 from addenda.errors import JournalError, SessionBusyError
-from addenda.journal._upgrade import Upgrader
 
 # Files of JSON Lines that are only ever appended to.
 #
@@ -40,8 +40,26 @@ class DamagedLine(JournalError):
         self.line = line
 
 
+class LineWriter(Protocol):
+    """The one writer of some lines, wherever they are kept. It holds their lock until `close`."""
+
+    @property
+    def closed(self) -> bool: ...
+
+    def mend_end(self) -> bool:
+        """Cut off a last line that a killed writer left torn. False if that cannot be done."""
+
+    def append(self, line: bytes) -> None:
+        """Write all of `line` and a line end, or nothing and raise `JournalError`."""
+
+    def sync(self) -> None:
+        """Make what was appended outlast the death of this machine."""
+
+    def close(self) -> None: ...
+
+
 class AppendOnlyFile:
-    """The writer of such a file. `noun` names the file in errors.
+    """The `LineWriter` of a file. `noun` names the file in errors.
 
     It locks out other writers, unless all are `shared`. The lock ends with the process, however
     that ends. If the lock is taken, this raises `BlockingIOError`, for the caller to word.
@@ -118,38 +136,64 @@ class AppendOnlyFile:
 
 
 class LineReader:
-    """The reader of such a file. It can be asked again for the lines that have been added since."""
+    """Reads JSON Lines, and can be asked again for those that have been added since.
 
-    def __init__(self, path: Path, noun: str) -> None:
-        self.path, self._noun = path, noun
+    They come from the file at `path`, unless `lines_from` gives those after an offset.
+    """
+
+    def __init__(
+        self, path: Path, noun: str, lines_from: Callable[[int], Iterator[bytes]] | None = None
+    ) -> None:
+        self.path = path
         self.line = 0  # the number of the last one read
         self.end = 0  # the offset just past it
+        self._lines_from = lines_from or functools.partial(lines_of_file, path, noun)
 
     def values(self) -> Iterator[Any]:
         """What each line holds. Blank lines and a torn last one are left out."""
-        try:
-            with self.path.open("rb") as file:
-                if self.end:
-                    file.seek(self.end)
-                while line := file.readline(MAX_LINE_BYTES + 1):
-                    if len(line) > MAX_LINE_BYTES:
-                        raise self._damaged(f"it is longer than {MAX_LINE_BYTES >> 20} MB")
-                    try:
-                        parsed = _parsed(line)
-                    except (ValueError, RecursionError):
-                        if _is_torn(line):
-                            return
-                        in_cr = "its lines end in CR; make them LF"
-                        why = in_cr if b"\r{" in line else "it is not JSON in UTF-8"
-                        raise self._damaged(why) from None
-                    self.line, self.end = self.line + 1, self.end + len(line)
-                    yield from parsed
-        except OSError as error:
-            why = f"cannot read the {self._noun} {self.path}: {error.strerror}"
-            raise JournalError(why) from None
+        for line in self._lines_from(self.end):
+            if len(line) > MAX_LINE_BYTES:
+                raise self._damaged(f"it is longer than {MAX_LINE_BYTES >> 20} MB")
+            try:
+                parsed = _parsed(line)
+            except (ValueError, RecursionError):
+                if _is_torn(line):
+                    return
+                in_cr = "its lines end in CR; make them LF"
+                raise self._damaged(
+                    in_cr if b"\r{" in line else "it is not JSON in UTF-8"
+                ) from None
+            self.line, self.end = self.line + 1, self.end + len(line)
+            yield from parsed
 
     def _damaged(self, why: str) -> DamagedLine:
         return DamagedLine(self.path, self.line + 1, why)
+
+
+def lines_of_file(path: Path, noun: str, offset: int = 0) -> Iterator[bytes]:
+    """The lines after `offset`. One that is too long is cut, just past the limit."""
+    try:
+        with path.open("rb") as file:
+            if offset:  # a pipe cannot seek
+                file.seek(offset)
+            while line := file.readline(MAX_LINE_BYTES + 1):
+                yield line
+    except OSError as error:
+        raise JournalError(f"cannot read the {noun} {path}: {error.strerror}") from None
+
+
+def lock_file(path: Path, noun: str) -> AppendOnlyFile:
+    """Become the one writer of a file, which is created if need be, in a private folder."""
+    try:
+        for folder in reversed(path.parents[:3]):
+            folder.mkdir(0o700, parents=True, exist_ok=True)
+        return AppendOnlyFile(path, noun)
+    except BlockingIOError:
+        raise SessionBusyError(
+            f"the session {path.parent.name} is busy: another agent has it open"
+        ) from None
+    except OSError as error:
+        raise JournalError(f"cannot open the {noun} {path}: {error.strerror}") from None
 
 
 def is_being_written(path: Path) -> bool:
@@ -294,20 +338,24 @@ class LineFormat(Generic[E]):
         raise ValueError("it is not a known record")
 
     def read(self, path: Path) -> Iterator[Record[E]]:
-        return EventReader(path, self).records()
+        """The events of the file at `path`."""
+        return EventReader(LineReader(path, self.noun), self).records()
+
+    def lock(self, path: Path) -> "EventFile[E]":
+        """Become the one writer of the file at `path`."""
+        return EventFile(lock_file(path, self.noun), EventReader(LineReader(path, self.noun), self))
 
 
 class EventReader(Generic[E]):
     """Reads a file's events, in today's form. It can be asked again for those added since."""
 
-    def __init__(self, path: Path, format: LineFormat[E]) -> None:
+    def __init__(self, lines: LineReader, format: LineFormat[E]) -> None:
         self.version: int | None = None  # the last that the file stated
-        self._format = format
-        self._lines = LineReader(path, format.noun)
+        self.lines, self.format = lines, format
         self._upgrade = format.upgrader() if format.upgrader else None
 
     def records(self) -> Iterator[Record[E]]:
-        lines, format = self._lines, self._format
+        lines, format = self.lines, self.format
         for fields in lines.values():
             is_first = self.version is None
             match fields:
@@ -332,21 +380,12 @@ class EventReader(Generic[E]):
 
 
 class EventFile(Generic[E]):
-    """The one writer of a file of events, which it creates if need be, in a private folder."""
+    """The one writer of some events. `reader` is a new reader of the same lines."""
 
-    def __init__(self, path: Path, format: LineFormat[E]) -> None:
-        self.path, self._format = path, format
-        self._version = format.version
-        try:
-            for folder in reversed(path.parents[:3]):
-                folder.mkdir(0o700, parents=True, exist_ok=True)
-            self._file = AppendOnlyFile(path, format.noun)
-        except BlockingIOError:
-            raise SessionBusyError(
-                f"the session {path.parent.name} is busy: another agent has it open"
-            ) from None
-        except OSError as error:
-            raise JournalError(f"cannot open the {format.noun} {path}: {error.strerror}") from None
+    def __init__(self, writer: LineWriter, reader: EventReader[E]) -> None:
+        self.path, self._format = reader.lines.path, reader.format
+        self._file, self._reader = writer, reader
+        self._version = reader.format.version
 
     @property
     def closed(self) -> bool:
@@ -354,9 +393,8 @@ class EventFile(Generic[E]):
 
     def replay(self) -> Iterator[Record[E]]:
         """The records so far. Read them all before appending to a file that has some."""
-        reader = EventReader(self.path, self._format)
-        yield from reader.records()
-        self._version = reader.version or self._format.version
+        yield from self._reader.records()
+        self._version = self._reader.version or self._format.version
         self._file.mend_end()
 
     def append(self, event: E, time: float) -> None:
@@ -371,6 +409,3 @@ class EventFile(Generic[E]):
 
     def close(self) -> None:
         self._file.close()
-
-
-JOURNAL = LineFormat[Stored]("journal", 3, Stored, lambda: Upgrader().upgrade)

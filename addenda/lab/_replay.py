@@ -17,15 +17,15 @@ from addenda.context._data._parcels import Parcel
 from addenda.context._data._plain import Data, to_plain
 from addenda.context._messages import Message, Place
 from addenda.errors import ConfigError, JournalError, StateError
-from addenda.journal._blobs import blob_name
-from addenda.journal._folder import SessionFolder
 from addenda.journal._snapshots import walk
-from addenda.lab._sessions._history import History, up_to
+from addenda.journal._store import blob_name
+from addenda.lab._sessions._history import History, snapshot_of, store_of, up_to
 from addenda.renderers._dialects._assignments import diff
 from addenda.renderers._dialects._dialects import dialect_of
 from addenda.renderers._dialects._statements import read_literal, render_changes
 from addenda.renderers._literals import literal, render_arguments
 from addenda.sandbox._host._backends import Isolation
+from addenda.sandbox._host._programs import Programs
 from addenda.sandbox._options import new_repl
 from addenda.sandbox._protocol import EndCell, rebuild_exception
 from addenda.sandbox._variables import without_news_of_saving
@@ -41,7 +41,7 @@ class RecordedCalls:
 
     def __init__(self, history: History) -> None:
         self.names: set[str] = set()
-        self._store = SessionFolder(history.path).blob_store()
+        self._store = store_of(history)
         # By cell, name, and the hash of the arguments, or None where those were not kept whole.
         self._ends: dict[tuple[Place, str, str | None], collections.deque[ev.ToolEnded]] = {}
         hashes: dict[int, str | None] = {}
@@ -135,7 +135,7 @@ def staged(
             _copies.copy(Path(workspace), scratch, set())
         elif root:
             try:
-                _copies.rebuild(history, Path(root), frozen_at.time, scratch)
+                _copies.rebuild(snapshot_of(history), Path(root), frozen_at.time, scratch)
             except JournalError:
                 if not make_do:
                     raise
@@ -166,16 +166,14 @@ class Stage:
         access = self._state.get("access", {})
         if isolation == "auto" and access.get("isolation") == "language" and not root:
             isolation = "language"
-        self._repl = new_repl(
-            scratch, timeout=access.get("cell_seconds") or 120, isolation=isolation
-        )
         self._allowed_programs = {
             event.place
             for event in history.events
             if isinstance(event, ev.PermissionDecided) and event.key == "shell" and event.allowed
         }
-        self._repl.programs.approve = self._approve_command
-        self._repl.programs.are_expected = bool(self._allowed_programs)
+        programs = Programs(self._approve_command, are_expected=bool(self._allowed_programs))
+        timeout = access.get("cell_seconds") or 120
+        self._repl = new_repl(scratch, programs, timeout=timeout, isolation=isolation)
         self._workspace = Workspace(self._repl)
         built_in = self._workspace.tools()
         # The built-ins that work on files run again. All other tools answer from the record.
@@ -192,7 +190,7 @@ class Stage:
         )
 
     def cells(self, before: str = "end") -> Iterator[Replayed]:
-        code, folder = "", SessionFolder(self._history.path)
+        code = ""
         # Children do not run again, so what they wrote comes from the record.
         spawning = {
             event.place
@@ -207,15 +205,15 @@ class Stage:
             match event := record.event:
                 case ev.TurnStarted(turn) if event.variables or event.by == "host":
                     # What the application gave is in no cell, but it was saved before the first.
-                    self._repl.restore_variables(folder.saved_variables(Place(turn, 1)))
+                    self._restore(Place(turn, 1))
                 case ev.Inherited() if not cursor.transcript.request:  # a forked child
-                    self._repl.restore_variables(folder.saved_variables(Place(event.turn + 1)))
+                    self._restore(Place(event.turn + 1))
                 case ev.Undone(step=step):
-                    self._repl.forget_variables()
-                    self._repl.restore_variables(folder.saved_variables(step))
+                    self._repl.variables.forget()
+                    self._restore(step)
                 case ev.FilesChanged(place, by, changes) if by != "agent" or place in spawning:
                     with ignoring(JournalError):  # the cells will show whether it mattered
-                        _copies.change(self._history, Path(self._scratch), changes)
+                        _copies.change(store_of(self._history), Path(self._scratch), changes)
                 case ev.MessageAdded(message) if message.kind != "gist":
                     if "..." not in (known := self._state.get("symbols", {})):  # as after a resume
                         self._forget(self._repl.mirror.symbols.keys() - known.keys())
@@ -262,19 +260,21 @@ class Stage:
 
     def _run_briefly(self, code: str, stopped: ev.CellEnded) -> None:
         """For what it assigned. Where a user stopped it cannot be repeated, or compared."""
-        usual, self._repl.timeout = self._repl.timeout, stopped.seconds + 0.05
-        self._execute(code, stopped.place)
-        self._repl.timeout = usual
+        self._execute(code, stopped.place, timeout=stopped.seconds + 0.05)
+
+    def _restore(self, place: Place) -> None:
+        """Give the cells the variables that the session had just before `place`."""
+        self._repl.variables.restore(snapshot_of(self._history, place).variables)
 
     def _forget(self, names: Collection[str]) -> None:
         if names:
             self._repl.run(f"[globals().pop(name, 0) for name in {sorted(names)!r}] and None", "")
 
-    def _execute(self, code: str, place: Place) -> tuple[str, Data]:
+    def _execute(self, code: str, place: Place, timeout: float | None = None) -> tuple[str, Data]:
         """The cell's result, and the memory that it leaves."""
         repl, self._place = self._repl, place
         repl.mirror.reset(self._moved(self._state, self._root, self._scratch))
-        cell = repl.run(code.replace(self._root, self._scratch), str(place))
+        cell = repl.run(code.replace(self._root, self._scratch), str(place), timeout=timeout)
         result = cell.render(repl.bounds.result_chars).replace(self._scratch, self._root)
         return result, self._moved(repl.mirror.memory, self._scratch, self._root)
 

@@ -21,36 +21,35 @@ from typing import Any, Self, TypeVar, Unpack
 from addenda._util.aio import Blocking, in_thread
 from addenda._util.options import read_options
 from addenda.context._data._plain import Data, copy_plain, to_rich
-from addenda.context._events import check_room, make_note, not_blank
-from addenda.context._goal import DEFAULT_BUDGET, Goal, GoalStatus
-from addenda.context._messages import Route, Usage, parse_spans
+from addenda.context._events import NoteSet, check_room, make_note, not_blank
+from addenda.context._goal import DEFAULT_BUDGET, Goal, GoalStatus, moved
+from addenda.context._messages import Route, Usage
 from addenda.errors import AddendaError, ConfigError, SessionBusyError
-from addenda.events import Event, MessageQueued, Said
+from addenda.events import Event, GoalSet, MessageQueued, Said
 from addenda.journal._log import Listener
 from addenda.journal._snapshots import standing
 from addenda.loop._advice import AdviceStep
 from addenda.loop._calls._decisions import AskUser
 from addenda.loop._calls._permissions import PermissionRequest, Reject, ToolCall
 from addenda.loop._children import offer_children
-from addenda.loop._limits import Budget, TurnState
+from addenda.loop._limits import TurnState
+from addenda.loop._listening import events_of, watch
+from addenda.loop._loop import AgentLoop
 from addenda.loop._notebook import notebook_progress
 from addenda.loop._options import AgentKeywords, Extension, RunKeywords, spelled_out
 from addenda.loop._recipes import DEFAULT_EXTENSIONS
-from addenda.loop._running import decide, take_turn
-from addenda.loop._session._cells import Cells
 from addenda.loop._session._history import messages_of
-from addenda.loop._session._session import assemble, limits_of_a_call
-from addenda.loop._turn import Turn, catch_up
+from addenda.loop._session._session import Session
+from addenda.loop._turn import Turn
 from addenda.loop._undo import Undo, undo
 from addenda.models._protocol import Model
-from addenda.renderers._instructions import HOSTS_CALL
-from addenda.renderers._values import cut_text, render_value
 from addenda.sandbox._cell import Cell
 from addenda.sandbox._host._backends import Backend
 from addenda.tools._table import OpTable, invoke
 
 T = TypeVar("T")
 Command = Callable[[str], str | Awaitable[str | None] | None]
+_Told = GoalSet | NoteSet | MessageQueued  # what an application tells the model
 
 
 class Agent:
@@ -66,13 +65,15 @@ class Agent:
         options = read_options(AgentKeywords, keywords, "Agent")
         self._blocking = Blocking()
         with contextlib.ExitStack() as closing:
-            self._parts = assemble(model, options, closing)
-            offer_children(self._parts, closing)
+            self._session = Session(model, options, closing)
+            self._loop = AgentLoop(self._session)
+            offer_children(self._session, closing)
             closing.callback(self._blocking.close)
             self._close = weakref.finalize(self, closing.pop_all().close)
-        self._log, self._routing = self._parts.log, self._parts.routing
+        self._log, self._routing = self._session.log, self._session.routing
         self._commands: dict[str, Command] = {}
         self._running = threading.Lock()
+        self._held_back: dict[int, list[_Told]] = {}  # by the thread that is loading an extension
         for setup in DEFAULT_EXTENSIONS:
             setup(weakref.proxy(self))  # so that an agent that is dropped unclosed is still freed
         self.extend(*options["extensions"])
@@ -84,12 +85,12 @@ class Agent:
     @property
     def session_id(self) -> str:
         """The session's id. It changes at a handoff, and the old one leads to the new."""
-        return self._log.folder.id
+        return self._log.id
 
     @property
     def journal_path(self) -> Path:
         """The file that the session is written to."""
-        return self._log.folder.journal_path
+        return self._log.stored.journal_path
 
     @property
     def model(self) -> Model:
@@ -109,12 +110,12 @@ class Agent:
     @property
     def workspace(self) -> Path | None:
         """The folder that cells work in."""
-        return self._parts.repl.backend.access.workspace
+        return self._session.repl.backend.access.workspace
 
     @property
     def session(self) -> Data:
         """A copy of the dict as the model was last told it."""
-        return copy_plain(self._parts.state.baseline)
+        return copy_plain(self._session.state.baseline)
 
     @property
     def usage(self) -> Usage:
@@ -124,7 +125,9 @@ class Agent:
     @property
     def goal(self) -> Goal | None:
         """The newest goal, whatever its status."""
-        return self._log.transcript.goal
+        held = self._held_back.get(threading.get_ident(), [])
+        goals = [event.goal for event in held if isinstance(event, GoalSet)]
+        return goals[-1] if goals else self._log.transcript.goal
 
     @property
     def warnings(self) -> list[str]:
@@ -134,18 +137,18 @@ class Agent:
     @property
     def pending(self) -> tuple[PermissionRequest, ...]:
         """The calls that wait for `decide`."""
-        return self._parts.decisions.pending
+        return self._session.decisions.pending
 
     @property
     def messages(self) -> list[dict[str, str]]:
         """The conversation as roles and contents: the user's words, and each turn's answer."""
-        events = (record.event for record in standing(self._log.folder.lineage()))
-        return messages_of(events, self._parts.history)
+        events = (record.event for record in standing(self._log.stored_records()))
+        return messages_of(events, self._session.untold_history)
 
     @property
     def tools(self) -> OpTable:
         """All that cells can call, with the built-in ones."""
-        return self._parts.toolbox.table
+        return self._session.toolbox.table
 
     @property
     def commands(self) -> dict[str, Command]:
@@ -173,12 +176,12 @@ class Agent:
         """`run` for asyncio. Cancelling it stops the cell or the request that is under way."""
         given = read_options(RunKeywords, keywords, "run")
         listener = on_event or notebook_progress()
-        return await self._log.watch(lambda: self._take_turn(prompt, given), listener)
+        return await watch(self._log, lambda: self._take_turn(prompt, given), listener)
 
     def stream(self, prompt: str, **keywords: Unpack[RunKeywords]) -> AsyncGenerator[Event, None]:
         """Take one turn, and yield its events up to `TurnEnded`. Closing this cancels the turn."""
         given = read_options(RunKeywords, keywords, "stream")
-        return self._log.events_of(lambda: self._take_turn(prompt, given))
+        return events_of(self._log, lambda: self._take_turn(prompt, given))
 
     def decide(
         self,
@@ -207,7 +210,7 @@ class Agent:
             raise ConfigError(f"the answer must be True, False or a Reject, not {answer!r:.40}")
         given = read_options(RunKeywords, keywords, "decide")
         listener = on_event or notebook_progress()
-        return await self._log.watch(lambda: self._decide(request_id, answer, given), listener)
+        return await watch(self._log, lambda: self._decide(request_id, answer, given), listener)
 
     def get(self, name: str) -> Any:
         """Between turns: a copy of a variable. Frames, arrays, bytes and dates keep their types."""
@@ -216,9 +219,9 @@ class Agent:
     async def aget(self, name: str) -> Any:
         """`get` for asyncio."""
         with self._exclusively():
-            await self._parts.look_at_files()
-            await self._parts.state.open()
-            return await in_thread(lambda: self._parts.repl.get(name))
+            await self._session.catch_up_with_files()
+            await self._session.load_variables()
+            return await in_thread(lambda: self._session.repl.variables.get(name))
 
     def undo(self, step: str | None = None, *, force: bool = False) -> Undo:
         """Put the prompt, `memory`, the variables and the files back to before the last turn.
@@ -231,7 +234,7 @@ class Agent:
     async def aundo(self, step: str | None = None, *, force: bool = False) -> Undo:
         """`undo` for asyncio."""
         with self._exclusively():
-            return await undo(self._parts, step, force=force, is_redo=False)
+            return await undo(self._session, step, force=force, is_redo=False)
 
     def redo(self, *, force: bool = False) -> Undo:
         """Take back the last undo, if no turn has followed it."""
@@ -240,7 +243,7 @@ class Agent:
     async def aredo(self, *, force: bool = False) -> Undo:
         """`redo` for asyncio."""
         with self._exclusively():
-            return await undo(self._parts, None, force=force, is_redo=True)
+            return await undo(self._session, None, force=force, is_redo=True)
 
     def command(self, line: str, *, on_event: Listener | None = None) -> str | None:
         """Run a slash command, such as "/usage". `run` never takes its prompt for one."""
@@ -253,7 +256,7 @@ class Agent:
             raise ConfigError(f"there is no command /{name:.40}; /help lists them")
         call = functools.partial(self._commands[name], argument)
         try:
-            said: str | None = await self._log.watch(lambda: invoke(call), on_event)
+            said: str | None = await watch(self._log, lambda: invoke(call), on_event)
         except AddendaError:
             raise
         except Exception as error:
@@ -262,25 +265,16 @@ class Agent:
 
     async def fold(self, steps: str | Iterable[str] | None = None, gist: str = "") -> int:
         """Between turns: fold `steps`, else all but the last. Gives the tokens freed."""
-        parts = self._parts
         if not self._log.transcript.messages:
             raise ConfigError("there is nothing to fold yet")
-        with self._exclusively() as state:
-            await catch_up(parts, Cells(parts, state))
-            before = self._log.meter.tokens
-            if steps is None:
-                await parts.window.compact()
-            else:
-                parts.folds.apply(parse_spans(steps), gist)
-        return before - self._log.meter.tokens
+        with self._exclusively():
+            return await self._loop.fold(steps, gist)
 
     async def run_cell(self, code: str) -> Cell:
         """Between turns: run the user's own code in the sandbox. The model is shown it."""
         not_blank(code, "code")
-        with self._exclusively() as state:
-            cells = Cells(self._parts, state)
-            await catch_up(self._parts, cells)
-            return await cells.run_users_cell(code)
+        with self._exclusively() as call:
+            return await self._loop.run_users_cell(call, code)
 
     def subscribe(self, listener: Callable[[Event], object]) -> Callable[[], None]:
         """Give `listener` every event from now on, in any turn or none. Returns what stops that.
@@ -296,25 +290,29 @@ class Agent:
 
     def set_note(self, app: str, text: str) -> None:
         """Set the newest note of `app`. Blank text removes it."""
-        self._log.record(check_room(make_note(app, text), self._log.transcript.notes))
+        self._tell(check_room(make_note(app, text), self._log.transcript.notes))
 
     def set_goal(
         self, objective: str, *, budget: int = DEFAULT_BUDGET, check: str | None = None
     ) -> None:
         """Set a goal, under which prose does not end a turn. `check` must pass to complete it."""
-        self._parts.goals.set(Goal(objective.strip(), "active", budget, check))
+        self._tell(
+            GoalSet(self._loop.goals.checked(Goal(objective.strip(), "active", budget, check)))
+        )
 
     def update_goal(self, status: GoalStatus, reason: str = "") -> None:
         """Pause, resume or end the goal."""
-        self._parts.goals.move(status, reason)
+        if not (goal := self.goal):
+            raise ConfigError("there is no goal")
+        self._tell(GoalSet(moved(goal, status, reason)))
 
     def append(self, text: str) -> None:
         """Add a message to the prompt, between steps. This steers a turn that is running."""
-        self._log.record(MessageQueued(not_blank(text, "message")))
+        self._tell(MessageQueued(not_blank(text, "message")))
 
     def add_tools(self, *tools: object) -> None:
         """Give cells more tools. Once the prompt is frozen, they are announced by a delta."""
-        self._parts.toolbox.add(tools)
+        self._session.toolbox.add(tools)
 
     def set_model(self, model: str | Model) -> None:
         """Change the model from the next step on. It is a declared break."""
@@ -328,33 +326,23 @@ class Agent:
 
     def extend(self, *extensions: Extension) -> None:
         """Call each with this agent. One that raises is undone, and becomes a warning."""
-        parts = self._parts
         for extension in extensions:
-            commands = dict(self._commands)
-            saved = [
-                parts.advice.save(),
-                parts.toolbox.save(),
-                parts.routing.save(),
-                parts.log.save_listeners(),
-            ]
             try:
-                if inspect.iscoroutine(unrun := getattr(extension, "setup", extension)(self)):
-                    unrun.close()
-                    raise TypeError("setup must be an ordinary function, not async")
+                with self._undone_on_failure():
+                    if inspect.iscoroutine(unrun := getattr(extension, "setup", extension)(self)):
+                        unrun.close()
+                        raise TypeError("setup must be an ordinary function, not async")
             except (Exception, SystemExit) as error:
-                self._commands = commands
-                for restore in saved:
-                    restore()
                 name = getattr(extension, "__qualname__", None) or repr(extension)
                 self.warn(f"the extension {name} was left out: {type(error).__name__}: {error}")
 
     def advise(self, step: AdviceStep, key: str, advice: Callable[..., Any]) -> None:
         """Have `advice(proceed, ...)` run in place of a step. The same key replaces."""
-        self._parts.advice.add(step, key, advice)
+        self._session.advice.add(step, key, advice)
 
     def unadvise(self, step: AdviceStep, key: str) -> None:
         """Remove that advice, if it is there."""
-        self._parts.advice.remove(step, key)
+        self._session.advice.remove(step, key)
 
     def add_command(self, name: str, command: Command) -> None:
         """Add /name. `command` gets the rest of the line, and returns what to show."""
@@ -372,37 +360,22 @@ class Agent:
 
     async def complete(self, prompt: str, *, system: str = "") -> str:
         """One model call without tools or transcript. It is journaled, and counted in usage."""
-        return await self._parts.requester.complete(prompt, system)
+        return await self._session.requester.complete(prompt, system)
 
     async def call_tool(
         self, name: str, arguments: Mapping[str, Any] | None = None, *, tell: bool = True
     ) -> Any:
         """Call a tool as a cell would. With `tell`, the model is shown the call and its result."""
         call = ToolCall(self.tools[name], (), to_rich(arguments or {}, "arguments"))
-        parts, files = self._parts, self._parts.files
-        may_write = call.op.tag != "read" or call.name == "spawn"
-        if is_recorded := may_write and not parts.current.turn:
-            await parts.look_at_files()
-            await in_thread(files.wait)
-        try:
-            result = await parts.toolbox.call(name, **call.kwargs)
-        finally:
-            if is_recorded:
-                files.after_cells(self._log.transcript.next_cell)
-                await in_thread(files.wait)
-        if tell:
-            room = self._parts.repl.bounds.result_chars
-            opening = HOSTS_CALL.format(call=f"{call.name}({cut_text(call.written, room)})")
-            self._log.record(MessageQueued(f"{opening}\n{render_value(result, room)}", "host"))
-        return result
+        return await self._loop.call_tool(call, tell=tell)
 
     async def request_permission(self, key: str, action: str) -> bool:
         """Ask the user whether `action` may be done. An "always" answer is kept under `key`."""
-        return bool(await self._parts.toolbox.request_permission(PermissionRequest(key, action)))
+        return bool(await self._session.toolbox.request_permission(PermissionRequest(key, action)))
 
     def read_file(self, name: str, *, limit: int = 1_000_000) -> str | None:
         """Up to `limit` characters of a workspace file, or None. No link leads it outside."""
-        workspace = self._parts.workspace
+        workspace = self._session.workspace
         return workspace.read_file(name, limit) if workspace else None
 
     # Ending
@@ -429,17 +402,54 @@ class Agent:
 
     def _block(self, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
         self._check_open()
+        self._record_held_back()  # an extension that takes a turn has the model told all
         return self._blocking.run(work)
+
+    @contextlib.contextmanager
+    def _undone_on_failure(self) -> Iterator[None]:
+        """Take back all that the body changes in this agent, if it raises.
+
+        A journal cannot take a record back, so what the body tells the model waits for its end.
+        """
+        session, thread = self._session, threading.get_ident()
+        is_outermost = thread not in self._held_back  # else an extension is loading another
+        held = self._held_back.setdefault(thread, [])
+        with contextlib.ExitStack() as on_failure:
+            on_failure.callback(setattr, self, "_commands", dict(self._commands))
+            on_failure.callback(held.__delitem__, slice(len(held), None))
+            for part in (session.advice, session.toolbox, session.routing):
+                on_failure.callback(part.save())
+            on_failure.callback(session.log.save_listeners())
+            try:
+                yield
+                if is_outermost:
+                    self._record_held_back()
+            finally:
+                if is_outermost:
+                    del self._held_back[thread]
+            on_failure.pop_all()
+
+    def _tell(self, event: _Told) -> None:
+        held = self._held_back.get(threading.get_ident())
+        if held is None:
+            self._log.record(event)
+        else:
+            held.append(event)
+
+    def _record_held_back(self) -> None:
+        held = self._held_back.get(threading.get_ident(), [])
+        while held:
+            self._log.record(held.pop(0))
 
     async def _take_turn(self, prompt: str, given: RunKeywords) -> Turn:
         if not (given["images"] and isinstance(prompt, str)):  # an image needs no words
             not_blank(prompt, "prompt")
         with self._exclusively() as call:
-            return await take_turn(self._parts, call.budget, prompt, given)
+            return await self._loop.take_turn(call, prompt, given)
 
     async def _decide(self, request_id: str, answer: bool | Reject, given: RunKeywords) -> Turn:
         with self._exclusively() as call:
-            return await decide(self._parts, call, request_id, answer, given)
+            return await self._loop.decide(call, request_id, answer, given)
 
     @contextlib.contextmanager
     def _exclusively(self) -> Iterator[TurnState]:
@@ -448,8 +458,7 @@ class Agent:
         if not self._running.acquire(blocking=False):
             raise SessionBusyError(f"the session {self.session_id} is in the middle of a turn")
         try:
-            budget = Budget(limits_of_a_call(self._parts.options))
-            with self._parts.current.running(budget) as state:
+            with self._session.current.running() as state:
                 yield state
         finally:
             self._running.release()
@@ -461,10 +470,10 @@ class Agent:
 
 def backend_of(agent: Agent) -> Backend:
     """How the agent's cells are confined, for running a check of their work in the same way."""
-    return agent._parts.repl.backend
+    return agent._session.repl.backend
 
 
 def offer_grants(agent: Agent, ask: AskUser) -> Agent:
     """Have `ask` decide on each path or host that a wall refuses a cell. Not under `yolo`."""
-    agent._parts.grants.ask = None if agent._parts.options["yolo"] else ask
+    agent._session.grants.ask = None if agent._session.options["yolo"] else ask
     return agent

@@ -1,20 +1,28 @@
-"""The state of one turn, and the limits on its steps, cost and time."""
+"""When a turn ends: the limits on its steps, cost and time, its goal, and its own state."""
 
 import asyncio
 import contextlib
 import contextvars
 import json
-import time
 from collections.abc import Iterator
 from typing import Any, Literal
 
 from attrs import Factory, define, frozen
 
+from addenda._util import clock
 from addenda.context._data._images import Image
 from addenda.context._data._plain import to_plain, to_rich
+from addenda.context._events import StopReason
+from addenda.context._goal import Goal, moved
 from addenda.context._messages import NO_USAGE, Place, Route, Span, Usage
-from addenda.errors import ModelError, StateError
+from addenda.errors import ConfigError, ModelError, StateError
+from addenda.events import GoalSet
+from addenda.journal._log import Log
 from addenda.renderers._literals import literal
+from addenda.renderers._values import cut_text
+from addenda.sandbox._host._bridge import off_the_clock
+from addenda.tools._op import tool
+from addenda.workspace._tools import Shell
 
 # When work must stop: the limits on steps, cost and time, and a count of repeated steps.
 #
@@ -50,7 +58,7 @@ class Budget:
         self._parent = parent
         self._is_uncounted = False  # a reply came with no counts of its tokens
         self._steps = 0
-        self._started = time.monotonic()
+        self._started = clock.monotonic()
 
     def for_a_child(self) -> "Budget":
         """It shares the money and the time of the whole call. Its steps are its own."""
@@ -71,7 +79,7 @@ class Budget:
 
     @property
     def seconds_left(self) -> float | None:
-        own = self.limits.seconds and self.limits.seconds - (time.monotonic() - self._started)
+        own = self.limits.seconds and self.limits.seconds - (clock.monotonic() - self._started)
         inherited = self._parent.seconds_left if self._parent else None
         return min((left for left in (own, inherited) if left is not None), default=None)
 
@@ -174,6 +182,8 @@ class Current:
 
     def __init__(self, limits: Limits) -> None:
         self.cell = contextvars.ContextVar[Place | None]("cell", default=None)
+        self.instructions: dict[str, str] = {}  # that were given to this call of `run` alone
+        self.must_finish = False  # this call has an output type that prose cannot satisfy
         self._limits = limits
         self._turn: TurnState | None = None
 
@@ -187,9 +197,71 @@ class Current:
         return self._turn.budget if self._turn else Budget(self._limits)
 
     @contextlib.contextmanager
-    def running(self, budget: Budget) -> Iterator[TurnState]:
-        outer, self._turn = self._turn, TurnState(budget)
+    def running(self, budget: Budget | None = None) -> Iterator[TurnState]:
+        """Make a new turn the running one. Without a `budget`, it has that of a whole call."""
+        outer, self._turn = self._turn, TurnState(budget or Budget(self._limits))
         try:
             yield self._turn
         finally:
             self._turn = outer
+
+
+# Working towards a goal: when the loop goes on by itself, and when it stops.
+
+MAX_PROSE_IN_A_ROW = 3
+MAX_SAME_STEP = 10
+_CHECK_SECONDS = 1800
+
+
+class Goals:
+    """The session's goal, and the tool that ends it. `shell` runs a goal's check."""
+
+    def __init__(self, log: Log, shell: Shell | None) -> None:
+        self._log = log
+        self._shell = shell
+
+    @property
+    def active(self) -> Goal | None:
+        goal = self._log.transcript.goal
+        return goal if goal and goal.status == "active" else None
+
+    def checked(self, goal: Goal) -> Goal:
+        """Return the goal, or raise `ConfigError` if this agent could not run its check."""
+        if goal.check and self._shell is None:
+            raise ConfigError("a goal's check needs a workspace and a shell that may run")
+        return goal
+
+    def stop(self, turn: TurnState) -> tuple[StopReason, str] | None:
+        """Why no further step may be taken for the goal, which then ceases to be active."""
+        if not (goal := self.active):
+            return None
+        if self._log.transcript.goal_steps >= goal.budget:
+            self._log.record(GoalSet(moved(goal, "out of budget", "")))
+            return "out_of_budget", f"the goal's budget of {goal.budget} steps is spent"
+        if turn.repeats.count >= MAX_SAME_STEP or turn.prose >= MAX_PROSE_IN_A_ROW:
+            why = f"{max(turn.repeats.count, turn.prose)} steps in a row made no progress"
+            self._log.record(GoalSet(moved(goal, "blocked", why)))
+            return "stalled", why
+        return None
+
+    @tool
+    async def update_goal(self, status: Literal["complete", "blocked"], reason: str = "") -> None:
+        """End work on session["goal"], if any. While it is active, prose does not end your turn."""
+        if not (goal := self.active):
+            raise RuntimeError("no goal is active")
+        if status == "complete" and goal.check:
+            await self._check(goal.check)
+        if self.active is goal:
+            self._log.record(GoalSet(moved(goal, status, reason)))
+
+    async def _check(self, command: str) -> None:
+        if self._shell is None:
+            raise PermissionError("the goal's check cannot run without a shell; it is blocked")
+        with off_the_clock():
+            ran = await self._shell.run(command, _CHECK_SECONDS)
+        if ran.exit_code != 0:
+            outcome = ran.stopped or f"exit status {ran.exit_code}"
+            output = cut_text(ran.stdout + ran.stderr, 6000)
+            raise RuntimeError(
+                f"the goal is not complete: `{command}` failed ({outcome})\n{output}"
+            )

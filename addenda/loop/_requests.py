@@ -12,6 +12,7 @@ from typing import Literal
 from attrs import evolve
 
 from addenda import events as ev
+from addenda._util import clock
 from addenda._util.aio import close_if_possible
 from addenda._util.files import several
 from addenda._util.log import ignoring
@@ -111,8 +112,13 @@ class Routing:
         self._effort = effort
 
     def save(self) -> Callable[[], None]:
-        """Returns what chooses the present model again."""
-        return functools.partial(self.choose_model, self.chosen)
+        """Returns what chooses the present model and effort again."""
+        model, effort = self.chosen, self._effort
+
+        def restore() -> None:
+            self.chosen, self._effort = model, effort
+
+        return restore
 
     async def apply_choice(self, describe: Callable[[Model], Awaitable[Route]]) -> None:
         """Between steps: make the chosen model and effort those in force."""
@@ -348,7 +354,7 @@ class Requester:
 
         `side_number` counts side requests. It is 0 for a step's own, which is shown as it comes.
         """
-        budget, started, tried_at = self._current.budget, time.monotonic(), time.time()
+        budget, started, tried_at = self._current.budget, time.monotonic(), clock.now()
 
         def show(fragment: Fragment) -> None:
             if not side_number:
@@ -356,7 +362,7 @@ class Requester:
 
         async def try_once() -> Reply:
             nonlocal tried_at
-            tried_at = time.time()
+            tried_at = clock.now()
             return await read_stream(model or self._routing.in_force, prompt, show)
 
         on_retry = functools.partial(self._note_retry, place)
@@ -403,10 +409,8 @@ async def kept_warm(log: Log, requester: Requester, rules: Rules) -> AsyncIterat
 
     async def renew(lifetime: float) -> None:
         for _ in range(worth):
-            wait = log.cache.last_used + lifetime * _RENEWED_AFTER - time.time()
-            with ignoring(TimeoutError):
-                await asyncio.wait_for(is_over.wait(), wait)
-            if is_over.is_set() or time.time() > log.cache.last_used + lifetime:
+            await clock.wait(is_over, log.cache.last_used + lifetime * _RENEWED_AFTER - clock.now())
+            if is_over.is_set() or clock.now() > log.cache.last_used + lifetime:
                 return
             await requester.renew_cache()
 

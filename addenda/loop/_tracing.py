@@ -155,7 +155,7 @@ class Tracing:
             "gen_ai.operation.name": operation,
             "gen_ai.provider.name": _PROVIDERS.get(route.provider, route.provider),
             "gen_ai.request.model": route.model,
-            "gen_ai.conversation.id": self._log.folder.id,
+            "gen_ai.conversation.id": self._log.id,
         }
 
     def _of_reply(self, reply: Reply) -> Attributes:

@@ -31,7 +31,7 @@ and `TurnEnded` is the last event.
 import asyncio
 import contextlib
 import re
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from attrs import Factory, evolve, frozen
 
@@ -47,10 +47,7 @@ from addenda.loop._calls._permissions import PermissionRequest
 from addenda.loop._limits import TurnState
 from addenda.loop._notebook import turn_html
 from addenda.loop._requests import kept_warm
-from addenda.loop._session._cells import Cells
-from addenda.loop._session._session import Parts
 from addenda.loop._window._window import ContextFull
-from addenda.models._refusals import objection_of
 from addenda.renderers._dialects._dialects import body_of
 from addenda.renderers._instructions import ASK_FOR_ANSWER, GIVEN_AGAIN, GO_ON
 from addenda.renderers._literals import literal
@@ -64,9 +61,11 @@ from addenda.renderers._replies._reading import (
 )
 from addenda.sandbox._variables import Packed
 
+if TYPE_CHECKING:
+    from addenda.loop._loop import AgentLoop
+
 MAX_STEPS_WITHOUT_GOAL = 100
 MAX_REJECTED_IN_A_ROW = 3
-MAX_MENDS_IN_A_ROW = 8
 _ANSWERED_AT_THE_LIMIT = "the limit of steps was reached, so the work may not be finished"
 _ROOM_FOR_AN_ANSWER = 400  # tokens
 _MOST_FILES_NAMED = 50
@@ -121,19 +120,18 @@ class _Ending:
 class TurnLoop:
     """Takes one turn. `turn` is new, and holds the budget."""
 
-    def __init__(self, parts: Parts, turn: TurnState) -> None:
-        self._parts, self._turn = parts, turn
-        self._log, self._state, self._routing = parts.log, parts.state, parts.routing
-        self._cells = Cells(parts, turn)
+    def __init__(self, loop: "AgentLoop", turn: TurnState) -> None:
+        self._loop, self._session, self._turn = loop, loop.session, turn
+        self._log, self._state = loop.session.log, loop.session.state
 
     async def run(self, text: str, opening: Opening) -> Turn:
-        await catch_up(self._parts, self._cells)
+        await self._session.catch_up()
         place = self._turn.place = Place(self._log.transcript.turn + 1)
         # A delta tells of a new variable, but not of one that is replaced by another like it.
-        known, names = self._parts.repl.mirror.symbols, tuple(opening.variables)
+        known, names = self._session.repl.mirror.symbols, tuple(opening.variables)
         untold = [name for name in names if name in known or name.startswith("_")]
         if names:
-            await in_thread(lambda: self._parts.repl.put(opening.variables, str(place)))
+            await in_thread(lambda: self._session.repl.variables.put(opening.variables, str(place)))
         self._log.record(
             TurnStarted(
                 place.turn,
@@ -171,7 +169,7 @@ class TurnLoop:
         except TimeoutError:
             if not clock.expired():
                 raise
-        seconds = self._parts.options["max_time"]
+        seconds = self._session.options["max_time"]
         return ending or _Ending("max_time", error=f"no answer within {seconds} s")
 
     def _deserves_a_last_request(self, ending: _Ending) -> bool:
@@ -186,17 +184,17 @@ class TurnLoop:
 
     async def _last_answer(self) -> str:
         """Ask for what was found and what is left, with cells ruled out. Empty if that fails."""
-        parts, turn, limit = self._parts, self._turn, self._routing.route.context_limit
+        session, turn, limit = self._session, self._turn, self._session.routing.route.context_limit
         self._log.read_inbox()
         self._state.tell_queued(turn.place)
         with ignoring(ModelError, ContextFull):
             if limit and self._log.meter.tokens > limit - _ROOM_FOR_AN_ANSWER:
-                await parts.window.compact()
-            ask = "\n".join(filter(None, [ASK_FOR_ANSWER, parts.coach.before_last_request()]))
-            self._state.tell("notice", turn.place, ask)
+                await self._loop.window.compact()
+            ask = "\n".join(filter(None, [ASK_FOR_ANSWER, session.coach.before_last_request()]))
+            self._session.tell("notice", turn.place, ask)
             turn.place = Place(turn.place.turn, turn.place.step + 1)
             digest = await self._state.workers_digest()
-            reply = await parts.requester.send(turn.place, digest, parts.coach.last_constraint)
+            reply = await session.requester.send(turn.place, digest, session.coach.last_constraint)
             read = read_last_reply(reply, turn.place, self._expecting())
             if isinstance(read, Accepted):
                 self._log.record(MessageAdded(read.message))
@@ -205,12 +203,12 @@ class TurnLoop:
         return ""
 
     def _limit_reached(self) -> _Ending | None:
-        turn, goals = self._turn, self._parts.goals
+        turn, goals = self._turn, self._loop.goals
         if reached := turn.budget.reached:
             return _Ending(reached.limit, error=reached.why)
         if stop := goals.stop(turn):
             return _Ending(stop[0], error=stop[1])
-        if self._parts.coach.has_given_up and not goals.active:
+        if self._session.coach.has_given_up and not goals.active:
             return _Ending("stalled", error="the model keeps running the same cell")
         return None
 
@@ -219,7 +217,7 @@ class TurnLoop:
             await self._make_room()
             reply = await self._ask()
         except (ContextFull, ModelError) as error:
-            await self._recover(error)
+            await self._loop.mender.recover(error, self._turn)
             return None
         if reply.stop == "refusal":
             return _Ending("refused", reply.text, "the model declined to go on")
@@ -232,83 +230,57 @@ class TurnLoop:
 
     async def _make_room(self) -> None:
         self._state.tell_queued(self._turn.place)
-        if await self._parts.window.make_room(self._turn):
+        if await self._loop.window.make_room(self._turn):
             self._log.read_inbox()  # the gist took a while, and the user may have spoken
             self._state.tell_queued(self._turn.place)
 
     async def _ask(self) -> Reply:
-        parts, turn = self._parts, self._turn
+        session, turn = self._session, self._turn
         turn.place = Place(turn.place.turn, turn.place.step + 1)
         digest = await self._state.workers_digest()
-        reply = await parts.requester.send(turn.place, digest, parts.coach.constraint)
-        if parts.options["max_steps"] or not parts.goals.active:  # a goal has its own budget
+        reply = await session.requester.send(turn.place, digest, session.coach.constraint)
+        if session.options["max_steps"] or not self._loop.goals.active:  # a goal has its own budget
             turn.budget.count_step()
         turn.overflows, turn.mends, turn.guess, turn.last_usage = 0, 0, None, reply.usage
         return reply
 
-    async def _recover(self, error: ContextFull | ModelError) -> None:
-        """Correct the route or the prompt, so that the next step can try again. Else raise."""
-        parts, turn = self._parts, self._turn
-        if isinstance(error, ModelError) and await self._is_too_long(error):
-            return parts.window.take_overflow(error, turn)
-        if guess := turn.guess:  # a shorter prompt did not get through either
-            self._routing.restore_window(guess.route)
-            error, turn.guess, turn.overflows = guess.refusal, None, 0
-        turn.mends += 1
-        if isinstance(error, ContextFull) or turn.mends > MAX_MENDS_IN_A_ROW:
-            raise error
-        if self._routing.calls_untried and objection_of(error) == "tools":
-            return self._use_fences()
-        if not await parts.mender.mend(error):
-            raise error
-        return None
-
-    async def _is_too_long(self, error: ModelError) -> bool:
-        if error.fault == "overflow":
-            return True
-        may_be = self._parts.window.looks_like_overflow(error, self._log.meter.tokens)
-        return may_be and await self._parts.mender.takes_the_newest_messages()
-
     def _read(self, reply: Reply) -> Accepted | Rejected:
         """Find the reply's cells. If it shows that native calls do not work, go over to fences."""
         expecting = self._expecting()
-        if self._routing.calls_untried and shows_that_calls_fail(reply, expecting):
-            self._use_fences()
+        if self._session.routing.calls_untried and shows_that_calls_fail(reply, expecting):
+            self._loop.mender.use_fences(self._turn)
             expecting = evolve(self._expecting(), fences_are_new=True)
         return read_reply(reply, self._turn.place, expecting)
 
     def _expecting(self) -> Expecting:
         transcript = self._log.transcript
+        assert transcript.frozen
         notices = (m for m in transcript.messages[-_RECENT_MESSAGES:] if m.kind == "notice")
         return Expecting(
-            actions=self._routing.route.actions,
-            tool_name=transcript.prompt.system.tool_name,
-            said=[*(body_of(m).partition("\n")[0] for m in notices), *self._parts.coach.said],
+            actions=self._session.routing.route.actions,
+            tool_name=transcript.frozen.system.tool_name,
+            said=[*(body_of(m).partition("\n")[0] for m in notices), *self._session.coach.said],
             asked=transcript.request,
-            tools=self._parts.toolbox.names,
-            must_act=self._parts.terms.must_finish,
-            must_look=self._parts.coach.awaits_a_look and not self._turn.rejected,
+            tools=self._session.toolbox.names,
+            must_act=self._session.current.must_finish,
+            must_look=self._session.coach.awaits_a_look and not self._turn.rejected,
             after_rejection=self._turn.rejected > 0,
-            calls_in_doubt=self._routing.calls_in_doubt,
+            calls_in_doubt=self._session.routing.calls_in_doubt,
         )
-
-    def _use_fences(self) -> None:
-        self._routing.use_fences()
-        self._state.restate_actions()
-        self._turn.rejected = min(self._turn.rejected, 1)  # the earlier tries had no chance
 
     async def _act(self, read: Accepted) -> _Ending | None:
         turn = self._turn
         async with self._while_cells_run():
-            results = await self._cells.run_actions(read.actions)
+            results = await self._session.run_reply(read.actions, turn)
         work = (
             [action.code for action in read.actions],
             results,
-            literal(self._parts.repl.mirror.memory),
+            literal(self._session.repl.mirror.memory),
         )
         turn.repeats.add(re.sub(r"t\d+/i\d+", "", ascii(work)))  # a traceback names its step
         turn.prose = 0
-        self._cells.make_asked_folds(turn.place)
+        if turn.asked_folds:
+            self._loop.folds.apply_asked(turn, turn.place)
         if turn.deferred:
             return _Ending("waiting")
         if turn.finished:
@@ -316,34 +288,34 @@ class TurnLoop:
         return None
 
     def _while_cells_run(self) -> contextlib.AbstractAsyncContextManager[None]:
-        if not self._parts.options["keep_warm"]:
+        if not self._session.options["keep_warm"]:
             return contextlib.nullcontext()
-        return kept_warm(self._log, self._parts.requester, self._routing.cache_rules)
+        return kept_warm(self._log, self._session.requester, self._session.routing.cache_rules)
 
     async def _take_answer(self, read: Accepted) -> _Ending | None:
         """Prose ends the turn, unless a goal is active or a message came while it was written."""
         log = self._log
         log.read_inbox()
-        if not log.transcript.queued and not self._parts.goals.active:
-            value = read.answer if self._parts.terms.prose_is_value else None
+        if not log.transcript.queued and not self._loop.goals.active:
+            value = read.answer if self._loop.settings.prose_is_value else None
             return _Ending("answered", read.answer, value=value)
-        await self._parts.prepare()
+        await self._session.prepare()
         if not log.transcript.queued:
             self._turn.prose += 1
-            self._state.tell("notice", self._turn.place, GO_ON)
+            self._session.tell("notice", self._turn.place, GO_ON)
         return None
 
     async def _reject(self, rejection: Rejected) -> _Ending | None:
         turn = self._turn
         self._log.record(ReplyRejected(turn.place, rejection.reason))
         if rejection.is_echo:
-            self._parts.coach.note_echo()
+            self._session.coach.note_echo()
         if rejection.message:
             self._log.record(MessageAdded(rejection.message))
         try:
-            await self._parts.prepare()
+            await self._session.prepare()
         finally:
-            self._state.tell("notice", turn.place, rejection.notice)
+            self._session.tell("notice", turn.place, rejection.notice)
         turn.rejected += 1
         if turn.rejected < MAX_REJECTED_IN_A_ROW:
             return None
@@ -351,10 +323,9 @@ class TurnLoop:
         return _Ending("bad_replies", error=why)
 
     async def _close(self, ending: _Ending) -> Turn:
-        self._cells.answer_open_cells()
+        self._session.answer_open_cells()
         transcript, place, stop = self._log.transcript, self._turn.place, Stop()
-        if transcript.last_cell and transcript.last_cell.place.turn == place.turn:
-            await to_the_end(self._parts.files.wait, stop)
+        files = await to_the_end(lambda: self._session.files.of_turn(place.turn), stop)
         turn = Turn(
             number=place.turn,
             answer=ending.answer,
@@ -364,8 +335,8 @@ class TurnLoop:
             error=ending.error,
             value=ending.value,
             images=tuple(self._turn.images),
-            pending=self._parts.decisions.pending,
-            files=tuple(without_ignored(self._parts.files.of_turn(place.turn))),
+            pending=self._session.decisions.pending,
+            files=tuple(without_ignored(files)),
         )
         self._log.record(_end_of(turn, transcript.hash))
         await stoppable(lambda _: self._save())
@@ -373,7 +344,7 @@ class TurnLoop:
         return turn
 
     def _save(self) -> None:
-        self._parts.repl.checkpoint()  # each checkpoint also saves the variables to disk
+        self._session.repl.variables.checkpoint()  # which also saves them
         self._log.sync()
 
 
@@ -391,12 +362,3 @@ def _end_of(turn: Turn, prompt_hash: str) -> TurnEnded:
         files=kinds,
         more_files=len(shown) - len(kinds),
     )
-
-
-async def catch_up(parts: Parts, cells: Cells) -> None:
-    """Between turns: append the results that a crash left out, and the messages that wait."""
-    await parts.look_at_files()
-    await parts.prepare()
-    cells.answer_open_cells()
-    parts.decisions.report_unsettled()
-    parts.state.tell_queued(evolve(parts.log.transcript.last_place, cell=1))

@@ -20,15 +20,6 @@ def render_usage(usage: Usage) -> str:
     return f"{tokens(usage.input)} in ({cached}), {tokens(usage.output)} out, {cost}"
 
 
-def render_bytes(size: float) -> str:
-    """Such as "312 bytes", "9.1 kB" or "240 MB"."""
-    for unit in ("bytes", "kB", "MB", "GB"):
-        if size < 999.5:
-            return f"{size:.1f} {unit}" if size < 9.95 and unit != "bytes" else f"{size:.0f} {unit}"
-        size /= 1000
-    return f"{size:.1f} TB"
-
-
 # A whole prompt as text for people: for reading, and for snapshots that diff well.
 
 

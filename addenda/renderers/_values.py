@@ -400,3 +400,12 @@ def render_result(
     parts += (f"[{line}]" for line in notices)
     text = "\n".join(part.removesuffix("\n") for part in parts if part)
     return Fitted(text or NO_OUTPUT, cut=(out, err) != (stdout, stderr))
+
+
+def render_bytes(size: float) -> str:
+    """Such as "312 bytes", "9.1 kB" or "240 MB"."""
+    for unit in ("bytes", "kB", "MB", "GB"):
+        if size < 999.5:
+            return f"{size:.1f} {unit}" if size < 9.95 and unit != "bytes" else f"{size:.0f} {unit}"
+        size /= 1000
+    return f"{size:.1f} TB"

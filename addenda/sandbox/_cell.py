@@ -17,7 +17,7 @@ from addenda.context._events import CellStatus
 from addenda.renderers._values import Fitted, render_result
 from addenda.sandbox._access._access import Grant
 
-# What running a cell gives.
+_MOST_GRANTS = 3  # that one result names
 
 
 @frozen(kw_only=True)
@@ -44,6 +44,21 @@ class Cell:
     def render(self, limit: int = 12_000) -> str:
         """The whole result in about `limit` characters, as a model reads it."""
         return fit_result(self, limit).text
+
+
+class Refusals:
+    """Gathers, from any thread, the grants that the running cell has lacked."""
+
+    def __init__(self) -> None:
+        self._grants: dict[Grant, None] = {}
+
+    def add(self, grant: Grant) -> None:
+        if len(self._grants) < _MOST_GRANTS:
+            self._grants[grant] = None
+
+    def take(self) -> tuple[Grant, ...]:
+        grants, self._grants = self._grants, {}
+        return tuple(grants)
 
 
 def fit_result(cell: Cell, limit: int) -> Fitted:

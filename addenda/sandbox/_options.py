@@ -17,8 +17,10 @@ from addenda._util.options import (
 from addenda.context._saves import VariableStore
 from addenda.sandbox._access._access import plan_access
 from addenda.sandbox._host._backends import Backend, Isolation, backend_for
+from addenda.sandbox._host._programs import Programs
 from addenda.sandbox._protocol import Resources
 from addenda.sandbox._repl import Repl
+from addenda.sandbox._variables import Saving
 
 
 def _paths(help: str) -> Option:
@@ -87,18 +89,29 @@ def make_backend(
 
 
 def make_repl(
-    backend: Backend, options: SandboxKeywords, store: VariableStore | None = None
+    backend: Backend,
+    options: SandboxKeywords,
+    programs: Programs | None = None,
+    store: VariableStore | None = None,
+    *,
+    is_child: bool = False,
 ) -> Repl:
+    """A REPL on this back end. Its cells need `programs` to start one, and `store` to be saved."""
     return Repl(
         backend,
         timeout=options["timeout"],
-        checkpoint=options["checkpoint"],
         max_output=options["max_output_mb"] << 20,
-        store=store,
+        saving=Saving(checkpoints=options["checkpoint"], store=store, is_child=is_child),
+        programs=programs or Programs(),
     )
 
 
-def new_repl(workspace: PathLike | None, **keywords: Unpack[SandboxKeywords]) -> Repl:
+def new_repl(
+    workspace: PathLike | None,
+    programs: Programs | None = None,
+    /,
+    **keywords: Unpack[SandboxKeywords],
+) -> Repl:
     """A REPL outside any session, whose variables end with it."""
     options = read_options(SandboxKeywords, keywords, "Sandbox")
-    return make_repl(make_backend(workspace, options), options)
+    return make_repl(make_backend(workspace, options), options, programs)

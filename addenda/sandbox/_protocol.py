@@ -8,14 +8,12 @@ import contextlib
 import functools
 import itertools
 import json
-import os
 import pickle
 import re
 import socket
 import struct
 import sys
 import time
-from collections.abc import Callable
 from typing import Any, Literal
 
 from attrs import frozen
@@ -126,7 +124,6 @@ MAX_MESSAGE_BYTES = 64 << 20
 MAX_MESSAGE_ITEMS = MAX_ITEMS + 100  # once parsed, an item takes up to 60 times its bytes
 MAX_VALUE_CHARS, MAX_VALUE_ITEMS = 1_000_000, 100_000  # of a cell's value, as data
 MAX_BLOB_BYTES = 4 << 20  # saved variables travel, and are stored, in pieces of this size
-_SPIN_SECONDS = 100e-6 if (os.cpu_count() or 1) > 1 else 0
 _LENGTH = struct.Struct("!I")
 _ORDER_HEAD = struct.Struct("!II")  # its length, and how many buffers follow it
 _UP_TO_AN_ITEM = re.compile(rb'(?:"(?:[^"\\]++|\\.?)*+"?|\[]|{}|[^",\[{]++)*+.?', re.DOTALL)
@@ -243,14 +240,6 @@ def most_items(payload: bytes | bytearray) -> int:
         return rough
     pieces = itertools.islice(_UP_TO_AN_ITEM.finditer(payload), MAX_MESSAGE_ITEMS + 3)
     return sum(1 for _ in pieces) - 2  # the last two lead up to the end
-
-
-def spin(ready: Callable[[int], list[tuple[int, int]]]) -> list[tuple[int, int]]:
-    """Poll for a moment without sleeping, since waking a core takes longer than a small cell."""
-    until = time.perf_counter() + _SPIN_SECONDS
-    while not (events := ready(0)) and time.perf_counter() < until:
-        pass
-    return events
 
 
 def receive_report(channel: socket.socket) -> Any:

@@ -86,7 +86,7 @@ class Report:
     symbols: dict[str, str] | None = None
     notices: Sequence[str] = ()
     uncompiled: Sequence[str] = ()  # installed modules that had no bytecode
-    idle: bool = False  # the cell is known to have changed nothing
+    idle: bool = False  # the order changed no variable
     threads: bool = False  # the worker has several
     new_kind: bool = False  # a variable is of a type that no save has met
 

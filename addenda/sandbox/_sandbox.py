@@ -17,6 +17,7 @@ from addenda.errors import ConfigError, SandboxError
 from addenda.renderers._dialects._assignments import diff
 from addenda.renderers._dialects._dialects import NEWEST_DIALECT
 from addenda.sandbox._cell import Cell
+from addenda.sandbox._host._programs import Programs
 from addenda.sandbox._options import SandboxKeywords, new_repl
 from addenda.sandbox._repl import OnOutput
 from addenda.tools._table import callables_and_docs
@@ -47,9 +48,8 @@ class Sandbox:
         check_flags(allow_programs=allow_programs)
         check_context(context)
         self._context = context
-        repl = self._repl = new_repl(workspace, **options)
-        if allow_programs:
-            repl.programs.approve, repl.programs.are_expected = lambda _: None, True
+        programs = Programs(lambda _: None, are_expected=True) if allow_programs else None
+        repl = self._repl = new_repl(workspace, programs, **options)
         self._close = weakref.finalize(self, repl.close)
         self._lock = threading.Lock()
         self._count = 0
@@ -68,7 +68,7 @@ class Sandbox:
             warnings.warn(repl.backend.warnings[0], RuntimeWarning, stacklevel=2)
         if variables:
             try:
-                repl.put(repl.pack(variables), "t1")
+                repl.variables.put(repl.variables.pack(variables), "t1")
             except BaseException:
                 self.close()
                 raise
@@ -102,7 +102,7 @@ class Sandbox:
         """A copy of a variable. Frames, arrays, bytes, dates and decimals come as themselves."""
         self._check_not_serving()
         with self._lock:
-            return self._repl.get(name)
+            return self._repl.variables.get(name)
 
     def interrupt(self) -> None:
         """Stop the running cell, if there is one. This may be called from any thread."""
@@ -141,7 +141,7 @@ class Sandbox:
             finally:
                 self._cell = None
                 _SERVING.reset(serving)
-                repl.checkpoint()
+                repl.variables.checkpoint()
                 if repl.mirror.symbols is not symbols or repl.mirror.memory is not memory:
                     self._restate()
 

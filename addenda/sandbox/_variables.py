@@ -1,74 +1,296 @@
-"""The cells' variables, as the host keeps them."""
+"""Keeping the cells' variables. This keeps promise 4: a lost worker loses no finished step.
+
+After each cell there is a checkpoint: the worker forks a standby, and saves its variables to a
+store. A worker that is lost gives way to its standby. If that is gone too, or the session is
+resumed, a new worker loads the last save.
+"""
 
 import contextlib
+import functools
 import hashlib
 import keyword
 import socket
 import tempfile
 import threading
-from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from pickle import PickleBuffer
-from typing import IO, Any, Literal
+from typing import IO, TYPE_CHECKING, Any, Literal
 
 import cloudpickle
-from attrs import astuple, evolve
+from attrs import astuple, evolve, frozen
 
 from addenda._util.log import ignoring, note_ignored
 from addenda.context._data._parcels import MAX_PARCEL_BYTES, pack
 from addenda.context._data._plain import Data, bulk_kind
-from addenda.context._saves import SavedStep, VariableStore
-from addenda.errors import ConfigError, StateError
+from addenda.context._saves import Format1Files, SavedStep, VariableStore
+from addenda.errors import ConfigError, SandboxError, StateError
 from addenda.renderers._values import NO_OUTPUT
+from addenda.sandbox._cell import Cell
 from addenda.sandbox._host._bridge import for_worker
 from addenda.sandbox._host._worker import LOST, WorkerProcess
 from addenda.sandbox._protocol import (
     AS_A_FILE,
     MAX_BLOB_BYTES,
+    VALUE_CALL,
     Garbage,
     SaveOrder,
     receive_blob,
     send_blob,
 )
-from addenda.sandbox._reports import Restored, Save, read_save
+from addenda.sandbox._reports import Report, Restored, Save, read_restored, read_save
 
-# An application's objects, made ready to become variables of the cells.
+if TYPE_CHECKING:
+    from addenda.sandbox._repl import Repl
 
 # By name: "parcel" with a parcel's fields, or "pickle" with a pickle and its buffers.
 Packed = dict[str, tuple[str, Any, list[PickleBuffer] | None]]
 
+_RESTORE_SECONDS = 120
+_FIRST_SAVE_SECONDS = 1
+_SILENCE_SECONDS = 60  # after which a worker that is saving is given up for lost
+_MOST_TRIES = 6
+_LARGEST_LEFT_OUT = (0, 1, 3, 10)  # at each try, when the variables do not fit in memory
+_MOST_NAMED = 40  # of the variables that are lost
+_FAILED, _UNSAVED = "the variables could not be saved after", "usable, but not saved for a restart:"
 
-def pack_variables(variables: Mapping[str, object], *, pickles: bool) -> Packed:
-    """With `pickles`, the worker has the host's libraries, and so can unpickle their objects."""
-    if not isinstance(variables, Mapping):
-        raise ConfigError(f"variables must be a mapping, not {type(variables).__name__}")
-    packed: Packed = {}
-    for name, value in variables.items():
-        check_name(name)
-        if bulk_kind(type(value)) and not pickles:
-            packed[name] = "parcel", *for_worker(pack(value, f"the variable {name}"))
-            continue
-        buffers: list[PickleBuffer] = []
+
+@frozen(kw_only=True)
+class Saving:
+    """How a sandbox's variables are kept.
+
+    With no `store`, nothing need outlast the sandbox. Then the variables are saved, to a scratch
+    file, only when the worker's threads leave it without a standby.
+    """
+
+    checkpoints: bool
+    store: VariableStore | None = None
+    is_child: bool = False  # a child agent maps its parent's arrays, and is not saved at its end
+
+
+class Variables:
+    """Keeps the variables of one `Repl`, and says what is missing after they were brought back."""
+
+    def __init__(self, repl: "Repl", saving: Saving) -> None:
+        self._repl, self._saving = repl, saving
+        self._transfers = _Transfers(saving.store, repl.backend.access.resources.memory_mb << 20)
+        self._cells = 0  # that the present worker has run
+        self._checkpointed = 0  # of those, how many its standby has
+        self._last_place = ""  # of the cell that left the variables as they are
+        self._has_threads = self._is_restoring = False
+        self._untold: list[str] = []  # for the next cell's result
+
+    # To and from the application
+
+    def pack(self, variables: Mapping[str, object]) -> Packed:
+        """Make objects ready for `put`, so that one which cannot cross is refused beforehand."""
+        if not isinstance(variables, Mapping):
+            raise ConfigError(f"variables must be a mapping, not {type(variables).__name__}")
+        pickles = self._repl.has_hosts_libraries
+        return {name: _packed(name, value, pickles=pickles) for name, value in variables.items()}
+
+    def put(self, variables: Packed, place: str) -> None:
+        """Set all of the variables between cells, or raise `StateError` and set none."""
+        self._check(self._repl.carry_out("put", variables, place))
+
+    def get(self, name: str) -> Any:
+        """Copy a variable out between cells, as rich data."""
+        _check_name(name)
+        given: list[Any] = []
+        self._check(self._repl.carry_out("get", name, calls={VALUE_CALL: given.append}))
+        if not given:
+            raise StateError(f"the sandbox gave no value for {name}")
+        return given[0]
+
+    def _check(self, outcome: Cell) -> None:
+        self._untold += outcome.notices
+        if outcome.error:
+            raise StateError(outcome.error)
+
+    # Saving
+
+    def note_report(self, place: str, report: Report) -> None:
+        """Take in that the worker has carried out an order, which may have changed variables."""
+        self._last_place, self._has_threads = place or self._last_place, bool(report.threads)
+        self._cells += not report.idle
+        if report.new_kind and self._transfers.is_lasting:
+            self.checkpoint()  # now, so that this very result can say if it cannot be saved
+            self.wait(_FIRST_SAVE_SECONDS)
+
+    def notices_around(self, notices: Iterable[str]) -> list[str]:
+        """A cell's own notices, with all that the model has yet to be told of the variables."""
+        untold, self._untold = self._untold, []
+        return [*untold, *notices, *self._transfers.take_notices()]
+
+    def checkpoint(self) -> None:
+        """Have the worker fork a standby and save its variables, while nobody waits for it."""
+        with self._repl.busy:
+            process = self._repl.started_process
+            if process and self._saving.checkpoints and self._checkpointed != self._cells:
+                self.wait()
+                self._checkpointed = self._cells
+                with ignoring(*LOST):  # the next order will find out
+                    process.send("checkpoint")
+                    if self._transfers.is_lasting or self._has_threads:
+                        self._transfers.start_saving(process, self._last_place)
+
+    def wait(self, seconds: float | None = None) -> bool:
+        """Wait for a save that is under way. Returns whether the worker is free."""
+        return self._transfers.wait(seconds)
+
+    def save_now(self) -> None:
+        """Have the store hold the variables just as they are, between cells."""
+        with self._repl.busy:
+            self.wait()
+            if self._last_place and (process := self._repl.started_process):
+                self._transfers.start_saving(process, self._last_place, is_last=True)
+                self.wait()
+
+    def unsaved(self) -> tuple[str, ...]:
+        """The names of the variables that cannot be saved."""
+        with self._repl.busy:
+            self.checkpoint()
+            self.wait()
+            return self._transfers.unsaved
+
+    def close(self) -> None:
+        if self._transfers.is_lasting and not self._saving.is_child:
+            self.save_now()
+        self.wait()
+        self._transfers.close()
+
+    # Bringing them back
+
+    def restore(self, source: VariableStore | None = None) -> Restored:
+        """Bring back the newest save of our own store, or of `source`."""
+        with self._repl.busy:
+            transfers = _Transfers(source, 0) if source else self._transfers
+            saved, version = transfers.newest(), self._repl.process.python_version
+            if not saved:
+                return Restored()
+            if not isinstance(saved, SavedStep):
+                return self._load(transfers, saved, None) or Restored()
+            if not version.startswith(f"{saved.python}."):
+                return Restored(python=saved.python[:20])
+            if saved.foreign and not self._repl.backend.confined:
+                return Restored(foreign=True)
+            transfers.build_on(saved)
+            for left_out in _LARGEST_LEFT_OUT:
+                if restored := self._load(transfers, (saved.index, left_out), saved.after):
+                    return evolve(restored, lacked_memory=left_out > 0)
+            return Restored(lacked_memory=True)
+
+    def forget(self) -> None:
+        """Start a worker with no variables, and without the state that cells left in modules."""
+        with self._repl.busy:
+            self.wait()
+            self._transfers.build_on(None)
+            self._last_place, self._cells, self._checkpointed, self._untold = "", 0, 0, []
+            self._repl.restart_worker()
+
+    def move_to_new_worker(self, why: str) -> None:
+        """Save the variables, and load them in a new worker. The next cell's result says so."""
+        self.save_now()
+        self._checkpointed = -1  # so that the standby, which is like the old worker, is not used
+        self.recover_while_idle(f"{why},")
+
+    def recover_while_idle(self, cause: str) -> None:
+        """Replace a worker that was lost between cells. The next cell's result says so."""
+        self._untold.append(f"{cause} {self.recover('then')}")
+
+    def recover(self, moment: str) -> str:
+        """Replace a lost worker by its standby, or else from the last save. Says what it has."""
+        repl, has_standby = self._repl, self._checkpointed == self._cells > 0
+        known = [name for name in repl.mirror.symbols if name != "..."]
+        lost_process, self._checkpointed = repl.started_process, 0
+        with ignoring(SandboxError):
+            if has_standby and repl.process.revive() == self._cells:
+                repl.mirror.resend()
+                return _after_takeover(moment, closed_files=repl.process.closed_files)
+        place, self._last_place, self._cells = self._last_place, "", 0
+        repl.restart_worker()
+        restored = Restored() if self._is_restoring else self.restore()
+        if not restored.after:
+            state = (
+                f"these variables are lost: {', '.join(known)}" if known else "it has no variables"
+            )
+            return f"the interpreter was restarted and {state}; memory, tools and files remain"
+        moment = moment if restored.after == place else f"after {restored.after}"
+        back = f"the interpreter was restarted, and variables are back as they were {moment}"
+        missing = self.not_restored(restored, known, temp_is_gone=repl.process is not lost_process)
+        return "; ".join([back, *missing, "files are not rolled back"])
+
+    def not_restored(
+        self, restored: Restored, known: Iterable[str], *, temp_is_gone: bool = True
+    ) -> list[str]:
+        """What the model must be told is missing. It knew of the variables in `known`."""
+        present, python = self._repl.mirror.symbols, self._repl.process.python_version
+        all_listed = "..." not in present  # else absence from the table says nothing
+        missing = [name for name in known if all_listed and name not in present and name != "..."]
+        lost, facts = list(dict.fromkeys([*missing, *restored.lost])), []
+        if restored.python:
+            facts.append(
+                f"the variables were saved by Python {restored.python}, and this is "
+                f"{python}, which cannot read them"
+            )
+        if restored.foreign:
+            facts.append(
+                "the variables were imported, and are restored only under kernel isolation"
+            )
+        if lost:
+            more = f" and {len(lost) - _MOST_NAMED} more" if len(lost) > _MOST_NAMED else ""
+            facts.append(f"these variables are lost: {', '.join(lost[:_MOST_NAMED])}{more}")
+        if restored.lacked_memory:
+            facts.append("the largest did not fit in the memory limit")
+        if restored.used_modules:
+            facts.append("what cells set inside modules (seeds, logging, os.environ) is gone")
+        if restored.had_temp_files and temp_is_gone:
+            facts.append("the files in $TMPDIR are gone")
+        return facts
+
+    def _load(
+        self, transfers: "_Transfers", saved: tuple[str, int] | Format1Files, after: str | None
+    ) -> Restored | None:
+        """Have the worker load one save. Returns None if that passed the memory limit."""
+        mapped = self._saving.is_child and not self._repl.backend.guarded
+        blobs = functools.partial(transfers.serving, mapped=mapped)
+        self._is_restoring, untold, self._untold = True, self._untold, []
         try:
-            data = cloudpickle.dumps(value, 5, buffer_callback=buffers.append)
-        except Exception as error:
-            raise StateError(f"the variable {name} cannot be pickled: {error}") from None
-        if len(data) + sum(len(buffer.raw()) for buffer in buffers) > MAX_PARCEL_BYTES:
-            raise StateError(f"the variable {name} has more than {MAX_PARCEL_BYTES >> 20:,} MB")
-        packed[name] = "pickle", data, buffers
-    return packed
+            outcome = self._repl.carry_out("restore", saved, blobs=blobs, timeout=_RESTORE_SECONDS)
+        finally:
+            self._is_restoring, self._untold = False, untold
+        restored = read_restored(outcome.value, after)
+        self._last_place = restored.after or ""
+        return None if outcome.status == "memory" else restored
 
 
-def check_name(name: object) -> None:
+def _packed(
+    name: str, value: object, *, pickles: bool
+) -> tuple[str, Any, list[PickleBuffer] | None]:
+    _check_name(name)
+    if bulk_kind(type(value)) and not pickles:
+        return "parcel", *for_worker(pack(value, f"the variable {name}"))
+    buffers: list[PickleBuffer] = []
+    try:
+        data = cloudpickle.dumps(value, 5, buffer_callback=buffers.append)
+    except Exception as error:
+        raise StateError(f"the variable {name} cannot be pickled: {error}") from None
+    if len(data) + sum(len(buffer.raw()) for buffer in buffers) > MAX_PARCEL_BYTES:
+        raise StateError(f"the variable {name} has more than {MAX_PARCEL_BYTES >> 20:,} MB")
+    return "pickle", data, buffers
+
+
+def _check_name(name: object) -> None:
     is_name = isinstance(name, str) and name.isidentifier() and not keyword.iskeyword(name)
     if not is_name or name == "session" or str(name).startswith("__"):
         raise ConfigError(f"{name!r:.60} cannot be the name of a variable")
 
 
-# The host's side of saving variables: it moves bytes that it never reads, to and from a store.
-
-_SILENCE_SECONDS = 60  # after which a worker that is saving is given up for lost
-_MOST_TRIES = 6
-_FAILED, _UNSAVED = "the variables could not be saved after", "usable, but not saved for a restart:"
+def _after_takeover(moment: str, *, closed_files: bool) -> str:
+    files = ", and those open for writing must be opened again" if closed_files else ""
+    return (
+        f"variables and memory are back as they were {moment}; threads, process pools "
+        f"and connections are gone; files are not rolled back{files}"
+    )
 
 
 def without_news_of_saving(result: str) -> str:
@@ -78,11 +300,10 @@ def without_news_of_saving(result: str) -> str:
     return "\n".join(kept) if kept else NO_OUTPUT
 
 
-class Keeper:
-    """Saves in a thread of its own, while the model thinks. Until `wait`, the worker is its.
+class _Transfers:
+    """Moves saves between a worker and a store, as bytes that the host never reads.
 
-    With no `store`, nothing need outlast the sandbox. Then the variables are saved, to a scratch
-    file, only when the worker's threads leave it without a standby.
+    A save runs in a thread of its own, while the model thinks, and has the worker until `wait`.
     """
 
     def __init__(self, store: VariableStore | None, memory_bytes: int) -> None:
@@ -115,16 +336,11 @@ class Keeper:
             self._saving = self._saving if self._saving.is_alive() else None
         return self._saving is None
 
-    def note_unchanged(self, before: str, after: str) -> None:
-        """The cell at `after` left the variables as the one at `before` did."""
-        if self._last and self._last.after == before != after:
-            self._record(evolve(self._last, after=after))
-
     def take_notices(self) -> list[str]:
         notices, self._notices = self._notices, []
         return notices
 
-    def newest(self) -> SavedStep | list[bytes] | None:
+    def newest(self) -> SavedStep | Format1Files | None:
         return self._last or self._store.newest()
 
     def build_on(self, step: SavedStep | None) -> None:
@@ -244,71 +460,16 @@ class _ScratchStore:
         return self._file.read(size)
 
     def open(self, name: str) -> None:
-        """Its slots are used again."""
+        """Give no file, since the slots are used again."""
 
     def record(self, step: SavedStep) -> bool:
         self._free += [self._slots.pop(name)[0] for name in self._slots.keys() - set(step.blobs)]
         return True
 
     def newest(self) -> None:
-        """The keeper remembers it."""
+        """There is none here, since `_Transfers` remembers the newest save."""
 
     def close(self) -> None:
         if self._file:
             with ignoring(OSError):
                 self._file.close()
-
-
-# What the model is told when a worker is replaced: what came back, and what did not.
-
-_MOST_NAMED = 40  # of the variables that are lost
-
-
-def after_takeover(moment: str, *, closed_files: bool) -> str:
-    """The standby is the worker now."""
-    files = ", and those open for writing must be opened again" if closed_files else ""
-    return (
-        f"variables and memory are back as they were {moment}; threads, process pools "
-        f"and connections are gone; files are not rolled back{files}"
-    )
-
-
-def after_empty_restart(lost: Sequence[str]) -> str:
-    state = f"these variables are lost: {', '.join(lost)}" if lost else "it has no variables"
-    return f"the interpreter was restarted and {state}; memory, tools and files remain"
-
-
-def after_restore(moment: str, missing: Iterable[str]) -> str:
-    back = f"the interpreter was restarted, and variables are back as they were {moment}"
-    return "; ".join([back, *missing, "files are not rolled back"])
-
-
-def not_restored(
-    restored: Restored,
-    known: Iterable[str],
-    present: Container[str],
-    python: str,
-    *,
-    temp_is_gone: bool,
-) -> list[str]:
-    """`known` and `present` are the names in `symbols`, before the restore and after it."""
-    all_listed = "..." not in present  # else absence from the table says nothing
-    missing = [name for name in known if all_listed and name not in present and name != "..."]
-    lost, facts = list(dict.fromkeys([*missing, *restored.lost])), []
-    if restored.python:
-        facts.append(
-            f"the variables were saved by Python {restored.python}, and this is "
-            f"{python}, which cannot read them"
-        )
-    if restored.foreign:
-        facts.append("the variables were imported, and are restored only under kernel isolation")
-    if lost:
-        more = f" and {len(lost) - _MOST_NAMED} more" if len(lost) > _MOST_NAMED else ""
-        facts.append(f"these variables are lost: {', '.join(lost[:_MOST_NAMED])}{more}")
-    if restored.lacked_memory:
-        facts.append("the largest did not fit in the memory limit")
-    if restored.used_modules:
-        facts.append("what cells set inside modules (seeds, logging, os.environ) is gone")
-    if restored.had_temp_files and temp_is_gone:
-        facts.append("the files in $TMPDIR are gone")
-    return facts

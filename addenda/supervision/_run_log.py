@@ -15,8 +15,8 @@ from addenda.context._goal import Goal, GoalStatus, moved
 from addenda.context._messages import Usage, stated_sum
 from addenda.context._window import Situation
 from addenda.errors import JournalError
-from addenda.journal._folder import check_id
 from addenda.journal._lines import EventFile, LineFormat
+from addenda.journal._sessions import check_id
 from addenda.supervision._protocol import Activity, Marker, StepResult, find_marker, without_markers
 
 # What happens in a supervised run. The names and fields here are its stored format.

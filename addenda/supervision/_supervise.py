@@ -13,8 +13,7 @@ from addenda._util.secrets import REDACTED, Secrets
 from addenda.context._goal import Goal
 from addenda.context._window import Policy, default_policy
 from addenda.errors import ConfigError
-from addenda.journal._folder import new_session_id
-from addenda.journal._lines import EventFile
+from addenda.journal._sessions import new_session_id
 from addenda.supervision._protocol import AgentFactory, AgentSettings, create_agent
 from addenda.supervision._run_log import (
     RUN,
@@ -65,7 +64,7 @@ async def supervise(
     async with contextlib.AsyncExitStack() as parts:
         file = state = None
         if resume is not None:
-            parts.callback((file := EventFile(existing_run(resume, home), RUN)).close)
+            parts.callback((file := RUN.lock(existing_run(resume, home))).close)
             before = _resumable(state := load_state(file), agent, goal, folder)
         elif agent is None or goal is None:
             raise ConfigError("give an agent and a goal, or a run to resume")
@@ -88,7 +87,7 @@ async def supervise(
         if close := getattr(supervised, "close", None):
             parts.push_async_callback(close)
         if not file:
-            parts.callback((file := EventFile(run_path(opened.id, home), RUN)).close)
+            parts.callback((file := RUN.lock(run_path(opened.id, home))).close)
         state = state or RunState(opened, opened.goal)
         log = RunLog(file, state, Secrets.around(opened.options), on_event)
         log.record(opened)

@@ -38,6 +38,11 @@ class Shape:
     def _make_checkers(self) -> dict[str, Checker]:
         return {name: Checker(p.annotation) for name, p in self.signature.parameters.items()}
 
+    @functools.cached_property
+    def written(self) -> str:
+        """The signature as a model reads it."""
+        return render_signature(self.signature)
+
     def bind(
         self, args: Sequence[Any], kwargs: Mapping[str, Any], ceilings: Mapping[str, int]
     ) -> inspect.BoundArguments:
@@ -191,7 +196,7 @@ class Op:
     @property
     def signatures(self) -> list[str]:
         """One for each overload, such as "add(a: int) -> int"."""
-        return [self.python_name + render_signature(shape.signature) for shape in self._shapes]
+        return [self.python_name + shape.written for shape in self._shapes]
 
     @property
     def summary(self) -> str:

@@ -178,7 +178,7 @@ def _ops_in(source: Any) -> Iterator[Op]:
         or hasattr(source, "__wrapped__")
     ):
         yield Op.of(source)
-    elif marked := [name for name in dir(source) if _is_marked(source, name)]:
+    elif marked := _marked_names(source):
         if inspect.isclass(source):
             raise ConfigError(f"pass an instance of {source.__name__} as a tool, not the class")
         yield from (Op.of(getattr(source, name)) for name in marked)
@@ -189,11 +189,17 @@ def _ops_in(source: Any) -> Iterator[Op]:
         raise ConfigError(f"{source!r:.80} is not a function with a name, and has no @tool in it")
 
 
-def _is_marked(owner: object, name: str) -> bool:
-    """Looked up statically, so that no property runs."""
-    found = (inspect.getattr_static(o, name, None) for o in (owner, *type(owner).__mro__))
-    members = (m.__func__ if isinstance(m, staticmethod | classmethod) else m for m in found)
-    return any(inspect.getattr_static(member, MARK, None) is not None for member in members)
+def _marked_names(owner: object) -> list[str]:
+    """The names of an object's members that `tool` has marked. No property is run to find them."""
+    classes = inspect.getmro(owner if inspect.isclass(owner) else type(owner))
+    holders = [owner, *(kind for kind in classes if kind.__module__ != "builtins")]
+    members = (item for holder in holders for item in getattr(holder, "__dict__", {}).items())
+    return sorted({name for name, member in members if _is_marked(member)})
+
+
+def _is_marked(member: object) -> bool:
+    function = member.__func__ if isinstance(member, staticmethod | classmethod) else member
+    return inspect.getattr_static(function, MARK, None) is not None
 
 
 # How the tools are told to the model: within a fixed budget, however many there are.

@@ -1,4 +1,4 @@
-"""Making a workspace again as it was at a step."""
+"""Copies of a workspace as it was at a step, for a fork or a replay."""
 
 import os
 import shutil
@@ -11,8 +11,9 @@ from addenda._util.log import ignoring
 from addenda.context._files import FileChange, Tree
 from addenda.errors import ConfigError, JournalError
 from addenda.events import CellStarted, FilesFound
-from addenda.journal._folder import SessionFolder
-from addenda.lab._sessions._history import History, first_folder
+from addenda.journal._lines import Record
+from addenda.journal._snapshots import Snapshot
+from addenda.journal._store import Store
 from addenda.workspace._restoring import apply_in_own_folder, from_nothing
 from addenda.workspace._trees import Contents, tree_of
 
@@ -21,9 +22,11 @@ _CLOCK_SLACK = 0.02  # a file's times come from a coarser clock than the journal
 _NOT_COPIED = (".venv", "node_modules", "__pycache__")
 
 
-def copy_of_step(history: History, records: int, target: Path) -> None:
-    """Fill a new or empty folder with what was kept of the workspace, after so many records."""
-    if (tree := tree_after(history, records)) is None:
+def copy_of_step(snapshot: Snapshot, target: Path) -> None:
+    """Fill a new or empty folder with what was kept of the workspace at the snapshot's place."""
+    if (
+        tree := _tree_at(snapshot.session.store, snapshot.read_records(), len(snapshot.records))
+    ) is None:
         raise JournalError("the session has no record of its files at that step")
     try:
         target.mkdir(parents=True, exist_ok=True)
@@ -31,20 +34,24 @@ def copy_of_step(history: History, records: int, target: Path) -> None:
             raise ConfigError(f"{target} is not empty; name a new folder for the files")
     except OSError as error:
         raise ConfigError(f"cannot make the folder {target}: {error.strerror}") from None
-    change(history, target.resolve(), from_nothing(tree))
+    change(snapshot.session.store, target.resolve(), from_nothing(tree))
 
 
-def tree_after(history: History, records: int) -> Tree | None:
-    """The workspace is first recorded during the first request, which changes nothing in it."""
-    events = history.events
+def _tree_at(store: Store, every: Sequence[Record], records: int) -> Tree | None:
+    """The workspace after so many records, or None if it was not recorded then.
+
+    It is first recorded during the first request, which changes nothing in it.
+    """
+    events = [record.event for record in every]
     first = next((n for n, event in enumerate(events) if isinstance(event, FilesFound)), 0)
     if any(isinstance(event, CellStarted) for event in events[records:first]):
         return None
-    return tree_of(events[: max(records, first + 1)], SessionFolder(history.path).blob_store())
+    return tree_of(events[: max(records, first + 1)], store)
 
 
-def change(history: History, folder: Path, changes: Sequence[FileChange]) -> None:
-    contents = Contents(SessionFolder(history.path).blob_store())
+def change(store: Store, folder: Path, changes: Sequence[FileChange]) -> None:
+    """Make recorded changes in a scratch folder. Raises `JournalError` if a file is lost."""
+    contents = Contents(store)
     kept = [c for c in changes if not (c.after and c.after.left_out)]
     wanted = {c.path for c in kept if c.after}
     for path, why in apply_in_own_folder(folder, kept, contents.of).items():
@@ -52,15 +59,16 @@ def change(history: History, folder: Path, changes: Sequence[FileChange]) -> Non
             raise JournalError(f"the workspace cannot be had as it was: {path}: {why}")
 
 
-def rebuild(history: History, original: Path, started: float, scratch: Path) -> None:
-    """As the session found it: from its record, and the files that have not changed since.
+def rebuild(snapshot: Snapshot, original: Path, started: float, scratch: Path) -> None:
+    """Make the workspace as the session found it, from its record and its unchanged files.
 
     Release 0.1 kept a tar file in place of the record.
     """
-    tree, snapshot = tree_after(history, 0), first_folder(history).workspace_copy
+    store, records = snapshot.session.store, snapshot.read_records()
+    tree, archive = _tree_at(store, records, 0), snapshot.session.chain()[0].first_workspace()
     entries = list(_entries(original))
     changed = {path for path, status in entries if status.st_ctime > started - _CLOCK_SLACK}
-    if tree is None and not snapshot.exists() and (changed or not entries):
+    if tree is None and not archive and (changed or not entries):
         why = f"{max(changed)} has changed since" if entries else f"{original} is gone"
         raise JournalError(
             f"the workspace cannot be had as the session found it: {why}, and the session kept no "
@@ -68,17 +76,20 @@ def rebuild(history: History, original: Path, started: float, scratch: Path) -> 
         )
     copy(original, scratch, changed)
     if tree is not None:
-        change(history, scratch, from_nothing(tree))
-    elif snapshot.exists():
+        change(store, scratch, from_nothing(tree))
+    elif archive:
         try:
-            with tarfile.open(snapshot) as tar:
+            with archive, tarfile.open(fileobj=archive) as tar:
                 for member in tar:
                     _unpack(tar, member, scratch)
         except (OSError, KeyError, RuntimeError, tarfile.TarError) as error:
-            raise JournalError(f"{snapshot} cannot be unpacked: {error}") from None
+            raise JournalError(
+                f"the session's copy of the workspace cannot be unpacked: {error}"
+            ) from None
 
 
 def copy(source: Path, scratch: Path, leave_out: set[Path]) -> None:
+    """Copy a folder as it is now, without its installed packages."""
     wanted = [(path, status) for path, status in _entries(source) if path not in leave_out]
     if sum(status.st_size for _, status in wanted) > MAX_COPIED_BYTES:
         raise ConfigError(f"{source} is larger than 1 GB; give a smaller copy with --workspace")
@@ -102,7 +113,7 @@ def _entries(root: Path) -> Iterator[tuple[Path, os.stat_result]]:
 
 
 def _unpack(tar: tarfile.TarFile, member: tarfile.TarInfo, scratch: Path) -> None:
-    """Never outside `scratch`. tarfile's own filters are missing from Debian 12's Python."""
+    """Unpack one member, never outside `scratch`. Debian 12's tarfile has no filters for that."""
     target = scratch / member.name
     if ".." in target.parts or not target.parent.resolve().is_relative_to(scratch):
         return

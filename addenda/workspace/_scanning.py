@@ -176,7 +176,8 @@ class Scanner:
         else:
             for path in sorted(paths):
                 self._visit_hinted(path)
-        self._seen.update(self._keep(self._read()))
+        if self._unread:
+            self._seen.update(self._keep(self._read()))
         changes = [FileChange(p, self.tree.get(p), self._seen[p]) for p in sorted(self._seen)]
         for change in changes:
             self._set(change.path, change.after)

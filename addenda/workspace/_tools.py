@@ -2,16 +2,13 @@
 
 import contextlib
 import importlib.util
-import os
 import re
-import shutil
 import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from addenda._util.aio import in_thread, stoppable
-from addenda._util.files import PathLike
 from addenda.context._data._plain import Data
 from addenda.sandbox._access._access import Access
 from addenda.sandbox._host._backends import Backend
@@ -34,12 +31,6 @@ class FileTools:
 
     def __init__(self, backend: Callable[[], Backend], site: Callable[[], Site]) -> None:
         self._backend, self._site = backend, site
-        access = backend().access
-        found = shutil.which("rg")
-        self._ripgrep = (
-            os.path.realpath(found) if found and not access.is_untrusted(Path(found)) else None
-        )
-        self._also_read: list[PathLike] = [*_chardet_files(), *filter(None, [self._ripgrep])]
         self._helper: tuple[Access, Helper] | None = None
 
     @tool
@@ -101,7 +92,7 @@ class FileTools:
         backend = self._backend()
         if not self._helper or self._helper[0] != backend.access:
             self.close()
-            self._helper = backend.access, backend.make_helper(self._site, self._also_read)
+            self._helper = backend.access, backend.make_helper(self._site, _chardet_files())
         return self._helper[1]
 
     async def _call(self, function: str, *arguments: object) -> Data:
@@ -111,7 +102,7 @@ class FileTools:
 
         def work(stop: threading.Event) -> Any:
             write = (*map(str, access.write), self._site().temp)
-            scope = Scope(root, tuple(map(str, access.read)), write, self._ripgrep, folder)
+            scope = Scope(root, tuple(map(str, access.read)), write, folder)
             return helper.call(f"{_CONFINED}.{function}", (scope, *arguments), stop)
 
         result: Data = await stoppable(work)

@@ -13,8 +13,8 @@ from addenda._util.text import decode_text, is_binary
 from addenda.context._events import Stored
 from addenda.context._files import FileChange, FileState, Tree, change_tree, worth_showing
 from addenda.errors import JournalError
-from addenda.journal._blobs import BlobStore
 from addenda.journal._lines import structured, unstructured
+from addenda.journal._store import Store
 
 # A workspace's files in the blob store.
 #
@@ -58,7 +58,7 @@ def _hash(data: bytes) -> str:
 class Contents:
     """Reads files' bytes back. Ask in the order of their blobs, since it remembers one pack."""
 
-    def __init__(self, store: BlobStore) -> None:
+    def __init__(self, store: Store) -> None:
         self._store = store
         self._pack: tuple[str, bytes | None] = "", b""
 
@@ -78,7 +78,7 @@ def listing_of(tree: Tree) -> bytes:
     return zlib.compress(json.dumps({"format": _LISTING_FORMAT, "files": files}).encode(), 1)
 
 
-def tree_of(events: Sequence[Stored], store: BlobStore) -> Tree | None:
+def tree_of(events: Sequence[Stored], store: Store) -> Tree | None:
     """The workspace after these events. None if it was not recorded, or the record is gone."""
     recorded = since_found(events)
     match recorded:

@@ -14,7 +14,7 @@ from addenda._util.files import read_beneath
 from addenda._util.log import ignoring
 from addenda.context._data._plain import Data
 from addenda.context._files import FileChange
-from addenda.renderers._for_people import render_bytes
+from addenda.renderers._values import render_bytes
 from addenda.sandbox._host._backends import Backend
 from addenda.sandbox._repl import Repl
 from addenda.tools._op import Op

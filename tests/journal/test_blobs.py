@@ -10,22 +10,23 @@ import time
 import pytest
 
 from addenda.errors import ConfigError
-from addenda.journal._blobs import BlobStore, blob_name
+from addenda.journal._sessions import open_store
+from addenda.journal._store import blob_name
 
 KB = 1024
 # Each prints a line for each blob that it has stored, or for each pass that it has made.
 WRITER = """
 import itertools, os, pathlib, sys
-from addenda.journal._blobs import BlobStore
+from addenda.journal._sessions import open_store
 home = pathlib.Path(sys.argv[1])
 for _ in itertools.count():
-    print(BlobStore(home).put(os.urandom(50_000), home / "sessions" / "a"), flush=True)
+    print(open_store(home).put("a", os.urandom(50_000)), flush=True)
 """
 COLLECTOR = """
 import pathlib, sys
-from addenda.journal._blobs import BlobStore
+from addenda.journal._sessions import open_store
 while True:
-    BlobStore(pathlib.Path(sys.argv[1])).collect()
+    open_store(pathlib.Path(sys.argv[1])).collect()
     print(flush=True)
 """
 
@@ -43,9 +44,9 @@ def kept(home):
 
 
 def test_the_same_bytes_are_kept_once_for_as_long_as_a_session_lists_them(home, sessions):
-    store = BlobStore(home)
-    shared, own = store.put(b"shared", sessions[0]), store.put(b"own", sessions[0])
-    assert store.put(b"shared", sessions[1]) == shared
+    store = open_store(home)
+    shared, own = store.put("a", b"shared"), store.put("a", b"own")
+    assert store.put("b", b"shared") == shared
     assert kept(home) == {shared, own}
     (sessions[0] / "blobs.1").unlink()
     store.collect()
@@ -54,35 +55,35 @@ def test_the_same_bytes_are_kept_once_for_as_long_as_a_session_lists_them(home, 
 
 def test_past_the_limit_the_oldest_go(home, sessions, monkeypatch):
     monkeypatch.setenv("ADDENDA_STORE_MB", "1")
-    store, names = BlobStore(home), []
+    store, names = open_store(home), []
     for number in range(30):
-        names.append(store.put(bytes([number]) * 100 * KB, sessions[0]))
+        names.append(store.put("a", bytes([number]) * 100 * KB))
         os.utime(home / "blobs.1" / names[-1], (number, number))
         assert len(kept(home)) <= 10
     assert kept(home) == set(names[-len(kept(home)) :])
     assert len(kept(home)) >= 9
-    assert store.put(bytes(300 * KB), sessions[0]) is None
+    assert store.put("a", bytes(300 * KB)) is None
 
 
 def test_a_limit_that_is_no_number_is_refused(home, monkeypatch):
     monkeypatch.setenv("ADDENDA_STORE_MB", "2 GB")
     with pytest.raises(ConfigError, match="ADDENDA_STORE_MB must be a whole number"):
-        BlobStore(home)
+        open_store(home)
 
 
 def test_a_damaged_blob_is_not_given_out_and_is_mended_by_the_next_put(home, sessions):
-    store = BlobStore(home)
-    name = store.put(b"whole", sessions[0])
+    store = open_store(home)
+    name = store.put("a", b"whole")
     (home / "blobs.1" / name).write_bytes(b"who")
     assert store.get(name) is None
-    store.put(b"whole", sessions[0])
+    store.put("a", b"whole")
     assert store.get(name) == b"whole"
 
 
 def test_a_name_from_a_journal_cannot_lead_out_of_the_store(home, sessions):
     (home / "other").write_bytes(b"other")
-    BlobStore(home).put(b"x", sessions[0])
-    assert BlobStore(home).get("../other") is None
+    open_store(home).put("a", b"x")
+    assert open_store(home).get("../other") is None
 
 
 def test_no_blob_is_lost_beside_a_collector_when_both_are_killed(home, sessions):
@@ -100,7 +101,7 @@ def test_no_blob_is_lost_beside_a_collector_when_both_are_killed(home, sessions)
         stored += [line for line in writer.communicate()[0].split() if len(line) == 64]
         collector.communicate()
     (home / "blobs.1" / "draft-of-a-killed-writer").touch()
-    store = BlobStore(home)
+    store = open_store(home)
     store.collect()
     assert set(stored) <= kept(home)
     assert all(blob_name(store.get(name)) == name for name in kept(home))

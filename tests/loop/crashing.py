@@ -13,7 +13,7 @@ from pathlib import Path
 
 from addenda import Agent, Defer, events, lab, tool
 from addenda.errors import AddendaError
-from addenda.journal._folder import SessionFolder
+from addenda.journal._sessions import open_store
 from addenda.journal._snapshots import standing
 from addenda.models import ScriptedModel
 from addenda.renderers._instructions import CHILDS_TASK
@@ -97,9 +97,9 @@ def survive(workspace, kills, preamble="", disk=None):
     with Agent(ScriptedModel([DONE] * 4), session_id="s", workspace=workspace) as agent:
         agent.run("stop")
 
-    for folder in SessionFolder.all(children=True):
-        if folder.journal_path.stat().st_size:  # or a child was stopped before its first record
-            assert lab.verify(lab.load(folder.id)).problem is None
+    for session_id in (store := open_store()).sessions():
+        if store.last_line(session_id):  # or a child was stopped before its first record
+            assert lab.verify(lab.load(session_id)).problem is None
     history = lab.load("s")
     finished = _tokens_of_finished_cells(history.records)
     assert len(ran) == len(set(ran)), "a cell ran twice"

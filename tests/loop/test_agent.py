@@ -182,6 +182,13 @@ def test_a_request_that_does_not_extend_the_last_is_never_sent(scripted):
     assert len(model.prompts) == 2
 
 
+@pytest.mark.parametrize("history", [[], [{"role": "user", "content": "Hello."}]])
+def test_an_agent_that_was_closed_unused_can_still_be_read(scripted, history):
+    agent, _ = scripted(history=history)
+    agent.close()
+    assert (agent.messages, agent.pending, agent.goal, agent.session) == (history, (), None, {})
+
+
 def test_a_script_that_runs_out_is_an_error(scripted):
     with pytest.raises(ModelError, match="run out after 1 replies"):
         scripted("1")[0].run("go")

@@ -60,6 +60,39 @@ def test_a_broken_extension_is_undone_and_becomes_a_warning(scripted):
     assert "OSError: no disk" in agent.session["warnings"][0]
 
 
+def tell_the_model_much(agent):
+    agent.set_goal("tidy up")
+    agent.update_goal("paused")
+    agent.set_note("app", "a note")
+    agent.append("a message")
+    agent.set_effort("high")
+    assert agent.goal.status == "paused"
+
+
+@pytest.mark.parametrize("within_another", [False, True])
+def test_a_broken_extension_tells_the_model_nothing(scripted, within_another):
+    def broken(agent):
+        agent.extend(tell_the_model_much) if within_another else tell_the_model_much(agent)
+        raise OSError("no disk")
+
+    def sound(agent):
+        agent.set_note("sound", "stays")
+        agent.extend(broken)
+
+    agent, model = scripted(DONE, extensions=[sound])
+    assert (agent.run("go").answer, agent.goal, agent.route.effort) == ("done", None, None)
+    assert agent.session["notes"] == {"sound": "stays"}
+    assert [body(message) for message in model.prompts[0].messages] == ["go"]
+
+
+def test_a_sound_extension_tells_the_model_all(scripted):
+    agent, model = scripted(DONE, extensions=[tell_the_model_much])
+    agent.run("go")
+    assert (agent.goal.status, agent.route.effort) == ("paused", "high")
+    assert agent.session["notes"] == {"app": "a note"}
+    assert [body(message) for message in model.prompts[0].messages] == ["a message", "go"]
+
+
 def test_a_message_appended_while_the_model_answers_keeps_the_turn_going(scripted):
     agent, model = scripted(lambda _: agent.append("in euros") or {"text": "$5"}, {"text": "€4"})
     assert agent.run("price?").answer == "€4"

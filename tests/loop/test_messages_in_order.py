@@ -6,7 +6,7 @@ import pytest
 
 from addenda.errors import ModelError
 from addenda.events import MessageQueued
-from addenda.journal._folder import SessionFolder
+from addenda.journal._sessions import StoredSession
 from addenda.loop import Decision
 from tests.support import DONE, body, in_process
 
@@ -39,7 +39,7 @@ def test_a_letter_that_came_too_late_for_the_old_session_is_read_after_a_resume(
     agent, _ = scripted("1", {"text": "a gist"}, DONE, session_id="old", policy=hand_off_once_at(2))
     agent.run("go")
     agent.close()
-    SessionFolder.named("old").post(MessageQueued("use tabs"))
+    StoredSession.named("old").post(MessageQueued("use tabs"))
     (letter,) = home.glob("sessions/*/inbox/*")
     (home / "sessions/old/inbox").mkdir(exist_ok=True)
     letter.rename(home / "sessions/old/inbox" / letter.name)
@@ -68,7 +68,7 @@ def test_a_steer_in_a_turns_last_step_comes_before_the_next_message(
 ):
     def last_step(prompt):
         if through_inbox:
-            SessionFolder.named(agent.session_id).post(MessageQueued("use tabs"))
+            StoredSession.named(agent.session_id).post(MessageQueued("use tabs"))
         else:
             agent.append("use tabs")
         return reply(prompt)

@@ -1,7 +1,7 @@
 """Dead deltas are dropped when that pays, and `keep_warm` renews a cache while cells run."""
 
+import asyncio
 import random
-import time
 
 import pytest
 from attrs import evolve
@@ -65,9 +65,7 @@ def test_it_waits_for_the_turns_end_where_signed_reasoning_would_be_lost(on_mess
 
 
 @pytest.mark.parametrize(("dialect", "made"), [(2, 1), (1, 0)])
-def test_a_resume_after_the_cache_has_expired_is_a_free_moment(
-    on_messages, monkeypatch, dialect, made
-):
+def test_a_resume_after_the_cache_has_expired_is_a_free_moment(on_messages, clock, dialect, made):
     state = prices(0)
     options = {"context": state, "session_id": "s", "dialect": dialect}
     agent, server = on_messages([Say("one"), Say("two"), Say("three")], **options)
@@ -75,7 +73,7 @@ def test_a_resume_after_the_cache_has_expired_is_a_free_moment(
     state |= prices(1)
     agent.run("two")
     agent.close()
-    monkeypatch.setattr(time, "time", lambda now=time.time: now() + 600)
+    clock.advance(600)
     agent, _ = on_messages([], server, **options | {"dialect": 2})
     agent.run("three")
     assert ["the cache had expired" in event.reason for event in rebases(agent)] == [True] * made
@@ -141,31 +139,33 @@ class ShortLived(ScriptedModel):
             yield evolve(part, usage=Usage(2000, 0, 2000, 9, 1.0)) if type(part) is Reply else part
 
 
-def run_until_renewed(make_agent, model, times, **options):
-    """A turn whose cell waits for so many renewals, and then for as long as one more would take."""
+@pytest.fixture
+def run_a_long_cell(make_agent, clock):
+    """Takes a turn whose cell lasts for longer than any number of renewals that could follow."""
+    clock.skip_waits()
 
-    def wait():
-        eventually(lambda: model.renewals >= times)
-        time.sleep(1.2)
+    async def wait():
+        for _ in range(1000):
+            await asyncio.sleep(0)
 
-    return make_agent(model, tools=[wait], **options).run("go")
+    return lambda model, **options: make_agent(model, tools=[wait], **options).run("go")
 
 
 @pytest.mark.parametrize(
     ("options", "renewals", "cost"),
     [({}, 0, 2.0), ({"keep_warm": True, "max_cost": 1.2}, 1, 1.25)],
 )
-def test_a_renewal_is_counted_and_keeps_to_the_cost_limit(make_agent, options, renewals, cost):
+def test_a_renewal_is_counted_and_keeps_to_the_cost_limit(run_a_long_cell, options, renewals, cost):
     model = ShortLived([{"code": "wait()"}, DONE])
-    turn = run_until_renewed(make_agent, model, renewals, **options)
+    turn = run_a_long_cell(model, **options)
     assert (model.renewals, turn.usage.cost) == (renewals, cost)
 
 
-def test_renewals_end_once_a_write_would_have_been_cheaper(make_agent, monkeypatch):
+def test_renewals_end_once_a_write_would_have_been_cheaper(run_a_long_cell, monkeypatch):
     rules = evolve(CACHES["anthropic"], ttl=1, read=0.5)
     monkeypatch.setattr("addenda.loop._requests.rules_for", lambda *_: rules)
     model = ShortLived([{"code": "wait()"}, DONE])
-    assert run_until_renewed(make_agent, model, 1, keep_warm=True).answer == "done"
+    assert run_a_long_cell(model, keep_warm=True).answer == "done"
     assert model.renewals == 1
 
 

@@ -133,7 +133,7 @@ def test_a_host_killed_in_a_cell_keeps_variables_and_never_runs_it_again(
 
 @pytest.mark.slow
 def test_kills_at_random_moments(workspace):
-    assert survive(workspace, kills=6)["steps finished and kept"] >= 3
+    assert survive(workspace, kills=6)["steps finished and kept"] >= 5
 
 
 def test_cancelling_arun_leaves_a_session_that_resumes(scripted, once):

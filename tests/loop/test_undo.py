@@ -4,7 +4,6 @@ import os
 import shutil
 import subprocess
 import sys
-import time
 
 import pytest
 
@@ -331,10 +330,10 @@ def test_what_may_be_the_only_copy_of_a_file_is_not_deleted(scripted, workspace)
     assert (workspace / "table").stat().st_size == 33 << 20
 
 
-def test_an_edit_made_while_a_question_was_open_is_not_overwritten(scripted, workspace):
+def test_an_edit_made_while_a_question_was_open_is_not_overwritten(scripted, workspace, clock):
     def slowly(_):
         fill(workspace, {"mine": "typed meanwhile"})
-        time.sleep(0.6)
+        clock.advance(60)
         return True
 
     agent, _ = scripted("write('before', ''); shell('touch after')", DONE, approve=slowly)

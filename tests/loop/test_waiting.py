@@ -94,6 +94,7 @@ def test_a_call_is_not_spent_on_a_wrong_id_workspace_or_fork(bank, scripted, tmp
     assert bank.paid == [("ada", 1)]
 
 
+@pytest.mark.slow
 def test_both_halves_on_the_command_line(workspace, tmp_path):
     def model(*replies):
         (path := tmp_path / "script.json").write_text(json.dumps(replies))

@@ -19,6 +19,7 @@ def images_sent(request):
     return [decoded(base64.b64decode(text)).getpixel((0, 0))[0] for text in found]
 
 
+@pytest.mark.slow
 def test_thirty_steps_with_25_images_a_fold_and_a_resume(strict, agent_at):
     def steps(numbers):
         return [*(Say(cells=(showing(n),), thinking="hm") for n in numbers), Say("done")]

@@ -1,5 +1,6 @@
 """Counts, costs, the causes of cache misses, and limits."""
 
+import asyncio
 import time
 
 import pytest
@@ -106,7 +107,7 @@ def test_bad_prices(text):
 def clocked(closing, monkeypatch):
     """A server whose `now` is the host's clock too."""
     server, start = closing(Messages()), time.time()
-    monkeypatch.setattr(time, "time", lambda: start + server.now)
+    monkeypatch.setattr("addenda._util.clock.now", lambda: start + server.now)
     return server
 
 
@@ -173,16 +174,26 @@ def test_max_cost_cannot_be_kept_without_prices(server, agent_at):
 
 
 @pytest.mark.parametrize(
-    "slow",
-    [Say(cells=("while True: pass", "2")), Response([30]), failure(429, {}, retry_after="100")],
+    ("slow", "begins_with"),
+    [
+        (Say(cells=("while True: pass", "2")), events.CellStarted),
+        (Response([30]), events.RequestSent),
+        (failure(429, {}, retry_after="100"), events.RequestRetried),
+    ],
     ids=["cell", "stream", "wait"],
 )
-def test_max_time_stops_whatever_is_under_way(closing, agent_at, slow):
-    server = closing(Messages())
-    server.responses = [OK, slow, OK]
-    agent = agent_at(server)
-    agent.run("warm up")
-    agent._parts.options["max_time"] = 0.3  # only this turn is raced
-    assert agent.run("go").stop_reason == "max_time"
-    agent._parts.options["max_time"], server.responses = None, [OK]
+def test_max_time_stops_whatever_is_under_way(closing, agent_at, clock, slow, begins_with):
+    server, seen = closing(Messages()), set()
+    server.responses = [slow]
+    agent = agent_at(server, max_time=25)
+
+    async def run_out_of_time():
+        turn = asyncio.create_task(agent.arun("go", on_event=lambda event: seen.add(type(event))))
+        while begins_with not in seen or not server.requests:
+            await asyncio.sleep(0.01)
+        clock.advance(25)
+        return await turn
+
+    assert asyncio.run(run_out_of_time()).stop_reason == "max_time"
+    server.responses = [OK]
     assert agent.run("go on").answer == "ok"

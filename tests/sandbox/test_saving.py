@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 
 from addenda._util.options import read_options
-from addenda.journal._folder import SessionFolder
+from addenda.journal._sessions import StoredSession
 from addenda.sandbox._options import SandboxKeywords, make_backend, make_repl
 from tests.sandbox.test_fuzz import ROUNDS, damaged
 from tests.support import DONE, results
@@ -41,20 +41,24 @@ class Session:
 
     def __init__(self, workspace, folder, **options):
         options = read_options(SandboxKeywords, options, "Sandbox")
-        self.repl = make_repl(make_backend(workspace, options), options, folder.saved_variables())
-        self.restored, self.steps = self.repl.restore_variables(), 0
+        self.repl = make_repl(
+            make_backend(workspace, options),
+            options,
+            store=StoredSession.named(folder.id).saved_variables(),
+        )
+        self.restored, self.steps = self.repl.variables.restore(), 0
 
     def __call__(self, code):
         self.steps += 1
         cell = self.repl.run(code, f"t1/i{self.steps}")
-        self.repl.checkpoint()
+        self.repl.variables.checkpoint()
         self.repl.digest()  # which waits for the save
         return cell
 
 
 @pytest.fixture
 def folder(home):
-    (folder := SessionFolder.named("a")).path.mkdir(parents=True)
+    (folder := StoredSession.named("a")).lock().close()
     return folder
 
 
@@ -183,6 +187,7 @@ def test_a_variable_past_the_stores_room_is_told_and_writes_nothing(resume, home
     assert resume()("small").value == [1]
 
 
+@pytest.mark.slow
 def test_arrays_that_fill_most_of_the_memory_are_saved_and_loaded(resume):
     resume(memory_mb=200)("import numpy; big = numpy.arange(16_000_000.0)")
     assert resume(memory_mb=200)("big[-1] += 1; float(big[-1])").value == 16_000_000
@@ -242,7 +247,7 @@ def test_past_the_limit_history_goes_before_any_sessions_newest_save(
     monkeypatch.setenv("ADDENDA_STORE_MB", "24")
     (run := resume())(f"import random; mine = {BIG.format(0)}")
     run.repl.close()
-    (other := SessionFolder.named("b")).path.mkdir()
+    (other := StoredSession.named("b")).lock().close()
     with contextlib.closing((run := Session(workspace, other)).repl):
         for seed in range(1, 8):
             run(f"import random; data = {BIG.format(seed)}")
@@ -280,21 +285,25 @@ def test_a_resume_has_the_folder_back_and_tells_what_else_is_gone(scripted, work
 
 
 def test_the_model_is_told_when_another_python_saved_them(resume, folder):
-    (folder.path / "variables.0").write_bytes(HEADER.pack(b"addenda variables 1 3.98", 1, 0, 0))
+    (folder.journal_path.parent / "variables.0").write_bytes(
+        HEADER.pack(b"addenda variables 1 3.98", 1, 0, 0)
+    )
     run = resume()
     assert run.restored.python == "3.98"
     run("x = 1")
     run.repl.close()
-    line = json.loads((path := folder.path / "variables.2.jsonl").read_text().splitlines()[-1])
+    line = json.loads(
+        (path := folder.journal_path.parent / "variables.2.jsonl").read_text().splitlines()[-1]
+    )
     path.write_text(json.dumps(line | {"python": "3.99"}))
-    (told,) = (run := resume()).repl.not_restored(run.restored, [])
+    (told,) = (run := resume()).repl.variables.not_restored(run.restored, [])
     assert "saved by Python 3.99, and this is 3." in told
 
 
 def test_saving_goes_on_after_any_damage(resume, folder):
     (run := resume())(DESCRIPTORS)
     run.repl.close()
-    path, rng = folder.path / "variables.2.jsonl", random.Random(0)
+    path, rng = folder.journal_path.parent / "variables.2.jsonl", random.Random(0)
     whole = path.read_bytes().splitlines()[-1]
     for _ in range(ROUNDS // 10):
         path.write_bytes(damaged(whole, rng))
@@ -345,6 +354,7 @@ def test_a_database_that_would_come_back_different_is_said_not_to_be_saved(resum
     assert "usable, but not saved for a restart: db (Connection)" in cell.notices
 
 
+@pytest.mark.slow
 def test_a_long_text_is_saved_without_a_copy_and_costs_no_other_variable(resume):
     run = resume(memory_mb=200)
     run("x = 41; text = 'é' * 120_000_000")
@@ -353,7 +363,7 @@ def test_a_long_text_is_saved_without_a_copy_and_costs_no_other_variable(resume)
     assert resume(memory_mb=1000)("text == 'é' * 120_000_000").value is True
     run = resume(memory_mb=200)
     assert run("x").value == 41
-    assert run.repl.not_restored(run.restored, []) == [
+    assert run.repl.variables.not_restored(run.restored, []) == [
         "these variables are lost: text",
         "the largest did not fit in the memory limit",
     ]

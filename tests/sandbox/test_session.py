@@ -113,3 +113,7 @@ def test_memory_is_never_too_deep_for_the_dict_that_holds_it(scripted):
 
 def test_a_cell_may_be_a_file_as_windows_saves_it(box):
     assert box.run("\ufeffx = '''a\r\nb'''\r\nx\r\n").value == "a\nb"
+
+
+def test_a_cell_that_uses_the_dict_may_have_an_int_too_long_to_print(box):
+    assert box.run(f"n = {hex(7**6000)}; len(session), n == 7**6000").value == [4, True]

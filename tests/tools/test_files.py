@@ -2,7 +2,6 @@ import asyncio
 import codecs
 import contextlib
 import os
-import shutil
 
 import pytest
 from hypothesis import given
@@ -127,7 +126,7 @@ def test_an_edit_leaves_all_other_bytes_alone(tmp_path, form, before, after, end
     stray = bytes(byte | 0x80 for byte in stray) if encoding in ("utf-8", "cp1252") else b""
     head, tail = mark + before.encode(encoding), after.encode(encoding) + stray
     (tmp_path / "f").write_bytes(head + f"OLD{end}TEXT".encode(encoding) + tail)
-    scope = Scope(str(tmp_path), (), (str(tmp_path),), None, str(tmp_path))
+    scope = Scope(str(tmp_path), (), (str(tmp_path),), str(tmp_path))
     try:
         _files.edit(scope, "f", "OLD\nTEXT", "1\n2\n\\3", False)
         middle = f"1{end}2{end}\\3"
@@ -144,12 +143,8 @@ def test_write_makes_folders_and_keeps_an_existing_files_form(call, workspace):
     assert (workspace / "f").read_bytes() == codecs.BOM_UTF8 + b"a\r\nb\r\n"
 
 
-@pytest.fixture(params=["ripgrep", "no ripgrep"])
-def tree(request, workspace, caller, monkeypatch):
-    if request.param == "no ripgrep":
-        monkeypatch.setenv("PATH", "")
-    elif not shutil.which("rg"):
-        pytest.skip("ripgrep is not installed")
+@pytest.fixture
+def tree(workspace, caller):
     files = {
         ".gitignore": "build/\n*.log\n",
         "src/.gitignore": "!keep.log\n",

@@ -3,10 +3,7 @@
 import os
 import random
 import re
-import shutil
 import subprocess
-
-import pytest
 
 from addenda.workspace._confined import _searching
 from addenda.workspace._confined._files import Scope
@@ -51,14 +48,13 @@ def test_the_walk_ignores_what_git_ignores(tmp_path):
     assert list(walk(str(tmp_path), str(tmp_path))) == expected
 
 
-@pytest.mark.parametrize("ripgrep", [None, shutil.which("rg")], ids=["alone", "with ripgrep"])
-def test_no_shortcut_loses_a_match(tmp_path, ripgrep):
+def test_no_shortcut_loses_a_match(tmp_path):
     text = "one Kelvin\nthe café\nlast ſtep"  # noqa: RUF001
     files = {name: text.encode(name, "replace") for name in ("utf-8", "cp1252", "utf-16", "ascii")}
     files |= {"cr": b"one\rthe cafe\rlast", "crlf": b"one\r\nlast step\r\n", "empty": b""}
     files |= {f"big{n}": b"." * ((1 << 16) - n) + b"last step\n" for n in (0, 4, 10)}
     plant(tmp_path, files)
-    scope = Scope(str(tmp_path), (str(tmp_path),), (), ripgrep, str(tmp_path))
+    scope = Scope(str(tmp_path), (str(tmp_path),), (), str(tmp_path))
     patterns = ["last step", "^the caf", "café$", "one$", "(?i)LAST STEP", "(?i)kelvin|zzz", "^la"]
     patterns += [r"\Alast", "last(?! s)", "(?x) the \\  caf", "lasts?", "(?-m:^)last", r"f\w$"]
     patterns += ["(nothing|the caf)", "last( step|)$", "(?i:LAST) |Kelvin", "(zzzz)?one|yyyy"]

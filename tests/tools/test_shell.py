@@ -107,8 +107,12 @@ def test_a_new_git_hook_is_reported(scripted, workspace):
     assert warned.text.startswith(".git/hooks/pre-commit changed")
 
 
-def test_a_command_late_in_a_cell_still_keeps_its_output(scripted):
-    code = "import time; time.sleep(0.5); shell('echo partial; sleep 20')['stdout']"
-    agent, model = scripted(code, DONE, timeout=2.5, yolo=True)
+def test_a_command_late_in_a_cell_still_keeps_its_output(scripted, clock):
+    def dawdle():
+        clock.advance(598)
+        clock.stop()
+
+    code = "dawdle(); ran = shell('echo partial; sleep 20'); ran['stdout'], ran['stopped']"
+    agent, model = scripted(code, DONE, timeout=600, yolo=True, tools=[dawdle])
     agent.run("go")
-    assert results(model) == ["partial"]
+    assert results(model) == ['("partial\\n", "timeout")']

@@ -28,7 +28,7 @@ from addenda.frontends._acp._session import (
 from addenda.frontends._acp._updates import one_line
 from addenda.frontends._config.settings import Settings
 from addenda.frontends._terminal.output import own_stdout
-from addenda.journal._folder import SessionFolder, new_session_id, summaries
+from addenda.journal._sessions import StoredSession, new_session_id, summaries
 
 # The protocol's methods. The SDK calls them by name, with more keywords than they use.
 
@@ -140,9 +140,9 @@ class Server:
         async with self._opening:
             with _as_replies():
                 workspace = workspace_at(cwd)
-                if not (folder := SessionFolder.named(session_id)).exists():
+                if not (stored := StoredSession.named(session_id)).exists():
                     raise RequestError(_NOT_FOUND, f"unknown session: {session_id}")
-                path = folder.latest().journal_path
+                path = stored.latest().journal_path
                 for other in [s for s in self._sessions.values() if s.journal_path == path]:
                     await self._close(other)  # the folder or the servers may have changed
                 session = await self._open(session_id, workspace, servers)

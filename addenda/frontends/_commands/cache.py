@@ -27,7 +27,7 @@ from addenda.frontends._config.agent import choose
 from addenda.frontends._config.settings import Settings
 from addenda.frontends._terminal.approval import confirm
 from addenda.frontends._terminal.output import inert, make_console, styled, write_out
-from addenda.journal._folder import SessionFolder
+from addenda.journal._sessions import StoredSession
 from addenda.lab import _audit, _cache, load
 from addenda.lab._cache import FORMAT, SECONDS_IN, Table, as_page
 from addenda.loop._options import model_settings
@@ -151,7 +151,7 @@ def _is_a_foreign_log(name: str) -> bool:
     path = Path(name)
     if not (os.sep in name or path.suffix) or not (path.is_file() or path.is_dir()):
         return False
-    with ignoring(OSError), SessionFolder.at(path).journal_path.open("rb") as file:
+    with ignoring(OSError), StoredSession.at(path).journal_path.open("rb") as file:
         return b"session_started" not in file.read(400)
     return True
 

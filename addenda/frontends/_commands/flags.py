@@ -10,7 +10,7 @@ from typer import Argument, Option
 from addenda._util.files import private
 from addenda._util.text import read_text
 from addenda.errors import AddendaError, ConfigError
-from addenda.journal._folder import SessionFolder, summaries
+from addenda.journal._sessions import StoredSession, summaries
 
 # The arguments and flags that several commands share.
 
@@ -40,13 +40,13 @@ def chosen_session(new: str | None, resume: str | None, go_on: bool, cwd: Path) 
     """The id that --session-id, --resume or --continue gives. None means a new, unnamed session."""
     if (new is not None) + (resume is not None) + go_on > 1:
         raise ConfigError("choose one of --session-id, --resume and --continue")
-    if new is not None and SessionFolder.named(new).exists():
+    if new is not None and StoredSession.named(new).exists():
         raise ConfigError(f"the session {new} already exists; --resume goes on with it")
     if go_on:
         here = (each.id for each in summaries() if each.workspace == str(cwd.resolve()))
         if not (resume := next(here, None)):
             raise AddendaError(f"no session was started in {cwd.resolve()}")
-    return new if resume is None else SessionFolder.existing(resume).id
+    return new if resume is None else StoredSession.existing(resume).id
 
 
 # Writing a report to a file, over nothing but an earlier report of its kind.

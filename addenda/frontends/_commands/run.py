@@ -27,7 +27,7 @@ from addenda.frontends._terminal.approval import defer_all
 from addenda.frontends._terminal.one_turn import conclude, request_line, watching
 from addenda.frontends._terminal.output import inert, write_out
 from addenda.frontends._terminal.piped import piped_text
-from addenda.journal._folder import SessionFolder
+from addenda.journal._sessions import StoredSession
 from addenda.loop import Reject
 from addenda.models import ScriptedModel
 from addenda.workspace._trees import since_found
@@ -107,8 +107,8 @@ def decide(
     quiet: Quiet = False,
 ) -> None:
     """Allow or refuse a call that waits, and let the turn go on. Give the run's own flags again."""
-    folder, transcript = SessionFolder.existing(session).latest(), Transcript()
-    for record in folder.records():
+    stored, transcript = StoredSession.existing(session).latest(), Transcript()
+    for record in stored.records():
         transcript.add(record.event)
     if request is None and not (allow or reject or reason):
         for call in transcript.pending.values():
@@ -119,7 +119,7 @@ def decide(
     deferred = transcript.pending.get(request)
     workspace = cwd or Path((deferred and deferred.workspace) or "")
     with (
-        make_agent(settings, workspace, session_id=folder.id, approve=defer_all) as agent,
+        make_agent(settings, workspace, session_id=stored.id, approve=defer_all) as agent,
         watching(agent, quiet=quiet) as show,
     ):
         turn = agent.decide(request, allow or Reject(reason), on_event=show)
@@ -141,10 +141,10 @@ def undo(
     """Put the prompt, the variables and the files back as they were before a turn or a step."""
     if redo and step:
         raise ConfigError("--redo takes no step")
-    folder = SessionFolder.existing(session).latest()
-    match since_found(record.event for record in folder.lineage()):
+    stored = StoredSession.existing(session).latest()
+    match since_found(record.event for record in stored.lineage()):
         # It is not taken from the journal, which may be a stranger's.
         case [FilesFound(root), *_] if root != str(cwd.resolve()):
             raise ConfigError(f"the session's files are in {root}; go there, or give it as --cwd")
-    with make_agent(settings, cwd, session_id=folder.id, model=ScriptedModel([])) as agent:
+    with make_agent(settings, cwd, session_id=stored.id, model=ScriptedModel([])) as agent:
         write_out(inert(str(agent.redo(force=force) if redo else agent.undo(step, force=force))))

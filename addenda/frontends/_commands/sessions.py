@@ -14,7 +14,7 @@ from addenda.context._events import make_note, not_blank
 from addenda.events import MessageQueued
 from addenda.frontends._commands.flags import AsJson
 from addenda.frontends._terminal.output import inert, make_console, tell_user, write_out
-from addenda.journal._folder import SessionFolder, summaries
+from addenda.journal._sessions import StoredSession, summaries
 
 SessionId = Annotated[str, Argument(metavar="ID", help="A session's id, or `last`.")]
 
@@ -27,9 +27,9 @@ def sessions(
 ) -> None:
     """List the stored sessions, newest first, or remove some."""
     if remove:
-        for folder in dict.fromkeys([SessionFolder.existing(name) for name in remove]):
-            folder.remove()
-            write_out(f"removed {folder.id}")
+        for stored in dict.fromkeys([StoredSession.existing(name) for name in remove]):
+            stored.remove()
+            write_out(f"removed {stored.id}")
     elif as_json:
         write_out(json.dumps([attrs.asdict(summary) for summary in summaries()], indent=1))
     else:
@@ -67,9 +67,9 @@ def export(
     file: Annotated[Path | None, Argument(help="By default, ID.addenda here.")] = None,
 ) -> None:
     """Write a session, with its images and variables, as one file. Prints the file's name."""
-    history = lab.load(SessionFolder.existing(session).id)
+    history = lab.load(StoredSession.existing(session).id)
     history.export(path := file or Path(f"{history.path.parent.name}.addenda"))
-    if isinstance(SessionFolder(history.path).saved_variables().newest(), list):
+    if isinstance(StoredSession.at(history.path).saved_variables().newest(), list):
         tell_user("its variables, from addenda 0.1, are left out; resume it once to keep them")
     write_out(str(path))
 
@@ -90,9 +90,9 @@ def note(
     text: Annotated[str, Argument(help="Blank removes the note.")],
 ) -> None:
     """Set an app's note. A session that is running takes it before its next step."""
-    SessionFolder.existing(session).post(make_note(app, text))
+    StoredSession.existing(session).post(make_note(app, text))
 
 
 def steer(session: SessionId, text: Annotated[str, Argument(help="The message.")]) -> None:
     """Send a session a message, which it takes before its next step."""
-    SessionFolder.existing(session).post(MessageQueued(not_blank(text, "message")))
+    StoredSession.existing(session).post(MessageQueued(not_blank(text, "message")))

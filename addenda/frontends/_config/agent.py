@@ -24,7 +24,7 @@ from addenda.frontends._config.project import (
 )
 from addenda.frontends._config.settings import SETTING_TYPES, Settings
 from addenda.frontends._terminal.approval import ask_at_terminal
-from addenda.journal._folder import SessionFolder
+from addenda.journal._sessions import StoredSession
 from addenda.loop import Agent
 from addenda.loop._options import Extension
 from addenda.sandbox._access._interpreter import project_python
@@ -109,9 +109,9 @@ def _overruled(earlier: dict[str, Any], later: dict[str, Any]) -> dict[str, Any]
 
 def _began_in_first_release(session_id: str | None, home: Home) -> bool:
     """Such a session ran in addenda's own Python, which its saved variables may need."""
-    if session_id is None or not (folder := SessionFolder.named(session_id, home)).exists():
+    if session_id is None or not (stored := StoredSession.named(session_id, home)).exists():
         return False
-    first = next((record.event for record in folder.records()), None)
+    first = next((record.event for record in stored.records()), None)
     return isinstance(first, SessionStarted) and first.format == 1
 
 

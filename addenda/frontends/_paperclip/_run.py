@@ -13,7 +13,7 @@ from addenda.frontends._paperclip import _stream, _task_api
 from addenda.frontends._paperclip._flags import Launch, allow_only, parse
 from addenda.frontends._paperclip._stream import EventStream, warn
 from addenda.frontends._terminal.output import own_stdout
-from addenda.journal._folder import SessionFolder
+from addenda.journal._sessions import StoredSession
 from addenda.loop import Agent, Turn
 
 
@@ -99,7 +99,7 @@ def _make_agent(launch: Launch) -> Agent:
 
 def _stored(session_id: str, home: Path | None) -> str:
     try:
-        return SessionFolder.existing(session_id, home).latest().id
+        return StoredSession.existing(session_id, home).latest().id
     except (ConfigError, JournalError):  # another agent's id may not even have the form of ours
         raise _StaleSession(session_id) from None
 

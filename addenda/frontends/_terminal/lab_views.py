@@ -17,7 +17,7 @@ from addenda.context._state import Extend, Replace
 from addenda.events import ChildEnded, ChildEvent, Event
 from addenda.frontends._terminal.output import as_diff, make_console, python, styled, write_out
 from addenda.frontends._terminal.progress import Progress
-from addenda.journal._lines import JOURNAL
+from addenda.journal._format import JOURNAL
 from addenda.lab import Difference, Edit, History, Replayed, Step
 from addenda.lab._sessions import child_of, own_events, request_place
 from addenda.renderers._dialects._edits import text_edits

@@ -13,7 +13,7 @@ from addenda.events import Event, RequestRetried, RequestSent, TextStreamed, Wai
 from addenda.frontends._terminal.output import inert, make_console, styled, write_out
 from addenda.frontends._terminal.progress import Progress
 from addenda.loop import Agent, Turn
-from addenda.renderers._for_people import render_bytes
+from addenda.renderers._values import render_bytes
 
 # The line that shows that a slow model is at work, and how far it has got.
 

@@ -15,11 +15,10 @@ from addenda.context._messages import Message, Place, Reply
 from addenda.context._state import Change, paths_of
 from addenda.context._window import estimate_tokens
 from addenda.errors import JournalError, StateError
-from addenda.journal._folder import SessionFolder
 from addenda.journal._lines import Record
 from addenda.journal._snapshots import Cursor, standing, starts
 from addenda.lab._sessions._blame import Causes
-from addenda.lab._sessions._history import History, child_of, own_events
+from addenda.lab._sessions._history import History, child_of, own_events, store_of
 from addenda.renderers._dialects._dialects import NEWEST_DIALECT
 from addenda.renderers._for_people import render_usage
 from addenda.renderers._literals import literal
@@ -272,7 +271,7 @@ class _Builder:
 
     def __init__(self, history: History) -> None:
         self._history = history
-        self._contents = Contents(SessionFolder(history.path).blob_store())
+        self._contents = Contents(store_of(history))
         self._stands = starts(standing(history.records))
         self.sessions: list[str] = []
         self.entries: list[Entry] = []

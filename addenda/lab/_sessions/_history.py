@@ -2,7 +2,6 @@
 
 import hashlib
 import html
-import itertools
 import os
 import time
 from collections.abc import Iterator, Sequence
@@ -20,26 +19,24 @@ from addenda.context._messages import Place, Prompt, Route
 from addenda.context._transcript import Transcript
 from addenda.errors import ConfigError, JournalError, StateError
 from addenda.events import (
-    CellStarted,
     FilesChanged,
     HandedOff,
-    MessageAdded,
     PromptFrozen,
     ReplyReceived,
     RequestSent,
     Routed,
     SessionStarted,
     TurnStarted,
-    Undone,
 )
 from addenda.journal._archive import read_archive, write_archive
-from addenda.journal._blobs import BlobStore
-from addenda.journal._folder import SessionFolder, new_session_id
-from addenda.journal._lines import JOURNAL, EventReader, Record, is_being_written
-from addenda.journal._payloads import with_blob_loaded
-from addenda.journal._snapshots import Cursor
+from addenda.journal._format import with_blob_loaded
+from addenda.journal._lines import Record
+from addenda.journal._sessions import StoredSession, new_session_id
+from addenda.journal._snapshots import Cursor, Snapshot, begins
+from addenda.journal._store import Store
 from addenda.models._registry import encode_request
 from addenda.renderers._dialects._dialects import state_of
+from addenda.workspace._copies import copy_of_step
 from addenda.workspace._trees import Contents, render_file_diffs
 
 # A stored session, and what it was at any step.
@@ -51,6 +48,12 @@ class History:
 
     path: Path
     records: tuple[Record, ...] = field(repr=lambda records: f"<{len(records):,} records>")
+    # Where it was read from, which is not always a folder.
+    _stored: StoredSession = field(kw_only=True, eq=False, repr=False)
+
+    @_stored.default
+    def _at_its_path(self) -> StoredSession:
+        return StoredSession.at(self.path)
 
     @property
     def events(self) -> list[Stored]:
@@ -59,17 +62,17 @@ class History:
 
     def follow(self) -> Iterator[Stored]:
         """The events after these, as they are written, for as long as the session is open."""
-        folder, known_lines = SessionFolder(self.path), self.records[-1].line
-        reader, last = EventReader(self.path, JOURNAL), None
+        stored, known_lines = self._stored, self.records[-1].line
+        reader, last = stored.reader(), None
         while True:
             # Asked first, so that nothing written before it closed is missed.
-            running = is_being_written(folder.journal_path)
+            running = stored.store.is_locked(stored.id)
             for last in reader.records():
                 if last.line > known_lines:
-                    yield with_blob_loaded(last.event, folder.blob_store())
+                    yield with_blob_loaded(last.event, stored.store)
             if last and isinstance(last.event, HandedOff):
-                folder, known_lines = folder.sibling(last.event.to), 0
-                reader, last = EventReader(folder.journal_path, JOURNAL), None
+                stored, known_lines = stored.sibling(last.event.to), 0
+                reader, last = stored.reader(), None
             elif not running:
                 return
             time.sleep(0.1)
@@ -121,7 +124,7 @@ class History:
 
     def file_diff(self, before: str = "start", after: str = "end") -> str:
         """Those changes, as a unified diff."""
-        contents = Contents(SessionFolder(self.path).blob_store())
+        contents = Contents(self._stored.store)
         return "\n".join(render_file_diffs(self.files(before, after), contents.of))
 
     def fork(
@@ -138,25 +141,16 @@ class History:
         """
         self._transcript(step)  # refuses a step that there is not
         place = None if step == "end" else Place(1) if step == "start" else Place.parse(step)
-
-        def is_before(record: Record) -> bool:
-            event = record.event
-            opens_turn = isinstance(event, TurnStarted) and Place(event.turn) == place
-            return not opens_turn and not _begins(event, place)
-
-        kept = list(itertools.takewhile(is_before, self.records))
-        start = max(n for n, record in enumerate(kept) if isinstance(record.event, SessionStarted))
-        target = SessionFolder.named(session_id or new_session_id(), home)
+        snapshot = snapshot_of(self, place)
+        target = StoredSession.named(session_id or new_session_id(), home)
         if files is not None and not target.exists():
-            from addenda.workspace._copies import copy_of_step
-
-            copy_of_step(self, len(kept), Path(files).expanduser())
-        SessionFolder(self.path).fork(kept[start:], step, target, files=files is not None)
+            copy_of_step(snapshot, Path(files).expanduser())
+        target.restore(snapshot.for_fork(target.id, step, with_files=files is not None))
         return target.id
 
     def export(self, path: PathLike) -> None:
         """Write the session, with its handoffs, images and variables, as one file."""
-        write_archive(SessionFolder(self.path), Path(path).expanduser())
+        write_archive(self._stored, Path(path).expanduser())
 
     def _repr_html_(self) -> str:
         """The inspector, in a frame that cannot reach the notebook."""
@@ -178,15 +172,25 @@ def load(session: str | os.PathLike[str], *, home: Home = None, whole: bool = Tr
     Unless `whole` is False, together with the sessions that handoffs link to it.
     """
     if not isinstance(session, str) or os.sep in session or session.endswith(".jsonl"):
-        folder = SessionFolder.at(session)
+        stored = StoredSession.at(session)
     else:
-        folder = SessionFolder.existing(session, home)
-    if not (records := list(folder.records())):  # read once, since it may be a pipe
-        raise JournalError(f"{folder.journal_path} holds no session")
-    if whole and folder.is_among_sessions and len((latest := folder.latest()).chain()) > 1:
-        folder, records = latest, latest.lineage()
-    store = folder.blob_store()
-    return History(folder.journal_path, tuple(_with_blob(record, store) for record in records))
+        stored = StoredSession.existing(session, home)
+    if not (records := list(stored.records())):  # read once, since it may be a pipe
+        raise JournalError(f"{stored.journal_path} holds no session")
+    if whole and not stored.is_copy and len((latest := stored.latest()).chain()) > 1:
+        stored, records = latest, latest.lineage()
+    loaded = tuple(_with_blob(record, stored.store) for record in records)
+    return History(stored.journal_path, loaded, stored=stored)
+
+
+def snapshot_of(history: History, place: Place | None = None) -> Snapshot:
+    """The session as it stood just before `place`, or at its end."""
+    return history._stored.snapshot(place, history.records)
+
+
+def store_of(history: History) -> Store:
+    """The store that has the session's blobs."""
+    return history._stored.store
 
 
 def import_session(path: PathLike, *, session_id: str | None = None, home: Home = None) -> str:
@@ -194,7 +198,7 @@ def import_session(path: PathLike, *, session_id: str | None = None, home: Home 
     return read_archive(Path(path).expanduser(), home, session_id)
 
 
-def _with_blob(record: Record, store: BlobStore) -> Record:
+def _with_blob(record: Record, store: Store) -> Record:
     event = with_blob_loaded(record.event, store)
     return record if event is record.event else evolve(record, event=event)
 
@@ -214,25 +218,12 @@ def up_to(history: History, step: str) -> Sequence[Record]:
     """The records up to the one with which `step` begins, that one included."""
     place = None if step in ("start", "end") else Place.parse(step)
     for count, event in enumerate(history.events, start=1):
-        if (step == "start" and isinstance(event, PromptFrozen)) or _begins(event, place):
+        if (step == "start" and isinstance(event, PromptFrozen)) or begins(event, place):
             return history.records[:count]
     if place:
         last = request_place(history, "end")
         raise ConfigError(f"the session has no step {place}; its last is {last}")
     return history.records
-
-
-def first_folder(history: History) -> SessionFolder:
-    """The folder of the session with which the history begins."""
-    folder = SessionFolder(history.path)
-    starts = [event for event in history.events if isinstance(event, SessionStarted)]
-    return folder.sibling(starts[0].id) if starts[1:] else folder
-
-
-def _begins(event: Stored, place: Place | None) -> bool:
-    if isinstance(event, MessageAdded):  # a turn's boundary, or a cell that was not run
-        return event.message.place == place and event.message.kind != "gist"
-    return isinstance(event, RequestSent | CellStarted | Undone) and event.place == place
 
 
 # Finding the journals of a session's child agents.
@@ -242,8 +233,8 @@ def child_of(parent: History, child_id: str) -> History | None:
     """None if it is gone, or is another session's, as after a fork or an import."""
     ids = {event.id for event in parent.events if isinstance(event, SessionStarted)}
     with ignoring(ConfigError, JournalError):
-        if (folder := SessionFolder(parent.path).sibling(child_id)).parent_id in ids - {child_id}:
-            return load(folder.journal_path)
+        if (child := parent._stored.sibling(child_id)).parent_id in ids - {child_id}:
+            return load(child.journal_path)
     return None
 
 

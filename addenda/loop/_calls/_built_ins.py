@@ -8,8 +8,7 @@ from typing import Any
 
 from addenda._util.log import ignoring
 from addenda.loop._calls._toolbox import Toolbox
-from addenda.loop._goals import Goals
-from addenda.loop._limits import Current, Finish
+from addenda.loop._limits import Current, Finish, Goals
 from addenda.loop._options import RunKeywords
 from addenda.loop._requests import Requester
 from addenda.models._protocol import Model
@@ -105,22 +104,12 @@ def _data_in(reply: str, checker: JsonSchema) -> Any:
 # They are never frozen into the system text. They come and go as deltas, so the prefix holds.
 
 
-class Terms:
-    """Those in force. Between calls, they are the agent's own."""
+class CallSettings:
+    """The output type, tools and instructions in force. Between calls they are the agent's own."""
 
     def __init__(self, toolbox: Toolbox, current: Current, goals: Goals, output_type: Any) -> None:
-        self.instructions: dict[str, str] = {}
-        self._output_type = output_type
         self._toolbox, self._current, self._goals = toolbox, current, goals
-
-    @property
-    def must_finish(self) -> bool:
-        """Whether prose cannot be the answer."""
-        return self._output_type is not None and not self.prose_is_value
-
-    @property
-    def prose_is_value(self) -> bool:
-        return checker_for(self._output_type).takes_text
+        self._set_output_type(output_type)
 
     def value_in(self, answer: str) -> Any:
         """A stored answer as the output type wants it, or None if it does not say all."""
@@ -137,10 +126,15 @@ class Terms:
             if (output_type := given["output_type"]) is not None:
                 afterwards.callback(toolbox.replace, toolbox.table["finish"])
                 toolbox.replace(finish_tool(self._current, self._goals, output_type))
-                afterwards.callback(setattr, self, "_output_type", self._output_type)
-                self._output_type = output_type
+                afterwards.callback(self._set_output_type, self._output_type)
+                self._set_output_type(output_type)
             if list(tools):
                 afterwards.callback(toolbox.remove, toolbox.add(tools))
-            afterwards.callback(self.instructions.clear)
-            self.instructions["for this request"] = given["instructions"] or ""
+            afterwards.callback(self._current.instructions.clear)
+            self._current.instructions["for this request"] = given["instructions"] or ""
             yield
+
+    def _set_output_type(self, output_type: Any) -> None:
+        self._output_type = output_type
+        self.prose_is_value = checker_for(output_type).takes_text
+        self._current.must_finish = output_type is not None and not self.prose_is_value

@@ -1,6 +1,6 @@
 """The user's decisions: on a call that waits, and on a grant that a cell lacked."""
 
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable
 
 from addenda._util.aio import in_thread
 from addenda._util.log import ignoring
@@ -24,7 +24,7 @@ from addenda.renderers._values import cut_text, render_data
 from addenda.sandbox._access._access import Grant
 from addenda.sandbox._host._bridge import set_cell_folder
 from addenda.sandbox._repl import Repl
-from addenda.workspace._record import FileHistory
+from addenda.workspace._record import FileRecord
 
 # Calls that wait for the user's decision, and making each of them at most once.
 #
@@ -38,7 +38,7 @@ _ACTION_CHARS = 300
 class Decisions:
     """Lists the calls that wait, and settles them."""
 
-    def __init__(self, log: Log, toolbox: Toolbox, repl: Repl, files: FileHistory) -> None:
+    def __init__(self, log: Log, toolbox: Toolbox, repl: Repl, files: FileRecord) -> None:
         self._log, self._toolbox, self._repl, self._files = log, toolbox, repl, files
 
     @property
@@ -55,10 +55,11 @@ class Decisions:
         if call and deferred.workspace != (str(root) if root else None):
             raise ConfigError(f"the call {request_id} needs the workspace {deferred.workspace}")
         reason = answer.reason if isinstance(answer, Reject) else ""
-        self._log.record(decided := CallDecided(request_id, bool(answer), reason))
-        await in_thread(self._log.sync)
-        text = await self._make(call, deferred) if call else _declined(deferred, decided)
-        self._log.record(CallSettled(request_id, text))
+        async with self._files.recording(Place(self._log.transcript.turn + 1)):
+            self._log.record(decided := CallDecided(request_id, bool(answer), reason))
+            await in_thread(self._log.sync)
+            text = await self._make(call, deferred) if call else _declined(deferred, decided)
+            self._log.record(CallSettled(request_id, text))
 
     def report_unsettled(self) -> None:
         """Of calls that a crash or a cancellation left with a decision and no outcome."""
@@ -70,8 +71,8 @@ class Decisions:
             self._log.record(CallSettled(deferred.id, text))
 
     async def _make(self, call: ToolCall, deferred: CallDeferred) -> str:
+        """Make an approved call. Returns what the model is to be told of it."""
         room = self._repl.bounds.result_chars
-        await in_thread(self._files.wait)
         set_cell_folder(deferred.folder)
         try:
             result = await self._toolbox.call_approved(call, deferred.action)
@@ -83,7 +84,6 @@ class Decisions:
                 outcome = RETURNED_AS.format(name=name, value=value)
         finally:
             set_cell_folder(None)
-            self._files.after_cells(Place(self._log.transcript.turn + 1))
         return APPROVED.format(action=brief(deferred.action), outcome=outcome)
 
     async def _keep(self, call: ToolCall, result: object) -> str | None:
@@ -92,14 +92,16 @@ class Decisions:
         names = (f"{call.name}_result{number or ''}" for number in range(len(known) + 1))
         name, place = next(n for n in names if n not in known), Place(self._log.transcript.turn + 1)
         with ignoring(AddendaError):
-            await in_thread(lambda: repl.put(repl.pack({name: result}), str(place)))
+            await in_thread(
+                lambda: repl.variables.put(repl.variables.pack({name: result}), str(place))
+            )
             return name
         return None
 
     def _call(self, deferred: CallDeferred) -> ToolCall:
         if deferred.name not in self._toolbox.table:
             raise ConfigError(f"the call {deferred.id} needs the tool {deferred.name}")
-        data = self._log.get_blob(deferred.blob)
+        data = self._log.store.get(deferred.blob)
         match data and Parcel.from_bytes(data).open():
             case [list(args), dict(kwargs)]:
                 return ToolCall(self._toolbox.table[deferred.name], tuple(args), kwargs)
@@ -115,7 +117,7 @@ class Decisions:
         return PermissionRequest(key, deferred.action, call, id=deferred.id)
 
     def _check_decided(self, request_id: str, allowed: bool) -> None:
-        for record in self._log.folder.lineage():
+        for record in self._log.stored_records():
             if isinstance(record.event, CallDecided) and record.event.id == request_id:
                 if record.event.allowed != allowed:
                     self._log.warn(f"the call {request_id} was already decided the other way")
@@ -149,14 +151,13 @@ class Grants:
         self._repl, self._log = repl, log
         self._offered: set[Grant] = set()
 
-    async def offer(self, lacked: Iterable[Grant]) -> None:
-        """Each is offered once."""
-        for grant in lacked:
-            if self.ask and grant not in self._offered:
-                self._offered.add(grant)
-                request = PermissionRequest(grant.flag, await self._describe(grant))
-                if (await self.ask(request)).startswith("allow"):
-                    await self._widen(grant)
+    async def offer(self, grant: Grant) -> None:
+        """Ask the user for a grant, unless they have been asked for it before."""
+        if self.ask and grant not in self._offered:
+            self._offered.add(grant)
+            request = PermissionRequest(grant.flag, await self._describe(grant))
+            if (await self.ask(request)).startswith("allow"):
+                await self._widen(grant)
 
     async def _describe(self, grant: Grant) -> str:
         lost = await in_thread(lambda: self._repl.lost_by_widening(grant))

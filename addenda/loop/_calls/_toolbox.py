@@ -20,8 +20,8 @@ from addenda.context._data._plain import Data, to_rich
 from addenda.context._messages import Place
 from addenda.errors import ConfigError, JournalError, StateError
 from addenda.events import CallDeferred, PermissionDecided, PromptFrozen
+from addenda.journal._format import INLINE_CHARS, preview
 from addenda.journal._log import Log
-from addenda.journal._payloads import INLINE_CHARS, preview
 from addenda.loop._advice import Advice
 from addenda.loop._calls._permissions import (
     Defer,
@@ -40,7 +40,7 @@ from addenda.sandbox._repl import Repl
 from addenda.tools._mcp._servers import McpServers
 from addenda.tools._op import Op
 from addenda.tools._table import OpTable, announcements, invoke, render_tools
-from addenda.workspace._record import FileHistory
+from addenda.workspace._record import FileRecord
 from addenda.workspace._workspace import Workspace
 
 # Recording a session's tool calls. Listeners get all of a call, and the journal what it needs.
@@ -212,29 +212,29 @@ class Toolbox:
         advice: Advice,
         current: Current,
         permissions: Permissions,
-        calls: CallRecorder,
+        secrets: Secrets,
         *,
         workspace: Workspace | None,
-        files: FileHistory,
+        files: FileRecord,
         read_only: bool,
+        is_child: bool,
     ) -> None:
-        self.table = OpTable()
         self._repl = repl
         self._log = log
         self._advice = advice
         self._current = current
         self._permissions = permissions
-        self._calls = calls
+        self._calls = CallRecorder(log, secrets)
         self._workspace = workspace
         self._files = files
         self._read_only = read_only
+        self._is_child = is_child
         self._built_in: set[str] = set()
         self._servers: McpServers | None = None
         self._of_servers: OpTable | None = None  # once they are connected
         self._in_worker: OpTable | None = None
-        repl.programs.approve = self._approve_command
-        repl.programs.are_expected = not permissions.nobody_to_ask and not read_only
         self._announced: tuple[OpTable, PromptFrozen, dict[str, str | None]] | None = None
+        self._set_table(OpTable())
 
     def add(self, sources: Iterable[object], *, built_in: bool = False) -> OpTable:
         """Add tools, and give those that were added: a read-only agent takes only safe reads."""
@@ -244,16 +244,17 @@ class Toolbox:
             if op.name in self.table and (built_in or op.python_name in self._built_in):
                 advice = "rename yours, or pass builtins=False"
                 raise ConfigError(f"{op.python_name} is a built-in tool; {advice}")
-        self.table = OpTable([self.table, added])
+        table = OpTable([self.table, added])
         if built_in:
             self._built_in |= {op.python_name for op in added}
+        self._set_table(table)
         return added
 
     def replace(self, op: Op) -> None:
-        self.table = OpTable(op if old.name == op.name else old for old in self.table)
+        self._set_table(OpTable(op if old.name == op.name else old for old in self.table))
 
     def remove(self, ops: OpTable) -> None:
-        self.table = OpTable(op for op in self.table if op.name not in ops)
+        self._set_table(OpTable(op for op in self.table if op.name not in ops))
 
     def add_servers(self, servers: McpServers) -> None:
         """Their tools join the table at the next `connect`, since starting them takes a while."""
@@ -269,7 +270,8 @@ class Toolbox:
         table, built_in = self.table, set(self._built_in)
 
         def restore() -> None:
-            self.table, self._built_in = table, built_in
+            self._built_in = built_in
+            self._set_table(table)
 
         return restore
 
@@ -291,25 +293,13 @@ class Toolbox:
             calls = {op.python_name: functools.partial(self.call, op.name) for op in table}
             self._repl.set_tools(calls, {op.python_name: op.stub() for op in table})
 
-    @property
-    def names(self) -> set[str]:
-        """As cells write them."""
-        return {op.python_name for op in self.table}
-
-    @property
-    def built_in(self) -> set[str]:
-        """The names of the built-in tools that this agent has."""
-        return self.names & self._built_in
-
-    @property
-    def given(self) -> list[str]:
-        """The names of the tools that are not built in."""
-        return [op.python_name for op in self.table if op.python_name not in self._built_in]
-
-    @property
-    def guarded(self) -> list[str]:
-        """The names of the tools that need the user's permission."""
-        return [op.python_name for op in self.table if self._needs_permission(op)]
+    def _set_table(self, table: OpTable) -> None:
+        """Take a new table, and sort its tools' names, as cells write them."""
+        self.table = table
+        self.names = {op.python_name for op in table}
+        self.built_in = self.names & self._built_in
+        self.given = [op.python_name for op in table if op.python_name not in self._built_in]
+        self.guarded = [op.python_name for op in table if self._needs_permission(op)]
 
     def _needs_permission(self, op: Op) -> bool:
         workspace = self._workspace if op.python_name in self._built_in else None
@@ -365,6 +355,10 @@ class Toolbox:
         self._calls.returned(recorded, result, ran=ran)
         return result
 
+    def end_cell(self) -> int:
+        """Note that a cell has ended. Returns how many of its calls were not stored."""
+        return self._calls.end_cell()
+
     async def call_approved(self, call: ToolCall, action: str) -> Any:
         """Make a call that waited. It is advised again, and must come out as what was shown."""
         outer = _APPROVED.set([action])
@@ -406,9 +400,7 @@ class Toolbox:
             if approved.pop() != action:
                 raise PermissionError(f"this is not the call that was approved: {action:.300}")
             return
-        request = PermissionRequest(
-            call.name, action, call, None if self._repl.is_child else number
-        )
+        request = PermissionRequest(call.name, action, call, None if self._is_child else number)
         match await self.request_permission(request):
             case Defer() if number is None:  # its input, environment and pipes cannot be stored
                 raise PermissionError(
@@ -425,7 +417,7 @@ class Toolbox:
         """Store the call, and end its cell."""
         turn, place = self._current.turn, self._current.cell.get()
         try:
-            if not turn or not place or self._repl.is_child:
+            if not turn or not place or self._is_child:
                 raise StateError("only a cell's call can, and not a child's")
             blob = await in_thread(lambda: self._calls.keep_arguments(call.args, call.kwargs))
         except StateError as error:
@@ -437,8 +429,8 @@ class Toolbox:
         turn.deferred.append(action)
         raise EndCell("it waits for the user's decision")
 
-    async def _approve_command(self, command: str) -> None:
-        """For `subprocess` and `start`. All that guards `shell` sees it as a call of `shell`."""
+    async def approve_command(self, command: str) -> None:
+        """Allow or refuse a program of `subprocess` or `start`, as if it were a call of `shell`."""
         if "shell" not in self._built_in:
             raise PermissionError("programs need the built-in shell, which this session lacks")
         call, approved = ToolCall(self.table["shell"], (command,)), False

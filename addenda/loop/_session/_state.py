@@ -26,16 +26,15 @@ it, since a new block may have put the keys in another order.
 import datetime
 import hashlib
 import sys
-import time
 from collections.abc import Mapping
 from typing import Literal
 
 from attrs import evolve
 
+from addenda._util import clock
 from addenda._util.aio import awaited, in_thread
-from addenda._util.log import ignoring
 from addenda.context._data._images import Image
-from addenda.context._data._plain import Data, copy_plain
+from addenda.context._data._plain import Data
 from addenda.context._goal import stated
 from addenda.context._messages import Kind, Message, Place, sendable
 from addenda.context._state import (
@@ -46,7 +45,7 @@ from addenda.context._state import (
     without_turn_keys,
 )
 from addenda.context._window import has_moved_noticeably
-from addenda.errors import ConfigError, JournalError, StateError
+from addenda.errors import JournalError, StateError
 from addenda.events import CellEnded, MessageAdded, PromptFrozen
 from addenda.journal._log import Log
 from addenda.loop._calls._toolbox import Toolbox
@@ -54,12 +53,16 @@ from addenda.loop._coaching import Coach
 from addenda.loop._options import AgentKeywords, Context
 from addenda.loop._requests import Routing
 from addenda.loop._skills import Skills
-from addenda.renderers._dialects._dialects import check_weight, dialect_numbered, dialect_of
+from addenda.renderers._dialects._dialects import (
+    check_weight,
+    dialect_numbered,
+    dialect_of,
+    state_of,
+)
 from addenda.renderers._dialects._statements import read_literal
 from addenda.renderers._instructions import (
     CANNOT_SEE,
     GIVEN_IMAGE,
-    RESUMED,
     describe_permissions,
     describe_sandbox,
     render_instructions,
@@ -68,7 +71,7 @@ from addenda.renderers._instructions import (
 from addenda.renderers._literals import digest
 from addenda.sandbox._repl import Repl
 from addenda.tools._table import signatures
-from addenda.workspace._record import FileHistory
+from addenda.workspace._record import FileRecord
 from addenda.workspace._workspace import Workspace
 
 
@@ -84,10 +87,11 @@ class SessionDict:
         routing: Routing,
         options: AgentKeywords,
         skills: Skills,
-        files: FileHistory,
+        files: FileRecord,
         coach: Coach,
     ) -> None:
         self.baseline: Data = {}
+        self.news: str | None = None  # what a resume lost, for the start of the next turn
         self._log = log
         self._repl = repl
         self._workspace = workspace
@@ -98,26 +102,18 @@ class SessionDict:
         self._files = files
         self._coach = coach
         self._host: Data = {}  # as last read
-        self._opened = False
-        self._news: str | None = None  # what a resume lost, for the start of the next turn
-        if log.transcript.frozen:
-            self._resume()
+        self._described: tuple[object, dict[str, str]] = None, {}
 
     async def refresh(self, instructions: Mapping[str, str]) -> None:
         """Read what the host and the application have to say now. If that fails, nothing moves."""
-        await self.open()
         route = self._routing.route
         self._repl.fit_window(route.context_limit, self._options["result_chars"])
         self._host = await self._read_host()
-        toolbox, chars = self._toolbox, self._repl.bounds.result_chars
-        parts = describe_sandbox(
-            self._host, toolbox.built_in, can_see=route.vision, result_chars=chars
-        )
-        if not self._options["yolo"]:
-            parts |= describe_permissions(
-                toolbox.guarded, can_ask=self._options["approve"] is not None
-            )
-        parts |= {**instructions, "coaching": self._coach.instructions(self._host)}
+        parts = {
+            **self._describe_agent(),
+            **instructions,
+            "coaching": self._coach.instructions(self._host),
+        }
         texts = {name: sendable(text) for name, text in parts.items() if text}
         frozen = self._log.transcript.frozen or self._freeze(texts)
         self.restate_actions()
@@ -169,10 +165,10 @@ class SessionDict:
 
     def tell_request(self, place: Place, text: str, images: tuple[Image, ...] = ()) -> None:
         """Append the user's message, which opens the turn at `place`."""
-        parts = [self._news, self.with_images_named(text, images)]
+        parts = [self.news, self.with_images_named(text, images)]
         parts.append(self._coach.after_message(text, self._host))
         self.tell("turn", place, "\n".join(filter(None, parts)), images=images)
-        self._news = None
+        self.news = None
 
     def with_images_named(self, text: str, images: tuple[Image, ...]) -> str:
         """A line for each, which is all that a model gets of them if it cannot see."""
@@ -189,7 +185,7 @@ class SessionDict:
 
         def ask() -> dict[str, str]:
             said = self._repl.digest()
-            self._repl.checkpoint()
+            self._repl.variables.checkpoint()
             return said
 
         said = await in_thread(ask)
@@ -198,9 +194,23 @@ class SessionDict:
         return said
 
     def adopt(self) -> None:
-        """Take the baseline from the prompt, which has been rewritten or newly opened."""
-        self.baseline = copy_plain(self._log.cursor.state)
+        """Take the baseline from the prompt, which has been rewritten."""
+        self.baseline = state_of(self._log.transcript.prompt)
         self._repl.mirror.reset(self.baseline)
+
+    def follow_journal(self) -> None:
+        """Take the baseline from a journal that was opened or moved, and its last `memory`."""
+        try:
+            self.adopt()
+            cell = self._log.transcript.last_cell
+            if isinstance(cell, CellEnded) and cell.memory:  # the host may have died before telling
+                self._repl.mirror.restore_memory(read_literal(cell.memory))
+        except StateError as error:
+            raise JournalError(f"{self._log.stored.journal_path} is damaged: {error}") from None
+
+    def of_workspace(self, key: str) -> Data:
+        """What the model was last told under `session["workspace"][key]`."""
+        return dict((self.baseline.get("workspace") or {}).get(key, {}))
 
     def restate_actions(self) -> None:
         """Have the system text say how to act on the present route, whose break is declared."""
@@ -216,10 +226,20 @@ class SessionDict:
         system = render_system(actions, old.instructions, old.block, old.dialect)
         self._log.record(evolve(frozen, system=system))
 
-    def watch_git(self) -> None:
-        if self._workspace and (changed := self._workspace.changed_git_files()):
-            files = ", ".join(changed)
-            self._log.warn(f"{files} changed; git may run what is there outside the sandbox")
+    def _describe_agent(self) -> dict[str, str]:
+        """The instructions that follow from what this agent has. Kept until that changes."""
+        toolbox, options, workspace = self._toolbox, self._options, self._host["workspace"]
+        facts = {key: self._host[key] for key in ("access", "env")}
+        facts["workspace"] = workspace and {"root": workspace["root"]}
+        can_see, chars = self._routing.route.vision, self._repl.bounds.result_chars
+        if (has := (facts, toolbox.table, can_see, chars)) != self._described[0]:
+            parts = describe_sandbox(facts, toolbox.built_in, can_see=can_see, result_chars=chars)
+            if not options["yolo"]:
+                parts |= describe_permissions(
+                    toolbox.guarded, can_ask=options["approve"] is not None
+                )
+            self._described = has, parts
+        return self._described[1]
 
     async def _read_host(self) -> Data:
         repl, route, transcript = self._repl, self._routing.route, self._log.transcript
@@ -241,10 +261,10 @@ class SessionDict:
             "access": access,
             "env": {
                 "platform": sys.platform,
-                "python": repl.python_version,
-                "interpreter": str(repl.backend.access.interpreter),
+                "python": repl.process.python_version,
+                "interpreter": repl.interpreter,
                 "packages": [] if repl.backend.guarded else list(here.packages),
-                "date": datetime.date.fromtimestamp(time.time()),
+                "date": datetime.date.fromtimestamp(clock.now()),
                 **({"skills": skills} if skills else {}),
             },
             "routing": {key: value for key, value in routing.items() if value},
@@ -257,7 +277,7 @@ class SessionDict:
 
     def _current(self) -> Data:
         cells = {"symbols": self._repl.mirror.symbols, "memory": self._repl.mirror.memory}
-        own = {"id": self._log.folder.id, "turn": self._log.transcript.turn}
+        own = {"id": self._log.id, "turn": self._log.transcript.turn}
         return current_map({**self._host, **cells, **own})
 
     def _freeze(self, instructions: dict[str, str]) -> PromptFrozen:
@@ -272,66 +292,6 @@ class SessionDict:
         self._repl.mirror.reset(state)
         return frozen
 
-    # A session's start
-
-    def _resume(self) -> None:
-        try:
-            self.adopt()
-            self._files.user_edits = dict(
-                (self.baseline.get("workspace") or {}).get("user_edits", {})
-            )
-            cell = self._log.transcript.last_cell
-            if isinstance(cell, CellEnded) and cell.memory:  # the host may have died before telling
-                self._repl.mirror.restore_memory(read_literal(cell.memory))
-        except StateError as error:
-            raise JournalError(f"{self._log.folder.journal_path} is damaged: {error}") from None
-
-    async def open(self) -> None:
-        """The slow part of opening, done once: a stored session's variables."""
-        await self._toolbox.connect()  # first, since a saved variable may be a tool
-        if not self._opened:
-            if self._log.transcript.last_finished or self.baseline.get("symbols"):
-                self._tell_of_losses(await in_thread(self._restore_variables))
-            self._opened = True
-
-    def rewind(self) -> list[str]:
-        """After an undo: take the dict from the prompt, and the variables from their newest save.
-
-        It blocks, and says what did not come back.
-        """
-        self.adopt()
-        self._repl.forget_variables()
-        restored, known = self._repl.restore_variables(), self.baseline.get("symbols", ())
-        self._tell_of_losses(
-            self._repl.not_restored(restored, known, temp_is_gone=not self._opened)
-        )
-        self._opened = True
-        # The temp folder went when the session was closed, so that is not the undo's doing.
-        return self._repl.not_restored(restored, known, temp_is_gone=False)
-
-    def follow_undo(self) -> None:
-        """After an undo that was finished late. Variables not yet loaded are left to `open`."""
-        if self._opened:
-            self.rewind()
-        else:
-            self.adopt()
-
-    def _restore_variables(self) -> list[str]:
-        """Says what is not as the model knows it."""
-        transcript, repl = self._log.transcript, self._repl
-        restored, facts = repl.restore_variables(), []
-        if (after := restored.after) and _is_before(after, transcript.last_finished):
-            facts.append(f"variables are as they were after {after}, without what later cells did")
-        facts += repl.not_restored(restored, self.baseline.get("symbols", ()))
-        if lost := repl.jobs.resume((self.baseline.get("workspace") or {}).get("jobs", {})):
-            facts.append(f"these jobs are lost, and no longer run: {'; '.join(lost)}")
-        if transcript.just_forked:
-            facts.append("it is a fork, and files were not rewound to this step")
-        return facts
-
-    def _tell_of_losses(self, facts: list[str]) -> None:
-        self._news = RESUMED.format(facts="; ".join(facts)) if facts else None
-
 
 async def _read_context(context: Context | None, budget: int) -> Data:
     """The embedding program's part of the dict, checked."""
@@ -342,13 +302,6 @@ async def _read_context(context: Context | None, budget: int) -> Data:
     state = plain_context(given, RESERVED_KEYS)
     check_weight(state, budget, "the application's context")
     return state
-
-
-def _is_before(saved_after: str, last_cell: Place | None) -> bool:
-    """A save may be newer than the last cell, when the application has given variables since."""
-    with ignoring(ConfigError):  # format 1 has the place from the worker
-        return last_cell is not None and Place.parse(saved_after) < last_cell
-    return True
 
 
 def _fingerprint(text: str) -> str:

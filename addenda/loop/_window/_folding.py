@@ -59,7 +59,7 @@ class Folds:
     ) -> list[Data]:
         """Past steps, folded ones too: [{"step", "code", "result"} or {"step", "role", "text"}]."""
         spans, found, code = steps and parse_spans(steps), [], ""
-        for record in standing(self._log.folder.lineage()):
+        for record in standing(self._log.stored_records()):
             match record.event:
                 case CellStarted(_, code):
                     continue
@@ -81,8 +81,8 @@ class Folds:
                 found.append({"step": str(place), **entry})
         return found[:limit]
 
-    def apply_asked(self, turn: TurnState) -> str | None:
-        """Make the folds that the last step asked for. Returns what to tell the model."""
+    def apply_asked(self, turn: TurnState, place: Place) -> None:
+        """Make the folds that the cells at `place` asked for, and tell the model."""
         asked, turn.asked_folds, before = turn.asked_folds, [], self._log.meter.tokens
         said = []
         for each in asked:
@@ -92,7 +92,8 @@ class Folds:
                 said.append(f"Not folded: {error}.")
         if len(said) < len(asked):
             said.append(f"Folded: {before - self._log.meter.tokens:,} tokens freed.")
-        return f"[{' '.join(said)}]" if said else None
+        if said:
+            self._state.tell("notice", place, f"[{' '.join(said)}]")
 
     def apply(self, spans: list[Span], gist: str) -> None:
         runs = self._check(spans, gist, None)

@@ -16,15 +16,16 @@ from addenda.context._messages import TOOL_NAME, Message, Prompt
 from addenda.context._transcript import rewritten
 from addenda.errors import ModelError
 from addenda.events import BreakDeclared, Mended, Said
-from addenda.journal._log import Log
-from addenda.loop._requests import Requester
-from addenda.loop._session._state import SessionDict
+from addenda.loop._limits import TurnState
+from addenda.loop._session._session import Session
 from addenda.loop._window._folding import Folds
-from addenda.loop._window._images import PromptImages
+from addenda.loop._window._window import ContextFull, Window
 from addenda.models._refusals import asks_for_another_try, objection_of
 from addenda.renderers._dialects._dialects import dialect_of, section_of
 from addenda.renderers._dialects._folds import drop_dead_deltas
 from addenda.renderers._instructions import MEMORY_WITHHELD, WITHHELD, WITHHELD_CODE
+
+MAX_MENDS_IN_A_ROW = 8
 
 
 class _Inconclusive(Exception):
@@ -32,18 +33,42 @@ class _Inconclusive(Exception):
 
 
 class Mender:
-    """Finds what a provider objects to in the prompt, and takes it out."""
+    """Answers a refused request: it finds what the provider objects to, and corrects that."""
 
-    def __init__(
-        self, log: Log, state: SessionDict, requester: Requester, folds: Folds, images: PromptImages
-    ) -> None:
-        self._log = log
-        self._state = state
-        self._requester = requester
-        self._folds = folds
-        self._images = images
+    def __init__(self, session: Session, folds: Folds, window: Window) -> None:
+        self._log, self._state = session.log, session.state
+        self._routing, self._requester = session.routing, session.requester
+        self._folds, self._window, self._images = folds, window, window.images
 
-    async def mend(self, error: ModelError) -> bool:
+    async def recover(self, error: ContextFull | ModelError, turn: TurnState) -> None:
+        """Correct the route or the prompt, so that the next step can try again. Else raise."""
+        if isinstance(error, ModelError) and await self._is_too_long(error):
+            return self._window.take_overflow(error, turn)
+        if guess := turn.guess:  # a shorter prompt did not get through either
+            self._routing.restore_window(guess.route)
+            error, turn.guess, turn.overflows = guess.refusal, None, 0
+        turn.mends += 1
+        if isinstance(error, ContextFull) or turn.mends > MAX_MENDS_IN_A_ROW:
+            raise error
+        if self._routing.calls_untried and objection_of(error) == "tools":
+            return self.use_fences(turn)
+        if not await self._mend(error):
+            raise error
+        return None
+
+    def use_fences(self, turn: TurnState) -> None:
+        """Give up on native calls, and have the prompt ask for fenced code."""
+        self._routing.use_fences()
+        self._state.restate_actions()
+        turn.rejected = min(turn.rejected, 1)  # the earlier tries had no chance
+
+    async def _is_too_long(self, error: ModelError) -> bool:
+        if error.fault == "overflow":
+            return True
+        may_be = self._window.looks_like_overflow(error, self._log.meter.tokens)
+        return may_be and await self._takes_the_newest_messages()
+
+    async def _mend(self, error: ModelError) -> bool:
         """Answer a refusal. Returns whether the prompt is worth sending again."""
         if not (objection := objection_of(error)):
             return False
@@ -62,7 +87,7 @@ class Mender:
         except _Inconclusive:
             return False
 
-    async def takes_the_newest_messages(self) -> bool:
+    async def _takes_the_newest_messages(self) -> bool:
         """Whether the provider takes a short prompt that has all that is new in this one.
 
         If it does, a refusal that gave no cause may be of the prompt's length.

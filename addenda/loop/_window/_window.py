@@ -1,17 +1,15 @@
 """Keeping the prompt within the model's window, and cheap: rebases, compaction and handoff."""
 
 import itertools
-import time
 from collections.abc import Iterator
 
 import attrs
 from attrs import define, evolve, frozen
 
-from addenda import __version__
 from addenda import events as ev
+from addenda._util import clock
 from addenda.context._data._images import image_tokens
 from addenda.context._data._plain import Data
-from addenda.context._events import Stored
 from addenda.context._messages import Message, Prompt, Reply, Span, System
 from addenda.context._transcript import rewritten
 from addenda.context._window import (
@@ -26,13 +24,10 @@ from addenda.context._window import (
 )
 from addenda.errors import AddendaError, ModelError
 from addenda.events import Rebased
-from addenda.journal._folder import new_session_id
-from addenda.journal._lines import JOURNAL
-from addenda.journal._log import Log
+from addenda.journal._sessions import new_session_id
 from addenda.loop._limits import GuessedOverflow, TurnState
-from addenda.loop._options import AgentKeywords
-from addenda.loop._requests import Requester, Routing
-from addenda.loop._session._state import SessionDict
+from addenda.loop._session._opening import first_event
+from addenda.loop._session._session import Session
 from addenda.loop._window._folding import Folds
 from addenda.loop._window._images import PromptImages, images_fit, still_needed
 from addenda.models._prices import Rules
@@ -233,21 +228,11 @@ class ContextFull(AddendaError):
 class Window:
     """Asks the policy before each request, and makes the room that it calls for."""
 
-    def __init__(
-        self,
-        log: Log,
-        state: SessionDict,
-        routing: Routing,
-        requester: Requester,
-        folds: Folds,
-        options: AgentKeywords,
-    ) -> None:
-        self._log = log
-        self._state = state
-        self._routing = routing
-        self._requester = requester
+    def __init__(self, session: Session, folds: Folds) -> None:
+        self._session, options = session, session.options
+        self._log, self._state, self._routing = session.log, session.state, session.routing
         self._folds = folds
-        self.images = PromptImages(log, routing)
+        self.images = PromptImages(session.log, session.routing)
         self._policy = options["policy"]
         self._fold_above = options["fold_above"]
         self._planner = RebasePlanner() if options["rebase"] else None
@@ -273,7 +258,8 @@ class Window:
         """Returns whether it compacted or handed off. Raises `ContextFull` if nothing would do."""
         if turn.overflows > MAX_TRIES:
             raise ContextFull(self._what_does_not_fit("the provider keeps refusing it"))
-        self.images.check()
+        if has_images := bool(self._log.transcript.images):
+            self.images.check()
         self._drop_dead_deltas(turn)
         limit, replies = self._routing.route.context_limit, self._log.transcript.replies
         situation = Situation(
@@ -288,7 +274,7 @@ class Window:
         )
         decision = decide(self._policy, situation)
         self._needs_gist = turn.guess is not None
-        if decision.action == "continue" and not self._images_fit(0, None):
+        if decision.action == "continue" and has_images and not self._images_fit(0, None):
             decision = Decision("compact", "the prompt has more images than one request may")
         self._log.record(ev.Decided(turn.place, decision.action, decision.reason))
         if decision.action == "compact":
@@ -321,7 +307,7 @@ class Window:
             return
         is_full = "hint" in log.meter.utilization(route.context_limit, self._fold_above)
         prompt, rules = log.transcript.prompt, self._routing.cache_rules
-        plan = self._planner.plan(prompt, rules, time.time(), log.cache.last_used, is_full=is_full)
+        plan = self._planner.plan(prompt, rules, clock.now(), log.cache.last_used, is_full=is_full)
         if plan:
             self._folds.commit(plan.event, plan.reason)
         if plan and is_full:  # the model has just been asked to fold, and need not
@@ -365,7 +351,7 @@ class Window:
         text = dialect_of(prompt.system).render_section(place, [], ask)
         message = Message("user", place, text, kind="notice")
         cached = min(prompt.cached_messages, seen)
-        reply = await self._requester.send_side_request(
+        reply = await self._session.requester.send_side_request(
             evolve(prompt, messages=(*prompt.messages[:seen], message), cached_messages=cached),
             "gist",
         )
@@ -374,7 +360,7 @@ class Window:
             steps = "\n\n".join(map(render_message, prompt.messages[:seen]))
             message = Message("user", place, f"{steps}\n\n{ask}", kind="notice")
             bare = Prompt(System(None, "", "", ""), (message,))
-            reply = await self._requester.send_side_request(bare, "gist")
+            reply = await self._session.requester.send_side_request(bare, "gist")
         if _tries_to_act(reply):
             return NO_GIST
         return without_thought(reply.text).strip() if reply.stop in ("done", "length") else ""
@@ -425,50 +411,24 @@ class Window:
 
     async def _hand_off(self, reason: str) -> None:
         """Go on in a fresh, linked journal, with the same sandbox and the same totals."""
-        log = self._log
+        session, log, successor = self._session, self._log, new_session_id()
         gist = await self._gist(len(log.transcript.messages), 0)
-        successor = log.folder.sibling(new_session_id())
-        log.folder.write_manifest(self._manifest(successor.id, gist, reason))
-        log.hand_off(successor, self._seed(successor.id, gist), reason[:500])
-        self._state.adopt()
-        self._compactions, self._compacted_at = 0, log.transcript.replies
-
-    def _seed(self, successor: str, gist: str) -> Iterator[Stored]:
-        """The first events of the new journal."""
-        old = self._log.transcript
-        rebased = self._folds.with_images(rebase(old.prompt, len(old.messages), gist))
-        assert old.frozen
-        assert rebased.system
+        log.stored.write_manifest(self._manifest(successor, gist, reason))
         root = (self._state.baseline["workspace"] or {}).get("root")
-        yield ev.SessionStarted(
-            JOURNAL.version,
-            successor,
-            __version__,
-            root,
-            self._log.folder.id,
-            self._log.folder.parent_id,
+        started = first_event(
+            successor, root, handed_off_by=log.id, spawned_by=log.stored.parent_id
         )
-        yield ev.Inherited(
-            old.turn,
-            tuple(old.request),
-            old.usage,
-            old.turn_usage,
-            old.goal,
-            old.goal_steps,
-            old.last_finished,
-        )
-        yield ev.Routed(self._routing.route)
-        yield from (ev.NoteSet(app, text) for app, text in old.notes.items())
-        yield from old.queued
-        yield from old.pending.values()
-        yield evolve(old.frozen, system=rebased.system)
-        yield ev.MessageAdded(rebased.message)
+        with log.lock:  # so that the successor misses no note or message of another thread
+            prompt = log.transcript.prompt
+            folded = self._folds.with_images(rebase(prompt, len(prompt.messages), gist))
+            session.restore(session.snapshot().for_handoff(started, folded, reason[:500]))
+        self._compactions, self._compacted_at = 0, log.transcript.replies
 
     def _manifest(self, successor: str, gist: str, reason: str) -> Data:
         transcript, keys = self._log.transcript, ("goal", "notes", "memory", "symbols")
         return {
             "format": MANIFEST_FORMAT,
-            "from": self._log.folder.id,
+            "from": self._log.id,
             "to": successor,
             "reason": reason,
             **{key: literal(self._state.baseline.get(key)) for key in keys},

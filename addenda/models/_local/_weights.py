@@ -21,7 +21,7 @@ from addenda._util.log import ignoring
 from addenda.errors import ConfigError, ModelError
 from addenda.events import Waiting
 from addenda.models._local._hub import Hub, HubFile, NotServed, partial_path
-from addenda.renderers._for_people import render_bytes
+from addenda.renderers._values import render_bytes
 
 # Whether this machine has room for a model, asked before the time is spent on fetching it.
 

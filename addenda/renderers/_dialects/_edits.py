@@ -148,6 +148,8 @@ class ListEditor:
         self._path, self._edit_value = path, edit_value
 
     def changes(self) -> list[Change]:
+        if not self._old and not self._new:
+            return []
         staying, moving = self._match_records() if self._field else self._match_values()
         if len(moving) > max(_LEAST_MOVES, _LEAST_READ // (len(self._old) + 1)):
             moving = []  # they are dropped and written again

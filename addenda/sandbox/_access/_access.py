@@ -23,12 +23,11 @@ from addenda.sandbox._protocol import Resources, Walls
 # or a program printed, and believed only if it does lie outside the walls.
 
 _DENIAL_WORDS = "permission denied|EACCES|operation not permitted"
-_DENIAL = re.compile(f"(?i){_DENIAL_WORDS}")
+DENIAL = re.compile(f"(?i){_DENIAL_WORDS}")
 _DENIAL_LINE = re.compile(f"(?im)^.{{0,500}}(?:{_DENIAL_WORDS}).{{0,500}}")
 _PATH = re.compile(r"""['"`‘]((?:\.\.)?/[^'"`’\n]+)|(?<![\w.:/])((?:\.\.)?/[^\s:'"`,;()]+)""")  # noqa: RUF001
 _NOT_FILES = ("/proc", "/sys", "/dev")
 _SCANNED_CHARS = 20_000
-_MOST_TOLD = 3
 
 
 @frozen
@@ -46,25 +45,6 @@ class Grant:
     def action(self) -> str:
         verb = {"read": "reading", "write": "writing in", "host": "connecting to"}[self.kind]
         return f"{verb} {self.target}"
-
-
-class Refusals:
-    """Gathers them from any thread, until the cell's result takes them."""
-
-    def __init__(self) -> None:
-        self._grants: dict[Grant, None] = {}
-
-    def add(self, grant: Grant) -> None:
-        if len(self._grants) < _MOST_TOLD:
-            self._grants[grant] = None
-
-    def take(self) -> tuple[Grant, ...]:
-        grants, self._grants = self._grants, {}
-        return tuple(grants)
-
-
-def mentions_a_denial(text: str) -> bool:
-    return bool(text) and _DENIAL.search(text[-_SCANNED_CHARS:]) is not None
 
 
 def refused_paths(text: str, folder: str, walls: Walls) -> Iterator[Grant]:

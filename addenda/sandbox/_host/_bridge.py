@@ -9,11 +9,11 @@ import os
 import socket
 import stat
 import threading
-import time
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from pickle import PickleBuffer
 from typing import Any
 
+from addenda._util import clock
 from addenda._util.aio import awaited, background_loop
 from addenda._util.log import ignoring
 from addenda.context._data._parcels import MAX_PARCEL_BYTES, Parcel, pack
@@ -30,34 +30,34 @@ MAX_WAIT_SECONDS = 3600
 _TRANSFER_SECONDS = 30
 
 
-class Clock:
+class CellClock:
     """A cell's running time, which stands still while any of its calls waits for a person."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._started = time.monotonic()
+        self._started = clock.monotonic()
         self._pauses = 0
         self._paused_at = 0.0
 
     @property
     def elapsed(self) -> float:
         with self._lock:
-            return (self._paused_at if self._pauses else time.monotonic()) - self._started
+            return (self._paused_at if self._pauses else clock.monotonic()) - self._started
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
         with self._lock:
-            self._paused_at = self._paused_at if self._pauses else time.monotonic()
+            self._paused_at = self._paused_at if self._pauses else clock.monotonic()
             self._pauses += 1
         try:
             yield
         finally:
             with self._lock:
                 self._pauses -= 1
-                self._started += 0 if self._pauses else time.monotonic() - self._paused_at
+                self._started += 0 if self._pauses else clock.monotonic() - self._paused_at
 
 
-_CLOCK: contextvars.ContextVar[Clock | None] = contextvars.ContextVar("clock", default=None)
+_CLOCK: contextvars.ContextVar[CellClock | None] = contextvars.ContextVar("clock", default=None)
 
 
 _FOLDER: contextvars.ContextVar[str | None] = contextvars.ContextVar("folder", default=None)
@@ -75,8 +75,8 @@ def set_cell_folder(folder: str | None) -> None:
 
 def off_the_clock() -> contextlib.AbstractContextManager[None]:
     """In a tool: time spent in this block, such as asking a user, is not the cell's."""
-    clock = _CLOCK.get()
-    return clock.paused() if clock else contextlib.nullcontext()
+    timer = _CLOCK.get()
+    return timer.paused() if timer else contextlib.nullcontext()
 
 
 @contextlib.contextmanager
@@ -86,8 +86,8 @@ def seconds_to_wait(timeout: float | None, cell_seconds: float | None) -> Iterat
     By default the wait ends just before the cell would, so that the output is not lost with that.
     """
     if timeout is None:
-        clock = _CLOCK.get()
-        yield ((cell_seconds or MAX_WAIT_SECONDS) - (clock.elapsed if clock else 0)) * 0.9
+        timer = _CLOCK.get()
+        yield ((cell_seconds or MAX_WAIT_SECONDS) - (timer.elapsed if timer else 0)) * 0.9
     elif not 0 < timeout <= MAX_WAIT_SECONDS:
         raise ValueError(f"timeout must be above 0 and at most {MAX_WAIT_SECONDS} seconds")
     else:
@@ -123,7 +123,7 @@ class Bridge:
         self, tools: Tools, loop: asyncio.AbstractEventLoop | None, *, pickles: bool = False
     ) -> None:
         self._pickles = pickles
-        self.clock = Clock()
+        self.clock = CellClock()
         self.completed: list[str] = []
         self.cut_short: list[str] = []
         self.running: dict[socket.socket, str] = {}

@@ -32,15 +32,15 @@ def _refuse(command: str) -> None:
 
 
 class Programs:
-    """It is set before the worker starts. `are_expected` says whether `approve` may ever agree."""
+    """Decides whether a cell may start a program. `are_expected` is whether it may ever agree."""
 
-    def __init__(self) -> None:
-        self.approve: Approve = _refuse
-        self.are_expected = False
+    def __init__(self, approve: Approve = _refuse, *, are_expected: bool = False) -> None:
+        self.are_expected = are_expected
+        self._approve = approve
         self._refusals: dict[str, None] = {}
 
     async def check(self, command: str) -> None:
-        await awaited(self.approve(command))
+        await awaited(self._approve(command))
 
     async def for_cell(self, command: str) -> None:
         """The broker's question. The cell itself gets only an errno, so its result says why."""

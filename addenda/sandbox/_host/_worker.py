@@ -26,7 +26,6 @@ from addenda.sandbox._protocol import (
     WorkerSetup,
     receive_report,
     send_order,
-    spin,
 )
 from addenda.sandbox._reports import Report, read_report
 
@@ -116,8 +115,7 @@ class WorkerProcess:
         """Serve a running cell for up to `seconds`. Returns its report once that has come."""
         busy = len(bridge.running) >= MAX_CALLS_AT_ONCE
         poll = (self._without_calls if busy else self._everything).poll
-        # With an event loop in the process, spinning would take the interpreter from it.
-        ready = dict((not bridge.loop and spin(poll)) or poll(1 if busy else seconds * 1000))
+        ready = dict(poll(1 if busy else seconds * 1000))
         for fd, capture in zip(self._outputs, captures, strict=True):
             if fd in ready:
                 if data := os.read(fd, 1 << 16):

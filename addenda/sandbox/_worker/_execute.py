@@ -3,7 +3,6 @@
 import __future__
 
 import ast
-import dis
 import inspect
 import io
 import linecache
@@ -21,9 +20,6 @@ from addenda.sandbox._worker._symbols import passing_names
 if TYPE_CHECKING:
     import asyncio
 
-_SCALARS = (type(None), bool, int, float, str)
-_STORES = {dis.opmap["STORE_NAME"], dis.opmap["STORE_GLOBAL"]}
-
 
 @frozen
 class Compiled:
@@ -36,19 +32,6 @@ class Compiled:
     @property
     def code(self) -> list[CodeType]:
         return [part for part in (self.statements, self.last_expression) if part]
-
-    def changes_nothing(self, namespace: dict[str, Any]) -> bool:
-        """Whether it is sure to: a lone expression, of nothing but numbers, text and `print`."""
-        if self.statements or not (code := self.last_expression):
-            return False
-        return (
-            all(
-                type(namespace[name]) in _SCALARS if name in namespace else name == "print"
-                for name in code.co_names
-            )
-            and CodeType not in map(type, code.co_consts)
-            and _STORES.isdisjoint(code.co_code[::2])
-        )
 
     @property
     def names(self) -> tuple[str, ...]:

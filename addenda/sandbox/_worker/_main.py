@@ -5,7 +5,6 @@ import contextlib
 import importlib
 import os
 import re
-import select
 import signal
 import socket
 import sys
@@ -16,6 +15,7 @@ from types import FrameType, ModuleType
 from typing import Any
 
 from addenda.context._data._plain import to_plain
+from addenda.context._saves import Format1Files
 from addenda.errors import StateError
 from addenda.renderers._literals import shorter_than
 from addenda.renderers._values import cut_text
@@ -29,7 +29,6 @@ from addenda.sandbox._protocol import (
     WorkerSetup,
     pack_report,
     receive_order,
-    spin,
 )
 from addenda.sandbox._worker import _forks, _namespace, _policy, _stdlib
 from addenda.sandbox._worker._calls import PICTURES
@@ -44,7 +43,6 @@ from addenda.sandbox._worker._imports import (
 )
 from addenda.sandbox._worker._live import Live
 from addenda.sandbox._worker._namespace import Namespace
-from addenda.sandbox._worker._pages import WrittenPages
 from addenda.sandbox._worker._policy import Policy, Refused
 from addenda.sandbox._worker._saving._restoring import restore
 from addenda.sandbox._worker._saving._variables import Variables
@@ -53,7 +51,6 @@ from addenda.sandbox._worker._stdlib import Streams
 from addenda.sandbox._worker._symbols import Symbols
 
 _POLICIES = {"open": Policy, "guarded": _policy.GuardedPolicy, "none": None}
-_PAUSE_MILLISECONDS = 20  # with no order, after which the model is taken to be thinking
 _get_handler = importlib.import_module("_signal").getsignal  # the wrapper takes 30 times as long
 _ADDRESS = re.compile(r" at 0x[0-9A-Fa-f]+")  # which would differ in every replay
 
@@ -74,7 +71,6 @@ class Worker:
         self._symbols = Symbols(self._namespace.globals)
         self._variables = Variables(self._namespace.globals, self._live.session, workspace)
         self._standby = Standby()
-        self._pages = WrittenPages()
         self._bytecode = Bytecode(setup.bytecode)
         self._pid = getpid()
         self._cells = 0  # that may have changed something
@@ -83,11 +79,7 @@ class Worker:
     def serve(self) -> None:
         signal.signal(signal.SIGINT, self._interrupt)
         self._greet()
-        orders = select.poll()
-        orders.register(CHANNEL_FD, select.POLLIN)
         while True:
-            if not spin(orders.poll) and self._pages and not orders.poll(_PAUSE_MILLISECONDS):
-                self._pages.copy(lambda: orders.poll(0))
             match receive_order(self._channel):
                 case ("run", updates, source, place, limits):
                     self._update(updates)
@@ -112,7 +104,6 @@ class Worker:
                     self._checkpoint()
 
     def _checkpoint(self) -> None:
-        self._pages.note()
         if self._standby.renew():  # this is the standby, and it has taken over
             self._pid = getpid()
             self._executor.forget_loop()
@@ -159,7 +150,7 @@ class Worker:
             except Exception:  # such as when cells have used up the descriptors
                 return {"again": False}
 
-    def _restore(self, saved: tuple[str, int] | list[bytes], symbols: int) -> dict[str, Any]:
+    def _restore(self, saved: tuple[str, int] | Format1Files, symbols: int) -> dict[str, Any]:
         """Unpickling runs the model's code, so the host watches this as it does a cell."""
         self._cells, outcome = self._cells + 1, None
         with self._store_socket() as store, contextlib.suppress(BaseException):
@@ -174,7 +165,7 @@ class Worker:
     def _put(self, variables: dict[str, Any], symbols: int) -> dict[str, Any]:
         scope, report = self._namespace.globals, dict[str, Any]()
         before = {name: id(scope.get(name, scope)) for name in variables}
-        with self._errand(report):
+        with self._interruptible(report):
             scope.update(_namespace.opened(variables))
         self._cells += 1
         self._variables.note_names(variables)
@@ -183,13 +174,13 @@ class Worker:
 
     def _get(self, name: str) -> dict[str, Any]:
         report: dict[str, Any] = {"idle": True}
-        with self._errand(report):
+        with self._interruptible(report):
             _namespace.give(self._namespace.globals, name)
         return report
 
     @contextlib.contextmanager
-    def _errand(self, report: dict[str, Any]) -> Iterator[None]:
-        """Like a cell, it can be interrupted. Its failure goes in `report`."""
+    def _interruptible(self, report: dict[str, Any]) -> Iterator[None]:
+        """Let the body be interrupted as a cell can be, and put its failure in `report`."""
         try:
             try:
                 self._in_cell = True
@@ -210,12 +201,11 @@ class Worker:
         report: dict[str, Any] = {}
         scope = self._namespace.globals
         before: dict[str, int] = {}
-        cell, is_idle = Compiled(None, None), False
+        cell = Compiled(None, None)
         try:
             try:
                 self._in_cell = True
                 cell = self._executor.compile(source, f"<{place}>")
-                is_idle = cell.changes_nothing(scope)
                 before = {name: id(scope.get(name, scope)) for name in cell.names}
                 value = self._executor.run(cell)
                 if value is not None:
@@ -246,12 +236,9 @@ class Worker:
             report["uncompiled"] = uncompiled
         if _forks.has_several():
             report["threads"] = True
-        if is_idle and not report.get("cut") and not _forks.cells_have_threads():
-            report["idle"] = True
-        else:
-            self._cells += 1
-            if self._variables.note_cell(cell.code, "import" in source):
-                report["new_kind"] = True
+        self._cells += 1
+        if self._variables.note_cell(cell.code, "import" in source):
+            report["new_kind"] = True
         notices = self._namespace.newly_hidden(before) + self._stale_modules.notices()
         memory, problems = self._live.settle_memory(memory_chars)
         if memory is not None:

@@ -74,9 +74,10 @@ def _reaches_for_root(node: ast.expr) -> bool:
 
 def refuse_rebinding(code: CodeType, top_level: bool = True) -> None:
     """Refuse to bind the global `session`. The compiler has already worked out every scope."""
-    if "session" in code.co_names and _may_bind(code, top_level):
+    if "session" in code.co_names:
         binding = _BINDS_AT_TOP if top_level else _BINDS_GLOBAL
-        for op in dis.get_instructions(code):
+        # Without its constants, since `dis` makes the repr of each, and that of a huge int fails.
+        for op in dis.get_instructions(code.replace(co_consts=(None,) * len(code.co_consts))):
             if op.opcode in binding and op.argval == "session":
                 raise Refused(
                     f"Line {op.positions and op.positions.lineno}: `session` is the live dict and "
@@ -90,12 +91,6 @@ def refuse_rebinding(code: CodeType, top_level: bool = True) -> None:
 
 _BINDS_GLOBAL = {dis.opmap["STORE_GLOBAL"], dis.opmap["DELETE_GLOBAL"]}
 _BINDS_AT_TOP = _BINDS_GLOBAL | {dis.opmap["STORE_NAME"], dis.opmap["DELETE_NAME"]}
-
-
-def _may_bind(code: CodeType, top_level: bool) -> bool:
-    """A quick look at the raw bytes, since disassembling is slow and most cells only read."""
-    index, raw = code.co_names.index("session") % 256, code.co_code
-    return any(bytes((op, index)) in raw for op in (_BINDS_AT_TOP if top_level else _BINDS_GLOBAL))
 
 
 # The `language` level, for where the kernel has no walls: guards, and few modules.

@@ -9,7 +9,7 @@ from typing import Any
 from addenda._util.aio import in_thread
 from addenda.errors import AddendaError, ConfigError
 from addenda.events import CellStarted, Event, ReplyReceived, TurnEnded, Warned
-from addenda.journal._folder import SessionFolder
+from addenda.journal._sessions import StoredSession
 from addenda.loop import Agent
 from addenda.loop._options import AgentKeywords
 from addenda.models._protocol import Model
@@ -61,7 +61,7 @@ class OwnAgent(PromptedAgent):
 
     def _open(self) -> Agent:
         home = self._settings.home
-        if self.session_id and not SessionFolder.named(self.session_id, home).exists():
+        if self.session_id and not StoredSession.named(self.session_id, home).exists():
             raise SessionForgotten(f"the agent no longer has the session {self.session_id}")
         model = {"model": self._model} if self._model else {}
         agent = self._make(session_id=self.session_id, **model, **self._keywords)

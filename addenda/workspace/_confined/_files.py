@@ -31,7 +31,6 @@ class Scope:
     root: str
     read: tuple[str, ...]
     write: tuple[str, ...]
-    ripgrep: str | None
     folder: str  # where relative paths start: the cell's working folder
 
     def resolve(self, path: str, *, writing: bool = False) -> str:

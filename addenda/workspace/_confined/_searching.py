@@ -5,7 +5,6 @@ import itertools
 import os
 import re
 import stat
-import subprocess
 from collections import deque
 from collections.abc import Iterable, Iterator
 from re import _parser  # type: ignore[attr-defined]
@@ -17,46 +16,11 @@ from addenda.workspace._confined._walking import matching, walk
 # Quick ways to pass over the files in which a pattern cannot match. They may keep too many.
 
 _CHUNK_BYTES = 1 << 16
-_TELLING_BYTES = 4
-_BATCH_FILES = 4000
 _SEES_LINE_EDGES = re.compile(r"\\[AZzB]|\(\?<?!|\(\?>|[*+?}]\+|\(\?\w*-\w*m")
-# Signs of UTF-16 or UTF-32, of Windows-1252, and of CR line ends: such files are left to Python.
-_UNUSUAL_TEXT = (
-    r"(?-u:\x00|[\xc0-\xff](?:[\x00-\x7f]|$)|(?:^|[\x00-\x7f])[\x80-\xbf]|\r.|\xef\xbb\xbf)"
-)
-_RIPGREP_FLAGS = (
-    *("--files-with-matches", "--null", "--no-config", "--no-messages", "--no-ignore"),
-    *("--no-mmap", "--text", "--encoding=none", "-e", _UNUSUAL_TEXT),
-)
-# Python reads these otherwise than ripgrep, or can match text that ripgrep sees as other bytes.
-_DIALECT = re.compile(r"[^\x01-\x7f]|\\[<>AxuUN]|\[.*(?:\[|&&|--|~~)|\{,")
 
 
-def sift(files: Iterator[str], regex: re.Pattern[str], ripgrep: str | None) -> Iterator[str]:
-    """In batches, so that a search that reaches its limit early reads little."""
-    if min(map(len, _clues(regex))) >= _TELLING_BYTES:
-        ripgrep = None  # handing it the files would take longer than looking for those bytes
-    while batch := list(itertools.islice(files, _BATCH_FILES)):
-        kept = _ask_ripgrep(batch, regex, ripgrep) if ripgrep else None
-        yield from _look_inside(batch if kept is None else kept, regex)
-
-
-def _ask_ripgrep(files: list[str], regex: re.Pattern[str], ripgrep: str) -> list[str] | None:
-    if _DIALECT.search(regex.pattern):
-        return None
-    command = [ripgrep, *_RIPGREP_FLAGS, "-i" if regex.flags & re.I else "-s", "-e", regex.pattern]
-    command += ["-e", r"\r"] if "$" in regex.pattern else []  # to ripgrep, a line ends after the CR
-    try:
-        ran = subprocess.run([*command, *files], capture_output=True, check=False)
-    except OSError:
-        return None
-    if ran.returncode < 0 or ran.stderr:  # such as a look-behind, which it lacks
-        return None
-    return sorted(os.fsdecode(ran.stdout).split("\0")[:-1])
-
-
-def _look_inside(files: Iterable[str], regex: re.Pattern[str]) -> Iterator[str]:
-    """One search of a whole file is far quicker than one of each of its lines."""
+def _sift(files: Iterable[str], regex: re.Pattern[str]) -> Iterator[str]:
+    """The files that may match. One search of a whole file is far quicker than one of each line."""
     clues, caseless = _clues(regex), regex.flags & re.IGNORECASE
     pattern = "" if _SEES_LINE_EDGES.search(regex.pattern) else regex.pattern
     anywhere = re.compile(pattern, regex.flags | re.MULTILINE).search
@@ -152,7 +116,7 @@ def grep(
             f"the pattern is not a regular expression ({error}); see re.escape"
         ) from None
     files = _Files(scope, path, glob)
-    likely = sift(iter(files), regex, scope.ripgrep)
+    likely = _sift(files, regex)
     matches = (match for file in likely for match in _search(scope, file, regex, context))
     found = _bounded("matches", matches, limit)
     return found | files.passed_over(found_any=bool(found["matches"]))

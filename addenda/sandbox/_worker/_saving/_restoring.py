@@ -16,6 +16,7 @@ from typing import IO, Any
 
 from attrs import frozen
 
+from addenda.context._saves import Format1Files
 from addenda.context._state import lookup
 from addenda.sandbox._worker._saving._index import BlobReader, Group, Index, read_buffer
 from addenda.sandbox._worker._saving._pickling import FindsOurModules, Unpickler
@@ -95,7 +96,7 @@ def _load_all(file: io.BytesIO, *, careful: bool) -> dict[str, Any]:
 
 
 def restore(
-    saved: tuple[str, int] | list[bytes],
+    saved: tuple[str, int] | Format1Files,
     host: socket.socket,
     namespace: dict[str, Any],
     session: Any,

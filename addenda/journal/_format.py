@@ -1,4 +1,7 @@
-"""What events keep in blobs: long arguments and results of tool calls, and images."""
+"""The format of a session's journal, and what its events keep in blobs.
+
+Those are images, and the long arguments and results of tool calls.
+"""
 
 import functools
 from collections.abc import Callable
@@ -9,30 +12,20 @@ from addenda import events as ev
 from addenda.context._data._images import Image
 from addenda.context._events import Stored
 from addenda.context._messages import Message
-from addenda.journal._blobs import BlobStore
+from addenda.context._transcript import images_of
+from addenda.journal._lines import LineFormat
+from addenda.journal._store import Store
+from addenda.journal._upgrade import Upgrader
 from addenda.renderers._literals import literal
+
+JOURNAL = LineFormat[Stored]("journal", 3, Stored, lambda: Upgrader().upgrade)
 
 INLINE_CHARS = 2000
 LOADED_BYTES = 1_000_000  # a larger blob is read only by whoever needs it whole
 _PREVIEW_CHARS = 200
 
 
-def needed_blobs(event: Stored) -> list[str]:
-    """Those without which the session cannot go on as it was."""
-    if isinstance(event, ev.CallDeferred):
-        return [event.blob]
-    return [image.blob for image in images_of(event)]
-
-
-def images_of(event: Stored) -> tuple[Image, ...]:
-    if isinstance(event, ev.MessageAdded | ev.Folded | ev.Mended):
-        return event.message.images if event.message else ()
-    if isinstance(event, ev.Undone):
-        return tuple(image for message in event.messages for image in message.images)
-    return event.images if isinstance(event, ev.TurnStarted | ev.CellEnded) else ()
-
-
-def with_images_linked(event: Stored, store: BlobStore) -> Stored:
+def with_images_linked(event: Stored, store: Store) -> Stored:
     """The event as it was read, with images that find their bytes in `store`."""
 
     def linked(images: tuple[Image, ...]) -> tuple[Image, ...]:
@@ -54,7 +47,7 @@ def with_images_linked(event: Stored, store: BlobStore) -> Stored:
     return event
 
 
-def _read_once(store: BlobStore, name: str) -> Callable[[], bytes | None]:
+def _read_once(store: Store, name: str) -> Callable[[], bytes | None]:
     """So that an image which was found before a request is still there when that is sent."""
     return functools.cache(functools.partial(store.get, name))
 
@@ -68,7 +61,7 @@ def preview(payload: str) -> str:
     return literal(f"{payload[:_PREVIEW_CHARS]}... ({len(payload):,} characters)")
 
 
-def with_blob_loaded(event: Stored, store: BlobStore) -> Stored:
+def with_blob_loaded(event: Stored, store: Store) -> Stored:
     """The event with its payload in place of the preview, if it is small and still kept."""
     if isinstance(event, ev.ToolEnded) and event.is_parcel:
         return event

@@ -1,0 +1,117 @@
+"""Opening what a session is made of, from an agent's options: its walls, journal and servers."""
+
+import contextlib
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from attrs import frozen
+
+from addenda import __version__
+from addenda._util.extras import require
+from addenda._util.files import several
+from addenda._util.log import ignoring
+from addenda._util.secrets import Secrets
+from addenda._util.text import read_text
+from addenda.context._messages import Route
+from addenda.context._window import choose_vocabulary
+from addenda.errors import ConfigError
+from addenda.events import Routed, SessionStarted
+from addenda.journal._format import JOURNAL
+from addenda.journal._log import Log
+from addenda.journal._sessions import StoredSession, new_session_id
+from addenda.loop._advice import Advice
+from addenda.loop._calls._permissions import Permissions
+from addenda.loop._options import AgentKeywords
+from addenda.models._presets import PRESETS, configured_headers, parse_headers
+from addenda.models._protocol import Model
+from addenda.sandbox._host._backends import Backend
+from addenda.sandbox._options import make_backend
+from addenda.tools._mcp._config import parse_servers
+from addenda.tools._mcp._servers import McpServers
+from addenda.workspace._workspace import Workspace
+
+
+@frozen
+class Parent:
+    """What a child agent's session shares with that of its parent."""
+
+    id: str
+    backend: Backend
+    advice: Advice
+    permissions: Permissions
+    other_model: Callable[[str], Model]
+    route: Route | None  # if the child has the same model, and so need not find it out again
+
+
+def open_backend(options: AgentKeywords, skills: Sequence[Path]) -> Backend:
+    """The walls of the cells. They may read the skills, and may not write unasked if so chosen."""
+    walls = options.copy()
+    walls["read_only"] = options["read_only"] or options["approve_writes"]
+    walls["allow_read"] = [*several(options["allow_read"]), *skills]
+    return make_backend(options["workspace"], walls, options["home"])
+
+
+def first_event(
+    session_id: str,
+    workspace: Path | str | None,
+    *,
+    handed_off_by: str | None = None,
+    spawned_by: str | None = None,
+) -> SessionStarted:
+    """The event with which a new journal starts."""
+    root = str(workspace) if workspace else None
+    return SessionStarted(JOURNAL.version, session_id, __version__, root, handed_off_by, spawned_by)
+
+
+def open_log(
+    options: AgentKeywords, backend: Backend, parent: Parent | None, closing: contextlib.ExitStack
+) -> Log:
+    """Become the writer of the session that the options name, and start it if it is new."""
+    session_id = new_session_id() if options["session_id"] is None else options["session_id"]
+    stored = StoredSession.named(session_id, options["home"]).latest()
+    log = Log(stored, choose_vocabulary(), backend.warnings)
+    closing.callback(log.close)
+    if log.is_new:
+        log.record(
+            first_event(
+                session_id, backend.access.workspace, spawned_by=parent.id if parent else None
+            )
+        )
+    if log.is_new and parent:
+        stored.mark_as_child_of(parent.id)
+        if parent.route:
+            log.record(Routed(parent.route))
+    return log
+
+
+def open_servers(options: AgentKeywords, root: Path | None) -> McpServers | None:
+    """The MCP servers that the options name, if any. None is started yet."""
+    if not (given := options["mcp_servers"]):
+        return None
+    if isinstance(given, str | os.PathLike):
+        servers = parse_servers(
+            read_text(Path(given), "list of MCP servers"), os.fspath(given), root
+        )
+    else:
+        servers = parse_servers(given, "mcp_servers", root)
+    return McpServers(servers, root, options["home"])
+
+
+def find_secrets(options: AgentKeywords, workspace: Workspace | None) -> Secrets:
+    """The keys that a tool's arguments or result could carry into the journal."""
+    settings = dict(workspace.env_settings() if workspace else {})
+    for kind in PRESETS:
+        with ignoring(ConfigError):  # which is said when that kind is used
+            settings |= configured_headers(kind)
+    settings |= parse_headers(options["headers"]) | {"command": options["key_command"] or ""}
+    return Secrets.around(settings | {"api_key": options["api_key"] or ""})
+
+
+def start_tracing(options: AgentKeywords, log: Log, secrets: Secrets) -> None:
+    """Have the session's events become OpenTelemetry spans, if the options ask for that."""
+    if options["tracing"] != "off":
+        require("otel", "tracing")
+        from addenda.loop._tracing import Tracing
+
+        log.subscribe(Tracing(log, secrets if options["tracing"] == "content" else None).add)
