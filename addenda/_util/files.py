@@ -48,13 +48,19 @@ def private(path: str, flags: int) -> int:
 
 def read_beneath(root: Path, name: str, limit: int) -> str | None:
     """Up to `limit` characters of a file under `root`, or None if there is no such regular file."""
+    data = bytes_beneath(root, name, 4 * limit + 4)
+    return None if data is None else decode_text(data)[:limit]
+
+
+def bytes_beneath(root: Path, name: str, limit: int) -> bytes | None:
+    """Up to `limit` bytes of a regular file under `root`, or None. No link leads outside it."""
     try:
         path = (root / name).resolve(strict=True).relative_to(root)
         with opened_folder(str(root), str(path.parent)) as folder:
             fd = os.open(path.name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder)
         try:
             is_regular = stat.S_ISREG(os.fstat(fd).st_mode)
-            return decode_text(os.read(fd, 4 * limit + 4))[:limit] if is_regular else None
+            return os.read(fd, limit) if is_regular else None
         finally:
             os.close(fd)
     except (OSError, ValueError, RuntimeError):

@@ -1,10 +1,13 @@
 """Parsing Python in a process that has several threads."""
 
 import ast
+import contextlib
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+
+_MOST_RETRIES = 100
 
 
 def parse_python(text: str) -> ast.Module:
@@ -18,13 +21,12 @@ def parse_literal(text: str) -> Any:
 
 
 def _despite_other_parses(parse: Callable[[str], T], text: str) -> T:
-    """Python 3.11 counts the depth of all parses in one place, and fails if two overlap.
+    """Parse, and try again if another parse got in the way.
 
-    A lock would not help, since the other parse may be the application's, or a traceback's.
+    Python 3.11 counts the depth of all parses in one place, and fails if two overlap. A lock
+    would not help, since the other parse may be the application's, or a traceback's.
     """
-    while True:
-        try:
+    for _ in range(_MOST_RETRIES):
+        with contextlib.suppress(SystemError):
             return parse(text)
-        except SystemError as error:
-            if "recursion depth mismatch" not in str(error):
-                raise
+    return parse(text)

@@ -1,4 +1,8 @@
-"""Text files as people really save them. This is the one place where their bytes become text."""
+"""Text files as people really save them. This is the one place where their bytes become text.
+
+Settings, JSON and TOML are UTF-8, or what their byte order mark says. Python files go by Python's
+own rule. Only prose and the workspace's files have no stated encoding, so chardet is asked.
+"""
 
 import io
 import json
@@ -47,7 +51,37 @@ def decode_text(data: bytes) -> str:
     return open_text(io.BytesIO(data), data).read()
 
 
-def read_text(path: Path, what: str) -> str:
+def open_unicode(file: IO[bytes], sample: bytes, errors: str = "strict") -> io.TextIOWrapper:
+    """`file`, which starts with `sample`, as UTF-8 or the encoding that its first bytes name."""
+    return io.TextIOWrapper(file, json.detect_encoding(sample), errors)
+
+
+def decode_settings(data: bytes, name: object) -> str:
+    """The text of settings, JSON or TOML. `name` is the file's, for the error."""
+    try:
+        return open_unicode(io.BytesIO(data), data).read()
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise ConfigError(f"line {line} of {name} is not UTF-8; save the file as UTF-8") from None
+
+
+def read_settings(path: Path, what: str) -> str:
+    """The text of a file of settings, JSON or TOML that the user handed over."""
+    return decode_settings(read_bytes(path, what), path)
+
+
+def python_source(data: bytes) -> bytes | str:
+    """A Python file for `compile`, which reads any encoding by itself but UTF-16 and UTF-32."""
+    encoding = json.detect_encoding(data)
+    return data.decode(encoding, "replace") if is_wide(encoding) else data
+
+
+def read_prose(path: Path, what: str) -> str:
+    """The text of a file of words that the user handed over, in whatever encoding it has."""
+    return decode_text(read_bytes(path, what))
+
+
+def read_bytes(path: Path, what: str) -> bytes:
     """A file that the user handed over, which may be a pipe. `what` names it in errors."""
     try:
         with path.open("rb") as file:
@@ -58,11 +92,11 @@ def read_text(path: Path, what: str) -> str:
         raise ConfigError(f"no file can be called {str(path)!r:.200}, as the {what} is") from None
     if len(data) > MAX_FILE_BYTES:
         raise ConfigError(f"the {what} {path} is larger than {MAX_FILE_BYTES >> 20} MB")
-    return decode_text(data)
+    return data
 
 
 def read_json(path: Path, what: str) -> Any:
-    text = read_text(path, what)
+    text = read_settings(path, what)
     try:
         return json.loads(text)
     except (ValueError, RecursionError) as error:

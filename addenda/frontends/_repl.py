@@ -17,13 +17,13 @@ from pygments.lexers.python import PythonLexer
 from addenda._util.log import ignoring
 from addenda.context._messages import TOOL_NAME, Call, Prompt, Reply, Route
 from addenda.errors import AddendaError
-from addenda.frontends._slash import is_command
 from addenda.frontends._terminal.keyboard import terminal_output, typed_history
 from addenda.frontends._terminal.output import has_screen, tell_user, write_out
 from addenda.frontends._terminal.piped import input_lines
 from addenda.lab._replay import staged
 from addenda.lab._sessions import History
 from addenda.loop import Agent
+from addenda.loop._recipes.commands import is_command
 from addenda.renderers._dialects._statements import fenced
 from addenda.renderers._for_people import render_message, render_prompt
 

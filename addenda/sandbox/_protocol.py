@@ -53,7 +53,7 @@ class Resources:
 
 
 @frozen
-class Opening:
+class WardenSetup:
     """A warden's first order. Its `resources` are for all that runs beneath it, together."""
 
     resources: Resources
@@ -62,7 +62,7 @@ class Opening:
 
 
 @frozen
-class Enclosure:
+class Capabilities:
     """What this machine lets a warden give a sandbox, beyond Landlock and a filter."""
 
     namespaces: bool = False  # its own /proc, loopback and terminals

@@ -21,7 +21,7 @@ from addenda.sandbox._cell import Capture, Cell, Gallery, Outputs, Refusals
 from addenda.sandbox._host._backends import Backend
 from addenda.sandbox._host._bridge import Bridge, Tools
 from addenda.sandbox._host._programs import Jobs, Programs
-from addenda.sandbox._host._wardens import Site, retried
+from addenda.sandbox._host._wardens import Instance, retried
 from addenda.sandbox._host._worker import LOST, Watch, WorkerProcess
 from addenda.sandbox._protocol import JOB_CALL, PICTURE_CALL, PROGRAM_CALL
 from addenda.sandbox._reports import (
@@ -81,7 +81,7 @@ class Repl:
         self._tools = self._own_calls
         self._process: WorkerProcess | None = None
         self._described: Data | None = None
-        self._starting = threading.Lock()  # a tool that outlives its cell may ask for the site
+        self._starting = threading.Lock()  # a tool that outlives its cell may ask for the instance
         self._interrupted = self._closed = False
 
     # Running cells
@@ -175,8 +175,8 @@ class Repl:
 
     def note_denials(self, output: str, folder: str | None = None) -> None:
         """Have the running cell's result name the grants for the paths that were refused there."""
-        if DENIAL.search(output) and (walls := self.backend.walls(self.site)):
-            start = folder or str(self.backend.access.workspace or self.site.temp)
+        if DENIAL.search(output) and (walls := self.backend.walls(self.instance)):
+            start = folder or str(self.backend.access.workspace or self.instance.temp)
             for grant in refused_paths(output, start, walls):
                 with ignoring(ConfigError):  # no flag could give it
                     self.backend.access.widened(grant)
@@ -191,7 +191,7 @@ class Repl:
         with self.busy:
             backend = evolve(self.backend, access=self.backend.access.widened(grant))
             if grant.kind == "host":
-                self.site.allow(backend.access.hosts[-1])
+                self.instance.allow(backend.access.hosts[-1])
             self.backend, self._described = backend, None
             if grant.kind != "host":
                 self.variables.move_to_new_worker("for the new access")
@@ -212,8 +212,8 @@ class Repl:
         return self._process
 
     @property
-    def site(self) -> Site:
-        return self.process.site
+    def instance(self) -> Instance:
+        return self.process.instance
 
     def restart_worker(self) -> None:
         """Replace the worker by one with no variables. Its dict is sent with the next order."""
@@ -236,9 +236,11 @@ class Repl:
             self._drop_process()
 
     def _open_process(self) -> WorkerProcess:
-        site = self.backend.open_site(lambda host: self._refusals.add(Grant("host", str(host))))
+        instance = self.backend.open_instance(
+            lambda host: self._refusals.add(Grant("host", str(host)))
+        )
         with contextlib.ExitStack() as on_failure:
-            process = on_failure.enter_context(contextlib.closing(WorkerProcess(site)))
+            process = on_failure.enter_context(contextlib.closing(WorkerProcess(instance)))
             self._start_worker(process)
             on_failure.pop_all()
         return process
@@ -307,7 +309,7 @@ class Repl:
             report = Report(error=error, notices=[self.variables.recover("before this cell")])
         else:
             if report.uncompiled:
-                self.backend.cache_bytecode(self.site, report.uncompiled)
+                self.backend.cache_bytecode(self.instance, report.uncompiled)
             self.variables.note_report(place, report)
             problems = self.mirror.accept(report, self.bounds.memory_chars)
             status, report = watch.outcome(report.noting(*problems))

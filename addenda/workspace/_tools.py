@@ -14,7 +14,7 @@ from addenda.sandbox._access._access import Access
 from addenda.sandbox._host._backends import Backend
 from addenda.sandbox._host._bridge import cell_folder, seconds_to_wait
 from addenda.sandbox._host._programs import Finished, Program
-from addenda.sandbox._host._wardens import Helper, Site, retried
+from addenda.sandbox._host._wardens import Helper, Instance, retried
 from addenda.sandbox._protocol import JOB_CALL
 from addenda.sandbox._repl import Repl
 from addenda.tools._op import tool
@@ -29,8 +29,8 @@ _CONFINED = "addenda.workspace._confined"
 class FileTools:
     """`read`, `write`, `edit`, `ls`, `find` and `grep`. Both arguments are asked at each call."""
 
-    def __init__(self, backend: Callable[[], Backend], site: Callable[[], Site]) -> None:
-        self._backend, self._site = backend, site
+    def __init__(self, backend: Callable[[], Backend], instance: Callable[[], Instance]) -> None:
+        self._backend, self._instance = backend, instance
         self._helper: tuple[Access, Helper] | None = None
 
     @tool
@@ -92,7 +92,7 @@ class FileTools:
         backend = self._backend()
         if not self._helper or self._helper[0] != backend.access:
             self.close()
-            self._helper = backend.access, backend.make_helper(self._site, _chardet_files())
+            self._helper = backend.access, backend.make_helper(self._instance, _chardet_files())
         return self._helper[1]
 
     async def _call(self, function: str, *arguments: object) -> Data:
@@ -101,7 +101,7 @@ class FileTools:
         folder = cell_folder() or root
 
         def work(stop: threading.Event) -> Any:
-            write = (*map(str, access.write), self._site().temp)
+            write = (*map(str, access.write), self._instance().temp)
             scope = Scope(root, tuple(map(str, access.read)), write, folder)
             return helper.call(f"{_CONFINED}.{function}", (scope, *arguments), stop)
 
@@ -190,12 +190,14 @@ class Shell:
         return folder
 
     def _start(self, command: str, folder: Path) -> Program:
-        site = self._repl.site
-        return Program(site, self._backend().shell_launch(site, command, folder))
+        instance = self._repl.instance
+        return Program(instance, self._backend().shell_launch(instance, command, folder))
 
 
 def run_command(backend: Backend, command: str, seconds: float) -> Finished:
     """Run one command outside any session, such as a check of what a model left behind."""
-    with contextlib.closing(retried(lambda: backend.open_site(lambda _: None))) as site:
-        launch = backend.shell_launch(site, command, backend.access.workspace or Path(site.temp))
-        return Program(site, launch).finish(seconds, threading.Event())
+    with contextlib.closing(retried(lambda: backend.open_instance(lambda _: None))) as instance:
+        launch = backend.shell_launch(
+            instance, command, backend.access.workspace or Path(instance.temp)
+        )
+        return Program(instance, launch).finish(seconds, threading.Event())

@@ -137,7 +137,7 @@ class Workspace:
         assert repl.backend.access.workspace
         self.root, self._repl = repl.backend.access.workspace, repl
         self._approved_writes = approved_writes
-        self._files = FileTools(self._backend, lambda: repl.site)
+        self._files = FileTools(self._backend, lambda: repl.instance)
         may_run_programs = unconfined_shell or not repl.backend.guarded
         self.shell = Shell(repl, self._backend) if may_run_programs else None
         self._git = GitWatch(self.root)

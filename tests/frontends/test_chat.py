@@ -1,5 +1,4 @@
 import json
-import os
 import re
 import shlex
 import signal
@@ -172,15 +171,16 @@ def test_run_takes_piped_input(server, flags):
     server.responses += [says("ok")] * 3
     command = [sys.executable, "-m", "addenda", "run", *map(str, flags)]
     subprocess.run([*command, "explain"], input="é\r\nb".encode("utf-16"), check=True)
-    late = subprocess.Popen(["sh", "-c", '(sleep 3.5; echo slow) | "$@"', "sh", *command])
-    read, write = os.pipe()  # as a program leaves it that never means to write
-    silent = subprocess.run([*command, "alone"], stdin=read, capture_output=True, timeout=60)
-    os.close(read), os.close(write)
-    assert (silent.returncode, late.wait(60)) == (0, 0)
+    pipes = {"stdin": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen([*command, "late"], **pipes) as late:
+        assert late.stderr.readline() == b"addenda: reading stdin until it is closed\n"
+        late.communicate(b"slow", timeout=60)
+    alone = subprocess.run([*command, "alone"], stdin=subprocess.DEVNULL, timeout=60)
+    assert (alone.returncode, late.returncode) == (0, 0)
     asked = {
         r.body["messages"][-1]["content"].partition("</context>\n")[2] for r in server.requests
     }
-    assert asked == {"explain\n\né\nb", "slow", "alone"}
+    assert asked == {"explain\n\né\nb", "late\n\nslow", "alone"}
     refused = subprocess.run(command, input=b"\x89PNG\0\0\x01", capture_output=True)
     assert (refused.returncode, refused.stderr) == (2, b"addenda: the piped input is not text\n")
 

@@ -117,3 +117,10 @@ def test_the_users_mcp_servers_become_functions_in_cells(home, workspace, closin
     agent = closing(make_agent(Settings(yolo=True), workspace, model=model))
     assert "+09:00" in agent.run("go").answer
     assert "broken" in agent.warnings[0]
+
+
+def test_an_extension_is_read_by_its_coding_line(home, workspace):
+    source = "# coding: cp1251\ndef setup(agent): agent.add_command('hi', lambda _: 'привет')"
+    (home / "init.py").write_text(source, "cp1251")
+    with make_agent(Settings(), workspace, model=ScriptedModel([])) as agent:
+        assert agent.command("/hi") == "привет"

@@ -288,7 +288,6 @@ def har(bodies):
 FORMS = {
     "Windows": "\r\n\r\n".join(LINES).encode("utf-8-sig"),
     "UTF-16": "\n".join(LINES).encode("utf-16"),
-    "cp1252": "\n".join(LINES).encode("cp1252"),
     "wrapped": "\n".join(json.dumps({"request": {"body": line}}) for line in LINES).encode(),
     "an array": json.dumps(BROKEN, indent=1).encode(),
     "jq": "\n".join(json.dumps(body, indent=1) for body in BROKEN).encode(),
@@ -304,6 +303,13 @@ def test_every_form_of_a_log_reads_alike(form, write, tmp_path):
     found = [finding.broken for finding in audit(tmp_path / "other").findings]
     assert found == [finding.broken for finding in audit(write(BROKEN)).findings]
     assert len(found) == 2
+
+
+def test_bytes_that_are_not_utf_8_cost_only_their_own_characters(write, tmp_path):
+    (tmp_path / "other").write_bytes("\n".join(LINES).encode("cp1252"))
+    found = [repr(finding.broken) for finding in audit(tmp_path / "other").findings]
+    clean = [repr(finding.broken) for finding in audit(write(BROKEN)).findings]
+    assert found == [broken.replace("é", "\N{REPLACEMENT CHARACTER}") for broken in clean] != []
 
 
 def test_what_cannot_be_audited_is_counted(write):

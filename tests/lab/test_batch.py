@@ -220,7 +220,7 @@ def test_a_refused_key_ends_the_batch(server, tmp_path):
         )
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-32"])
 def test_tasks_as_people_save_them(tmp_path, encoding):
     text = '\r\n{"prompt": "café", "check": null}\r\n \r\n{"id": 7, "prompt": "b", "seed": "s"}'
     (path := tmp_path / "t.jsonl").write_bytes(text.encode(encoding))

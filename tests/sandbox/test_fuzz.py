@@ -190,7 +190,7 @@ def test_forged_helper_reports(make_repl, monkeypatch):
 
 def test_a_helper_that_was_killed_while_idle_is_replaced(make_repl, closing):
     repl = make_repl()
-    helper = closing(contextlib.closing(repl.backend.make_helper(lambda: repl.site, ())))
+    helper = closing(contextlib.closing(repl.backend.make_helper(lambda: repl.instance, ())))
 
     def namespace_and_pid():
         calls = ("os:readlink", ["/proc/self/ns/pid"]), ("os:getpid", [])

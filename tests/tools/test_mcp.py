@@ -314,8 +314,8 @@ def test_a_cancelled_connect_ends_the_child(tmp_path):
 def test_the_sdk_loads_late_and_exit_ends_the_child_in_silence():
     program = (
         "import asyncio, sys\n"
-        "from addenda.tools._mcp import McpServers\n"
-        "from addenda.tools._mcp_config import parse_servers\n"
+        "from addenda.tools._mcp._servers import McpServers\n"
+        "from addenda.tools._mcp._config import parse_servers\n"
         "assert 'mcp' not in sys.modules\n"
         "ops, _ = asyncio.run(McpServers(parse_servers(sys.argv[1], 'x'), None).connect())\n"
         "print(asyncio.run(ops[0].bind((), {})()))"

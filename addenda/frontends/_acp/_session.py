@@ -22,12 +22,12 @@ from addenda.errors import AddendaError, ConfigError, SessionBusyError
 from addenda.frontends._acp._updates import Updates, escaped, one_line, verbatim
 from addenda.frontends._config.agent import make_agent
 from addenda.frontends._config.settings import Settings
-from addenda.frontends._slash import is_command
 from addenda.journal._lines import Record
 from addenda.journal._snapshots import standing
 from addenda.lab import load
 from addenda.loop import Agent, PermissionRequest
 from addenda.loop._calls._permissions import Approval
+from addenda.loop._recipes.commands import is_command
 from addenda.renderers._dialects._statements import fenced
 from addenda.tools._mcp._config import ServerConfig
 

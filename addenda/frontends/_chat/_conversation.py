@@ -15,6 +15,7 @@ from addenda.frontends._terminal.piped import input_lines
 from addenda.frontends._terminal.progress import Progress
 from addenda.journal._log import Listener
 from addenda.loop import Agent, Turn
+from addenda.loop._recipes.commands import is_command
 from addenda.loop._window._images import MOST_GIVEN, read_images
 from addenda.renderers._literals import laid_out
 
@@ -56,9 +57,7 @@ class Conversation:
         self.agent = self._open(session_id)
 
     def is_command(self, line: str) -> bool:
-        """A message may start with a path, such as /tmp."""
-        word = re.match(r"/([\w-]+)(?:\s|$)", line)
-        return bool(word and (word[1] in self.agent.commands or not os.path.exists(f"/{word[1]}")))
+        return is_command(line, self.agent.commands, or_mistyped=True)
 
     async def say(self, message: str, on_event: Listener) -> Turn:
         stop_listening = self.agent.subscribe(on_event)  # for a warning about an image

@@ -8,7 +8,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from addenda._util.files import private
-from addenda._util.text import read_text
+from addenda._util.text import read_prose
 from addenda.errors import AddendaError, ConfigError
 from addenda.journal._sessions import StoredSession, summaries
 
@@ -33,7 +33,7 @@ def chosen_goal(text: str | None, file: Path | None) -> str | None:
     """The goal that --goal or --goal-file gives."""
     if text is not None and file:
         raise ConfigError("give --goal or --goal-file, not both")
-    return read_text(file, "goal") if file else text
+    return read_prose(file, "goal") if file else text
 
 
 def chosen_session(new: str | None, resume: str | None, go_on: bool, cwd: Path) -> str | None:

@@ -22,13 +22,13 @@ from addenda.frontends._commands.flags import (
 )
 from addenda.frontends._config.agent import make_agent
 from addenda.frontends._config.settings import SANDBOX_SETTINGS, Settings, with_settings, with_some
-from addenda.frontends._slash import is_command
 from addenda.frontends._terminal.approval import defer_all
 from addenda.frontends._terminal.one_turn import conclude, request_line, watching
 from addenda.frontends._terminal.output import inert, write_out
 from addenda.frontends._terminal.piped import piped_text
 from addenda.journal._sessions import StoredSession
 from addenda.loop import Reject
+from addenda.loop._recipes.commands import is_command
 from addenda.models import ScriptedModel
 from addenda.workspace._trees import since_found
 

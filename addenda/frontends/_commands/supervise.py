@@ -12,7 +12,7 @@ from rich.console import Console
 from typer import Argument, Option
 
 from addenda import supervision
-from addenda._util.text import read_text
+from addenda._util.text import read_prose
 from addenda._util.wording import counted
 from addenda.context._messages import Usage
 from addenda.errors import AddendaError, ConfigError
@@ -75,7 +75,7 @@ def supervise(
         supervision.supervise(
             agent,
             chosen_goal(goal, goal_file),
-            rules=read_text(Path(rules), "rules") if rules and _names_a_file(rules) else rules,
+            rules=read_prose(Path(rules), "rules") if rules and _names_a_file(rules) else rules,
             options=dict(map(_pair, agent_option or ())),
             resume=resume,
             message=message,

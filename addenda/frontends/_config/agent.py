@@ -11,7 +11,7 @@ from typing import Any
 import attrs
 
 from addenda._util.home import Home, config_folder
-from addenda._util.text import read_text
+from addenda._util.text import read_settings
 from addenda.errors import ConfigError
 from addenda.events import SessionStarted
 from addenda.frontends._config.project import (
@@ -88,8 +88,8 @@ def choose(flags: Settings, workspace: Path) -> dict[str, Any]:
     user, project = config_folder(), Project.at(workspace)
     chosen: dict[str, Any] = {"isolation": "auto"}
     if (path := user / "config.toml").exists():
-        chosen |= _from_toml(read_text(path, "settings"), path, user)
-    if project.trusted and (text := project.files.get(SETTINGS)):
+        chosen |= _from_toml(read_settings(path, "settings"), path, user)
+    if text := project.trusted_settings(SETTINGS):
         theirs = _from_toml(text, project.root / SETTINGS, project.root)
         if theirs.get("isolation") == "none":
             raise ConfigError(
@@ -131,7 +131,7 @@ def _prefer_project_python(chosen: dict[str, Any], workspace: Path) -> str | Non
     return None
 
 
-def _found_extensions(root: Path, files: Mapping[str, str]) -> list[Extension]:
+def _found_extensions(root: Path, files: Mapping[str, bytes]) -> list[Extension]:
     extensions = from_entry_points()
     if (path := config_folder() / "init.py").exists():
         extensions.append(from_file(path))
@@ -142,11 +142,11 @@ def _found_extensions(root: Path, files: Mapping[str, str]) -> list[Extension]:
 
 def configured_servers(project: Project, lists: Iterable[Path]) -> dict[str, Any]:
     servers: dict[str, Any] = {}
-    if project.trusted and (text := project.files.get(MCP_SERVERS)):
+    if text := project.trusted_settings(MCP_SERVERS):
         servers |= parse_servers(text, MCP_SERVERS, project.root)
     own = [path] if (path := config_folder() / "mcp.json").exists() else []
     for path in [*own, *lists]:
-        if (text := read_text(path, "list of MCP servers")).strip():
+        if (text := read_settings(path, "list of MCP servers")).strip():
             servers |= parse_servers(text, str(path), project.root)
     return servers
 

@@ -1,6 +1,7 @@
 """Extensions, and a project's own settings, which count only once the user trusts them."""
 
 import hashlib
+import io
 import json
 import sys
 import types
@@ -10,17 +11,17 @@ from typing import Any
 
 from attrs import frozen
 
-from addenda._util.files import read_beneath
+from addenda._util.files import bytes_beneath
 from addenda._util.home import state_folder
-from addenda._util.text import read_text
+from addenda._util.text import decode_settings, open_unicode, python_source, read_bytes
 from addenda.errors import ConfigError
 from addenda.loop._options import Extension
 
 # Finding extensions: each is a function that is given the agent.
 
 
-def from_file(path: Path, source: str | None = None) -> Extension:
-    """The file's `setup(agent)`. `source` is its text, where that has been read and trusted."""
+def from_file(path: Path, source: bytes | None = None) -> Extension:
+    """The file's `setup(agent)`. `source` is its content, where that has been read and trusted."""
 
     def setup(agent: Any) -> object:
         module = types.ModuleType(
@@ -28,8 +29,8 @@ def from_file(path: Path, source: str | None = None) -> Extension:
         )
         module.__file__ = str(path)
         sys.modules[module.__name__] = module  # dataclasses and type hints look for it there
-        text = read_text(path, "extension") if source is None else source
-        exec(compile(text, path, "exec", dont_inherit=True), vars(module))
+        code = read_bytes(path, "extension") if source is None else source
+        exec(compile(python_source(code), path, "exec", dont_inherit=True), vars(module))
         if not hasattr(module, "setup"):
             raise AttributeError("it has no function setup(agent)")
         return module.setup(agent)
@@ -52,27 +53,34 @@ def from_entry_points() -> list[Extension]:
 
 # A project's own settings, extension and MCP servers. They count only once the user trusts them.
 #
-# Trust is by content, and what is used is the very text that was hashed: the model can write these.
+# Trust is by content, and the very bytes that were hashed are used, since the model can write
+# these files.
 
 SETTINGS, EXTENSION, MCP_SERVERS = ".addenda/config.toml", ".addenda/init.py", ".mcp.json"
-_MAX_CHARS = 1_000_000
+_MAX_BYTES = 4_000_000
 
 
 @frozen
 class Project:
-    """A workspace, with the text of the files in it that would configure addenda."""
+    """A workspace, with the content of the files in it that would configure addenda."""
 
     root: Path
-    files: dict[str, str]
+    files: dict[str, bytes]
 
     @classmethod
     def at(cls, folder: Path) -> "Project":
         root = folder.expanduser().resolve()
-        texts = {
-            name: read_beneath(root, name, _MAX_CHARS)
-            for name in (SETTINGS, EXTENSION, MCP_SERVERS)
-        }
-        return cls(root, {name: text for name, text in texts.items() if text and text.strip()})
+        names = SETTINGS, EXTENSION, MCP_SERVERS
+        found = {name: bytes_beneath(root, name, _MAX_BYTES) for name in names}
+        return cls(
+            root,
+            {name: data for name, data in found.items() if data and _hashed_text(data).strip()},
+        )
+
+    def trusted_settings(self, name: str) -> str | None:
+        """The text of a file of settings, if the project has that file and is trusted."""
+        data = self.files.get(name)
+        return decode_settings(data, self.root / name) if data and self.trusted else None
 
     @property
     def trusted(self) -> bool:
@@ -87,5 +95,11 @@ class Project:
 
     @property
     def _mark(self) -> Path:
-        content = json.dumps([str(self.root), self.files], sort_keys=True)
+        texts = {name: _hashed_text(data) for name, data in self.files.items()}
+        content = json.dumps([str(self.root), texts], sort_keys=True)
         return state_folder().trusted_projects / hashlib.sha256(content.encode()).hexdigest()
+
+
+def _hashed_text(data: bytes) -> str:
+    """A file as trust knows it. Its line ends and its byte order mark make no difference."""
+    return open_unicode(io.BytesIO(data), data, "backslashreplace").read()

@@ -13,7 +13,7 @@ from typing import Any, TextIO
 from attrs import evolve
 
 from addenda._util.log import ignoring
-from addenda._util.text import open_text
+from addenda._util.text import open_unicode
 from addenda.errors import ConfigError
 from addenda.lab._audit._formats import Entry, entries_in
 
@@ -45,7 +45,7 @@ def _in_file(path: Path) -> Values:
             assert isinstance(file, io.BufferedReader)
             is_packed = file.peek().startswith(b"\x1f\x8b")
             data: Any = gzip.GzipFile(fileobj=file) if is_packed else file
-            yield from _values(open_text(data, data.peek(1 << 16)), path)
+            yield from _values(open_unicode(data, data.peek(4), "replace"), path)
     except EOFError:
         yield Entry("the end", skipped=CUT_SHORT), "the end"
     except (OSError, zlib.error) as error:

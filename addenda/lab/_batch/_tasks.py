@@ -13,7 +13,7 @@ import attrs
 from attrs import frozen
 
 from addenda import __version__
-from addenda._util.text import read_text
+from addenda._util.text import read_settings
 from addenda.context._messages import NO_USAGE, Usage
 from addenda.errors import AddendaError, ConfigError, JournalError
 from addenda.journal._lines import AppendOnlyFile, DamagedLine, LineReader, structured
@@ -72,7 +72,7 @@ def read_tasks(path: str | os.PathLike[str]) -> list[Task]:
 
 
 def _entries(path: Path) -> Iterator[tuple[str, object]]:
-    text = read_text(path, "list of tasks")
+    text = read_settings(path, "list of tasks")
     if text.lstrip().startswith("["):
         yield from ((f"task {n}", given) for n, given in enumerate(_parsed(text, path, 1), start=1))
         return

@@ -11,7 +11,7 @@ from typing import Protocol
 from attrs import evolve, frozen
 
 from addenda._util.aio import close_if_possible
-from addenda._util.text import read_text
+from addenda._util.text import python_source, read_bytes
 from addenda.context._data._plain import Data, copy_plain
 from addenda.context._messages import Message, Prompt, Reply, Route, System, sendable
 from addenda.errors import ConfigError, JournalError
@@ -164,8 +164,8 @@ def make_strategy(name: str) -> Strategy:
     try:
         if source.lower().endswith(".py"):
             module = types.ModuleType(__name__)
-            text = read_text(Path(source).expanduser(), "strategy")
-            exec(compile(text, source, "exec"), vars(module))
+            code = read_bytes(Path(source).expanduser(), "strategy")
+            exec(compile(python_source(code), source, "exec"), vars(module))
             if not hasattr(module, attribute):
                 raise ConfigError(f"{source} defines no {attribute!r:.60}")
             return _Checked(name, getattr(module, attribute)())

@@ -1,10 +1,23 @@
 """The slash commands that every agent has."""
 
 import inspect
+import os
+import re
+from collections.abc import Container
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from addenda import Agent
+
+
+def is_command(line: str, commands: Container[str], *, or_mistyped: bool = False) -> bool:
+    """Whether a line is a slash command, and not a message that begins with a path.
+
+    With `or_mistyped`, so is an unknown name that is no path on this machine.
+    """
+    if not (word := re.match(r"/([\w-]+)(?:\s|$)", line)):
+        return False
+    return word[1] in commands or (or_mistyped and not os.path.exists(f"/{word[1]}"))
 
 
 def setup(agent: "Agent") -> None:

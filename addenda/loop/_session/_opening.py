@@ -12,7 +12,7 @@ from addenda._util.extras import require
 from addenda._util.files import several
 from addenda._util.log import ignoring
 from addenda._util.secrets import Secrets
-from addenda._util.text import read_text
+from addenda._util.text import read_settings
 from addenda.context._messages import Route
 from addenda.context._window import choose_vocabulary
 from addenda.errors import ConfigError
@@ -91,7 +91,7 @@ def open_servers(options: AgentKeywords, root: Path | None) -> McpServers | None
         return None
     if isinstance(given, str | os.PathLike):
         servers = parse_servers(
-            read_text(Path(given), "list of MCP servers"), os.fspath(given), root
+            read_settings(Path(given), "list of MCP servers"), os.fspath(given), root
         )
     else:
         servers = parse_servers(given, "mcp_servers", root)

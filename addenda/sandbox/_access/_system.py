@@ -11,7 +11,7 @@ from pathlib import Path
 
 from attrs import frozen
 
-from addenda._util.files import read_beneath
+from addenda._util.files import bytes_beneath
 from addenda._util.log import ignoring
 from addenda.sandbox._access._access import Access
 
@@ -254,7 +254,7 @@ def repository_around(workspace: Path, is_untrusted: Callable[[Path], bool]) -> 
     read = [path for path in (*read, root / ".git") if not path.is_symlink()]
     # A cell could have written the link, so it is believed only if the repository points back.
     with ignoring(OSError, ValueError, RuntimeError):
-        if link := re.fullmatch(r"gitdir: (.+)\s*", read_beneath(root, ".git", 4096) or ""):
+        if link := re.fullmatch(r"gitdir: (.+)\s*", _git_file(root, ".git")):
             own = (root / link[1].strip()).resolve()
             if not is_untrusted(own) and _belongs_to(own, root):
                 read.append(own.parent.parent if own.parent.name == "worktrees" else own)
@@ -262,11 +262,16 @@ def repository_around(workspace: Path, is_untrusted: Callable[[Path], bool]) -> 
     return Repository(tuple(outside), (root,) if above else ())
 
 
+def _git_file(folder: Path, name: str) -> str:
+    """The text of one of git's own files, which hold paths as the file system has them."""
+    return os.fsdecode(bytes_beneath(folder, name, 1 << 16) or b"").replace("\r\n", "\n")
+
+
 def _belongs_to(git_folder: Path, root: Path) -> bool:
     """As a worktree's folder says in `gitdir`, or a submodule's in its settings."""
-    if back := read_beneath(git_folder, "gitdir", 4096):
+    if back := _git_file(git_folder, "gitdir"):
         return (git_folder / back.strip()).resolve() == root / ".git"
-    tree = re.search(r"(?m)^\s*worktree = (.+)$", read_beneath(git_folder, "config", 1 << 16) or "")
+    tree = re.search(r"(?m)^\s*worktree = (.+)$", _git_file(git_folder, "config"))
     return bool(tree and (git_folder / tree[1]).resolve() == root)
 
 

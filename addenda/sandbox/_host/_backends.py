@@ -29,9 +29,9 @@ from addenda.sandbox._access._system import (
     toolchains,
 )
 from addenda.sandbox._host._bytecode import cache_folder, compile_later
-from addenda.sandbox._host._wardens import Helper, Site, WardenHandle, new_warden
+from addenda.sandbox._host._wardens import Helper, Instance, WardenHandle, new_warden
 from addenda.sandbox._host._worker import WorkerProcess
-from addenda.sandbox._protocol import Launch, Namespaces, Opening, Walls
+from addenda.sandbox._protocol import Launch, Namespaces, Walls, WardenSetup
 from addenda.sandbox._walls import _landlock
 
 # The seam under the sandbox: a back end starts every process, and enforces an `Access` on it.
@@ -71,52 +71,56 @@ class Backend(abc.ABC):
         if self.access.python:
             folders_of(self.access.python)
 
-    def open_site(self, on_refusal: Callable[[Host], None]) -> Site:
+    def open_instance(self, on_refusal: Callable[[Host], None]) -> Instance:
         has_proxy = self.confined and not self.access.network
         try:
-            return Site(self.access, self.namespaces, on_refusal if has_proxy else None)
+            return Instance(self.access, self.namespaces, on_refusal if has_proxy else None)
         except OSError as error:  # such as a full disk
             raise SandboxError(f"the sandbox could not start: {error.strerror or error}") from None
 
     def start_worker(self, process: WorkerProcess, *, may_start_programs: bool) -> None:
-        access, site = self.access, process.site
+        access, instance = self.access, process.instance
         launch = Launch(
             role="worker",
             argv=boot_command(str(access.python), "worker") if access.python else None,
-            cwd=str(access.workspace or site.temp),
-            env=site.variables,
-            walls=self._worker_walls(site, may_start_programs=may_start_programs),
+            cwd=str(access.workspace or instance.temp),
+            env=instance.variables,
+            walls=self._worker_walls(instance, may_start_programs=may_start_programs),
         )
         process.start(launch, self.worker_policy, self._bytecode_folder)
 
-    def cache_bytecode(self, site: Site, sources: Sequence[str]) -> None:
+    def cache_bytecode(self, instance: Instance, sources: Sequence[str]) -> None:
         if self._bytecode_folder:
-            compile_later(self.access, site, sources, self.program_launch)
+            compile_later(self.access, instance, sources, self.program_launch)
 
     def program_launch(
-        self, site: Site, argv: Sequence[str], folder: Path, also: Sequence[PathLike] = ()
+        self, instance: Instance, argv: Sequence[str], folder: Path, also: Sequence[PathLike] = ()
     ) -> Launch:
         """`also` is what it may read beyond the sandbox's own paths."""
-        return Launch("program", tuple(argv), str(folder), site.variables, self.walls(site, also))
+        return Launch(
+            "program", tuple(argv), str(folder), instance.variables, self.walls(instance, also)
+        )
 
-    def shell_launch(self, site: Site, command: str, folder: Path) -> Launch:
+    def shell_launch(self, instance: Instance, command: str, folder: Path) -> Launch:
         shell = shutil.which("bash", path="/bin:/usr/bin") or "/bin/sh"
-        return self.program_launch(site, (shell, "-c", command), folder, _USERS_AND_GROUPS)
+        return self.program_launch(instance, (shell, "-c", command), folder, _USERS_AND_GROUPS)
 
-    def make_helper(self, site: Callable[[], Site], also_read: Sequence[PathLike]) -> Helper:
+    def make_helper(
+        self, instance: Callable[[], Instance], also_read: Sequence[PathLike]
+    ) -> Helper:
         """A process for addenda's own file tools. It starts at its first call."""
 
-        def start(at: Site, fds: Sequence[int]) -> WardenHandle:
+        def start(at: Instance, fds: Sequence[int]) -> WardenHandle:
             cwd, env = str(self.access.workspace or at.temp), {"HOME": at.temp, "TMPDIR": at.temp}
             # A warden of its own, so that its memory does not count against the cells'.
-            opening = Opening(self.access.resources, None, at.enclosure.shared_memory)
+            opening = WardenSetup(self.access.resources, None, at.capabilities.shared_memory)
             warden = new_warden(self.namespaces, opening)
             warden.launch_or_close(Launch("helper", None, cwd, env, self.walls(at, also_read)), fds)
             return warden
 
-        return Helper(start, site)
+        return Helper(start, instance)
 
-    def walls(self, site: Site, also_read: Sequence[PathLike] = ()) -> Walls | None:
+    def walls(self, instance: Instance, also_read: Sequence[PathLike] = ()) -> Walls | None:
         """What the kernel is to allow one process, or None if it is to refuse nothing."""
         return None
 
@@ -124,7 +128,7 @@ class Backend(abc.ABC):
     def _bytecode_folder(self) -> str | None:
         return None
 
-    def _worker_walls(self, site: Site, *, may_start_programs: bool) -> Walls | None:
+    def _worker_walls(self, instance: Instance, *, may_start_programs: bool) -> Walls | None:
         return None
 
 
@@ -153,8 +157,8 @@ class KernelBackend(Backend):
         return "all but the network" if self.access.network else "all"
 
     def describe(self, worker: WorkerProcess) -> Data:
-        access, enclosure = self.access, worker.site.enclosure
-        own = ["/proc/self", *(["/dev/shm"] if enclosure.shared_memory else [])]
+        access, capabilities = self.access, worker.instance.capabilities
+        own = ["/proc/self", *(["/dev/shm"] if capabilities.shared_memory else [])]
         stated: Data = {
             "isolation": self.isolation,
             "write": [*map(str, access.write), "$TMPDIR", *own[1:]],
@@ -163,7 +167,7 @@ class KernelBackend(Backend):
         }
         if access.hosts:
             stated["hosts"] = [str(host) for host in access.hosts]
-        if enclosure.namespaces and not access.network:
+        if capabilities.namespaces and not access.network:
             stated["loopback"] = "its own"
         if caveats := self._caveats(worker):
             stated["caveats"] = caveats
@@ -176,35 +180,39 @@ class KernelBackend(Backend):
             return ["addenda is installed where cells can write, so they could alter its next run"]
         return []
 
-    def walls(self, site: Site, also_read: Sequence[PathLike] = ()) -> Walls:
+    def walls(self, instance: Instance, also_read: Sequence[PathLike] = ()) -> Walls:
         access = self.access
         also = real_paths(path for path in map(Path, also_read) if not access.is_untrusted(path))
-        memory = ["/dev/shm"] if site.enclosure.shared_memory else []
+        memory = ["/dev/shm"] if instance.capabilities.shared_memory else []
         return Walls(
             self.landlock_version,
             read=(*self._readable, *also, *map(str, (*access.read, *access.write))),
-            write=(*map(str, access.write), site.temp, *memory),
+            write=(*map(str, access.write), instance.temp, *memory),
             network=access.network,
             listed=tuple(map(str, self._repository.listed)),
         )
 
-    def _worker_walls(self, site: Site, *, may_start_programs: bool) -> Walls:
-        walls = self.walls(site, list(filter(None, [self._bytecode_folder])))
+    def _worker_walls(self, instance: Instance, *, may_start_programs: bool) -> Walls:
+        walls = self.walls(instance, list(filter(None, [self._bytecode_folder])))
         return evolve(walls, free_programs=probing_programs(), brokers_forks=not may_start_programs)
 
     def _caveats(self, worker: WorkerProcess) -> list[str]:
-        version, brokered, enclosure = self.landlock_version, worker.brokered, worker.site.enclosure
-        has_signals = brokered or enclosure.namespaces or version >= _landlock.ABI_SCOPES
+        version, brokered, capabilities = (
+            self.landlock_version,
+            worker.brokered,
+            worker.instance.capabilities,
+        )
+        has_signals = brokered or capabilities.namespaces or version >= _landlock.ABI_SCOPES
         caveats = [
             (version < _landlock.ABI_REFER, "files cannot be renamed across folders"),
             (version < _landlock.ABI_TRUNCATE, "os.truncate needs an open file"),
             (not brokered, NO_BROKER),
             (not brokered, "no Unix sockets, and only shell can start programs"),
             (not has_signals, "no signal can be sent"),
-            (brokered and not enclosure.sees_sockets, NO_UNIX_SOCKETS),
-            (not (brokered and enclosure.shared_memory), "process pools work only by fork"),
-            (not enclosure.namespaces, NO_NAMESPACES),
-            (not enclosure.namespaces and not self.access.network, "no loopback"),
+            (brokered and not capabilities.sees_sockets, NO_UNIX_SOCKETS),
+            (not (brokered and capabilities.shared_memory), "process pools work only by fork"),
+            (not capabilities.namespaces, NO_NAMESPACES),
+            (not capabilities.namespaces and not self.access.network, "no loopback"),
         ]
         return [text for holds, text in caveats if holds]
 

@@ -17,10 +17,10 @@ from addenda.errors import ConfigError, SandboxError
 from addenda.sandbox._access import _interpreter
 from addenda.sandbox._access._access import Access
 from addenda.sandbox._host._programs import Program
-from addenda.sandbox._host._wardens import Site
+from addenda.sandbox._host._wardens import Instance
 from addenda.sandbox._protocol import Launch
 
-LaunchOf = Callable[[Site, Sequence[str], Path], Launch]
+LaunchOf = Callable[[Instance, Sequence[str], Path], Launch]
 
 _SECONDS = 300
 _MOST_AT_ONCE = 2000  # which a command line can hold
@@ -38,7 +38,9 @@ def cache_folder(access: Access) -> Path:
     return state_folder(access.home).bytecode.resolve() / name
 
 
-def compile_later(access: Access, site: Site, sources: Sequence[str], launch_of: LaunchOf) -> None:
+def compile_later(
+    access: Access, instance: Instance, sources: Sequence[str], launch_of: LaunchOf
+) -> None:
     """Only files of the interpreter's own libraries are taken, whatever a worker names."""
 
     def work() -> None:
@@ -50,9 +52,11 @@ def compile_later(access: Access, site: Site, sources: Sequence[str], launch_of:
             for start in range(0, len(own), _MOST_AT_ONCE):
                 cache = str(cache_folder(access))
                 argv = [str(access.interpreter), "-I", "-S", "-c", _COMPILE, cache]
-                launch = launch_of(site, [*argv, *own[start : start + _MOST_AT_ONCE]], Path("/"))
+                launch = launch_of(
+                    instance, [*argv, *own[start : start + _MOST_AT_ONCE]], Path("/")
+                )
                 assert launch.walls
                 launch = evolve(launch, walls=evolve(launch.walls, write=(cache,)))
-                Program(site, launch).finish(_SECONDS, threading.Event())
+                Program(instance, launch).finish(_SECONDS, threading.Event())
 
     threading.Thread(target=work, name="addenda-bytecode", daemon=True).start()

@@ -17,7 +17,7 @@ from addenda.context._data._plain import Data
 from addenda.errors import SandboxError
 from addenda.sandbox._cell import Capture, drain, output_pipe
 from addenda.sandbox._host._bridge import seconds_to_wait
-from addenda.sandbox._host._wardens import Site
+from addenda.sandbox._host._wardens import Instance
 from addenda.sandbox._protocol import Launch
 
 # Who decides whether a cell may start a program.
@@ -81,14 +81,14 @@ class Finished:
 class Program:
     """It starts at once. Call `finish` exactly once; `output` may be asked from any thread."""
 
-    def __init__(self, site: Site, launch: Launch) -> None:
+    def __init__(self, instance: Instance, launch: Launch) -> None:
         with contextlib.ExitStack() as kept, contextlib.ExitStack() as handed_over:
             pipes = [output_pipe(), output_pipe()]
             for ours, theirs in pipes:
                 kept.callback(os.close, ours)
                 handed_over.callback(os.close, theirs)
             self._captures = {ours: Capture(_MAX_OUTPUT_BYTES) for ours, _ in pipes}
-            self._warden = site.warden.new_deputy()
+            self._warden = instance.warden.new_deputy()
             kept.callback(self._warden.close)
             self._warden.launch(launch, [theirs for _, theirs in pipes])
             self._kept = kept.pop_all()
@@ -228,6 +228,6 @@ class Jobs:
         return job.program.output().as_result() | {"running": True}
 
     def close(self) -> None:
-        """Their processes end with the site."""
+        """Their processes end with the instance."""
         for job in list(self._jobs.values()):
             job.stop.set()

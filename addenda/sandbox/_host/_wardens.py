@@ -25,12 +25,12 @@ from addenda.sandbox._access._interpreter import boot_command
 from addenda.sandbox._access._network import Host, Proxy
 from addenda.sandbox._access._system import make_home
 from addenda.sandbox._protocol import (
-    Enclosure,
+    Capabilities,
     Garbage,
     Launch,
     Namespaces,
-    Opening,
     ReportReader,
+    WardenSetup,
     pack_order,
     rebuild_exception,
 )
@@ -119,14 +119,14 @@ def _let_go_of_wardens() -> None:
 os.register_at_fork(after_in_child=_let_go_of_wardens)
 
 
-def new_warden(namespaces: Namespaces, opening: Opening) -> "WardenHandle":
+def new_warden(namespaces: Namespaces, opening: WardenSetup) -> "WardenHandle":
     return WardenHandle(_FORK_SERVERS[namespaces].fork_warden(), opening)
 
 
 class WardenHandle:
     """The host's line to one warden. Any thread may use it."""
 
-    def __init__(self, control: socket.socket, opening: Opening) -> None:
+    def __init__(self, control: socket.socket, opening: WardenSetup) -> None:
         self._control, self._opening = control, opening
         self._asking = threading.Lock()
         _CONTROLS.add(control)
@@ -135,7 +135,7 @@ class WardenHandle:
         self._lifeline = open(ours, "rb", 0)  # noqa: SIM115
         try:
             with open(theirs, "wb", 0):
-                self.enclosure = Enclosure(**self.ask(opening, [theirs]))
+                self.capabilities = Capabilities(**self.ask(opening, [theirs]))
         except BaseException:
             self.close()
             raise
@@ -145,7 +145,7 @@ class WardenHandle:
         started = self.ask(launch, fds)
         if "error" in started:
             raise SandboxError(f"the sandbox could not start: {started['error']}")
-        if sys.platform == "linux" and not self.enclosure.namespaces:
+        if sys.platform == "linux" and not self.capabilities.namespaces:
             # If the warden is itself killed, this pipe closes, and the kernel kills the group.
             with ignoring(ProcessLookupError):
                 fcntl.fcntl(self._lifeline, fcntl.F_SETOWN, -started["group"])
@@ -166,7 +166,7 @@ class WardenHandle:
         with theirs, ours:
             self.ask("deputy", [theirs.fileno()])
             control = ours.dup()
-        return WardenHandle(control, Opening(self._opening.resources))
+        return WardenHandle(control, WardenSetup(self._opening.resources))
 
     def listen(self, host: str, port: int) -> socket.socket | None:
         """A socket that takes the sandbox's connections to this address of its loopback.
@@ -200,7 +200,7 @@ class WardenHandle:
             raise SandboxError(f"the sandbox's warden is gone ({error!r})") from None
 
 
-# `Site`: all that the processes of one sandbox share.
+# `Instance`: all that the processes of one sandbox share.
 
 NO_PROXY_HERE = (
     "hosts cannot be allowed one by one here, where the sandbox gets neither namespaces nor a look "
@@ -208,7 +208,7 @@ NO_PROXY_HERE = (
 )
 
 
-class Site:
+class Instance:
     """A warden with its namespaces and limits, a temp folder, the variables, and a proxy.
 
     It outlasts a worker that is killed, so jobs and temp files do too. Without `on_refusal` there
@@ -225,12 +225,12 @@ class Site:
             granted = map(str, (self.temp, access.interpreter, *access.read, *access.write))
             hides_nothing = not any(f"{path}/".startswith("/dev/shm/") for path in granted)
             self.warden = new_warden(
-                namespaces, Opening(access.resources, self.temp, hides_nothing)
+                namespaces, WardenSetup(access.resources, self.temp, hides_nothing)
             )
             parts.callback(self.warden.close)
-            self.enclosure = enclosure = self.warden.enclosure
+            self.capabilities = capabilities = self.warden.capabilities
             port = None
-            can_pin = enclosure.namespaces or enclosure.sees_sockets
+            can_pin = capabilities.namespaces or capabilities.sees_sockets
             if on_refusal and can_pin and (listener := self.warden.listen("127.0.0.1", 0)):
                 port, self._proxy = listener.getsockname()[1], Proxy((), on_refusal)
                 self._proxy.serve(listener)
@@ -267,12 +267,14 @@ class Helper:
     """Runs functions of addenda's, one at a time, in a confined process that stays."""
 
     def __init__(
-        self, start: Callable[[Site, Sequence[int]], WardenHandle], site: Callable[[], Site]
+        self,
+        start: Callable[[Instance, Sequence[int]], WardenHandle],
+        instance: Callable[[], Instance],
     ) -> None:
         self._launch = start
-        self._site = site
+        self._instance = instance
         self._lock = threading.Lock()
-        self._running: tuple[WardenHandle, socket.socket, Site] | None = None
+        self._running: tuple[WardenHandle, socket.socket, Instance] | None = None
 
     def call(self, function: str, arguments: Sequence[object], stop: threading.Event) -> Any:
         """`function` is `module:name`. Setting `stop` kills the helper."""
@@ -297,7 +299,9 @@ class Helper:
             running[1].close()
 
     def _exchange(self, order: bytes, stop: threading.Event) -> Any:
-        if self._running and (self._running[2] is not self._site() or _is_gone(self._running[1])):
+        if self._running and (
+            self._running[2] is not self._instance() or _is_gone(self._running[1])
+        ):
             self.close()
         _, channel, _ = self._running = self._running or retried(self._start)
         if not stop.is_set():
@@ -311,14 +315,14 @@ class Helper:
                     return report
         raise EOFError
 
-    def _start(self) -> tuple[WardenHandle, socket.socket, Site]:
-        site = self._site()
+    def _start(self) -> tuple[WardenHandle, socket.socket, Instance]:
+        instance = self._instance()
         ours, theirs = socket.socketpair()
         with theirs, open(os.devnull, "wb") as nowhere, contextlib.ExitStack() as on_failure:
             on_failure.enter_context(ours)
-            warden = self._launch(site, [nowhere.fileno(), nowhere.fileno(), theirs.fileno()])
+            warden = self._launch(instance, [nowhere.fileno(), nowhere.fileno(), theirs.fileno()])
             on_failure.pop_all()
-        return warden, ours, site
+        return warden, ours, instance
 
 
 def _is_gone(idle: socket.socket) -> bool:

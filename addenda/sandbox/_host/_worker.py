@@ -17,7 +17,7 @@ from addenda.context._window import Bounds
 from addenda.errors import SandboxError
 from addenda.sandbox._cell import Capture, drain, output_pipe
 from addenda.sandbox._host._bridge import MAX_CALLS_AT_ONCE, Bridge
-from addenda.sandbox._host._wardens import Site
+from addenda.sandbox._host._wardens import Instance
 from addenda.sandbox._protocol import (
     Garbage,
     Launch,
@@ -40,16 +40,16 @@ _BURST_SECONDS = 0.001
 
 
 class WorkerProcess:
-    """The worker of one site. `start` gives it a process, and another whenever that is lost."""
+    """The worker of one instance. `start` gives it a process, and another whenever that is lost."""
 
-    def __init__(self, site: Site) -> None:
-        self.site, self._warden = site, site.warden
+    def __init__(self, instance: Instance) -> None:
+        self.instance, self._warden = instance, instance.warden
         self._open = contextlib.ExitStack()
         self._small_reads = 0
 
     def close(self) -> None:
-        """With its site."""
-        with self._open, contextlib.closing(self.site):
+        """With its instance."""
+        with self._open, contextlib.closing(self.instance):
             self._close_channel()
 
     def start(self, launch: Launch, policy: str, bytecode: str | None) -> None:
@@ -71,7 +71,7 @@ class WorkerProcess:
             ]
             self.brokered = self._warden.launch(launch, fds)
         try:
-            has_memory = self.site.enclosure.shared_memory
+            has_memory = self.instance.capabilities.shared_memory
             confined = launch.walls is not None
             setup = WorkerSetup(policy, launch.cwd, confined, self.brokered, has_memory, bytecode)
             self.send(astuple(setup))

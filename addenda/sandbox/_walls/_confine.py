@@ -9,7 +9,7 @@ import socket
 from collections.abc import Callable, Sequence
 
 from addenda.sandbox._protocol import (
-    Enclosure,
+    Capabilities,
     Launch,
     Resources,
     Walls,
@@ -33,8 +33,10 @@ def fork_waiting(work: Callable[[str], None]) -> tuple[int, socket.socket]:
         rehearse()
         work("warm-up")
         fds = socket.recv_fds(theirs, 1, 8)[1]
-        launch, resources, enclosure = receive_order(theirs)
-        _become(launch, lambda: _enter(launch, resources, enclosure), [*fds, theirs.detach()], work)
+        launch, resources, capabilities = receive_order(theirs)
+        _become(
+            launch, lambda: _enter(launch, resources, capabilities), [*fds, theirs.detach()], work
+        )
     finally:
         os._exit(127)
 
@@ -85,7 +87,7 @@ def _arrange(fds: Sequence[int]) -> int:
     return len(fds)
 
 
-def _enter(launch: Launch, resources: Resources, enclosure: Enclosure) -> int | None:
+def _enter(launch: Launch, resources: Resources, capabilities: Capabilities) -> int | None:
     signal.set_wakeup_fd(-1)
     for handled_by_warden in (signal.SIGCHLD, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(handled_by_warden, signal.SIG_DFL)
@@ -97,11 +99,11 @@ def _enter(launch: Launch, resources: Resources, enclosure: Enclosure) -> int | 
         return None
     _linux.drop_capabilities()
     _linux.prctl(_linux.PR_SET_NO_NEW_PRIVS, 1)
-    _landlock.restrict(walls, enclosure)
+    _landlock.restrict(walls, capabilities)
     wanted = _seccomp.Filter(
         walls.landlock_abi,
         walls.network,
-        enclosure,
+        capabilities,
         "ask" if launch.is_worker else "allow",
         walls.brokers_forks,
     )

@@ -6,7 +6,7 @@ import os
 import stat
 import struct
 
-from addenda.sandbox._protocol import Enclosure, Walls
+from addenda.sandbox._protocol import Capabilities, Walls
 from addenda.sandbox._walls._linux import SUPPORTED, syscall
 
 _EXECUTE, _WRITE_FILE, _READ_FILE, _READ_DIR = 1, 2, 4, 8
@@ -35,18 +35,18 @@ def abi() -> int:
     return 0
 
 
-def restrict(walls: Walls, enclosure: Enclosure) -> None:
+def restrict(walls: Walls, capabilities: Capabilities) -> None:
     # Within its own network, a cell and a job may share abstract sockets.
-    own_network = enclosure.namespaces and not walls.network
+    own_network = capabilities.namespaces and not walls.network
     scopes = _SIGNALS if own_network else _SIGNALS | _ABSTRACT_SOCKETS
     ruleset = _new_ruleset(walls.landlock_abi, scopes)
-    proc = "/proc" if enclosure.namespaces else f"/proc/{os.getpid()}"
+    proc = "/proc" if capabilities.namespaces else f"/proc/{os.getpid()}"
     for path in (*walls.read, proc, "/dev/zero", "/dev/random", "/dev/urandom"):
         _allow(ruleset, path, _READ)
     for path in walls.listed:
         _allow(ruleset, path, _READ_DIR)
     devices = ["/dev/null", "/dev/full"]
-    devices += ["/dev/pts", "/dev/ptmx", "/dev/tty"] if enclosure.namespaces else []
+    devices += ["/dev/pts", "/dev/ptmx", "/dev/tty"] if capabilities.namespaces else []
     for path in (*walls.write, *devices):
         _allow(ruleset, path, _WRITE & _handled(walls.landlock_abi))
     syscall("landlock_restrict_self", ruleset, 0)

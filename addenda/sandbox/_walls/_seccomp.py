@@ -13,7 +13,7 @@ from typing import Literal
 
 from attrs import evolve, frozen
 
-from addenda.sandbox._protocol import Enclosure
+from addenda.sandbox._protocol import Capabilities
 from addenda.sandbox._walls import _landlock
 from addenda.sandbox._walls._linux import AUDIT_ARCH, NEWEST_KNOWN_SYSCALL, SYSCALLS, syscall
 
@@ -102,14 +102,14 @@ class Filter:
 
     abi: int  # Landlock's, whose gaps it fills
     network: bool
-    enclosure: Enclosure
+    capabilities: Capabilities
     on_exec: Literal["allow", "ask", "refuse"]
     brokers_forks: bool
     brokered: bool = True
 
     @property
     def has_own_network(self) -> bool:
-        return self.enclosure.namespaces and not self.network
+        return self.capabilities.namespaces and not self.network
 
 
 def install(wanted: Filter, *, must_exec: bool) -> int | None:
@@ -138,7 +138,7 @@ def program(wanted: Filter) -> bytes:
     ask = _ASK if wanted.brokered else _DENY
     fork = _ASK if wanted.brokered and wanted.brokers_forks else _ALLOW
     ioctls: tuple[int, ...] = _HARMLESS_IOCTLS
-    ioctls += _TERMINAL_IOCTLS if wanted.enclosure.namespaces else ()
+    ioctls += _TERMINAL_IOCTLS if wanted.capabilities.namespaces else ()
     ioctls += _INTERFACE_IOCTLS if wanted.has_own_network else ()
     rules = {
         **dict.fromkeys(_REFUSED, _DENY),
@@ -169,7 +169,9 @@ def program(wanted: Filter) -> bytes:
         **_network_rules(wanted),
     }
     # With ids of its own and no broker, a signal can at least reach nothing outside the sandbox.
-    if wanted.abi < _landlock.ABI_SCOPES and (wanted.brokered or not wanted.enclosure.namespaces):
+    if wanted.abi < _landlock.ABI_SCOPES and (
+        wanted.brokered or not wanted.capabilities.namespaces
+    ):
         rules |= dict.fromkeys(_SIGNAL_CALLS, ask) | {"pidfd_send_signal": _fail(errno.ENOSYS)}
     if wanted.abi < _landlock.ABI_TRUNCATE:
         rules |= _truncation_rules()
@@ -182,7 +184,9 @@ def _only_on_itself(which: int) -> Program:
 
 def _network_rules(wanted: Filter) -> dict[str, Program]:
     """No Unix socket may be of datagrams, which could be sent to any outside with no `connect`."""
-    judged = wanted.brokered and wanted.enclosure.sees_sockets  # the broker makes each connection
+    judged = (
+        wanted.brokered and wanted.capabilities.sees_sockets
+    )  # the broker makes each connection
     any_internet = wanted.network or wanted.has_own_network
     connected = (socket.SOCK_STREAM, socket.SOCK_SEQPACKET)
     unix = _argument(1, 0xF) + _if_any(connected, _ALLOW) + _DENY

@@ -14,7 +14,7 @@ from collections.abc import Callable
 
 from attrs import evolve
 
-from addenda.sandbox._protocol import Enclosure, Namespaces
+from addenda.sandbox._protocol import Capabilities, Namespaces
 from addenda.sandbox._walls import _landlock, _linux, _namespaces, _seccomp, _sockets, _tree
 from addenda.sandbox._walls._warden import Warden
 
@@ -26,12 +26,12 @@ def serve(work: Callable[[str], None], namespaces: Namespaces) -> None:
         os.dup2(nothing.fileno(), 0)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     _linux.prctl(_linux.PR_SET_CHILD_SUBREAPER, 1)  # a warden in namespaces is an orphan
-    enclosure = Enclosure(
+    capabilities = Capabilities(
         namespaces=namespaces != "none" and _namespaces.are_allowed(),
         sees_sockets=_linux.SUPPORTED and _sockets.can_be_seen(),
     )
     if abi := _landlock.abi():  # the usual filters, built once
-        usual = evolve(enclosure, shared_memory=enclosure.namespaces)
+        usual = evolve(capabilities, shared_memory=capabilities.namespaces)
         for brokers_forks in (False, True):
             _seccomp.program(_seccomp.Filter(abi, False, usual, "ask", brokers_forks))
     gc.collect()
@@ -43,10 +43,10 @@ def serve(work: Callable[[str], None], namespaces: Namespaces) -> None:
             try:
                 os.close(taken)
                 whole_proc = None
-                if enclosure.namespaces:
+                if capabilities.namespaces:
                     whole_proc = _namespaces.enter(own_network=namespaces == "all")
                     _tree.look_through(whole_proc)
-                _wait_as_spare(host, take, Warden(work, enclosure, whole_proc))
+                _wait_as_spare(host, take, Warden(work, capabilities, whole_proc))
             except Exception:
                 traceback.print_exc()
             finally:

@@ -21,9 +21,9 @@ from attrs import asdict, evolve
 
 from addenda.sandbox._protocol import (
     CALLS_FD,
-    Enclosure,
+    Capabilities,
     Launch,
-    Opening,
+    WardenSetup,
     pack_order,
     pack_report,
     receive_order,
@@ -41,11 +41,11 @@ class Warden:
     """`whole_proc` is a descriptor from `_namespaces.enter`, if that was called."""
 
     def __init__(
-        self, work: Callable[[str], None], enclosure: Enclosure, whole_proc: int | None
+        self, work: Callable[[str], None], capabilities: Capabilities, whole_proc: int | None
     ) -> None:
         signal.signal(signal.SIGCHLD, lambda *_: None)
         _linux.prctl(_linux.PR_SET_CHILD_SUBREAPER, 1)
-        self._work, self._enclosure, self._whole_proc = work, enclosure, whole_proc
+        self._work, self._capabilities, self._whole_proc = work, capabilities, whole_proc
         self._first = os.getpid()
         self._open_addresses: set[Address] = set()
         self._limits: Limits | None = None  # a deputy has none
@@ -67,7 +67,7 @@ class Warden:
 
     def serve(self, control: socket.socket) -> None:
         socket.recv_fds(control, 1, 1)  # a lifeline, to be held open for as long as we live
-        opening: Opening = receive_order(control)
+        opening: WardenSetup = receive_order(control)
         self._resources = opening.resources
         if os.getpid() == self._first:
             self._open(opening)
@@ -76,7 +76,7 @@ class Warden:
         signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         try:
-            _reply(control, asdict(self._enclosure))
+            _reply(control, asdict(self._capabilities))
             while True:
                 self._attend(control, woken)
         except (EOFError, ConnectionError, KeyboardInterrupt):
@@ -87,11 +87,11 @@ class Warden:
                 _remove(opening.temp)
             control.close()  # now, since taking the namespaces down is slow
 
-    def _open(self, opening: Opening) -> None:
+    def _open(self, opening: WardenSetup) -> None:
         # Half, so that files there can never alone keep the sandbox past its limit.
-        wanted = self._enclosure.namespaces and opening.own_shared_memory
+        wanted = self._capabilities.namespaces and opening.own_shared_memory
         mounted = wanted and _namespaces.mount_shared_memory(opening.resources.memory_mb // 2)
-        self._enclosure = evolve(self._enclosure, shared_memory=mounted)
+        self._capabilities = evolve(self._capabilities, shared_memory=mounted)
         self._limits = Limits(opening.resources, has_shared_memory=mounted)
 
     def _attend(self, control: socket.socket, woken: int) -> None:
@@ -140,13 +140,13 @@ class Warden:
         pid, child = self._unborn or _confine.fork_waiting(self._work)
         self._unborn, self._leader, self._session = None, pid, pid
         self._is_worker, self._exit_code, self._cause = launch.is_worker, None, None
-        if launch.walls and not self._enclosure.namespaces:
+        if launch.walls and not self._capabilities.namespaces:
             self._hold([f"/proc/{pid}", *(p for p in launch.walls.read if p.startswith("/proc/"))])
         with child, contextlib.ExitStack() as handed_over:
             for fd in fds:
                 handed_over.callback(os.close, fd)
             socket.send_fds(child, [b"l"], fds)
-            child.sendall(pack_order((launch, self._resources, self._enclosure)))
+            child.sendall(pack_order((launch, self._resources, self._capabilities)))
             if launch.walls:
                 _linux.drop_capabilities()
             said, listeners, _, _ = socket.recv_fds(child, 1024, 1)
@@ -163,7 +163,7 @@ class Warden:
         if launch.is_worker:
             calls = socket.socket(fileno=os.dup(fds[CALLS_FD - 1]))
             approvals = Approvals(launch.walls, calls, starts_by_exec=launch.argv is not None)
-        is_pinned = not launch.walls.network and not self._enclosure.namespaces
+        is_pinned = not launch.walls.network and not self._capabilities.namespaces
         addresses = self._open_addresses if is_pinned else None
         return Broker(listener, launch.walls, self._first, addresses, approvals, self._may_fork)
 
@@ -177,7 +177,7 @@ class Warden:
 
     def _listen(self, control: socket.socket, host: str, port: int) -> None:
         """Make this address of the loopback a way out. Replies with a socket, if one is needed."""
-        if port and not self._enclosure.namespaces:  # it is the host's own loopback
+        if port and not self._capabilities.namespaces:  # it is the host's own loopback
             self._open_addresses.add((host, port))
             return _reply(control, {})
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
@@ -200,7 +200,7 @@ class Warden:
             for number in _SIGNAL_FOR.values():
                 signal.signal(number, lambda *_: None)
             _close_all_but({control, *filter(None, [self._whole_proc])})
-            deputy = Warden(self._work, self._enclosure, self._whole_proc)
+            deputy = Warden(self._work, self._capabilities, self._whole_proc)
             deputy._first, deputy._open_addresses = self._first, self._open_addresses
             deputy.serve(socket.socket(fileno=control))
         finally:
@@ -251,7 +251,7 @@ class Warden:
 
     def _kill_everything(self) -> None:
         self._is_worker, self._deputies = False, set()
-        if self._enclosure.namespaces and os.getpid() == 1:
+        if self._capabilities.namespaces and os.getpid() == 1:
             with contextlib.suppress(ProcessLookupError, ChildProcessError):
                 os.kill(-1, signal.SIGKILL)  # all others in the namespace, and no more
                 while os.wait():

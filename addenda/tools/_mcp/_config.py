@@ -70,7 +70,7 @@ def parse_servers(
     servers: object = config
     if isinstance(config, str):
         try:
-            servers = json.loads(config.removeprefix("\ufeff"))
+            servers = json.loads(config)
         except (ValueError, RecursionError) as error:
             raise ConfigError(f"{source} is not valid JSON: {error}") from None
     if isinstance(servers, Mapping):
