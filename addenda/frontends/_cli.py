@@ -6,9 +6,10 @@ import keyword
 import os
 import sys
 from collections.abc import Container
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from addenda import __version__
 from addenda._util.wording import NOT_ON_WINDOWS
@@ -73,6 +74,25 @@ _COMMANDS = {
 }
 
 
+class GroupedHelp(TyperCommand):
+    """A command whose `--help` lists each flag under the heading in its `rich_help_panel`.
+
+    Typer does this only when it draws the help with rich, which is slow to import.
+    """
+
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        sections: dict[str, list[tuple[str, str]]] = {"Arguments": [], "Options": []}
+        for parameter in self.get_params(ctx):
+            if row := parameter.get_help_record(ctx):
+                usual = "Arguments" if parameter.param_type_name == "argument" else "Options"
+                heading = getattr(parameter, "rich_help_panel", None) or usual
+                sections.setdefault(heading, []).append(row)
+        for heading, rows in sections.items():
+            if rows:
+                with formatter.section(heading):
+                    formatter.write_dl(rows)
+
+
 def make_app(wanted: Container[str] | None = None) -> typer.Typer:
     """Commands that are not `wanted` are only listed. None is all."""
     app = typer.Typer(
@@ -94,7 +114,8 @@ def make_app(wanted: Container[str] | None = None) -> typer.Typer:
                 home = importlib.import_module(f"{__package__}._commands.{module}")
                 function = getattr(home, f"{name}_" if keyword.iskeyword(name) else name)
             epilog = _example(f"{words} {example}")
-            (cache if group else app).command(name, short_help=summary, epilog=epilog)(function)
+            parent = cache if group else app
+            parent.command(name, cls=GroupedHelp, short_help=summary, epilog=epilog)(function)
     return app
 
 

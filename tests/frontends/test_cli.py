@@ -1,4 +1,5 @@
 import json
+import re
 import shlex
 import signal
 import subprocess
@@ -9,6 +10,7 @@ import typer
 
 from addenda import lab
 from addenda.frontends._cli import make_app
+from addenda.frontends._config.settings import SETTING_TYPES
 from tests.support import addenda, eventually, in_process
 
 
@@ -121,6 +123,32 @@ def test_every_commands_help_has_an_example_that_it_would_take():
         name = " ".join(example[: 2 if example[0] == "cache" else 1])
         assert name.startswith(words)
         commands[name].make_context(name, example[len(name.split()) :])
+
+
+def flags_by_heading(*words):
+    sections = re.findall(r"^(\w.*):\n((?: .*\n)+)", in_process(*words, "--help").stdout, re.M)
+    return {name: re.findall(r"^  (?:-\w, )?(--[\w-]+)", rows, re.M) for name, rows in sections}
+
+
+@pytest.mark.parametrize("command", ["run", "chat", "batch", "acp"])
+def test_help_starts_with_the_commands_own_flags_and_ends_with_experiments(command):
+    shown = flags_by_heading(command)
+    shown.pop("Arguments", None)
+    own, *settings = shown.values()
+    assert own[-1] == "--help"
+    assert settings[0][:2] == ["--model", "--base-url"]
+    assert settings[-1] == shown["Experiments"] == ["--dialect", "--rebase", "--strategy"]
+    assert sum(map(len, settings)) == len(SETTING_TYPES), "give each setting a heading"
+
+
+def test_tools_shows_only_the_flags_that_change_its_table_and_accepts_the_others(workspace):
+    assert flags_by_heading("tools") == {
+        "Options": ["--cwd", "--help"],
+        "Sandbox and permissions": ["--read-only", "--isolation", "--unconfined-shell"],
+        "Tools and extensions": ["--extension", "--builtins"],
+    }
+    ran = addenda("tools", "--cwd", workspace, "--read-only", "--max-steps", 3, "--no-rebase")
+    assert (ran.returncode, "`read(" in ran.stdout, "`write(" in ran.stdout) == (0, True, False)
 
 
 def test_help_imports_no_command():

@@ -21,7 +21,13 @@ from addenda.frontends._commands.flags import (
     chosen_session,
 )
 from addenda.frontends._config.agent import make_agent
-from addenda.frontends._config.settings import SANDBOX_SETTINGS, Settings, with_settings, with_some
+from addenda.frontends._config.settings import (
+    SANDBOX_SETTINGS,
+    Settings,
+    with_settings,
+    with_settings_showing,
+    with_some,
+)
 from addenda.frontends._terminal.approval import defer_all
 from addenda.frontends._terminal.one_turn import conclude, request_line, watching
 from addenda.frontends._terminal.output import inert, write_out
@@ -83,7 +89,8 @@ def run(
     return None
 
 
-@with_settings
+# Only these change the table. The others are accepted, so that a run's flags can be given again.
+@with_settings_showing(["read_only", "isolation", "unconfined_shell", "extension", "builtins"])
 def tools(settings: Settings, cwd: Workspace = Path()) -> None:
     """List the tools that an agent here starts with, as a Markdown table."""
     with make_agent(settings, cwd, model=ScriptedModel([])) as agent:

@@ -14,8 +14,8 @@ from addenda.loop._options import AgentKeywords
 from addenda.sandbox._options import SandboxKeywords
 
 # The command line's own, which `make_agent` turns into keywords of `Agent`.
-_MODEL = {"model": Option(type=str, help="Such as chat:NAME.", metavar="KIND:NAME")}
 _OWN = {
+    "model": Option(type=str, help="Such as chat:NAME.", metavar="KIND:NAME"),
     "strategy": Option(type=str, help="Carry state a rival way, outside the promises."),
     "extension": Option(
         type=list[Path], help="Load this extension file. Repeatable.", metavar="PATH"
@@ -24,13 +24,23 @@ _OWN = {
         type=list[Path], help="Use these MCP servers. Repeatable.", metavar="PATH"
     ),
 }
-_SANDBOX = {name: option for name, option in options_of(SandboxKeywords).items() if option.help}
-_AGENT = {name: option for name, option in options_of(AgentKeywords).items() if option.help}
-_SWITCHES = {name: o for name, o in _AGENT.items() if o.type is bool and name not in _SANDBOX}
-_OF_REQUESTS = {name: o for name, o in _AGENT.items() if name not in _SANDBOX | _SWITCHES}
-_FLAGS = _MODEL | _OF_REQUESTS | _SANDBOX | _SWITCHES | _OWN  # in the order of `--help`
+# The headings of `--help`, each with its settings. The most useful come first.
+_GROUPS = {
+    "Model": "model base_url effort context_limit vision actions coaching allow_models",
+    "Sandbox and permissions": "read_only approve_writes yolo allow_read allow_write allow_net "
+    "allow_hosts python isolation unconfined_shell keep_workspace",
+    "Tools and extensions": "mcp_config skills extension builtins",
+    "Limits": "max_cost max_time max_steps max_output_tokens fold_above result_chars timeout "
+    "memory_mb max_processes max_file_mb",
+    "Requests and caching": "headers extra_body key_command max_retries idle_timeout prices "
+    "cache_ttl cache_markers keep_warm tracing",
+    "Experiments": "dialect rebase strategy",
+}
+_HEADINGS = {name: heading for heading, names in _GROUPS.items() for name in names.split()}
+_DECLARED = _OWN | {name: o for name, o in options_of(AgentKeywords).items() if o.help}
+_FLAGS = {name: _DECLARED[name] for name in _HEADINGS} | _DECLARED  # in the order of `--help`
 
-SANDBOX_SETTINGS = tuple(_SANDBOX)
+SANDBOX_SETTINGS = tuple(name for name, o in options_of(SandboxKeywords).items() if o.help)
 # Any setting may be left unset, which a flag, a file and a variable all say by None.
 SETTING_TYPES = {name: (option.flag_type or option.type) | None for name, option in _FLAGS.items()}
 
@@ -65,9 +75,16 @@ def with_some(names: Collection[str]) -> Callable[[Command], Command]:
     return functools.partial(with_settings, names=names)
 
 
-def with_settings(command: Command, names: Collection[str] | None = None) -> Command:
+def with_settings_showing(shown: Collection[str]) -> Callable[[Command], Command]:
+    """Give a command a flag for every setting, but list only those `shown` in its `--help`."""
+    return functools.partial(with_settings, shown=shown)
+
+
+def with_settings(
+    command: Command, names: Collection[str] = _FLAGS, shown: Collection[str] = _FLAGS
+) -> Command:
     """Give `command` a flag for each setting. It gets them together, as `settings`."""
-    wanted = [name for name in _FLAGS if names is None or name in names]
+    wanted = [name for name in _FLAGS if name in names]
 
     @functools.wraps(command)
     def expanded(**given: Any) -> None:
@@ -75,16 +92,23 @@ def with_settings(command: Command, names: Collection[str] | None = None) -> Com
         command(settings=settings, **given)
 
     own = [p for p in inspect.signature(command).parameters.values() if p.name != "settings"]
-    flags = [_as_parameter(name) for name in wanted]
+    flags = [_as_parameter(name, hidden=name not in shown) for name in wanted]
     expanded.__signature__ = inspect.Signature([*own, *flags])  # type: ignore[attr-defined]
     expanded.__annotations__ = {p.name: p.annotation for p in (*own, *flags)}
     return expanded
 
 
-def _as_parameter(name: str) -> inspect.Parameter:
+def _as_parameter(name: str, *, hidden: bool) -> inspect.Parameter:
     option = _FLAGS[name]
     names = [f"--{option.flag}"] if option.flag else []
-    flag = typer.Option(*names, help=option.help, metavar=option.metavar, show_default=False)
+    flag = typer.Option(
+        *names,
+        help=option.help,
+        metavar=option.metavar,
+        show_default=False,
+        hidden=hidden,
+        rich_help_panel=_HEADINGS.get(name),
+    )
     kind: Any = SETTING_TYPES[name]
     return inspect.Parameter(
         name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[kind, flag]

@@ -8,6 +8,7 @@ import typer
 from attrs import frozen
 from typer import Argument, Option
 
+from addenda.frontends._cli import GroupedHelp
 from addenda.frontends._config.settings import Settings, with_settings
 from addenda.loop import Agent
 from addenda.loop._calls._permissions import ToolCall
@@ -40,7 +41,8 @@ class Launch:
 def command() -> Any:
     app = typer.Typer(add_completion=False, rich_markup_mode=None)
     example = '\b\nExample: addenda --mode json --print --model anthropic/NAME "fix the tests"'
-    app.command(context_settings={"help_option_names": ["-h", "--help"]}, epilog=example)(_launch)
+    help_flags = {"help_option_names": ["-h", "--help"]}
+    app.command(cls=GroupedHelp, context_settings=help_flags, epilog=example)(_launch)
     return typer.main.get_command(app)
 
 
