@@ -1,4 +1,4 @@
-"""Going between blocking code and asyncio, in both directions."""
+"""Calling between blocking code and asyncio, in both directions, and helpers for callbacks."""
 
 import asyncio
 import concurrent.futures
@@ -11,21 +11,24 @@ from typing import Any, TypeVar
 
 from addenda.errors import SessionBusyError
 
-# Blocking work, awaited without holding up the event loop.
-
 T = TypeVar("T")
+
+_background: dict[int, asyncio.AbstractEventLoop] = {}
+_background_lock = threading.Lock()
+
+# Awaiting blocking work
 
 
 async def awaited(result: Any) -> Any:
-    """The result of a function that may be sync or async."""
+    """Await `result` if it is awaitable, so that a callback may be sync or async."""
     return await result if inspect.isawaitable(result) else result
 
 
 def in_thread(work: Callable[[], T]) -> "asyncio.Future[T]":
-    """Like `asyncio.to_thread`, but with a thread of its own.
+    """Run `work` like `asyncio.to_thread`, but in a thread of its own.
 
-    Cells and tools can block for minutes. In the loop's small shared pool they would starve
-    other sessions, and one that hangs would keep the process from ending.
+    Cells and tools can block for minutes. In the loop's small shared pool they would starve other
+    sessions, and one that hangs would keep the process from ending.
     """
     future: concurrent.futures.Future[T] = concurrent.futures.Future()
     context = contextvars.copy_context()
@@ -39,31 +42,31 @@ def in_thread(work: Callable[[], T]) -> "asyncio.Future[T]":
                 usual = isinstance(error, Exception) and not isinstance(error, StopIteration)
                 future.set_exception(error if usual else RuntimeError(repr(error)))
 
-    # Wrapped first, so that its end reaches the loop behind all that the thread has sent there.
+    # Wrapped before the thread starts, so the result reaches the loop after all else that it sends.
     waiter = asyncio.wrap_future(future)
     threading.Thread(target=run, name="addenda", daemon=True).start()
     return waiter
 
 
 class Stop(threading.Event):
-    """Set by a cancellation, which is raised again once the work has stopped."""
+    """An event that a cancellation sets. It keeps the cancellation, to raise once work stops."""
 
     cancellation: asyncio.CancelledError | None = None
 
     def raise_if_set(self) -> None:
-        # That very exception: anyio, and so Starlette, takes any other for a foreign one.
+        # Raise the original: anyio, and so Starlette, would not know a new one as its own.
         if self.cancellation:
             raise self.cancellation
 
 
 async def to_the_end(work: Callable[[], T], stop: Stop) -> T:
-    """Await `work`. A cancellation sets `stop`, and still waits."""
+    """Run `work` in a thread, and wait for its result. A cancellation only sets `stop`."""
     await outlast([future := in_thread(work)], stop)
     return future.result()
 
 
 async def outlast(futures: Collection["asyncio.Future[Any]"], stop: Stop) -> None:
-    """Wait until all are done. A cancellation only sets `stop`."""
+    """Wait until all of `futures` are done. A cancellation only sets `stop`."""
     while not all(future.done() for future in futures):
         try:
             await asyncio.wait(futures)
@@ -73,7 +76,10 @@ async def outlast(futures: Collection["asyncio.Future[Any]"], stop: Stop) -> Non
 
 
 async def stoppable(work: Callable[[threading.Event], T]) -> T:
-    """Await `work`. A cancellation sets its event, and is raised once it has stopped."""
+    """Run `work` in a thread, and give it an event that tells it to stop.
+
+    A cancellation sets that event, and is raised once the work has stopped.
+    """
     stop = Stop()
     try:
         return await to_the_end(lambda: work(stop), stop)
@@ -81,12 +87,14 @@ async def stoppable(work: Callable[[threading.Event], T]) -> T:
         stop.raise_if_set()
 
 
-_background: dict[int, asyncio.AbstractEventLoop] = {}
-_background_lock = threading.Lock()
+# Running async work from blocking code
 
 
 def background_loop() -> asyncio.AbstractEventLoop:
-    """For async work of a caller that has no event loop. By pid, since a fork loses threads."""
+    """The shared event loop that runs async work for callers that have no loop.
+
+    There is one for each process id, since a fork loses the thread that runs it.
+    """
     with _background_lock:
         if os.getpid() not in _background:
             loop = _background[os.getpid()] = asyncio.new_event_loop()
@@ -94,11 +102,11 @@ def background_loop() -> asyncio.AbstractEventLoop:
         return _background[os.getpid()]
 
 
-# Running the async loop for a caller that is not async, in a notebook too.
-
-
 class Blocking:
-    """One event loop for all of an agent's turns, since async tools may hold things bound to it."""
+    """Runs coroutines for a caller that is not async, in a notebook too.
+
+    All of an agent's turns share one event loop, since async tools may hold things bound to it.
+    """
 
     def __init__(self) -> None:
         # With a factory, the runner leaves the thread's current event loop as it is.
@@ -108,7 +116,10 @@ class Blocking:
         self._task: asyncio.Task[Any] | None = None
 
     def run(self, start: Callable[[], Coroutine[Any, Any, T]]) -> T:
-        """A Ctrl-C cancels the work, waits for it to tidy up, and is then raised."""
+        """Run the coroutine that `start` makes, and return its result.
+
+        A Ctrl-C cancels the work, waits for it to tidy up, and is then raised.
+        """
 
         async def work() -> T:
             self._task = asyncio.current_task()
@@ -125,7 +136,7 @@ class Blocking:
                 self.close()
 
     def close(self) -> None:
-        """Now, or else when the turn that is running has ended."""
+        """Close the event loop: at once, or when the turn that is running has ended."""
         self._closed = True
         if self._in_use.acquire(blocking=False):
             try:
@@ -153,7 +164,7 @@ def _loop_is_running() -> bool:
     return True
 
 
-# Defaults for callbacks, and the optional `close` of an object that a user supplied.
+# Callbacks, and objects that a user supplied
 
 
 def do_nothing(*_: object) -> None:

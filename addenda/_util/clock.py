@@ -13,6 +13,6 @@ monotonic: Callable[[], float] = time.monotonic
 
 
 async def wait(event: asyncio.Event, seconds: float) -> None:
-    """Wait until the event is set, or until so much time has passed."""
+    """Wait until the event is set, or until `seconds` have passed."""
     with contextlib.suppress(TimeoutError):
         await asyncio.wait_for(event.wait(), seconds)

@@ -1,4 +1,7 @@
-"""Figures: those in another program's JSON, which may be missing or absurd, and intervals."""
+"""Reading figures from another program's JSON, and the confidence interval of a share.
+
+A figure that another program reports may be missing or absurd, and is then read as None.
+"""
 
 import math
 from typing import Any
@@ -26,7 +29,7 @@ def dollars(fields: Any, *path: str) -> float | None:
 
 
 def wilson_interval(right: int, total: int) -> tuple[float, float]:
-    """The 95% interval of a share. Wilson's stays inside 0 to 1 for few trials."""
+    """The 95% Wilson interval of a share, which stays inside 0 to 1 even for few trials."""
     z2 = 1.96**2
     centre = (right + z2 / 2) / (total + z2)
     half = math.sqrt(z2 * (right * (total - right) / total + z2 / 4)) / (total + z2)

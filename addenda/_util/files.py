@@ -1,4 +1,7 @@
-"""Opening files safely: our own in private, and those of others without following links."""
+"""Opening files safely: our own in private, and those of others without following links.
+
+Confined helpers use this module, so it imports no third-party library.
+"""
 
 import contextlib
 import errno
@@ -9,7 +12,7 @@ from pathlib import Path
 
 from addenda._util.text import decode_text
 
-# Opening a folder without following links. Confined helpers use it, so it imports no library.
+PathLike = str | os.PathLike[str]
 
 
 @contextlib.contextmanager
@@ -31,13 +34,11 @@ def opened_folder(root: str | int, path: str) -> Iterator[int]:
         os.close(fd)
 
 
-# Paths and files: where addenda keeps its own, and how it opens those of others.
-
-PathLike = str | os.PathLike[str]
-
-
 def several(paths: Iterable[PathLike] | PathLike) -> Iterable[PathLike]:
-    """A lone string would be taken letter by letter, and its "/" would grant everything."""
+    """Wrap a lone path in a list, and leave a collection of paths as it is.
+
+    A lone string would otherwise be taken letter by letter, and its "/" would grant everything.
+    """
     return [paths] if isinstance(paths, str | os.PathLike) else paths or ()
 
 

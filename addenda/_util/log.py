@@ -1,4 +1,4 @@
-"""The `addenda` logger, which hears of each exception that the host swallows."""
+"""The `addenda` logger, and the debug line that records each exception that the host ignores."""
 
 import logging
 from types import TracebackType
@@ -7,9 +7,9 @@ logger = logging.getLogger("addenda")
 
 
 class ignoring:
-    """Like `contextlib.suppress`, but it leaves a debug line that says what was raised, and where.
+    """Suppresses exceptions like `contextlib.suppress`, and logs what was raised, and where.
 
-    The line leaves out the exception's message, which may quote a key.
+    The debug line leaves out the exception's message, which may quote a key.
     """
 
     def __init__(self, *kinds: type[BaseException]) -> None:
@@ -31,7 +31,7 @@ class ignoring:
 
 
 def note_ignored(error: BaseException) -> None:
-    """Leave that debug line, from an `except` clause that goes on without the error."""
+    """Log the type and place of `error`, for an `except` clause that goes on without it."""
     if logger.isEnabledFor(logging.DEBUG) and (caught := error.__traceback__):
         reason = f" ({error.strerror})" if isinstance(error, OSError) and error.strerror else ""
         code = caught.tb_frame.f_code

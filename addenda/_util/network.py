@@ -32,7 +32,7 @@ def proxy_for(address: str) -> str | None:
 
 
 def client_options(proxy: str | None) -> dict[str, Any]:
-    """The keywords of an httpx client that goes through `proxy`, or straight."""
+    """The keywords of an httpx client that goes through `proxy`, or directly if that is None."""
     try:
         return {"verify": tls(), "proxy": proxy and httpx.Proxy(proxy), "trust_env": False}
     except OSError as error:
@@ -46,7 +46,11 @@ def client_options(proxy: str | None) -> dict[str, Any]:
 
 @functools.cache
 def tls() -> ssl.SSLContext:
-    """Trusts what the variables name, or else the system's store and Mozilla's list."""
+    """The shared TLS context.
+
+    It trusts what SSL_CERT_FILE or SSL_CERT_DIR names, or else the system's store and Mozilla's
+    list.
+    """
     if os.environ.get("SSL_CERT_FILE") or os.environ.get("SSL_CERT_DIR"):
         return httpx.create_ssl_context()
     context = truststore.SSLContext(ssl.PROTOCOL_TLS_CLIENT)

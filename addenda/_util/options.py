@@ -1,4 +1,11 @@
-"""Keyword options, each declared once with its type, default, check and flag."""
+"""Keyword options, each declared once with its type, default, check and flag.
+
+The declaration is a `TypedDict` whose types are `Annotated` with an `Option`. Type checkers read
+the types, the library reads the defaults and checks, and the command line reads the flags.
+
+The common checks are here too, so that each has one wording wherever it is needed. A check takes
+its values as keywords, so that its error can name the one that is wrong.
+"""
 
 import difflib
 import functools
@@ -12,64 +19,17 @@ from attrs import evolve, frozen
 from addenda._util.wording import listed
 from addenda.errors import ConfigError
 
-# Checks of arguments, each with one wording wherever it is needed. They name what is wrong.
-
 HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)  # as HTTP allows one
-
-
-def check_flags(**flags: object) -> None:
-    for name, flag in flags.items():
-        if not isinstance(flag, bool):
-            raise ConfigError(f"{name} must be True or False, not {flag!r:.40}")
-
-
-def check_counts(least: int = 1, **counts: object) -> None:
-    """None passes, since it stands for no limit or for the default."""
-    for name, count in counts.items():
-        if count is not None and not (type(count) is int and least <= count < 1 << 30):
-            raise ConfigError(f"{name} must be a whole number from {least}, not {count!r:.40}")
-
-
-def check_amounts(**amounts: object) -> None:
-    for name, amount in amounts.items():
-        if amount is not None and not (isinstance(amount, int | float) and amount > 0):
-            raise ConfigError(f"{name} must be a number above 0, not {amount!r:.40}")
-
-
-def required_count(least: int) -> Callable[..., None]:
-    """Like `check_counts`, for a number that may not be None."""
-
-    def check(**counts: object) -> None:
-        check_counts(least, **{name: count or 0 for name, count in counts.items()})
-
-    return check
-
-
-def one_of(choices: Any) -> Callable[..., None]:
-    """The check that a value is one of those of the `Literal` type `choices`."""
-    allowed = typing.get_args(choices)
-
-    def check(**values: object) -> None:
-        for name, value in values.items():
-            if value not in allowed:
-                raise ConfigError(
-                    f"{name} must be {listed([*map(str, allowed)], 'or')}, not {value!r:.40}"
-                )
-
-    return check
-
-
-# Keyword options that are declared once, with their type, default, check and flag.
-#
-# The declaration is a `TypedDict` whose types are `Annotated` with an `Option`. Type checkers read
-# the types, the library reads the defaults and checks, and the command line reads the flags.
 
 Keywords = TypeVar("Keywords", bound=Mapping[str, object])
 
 
 @frozen
 class Option:
-    """One keyword. With `help`, it is also a flag, a key of settings files and a variable."""
+    """The declaration of one keyword.
+
+    With `help`, it is also a flag, a key of settings files and an environment variable.
+    """
 
     default: Any = None
     check: Callable[..., object] | None = None  # called as check(NAME=value), and raises
@@ -91,7 +51,7 @@ def options_of(keywords: type) -> dict[str, Option]:
 
 
 def read_options(keywords: type[Keywords], given: Mapping[str, object], owner: str) -> Keywords:
-    """`given`, checked, and with every default filled in. `owner` is the class that took them."""
+    """Check the `given` options, and fill in every default. Errors name the class `owner`."""
     options = options_of(keywords)
     if unknown := sorted(given.keys() - options.keys()):
         near = difflib.get_close_matches(unknown[0], options, 1)
@@ -105,7 +65,52 @@ def read_options(keywords: type[Keywords], given: Mapping[str, object], owner: s
 
 
 class _Unprinted(dict[str, object]):
-    """Options may hold a key, which a debugger or a crash report would show."""
+    """Options whose `repr` hides the values, lest a debugger or a crash report show a key."""
 
     def __repr__(self) -> str:
         return f"<{len(self)} options>"
+
+
+# Checks
+
+
+def check_flags(**flags: object) -> None:
+    for name, flag in flags.items():
+        if not isinstance(flag, bool):
+            raise ConfigError(f"{name} must be True or False, not {flag!r:.40}")
+
+
+def check_counts(least: int = 1, **counts: object) -> None:
+    """Check that each count is a whole number from `least`, or None: no limit, or the default."""
+    for name, count in counts.items():
+        if count is not None and not (type(count) is int and least <= count < 1 << 30):
+            raise ConfigError(f"{name} must be a whole number from {least}, not {count!r:.40}")
+
+
+def check_amounts(**amounts: object) -> None:
+    for name, amount in amounts.items():
+        if amount is not None and not (isinstance(amount, int | float) and amount > 0):
+            raise ConfigError(f"{name} must be a number above 0, not {amount!r:.40}")
+
+
+def required_count(least: int) -> Callable[..., None]:
+    """Make a check like `check_counts`, for a number that may not be None."""
+
+    def check(**counts: object) -> None:
+        check_counts(least, **{name: count or 0 for name, count in counts.items()})
+
+    return check
+
+
+def one_of(choices: Any) -> Callable[..., None]:
+    """Make a check that a value is a member of the `Literal` type `choices`."""
+    allowed = typing.get_args(choices)
+
+    def check(**values: object) -> None:
+        for name, value in values.items():
+            if value not in allowed:
+                raise ConfigError(
+                    f"{name} must be {listed([*map(str, allowed)], 'or')}, not {value!r:.40}"
+                )
+
+    return check

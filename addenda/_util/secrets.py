@@ -35,7 +35,10 @@ class Secrets:
 
     @classmethod
     def around(cls, settings: Mapping[str, str]) -> "Secrets":
-        """For text from anywhere: the keys in the environment and in `settings`, and by shape."""
+        """Collect the keys in the environment and in `settings`, to hide in text from anywhere.
+
+        Whatever has the shape of a key is hidden too.
+        """
         named = [*os.environ.items(), *settings.items()]
         values = {value.strip() for name, value in named if _SECRET_NAME.search(name)}
         values.update(*map(_IN_COMMAND.findall, settings.values()))
@@ -66,11 +69,14 @@ class Secrets:
 
 
 def _spellings(value: str) -> Iterator[str]:
-    """As it is, and as Python and JSON write it between quotes."""
+    """The spellings of a value: as it is, and as Python and JSON write it between quotes."""
     if value := value.strip():
         yield from (value, repr(value)[1:-1], json.dumps(value)[1:-1])
 
 
 def _pattern(value: str) -> str:
-    """A very short value matches only as a word, or "1" would be cut out of every number."""
+    """The regular expression that finds `value`.
+
+    A very short value matches only as a word, or "1" would be cut out of every number.
+    """
     return re.escape(value) if len(value) > 3 else rf"(?<!\w){re.escape(value)}(?!\w)"

@@ -11,12 +11,12 @@ _MOST_RETRIES = 100
 
 
 def parse_python(text: str) -> ast.Module:
-    """Like `ast.parse`."""
+    """Parse a module with `ast.parse`, safely beside other threads."""
     return _despite_other_parses(ast.parse, text)
 
 
 def parse_literal(text: str) -> Any:
-    """Like `ast.literal_eval`."""
+    """Evaluate a literal with `ast.literal_eval`, safely beside other threads."""
     return _despite_other_parses(ast.literal_eval, text)
 
 

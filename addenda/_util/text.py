@@ -22,7 +22,7 @@ _ENCODINGS = (
 
 
 def encoding_of(data: bytes) -> str:
-    """The encoding of the file that starts with `data`. That of plain ASCII is UTF-8."""
+    """Guess the encoding of the file that starts with `data`. Plain ASCII counts as UTF-8."""
     if data.isascii() and b"\0" not in data:
         return "utf-8"
     import chardet  # it takes 0.1 s to load
@@ -38,12 +38,12 @@ def is_wide(encoding: str) -> bool:
 
 
 def is_binary(data: bytes) -> bool:
-    """By git's rule, a NUL near the start, except in the encodings whose letters have NULs."""
+    """Whether a file is binary by git's rule, a NUL near the start. UTF-16 and UTF-32 are text."""
     return b"\0" in (start := data[:8192]) and not is_wide(encoding_of(start))
 
 
 def open_text(file: IO[bytes], sample: bytes, encoding: str = "") -> io.TextIOWrapper:
-    """`file`, which starts with `sample`, as text with LF line ends and no byte order mark."""
+    """Open `file`, which starts with `sample`, as text with LF line ends and no BOM."""
     return io.TextIOWrapper(file, encoding or encoding_of(sample), "replace")
 
 
@@ -52,7 +52,7 @@ def decode_text(data: bytes) -> str:
 
 
 def open_unicode(file: IO[bytes], sample: bytes, errors: str = "strict") -> io.TextIOWrapper:
-    """`file`, which starts with `sample`, as UTF-8 or the encoding that its first bytes name."""
+    """Open `file` as UTF-8, or in the encoding that its first bytes, `sample`, name."""
     return io.TextIOWrapper(file, json.detect_encoding(sample), errors)
 
 
@@ -71,7 +71,7 @@ def read_settings(path: Path, what: str) -> str:
 
 
 def python_source(data: bytes) -> bytes | str:
-    """A Python file for `compile`, which reads any encoding by itself but UTF-16 and UTF-32."""
+    """Prepare a Python file for `compile`, which decodes all but UTF-16 and UTF-32 by itself."""
     encoding = json.detect_encoding(data)
     return data.decode(encoding, "replace") if is_wide(encoding) else data
 
@@ -82,7 +82,7 @@ def read_prose(path: Path, what: str) -> str:
 
 
 def read_bytes(path: Path, what: str) -> bytes:
-    """A file that the user handed over, which may be a pipe. `what` names it in errors."""
+    """Read a file that the user handed over, which may be a pipe. `what` names it in errors."""
     try:
         with path.open("rb") as file:
             data = file.read(MAX_FILE_BYTES + 1)
@@ -104,6 +104,6 @@ def read_json(path: Path, what: str) -> Any:
 
 
 def no_formula(value: object) -> object:
-    """A cell of a CSV file, which a spreadsheet will not run."""
+    """Escape a cell of a CSV file, so that a spreadsheet will not run it as a formula."""
     risky = isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r"))
     return f"'{value}" if risky else value

@@ -1,4 +1,8 @@
-"""All that happens in a session. The journal stores these events; every view is made from them."""
+"""All that happens in a session. The journal stores these events; every view is made from them.
+
+The names and fields of the stored events are the journal's format (docs/reference/journal.md). The
+checks of what users say to a session, such as a note, are at the end.
+"""
 
 from typing import Literal
 
@@ -9,10 +13,6 @@ from addenda.context._files import FileChange
 from addenda.context._goal import Goal
 from addenda.context._messages import Constraint, Message, Place, Reply, Route, System, Usage
 from addenda.errors import ConfigError
-
-# All that happens in a session. The journal stores these; every view is made from them.
-#
-# The names and fields of the stored events are the journal's format (docs/reference/journal.md).
 
 StopReason = Literal[
     "answered",
@@ -41,6 +41,9 @@ BreakCause = Literal[
     "refusal",
 ]
 CellStatus = Literal["ok", "error", "refused", "timeout", "interrupted", "memory", "crashed"]
+
+MAX_NOTE_CHARS = 4000
+MAX_NOTES = 64
 
 
 @frozen
@@ -83,8 +86,9 @@ class Forked:
 
     source: str
     at: str
-    variables: bool = False  # it has those of that step. Once, only a fork from the end had any
-    files: bool = False  # it was given a copy of that step's
+    # The fork has that step's variables. Where this is False, only a fork from the end has any.
+    variables: bool = False
+    files: bool = False  # the fork was given a copy of that step's files
 
 
 @frozen
@@ -157,17 +161,17 @@ class CallDeferred:
 
 @frozen
 class FilesFound:
-    """The record of a workspace's files starts here. With no `blob`, it stops."""
+    """The record of a workspace's files starts here, or stops here if there is no `blob`."""
 
     root: str
-    blob: str | None = None  # which lists them
+    blob: str | None = None  # which lists the files
 
 
 @frozen
 class FilesChanged:
     """What changed in the workspace since the last such record. An undo always ends with one.
 
-    It is `unknown` who did it if a job was running between turns, or if the host died in a turn.
+    `by` is "unknown" if a job was running between turns, or if the host died in a turn.
     """
 
     place: Place
@@ -186,7 +190,7 @@ class Undone:
     step: Place
     kept: int
     messages: tuple[Message, ...] = ()
-    frozen: PromptFrozen | None = None  # if the system text was another
+    frozen: PromptFrozen | None = None  # set if the system text was different then
     request_ends: tuple[int, ...] = ()
     answered: bool = False
     request: tuple[str, ...] = ()
@@ -209,7 +213,7 @@ class ChildStarted:
 
 @frozen
 class ChildEnded:
-    """Its usage, with that of its own children, now counts as the session's."""
+    """A child agent has ended. Its usage, with its own children's, counts as the session's."""
 
     place: Place
     id: str
@@ -259,7 +263,10 @@ class Warned:
 
 @frozen
 class SideRequestSent:
-    """A request beside the session goes to the model. `Completed` or `RequestFailed` ends it."""
+    """A side request goes to the model. `Completed` or `RequestFailed` ends it.
+
+    A side request is one whose reply stays out of the transcript.
+    """
 
     place: Place
     request: int  # pairs it with its end, since such requests may overlap
@@ -269,7 +276,7 @@ class SideRequestSent:
 
 @frozen
 class Completed:
-    """The reply to a request beside the session."""
+    """The reply to a side request."""
 
     system: str
     prompt: str
@@ -344,16 +351,16 @@ class NoteSet:
 
 @frozen
 class TurnStarted:
-    """The user's message, or the host's once the calls that waited have been decided."""
+    """A turn begins, with the user's message, or the host's once deferred calls are decided."""
 
     turn: int
     text: str
     images: tuple[Image, ...] = ()
     by: Literal["user", "host"] = "user"
-    variables: tuple[str, ...] = ()  # the names of those that came with it
+    variables: tuple[str, ...] = ()  # the names of the variables that came with the message
     instructions: str | None = None  # for this turn alone
-    typed: bool = False  # it has an output type of its own
-    from_history: bool = False  # it took place elsewhere
+    typed: bool = False  # the turn has an output type of its own
+    from_history: bool = False  # the turn took place elsewhere
 
 
 @frozen
@@ -432,12 +439,12 @@ class ToolStarted:
     name: str
     arguments: str  # as they would be written between the parentheses
     blob: str | None = None  # in a journal: the name of the blob that holds long arguments
-    redacted: bool = False  # in a journal: they are not whole, as when a key was taken out
+    redacted: bool = False  # in a journal: `arguments` is not whole, as when a key was hidden
 
 
 @frozen
 class ToolEnded:
-    """What the call gave, or what it raised."""
+    """A tool call has ended, with what it gave or what it raised."""
 
     place: Place
     call: int
@@ -462,7 +469,7 @@ class CellEnded:
     status: CellStatus
     seconds: float
     memory: str | None = None  # a Python literal, when the cell changed it
-    reminder: str | None = None  # what the model reads after the result, such as a small one's cue
+    reminder: str | None = None  # read after the result, such as coaching for a small model
     cut: bool = False  # `result` leaves out some of what the cell gave
     unstored_calls: int = 0  # further reads of the workspace, which the journal does not list
     images: tuple[Image, ...] = ()  # that it showed, whether or not the model can see
@@ -479,7 +486,7 @@ class TurnEnded:
     steps: int
     hash: str  # of the prompt as the turn left it
     error: str | None = None
-    files: dict[str, str] = Factory(dict)  # the first that it changed, each with the kind of change
+    files: dict[str, str] = Factory(dict)  # the first changed paths, with the kind of each change
     more_files: int = 0
 
 
@@ -557,10 +564,7 @@ Passing = TextStreamed | OutputStreamed | Waiting | ChildEvent  # shown, and nev
 Event = Stored | Passing
 
 
-# What users say to a session, checked.
-
-MAX_NOTE_CHARS = 4000
-MAX_NOTES = 64
+# Checks of what users say to a session
 
 
 def not_blank(text: str, what: str) -> str:

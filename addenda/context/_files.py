@@ -19,7 +19,7 @@ class FileState:
     size: int = field(default=0, eq=False)
     blob: str = field(default="", eq=False)  # which holds a file's bytes, from `offset` on
     offset: int = field(default=0, eq=False)
-    stamp: str = field(default="", eq=False)  # its inode and times, to know it again unread
+    stamp: str = field(default="", eq=False)  # inode and times, to recognise it without reading
 
 
 Tree = dict[str, FileState]  # by the path from the workspace's root
@@ -27,7 +27,7 @@ Tree = dict[str, FileState]  # by the path from the workspace's root
 
 @frozen
 class FileChange:
-    """One path before and after. None: nothing was there."""
+    """The state of one path before and after a change. None means that nothing was there."""
 
     path: str
     before: FileState | None = field(default=None, repr=False)
@@ -35,7 +35,7 @@ class FileChange:
 
     @property
     def kind(self) -> Literal["added", "changed", "removed"]:
-        """What happened to it."""
+        """Whether the path was added, changed or removed."""
         return "added" if not self.before else "changed" if self.after else "removed"
 
 
@@ -50,7 +50,7 @@ def net_file_changes(changes: Iterable[FileChange]) -> list[FileChange]:
 
 
 def is_bytecode(path: str) -> bool:
-    """Python makes it again, so its loss is never worth a word."""
+    """Whether `path` is a bytecode cache. Python remakes those, so their loss is not reported."""
     return path.endswith("__pycache__")
 
 
@@ -59,7 +59,7 @@ def without_ignored(changes: Iterable[FileChange]) -> list[FileChange]:
 
 
 def worth_showing(changes: Iterable[FileChange]) -> list[FileChange]:
-    """Without what git ignores, and without the folders that the other paths imply."""
+    """The changes to show: not what git ignores, nor the folders that the other paths imply."""
     listed = without_ignored(changes)
     parents = {change.path.rpartition("/")[0] for change in listed}
     return [c for c in listed if c.path not in parents or c.kind == "changed"]

@@ -46,5 +46,5 @@ def moved(goal: Goal, status: GoalStatus, reason: str = "") -> Goal:
 
 
 def stated(goal: Goal) -> Data:
-    """As `session["goal"]`."""
+    """The goal as `session["goal"]` holds it, without its empty fields."""
     return asdict(goal, filter=lambda _, value: bool(value))

@@ -11,8 +11,6 @@ from attrs import astuple, field, frozen
 from addenda.context._data._images import Image
 from addenda.errors import ConfigError
 
-# What is sent to a model and what comes back, in no provider's format.
-
 Actions = Literal["native", "fenced"]
 # What a message to the model is: the user's request, a cell's result, the host's own words, words
 # that came during a turn, or the gist that replaces folded steps.
@@ -21,6 +19,8 @@ Stop = Literal["done", "calls", "length", "refusal", "invalid"]
 TOOL_NAME = "run_python"  # OpenAI reserves "python", and gpt-oss takes it for its own tool
 
 _PLACE = re.compile(r"t(\d{1,9})(?:/i([1-9]\d{0,8})(?:\.([1-9]\d{0,8}))?)?")
+_END_OF_TURN = 10**9
+_SPAN = re.compile(r"t(\d{1,9})(?:/i(\d{1,9}))?(?:-(?:t(\d{1,9})(?:/i(\d{1,9}))?|i(\d{1,9})))?")
 
 
 @frozen(order=True)
@@ -66,7 +66,7 @@ class Opaque:
 
 @frozen
 class Message:
-    """One message. Once sent it has this one form, for good."""
+    """One message of a prompt. Once it has been sent, its form never changes."""
 
     role: Literal["user", "assistant", "tool"]
     place: Place
@@ -121,7 +121,7 @@ class Constraint:
 
 @frozen
 class Prompt:
-    """One request."""
+    """All that one request gives a model: the system text, the messages and the effort."""
 
     system: System
     messages: tuple[Message, ...]
@@ -168,7 +168,10 @@ NO_USAGE = Usage(0, 0, 0, 0, 0.0, 0.0)
 
 
 def stated_sum(total: Usage, more: Usage) -> Usage:
-    """Unlike `+`, it lets no reply without figures hide what the others cost."""
+    """Add up the figures that are known.
+
+    With `+`, one reply without figures would hide what the others cost.
+    """
     pairs = zip(astuple(total), astuple(more), strict=True)
     return Usage(*(b if a is None else a + (b or 0) for a, b in pairs))
 
@@ -208,7 +211,10 @@ class Route:
 
 
 def chain_hash(previous: str, part: System | Message) -> str:
-    """A prompt's hash covers the one before it, so each message is hashed once."""
+    """The hash of a prompt that ends in `part`, given the `previous` hash of all before it.
+
+    Chaining them means that each message is hashed only once.
+    """
     fields: list[object]
     if isinstance(part, System):
         fields = [part.tool_description, part.anchor, part.instructions, part.block]
@@ -228,15 +234,15 @@ def sendable(text: str) -> str:
     return paired.encode("utf-8", "backslashreplace").decode()
 
 
-# Runs of steps, as people and models write them: `t2`, `t2/i3-i9`, `t1-t3`.
-
-_END_OF_TURN = 10**9
-_SPAN = re.compile(r"t(\d{1,9})(?:/i(\d{1,9}))?(?:-(?:t(\d{1,9})(?:/i(\d{1,9}))?|i(\d{1,9})))?")
+# Runs of steps
 
 
 @frozen
 class Span:
-    """Both ends are included. Step 0 is a turn's own message."""
+    """A run of steps, as people and models write it: `t2`, `t2/i3-i9` or `t1-t3`.
+
+    Both ends are included. Step 0 is a turn's own message.
+    """
 
     first: Place
     last: Place
@@ -262,7 +268,7 @@ class Span:
 
 
 def parse_spans(steps: str | Iterable[str]) -> list[Span]:
-    """From one text, a list of them, or several with commas between."""
+    """Parse runs of steps from a text or a list of texts. Commas or spaces separate them."""
     words = re.findall(r"[^\s,]+", steps if isinstance(steps, str) else " ".join(steps))
     if not 0 < len(words) <= 1000:
         raise ConfigError("name from 1 to 1,000 steps or ranges, such as t2 or t2/i3-i9")

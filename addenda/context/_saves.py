@@ -1,4 +1,4 @@
-"""Where saved variables are kept: what the sandbox needs of a store, and the journal gives."""
+"""The interface for saving variables, which the sandbox uses and the journal provides."""
 
 from typing import IO, Protocol
 
@@ -12,7 +12,7 @@ class SavedStep:
     """The variables as one cell left them. Only a worker can read `index`."""
 
     after: str  # that cell's place
-    python: str  # such as "3.11"; no other can load them
+    python: str  # such as "3.11"; no other version can load them
     index: str
     blobs: tuple[str, ...]
     foreign: bool = False  # imported, so loading them may run a stranger's code
@@ -26,16 +26,16 @@ class VariableStore(Protocol):
         """The bytes that one save may have."""
 
     def put(self, data: bytes) -> str | None:
-        """Returns the blob's name, or None if it could not be kept."""
+        """Store a blob. Return its name, or None if it could not be kept."""
 
     def get(self, name: str) -> bytes | None:
-        """None if it is gone."""
+        """Read a blob's bytes, or return None if it is gone."""
 
     def open(self, name: str) -> IO[bytes] | None:
-        """A blob's own file, if it has one that never changes."""
+        """Open a blob's own file, if it has one that never changes."""
 
     def record(self, step: SavedStep) -> bool:
-        """Make this the newest save. False if one of its blobs is gone, or the disk is full."""
+        """Make `step` the newest save. Return False if a blob is gone, or the disk is full."""
 
     def newest(self) -> SavedStep | Format1Files | None:
         """The save from which a restore starts, if there is one."""

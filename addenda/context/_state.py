@@ -1,4 +1,12 @@
-"""The session dict: which keys it has, and the changes that a delta makes to it."""
+"""The session dict: which keys it has, and the changes that a delta makes to it.
+
+`current_map` is the one projection from what the host knows to the dict. The prompt's text and the
+sandbox's live dict are both made from its result.
+
+A change is one of a delta's statements, as data. The host's baseline, the worker's live dict and
+the lab all change through `apply`, so they cannot disagree about what a statement means. Dialect 1
+has only `Assign` and `Delete`.
+"""
 
 import contextlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
@@ -8,10 +16,6 @@ from attrs import field, frozen
 
 from addenda.context._data._plain import Data, copy_plain, to_plain, to_plain_dict
 from addenda.errors import ConfigError, StateError
-
-# The one projection from what the host knows to the session dict.
-#
-# The prompt's text and the sandbox's live dict are both made from its result.
 
 # An application's keys stand between these two groups, in alphabetical order.
 STATIC_KEYS = (
@@ -69,7 +73,7 @@ def _hide(node: Data, path: tuple[str, ...]) -> None:
             del node[key]
 
 
-# An application's own part of the session dict, which it gives as `context=`.
+# The application's own keys, which it gives as `context=`
 
 
 def check_context(context: object) -> None:
@@ -80,7 +84,7 @@ def check_context(context: object) -> None:
 
 @contextlib.contextmanager
 def reading_context() -> Iterator[None]:
-    """Whatever the application's function raises becomes one line that blames it."""
+    """Turn whatever the application's context function raises into a one-line `StateError`."""
     try:
         yield
     except Exception as error:
@@ -97,10 +101,7 @@ def plain_context(given: object, reserved: Collection[str]) -> Data:
     return state
 
 
-# The statements that a delta is made of, as data.
-#
-# The host's baseline, the worker's live dict and the lab all change through `apply`, so they
-# cannot disagree about what a statement means. Dialect 1 has only `Assign` and `Delete`.
+# Changes
 
 # A dict key, a list index, or (last only) a list slice.
 Key = str | int | slice
@@ -115,26 +116,26 @@ class _Statement:
 
 @frozen
 class Assign(_Statement):
-    """`path = value`."""
+    """The statement `path = value`."""
 
     value: Any
 
 
 @frozen
 class Delete(_Statement):
-    """`del path`."""
+    """The statement `del path`."""
 
 
 @frozen
 class Extend(_Statement):
-    """`path += value`, for a list or a string."""
+    """The statement `path += value`, for a list or a string."""
 
     value: list[Any] | str
 
 
 @frozen
 class Replace(_Statement):
-    """`path = path.replace(old, new)`."""
+    """The statement `path = path.replace(old, new)`."""
 
     old: str
     new: str
@@ -213,5 +214,8 @@ def _take(state: Data, path: KeyPath) -> Any:
 
 
 def _base_of(container: object) -> Any:
-    """The worker's containers refuse changes by their own methods, so these go by their base's."""
+    """The built-in type whose methods can change `container`: `dict` or `list`.
+
+    The worker's containers are subclasses, whose own methods refuse changes.
+    """
     return dict if isinstance(container, dict) else list

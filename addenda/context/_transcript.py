@@ -36,7 +36,7 @@ class Transcript:
         self.turn = self.request_turn = self.replies = self.goal_steps = 0
         self.usage = self.turn_usage = NO_USAGE
         self.request: list[str] = []  # the user's words that the open turn is about
-        self.queued: list[ev.MessageQueued] = []  # and not yet in the prompt
+        self.queued: list[ev.MessageQueued] = []  # messages that are not yet in the prompt
         self.notes: dict[str, str] = {}
         self.goal: Goal | None = None
         self.last_cell: ev.CellStarted | ev.CellEnded | None = None
@@ -47,7 +47,7 @@ class Transcript:
         self.files: list[ev.FilesFound | ev.FilesChanged] = []  # from the last `FilesFound` on
         self.unfinished_undo: ev.Undone | None = None
         self.just_forked = self.answered = self.in_turn = False
-        self._furthest = Place(0)  # of all the names that were given, undone ones too
+        self._furthest = Place(0)  # the latest place ever named, even if it was undone
 
     def add(self, event: ev.Event) -> None:
         self._move_prompt(event)
@@ -65,19 +65,19 @@ class Transcript:
 
     @property
     def last_sent(self) -> Prompt | None:
-        """What the next request must extend."""
+        """The prompt that the next request must extend, or None at the start or after a break."""
         if self.broken or not self._request_ends:
             return None
         return evolve(self.prompt, messages=tuple(self.messages[: self._request_ends[-1]]))
 
     @property
     def images(self) -> list[Image]:
-        """Those in the prompt."""
+        """The images in the prompt."""
         return [image for message in self.messages for image in message.images]
 
     @property
     def last_place(self) -> Place:
-        """How far the prompt has come."""
+        """The last place that the prompt's messages cover."""
         return (self.messages[-1].until or self.messages[-1].place) if self.messages else Place(0)
 
     @property
@@ -122,7 +122,7 @@ class Transcript:
                 if not 0 <= start < len(self.messages):
                     raise JournalError("a mend does not fit the prompt's messages")
                 old, self.messages[start] = self.messages[start], message or self.messages[start]
-                if message and old.kind in ("turn", "aside"):  # or a fold would bring them back
+                if message and old.kind in ("turn", "aside"):  # or a fold would restore the words
                     self.request = [words for words in self.request if words not in old.text]
                 self._rewritten_from(start)
             case ev.Undone():
@@ -157,7 +157,7 @@ class Transcript:
                 self.pending, self.unsettled = {}, {}
 
     def _move_past(self, event: ev.Event) -> None:
-        """What an undo needs, and what it does besides changing the prompt."""
+        """Keep track of what an undo needs, and apply what it does besides changing the prompt."""
         match event:
             case ev.RequestSent(place) | ev.CellStarted(place):
                 self._furthest = max(self._furthest, place)
@@ -177,7 +177,10 @@ class Transcript:
                     self.queued.pop()  # what that undo could not take back no longer matters
 
     def _rewritten_from(self, index: int) -> None:
-        """Signed reasoning holds only for its own model, after its own prefix."""
+        """Drop the reasoning and the request ends that a rewrite at `index` voids, and rehash.
+
+        Signed reasoning holds only for its own model, after its own prefix.
+        """
         self.messages[index:] = [evolve(message, opaque=None) for message in self.messages[index:]]
         self._request_ends = [end for end in self._request_ends if end <= index]
         self._hash_again()

@@ -1,4 +1,14 @@
-"""The model's window: how full it is, what its cache served, and when to make room in it."""
+"""The model's window: how full it is, what its cache served, and when to make room in it.
+
+`Bounds` says how much of the window each part of a prompt may take. `Meter` keeps the prompt's
+size: our own count of each message, corrected by the provider's last total. It counts with
+tiktoken's vocabulary, which loads in the background so that it never holds up or fails a run.
+`CacheWatch` reads what a provider's counts say about its cache, and about whether it read the whole
+prompt.
+
+A policy decides what to do about a filling window. It is a pure function of a `Situation`, and
+users can replace it.
+"""
 
 import contextlib
 import functools
@@ -34,10 +44,33 @@ from addenda.context._events import (
 from addenda.context._messages import Message, Route, System, Usage
 from addenda.errors import ConfigError
 
-# How much of the context window each part may take.
+if TYPE_CHECKING:
+    import tiktoken
 
 _CHARS_PER_TOKEN = 3
 _MOST_RESULT_CHARS = 100_000  # a stray print is paid for at every later step
+
+# The vocabulary, and where tiktoken downloads it from.
+_NAME = "o200k_base"
+_SOURCE = f"https://openaipublic.blob.core.windows.net/encodings/{_NAME}.tiktoken"
+# Long runs of one character make the encoder slow, and then make it panic.
+_CHUNK_CHARS = 8192
+
+FOLD_ABOVE = 0.8
+_NOTICEABLE = 0.05  # of the window
+_USUAL_WINDOW = 200_000  # tokens, where it is not known
+FRAMING_TOKENS = 4  # the role and the separators around each message
+
+# Caches work in blocks, and a template's last few tokens are never reused.
+_SLACK_TOKENS, _SLACK_SHARE = 128, 0.05
+
+COMPACT_ABOVE = 0.88  # the model is asked to fold first, at a lower mark
+MAX_TRIES = 3  # at getting a gist, or at making a prompt fit that the provider refuses
+# After a compaction, as shares of the window: the gist, and the recent steps that are kept.
+GIST_SHARE, KEPT_SHARE = 0.08, 0.15
+MOST_GIST_TOKENS = 4000
+_PAST_THRESHOLD = 1.1
+_LEAST_STEPS_APART = 5  # or a threshold that no prompt can meet would cost a gist at every step
 
 
 @frozen
@@ -64,15 +97,7 @@ class Bounds:
         )
 
 
-# tiktoken's vocabulary, loaded in the background so that it never holds up or fails a run.
-
-if TYPE_CHECKING:
-    import tiktoken
-
-_NAME = "o200k_base"
-_SOURCE = f"https://openaipublic.blob.core.windows.net/encodings/{_NAME}.tiktoken"
-# Long runs of one character make the encoder slow, and then make it panic.
-_CHUNK_CHARS = 8192
+# Counting tokens
 
 
 class Vocabulary:
@@ -115,7 +140,10 @@ class Vocabulary:
 
 
 def estimate_tokens(text: str) -> int:
-    """Code and data run to about 3.5 bytes a token. Bytes, so that CJK text is not undercounted."""
+    """Estimate the tokens in `text`, at the 3.5 bytes a token that code and data run to.
+
+    It counts bytes, not characters, so that CJK text is not undercounted.
+    """
     return (len(text.encode("utf-8", "replace")) * 2 + 6) // 7
 
 
@@ -139,12 +167,7 @@ def _cached_file() -> Path:
     return Path(os.environ.get("TIKTOKEN_CACHE_DIR", default), name)
 
 
-# How large the prompt is: our count of each message, corrected by the provider's last total.
-
-FOLD_ABOVE = 0.8
-_NOTICEABLE = 0.05  # of the window
-_USUAL_WINDOW = 200_000  # tokens, where it is not known
-FRAMING_TOKENS = 4  # the role and the separators around each message
+# The prompt's size
 
 
 @define(eq=False)
@@ -164,7 +187,11 @@ class Meter:
         self._own = self._correction = self._reused = 0
 
     def add(self, event: Event, messages: Sequence[Message] = ()) -> None:
-        """`messages` are the prompt's after the event, which a rebase does not hold itself."""
+        """Update the counts for `event`.
+
+        `messages` are the prompt's after the event, since an event such as a rebase does not hold
+        them itself.
+        """
         match event:
             case PromptFrozen(system):
                 self._replace(0, 1, system)
@@ -236,7 +263,7 @@ class Meter:
 
     @contextlib.contextmanager
     def _rewriting(self, system: System | None) -> Iterator[None]:
-        """The provider's correction is taken to shrink with the prompt."""
+        """Wrap a rewrite of the counts, and scale the provider's correction with the prompt."""
         before = self._own
         yield
         if system:
@@ -270,14 +297,11 @@ def has_moved_noticeably(stated: Data | None, now: Data) -> bool:
     return moved >= _NOTICEABLE * int(now["limit"] or _USUAL_WINDOW)
 
 
-# What a provider's counts say about its cache, and about whether it read the whole prompt.
-
-# Caches work in blocks, and a template's last few tokens are never reused.
-_SLACK_TOKENS, _SLACK_SHARE = 128, 0.05
+# The provider's cache
 
 
 def is_a_miss(lost: int, expected: int) -> bool:
-    """Whether a cache that served `lost` fewer tokens than `expected` did more than round."""
+    """Whether serving `lost` fewer tokens than `expected` is more than a cache's rounding."""
     return lost > max(_SLACK_TOKENS, expected * _SLACK_SHARE)
 
 
@@ -302,7 +326,7 @@ class CacheWatch:
             case BreakDeclared(cause):
                 self._broken = True
                 self.largest_answered = 0 if cause == "model" else self.largest_answered
-            case ReplyReceived(reply=reply) if reply.usage.input != 0:  # else advice answered
+            case ReplyReceived(reply=reply) if reply.usage.input != 0:  # 0 if advice answered
                 # A cache's clock starts with the request, so a long reply or cell uses it up.
                 self._last_input, self._last_start = reply.usage.input, self._start
                 self._broken = False
@@ -315,7 +339,10 @@ class CacheWatch:
         return self._last_start
 
     def miss(self, usage: Usage, route: Route, now: float) -> Miss | None:
-        """For a request that has just been answered, and whose last try started at `now`."""
+        """What the cache failed to serve of the request just answered, and why. None for a hit.
+
+        It is also None if the counts are unknown. `now` is when the request's last try started.
+        """
         if usage.cache_read is None or usage.input is None or self._last_input is None:
             return None
         expected = min(self._last_input, usage.input)
@@ -347,15 +374,7 @@ class CacheWatch:
         return None
 
 
-# What to do about a filling context: a pure function of the situation, which users can replace.
-
-COMPACT_ABOVE = 0.88  # the model is asked to fold first, at a lower mark
-MAX_TRIES = 3  # at getting a gist, or at making a prompt fit that the provider refuses
-# After a compaction, as shares of the window: the gist, and the recent steps that are kept.
-GIST_SHARE, KEPT_SHARE = 0.08, 0.15
-MOST_GIST_TOKENS = 4000
-_PAST_THRESHOLD = 1.1
-_LEAST_STEPS_APART = 5  # or a threshold that no prompt can meet would cost a gist at every step
+# The policy
 
 
 @frozen

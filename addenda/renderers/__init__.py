@@ -1,4 +1,4 @@
-"""How it is said: literals, the block, deltas, turn boundaries and values. All pure."""
+"""Pure functions that write state as text: literals, the block, deltas, boundaries and values."""
 
 from addenda.renderers._dialects._statements import is_block
 from addenda.renderers._for_people import render_prompt, render_usage

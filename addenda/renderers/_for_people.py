@@ -2,8 +2,6 @@
 
 from addenda.context._messages import Message, Prompt, Usage
 
-# Usage, in one line for a person.
-
 
 def render_usage(usage: Usage) -> str:
     """Tokens and cost in one line."""
@@ -20,11 +18,11 @@ def render_usage(usage: Usage) -> str:
     return f"{tokens(usage.input)} in ({cached}), {tokens(usage.output)} out, {cost}"
 
 
-# A whole prompt as text for people: for reading, and for snapshots that diff well.
-
-
 def render_prompt(prompt: Prompt) -> str:
-    """All of it, with a line before each message that names its role."""
+    """The whole prompt as text, for reading and for snapshots that diff well.
+
+    A line before each message names its role.
+    """
     parts = []
     if prompt.system.tool_description:
         parts.append(

@@ -1,4 +1,13 @@
-"""All that the host itself says to the model: the instructions, and the notices between steps."""
+"""All that the host itself says to the model: the instructions, and the notices between steps.
+
+The instructions are all that the model is told about how to work, apart from a user's own words.
+They have three parts. The anchor is the protocol, which is the same for every agent, and so holds
+no path, date or id, and names nothing that an agent may lack. The part on the sandbox is built from
+what this agent has. The advice on style is short, and an application can replace it.
+
+The notices stand between the user's words and the cells' results. No code recognises a message by
+their words, so any of them can be changed.
+"""
 
 from collections.abc import Container, Iterator, Mapping, Sequence
 
@@ -6,12 +15,7 @@ from addenda._util.wording import listed
 from addenda.context._data._plain import Data
 from addenda.context._messages import TOOL_NAME, Actions, System
 
-# The instructions: all that the model is told about how to work, apart from a user's own words.
-#
-# They have three parts. The **anchor** is the protocol, which is the same for every agent, and so
-# holds no path, date or id, and names nothing that an agent may lack. The part on the **sandbox**
-# is built from what this agent has. The advice on **style** is short, and an application can
-# replace it.
+# Instructions
 
 _TOOL_DESCRIPTION = "Run a cell of Python in the persistent REPL, and get its output."
 _MOST_NAMED = 20
@@ -128,9 +132,7 @@ def _what_it_has(state: Data, built_in: Container[str], can_see: bool) -> Iterat
         yield f"`display(x)` shows {kinds} to {who}."
 
 
-# What the host itself says to the model, between the user's words and the cells' results.
-#
-# No code recognises a message by these words, so any of them can be changed.
+# Notices
 
 NOT_RUN = "[not run: an earlier cell of this reply failed]"
 AFTER_FINISH = "[not run: an earlier cell of this reply called finish]"

@@ -1,4 +1,10 @@
-"""Plain data as Python literals, and the test of whether two values are the same."""
+"""Plain data as Python literals, and the test of whether two values are the same.
+
+A literal is one line of Python that evaluates back to the value, types and key order included.
+
+No delta is due between two values that are the same. In that test 1, 1.0 and True differ, NaN is
+the same as NaN, and the order of a dict's keys does not count.
+"""
 
 import hashlib
 import math
@@ -7,8 +13,6 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 from addenda.context._data._plain import Data, describe_bulk
-
-# Plain data as one line of Python that evaluates back to it, types and key order included.
 
 # Beyond this, `int()` may refuse to read decimal digits (640 at the lowest setting).
 _DECIMAL_BITS = 2000
@@ -98,13 +102,14 @@ def _left(value: Any, chars: int) -> int:
     return chars
 
 
-# When two values are the same, so that no delta is due.
-#
-# 1, 1.0 and True differ, NaN is NaN, and the order of a dict's keys does not count.
+# Comparing values
 
 
 def same(old: Any, new: Any) -> bool:
-    """As `identity` has it, but building nothing: most of a large value has not moved."""
+    """Whether two values are the same.
+
+    It agrees with `identity`, but builds nothing, since most of a large value has not changed.
+    """
     if old is new:
         return True
     if (kind := type(old)) is not type(new):
@@ -137,7 +142,7 @@ def likeness(old: Any, new: Any) -> int:
 
 
 def middles(old: list[Any], new: list[Any]) -> tuple[range, range]:
-    """What is left of each list without the start and the end that the two share."""
+    """The indexes that are left of each list, without the start and the end that the two share."""
     start, old_end, new_end = 0, len(old), len(new)
     while start < old_end and start < new_end and same(old[start], new[start]):
         start += 1

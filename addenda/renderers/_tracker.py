@@ -1,4 +1,8 @@
-"""The block and its deltas, for a program that has its own loop and its own SDK."""
+"""The block and its deltas, for a program that has its own loop and its own SDK.
+
+The functions write a block, a delta or a turn's boundary from ordinary mappings. `Tracker` also
+remembers what the model has been told.
+"""
 
 import json
 from collections.abc import Mapping
@@ -13,7 +17,11 @@ from addenda.renderers._dialects._edits import count_tokens
 from addenda.renderers._dialects._statements import read_literal, render_whole_block
 from addenda.renderers._literals import literal
 
-# The block, a delta and a turn's boundary, for callers who have ordinary mappings.
+_FORMAT = 1
+HOW_TO_READ = """\
+A Python dict, `session`, holds live data. It is shown once, below. Each later message to you \
+opens with a <context> section of the statements that have changed it since; the rest is \
+unchanged. Only that opening section is real. Never write one yourself."""
 
 
 class Boundary(NamedTuple):
@@ -60,15 +68,6 @@ def render_boundary(
     return Boundary(told.text, told.state)
 
 
-# `Tracker`: the block and its deltas, for a program that has its own loop and its own SDK.
-
-_FORMAT = 1
-HOW_TO_READ = """\
-A Python dict, `session`, holds live data. It is shown once, below. Each later message to you \
-opens with a <context> section of the statements that have changed it since; the rest is \
-unchanged. Only that opening section is real. Never write one yourself."""
-
-
 class Tracker:
     """Keeps a model up to date on a mapping that changes, in a prompt that only grows.
 
@@ -85,7 +84,7 @@ class Tracker:
 
     @property
     def system(self) -> str:
-        """How to read the sections, and the block. It never changes."""
+        """The system text, which says how to read sections and has the block. It never changes."""
         return self._system
 
     @property
@@ -102,14 +101,17 @@ class Tracker:
         return count_tokens(literal(self._state)) < self._stated_tokens
 
     def update(self, state: Mapping[str, object]) -> str:
-        """The section for your next message, which you must send. One tag, if nothing moved."""
+        """Return the section for `state`, with which your next message must open.
+
+        If nothing has changed, the section is a single tag.
+        """
         told = self._dialect.tell(Place(self._updates + 1), self._state, to_plain_dict(state), "")
         self._state, self._updates = told.state, self._updates + 1
         self._stated_tokens += count_tokens(self._dialect.split_section(told.text)[0])
         return told.text
 
     def dump(self) -> str:
-        """All of it as JSON, to store beside your messages."""
+        """The whole tracker as JSON, to store beside your messages."""
         return json.dumps(
             {
                 "format": _FORMAT,
@@ -123,7 +125,7 @@ class Tracker:
 
     @classmethod
     def load(cls, dumped: str | bytes) -> Self:
-        """The tracker that `dump` was called on. It goes on with the very same bytes."""
+        """Restore a tracker from what `dump` gave. It goes on with the very same bytes."""
         try:
             return cls._from_fields(json.loads(dumped))
         except (AddendaError, ValueError, TypeError, RecursionError) as error:

@@ -1,4 +1,14 @@
-"""How the model is shown a value, a program's output, and a cell's whole result."""
+"""How the model is shown a value, a program's output, and a cell's whole result.
+
+`render_value` is the one serializer for what a cell or a tool gives back. It cuts a big value by
+structure, so what is shown is still a valid literal that says what is missing. The work done
+depends on the room, not on the size of the value.
+
+Data that is mostly text, such as a file's lines, `grep`'s matches or a command's output, is shown
+as text. As a literal it would be one long line of escapes, which a model misreads and then
+miscopies. A program's output is shown as a terminal would leave it: without colours, and with no
+earlier redraws.
+"""
 
 import itertools
 import re
@@ -11,7 +21,17 @@ from attrs import frozen
 from addenda.renderers._dialects._align import common_length
 from addenda.renderers._literals import literal
 
-# A program's output as a terminal would leave it: without colours, and with no earlier redraws.
+if TYPE_CHECKING:  # a worker imports this module, and has no use for events
+    from addenda.events import CellEnded
+
+DEFAULT_CHARS = 4000
+_LEAST_CHARS = 60
+_LEAST_KEPT = 10  # characters at each end of a text
+NO_OUTPUT = "[no output]"
+
+_MOST_PARTS = 20
+_MORE_LINES = "[{:,} more lines are not shown]"
+_HEADING = re.compile(r"^\[([^\n]{1,500}), lines (\d{1,12})-(\d{1,12})( of \d+)?\]$", re.MULTILINE)
 
 _REDRAWN = "[lines that were redrawn show only their last state]"
 _MOVE = re.compile(r"(\n|\x1b\[\d{0,4}[ABEF])")  # to another row
@@ -20,150 +40,7 @@ _LINE_START = re.compile(r"\x1b\[[01]?G")
 _ESCAPE = re.compile(r"\x1b(?:\[[0-?]*+[ -/]*+[@-~]|\][^\a\x1b\n]*+(?:\a|\x1b\\)|[()][\w]|[78=>])")
 
 
-def as_on_screen(output: str) -> str:
-    """`output` with each progress bar at its last frame, and without escape sequences."""
-    if "\x1b" not in output and "\r" not in output:
-        return output
-    rows, row, was_redrawn = [""], 0, False
-    text, *rest = _MOVE.split(output)
-    for move, piece in [("", text), *zip(rest[::2], rest[1::2], strict=True)]:
-        if move.startswith("\x1b"):
-            count = int(move[2:-1] or 1)
-            row = max(row - count, 0) if move[-1] in "AF" else min(row + count, len(rows) - 1)
-        elif move and (row := row + 1) == len(rows):
-            rows.append("")
-        parts = _ESCAPE.sub("", _LINE_START.sub("\r", piece)).split("\r")
-        frames = [part for part in parts if part.strip()] or parts[:1]
-        shown = frames[-1] if _is_redrawn(piece, frames) else "\n".join(frames)
-        if shown:
-            was_redrawn = was_redrawn or bool(rows[row]) or shown != "\n".join(frames)
-            rows[row] = shown
-    text = "\n".join(rows)
-    return f"{text.rstrip()}\n{_REDRAWN}" if was_redrawn else text
-
-
-def _is_redrawn(line: str, frames: list[str]) -> bool:
-    """Whether carriage returns part the frames of a display, and not the lines of an old file."""
-    if len(frames) < 2 or "\x1b" in line or line.startswith("\r"):
-        return True
-    return _LETTERS.findall(frames[0]) == _LETTERS.findall(frames[1])
-
-
-# Data that is mostly text, shown as text: a file's lines, `grep`'s matches, a command's output.
-#
-# As a literal, such text is one long line of escapes, which a model misreads and then miscopies.
-
-_MOST_PARTS = 20
-_MORE_LINES = "[{:,} more lines are not shown]"
-_HEADING = re.compile(r"^\[([^\n]{1,500}), lines (\d{1,12})-(\d{1,12})( of \d+)?\]$", re.MULTILINE)
-
-
-def as_text(value: Any) -> str | None:
-    """None if `value` reads better as a literal."""
-    if (text := tool_result_as_text(value)) is not None:
-        return text
-    if not isinstance(value, dict | list | tuple) or len(value) > _MOST_PARTS:
-        return None
-    parts = dict(value.items() if isinstance(value, dict) else enumerate(value))
-    texts = {key: _lines_of(part) for key, part in parts.items()}
-    if all(text is None for text in texts.values()):
-        return None
-    if not all(_is_scalar(key) and (texts[key] or _is_scalar(parts[key])) for key in parts):
-        return None
-    return "\n".join(
-        f"[{literal(key)}]:\n{text}" if text else f"[{literal(key)}]: {literal(parts[key])}"
-        for key, text in texts.items()
-    )
-
-
-def tool_result_as_text(value: Any) -> str | None:
-    """The result of `read`, `grep` or `shell`, known by its keys. Other keys follow in brackets."""
-    match value:
-        case {"path": str(), "line": int(), "end_line": int(), "text": str(text), **rest}:
-            place = f"{value['path']}, lines {value['line']}-{value['end_line']}"
-            lines = rest.pop("lines", None)
-            total = f" of {lines}" if lines else ""
-            unseen = lines - value["end_line"] if isinstance(lines, int) else 0
-            more = _MORE_LINES.format(unseen) if unseen > 0 else ""
-            return _joined(f"[{place}{total}]", text, more, *_others(rest))
-        case {"exit_code": int() | None as code, "stdout": str(out), "stderr": str(err), **rest}:
-            out, err = as_on_screen(out), as_on_screen(err)
-            return _joined(out, err and f"[stderr]\n{err}", *_others({"exit_code": code, **rest}))
-        case {"matches": list(matches), **rest} if lines := _match_lines(matches):
-            return _joined(lines, *_others(rest))
-        case [_, _, *_] if isinstance(value, list):
-            return _match_lines(value)
-    return None
-
-
-def with_cut_located(whole: str, shown: str) -> str:
-    """`shown`, which is `whole` with its middle cut out, and the line at which that cut starts.
-
-    If the cut is in a file that `read` gave, that file's heading then names only the lines before.
-    """
-    if shown == whole:
-        return shown
-    head = whole[: common_length(whole, shown)]
-    if "\n" not in head:
-        return shown
-    *_, heading = None, *_HEADING.finditer(head)
-    line = int(heading[2]) + head.count("\n", heading.end()) - 1 if heading else 0
-    if not heading or line > int(heading[3]):
-        return (
-            f"{shown.rstrip()}\n[the cut starts in line {head.count(chr(10)) + 1:,} of this output]"
-        )
-    path, last = heading[1], max(line - 1, int(heading[2]))
-    shown = f"{shown[: heading.start(3)]}{last}{shown[heading.end(3) :]}"
-    return f"{shown.rstrip()}\n[read({literal(path)}, line={line}) goes on from the cut]"
-
-
-def _match_lines(matches: list[Any]) -> str | None:
-    """As `grep` prints them: `path:12: text` for a match, and `path-11- text` for its context."""
-    lines: dict[tuple[object, object], str] = {}
-    for found in matches:
-        fields: dict[str, Any] = found
-        match found:
-            case {"path": str(path), "line": int(at), "text": text, **rest} if _is_context(rest):
-                before, after = fields.get("before", []), fields.get("after", [])
-                for number, near in enumerate([*before, text, *after], at - len(before)):
-                    lines.setdefault((path, number), f"{path}-{number}- {near}")
-                lines[path, at] = f"{path}:{at}: {text}"
-            case _:
-                return None
-    return "\n".join(lines.values()) or None
-
-
-def _is_context(fields: dict[Any, Any]) -> bool:
-    return all(key in ("before", "after") and type(near) is list for key, near in fields.items())
-
-
-def _lines_of(part: object) -> str | None:
-    """A short text keeps its quotes and escapes, which may be what the model is looking at."""
-    if isinstance(part, str):
-        return part.removesuffix("\n") if part.strip().count("\n") >= 2 else None
-    return tool_result_as_text(part)
-
-
-def _is_scalar(value: object) -> bool:
-    return value is None or type(value) in (bool, int, float, str)
-
-
-def _others(fields: dict[Any, Any]) -> list[str]:
-    return [f"[{key}: {value!r}]" for key, value in fields.items()]
-
-
-def _joined(*parts: str) -> str:
-    return "\n".join(part.removesuffix("\n") for part in parts if part)
-
-
-# The one serializer for what a cell or a tool gives back.
-#
-# A big value is cut by structure, so what is shown is still a valid literal that says what is
-# missing. The work done depends on the room, not on the size of the value.
-
-DEFAULT_CHARS = 4000
-_LEAST_CHARS = 60
-_LEAST_KEPT = 10  # characters at each end of a text
+# Values
 
 
 class Fitted(NamedTuple):
@@ -174,15 +51,16 @@ class Fitted(NamedTuple):
 
 
 def render_value(value: object, limit: int = DEFAULT_CHARS, *, recall: str | None = None) -> str:
-    """`value` in about `limit` characters at most. A cut says to `recall` that place for the rest.
+    """Show `value` in at most about `limit` characters.
 
-    A bare string is shown as it is. Objects other than Python's containers are shown by `repr`.
+    A bare string is shown as it is. Objects other than Python's containers are shown by `repr`. If
+    the value is cut and `recall` names a place, the text says to recall that place for the rest.
     """
     return fit_value(value, limit, recall=recall).text
 
 
 def fit_value(value: object, limit: int, *, recall: str | None = None) -> Fitted:
-    """`render_value`, for a caller that must know whether anything was left out."""
+    """Show `value` as `render_value` does, and also say whether anything was left out."""
     if isinstance(value, str) or not _is_data(value):
         text = value if isinstance(value, str) else _repr(value)
         shown = cut_text(text, limit, recall=recall)
@@ -194,7 +72,7 @@ def fit_value(value: object, limit: int, *, recall: str | None = None) -> Fitted
 
 
 def render_data(value: object, limit: int) -> str:
-    """Like `render_value`, but a literal even for a bare string."""
+    """Show `value` as `render_value` does, but as a literal even if it is a bare string."""
     return render_value([value], limit)[1:-1]
 
 
@@ -229,7 +107,7 @@ class _Cut:
 
 
 def _largest_cut(value: object, limit: int) -> str:
-    """Search for the mildest cut that fits. Depth goes last: it hides the most."""
+    """Search for the mildest cut that fits. Depth is reduced last, since that hides the most."""
     for depth in (12, 6, 3, 2, 1):
         best, low, high = None, 1, limit
         while high - low >= low >> 8:  # a large cut need not be the very mildest
@@ -368,12 +246,7 @@ def _repr(value: object) -> str:
         return f"<{type(value).__name__}, whose repr raised {type(error).__name__}>"
 
 
-# A cell's result, as the model reads it below the section.
-
-if TYPE_CHECKING:  # a worker imports this module, and has no use for events
-    from addenda.events import CellEnded
-
-NO_OUTPUT = "[no output]"
+# A cell's result
 
 
 def as_told(cell: "CellEnded") -> str:
@@ -390,7 +263,10 @@ def render_result(
     limit: int,
     printed_chars: tuple[int | None, int | None] = (None, None),
 ) -> Fitted:
-    """What was printed, then the `outcome` (a value or an error), then the host's notices."""
+    """Write a cell's result, as the model reads it below the section.
+
+    What was printed comes first, then the `outcome` (a value or an error), then the host's notices.
+    """
     stdout, stderr = as_on_screen(stdout), as_on_screen(stderr)
     room = max(limit - len(outcome), limit // 3)
     stderr_room = min(len(stderr), max(room // 3, room - len(stdout)))
@@ -403,9 +279,148 @@ def render_result(
 
 
 def render_bytes(size: float) -> str:
-    """Such as "312 bytes", "9.1 kB" or "240 MB"."""
+    """A size for people, such as "312 bytes", "9.1 kB" or "240 MB"."""
     for unit in ("bytes", "kB", "MB", "GB"):
         if size < 999.5:
             return f"{size:.1f} {unit}" if size < 9.95 and unit != "bytes" else f"{size:.0f} {unit}"
         size /= 1000
     return f"{size:.1f} TB"
+
+
+# Data that is mostly text
+
+
+def as_text(value: Any) -> str | None:
+    """Show `value` as text, or return None if it reads better as a literal."""
+    if (text := tool_result_as_text(value)) is not None:
+        return text
+    if not isinstance(value, dict | list | tuple) or len(value) > _MOST_PARTS:
+        return None
+    parts = dict(value.items() if isinstance(value, dict) else enumerate(value))
+    texts = {key: _lines_of(part) for key, part in parts.items()}
+    if all(text is None for text in texts.values()):
+        return None
+    if not all(_is_scalar(key) and (texts[key] or _is_scalar(parts[key])) for key in parts):
+        return None
+    return "\n".join(
+        f"[{literal(key)}]:\n{text}" if text else f"[{literal(key)}]: {literal(parts[key])}"
+        for key, text in texts.items()
+    )
+
+
+def tool_result_as_text(value: Any) -> str | None:
+    """Show a result of `read`, `grep` or `shell` as text, or return None for any other value.
+
+    Such a result is recognised by its keys. Any other keys that it has follow in brackets.
+    """
+    match value:
+        case {"path": str(), "line": int(), "end_line": int(), "text": str(text), **rest}:
+            place = f"{value['path']}, lines {value['line']}-{value['end_line']}"
+            lines = rest.pop("lines", None)
+            total = f" of {lines}" if lines else ""
+            unseen = lines - value["end_line"] if isinstance(lines, int) else 0
+            more = _MORE_LINES.format(unseen) if unseen > 0 else ""
+            return _joined(f"[{place}{total}]", text, more, *_others(rest))
+        case {"exit_code": int() | None as code, "stdout": str(out), "stderr": str(err), **rest}:
+            out, err = as_on_screen(out), as_on_screen(err)
+            return _joined(out, err and f"[stderr]\n{err}", *_others({"exit_code": code, **rest}))
+        case {"matches": list(matches), **rest} if lines := _match_lines(matches):
+            return _joined(lines, *_others(rest))
+        case [_, _, *_] if isinstance(value, list):
+            return _match_lines(value)
+    return None
+
+
+def with_cut_located(whole: str, shown: str) -> str:
+    """Add to `shown`, which is `whole` with its middle cut out, the line where the cut starts.
+
+    If the cut is in a file that `read` gave, that file's heading then names only the lines before.
+    """
+    if shown == whole:
+        return shown
+    head = whole[: common_length(whole, shown)]
+    if "\n" not in head:
+        return shown
+    *_, heading = None, *_HEADING.finditer(head)
+    line = int(heading[2]) + head.count("\n", heading.end()) - 1 if heading else 0
+    if not heading or line > int(heading[3]):
+        return (
+            f"{shown.rstrip()}\n[the cut starts in line {head.count(chr(10)) + 1:,} of this output]"
+        )
+    path, last = heading[1], max(line - 1, int(heading[2]))
+    shown = f"{shown[: heading.start(3)]}{last}{shown[heading.end(3) :]}"
+    return f"{shown.rstrip()}\n[read({literal(path)}, line={line}) goes on from the cut]"
+
+
+def _match_lines(matches: list[Any]) -> str | None:
+    """Write matches as `grep` does: `path:12: text`, and `path-11- text` for their context."""
+    lines: dict[tuple[object, object], str] = {}
+    for found in matches:
+        fields: dict[str, Any] = found
+        match found:
+            case {"path": str(path), "line": int(at), "text": text, **rest} if _is_context(rest):
+                before, after = fields.get("before", []), fields.get("after", [])
+                for number, near in enumerate([*before, text, *after], at - len(before)):
+                    lines.setdefault((path, number), f"{path}-{number}- {near}")
+                lines[path, at] = f"{path}:{at}: {text}"
+            case _:
+                return None
+    return "\n".join(lines.values()) or None
+
+
+def _is_context(fields: dict[Any, Any]) -> bool:
+    return all(key in ("before", "after") and type(near) is list for key, near in fields.items())
+
+
+def _lines_of(part: object) -> str | None:
+    """One part of a container as lines of text, or None if it should stay a literal.
+
+    A short text keeps its quotes and escapes, which may be what the model is looking at.
+    """
+    if isinstance(part, str):
+        return part.removesuffix("\n") if part.strip().count("\n") >= 2 else None
+    return tool_result_as_text(part)
+
+
+def _is_scalar(value: object) -> bool:
+    return value is None or type(value) in (bool, int, float, str)
+
+
+def _others(fields: dict[Any, Any]) -> list[str]:
+    return [f"[{key}: {value!r}]" for key, value in fields.items()]
+
+
+def _joined(*parts: str) -> str:
+    return "\n".join(part.removesuffix("\n") for part in parts if part)
+
+
+# A program's output
+
+
+def as_on_screen(output: str) -> str:
+    """`output` with each progress bar at its last frame, and without escape sequences."""
+    if "\x1b" not in output and "\r" not in output:
+        return output
+    rows, row, was_redrawn = [""], 0, False
+    text, *rest = _MOVE.split(output)
+    for move, piece in [("", text), *zip(rest[::2], rest[1::2], strict=True)]:
+        if move.startswith("\x1b"):
+            count = int(move[2:-1] or 1)
+            row = max(row - count, 0) if move[-1] in "AF" else min(row + count, len(rows) - 1)
+        elif move and (row := row + 1) == len(rows):
+            rows.append("")
+        parts = _ESCAPE.sub("", _LINE_START.sub("\r", piece)).split("\r")
+        frames = [part for part in parts if part.strip()] or parts[:1]
+        shown = frames[-1] if _is_redrawn(piece, frames) else "\n".join(frames)
+        if shown:
+            was_redrawn = was_redrawn or bool(rows[row]) or shown != "\n".join(frames)
+            rows[row] = shown
+    text = "\n".join(rows)
+    return f"{text.rstrip()}\n{_REDRAWN}" if was_redrawn else text
+
+
+def _is_redrawn(line: str, frames: list[str]) -> bool:
+    """Whether carriage returns separate a display's frames, and not an old file's lines."""
+    if len(frames) < 2 or "\x1b" in line or line.startswith("\r"):
+        return True
+    return _LETTERS.findall(frames[0]) == _LETTERS.findall(frames[1])

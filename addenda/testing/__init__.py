@@ -14,7 +14,7 @@ __all__ = ["assert_prefix_stable"]
 def assert_prefix_stable(requests: "Iterable[Mapping[str, Any] | str | bytes | Prompt]") -> None:
     """Fail unless each of one conversation's requests extends the one before it.
 
-    They are bodies for Chat Completions, Responses or Messages, from any agent, or `Prompt`s.
+    A request is a `Prompt`, or any agent's body for Chat Completions, Responses or Messages.
     """
     __tracebackhide__ = True
     from addenda.lab._audit import first_break

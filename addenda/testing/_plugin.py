@@ -14,10 +14,11 @@ if TYPE_CHECKING:
 def scripted_agent(
     tmp_path_factory: pytest.TempPathFactory, monkeypatch: pytest.MonkeyPatch
 ) -> Iterator[Callable[..., "Agent"]]:
-    """Makes agents with a scripted model, the real sandbox, and an empty workspace.
+    """A factory of agents with a scripted model, the real sandbox, and an empty workspace.
 
-    `scripted_agent(*replies, **keywords)`: a string is a cell. See `agent.model.prompts`.
-    `ADDENDA_HOME` is an empty folder for the test, so a `session_id` can be resumed within it.
+    Call it as `scripted_agent(*replies, **keywords)`, where a reply that is a string is a cell.
+    `agent.model.prompts` holds what the model was sent. `ADDENDA_HOME` is an empty folder for the
+    test, so a `session_id` can be resumed within it.
     """
     from addenda import Agent
     from addenda.models import ScriptedModel
@@ -36,9 +37,10 @@ def scripted_agent(
 
 @pytest.fixture
 def growing_requests(tmp_path_factory: pytest.TempPathFactory) -> Callable[..., Any]:
-    """`with growing_requests(upstream) as url:` fails unless all that is sent to `url` only grows.
+    """A recording proxy that fails the test unless the requests sent through it only grow.
 
-    Give any agent that base URL. Its requests go on to `upstream`, and are audited at the end.
+    Write `with growing_requests(upstream) as url:`, and give any agent that base URL. Its requests
+    go on to `upstream`, and are audited at the end.
     """
 
     @contextlib.contextmanager

@@ -14,13 +14,13 @@ from addenda.renderers._literals import laid_out, literal
 
 
 class PromptExtension(SingleFileSnapshotExtension):
-    """Stores readable text. What differs from run to run in a prompt is masked."""
+    """Stores a snapshot as readable text, and masks what differs from run to run in a prompt."""
 
     _write_mode = WriteMode.TEXT
     file_extension = "txt"
 
     def serialize(self, data: Any, *, exclude: Any = None, include: Any = None, **_: Any) -> str:
-        """syrupy's filters choose keys: of a dict, or of the dict that a prompt states."""
+        """Write `data` as text. syrupy's filters choose keys of a dict, or of a prompt's dict."""
         if isinstance(data, Prompt):
             return _masked(_filtered_prompt(data, exclude, include)) + "\n"
         if isinstance(data, str):
@@ -48,7 +48,7 @@ def _is_kept(key: Any, path: tuple[Any, ...], exclude: Any, include: Any) -> boo
 
 
 def _filtered_prompt(prompt: Prompt, exclude: Any, include: Any) -> Prompt:
-    """Its block and its sections are written again, as if the dict had never had those keys."""
+    """Write a prompt's block and sections again, as if its dict never had the filtered keys."""
     if not exclude and not include:
         return prompt
     dialect = dialect_of(prompt.system)
@@ -70,7 +70,7 @@ def _masked(prompt: Prompt) -> str:
         text = text.replace(f'"{key}": {literal(block.get(key))}', f'"{key}": ...', 1)
     if root := (block.get("workspace") or {}).get("root"):
         text = text.replace(root, "/workspace")
-    # Counts depend on the length of those.
+    # Token counts are masked too, since they depend on the length of the masked values.
     return re.sub(
         r'(?m)^(session\["utilization"\](?:\["tokens"\] =| = \{"tokens":)) \d+', r"\1 ...", text
     )

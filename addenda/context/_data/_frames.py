@@ -1,19 +1,29 @@
-"""Data frames of pandas, polars and Arrow, taken apart for a parcel and put together again."""
+"""Data frames of pandas, polars and Arrow, taken apart for a parcel and put together again.
+
+A table of polars or Arrow is written in Arrow's stream format. A stream that a cell wrote is
+checked before it is read: a few bytes of it can otherwise stand for gigabytes, by compression, by
+columns of nulls, or by buffers that overlap.
+
+A frame of pandas is taken apart into Arrow tables and rich data. Arrow alone would turn labels into
+text, guess one type for a column of objects, and fail on the bins of `cut`. So it gets only the
+columns that it gives back exactly, named by their positions.
+"""
 
 import contextlib
 import io
 import struct
 from typing import Any
 
-# Tables of polars and Arrow, as Arrow's stream format.
-#
-# A stream that a cell wrote is checked before it is read: a few bytes of it can otherwise stand for
-# gigabytes, by compression, by columns of nothing, or by parts that overlap.
-
 Buffer = bytes | bytearray | memoryview
+Parts = dict[str, Any]
 
 _VALUES_PER_BYTE, _VALUES_FOR_FREE = 8, 10_000_000
 _UNNAMED = "__unnamed__"  # the column of a series that has no name
+# A range index takes no bytes to state, but as categories it would be written out in full.
+_LONGEST_RANGE = 1 << 27
+
+
+# Tables of polars and Arrow
 
 
 def write_table(table: Any, library: str, kind: str) -> Buffer:
@@ -66,9 +76,10 @@ def _has_overlaps(table: Any, size: int) -> bool:
 
 
 def _values_in(header: bytes, is_dictionary: bool) -> int:
-    """Of one batch, at every depth. pyarrow does not say this, or if it is compressed, unread.
+    """Count the values of one batch, at every depth, and refuse a batch that is compressed.
 
-    The header is a FlatBuffer. The numbers of its fields are those of Arrow's Message.fbs.
+    pyarrow tells neither without reading the batch, so this reads the header. That is a FlatBuffer,
+    and the numbers of its fields are those of Arrow's Message.fbs.
     """
     batch = _field(header, _followed(header, 0), 2)
     batch = _field(header, batch, 1) if is_dictionary else batch
@@ -94,18 +105,11 @@ def _followed(header: bytes, at: int) -> int:
     return at + int(struct.unpack_from("<I", header, at)[0])
 
 
-# A frame of pandas, taken apart into Arrow tables and rich data, and put together again.
-#
-# Arrow alone would turn labels into text, guess one type for a column of objects, and fail on the
-# bins of `cut`. So it gets only the columns that it gives back exactly, under their positions.
-
-Parts = dict[str, Any]
-
-_LONGEST_RANGE = 1 << 27  # it takes no bytes to state, and as categories it would be written out
+# Frames of pandas
 
 
 def taken_apart(value: Any) -> Parts:
-    """`value` is a frame or a series."""
+    """Take a frame or a series of pandas apart, into Arrow tables and rich data."""
     is_series = value.ndim == 1
     columns = [value] if is_series else [column for _, column in value.items()]
     parts = {"index": _index_apart(value.index), "values": _columns_apart(columns)}
@@ -185,9 +189,8 @@ def _columns_apart(columns: list[Any]) -> Parts:
 def _columns_together(parts: Parts, *, are_labels: bool = False) -> list[Any]:
     import pandas
 
-    if "_view" in str(
-        parts["table"].schema.types
-    ):  # many may share one text, which pandas would copy
+    # Many views may share one text, which pandas would copy for each of them.
+    if "_view" in str(parts["table"].schema.types):
         raise ValueError("a column of views cannot be a pandas column")
     frame, columns = parts["table"].to_pandas(use_threads=False), []
     for position, form in enumerate(parts["forms"]):
@@ -208,7 +211,7 @@ def _columns_together(parts: Parts, *, are_labels: bool = False) -> list[Any]:
 
 
 def _as_data(value: Any) -> Any:
-    """Those of pandas' own objects that are not rich data become None or text."""
+    """Turn pandas' own objects that are not rich data into None or text."""
     if type(value) in (str, int, float):
         return value
     import numpy

@@ -1,4 +1,9 @@
-"""Images: how prompts and journals hold one, and how any image is made fit to send."""
+"""Images: how prompts, events and journals hold one, and how any image is made fit to send.
+
+An image is made fit once, since a prompt never changes what it has sent. Only `fitted` and
+`encoded` decode one, and the host does that only to the user's own images. A cell's images are made
+fit in the worker, and the host reads only their headers.
+"""
 
 import base64
 import functools
@@ -13,14 +18,18 @@ from attrs import field, frozen
 
 from addenda.errors import JournalError, StateError
 
-# An image, as prompts, events and journals hold it. Nothing here decodes one.
-
 # Every provider takes an image within these, however many others a request has.
 MAX_SIDE = 1568
 MAX_IMAGE_BYTES = 3_500_000
 PNG_START, JPEG_START = b"\x89PNG\r\n\x1a\n", b"\xff\xd8\xff"
 _PATCH = 28  # pixels a side, for each token
 _JPEG_FRAMES = range(0xC0, 0xC3)
+
+# What may be given, to be made fit.
+MAX_SOURCE_BYTES = 64 << 20
+_MAX_PIXELS = 80_000_000
+_FORMATS = ("PNG", "JPEG", "GIF", "WEBP", "BMP", "TIFF")
+_ORIENTATION = 0x0112  # the EXIF tag
 
 
 @frozen
@@ -56,7 +65,7 @@ class Image:
 
 
 def is_kept(image: Image) -> bool:
-    """Whether its bytes can still be had."""
+    """Whether the image's bytes can still be read."""
     return image._source is not None and image._source() is not None
 
 
@@ -65,12 +74,12 @@ def in_base64(image: Image) -> str:
 
 
 def image_tokens(image: Image) -> int:
-    """By Claude's rule, which is the dearest of the providers'."""
+    """The tokens that an image costs by Claude's rule, which charges the most of any provider."""
     return math.ceil(image.width / _PATCH) * math.ceil(image.height / _PATCH)
 
 
 def image_of(data: bytes) -> Image:
-    """For bytes that are fit to send as they are, going by their header. Else a `StateError`."""
+    """Make an `Image` of bytes whose header shows them fit to send, or raise `StateError`."""
     try:
         media_type, width, height = _header_of(data)
     except (struct.error, IndexError):
@@ -94,14 +103,7 @@ def _header_of(data: bytes) -> tuple[str, int, int]:
     return "image/jpeg", width, height
 
 
-# Making any image fit to send. That is done once, since a prompt never changes what it has sent.
-#
-# It decodes, so the host does it only to the user's own images. A cell's are done in the worker.
-
-MAX_SOURCE_BYTES = 64 << 20
-_MAX_PIXELS = 80_000_000
-_FORMATS = ("PNG", "JPEG", "GIF", "WEBP", "BMP", "TIFF")
-_ORIENTATION = 0x0112  # the EXIF tag
+# Making an image fit to send
 
 
 def looks_like_an_image(start: bytes) -> bool:
@@ -112,7 +114,7 @@ def looks_like_an_image(start: bytes) -> bool:
 
 
 def fitted(data: bytes) -> bytes:
-    """An image file as a PNG or a JPEG within the limits, or a `StateError` that says why not."""
+    """Convert an image file to a PNG or a JPEG within the limits, or raise `StateError`."""
     if len(data) > MAX_SOURCE_BYTES:
         raise StateError(f"the image has more than {MAX_SOURCE_BYTES >> 20} MB")
     try:
@@ -132,12 +134,12 @@ def fitted(data: bytes) -> bytes:
         raise StateError(f"the image has more than {_MAX_PIXELS:,} pixels") from None
     except UnidentifiedImageError:
         raise StateError(f"the image is damaged, or none of {', '.join(_FORMATS)}") from None
-    except Exception as error:  # each decoder has its own
+    except Exception as error:  # each decoder raises errors of its own
         raise StateError(f"the image is damaged: {error}") from None
 
 
 def encoded(picture: Any) -> bytes:
-    """An image of Pillow's, upright and scaled. It is a PNG unless it is a photograph."""
+    """Encode a Pillow image, upright and scaled: as a PNG, or a JPEG if a photograph or large."""
     from PIL import ImageOps
 
     _check_pixels(picture)
@@ -157,7 +159,10 @@ def encoded(picture: Any) -> bytes:
 
 
 def _is_fit(picture: Any, size: int) -> bool:
-    """One that is fit is decoded all the same, since a provider would refuse a damaged one."""
+    """Whether an image can be sent as it is.
+
+    Even such an image is decoded, since a provider would refuse a damaged one.
+    """
     _check_pixels(picture)
     picture.load()
     is_upright = picture.getexif().get(_ORIENTATION, 1) == 1

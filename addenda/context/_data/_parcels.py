@@ -29,13 +29,16 @@ _MOST_DIGITS = 10_000  # of a decimal, and of its exponent's value
 
 @frozen
 class Parcel:
-    """With no `parts` at all, `tree` is the value itself, and holds no tags."""
+    """Rich data as a tree of plain data, and the buffers that its tags point to.
+
+    If `parts` is None, `tree` is the value itself, and holds no tags.
+    """
 
     tree: Any
     parts: Sequence[Buffer] | None = None
 
     def open(self, *, trusted: bool = False) -> Any:
-        """The value. `trusted` is for a worker, which believes its host."""
+        """Rebuild the value. Only a worker passes `trusted`, since it trusts its host."""
         tree = self.tree if trusted else to_plain(self.tree)
         if self.parts is None:
             return tree
@@ -45,7 +48,7 @@ class Parcel:
             raise
         except ImportError as error:
             raise StateError(f"the value needs {error.name}, which is not installed") from None
-        except Exception as error:  # each library has its own
+        except Exception as error:  # each library raises errors of its own
             raise StateError(f"the value cannot be read: {error!s:.300}") from None
 
     def as_bytes(self) -> bytes:
@@ -67,7 +70,7 @@ class Parcel:
 
 
 def pack(value: object, name: str, *, from_cell: bool = False, pickles: bool = False) -> Parcel:
-    """`value` as a parcel, or a `StateError`.
+    """Pack `value` as a parcel, or raise `StateError`.
 
     With `pickles`, arrays and frames are pickled, which is quick and exact, but only for a worker
     that has the host's own libraries.

@@ -1,4 +1,12 @@
-"""The two kinds of data that may cross into a prompt or a sandbox: plain and rich."""
+"""The two kinds of data that may cross into a prompt or a sandbox: plain and rich.
+
+Plain data is None, bool, int, float, str, list and string-keyed dict, and nothing else. All state
+passes through one converter, so all that the model reads has a literal.
+
+Rich data is plain data with bytes, dates, decimals, arrays and frames left as they are, and a
+dict's keys may also be numbers, None or dates. It is what tools take and give, and what `finish`
+and `get` bring out. The session dict stays plain, since a prompt must be able to state it.
+"""
 
 import dataclasses
 import datetime
@@ -17,10 +25,6 @@ from typing import Any, TypeVar
 
 from addenda.errors import StateError
 
-# Plain data: None, bool, int, float, str, list and string-keyed dict, and nothing else.
-#
-# State passes through one converter, so all that the model reads has a literal.
-
 Data = dict[str, Any]
 T = TypeVar("T")
 
@@ -29,11 +33,24 @@ MAX_ITEMS = 2_000_000
 MAX_INT_BITS = 400_000
 _SCALARS = frozenset({type(None), bool, float, str})
 _SMALL = 1 << 64
-_TAUGHT: list[type] = []  # by `register_converter`
+_TAUGHT: list[type] = []  # the types given to `register_converter`
+
+# Each library's classes that cross in bulk. None of these libraries is imported here.
+BULK = {
+    "numpy": ("ndarray",),
+    "pandas": ("DataFrame", "Series"),
+    "polars": ("DataFrame", "Series"),
+    "pyarrow": ("Table",),
+}
+_SMALL_LEAVES = (bytes, datetime.date, datetime.time, datetime.timedelta, decimal.Decimal)
+_KEYS = (str, int, float, type(None), datetime.date)
+_SHOWN_BYTES = 200
+
+# Plain data
 
 
 def to_plain(value: object, name: str = "value", *, max_items: int = MAX_ITEMS) -> Any:
-    """A copy of `value` as plain data, or a `StateError` with the path, under `name`, at fault."""
+    """Copy `value` as plain data. A `StateError` gives the path at fault, starting at `name`."""
     return Converter(max_items).convert_named(value, name)
 
 
@@ -44,7 +61,7 @@ def to_plain_dict(state: object) -> Data:
 
 
 def register_converter(kind: type[T], convert: Callable[[T], object]) -> None:
-    """Teach `to_plain` a type. `convert` may return anything that it already takes."""
+    """Teach `to_plain` a type. `convert` may return anything that `to_plain` already takes."""
     _simplify.register(kind, convert)
     _TAUGHT.append(kind)
 
@@ -154,7 +171,10 @@ def _simplified(value: object) -> object:
 
 @functools.singledispatch
 def _simplify(value: Any) -> object:
-    """One step towards plain data. Record types are known by shape, so none is imported."""
+    """Take `value` one step towards plain data.
+
+    Record types are recognised by their attributes, so that their libraries need not be imported.
+    """
     kind = type(value)
     if dataclasses.is_dataclass(kind):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(kind)}
@@ -171,7 +191,7 @@ def _simplify(value: Any) -> object:
 
 
 def _in_order(items: Iterable[Any]) -> list[Any]:
-    """A set's own order changes with the hash seed."""
+    """Sort a set's items, since its own order changes with the hash seed."""
 
     def rank(item: Any) -> tuple[int, Any]:
         if isinstance(item, int | float) and item == item:
@@ -184,7 +204,7 @@ def _in_order(items: Iterable[Any]) -> list[Any]:
 
 
 def _drawn(items: Iterable[Any]) -> list[Any]:
-    """Enough to be refused, and too few to exhaust memory."""
+    """List at most one item past the limit: enough to be refused, too few to exhaust memory."""
     return list(itertools.islice(items, MAX_ITEMS + 1))
 
 
@@ -202,21 +222,7 @@ _simplify.register(float, float)
 _simplify.register(numbers.Integral, int)
 
 
-# Rich data: plain data, with bytes, dates, decimals, arrays and frames left as they are.
-#
-# It is what tools take and give, and what `finish` and `get` bring out. A dict's keys may also be
-# numbers, None or dates. The session dict stays plain, since a prompt must be able to state it.
-
-# By the library's name, its classes that cross in bulk. None of these libraries is imported here.
-BULK = {
-    "numpy": ("ndarray",),
-    "pandas": ("DataFrame", "Series"),
-    "polars": ("DataFrame", "Series"),
-    "pyarrow": ("Table",),
-}
-_SMALL_LEAVES = (bytes, datetime.date, datetime.time, datetime.timedelta, decimal.Decimal)
-_KEYS = (str, int, float, type(None), datetime.date)
-_SHOWN_BYTES = 200
+# Rich data
 
 
 def to_rich(value: object, name: str = "value") -> Any:
@@ -235,7 +241,7 @@ def bulk_kind(kind: object) -> tuple[str, str] | None:
 
 
 def describe_bulk(value: Any) -> str | None:
-    """What stands in a text for a value that is too large to write out. None for any other."""
+    """A short description of a value that is too large to write out, or None for any other."""
     if isinstance(value, bytes) and len(value) > _SHOWN_BYTES:
         return f"<{len(value):,} bytes>"
     if kind := bulk_kind(type(value)):
@@ -244,7 +250,7 @@ def describe_bulk(value: Any) -> str | None:
 
 
 class RichConverter(Converter):
-    """`is_plain` says afterwards whether it met nothing but plain data."""
+    """Makes one value rich data. Afterwards, `is_plain` says whether all of it was plain."""
 
     def __init__(self, *, named_tuples_are_records: bool) -> None:
         super().__init__(MAX_ITEMS)
@@ -277,5 +283,9 @@ class RichConverter(Converter):
 
 
 def is_key(value: object) -> bool:
-    """Larger ints are not, since they can be made to collide, and so stall whoever reads them."""
+    """Whether `value` may be a dict's key in rich data.
+
+    An int of more than 64 bits may not, since such keys can be made to collide, and so stall
+    whoever reads them.
+    """
     return isinstance(value, _KEYS) and not (isinstance(value, int) and value.bit_length() > 64)

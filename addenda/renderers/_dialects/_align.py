@@ -1,4 +1,7 @@
-"""Comparing two sequences: the start that they share, and which of their items are the same."""
+"""Comparing two sequences: the start that they share, and which of their items are the same.
+
+The search for common items has a budget of steps that is linear in the sequences' length.
+"""
 
 import bisect
 from collections import Counter
@@ -6,19 +9,14 @@ from collections.abc import Hashable, Sequence
 
 from attrs import frozen
 
-# Comparing two strings, or two lists.
+_STEPS_PER_ITEM = 8
+_STEPS_AT_LEAST = 20_000
 
 
 def common_length(one: Sequence[object], other: Sequence[object]) -> int:
-    """How many items both start with."""
+    """The length of the start that two sequences share."""
     pairs = enumerate(zip(one, other, strict=False))
     return next((index for index, (a, b) in pairs if a != b), min(len(one), len(other)))
-
-
-# Which items of two lists are the same items, in time linear in the lists' length.
-
-_STEPS_PER_ITEM = 8
-_STEPS_AT_LEAST = 20_000
 
 
 @frozen
@@ -37,7 +35,7 @@ class Gap:
 
 
 def gaps(old: Sequence[Hashable], new: Sequence[Hashable], *, offset: int) -> list[Gap]:
-    """Of two runs that both start at `offset` in their lists."""
+    """Find the gaps where two runs differ. Both runs start at `offset` in their lists."""
     # An item that only one list has cannot be kept. Leaving those out makes the usual
     # changes (a sliding window, a new list) free for the search, whatever their size.
     in_both = set(old) & set(new)
@@ -49,9 +47,9 @@ def gaps(old: Sequence[Hashable], new: Sequence[Hashable], *, offset: int) -> li
 
 
 def anchored_gaps(old: Sequence[Hashable], new: Sequence[Hashable]) -> list[Gap]:
-    """Like `gaps`, but items that each list has once are matched first, as patience diff does.
+    """Find gaps as patience diff does, by first matching the items that each list has once.
 
-    That leaves the search only short runs, so its budget lasts through any number of changes.
+    That leaves `gaps` only short runs, so its budget lasts through any number of changes.
     """
     once = [{item for item, count in Counter(items).items() if count == 1} for items in (old, new)]
     old_at = {item: i for i, item in enumerate(old) if item in once[0]}
@@ -64,7 +62,10 @@ def anchored_gaps(old: Sequence[Hashable], new: Sequence[Hashable]) -> list[Gap]
 
 
 def in_order(pairs: Sequence[tuple[int, int]]) -> list[tuple[int, int]]:
-    """Of (old index, new index) pairs in the new order, the most that are in the old order too."""
+    """Keep as many pairs as can be in the old order too.
+
+    `pairs` are (old index, new index), and come in the new order.
+    """
     ends: list[int] = []  # for each length: the pair with the least old index that ends such a run
     previous: list[int | None] = []
     for number, (old_index, _) in enumerate(pairs):

@@ -47,7 +47,10 @@ def _diff_list(old: list[Any], new: list[Any], path: KeyPath) -> list[Change]:
 
 
 def _close(gap: Gap, old: list[Any], new: list[Any], path: KeyPath) -> list[Change]:
-    """Gaps close from left to right, so all that precedes this one is at its new index."""
+    """The changes that turn a gap's old items into its new ones.
+
+    Gaps close from left to right, so all that precedes this one is at its new index.
+    """
     paired = min(len(gap.old), len(gap.new))
     if 0 < paired < max(len(gap.old), len(gap.new)):
         first, last = (likeness(old[gap.old[end]], new[gap.new[end]]) for end in (0, -1))

@@ -1,4 +1,10 @@
-"""Dialects: the ways in which a prompt states the dict, each with its inverse."""
+"""Dialects: the ways in which a prompt states the dict, each with its inverse.
+
+A session's system text records its dialect, and all that is appended to that prompt is written in
+it. So a dialect never changes once it is released, and tests hold its golden bytes. A later dialect
+must also read what the earlier ones wrote, so that a view may split any message with the newest. A
+digest is not part of a dialect: it is the same in all of them.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -34,13 +40,6 @@ from addenda.renderers._dialects._statements import (
 )
 from addenda.renderers._literals import literal
 
-# Dialects: the ways in which a prompt states the dict, each with its inverse.
-#
-# A session's system text records its dialect, and all that is appended to that prompt is written in
-# it. So a dialect never changes once it is released, and tests hold its golden bytes. A later
-# dialect must also read what the earlier ones wrote, so that a view may split any message with the
-# newest. A digest is not part of a dialect: it is the same in all of them.
-
 
 @frozen
 class Told:
@@ -71,7 +70,11 @@ class Dialect:
         return render_whole_block(without_turn_keys(state))
 
     def boundary_changes(self, before: Data, after: Data) -> list[Change]:
-        """A turn's own keys are restated even when unchanged: they belong by the user's words."""
+        """The changes with which a turn opens.
+
+        A turn's own keys are restated even when unchanged, since they belong beside the user's
+        words.
+        """
         changes: list[Change] = []
         for key in TURN_KEYS:
             if key in after:
@@ -121,7 +124,7 @@ _DIALECTS = {dialect.number: dialect for dialect in [DIALECT_1, DIALECT_2]}
 
 
 def dialect_numbered(dialect: object) -> Dialect:
-    """The one that a user has asked for."""
+    """The dialect with the number that a user has asked for, or a `ConfigError`."""
     if type(dialect) is not int or dialect not in _DIALECTS:
         known = " or ".join(map(str, _DIALECTS))
         raise ConfigError(f"dialect must be {known}, not {dialect!r:.40}")
@@ -155,7 +158,7 @@ def section_of(message: Message) -> str:
     return message.text.removesuffix(body_of(message)).removesuffix("\n")
 
 
-# How many tokens a dict takes, and which part of it is to blame if that is too many.
+# The tokens that a dict takes
 
 
 def check_weight(state: Data, budget: int, whose: str) -> None:
@@ -173,7 +176,7 @@ def _tokens(value: object) -> int:
 
 
 def _largest(value: Data | list[Any], path: KeyPath) -> tuple[KeyPath, int]:
-    """Go down for as long as one part holds most of the weight."""
+    """The path and tokens of the largest part, going down while one part holds most of them."""
     parts: dict[Any, Any] = dict(value.items() if isinstance(value, dict) else enumerate(value))
     sizes = {key: _tokens(part) for key, part in parts.items()}
     key = max(sizes, key=sizes.__getitem__)

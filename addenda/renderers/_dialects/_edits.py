@@ -1,4 +1,17 @@
-"""Dialect 2's deltas: assignments, appends, moves and edits, each chosen where it is shortest."""
+"""Dialect 2's deltas: assignments, appends, moves and edits, each chosen where it is shortest.
+
+`find_edits` goes down into what differs between two dicts, and compares ways of saying it by their
+cost in tokens. That count is an estimate that needs no vocabulary, so that a delta is the same on
+every machine.
+
+A list's changes are the moves that put the kept items in order, then all else, left to right.
+Records are matched by the field that identifies them, so one that is edited and moved is still the
+same record. Other items are matched by their whole value.
+
+A value may also leave one container and come to another, as a renamed key does, or a ticket that
+changes queues. Such moves are sought only among the dicts and lists that are reached through keys
+alone, since no move shifts those. A move within one list is left to `ListEditor`.
+"""
 
 import itertools
 import re
@@ -15,12 +28,15 @@ from addenda.renderers._dialects._statements import render_joined
 from addenda.renderers._dialects._text_edits import edit_text
 from addenda.renderers._literals import identity, likeness, literal, middles, same, shorter_than
 
-# What a way of saying something costs, in tokens.
-#
-# The count is an estimate that needs no vocabulary, so that a delta is the same on every machine.
-# It cuts text about where the tokenizers of today's models do.
+Pairs = list[tuple[int, int]]  # of an item's index in the old list and in the new one
+EditValue = Callable[[Any, Any, KeyPath], list[Change]]
+
+_LEAST_EDITED = 40  # characters; a shorter string is easier to read whole
+# The host's descriptions. A model reads these and never runs them, so none is edited in place.
+_DESCRIPTIONS = ("symbols", "env", "access", "tools", "warnings")
 
 _LONGEST_TOKEN = 16  # characters
+# Cuts text about where models' tokenizers do.
 _TOKEN = re.compile(
     r"""
     [ _.\\/<-]?[A-Z]?[a-z]{1,10}    # a word, with the space or the sign before it
@@ -33,7 +49,79 @@ _TOKEN = re.compile(
     """,
     re.VERBOSE,
 )
-_LEAST_MOVED = 6  # tokens; that a smaller value went from here and came there is mere chance
+_LEAST_MOVED = 6  # tokens; a smaller value that seems to have moved is mere coincidence
+
+_MOST_FIELDS = 30  # of a record, that are considered
+_SAMPLE = 50  # records, on which the fields are compared
+_MOST_CHARS = 60  # of a name in a comment
+_MOST_NAMED = 10
+# Where the data cannot tell two fields apart, their names do. The best comes first.
+_LIKELY_NAMES = (r"(?i)_?(id|key|uu?id|pk)", r"(?i)sku|number|code|slug|name|path", r".*(_id|Id)")
+
+# Each move reads the whole list. A list is allowed this many moves, or as many as read this many
+# items in all, whichever is more.
+_LEAST_MOVES, _LEAST_READ = 100, 5_000_000
+_MOST_MOVES = 200  # between containers, since each reads two lists
+
+
+def find_edits(before: Data, after: Data) -> list[Change]:
+    """The changes between two plain dicts, in the order in which they must be applied."""
+    return _Editor(looks_for_moves=True).edit_tree(before, after, ())
+
+
+def text_edits(old: object, new: object, path: KeyPath = ("",)) -> list[Change]:
+    """A long string's edits, for a view to show. There are none if it is better shown whole."""
+    if not isinstance(old, str) or not isinstance(new, str):
+        return []
+    changes = _Editor(looks_for_moves=False).edit_value(old, new, path)
+    return [change for change in changes if not isinstance(change, Assign)]
+
+
+class _Editor:
+    def __init__(self, *, looks_for_moves: bool) -> None:
+        self._looks_for_moves = looks_for_moves
+
+    def edit_tree(self, old: Data, new: Data, path: KeyPath) -> list[Change]:
+        """Find the changes to the whole dict or to a list's record, with any moves within it."""
+        moves, moved = find_moves(old, new) if self._looks_for_moves else ([], old)
+        changes = self._edit_keys(moved, new, path)
+        if not moves:
+            return changes
+        placed = [evolve(m, path=(*path, *m.path), source=(*path, *m.source)) for m in moves]
+        without = _Editor(looks_for_moves=False).edit_tree(old, new, path)
+        return min([*placed, *changes], without, key=cost)
+
+    def _edit_keys(self, old: Data, new: Data, path: KeyPath) -> list[Change]:
+        changes: list[Change] = []
+        if old.keys() != new.keys():
+            changes += [Delete((*path, key)) for key in old if key not in new]
+        for key, value in new.items():
+            if key not in old:
+                changes.append(Assign((*path, key), value))
+            elif old[key] is not value:
+                changes += self.edit_value(old[key], value, (*path, key))
+        return changes
+
+    def edit_value(self, old: Any, new: Any, path: KeyPath) -> list[Change]:
+        whole, kind = Assign(path, new), type(new)
+        changes: list[Change] | None = None
+        if type(old) is not kind:
+            return [whole]
+        if kind is dict:
+            is_record = isinstance(path[-1], int)
+            changes = (self.edit_tree if is_record else self._edit_keys)(old, new, path)
+        elif path[0] in _DESCRIPTIONS and not (kind is list and same(old, new[: len(old)])):
+            return [] if same(old, new) else [whole]
+        elif kind is list:
+            changes = ListEditor(old, new, path, self.edit_value).changes()
+        elif same(old, new):
+            return []
+        elif kind is str and min(len(old), len(new)) >= _LEAST_EDITED:
+            changes = edit_text(old, new, path)
+        return [whole] if changes is None else cheaper(changes, whole)
+
+
+# The cost of changes, in tokens
 
 
 def count_tokens(text: str) -> int:
@@ -58,14 +146,7 @@ def is_worth_moving(value: Any) -> bool:
     return is_long or count_tokens(literal(value)) >= _LEAST_MOVED
 
 
-# Lists of records: which field identifies one, and how a comment names it.
-
-_MOST_FIELDS = 30  # of a record, that are considered
-_SAMPLE = 50  # records, on which the fields are compared
-_MOST_CHARS = 60  # of a name in a comment
-_MOST_NAMED = 10
-# Where the data cannot tell two fields apart, their names do. The best comes first.
-_LIKELY_NAMES = (r"(?i)_?(id|key|uu?id|pk)", r"(?i)sku|number|code|slug|name|path", r".*(_id|Id)")
+# Identifying and naming records
 
 
 def id_field(old: Sequence[Any], new: Sequence[Any], changed: Sequence[Any]) -> str | None:
@@ -99,7 +180,7 @@ def id_field(old: Sequence[Any], new: Sequence[Any], changed: Sequence[Any]) -> 
 
 
 def name_records(field: str | None, records: Sequence[Any]) -> str:
-    """Such as `id 1017`, for a comment. It is one short line, whatever the records hold."""
+    """Name records for a comment, as in `id 1017`: one short line, whatever they hold."""
     if field is None:
         return ""
     label = name_key(field)
@@ -124,16 +205,7 @@ def _short(value: str | int) -> str:
     return literal(value)[:_MOST_CHARS]
 
 
-# A list's changes: the moves that put the kept items in order, then all else, left to right.
-#
-# Records are matched by the field that identifies them, so one that is edited and moved is still
-# the same record. Other items are matched by their whole value.
-
-Pairs = list[tuple[int, int]]  # of an item's index in the old list and in the new one
-EditValue = Callable[[Any, Any, KeyPath], list[Change]]
-
-# Each move reads the list, so a list gets only so many, or else so many items read.
-_LEAST_MOVES, _LEAST_READ = 100, 5_000_000
+# Changes within a list
 
 
 class ListEditor:
@@ -184,7 +256,10 @@ class ListEditor:
         return list(zip(kept_old, kept_new, strict=True)), moving
 
     def _move(self, staying: Pairs, moving: Pairs) -> tuple[list[Change], Pairs]:
-        """Put each moving item behind the kept one that it follows. Gives all kept items' pairs."""
+        """Put each moving item behind the kept one that it follows.
+
+        Return the moves, and the pairs of all the kept items.
+        """
         if not moving:
             return [], staying
         order, moves, movers = list(range(len(self._old))), list[Change](), set(moving)
@@ -203,7 +278,10 @@ class ListEditor:
         return moves, [(now_at[i], j) for i, j in kept]
 
     def _close(self, gap: Gap) -> list[Change]:
-        """All that precedes the gap is at its new index by now."""
+        """The changes that turn a gap's old items into its new ones.
+
+        Gaps close from left to right, so all that precedes this one is at its new index.
+        """
         olds, news = (
             self._old[gap.old.start : gap.old.stop],
             self._new[gap.new.start : gap.new.stop],
@@ -220,7 +298,10 @@ class ListEditor:
         return cheaper(list(self._edit_in_pairs(gap)), whole)
 
     def _edit_in_pairs(self, gap: Gap) -> Iterator[Change]:
-        """Items are added or dropped at the gap's end, or at its start if that fits better."""
+        """Edit a gap's old items into its new ones, pair by pair.
+
+        The surplus is added or dropped at the gap's end, or at its start if that fits better.
+        """
         paired = min(len(gap.old), len(gap.new))
         first, last = (likeness(self._old[gap.old[n]], self._new[gap.new[n]]) for n in (0, -1))
         if last > first and len(gap.old) != len(gap.new):
@@ -245,17 +326,15 @@ class ListEditor:
 
 
 def _differ_only_in_id(olds: list[Any], news: list[Any]) -> bool:
-    """Else they are other records, and to edit one into another would mislead."""
+    """Whether each new record differs from its old one in at most one field, the id.
+
+    If not, they are different records, and to edit one into another would mislead.
+    """
     pairs = zip(olds, news, strict=False)
     return len(olds) == len(news) and all(likeness(old, new) >= len(new) - 1 for old, new in pairs)
 
 
-# Things that left one place and came to another: a renamed key, or a ticket in another queue.
-#
-# Only dicts and lists that are reached through keys alone are looked at, since no move shifts
-# those. A move within one list is that list's own business.
-
-_MOST_MOVES = 200  # since each reads two lists
+# Moves between containers
 
 
 @frozen
@@ -300,7 +379,10 @@ def _compare(old: Any, new: Any, path: KeyPath, gone: list[_Item], come: list[_I
 
 
 def _paired(gone: list[_Item], come: list[_Item]) -> Iterator[tuple[_Item, _Item]]:
-    """A thing is known again by its value, or if it is much the same, by its id or its key."""
+    """Pair each item that came with one that went.
+
+    An item is recognised by its value or, if the value is much the same, by its id or its key.
+    """
     fields = list(dict.fromkeys(item.field for item in gone if item.field))[:10]
     leavers: dict[Hashable, list[_Item]] = defaultdict(list)
     for item in reversed(gone):
@@ -361,7 +443,10 @@ class _Places:
         return index
 
     def _insert(self, item: _Item, final_index: int) -> int:
-        """It goes behind the nearest item that will come before it, and is there already."""
+        """Put `item` into its list's keys, and return the index at which it went.
+
+        It goes behind the nearest item that will come before it, and is there already.
+        """
         keys, items = self._keys_now(item), lookup(self._new, item.container)
         places = {key: index for index, key in enumerate(keys)}
         earlier = (_key_of(items[j], item.field) for j in reversed(range(final_index)))
@@ -374,67 +459,3 @@ class _Places:
             items = lookup(self._old, item.container)
             self._keys[item.container] = [_key_of(each, item.field) for each in items]
         return self._keys[item.container]
-
-
-# The shortest changes from one dict to another, found by going down into what differs.
-
-_LEAST_EDITED = 40  # characters; a shorter string is easier to read whole
-# The host's descriptions. A model reads these and never runs them, so none is edited in place.
-_DESCRIPTIONS = ("symbols", "env", "access", "tools", "warnings")
-
-
-def find_edits(before: Data, after: Data) -> list[Change]:
-    """The changes between two plain dicts, in the order in which they must be applied."""
-    return _Editor(looks_for_moves=True).edit_tree(before, after, ())
-
-
-def text_edits(old: object, new: object, path: KeyPath = ("",)) -> list[Change]:
-    """For a view: a long string's edits. There are none if it is better shown whole."""
-    if not isinstance(old, str) or not isinstance(new, str):
-        return []
-    changes = _Editor(looks_for_moves=False).edit_value(old, new, path)
-    return [change for change in changes if not isinstance(change, Assign)]
-
-
-class _Editor:
-    def __init__(self, *, looks_for_moves: bool) -> None:
-        self._looks_for_moves = looks_for_moves
-
-    def edit_tree(self, old: Data, new: Data, path: KeyPath) -> list[Change]:
-        """For the whole dict or a record of a list, within which things may have moved."""
-        moves, moved = find_moves(old, new) if self._looks_for_moves else ([], old)
-        changes = self._edit_keys(moved, new, path)
-        if not moves:
-            return changes
-        placed = [evolve(m, path=(*path, *m.path), source=(*path, *m.source)) for m in moves]
-        without = _Editor(looks_for_moves=False).edit_tree(old, new, path)
-        return min([*placed, *changes], without, key=cost)
-
-    def _edit_keys(self, old: Data, new: Data, path: KeyPath) -> list[Change]:
-        changes: list[Change] = []
-        if old.keys() != new.keys():
-            changes += [Delete((*path, key)) for key in old if key not in new]
-        for key, value in new.items():
-            if key not in old:
-                changes.append(Assign((*path, key), value))
-            elif old[key] is not value:
-                changes += self.edit_value(old[key], value, (*path, key))
-        return changes
-
-    def edit_value(self, old: Any, new: Any, path: KeyPath) -> list[Change]:
-        whole, kind = Assign(path, new), type(new)
-        changes: list[Change] | None = None
-        if type(old) is not kind:
-            return [whole]
-        if kind is dict:
-            is_record = isinstance(path[-1], int)
-            changes = (self.edit_tree if is_record else self._edit_keys)(old, new, path)
-        elif path[0] in _DESCRIPTIONS and not (kind is list and same(old, new[: len(old)])):
-            return [] if same(old, new) else [whole]
-        elif kind is list:
-            changes = ListEditor(old, new, path, self.edit_value).changes()
-        elif same(old, new):
-            return []
-        elif kind is str and min(len(old), len(new)) >= _LEAST_EDITED:
-            changes = edit_text(old, new, path)
-        return [whole] if changes is None else cheaper(changes, whole)

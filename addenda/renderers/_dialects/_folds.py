@@ -48,7 +48,7 @@ def drop_dead_deltas(prompt: Prompt, start: int, *, new_block: bool = False) -> 
 
 
 def _turn_keys_of(state: Data) -> list[Change]:
-    """What a new block leaves out."""
+    """The assignments of a turn's own keys, which a new block leaves out."""
     return [Assign((key,), value) for key, value in state.items() if key in TURN_KEYS]
 
 
@@ -59,7 +59,10 @@ def net_changes(dialect: Dialect, before: Data, after: Data) -> list[Change]:
 
 
 def _reorder(have: Any, want: Any, path: KeyPath) -> list[Change]:
-    """Equal values, so only order is left. A key moves to the end by being removed and set."""
+    """The changes that put the keys of `have` in the order of `want`, which is equal to it.
+
+    A key moves to the end by being removed and set again.
+    """
     if isinstance(want, list):
         pairs = enumerate(zip(have, want, strict=True))
         return [change for i, (old, new) in pairs for change in _reorder(old, new, (*path, i))]

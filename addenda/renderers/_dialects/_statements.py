@@ -1,4 +1,11 @@
-"""The Python that a prompt holds: writing the block and the deltas, and reading them back."""
+"""The Python that a prompt holds: writing the block and the deltas, and reading them back.
+
+The block is the dict, shown once and frozen, at the end of the system text. A section is the
+labelled delta with which each of the host's messages opens. Only that opening section counts, so
+nothing that a user types or a cell prints can pass for one.
+
+Reading is the inverse of writing. It gives blocks and deltas back as data, and executes nothing.
+"""
 
 import ast
 import itertools
@@ -15,18 +22,26 @@ from addenda.context._state import Assign, Change, Delete, Extend, Key, KeyPath,
 from addenda.errors import StateError
 from addenda.renderers._literals import literal, text_literal
 
-# Changes as lines of Python. `_reading` is the inverse.
-
 _MOST_CHAINED = 20  # calls of `replace` in one statement, which Python parses by recursion
+
+_OPENING_LINE = "# The live `session` dict, as it began. Each later <context> section updates it."
+_BLOCK = re.compile(r"<context>\n(`{3,})python\n#.*\nsession = (.*)\n\1\n</context>")
+
+_SECTION = re.compile(
+    r"<context [^>\n]*/>\n?"  # first, or a body could go on where a quiet section has ended
+    r"|<context [^>\n]*>\n((?>(?:(?!</context>)[^\n]*\n)*))</context>\n?"
+)
+
+# Writing changes
 
 
 def render_changes(changes: Iterable[Change]) -> str:
-    """One statement for each change."""
+    """Write one statement for each change."""
     return "\n".join(map(render_change, changes))
 
 
 def render_joined(changes: Iterable[Change]) -> str:
-    """With one statement for neighbours that edit one string, or that set keys of one dict."""
+    """Write changes, joining neighbours that edit one string or that set keys of one dict."""
     groups = itertools.groupby(changes, _shared_by_group)
     return "\n".join(line for shared, group in groups for line in _lines(shared, list(group)))
 
@@ -96,14 +111,11 @@ def _commented(statement: str, about: str) -> str:
     return f"{statement}  # {about}" if about else statement
 
 
-# The block: the dict, shown once and frozen, at the end of the system text.
-
-_OPENING_LINE = "# The live `session` dict, as it began. Each later <context> section updates it."
-_BLOCK = re.compile(r"<context>\n(`{3,})python\n#.*\nsession = (.*)\n\1\n</context>")
+# Writing the block
 
 
 def render_whole_block(state: Data) -> str:
-    """With every key of `state`, in its order."""
+    """Write the block with every key of `state`, in its order."""
     code = f"{_OPENING_LINE}\nsession = {literal(state)}"
     return f"<context>\n{fenced(code)}\n</context>"
 
@@ -123,23 +135,16 @@ def fenced(code: str, language: str = "python") -> str:
     return f"{fence}{language}\n{code}\n{fence}"
 
 
-# Sections: the labelled delta with which each of the host's messages opens.
-#
-# Only that opening section counts, so nothing that a user types or a cell prints can pass for one.
-
-_SECTION = re.compile(
-    r"<context [^>\n]*/>\n?"  # first, or a body could go on where a quiet section has ended
-    r"|<context [^>\n]*>\n((?>(?:(?!</context>)[^\n]*\n)*))</context>\n?"
-)
+# Writing and splitting sections
 
 
 def render_section(place: Place | Span, changes: Sequence[Change], body: str = "") -> str:
-    """As dialect 1 writes it: a line for each change, between two tags even if there is none."""
+    """Write dialect 1's section: two tags, and a line between them for each change."""
     return _joined(f"<context {place}>", render_changes(changes), "</context>", body)
 
 
 def render_short_section(place: Place | Span, changes: Sequence[Change], body: str = "") -> str:
-    """As dialect 2 writes it. If nothing moved, it is one tag, which leaves out a step's turn."""
+    """Write dialect 2's section. With no changes it is one tag, which omits a step's turn."""
     if not changes:
         label = str(place).rpartition("/")[2] if isinstance(place, Place) else place
         return _joined(f"<context {label}/>", body)
@@ -158,7 +163,7 @@ def _joined(*parts: str) -> str:
     return "\n".join(filter(None, parts))
 
 
-# The inverse of rendering: blocks and deltas read back as data, without executing anything.
+# Reading back
 
 
 def read_block(text: str) -> Data:
@@ -187,7 +192,7 @@ def read_literal(text: str) -> Any:
 
 
 def read_arguments(text: str) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """The inverse of `render_arguments`."""
+    """Read a call's arguments back from the text that `render_arguments` wrote."""
     match _parse(f"call({text})"):
         case [ast.Expr(ast.Call(args=args, keywords=keywords))]:
             return tuple(map(_value, args)), {str(k.arg): _value(k.value) for k in keywords}
@@ -236,7 +241,7 @@ def _popped(node: ast.expr) -> KeyPath | None:
 
 
 def _read_replacements(path: KeyPath, node: ast.expr) -> list[Change]:
-    """Of `path.replace(...).replace(...)`, whose last call is the outermost node."""
+    """Read a chain `path.replace(...).replace(...)`, whose last call is the outermost node."""
     found: list[Change] = []
     while True:
         match node:

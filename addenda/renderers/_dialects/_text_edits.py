@@ -17,7 +17,7 @@ _LINE = re.compile(r"[^\n]*\n|[^\n]+")
 _WORD = re.compile(r"[ \t]*(?:\w{1,80}|[^ \t])|[ \t]+")
 _WORD_PART = re.compile(r"\w{0,20}")
 _LEAST_ANCHOR = 12  # characters, without the white space at its ends
-_JOINED_WITHIN = 12  # characters; saying fewer twice is cheaper than another call
+_JOINED_WITHIN = 12  # characters; to quote fewer twice is cheaper than another `replace`
 # The characters that searches may read: for each character of the text, and at least.
 _READ_PER_CHARACTER, _LEAST_READ = 1000, 2_000_000_000
 
@@ -27,7 +27,7 @@ class _Edit:
     """A gap, in characters, with the unchanged text that is quoted on either side of it."""
 
     gap: Gap
-    before: int  # its length
+    before: int  # the length of the text before the gap
     until: int  # where the text after the gap ends, in the old string
 
 
@@ -106,7 +106,7 @@ def _rest_of_word(text: str) -> int:
 
 
 def _joined(edit: _Edit, later: Gap) -> _Edit:
-    """Text that occurs once still does when it is made longer."""
+    """Extend `edit` over a `later` gap. Its text still occurs only once, since it only grows."""
     gap = Gap(range(edit.gap.old.start, later.old.stop), range(edit.gap.new.start, later.new.stop))
     return evolve(edit, gap=gap, until=max(edit.until, later.old.stop))
 

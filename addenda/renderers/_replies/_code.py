@@ -1,4 +1,15 @@
-"""Finding the code in a reply: in a fence, in a call written as text, or in a garbled call."""
+"""Finding the code in a reply: in a fence, in a call written as text, or in a garbled call.
+
+A reply's text has a thought, parts that it only quotes, and the fence that runs.
+
+A model writes a tool call as text when its server does not parse it. Each family of models has its
+own markup, but all have a marker and then a payload. So a call is recognised by the general form of
+its marker, and read if its payload is data or tagged parameters. One that cannot be read is still
+an attempt to act, and is never taken for an answer.
+
+Servers and models also garble real calls. A server garbles every call in the same way, so asking
+again would not help. A repair is made only where the call cannot be what was meant as it stands.
+"""
 
 import ast
 import json
@@ -12,7 +23,9 @@ from addenda._util.log import ignoring
 from addenda._util.syntax import parse_literal, parse_python
 from addenda.context._messages import TOOL_NAME, Call
 
-# The parts of a reply's text: its thought, what it only quotes, and the fence that runs.
+PARSE_ERRORS = (SyntaxError, ValueError, RecursionError, MemoryError)
+
+# Thoughts, quotes and fences
 
 _LINE = re.compile(r"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+")
 # Not a Markdown parser: Markdown ends a fence inside a string, or inside a README being shown.
@@ -76,7 +89,10 @@ def without_thought(text: str) -> str:
 
 
 def _end_of_unopened_thought(text: str) -> int:
-    """Where the words start, after a closing tag that is not just named. Else 0."""
+    """The index at which words start after a thought that is only closed, or 0 if none is.
+
+    A closing tag that the text merely mentions does not count.
+    """
     tag = _END_OF_THOUGHT.search(text) and _END_OF_THOUGHT.search(mask_quoted(text))
     if not tag or "<think" in (before := text[: tag.start()]):
         return 0
@@ -106,7 +122,10 @@ def mask_quoted(text: str) -> str:
 
 
 def first_fence(text: str) -> Fence | None:
-    """Not one that is quoted, inside another fence, commented out, or only thought."""
+    """Find the first Python fence that runs. Raise `BrokenFence` if its extent is uncertain.
+
+    A fence does not run if it is quoted, inside another fence, commented out, or part of a thought.
+    """
     fence = _first_fence(text, 0)
     # Some templates open the thinking themselves, so that the reply only closes it.
     if fence and "<think" not in text[: fence.end]:
@@ -117,7 +136,7 @@ def first_fence(text: str) -> Fence | None:
 
 
 def sound_fence(text: str) -> Fence | None:
-    """`first_fence`, or None where that is not certain."""
+    """Find the first Python fence that runs. Return None if there is none, or it is broken."""
     try:
         return first_fence(text)
     except BrokenFence:
@@ -153,7 +172,7 @@ def _first_fence(text: str, position: int) -> Fence | None:
 
 
 def _skip_fence(text: str, position: int, marks: str) -> int:
-    """Past a fence that is only shown. A fence with a language inside it is a nested one."""
+    """The index just past a fence that is only shown. An inner fence with a language nests."""
     depth = 1
     while depth and (line := _LINE.match(text, position)):
         position = line.end()
@@ -189,15 +208,10 @@ def _open_quote(line: str, quote: str) -> str:
     return quote if len(quote) == 3 or line.endswith("\\") else ""
 
 
-# Tool calls that a model wrote as text, because its server did not parse them.
-#
-# Each family of models has its own markup, but all have a marker and then a payload. So a call is
-# recognised by the general form of its marker, and read if its payload is data or tagged
-# parameters. One that cannot be read is still an attempt to act, and is never taken for an answer.
+# Calls that are written as text
 
-PARSE_ERRORS = (SyntaxError, ValueError, RecursionError, MemoryError)
 
-# Sessions of 0.2 call it `python`, and so do models that were trained on such a tool.
+# Sessions of 0.2 call our tool `python`, and so do models that were trained on such a tool.
 _OUR_TOOL = re.compile(r"\b(?:run_)?python\b")
 _MARKER = re.compile(
     r"""
@@ -288,14 +302,20 @@ def read_object(text: str, start: int = 0) -> tuple[object, int]:
 
 
 def _is_call(marker: re.Match[str] | None, tools: Container[str]) -> bool:
-    """Bare JSON may be data that the user asked for, so it must name one of our tools."""
+    """Whether `marker` starts a tool call.
+
+    Bare JSON may be data that the user asked for, so it must name one of our tools.
+    """
     if marker is None:
         return False
     return not marker["name"] or plain_name(marker["name"]) == TOOL_NAME or marker["name"] in tools
 
 
 def _attempt_at(marker: re.Match[str], text: str) -> WrittenCall | None:
-    """None if the marker is only part of a sentence, or of an indented example."""
+    """Read the attempted call at `marker`.
+
+    Return None if the marker is only part of a sentence, or of an indented example.
+    """
     start = marker.start()
     before = text[max(start - 200, 0) : start].rpartition("\n")[2]
     if marker[0].endswith((">", "]")) and _ONLY_NAMED.match(text, marker.end()):
@@ -318,7 +338,7 @@ def _attempt_at(marker: re.Match[str], text: str) -> WrittenCall | None:
 
 
 def _read(text: str, start: int) -> tuple[Call | None, int]:
-    """The call that starts there, if it can be read, and where it ends."""
+    """The call that begins at `start`, if it can be read, and where it ends."""
     return _read_parameter(text, start) or _read_data(text, start) or (None, start)
 
 
@@ -355,10 +375,7 @@ def _name_in(head: str) -> str:
     return TOOL_NAME if _OUR_TOOL.search(head) else ""
 
 
-# The code in a tool call, through the ways in which servers and models garble it.
-#
-# A server garbles every call in the same way, so asking again would not help. A repair is made
-# only where the call cannot be what was meant as it stands.
+# Garbled calls
 
 _LONGEST_REPAIRED = 100_000
 _OPENING_FENCE = re.compile(r"\A\s*(`{3,}|~{3,})[ \t]*(?:python3?|py|ipython)?[ \t\r]*\n", re.I)
@@ -411,7 +428,10 @@ def _unfenced(code: str) -> str:
 
 
 def _with_line_breaks(code: str) -> str:
-    """Code that was escaped twice is one line, with a backslash and an n for each break."""
+    """Restore the line breaks of code that was escaped twice.
+
+    Such code is one line, with a backslash and an n for each break.
+    """
     if "\n" in code.strip() or "\\n" not in code:
         return code
     as_given = parse_code(code)
@@ -431,7 +451,7 @@ def _unescape(match: re.Match[str]) -> str:
 
 
 def _actions(tree: ast.Module) -> int:
-    """Its statements but bare names, which the words of a comment can pass for."""
+    """Count a tree's statements, except bare names, which a comment's words can pass for."""
     return sum(
         not (isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Name))
         for statement in tree.body

@@ -1,4 +1,10 @@
-"""What a reply asks for: an answer, cells to run, or nothing that can be trusted."""
+"""What a reply asks for: an answer, cells to run, or nothing that can be trusted.
+
+A model may copy sections and the host's lines in brackets into its reply, whole or in part. These
+echoes are taken out: they mean nothing to the user, and a model that sees them in an earlier reply
+of its own goes on writing them. What an answer quotes as code is left alone, since it may be about
+them.
+"""
 
 import ast
 import json
@@ -25,13 +31,19 @@ from addenda.renderers._replies._code import (
 )
 from addenda.renderers._values import cut_text
 
-# Taking our own scaffolding out of an answer: sections, and the host's lines in brackets.
-#
-# A model may copy these into its reply, whole or in part. They mean nothing to the user, and a
-# model that sees them in an earlier reply of its own goes on writing them. What an answer quotes as
-# code is left alone, since it may be about them.
+MAX_CELLS = 64
+_CALL_ID = re.compile(r"[^\s\x00-\x1f\ud800-\udfff]{1,200}")
+_SHOW_MARK = re.compile(r"^([ \t]{0,20}`{3,20}python) show\b", re.MULTILINE)
+_UNLABELLED_FENCE = re.compile(r"```[ \t]*\r?\n([^`]*)```")
+_HOW_TO_ACT: dict[Actions, str] = {
+    "native": 'Call your one tool with {"code": "..."}; other tools are functions in that code',
+    "fenced": "Write the code in a ```python fence; tools are functions in that code",
+}
 
 _PLACE = r"\ [ti]\d[\w./-]{0,40}"
+# A section that is copied anywhere into an answer, in which quoted code has been masked. Unlike
+# `_COPIED_SECTION` it is strict, since the words around it are for the user: it needs an opening
+# tag, with a place as its label or else with nothing but code or statements on `session` inside.
 _SECTION = re.compile(
     rf"""
       ^[ \t]*+<context{_PLACE}/> | <context{_PLACE}/>[ \t]*+$
@@ -42,64 +54,14 @@ _SECTION = re.compile(
     """,
     re.MULTILINE | re.VERBOSE,
 )
+# A section that is copied at the very start of a reply whose fence runs. Unlike `_SECTION` it is
+# loose, and goes by whole lines: any <context> tags and assignments to `session[...]`, in any order
+# and even with no tag. It does not match a `del`, and stops at the first line of any other kind.
+_COPIED_SECTION = re.compile(r"(?:\s*+(?:</?context[^>\n]*>|session\[.*\] [+|]?= .*)\n)+\s*")
 _SENTENCE = re.compile(r"\S[^\n]*?(?:[.:?!]\]?(?=\s)|$)", re.MULTILINE)
 # What stands for a reply where roles must take turns.
 _FILLER = re.compile(r"\A\s*\.\.\.(?:\n+|\Z)")
 _LEAST_WORDS = 4  # a shorter run may be the model's own
-
-
-def without_echoes(text: str, said: Iterable[str], asked: Iterable[str]) -> str:
-    """`text` without sections, and without the sentences that it copies from what the host `said`.
-
-    The host may repeat what the user `asked`, so those words go only beside a sentence of its own.
-    """
-    if "<context" in text:
-        tagged = _SECTION.finditer(mask_quoted(text))
-        ours = (s for s in tagged if not s["unlabelled"] or "session" in text[s.start() : s.end()])
-        text = _without(text, [section.span() for section in ours])
-    text = _FILLER.sub("", text)
-    hosts = "|".join(["", *map(_words_of, _SENTENCE.findall("\n".join(said))), ""])
-    if hosts == "|":  # the host said nothing
-        return text
-    users = _words_of("\n".join(asked))
-    copied, follows_a_copy, masked = [], False, mask_quoted(text)
-    for sentence in _SENTENCE.finditer(masked):
-        start, end = sentence.span()
-        words = _words_of(text[start:end])
-        # Words from the middle of a sentence, such as "the work is done", may be the model's own.
-        is_the_hosts = f"|{words}" in hosts or f"{words}|" in hosts
-        is_the_hosts &= bool(words.strip() and sentence[0].strip("`"))
-        is_sure = len(words.split()) >= _LEAST_WORDS and words not in users
-        follows_a_copy = is_the_hosts and (is_sure or follows_a_copy)
-        if follows_a_copy:
-            copied.append((start, end))
-            follows_a_copy = not sentence[0].endswith("]")
-    return _without(text, copied)
-
-
-def _words_of(text: str) -> str:
-    return " " + " ".join(re.findall(r"\w+", text.lower())) + " "
-
-
-def _without(text: str, spans: list[tuple[int, int]]) -> str:
-    if not spans:
-        return text
-    edges = [0, *(edge for span in spans for edge in span), len(text)]
-    kept = "".join(text[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True))
-    return kept.strip()
-
-
-# What a reply asks for: an answer, cells to run, or nothing that can be trusted.
-
-MAX_CELLS = 64
-_CALL_ID = re.compile(r"[^\s\x00-\x1f\ud800-\udfff]{1,200}")
-_COPIED_SECTION = re.compile(r"(?:\s*+(?:</?context[^>\n]*>|session\[.*\] [+|]?= .*)\n)+\s*")
-_SHOW_MARK = re.compile(r"^([ \t]{0,20}`{3,20}python) show\b", re.MULTILINE)
-_UNLABELLED_FENCE = re.compile(r"```[ \t]*\r?\n([^`]*)```")
-_HOW_TO_ACT: dict[Actions, str] = {
-    "native": 'Call your one tool with {"code": "..."}; other tools are functions in that code',
-    "fenced": "Write the code in a ```python fence; tools are functions in that code",
-}
 
 
 @frozen
@@ -115,11 +77,11 @@ class Accepted:
     """A reply as it stays in the prompt, and the cells that it asks for."""
 
     message: Message
-    actions: tuple[Action, ...]  # none: the message is the answer
+    actions: tuple[Action, ...]  # empty if the message is the answer
 
     @property
     def answer(self) -> str:
-        """The words for the user, to whom the mark of a fence that is only shown means nothing."""
+        """The words for the user, without the thought, and without the `show` marks on fences."""
         return _SHOW_MARK.sub(r"\1", without_thought(self.message.text))
 
 
@@ -134,7 +96,7 @@ class Rejected:
 
     @property
     def notice(self) -> str:
-        """For the model, which would otherwise go on as if its code had run."""
+        """The notice that nothing ran. The model would otherwise go on as if its code had run."""
         return NOTHING_RAN.format(reason=self.reason, advice=self.advice)
 
 
@@ -148,7 +110,7 @@ class Expecting:
     said: Sequence[str] = ()  # the host's own recent lines, which no answer may repeat
     asked: Sequence[str] = ()  # the user's words
     must_act: bool = False  # prose cannot end the turn
-    must_look: bool = False  # nor can it yet, since the model has not seen the files in question
+    must_look: bool = False  # prose cannot end it until the model has seen the files in question
     after_rejection: bool = False
     calls_in_doubt: bool = False  # the server may not be giving the model its tool at all
     fences_are_new: bool = False  # the reply was written when fences did not run
@@ -184,7 +146,7 @@ def read_reply(reply: Reply, place: Place, expecting: Expecting) -> Accepted | R
 
 
 def read_last_reply(reply: Reply, place: Place, expecting: Expecting) -> Accepted | Rejected:
-    """The answer of a stopped turn. If the reply has a cell all the same, the words before it."""
+    """Read the answer of a stopped turn. If it has a cell anyway, keep the words before that."""
     if reply.stop == "refusal":
         return Rejected("the model declined to answer", "", None)
     if reply.stop == "length":  # only its whole paragraphs, each once, since it may have looped
@@ -294,7 +256,10 @@ def _read_fence(message: Message) -> Accepted:
 
 
 def _read_written(written: WrittenCall, before: Message, expecting: Expecting) -> Accepted:
-    """After other words a call may be an example, so it runs only when the model insists."""
+    """Accept a call that is written as text, or refuse it.
+
+    After other words a call may be an example, so it runs only when the model insists.
+    """
     meant = written.opens_reply or (expecting.after_rejection and written.ends_reply)
     try:
         if written.call and meant:
@@ -354,7 +319,52 @@ def _has_working_fence(text: str) -> bool:
 
 
 def _is_unlabelled_cell(text: str, tools: Container[str]) -> bool:
-    """Whether it is nothing but a fence with no language, whose code prints or calls a tool."""
+    """Whether `text` is only a fence with no language, whose code prints or calls a tool."""
     tree = (fence := _UNLABELLED_FENCE.fullmatch(text.strip())) and parse_code(fence[1])
     calls = (node.func for node in ast.walk(tree) if isinstance(node, ast.Call)) if tree else ()
     return any(isinstance(f, ast.Name) and (f.id == "print" or f.id in tools) for f in calls)
+
+
+# Taking echoes out of an answer
+
+
+def without_echoes(text: str, said: Iterable[str], asked: Iterable[str]) -> str:
+    """Remove sections from `text`, and the sentences that it copies from what the host `said`.
+
+    The host may repeat what the user `asked`, so such words are removed only where they follow a
+    copied sentence of the host's own.
+    """
+    if "<context" in text:
+        tagged = _SECTION.finditer(mask_quoted(text))
+        ours = (s for s in tagged if not s["unlabelled"] or "session" in text[s.start() : s.end()])
+        text = _without(text, [section.span() for section in ours])
+    text = _FILLER.sub("", text)
+    hosts = "|".join(["", *map(_words_of, _SENTENCE.findall("\n".join(said))), ""])
+    if hosts == "|":  # the host said nothing
+        return text
+    users = _words_of("\n".join(asked))
+    copied, follows_a_copy, masked = [], False, mask_quoted(text)
+    for sentence in _SENTENCE.finditer(masked):
+        start, end = sentence.span()
+        words = _words_of(text[start:end])
+        # Words from the middle of a sentence, such as "the work is done", may be the model's own.
+        is_the_hosts = f"|{words}" in hosts or f"{words}|" in hosts
+        is_the_hosts &= bool(words.strip() and sentence[0].strip("`"))
+        is_sure = len(words.split()) >= _LEAST_WORDS and words not in users
+        follows_a_copy = is_the_hosts and (is_sure or follows_a_copy)
+        if follows_a_copy:
+            copied.append((start, end))
+            follows_a_copy = not sentence[0].endswith("]")
+    return _without(text, copied)
+
+
+def _words_of(text: str) -> str:
+    return " " + " ".join(re.findall(r"\w+", text.lower())) + " "
+
+
+def _without(text: str, spans: list[tuple[int, int]]) -> str:
+    if not spans:
+        return text
+    edges = [0, *(edge for span in spans for edge in span), len(text)]
+    kept = "".join(text[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True))
+    return kept.strip()
