@@ -1,4 +1,11 @@
-"""The known services, as data, and the headers and body fields that a user adds to them."""
+"""The known providers, as data, and the headers and body fields that a user adds to requests.
+
+To add a provider whose service speaks a known wire format, add a `Preset` to `PRESETS`. Its key
+there becomes the KIND of `--model KIND:NAME`.
+
+A new format also needs a file in `_wires` that defines a `WIRE`. List that in `_WIRES` in
+`_wires/_model.py`, and add the format's name to the choices of `Preset.wire`.
+"""
 
 import json
 import os
@@ -12,7 +19,9 @@ from addenda._util.options import HEADER_NAME
 from addenda._util.secrets import Secrets
 from addenda.errors import ConfigError
 
-# The known services, as data.
+# The body fields that addenda writes, and those that may hold a key. A user may add neither.
+_OURS = ("model", "messages", "input", "system", "tools", "stream")
+_FOR_KEYS = re.compile(r'"(?:api_?key|authorization|(?:extra_)?headers|\w*secret\w*)":', re.I)
 
 
 @frozen(kw_only=True)
@@ -231,7 +240,7 @@ PRESETS = {
         "https://api.together.ai/v1",
         "TOGETHER_API_KEY",
         "together",
-        # Its own cap is 2,048 tokens. With "truncate", ours gives way where the window ends.
+        # Its default cap is 2,048 tokens. With "truncate", it lowers ours to fit the window.
         evolve(
             _OPEN_WEIGHTS,
             max_tokens=16_384,
@@ -274,7 +283,11 @@ PRESETS = {
 
 
 def preset_for(kind: str, model: str) -> Preset:
-    """A kind's preset. Bedrock serves most models of other makers only through Chat Completions."""
+    """The preset for a model of this kind.
+
+    It depends on the model only at Bedrock, which serves most models of other makers only through
+    Chat Completions.
+    """
     preset = PRESETS[kind]
     if kind == "bedrock" and "." in model and not _IN_BEDROCKS_RESPONSES.search(model):
         return evolve(preset, wire="chat")
@@ -293,23 +306,20 @@ def full_name(kind: str, model: str) -> str:
 
 
 def is_self_hosted(kind: str) -> bool:
-    """Whether a kind's server is anyone's, so that nothing is known of what it can do."""
+    """Whether anyone may run this kind's server, so that its abilities are unknown."""
     return kind == "local" or (kind in PRESETS and not PRESETS[kind].hosted)
 
 
 def is_claude(model: str) -> bool:
-    """By its name at a gateway, where it is cached only with markers."""
+    """Whether a gateway's name for a model means Claude, which is cached only with markers."""
     return model.lstrip("~").startswith("anthropic/") or "claude" in model.lower()
 
 
-# The headers and body fields that a user adds to each request.
-
-_OURS = ("model", "messages", "input", "system", "tools", "stream")
-_FOR_KEYS = re.compile(r'"(?:api_?key|authorization|(?:extra_)?headers|\w*secret\w*)":', re.I)
+# The user's headers and body fields
 
 
 def parse_headers(headers: Mapping[str, str] | Iterable[str] | None) -> dict[str, str]:
-    """From a mapping, or from lines such as `Name: value`. No error quotes a value."""
+    """Read headers from a mapping, or from `Name: value` lines. No error quotes a value."""
     if isinstance(headers, Mapping):
         return dict(headers)
     parsed = {}
@@ -323,7 +333,7 @@ def parse_headers(headers: Mapping[str, str] | Iterable[str] | None) -> dict[str
 
 
 def configured_headers(kind: str) -> dict[str, str]:
-    """Those in the variables that the vendor's own SDK reads."""
+    """The headers set in the environment variables that the vendor's own SDK reads."""
     preset = PRESETS[kind]
     single = {header: os.environ.get(name, "") for header, name in preset.header_variables.items()}
     try:
@@ -334,7 +344,10 @@ def configured_headers(kind: str) -> dict[str, str]:
 
 
 def check_extra_body(extra_body: Mapping[str, Any] | str | None) -> dict[str, Any]:
-    """The fields, from a mapping or from JSON. They are stored, so they may hold no key."""
+    """Check and return the user's extra body fields, given as a mapping or as JSON.
+
+    They are stored in the journal, so they may hold no key.
+    """
     try:
         given = json.loads(extra_body) if isinstance(extra_body, str) else dict(extra_body or {})
         text = json.dumps(given, allow_nan=False)

@@ -1,4 +1,9 @@
-"""What a model costs: the price of its tokens, and the rules of its prompt cache."""
+"""What a model costs: the price of its tokens, and the rules of its prompt cache.
+
+Prices and window sizes come from the data that is bundled with genai-prices. The cache rules are
+what the loop expects of a route, and what the lab simulates. Those of hosted caches are taken from
+their makers' documentation.
+"""
 
 import datetime
 import re
@@ -12,27 +17,29 @@ from addenda.errors import ConfigError
 from addenda.models._presets import PRESETS, is_claude
 from addenda.models._protocol import Prices
 
-# What tokens cost, and how large a model's window is, from genai-prices' bundled data.
-
-# Models that are newer than that data: their prices, and their window. Bedrock's are Anthropic's
-# plus the tenth that it adds, in that data, to each other Claude within one region.
+# The prices and window of each model that is newer than genai-prices' data. Bedrock's prices are
+# Anthropic's plus a tenth, which in that data it adds to every other Claude within one region.
 BUILT_IN = {
     ("anthropic", "claude-opus-5-6"): (Prices(4, 20, 0.2, 5), 1_000_000),
     ("anthropic", "claude-sonnet-5-6"): (Prices(2, 10, 0.1, 2.5), 1_000_000),
     ("aws", "anthropic.claude-opus-5-6"): (Prices(4.4, 22, 0.22, 5.5), 1_000_000),
     ("aws", "anthropic.claude-sonnet-5-6"): (Prices(2.2, 11, 0.11, 2.75), 1_000_000),
 }
-# What the data's names for Bedrock have, and the names of its Mantle endpoints do not.
+# The parts of the data's names for Bedrock's models that its Mantle endpoints leave out.
 _NOT_IN_MANTLES_NAMES = re.compile(r"^regional\.|(?:-\d{8})?-v?\d:\d$")
 _LARGE_GEMINI = re.compile(r"gemini-(?:[\d.]+-)?(?:pro|flash)(?!.*(?:tts|image|live|audio))")
 # What a write for the longer lifetime costs, as a multiple of fresh input.
 LONG_WRITE = {"1h": 2.0, "12h": 2.5}
+SECONDS_IN = {"s": 1, "m": 60, "h": 3600}
+
+
+# Prices and windows
 
 
 def priced(
     usage: Usage, provider: str | None, model: str, ttl: str | None, override: Prices | None
 ) -> Usage:
-    """With its cost, and what the cache saved, where these can be known.
+    """Return `usage` with its cost and what the cache saved, where these can be known.
 
     Tokens that are not reported as cached are priced as fresh.
     """
@@ -52,7 +59,7 @@ def priced(
 
 
 def listed_prices(provider: str | None, model: str, prompt_tokens: int = 0) -> Prices | None:
-    """Today's, for a prompt of this size."""
+    """A model's listed prices today, for a prompt of this size."""
     if not (entry := _entry(provider, model)):
         return BUILT_IN.get((provider or "", model), (None, 0))[0]
     today = entry.get_prices(datetime.datetime.now(datetime.UTC))
@@ -109,11 +116,7 @@ def _rate(price: Any, prompt_tokens: int) -> float | None:
     return float(max(reached, key=lambda tier: tier.start).price if reached else price.base)
 
 
-# Prompt caches, as data: what the loop expects of a route, and what the lab simulates.
-#
-# The hosted ones are read from their makers' documentation.
-
-SECONDS_IN = {"s": 1, "m": 60, "h": 3600}
+# Prompt caches
 
 
 @frozen(kw_only=True)
@@ -206,23 +209,23 @@ def rules_for(route: Route, prices: Prices | None = None) -> Rules:
 
 
 def billed(rules: Rules, tokens: int, cached: int, written: int) -> float:
-    """In fresh tokens."""
+    """What a prompt costs under these rules, counted in fresh tokens."""
     return tokens - cached - written + cached * rules.read + written * rules.write
 
 
 def lifetimes(rules: Rules) -> dict[float, float]:
-    """Those on offer, each with what a write then costs."""
+    """The lifetimes that a cache offers, each with what a write then costs."""
     return {} if rules.ttl is None else {rules.ttl: rules.write, **dict(rules.longer)}
 
 
 def lasting(rules: Rules, ttl: float | None) -> Rules:
-    """With that lifetime, if it is on offer."""
+    """Return the rules with the lifetime `ttl`, or unchanged if the cache does not offer it."""
     offers = lifetimes(rules)
     return evolve(rules, ttl=ttl, write=offers[ttl]) if ttl in offers else rules
 
 
 def lifetime_name(seconds: float) -> str:
-    """As `--cache-ttl` takes it."""
+    """Write a lifetime in the form that `--cache-ttl` takes, such as "5m"."""
     unit = next((unit for unit in "hm" if seconds and seconds % SECONDS_IN[unit] == 0), "s")
     return f"{seconds / SECONDS_IN[unit]:g}{unit}"
 

@@ -1,4 +1,4 @@
-"""What the loop needs of a model, and how it gets one reply from it."""
+"""What the loop needs of a model, and how it gets one reply: reading the stream, and retrying."""
 
 import asyncio
 import contextlib
@@ -13,7 +13,9 @@ from addenda.context._messages import Prompt, Reply, Route
 from addenda.errors import ConfigError, ModelError
 from addenda.events import Waiting
 
-# What the loop needs of a model.
+T = TypeVar("T")
+
+_FIRST_WAIT, _LONGEST_WAIT, _LONGEST_ASKED_WAIT = 0.5, 8.0, 120.0
 
 
 @frozen
@@ -26,13 +28,20 @@ class Fragment:
 
 @runtime_checkable
 class Model(Protocol):
-    """One that the agent made from `KIND:NAME` may also have `close()`, called at the end."""
+    """A language model, as the loop uses it: it describes itself, and streams replies.
+
+    A model that the agent made from `KIND:NAME` may also have `close()`, which is called at the
+    end.
+    """
 
     async def describe(self) -> Route:
-        """Which model this is, and what it can take. Asked before its first request."""
+        """Say which model this is and what it can take. Called before its first request."""
 
     def stream(self, prompt: Prompt) -> AsyncIterator[Fragment | Reply]:
-        """Any fragments, then the whole reply. Raises `ModelError`; the loop does the retrying."""
+        """Yield any fragments of the reply to `prompt`, then the whole reply.
+
+        A failure raises `ModelError`. The loop does the retrying.
+        """
 
 
 @runtime_checkable
@@ -43,7 +52,7 @@ class Resumable(Protocol):
     """
 
     async def resume(self, stored: Route) -> Route:
-        """Like `describe`, for a session that last used `stored`."""
+        """Return the route, as `describe` does, for a session that last used `stored`."""
 
 
 @frozen
@@ -57,7 +66,7 @@ class Prices:
 
     @classmethod
     def parse(cls, text: str) -> "Prices":
-        """From `INPUT,OUTPUT[,CACHE_READ[,CACHE_WRITE]]`, as `--prices` takes them."""
+        """Read `INPUT,OUTPUT[,CACHE_READ[,CACHE_WRITE]]`, the form that `--prices` takes."""
         try:
             rates = [float(part) for part in text.split(",")]
         except ValueError:
@@ -87,11 +96,7 @@ class ModelSettings:
     cache_markers: bool | None = None
 
 
-# Getting one reply from a model: reading its stream, and trying again after a passing fault.
-
-T = TypeVar("T")
-
-_FIRST_WAIT, _LONGEST_WAIT, _LONGEST_ASKED_WAIT = 0.5, 8.0, 120.0
+# Getting one reply
 
 
 async def read_stream(
@@ -113,7 +118,10 @@ async def with_retries(
     max_retries: int,
     on_retry: Callable[[int, ModelError, float], object] = do_nothing,
 ) -> T:
-    """`on_retry` gets the number of the try that failed, its error, and the wait in seconds."""
+    """Await `ask()`, and try again after each transient error, up to `max_retries` times.
+
+    `on_retry` gets the number of the try that failed, its error, and the wait in seconds.
+    """
     attempt = 0
     while True:
         try:

@@ -34,7 +34,10 @@ Objection = Literal[
 
 
 class Refusal(ModelError):
-    """An error that a server sent. `said` is all of it, and is never shown: it may quote a key."""
+    """An error that a server sent.
+
+    `said` is its whole text, which is never shown because it may quote a key.
+    """
 
     status: int | None = None  # there is none inside a stream
     said: str = ""
@@ -115,7 +118,7 @@ def _error_object(body: str) -> dict[str, Any]:
 
 
 def _message_of(error: dict[str, Any]) -> str:
-    """The error's words, with those of a provider behind OpenRouter, which are in `metadata`."""
+    """The error's message, joined to any from a provider behind OpenRouter (in `metadata`)."""
     own = error.get("message") or error.get("detail") or error.get("error_message") or ""
     raw = field_at(error, "metadata", "raw")
     raw = raw if isinstance(raw, str | None) else json.dumps(raw)
@@ -141,10 +144,11 @@ def _retry_after(headers: Mapping[str, str], body: str) -> float | None:
     return float(stated[1]) if (stated := _WAIT_IN_BODY.search(body[:100_000])) else None
 
 
-# A prompt that is too long: something that a prompt is measured by, beside a word for too much
+# A prompt that is too long
 
 _PROMPT = r"(?:context|prompt|inputs?|messages|conversation|request|payload|sequence|tokens?)\b"
 _WINDOW = r"(?:context|window|tokens?|prompt|input|sequence|model|max\w* length)\b"
+# Most of these match a word for the prompt or the window, near a word for "too much".
 _TOO_LONG = re.compile(
     rf"""
     \b{_PROMPT} .{{0,40}} \b (?: too\ (?:long|large|big) | overflow | \w+(?:\ not|n't|not)\ fit )
@@ -279,7 +283,7 @@ def adaptations(options: Options, error: ModelError) -> Iterator[Options]:
     """Each change to the request's form that the refusal asks for."""
     if not isinstance(error, Refusal) or error.fault != "refused":
         return
-    if objection_of(error) in ("reasoning", "tool name"):  # whose words name fields in passing
+    if objection_of(error) in ("reasoning", "tool name"):  # these mention fields incidentally
         return
     said = error.said
     if "reasoning_content" in said and "passed back" in said:

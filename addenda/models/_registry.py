@@ -40,7 +40,7 @@ def register_model(kind: str, factory: Factory) -> None:
 
 
 def default_model() -> str:
-    """The configured model, else that of the first provider whose key is set."""
+    """The configured model, else the default of the first provider whose key is set."""
     if configured := os.environ.get("ADDENDA_MODEL"):
         return configured
     for kind, preset in PRESETS.items():
@@ -50,7 +50,7 @@ def default_model() -> str:
 
 
 def create_model(spec: str, settings: ModelSettings | None = None) -> Model:
-    """The model that `spec`, written `KIND:NAME`, stands for."""
+    """Create the model that `spec`, written `KIND:NAME`, stands for."""
     kind, _, name = spec.partition(":")
     name = name or (kind in PRESETS and PRESETS[kind].default_model) or ""
     factory = _KINDS.get(kind) or _installed().get(kind)

@@ -40,7 +40,7 @@ class ScriptedModel:
 
     @property
     def prompts(self) -> list[Prompt]:
-        """One for each request so far."""
+        """The prompt of each request so far, in order."""
         prompts, whole = [], self._last
         for last_before_break, length in reversed(self._lengths):
             assert whole

@@ -1,4 +1,4 @@
-"""Goal, continue, compact and hand off, around any coding agent."""
+"""Keeping any coding agent at work on a goal: continuing, compacting and handing off as needed."""
 
 from addenda.supervision._protocol import (
     Activity,

@@ -1,4 +1,9 @@
-"""What the supervisor needs of an agent, and the kinds of agent by name."""
+"""What the supervisor needs of an agent, and the kinds of agent by name.
+
+An agent must be `Supervised`, and may also be `Resumable` and `Watchable`. It says where its goal
+stands with a marker, which is a `GOAL_STATUS` line in its reply. Each kind of agent is imported
+only when it is asked for.
+"""
 
 import pkgutil
 import re
@@ -13,7 +18,28 @@ from addenda._util.home import Home
 from addenda.context._messages import Usage
 from addenda.errors import AddendaError, ConfigError
 
-# What the supervisor needs of an agent, and what more it can use.
+MarkerStatus = Literal["completed", "failed", "blocked", "waiting", "phase"]
+
+HOW_TO_MARK = """\
+You will be asked to go on until your reply ends with a line `GOAL_STATUS: WORD - one sentence`, \
+where WORD is one of:
+- completed: the whole goal is achieved, and you have checked it
+- failed: it cannot be achieved
+- blocked: something that you cannot change is in the way
+- waiting: you need an answer from the user, or for something to happen
+- phase: one phase is finished and more remains; a fresh session will take the next
+Write no such line while you are in the middle of the work."""
+
+# Models wrap the marker in Markdown, and vary its case and punctuation.
+_MARKER = re.compile(
+    r"[\s*_`#\[-]*goal(?:\\?_| )status[*_`]*:[\s*_`]*"
+    r"(completed?|failed|blocked|waiting|phase)(?:[ _]boundary)?(?![^\W_]|\s*[|/])(.*)",
+    re.IGNORECASE,
+)
+_FENCE = re.compile(r"\s*(```|~~~)[^`]*")
+
+
+# The protocol
 
 
 @frozen(kw_only=True)
@@ -55,7 +81,10 @@ class SessionForgotten(AddendaError):
 
 @runtime_checkable
 class Supervised(Protocol):
-    """It may also have `async close()`, which is awaited at the end."""
+    """An agent that the supervisor can drive.
+
+    It may also have `async close()`, which is awaited at the end.
+    """
 
     async def step(self, prompt: str) -> StepResult:
         """Work until there is a reply.
@@ -89,27 +118,7 @@ class Watchable(Protocol):
     def watch(self, listener: Callable[[Activity], None]) -> None: ...
 
 
-# The line with which an agent says where its goal stands.
-
-MarkerStatus = Literal["completed", "failed", "blocked", "waiting", "phase"]
-
-HOW_TO_MARK = """\
-You will be asked to go on until your reply ends with a line `GOAL_STATUS: WORD - one sentence`, \
-where WORD is one of:
-- completed: the whole goal is achieved, and you have checked it
-- failed: it cannot be achieved
-- blocked: something that you cannot change is in the way
-- waiting: you need an answer from the user, or for something to happen
-- phase: one phase is finished and more remains; a fresh session will take the next
-Write no such line while you are in the middle of the work."""
-
-# Models wrap it in Markdown, and vary its case and punctuation.
-_MARKER = re.compile(
-    r"[\s*_`#\[-]*goal(?:\\?_| )status[*_`]*:[\s*_`]*"
-    r"(completed?|failed|blocked|waiting|phase)(?:[ _]boundary)?(?![^\W_]|\s*[|/])(.*)",
-    re.IGNORECASE,
-)
-_FENCE = re.compile(r"\s*(```|~~~)[^`]*")
+# Markers
 
 
 @frozen
@@ -121,7 +130,10 @@ class Marker:
 
 
 def find_marker(reply: str) -> Marker | None:
-    """The last one that starts a line. In a code block, only if that is all of the last block."""
+    """Find the last marker that starts a line of the reply.
+
+    One in a code block counts only if it is the whole of a block that ends the reply.
+    """
     lines = [line for line in reply.split("\n") if line.strip()]
     found, fenced, previous = None, False, ""
     for number, line in enumerate(lines, start=1):
@@ -139,11 +151,14 @@ def find_marker(reply: str) -> Marker | None:
 
 
 def without_markers(reply: str) -> str:
-    """For quoting to a later session, which must not take an old status for its own."""
+    """Remove the marker lines from a reply, so that it can be quoted to a later session.
+
+    That session must not take an old status for its own.
+    """
     return "\n".join(line for line in reply.split("\n") if not _MARKER.match(line)).strip()
 
 
-# Agent kinds by name. Each is imported only when it is asked for.
+# Kinds of agent
 
 AgentFactory = Callable[[AgentSettings], Supervised]
 

@@ -1,4 +1,8 @@
-"""A supervised run's file: its records, and where they leave the run."""
+"""A supervised run's file: its records, and the state of the run that they add up to.
+
+The file has one record a line, and is locked while the run goes on. The names and fields of the
+record classes are its stored format.
+"""
 
 import time
 import typing
@@ -19,7 +23,7 @@ from addenda.journal._lines import EventFile, LineFormat
 from addenda.journal._sessions import check_id
 from addenda.supervision._protocol import Activity, Marker, StepResult, find_marker, without_markers
 
-# What happens in a supervised run. The names and fields here are its stored format.
+T = TypeVar("T")
 
 Ending = Literal[
     "completed",
@@ -32,6 +36,23 @@ Ending = Literal[
     "interrupted",
     "error",
 ]
+
+_NAME = "run.jsonl"
+# The fields in which no secret is looked for.
+_NOT_PROSE = {"id", "agent_session", "cwd", "agent", "status", "action", "purpose", "kind"}
+_MOST_REPLIES = 8
+_KEPT_BY_COMPACTION = 2
+CHARS_A_TOKEN = 4
+_GOAL_STATUS: dict[Ending, GoalStatus] = {
+    "completed": "complete",
+    "failed": "blocked",
+    "blocked": "blocked",
+    "stalled": "blocked",
+    "out of budget": "out of budget",
+}
+
+
+# The records
 
 
 @frozen
@@ -53,7 +74,7 @@ class Opened:
 
 @frozen
 class Linked:
-    """The agent's own id for its session, from here on."""
+    """The agent has named its session. The id holds from this record on."""
 
     agent_session: str
 
@@ -94,18 +115,7 @@ Event = Record | Activity
 RUN = LineFormat[Record]("supervised run", 1, Record)
 
 
-# Where a run stands, as its records leave it.
-
-_MOST_REPLIES = 8
-_KEPT_BY_COMPACTION = 2
-CHARS_A_TOKEN = 4
-_GOAL_STATUS: dict[Ending, GoalStatus] = {
-    "completed": "complete",
-    "failed": "blocked",
-    "blocked": "blocked",
-    "stalled": "blocked",
-    "out of budget": "out of budget",
-}
+# The state of a run
 
 
 @define
@@ -187,12 +197,7 @@ class RunState:
             self.replies = self.replies[-1:]
 
 
-# A supervised run's file: one record a line, locked while the run goes on.
-
-T = TypeVar("T")
-
-_NAME = "run.jsonl"
-_NOT_PROSE = {"id", "agent_session", "cwd", "agent", "status", "action", "purpose", "kind"}
+# The file
 
 
 def run_path(run_id: str, home: Home) -> Path:
@@ -200,7 +205,7 @@ def run_path(run_id: str, home: Home) -> Path:
 
 
 def existing_run(run_id: str, home: Home) -> Path:
-    """The run with this id, or the newest for `last`."""
+    """The path of the run with this id, or of the newest run for `last`."""
     if run_id == "last":
         if not (paths := list(_runs(home).glob(f"*/{_NAME}"))):
             raise JournalError("there are no supervised runs yet")
@@ -222,7 +227,10 @@ def load_state(file: EventFile[Record]) -> RunState:
 
 @attrs.frozen
 class RunLog:
-    """Every event goes through here, and loses its secrets on the way."""
+    """Records a run's events: in its file, in its state, and for its listener.
+
+    Every event goes through here, and has its secrets hidden on the way.
+    """
 
     file: EventFile[Record]
     state: RunState

@@ -1,4 +1,11 @@
-"""The supervisor's loop. It knows an agent only by the protocol."""
+"""The supervisor's loop, which keeps an agent taking steps until the run ends.
+
+It knows an agent only by the protocol. Each step runs against the clock, and is recorded however it
+ends.
+
+All that the supervisor says to an agent is written here. Each message opens with a bracket, so that
+no agent takes it for a flag, a file or a slash command.
+"""
 
 import asyncio
 from typing import Literal
@@ -33,64 +40,20 @@ from addenda.supervision._run_log import (
     Stepped,
 )
 
-# All that the supervisor says to an agent.
-#
-# Each opens with a bracket, so that no agent takes it for a flag, a file or a slash command.
-
 WORK = "[Work on the goal. If it is achieved or you must stop, end with the GOAL_STATUS line.]"
 _ASK = (
     "[A fresh session is about to take over from you, and will know only the goal and what you "
     "write now. Write at most {words} words, and use no tools: what is done, what you found (exact "
     "values and paths), and what comes next.]"
 )
-_LARGEST_WINDOW = 50_000  # a larger one gets no longer a seed
-
-
-def brief(state: RunState) -> str:
-    return _joined(
-        _part("You are working under a supervisor, on this goal", state.goal.objective),
-        _part("Keep to these rules", state.opened.rules),
-        f"[{HOW_TO_MARK}]",
-    )
-
-
-def from_user(message: str) -> str:
-    return _part("The user says", message)
-
-
-def ask_for_gist(state: RunState) -> str:
-    return _ASK.format(words=max(_room(state, GIST_SHARE) // 8, 30))
-
-
-def seed(state: RunState) -> str:
-    """All that a fresh session is told."""
-    gist = cut_text(state.gist, _room(state, GIST_SHARE))
-    replies = cut_text("\n\n".join(state.replies), _room(state, KEPT_SHARE))
-    return _joined(
-        brief(state),
-        _part("You take over from an earlier session, which left this gist", gist),
-        _part("The last replies of the session before yours", replies),
-        *map(from_user, state.messages),
-    )
-
-
-def _room(state: RunState, share: float) -> int:
-    """The characters that take this share of the agent's window."""
-    window = min(state.limit or _LARGEST_WINDOW, _LARGEST_WINDOW)
-    return max(int(window * share * CHARS_A_TOKEN), 400)
-
-
-def _part(title: str, text: str | None) -> str:
-    return f"[{title}:]\n{text}" if text else ""
-
-
-def _joined(*parts: str) -> str:
-    return "\n\n".join(filter(None, parts))
-
-
-# Taking one step against the clock, and recording it however it ends.
-
+_LARGEST_WINDOW = 50_000  # tokens; a seed does not grow with the window beyond this
 _SECONDS_TO_KILL = 5
+MAX_SAME_REPLY = 5
+
+Stop = tuple[Ending, str]
+
+
+# Taking one step
 
 
 class TimedOut(AddendaError):
@@ -158,7 +121,10 @@ def _result_of(task: asyncio.Future[StepResult]) -> StepResult:
 
 
 def _storable(result: object) -> StepResult:
-    """Anything else would be written, and then keep the run from being resumed."""
+    """Check that a step gave a valid `StepResult`, and return it.
+
+    Anything else would be written to the run's file, and then keep the run from being resumed.
+    """
     if not isinstance(result, StepResult):
         raise AddendaError(f"the agent's step gave {result!r:.60}, not a StepResult")
     try:
@@ -167,11 +133,7 @@ def _storable(result: object) -> StepResult:
         raise AddendaError(f"the agent's step gave a wrong result: {error}") from None
 
 
-# The supervisor's loop. It knows an agent only by the protocol.
-
-MAX_SAME_REPLY = 5
-
-Stop = tuple[Ending, str]
+# The loop
 
 
 class Supervisor:
@@ -259,7 +221,10 @@ class Supervisor:
             await self._restart(decision.action, decision.reason, gist)
 
     async def _gist(self) -> str:
-        """Blank if the agent cannot write one. The seed then rests on its recorded replies."""
+        """Ask the agent for a gist of its session, and return "" if it cannot write one.
+
+        The seed then rests on the agent's recorded replies.
+        """
         with ignoring(SessionForgotten):
             result = await self._take("gist", ask_for_gist(self._state))
             if result.error and not result.overflowed:
@@ -288,7 +253,7 @@ class Supervisor:
         if result.error or result.overflowed:
             return "error", result.error or "the agent's context is full"
         self._reply = result.text
-        self._repeats.add(object() if result.cut_short else result.text)  # a cut one is never alike
+        self._repeats.add(object() if result.cut_short else result.text)  # a cut reply is no repeat
         if (marker := self._state.conversation.marker) and marker.status != "phase":
             return marker.status, marker.reason
         if self._repeats.count >= MAX_SAME_REPLY:
@@ -308,3 +273,48 @@ class Supervisor:
                 state.conversation.id,
             )
         )
+
+
+# What the supervisor says
+
+
+def brief(state: RunState) -> str:
+    return _joined(
+        _part("You are working under a supervisor, on this goal", state.goal.objective),
+        _part("Keep to these rules", state.opened.rules),
+        f"[{HOW_TO_MARK}]",
+    )
+
+
+def from_user(message: str) -> str:
+    return _part("The user says", message)
+
+
+def ask_for_gist(state: RunState) -> str:
+    return _ASK.format(words=max(_room(state, GIST_SHARE) // 8, 30))
+
+
+def seed(state: RunState) -> str:
+    """The first message of a fresh session, which is all that the session is told."""
+    gist = cut_text(state.gist, _room(state, GIST_SHARE))
+    replies = cut_text("\n\n".join(state.replies), _room(state, KEPT_SHARE))
+    return _joined(
+        brief(state),
+        _part("You take over from an earlier session, which left this gist", gist),
+        _part("The last replies of the session before yours", replies),
+        *map(from_user, state.messages),
+    )
+
+
+def _room(state: RunState, share: float) -> int:
+    """The number of characters that take this share of the agent's window."""
+    window = min(state.limit or _LARGEST_WINDOW, _LARGEST_WINDOW)
+    return max(int(window * share * CHARS_A_TOKEN), 400)
+
+
+def _part(title: str, text: str | None) -> str:
+    return f"[{title}:]\n{text}" if text else ""
+
+
+def _joined(*parts: str) -> str:
+    return "\n\n".join(filter(None, parts))

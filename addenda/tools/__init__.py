@@ -1,4 +1,4 @@
-"""The op table: one entry for each tool, from which all that is known about it is made."""
+"""The table of tools. Each is one `Op`, from which its stub, schema and checks are all made."""
 
 from addenda.tools._op import Op, Tag, tool
 from addenda.tools._table import OpTable, Outcome

@@ -1,4 +1,8 @@
-"""An op, which is one tool: its name, signatures, docstring, tag and ceilings."""
+"""An op, which is one tool: its name, signatures, docstring, tag and ceilings.
+
+Each signature is a `Shape`, which checks a call's arguments. `@tool` only marks a function, and
+`Op.of` makes the op from the function and its marks.
+"""
 
 import functools
 import inspect
@@ -20,14 +24,16 @@ from addenda.tools._types import (
     render_signature,
 )
 
-# A shape: one signature of an op, which checks a call's arguments.
+Tag = Literal["read", "write", "execute"]
+F = TypeVar("F", bound=Callable[..., Any])
 
+MARK = "__addenda_tool__"
 _P = inspect.Parameter
 
 
 @frozen
 class Shape:
-    """One way to call an op. A `schema`, if given, is used in place of the annotations'."""
+    """One signature of an op. A `schema`, if given, replaces the one made from the annotations."""
 
     function: Callable[..., Any]
     signature: inspect.Signature
@@ -46,7 +52,7 @@ class Shape:
     def bind(
         self, args: Sequence[Any], kwargs: Mapping[str, Any], ceilings: Mapping[str, int]
     ) -> inspect.BoundArguments:
-        """Raises `TypeError` if the arguments do not satisfy this shape."""
+        """Check and convert a call's arguments, or raise `TypeError` if they do not fit."""
         parameters = self.signature.parameters
         args, kwargs = [*args], {**kwargs}
         for name, parameter in list(parameters.items())[len(args) :]:
@@ -89,64 +95,8 @@ class Shape:
         return schema | {"additionalProperties": open_ended}
 
 
-def shapes_of(function: Callable[..., Any]) -> Iterable[Shape]:
-    declared: Sequence[Callable[..., Any]] = ()
-    with ignoring(AttributeError):
-        declared = typing.get_overloads(function)
-    if declared and inspect.ismethod(function):
-        declared = [variant.__get__(function.__self__) for variant in declared]
-    return [Shape(function, _signature(variant)) for variant in declared or [function]]
-
-
-def innermost(function: Any) -> Any:
-    return innermost(function.func) if isinstance(function, functools.partial) else function
-
-
-def _signature(function: Callable[..., Any]) -> inspect.Signature:
-    try:
-        signature = inspect.signature(function)
-    except (TypeError, ValueError):
-        return inspect.Signature([_P("args", _P.VAR_POSITIONAL), _P("kwargs", _P.VAR_KEYWORD)])
-    scope = getattr(inspect.unwrap(innermost(function)), "__globals__", {})
-
-    def resolved(annotation: Any) -> Any:
-        with ignoring(Exception):  # a name that is only imported for type checkers
-            return eval(annotation, scope) if isinstance(annotation, str) else annotation
-        return annotation
-
-    fixed = function.keywords if isinstance(function, functools.partial) else {}  # not the model's
-    free = [p for p in signature.parameters.values() if p.name not in fixed]
-    return inspect.Signature(
-        [_with_field_moved(p.replace(annotation=resolved(p.annotation))) for p in free],
-        return_annotation=resolved(signature.return_annotation),
-        __validate_parameters__=False,  # a required `Field` may follow a default
-    )
-
-
-def _is_field(value: object) -> bool:
-    """Whether it is what pydantic's `Field` gives. pydantic is too slow to import for this."""
-    return type(value).__name__ == "FieldInfo"
-
-
-def _with_field_moved(parameter: inspect.Parameter) -> inspect.Parameter:
-    """`n: int = Field(3, gt=0)` as `n: Annotated[int, Field(3, gt=0)] = 3`."""
-    if not _is_field(info := parameter.default):
-        return parameter
-    kind = Any if parameter.annotation is _P.empty else parameter.annotation
-    default = _P.empty if info.is_required() else ... if info.default_factory else info.default
-    return parameter.replace(annotation=typing.Annotated[kind, info], default=default)
-
-
-# An op: one tool's name, signatures, docstring, tag and ceilings.
-
-Tag = Literal["read", "write", "execute"]
-F = TypeVar("F", bound=Callable[..., Any])
-
-MARK = "__addenda_tool__"
-
-
 class OpKeywords(TypedDict, total=False):
-    """What `tool` and `Op.of` take."""
+    """The keywords that `tool` and `Op.of` take."""
 
     name: str
     doc: str
@@ -177,7 +127,7 @@ class Op:
 
     @classmethod
     def of(cls, *functions: Callable[..., Any], **given: Unpack[OpKeywords]) -> "Op":
-        """An op from a function, or from several that are its overloads."""
+        """Make an op from a function, or from several that are its overloads."""
         inner = innermost(functions[0])
         stated: Any = {**marks_of(functions[0]), **given}
         stated["name"] = stated.get("name") or name_of(inner)
@@ -190,12 +140,12 @@ class Op:
 
     @property
     def python_name(self) -> str:
-        """What cells call it: `orders/by-day` is `orders_by_day`."""
+        """The name by which cells call the tool: `orders/by-day` is `orders_by_day`."""
         return python_name(self.name)
 
     @property
     def signatures(self) -> list[str]:
-        """One for each overload, such as "add(a: int) -> int"."""
+        """The signature of each overload, such as "add(a: int) -> int"."""
         return [self.python_name + shape.written for shape in self._shapes]
 
     @property
@@ -204,11 +154,11 @@ class Op:
         return textwrap.shorten(self.doc.split("\n\n")[0][:1000], 120, placeholder="...")
 
     def stub(self) -> str:
-        """The op as Python, for a model to read, after the records that it names."""
+        """The op as a Python stub for a model to read, preceded by the records that it names."""
         return "\n".join([*records_of(self), render_def(self)])
 
     def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> "functools.partial[Any]":
-        """The call, ready to be made, by the longest signature that the arguments satisfy."""
+        """Return the call, ready to be made, using the longest signature that the arguments fit."""
         misfits = []
         for shape in sorted(self._shapes, key=lambda shape: -len(shape.signature.parameters)):
             try:
@@ -226,7 +176,7 @@ class Op:
         raise TypeError(f"{why:.600}. It takes {' or '.join(self.signatures)}")
 
     def json_schema(self) -> dict[str, Any]:
-        """Of its arguments, by name."""
+        """The JSON schema of the op's arguments, as an object with one property for each."""
         schemas = [shape.json_schema(self.ceilings) for shape in self._shapes]
         if len(schemas) == 1:
             return schemas[0]
@@ -254,11 +204,14 @@ def render_def(op: Op, *, brief: bool = False) -> str:
 
 
 def arguments_by_name(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    """As they were given, unchecked."""
+    """Map parameter names to a call's arguments, as they were given and unchecked."""
     for shape in op._shapes:
         with ignoring(TypeError):
             return shape.signature.bind_partial(*args, **kwargs).arguments
     return dict(kwargs)
+
+
+# Marking a function as a tool
 
 
 @overload
@@ -266,9 +219,9 @@ def tool(function: F, /) -> F: ...
 @overload
 def tool(**keywords: Unpack[OpKeywords]) -> Callable[[F], F]: ...
 def tool(function: Any = None, /, **keywords: Unpack[OpKeywords]) -> Any:
-    """Mark a function or a method as a tool. It stays what it was.
+    """Mark a function or a method as a tool. It can still be called as before.
 
-    name, doc: instead of the function's.
+    name, doc: used instead of the function's own.
     tag: "read" unless given; "write" and "execute" need the user's permission.
     ceilings: the most that each count may be, as in `{"limit": 100}`.
     host_path: it takes a path on the host. A `Path` annotation implies this.
@@ -304,13 +257,16 @@ def _check_keywords(**keywords: Any) -> None:
 
 
 def is_marked(function: Any) -> bool:
-    """Whether `@tool` was put on it, or on what it wraps."""
+    """Whether `@tool` was put on a function, or on one that it wraps."""
     wraps_one = isinstance(function, functools.partial) and is_marked(function.func)
     return wraps_one or isinstance(getattr(function, MARK, None), dict) or bool(marks_of(function))
 
 
 def marks_of(function: Any) -> dict[str, Any]:
-    """What `@tool` said of it, of what it wraps, and of what it overrides: a tag is never lost."""
+    """The keywords that `@tool` gave to a function, to what it wraps, and to what it overrides.
+
+    They are inherited so that a tag is never lost.
+    """
     inherited: dict[str, Any] = {}
     if isinstance(function, functools.partial):
         inherited = marks_of(function.func)
@@ -319,3 +275,54 @@ def marks_of(function: Any) -> dict[str, Any]:
             inherited |= getattr(vars(base).get(function.__name__), MARK, {})
     own: dict[str, Any] = getattr(function, MARK, {})
     return inherited | own
+
+
+# Reading a function's signatures
+
+
+def shapes_of(function: Callable[..., Any]) -> Iterable[Shape]:
+    declared: Sequence[Callable[..., Any]] = ()
+    with ignoring(AttributeError):
+        declared = typing.get_overloads(function)
+    if declared and inspect.ismethod(function):
+        declared = [variant.__get__(function.__self__) for variant in declared]
+    return [Shape(function, _signature(variant)) for variant in declared or [function]]
+
+
+def innermost(function: Any) -> Any:
+    return innermost(function.func) if isinstance(function, functools.partial) else function
+
+
+def _signature(function: Callable[..., Any]) -> inspect.Signature:
+    try:
+        signature = inspect.signature(function)
+    except (TypeError, ValueError):
+        return inspect.Signature([_P("args", _P.VAR_POSITIONAL), _P("kwargs", _P.VAR_KEYWORD)])
+    scope = getattr(inspect.unwrap(innermost(function)), "__globals__", {})
+
+    def resolved(annotation: Any) -> Any:
+        with ignoring(Exception):  # a name that is only imported for type checkers
+            return eval(annotation, scope) if isinstance(annotation, str) else annotation
+        return annotation
+
+    fixed = function.keywords if isinstance(function, functools.partial) else {}  # not the model's
+    free = [p for p in signature.parameters.values() if p.name not in fixed]
+    return inspect.Signature(
+        [_with_field_moved(p.replace(annotation=resolved(p.annotation))) for p in free],
+        return_annotation=resolved(signature.return_annotation),
+        __validate_parameters__=False,  # a required `Field` may follow a default
+    )
+
+
+def _is_field(value: object) -> bool:
+    """Whether a value came from pydantic's `Field`. pydantic is too slow to import for this."""
+    return type(value).__name__ == "FieldInfo"
+
+
+def _with_field_moved(parameter: inspect.Parameter) -> inspect.Parameter:
+    """Rewrite `n: int = Field(3, gt=0)` as `n: Annotated[int, Field(3, gt=0)] = 3`."""
+    if not _is_field(info := parameter.default):
+        return parameter
+    kind = Any if parameter.annotation is _P.empty else parameter.annotation
+    default = _P.empty if info.is_required() else ... if info.default_factory else info.default
+    return parameter.replace(annotation=typing.Annotated[kind, info], default=default)

@@ -1,4 +1,8 @@
-"""The table of tools, and how it is listed for a model or handed to a sandbox."""
+"""The table of tools, and how it is listed for a model or handed to a sandbox.
+
+The table is ordered by name, never by the order in which the ops were found. The listing for the
+model stays within a fixed budget, however many tools there are.
+"""
 
 import asyncio
 import difflib
@@ -21,14 +25,17 @@ from addenda.renderers._values import DEFAULT_CHARS, cut_text, render_value
 from addenda.tools._op import MARK, Op, is_marked, records_of, render_def
 from addenda.tools._types import name_of, python_name, render_signature
 
-# The op table. Its order is that of the names, never that in which ops were found.
+Function = Callable[..., Any]
 
 _EVIDENT = {"type", "minimum", "maximum"}  # a signature already says as much
+BUDGET_CHARS = 7000  # of the prompt's list of tools: about 2,000 tokens
+_MOST_ANNOUNCED, _ANNOUNCED_CHARS = 30, 250
+_RESTATED_CHARS = 3000
 
 
 @frozen(kw_only=True)
 class Outcome:
-    """What `dispatch` gives: a `result` if it is `ok`, else an `error`."""
+    """What `dispatch` returns: a `result` if the call was `ok`, else an `error`."""
 
     ok: bool
     result: str | None = None  # as a model reads it
@@ -56,7 +63,7 @@ class OpTable:
         return _key(name) in self._ops
 
     def __getitem__(self, name: str) -> Op:
-        """By its own name or its Python name."""
+        """Look up an op by its own name or its Python name."""
         if name not in self:
             near = difflib.get_close_matches(str(name)[:80], self._ops, 3)
             hint = f"; did you mean {' or '.join(near)}?" if near else ""
@@ -64,7 +71,7 @@ class OpTable:
         return self._ops[_key(name)]
 
     def safe_reads(self) -> "OpTable":
-        """Without writes, ops that take a host path, and unbounded reads."""
+        """A table of only the ops that read, take no host path, and are not unbounded."""
         return OpTable(
             op for op in self if op.tag == "read" and not op.host_path and not op.unbounded
         )
@@ -125,7 +132,7 @@ class OpTable:
     async def adispatch(
         self, name: str, arguments: object = None, *, limit: int = DEFAULT_CHARS
     ) -> Outcome:
-        """`dispatch` for asyncio."""
+        """Call an op as `dispatch` does, without holding up the event loop."""
         try:
             # Checking may import pydantic, which would hold up the event loop.
             call = await in_thread(lambda: self._bind(name, arguments))
@@ -147,7 +154,10 @@ class OpTable:
 
 
 async def invoke(call: Callable[[], Any]) -> Any:
-    """A sync function gets a thread, so that it cannot hold up the event loop."""
+    """Make a call and await its result.
+
+    A sync function runs in a thread, so that it cannot hold up the event loop.
+    """
     result = call() if inspect.iscoroutinefunction(call) else await in_thread(call)
     return await awaited(result)
 
@@ -202,15 +212,14 @@ def _is_marked(member: object) -> bool:
     return inspect.getattr_static(function, MARK, None) is not None
 
 
-# How the tools are told to the model: within a fixed budget, however many there are.
-
-BUDGET_CHARS = 7000  # about 2,000 tokens
-_MOST_ANNOUNCED, _ANNOUNCED_CHARS = 30, 250
-_RESTATED_CHARS = 3000
+# Listing the tools for the model
 
 
 def render_tools(table: OpTable, first: Container[str]) -> str:
-    """Whole stubs if they fit; else brief ones, as many as fit. Those in `first` stay whole."""
+    """Write the prompt's list of tools: whole stubs if they fit, else as many brief ones as fit.
+
+    The tools in `first` come first, and their stubs stay whole.
+    """
     ops = sorted(table, key=lambda op: op.python_name not in first)
     lines = dict.fromkeys(line for op in ops for line in (*records_of(op), render_def(op)))
     text, more = "\n".join(lines), ""
@@ -274,9 +283,7 @@ def _announced(signature: str, op: Op) -> str:
     return f"{signature}: {about} {hint}".rstrip().removesuffix(":")
 
 
-# Tools for a sandbox that has no agent, and so nobody to ask and no journal.
-
-Function = Callable[..., Any]
+# Tools for a sandbox without an agent
 
 
 def callables_and_docs(
@@ -284,8 +291,9 @@ def callables_and_docs(
 ) -> tuple[dict[str, Function], dict[str, str]]:
     """What a cell calls for each tool, and what `help` shows of it, by its name in Python.
 
-    A function that is marked with `@tool` becomes an op, so its name, ceilings and types are kept
-    to. Any other is called as it is.
+    This is for a sandbox that has no agent, and so nobody to ask and no journal. A function that is
+    marked with `@tool` becomes an op, so its name, ceilings and types apply. Any other is called as
+    it is.
     """
     if not isinstance(tools, Iterable):
         raise ConfigError("tools must be a list of functions")

@@ -1,4 +1,9 @@
-"""The types in a tool's signature: how they are written for a model, and checked at a call."""
+"""The names and types in a tool's signature: how they are written for a model, and checked.
+
+To a cell, a record (such as a dataclass) is a dict, and an enum is its value. So signatures are
+written in those terms, and a call's plain data is converted to what the annotations ask for. A JSON
+Schema that a cell gave can be checked against in the same way.
+"""
 
 import dataclasses
 import enum
@@ -27,7 +32,8 @@ from addenda._util.wording import clipped
 from addenda.context._data._plain import Data, bulk_kind, to_plain
 from addenda.errors import ConfigError, StateError
 
-# A tool's name in Python, and how it is written for a model.
+if TYPE_CHECKING:
+    from pydantic import TypeAdapter
 
 _TAKEN = ("session", "tools", "recall")
 _BOUNDS = {
@@ -41,10 +47,22 @@ _BOUNDS = {
     "pattern": "matches {}",
 }
 _NOTE_CHARS = 300
+_MOST_DEFINED = 20  # records and enums, for one tool
+_LINE_CHARS = 2000
+_UNIONS = (typing.Union, types.UnionType)
+_UNCHECKED = (Any, object, inspect.Parameter.empty)
+_MOST_CHARS = 20_000  # of a JSON Schema
+_MOST_REFERENCES = 100_000  # that are followed for one value, since a few can stand for billions
+
+
+# Names and signatures
 
 
 def python_name(name: str) -> str:
-    """`shell/run` is `shell_run`, `find-terms` is `find_terms`, and `ask?` is `ask`."""
+    """Turn a tool's name into a Python identifier.
+
+    `shell/run` is `shell_run`, `find-terms` is `find_terms`, and `ask?` is `ask`.
+    """
     text = re.sub(r"\W+", "_", unicodedata.normalize("NFKC", name).rstrip("?!"))
     text = f"_{text}" if text[:1].isdigit() else text
     text = f"{text}_" if keyword.iskeyword(text) else text
@@ -61,7 +79,10 @@ def name_of(function: Callable[..., Any]) -> str:
 
 
 def render_signature(signature: inspect.Signature) -> str:
-    """As in a `def`, without quotes around postponed annotations or anything that varies by run."""
+    """Write a signature as in a `def`.
+
+    Postponed annotations lose their quotes, and anything that varies by run is left out.
+    """
     parameters = [
         p.replace(annotation=_annotation(p.annotation), default=_default(p.default))
         for p in signature.parameters.values()
@@ -114,17 +135,17 @@ def _notes(metadata: Iterable[object]) -> Iterator[str]:
 
 
 def _default(value: object) -> object:
-    """Only short, simple defaults are shown: others may hold an address, or a secret."""
+    """A default as it is shown: itself if it is short and simple, else `...`.
+
+    Other defaults may hold an address, or a secret.
+    """
     simple = (
         value is None or type(value) in (bool, int, float, str) or value is inspect.Parameter.empty
     )
     return value if simple and (type(value) is not str or len(value) <= 16) else _Text("...")
 
 
-# What the names in a signature stand for. To a cell, a record is a dict and an enum its value.
-
-_MOST_DEFINED = 20
-_LINE_CHARS = 2000
+# Records and enums
 
 
 @attrs.frozen
@@ -138,7 +159,7 @@ class Field:
 
 
 def definitions(annotations: Iterable[Any]) -> list[str]:
-    """A line for each record and enum in these, at any depth."""
+    """Write a line that defines each record and enum in the annotations, at any depth."""
     lines: dict[type, str] = {}
     pending = list(annotations)
     while pending and len(lines) < _MOST_DEFINED:
@@ -159,7 +180,7 @@ def definitions(annotations: Iterable[Any]) -> list[str]:
 
 
 def fields_of(kind: Any) -> list[Field]:
-    """Those of a dataclass, an attrs class, a pydantic model, a named tuple or a TypedDict."""
+    """The fields of a dataclass, an attrs class, a pydantic model, a named tuple or a TypedDict."""
     found: list[tuple[str, bool, str | None]]
     if dataclasses.is_dataclass(kind):
         found = [
@@ -205,24 +226,25 @@ def _entries(kind: Any, fields: list[Field]) -> Iterator[str]:
         yield f"{field.name!r}: {text if field.needed else f'NotRequired[{text}]'}"
 
 
-# Annotations at work: checking plain data against one, and stating one as a JSON schema.
-
-if TYPE_CHECKING:
-    from pydantic import TypeAdapter
-
-_UNIONS = (typing.Union, types.UnionType)
-_UNCHECKED = (Any, object, inspect.Parameter.empty)
+# Checking against an annotation
 
 
 class Checker:
-    """pydantic does the work, but is slow to import, so plainly right values never meet it."""
+    """Checks values against one annotation, and states the annotation as a JSON schema.
+
+    pydantic does the work, but is slow to import, so a value that is plainly right passes without
+    it.
+    """
 
     def __init__(self, annotation: Any) -> None:
         self.annotation = annotation
 
     @classmethod
     def insisting(cls, annotation: Any, name: str) -> "Checker":
-        """Refuses an annotation that cannot be checked, where otherwise any value would pass."""
+        """Make a checker, but refuse an annotation that cannot be checked.
+
+        The plain constructor would let any value pass for such an annotation.
+        """
         if isinstance(annotation, str | dict) or _adapter_for(annotation) is None:
             raise ConfigError(
                 f"{name} must be a type that data can stand for, such as a dataclass or "
@@ -231,7 +253,7 @@ class Checker:
         return cls(annotation)
 
     def check(self, value: Any, name: str) -> Any:
-        """`value` as the annotation wants it, such as a date or a dataclass, or a `TypeError`."""
+        """Convert `value` to the annotation's type, such as a date, or raise `TypeError`."""
         if self.annotation in _UNCHECKED or type(value) in _members(self.annotation):
             return value
         import pydantic
@@ -252,7 +274,7 @@ class Checker:
         return str in _members(self.annotation)
 
     def schema(self) -> dict[str, Any]:
-        """With any definitions under "$defs"."""
+        """The annotation as a JSON schema, with any definitions under "$defs"."""
         import pydantic
 
         try:
@@ -284,7 +306,7 @@ def _adapter_for(annotation: Any) -> "TypeAdapter[Any] | None":
 
 
 def is_path(annotation: Any, within: tuple[type, ...] = ()) -> bool:
-    """Whether a path is anywhere in it, the fields of records included."""
+    """Whether an annotation has a path type anywhere in it, the fields of records included."""
     if isinstance(annotation, str):
         return "Path" in annotation
     kind, parts = typing.get_origin(annotation) or annotation, list(typing.get_args(annotation))
@@ -305,7 +327,10 @@ def _members(annotation: Any) -> tuple[Any, ...]:
 
 
 def _with_stand_ins(annotation: Any, within: tuple[type, ...]) -> Any:
-    """pydantic knows no attrs classes, nor before 3.12 `typing.TypedDict`, at any depth."""
+    """Restate an annotation, at any depth, in types that pydantic can check.
+
+    pydantic knows no attrs classes, nor `typing.TypedDict` before Python 3.12.
+    """
     import pydantic
     import typing_extensions
 
@@ -340,16 +365,14 @@ def _of_kind(kind: tuple[str, str], value: Any) -> Any:
     return value
 
 
-# Checking a value against a JSON Schema that a cell gave.
-
-_MOST_CHARS = 20_000
-_MOST_REFERENCES = 100_000  # that are followed for one value, since a few can stand for billions
+# Checking against a JSON Schema
 
 
 class JsonSchema:
-    """It can stand where a `Checker` does. The model wrote it, and it is checked on the host.
+    """Checks values against a JSON Schema that a cell gave, in place of a `Checker`.
 
-    So nothing is fetched for a `$ref`, and `pattern` is not checked: a regex can take for ever.
+    The model wrote the schema, and the check runs on the host. So nothing is fetched for a `$ref`,
+    and `pattern` is not checked, since a regex can take for ever.
     """
 
     takes_text = False
@@ -371,7 +394,7 @@ class JsonSchema:
         return dict(self._schema)
 
     def check(self, value: Any, name: str) -> Any:
-        """`value` as plain data, or a `TypeError`."""
+        """Return `value` as plain data, or raise `TypeError` if it does not fit the schema."""
         import jsonschema
         import referencing
 
@@ -399,7 +422,10 @@ class JsonSchema:
 
 
 def _without_dialects(node: Any) -> Any:
-    """A `$schema` would bring the library's own validator back, with all of its keywords."""
+    """Return a schema without its `$schema` keys, at any depth.
+
+    One of those would bring the library's own validator back, with all of its keywords.
+    """
     if isinstance(node, dict):
         return {key: _without_dialects(item) for key, item in node.items() if key != "$schema"}
     return [*map(_without_dialects, node)] if isinstance(node, list) else node

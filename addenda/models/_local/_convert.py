@@ -1,7 +1,7 @@
-"""A SmolLM checkpoint in safetensors as a GGUF file, for networks that serve nothing else.
+"""Converting a SmolLM checkpoint from safetensors to GGUF, for networks that serve no GGUF file.
 
-llama.cpp's own converter needs PyTorch, which is larger than the model. One tensor is in memory
-at a time.
+llama.cpp's own converter needs PyTorch, which is larger than the model. One tensor is in memory at
+a time.
 """
 
 import json
@@ -46,7 +46,10 @@ def check_convertible(config: dict[str, Any], repository: str) -> None:
 def convert(
     checkpoint: Path, target: Path, quant: str, on_bytes: Callable[[int, int], object]
 ) -> None:
-    """`on_bytes` gets how many bytes are written, and how many there will be."""
+    """Write the checkpoint to `target` as a quantized GGUF file.
+
+    `on_bytes` gets how many bytes are written, and how many there will be.
+    """
     config = json.loads((checkpoint / "config.json").read_bytes())
     head_size = config["hidden_size"] // config["num_attention_heads"]
     tensors = list(_tensors(checkpoint, config["num_hidden_layers"], QUANTS[quant]))
@@ -129,6 +132,9 @@ def _quantized(tensor: _Tensor, head_size: int) -> Any:
 
 
 def _rope_order(rows: int, head_size: int) -> Any:
-    """Transformers rotates a head's row i with row i + half; llama.cpp rotates neighbours."""
+    """The order in which llama.cpp needs the rows of a query or key matrix.
+
+    Transformers rotates a head's row i with row i + half; llama.cpp rotates neighbours.
+    """
     head, row = np.divmod(np.arange(rows), head_size)
     return head * head_size + row // 2 + row % 2 * (head_size // 2)

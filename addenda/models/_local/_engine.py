@@ -42,7 +42,10 @@ def main() -> None:
 
 
 def _usable_cores() -> int:
-    """More threads than real cores, or than a container's share, make it far slower."""
+    """The number of threads to run the model with.
+
+    More threads than real cores, or than a container's share, make it far slower.
+    """
     cores: int = importlib.import_module("loky").cpu_count(only_physical_cores=True)
     return cores if cores > 1 else importlib.import_module("loky").cpu_count()
 

@@ -39,7 +39,10 @@ class HubFile:
 
 
 class Hub:
-    """`HF_ENDPOINT` and `HF_TOKEN` mean what they do to the hub's own client."""
+    """A client of the Hugging Face hub.
+
+    `HF_ENDPOINT` and `HF_TOKEN` mean what they do to the hub's own client.
+    """
 
     def __init__(self) -> None:
         self._address = (os.environ.get("HF_ENDPOINT") or "https://huggingface.co").rstrip("/")
@@ -59,7 +62,10 @@ class Hub:
         self._client.close()
 
     def names_in(self, repository: str) -> list[str]:
-        """Only plain relative paths, since each becomes one on this disk."""
+        """List a repository's files.
+
+        Only plain relative paths are kept, since each becomes a path on this disk.
+        """
         with self._explaining(repository):
             listing = self._client.get(f"{self._address}/api/models/{repository}")
             names = [entry["rfilename"] for entry in listing.raise_for_status().json()["siblings"]]
@@ -76,7 +82,10 @@ class Hub:
         return HubFile(repository, name, size, sha256[0] if sha256 else None)
 
     def download(self, file: HubFile, target: Path, on_bytes: Callable[[int], object]) -> None:
-        """`target` exists only once it is whole. `on_bytes` gets the size so far."""
+        """Download a file to `target`, resuming an earlier try if there was one.
+
+        `target` exists only once it is whole. `on_bytes` gets the size so far.
+        """
         part = partial_path(file, target)
         target.parent.mkdir(parents=True, exist_ok=True)
         part.touch()
@@ -138,7 +147,10 @@ class Hub:
 
 
 def partial_path(file: HubFile, target: Path) -> Path:
-    """Named after the content, so that a newer file is never joined to an older one's start."""
+    """The path of a file while it is being downloaded.
+
+    It is named after the content, so that a newer file is never joined to an older one's start.
+    """
     return target.with_name(f"{target.name}.{(file.sha256 or str(file.size))[:12]}.part")
 
 

@@ -1,4 +1,4 @@
-"""The model itself: a llama.cpp server on loopback, which lives as long as the agent needs it."""
+"""A local model: a llama.cpp server on loopback, which lives as long as the agent needs it."""
 
 import asyncio
 import contextlib
@@ -46,7 +46,10 @@ _OUT_OF_MEMORY = re.compile(r"failed to allocate|out of memory|bad_alloc|cannot 
 
 
 class LocalModel:
-    """`name` is a GGUF file, a repository on the hub, or empty for the default."""
+    """A model that is served by a llama.cpp process, which starts at the first use.
+
+    `name` is a GGUF file, a repository on the hub, or empty for the default.
+    """
 
     def __init__(self, name: str, settings: ModelSettings) -> None:
         file = Path(os.path.expanduser(name)).absolute()
@@ -96,7 +99,7 @@ class LocalModel:
         return self._served[1]
 
     async def _weights(self) -> list[str]:
-        """The arguments that name them to the engine."""
+        """Fetch the weights if need be, and return the arguments that name them to the engine."""
         embedded = self._engine == _EMBEDDED
         if self._source and not embedded:  # `llama-server` has a store of its own
             return ["--hf-repo", str(self._source)]
@@ -169,7 +172,10 @@ class LocalModel:
 
 
 def _find_engine() -> list[str]:
-    """The user's own build comes first, since it may use their graphics card."""
+    """The command that starts the engine: an installed `llama-server`, else the embedded one.
+
+    The user's own build comes first, since it may use their graphics card.
+    """
     named = os.environ.get("LLAMA_SERVER")
     if found := shutil.which(named or "llama-server"):
         return [found]

@@ -1,4 +1,8 @@
-"""Getting a model's GGUF file onto this disk, once, if the machine has room for it."""
+"""Getting a model's GGUF file from a repository on the hub onto this disk, only once.
+
+Whether the machine has the disk and the memory for the model is checked first, before time is spent
+on fetching it.
+"""
 
 import contextlib
 import fcntl
@@ -23,46 +27,11 @@ from addenda.events import Waiting
 from addenda.models._local._hub import Hub, HubFile, NotServed, partial_path
 from addenda.renderers._values import render_bytes
 
-# Whether this machine has room for a model, asked before the time is spent on fetching it.
-
 CONTEXT_TOKENS = 16_384  # of the window that a local model is given
 _BUFFERS_SHARE = 0.15  # of the weights' size
-# A token's keys and values: Qwen3-4B's and 8B's. Smaller weights are taken to need less.
+# The cache that one token takes in Qwen3-4B and 8B. Smaller weights are taken to need less.
 _CACHE_BYTES, _AT_WEIGHTS_BYTES = 147_456, 2_400_000_000
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
-
-
-def check_disk(folder: Path, needed: int) -> None:
-    if needed > (free := shutil.disk_usage(folder).free):
-        raise ModelError(
-            f"the model needs {render_bytes(needed)} of disk, and {folder} has "
-            f"{render_bytes(free)}; free some, or set ADDENDA_MODELS to a folder on another disk"
-        )
-
-
-def check_memory(weights_bytes: int, context_tokens: int) -> None:
-    """Refuse a model whose weights, cache and buffers would not fit in the memory that is free."""
-    cache = context_tokens * _CACHE_BYTES * min(weights_bytes / _AT_WEIGHTS_BYTES, 1)
-    needed = int(weights_bytes * (1 + _BUFFERS_SHARE) + cache)
-    if needed > (free := _available_memory()):
-        raise ModelError(
-            f"the model needs about {render_bytes(needed)} of memory, and {render_bytes(free)} is "
-            "free; close other programs, name a smaller model with --model local:OWNER/NAME, "
-            'or set ADDENDA_LLAMA_ARGS="--ctx-size 4096"'
-        )
-
-
-def _available_memory() -> int:
-    limits = [sys.maxsize]
-    with ignoring(ImportError):  # with a server of the user's own, and no extra
-        limits.append(importlib.import_module("psutil").virtual_memory().available)
-    for path in _CONTAINER_LIMITS:
-        with ignoring(OSError, ValueError):  # there is none, or it says "max"
-            limits.append(int(Path(path).read_text()))
-    return min(limits)
-
-
-# From a repository's name to a GGUF file on this disk, which is fetched only once.
 
 _SOURCE = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::(\w[\w.-]*))?")
 _PREFERRED_QUANTS = ("Q4_K_M", "Q4_0", "Q8_0")
@@ -94,7 +63,7 @@ class Source:
 
     @property
     def path(self) -> Path:
-        """A file is there only if it is whole."""
+        """Where the model's GGUF file is kept. A file is there only if it is whole."""
         chosen = os.environ.get("ADDENDA_MODELS")
         models = Path(chosen).expanduser() if chosen else platformdirs.user_cache_path("addenda")
         return models.absolute() / self.repository / f"{(self.quant or 'default').upper()}.gguf"
@@ -121,7 +90,7 @@ class Fetcher:
     context_tokens: int = CONTEXT_TOKENS  # for which the memory must have room too
 
     def first_of(self, sources: Sequence[Source]) -> Source:
-        """The first that is on this disk already, else the first that the hub serves."""
+        """Return the first source on this disk, else fetch the first that the hub serves."""
         if stored := next((source for source in sources if source.path.is_file()), None):
             return stored
         for source in sources[:-1]:
@@ -190,7 +159,7 @@ class Fetcher:
         shutil.rmtree(checkpoint)
 
     def _download(self, hub: Hub, source: Source, files: dict[Path, HubFile], spare: int) -> None:
-        """`spare` is the disk that is needed besides."""
+        """Download the missing files, if the disk has room for them and for `spare` more bytes."""
         total = sum(file.size for file in files.values())
         missing = {target: file for target, file in files.items() if not target.exists()}
         parts = (partial_path(file, target) for target, file in missing.items())
@@ -208,7 +177,10 @@ class Fetcher:
             done += file.size
 
     def _reporter(self, what: str) -> Callable[[int, int], None]:
-        """What reports a few times a second, and stops the work when it is no longer wanted."""
+        """Make a progress callback that reports a few times a second.
+
+        It raises `Stopped` when the work is no longer wanted.
+        """
         next_at = 0.0
 
         def report(done: int, total: int) -> None:
@@ -223,7 +195,7 @@ class Fetcher:
 
     @contextlib.contextmanager
     def _alone_in(self, folder: Path) -> Iterator[None]:
-        """Two processes, such as a batch's workers, must not append to one file."""
+        """Lock the folder, so that two processes, such as a batch's workers, never share a file."""
         folder.mkdir(parents=True, exist_ok=True)
         with (folder / "lock").open("w") as lock:
             if not _try_lock(lock.fileno()):
@@ -243,7 +215,7 @@ def _try_lock(fd: int) -> bool:
 
 
 def _choose_gguf(source: Source, names: list[str]) -> str:
-    """A model in one file: not a vision adapter, and not one of several parts."""
+    """Choose a GGUF file that holds a whole model, not a vision adapter or one of several parts."""
     whole = [n for n in names if n.endswith(".gguf") and not re.search(r"mmproj|-of-\d+\.", n)]
     for quant in [source.quant] if source.quant else _PREFERRED_QUANTS:
         pattern = re.compile(rf"(?:^|[-._/]){re.escape(quant)}\.gguf$", re.IGNORECASE)
@@ -253,3 +225,36 @@ def _choose_gguf(source: Source, names: list[str]) -> str:
         return whole[0]
     choices = ", ".join(re.split(r"[-.]", name)[-2] for name in whole[:30]) or "none"
     raise ConfigError(f"{source} is not there as one file; those that are: {choices}")
+
+
+# Whether this machine has room
+
+
+def check_disk(folder: Path, needed: int) -> None:
+    if needed > (free := shutil.disk_usage(folder).free):
+        raise ModelError(
+            f"the model needs {render_bytes(needed)} of disk, and {folder} has "
+            f"{render_bytes(free)}; free some, or set ADDENDA_MODELS to a folder on another disk"
+        )
+
+
+def check_memory(weights_bytes: int, context_tokens: int) -> None:
+    """Refuse a model whose weights, cache and buffers would not fit in the memory that is free."""
+    cache = context_tokens * _CACHE_BYTES * min(weights_bytes / _AT_WEIGHTS_BYTES, 1)
+    needed = int(weights_bytes * (1 + _BUFFERS_SHARE) + cache)
+    if needed > (free := _available_memory()):
+        raise ModelError(
+            f"the model needs about {render_bytes(needed)} of memory, and {render_bytes(free)} is "
+            "free; close other programs, name a smaller model with --model local:OWNER/NAME, "
+            'or set ADDENDA_LLAMA_ARGS="--ctx-size 4096"'
+        )
+
+
+def _available_memory() -> int:
+    limits = [sys.maxsize]
+    with ignoring(ImportError):  # with a server of the user's own, and no extra
+        limits.append(importlib.import_module("psutil").virtual_memory().available)
+    for path in _CONTAINER_LIMITS:
+        with ignoring(OSError, ValueError):  # there is none, or it says "max"
+            limits.append(int(Path(path).read_text()))
+    return min(limits)

@@ -18,7 +18,7 @@ _COMMAND_SECONDS = 60
 
 
 def endpoint_of(kind: str, settings: ModelSettings) -> tuple[Endpoint, bool]:
-    """Where to send, and whether that is the hosted service itself. It runs no key command."""
+    """A kind's endpoint, and whether that is the hosted service itself. No key command is run."""
     preset = PRESETS[kind]
     base_url, hosted = _address(kind, settings)
     key = _key(kind, settings, base_url)
@@ -41,7 +41,10 @@ def endpoint_of(kind: str, settings: ModelSettings) -> tuple[Endpoint, bool]:
 
 
 def key_command_of(kind: str, settings: ModelSettings) -> str | None:
-    """A kind's own command is for its own address, and for a user who has given no key."""
+    """The command that prints a key: the user's, else the preset's, if there is one.
+
+    The preset's is used only at the preset's own address, and only if the user has given no key.
+    """
     is_own = not (settings.api_key or settings.base_url or _has_key(dict(settings.headers)))
     return settings.key_command or (PRESETS[kind].key_command if is_own else None)
 
@@ -104,7 +107,10 @@ def _has_key(headers: dict[str, str]) -> bool:
 
 
 def _may_have_openais_key(base_url: str) -> bool:
-    """`chat:` speaks to anyone's server, and that key is often set for some other program."""
+    """Whether OPENAI_API_KEY may be sent here: to OpenAI, OPENAI_BASE_URL or this machine.
+
+    `chat:` speaks to anyone's server, and that key is often set for some other program.
+    """
     origin = _origin(base_url)
     trusted = ("https://api.openai.com", os.environ.get("OPENAI_BASE_URL", ""))
     return origin is not None and (origin[1] in _LOOPBACK or origin in map(_origin, trusted))

@@ -1,4 +1,8 @@
-"""The models that a server has, with their limits and prices."""
+"""The models that a server has, with their limits and prices.
+
+`discover` asks a server about one model. `catalog` lists all of a provider's models: from its
+endpoint if that answers, else from the price data.
+"""
 
 import hashlib
 import json
@@ -26,8 +30,6 @@ from addenda.models._protocol import ModelSettings, Prices
 from addenda.models._wires._access import endpoint_of
 from addenda.models._wires._http import Endpoint
 
-# What a server says of its models.
-
 _WINDOW_FIELDS = (
     "max_input_tokens",
     "context_length",
@@ -37,10 +39,23 @@ _WINDOW_FIELDS = (
 )
 _OLLAMAS_SAMPLING = {"temperature": 0.8, "top_p": 0.9}  # for a model that states none
 _SAMPLING_LINE = re.compile(r"^(temperature|top_p)\s+(\d{1,3}(?:\.\d+)?)\s*$", re.MULTILINE)
-# For Bedrock, which does not say: those that take 128,000 tokens of output and think adaptively.
+# The Claudes that allow 128,000 tokens of output and think adaptively. Bedrock does not say which.
 _ADAPTIVE_CLAUDE = re.compile(r"claude-(?:[a-z]+-(?:[5-9]|\d\d\b)|(?:opus|sonnet)-4-[6-9]\b)")
 # As in "3B" or "135m". A name's "1M" is its window, so millions need three digits.
 _SIZE_IN_NAME = re.compile(r"(?<![a-z\d.])(\d+(?:\.\d+)?b|\d{3}m)(?![a-z\d])")
+
+CACHE_SECONDS = 300  # for which an endpoint's list is kept
+_CACHE_FORMAT = 1
+# The price data also has models that these kinds do not serve.
+_SERVED = {
+    "bedrock": r"openai\.",
+    "bedrock-claude": r"anthropic\.claude-[a-z]",
+    "gemini": r"gemini-",
+    "vertex": r"gemini-|.*/",
+}
+
+
+# What a server says of one model
 
 
 @frozen
@@ -127,11 +142,11 @@ def facts_in(entry: Any) -> Facts:
 
 
 async def _ask_ollama(model: str, endpoint: Endpoint) -> Facts:
-    """What Ollama's own pages say of the model.
+    """Ask Ollama's own API about the model.
 
-    Only a loaded model has a window; the model's own maximum is seldom what is in force.
-    Ollama's Chat Completions sets `temperature` and `top_p` to 1 if a request leaves them out,
-    whatever the model's file says, so they are read here to be sent.
+    Only a loaded model has a window; the model's own maximum is seldom what is in force. Ollama's
+    Chat Completions sets `temperature` and `top_p` to 1 if a request leaves them out, whatever the
+    model's file says, so they are read here to be sent.
     """
     shown = await endpoint.get("/api/show", body={"model": model}, offered=True)
     abilities = field_at(shown, "capabilities")
@@ -151,17 +166,7 @@ def _list_at(value: Any, key: str) -> list[Any]:
     return found if isinstance(found := field_at(value, key), list) else []
 
 
-# Lists of models with their limits and prices: the endpoint's, else the price data's.
-
-CACHE_SECONDS = 300
-_CACHE_FORMAT = 1
-# The price data also has models that these kinds do not serve.
-_SERVED = {
-    "bedrock": r"openai\.",
-    "bedrock-claude": r"anthropic\.claude-[a-z]",
-    "gemini": r"gemini-",
-    "vertex": r"gemini-|.*/",
-}
+# Lists of models
 
 
 @frozen
@@ -177,7 +182,7 @@ class Listed:
 async def catalog(
     kind: str, settings: ModelSettings, *, refresh: bool
 ) -> tuple[list[Listed], str | None]:
-    """The models, and why they are not the endpoint's own list, if it was asked in vain."""
+    """List a kind's models, with the reason if its endpoint was asked and gave no list."""
     if kind not in PRESETS:
         raise ConfigError(f"{kind!r:.40} has no list of models; these do: {', '.join(PRESETS)}")
     provider, problem = PRESETS[kind].price_provider, None

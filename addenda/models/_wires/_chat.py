@@ -1,4 +1,9 @@
-"""OpenAI's Chat Completions, and the many servers that speak it."""
+"""The wire format of OpenAI's Chat Completions, and of the many servers that speak it.
+
+Servers differ most in how they stream a reply. They cut tool calls into pieces in many ways, and
+each gateway sends signed reasoning in a form of its own. A signature holds only for the whole text,
+so the fragments of reasoning are joined before they are sent back.
+"""
 
 import hashlib
 import json
@@ -27,174 +32,6 @@ from addenda.models._wires._wire import (
 )
 from addenda.renderers._dialects._statements import fenced
 
-# Tool calls, put together from the many ways in which chat servers stream their pieces.
-
-MAX_CALLS = 1000
-
-
-@define
-class _Arguments:
-    """JSON text that grows. Whether it is whole is known without parsing it for every piece."""
-
-    pieces: list[str] = Factory(list)
-    size: int = 0
-    whole: bool = False
-    _depth: int = 0
-    _quoted: bool = False
-    _escaped: bool = False
-
-    def __str__(self) -> str:
-        return "".join(self.pieces)
-
-    def add(self, piece: str) -> None:
-        self.pieces += [piece] if piece else []
-        self.size += len(piece)
-        for char in piece:
-            if self._escaped:
-                self._escaped = False
-            elif char in '"\\':
-                self._quoted ^= char == '"'
-                self._escaped = char == "\\"
-            elif char in "{}" and not self._quoted:
-                self._depth += 1 if char == "{" else -1
-                self.whole = not self._depth
-
-
-@define
-class PartialCall:
-    """As much of one tool call as has arrived."""
-
-    index: object
-    id: str = ""
-    name: str = ""
-    arguments: _Arguments = Factory(_Arguments)
-    extra: Json = Factory(dict)
-
-
-class PartialCalls:
-    """The tool calls of one reply. It works out which call each new piece belongs to."""
-
-    def __init__(self) -> None:
-        self.all: list[PartialCall] = []
-
-    def add(self, piece: Json) -> str:
-        """Gives the text that `piece` adds to its call's arguments."""
-        function = piece.get("function") or {}
-        name, text = "" + (function.get("name") or ""), function.get("arguments")
-        text = json.dumps(text) if isinstance(text, dict) else "" + (text or "")
-        call = self._call_for(piece.get("index"), str(piece.get("id") or ""), name, text)
-        if text.startswith("{"):
-            so_far = call.arguments
-            if so_far.size == 2 and so_far.whole:  # {} was a placeholder
-                call.arguments = _Arguments()
-            elif so_far.size <= len(text) and text.startswith(str(so_far)):
-                text = text[so_far.size :]  # each piece restates all so far
-            elif so_far.whole:  # nothing else tells the next call from this one
-                call = self._new(PartialCall(call.index, name=name or call.name))
-        # A name may be repeated, or come in parts.
-        call.name = (name if name.startswith(call.name) else call.name + name)[:200]
-        call.arguments.add(text)
-        call.extra |= {
-            k: v for k, v in piece.items() if v and k not in ("index", "id", "type", "function")
-        }
-        return text
-
-    def _call_for(self, index: object, call_id: str, name: str, text: str) -> PartialCall:
-        """Servers number calls, or give them all 0, or give no number, or no id, or neither."""
-        same_index = [c for c in self.all if index is None or c.index in (index, None)]
-        call = next((c for c in reversed(same_index) if call_id and c.id == call_id), None)
-        if call is None and same_index:
-            call, whole = same_index[-1], same_index[-1].arguments.whole
-            other_id = call_id and call.id and (name or whole)
-            call = None if other_id or (name and text.strip() and whole) else call
-        if call is None and self.all and not name:
-            last = self.all[-1]  # the number may have gone up with every piece
-            call = last if call_id in ("", last.id) and not last.arguments.whole else None
-        call = call or self._new(PartialCall(index))
-        call.id = call.id or call_id
-        return call
-
-    def _new(self, call: PartialCall) -> PartialCall:
-        if len(self.all) == MAX_CALLS:
-            raise ModelError(f"sent more than {MAX_CALLS:,} tool calls in one reply")
-        self.all.append(call)
-        return call
-
-
-# Signed reasoning in a Chat Completions stream, which each gateway sends in a form of its own.
-#
-# A signature holds only for the whole text, so the fragments are joined before they go back.
-
-_JOINED = ("text", "summary", "thinking")  # the fields that come in fragments
-
-
-class PartialReasoning:
-    """Gathers OpenRouter's `reasoning_details`, LiteLLM's `thinking_blocks` and Mistral's parts."""
-
-    def __init__(self) -> None:
-        self._blocks: dict[str, list[Json]] = {}  # by the field that they came in
-        self._pieces: list[str] = []  # of Mistral's thought
-        self._signature: str | None = None
-
-    def add(self, delta: Json) -> str:
-        """Take one chunk's delta. Gives the text of Mistral's thought, which no other field has."""
-        for field in ("reasoning_details", "thinking_blocks"):
-            for fragment in delta.get(field) or []:
-                _add_fragment(self._blocks.setdefault(field, []), fragment)
-        content, known = delta.get("content"), len(self._pieces)
-        for part in content if isinstance(content, list) else []:
-            if part.get("type") == "thinking":
-                self._pieces += ["" + piece.get("text", "") for piece in part["thinking"]]
-                self._signature = part.get("signature") or self._signature
-        return "".join(self._pieces[known:])
-
-    @property
-    def fields(self) -> Json:
-        """The fields of the message that goes back."""
-        return {field: [*map(_joined, blocks)] for field, blocks in self._blocks.items()}
-
-    @property
-    def text(self) -> str:
-        """Mistral's thought, to be shown."""
-        return "".join(self._pieces)
-
-    @property
-    def thought(self) -> Json | None:
-        """Mistral's thought as the one part of `content` in which it must go back."""
-        if not self.text:
-            return None
-        signed = {"signature": self._signature} if self._signature else {}
-        return {"type": "thinking", "thinking": [{"type": "text", "text": self.text}], **signed}
-
-
-def _add_fragment(blocks: list[Json], fragment: Json) -> None:
-    if not blocks or _starts_another(blocks[-1], fragment):
-        blocks.append({})
-    last = blocks[-1]
-    for key, value in fragment.items():
-        if key in _JOINED and value is not None:
-            last[key] = last.get(key) or []
-            last[key].append("" + value)
-        elif value or key not in last:
-            last[key] = value
-
-
-def _starts_another(last: Json, fragment: Json) -> bool:
-    """Encrypted data comes whole, and a signature ends a block of thinking."""
-    if any(last.get(key) != fragment.get(key) for key in ("type", "index")):
-        return True
-    is_closed = last.get("data") or (last.get("signature") and "thinking" in last)
-    has_more = any(fragment.get(key) for key in ("data", "thinking"))
-    ids = {block["id"] for block in (last, fragment) if "id" in block}
-    return len(ids) > 1 or bool(is_closed and has_more)
-
-
-def _joined(block: Json) -> Json:
-    return block | {key: "".join(block[key]) for key in _JOINED if block.get(key)}
-
-
-# OpenAI's Chat Completions, and the many servers that speak it.
-
 _NAME = "chat/1"
 _FILLER = {"role": "assistant", "content": "..."}  # for a template whose roles must take turns
 _IMAGES_FOLLOW = "[The images that the cells showed.]"
@@ -203,6 +40,11 @@ _PROSE = '([^`] | "`" [^`])*'  # in llama.cpp's grammar: never two backticks in 
 _NO_SIGNATURE = {
     "extra_content": {"google": {"thought_signature": "skip_thought_signature_validator"}}
 }
+MAX_CALLS = 1000
+_JOINED = ("text", "summary", "thinking")  # the fields of reasoning that come in fragments
+
+
+# Encoding a request
 
 
 def encode(model: str, options: Options, prompt: Prompt) -> Json:
@@ -294,7 +136,10 @@ def _grammar(constraint: Constraint) -> str:
 
 
 def _with_short_ids(message: Message) -> Message:
-    """Mistral's templates take only nine letters and digits, which another model's ids are not."""
+    """Return the message with call ids of nine letters and digits.
+
+    Mistral's templates take no others, and another model's ids do not have that form.
+    """
 
     def short(given: str) -> str:
         fits = len(given) == 9 and given.isascii() and given.isalnum()
@@ -326,6 +171,9 @@ def _reply(message: Message, options: Options) -> Json:
         words = [{"type": "text", "text": message.text}] if message.text else []
         encoded["content"] = [thought, *words]
     return encoded
+
+
+# Decoding a reply
 
 
 class Decoder:
@@ -408,6 +256,175 @@ def _usage_so_far(timings: Any) -> Usage | None:
     if cached is None or read is None:
         return None
     return Usage(cached + read, cached, None, count(timings, "predicted_n"))
+
+
+# Tool calls, from their pieces
+
+
+@define
+class _Arguments:
+    """JSON text that grows. Whether it is whole is known without parsing it for every piece."""
+
+    pieces: list[str] = Factory(list)
+    size: int = 0
+    whole: bool = False
+    _depth: int = 0
+    _quoted: bool = False
+    _escaped: bool = False
+
+    def __str__(self) -> str:
+        return "".join(self.pieces)
+
+    def add(self, piece: str) -> None:
+        self.pieces += [piece] if piece else []
+        self.size += len(piece)
+        for char in piece:
+            if self._escaped:
+                self._escaped = False
+            elif char in '"\\':
+                self._quoted ^= char == '"'
+                self._escaped = char == "\\"
+            elif char in "{}" and not self._quoted:
+                self._depth += 1 if char == "{" else -1
+                self.whole = not self._depth
+
+
+@define
+class PartialCall:
+    """As much of one tool call as has arrived."""
+
+    index: object
+    id: str = ""
+    name: str = ""
+    arguments: _Arguments = Factory(_Arguments)
+    extra: Json = Factory(dict)
+
+
+class PartialCalls:
+    """The tool calls of one reply. It works out which call each new piece belongs to."""
+
+    def __init__(self) -> None:
+        self.all: list[PartialCall] = []
+
+    def add(self, piece: Json) -> str:
+        """Add a streamed piece to its call, and return the text that it adds to the arguments."""
+        function = piece.get("function") or {}
+        name, text = "" + (function.get("name") or ""), function.get("arguments")
+        text = json.dumps(text) if isinstance(text, dict) else "" + (text or "")
+        call = self._call_for(piece.get("index"), str(piece.get("id") or ""), name, text)
+        if text.startswith("{"):
+            so_far = call.arguments
+            if so_far.size == 2 and so_far.whole:  # {} was a placeholder
+                call.arguments = _Arguments()
+            elif so_far.size <= len(text) and text.startswith(str(so_far)):
+                text = text[so_far.size :]  # each piece restates all so far
+            elif so_far.whole:  # nothing else tells the next call from this one
+                call = self._new(PartialCall(call.index, name=name or call.name))
+        # A name may be repeated, or come in parts.
+        call.name = (name if name.startswith(call.name) else call.name + name)[:200]
+        call.arguments.add(text)
+        call.extra |= {
+            k: v for k, v in piece.items() if v and k not in ("index", "id", "type", "function")
+        }
+        return text
+
+    def _call_for(self, index: object, call_id: str, name: str, text: str) -> PartialCall:
+        """Find the call that a piece belongs to, or start a new one.
+
+        Servers number calls, or give them all 0, or give no number, or no id, or neither.
+        """
+        same_index = [c for c in self.all if index is None or c.index in (index, None)]
+        call = next((c for c in reversed(same_index) if call_id and c.id == call_id), None)
+        if call is None and same_index:
+            call, whole = same_index[-1], same_index[-1].arguments.whole
+            other_id = call_id and call.id and (name or whole)
+            call = None if other_id or (name and text.strip() and whole) else call
+        if call is None and self.all and not name:
+            last = self.all[-1]  # the number may have gone up with every piece
+            call = last if call_id in ("", last.id) and not last.arguments.whole else None
+        call = call or self._new(PartialCall(index))
+        call.id = call.id or call_id
+        return call
+
+    def _new(self, call: PartialCall) -> PartialCall:
+        if len(self.all) == MAX_CALLS:
+            raise ModelError(f"sent more than {MAX_CALLS:,} tool calls in one reply")
+        self.all.append(call)
+        return call
+
+
+# Signed reasoning, from its fragments
+
+
+class PartialReasoning:
+    """Gathers OpenRouter's `reasoning_details`, LiteLLM's `thinking_blocks` and Mistral's parts."""
+
+    def __init__(self) -> None:
+        self._blocks: dict[str, list[Json]] = {}  # by the field that they came in
+        self._pieces: list[str] = []  # of Mistral's thought
+        self._signature: str | None = None
+
+    def add(self, delta: Json) -> str:
+        """Take one chunk's delta, and return any new text of Mistral's thought.
+
+        No other field of the delta has that text.
+        """
+        for field in ("reasoning_details", "thinking_blocks"):
+            for fragment in delta.get(field) or []:
+                _add_fragment(self._blocks.setdefault(field, []), fragment)
+        content, known = delta.get("content"), len(self._pieces)
+        for part in content if isinstance(content, list) else []:
+            if part.get("type") == "thinking":
+                self._pieces += ["" + piece.get("text", "") for piece in part["thinking"]]
+                self._signature = part.get("signature") or self._signature
+        return "".join(self._pieces[known:])
+
+    @property
+    def fields(self) -> Json:
+        """The reasoning fields to send back with the assistant's message."""
+        return {field: [*map(_joined, blocks)] for field, blocks in self._blocks.items()}
+
+    @property
+    def text(self) -> str:
+        """Mistral's thought, to be shown."""
+        return "".join(self._pieces)
+
+    @property
+    def thought(self) -> Json | None:
+        """Mistral's thought as the one part of `content` in which it must go back."""
+        if not self.text:
+            return None
+        signed = {"signature": self._signature} if self._signature else {}
+        return {"type": "thinking", "thinking": [{"type": "text", "text": self.text}], **signed}
+
+
+def _add_fragment(blocks: list[Json], fragment: Json) -> None:
+    if not blocks or _starts_another(blocks[-1], fragment):
+        blocks.append({})
+    last = blocks[-1]
+    for key, value in fragment.items():
+        if key in _JOINED and value is not None:
+            last[key] = last.get(key) or []
+            last[key].append("" + value)
+        elif value or key not in last:
+            last[key] = value
+
+
+def _starts_another(last: Json, fragment: Json) -> bool:
+    """Whether a fragment starts a new block of reasoning, instead of continuing `last`.
+
+    Encrypted data comes whole, and a signature ends a block of thinking.
+    """
+    if any(last.get(key) != fragment.get(key) for key in ("type", "index")):
+        return True
+    is_closed = last.get("data") or (last.get("signature") and "thinking" in last)
+    has_more = any(fragment.get(key) for key in ("data", "thinking"))
+    ids = {block["id"] for block in (last, fragment) if "id" in block}
+    return len(ids) > 1 or bool(is_closed and has_more)
+
+
+def _joined(block: Json) -> Json:
+    return block | {key: "".join(block[key]) for key in _JOINED if block.get(key)}
 
 
 WIRE = Wire(_NAME, "chat/completions", encode, Decoder)

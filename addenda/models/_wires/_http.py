@@ -1,4 +1,8 @@
-"""Streaming a request to an endpoint. Whatever goes wrong comes out as a `ModelError`."""
+"""Sending a request to a model's server, and streaming the events of its response.
+
+Whatever goes wrong comes out as a `ModelError`. No more of a body is read than a reply can
+plausibly take, and only valid JSON is passed on.
+"""
 
 import asyncio
 import contextlib
@@ -19,86 +23,10 @@ from addenda._util.secrets import Secrets
 from addenda.errors import ConfigError, ModelError, ModelFault
 from addenda.models._refusals import fault_in
 
-# Reading a response's body: never more than a reply can be, and only as valid JSON.
-
 MAX_EVENT_BYTES = 16 << 20  # also of a body that is not streamed
 MAX_STREAM_BYTES = 256 << 20  # a token takes about 300 bytes of a stream
 _ERROR_FIELDS = ("error", "error_type", "error_message")
 _EVENT_ENDS = (b"\n\n", b"\n\r", b"\r\r")
-
-
-async def text_of(response: httpx.Response) -> str:
-    data = bytearray()
-    async for part in response.aiter_bytes():
-        data += part
-        _check_size("a body", len(data), MAX_EVENT_BYTES)
-    return data.decode("utf-8-sig", "replace")
-
-
-async def events_of(response: httpx.Response) -> AsyncIterator[dict[str, Any]]:
-    """All but pings. `[DONE]` comes as `{"type": "done"}`."""
-    if "text/event-stream" not in response.headers.get("content-type", ""):
-        yield _event(await text_of(response))  # it ignored the request to stream
-        return
-    # Events are UTF-8 whatever the header says, and may start with a byte order mark.
-    headers = {"content-type": "text/event-stream; charset=utf-8-sig"}
-    bounded = httpx.Response(200, headers=headers, content=_bounded(response))
-    async for sent in EventSource(bounded).aiter_sse():
-        if sent.event != "ping" and sent.data.strip() and not _is_ping(event := _event(sent.data)):
-            yield event
-
-
-async def _bounded(response: httpx.Response) -> AsyncIterator[bytes]:
-    total, in_event, last = 0, 0, b""
-    async for part in response.aiter_bytes():
-        joined, last = last + part, part[-1:]
-        total += len(part)
-        in_event = 0 if any(end in joined for end in _EVENT_ENDS) else in_event + len(part)
-        _check_size("an event", in_event, MAX_EVENT_BYTES)
-        _check_size("a stream", total, MAX_STREAM_BYTES)
-        yield part
-
-
-def _check_size(what: str, size: int, most: int) -> None:
-    if size > most:
-        raise ModelError(f"sent {what} of more than {most >> 20} MB")
-
-
-def _event(data: str) -> dict[str, Any]:
-    if data.strip() == "[DONE]":
-        return {"type": "done"}
-    try:
-        event = _DECODER.decode(data)
-    except (ValueError, RecursionError):
-        event = None
-    if not isinstance(event, dict):
-        raise ModelError(f"sent something that is not a JSON object: {data[:2000]}", "transient")
-    if any(map(event.get, _ERROR_FIELDS)) or "error" in (event.get("type"), event.get("object")):
-        raise fault_in(data, None, {})
-    match event:
-        case {"choices": [{"error": error}, *_]} | {"x_groq": {"error": error}} if error:
-            raise fault_in(json.dumps({"error": error}), None, {})
-    return event
-
-
-def _is_ping(event: dict[str, Any]) -> bool:
-    match event:
-        case {"choices": [{"delta": dict(delta)} as choice]}:  # a chunk that says nothing
-            said = (value for name, value in delta.items() if name != "role")
-            counts = event.get("usage") or event.get("prompt_progress")
-            return not (any(said) or choice.get("finish_reason") or counts)
-    return event.get("type") in ("ping", "keepalive")
-
-
-def _finite(text: str) -> float | None:
-    """Parts of a reply are sent back, and a NaN there would fail every later request."""
-    return number if math.isfinite(number := float(text)) else None
-
-
-_DECODER = json.JSONDecoder(strict=False, parse_float=_finite, parse_constant=_finite)
-
-
-# Streaming a request to an endpoint. Whatever goes wrong comes out as a `ModelError`.
 
 _CONNECT_SECONDS = 10
 _SHORTEST_KEY = 6
@@ -145,7 +73,7 @@ class Endpoint:
         first_wait: float | None = None,
         headers: dict[str, str] | None = None,
     ) -> AsyncGenerator[dict[str, Any], None]:
-        """The JSON events of the reply. The first may take `first_wait` seconds."""
+        """Send `body`, and yield the reply's events. The first may take `first_wait` seconds."""
         patience = first_wait or self.idle_timeout
         with self.as_model_errors():
             async with (
@@ -171,11 +99,11 @@ class Endpoint:
     async def get(
         self, path: str, *, body: object = None, offered: bool = False, **query: str
     ) -> Any:
-        """What an optional endpoint says, or None if the server has no such thing.
+        """Fetch the JSON of an optional page, or None if the server has no such page.
 
-        A server that is busy or starting raises: to go on without its answer would be to guess.
-        So does any error of the server's own, where the endpoint is known to be `offered`. Other
-        servers answer 500 for a page that they lack.
+        A server that is busy or starting raises, since going on without its answer would be
+        guessing. If the page is known to be `offered`, any error of the server's own raises too.
+        Otherwise it does not, because some servers answer 500 for a page that they lack.
         """
         url = self._url(path)
         method = "GET" if body is None else "POST"
@@ -239,7 +167,10 @@ class Endpoint:
         return error
 
     def _url(self, path: str) -> httpx.URL:
-        """`path` is relative to the base, unless it starts with a slash. A query is kept."""
+        """The URL of `path`, which is relative to the base unless it starts with a slash.
+
+        The base's query is kept.
+        """
         base = httpx.URL(self.base_url)
         return base.copy_with(path=path if path[0] == "/" else f"{base.path.rstrip('/')}/{path}")
 
@@ -260,11 +191,15 @@ def _reason(error: BaseException) -> str:
     return "connection refused" if refused else str(error) or type(error).__name__
 
 
+# Clients, kept between requests
+
+
 @contextlib.asynccontextmanager
 async def _client(proxy: str | None) -> AsyncIterator[httpx.AsyncClient]:
-    """A client for one request, which is kept for another only if that ended well.
+    """Lend a client for one request. It is kept for another only if that request ended well.
 
-    A pool that is cancelled at the wrong moment holds the request, or its socket, for good.
+    A connection pool that is cancelled at the wrong moment holds the request, or its socket, for
+    good.
     """
     loop = asyncio.get_running_loop()
     if not tls.cache_info().currsize:  # loading the certificates would hold up the loop
@@ -299,3 +234,80 @@ def _new_client(proxy: str | None) -> httpx.AsyncClient:
         limits=httpx.Limits(max_connections=None, keepalive_expiry=60),
         **client_options(proxy),
     )
+
+
+# Reading a response's body
+
+
+async def text_of(response: httpx.Response) -> str:
+    data = bytearray()
+    async for part in response.aiter_bytes():
+        data += part
+        _check_size("a body", len(data), MAX_EVENT_BYTES)
+    return data.decode("utf-8-sig", "replace")
+
+
+async def events_of(response: httpx.Response) -> AsyncIterator[dict[str, Any]]:
+    """Yield a response's JSON events, except pings. `[DONE]` comes as `{"type": "done"}`."""
+    if "text/event-stream" not in response.headers.get("content-type", ""):
+        yield _event(await text_of(response))  # it ignored the request to stream
+        return
+    # Events are UTF-8 whatever the header says, and may start with a byte order mark.
+    headers = {"content-type": "text/event-stream; charset=utf-8-sig"}
+    bounded = httpx.Response(200, headers=headers, content=_bounded(response))
+    async for sent in EventSource(bounded).aiter_sse():
+        if sent.event != "ping" and sent.data.strip() and not _is_ping(event := _event(sent.data)):
+            yield event
+
+
+async def _bounded(response: httpx.Response) -> AsyncIterator[bytes]:
+    total, in_event, last = 0, 0, b""
+    async for part in response.aiter_bytes():
+        joined, last = last + part, part[-1:]
+        total += len(part)
+        in_event = 0 if any(end in joined for end in _EVENT_ENDS) else in_event + len(part)
+        _check_size("an event", in_event, MAX_EVENT_BYTES)
+        _check_size("a stream", total, MAX_STREAM_BYTES)
+        yield part
+
+
+def _check_size(what: str, size: int, most: int) -> None:
+    if size > most:
+        raise ModelError(f"sent {what} of more than {most >> 20} MB")
+
+
+def _event(data: str) -> dict[str, Any]:
+    if data.strip() == "[DONE]":
+        return {"type": "done"}
+    try:
+        event = _DECODER.decode(data)
+    except (ValueError, RecursionError):
+        event = None
+    if not isinstance(event, dict):
+        raise ModelError(f"sent something that is not a JSON object: {data[:2000]}", "transient")
+    if any(map(event.get, _ERROR_FIELDS)) or "error" in (event.get("type"), event.get("object")):
+        raise fault_in(data, None, {})
+    match event:
+        case {"choices": [{"error": error}, *_]} | {"x_groq": {"error": error}} if error:
+            raise fault_in(json.dumps({"error": error}), None, {})
+    return event
+
+
+def _is_ping(event: dict[str, Any]) -> bool:
+    match event:
+        case {"choices": [{"delta": dict(delta)} as choice]}:  # a chunk that says nothing
+            said = (value for name, value in delta.items() if name != "role")
+            counts = event.get("usage") or event.get("prompt_progress")
+            return not (any(said) or choice.get("finish_reason") or counts)
+    return event.get("type") in ("ping", "keepalive")
+
+
+def _finite(text: str) -> float | None:
+    """Parse a JSON number, with None for a NaN or an infinity.
+
+    Parts of a reply are sent back, and a NaN there would fail every later request.
+    """
+    return number if math.isfinite(number := float(text)) else None
+
+
+_DECODER = json.JSONDecoder(strict=False, parse_float=_finite, parse_constant=_finite)

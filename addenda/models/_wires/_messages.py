@@ -1,4 +1,4 @@
-"""Anthropic's Messages."""
+"""The wire format of Anthropic's Messages API."""
 
 import json
 from collections.abc import Iterator
@@ -22,6 +22,12 @@ from addenda.models._wires._wire import (
 )
 
 _NAME = "messages/1"
+_HELD = ("type", "text", "id", "name", "input")  # a block's fields that the `Message` holds
+_DELTAS: dict[str, tuple[str, Any]] = {
+    "text_delta": ("text", "text"),
+    "thinking_delta": ("thinking", "reasoning"),
+    "input_json_delta": ("partial_json", "code"),
+}
 
 
 def cache_control(options: Options) -> Json:
@@ -32,7 +38,10 @@ def cache_control(options: Options) -> Json:
 
 
 def system_blocks(prompt: Prompt, marker: Json) -> list[Json]:
-    """Marked after the anchor, which all sessions share, and after the block."""
+    """The system prompt as text blocks, with cache markers.
+
+    One marker follows the anchor, which all sessions share, and one follows the session's block.
+    """
     system = prompt.system
     parts = ((system.anchor, True), (system.instructions, False), (system.block, True))
     return [
@@ -179,12 +188,5 @@ class Decoder:
             None if fresh is None else fresh + (read or 0) + (written or 0), read, written, output
         )
 
-
-_HELD = ("type", "text", "id", "name", "input")  # by the message
-_DELTAS: dict[str, tuple[str, Any]] = {
-    "text_delta": ("text", "text"),
-    "thinking_delta": ("thinking", "reasoning"),
-    "input_json_delta": ("partial_json", "code"),
-}
 
 WIRE = Wire(_NAME, "messages", encode, Decoder)

@@ -85,7 +85,7 @@ class HttpModel:
         return self._route
 
     async def resume(self, stored: Route) -> Route:
-        """The route for a stored session, whose wire and options hold whatever the server says."""
+        """The route for a stored session. Its wire and options hold, whatever the server says."""
         route = await self.describe()
         wire = _WIRES.get(stored.wire or "")
         if not wire or _family(wire.name) != self._preset.wire:
@@ -112,7 +112,10 @@ class HttpModel:
         return self._route
 
     async def stream(self, prompt: Prompt) -> AsyncGenerator[Fragment | Reply, None]:
-        """A refusal that can be met is met here. What then works is kept, for `describe`."""
+        """Stream the reply, and adapt the request's form if the server refuses it.
+
+        The form that then works is kept, and `describe` returns it from then on.
+        """
         route, may_renew_key = await self.describe(), bool(self._key_command)
         first = route
         while True:
@@ -213,14 +216,20 @@ class HttpModel:
         return await discover(self._kind, self._name, self._endpoint, hosted=self._hosted)
 
     async def _learn_window(self) -> None:
-        """These servers load a model at its first request, and only then know its window."""
+        """Ask Ollama or LM Studio again for the model's window, if it is still unknown.
+
+        These servers load a model at its first request, and only then know its window.
+        """
         route = await self.describe()
         if self._kind in ("ollama", "lmstudio") and route.context_limit is None:
             with ignoring(ModelError):
                 self._route = evolve(route, context_limit=(await self._discover()).window)
 
     def _reading_time(self, body: bytes) -> float | None:
-        """A server of the user's own may be silent for as long as it takes to read the prompt."""
+        """The seconds to wait for the first event from a server of the user's own, else None.
+
+        Such a server may be silent for as long as it takes to read the prompt.
+        """
         waits = 1 + len(body) // _BYTES_PER_WAIT
         return self._settings.idle_timeout * waits if self._preset.free else None
 
@@ -275,7 +284,10 @@ class HttpModel:
 
 
 def _adapted(route: Route, prompt: Prompt, error: ModelError) -> Route | None:
-    """A route that meets the refusal. No change is ever taken back, so the tries come to an end."""
+    """A route whose options are changed as the refusal asks, or None if no change helps.
+
+    No change is ever taken back, so the tries come to an end.
+    """
     for options in adaptations(Options(**json.loads(route.wire_options)), error):
         changed = evolve(route, wire_options=_stated(options))
         if encode(changed, prompt) != encode(route, prompt):
@@ -308,7 +320,7 @@ def _stated(options: Options) -> str:
 
 
 def _family(wire: str) -> str:
-    """Such as "chat", for "chat/1"."""
+    """A wire's name without its version, such as "chat" for "chat/1"."""
     return wire.partition("/")[0]
 
 
@@ -322,7 +334,10 @@ def _plausible(usage: Usage) -> Usage:
 
 
 async def _read_to_the_end(events: AsyncIterator[object]) -> None:
-    """So that the connection can be used again. A server that lingers is not waited for."""
+    """Read the rest of a finished stream, so that the connection can be used again.
+
+    A server that lingers is not waited for.
+    """
     with ignoring(TimeoutError, ModelError, httpx.HTTPError):
         async with asyncio.timeout(0.1):
             await anext(events, None)

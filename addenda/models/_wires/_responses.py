@@ -1,4 +1,7 @@
-"""OpenAI's Responses, stateless: nothing is stored there, and every item is sent back."""
+"""The wire format of OpenAI's Responses API.
+
+It is used without state: nothing is stored at the provider, and every item is sent back.
+"""
 
 import json
 from collections.abc import Iterator
@@ -63,7 +66,7 @@ def encode(model: str, options: Options, prompt: Prompt) -> Json:
 
     system, messages = prompt.system, messages_of(prompt)
     parts = [part(t, bool(system.block) and t is not system.instructions) for t in system.parts]
-    # The service writes the new end by itself, which is the fourth of the four allowed.
+    # The service caches the new end by itself, which takes the last of the four markers allowed.
     marked = marked_messages(prompt) - {len(messages) - 1}
     items = [{"type": "message", "role": "developer", "content": parts}] if parts else []
     for index, message in enumerate(with_safe_ids(messages)):
@@ -111,7 +114,7 @@ class Decoder:
 
     @property
     def reason(self) -> str | None:
-        """This wire's last event is itself the reason."""
+        """The response's status. On this wire the last event itself says why the reply ended."""
         return self._response.get("status") or "completed"
 
     def feed(self, event: Json) -> Iterator[Fragment]:

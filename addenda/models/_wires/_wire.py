@@ -1,4 +1,4 @@
-"""What a wire format is, and what the three formats have in common."""
+"""What a wire format is, and the helpers that the formats share to encode and decode."""
 
 import hashlib
 import json
@@ -14,8 +14,6 @@ from addenda.models._presets import Options
 from addenda.models._protocol import Fragment
 from addenda.renderers._dialects._statements import fenced
 
-# What a wire format is, and what the three have in common.
-
 Json = dict[str, Any]
 
 _CONTROL_TOKEN = re.compile(r"<\|(?=\w[\w =.]{0,60}\|>)")
@@ -27,9 +25,21 @@ PARAMETERS = {
     "additionalProperties": False,
 }
 
+# Why a reply ended, in any server's words. Only an ending known to be good makes an answer.
+_WORDS: dict[Stop, str] = {
+    "done": "stop end end_turn stop_sequence eos eos_token complete completed",
+    "calls": "tool_calls tool_call tool_use function_call",
+    "length": "length max_tokens max_output_tokens model_length pause_turn",
+    "refusal": "refusal content_filter content_filtered guardrail_intervened sensitive safety "
+    "recitation blocklist prohibited_content spii image_safety model_armor",
+    "invalid": "schema_enforcement_failed malformed_function_call malformed_tool_use "
+    "unexpected_tool_call",
+}
+_STOPS = {word: stop for stop, words in _WORDS.items() for word in words.split()}
+
 
 class Decoder(Protocol):
-    """What each wire has for reading one reply: `feed` it the events, then ask for `reply`."""
+    """A reader of one streamed reply: `feed` it the events, then ask for `reply`."""
 
     finished: bool  # the stream's last event has come
     whole: bool  # enough has come for the stream to end
@@ -52,11 +62,27 @@ class Wire:
     decoder: Callable[[], Decoder]
 
 
+# A prompt's messages
+
+
 def messages_of(prompt: Prompt) -> tuple[Message, ...]:
     """The messages, with each call under the tool's present name, or as a fence if it has none."""
     if prompt.system.actions == "native":
         return tuple(_with_calls_named(m, prompt.system.tool_name) for m in prompt.messages)
     return tuple(_as_fenced(m) if m.calls or m.call_id else m for m in prompt.messages)
+
+
+def _with_calls_named(message: Message, name: str) -> Message:
+    if all(call.name == name for call in message.calls):
+        return message
+    return evolve(message, calls=tuple(evolve(call, name=name) for call in message.calls))
+
+
+def _as_fenced(message: Message) -> Message:
+    cells = (fenced(json.loads(call.arguments)["code"]) for call in message.calls)
+    text = "\n".join(filter(None, [message.text, *cells]))
+    role = "user" if message.role == "tool" else message.role
+    return evolve(message, role=role, text=text, calls=(), call_id=None)
 
 
 def with_tokens_escaped(prompt: Prompt) -> Prompt:
@@ -82,19 +108,26 @@ def with_tokens_escaped(prompt: Prompt) -> Prompt:
 
 
 def marked_messages(prompt: Prompt) -> set[int]:
-    """The end of the last request, which a cache may not find by looking back, and the new end."""
+    """The indexes of the messages that get a cache marker.
+
+    They are the end of the last request, which a cache may not find by looking back, and the new
+    end.
+    """
     if not prompt.system.block:  # a side call, which no later request extends
         return set()
     return {prompt.cached_messages - 1, len(prompt.messages) - 1}
 
 
 def cache_key(prompt: Prompt) -> str:
-    """The same for a session and its forks, whose prompts start alike."""
+    """The key that routes requests to a cache. A session's forks start alike, so they share it."""
     return hashlib.sha256(prompt.system.text.encode()).hexdigest()[:32]
 
 
 def with_safe_ids(messages: tuple[Message, ...]) -> Iterator[Message]:
-    """Another server's call ids may hold other characters, or come again in every step."""
+    """Yield the messages with call ids that are unique and have only safe characters.
+
+    Another server's call ids may hold other characters, or come again in every step.
+    """
     newest: dict[str, str] = {}  # what each id was last sent as
     for message in messages:
         for call in message.calls:
@@ -107,6 +140,9 @@ def with_safe_ids(messages: tuple[Message, ...]) -> Iterator[Message]:
             yield evolve(message, call_id=newest[message.call_id])
         else:
             yield message
+
+
+# A reply's items, kept so that they can be sent back
 
 
 def opaque_data(message: Message, wire: str) -> Any:
@@ -136,7 +172,7 @@ class Layout:
 
 
 def laid_out(message: Message, wire: str) -> Iterator[tuple[Json, str | Call | None]]:
-    """Each item's own fields, with the message's text or call that belongs in it."""
+    """Yield each item that a `Layout` recorded, with the message's text or call that goes in it."""
     text, calls = message.text, list(message.calls)
     entries = opaque_data(message, wire) or []
     last_text = max((n for n, entry in enumerate(entries) if "chars" in entry), default=None)
@@ -154,28 +190,21 @@ def laid_out(message: Message, wire: str) -> Iterator[tuple[Json, str | Call | N
     yield from (({}, call) for call in calls)
 
 
-def _with_calls_named(message: Message, name: str) -> Message:
-    if all(call.name == name for call in message.calls):
-        return message
-    return evolve(message, calls=tuple(evolve(call, name=name) for call in message.calls))
-
-
-def _as_fenced(message: Message) -> Message:
-    cells = (fenced(json.loads(call.arguments)["code"]) for call in message.calls)
-    text = "\n".join(filter(None, [message.text, *cells]))
-    role = "user" if message.role == "tool" else message.role
-    return evolve(message, role=role, text=text, calls=(), call_id=None)
+# A request's body
 
 
 def finished(body: Json, options: Options) -> Json:
-    """A wire's body, without the refused fields and with the user's own."""
+    """Finish a request's body: drop the fields that were refused, and merge in the user's own."""
     for path in options.without:
         body = _without(body, path.split("."))
     return _merged(body, options.extra_body or {})
 
 
 def _without(value: Any, path: list[str]) -> Any:
-    """A path leads through every item of a list. An object that is left empty goes too."""
+    """Return `value` without the field at `path`.
+
+    A path leads through every item of a list. An object that is left empty is dropped too.
+    """
     if isinstance(value, list):
         return [_without(item, path) for item in value]
     name, *rest = path
@@ -187,7 +216,7 @@ def _without(value: Any, path: list[str]) -> Any:
 
 
 def _merged(body: Json, extra: Mapping[str, Any]) -> Json:
-    """As JSON Merge Patch does it: objects are merged, and a null removes a field."""
+    """Merge `extra` into `body` as JSON Merge Patch does: objects merge, and a null removes."""
     merged = dict(body)
     for name, value in extra.items():
         if value is None:
@@ -199,18 +228,7 @@ def _merged(body: Json, extra: Mapping[str, Any]) -> Json:
     return merged
 
 
-# Why a reply ended, in any server's words. Only an ending known to be good makes an answer.
-
-_WORDS: dict[Stop, str] = {
-    "done": "stop end end_turn stop_sequence eos eos_token complete completed",
-    "calls": "tool_calls tool_call tool_use function_call",
-    "length": "length max_tokens max_output_tokens model_length pause_turn",
-    "refusal": "refusal content_filter content_filtered guardrail_intervened sensitive safety "
-    "recitation blocklist prohibited_content spii image_safety model_armor",
-    "invalid": "schema_enforcement_failed malformed_function_call malformed_tool_use "
-    "unexpected_tool_call",
-}
-_STOPS = {word: stop for stop, words in _WORDS.items() for word in words.split()}
+# The end of a reply
 
 
 def stop_of(reason: object) -> Stop:

@@ -1,4 +1,7 @@
-"""What the kinds of agent share, such as the handling of an agent's process."""
+"""What the kinds of agent share: a base class, checks of options, and an agent's process.
+
+The process runs in a group of its own, so that it can be ended with all that it started.
+"""
 
 import asyncio
 import contextlib
@@ -19,11 +22,15 @@ from addenda.errors import AddendaError, ConfigError
 from addenda.models._refusals import says_overflow
 from addenda.supervision._protocol import Activity, AgentSettings
 
-# What the kinds share.
+_LONGEST_LINE = 64 << 20
+_LAST_WORDS_BYTES = 8192
 
 
 class PromptedAgent:
-    """An agent with sessions and live events, whose only way in is its next prompt."""
+    """A base for agents that have sessions and live events, and take input only as prompts.
+
+    Injected context is held back, and sent with the next prompt.
+    """
 
     def __init__(self, settings: AgentSettings) -> None:
         self.session_id: str | None = None
@@ -57,14 +64,14 @@ def is_overflow(error: str | None) -> bool:
     return bool(error and says_overflow(error))
 
 
-# An agent's process, in a group of its own so that it can be ended with all that it started.
-
-_LONGEST_LINE = 64 << 20
-_LAST_WORDS_BYTES = 8192
+# An agent's process
 
 
 def parse_command(line: str) -> list[str]:
-    """Split as a shell would, but never run by one. A path counts from the current folder."""
+    """Split a command line as a shell would, and find its program. No shell ever runs it.
+
+    A relative path is taken from the current folder.
+    """
     try:
         program, *arguments = shlex.split(line)
     except ValueError:
@@ -130,12 +137,12 @@ class Child:
             self._signal_group(number)
 
     async def wait(self, seconds: float | None = None) -> int | None:
-        """Its exit status, or None if it is still running."""
+        """Wait for the process to end. Return its exit status, or None if it is still running."""
         await asyncio.wait([self._exit], timeout=seconds)
         return self._process.returncode
 
     def last_words(self) -> str:
-        """The last lines of its stderr, as one."""
+        """The last lines of the process's stderr, joined into one."""
         start = max(os.fstat(fd := self._stderr.fileno()).st_size - _LAST_WORDS_BYTES, 0)
         lines = os.pread(fd, _LAST_WORDS_BYTES, start).decode(errors="replace").splitlines()
         whole = filter(None, map(str.strip, lines[1:] if start else lines))

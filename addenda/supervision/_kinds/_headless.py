@@ -1,4 +1,4 @@
-"""Command lines that print JSON events and exit: `pi` and `omp`. Each step is one process."""
+"""Agents whose command prints JSON events and exits: `pi` and `omp`. Each step is one process."""
 
 import asyncio
 import json
@@ -15,11 +15,21 @@ from addenda.context._messages import Usage, stated_sum
 from addenda.supervision._kinds._base import Child, PromptedAgent, is_overflow, parse_command
 from addenda.supervision._protocol import Activity, AgentSettings, SessionForgotten, StepResult
 
-# Reading the JSON events that `pi` and `omp` print.
+_FORGOTTEN = re.compile(
+    r"(unknown|missing|no such|no|could not find) (session|conversation)"
+    r"|(session|conversation)\b.{0,80}(not found|expired|does not exist)",
+    re.IGNORECASE,
+)
+
+
+# Reading the events
 
 
 class PiEvents:
-    """Of one run of the command. A line that is no known event is passed over."""
+    """Reads the JSON events of one run of `pi` or `omp` into a `StepResult`.
+
+    A line that is no known event is passed over.
+    """
 
     def __init__(self, tell: Callable[[Activity], None]) -> None:
         self.session_id: str | None = None
@@ -77,7 +87,7 @@ def _text(content: object) -> str:
 
 
 def _usage(stated: object) -> Usage:
-    """Its `input` leaves out what was cached."""
+    """Convert the usage that a message states, whose `input` leaves out the cached tokens."""
     read, written, fresh, output = (
         count(stated, name) for name in ("cacheRead", "cacheWrite", "input", "output")
     )
@@ -87,18 +97,12 @@ def _usage(stated: object) -> Usage:
     return Usage(whole, read, written, output, dollars(stated, "cost", "total"))
 
 
-# Command lines that print JSON events and exit: `pi` and `omp`. Each step is one process.
-
-_FORGOTTEN = re.compile(
-    r"(unknown|missing|no such|no|could not find) (session|conversation)"
-    r"|(session|conversation)\b.{0,80}(not found|expired|does not exist)",
-    re.IGNORECASE,
-)
+# Running the command
 
 
 @frozen
 class CommandLine:
-    """How one such program is called."""
+    """How the program of a headless agent is called."""
 
     program: str
     resume_flag: str
@@ -144,7 +148,7 @@ class HeadlessAgent(PromptedAgent):
             if await self._follow(child, events):
                 return evolve(events.result, cut_short=True, error=None, overflowed=False)
             result, status = events.result, await child.wait()
-            # Only before any reply, or a tool's output could pass for it.
+            # This counts only before any reply, or a tool's output could pass for the error.
             said = f"{result.error} {child.last_words()}"
             if resumed and not events.replies and _FORGOTTEN.search(said):
                 raise SessionForgotten(f"the agent no longer has the session {resumed}")
@@ -153,7 +157,7 @@ class HeadlessAgent(PromptedAgent):
             return result
 
     async def _follow(self, child: Child, events: PiEvents) -> bool:
-        """Read to its end. Whether it had to be stopped."""
+        """Read the process's events to their end, and return whether it had to be stopped."""
         with ignoring(asyncio.CancelledError):
             if await self._read(child, events, self._settings.max_turns_per_step):
                 return False

@@ -114,7 +114,7 @@ def _keywords(settings: AgentSettings) -> dict[str, Any]:
 
 
 def _option_types() -> dict[str, Any]:
-    """The keywords of `Agent` that a word can stand for, each with that word's type."""
+    """The keywords of `Agent` that can be given as an option's text, each with its type."""
     return {
         name: member
         for name, hint in sorted(typing.get_type_hints(AgentKeywords).items())

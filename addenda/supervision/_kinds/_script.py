@@ -13,7 +13,10 @@ from addenda.supervision._protocol import AgentSettings, StepResult
 
 
 class ScriptedAgent:
-    """It keeps no session and tells nothing live: the bare protocol."""
+    """An agent that plays the replies in a JSON file.
+
+    It has only the bare protocol: it keeps no session, and reports no activity.
+    """
 
     def __init__(self, settings: AgentSettings) -> None:
         check_options(settings, ["file"])
@@ -28,10 +31,10 @@ class ScriptedAgent:
         raise AddendaError(f"the script {self._path} has run out")
 
     async def inject(self, context: str) -> None:
-        """A script says the same whatever it is told."""
+        """Do nothing, since a script says the same whatever it is told."""
 
     async def reset(self, seed: str) -> None:
-        """It goes on with its next reply."""
+        """Do nothing: the script goes on with its next reply."""
 
 
 def _read(path: Path) -> list[StepResult]:

@@ -1,4 +1,7 @@
-"""The `mcpServers` JSON that other clients read too. No message here quotes a value."""
+"""Parsing the `mcpServers` JSON, which other clients read too.
+
+No error message quotes a value, since any value may be a key.
+"""
 
 import base64
 import json
@@ -27,7 +30,10 @@ _HEADER_VALUE = re.compile(r"[\t -~]*")
 
 @frozen(kw_only=True)
 class ServerConfig:
-    """A `command` or a `url`. Any of the text may hold a key, so none of it is in the repr."""
+    """The settings of one MCP server, which has either a `command` or a `url`.
+
+    Any of the text may hold a key, so none of it is in the repr.
+    """
 
     command: str | None = field(default=None, repr=False)
     args: tuple[str, ...] = field(default=(), repr=False)
@@ -43,7 +49,10 @@ class ServerConfig:
     expanded: tuple[str, ...] = field(default=(), repr=False)  # what each `${VAR}` gave
 
     def redact(self, text: str) -> str:
-        """For text that a server or a library wrote, which may repeat what it was given."""
+        """Hide this server's secrets in `text`.
+
+        A server or a library may repeat what it was given.
+        """
         return Secrets(self._secrets()).hide(text)
 
     def _secrets(self) -> Iterator[str]:
@@ -62,10 +71,11 @@ class ServerConfig:
 def parse_servers(
     config: Mapping[str, Any] | str, source: str, workspace: Path | None = None
 ) -> dict[str, ServerConfig]:
-    """A mapping or JSON text, with or without the outer "mcpServers". `source` names it in errors.
+    """Parse the servers in a mapping or in JSON text, with or without the outer "mcpServers".
 
-    Disabled servers are kept, so that one source can switch off another's. Text is a file that
-    other clients may read too, so an entry of it that we cannot use is no error.
+    `source` names the config in errors. Disabled servers are kept, so that one source can switch
+    off another's. Text comes from a file that other clients may read too, so an entry of it that we
+    cannot use does not raise: it is disabled, and its `problem` says why.
     """
     servers: object = config
     if isinstance(config, str):
@@ -96,7 +106,10 @@ def parse_servers(
 
 
 def _parse(entry: object, known: Mapping[str, str]) -> ServerConfig:
-    """Unknown keys pass, since the same file often serves other clients. `known` are variables."""
+    """Check one server's entry, and expand each `${VAR}` from the environment or from `known`.
+
+    Unknown keys pass, since the same file often serves other clients.
+    """
     if not isinstance(entry, Mapping):
         raise ConfigError("its settings must be an object")
     given = {"url" if k in _URL_KEYS else k: v for k, v in entry.items() if v is not None}

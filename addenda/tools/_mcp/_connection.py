@@ -1,4 +1,7 @@
-"""One connection to an MCP server: logging in, calling its tools, and reading their results."""
+"""One connection to an MCP server: logging in, calling its tools, and reading their results.
+
+The SDK does the OAuth. Only `addenda login` opens a browser, so a run never waits for a login.
+"""
 
 import asyncio
 import concurrent.futures
@@ -17,78 +20,10 @@ from addenda._util.log import ignoring
 from addenda.errors import AddendaError
 from addenda.tools._mcp._config import ServerConfig
 
-# OAuth for MCP servers, by the SDK. Only `addenda login` opens a browser; a run never waits.
-
-if TYPE_CHECKING:
-    from mcp.client.oauth import UserAuth
-
-
-def tokens_folder(home: Home = None) -> Path:
-    return state_folder(home).mcp_tokens
-
-
-def stored_login(url: str, folder: Path, show: Callable[[str], object] | None = None) -> "UserAuth":
-    """Sends the server's stored token, and renews it. `show` gets the address of a new login."""
-    from mcp.client.oauth import FileOAuthStore, OAuthApp, authorize_in_browser
-
-    async def open_url(address: str) -> None:
-        assert show
-        show(address)
-
-    folder.mkdir(0o700, parents=True, exist_ok=True)
-    app = OAuthApp(
-        "addenda",
-        store=FileOAuthStore(folder, encryption_key=None),
-        authorization_handler=show and functools.partial(authorize_in_browser, open_url=open_url),
-    )
-    return app.auth(url, user_id="local")
-
-
-# An MCP tool's result as plain data.
-
-if TYPE_CHECKING:
-    from mcp_types import CallToolResult
-
-
-def plain_result(result: "CallToolResult") -> Any:
-    parts: list[Any] = []
-    for block in result.content:
-        part = block.model_dump(mode="json", exclude_none=True, exclude={"meta", "annotations"})
-        part |= part.pop("resource", {})
-        parts.append(block.text if block.type == "text" else part)
-    if result.structured_content is not None:
-        return _structured(result.structured_content, parts)
-    if parts and all(isinstance(part, str) for part in parts):
-        return "\n".join(parts)
-    return parts[0] if len(parts) == 1 else parts or None
-
-
-def _structured(sent: Any, parts: list[Any]) -> Any:
-    """The data, and under `_content` whatever came beside it that is not a copy of it."""
-    # Older revisions allow only objects here, so the SDK wraps all else.
-    is_wrapped = isinstance(sent, dict) and [*sent] == ["result"]
-    inner = sent["result"] if is_wrapped else sent
-    data = sent if type(inner) is dict else inner
-    is_itemised = isinstance(inner, list) and len(inner) == len(parts)
-    if is_itemised and all(map(_is_copy, parts, inner)):
-        return data
-    more = [part for part in parts if not (_is_copy(part, sent) or _is_copy(part, inner))]
-    if not more:
-        return data
-    return (data if isinstance(data, dict) else {"result": data}) | {"_content": more}
-
-
-def _is_copy(part: Any, value: Any) -> bool:
-    with ignoring(ValueError, TypeError, RecursionError):
-        return bool(part in (value, str(value)) or json.loads(part) == value)
-    return False
-
-
-# One connection to an MCP server, from its start to its end.
-
 if TYPE_CHECKING:
     from anyio import CancelScope
     from mcp import Client
+    from mcp.client.oauth import UserAuth
     from mcp_types import CallToolResult, Tool
 
 MAX_PAGES = 100
@@ -102,7 +37,10 @@ class McpError(AddendaError):
 
 
 class Connection:
-    """One server, held by one task, since the SDK's contexts must end in the task they began in."""
+    """A connection to one server, from its start to its end.
+
+    One task holds it, since the SDK's contexts must end in the task that they began in.
+    """
 
     def __init__(
         self,
@@ -112,7 +50,10 @@ class Connection:
         tokens: Path,
         show_login: Callable[[str], object] | None = None,
     ) -> None:
-        """`tokens` is the folder of logins. With `show_login`, a new one may be asked for."""
+        """Start to connect, on the background loop.
+
+        `tokens` is the folder of logins. With `show_login`, a new one may be asked for.
+        """
         self.name, self.config, self._cwd = name, config, cwd
         self._tokens, self._show_login = tokens, show_login
         self.instructions = ""
@@ -133,7 +74,10 @@ class Connection:
 
     @property
     def is_lost(self) -> bool:
-        """Whether it has ended, or its command has. The SDK tells that only to a call."""
+        """Whether the connection has ended, or the server's command has.
+
+        The SDK reports that only when a call is made.
+        """
         hung_up = self._stdout is not None and not self._stdout.statistics().open_send_streams
         return self.ready.done() and (hung_up or self._why_ended is not None)
 
@@ -141,7 +85,10 @@ class Connection:
         self.loop.call_soon_threadsafe(self._end, "it was closed")
 
     async def list_again(self) -> None:
-        """If the server has said that its tools have changed. A failure leaves them as they are."""
+        """List the tools again, if the server has said that they have changed.
+
+        A failure leaves them as they are.
+        """
         if self._is_list_stale and (client := self._client) and not self.is_lost:
             self._is_list_stale = False
             listing = asyncio.wait_for(self._list(client), self.config.connect_timeout)
@@ -210,7 +157,7 @@ class Connection:
                         self._client, self.tools = client, tools
                         self.instructions = self.config.redact(client.instructions or "")
                         self.ready.set_result(None)
-                    # The newer revision tells of changes only those who ask.
+                    # The protocol's newer revision reports changes only to clients that ask.
                     with ignoring(Exception):
                         async with client.listen(tools_list_changed=True) as changes:
                             async for _ in changes:
@@ -349,7 +296,10 @@ class Connection:
 
 
 async def _with_object_schemas(message: Any, call_next: Any) -> Any:
-    """The SDK refuses a whole list if one tool's schema does not say that it is an object's."""
+    """Middleware that marks each listed tool's input schema as an object's.
+
+    The SDK refuses a whole list if one tool's schema does not say so.
+    """
     result = await call_next(message)
     if message.method == "tools/list" and isinstance(tools := result.get("tools"), list):
         for tool in tools:
@@ -364,6 +314,70 @@ async def _with_object_schemas(message: Any, call_next: Any) -> Any:
 
 
 def _line(text: str, limit: int = 300) -> str:
-    """A server's words, with nothing in them that a terminal would act on."""
+    """A server's text as one short line, with nothing in it that a terminal would act on."""
     text = " ".join(re.sub(r"\x1b\[[\d;]*m", "", text).split())[:limit]
     return "".join(filter(str.isprintable, text))
+
+
+# Logging in
+
+
+def tokens_folder(home: Home = None) -> Path:
+    return state_folder(home).mcp_tokens
+
+
+def stored_login(url: str, folder: Path, show: Callable[[str], object] | None = None) -> "UserAuth":
+    """Make the authentication that sends a server's stored token, and renews it.
+
+    `show`, if given, gets the address at which the user can log in anew.
+    """
+    from mcp.client.oauth import FileOAuthStore, OAuthApp, authorize_in_browser
+
+    async def open_url(address: str) -> None:
+        assert show
+        show(address)
+
+    folder.mkdir(0o700, parents=True, exist_ok=True)
+    app = OAuthApp(
+        "addenda",
+        store=FileOAuthStore(folder, encryption_key=None),
+        authorization_handler=show and functools.partial(authorize_in_browser, open_url=open_url),
+    )
+    return app.auth(url, user_id="local")
+
+
+# A tool's result as plain data
+
+
+def plain_result(result: "CallToolResult") -> Any:
+    parts: list[Any] = []
+    for block in result.content:
+        part = block.model_dump(mode="json", exclude_none=True, exclude={"meta", "annotations"})
+        part |= part.pop("resource", {})
+        parts.append(block.text if block.type == "text" else part)
+    if result.structured_content is not None:
+        return _structured(result.structured_content, parts)
+    if parts and all(isinstance(part, str) for part in parts):
+        return "\n".join(parts)
+    return parts[0] if len(parts) == 1 else parts or None
+
+
+def _structured(sent: Any, parts: list[Any]) -> Any:
+    """A result's structured data, with any parts that are not copies of it under `_content`."""
+    # Older revisions allow only objects here, so the SDK wraps all else.
+    is_wrapped = isinstance(sent, dict) and [*sent] == ["result"]
+    inner = sent["result"] if is_wrapped else sent
+    data = sent if type(inner) is dict else inner
+    is_itemised = isinstance(inner, list) and len(inner) == len(parts)
+    if is_itemised and all(map(_is_copy, parts, inner)):
+        return data
+    more = [part for part in parts if not (_is_copy(part, sent) or _is_copy(part, inner))]
+    if not more:
+        return data
+    return (data if isinstance(data, dict) else {"result": data}) | {"_content": more}
+
+
+def _is_copy(part: Any, value: Any) -> bool:
+    with ignoring(ValueError, TypeError, RecursionError):
+        return bool(part in (value, str(value)) or json.loads(part) == value)
+    return False

@@ -1,6 +1,7 @@
-"""The MCP client, which makes each server's tools into ops.
+"""The MCP client, which connects to the servers and makes each of their tools into an op.
 
-The SDK is an extra, and slow to import, so it is loaded only when a server is used.
+An op's Python signature is made from the tool's JSON schema. The SDK is an extra, and slow to
+import, so it is loaded only when a server is used.
 """
 
 import asyncio
@@ -30,10 +31,11 @@ from addenda.tools._mcp._config import ServerConfig
 from addenda.tools._mcp._connection import Connection, McpError, tokens_folder
 from addenda.tools._op import Op, Shape
 
-# An MCP tool as an op: a Python signature made from its JSON schema.
-
 if TYPE_CHECKING:
     from mcp_types import Tool
+
+_MOST_INSTRUCTIONS = 4000  # characters, of one server
+CLOSE_SECONDS = 8.0  # the SDK closes stdin, then sends SIGTERM, then SIGKILL, 2 s apart
 
 _P = inspect.Parameter
 _TYPES = {"string": "str", "integer": "int", "number": "float", "boolean": "bool", "null": "None"}
@@ -45,9 +47,150 @@ _BOUNDS = {
 }
 
 
+class McpServers:
+    """The configured MCP servers, and the connections to them.
+
+    `cwd` is where commands start, and what a server's own relative `cwd` is taken from.
+    """
+
+    def __init__(
+        self,
+        servers: Mapping[str, ServerConfig],
+        cwd: Path | None,
+        home: Home = None,
+        show_login: Callable[[str], object] | None = None,
+    ) -> None:
+        self._tokens, self._show_login = tokens_folder(home), show_login
+        self._listed: dict[str, Connection] = {}  # the last to each server that listed its tools
+        self._told: list[object] = []  # the lists, as they were last made into ops
+        self._servers = {name: servers[name] for name in sorted(servers)}
+        self._cwd = cwd
+        self._connections: dict[str, Connection] = {}  # the newest to each server
+        self._started: list[Connection] = []  # with older ones that are still ending
+        self._closed = False
+        self._lock = threading.RLock()
+
+    async def connect(self) -> tuple[list[Op], list[str]]:
+        """Connect, and return the ops and a warning for each server or tool that cannot be used.
+
+        A second call uses the same connections. A cancelled one ends them, and may be repeated.
+        """
+        wanted = [name for name, config in self._servers.items() if not config.disabled]
+        problems = [config.problem for config in self._servers.values() if config.problem]
+        if not wanted:
+            return [], problems
+        await in_thread(_load_sdk)
+        connections = [self._connection(name) for name in wanted]
+        try:
+            for connection in connections:
+                await asyncio.wrap_future(connection.ready)
+        except BaseException:
+            with self._lock:
+                self._connections.clear()
+            for connection in connections:
+                connection.stop()
+            raise
+        self._listed = {connection.name: connection for connection in connections}
+        ops, warnings = self._ops_of(connections)
+        return ops, problems + warnings
+
+    async def changed(self) -> tuple[list[Op], list[str]] | None:
+        """Return the ops and warnings anew if a server's tools have changed, else None."""
+        with self._lock:
+            self._listed |= {name: c for name, c in self._connections.items() if c.tools}
+        connections = list(self._listed.values())
+        for connection in connections:
+            await connection.list_again()
+        is_same = [connection.tools for connection in connections] == self._told
+        return None if is_same else self._ops_of(connections)
+
+    @property
+    def instructions(self) -> dict[str, str]:
+        """Each server's instructions on how to use it, keyed by a title."""
+        return {
+            f"MCP server {name}, in its own words": connection.instructions[:_MOST_INSTRUCTIONS]
+            for name, connection in self._listed.items()
+        }
+
+    def close(self) -> None:
+        """Stop every connection, and wait until the servers' processes are gone.
+
+        It does not wait when it is called on the event loop that has to end them.
+        """
+        with self._lock:
+            self._closed = True
+            # After a fork, the servers are still the parent's.
+            mine = [connection for connection in self._started if connection.pid == os.getpid()]
+        for connection in mine:
+            connection.stop()
+        with ignoring(RuntimeError):
+            if mine and asyncio.get_running_loop() is mine[0].loop:
+                return
+        concurrent.futures.wait([connection.ended for connection in mine], CLOSE_SECONDS)
+        atexit.unregister(self.close)
+
+    def _connection(self, name: str) -> Connection:
+        """Return the connection to a server. A new one is made if there is none, or it is lost."""
+        with self._lock:
+            if self._closed:
+                raise McpError(f"MCP server {name!r} is not reachable: it was closed")
+            known = self._connections.get(name)
+            if known and known.pid != os.getpid():
+                raise McpError(f"MCP server {name!r} belongs to the process that connected to it")
+            if not known or known.is_lost:
+                if not self._started:
+                    atexit.register(self.close)
+                if known:
+                    known.stop()
+                known = self._connections[name] = Connection(
+                    name, self._servers[name], self._cwd, self._tokens, self._show_login
+                )
+                self._started = [*(old for old in self._started if not old.ended.done()), known]
+            return known
+
+    async def _call(self, server: str, tool: str, arguments: dict[str, Any]) -> Any:
+        """Call a server's tool. A failed call is never repeated: it may have had its effect."""
+        connection = self._connection(server)
+        await asyncio.wrap_future(connection.ready)
+        return await connection.call(tool, arguments)
+
+    def _ops_of(self, connections: Sequence[Connection]) -> tuple[list[Op], list[str]]:
+        self._told = [connection.tools for connection in connections]
+        warnings = [connection.warning for connection in connections if connection.warning]
+        found = [(f"{c.name}/{tool.name}", c.name, tool) for c in connections for tool in c.tools]
+        ops: dict[str, Op] = {}
+        for name, server, tool in sorted(found, key=lambda entry: entry[0]):
+            try:
+                op = make_op(name, tool, functools.partial(self._call, server))
+            except ConfigError:
+                why = "its name cannot be a Python name"
+            except (TypeError, ValueError, AttributeError):
+                why = "its schema is malformed"
+            else:
+                if (first := ops.setdefault(op.python_name, op)) is op:
+                    continue
+                why = f"{first.name!r:.80} is already {op.python_name:.80}()"
+            warnings.append(f"MCP tool {name!r:.80} was left out: {why}")
+        return list(ops.values()), warnings
+
+
+def _load_sdk() -> None:
+    require("mcp", "an MCP server")
+    # With no handler, logging would print the SDK's tracebacks, and what they quote, on stderr.
+    for logger in map(logging.getLogger, ("mcp", "client")):
+        if not logger.handlers:
+            logger.addHandler(logging.NullHandler())
+
+
+# An MCP tool as an op
+
+
 @frozen
 class _Shape(Shape):
-    """Takes the schema's own names too, since a caller that has only the schema uses those."""
+    """An MCP tool's signature, which also takes arguments by their names in the schema.
+
+    A caller that has only the schema uses those names.
+    """
 
     spellings: Mapping[str, str] = field(factory=dict)  # the schema's name to the parameter's
 
@@ -102,7 +245,10 @@ def make_op(name: str, tool: "Tool", call: Callable[[str, dict[str, Any]], Await
 
 
 def _spellings(keys: Sequence[str]) -> dict[str, str]:
-    """`max-results` is `max_results` and `from` is `from_`. A usable name never changes."""
+    """Map each key of a schema to a parameter's name.
+
+    `max-results` is `max_results` and `from` is `from_`. A usable name never changes.
+    """
     spellings: dict[str, str] = {}
     for key in keys:
         text = unicodedata.normalize("NFKC", key)
@@ -151,138 +297,3 @@ def _types(schema: object, root: Mapping[str, Any], depth: int = 0) -> list[str]
         text = f"TypedDict[{{{', '.join(keys)}}}]"
         return [text if keys and len(text) <= 600 else "dict"]
     return [_TYPES.get(str(kind), "Any")]
-
-
-# The MCP client: each server's tools as ops. The SDK is an extra, and slow, so it loads late.
-
-_MOST_INSTRUCTIONS = 4000  # characters, of one server
-CLOSE_SECONDS = 8.0  # the SDK closes stdin, then sends SIGTERM, then SIGKILL, 2 s apart
-
-
-class McpServers:
-    """`cwd` is where commands start, and what a server's own relative `cwd` is taken from."""
-
-    def __init__(
-        self,
-        servers: Mapping[str, ServerConfig],
-        cwd: Path | None,
-        home: Home = None,
-        show_login: Callable[[str], object] | None = None,
-    ) -> None:
-        self._tokens, self._show_login = tokens_folder(home), show_login
-        self._listed: dict[str, Connection] = {}  # the last to each server that listed its tools
-        self._told: list[object] = []  # the lists, as they were last made into ops
-        self._servers = {name: servers[name] for name in sorted(servers)}
-        self._cwd = cwd
-        self._connections: dict[str, Connection] = {}  # the newest to each server
-        self._started: list[Connection] = []  # with older ones that are still ending
-        self._closed = False
-        self._lock = threading.RLock()
-
-    async def connect(self) -> tuple[list[Op], list[str]]:
-        """The ops, and a warning for each server or tool that cannot be used.
-
-        A second call uses the same connections. A cancelled one ends them, and may be repeated.
-        """
-        wanted = [name for name, config in self._servers.items() if not config.disabled]
-        problems = [config.problem for config in self._servers.values() if config.problem]
-        if not wanted:
-            return [], problems
-        await in_thread(_load_sdk)
-        connections = [self._connection(name) for name in wanted]
-        try:
-            for connection in connections:
-                await asyncio.wrap_future(connection.ready)
-        except BaseException:
-            with self._lock:
-                self._connections.clear()
-            for connection in connections:
-                connection.stop()
-            raise
-        self._listed = {connection.name: connection for connection in connections}
-        ops, warnings = self._ops_of(connections)
-        return ops, problems + warnings
-
-    async def changed(self) -> tuple[list[Op], list[str]] | None:
-        """What `connect` gave, anew, if a server's tools have changed since."""
-        with self._lock:
-            self._listed |= {name: c for name, c in self._connections.items() if c.tools}
-        connections = list(self._listed.values())
-        for connection in connections:
-            await connection.list_again()
-        is_same = [connection.tools for connection in connections] == self._told
-        return None if is_same else self._ops_of(connections)
-
-    @property
-    def instructions(self) -> dict[str, str]:
-        """What each server says of how to use it, by a title."""
-        return {
-            f"MCP server {name}, in its own words": connection.instructions[:_MOST_INSTRUCTIONS]
-            for name, connection in self._listed.items()
-        }
-
-    def close(self) -> None:
-        """Waits until the children are gone, unless called on the loop that has to end them."""
-        with self._lock:
-            self._closed = True
-            # After a fork, the servers are still the parent's.
-            mine = [connection for connection in self._started if connection.pid == os.getpid()]
-        for connection in mine:
-            connection.stop()
-        with ignoring(RuntimeError):
-            if mine and asyncio.get_running_loop() is mine[0].loop:
-                return
-        concurrent.futures.wait([connection.ended for connection in mine], CLOSE_SECONDS)
-        atexit.unregister(self.close)
-
-    def _connection(self, name: str) -> Connection:
-        """The one that there is, or a new one if that is lost."""
-        with self._lock:
-            if self._closed:
-                raise McpError(f"MCP server {name!r} is not reachable: it was closed")
-            known = self._connections.get(name)
-            if known and known.pid != os.getpid():
-                raise McpError(f"MCP server {name!r} belongs to the process that connected to it")
-            if not known or known.is_lost:
-                if not self._started:
-                    atexit.register(self.close)
-                if known:
-                    known.stop()
-                known = self._connections[name] = Connection(
-                    name, self._servers[name], self._cwd, self._tokens, self._show_login
-                )
-                self._started = [*(old for old in self._started if not old.ended.done()), known]
-            return known
-
-    async def _call(self, server: str, tool: str, arguments: dict[str, Any]) -> Any:
-        """A call that fails is never repeated, since it may have had its effect."""
-        connection = self._connection(server)
-        await asyncio.wrap_future(connection.ready)
-        return await connection.call(tool, arguments)
-
-    def _ops_of(self, connections: Sequence[Connection]) -> tuple[list[Op], list[str]]:
-        self._told = [connection.tools for connection in connections]
-        warnings = [connection.warning for connection in connections if connection.warning]
-        found = [(f"{c.name}/{tool.name}", c.name, tool) for c in connections for tool in c.tools]
-        ops: dict[str, Op] = {}
-        for name, server, tool in sorted(found, key=lambda entry: entry[0]):
-            try:
-                op = make_op(name, tool, functools.partial(self._call, server))
-            except ConfigError:
-                why = "its name cannot be a Python name"
-            except (TypeError, ValueError, AttributeError):
-                why = "its schema is malformed"
-            else:
-                if (first := ops.setdefault(op.python_name, op)) is op:
-                    continue
-                why = f"{first.name!r:.80} is already {op.python_name:.80}()"
-            warnings.append(f"MCP tool {name!r:.80} was left out: {why}")
-        return list(ops.values()), warnings
-
-
-def _load_sdk() -> None:
-    require("mcp", "an MCP server")
-    # With no handler, logging would print the SDK's tracebacks, and what they quote, on stderr.
-    for logger in map(logging.getLogger, ("mcp", "client")):
-        if not logger.handlers:
-            logger.addHandler(logging.NullHandler())
