@@ -16,7 +16,7 @@ from addenda._util.wording import NOT_ON_WINDOWS
 from addenda.errors import AddendaError, ConfigError
 
 _MODEL = "--model chat:NAME --base-url URL"
-# By the module that holds each: its name, its line in the list, and the rest of an example.
+# The commands of each module. Each has a name, a summary, and the arguments of an example.
 _COMMANDS = {
     "chat": [("chat", "Talk with the agent.", f"{_MODEL} --continue")],
     "run": [
@@ -94,7 +94,10 @@ class GroupedHelp(TyperCommand):
 
 
 def make_app(wanted: Container[str] | None = None) -> typer.Typer:
-    """Commands that are not `wanted` are only listed. None is all."""
+    """Build the command line, importing only the `wanted` commands, or all if that is None.
+
+    The other commands are listed in `--help`, but cannot be run.
+    """
     app = typer.Typer(
         add_completion=False,
         rich_markup_mode=None,
@@ -146,7 +149,7 @@ def _options(
 
 
 def _dispatch(arguments: list[str]) -> None:
-    """Without a command's name, it is the chat, or the JSON stream that Paperclip asks for."""
+    """Run the named command. With no name, open the chat, or print Paperclip's JSON stream."""
     first = arguments[0] if arguments else "--"
     if not first.startswith("-") or first in ("-h", "--help", "--version"):
         make_app(arguments)(arguments, prog_name="addenda")

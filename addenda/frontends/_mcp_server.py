@@ -35,7 +35,7 @@ class PythonTool:
 
     def __init__(self, box: Sandbox) -> None:
         self._box = box
-        # As the host was last told it. It never sees the result of a call that it cancelled.
+        # The dict as the host last saw it. It never sees the result of a call that it cancelled.
         self._baseline = box.session
         self._one_at_a_time = asyncio.Lock()
         access = self._baseline["access"]
@@ -47,7 +47,7 @@ class PythonTool:
         )
 
     async def serve(self) -> None:
-        """On stdin and stdout, until the host closes them."""
+        """Serve on stdin and stdout, until the host closes them."""
         server: Server[Any] = Server(
             "addenda", version=__version__, on_list_tools=self._list, on_call_tool=self._call
         )
@@ -81,7 +81,7 @@ class PythonTool:
 
 
 async def _report(context: ServerRequestContext[Any], printed: list[str]) -> None:
-    """Progress is the seconds so far, and its message is the newest output."""
+    """Report a running cell's progress: the seconds so far, with its newest output."""
     began = time.monotonic()
     with ignoring(Exception):  # a host that has gone is noticed elsewhere
         while True:

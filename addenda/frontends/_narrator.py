@@ -29,7 +29,7 @@ class Words:
 
     kind: Literal["user", "thought", "prose", "answer"]
     text: str
-    anew: bool = False  # this is all of the reply's prose, and the pieces before it were not
+    anew: bool = False  # this is all of the reply's prose, and replaces the earlier pieces
 
 
 @frozen
@@ -49,7 +49,7 @@ class Narrator:
 
     def __init__(self, is_fenced: Callable[[], bool] = lambda: False) -> None:
         self._is_fenced = is_fenced
-        self._ran_last = False  # a cell, and no reply since
+        self._ran_last = False  # a cell has run, and no reply has come since
         self._text: str | None  # the whole reply, and then what the prompt keeps of it
         self._expect_reply()
 
@@ -63,7 +63,7 @@ class Narrator:
         return "text" in self._streamed
 
     def words(self, event: ev.Event) -> list[Words]:
-        """What `event` adds. Show these before the event itself."""
+        """The words that `event` adds. Show them before the event itself."""
         return [words for words in self._words(event) if words.text or words.anew]
 
     def _words(self, event: ev.Event) -> Iterator[Words]:
@@ -167,7 +167,7 @@ class _Stream:
             yield Words("prose", self._released[-1])
 
     def rest_of_thought(self) -> Words:
-        """At the reply's end: what is held of a thought that was never closed."""
+        """Take the held end of a thought that was never closed, once the reply is over."""
         return Words("thought", self._take(len(self.held) if self._closing_tag else 0))
 
     def _take(self, count: int) -> str:
@@ -209,7 +209,7 @@ def notice_of(event: ev.Event) -> Notice | None:
 
 
 def with_prose(so_far: str, added: Iterable[Words]) -> str:
-    """A reply's prose, for a view that gathers it before showing it."""
+    """Add new words to a reply's prose, for a view that gathers it before showing it."""
     for words in added:
         if words.kind == "prose":
             so_far = words.text if words.anew else so_far + words.text

@@ -32,7 +32,7 @@ _HELP = "Type Python. In a real session, /say TEXT answers in prose. Ctrl-D or /
 
 
 class Keyboard:
-    """Whole cells, typed or piped. A block ends with a blank line, as in Python's own REPL."""
+    """Reads whole cells, typed or piped. A block ends with a blank line, as in Python's REPL."""
 
     def __init__(self) -> None:
         self._lines = input_lines()
@@ -51,7 +51,7 @@ class Keyboard:
             )
 
     def read(self, label: str = ">>> ") -> str:
-        """Raises EOFError at the end."""
+        """Read the next entry that is not blank. Raises EOFError at the end, or on `/quit`."""
         while True:
             try:
                 text = (
@@ -118,7 +118,7 @@ class Person:
         try:
             typed = self._keyboard.read(">>> " if prompt.system.block else "answer> ")
         except EOFError:
-            raise asyncio.CancelledError from None  # which is what the journal should say
+            raise asyncio.CancelledError from None  # so the journal says it was cancelled
         self._seen = prompt if prompt.system.block else self._seen
         if _SAY.match(typed) or not prompt.system.block:  # or it is a question from ask()
             yield Reply(_SAY.sub("", typed, count=1))
@@ -132,7 +132,7 @@ class Person:
 def play_for_real(
     open_agent: Callable[[Person], Agent], task: str, goal: str | None, check: str | None
 ) -> None:
-    """In a session with a journal, whose cells change the real workspace."""
+    """Let a person play the model in a stored session, whose cells change the real workspace."""
     keyboard = Keyboard()
     with open_agent(Person(keyboard)) as agent:
         if goal is not None:
@@ -147,7 +147,7 @@ def play_for_real(
 
 
 def _next_message(keyboard: Keyboard, agent: Agent) -> str:
-    """The user's. Commands such as /undo, which come before it, are run as in the chat."""
+    """Read the user's next message. Commands before it, such as /undo, run as in the chat."""
     while True:
         line = keyboard.read("user> ")
         if not is_command(line, agent.commands):
@@ -159,7 +159,10 @@ def _next_message(keyboard: Keyboard, agent: Agent) -> str:
 
 
 def play_at(history: History, step: str, workspace: Path | None) -> None:
-    """Nothing is stored, and the session's own workspace is left alone."""
+    """Let a person try cells at a step of a stored session, in a scratch folder.
+
+    Nothing is stored, and the session's own workspace is left alone.
+    """
     prompt, keyboard = history.prompt(step), Keyboard()
     with staged(history, workspace, tell_user) as stage:
         try:
@@ -182,5 +185,5 @@ def play_at(history: History, step: str, workspace: Path | None) -> None:
 
 
 def _ctrl_c_stops_the_cell() -> contextlib.AbstractContextManager[None]:
-    """And only that, where someone is there to type the next."""
+    """Let Ctrl-C stop just the cell, if someone is at a terminal to type the next one."""
     return ignoring(KeyboardInterrupt) if has_screen() else contextlib.nullcontext()

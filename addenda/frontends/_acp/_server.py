@@ -1,4 +1,8 @@
-"""The protocol's methods, served to one client on stdin and stdout."""
+"""The server of the Agent Client Protocol, for one client on stdin and stdout.
+
+It serves until the client goes away or a signal comes. The SDK calls the methods of `Server` by
+name, with more keywords than they use.
+"""
 
 import asyncio
 import contextlib
@@ -30,19 +34,17 @@ from addenda.frontends._config.settings import Settings
 from addenda.frontends._terminal.output import own_stdout
 from addenda.journal._sessions import StoredSession, new_session_id, summaries
 
-# The protocol's methods. The SDK calls them by name, with more keywords than they use.
-
 _INVALID_PARAMS, _INTERNAL_ERROR, _NOT_FOUND = -32602, -32603, -32002
+_LAST_REPLY_SECONDS, _LAST_WRITE_SECONDS = 0.1, 0.5
 
 
-@contextlib.contextmanager
-def _as_replies() -> Iterator[None]:
-    """Editors show an error's message, so that is where its one line goes."""
-    try:
-        yield
-    except AddendaError as error:
-        code = _INVALID_PARAMS if isinstance(error, ConfigError) else _INTERNAL_ERROR
-        raise RequestError(code, one_line(str(error), 2000)) from None
+def serve(settings: Settings) -> None:
+    if not (_is_pipe(0) and _is_pipe(1)):
+        raise ConfigError(
+            "addenda acp is for an editor to start, with pipes as stdin and stdout; "
+            "addenda alone opens a chat"
+        )
+    asyncio.run(_serve(Server(settings), _own_stdin(), own_stdout()))
 
 
 class Server:
@@ -158,8 +160,21 @@ class Server:
         self._sessions.pop(session.id, None)
 
 
+@contextlib.contextmanager
+def _as_replies() -> Iterator[None]:
+    """Turn an `AddendaError` into the protocol's error, with its text on one line.
+
+    The text goes in the error's message, since that is what editors show.
+    """
+    try:
+        yield
+    except AddendaError as error:
+        code = _INVALID_PARAMS if isinstance(error, ConfigError) else _INTERNAL_ERROR
+        raise RequestError(code, one_line(str(error), 2000)) from None
+
+
 def _stored_sessions() -> Iterator[schema.SessionInfo]:
-    """A chain of handoffs is one session, under the id that it began with."""
+    """List the stored sessions. A chain of handoffs is one session, under its first id."""
     stored = list(summaries())
     before = {each.continued_in: each for each in stored if each.continued_in}
     for last in stored:
@@ -176,18 +191,7 @@ def _stored_sessions() -> Iterator[schema.SessionInfo]:
         )
 
 
-# Serving one client on stdin and stdout, until it goes away or a signal comes.
-
-_LAST_REPLY_SECONDS, _LAST_WRITE_SECONDS = 0.1, 0.5
-
-
-def serve(settings: Settings) -> None:
-    if not (_is_pipe(0) and _is_pipe(1)):
-        raise ConfigError(
-            "addenda acp is for an editor to start, with pipes as stdin and stdout; "
-            "addenda alone opens a chat"
-        )
-    asyncio.run(_serve(Server(settings), _own_stdin(), own_stdout()))
+# The pipes
 
 
 def _is_pipe(descriptor: int) -> bool:
@@ -198,7 +202,10 @@ def _is_pipe(descriptor: int) -> bool:
 
 
 def _own_stdin() -> BinaryIO:
-    """So that an extension, or a program that it starts, cannot eat the client's messages."""
+    """Return the real stdin, and point descriptor 0 at the null device.
+
+    Then neither an extension nor a program that it starts can read the client's messages.
+    """
     real = os.fdopen(os.dup(0), "rb", 0)
     with open(os.devnull, "rb") as nothing:
         os.dup2(nothing.fileno(), 0)

@@ -1,4 +1,8 @@
-"""One agent as a client sees it: prompts in, updates and questions out."""
+"""One session that an editor has open: prompts come in, and updates and questions go out.
+
+The folder, the prompts and the MCP servers that the client gives are converted here to what an
+agent takes.
+"""
 
 import asyncio
 import base64
@@ -31,8 +35,6 @@ from addenda.loop._recipes.commands import is_command
 from addenda.renderers._dialects._statements import fenced
 from addenda.tools._mcp._config import ServerConfig
 
-# What the client gives, as an agent takes it: a folder, a prompt and MCP servers.
-
 Block = (
     schema.TextContentBlock
     | schema.ImageContentBlock
@@ -41,79 +43,6 @@ Block = (
     | schema.EmbeddedResourceContentBlock
 )
 McpServer = schema.McpServerStdio | schema.HttpMcpServer | schema.SseMcpServer | schema.AcpMcpServer
-
-
-def workspace_at(cwd: str) -> Path:
-    if not os.path.isabs(cwd) or not os.path.isdir(cwd):
-        raise ConfigError(f"cwd must be the absolute path of a folder, not {cwd!r:.200}")
-    return Path(cwd)
-
-
-def prompt_text(blocks: Sequence[Block]) -> str:
-    """A mention stays where it stands in the sentence. What is embedded follows the words."""
-    words, embedded, after_text = "", [], False
-    for block in blocks:
-        match block:
-            case schema.TextContentBlock(text=part):
-                pass
-            case schema.ResourceContentBlock(uri=uri):
-                part = _mention(uri)
-            case schema.EmbeddedResourceContentBlock(resource=resource):
-                part = _mention(resource.uri)
-                if isinstance(resource, schema.TextResourceContents):
-                    text = resource.text.removeprefix("\ufeff").replace("\r\n", "\n")
-                    embedded.append(f"{part}:\n" + fenced(text.removesuffix("\n"), ""))
-            case schema.ImageContentBlock():
-                continue
-            case _:
-                raise ConfigError(f"addenda reads text, files and images, but no {block.type}")
-        is_text = isinstance(block, schema.TextContentBlock)
-        if words[-1:].strip() and part[:1].strip():
-            words += "\n" if is_text and after_text else " "
-        words, after_text = words + part, is_text
-    return "\n\n".join([words, *embedded])
-
-
-def prompt_images(blocks: Sequence[Block]) -> list[bytes]:
-    images = (block for block in blocks if isinstance(block, schema.ImageContentBlock))
-    try:
-        return [base64.b64decode(image.data) for image in images]
-    except ValueError:
-        raise ConfigError("an image's data is not base64") from None
-
-
-def _mention(uri: str) -> str:
-    """A local file by its path, which is what cells can open."""
-    if not uri.startswith(("file:///", "file://localhost/")):
-        return uri
-    parts = urlsplit(uri)
-    path = unquote(parts.path, errors="surrogateescape")
-    return f"`{path}`" + (f" ({parts.fragment})" if parts.fragment else "")
-
-
-def mcp_servers(given: Sequence[McpServer]) -> tuple[dict[str, ServerConfig], list[str]]:
-    """Those that can be used, and warnings. Values are literal: the editor has expanded them."""
-    try:
-        if given:
-            require("mcp", "an editor's MCP server")
-    except ConfigError as missing:
-        return {}, [str(missing)]
-    servers, warnings = {}, []
-    for server in given:
-        match server:
-            case schema.McpServerStdio(command=command, args=args):
-                env = {variable.name: variable.value for variable in server.env}
-                servers[server.name] = ServerConfig(command=command, args=tuple(args), env=env)
-            case schema.HttpMcpServer(url=url):
-                headers = {header.name: header.value for header in server.headers}
-                servers[server.name] = ServerConfig(url=url, headers=headers)
-            case _:
-                why = f"type {server.type!r} is not supported"
-                warnings.append(f"MCP server {server.name!r:.80} was left out: {why}")
-    return servers, warnings
-
-
-# One agent as a client sees it: prompts in, updates and questions out.
 
 _PACE_SECONDS = 0.1
 _STOP_REASONS: dict[StopReason, schema.StopReason] = {  # any other is an error
@@ -142,7 +71,7 @@ class EditorSession:
     _sender: asyncio.Task[None]
 
     def __init__(self, client: acp.Client, session_id: str) -> None:
-        self.id = session_id  # for good, though the agent's changes at each handoff
+        self.id = session_id  # fixed, though the agent's own id changes at each handoff
         self._client = client
         self._outbox: asyncio.Queue[Any] = asyncio.Queue()
         self._muted = False
@@ -174,7 +103,7 @@ class EditorSession:
         self._sender = asyncio.create_task(self._send_all())
 
     async def recall(self, *, replay: bool) -> None:
-        """Read the history, with that before any handoffs. With `replay`, the client gets it."""
+        """Read the history, from before any handoffs too. With `replay`, send it to the client."""
         async with self._one_prompt:
             records = await in_thread(self._stored_records)
             told = {r.event.text for r in records if isinstance(r.event, ev.Warned)}
@@ -188,7 +117,10 @@ class EditorSession:
         return standing(load(self.journal_path).records)
 
     def greet_soon(self) -> None:
-        """Not at once: a client drops the updates of a session that it has yet to hear of."""
+        """Send the commands and the warnings after a short pause.
+
+        A client drops the updates of a session that it has yet to hear of.
+        """
         asyncio.get_running_loop().call_later(_PACE_SECONDS, self._greet)
 
     async def prompt(self, text: str, images: Sequence[bytes]) -> schema.PromptResponse:
@@ -267,7 +199,7 @@ class EditorSession:
         self._updates.cards.refresh_cell()
 
     def _greet(self) -> None:
-        """The commands, if they have changed, and the warnings from before the first prompt."""
+        """Send the commands if they have changed, and the warnings from before the first prompt."""
         commands = [
             schema.AvailableCommand(
                 name=name,
@@ -316,7 +248,10 @@ class EditorSession:
 
 
 def _as_usage(usage: Usage) -> schema.Usage | None:
-    """In the protocol the total is the sum of the kinds, so `input` leaves out the cached."""
+    """Convert usage to the protocol's form, if it is known.
+
+    There the total is the sum of the kinds, so `input_tokens` leaves out the cached tokens.
+    """
     if usage.input is None or usage.output is None:
         return None
     cached = (usage.cache_read or 0) + (usage.cache_write or 0)
@@ -327,3 +262,82 @@ def _as_usage(usage: Usage) -> schema.Usage | None:
         cached_read_tokens=usage.cache_read,
         cached_write_tokens=usage.cache_write,
     )
+
+
+# Converting what the client gives
+
+
+def workspace_at(cwd: str) -> Path:
+    if not os.path.isabs(cwd) or not os.path.isdir(cwd):
+        raise ConfigError(f"cwd must be the absolute path of a folder, not {cwd!r:.200}")
+    return Path(cwd)
+
+
+def prompt_text(blocks: Sequence[Block]) -> str:
+    """Join a prompt's blocks into one text.
+
+    A mention of a file stays where it stands in the sentence. Embedded files follow the words.
+    """
+    words, embedded, after_text = "", [], False
+    for block in blocks:
+        match block:
+            case schema.TextContentBlock(text=part):
+                pass
+            case schema.ResourceContentBlock(uri=uri):
+                part = _mention(uri)
+            case schema.EmbeddedResourceContentBlock(resource=resource):
+                part = _mention(resource.uri)
+                if isinstance(resource, schema.TextResourceContents):
+                    text = resource.text.removeprefix("\ufeff").replace("\r\n", "\n")
+                    embedded.append(f"{part}:\n" + fenced(text.removesuffix("\n"), ""))
+            case schema.ImageContentBlock():
+                continue
+            case _:
+                raise ConfigError(f"addenda reads text, files and images, but no {block.type}")
+        is_text = isinstance(block, schema.TextContentBlock)
+        if words[-1:].strip() and part[:1].strip():
+            words += "\n" if is_text and after_text else " "
+        words, after_text = words + part, is_text
+    return "\n\n".join([words, *embedded])
+
+
+def prompt_images(blocks: Sequence[Block]) -> list[bytes]:
+    images = (block for block in blocks if isinstance(block, schema.ImageContentBlock))
+    try:
+        return [base64.b64decode(image.data) for image in images]
+    except ValueError:
+        raise ConfigError("an image's data is not base64") from None
+
+
+def _mention(uri: str) -> str:
+    """The text that mentions a resource. A local file goes by its path, which cells can open."""
+    if not uri.startswith(("file:///", "file://localhost/")):
+        return uri
+    parts = urlsplit(uri)
+    path = unquote(parts.path, errors="surrogateescape")
+    return f"`{path}`" + (f" ({parts.fragment})" if parts.fragment else "")
+
+
+def mcp_servers(given: Sequence[McpServer]) -> tuple[dict[str, ServerConfig], list[str]]:
+    """Convert the editor's MCP servers. Return the usable ones, and warnings about the others.
+
+    Values are taken literally, since the editor has expanded them.
+    """
+    try:
+        if given:
+            require("mcp", "an editor's MCP server")
+    except ConfigError as missing:
+        return {}, [str(missing)]
+    servers, warnings = {}, []
+    for server in given:
+        match server:
+            case schema.McpServerStdio(command=command, args=args):
+                env = {variable.name: variable.value for variable in server.env}
+                servers[server.name] = ServerConfig(command=command, args=tuple(args), env=env)
+            case schema.HttpMcpServer(url=url):
+                headers = {header.name: header.value for header in server.headers}
+                servers[server.name] = ServerConfig(url=url, headers=headers)
+            case _:
+                why = f"type {server.type!r} is not supported"
+                warnings.append(f"MCP server {server.name!r:.80} was left out: {why}")
+    return servers, warnings

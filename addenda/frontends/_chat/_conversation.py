@@ -1,4 +1,9 @@
-"""What a chat is talking to, its own commands, and the chat without a screen."""
+"""A chat's conversation with an agent, and the plain chat that needs no screen.
+
+A conversation adds the commands that only a chat has, and attaches the images whose paths are typed
+in a message or dropped on the terminal. The plain chat reads a message a line, and writes answers
+to stdout and progress to stderr.
+"""
 
 import asyncio
 import os
@@ -19,39 +24,20 @@ from addenda.loop._recipes.commands import is_command
 from addenda.loop._window._images import MOST_GIVEN, read_images
 from addenda.renderers._literals import laid_out
 
-# The images that a chat's message names by their paths, typed or dropped on the terminal.
-
 # A terminal quotes a dropped file's path, or puts a backslash before each space.
 _WORD = re.compile(r"""(?<!\w)(["'`])([^\n]{1,1000}?)\1|((?:\\.|[^\s\\"'`])+)""")
 _ENDINGS = (".png", ".jpg", ".jpeg", ".gif", ".webp", ".bmp", ".tif", ".tiff")
 
 
-def images_named_in(message: str, agent: Agent) -> list[Image]:
-    """One that cannot be read is only a warning, since the message may be about just that."""
-    images: list[Image] = []
-    for name in dict.fromkeys(map(_as_path, _WORD.finditer(message))):
-        path = os.path.join(agent.workspace or "", os.path.expanduser(name))
-        if name.lower().endswith(_ENDINGS) and os.path.isfile(path) and len(images) < MOST_GIVEN:
-            try:
-                images += read_images([path])
-            except ConfigError as error:
-                agent.warn(f"not attached: {error}")
-    return images
-
-
-def _as_path(word: re.Match[str]) -> str:
-    return word[2] or re.sub(r"\\(.)", r"\1", word[3].lstrip("(@").rstrip(".,;:!?)"))
-
-
-# What a chat is talking to, and the commands that only a chat has.
-
-
 class Conversation:
-    """`open_agent(session_id)` gives its agent, and another after each `/fork`."""
+    """The agent that a chat is talking to, with the commands that only a chat has.
+
+    `open_agent(session_id)` gives the agent, and another after each `/fork`.
+    """
 
     def __init__(self, open_agent: Callable[[str | None], Agent], session_id: str | None) -> None:
         self.over = False
-        self.undone_message = ""  # of the last command, if that undid a turn
+        self.undone_message = ""  # the user's message in the turn that the last command undid
         self._open_agent = open_agent
         self._model_choice: str | None = None
         self.agent = self._open(session_id)
@@ -142,11 +128,8 @@ class Conversation:
         self.over = True
 
 
-# The chat without a screen: a message a line, answers on stdout and progress on stderr.
-
-
 def chat_plainly(conversation: Conversation) -> bool:
-    """Whether every line was answered."""
+    """Chat without a screen, a message a line. Return whether every line was answered."""
     console, answered = make_console(stderr=True), True
     for warning in conversation.agent.warnings:
         console.print(styled(f"warning: {warning}", "yellow"))
@@ -177,3 +160,23 @@ async def _take(conversation: Conversation, line: str, progress: Progress) -> No
         write_out(said)
     if error:
         raise AddendaError(error)
+
+
+def images_named_in(message: str, agent: Agent) -> list[Image]:
+    """Read the images whose paths are in a message.
+
+    An image that cannot be read gives only a warning, since the message may be about just that.
+    """
+    images: list[Image] = []
+    for name in dict.fromkeys(map(_as_path, _WORD.finditer(message))):
+        path = os.path.join(agent.workspace or "", os.path.expanduser(name))
+        if name.lower().endswith(_ENDINGS) and os.path.isfile(path) and len(images) < MOST_GIVEN:
+            try:
+                images += read_images([path])
+            except ConfigError as error:
+                agent.warn(f"not attached: {error}")
+    return images
+
+
+def _as_path(word: re.Match[str]) -> str:
+    return word[2] or re.sub(r"\\(.)", r"\1", word[3].lstrip("(@").rstrip(".,;:!?)"))

@@ -67,7 +67,10 @@ class Chat:
             show("warning: ", styled(warning, "yellow"))
 
     def _take(self, line: str) -> bool:
-        """Whether the line is worth remembering."""
+        """Take a typed line as an answer, as steering, or as the next message or command.
+
+        Return whether the line belongs in the input's history.
+        """
         if self._answer and not self._answer.done() and (answer := read_answer(line)):
             self._answer.set_result(answer)
             return False

@@ -1,4 +1,7 @@
-"""The chat's terminal: the lines that scroll away, and the input with its completion."""
+"""The chat's terminal: printed lines scroll away above a redrawn part that ends in the input.
+
+The input completes commands, the model's variables after `/py`, and the workspace's paths.
+"""
 
 import inspect
 import io
@@ -22,38 +25,6 @@ from addenda.frontends._chat._conversation import Conversation
 from addenda.frontends._terminal.keyboard import terminal_output, typed_history
 from addenda.frontends._terminal.output import inert
 
-# Completing commands, the model's variables after /py, and the workspace's paths.
-
-
-class ChatCompleter(Completer):
-    """Offers completions for what is being typed in the chat."""
-
-    def __init__(self, conversation: Conversation) -> None:
-        self._conversation = conversation
-        self._paths = PathCompleter(get_paths=lambda: [str(conversation.agent.workspace)])
-
-    def get_completions(self, document: Document, event: CompleteEvent) -> Iterator[Completion]:
-        agent, typed = self._conversation.agent, document.text_before_cursor
-        if re.fullmatch(r"/[\w-]*", typed):
-            commands = {f"/{name}": inspect.getdoc(f) or "" for name, f in agent.commands.items()}
-            yield from _starting_with(typed, commands)
-        elif event.completion_requested and typed.startswith("/py "):
-            tools = {op.python_name: op.summary for op in agent.tools}
-            names = {"session": "", **tools, **agent.session.get("symbols", {})}
-            yield from _starting_with(re.split(r"\W", typed)[-1], names)
-        elif event.completion_requested:
-            word = Document(document.get_word_before_cursor(WORD=True))
-            yield from self._paths.get_completions(word, event)
-
-
-def _starting_with(start: str, described: dict[str, str]) -> Iterator[Completion]:
-    for name, about in described.items():
-        if name.startswith(start):
-            yield Completion(name, -len(start), display_meta=inert(about.partition("\n")[0]))
-
-
-# The terminal: printed lines scroll away above a part that is redrawn, which ends in the input.
-
 Parts = Iterable[tuple[str, RenderableType]]
 
 
@@ -68,7 +39,11 @@ class Screen:
         on_line: Callable[[str], bool],
         on_interrupt: Callable[[], bool],
     ) -> None:
-        """`live(width)` gives the unfinished parts and the status. A handler says if it acted."""
+        """Set up the input and its keys.
+
+        `live(width)` gives the unfinished parts and the status line. `on_line` returns whether to
+        keep the line in the history, and `on_interrupt` whether it had anything to stop.
+        """
         self._live = live
         self._on_line = on_line
         self._on_interrupt = on_interrupt
@@ -88,11 +63,11 @@ class Screen:
             enable_open_in_editor=True,
             output=self._output,
         )
-        self._session.default_buffer.accept_handler = self._accept  # its own would end the prompt
+        self._session.default_buffer.accept_handler = self._accept  # the default ends the prompt
         self._session.app.min_redraw_interval = 0.03
 
     async def run(self, started: Callable[[], None]) -> None:
-        """Until Ctrl-D or `leave`."""
+        """Read the keys and redraw, until Ctrl-D is pressed or `leave` is called."""
         with ignoring(EOFError), patch_stdout():  # for what an extension prints
             await self._session.prompt_async(pre_run=started, set_exception_handler=False)
 
@@ -121,7 +96,7 @@ class Screen:
         return False
 
     def _naming_a_command(self) -> bool:
-        """Only then is there a menu to keep room for."""
+        """Whether a command's name is being typed. Only then is there a menu to keep room for."""
         return bool(re.fullmatch(r"/[\w-]*", self._session.default_buffer.text))
 
     def _message(self) -> ANSI:
@@ -178,3 +153,30 @@ def _as_text(segments: list[Segment]) -> Text:
     line = Text.assemble(*((segment.text, segment.style or "") for segment in segments))
     line.rstrip()
     return line
+
+
+class ChatCompleter(Completer):
+    """Offers completions for what is being typed in the chat."""
+
+    def __init__(self, conversation: Conversation) -> None:
+        self._conversation = conversation
+        self._paths = PathCompleter(get_paths=lambda: [str(conversation.agent.workspace)])
+
+    def get_completions(self, document: Document, event: CompleteEvent) -> Iterator[Completion]:
+        agent, typed = self._conversation.agent, document.text_before_cursor
+        if re.fullmatch(r"/[\w-]*", typed):
+            commands = {f"/{name}": inspect.getdoc(f) or "" for name, f in agent.commands.items()}
+            yield from _starting_with(typed, commands)
+        elif event.completion_requested and typed.startswith("/py "):
+            tools = {op.python_name: op.summary for op in agent.tools}
+            names = {"session": "", **tools, **agent.session.get("symbols", {})}
+            yield from _starting_with(re.split(r"\W", typed)[-1], names)
+        elif event.completion_requested:
+            word = Document(document.get_word_before_cursor(WORD=True))
+            yield from self._paths.get_completions(word, event)
+
+
+def _starting_with(start: str, described: dict[str, str]) -> Iterator[Completion]:
+    for name, about in described.items():
+        if name.startswith(start):
+            yield Completion(name, -len(start), display_meta=inert(about.partition("\n")[0]))

@@ -1,4 +1,7 @@
-"""Events as the chat draws them: what is finished is printed, and the rest is redrawn."""
+"""Events as the chat draws them: what is finished is printed, and the rest is redrawn.
+
+The model's Markdown is drawn as it streams, and cannot drive the terminal.
+"""
 
 import re
 from collections.abc import Callable
@@ -18,81 +21,10 @@ from addenda.frontends._terminal.progress import call_line, news, remark
 from addenda.loop import Agent
 from addenda.renderers._values import cut_text
 
-# Markdown from a model: drawn as it streams, and unable to drive the terminal.
-
-# Without HTML, of which nothing would be shown: `list<int>` stays whole.
+# HTML is not parsed, since rich would show none of it. So `list<int>` stays whole.
 _PARSER = MarkdownIt("commonmark", {"html": False}).enable(["strikethrough", "table"])
 _FENCE = re.compile(r"[ \t]*(`{3,}|~{3,})(.*)")
 _LONGEST = 30_000  # characters in one block; the parser would hold up the session
-
-
-class _Table(TableElement):
-    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
-        for table in super().__rich_console__(console, options):
-            for column in getattr(table, "columns", ()):
-                column.overflow = "fold"  # and not cut
-            yield table
-
-
-class _Markdown(Markdown):
-    elements: ClassVar = Markdown.elements | {"table_open": _Table}
-
-
-def markdown(text: str) -> RenderableType:
-    if len(text) > _LONGEST:
-        return styled(text)
-    drawn = _Markdown("", code_theme="ansi_dark", hyperlinks=False)
-    drawn.parsed = _PARSER.parse(inert(text))
-    _make_inert(drawn.parsed)  # again, since parsing decodes entities and escapes in links
-    return drawn
-
-
-def _make_inert(tokens: list[Token]) -> None:
-    for token in tokens:
-        token.content = inert(token.content)
-        _make_inert(token.children or [])
-
-
-def settled_length(text: str) -> int:
-    """How much of `text` is whole blocks, which no more of it could change."""
-    settled = position = 0
-    fence, after_blank = "", False
-    for line in text.splitlines(keepends=True):
-        if after_blank and not line[0].isspace():
-            settled = position
-        position += len(line)
-        if marks := _FENCE.match(line):
-            closes = marks[1].startswith(fence) and not marks[2].strip()
-            fence = marks[1] if not fence else "" if closes else fence
-        after_blank = not fence and not line.strip()
-    return settled
-
-
-# The status line.
-
-
-def status_line(agent: Agent, width: int) -> str:
-    """The least needed parts give way on a narrow terminal."""
-    route, usage, goal = agent.route, agent.usage, agent.goal
-    limit = route and route.context_limit
-    used = f"context {_thousands(agent.tokens)}"
-    parts = [f"{used}/{_thousands(limit)} ({agent.tokens / limit:.0%})" if limit else used]
-    if usage.input and usage.cache_read is not None:
-        parts.append(f"cache {usage.cache_read / usage.input:.0%}")
-    parts.append("cost unknown" if usage.cost is None else f"${usage.cost:.4f}")
-    if goal:
-        parts.append(f"goal {goal.status}: {' '.join(goal.objective[:200].split())}")
-    line = " · ".join(parts)
-    named = f"{route.provider}:{route.model} · {line}" if route else line
-    return inert(named if cell_len(named) <= width else line)
-
-
-def _thousands(count: int) -> str:
-    return str(count) if count < 1000 else f"{count / 1000:.1f}k".replace(".0k", "k")
-
-
-# Events as the chat draws them: what is finished is printed, and the rest is redrawn.
-
 _MOST_CALLS = 4
 _MOST_LINES = 16  # of a result, or of a delta
 _LIVE_CHARS = 4000
@@ -108,8 +40,8 @@ class View:
         self._show = show
         self._narrator = Narrator(is_fenced)
         self._in_turn = False
-        self._prose = ""  # that is not printed yet
-        self._passing = ""  # reasoning, code or output, which is only watched
+        self._prose = ""  # the prose that is not printed yet
+        self._passing = ""  # reasoning, code or output, shown only while it streams
         self._calls: dict[int, str] = {}
         self._ended_calls = 0
         self.activity = ""
@@ -163,7 +95,7 @@ class View:
             case ev.TurnEnded():
                 self._turn_ended(event)
             case ev.GoalSet() if not self._in_turn:
-                return  # the command says so
+                return  # the command that set the goal reports it
         if said := remark(event):
             self._show(*said)
 
@@ -215,3 +147,74 @@ def _brief(text: str) -> str:
     if len(lines) > _MOST_LINES + 1:
         lines[half:-half] = ["… (`addenda show` has the rest)"]
     return "\n".join(lines)
+
+
+# Markdown
+
+
+class _Table(TableElement):
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        for table in super().__rich_console__(console, options):
+            for column in getattr(table, "columns", ()):
+                column.overflow = "fold"  # and not cut
+            yield table
+
+
+class _Markdown(Markdown):
+    elements: ClassVar = Markdown.elements | {"table_open": _Table}
+
+
+def markdown(text: str) -> RenderableType:
+    if len(text) > _LONGEST:
+        return styled(text)
+    drawn = _Markdown("", code_theme="ansi_dark", hyperlinks=False)
+    drawn.parsed = _PARSER.parse(inert(text))
+    _make_inert(drawn.parsed)  # again, since parsing decodes entities and escapes in links
+    return drawn
+
+
+def _make_inert(tokens: list[Token]) -> None:
+    for token in tokens:
+        token.content = inert(token.content)
+        _make_inert(token.children or [])
+
+
+def settled_length(text: str) -> int:
+    """How much of `text` is whole blocks, which no more of it could change."""
+    settled = position = 0
+    fence, after_blank = "", False
+    for line in text.splitlines(keepends=True):
+        if after_blank and not line[0].isspace():
+            settled = position
+        position += len(line)
+        if marks := _FENCE.match(line):
+            closes = marks[1].startswith(fence) and not marks[2].strip()
+            fence = marks[1] if not fence else "" if closes else fence
+        after_blank = not fence and not line.strip()
+    return settled
+
+
+# The status line
+
+
+def status_line(agent: Agent, width: int) -> str:
+    """One line with the model, the context used, the cache's share, the cost and the goal.
+
+    On a narrow terminal the model's name is left out first.
+    """
+    route, usage, goal = agent.route, agent.usage, agent.goal
+    limit = route and route.context_limit
+    used = f"context {_thousands(agent.tokens)}"
+    parts = [f"{used}/{_thousands(limit)} ({agent.tokens / limit:.0%})" if limit else used]
+    if usage.input and usage.cache_read is not None:
+        parts.append(f"cache {usage.cache_read / usage.input:.0%}")
+    parts.append("cost unknown" if usage.cost is None else f"${usage.cost:.4f}")
+    if goal:
+        parts.append(f"goal {goal.status}: {' '.join(goal.objective[:200].split())}")
+    line = " · ".join(parts)
+    named = f"{route.provider}:{route.model} · {line}" if route else line
+    return inert(named if cell_len(named) <= width else line)
+
+
+def _thousands(count: int) -> str:
+    return str(count) if count < 1000 else f"{count / 1000:.1f}k".replace(".0k", "k")

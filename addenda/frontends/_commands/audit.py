@@ -100,7 +100,7 @@ def _show(report: Audit, limit: int | None) -> None:
         say(("No breaks", "bold green"), (f" in {scope}.", ""))
     for number, share in enumerate(_audit.shares(report)):
         say((f"  {len(share.findings):,} {share.cause}", "bold"), (f": {share.loss}", ""))
-        if number:  # the first one's is in the headline
+        if number:  # the first cause's remedy is in the headline
             say((f"    {share.remedy}", "dim"))
     if bill := _audit.bill(report):
         say((bill, ""))

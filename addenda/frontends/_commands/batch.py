@@ -77,7 +77,10 @@ def batch(
 
 
 def _label(flags: Settings, out: Path) -> dict[str, str]:
-    """What results may not differ in, from wherever it is set. Every task is then given it."""
+    """Find the settings that all results of a batch must share, wherever they are set.
+
+    Every task is then given these values.
+    """
     chosen = choose(flags, out)
     with ignoring(ConfigError):  # only a cluster's workers may have the key that chooses one
         chosen["model"] = chosen.get("model") or default_model()
@@ -85,12 +88,12 @@ def _label(flags: Settings, out: Path) -> dict[str, str]:
 
 
 def _agent(settings: Settings, workspace: Path) -> Agent:
-    """Runs on the worker, whose environment has the keys. Nobody is there to approve."""
+    """Make a task's agent on the worker, whose environment has the keys. It has no approver."""
     return make_agent(settings, workspace, approve=None)
 
 
 def _for_any_folder(settings: Settings) -> Settings:
-    """A cluster's workers were started somewhere else."""
+    """Make the paths in the settings absolute, since a cluster's workers start in other folders."""
 
     def anchored(path: str | Path) -> str:
         return os.path.abspath(os.path.expanduser(path))

@@ -261,7 +261,7 @@ def _status(text: str) -> None:
 
 
 def _show(tables: Iterable[Table]) -> None:
-    """Padded here, because rich would cut figures to fit a narrow terminal or a pipe."""
+    """Print tables, padded by hand because rich would cut figures to fit a terminal or a pipe."""
     console = make_console()
     for table in tables:
         console.print(styled(table.title, "bold"))

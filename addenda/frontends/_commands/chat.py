@@ -1,4 +1,4 @@
-"""`addenda` alone."""
+"""The `chat` command, which is also what `addenda` alone runs."""
 
 import asyncio
 import contextlib

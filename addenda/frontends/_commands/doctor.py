@@ -46,7 +46,7 @@ else:
     print("not tried: this Python has no matplotlib")
 """
 _CHORES = {"write inside": "open('file', 'w').close()", "plot": _PLOT}
-# By the caveat that shows it: a cause, and the way out.
+# For each of these caveats of the sandbox, its likely cause and a remedy.
 _ADVICE = {
     NO_BROKER: "the kernel gives no seccomp listener, or another program holds the only one, as "
     "WSL does with mirrored networking. Set networkingMode=nat in .wslconfig; or leave the outer "
@@ -99,7 +99,7 @@ def _try_model(chosen: dict[str, Any], yes: bool) -> bool:
 
 
 def _report(python: str | None, isolation: Isolation) -> bool:
-    """Whether all was as it should be."""
+    """Try the sandbox and print each finding. Return whether every check passed."""
     _line("state folder", str(state_folder().path))
     _line("Landlock", f"version {abi}" if (abi := landlock_version()) else "missing")
     with tempfile.TemporaryDirectory() as scratch, socket.create_server(("127.0.0.1", 0)) as server:
@@ -129,7 +129,7 @@ def _report(python: str | None, isolation: Isolation) -> bool:
 
 
 def _attacks(outside: Path, address: object) -> dict[str, str]:
-    """On a file and a server of the doctor's own."""
+    """The cells that must be refused, by name. The file and the server are the doctor's own."""
     return {
         "read outside": f"open({str(outside)!r})",
         "chmod outside": f"import os; os.chmod({str(outside)!r}, 0o600)",

@@ -1,4 +1,7 @@
-"""The arguments and flags that several commands share, and writing the file that one names."""
+"""The arguments and flags that several commands share, and the helpers that act on them.
+
+A report is written only to a new or empty file, or over an earlier report of its own kind.
+"""
 
 import io
 from collections.abc import Sequence
@@ -11,8 +14,6 @@ from addenda._util.files import private
 from addenda._util.text import read_prose
 from addenda.errors import AddendaError, ConfigError
 from addenda.journal._sessions import StoredSession, summaries
-
-# The arguments and flags that several commands share.
 
 Workspace = Annotated[Path, Option(help="The workspace.")]
 SessionName = Annotated[str, Argument(metavar="ID", help="A session's id, `last`, or a journal.")]
@@ -27,6 +28,10 @@ Continue = Annotated[bool, Option("--continue", help="Go on with this folder's l
 GoalText = Annotated[str | None, Option(help="Work on until this is achieved.")]
 GoalFile = Annotated[Path | None, Option(help="Read the goal from this file.")]
 GoalCheck = Annotated[str | None, Option(metavar="COMMAND", help="Must pass to complete the goal.")]
+
+# Text near the start of a file that shows it to be an earlier report of that kind.
+PAGES = ('<meta name="generator" content="addenda cache', "<title>Cache comparison: ")
+TABLES = ("format,source,cache,", "format,place,conversation,")
 
 
 def chosen_goal(text: str | None, file: Path | None) -> str | None:
@@ -49,15 +54,11 @@ def chosen_session(new: str | None, resume: str | None, go_on: bool, cwd: Path) 
     return new if resume is None else StoredSession.existing(resume).id
 
 
-# Writing a report to a file, over nothing but an earlier report of its kind.
-
-# How each kind's first lines show what it is.
-PAGES = ('<meta name="generator" content="addenda cache', "<title>Cache comparison: ")
-TABLES = ("format,source,cache,", "format,place,conversation,")
-
-
 def check_place(path: Path | None, signs: Sequence[str]) -> None:
-    """Apart from `save`, so that a bad name is refused before anything is paid for."""
+    """Refuse a path that cannot take a report, or whose content has none of the `signs`.
+
+    This is apart from `save`, so that a bad name is refused before anything is paid for.
+    """
     if path is None:
         return
     if path.is_dir() or not path.parent.is_dir():
@@ -72,7 +73,7 @@ def check_place(path: Path | None, signs: Sequence[str]) -> None:
 
 
 def save(path: Path, text: str) -> None:
-    """As private as a journal, since it may quote a prompt."""
+    """Write a report. The file is as private as a journal, since it may quote a prompt."""
     try:
         with open(path, "wb", opener=private) as target:
             target.write(text.encode(errors="backslashreplace"))

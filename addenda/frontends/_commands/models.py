@@ -1,4 +1,4 @@
-"""`addenda models`."""
+"""The `models` command, which lists models with their limits and prices."""
 
 import asyncio
 import json

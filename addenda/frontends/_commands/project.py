@@ -19,7 +19,7 @@ from addenda.frontends._config.settings import Settings, with_some
 from addenda.frontends._terminal.output import inert, write_out
 from addenda.tools._mcp._servers import McpServers
 
-# `addenda trust`.
+_PATIENCE_SECONDS = 300  # for the user to log in
 
 
 def trust(
@@ -32,11 +32,6 @@ def trust(
         raise AddendaError(f"{project.root} has no .addenda/ files and no .mcp.json to trust")
     project.set_trusted(not revoke)
     write_out(f"{'no longer trusted' if revoke else 'trusted'}: {', '.join(project.files)}")
-
-
-# `addenda login`.
-
-_PATIENCE_SECONDS = 300
 
 
 @with_some(["mcp_config"])

@@ -1,4 +1,4 @@
-"""`addenda repl`."""
+"""The `repl` command, in which a person plays the model."""
 
 from pathlib import Path
 from typing import Annotated

@@ -1,4 +1,4 @@
-"""`addenda replay`."""
+"""The `replay` command, which runs a session's cells again and compares the results."""
 
 from pathlib import Path
 from typing import Annotated

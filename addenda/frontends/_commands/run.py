@@ -1,4 +1,7 @@
-"""The commands that act once on an agent: `run`, `tools`, `decide` and `undo`."""
+"""The commands that act once on an agent: `run`, `tools`, `decide` and `undo`.
+
+`tools` lists what a run starts with, and `decide` answers a call that `run --defer` left waiting.
+"""
 
 from pathlib import Path
 from typing import Annotated, Any
@@ -37,8 +40,6 @@ from addenda.loop import Reject
 from addenda.loop._recipes.commands import is_command
 from addenda.models import ScriptedModel
 from addenda.workspace._trees import since_found
-
-# `addenda run`, and `addenda tools`, which lists what a run starts with.
 
 
 @with_settings
@@ -97,9 +98,6 @@ def tools(settings: Settings, cwd: Workspace = Path()) -> None:
         write_out(agent.tools.reference())
 
 
-# `addenda decide`: the other half of `addenda run --defer`.
-
-
 @with_settings
 def decide(
     settings: Settings,
@@ -133,9 +131,6 @@ def decide(
     conclude(turn, agent.session_id)
 
 
-# `addenda undo`.
-
-
 @with_some(SANDBOX_SETTINGS)
 def undo(
     settings: Settings,
@@ -150,7 +145,7 @@ def undo(
         raise ConfigError("--redo takes no step")
     stored = StoredSession.existing(session).latest()
     match since_found(record.event for record in stored.lineage()):
-        # It is not taken from the journal, which may be a stranger's.
+        # The folder is not taken from the journal, which may be a stranger's.
         case [FilesFound(root), *_] if root != str(cwd.resolve()):
             raise ConfigError(f"the session's files are in {root}; go there, or give it as --cwd")
     with make_agent(settings, cwd, session_id=stored.id, model=ScriptedModel([])) as agent:

@@ -13,8 +13,6 @@ from addenda.frontends._config.agent import choose
 from addenda.frontends._config.settings import SANDBOX_SETTINGS, Settings, with_settings, with_some
 from addenda.sandbox import Sandbox
 
-# `addenda mcp`.
-
 
 @with_some(SANDBOX_SETTINGS)
 def mcp(
@@ -28,15 +26,13 @@ def mcp(
     require("mcp", "addenda mcp")
     from addenda.frontends._mcp_server import PythonTool
 
-    # The SDK's reader of stdin cannot be stopped, and the sandbox ends with us however we end.
+    # Ctrl-C kills the process, since the SDK's reader of stdin cannot be stopped. The sandbox
+    # ends with this process, however that ends.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     chosen = choose(settings, cwd)
     options = {name: chosen[name] for name in SANDBOX_SETTINGS if name in chosen}
     with Sandbox(cwd, allow_programs=allow_programs, **options) as box:
         asyncio.run(PythonTool(box).serve())
-
-
-# `addenda acp`.
 
 
 @with_settings

@@ -1,4 +1,4 @@
-"""`addenda supervise`."""
+"""The `supervise` command, which keeps a coding agent at work on a goal."""
 
 import asyncio
 import os
@@ -100,7 +100,10 @@ def supervise(
 
 
 def _names_a_file(rules: str) -> bool:
-    """Also one that is missing, or a mistyped name would quietly become the rules."""
+    """Whether `--rules` names a file, even a missing one.
+
+    Otherwise a mistyped name would quietly become the text of the rules.
+    """
     return os.path.exists(rules) or bool(re.fullmatch(r"\S+\.(md|txt)", rules))
 
 
@@ -112,7 +115,7 @@ def _pair(option: str) -> tuple[str, str]:
 
 
 def _configured(settings: AgentSettings) -> Supervised:
-    """Our own agent, with the user's settings, extensions and MCP servers, as `run` has it."""
+    """Make addenda's own agent, with the settings, extensions and MCP servers that `run` uses."""
 
     def make(**keywords: Any) -> Agent:
         return make_agent(Settings(), **keywords)
@@ -121,7 +124,10 @@ def _configured(settings: AgentSettings) -> Supervised:
 
 
 def _until_signalled(work: "Coroutine[Any, Any, Outcome]") -> Outcome:
-    """The agent is in a process group of its own, so each signal must be passed on by hand."""
+    """Run `work` until it ends, or until a signal cancels it.
+
+    The agent is in a process group of its own, so each signal must be passed on to it.
+    """
     received: list[int] = []
 
     async def main() -> Outcome:

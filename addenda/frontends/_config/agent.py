@@ -33,7 +33,7 @@ from addenda.tools._mcp._config import parse_servers
 from addenda.tools._types import Checker
 
 _PATH_LISTS = [name for name, kind in SETTING_TYPES.items() if kind == list[Path] | None]
-# What parts the items of each list in a variable. A host may have a colon in it.
+# The separator of each list's items in an environment variable. A host may hold a colon.
 _LISTS = dict.fromkeys(_PATH_LISTS, os.pathsep) | {
     "allow_hosts": ",",
     "allow_models": ",",
@@ -52,7 +52,10 @@ def make_agent(
     mcp_servers: Mapping[str, Any] | None = None,
     **keywords: Any,
 ) -> Agent:
-    """`extensions` and `mcp_servers` add to the configured ones, and `keywords` overrule."""
+    """Make an agent from the settings, extensions and MCP servers that are configured.
+
+    `extensions` and `mcp_servers` add to the configured ones, and `keywords` overrule the settings.
+    """
     project, chosen = Project.at(workspace), choose(flags, workspace)
     files = project.files if project.trusted else {}
     named, lists = chosen.pop("extension", ()), chosen.pop("mcp_config", ())
@@ -108,7 +111,10 @@ def _overruled(earlier: dict[str, Any], later: dict[str, Any]) -> dict[str, Any]
 
 
 def _began_in_first_release(session_id: str | None, home: Home) -> bool:
-    """Such a session ran in addenda's own Python, which its saved variables may need."""
+    """Whether this is a stored session whose journal began in format 1.
+
+    Such a session ran in addenda's own Python, which its saved variables may need.
+    """
     if session_id is None or not (stored := StoredSession.named(session_id, home)).exists():
         return False
     first = next((record.event for record in stored.records()), None)
@@ -116,9 +122,10 @@ def _began_in_first_release(session_id: str | None, home: Home) -> bool:
 
 
 def _prefer_project_python(chosen: dict[str, Any], workspace: Path) -> str | None:
-    """Choose the workspace's `.venv` for cells, unless a Python is named. Says why it cannot.
+    """Choose the workspace's `.venv` for cells, unless a Python is named.
 
-    Its files are the model's or a stranger's, so it runs only where cells are real Python anyway.
+    Return the reason if it cannot be used. Its files are the model's or a stranger's, so it runs
+    only where cells are real Python anyway.
     """
     if "python" in chosen or Path(sys.prefix) == workspace / ".venv":
         return None

@@ -1,4 +1,9 @@
-"""Extensions, and a project's own settings, which count only once the user trusts them."""
+"""Loading extensions, and the files by which a project configures addenda.
+
+An extension is a function that is given the agent. A project's own settings, extension and MCP
+servers count only once the user trusts them. Trust is by content, and the very bytes that were
+hashed are used, since the model can write these files.
+"""
 
 import hashlib
 import io
@@ -16,45 +21,6 @@ from addenda._util.home import state_folder
 from addenda._util.text import decode_settings, open_unicode, python_source, read_bytes
 from addenda.errors import ConfigError
 from addenda.loop._options import Extension
-
-# Finding extensions: each is a function that is given the agent.
-
-
-def from_file(path: Path, source: bytes | None = None) -> Extension:
-    """The file's `setup(agent)`. `source` is its content, where that has been read and trusted."""
-
-    def setup(agent: Any) -> object:
-        module = types.ModuleType(
-            f"addenda_extension_{hashlib.sha256(bytes(path)).hexdigest()[:8]}"
-        )
-        module.__file__ = str(path)
-        sys.modules[module.__name__] = module  # dataclasses and type hints look for it there
-        code = read_bytes(path, "extension") if source is None else source
-        exec(compile(python_source(code), path, "exec", dont_inherit=True), vars(module))
-        if not hasattr(module, "setup"):
-            raise AttributeError("it has no function setup(agent)")
-        return module.setup(agent)
-
-    setup.__qualname__ = str(path)
-    return setup
-
-
-def from_entry_points() -> list[Extension]:
-    def late(point: Any) -> Extension:
-        def setup(agent: Any) -> object:
-            found = point.load()
-            return getattr(found, "setup", found)(agent)
-
-        setup.__qualname__ = point.name
-        return setup
-
-    return [late(point) for point in sorted(entry_points(group="addenda.extensions"))]
-
-
-# A project's own settings, extension and MCP servers. They count only once the user trusts them.
-#
-# Trust is by content, and the very bytes that were hashed are used, since the model can write
-# these files.
 
 SETTINGS, EXTENSION, MCP_SERVERS = ".addenda/config.toml", ".addenda/init.py", ".mcp.json"
 _MAX_BYTES = 4_000_000
@@ -101,5 +67,39 @@ class Project:
 
 
 def _hashed_text(data: bytes) -> str:
-    """A file as trust knows it. Its line ends and its byte order mark make no difference."""
+    """The text that is hashed for trust. Line ends and a byte order mark make no difference."""
     return open_unicode(io.BytesIO(data), data, "backslashreplace").read()
+
+
+def from_file(path: Path, source: bytes | None = None) -> Extension:
+    """Make an extension that runs a Python file and calls its `setup(agent)`.
+
+    `source` is the file's content, where that has already been read and trusted.
+    """
+
+    def setup(agent: Any) -> object:
+        module = types.ModuleType(
+            f"addenda_extension_{hashlib.sha256(bytes(path)).hexdigest()[:8]}"
+        )
+        module.__file__ = str(path)
+        sys.modules[module.__name__] = module  # dataclasses and type hints look for it there
+        code = read_bytes(path, "extension") if source is None else source
+        exec(compile(python_source(code), path, "exec", dont_inherit=True), vars(module))
+        if not hasattr(module, "setup"):
+            raise AttributeError("it has no function setup(agent)")
+        return module.setup(agent)
+
+    setup.__qualname__ = str(path)
+    return setup
+
+
+def from_entry_points() -> list[Extension]:
+    def late(point: Any) -> Extension:
+        def setup(agent: Any) -> object:
+            found = point.load()
+            return getattr(found, "setup", found)(agent)
+
+        setup.__qualname__ = point.name
+        return setup
+
+    return [late(point) for point in sorted(entry_points(group="addenda.extensions"))]

@@ -13,7 +13,7 @@ from addenda._util.options import Option, options_of
 from addenda.loop._options import AgentKeywords
 from addenda.sandbox._options import SandboxKeywords
 
-# The command line's own, which `make_agent` turns into keywords of `Agent`.
+# The settings that `AgentKeywords` does not declare. `make_agent` applies them.
 _OWN = {
     "model": Option(type=str, help="Such as chat:NAME.", metavar="KIND:NAME"),
     "strategy": Option(type=str, help="Carry state a rival way, outside the promises."),
@@ -47,7 +47,7 @@ SETTING_TYPES = {name: (option.flag_type or option.type) | None for name, option
 
 @attrs.frozen(kw_only=True, these={name: attrs.field(default=None) for name in _FLAGS})
 class Settings:
-    """What the flags said, each under the name of its keyword. None: no flag set it."""
+    """The values of the flags, each under the name of its keyword. None means not given."""
 
     if TYPE_CHECKING:  # the fields come from the declaration of the options
 
@@ -57,7 +57,10 @@ class Settings:
         return attrs.evolve(self, **settings)
 
     def as_flags(self) -> Iterator[str]:
-        """For showing, so a header's value, which may be a key, is left out."""
+        """Yield the flags that give these settings, to show to the user.
+
+        A header's value is left out, since it may be a key.
+        """
         headers = [f"{line.partition(':')[0]}: ..." for line in self.headers or ()]
         for name, value in (attrs.asdict(self) | {"headers": headers}).items():
             flag = _FLAGS[name].flag or name.replace("_", "-")

@@ -1,4 +1,4 @@
-"""The adapter's command line, which is omp's, and what it means here."""
+"""The command line of Paperclip's adapter, which is omp's, and what each flag means here."""
 
 from collections.abc import Awaitable, Callable
 from pathlib import Path
@@ -15,11 +15,11 @@ from addenda.loop._calls._permissions import ToolCall
 from addenda.loop._options import Extension
 from addenda.models._presets import PRESETS
 
-# The adapter's command line, which is omp's, and what it means here.
-
 _Unused = Annotated[str | None, Option(hidden=True)]
 _KINDS = {kind: kind for kind in PRESETS} | {"google": "gemini"}
 _OUR_TOOL_NAMES = {"bash": "shell", "glob": "find"}
+# These tools are always allowed: they steer the session, and reach nothing outside it.
+_ALWAYS = {"apropos", "doc", "finish", "fold", "history", "update_goal"}
 
 
 @frozen(kw_only=True)
@@ -47,7 +47,7 @@ def command() -> Any:
 
 
 def parse(arguments: list[str]) -> Launch:
-    """After `--help` or wrong usage it exits, like any other command."""
+    """Parse the adapter's arguments. After `--help` or wrong usage, exit as any command does."""
     parser = command()
     flags = {"-h", "--help"}.union(*(p.opts + p.secondary_opts for p in parser.params))
     *before, last = arguments
@@ -135,13 +135,9 @@ def _launch(
     )
 
 
-# `--tools` and `--no-tools`, as an extension.
-
-# These steer the session, and reach nothing outside it.
-_ALWAYS = {"apropos", "doc", "finish", "fold", "history", "update_goal"}
-
-
 def allow_only(names: frozenset[str]) -> Extension:
+    """The extension that carries out `--tools` and `--no-tools`, by refusing other tools."""
+
     def setup(agent: Agent) -> None:
         def allowed(name: str) -> bool:
             return name.lower() in names or name in _ALWAYS or name.startswith("paperclip_")

@@ -105,7 +105,10 @@ def _stored(session_id: str, home: Path | None) -> str:
 
 
 class _Termination:
-    """SIGTERM acts as Ctrl-C, which an agent tidies up after. Neither may cut the ending short."""
+    """A context in which SIGTERM acts as Ctrl-C, which an agent tidies up after.
+
+    After it SIGTERM is ignored, so that it cannot cut the end of the stream short.
+    """
 
     cause = signal.SIGINT
 

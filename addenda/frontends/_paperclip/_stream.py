@@ -1,4 +1,9 @@
-"""A run's events as the JSON lines of omp and pi, arranged for how the adapter reads them."""
+"""A run's events as the JSON lines of omp and pi, arranged for how Paperclip's adapter reads them.
+
+The adapter must not take a live session for a stale one. After a failed run it searches stdout and
+stderr for a word such as "missing" near "session", and on a match drops the session and runs the
+task again. A cell, a model or a server can write those words, so they are disguised in all output.
+"""
 
 import io
 import json
@@ -13,48 +18,9 @@ from addenda.frontends._narrator import Narrator, with_prose
 from addenda.frontends._terminal.output import inert
 from addenda.renderers._values import cut_text
 
-# Keeping the adapter from taking a live session for a stale one.
-#
-# After a failed run it searches stdout and stderr for a word such as "missing" near "session", and
-# on a match drops the session and runs the task again. A cell, a model or a server can write those.
-
 _GONE = re.compile(rb"unknown|missing|not found|could not find|no such|expired", re.IGNORECASE)
 _SESSION = re.compile(rb"session|conversation|resume", re.IGNORECASE)
 _WORD_JOINER = "\u2060".encode()
-
-
-def disguise_json(line: bytes) -> bytes:
-    """The same JSON value. The last letter is escaped, since the first may belong to a `\\n`."""
-    return _GONE.sub(lambda word: word[0][:-1] + b"\\u%04x" % word[0][-1], line)
-
-
-def disguise_stderr() -> None:
-    """From now on, all that Python prints goes to stderr, and looks the same but cannot match."""
-    sys.stdout = sys.stderr = io.TextIOWrapper(
-        io.BufferedWriter(_Disguising(2, "w", closefd=False)),
-        encoding="utf-8",
-        errors="backslashreplace",
-        line_buffering=True,
-    )
-
-
-def report_stale(session_id: str) -> None:
-    """The one line that is meant to match."""
-    os.write(2, f"addenda: unknown session: {ascii(session_id[:128])[1:-1]}\n".encode())
-
-
-class _Disguising(io.FileIO):
-    def write(self, data: Any) -> int:
-        text = bytes(data)
-        if _SESSION.search(text):
-            text = _GONE.sub(lambda word: word[0][:-1] + _WORD_JOINER + word[0][-1:], text)
-        while text:
-            text = text[super().write(text) :]
-        return len(data)
-
-
-# A run's events as the JSON lines of omp and pi, arranged for how the adapter reads them.
-
 # The adapter keeps only the last 4 MiB. That must always hold the session's id, and in the end
 # the whole answer too, at up to 12 bytes a character.
 _ANNOUNCE_EVERY_BYTES = 1 << 19
@@ -62,7 +28,7 @@ _MOST_CHARS = 250_000
 
 
 class EventStream:
-    """Writes those lines to `out`. A reply is one message, written once its fate is known."""
+    """Writes a run's events to `out`. A reply is one message, written once its fate is known."""
 
     def __init__(self, out: IO[bytes], session_id: str | None) -> None:
         self.session_id = session_id
@@ -75,7 +41,7 @@ class EventStream:
         self._reply: Reply | None = None  # held until it is known whether it has cells
         self._narrator = Narrator()
         self._prose = self._thought = ""  # of that reply
-        self._summary = ""  # the adapter's: the last text of the assistant's, even a thought
+        self._summary = ""  # the adapter takes the assistant's last text as one, even a thought
         self._summary_is_thought = False
 
     def start(self, session_id: str, prompt: str) -> None:
@@ -129,9 +95,8 @@ class EventStream:
 
     def end(self, answer: str = "", error: str | None = None) -> None:
         self._show_reply("stop")
-        if (
-            answer and answer.strip() != self._summary.strip()
-        ):  # it came from `finish`, or from an extension
+        if answer and answer.strip() != self._summary.strip():
+            # The answer came from `finish`, or from an extension.
             self._assistant(_content(answer), stopReason="stop")
         elif self._summary_is_thought:
             self._assistant(_content("(no answer)"), stopReason="error" if error else "stop")
@@ -147,7 +112,7 @@ class EventStream:
             return
         self._reply = None
         if self.show_thinking and self._thought.strip():
-            # Apart from the text, which the adapter would join it to.
+            # A thought is a message of its own, or the adapter would join it to the text.
             self._assistant(_content(self._thought, "thinking"))
             self._summary, self._summary_is_thought = "", True
         text = "" if stop == "error" else self._prose
@@ -180,7 +145,7 @@ def _content(text: str, kind: str = "text") -> list[dict[str, str]]:
 
 
 def _usage(usage: Usage) -> dict[str, Any]:
-    """As in pi, `input` is only what was neither read from a cache nor written to one."""
+    """Convert usage to pi's form, whose `input` leaves out what was read from or put in a cache."""
     read, written = usage.cache_read or 0, usage.cache_write or 0
     figures = {
         "input": None if usage.input is None else usage.input - read - written,
@@ -190,3 +155,39 @@ def _usage(usage: Usage) -> dict[str, Any]:
         "cost": None if usage.cost is None else {"total": usage.cost},
     }
     return {name: figure for name, figure in figures.items() if figure is not None}
+
+
+# Disguising the words that mark a stale session
+
+
+def disguise_json(line: bytes) -> bytes:
+    """Escape a letter of each word that marks a stale session. The JSON value stays the same.
+
+    It is the last letter that is escaped, since the first may belong to a `\\n`.
+    """
+    return _GONE.sub(lambda word: word[0][:-1] + b"\\u%04x" % word[0][-1], line)
+
+
+def disguise_stderr() -> None:
+    """Send all that Python prints to stderr, where it looks the same but cannot match as stale."""
+    sys.stdout = sys.stderr = io.TextIOWrapper(
+        io.BufferedWriter(_Disguising(2, "w", closefd=False)),
+        encoding="utf-8",
+        errors="backslashreplace",
+        line_buffering=True,
+    )
+
+
+def report_stale(session_id: str) -> None:
+    """Tell the adapter that the session is stale. This is the one line that is not disguised."""
+    os.write(2, f"addenda: unknown session: {ascii(session_id[:128])[1:-1]}\n".encode())
+
+
+class _Disguising(io.FileIO):
+    def write(self, data: Any) -> int:
+        text = bytes(data)
+        if _SESSION.search(text):
+            text = _GONE.sub(lambda word: word[0][:-1] + _WORD_JOINER + word[0][-1:], text)
+        while text:
+            text = text[super().write(text) :]
+        return len(data)

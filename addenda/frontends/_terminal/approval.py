@@ -9,7 +9,8 @@ from addenda.frontends._terminal.output import inert
 from addenda.loop import Defer, PermissionRequest
 from addenda.loop._calls._permissions import Approval
 
-# Asking a person for permission, in words.
+if TYPE_CHECKING:
+    from addenda.lab import Bill
 
 CHOICES = "[y] once  [a] always  [n] no  [v] never, this session"
 _ANSWERS: dict[tuple[str, str], Approval] = {
@@ -34,13 +35,8 @@ def defer_all(_: PermissionRequest) -> Defer:
     return Defer()
 
 
-# Showing what an experiment will cost, and asking whether to go on.
-
-if TYPE_CHECKING:
-    from addenda.lab import Bill
-
-
 def confirm(bill: "Bill", yes: bool) -> bool:
+    """Show what an experiment will cost, and ask whether to go on unless `yes` is given."""
     likely, most = bill.predicted_dollars, bill.uncached_dollars
     cost = "its prices are unknown" if most is None else f"up to about ${most:,.2f}"
     cost += "" if likely == most else f", or ${likely:,.2f} with the predicted hits"

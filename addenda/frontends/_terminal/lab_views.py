@@ -139,7 +139,7 @@ def show_edits(edits: list[Edit], *, as_json: bool) -> None:
 
 
 def show_replay(cells: Iterable[Replayed], *, as_json: bool) -> bool:
-    """Whether every result was the same."""
+    """Show the cells whose results differ in a replay. Return whether all were the same."""
     console, seen = make_console(), []
     for cell in cells:
         seen.append(cell)
@@ -163,7 +163,10 @@ def write_json(value: object) -> None:
 
 
 def _for_json(value: Any) -> Any:
-    """What JSON has no number for becomes its Python literal, as a string."""
+    """Convert a value to JSON's types.
+
+    A number that JSON cannot hold becomes its Python literal, as a string.
+    """
     if isinstance(value, Place):
         return str(value)
     if attrs.has(type(value)):
@@ -184,7 +187,7 @@ def _one_line(text: str) -> str:
 
 
 def _as_edits(old: object, new: object, chars: int) -> Text:
-    """Each passage of a long string that changed, in so many characters. Else it is empty."""
+    """Show each changed passage of a long string, cut to `chars`. Other changes give no text."""
     passages = []
     for change in text_edits(old, new):
         if isinstance(change, Replace):

@@ -15,14 +15,52 @@ from addenda.frontends._terminal.progress import Progress
 from addenda.loop import Agent, Turn
 from addenda.renderers._values import render_bytes
 
-# The line that shows that a slow model is at work, and how far it has got.
-
+WAITING_STATUS = 3
 _LOGGED_STEPS = 10
 _FEWEST_LOGGED_TOKENS = 500
 
 
+@contextlib.contextmanager
+def watching(agent: Agent, *, quiet: bool) -> Iterator[Callable[[Event], None]]:
+    """Print the agent's warnings, and yield a listener that shows the turn on stderr."""
+    console = make_console(stderr=True)
+    for warning in agent.warnings:
+        console.print(styled(f"warning: {warning}", "yellow"))
+    progress = Progress(console, agent.session_id)
+    with contextlib.closing(WaitLine(console)) as wait_line:
+
+        def show(event: Event) -> None:
+            if not quiet:
+                wait_line(event)
+            if not quiet or isinstance(event, Warned):
+                progress(event)
+
+        yield show
+
+
+def conclude(turn: Turn, session_id: str) -> None:
+    """Print the answer, or the calls that wait. Raises unless the turn was answered."""
+    if turn.answer:
+        write_out(turn.answer)
+    if turn.error:
+        raise AddendaError(turn.error)
+    if turn.stop_reason == "waiting":
+        for request in turn.pending:
+            write_out(request_line(request.id, request.action))
+        how = f"addenda decide {session_id} {turn.pending[0].id} --allow (or --reject)"
+        make_console(stderr=True).print(styled(f"The turn waits. Go on with: {how}", "yellow"))
+        raise typer.Exit(WAITING_STATUS)
+
+
+def request_line(request_id: str, action: str) -> str:
+    return inert(f"{request_id}  {action}")
+
+
 class WaitLine:
-    """A listener. On a terminal it redraws one bar; elsewhere it prints a line at each tenth."""
+    """A listener that shows that a slow model is at work, and how far it has got.
+
+    On a terminal it redraws one bar. Elsewhere it prints a line at each tenth.
+    """
 
     def __init__(self, console: Console) -> None:
         self._console = console
@@ -84,44 +122,3 @@ def _amounts(event: Waiting) -> str:
     if event.unit == "bytes":
         return f"{render_bytes(event.done)} of {render_bytes(event.total)}"
     return f"{event.done:,} of {event.total:,} tokens"
-
-
-# Showing the one turn that a command takes: its progress, and then how it ended.
-
-WAITING_STATUS = 3
-
-
-@contextlib.contextmanager
-def watching(agent: Agent, *, quiet: bool) -> Iterator[Callable[[Event], None]]:
-    """Gives the listener that shows the turn on stderr."""
-    console = make_console(stderr=True)
-    for warning in agent.warnings:
-        console.print(styled(f"warning: {warning}", "yellow"))
-    progress = Progress(console, agent.session_id)
-    with contextlib.closing(WaitLine(console)) as wait_line:
-
-        def show(event: Event) -> None:
-            if not quiet:
-                wait_line(event)
-            if not quiet or isinstance(event, Warned):
-                progress(event)
-
-        yield show
-
-
-def conclude(turn: Turn, session_id: str) -> None:
-    """Print the answer, or the calls that wait. Raises unless the turn was answered."""
-    if turn.answer:
-        write_out(turn.answer)
-    if turn.error:
-        raise AddendaError(turn.error)
-    if turn.stop_reason == "waiting":
-        for request in turn.pending:
-            write_out(request_line(request.id, request.action))
-        how = f"addenda decide {session_id} {turn.pending[0].id} --allow (or --reject)"
-        make_console(stderr=True).print(styled(f"The turn waits. Go on with: {how}", "yellow"))
-        raise typer.Exit(WAITING_STATUS)
-
-
-def request_line(request_id: str, action: str) -> str:
-    return inert(f"{request_id}  {action}")

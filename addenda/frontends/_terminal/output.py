@@ -1,4 +1,4 @@
-"""Writing to a terminal or a pipe. Untrusted text stays text."""
+"""Writing to a terminal or a pipe, in such a way that untrusted text cannot drive a terminal."""
 
 import os
 import re
@@ -8,8 +8,6 @@ from typing import BinaryIO
 from rich.console import Console
 from rich.syntax import Syntax
 from rich.text import Text
-
-# Putting untrusted text on a terminal: it stays text.
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -49,21 +47,18 @@ def as_diff(text: str) -> Text:
 
 
 def write_out(text: str) -> None:
-    """To stdout: made inert for a terminal, and exact for a pipe."""
+    """Write a line to stdout: made inert for a terminal, and exact for a pipe."""
     sys.stdout.write((inert(text) if sys.stdout.isatty() else text) + "\n")
     sys.stdout.flush()
 
 
 def tell_user(text: str) -> None:
-    """A line for the user on stderr, so that stdout holds only the command's result."""
+    """Write a line for the user to stderr, so that stdout holds only the command's result."""
     make_console(stderr=True).print(styled(text, "cyan"))
 
 
-# Keeping stdout for a protocol.
-
-
 def own_stdout() -> BinaryIO:
-    """The real stdout. From now on, what anything else writes to descriptor 1 goes to stderr."""
+    """Take the real stdout for a protocol. Whatever else is written to it then goes to stderr."""
     sys.stdout.flush()
     real = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)

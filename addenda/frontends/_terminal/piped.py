@@ -1,4 +1,4 @@
-"""What is piped to a command."""
+"""Reading the text that is piped to a command."""
 
 import io
 import select

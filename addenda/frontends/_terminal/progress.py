@@ -57,7 +57,7 @@ class Progress:
         self._whole = whole
         self._narrator = Narrator()
         self._prose = ""
-        self._most_calls = most_calls  # listed for one cell
+        self._most_calls = most_calls  # how many tool calls are listed for one cell
         self._stored = stored  # the events are a journal's, which lists only some calls
         self._calls = 0
 
