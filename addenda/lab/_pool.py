@@ -31,7 +31,8 @@ def run_all(
 ) -> Generator[tuple[int, Result], None, None]:
     """Yield each item's index and result as it finishes, with at most `workers` under way.
 
-    An item whose process dies is run again. What `function` raises is raised here, and ends all.
+    An item whose process dies is run again. What `function` raises is raised here, and stops the
+    other items.
     """
     if workers is not None and workers < 1:
         raise ConfigError(f"workers must be a whole number from 1, not {workers}")
@@ -70,7 +71,10 @@ def _locally(calls: dict[int, Any], workers: int | None) -> Generator[tuple[int,
 
 
 def _serve(parent: int) -> None:
-    """Leave Ctrl-C to the parent, and end with it: an orphan would go on spending."""
+    """Set a worker process up to ignore Ctrl-C, and to exit when its parent does.
+
+    The parent handles Ctrl-C. An orphaned worker would go on spending money.
+    """
 
     def watch() -> None:
         while os.getppid() == parent:

@@ -1,4 +1,8 @@
-"""Replay: running a stored session's cells again, with no model, to see if they give the same."""
+"""Replay: running a stored session's cells again, with no model, to see if they give the same.
+
+The cells run in a scratch copy of the workspace, each with the dict that it saw. The built-in tools
+that work on files run again. Every other tool call is answered from the journal.
+"""
 
 import collections
 import contextlib
@@ -33,55 +37,6 @@ from addenda.tools._table import OpTable, signatures
 from addenda.workspace import _copies
 from addenda.workspace._workspace import Workspace
 
-# A stored session's tool calls, as the answers that replay gives in the tools' place.
-
-
-class RecordedCalls:
-    """Finds the record of a call by its cell, its name and its arguments, each once."""
-
-    def __init__(self, history: History) -> None:
-        self.names: set[str] = set()
-        self._store = store_of(history)
-        # By cell, name, and the hash of the arguments, or None where those were not kept whole.
-        self._ends: dict[tuple[Place, str, str | None], collections.deque[ev.ToolEnded]] = {}
-        hashes: dict[int, str | None] = {}
-        for event in history.events:
-            if isinstance(event, ev.ToolStarted):
-                hashes[event.call] = (
-                    None if event.redacted else event.blob or _hash(event.arguments)
-                )
-            elif isinstance(event, ev.ToolEnded):
-                self.names.add(event.name)
-                key = event.place, event.name, hashes.get(event.call)
-                self._ends.setdefault(key, collections.deque()).append(event)
-
-    def take(self, place: Place, name: str, arguments: str) -> ev.ToolEnded | None:
-        for hashed in (_hash(arguments), None):
-            if ends := self._ends.get((place, name, hashed)):
-                return ends.popleft()
-        return None
-
-    def answer(self, ended: ev.ToolEnded) -> Any:
-        """Return what the call returned, or raise the like of what it raised."""
-        if ended.error:
-            name, *bases = ended.error_classes or ["Exception"]
-            raise rebuild_exception(name, bases, read_literal(ended.error_arguments or "[]"))
-        if ended.result is None:
-            raise EndCell
-        data = self._store.get(ended.blob) if ended.blob else None
-        if ended.outlined or (ended.blob and data is None):
-            raise LookupError(f"this result of {ended.name}() is not in the blob store")
-        if data and ended.is_parcel:
-            return Parcel.from_bytes(data).open()
-        return read_literal(data.decode() if data else ended.result)
-
-
-def _hash(arguments: str) -> str:
-    return blob_name(arguments.encode(errors="replace"))
-
-
-# Running a session's cells again, with no model, to see whether they give what they gave.
-
 
 @frozen
 class Replayed:
@@ -91,7 +46,7 @@ class Replayed:
     code: str
     recorded: str
     replayed: str
-    memory_delta: str = ""  # from what the cell left then to what it leaves now
+    memory_delta: str = ""  # turns the recorded memory into the replayed one
 
     @property
     def same(self) -> bool:
@@ -122,7 +77,11 @@ def staged(
     *,
     isolation: Isolation = "auto",
 ) -> Iterator["Stage"]:
-    """A stage for `history`. With `make_do`, which is told, changed files are taken as they are."""
+    """Set up a `Stage` for `history` in a temporary folder.
+
+    If the workspace cannot be rebuilt as the session found it, that is an error. With `make_do`,
+    its present files are copied instead, and `make_do` is called with a warning.
+    """
     frozen_at = next((r for r in history.records if isinstance(r.event, ev.PromptFrozen)), None)
     if frozen_at is None or not isinstance(frozen_at.event, ev.PromptFrozen):
         raise JournalError("the session has no step to replay")
@@ -228,7 +187,7 @@ class Stage:
                     code = ""
 
     def move_to(self, step: str) -> None:
-        """Have `attempt` go on from the dict that `step` saw."""
+        """Make `attempt` continue from the dict that `step` saw."""
         self._state = self._history.state(step)
         events = [record.event for record in up_to(self._history, step)]
         last = next((e.place for e in reversed(events) if isinstance(e, ev.RequestSent)), None)
@@ -259,7 +218,10 @@ class Stage:
         return Replayed(str(recorded.place), code, told, result, render_changes(moved))
 
     def _run_briefly(self, code: str, stopped: ev.CellEnded) -> None:
-        """For what it assigned. Where a user stopped it cannot be repeated, or compared."""
+        """Run an interrupted cell for about as long as it ran, to get the variables it assigned.
+
+        The point at which the user stopped it cannot be repeated, so its result is not compared.
+        """
         self._execute(code, stopped.place, timeout=stopped.seconds + 0.05)
 
     def _restore(self, place: Place) -> None:
@@ -271,7 +233,7 @@ class Stage:
             self._repl.run(f"[globals().pop(name, 0) for name in {sorted(names)!r}] and None", "")
 
     def _execute(self, code: str, place: Place, timeout: float | None = None) -> tuple[str, Data]:
-        """The cell's result, and the memory that it leaves."""
+        """Run a cell, and return its result and the memory that it leaves."""
         repl, self._place = self._repl, place
         repl.mirror.reset(self._moved(self._state, self._root, self._scratch))
         cell = repl.run(code.replace(self._root, self._scratch), str(place), timeout=timeout)
@@ -296,7 +258,54 @@ class Stage:
         return read_literal(literal(to_plain(data)).replace(literal(old)[1:-1], literal(new)[1:-1]))
 
 
+class RecordedCalls:
+    """A session's recorded tool calls, which answer in place of the tools.
+
+    A call is found by its cell, its name and its arguments, and each record is used once.
+    """
+
+    def __init__(self, history: History) -> None:
+        self.names: set[str] = set()
+        self._store = store_of(history)
+        # By cell, name, and the hash of the arguments, or None where those were not kept whole.
+        self._ends: dict[tuple[Place, str, str | None], collections.deque[ev.ToolEnded]] = {}
+        hashes: dict[int, str | None] = {}
+        for event in history.events:
+            if isinstance(event, ev.ToolStarted):
+                hashes[event.call] = (
+                    None if event.redacted else event.blob or _hash(event.arguments)
+                )
+            elif isinstance(event, ev.ToolEnded):
+                self.names.add(event.name)
+                key = event.place, event.name, hashes.get(event.call)
+                self._ends.setdefault(key, collections.deque()).append(event)
+
+    def take(self, place: Place, name: str, arguments: str) -> ev.ToolEnded | None:
+        for hashed in (_hash(arguments), None):
+            if ends := self._ends.get((place, name, hashed)):
+                return ends.popleft()
+        return None
+
+    def answer(self, ended: ev.ToolEnded) -> Any:
+        """Return what the call returned, or raise a copy of the exception that it raised."""
+        if ended.error:
+            name, *bases = ended.error_classes or ["Exception"]
+            raise rebuild_exception(name, bases, read_literal(ended.error_arguments or "[]"))
+        if ended.result is None:
+            raise EndCell
+        data = self._store.get(ended.blob) if ended.blob else None
+        if ended.outlined or (ended.blob and data is None):
+            raise LookupError(f"this result of {ended.name}() is not in the blob store")
+        if data and ended.is_parcel:
+            return Parcel.from_bytes(data).open()
+        return read_literal(data.decode() if data else ended.result)
+
+
+def _hash(arguments: str) -> str:
+    return blob_name(arguments.encode(errors="replace"))
+
+
 def _extends(now: str, then: str) -> bool:
-    """Whether a signature is that of an earlier release, with at most more parameters."""
+    """Whether the signature `now` is the recorded one, `then`, with at most parameters added."""
     parameters, _, result = then.rpartition(") -> ")
     return now.endswith(result) and now.startswith((f"{parameters})", f"{parameters}, "))

@@ -1,4 +1,4 @@
-"""A request of any wire format as the blocks that a prompt cache sees, in the order it does."""
+"""A request of any wire format as the blocks that a prompt cache sees, in the cache's order."""
 
 import json
 import marshal
@@ -20,7 +20,7 @@ CLOCK = re.compile(
     r"(?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)[a-z]{0,6} +\d{1,4}\b(?:, \d{4})?"
 )
 UUID = re.compile(r"[0-9a-f]{8}(?:-?[0-9a-f]{4}){3}-?[0-9a-f]{12}")
-_HINT = re.compile(r"\d(?:[:/.-]\w|\d{3})")  # of either, and far quicker to look for
+_HINT = re.compile(r"\d(?:[:/.-]\w|\d{3})")  # a quick first test for a clock or a UUID
 
 BILLING_LINE = "x-anthropic-billing-header"
 _MARKERS = ("cache_control", "prompt_cache_breakpoint")
@@ -102,7 +102,10 @@ def is_stateful(body: Mapping[str, Any]) -> bool:
 
 
 def is_billing_line(part: object) -> bool:
-    """Claude Code's first system block, which has a nonce. Anthropic does not cache by it."""
+    """Whether this is Claude Code's first system block, which has a nonce.
+
+    Anthropic leaves that block out when it looks for a cached prefix.
+    """
     text = part.get("text") if isinstance(part, dict) else None
     return isinstance(text, str) and text.startswith(BILLING_LINE) and "\n" not in text.strip()
 
@@ -125,7 +128,10 @@ def last_marked_section(body: Mapping[str, Any]) -> Section | None:
 
 
 class Splitter:
-    """Logs repeat each message many times, so each is split once and its blocks are shared."""
+    """Splits requests into blocks.
+
+    Logs repeat each message many times, so each is split once and its blocks are shared.
+    """
 
     def __init__(self) -> None:
         self._known: dict[str, dict[bytes, tuple[Block, ...]]] = {}
@@ -201,14 +207,17 @@ def _role(part: Any, default: str) -> str:
 
 
 def _part(path: str, part: Any) -> tuple[str, Any]:
-    """A string must become a text part to carry a marker, so the two are the same."""
+    """The path and the value of a content part, with a text part reduced to its text.
+
+    A string must become a text part to carry a marker, so the two count as the same.
+    """
     if isinstance(part, dict) and part.get("type") in _TEXT_TYPES and "text" in part:
         return f"{path}.text", part["text"]
     return path, _clean(part)
 
 
 def _clean(value: Any) -> Any:
-    """Without markers and nulls, and with the keys sorted where their order means nothing."""
+    """Copy a value without markers and nulls, and sort its keys where their order means nothing."""
     if isinstance(value, list):
         return [_clean(item) for item in value]
     if not isinstance(value, dict):

@@ -50,8 +50,8 @@ _BEFORE, _AFTER = 40, 60  # characters shown around the first that differs
 class Break:
     """Where a request stops extending an earlier one, and the likely reason."""
 
-    # In the later request, or in the earlier one for what was removed. Empty if no text differs,
-    # or if the log has only counts.
+    # A JSON path in the later request, or in the earlier one for what was removed. Empty if no text
+    # differs, or if the log has only counts.
     path: str
     cause: Cause
     before: str | None  # the text around the difference; None where there is nothing
@@ -67,9 +67,10 @@ class Break:
 
 
 def first_break(earlier: Mapping[str, Any], later: Mapping[str, Any]) -> Break | None:
-    """None if `later` starts with the whole prompt of `earlier`, cache markers aside.
+    """Find where the request `later` stops extending `earlier`.
 
-    They are bodies for Anthropic Messages, OpenAI Responses or Chat Completions.
+    Both are bodies for Anthropic Messages, OpenAI Responses or Chat Completions. Gives None if
+    `later` starts with the whole prompt of `earlier`, cache markers aside.
     """
     bodies = [json.loads(json.dumps(body, default=_plain)) for body in (earlier, later)]
     if not all(map(is_request, bodies)):
@@ -81,7 +82,10 @@ def first_break(earlier: Mapping[str, Any], later: Mapping[str, Any]) -> Break |
 
 
 def break_between(earlier: Layout, later: Layout, end: int | None = None) -> Break | None:
-    """The blocks of `later` from `end` on are new, and so cannot have been lost."""
+    """Find the first block at which `later` departs from `earlier`, and the likely cause.
+
+    The blocks of `later` from `end` on are new, and so are not counted as lost.
+    """
     at = earlier.shared(later)
     if at == len(earlier.blocks):
         return None
@@ -101,7 +105,7 @@ def break_between(earlier: Layout, later: Layout, end: int | None = None) -> Bre
     if old.section == Section.TOOLS and _tools(earlier) == _tools(later):
         return Break(later.path(at), "tool order", _name(old), _name(new), lost)
     path, was, now = _descend(later.path(at), old.value, new.value)
-    if _text(was) == _text(now):  # only who said it, or which call it answers
+    if _text(was) == _text(now):  # only the role differs, or the call that it answers
         was, now = old.key, new.key
     first = common_length(_text(was), _text(now))
     cause = _cause(old, was, now, first)
@@ -163,7 +167,10 @@ def _excerpt(value: Any, around: int = 0) -> str:
 
 
 def _plain(value: Any) -> Any:
-    """The vendors' SDKs take their own objects back as parts of a request."""
+    """Convert an object that `json` cannot encode.
+
+    The vendors' SDKs accept their own objects as parts of a request.
+    """
     if isinstance(value, Mapping):
         return dict(value)
     if hasattr(value, "model_dump"):

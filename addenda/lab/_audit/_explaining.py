@@ -1,4 +1,7 @@
-"""An audit in words, as one page, and as CSV."""
+"""An audit in words, as one self-contained page, and as CSV.
+
+The words give the main finding first, and then each cause with its remedy, worst first.
+"""
 
 import csv
 import io
@@ -16,10 +19,13 @@ from addenda._util.wording import counted
 from addenda.lab._audit._breaks import Cause
 from addenda.lab._audit._results import Audit, Finding, Request, total
 
-# An audit in words: its finding first, then each cause with its remedy, worst first.
+FORMAT = 1
+_MOST_BARS, _MOST_LISTED = 2000, 200
+_COLUMNS = ("format", "place", "conversation", "model", "time", "counted", "input", "read")
+_MORE_COLUMNS = ("written", "output", "dollars", "cause", "lost_tokens", "lost_dollars", "path")
 
 _MOST = 0.8  # the share of misses that must have something, for it to be what they have in common
-_FEWEST = 3  # misses, for a likeness among them to mean anything
+_FEWEST = 3  # the fewest misses among which a likeness means anything
 _LOOK_CLOSER = "Put `addenda cache record` in front of the agent, to see which bytes differ."
 _AT_THE_START = (
     "So look for what changes at the very start of the prompt{when}: a clock in the system prompt, "
@@ -45,6 +51,8 @@ _REMEDIES: dict[Cause, str] = {
     "compaction": "That is a compaction's price; `cache compare` prices other thresholds.",
     "unexplained": _LOOK_CLOSER,
 }
+
+# In words.
 
 
 @frozen
@@ -77,7 +85,7 @@ def worst_first(report: Audit) -> list[Finding]:
 
 
 def _weigher(report: Audit) -> Callable[[Finding], float]:
-    """By dollars, or by tokens if some prices are unknown or nothing is charged."""
+    """Choose how to rank findings: by dollars, or by tokens if the cost is unknown or zero."""
     if report.cost:
         return lambda finding: finding.cost or 0.0
     return lambda finding: finding.broken.tokens
@@ -169,12 +177,7 @@ def _in_common(report: Audit) -> str:
     return f"What they have in common: {'; '.join(facts)}. {advice}" if facts else advice
 
 
-# An audit as one self-contained page, and as CSV.
-
-FORMAT = 1
-_MOST_BARS, _MOST_LISTED = 2000, 200
-_COLUMNS = ("format", "place", "conversation", "model", "time", "counted", "input", "read")
-_MORE_COLUMNS = ("written", "output", "dollars", "cause", "lost_tokens", "lost_dollars", "path")
+# As a page and as CSV.
 
 
 @frozen
@@ -203,7 +206,7 @@ def as_page(report: Audit, name: str) -> str:
 
 
 def as_csv(report: Audit) -> str:
-    """A row for each request."""
+    """Render an audit as CSV, with a row for each request."""
     writer = csv.writer(out := io.StringIO(), lineterminator="\n")
     writer.writerow([*_COLUMNS, *_MORE_COLUMNS])
     for request in report.series:
@@ -219,7 +222,7 @@ def as_csv(report: Audit) -> str:
 
 
 def _bar(report: Audit, run: Sequence[Request]) -> _Bar:
-    """Of several requests, the one of which the cache served least stands for all."""
+    """Make one bar for a run of requests, from the one with the most uncached tokens."""
     request = max(run, key=lambda r: (r.usage.input or 0) - (r.usage.cache_read or 0))
     read, written = request.usage.cache_read or 0, request.usage.cache_write or 0
     parts = {"read": read, "written": written, "fresh": (request.usage.input or 0) - read - written}

@@ -1,4 +1,12 @@
-"""Which earlier request each one continues, in a log that does not say."""
+"""Which earlier request each one continues, in a log that does not say.
+
+A request's last reply answered some request: its own history up to there. If the log holds that
+request, all is well. If it holds one much like it instead, the history was changed. Each request is
+compared with a bounded number of others, so the time is linear in the size of the log.
+
+A request that continues no other opens a conversation. `Openings` looks there for a clock or an id
+near the top, without which it would share its start with an earlier opening.
+"""
 
 import heapq
 import os
@@ -12,14 +20,11 @@ from addenda.context._window import estimate_tokens
 from addenda.lab._audit._blocks import CLOCK, UUID, Block, Layout
 from addenda.lab._audit._breaks import Break, break_between
 
-# Which earlier request each one continues, in a log that does not say.
-#
-# A request's last reply answered some request: its own history up to there. If the log holds that
-# request, all is well. If it holds one much like it instead, the history was changed. Each request
-# is held against a bounded number of others, so the time is linear in the size of the log.
-
 _RAREST = 4  # the blocks of a request by which others like it are looked up
 _HOLDERS = 4  # the requests remembered for each block
+_LEAST_LOST = 200  # tokens
+_SIGN_CHARS = 500  # of a request's start, by which others like it are found
+_MOST_REMEMBERED = 1000
 
 
 @frozen(eq=False)
@@ -29,7 +34,7 @@ class Placed:
     number: int
     conversation: int
     layout: Layout
-    follows: bool  # an earlier request, so that its replies are real and not examples
+    follows: bool  # it follows an earlier request, so its replies are real and not examples
 
 
 class _Node:
@@ -53,7 +58,11 @@ class Lineage:
         self._uses: Counter[int] = Counter()
 
     def add(self, number: int, layout: Layout) -> tuple[Placed, Placed | None, Break | None]:
-        """The request, the one that it continues, repeats or branches from, and any break."""
+        """Place a request in its conversation.
+
+        Gives the placed request, the one that it continues, repeats or branches from, and any break
+        between the two.
+        """
         known = self._walk(layout.blocks)
         parent, broken = self._parent(layout, known)
         said = _said(layout.blocks)
@@ -118,7 +127,7 @@ class Lineage:
 
 
 def _repeats(earlier: Layout, later: Layout) -> bool:
-    """Whether it is a retry with something changed. Asking another model is not one."""
+    """Whether `later` is a retry with something changed. Asking another model is no retry."""
     return earlier.model == later.model and _said(earlier.blocks) == _said(later.blocks)
 
 
@@ -150,12 +159,15 @@ def _continues(other: Placed, later: Layout, history: set[int]) -> bool:
 
 
 def _said(blocks: list[Block]) -> set[int]:
-    """What tells one conversation from another."""
+    """The likenesses of the blocks that tell one conversation from another."""
     return {block.likeness for block in blocks if block.likeness}
 
 
 def _last_reply(blocks: list[Block]) -> tuple[int, int]:
-    """Where it starts and ends. One that ends the request is a prefill, and no reply."""
+    """Find the blocks at which the model's last reply starts and ends.
+
+    The model's words at the very end of a request are a prefill, and do not count.
+    """
     end = len(blocks)
     while end and blocks[end - 1].from_model:
         end -= 1
@@ -171,11 +183,7 @@ def _replies(blocks: list[Block]) -> int:
     return sum(a.from_model and not b.from_model for a, b in pairwise(blocks))
 
 
-# A clock or an id on top of requests that continue no other, and would else share their start.
-
-_LEAST_LOST = 200  # tokens
-_SIGN_CHARS = 500  # of a request's start, by which others like it are found
-_MOST_REMEMBERED = 1000
+# Requests that continue no other.
 
 
 class Openings:
@@ -185,7 +193,7 @@ class Openings:
         self._last: dict[str, Placed] = {}  # by how it starts, clocks and ids aside
 
     def add(self, placed: Placed) -> tuple[Placed | None, Break | None]:
-        """The last request that started like this one, and the clock or id that kept them apart."""
+        """Find the last request that began like this one, and any clock or id that differs."""
         text = _text(placed.layout)
         sign = _timeless(text[: 2 * _SIGN_CHARS])[:_SIGN_CHARS]
         earlier, self._last[sign] = self._last.pop(sign, None), placed

@@ -19,7 +19,7 @@ from addenda.lab._audit._formats import Entry, entries_in
 
 Values = Iterator[tuple[Any, str]]  # each with its place
 
-# Of one line, or of a log that has to be parsed whole. JSON Lines may be of any length.
+# The limit for one line, or for a log that has to be parsed whole. JSON Lines may be of any length.
 MAX_CHARS = 256 << 20
 CUT_SHORT = "cut short"
 _LOG_NAME = re.compile(r"\.(?:jsonl?|ndjson|har)(?:\.\d+)?(?:\.gz)?$", re.IGNORECASE)
@@ -31,7 +31,7 @@ def read_log(path: Path) -> Iterator[Entry]:
 
 
 def _in_folder(folder: Path) -> Values:
-    """In the order of their names, with 2 before 10."""
+    """Read the logs under a folder in the order of their names, with 2 before 10."""
     paths = (path for path in folder.rglob("*") if _LOG_NAME.search(path.name) and path.is_file())
     for path in sorted(paths, key=lambda p: re.sub(r"\d+", lambda n: n[0].zfill(20), str(p))):
         for value, place in _in_file(path):
@@ -57,7 +57,7 @@ def _values(file: TextIO, path: Path) -> Values:
     first = True
     for number, line in enumerate(iter(lambda: file.readline(MAX_CHARS + 1), ""), 1):
         _check_size(len(line), f"line {number} of {path}")
-        if not (line := line.lstrip("\ufeff")).strip():  # joined files have a mark each
+        if not (line := line.lstrip("\ufeff")).strip():  # joined files have a byte order mark each
             continue
         try:
             value = json.loads(line)
@@ -77,7 +77,7 @@ def _values(file: TextIO, path: Path) -> Values:
 
 
 def _document(text: str, path: Path) -> Values:
-    """Values that each take several lines: one, or a row of them as jq prints it."""
+    """Parse JSON values that each take several lines: one, or a series of them as jq prints it."""
     decoder, end, line, counted = json.JSONDecoder(), 0, 1, 0
     while (start := _SPACE.match(text, end).end()) < len(text):  # type: ignore[union-attr]
         line, counted = line + text.count("\n", counted, start), start

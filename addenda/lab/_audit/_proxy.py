@@ -32,7 +32,10 @@ _HOP_BY_HOP = {
 
 
 class Recorder:
-    """Serves at `url` until it is closed. `on_problem` hears of what it could not do."""
+    """A proxy on loopback that passes requests on to `upstream`, and logs their prompts.
+
+    It serves at `url` until it is closed. `on_problem` is told of whatever it could not do.
+    """
 
     def __init__(
         self,
@@ -73,7 +76,7 @@ class Recorder:
 
     @property
     def count(self) -> int:
-        """The requests recorded so far."""
+        """The number of requests recorded so far."""
         return self._recording.count
 
     def close(self) -> None:
@@ -105,7 +108,10 @@ class Recorder:
         return self._client.send(request, stream=True)
 
     def _tapped(self, tap: Tap, response: "httpx.Response") -> Iterator[bytes]:
-        """The line is in the log by the time that the client has the whole reply."""
+        """Yield the reply's bytes, and let `tap` read them on the way.
+
+        The request's line is in the log by the time that the client has the whole reply.
+        """
         tap.begin(response.status_code, response.headers)
         for piece in response.iter_raw():
             tap.feed(piece)
@@ -230,13 +236,16 @@ def _as_text(headers: Iterable[tuple[bytes, bytes]]) -> Headers:
 
 
 def _end_to_end(headers: Headers) -> list[tuple[bytes, bytes]]:
-    """Those that a proxy passes on, as the bytes that they were."""
+    """Select the headers that a proxy passes on, and encode them as the bytes that they were."""
     kept = ((name, value) for name, value in headers if name.lower() not in _HOP_BY_HOP)
     return [(name.encode("latin-1"), value.encode("latin-1")) for name, value in kept]
 
 
 def _parsed(data: bytes, headers: Headers) -> Any:
-    """None for what is not meant as JSON, such as an upload."""
+    """Unpack and parse a request's body.
+
+    Gives None for what is not meant as JSON, such as an upload.
+    """
     encoding = next((v.lower() for k, v in headers if k.lower() == "content-encoding"), "identity")
     if encoding in ("gzip", "deflate"):
         data = zlib.decompressobj(zlib.MAX_WBITS | 32).decompress(data, MAX_BODY_BYTES)

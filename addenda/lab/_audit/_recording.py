@@ -1,4 +1,8 @@
-"""Writing requests to a log, with their replies' usage and without their credentials."""
+"""Writing requests to a log, without their credentials.
+
+Each line also has the reply's usage and timing, which a `Tap` reads as the reply passes through the
+recorder.
+"""
 
 import json
 import re
@@ -17,14 +21,15 @@ from addenda.errors import ConfigError, JournalError
 from addenda.journal._lines import AppendOnlyFile
 from addenda.lab._audit._formats import VERSION
 
-# Reading a reply's usage and timing as it passes through the recorder.
-
 _MOST_HELD = 16 << 20  # bytes, of one line or of a body that is not streamed
 _LAST_EVENTS = ("message_stop", "response.completed", "response.incomplete", "response.failed")
+_SECRET_NAME = re.compile(r"auth|key|token|secret|cookie|password|signature", re.IGNORECASE)
+# Where a body carries credentials: for a gateway, or for MCP servers that the provider calls.
+_SECRET_FIELDS = ("api_key", "authorization", "authorization_token", "headers", "extra_headers")
 
 
 class Tap:
-    """Keeps only numbers: nothing of what the model said."""
+    """Reads a reply's usage and timing as it passes. It keeps nothing of what the model said."""
 
     def __init__(self) -> None:
         self.is_whole = False  # the client may stop reading now
@@ -79,22 +84,6 @@ class Tap:
         return round(time.monotonic() - self._started, 3)
 
 
-def _numbers(value: object) -> dict[str, Any]:
-    items = value.items() if isinstance(value, dict) else ()
-    return {
-        name: item if type(item) in (int, float) else inner
-        for name, item in items
-        if (inner := _numbers(item)) or type(item) in (int, float)
-    }
-
-
-# Writing requests to a log, without their credentials.
-
-_SECRET_NAME = re.compile(r"auth|key|token|secret|cookie|password|signature", re.IGNORECASE)
-# Where a body carries credentials: for a gateway, or for MCP servers that the provider calls.
-_SECRET_FIELDS = ("api_key", "authorization", "authorization_token", "headers", "extra_headers")
-
-
 class Recording:
     """The recorder's log. Several recorders may append to the same one.
 
@@ -121,7 +110,11 @@ class Recording:
     def start(
         self, tap: Tap, path: str, body: dict[str, Any], named: Iterable[tuple[str, str]]
     ) -> None:
-        """`named` are the headers and the query: never written, and their secrets nowhere."""
+        """Prepare a request's line, which `end` writes.
+
+        `named` are the headers and the query. They are never written, and their secrets are hidden
+        wherever else they appear.
+        """
         body = _without_secret_fields(body)
         for name in ("tools", "mcp_servers"):
             if isinstance(body.get(name), list):
@@ -145,6 +138,15 @@ class Recording:
                 self.end(tap)
         with self._lock:
             self._file.close()
+
+
+def _numbers(value: object) -> dict[str, Any]:
+    items = value.items() if isinstance(value, dict) else ()
+    return {
+        name: item if type(item) in (int, float) else inner
+        for name, item in items
+        if (inner := _numbers(item)) or type(item) in (int, float)
+    }
 
 
 def _secrets_in(named: Iterable[tuple[str, str]]) -> Iterable[str]:

@@ -31,7 +31,10 @@ _ABOUT_BILLING = (
 
 
 def audit(log: str | os.PathLike[str], *, prices: Prices | None = None) -> Audit:
-    """Find what lost the cache in a log, or in a folder of logs. `prices` replaces the listed."""
+    """Find what lost the cache in a log, or in a folder of logs.
+
+    `prices` replaces the models' listed prices.
+    """
     auditor, skipped = _Auditor(prices), Counter[str]()
     try:
         for entry in read_log(Path(log)):
@@ -57,7 +60,7 @@ def audit(log: str | os.PathLike[str], *, prices: Prices | None = None) -> Audit
 
 @frozen
 class _Link:
-    """What a request's text shows: which earlier one it is held against, and how the two differ."""
+    """What a request's text shows: which earlier one it is compared with, and how they differ."""
 
     earlier: int | None = None
     broken: Break | None = None
@@ -75,7 +78,7 @@ class _Auditor:
         self._prices = prices
         self._splitter, self._lineage, self._openings = Splitter(), Lineage(), Openings()
         self._entries: list[Entry] = []  # of the series, without their bodies
-        self._marked: dict[int, Section | None] = {}  # how far each request to Claude is
+        self._marked: dict[int, Section | None] = {}  # how far each Claude request's markers reach
         self._last_of: dict[str, int] = {}  # by the conversation's name in the log
 
     def add(self, entry: Entry) -> None:
@@ -123,7 +126,10 @@ class _Auditor:
         self._entries.append(evolve(entry, body=None))
 
     def _loss(self, entry: Entry, link: _Link) -> Break | None:
-        """The provider's counts say how much was lost, and the text says why if it can."""
+        """Find what a request lost of the cache, if anything.
+
+        The provider's counts say how much was lost, and the text says why if it can.
+        """
         if link.earlier is None:
             return None
         earlier = self._entries[link.earlier]

@@ -1,4 +1,4 @@
-"""What an audit finds, and what a provider's counts show to have been lost."""
+"""What an audit finds, and what a provider's counts show: what was lost, why, at what cost."""
 
 import functools
 import re
@@ -14,7 +14,9 @@ from addenda.models._presets import PRESETS, is_claude
 from addenda.models._prices import LONG_WRITE, listed_prices, priced
 from addenda.models._protocol import Prices
 
-# What an audit finds, as data.
+LEAST_CACHED = 1024  # tokens, at the hosted services
+# A log names its model but not who serves it, so the maker's prices are taken.
+_PROVIDERS = ("anthropic", "openai", "google", "deepseek")
 
 
 @frozen
@@ -53,20 +55,20 @@ class Audit:
 
     requests: int
     conversations: int
-    compared: int  # the requests that continue, repeat or branch from an earlier one
-    skipped: dict[str, int]  # how many entries, for each reason
+    compared: int  # how many requests continue, repeat or branch from an earlier one
+    skipped: dict[str, int]  # how many entries were skipped, for each reason
     findings: tuple[Finding, ...]
     series: tuple[Request, ...] = ()  # without those that were cancelled before they had counts
     notes: tuple[str, ...] = ()
 
     @property
     def tokens(self) -> int:
-        """Those that all the findings lost."""
+        """The tokens lost in all the findings."""
         return sum(finding.broken.tokens for finding in self.findings)
 
     @property
     def cost(self) -> float | None:
-        """Of all the findings. None if that of any is unknown."""
+        """The cost of all the findings, in US dollars. None if the cost of any is unknown."""
         return total(finding.cost for finding in self.findings)
 
     @property
@@ -87,11 +89,7 @@ def total(costs: Iterable[float | None]) -> float | None:
     return None if None in listed else sum(cost or 0.0 for cost in listed)
 
 
-# What a provider's counts show to have been lost between two requests, why, and at what cost.
-
-# A log names its model but not who serves it, so the maker's prices are taken.
-_PROVIDERS = ("anthropic", "openai", "google", "deepseek")
-LEAST_CACHED = 1024  # tokens, at the hosted services
+# Reading a provider's counts.
 
 
 def lost_between(earlier: Entry, later: Entry) -> int | None:
@@ -103,7 +101,10 @@ def lost_between(earlier: Entry, later: Entry) -> int | None:
 
 
 def cause_of_miss(earlier: Entry, later: Entry, lost: int) -> Cause | None:
-    """By what else the log records. None if the loss is no more than any cache's rounding."""
+    """Infer why tokens were lost, from what else the log records.
+
+    Gives None if the loss is no more than any cache's rounding.
+    """
     assert earlier.usage
     assert later.usage
     expected, lifetime = lost + (later.usage.cache_read or 0), lifetime_of(earlier)
@@ -134,7 +135,7 @@ def pause_between(earlier: Entry, later: Entry) -> float | None:
 
 
 def lifetime_of(entry: Entry) -> int | None:
-    """The seconds for which its maker promises to keep an unused entry, if that is known."""
+    """The seconds for which the model's maker promises to keep an unused cache entry, if known."""
     if is_claude(entry.model):
         return 3600 if entry.lasts_an_hour else 300
     if re.search(r"gpt-(?:5\.[6-9]|[6-9])", entry.model):
@@ -152,7 +153,7 @@ def prices_of(entry: Entry, tokens: int, given: Prices | None) -> Prices | None:
 
 
 def paid_for(usage: Usage, prices: Prices | None, *, are_given: bool) -> float | None:
-    """The log's own figure, unless the user has given the prices."""
+    """What a request cost: the log's own figure, unless it has none or the user gave prices."""
     if prices and (are_given or usage.cost is None):
         return priced(
             evolve(usage, cost=None, output=usage.output or 0), None, "", None, prices
@@ -161,7 +162,10 @@ def paid_for(usage: Usage, prices: Prices | None, *, are_given: bool) -> float |
 
 
 def cost_of_loss(tokens: int, written: int, prices: Prices | None) -> float | None:
-    """Over reading them from the cache. `written` of them were written; the rest were fresh."""
+    """How much more these tokens cost than reading them from the cache would have.
+
+    `written` of them were written to the cache, and the rest were fresh.
+    """
     if prices is None:
         return None
     read = prices.input if prices.cache_read is None else prices.cache_read

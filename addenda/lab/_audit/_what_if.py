@@ -47,11 +47,14 @@ class Outcome:
 
 @frozen
 class WhatIf:
-    """The first outcome is the bill, and the others are simulated."""
+    """A session's cost under several settings.
+
+    The first outcome is the real bill, and the others are simulated.
+    """
 
     outcomes: tuple[Outcome, ...]
-    # Of the simulated reads over the counted ones: of all requests, and of those that neither
-    # changed a setting nor missed for no known reason.
+    # The relative error of the simulated cache reads against the counted ones: over all requests,
+    # and over those that neither changed a setting nor missed for no known reason.
     error: float | None
     error_where_explained: float | None
 
@@ -92,9 +95,9 @@ def _error(report: Audit, left_out: Sequence[str]) -> float | None:
 
 
 def _simulate(series: Sequence[Request], settings: Settings) -> Iterator[list[Usage]]:
-    """For each request: any renewals and any request for a gist, and then its own usage."""
+    """Yield the usages for each request: any renewals, any request for a gist, then its own."""
     sizes: list[int] = []  # of each simulated prompt
-    bases: dict[int, int] = {}  # of each conversation's first, which a fold keeps
+    bases: dict[int, int] = {}  # the size of each conversation's first prompt, which a fold keeps
     for request in series:
         size, cached, extras = request.usage.input or 0, 0, []
         base = bases.setdefault(request.conversation, size)

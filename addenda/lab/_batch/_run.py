@@ -1,4 +1,8 @@
-"""Running many tasks, each in its own session and workspace, from wherever they stopped."""
+"""Running many tasks, each in its own session and workspace.
+
+A batch that was stopped goes on with the tasks that have no result yet. Each attempt runs on a
+worker, which makes the workspace and the session, and judges the outcome.
+"""
 
 import collections
 import contextlib
@@ -26,99 +30,7 @@ from addenda.renderers._values import cut_text
 from addenda.sandbox._host._backends import Backend
 from addenda.workspace._tools import run_command
 
-# One try at one task, on a worker: a new workspace, a new session, and the verdict.
-
 MakeAgent = Callable[[Path], Agent]
-
-
-def attempt(make_agent: MakeAgent, folder: Path, task: Task) -> TaskResult:
-    """Raises only what would be the end of every other task too."""
-    started, result = time.monotonic(), TaskResult(id=task.id, digest=task.digest)
-    workspace = new_workspace(folder, task)
-    try:
-        if task.seed:
-            shutil.copytree(task.seed, workspace, symlinks=True, dirs_exist_ok=True)
-    except OSError as error:
-        return evolve(result, why=cut_text(f"cannot copy the seed: {error}", 2000))
-    with make_agent(workspace) as agent:
-        backend = backend_of(agent)
-        if task.check and backend.guarded:
-            raise ConfigError(f"the check of task {task.id} needs kernel isolation")
-        turn = None
-        try:
-            turn = agent.run(task.prompt)
-        except Exception as error:
-            if isinstance(error, ModelError) and error.fault in ("auth", "quota"):
-                raise
-            result = evolve(result, why=_said(error))
-        route = agent.session.get("routing")
-        result = evolve(
-            result,
-            usage=agent.usage if route else NO_USAGE,
-            model=f"{route['provider']}:{route['model']}" if route else None,
-            session=agent.session_id,
-            workspace=str(workspace),
-        )
-    if turn:  # judged only now, when nothing that the model started is still running
-        result = _judged(evolve(result, answer=turn.answer, steps=turn.steps), task, turn, backend)
-    return evolve(result, seconds=round(time.monotonic() - started, 3))
-
-
-def new_workspace(folder: Path, task: Task) -> Path:
-    """Never an earlier try's, which a worker that was cut off may still be writing."""
-    parent = folder / "workspaces" / re.sub(r"[^\w-]", "_", task.id[:60])
-    try:
-        parent.mkdir(parents=True, exist_ok=True)
-        tries = itertools.count(1)
-        while True:
-            with ignoring(FileExistsError):
-                (workspace := parent / str(next(tries))).mkdir()
-                return workspace
-    except OSError as error:
-        raise AddendaError(f"cannot make a workspace in {parent}: {error.strerror}") from None
-
-
-def _judged(result: TaskResult, task: Task, turn: Turn, backend: Backend) -> TaskResult:
-    fault = None
-    if task.expect is not None and not _is_expected(turn, task.expect):
-        fault = turn.error or f"expected {task.expect!r:.200}, not {turn.answer!r:.200}"
-    elif task.check:
-        try:
-            fault = _check(task.check, task.check_timeout, backend)
-        except NotADirectoryError:
-            fault = "the workspace is gone"
-        except (AddendaError, OSError) as error:
-            return evolve(result, why=f"the check could not run: {_said(error)}")
-    success = None if task.expect is None and not task.check else fault is None
-    return evolve(result, success=success, stop_reason=turn.stop_reason, why=fault or turn.error)
-
-
-def _is_expected(turn: Turn, expected: object) -> bool:
-    if turn.stop_reason != "answered":
-        return False
-    if isinstance(expected, str):
-        return turn.answer.strip() == expected.strip()
-    value = turn.value
-    if value is None or isinstance(value, str):
-        with ignoring(ValueError, RecursionError):
-            value = json.loads(turn.answer)
-    return bool(value == expected) and isinstance(value, bool) == isinstance(expected, bool)
-
-
-def _check(command: str, seconds: float, backend: Backend) -> str | None:
-    """Why it failed. It has the walls that the cells had, since it may run what they wrote."""
-    ran = run_command(backend, command, seconds)
-    if ran.exit_code == 0:
-        return None
-    outcome = ran.stopped or f"exit status {ran.exit_code}"
-    return f"the check failed ({outcome})\n{cut_text(ran.stdout + ran.stderr, 2000)}".strip()
-
-
-def _said(error: Exception) -> str:
-    return str(error) if isinstance(error, AddendaError) else f"{type(error).__name__}: {error}"
-
-
-# Many tasks, each in its own session and workspace, going on from wherever they stopped.
 
 
 def run_batch(
@@ -160,7 +72,10 @@ def run_attempts(
     on_start: Callable[[int], object],
     on_result: Callable[[TaskResult], object],
 ) -> BatchReport:
-    """`run_batch` for any way of trying a task: `try_task(folder, task)` is called on a worker."""
+    """Run a batch as `run_batch` does, but with any way of trying a task.
+
+    `try_task(folder, task)` is called on a worker.
+    """
     folder = Path(os.path.realpath(out))
     tasks = [_with_seed_found(task, folder) for task in tasks]
     ids = collections.Counter(task.id for task in tasks)
@@ -189,3 +104,102 @@ def _with_seed_found(task: Task, folder: Path) -> Task:
     if folder.is_relative_to(seed := Path(task.seed).resolve()):
         raise ConfigError(f"the seed {seed} holds the results folder; choose another with --out")
     return evolve(task, seed=seed)
+
+
+# One attempt, on a worker.
+
+
+def attempt(make_agent: MakeAgent, folder: Path, task: Task) -> TaskResult:
+    """Try one task in a new workspace and session, and judge the outcome.
+
+    Only an error that would stop every other task too is raised. The others go in the result.
+    """
+    started, result = time.monotonic(), TaskResult(id=task.id, digest=task.digest)
+    workspace = new_workspace(folder, task)
+    try:
+        if task.seed:
+            shutil.copytree(task.seed, workspace, symlinks=True, dirs_exist_ok=True)
+    except OSError as error:
+        return evolve(result, why=cut_text(f"cannot copy the seed: {error}", 2000))
+    with make_agent(workspace) as agent:
+        backend = backend_of(agent)
+        if task.check and backend.guarded:
+            raise ConfigError(f"the check of task {task.id} needs kernel isolation")
+        turn = None
+        try:
+            turn = agent.run(task.prompt)
+        except Exception as error:
+            if isinstance(error, ModelError) and error.fault in ("auth", "quota"):
+                raise
+            result = evolve(result, why=_said(error))
+        route = agent.session.get("routing")
+        result = evolve(
+            result,
+            usage=agent.usage if route else NO_USAGE,
+            model=f"{route['provider']}:{route['model']}" if route else None,
+            session=agent.session_id,
+            workspace=str(workspace),
+        )
+    if turn:  # judged only now, when nothing that the model started is still running
+        result = _judged(evolve(result, answer=turn.answer, steps=turn.steps), task, turn, backend)
+    return evolve(result, seconds=round(time.monotonic() - started, 3))
+
+
+def new_workspace(folder: Path, task: Task) -> Path:
+    """Make an empty workspace for one attempt at a task.
+
+    An earlier attempt's is never reused, since a worker that was cut off may still be writing it.
+    """
+    parent = folder / "workspaces" / re.sub(r"[^\w-]", "_", task.id[:60])
+    try:
+        parent.mkdir(parents=True, exist_ok=True)
+        tries = itertools.count(1)
+        while True:
+            with ignoring(FileExistsError):
+                (workspace := parent / str(next(tries))).mkdir()
+                return workspace
+    except OSError as error:
+        raise AddendaError(f"cannot make a workspace in {parent}: {error.strerror}") from None
+
+
+def _judged(result: TaskResult, task: Task, turn: Turn, backend: Backend) -> TaskResult:
+    fault = None
+    if task.expect is not None and not _is_expected(turn, task.expect):
+        fault = turn.error or f"expected {task.expect!r:.200}, not {turn.answer!r:.200}"
+    elif task.check:
+        try:
+            fault = _check(task.check, task.check_timeout, backend)
+        except NotADirectoryError:
+            fault = "the workspace is gone"
+        except (AddendaError, OSError) as error:
+            return evolve(result, why=f"the check could not run: {_said(error)}")
+    success = None if task.expect is None and not task.check else fault is None
+    return evolve(result, success=success, stop_reason=turn.stop_reason, why=fault or turn.error)
+
+
+def _is_expected(turn: Turn, expected: object) -> bool:
+    if turn.stop_reason != "answered":
+        return False
+    if isinstance(expected, str):
+        return turn.answer.strip() == expected.strip()
+    value = turn.value
+    if value is None or isinstance(value, str):
+        with ignoring(ValueError, RecursionError):
+            value = json.loads(turn.answer)
+    return bool(value == expected) and isinstance(value, bool) == isinstance(expected, bool)
+
+
+def _check(command: str, seconds: float, backend: Backend) -> str | None:
+    """Run a task's check, and return why it failed, or None if it passed.
+
+    It is confined as the cells were, since it may run what they wrote.
+    """
+    ran = run_command(backend, command, seconds)
+    if ran.exit_code == 0:
+        return None
+    outcome = ran.stopped or f"exit status {ran.exit_code}"
+    return f"the check failed ({outcome})\n{cut_text(ran.stdout + ran.stderr, 2000)}".strip()
+
+
+def _said(error: Exception) -> str:
+    return str(error) if isinstance(error, AddendaError) else f"{type(error).__name__}: {error}"

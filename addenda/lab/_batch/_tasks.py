@@ -18,7 +18,11 @@ from addenda.context._messages import NO_USAGE, Usage
 from addenda.errors import AddendaError, ConfigError, JournalError
 from addenda.journal._lines import AppendOnlyFile, DamagedLine, LineReader, structured
 
-# A batch's tasks, and the file that lists them.
+FORMAT = 2
+_NOUN = "file of results"
+_OPENING = b'{"format": '  # of every line
+
+# Tasks.
 
 
 @frozen
@@ -52,14 +56,14 @@ class Task:
 
     @property
     def digest(self) -> str:
-        """Changes when the task is edited, but not when its batch is moved."""
+        """A hash of the task, which changes when it is edited, but not when its batch is moved."""
         seed = self.seed and Path(self.seed).name
         stated = json.dumps([self.prompt, seed, self.expect, self.check], default=repr)
         return hashlib.sha256(stated.encode()).hexdigest()[:16]
 
 
 def read_tasks(path: str | os.PathLike[str]) -> list[Task]:
-    """From JSON Lines, or a JSON list. A seed is relative to the file."""
+    """Read tasks from a file of JSON Lines, or a JSON list. A seed is relative to the file."""
     path, tasks = Path(path), list[Task]()
     for count, (place, given) in enumerate(_entries(path), start=1):
         try:
@@ -77,7 +81,7 @@ def _entries(path: Path) -> Iterator[tuple[str, object]]:
         yield from ((f"task {n}", given) for n, given in enumerate(_parsed(text, path, 1), start=1))
         return
     for number, line in enumerate(text.split("\n"), start=1):
-        if line := line.lstrip("\ufeff").strip():  # files that were joined have several marks
+        if line := line.lstrip("\ufeff").strip():  # joined files have a byte order mark each
             yield f"line {number}", _parsed(line, path, number)
 
 
@@ -95,7 +99,7 @@ def _task(given: object, count: int, folder: Path) -> Task:
     if not isinstance(given, dict) or "prompt" not in given:
         raise ConfigError('a task is one object a line, such as {"prompt": "..."}')
     known = attrs.fields_dict(Task)
-    if unknown := [key for key in given if key not in known]:  # a misspelt judge would judge none
+    if unknown := [key for key in given if key not in known]:  # else a misspelt check is skipped
         raise ConfigError(f"{unknown[0]!r:.40} is none of {', '.join(known)}")
     fields: dict[str, Any] = {"id": count, "prompt": None}
     fields |= {key: value for key, value in given.items() if value is not None}
@@ -105,11 +109,7 @@ def _task(given: object, count: int, folder: Path) -> Task:
     return attrs.evolve(task, seed=task.seed and folder / os.path.expanduser(task.seed))
 
 
-# A batch's results, and the folder that keeps them.
-
-FORMAT = 2
-_NOUN = "file of results"
-_OPENING = b'{"format": '  # of every line
+# Results.
 
 
 @frozen(kw_only=True)
@@ -120,7 +120,7 @@ class TaskResult:
     success: bool | None = None  # None if nothing judged it
     stop_reason: str = "error"
     answer: str = ""
-    why: str | None = None  # it failed, or could not be finished
+    why: str | None = None  # the reason that it failed, or could not be finished
     steps: int = 0
     usage: Usage = NO_USAGE
     seconds: float = 0
@@ -131,7 +131,7 @@ class TaskResult:
 
     @property
     def outcome(self) -> str:
-        """`passed`, `failed`, `unjudged` or `error`."""
+        """How it ended, in one word: `passed`, `failed`, `unjudged` or `error`."""
         if self.stop_reason == "error":
             return "error"
         return {True: "passed", False: "failed", None: "unjudged"}[self.success]
@@ -193,7 +193,7 @@ class ResultsFile:
         self.latest[result.id] = result
 
     def report(self, ids: Iterable[str]) -> BatchReport:
-        """Also writes its summary beside the results."""
+        """Report on these tasks, and write the summary to summary.json beside the results."""
         report = BatchReport(tuple(self.latest[id] for id in ids))
         path = self._path.with_name("summary.json")
         try:

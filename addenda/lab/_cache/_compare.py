@@ -36,12 +36,19 @@ from addenda.models._prices import (
     rules_named,
 )
 
-# What a comparison finds.
+MOST_POINTS = 500
+SETTINGS = {"ttl", "fold"}  # the conditions that a user can choose
+_HIGHEST = {"ttl": 1e7, "pause": 1e7, "fold": 1e8, "state": 100_000, "churn": 1}
+_STATE, _CHURN = 500, 0.05  # the default for each, when only the other is swept
+_HEADROOM = 1.25  # nearer than this to what a fold leaves, folds would follow at every step
+_WORTH_A_POOL = 10_000  # simulated requests; fewer are done before processes would have started
+
+# The results.
 
 
 @frozen(kw_only=True)
 class Conditions:
-    """One point of a sweep. None means as recorded."""
+    """One point of a sweep. A field that is None stays as it was recorded."""
 
     ttl: float | None = None  # seconds; always a lifetime that the cache offers
     pause: float | None = None  # seconds from each request to the next
@@ -72,13 +79,16 @@ class Row:
     cost: float  # in fresh tokens
     dollars: float | None
     folds: int
-    running_cost: tuple[float, ...] = ()  # after each request; only as recorded
+    running_cost: tuple[float, ...] = ()  # after each request; empty in a swept row
     relative: float = 1.0  # its cost over the first strategy's
 
 
 @frozen
 class BreakEven:
-    """Of one fold at the session's end. `requests` is None where it never pays."""
+    """How many more requests it takes for a fold at the session's end to pay for itself.
+
+    `requests` is None where it never pays.
+    """
 
     cache: str
     tokens_freed: int
@@ -87,7 +97,7 @@ class BreakEven:
 
 @frozen(kw_only=True)
 class Comparison:
-    """What `compare` and `tune` give. The rows as recorded come first."""
+    """What `compare` and `tune` give. The rows for the recorded conditions come first."""
 
     session: str
     requests: int
@@ -107,65 +117,16 @@ def varied(conditions: Conditions) -> dict[str, float]:
 
 
 def groups(comparison: Comparison, *, swept: bool) -> list[list[Row]]:
-    """The rows that share their conditions and their cache."""
+    """Group the swept rows, or else the recorded ones, by their conditions and their cache."""
     rows = (row for row in comparison.rows if bool(varied(row.conditions)) == swept)
     return [list(arms) for _, arms in itertools.groupby(rows, lambda r: (r.conditions, r.cache))]
 
 
-# The conditions that a comparison tries.
+# Comparing.
 
 Sweep = Mapping[str, Sequence[float]]
-
-MOST_POINTS = 500
-SETTINGS = {"ttl", "fold"}  # what a user can choose; the rest only happens to them
-_HIGHEST = {"ttl": 1e7, "pause": 1e7, "fold": 1e8, "state": 100_000, "churn": 1}
-_STATE, _CHURN = 500, 0.05  # for the one of the two that is not swept
-_HEADROOM = 1.25  # nearer than this to what a fold leaves, folds would follow at every step
-
-
-def _points_of(sweep: Sweep) -> list[Conditions]:
-    """Every combination, but for `ttl`, which changes the cache and not the requests."""
-    for name, values in sweep.items():
-        if name not in _HIGHEST:
-            raise ConfigError(f"{name!r:.40} cannot be swept; choose {', '.join(_HIGHEST)}")
-        lowest = int(name == "fold")  # as for `--fold-above`, which the answer may name
-        if not values or not all(lowest <= value <= _HIGHEST[name] for value in values):
-            raise ConfigError(f"{name} takes numbers from {lowest} to {_HIGHEST[name]:,.0f}")
-    if (count := math.prod(map(len, sweep.values()))) > MOST_POINTS:
-        raise ConfigError(f"the sweep has {count:,} points, and the most is {MOST_POINTS}")
-    axes: Sweep = {name: sorted(set(values)) for name, values in sweep.items() if name != "ttl"}
-    if axes.keys() & {"state", "churn"}:
-        axes = {"state": [_STATE], "churn": [_CHURN], **axes}
-    combinations = itertools.product(*axes.values()) if sweep else ()
-    return [Conditions(**dict(zip(axes, values, strict=True))) for values in combinations]
-
-
-def check_offered(ttls: Iterable[float], caches: Collection[Rules]) -> None:
-    for ttl in ttls:
-        if not any(ttl in lifetimes(rules) for rules in caches):
-            offers = (
-                f"{rules.name} has {' and '.join(map(lifetime_name, lifetimes(rules))) or 'none'}"
-                for rules in caches
-            )
-            raise ConfigError(f"no cache offers a ttl of {lifetime_name(ttl)}: {', '.join(offers)}")
-
-
-def thresholds(unfolded: Sequence[Request], limit: int | None) -> list[int]:
-    """Doubling, from the lowest that a fold can keep to, up to one that is never reached."""
-    size, last = TextTokenizer().size, unfolded[-1].prompt
-    lowest = size(fold_settled(last) or last) * _HEADROOM
-    found = [next(n for n in (1000 << power for power in itertools.count()) if n >= lowest)]
-    while found[-1] < size(last):
-        found.append(found[-1] * 2)
-    return sorted({min(n, int(limit * FOLD_ABOVE)) if limit else n for n in found})
-
-
-# One recorded session, priced under each strategy, cache and swept condition.
-
 Arm = tuple[str, str | None]
 Case = tuple[Conditions, Rules]
-
-_WORTH_A_POOL = 10_000  # simulated requests; fewer are done before processes would have started
 
 
 def compare(
@@ -282,7 +243,10 @@ def _row(arm: str, at: Conditions, rules: Rules, requests: list[Request], uses: 
 
 
 def _cheapest(rows: list[Row]) -> Iterator[Row]:
-    """A tie goes to the earlier row, so to changing nothing."""
+    """Find the first strategy's cheapest row on each cache.
+
+    A tie goes to the earlier row, which favours changing nothing.
+    """
     first = [row for row in rows if row.strategy == rows[0].strategy]
     for cache in dict.fromkeys(row.cache for row in first):
         if len(its := [row for row in first if row.cache == cache]) > 1:
@@ -327,3 +291,49 @@ def _assumptions(sweep: Sweep, chosen: list[Arm], requests: list[Request]) -> It
     reasoned = any(message.opaque for message in requests[-1].prompt.messages)
     if not reasoned and any(switch == "stripped-reasoning" for _, switch in chosen):
         yield "This session holds no reasoning, so stripping it changes nothing."
+
+
+# The points of a sweep.
+
+
+def _points_of(sweep: Sweep) -> list[Conditions]:
+    """Check a sweep, and list every combination of its values.
+
+    `ttl` is left out, since it changes the cache and not the requests.
+    """
+    for name, values in sweep.items():
+        if name not in _HIGHEST:
+            raise ConfigError(f"{name!r:.40} cannot be swept; choose {', '.join(_HIGHEST)}")
+        lowest = int(name == "fold")  # as for `--fold-above`, which the answer may name
+        if not values or not all(lowest <= value <= _HIGHEST[name] for value in values):
+            raise ConfigError(f"{name} takes numbers from {lowest} to {_HIGHEST[name]:,.0f}")
+    if (count := math.prod(map(len, sweep.values()))) > MOST_POINTS:
+        raise ConfigError(f"the sweep has {count:,} points, and the most is {MOST_POINTS}")
+    axes: Sweep = {name: sorted(set(values)) for name, values in sweep.items() if name != "ttl"}
+    if axes.keys() & {"state", "churn"}:
+        axes = {"state": [_STATE], "churn": [_CHURN], **axes}
+    combinations = itertools.product(*axes.values()) if sweep else ()
+    return [Conditions(**dict(zip(axes, values, strict=True))) for values in combinations]
+
+
+def check_offered(ttls: Iterable[float], caches: Collection[Rules]) -> None:
+    for ttl in ttls:
+        if not any(ttl in lifetimes(rules) for rules in caches):
+            offers = (
+                f"{rules.name} has {' and '.join(map(lifetime_name, lifetimes(rules))) or 'none'}"
+                for rules in caches
+            )
+            raise ConfigError(f"no cache offers a ttl of {lifetime_name(ttl)}: {', '.join(offers)}")
+
+
+def thresholds(unfolded: Sequence[Request], limit: int | None) -> list[int]:
+    """Choose the fold thresholds to try.
+
+    They double, from the lowest that a fold can stay under, up to one that is never reached.
+    """
+    size, last = TextTokenizer().size, unfolded[-1].prompt
+    lowest = size(fold_settled(last) or last) * _HEADROOM
+    found = [next(n for n in (1000 << power for power in itertools.count()) if n >= lowest)]
+    while found[-1] < size(last):
+        found.append(found[-1] * 2)
+    return sorted({min(n, int(limit * FOLD_ABOVE)) if limit else n for n in found})

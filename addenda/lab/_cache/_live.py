@@ -1,4 +1,9 @@
-"""Experiments on a real endpoint: a session's requests, and a few that show what works there."""
+"""Experiments on a real endpoint.
+
+`measure` sends a session's requests, and sets what the endpoint reports beside what the simulator
+predicts. `check_model` sends a few small requests that show what works with a model, for `addenda
+doctor --model`. Neither spends money before `confirm` has agreed to the bill.
+"""
 
 import io
 import json
@@ -29,14 +34,21 @@ from addenda.models._prices import Rules, rules_for, rules_named
 from addenda.models._protocol import Fragment, ModelSettings
 from addenda.renderers._replies._code import without_thought
 
-# The same requests, sent to a real endpoint, beside what the simulator predicts for them.
-
 MOST_REPEATS = 100
+_REPLY_TOKENS = 1024  # a model may think first
+_LEAST_CACHED, _LINE_TOKENS = 1024, 8
+_SMALL_REQUEST = 200  # tokens
+_NO_WINDOW = "unknown, so nothing is folded before an overflow; give --context-limit"
+
+# Measuring a session's requests.
 
 
 @frozen
 class Trial:
-    """One arm's requests, sent once from cold. After an `error`, those that were answered."""
+    """One arm's requests, sent once to a cold cache.
+
+    After an `error`, it holds only the requests that were answered.
+    """
 
     strategy: str
     predicted: tuple[Use, ...]
@@ -85,7 +97,10 @@ def measure(
     confirm: Callable[[Bill], bool] = always_yes,
     progress: Callable[[str, int, Usage], object] = lambda *_: None,
 ) -> Measurement | None:
-    """Send each arm's requests to `model`, for a few tokens each. None if `confirm` declines."""
+    """Send each arm's requests to `model`, asking for a few tokens of reply each.
+
+    Gives None if `confirm` declines the bill.
+    """
     if not 1 <= repeats <= MOST_REPEATS:
         raise ConfigError(f"repeats must be from 1 to {MOST_REPEATS}")
     order, requests = arms(strategies, switches) * repeats, recorded(history)
@@ -133,7 +148,10 @@ def _trial(
 
 
 def _cold(prompt: Prompt, mark: str) -> Prompt:
-    """Starting with `mark`, which no cache has seen. Signed reasoning would not survive that."""
+    """Start a prompt with `mark`, which no cache has seen.
+
+    Its reasoning is dropped, since signed reasoning would not survive that change.
+    """
     tool, anchor = prompt.system.tool_description, prompt.system.anchor
     system = evolve(
         prompt.system, tool_description=tool and f"{mark} {tool}", anchor=f"{mark}\n{anchor}"
@@ -141,12 +159,7 @@ def _cold(prompt: Prompt, mark: str) -> Prompt:
     return without_reasoning(evolve(prompt, system=system))
 
 
-# A few small requests that show what works with a model: `addenda doctor --model`.
-
-_REPLY_TOKENS = 1024  # a model may think first
-_LEAST_CACHED, _LINE_TOKENS = 1024, 8
-_SMALL_REQUEST = 200  # tokens
-_NO_WINDOW = "unknown, so nothing is folded before an overflow; give --context-limit"
+# Checking a model.
 
 
 @frozen
@@ -161,7 +174,10 @@ class Check:
 def check_model(
     model: str, settings: ModelSettings, confirm: Callable[[Bill], bool], *, vision: bool | None
 ) -> Iterator[Check]:
-    """Nothing is sent that costs money before `confirm` has agreed."""
+    """Try a model's key, streaming, usage, cache, tool calls and images, and yield each finding.
+
+    Nothing is sent that costs money before `confirm` has agreed.
+    """
     settings = evolve(settings, max_output_tokens=settings.max_output_tokens or _REPLY_TOKENS)
     try:
         with sender_to(model, settings) as sender:

@@ -1,4 +1,7 @@
-"""A comparison as one self-contained page, with its charts."""
+"""A comparison as one self-contained page, with its charts.
+
+The charts are SVG, and can stand alone or in a page, light or dark.
+"""
 
 import itertools
 import math
@@ -13,7 +16,13 @@ from addenda.lab._cache._compare import Comparison, Row, groups, varied
 from addenda.lab._cache._live import Measurement
 from addenda.lab._cache._report import answers, basis, findings, key, listed, tables
 
-# Line charts as SVG, which stand alone or in a page, light or dark.
+_AXES = {
+    "ttl": "an entry's lifetime, in seconds",
+    "pause": "seconds between requests",
+    "fold": "fold threshold, in tokens",
+    "state": "the state's size, in tokens",
+    "churn": "share of the state that changes at each step",
+}
 
 _WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 560, 330, 52, 410, 44, 284
 _LETTER = 7  # pixels, at most, in a label
@@ -26,10 +35,85 @@ _STYLE = (
 )
 
 
+def as_page(comparison: Comparison, live: Measurement | None = None, command: str = "") -> str:
+    source = resources.files("addenda.lab._cache").joinpath("page.html").read_text("utf-8")
+    sections = {
+        "Measured": list(_live_charts(live)) if live else [],
+        "Simulated, as recorded": list(_running_charts(comparison)),
+        "Simulated sweeps": list(_sweep_charts(comparison)),
+    }
+    template = jinja2.Environment(autoescape=True).from_string(source)
+    return template.render(
+        comparison=comparison,
+        sections=sections,
+        tables=tables(comparison, live),
+        answers=answers(comparison),
+        key=key(comparison),
+        findings=findings(comparison, live),
+        basis=basis(comparison, live),
+        command=command,
+    )
+
+
+def _live_charts(live: Measurement) -> Iterator[str]:
+    """Chart the measured tokens of each arm's last repeat."""
+    series = {
+        trial.strategy: list(
+            itertools.accumulate((u.input or 0) - (u.cache_read or 0) for u in trial.reported)
+        )
+        for trial in live.trials
+        if trial.computed is not None
+    }
+    if series:
+        requests = range(1, max(map(len, series.values())) + 1)
+        yield line_chart("Prompt tokens computed so far, measured", "request", requests, series)
+
+
+def _sweep_charts(comparison: Comparison) -> Iterator[str]:
+    """Chart the cost along one swept condition.
+
+    Each line is an arm or, if there is only one arm, a value of the other conditions.
+    """
+    along = next((name for name in comparison.swept if name != "ttl"), "ttl")
+    charts: dict[str, dict[str, list[Row]]] = {}
+    for rows in groups(comparison, swept=True):
+        rest = evolve(rows[0].conditions, **{along: None})
+        for row in rows:
+            chart, line = row.cache, row.strategy
+            if varied(rest):
+                chart, line = (f"{chart}, {rest}", line) if rows[1:] else (chart, str(rest))
+            charts.setdefault(chart, {}).setdefault(line, []).append(row)
+    for name, lines in charts.items():
+        first = next(iter(lines.values()))
+        xs = [varied(row.conditions)[along] for row in first]
+        series = {line: [row.dollars or row.cost for row in its] for line, its in lines.items()}
+        yield line_chart(f"{name}: cost in {_unit(first[0])}", _AXES[along], xs, series)
+
+
+def _running_charts(comparison: Comparison) -> Iterator[str]:
+    """Chart the cost so far at each request. Caches that give the same lines share a chart."""
+    charts: dict[tuple[object, ...], list[list[Row]]] = {}
+    for rows in groups(comparison, swept=False):
+        charts.setdefault(tuple((r.dollars, r.running_cost) for r in rows), []).append(rows)
+    for alike in charts.values():
+        rows = alike[0]
+        each = rows[0].dollars / rows[0].cost if rows[0].dollars else 1
+        title = f"{listed(its[0].cache for its in alike)}: cost so far, in {_unit(rows[0])}"
+        series = {row.strategy: [cost * each for cost in row.running_cost] for row in rows}
+        yield line_chart(title, "request", range(1, comparison.requests + 1), series)
+
+
+def _unit(row: Row) -> str:
+    return "dollars" if row.dollars else "tokens computed"
+
+
+# Drawing.
+
+
 def line_chart(
     title: str, x_name: str, xs: Sequence[float], series: Mapping[str, Sequence[float]]
 ) -> str:
-    """The values, on a scale from zero, over evenly spaced `xs`."""
+    """Draw each series as a line over evenly spaced `xs`, on a scale that starts at zero."""
     ticks = _ticks(max(value for line in series.values() for value in line) or 1)
 
     def x(index: int) -> float:
@@ -77,83 +161,3 @@ def _ticks(most: float) -> list[float]:
 def _short(value: float) -> str:
     size, unit = (1e6, "M") if value >= 999_500 else (1e3, "k") if value >= 999.5 else (1, "")
     return f"{value / size:.3g}{unit}"
-
-
-# A comparison as one self-contained page.
-
-_AXES = {
-    "ttl": "an entry's lifetime, in seconds",
-    "pause": "seconds between requests",
-    "fold": "fold threshold, in tokens",
-    "state": "the state's size, in tokens",
-    "churn": "share of the state that changes at each step",
-}
-
-
-def as_page(comparison: Comparison, live: Measurement | None = None, command: str = "") -> str:
-    source = resources.files("addenda.lab._cache").joinpath("page.html").read_text("utf-8")
-    sections = {
-        "Measured": list(_live_charts(live)) if live else [],
-        "Simulated, as recorded": list(_running_charts(comparison)),
-        "Simulated sweeps": list(_sweep_charts(comparison)),
-    }
-    template = jinja2.Environment(autoescape=True).from_string(source)
-    return template.render(
-        comparison=comparison,
-        sections=sections,
-        tables=tables(comparison, live),
-        answers=answers(comparison),
-        key=key(comparison),
-        findings=findings(comparison, live),
-        basis=basis(comparison, live),
-        command=command,
-    )
-
-
-def _live_charts(live: Measurement) -> Iterator[str]:
-    """Of each arm's last repeat."""
-    series = {
-        trial.strategy: list(
-            itertools.accumulate((u.input or 0) - (u.cache_read or 0) for u in trial.reported)
-        )
-        for trial in live.trials
-        if trial.computed is not None
-    }
-    if series:
-        requests = range(1, max(map(len, series.values())) + 1)
-        yield line_chart("Prompt tokens computed so far, measured", "request", requests, series)
-
-
-def _sweep_charts(comparison: Comparison) -> Iterator[str]:
-    """Along one condition. A line is an arm or, if there is only one, a value of the others."""
-    along = next((name for name in comparison.swept if name != "ttl"), "ttl")
-    charts: dict[str, dict[str, list[Row]]] = {}
-    for rows in groups(comparison, swept=True):
-        rest = evolve(rows[0].conditions, **{along: None})
-        for row in rows:
-            chart, line = row.cache, row.strategy
-            if varied(rest):
-                chart, line = (f"{chart}, {rest}", line) if rows[1:] else (chart, str(rest))
-            charts.setdefault(chart, {}).setdefault(line, []).append(row)
-    for name, lines in charts.items():
-        first = next(iter(lines.values()))
-        xs = [varied(row.conditions)[along] for row in first]
-        series = {line: [row.dollars or row.cost for row in its] for line, its in lines.items()}
-        yield line_chart(f"{name}: cost in {_unit(first[0])}", _AXES[along], xs, series)
-
-
-def _running_charts(comparison: Comparison) -> Iterator[str]:
-    """Caches that give the same lines share a chart."""
-    charts: dict[tuple[object, ...], list[list[Row]]] = {}
-    for rows in groups(comparison, swept=False):
-        charts.setdefault(tuple((r.dollars, r.running_cost) for r in rows), []).append(rows)
-    for alike in charts.values():
-        rows = alike[0]
-        each = rows[0].dollars / rows[0].cost if rows[0].dollars else 1
-        title = f"{listed(its[0].cache for its in alike)}: cost so far, in {_unit(rows[0])}"
-        series = {row.strategy: [cost * each for cost in row.running_cost] for row in rows}
-        yield line_chart(title, "request", range(1, comparison.requests + 1), series)
-
-
-def _unit(row: Row) -> str:
-    return "dollars" if row.dollars else "tokens computed"

@@ -1,4 +1,8 @@
-"""The probe, which asks whether a model knows the current values after many deltas."""
+"""The probe, which asks whether a model knows the current values after many deltas.
+
+It compares deltas with other strategies, such as re-rendering the state. The states are made up,
+and every answer is a number of three digits.
+"""
 
 import itertools
 import random
@@ -22,7 +26,7 @@ from addenda.renderers._dialects._dialects import NEWEST_DIALECT
 from addenda.renderers._replies._code import without_thought
 from addenda.renderers._tracker import HOW_TO_READ
 
-# The changing states that the probe asks about. Every answer is a number of three digits.
+MOST_DELTAS, MOST_TRIALS = 400, 100
 
 _ITEMS = ("pens", "ink", "paper", "clips")
 _DESKS = ("110", "220", "330")
@@ -35,10 +39,12 @@ _CLAUSES = {
     "How many items may one order hold, by the policy?": "One order holds at most {} items.",
 }
 
+# The states that are asked about.
+
 
 @frozen
 class Fact:
-    """Something to ask. `kind` is the way in which it changes."""
+    """A question about the state, with its answer. `kind` is the way in which the value changes."""
 
     kind: str
     key: str
@@ -47,7 +53,10 @@ class Fact:
 
 
 class World(Protocol):
-    """It starts the same in every trial, so that a cache serves its block. `chance` moves it."""
+    """A made-up state that changes at random, for the probe to ask about.
+
+    It starts the same in every trial, so that a cache serves its block.
+    """
 
     def state(self) -> Data: ...
     def facts(self) -> list[Fact]: ...
@@ -55,7 +64,7 @@ class World(Protocol):
 
 
 class _Numbers:
-    """No number comes twice, so that a guess shows."""
+    """Draws numbers of three digits. None comes twice, so that a guess can be recognised."""
 
     def __init__(self) -> None:
         self._unused = [n for n in range(100, 1000) if str(n) not in _DESKS]
@@ -124,10 +133,7 @@ class HelpDesk:
 
 WORLDS: dict[str, type[World]] = {"stock": Stock, "desk": HelpDesk}
 
-
-# Does a model know the current values after many deltas, as well as when they are re-rendered?
-
-MOST_DELTAS, MOST_TRIALS = 400, 100
+# Asking and judging.
 
 
 @frozen
@@ -162,9 +168,10 @@ def probe(
     progress: Callable[[Answer], object] = do_nothing,
     state: str = "stock",
 ) -> list[Answer] | None:
-    """Ask for each number that the deltas have changed. None if `confirm` declines.
+    """Ask a model for each number that the deltas have changed.
 
-    `state` is "stock", four numbers, or "desk", which has records, moves and an edited text.
+    `state` is "stock", four numbers, or "desk", which has records, moves and an edited text. Gives
+    None if `confirm` declines the bill.
     """
     if state not in WORLDS:
         raise ConfigError(f"there is no state {state!r:.40}; choose {' or '.join(WORLDS)}")
@@ -214,7 +221,7 @@ def _judged(strategy: str, question: _Question, reply: str) -> Answer:
 
 
 def _questions(world: World, chance: random.Random, depths: set[int]) -> Iterator[_Question]:
-    """A conversation such as `Tracker` gives, and at each depth, a question after it."""
+    """Build a conversation such as `Tracker` gives, and yield the questions at each depth."""
     known, dialect = world.state(), NEWEST_DIALECT
     block = dialect.render_block(known)
     system = System(None, HOW_TO_READ, "", block, dialect.number, about_sections=HOW_TO_READ)

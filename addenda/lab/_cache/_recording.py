@@ -1,4 +1,8 @@
-"""A session's requests, as recorded, under other conditions, or with mistakes made on purpose."""
+"""A session's requests: as recorded, under other conditions, or with mistakes made on purpose.
+
+A switch is one such mistake, which breaks caches. An arm is a strategy, with or without a switch.
+The docstrings of the switches are shown in reports.
+"""
 
 import datetime
 import itertools
@@ -21,10 +25,9 @@ from addenda.models._prices import Rules
 from addenda.renderers._dialects._dialects import body_of, dialect_of
 from addenda.renderers._dialects._folds import fold, rebase
 
-# A session's requests, as recorded or as they would have been under other conditions.
-
 GIST_TOKENS, STEPS_KEPT, ENTRY_TOKENS = 200, 4, 9
 GIST = " ".join(["word"] * GIST_TOKENS)
+_SIGNATURES = re.compile(r"(?<=```python\n)def .*?\n(?=```)", re.S)
 
 
 @frozen
@@ -37,10 +40,10 @@ class Request:
 
 
 def recorded(history: History, *, folds: bool = True) -> list[Request]:
-    """With every delta still in place, since which rebases pay depends on the cache.
+    """List a session's requests without its rebases, since which rebases pay depends on the cache.
 
-    Steps that were undone are left out. Without `folds`, it is as if there had been no fold,
-    compaction or handoff either.
+    So every delta is still in place. Steps that were undone are left out. Without `folds`, it is as
+    if there had been no fold, compaction or handoff either.
     """
     cursor, requests, reasoning, after_fold, was_rebased = Cursor(), [], "", False, False
     for record in standing(history.records):
@@ -77,7 +80,7 @@ def recorded(history: History, *, folds: bool = True) -> list[Request]:
 
 
 def _made_again(folded: ev.Folded, prompt: Prompt) -> ev.Folded:
-    """The same fold of a prompt whose sections are not those that it was made for."""
+    """Make a recorded fold again, for a prompt whose sections differ from those it was made for."""
     body = body_of(folded.message)
     return (
         rebase(prompt, folded.stop, body)
@@ -87,7 +90,10 @@ def _made_again(folded: ev.Folded, prompt: Prompt) -> ev.Folded:
 
 
 def rebased(requests: list[Request], rules: Rules) -> list[Request]:
-    """With the rebases that the loop makes on such a cache. The same list, if there are none."""
+    """Add the rebases that the loop would make on a cache with these rules.
+
+    If there are none, the very same list is returned.
+    """
     planner, found, any_made = RebasePlanner(), list[Request](), False
     for before, request in itertools.pairwise([requests[0], *requests]):
         prompt = request.prompt
@@ -106,7 +112,10 @@ def paused(requests: list[Request], seconds: float) -> list[Request]:
 
 
 def with_state(requests: list[Request], tokens: float, churn: float) -> list[Request]:
-    """The same talk over a made-up dict, of which the share `churn` changes at each step."""
+    """Put the same conversation over a made-up dict of about `tokens` tokens.
+
+    The share `churn` of its entries changes at each step.
+    """
     chance = random.Random(0)
     table = {f"item{n}": chance.randrange(1000, 9000) for n in range(int(tokens // ENTRY_TOKENS))}
     dialect = dialect_of(requests[-1].prompt.system)
@@ -116,7 +125,7 @@ def with_state(requests: list[Request], tokens: float, churn: float) -> list[Req
     for message in requests[-1].prompt.messages:
         if message.role != "assistant":
             statements, body = dialect.split_section(message.text)
-            # Ours goes on paying for its token counter.
+            # The token counter's changes are kept, so that our strategy still pays for them.
             changes: list[Change] = [
                 change
                 for change in dialect.read_changes(statements)
@@ -141,7 +150,10 @@ def with_state(requests: list[Request], tokens: float, churn: float) -> list[Req
 def folded(
     requests: list[Request], above: float, size: Callable[[Prompt], int]
 ) -> Iterator[Request]:
-    """Had each prompt past `above` been answered with a fold, which so costs a request."""
+    """Yield the requests as if each prompt larger than `above` had been answered with a fold.
+
+    Each fold therefore costs one more request.
+    """
     messages: list[Message] = []
     seen = sent = 0
     for request in requests:
@@ -157,7 +169,10 @@ def folded(
 
 
 def fold_settled(prompt: Prompt) -> Prompt | None:
-    """With a gist in place of all between the first message and the last few steps."""
+    """Replace all between the first message and the last few steps by a gist.
+
+    Gives None if there is nothing between them.
+    """
     replies = [i for i, message in enumerate(prompt.messages) if message.role == "assistant"]
     if len(replies) <= STEPS_KEPT or (stop := replies[-STEPS_KEPT]) <= 1:
         return None
@@ -165,9 +180,7 @@ def fold_settled(prompt: Prompt) -> Prompt | None:
     return evolve(prompt, messages=(prompt.messages[0], gist, *prompt.messages[stop:]))
 
 
-# Mistakes that break caches, made on purpose.
-
-_SIGNATURES = re.compile(r"(?<=```python\n)def .*?\n(?=```)", re.S)
+# Switches and arms.
 
 
 def _clock(prompt: Prompt, number: int, time: float) -> Prompt:
@@ -202,7 +215,7 @@ SWITCHES: dict[str, Callable[[Prompt, int, float], Prompt]] = {
 
 
 def arms(strategies: Iterable[str], switches: Iterable[str]) -> list[tuple[str, str | None]]:
-    """Each strategy as it is, and then the first of them under each switch."""
+    """Check and list the arms: each strategy as it is, then the first under each switch."""
     chosen: list[tuple[str, str | None]] = [(name, None) for name in dict.fromkeys(strategies)]
     if not chosen:
         raise ConfigError("choose at least one strategy")
@@ -223,6 +236,6 @@ def prompts_of(requests: Iterable[Request], strategy: str, switch: str | None) -
     reader, rewriter = StepReader(), make_strategy(strategy)
     for number, request in enumerate(requests):
         prompt = request.prompt
-        if strategy != OURS:  # which need not be taken apart, and that is most of the work
+        if strategy != OURS:  # ours skips taking the prompt apart, which is most of the work
             prompt = rewriter.rewrite(reader.read(prompt))
         yield SWITCHES[switch](prompt, number, request.time) if switch else prompt

@@ -1,4 +1,8 @@
-"""A comparison in words, in tables, and as CSV."""
+"""A comparison in words, in tables, and as CSV.
+
+The words give the answer first, then what else the comparison shows, then what it rests on. The
+terminal and the page share the words and the tables.
+"""
 
 import csv
 import io
@@ -16,13 +20,15 @@ from addenda.lab._cache._recording import SWITCHES, arm_name
 from addenda.lab._cache._strategies import OURS, STRATEGIES
 from addenda.models._prices import lifetime_name
 
-# A comparison in words: the answer first, then what else it shows, then what it rests on.
-
+FORMAT = 1
+_FIGURES = ("tokens", "cached", "written", "computed", "hit_rate", "cost", "dollars", "relative")
 _MOST_LOSSES = 4
+
+# In words.
 
 
 def answers(comparison: Comparison) -> Iterator[str]:
-    """For each cache, the cheapest settings if those were swept, and else the cheapest strategy."""
+    """Name, for each cache, the cheapest settings if swept, or else the cheapest strategy."""
     recorded = {rows[0].cache: rows for rows in groups(comparison, swept=False)}
     about = "cheapest"
     if comparison.cheapest:
@@ -37,10 +43,7 @@ def answers(comparison: Comparison) -> Iterator[str]:
 def findings(comparison: Comparison, live: Measurement | None = None) -> Iterator[str]:
     swept = groups(comparison, swept=True)
     pairs = (
-        (row, min(rows, key=_cost_in_words))
-        for rows in swept
-        for row in rows
-        if row.strategy == OURS
+        (row, min(rows, key=_cost_of)) for rows in swept for row in rows if row.strategy == OURS
     )
     losses = [(ours, best) for ours, best in pairs if best.cost < ours.cost]
     for ours, best in sorted(losses, key=lambda pair: pair[1].cost / pair[0].cost)[:_MOST_LOSSES]:
@@ -62,7 +65,7 @@ def findings(comparison: Comparison, live: Measurement | None = None) -> Iterato
 
 
 def key(comparison: Comparison) -> dict[str, str]:
-    """What each arm does."""
+    """Describe each arm, which is a strategy with or without a switch, for the report's legend."""
     names = dict.fromkeys(row.strategy for row in comparison.rows)
     known: dict[str, object] = {arm_name(next(iter(names)), s): f for s, f in SWITCHES.items()}
     known |= STRATEGIES
@@ -103,7 +106,7 @@ def _settings(best: Row, recorded: Row) -> str:
 
 
 def _strategy(rows: list[Row]) -> str:
-    best, *others = sorted(rows, key=_cost_in_words)
+    best, *others = sorted(rows, key=_cost_of)
     spoiled = {arm_name(rows[0].strategy, switch) for switch in SWITCHES}
     rivals = [row for row in others if row.strategy not in spoiled] or others
     other = next((row for row in rivals if row.strategy == OURS), rivals[0])
@@ -111,7 +114,7 @@ def _strategy(rows: list[Row]) -> str:
     return f"{best.strategy} ({price(best)}, {saving})"
 
 
-def _cost_in_words(row: Row) -> float:
+def _cost_of(row: Row) -> float:
     return row.cost
 
 
@@ -120,10 +123,7 @@ def _merged_findings(by_cache: dict[str, str]) -> Iterator[tuple[str, str]]:
         yield listed(cache for cache, its in by_cache.items() if its == words), words
 
 
-# A comparison as tables of text, which the terminal and the page share, and as CSV.
-
-FORMAT = 1
-_FIGURES = ("tokens", "cached", "written", "computed", "hit_rate", "cost", "dollars", "relative")
+# As tables and as CSV.
 
 
 @frozen
@@ -181,7 +181,7 @@ def as_csv(comparison: Comparison, live: Measurement | None = None) -> str:
 
 
 def _merged(by_cache: Iterable[tuple[str, Table]]) -> Iterator[Table]:
-    """Caches that give the same figures share a table."""
+    """Title each cache's table, and merge the tables that have the same figures."""
     pairs = list(by_cache)
     for index, (_, table) in enumerate(pairs):
         if all(table != earlier for _, earlier in pairs[:index]):

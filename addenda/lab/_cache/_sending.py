@@ -15,7 +15,7 @@ _MAX_RETRIES = 3
 
 
 class Sender:
-    """A model, for a caller that is not async."""
+    """A blocking wrapper around a model, for a caller that is not async."""
 
     def __init__(self, model: Model, blocking: Blocking) -> None:
         self._model, self.blocking = model, blocking
@@ -27,7 +27,7 @@ class Sender:
     def send(
         self, prompt: Prompt, on_fragment: Callable[[Fragment], object] = do_nothing
     ) -> tuple[Reply, float]:
-        """The reply, and the seconds to its first token."""
+        """Send a prompt, and return the reply and the seconds to its first token."""
 
         async def ask() -> tuple[Reply, float]:
             started, arrivals = time.monotonic(), list[float]()
@@ -42,7 +42,7 @@ class Sender:
         return self.blocking.run(lambda: with_retries(ask, _MAX_RETRIES))
 
     def fitted(self, prompt: Prompt) -> Prompt:
-        """Without what was meant for the model that the session had."""
+        """Remove from a prompt what was meant only for the model that the session had."""
         tool = prompt.system.tool_description if self.route.actions == "native" else None
         return evolve(prompt, system=evolve(prompt.system, tool_description=tool), effort=None)
 

@@ -1,4 +1,9 @@
-"""Simulating a prompt cache: what it would serve of each request, and what that would cost."""
+"""Simulating a prompt cache: what it would serve of each request, and what that would cost.
+
+A tokenizer cuts each prompt into pieces, between which a cache marker can stand. `Traffic` plays
+the pieces against a cache's rules. `bill_for` prices the result, so that the user can agree to an
+experiment before it is sent.
+"""
 
 import bisect
 import functools
@@ -23,12 +28,17 @@ from addenda.models._protocol import ModelSettings, Prices
 from addenda.models._registry import encode_request
 from addenda.renderers._dialects._align import common_length
 
-# Prompts as tokens, in the pieces between which a cache marker can stand.
+_BRANCHES_TRIED = 8  # the newest ones, where a request leaves the tree inside a piece
+
+# Tokenizers.
 
 
 @frozen(eq=False)
 class Piece:
-    """Equal content is the same object, so that comparing long prompts is quick."""
+    """A part of a prompt, after which a cache marker can stand.
+
+    Pieces with equal content are the same object, so that comparing long prompts is quick.
+    """
 
     content: str | tuple[int, ...]
     tokens: int
@@ -42,11 +52,11 @@ class Tokenizer(Protocol):
     def pieces(self, prompt: Prompt) -> list[Piece]: ...
 
     def shared(self, one: Piece, other: Piece) -> int:
-        """How many tokens two pieces start with alike."""
+        """Count the tokens that two pieces have in common at their start."""
 
 
 class TextTokenizer:
-    """Counts with the project's vocabulary, or else with its estimate."""
+    """A tokenizer that counts with the project's vocabulary, or else with its estimate."""
 
     def __init__(self) -> None:
         self._vocabulary = choose_vocabulary()
@@ -65,7 +75,7 @@ class TextTokenizer:
             known, of_known = (), []
         start, pieces = len(pieces), pieces + of_known
         for message in prompt.messages[len(known) :]:
-            if id(message) not in self._of_message:  # kept alive there, so that its id is its own
+            if id(message) not in self._of_message:  # which keeps it alive, so its id is not reused
                 self._of_message[id(message)] = message, list(self._split(message))
             pieces += self._of_message[id(message)][1]
         self._last = prompt.messages, pieces[start:]
@@ -95,7 +105,10 @@ class TextTokenizer:
 
 
 class ServerTokenizer:
-    """Has llama-server apply its own chat template and vocabulary. This touches no cache."""
+    """A tokenizer that has llama-server apply its own chat template and vocabulary.
+
+    Those requests do not touch the server's cache.
+    """
 
     name = "the server's own template and vocabulary"
 
@@ -133,9 +146,7 @@ def server_tokenizer(sender: Sender, settings: ModelSettings) -> ServerTokenizer
     return server if server.is_offered() else None
 
 
-# What a cache would serve of each request.
-
-_BRANCHES_TRIED = 8  # of the newest, where a request leaves the tree inside a piece
+# The cache.
 
 
 @frozen
@@ -173,7 +184,10 @@ class Traffic:
             last = pieces
 
     def simulate(self, rules: Rules, times: Sequence[float], *, hindsight: bool) -> list[Use]:
-        """With `hindsight`, markers go exactly where later requests will need them."""
+        """Work out what a cache with these rules reads and writes for each request.
+
+        With `hindsight`, markers go exactly where later requests will need them.
+        """
         if rules.markers:
             return list(self._with_markers(rules, times, hindsight))
         return list(self._automatic(rules, times))
@@ -193,7 +207,11 @@ class Traffic:
             yield Use(ends[path[-1]], cached, max(ends[marked[-1]] - cached, 0) if marked else 0)
 
     def _wire_markers(self, number: int) -> list[int]:
-        """After each part of the system text, after what is known to be stable, and at the end."""
+        """The indexes of the pieces after which the wire puts a marker.
+
+        Those are each part of the system text, the last piece known to be stable, and the last
+        piece of all.
+        """
         prompt, last = self._prompts[number], len(self._paths[number]) - 1
         system = len(self._tokenizer.pieces(evolve(prompt, messages=())))
         tail = evolve(prompt, messages=prompt.messages[prompt.cached_messages :])
@@ -236,7 +254,7 @@ def _alive(rules: Rules, times: Sequence[float], last_use: int | None, now: int)
     return rules.ttl is None or times[now] - times[last_use] <= rules.ttl
 
 
-# What an experiment is about to send, for the user to agree to.
+# The bill.
 
 
 @frozen

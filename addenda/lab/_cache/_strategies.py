@@ -1,4 +1,11 @@
-"""Strategies: the ways of carrying changing state in a prompt."""
+"""Strategies: the ways of carrying changing state in a prompt.
+
+A strategy rewrites each of addenda's requests into its own. It is given a `StepView`: our prompt,
+and the same prompt taken apart into conversation and state. The simulator applies strategies to a
+recording, and `with_strategy` applies one to a real session.
+
+The docstrings of the built-in strategies are shown in reports.
+"""
 
 import contextlib
 import functools
@@ -19,11 +26,12 @@ from addenda.models._protocol import Fragment, Model
 from addenda.renderers._dialects._dialects import body_of, dialect_of
 from addenda.renderers._literals import literal
 
-# One request as a strategy sees it: our prompt, and the same taken apart into talk and state.
-
+OURS = "addenda"
 SNAPSHOT = "<state>\n"
-
 _ON_SNAPSHOTS = "The latest <state> shows its value now, so don't print it."
+_RESULTS_KEPT = 3
+
+# What a strategy is given.
 
 
 @frozen
@@ -81,10 +89,7 @@ def _bare_system(system: System) -> System:
     )
 
 
-# Ways of carrying changing state in a prompt.
-
-OURS = "addenda"
-_RESULTS_KEPT = 3
+# The strategies.
 
 
 class Strategy(Protocol):
@@ -153,7 +158,7 @@ STRATEGIES: dict[str, type[Strategy]] = {
 
 
 def make_strategy(name: str) -> Strategy:
-    """A built-in one, or a user's class as `FILE.py:CLASS` or `MODULE:CLASS`."""
+    """Make a built-in strategy by name, or a user's from `FILE.py:CLASS` or `MODULE:CLASS`."""
     if name in STRATEGIES:
         return STRATEGIES[name]()
     source, _, attribute = name.rpartition(":")
@@ -194,7 +199,7 @@ class _Checked:
 
 
 def without_reasoning(prompt: Prompt, keep: int = 0) -> Prompt:
-    """With reasoning dropped from all but the last `keep` messages."""
+    """Drop the reasoning from all but the last `keep` messages."""
     cut = len(prompt.messages) - keep
     messages = (
         evolve(message, opaque=None) if message.opaque and index < cut else message
@@ -214,14 +219,14 @@ def _pruned(message: Message) -> Message:
     return evolve(message, text=message.text.removesuffix(body) + min(body, "[pruned]", key=len))
 
 
-# Running a real session under a rival strategy.
+# A real session under a strategy.
 
 
 def with_strategy(model: Model, strategy: str) -> Model:
     """Wrap `model` so that `strategy` rewrites each prompt before it is sent.
 
-    The promises then no longer hold.
-    The journal still holds addenda's own prompts, and its route names the strategy.
+    The promises then no longer hold. The journal still holds addenda's own prompts, and its route
+    names the strategy.
     """
     return model if strategy == OURS else _Rewriting(model, strategy)
 

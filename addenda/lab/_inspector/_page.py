@@ -1,4 +1,7 @@
-"""A timeline as one page. All that the session said travels as JSON, and is only ever text."""
+"""A timeline as one HTML page.
+
+All that the session said is embedded as JSON, and is only ever shown as text, never as markup.
+"""
 
 import base64
 import hashlib
@@ -22,7 +25,7 @@ _END = [sys.maxsize, sys.maxsize]  # the slice after the last item of any list
 
 
 def inspector_page(history: History) -> str:
-    """The session, across its handoffs, as HTML that needs no other file and no network."""
+    """Render a session, across its handoffs, as HTML that needs no other file and no network."""
     return render_page(timeline(history))
 
 
@@ -45,7 +48,7 @@ def _asset(name: str) -> str:
 
 
 def _entry(entry: Entry, state: Data) -> dict[str, Any]:
-    """Brings `state`, the dict before the entry, past it."""
+    """Convert an entry to the page's JSON, and apply its changes to `state`, the dict so far."""
     fields = attrs.asdict(entry, filter=lambda field, _: field.name != "changes")
     return {
         **fields,
@@ -54,9 +57,10 @@ def _entry(entry: Entry, state: Data) -> dict[str, Any]:
 
 
 def _steps(change: Change, state: Data) -> list[list[Any]]:
-    """`change` as what the page can do: `[path]` deletes, and `[path, value]` assigns.
+    """Apply `change` to `state`, and translate it into the page's operations.
 
-    A string is edited by `[path, {splice}]`, so that a page does not hold each version whole.
+    `[path]` deletes, and `[path, value]` assigns. A string is edited by `[path, {splice}]`, so that
+    a page does not hold each version whole.
     """
     old = lookup(state, change.path) if isinstance(change, Extend | Replace) else None
     moved = copy_plain(lookup(state, change.source)) if isinstance(change, Move) else None
@@ -90,8 +94,11 @@ def _key(key: Key) -> Any:
 
 
 def _value(value: Any) -> Any:
-    """Scalars go as Python literals and dicts as pairs: JavaScript would take 1.0 for 1, round
-    big ints, and move keys that look like numbers to the front."""
+    """Encode a value for the page, with scalars as Python literals and dicts as pairs.
+
+    JavaScript would take 1.0 for 1, round big ints, and move keys that look like numbers to the
+    front.
+    """
     if isinstance(value, dict):
         return {"pairs": [[literal(key), _value(item)] for key, item in value.items()]}
     return [*map(_value, value)] if isinstance(value, list) else literal(value)

@@ -27,10 +27,14 @@ from addenda.renderers._dialects._statements import (
 )
 from addenda.renderers._values import cut_text, render_value
 
-# The differences between two dicts, each with what stood there before.
+Who = Literal["cell", "application", "user", "host", "undo"]
 
 _SHOWN_CHARS = 1000
 _CELL_STYLE = "white-space: pre-wrap; text-align: left"
+_NAME = r"[^.\[\]]+"
+_QUOTED = r""""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'"""
+
+# Between two steps.
 
 
 @frozen
@@ -58,7 +62,7 @@ class _Differences(list[Difference]):
 
 
 def differences(before: Data, after: Data) -> list[Difference]:
-    """What turns `before` into `after`, in the order of a delta."""
+    """List the changes that turn `before` into `after`, in the order that a delta has them."""
     found, state = _Differences(), copy_plain(before)
     for change in diff(before, after):
         old, existed = None, False
@@ -77,12 +81,7 @@ def differences(before: Data, after: Data) -> list[Difference]:
     return found
 
 
-# Every change to one key of the dict, and who made it.
-
-_NAME = r"[^.\[\]]+"
-_QUOTED = r""""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'"""
-
-Who = Literal["cell", "application", "user", "host", "undo"]
+# For one key.
 
 
 @frozen
@@ -94,13 +93,16 @@ class Edit:
     statements: tuple[str, ...]
     present: bool  # whether the key exists afterwards
     value: Any
-    code: str | None = None  # of the cell
-    calls: tuple[str, ...] = ()  # of tools, in the step after which the application changed it
+    code: str | None = None  # the cell that made the change
+    calls: tuple[str, ...] = ()  # the tool calls of the step before an application's change
     asked: str | None = None  # the user's words, in the turn that a cell or those calls served
 
 
 def blame(history: History, path: str) -> list[Edit]:
-    """Each change to `path`, which is like `memory.plan[0]` or `session["memory"]["plan"][0]`."""
+    """List each change to one key of the dict, with who made it.
+
+    `path` is like `memory.plan[0]` or `session["memory"]["plan"][0]`.
+    """
     keys, edits, causes = parse_path(path), [], Causes()
     state: Data = {}
     known: Data = {}  # the key's last value, as `_at` gives it
@@ -131,7 +133,7 @@ def blame(history: History, path: str) -> list[Edit]:
 
 @define
 class Causes:
-    """What has happened lately that could have changed a key."""
+    """Follows a session's events, and remembers the recent ones that could have changed a key."""
 
     cell: ev.CellStarted | None = None
     in_cell: bool = False
@@ -198,7 +200,7 @@ def parse_path(text: str) -> KeyPath:
 
 
 def _hint(state: Data, keys: KeyPath) -> str:
-    """The path of a key with that name, or nearly, for those who remember only the name."""
+    """Suggest the path of a key with the same or a similar name, for a user who knows only that."""
     paths: dict[str, KeyPath] = {}
     level: list[tuple[KeyPath, Data]] = [((), state)]
     for parent, table in level:
@@ -211,7 +213,7 @@ def _hint(state: Data, keys: KeyPath) -> str:
 
 
 def _at(state: Data, keys: KeyPath) -> Data:
-    """Empty if there is no such key, so that absence differs from None."""
+    """The value at `keys` as `{"value": ...}`, or `{}` if it is absent, which differs from None."""
     try:
         return {"value": copy_plain(lookup(state, keys))}
     except (LookupError, TypeError):
@@ -219,7 +221,10 @@ def _at(state: Data, keys: KeyPath) -> Data:
 
 
 def _is_near(change: Change, keys: KeyPath) -> bool:
-    """A change anywhere in a list may move its other items."""
+    """Whether a change may affect the value at `keys`.
+
+    Any change in a list counts, since it may move the list's other items.
+    """
     return any(
         all(a == b or not isinstance(a, str) for a, b in zip(path, keys, strict=False))
         for path in paths_of(change)

@@ -1,4 +1,4 @@
-"""A stored session, what it was at any step, and its children."""
+"""A stored session: loading it, reading what it was at any step, and finding its children."""
 
 import hashlib
 import html
@@ -39,8 +39,6 @@ from addenda.renderers._dialects._dialects import state_of
 from addenda.workspace._copies import copy_of_step
 from addenda.workspace._trees import Contents, render_file_diffs
 
-# A stored session, and what it was at any step.
-
 
 @frozen
 class History:
@@ -61,11 +59,11 @@ class History:
         return [record.event for record in self.records]
 
     def follow(self) -> Iterator[Stored]:
-        """The events after these, as they are written, for as long as the session is open."""
+        """Yield each later event as it is written, for as long as the session is open."""
         stored, known_lines = self._stored, self.records[-1].line
         reader, last = stored.reader(), None
         while True:
-            # Asked first, so that nothing written before it closed is missed.
+            # Checked before reading, so that nothing written before the session closed is missed.
             running = stored.store.is_locked(stored.id)
             for last in reader.records():
                 if last.line > known_lines:
@@ -123,7 +121,7 @@ class History:
         )
 
     def file_diff(self, before: str = "start", after: str = "end") -> str:
-        """Those changes, as a unified diff."""
+        """The changes to the workspace between two steps, as a unified diff."""
         contents = Contents(self._stored.store)
         return "\n".join(render_file_diffs(self.files(before, after), contents.of))
 
@@ -139,7 +137,7 @@ class History:
 
         `files` is a new or empty folder, which gets a copy of that step's workspace.
         """
-        self._transcript(step)  # refuses a step that there is not
+        self._transcript(step)  # raises if there is no such step
         place = None if step == "end" else Place(1) if step == "start" else Place.parse(step)
         snapshot = snapshot_of(self, place)
         target = StoredSession.named(session_id or new_session_id(), home)
@@ -153,7 +151,7 @@ class History:
         write_archive(self._stored, Path(path).expanduser())
 
     def _repr_html_(self) -> str:
-        """The inspector, in a frame that cannot reach the notebook."""
+        """Show the inspector in a notebook, in a frame that cannot reach the notebook's page."""
         from addenda.lab._inspector import inspector_page
 
         page, style = html.escape(inspector_page(self)), "width: 100%; height: 42em; border: 0"
@@ -167,9 +165,9 @@ class History:
 
 
 def load(session: str | os.PathLike[str], *, home: Home = None, whole: bool = True) -> History:
-    """The session with this id, the newest one for `last`, or the journal at this path.
+    """Read a session, named by its id, by `last` for the newest, or by its journal's path.
 
-    Unless `whole` is False, together with the sessions that handoffs link to it.
+    The sessions that handoffs link to it are included, unless `whole` is False.
     """
     if not isinstance(session, str) or os.sep in session or session.endswith(".jsonl"):
         stored = StoredSession.at(session)
@@ -183,6 +181,11 @@ def load(session: str | os.PathLike[str], *, home: Home = None, whole: bool = Tr
     return History(stored.journal_path, loaded, stored=stored)
 
 
+def import_session(path: PathLike, *, session_id: str | None = None, home: Home = None) -> str:
+    """Store the session of a file that `History.export` wrote. Gives its id."""
+    return read_archive(Path(path).expanduser(), home, session_id)
+
+
 def snapshot_of(history: History, place: Place | None = None) -> Snapshot:
     """The session as it stood just before `place`, or at its end."""
     return history._stored.snapshot(place, history.records)
@@ -191,16 +194,6 @@ def snapshot_of(history: History, place: Place | None = None) -> Snapshot:
 def store_of(history: History) -> Store:
     """The store that has the session's blobs."""
     return history._stored.store
-
-
-def import_session(path: PathLike, *, session_id: str | None = None, home: Home = None) -> str:
-    """Store the session of a file that `History.export` wrote. Gives its id."""
-    return read_archive(Path(path).expanduser(), home, session_id)
-
-
-def _with_blob(record: Record, store: Store) -> Record:
-    event = with_blob_loaded(record.event, store)
-    return record if event is record.event else evolve(record, event=event)
 
 
 def request_place(history: History, step: str) -> Place:
@@ -226,11 +219,11 @@ def up_to(history: History, step: str) -> Sequence[Record]:
     return history.records
 
 
-# Finding the journals of a session's child agents.
-
-
 def child_of(parent: History, child_id: str) -> History | None:
-    """None if it is gone, or is another session's, as after a fork or an import."""
+    """Load one of a session's child agents.
+
+    Gives None if the child is gone, or belongs to another session, as after a fork or an import.
+    """
     ids = {event.id for event in parent.events if isinstance(event, SessionStarted)}
     with ignoring(ConfigError, JournalError):
         if (child := parent._stored.sibling(child_id)).parent_id in ids - {child_id}:
@@ -239,6 +232,11 @@ def child_of(parent: History, child_id: str) -> History | None:
 
 
 def own_events(child: History) -> list[Stored]:
-    """Without what a fork took over from its parent."""
+    """A child's events, without those that it took over from its parent by forking."""
     events = child.events
     return events[next((n for n, e in enumerate(events) if isinstance(e, TurnStarted)), 0) :]
+
+
+def _with_blob(record: Record, store: Store) -> Record:
+    event = with_blob_loaded(record.event, store)
+    return record if event is record.event else evolve(record, event=event)

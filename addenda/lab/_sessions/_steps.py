@@ -16,7 +16,7 @@ from addenda.renderers._dialects._statements import read_literal
 
 @frozen
 class Step:
-    """One request with its reply and cells, or at step 0, a turn's start."""
+    """One request with its reply and cells. Step 0 of a turn is the turn's start instead."""
 
     place: Place
     events: tuple[Stored, ...]

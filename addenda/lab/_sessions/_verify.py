@@ -1,4 +1,7 @@
-"""Checking promises 1 and 2 at every step of a journal. None of its text is executed."""
+"""Checking a journal: at every step, the prompt was true (promise 1) and only grew (promise 2).
+
+None of the journal's text is executed.
+"""
 
 from attrs import frozen
 
@@ -36,8 +39,8 @@ from addenda.renderers._values import as_told, render_data
 class Verdict:
     """What `verify` found."""
 
-    requests: int  # that were checked and found right
-    problem: str | None = None  # the first
+    requests: int  # how many were checked and found right
+    problem: str | None = None  # the first that was found
     line: int | None = None
 
     @property
@@ -55,7 +58,7 @@ def verify(history: History) -> Verdict:
     # A request's bytes cannot be made again once the store has dropped one of its images.
     if checker.requests and all(map(is_kept, _images_sent_last(history))):
         try:
-            history.request("end")  # it holds all the others
+            history.request("end")  # the last request contains all the earlier ones
         except JournalError as error:
             return Verdict(checker.requests - 1, f"promise 2: {error}", history.records[-1].line)
     return Verdict(checker.requests)
@@ -67,7 +70,7 @@ def _images_sent_last(history: History) -> list[Image]:
 
 
 class _Checker:
-    """Takes a journal's events in order, and says what is wrong with the first that is."""
+    """Takes a journal's events in order, and says of each what is wrong with it, if anything."""
 
     def __init__(self) -> None:
         self.requests = 0
@@ -84,7 +87,7 @@ class _Checker:
         route, before = self._transcript.route, self._cursor.state
         self._note_start(event)
         self._cursor.feed(event)
-        if isinstance(event, SessionStarted):  # the next one, after a handoff
+        if isinstance(event, SessionStarted):  # the next session, after a handoff
             self._sent = False
         undeclared = self._sent and not self._transcript.broken
         match event:

@@ -14,7 +14,7 @@ __all__ = ["VERSION", "Entry", "Mark", "entries_in", "usage_in"]
 
 
 def entries_in(values: Iterable[tuple[Any, str]]) -> Iterator[Entry]:
-    """From each JSON value of a log, with its place."""
+    """Turn a log's JSON values, each with its place, into entries."""
     claude_code = ClaudeCodeSessions()
     formats = (claude_code, PiSessions(), CodexSessions(), Spans())
     for value, place in values:

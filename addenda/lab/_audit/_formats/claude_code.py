@@ -79,7 +79,10 @@ class ClaudeCodeSessions:
             thread.marks, thread.asked_at = set(), None
 
     def _side_of(self, line: dict[str, Any]) -> str:
-        """Older files do not name a subagent, so its lines are followed from parent to child."""
+        """Name the subagent that a line belongs to, or give an empty string for the main thread.
+
+        Older files do not name a subagent, so its lines are followed from parent to child.
+        """
         if line.get("agentId") or not line.get("isSidechain"):
             return str(line.get("agentId") or "")
         own = str(line.get("uuid"))

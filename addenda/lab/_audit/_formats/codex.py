@@ -38,7 +38,10 @@ class CodexSessions:
                 yield from self._counted(payload.get("info"), time, place)
 
     def _counted(self, info: object, time: float | None, place: str) -> Iterator[Entry]:
-        """The same counts come again with each report of the rate limits."""
+        """Yield an entry for a report of token counts, unless it repeats the last.
+
+        The same counts come again with each report of the rate limits.
+        """
         totals = field_at(info, "total_token_usage")
         usage = usage_in(field_at(info, "last_token_usage"))
         if usage and usage.input and (totals is None or totals != self._totals):

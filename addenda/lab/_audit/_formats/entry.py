@@ -15,7 +15,7 @@ Mark = Literal["user message", "compaction", "edit", "new version"]
 
 @frozen
 class Entry:
-    """A request's body, or its counts, or both. With `skipped`, it is something else."""
+    """A request's body, or its counts, or both. If `skipped` gives a reason, it is neither."""
 
     place: str  # such as "line 7"
     body: dict[str, Any] | None = None
@@ -23,15 +23,18 @@ class Entry:
     model: str = ""
     usage: Usage | None = None
     time: float | None = None  # when it was sent, in seconds since 1970
-    conversation: str | None = None  # where the log says
+    conversation: str | None = None  # its name, if the log gives one
     setting: str = ""  # the level of reasoning, a change of which loses the cache
     after: frozenset[Mark] = frozenset()  # what happened since the conversation's last request
-    lasts_an_hour: bool = False  # what it wrote to the cache
+    lasts_an_hour: bool = False  # whether what it wrote to the cache is kept for an hour
     prices: Prices | None = None  # that the log's own costs imply
 
 
 def seconds_of(time: object) -> float | None:
-    """From ISO 8601, or from seconds, milliseconds or nanoseconds since 1970."""
+    """Read a time as seconds since 1970.
+
+    It may be in ISO 8601, or in seconds, milliseconds or nanoseconds since 1970.
+    """
     with ignoring(ValueError, TypeError, OverflowError):
         if isinstance(time, str) and not time.isdigit():
             return datetime.fromisoformat(time).timestamp()
@@ -41,7 +44,7 @@ def seconds_of(time: object) -> float | None:
 
 
 def usage_in(fields: object) -> Usage | None:
-    """From the `usage` object of any of the three wires."""
+    """Read the `usage` object of any of the three wires."""
 
     def first(*paths: str) -> int | None:
         found = (count(fields, *path.split(".")) for path in paths)

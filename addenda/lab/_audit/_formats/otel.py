@@ -83,7 +83,10 @@ def _attributes(span: dict[str, Any]) -> dict[str, Any]:
 
 
 def _body(facts: dict[str, Any], model: str) -> dict[str, Any] | None:
-    """Only where content is recorded, and with the system text: else it may be the last message."""
+    """Rebuild a request's body from a span that records its content.
+
+    Gives None without the system text, since the span may then hold only the last message.
+    """
     with ignoring(KeyError, TypeError, ValueError):
         said = json.loads(facts["gen_ai.input.messages"])
         messages = [{"role": m["role"], "content": m.get("parts") or m["content"]} for m in said]

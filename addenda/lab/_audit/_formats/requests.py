@@ -42,7 +42,10 @@ def request_entry(value: Any, place: str) -> Entry:
 
 
 def _of_litellm(payload: dict[str, Any]) -> dict[str, Any] | None:
-    """Its standard payload keeps the tools and settings apart from the messages."""
+    """Rebuild a request's body from LiteLLM's standard payload.
+
+    That keeps the tools and settings apart from the messages.
+    """
     match payload:
         case {"messages": [{"content": "redacted-by-litellm"}]}:
             return {"model": payload.get("model")}
