@@ -1,4 +1,8 @@
-"""What running a cell gives: its result, its output and its pictures."""
+"""What running a cell gives: its result, its output and its pictures.
+
+`Cell` is the finished result. The other classes gather its parts while the cell runs, each within a
+bound, or keep its output afterwards for `recall`.
+"""
 
 import codecs
 import fcntl
@@ -18,6 +22,10 @@ from addenda.renderers._values import Fitted, render_result
 from addenda.sandbox._access._access import Grant
 
 _MOST_GRANTS = 3  # that one result names
+MOST_IMAGES = 10  # of one cell
+_CONTINUATIONS = bytes(range(0x80, 0xC0))  # in UTF-8, the bytes that start no character
+_KEPT_CHARS = 16_000_000  # of all the output that is kept for `recall`
+_OVERHEAD_CHARS = 500  # counted for each cell, besides its output
 
 
 @frozen(kw_only=True)
@@ -35,15 +43,28 @@ class Cell:
     killed: bool = False
     dropped_bytes: int = 0
     seconds: float = 0.0
-    images: tuple[Image, ...] = ()  # that it showed
-    # Of stdout and stderr, each only where some of it was dropped.
+    images: tuple[Image, ...] = ()  # the pictures that the cell showed
+    # The full lengths of stdout and stderr. Each is None unless some of that stream was dropped.
     _printed_chars: tuple[int | None, int | None] = field(default=(None, None), repr=False)
     _outcome_cut: bool = field(default=False, repr=False)  # `shown` or `error` is not whole
-    _refused: tuple[Grant, ...] = field(default=(), repr=False)  # what it lacked
+    _refused: tuple[Grant, ...] = field(default=(), repr=False)  # the grants that it lacked
 
     def render(self, limit: int = 12_000) -> str:
         """The whole result in about `limit` characters, as a model reads it."""
         return fit_result(self, limit).text
+
+
+def fit_result(cell: Cell, limit: int) -> Fitted:
+    """Render a cell as `Cell.render` does, and also say whether anything was left out."""
+    outcome = cell.error or cell.shown
+    text, output_cut = render_result(
+        cell.place, cell.stdout, cell.stderr, outcome, cell.notices, limit, cell._printed_chars
+    )
+    return Fitted(text, cut=output_cut or cell._outcome_cut)
+
+
+def grants_lacked(cell: Cell) -> tuple[Grant, ...]:
+    return cell._refused
 
 
 class Refusals:
@@ -61,26 +82,14 @@ class Refusals:
         return tuple(grants)
 
 
-def fit_result(cell: Cell, limit: int) -> Fitted:
-    """`Cell.render`, for a caller that must know whether anything was left out."""
-    outcome = cell.error or cell.shown
-    text, output_cut = render_result(
-        cell.place, cell.stdout, cell.stderr, outcome, cell.notices, limit, cell._printed_chars
-    )
-    return Fitted(text, cut=output_cut or cell._outcome_cut)
-
-
-def grants_lacked(cell: Cell) -> tuple[Grant, ...]:
-    return cell._refused
-
-
-# A stream of output, kept within a bound as it arrives: its head, its tail and a count.
-
-_CONTINUATIONS = bytes(range(0x80, 0xC0))  # in UTF-8, the bytes that start no character
+# Output, as it arrives
 
 
 class Capture:
-    """Keeps up to `limit` bytes of one stream, and shows its start to `on_text` as it comes."""
+    """Keeps up to `limit` bytes of one stream: its head and its tail, with a count of the rest.
+
+    `on_text` is given the head as it arrives.
+    """
 
     def __init__(self, limit: int, on_text: Callable[[str], None] | None = None) -> None:
         self.raised: BaseException | None = None  # by `on_text`, which is then not called again
@@ -123,7 +132,10 @@ class Capture:
 
 
 def output_pipe() -> tuple[int, int]:
-    """Our end never blocks, even if another reader takes what was waiting."""
+    """Make a pipe for a process's output, and return our end and theirs.
+
+    Our end never blocks, even if another reader takes what was waiting.
+    """
     ours, theirs = os.pipe()
     os.set_blocking(ours, False)
     return ours, theirs
@@ -136,13 +148,14 @@ def drain(fd: int, capture: Capture) -> None:
             capture.add(os.read(fd, waiting))
 
 
-# The host's end of `display`: the pictures that the running cell has shown.
-
-MOST_IMAGES = 10  # of one cell
+# Pictures
 
 
 class Gallery:
-    """It reads only a picture's header, since the bytes are the cell's."""
+    """The host's end of `display`: it gathers the pictures that the running cell shows.
+
+    It reads only a picture's header, since the bytes come from the cell and are untrusted.
+    """
 
     def __init__(self) -> None:
         self._images: list[Image] = []
@@ -169,14 +182,14 @@ class Gallery:
         return tuple(images), lines
 
 
-# The whole output of recent cells, for `recall`. Their values stay in the worker.
-
-_KEPT_CHARS = 16_000_000
-_OVERHEAD_CHARS = 500
+# Output that is kept for `recall`
 
 
 class Outputs:
-    """What recent cells printed. The oldest is forgotten first."""
+    """The whole output of recent cells, for `recall`. Their values stay in the worker.
+
+    The oldest is forgotten first.
+    """
 
     def __init__(self) -> None:
         self._held: dict[str, tuple[str, str]] = {}

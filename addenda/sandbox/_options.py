@@ -71,7 +71,7 @@ class SandboxKeywords(TypedDict, total=False):
 def make_backend(
     workspace: PathLike | None, options: SandboxKeywords, home: Home = None
 ) -> Backend:
-    """The back end for these options, which must be complete. It starts nothing yet."""
+    """Build and check the back end for a complete set of options. No process starts yet."""
     access = plan_access(
         workspace,
         allow_read=options["allow_read"],
@@ -96,7 +96,11 @@ def make_repl(
     *,
     is_child: bool = False,
 ) -> Repl:
-    """A REPL on this back end. Its cells need `programs` to start one, and `store` to be saved."""
+    """Build a REPL on `backend`.
+
+    Its cells can start programs only with `programs`, and its variables outlast it only with
+    `store`.
+    """
     return Repl(
         backend,
         timeout=options["timeout"],

@@ -1,5 +1,8 @@
 """What the host and its processes say to each other, and how those messages travel.
 
+The host sends orders as pickles, since its processes trust it. They send reports as JSON, since it
+does not trust them. An exception crosses as data, and the other side raises one like it.
+
 The worker and the warden import this too, so it loads nothing that only the host has.
 """
 
@@ -22,9 +25,27 @@ from addenda.context._data._parcels import MAX_PARCEL_BYTES, Parcel
 from addenda.context._data._plain import MAX_INT_BITS, MAX_ITEMS, to_plain
 from addenda.errors import StateError
 
-# What the host asks of a warden and a worker, and what a warden says that it can do.
-
 Namespaces = Literal["none", "all", "all but the network"]  # that a sandbox is to have, if it can
+
+# A worker's descriptors, after stdout and stderr.
+CHANNEL_FD, CALLS_FD, REVIVAL_FD = 3, 4, 5
+# The names by which a warden tells a worker from its two kinds of fork.
+WORKER_NAME, STANDBY_NAME, SAVER_NAME = "addenda-worker", "addenda-standby", "addenda-saver"
+# Calls to the host that are not tools. These names are not identifiers, so no tool has one.
+JOB_CALL, PROGRAM_CALL, PICTURE_CALL, VALUE_CALL = "a job", "a program", "a picture", "a value"
+AS_A_FILE = "the file of "  # before a blob's name, when a worker asks to map it
+
+MAX_MESSAGE_BYTES = 64 << 20
+MAX_MESSAGE_ITEMS = MAX_ITEMS + 100  # once parsed, an item takes up to 60 times its bytes
+MAX_VALUE_CHARS, MAX_VALUE_ITEMS = 1_000_000, 100_000  # of a cell's value, as data
+MAX_BLOB_BYTES = 4 << 20  # saved variables travel, and are stored, in pieces of this size
+_LENGTH = struct.Struct("!I")
+_ORDER_HEAD = struct.Struct("!II")  # its length, and how many buffers follow it
+_UP_TO_AN_ITEM = re.compile(rb'(?:"(?:[^"\\]++|\\.?)*+"?|\[]|{}|[^",\[{]++)*+.?', re.DOTALL)
+_ENCODER = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), check_circular=False)
+
+
+# What the host asks of a warden and a worker, and what a warden says that it can do
 
 
 @frozen
@@ -102,32 +123,13 @@ class SaveOrder:
     """What the host asks of one save of the variables."""
 
     room: int  # in bytes
-    # For changes: by the names that cells used; in every variable; or as if nothing were stored.
+    # How to look for changes: by the names that cells used; in every variable; or as if nothing
+    # were stored.
     look: Literal["cheaply", "everywhere", "afresh"]
-    only_if_needed: bool  # for a rollback, which a standby usually gives
+    only_if_needed: bool  # save only if no standby could serve for a rollback
 
 
-# A worker's descriptors, after stdout and stderr.
-CHANNEL_FD, CALLS_FD, REVIVAL_FD = 3, 4, 5
-# The names by which a warden tells a worker from its two kinds of fork.
-WORKER_NAME, STANDBY_NAME, SAVER_NAME = "addenda-worker", "addenda-standby", "addenda-saver"
-# Calls to the host that are no tools. Python cannot spell these names, so no tool has one.
-JOB_CALL, PROGRAM_CALL, PICTURE_CALL, VALUE_CALL = "a job", "a program", "a picture", "a value"
-AS_A_FILE = "the file of "  # before a blob's name, when a worker asks to map it
-
-
-# Messages between the host and the processes that it starts.
-#
-# The host sends pickles, since they trust it. They send JSON, since it does not trust them.
-
-MAX_MESSAGE_BYTES = 64 << 20
-MAX_MESSAGE_ITEMS = MAX_ITEMS + 100  # once parsed, an item takes up to 60 times its bytes
-MAX_VALUE_CHARS, MAX_VALUE_ITEMS = 1_000_000, 100_000  # of a cell's value, as data
-MAX_BLOB_BYTES = 4 << 20  # saved variables travel, and are stored, in pieces of this size
-_LENGTH = struct.Struct("!I")
-_ORDER_HEAD = struct.Struct("!II")  # its length, and how many buffers follow it
-_UP_TO_AN_ITEM = re.compile(rb'(?:"(?:[^"\\]++|\\.?)*+"?|\[]|{}|[^",\[{]++)*+.?', re.DOTALL)
-_ENCODER = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), check_circular=False)
+# Sending and receiving
 
 
 class Garbage(Exception):
@@ -140,7 +142,7 @@ def pack_order(order: object) -> bytes:
 
 
 def send_order(channel: socket.socket, order: object) -> None:
-    """For an order that may be large. Each `PickleBuffer` in it follows as it is, uncopied."""
+    """Send an order that may be large. Each `PickleBuffer` in it follows as it is, uncopied."""
     buffers: list[pickle.PickleBuffer] = []
     payload = pickle.dumps(order, 5, buffer_callback=buffers.append)
     channel.sendall(_ORDER_HEAD.pack(len(payload), len(buffers)) + payload)
@@ -177,11 +179,11 @@ def pack_report(report: object) -> bytes:
 
 
 def ask_host(calls: socket.socket, name: str, arguments: Parcel, folder: str) -> Any:
-    """Make one call of the host's from inside. Gives its failure or None, and its result.
+    """Call the host from inside the sandbox. Returns the failure or None, and the result.
 
-    `arguments` holds "args" and "kwargs". Its parts follow the message, as they are.
-    Each call gets a socket of its own. So threads and forked children can call at once with no
-    lock, and an interrupt in the middle of one call cannot garble another.
+    `arguments` holds "args" and "kwargs". Its parts follow the message, as they are. Each call gets
+    a socket of its own. So threads and forked children can call at once with no lock, and an
+    interrupt in the middle of one call cannot garble another.
     """
     sizes = {} if arguments.parts is None else {"parts": [*map(len, arguments.parts)]}
     message = pack_report({"name": name, "folder": folder, **arguments.tree, **sizes})
@@ -205,7 +207,7 @@ class ReportReader:
         self._buffer = bytearray()
 
     def feed(self, data: bytes) -> Any:
-        """The message, or None while it is incomplete."""
+        """Add bytes that have arrived. Returns the message, or None while it is incomplete."""
         if not data:
             raise EOFError
         buffer = self._buffer
@@ -234,7 +236,10 @@ def parse_report(payload: bytes | bytearray) -> dict[str, Any]:
 
 
 def most_items(payload: bytes | bytearray) -> int:
-    """How many items this JSON can hold, without building them. Exact where that could matter."""
+    """An upper bound on the items in this JSON, found without building them.
+
+    It is exact where it could decide whether the message has too many.
+    """
     rough = sum(map(payload.count, b",[{"))
     if rough <= MAX_MESSAGE_ITEMS:
         return rough
@@ -243,7 +248,10 @@ def most_items(payload: bytes | bytearray) -> int:
 
 
 def receive_report(channel: socket.socket) -> Any:
-    """The socket's timeout is for the whole message, so that a trickle cannot hold the host."""
+    """Wait for one untrusted message.
+
+    The socket's timeout is for the whole message, so that a trickle cannot hold the host.
+    """
     reader, started = ReportReader(), time.monotonic()
     while (report := reader.feed(channel.recv(1 << 18))) is None:
         if time.monotonic() - started > (channel.gettimeout() or float("inf")):
@@ -252,7 +260,7 @@ def receive_report(channel: socket.socket) -> Any:
 
 
 def receive_length(channel: socket.socket) -> int:
-    """Of an untrusted message, for a reader that must make room for it first."""
+    """Read the length of an untrusted message, for a reader that must make room for it first."""
     (length,) = _LENGTH.unpack(receive_exactly(channel, _LENGTH.size))
     if length > MAX_MESSAGE_BYTES:
         raise Garbage
@@ -260,7 +268,7 @@ def receive_length(channel: socket.socket) -> int:
 
 
 def part_sizes(request: dict[str, Any]) -> list[int]:
-    """Of the buffers that follow an untrusted call."""
+    """The checked sizes of the buffers that follow an untrusted call."""
     sizes = request.get("parts", [])
     if type(sizes) is not list or not all(type(size) is int and size >= 0 for size in sizes):
         raise Garbage
@@ -270,7 +278,7 @@ def part_sizes(request: dict[str, Any]) -> list[int]:
 
 
 def receive_into(channel: socket.socket, size: int) -> bytearray:
-    """Like `receive_exactly`, for what is too large to copy."""
+    """Read exactly `size` bytes into one new buffer, for data that is too large to copy."""
     left = memoryview(buffer := bytearray(size))
     while left:
         if not (received := channel.recv_into(left)):
@@ -301,7 +309,7 @@ def receive_exactly(channel: socket.socket, size: int) -> bytes:
 
 
 def _read_int(digits: str) -> int:
-    """By halves, since `int` refuses long ones, and would take quadratic time."""
+    """Parse an integer by halves, since `int` refuses long ones and would take quadratic time."""
     if len(digits) < 600:
         return int(digits)
     if len(digits) > MAX_INT_BITS // 3:
@@ -315,7 +323,7 @@ def _read_int(digits: str) -> int:
 _DECODER = json.JSONDecoder(parse_int=_read_int)
 
 
-# Exceptions across a process boundary: as data, and raised again as the like.
+# Exceptions across a process boundary
 
 
 class EndCell(Exception):
@@ -323,7 +331,7 @@ class EndCell(Exception):
 
 
 def describe_exception(error: BaseException) -> tuple[str, list[str], list[Any]]:
-    """Its name, its built-in bases and its arguments."""
+    """Turn an exception into data: its name, its built-in bases and its arguments."""
     if isinstance(error, EndCell):
         return "SystemExit", ["SystemExit"], []
     kind = TypeError if isinstance(error, StateError) else type(error)
@@ -342,7 +350,10 @@ def describe_exception(error: BaseException) -> tuple[str, list[str], list[Any]]
 
 
 def rebuild_exception(name: str, bases: list[str], args: list[Any]) -> BaseException:
-    """An exception of the same name, which the same built-in classes catch."""
+    """Make an exception from its description, with the same name and the same built-in base.
+
+    So the `except` clauses for built-in classes that caught the original catch this one.
+    """
     for base in (vars(builtins).get(base_name) for base_name in bases):
         if isinstance(base, type) and issubclass(base, BaseException):
             with contextlib.suppress(TypeError):  # it needs other arguments

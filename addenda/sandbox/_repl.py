@@ -62,7 +62,7 @@ class Repl:
         self.timeout = timeout
         self.programs = programs
         self.interpreter = str(backend.access.interpreter)
-        self.has_hosts_libraries = self.interpreter == sys.executable  # so it can unpickle theirs
+        self.has_hosts_libraries = self.interpreter == sys.executable  # so pickles can be sent
         self.bounds = Bounds()
         self.mirror = Mirror()
         self.jobs = Jobs(timeout)
@@ -151,7 +151,10 @@ class Repl:
     # Asking the worker, between cells
 
     def describe(self) -> Data:
-        """`session["access"]`. It starts the worker, since only that shows what is in force."""
+        """Describe the sandbox for `session["access"]`.
+
+        This starts the worker, since only a started one shows what is in force.
+        """
         with self.busy:
             process = self.process
             if self._described is None:
@@ -161,7 +164,7 @@ class Repl:
             return dict(self._described)
 
     def digest(self) -> dict[str, str]:
-        """The worker's own hashes of its dict."""
+        """Ask the worker for its own hashes of its dict, one for each key."""
         return self._ask(
             lambda: ("digest", self.mirror.take_updates()),
             lambda said: read_digest(said, self.mirror.state),
@@ -187,7 +190,7 @@ class Repl:
         return () if grant.kind == "host" else self.variables.unsaved()
 
     def widen(self, grant: Grant) -> None:
-        """Allow more, between cells. Walls cannot be moved out, so a path needs a new worker."""
+        """Add a grant, between cells. A path needs a new worker, since walls cannot be widened."""
         with self.busy:
             backend = evolve(self.backend, access=self.backend.access.widened(grant))
             if grant.kind == "host":

@@ -53,7 +53,7 @@ class Sandbox:
         self._close = weakref.finalize(self, repl.close)
         self._lock = threading.Lock()
         self._count = 0
-        self._cell: object = None  # stands for the one that is running
+        self._cell: object = None  # a token for the running cell, as `_SERVING` holds it
         repl.set_tools(*callables_and_docs(tools))
         root = repl.backend.access.workspace
         self._state: Data = {
@@ -83,13 +83,13 @@ class Sandbox:
     def run(self, code: str, *, on_output: OnOutput | None = None) -> Cell:
         """Run a cell. Whatever it does, the sandbox stays usable and the result says what happened.
 
-        `on_output(stream, text)` gets the output as it is written. Of output past `max_output`, it
-        gets only the start.
+        `on_output(stream, text)` gets the output as it is written. Of output past `max_output_mb`,
+        it gets only the start.
         """
         return self._run(code, on_output, None)
 
     async def arun(self, code: str, *, on_output: OnOutput | None = None) -> Cell:
-        """`run` for asyncio. Async tools and `on_output` run on this loop."""
+        """Run a cell as `run` does, from asyncio. Async tools and `on_output` run on this loop."""
         loop = asyncio.get_running_loop()
 
         def relay(stream: Any, text: str) -> None:
@@ -150,7 +150,7 @@ class Sandbox:
             raise SandboxError("a cell cannot be run from a tool or callback of the same sandbox")
 
     def _context_changes(self, state: Data) -> list[Change]:
-        """What brings `state` up to the application's context as it is now."""
+        """The changes that bring `state` up to date with the application's context."""
         if (context := self._context) is None:
             return []
         with reading_context():

@@ -73,11 +73,11 @@ class Variables:
     def __init__(self, repl: "Repl", saving: Saving) -> None:
         self._repl, self._saving = repl, saving
         self._transfers = _Transfers(saving.store, repl.backend.access.resources.memory_mb << 20)
-        self._cells = 0  # that the present worker has run
+        self._cells = 0  # how many cells the present worker has run
         self._checkpointed = 0  # of those, how many its standby has
         self._last_place = ""  # of the cell that left the variables as they are
         self._has_threads = self._is_restoring = False
-        self._untold: list[str] = []  # for the next cell's result
+        self._untold: list[str] = []  # notices for the next cell's result
 
     # To and from the application
 
@@ -109,7 +109,7 @@ class Variables:
     # Saving
 
     def note_report(self, place: str, report: Report) -> None:
-        """Take in that the worker has carried out an order, which may have changed variables."""
+        """Record that the worker has carried out an order, which may have changed variables."""
         self._last_place, self._has_threads = place or self._last_place, bool(report.threads)
         self._cells += not report.idle
         if report.new_kind and self._transfers.is_lasting:
@@ -158,7 +158,7 @@ class Variables:
         self.wait()
         self._transfers.close()
 
-    # Bringing them back
+    # Restoring
 
     def restore(self, source: VariableStore | None = None) -> Restored:
         """Bring back the newest save of our own store, or of `source`."""
@@ -198,7 +198,10 @@ class Variables:
         self._untold.append(f"{cause} {self.recover('then')}")
 
     def recover(self, moment: str) -> str:
-        """Replace a lost worker by its standby, or else from the last save. Says what it has."""
+        """Replace a lost worker by its standby, or else from the last save.
+
+        Returns a notice that tells the model which variables the new worker has.
+        """
         repl, has_standby = self._repl, self._checkpointed == self._cells > 0
         known = [name for name in repl.mirror.symbols if name != "..."]
         lost_process, self._checkpointed = repl.started_process, 0
@@ -222,7 +225,7 @@ class Variables:
     def not_restored(
         self, restored: Restored, known: Iterable[str], *, temp_is_gone: bool = True
     ) -> list[str]:
-        """What the model must be told is missing. It knew of the variables in `known`."""
+        """List what the model must be told is missing. `known` names the variables it knew of."""
         present, python = self._repl.mirror.symbols, self._repl.process.python_version
         all_listed = "..." not in present  # else absence from the table says nothing
         missing = [name for name in known if all_listed and name not in present and name != "..."]
@@ -303,7 +306,8 @@ def without_news_of_saving(result: str) -> str:
 class _Transfers:
     """Moves saves between a worker and a store, as bytes that the host never reads.
 
-    A save runs in a thread of its own, while the model thinks, and has the worker until `wait`.
+    A save runs in a thread of its own, while the model thinks. The worker can take no other order
+    until `wait` says that it is free.
     """
 
     def __init__(self, store: VariableStore | None, memory_bytes: int) -> None:
@@ -330,7 +334,7 @@ class _Transfers:
             self._save(worker, after, order)
 
     def wait(self, seconds: float | None = None) -> bool:
-        """Whether the worker is free."""
+        """Wait for a save that is under way. Returns whether the worker is free."""
         if self._saving:
             self._saving.join(seconds)
             self._saving = self._saving if self._saving.is_alive() else None
@@ -344,7 +348,7 @@ class _Transfers:
         return self._last or self._store.newest()
 
     def build_on(self, step: SavedStep | None) -> None:
-        """`step` is being restored, so the next save may share its blobs."""
+        """Record that `step` is being restored, so that the next save may share its blobs."""
         self._last = step
 
     @contextlib.contextmanager
@@ -431,7 +435,10 @@ class _Transfers:
 
 
 class _ScratchStore:
-    """The newest save alone, in a file with no name. Each blob has a slot of the largest size."""
+    """A store for only the newest save, in a file with no name.
+
+    Each blob has a slot of the largest size that a blob can have.
+    """
 
     def __init__(self, room: int) -> None:
         self.room = room
@@ -467,7 +474,7 @@ class _ScratchStore:
         return True
 
     def newest(self) -> None:
-        """There is none here, since `_Transfers` remembers the newest save."""
+        """Give no save, since `_Transfers` itself remembers the newest."""
 
     def close(self) -> None:
         if self._file:

@@ -1,4 +1,10 @@
-"""What a sandbox may reach, and the grants that would allow what its walls have refused."""
+"""What a sandbox may reach, and the grants that would allow what its walls have refused.
+
+`Access` holds the user's choices, checked, and a back end enforces them.
+
+The proxy reports a host that it refused, but the kernel reports nothing. So a refused path is read
+from the error that a cell or a program printed, and believed only if it does lie outside the walls.
+"""
 
 import os
 import re
@@ -16,11 +22,6 @@ from addenda.errors import ConfigError
 from addenda.sandbox._access import _interpreter
 from addenda.sandbox._access._network import Host
 from addenda.sandbox._protocol import Resources, Walls
-
-# What the walls refused during a cell, each with the grant that would allow it.
-#
-# The proxy reports a host. The kernel reports nothing, so a path is read from the error that a cell
-# or a program printed, and believed only if it does lie outside the walls.
 
 _DENIAL_WORDS = "permission denied|EACCES|operation not permitted"
 DENIAL = re.compile(f"(?i){_DENIAL_WORDS}")
@@ -47,44 +48,6 @@ class Grant:
         return f"{verb} {self.target}"
 
 
-def refused_paths(text: str, folder: str, walls: Walls) -> Iterator[Grant]:
-    """From the lines of `text` that tell of a denial. Relative paths start at `folder`."""
-    for line in _DENIAL_LINE.findall(text[-_SCANNED_CHARS:])[:20]:
-        for quoted, bare in _PATH.findall(line):
-            if (name := quoted or bare).isprintable():
-                path = Path(os.path.realpath(os.path.join(folder, name)))
-                if not _is_beneath(path, (*walls.write, *_NOT_FILES)):
-                    yield from _grant_for(path, walls)
-
-
-def notice_of(grant: Grant) -> str:
-    notice = f"the sandbox refused {grant.action}; the user can allow it with {grant.flag}"
-    # The error does not say which was meant.
-    return f"{notice}, or writing with --allow-write" if grant.kind == "read" else notice
-
-
-def _grant_for(path: Path, walls: Walls) -> Iterator[Grant]:
-    """A file that is missing or readable can only have been refused to a writer."""
-    repository = next((folder for folder in path.parents if folder.name == ".git"), None)
-    if repository and _is_beneath(repository, walls.read):  # git writes all over it
-        yield Grant("write", str(repository))
-    elif not os.path.exists(path):
-        existing = next(folder for folder in path.parents if os.path.exists(folder))
-        if existing != existing.parent:
-            yield Grant("write", str(existing))
-    elif not _is_beneath(path, walls.read):
-        yield Grant("read", str(path))
-    elif os.path.isdir(path) or not os.access(path, os.X_OK):  # else it is the program's own name
-        yield Grant("write", str(path))
-
-
-def _is_beneath(path: Path, folders: tuple[str, ...]) -> bool:
-    return any(map(path.is_relative_to, folders))
-
-
-# What a sandbox may reach: the user's choices, checked. A back end enforces them.
-
-
 @frozen
 class Access:
     """The policy: which files, which Python, how much of the machine, and whether a network."""
@@ -95,7 +58,7 @@ class Access:
     network: bool
     python: Path | None  # None: the one that runs addenda
     resources: Resources
-    read_only: bool = False  # the workspace
+    read_only: bool = False  # whether the workspace is read-only
     hosts: tuple[Host, ...] = ()  # which it may reach without `network`
     home: Home = None  # where addenda's own files are, which no grant may expose
     others_write: tuple[Path, ...] = ()  # what a parent's cells can change, and these cannot
@@ -120,7 +83,7 @@ class Access:
         return state.is_relative_to(path) or path.is_relative_to(state / "sessions")
 
     def widened(self, grant: Grant) -> "Access":
-        """With one more grant. `ConfigError` if it is one that no flag could give either."""
+        """A copy with one more grant. Raises `ConfigError` if no flag could give that either."""
         if grant.kind == "host":
             return evolve(self, hosts=(*self.hosts, Host.parse(grant.target)))
         path = _existing(grant.target, "path")
@@ -129,7 +92,10 @@ class Access:
         return evolve(self, write=(*self.write, path)).checked()
 
     def in_a_copy(self, copy: Path) -> "Access":
-        """For a child that works in a copy of the workspace. It may only read the original."""
+        """The access of a child that works in a copy of the workspace.
+
+        The child may only read the original.
+        """
         root = self.workspace
         assert root
         write = [copy if path == root else path for path in self.write]
@@ -140,7 +106,10 @@ class Access:
         )
 
     def checked(self) -> "Access":
-        """Itself, unless it would expose addenda's own state or settings."""
+        """Return this access, or raise `ConfigError` if it exposes addenda's state or settings.
+
+        A workspace that is both read-only and writable is refused too.
+        """
         root = self.workspace
         if root and self.read_only and any(map(root.is_relative_to, self.write)):
             raise ConfigError(f"the workspace {root} cannot be both read-only and writable")
@@ -195,3 +164,47 @@ def _existing(path: PathLike, what: str) -> Path:
 def _passes_through(path: Path, folders: Iterable[Path]) -> bool:
     steps = [step.resolve() for step in (path, *path.parents)]
     return any(step.is_relative_to(folder) for folder in folders for step in steps)
+
+
+# Finding what the walls refused
+
+
+def refused_paths(text: str, folder: str, walls: Walls) -> Iterator[Grant]:
+    """Find the grants for the paths that `text` says were denied.
+
+    Relative paths start at `folder`.
+    """
+    for line in _DENIAL_LINE.findall(text[-_SCANNED_CHARS:])[:20]:
+        for quoted, bare in _PATH.findall(line):
+            if (name := quoted or bare).isprintable():
+                path = Path(os.path.realpath(os.path.join(folder, name)))
+                if not _is_beneath(path, (*walls.write, *_NOT_FILES)):
+                    yield from _grant_for(path, walls)
+
+
+def notice_of(grant: Grant) -> str:
+    notice = f"the sandbox refused {grant.action}; the user can allow it with {grant.flag}"
+    # The error does not say whether the path was to be read or written.
+    return f"{notice}, or writing with --allow-write" if grant.kind == "read" else notice
+
+
+def _grant_for(path: Path, walls: Walls) -> Iterator[Grant]:
+    """Yield the grant that would allow a refused path, if there is one.
+
+    A file that is missing or readable can only have been refused to a writer.
+    """
+    repository = next((folder for folder in path.parents if folder.name == ".git"), None)
+    if repository and _is_beneath(repository, walls.read):  # git writes all over it
+        yield Grant("write", str(repository))
+    elif not os.path.exists(path):
+        existing = next(folder for folder in path.parents if os.path.exists(folder))
+        if existing != existing.parent:
+            yield Grant("write", str(existing))
+    elif not _is_beneath(path, walls.read):
+        yield Grant("read", str(path))
+    elif os.path.isdir(path) or not os.access(path, os.X_OK):  # else it is the program's own name
+        yield Grant("write", str(path))
+
+
+def _is_beneath(path: Path, folders: tuple[str, ...]) -> bool:
+    return any(map(path.is_relative_to, folders))

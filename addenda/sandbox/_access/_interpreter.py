@@ -33,7 +33,10 @@ def find_python(python: str | os.PathLike[str]) -> Path:
 
 
 def project_python(workspace: Path) -> Path | None:
-    """The interpreter of the workspace's `.venv`, if it has one. `ConfigError` if it is unfit."""
+    """The interpreter of the workspace's `.venv`, if it has one.
+
+    Raises `ConfigError` if cells cannot run in it.
+    """
     if not (workspace / ".venv" / "pyvenv.cfg").is_file():
         return None
     folders_of(python := find_python(workspace / ".venv"))

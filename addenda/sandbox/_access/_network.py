@@ -1,4 +1,9 @@
-"""The hosts that a sandbox may reach, and the proxy that is its only way to them."""
+"""The hosts that a sandbox may reach, and the proxy that is its only way to them.
+
+The proxy runs in the host, on sockets that listen on the sandbox's loopback. Programs find it by
+the usual environment variables. One that ignores them reaches nothing, since the kernel gives it no
+other route.
+"""
 
 import contextlib
 import functools
@@ -13,17 +18,18 @@ from attrs import frozen
 from addenda._util.log import ignoring
 from addenda.errors import ConfigError
 
-# The hosts that a sandbox may reach: reading the user's entries, and judging a request.
-
 IP = ipaddress.IPv4Address | ipaddress.IPv6Address
 
 _ENTRY = re.compile(r"(?:\[(?P<v6>[^]]+)]|(?P<name>[^:]+))(?::(?P<port>[0-9]{1,5}))?")
 _NAME = re.compile(r"(?:\*\.)?[a-z0-9_-]{1,63}(?:\.[a-z0-9_-]{1,63}){0,30}")
 
+_MOST_CONNECTIONS = 128
+_CONNECT_SECONDS = 30
+
 
 @frozen
 class Host:
-    """A name, `*.name` for all beneath it, or an address. With no port, it stands for every one."""
+    """A host's name, `*.name` for all beneath it, or an address. No port means every port."""
 
     name: str
     port: int | None = None
@@ -61,16 +67,17 @@ class Host:
 
 
 class NotAllowed(Exception):
-    """`missing` is the entry that would let the request through."""
+    """A request is for a host that is not allowed. `missing` is the entry that would allow it."""
 
     def __init__(self, missing: Host) -> None:
         self.missing = missing
 
 
 def addresses_of(wanted: Host, allowed: Sequence[Host]) -> list[str]:
-    """Where to connect. A name is looked up once, here, so it cannot change after it is judged.
+    """The addresses at which `wanted` may be reached. Raises `NotAllowed` if there are none.
 
-    One that is not allowed is never looked up, since the lookup itself could carry data out.
+    A name is looked up once, here, so it cannot change after it is judged. One that is not allowed
+    is never looked up, since the lookup itself could carry data out.
     """
     if not any(entry.covers(wanted) for entry in allowed):
         raise NotAllowed(wanted)
@@ -95,17 +102,14 @@ def _address(text: str) -> IP | None:
     return getattr(address, "ipv4_mapped", None) or address
 
 
-# The proxy: a sandbox's only way to the network, which lets through the hosts that are allowed.
-#
-# It runs in the host, on sockets that listen on the sandbox's loopback. Programs find it by the
-# usual variables. One that ignores them reaches nothing, since the kernel gives it no other route.
-
-_MOST_CONNECTIONS = 128
-_CONNECT_SECONDS = 30
+# The proxy
 
 
 class Proxy:
-    """`on_refusal` hears of each entry that a request lacked. `allowed` may grow at any time."""
+    """Passes a sandbox's connections on to the hosts in `allowed`, which may grow at any time.
+
+    `on_refusal` is called with each entry that a request lacked.
+    """
 
     def __init__(self, allowed: Iterable[Host], on_refusal: Callable[[Host], None]) -> None:
         self.allowed = list(allowed)

@@ -34,7 +34,7 @@ class _Side:
 
 
 def answer(connection: socket.socket, connect: Connect) -> socket.socket | None:
-    """Gives the far end of a tunnel, if that was asked for and is now open."""
+    """Serve one request. Returns the far end of a tunnel, if the client has opened one."""
     client = _Side(h11.Connection(h11.SERVER), connection)
     with ignoring(h11.ProtocolError):
         if not isinstance(request := client.receive(), h11.Request):
@@ -85,7 +85,10 @@ def _forward(request: h11.Request, url: SplitResult, client: _Side, server: _Sid
 
 
 def _passed_on(message: h11.Request | h11.Response) -> list[tuple[bytes, bytes]]:
-    """Its headers. No connection serves a second request, which could be for another host."""
+    """The headers of `message` to pass on, with `Connection: close`.
+
+    No connection serves a second request, which could be for another host.
+    """
     kept = [each for each in message.headers.raw_items() if each[0].lower() not in _FOR_THE_PROXY]
     return [*kept, (b"Connection", b"close")]
 

@@ -1,4 +1,12 @@
-"""What every confined process gets of this machine: folders, toolchains and variables."""
+"""What every confined process gets of the host's system: folders, toolchains and variables.
+
+The user's toolchains are to run as they do in a terminal. They are found from the host's PATH and a
+few variables, without running anything. Only the parts that hold programs and libraries are
+granted, since credentials often lie right beside them.
+
+Git gets a few of the user's settings, and the workspace's repository. Of the host's environment
+variables, a process gets only a chosen few.
+"""
 
 import functools
 import glob
@@ -15,7 +23,7 @@ from addenda._util.files import bytes_beneath
 from addenda._util.log import ignoring
 from addenda.sandbox._access._access import Access
 
-# The parts of the system that every confined process may read, and run without asking.
+# System files that every process may read, and programs that it may run without asking
 
 _LIBRARIES = (
     *("/lib", "/lib64", "/usr/lib", "/usr/lib64", "/usr/share", "/usr/local/lib", "/nix/store"),
@@ -61,7 +69,7 @@ def real_paths(paths: Iterable[str | Path]) -> tuple[str, ...]:
 
 
 def _cgroup_files() -> list[Path]:
-    """Of the groups that we are in. Their other files list processes."""
+    """The files that state the limits of our control groups. Their other files list processes."""
     root = Path("/sys/fs/cgroup")
     folders = {root}
     with ignoring(OSError, ValueError):
@@ -72,12 +80,10 @@ def _cgroup_files() -> list[Path]:
     return [folder / name for folder in sorted(folders) for name in _CGROUP_LIMITS]
 
 
-# The user's toolchains: what a sandbox must read, and be told, to run them as a terminal does.
-#
-# They are found from the host's PATH and a few variables, without running anything. Only the parts
-# that hold programs and libraries are granted, since credentials often lie right beside them.
+# The user's toolchains
 
-# Beside a `bin` folder. In a folder that many programs share, only the first few are theirs alone.
+# What is granted beside a `bin` folder. Where many programs share the parent folder, as in
+# ~/.local, only the first tuple applies, since the other names may hold anything there.
 _BESIDE_PROGRAMS = ("lib", "lib64", "libexec", "include")
 _BESIDE_ONE_TOOLCHAIN = (
     *("share", "pyvenv.cfg", "ssl/cacert.pem", "ssl/openssl.cnf"),
@@ -123,13 +129,13 @@ class Toolchain:
 
 
 def toolchains() -> tuple[Toolchain, ...]:
-    """As the host's variables name them now."""
+    """Find the toolchains that the host's environment variables name at this moment."""
     names = ("HOME", "PATH", *_MANAGERS, *_INSTALLATIONS, *_CERTIFICATES)
     return _found(tuple((name, os.environ[name]) for name in names if name in os.environ))
 
 
 def chosen_versions() -> dict[str, str]:
-    """And the time zone."""
+    """The host's variables that choose tool versions, uv's certificates and the time zone."""
     return {name: os.environ[name] for name in _CHOICES if name in os.environ}
 
 
@@ -191,7 +197,10 @@ def _installation(programs: Path, home: Path) -> Iterator[Path]:
 
 
 def _without_credentials(path: Path) -> list[Path]:
-    """Landlock cannot leave a file out of a folder, so then its other entries are named instead."""
+    """The paths to grant for `path`: itself, or if it holds credentials, its other entries.
+
+    Landlock cannot leave one file out of a folder.
+    """
     if not path.is_dir():
         return [path] if path.exists() else []
     entries = list(path.iterdir())
@@ -207,7 +216,7 @@ def _unless_it_has_a_key(file: Path) -> Iterator[Path]:
         yield file
 
 
-# What git needs in a sandbox: a few of the user's settings, and the workspace's repository.
+# Git
 
 _WHERE_SETTINGS_ARE = ("HOME", "XDG_CONFIG_HOME", "GIT_CONFIG_GLOBAL")
 
@@ -244,7 +253,10 @@ def git_settings() -> GitSettings:
 
 
 def repository_around(workspace: Path, is_untrusted: Callable[[Path], bool]) -> Repository:
-    """For a subfolder of a repository, or a linked worktree. Never one of the home folder."""
+    """Find what git must read outside a workspace that is a subfolder or a linked worktree.
+
+    A repository that holds the home folder is never granted.
+    """
     folders = (workspace, *workspace.parents)
     root = next((folder for folder in folders if os.path.lexists(folder / ".git")), None)
     if root is None or Path.home().resolve().is_relative_to(root):
@@ -268,7 +280,10 @@ def _git_file(folder: Path, name: str) -> str:
 
 
 def _belongs_to(git_folder: Path, root: Path) -> bool:
-    """As a worktree's folder says in `gitdir`, or a submodule's in its settings."""
+    """Whether `git_folder` names `root` as its working tree.
+
+    A worktree's folder says so in `gitdir`, and a submodule's in its settings.
+    """
     if back := _git_file(git_folder, "gitdir"):
         return (git_folder / back.strip()).resolve() == root / ".git"
     tree = re.search(r"(?m)^\s*worktree = (.+)$", _git_file(git_folder, "config"))
@@ -277,7 +292,7 @@ def _belongs_to(git_folder: Path, root: Path) -> bool:
 
 @functools.lru_cache(8)
 def _users_settings(variables: tuple[str | None, ...]) -> GitSettings:
-    """`variables` are only the key of the cache."""
+    """Read the user's global git settings. `variables` serves only as the key of the cache."""
     settings = {}
     if git := shutil.which("git", path=f"{os.defpath}{os.pathsep}/usr/local/bin"):
         command = [git, "config", "--global", "--includes", "--null", "--list"]
@@ -293,7 +308,7 @@ def _users_settings(variables: tuple[str | None, ...]) -> GitSettings:
     )
 
 
-# The variables of every process in a sandbox. Of the host's own, it gets only a chosen few.
+# The home folder and the environment variables
 
 _FIXED = {
     "USER": "sandbox",
@@ -301,7 +316,7 @@ _FIXED = {
     "TERM": "dumb",
     "PAGER": "cat",
     "MPLBACKEND": "agg",
-    "PYTHONDONTWRITEBYTECODE": "1",  # it is checked by the second, so would hide a quick edit
+    "PYTHONDONTWRITEBYTECODE": "1",  # bytecode is dated to the second, and would hide a quick edit
     "PYTHONUNBUFFERED": "1",
     "NODE_USE_ENV_PROXY": "1",
     "GIT_EDITOR": "true",
@@ -311,7 +326,10 @@ _FIXED = {
 
 
 def make_home(access: Access, temp: str, proxy_port: int | None) -> dict[str, str]:
-    """Furnish `temp`, in which nothing has run yet, as the home folder. Gives the variables."""
+    """Set up `temp` as the home folder, and return the sandbox's environment variables.
+
+    Nothing may have run in `temp` yet.
+    """
     with open(os.path.join(temp, ".gitconfig"), "w", encoding="utf-8", errors="replace") as file:
         file.write(git_settings().as_config())
     variables = _FIXED | {"HOME": temp, "TMPDIR": temp} | chosen_versions()
@@ -340,7 +358,11 @@ def _python_first(python: Path, temp: str) -> dict[str, str]:
 
 
 def _proxy_variables(access: Access, url: str) -> dict[str, str]:
-    """The loopback is the sandbox's own, unless all ports of the host's were allowed."""
+    """The environment variables that point programs to the proxy at `url`.
+
+    The loopback bypasses the proxy, and so is the sandbox's own, unless all ports of the host's
+    were allowed.
+    """
     is_hosts = any(host.is_loopback and not host.port for host in access.hosts)
     direct = "" if is_hosts else "localhost,127.0.0.1,::1,0.0.0.0"
     named = {"http_proxy": url, "https_proxy": url, "no_proxy": direct}

@@ -1,4 +1,9 @@
-"""Back ends, which start every process and enforce an `Access` on it."""
+"""Back ends, which start every process and enforce an `Access` on it.
+
+The REPL, the file tools and `shell` know only `Backend`. Its three kinds all run on the host's
+machine, beneath a warden that keeps the limits, and differ in the walls that they put up.
+`backend_for` says which of them each value of `isolation=` stands for.
+"""
 
 import abc
 import functools
@@ -34,12 +39,15 @@ from addenda.sandbox._host._worker import WorkerProcess
 from addenda.sandbox._protocol import Launch, Namespaces, Walls, WardenSetup
 from addenda.sandbox._walls import _landlock
 
-# The seam under the sandbox: a back end starts every process, and enforces an `Access` on it.
-#
-# The REPL, the file tools and `shell` know only this class. The three kinds in `_backends` all run
-# on this machine, beneath a warden that keeps the limits, and differ in the walls that they put up.
+Isolation = Literal["kernel", "auto", "language", "none"]
 
 _USERS_AND_GROUPS = ("/etc/passwd", "/etc/group")
+
+# The caveats whose causes `addenda doctor` explains.
+NO_BROKER = "no file's mode or times can be changed"
+NO_NAMESPACES = "no terminals, and child processes cannot read /proc/self"
+NO_UNIX_SOCKETS = "no Unix sockets"
+_INSTALLED = "Python, system libraries and the toolchains on PATH"
 
 
 @frozen
@@ -55,7 +63,10 @@ class Backend(abc.ABC):
 
     @abc.abstractmethod
     def describe(self, worker: WorkerProcess) -> Data:
-        """`session["access"]`: what is really in force, which only a started worker shows."""
+        """Describe what is really in force, for `session["access"]`.
+
+        Only a started worker shows that.
+        """
 
     @property
     @abc.abstractmethod
@@ -96,7 +107,7 @@ class Backend(abc.ABC):
     def program_launch(
         self, instance: Instance, argv: Sequence[str], folder: Path, also: Sequence[PathLike] = ()
     ) -> Launch:
-        """`also` is what it may read beyond the sandbox's own paths."""
+        """Describe how to start a program. It may read `also`, besides the sandbox's own paths."""
         return Launch(
             "program", tuple(argv), str(folder), instance.variables, self.walls(instance, also)
         )
@@ -132,15 +143,7 @@ class Backend(abc.ABC):
         return None
 
 
-# The back ends, and which of them each value of `isolation=` stands for.
-
-Isolation = Literal["kernel", "auto", "language", "none"]
-
-# The caveats whose causes `addenda doctor` explains.
-NO_BROKER = "no file's mode or times can be changed"
-NO_NAMESPACES = "no terminals, and child processes cannot read /proc/self"
-NO_UNIX_SOCKETS = "no Unix sockets"
-_INSTALLED = "Python, system libraries and the toolchains on PATH"
+# The three kinds
 
 
 @frozen(slots=False)
@@ -218,7 +221,10 @@ class KernelBackend(Backend):
 
     @functools.cached_property
     def _bytecode_folder(self) -> str | None:
-        """It must exist before the walls go up."""
+        """The bytecode cache's folder, or None if it cannot be made.
+
+        It is made here, since it must exist before the walls go up.
+        """
         with ignoring(OSError):
             state_folder(self.access.home).path.mkdir(0o700, parents=True, exist_ok=True)
             (folder := cache_folder(self.access)).mkdir(0o700, parents=True, exist_ok=True)
@@ -235,7 +241,10 @@ class KernelBackend(Backend):
 
     @functools.cached_property
     def _readable(self) -> tuple[str, ...]:
-        """What is installed. Nothing counts that was found through a path that cells could make."""
+        """The paths of installed software, which every confined process may read.
+
+        A path is left out if it was found through one that cells could have made.
+        """
         access, pythons = self.access, list[Path]()
         # The workspace's own environment can be run by its path, even where cells use another.
         for python in (access.python, access.workspace and access.workspace / ".venv/bin/python"):
@@ -312,7 +321,11 @@ class UnconfinedBackend(Backend):
 
 
 def backend_for(isolation: Isolation) -> type[Backend]:
-    """`auto` is the strongest that this system has. No walls at all must be asked for by name."""
+    """Choose the kind of back end for a value of `isolation=`.
+
+    `auto` is the strongest that this system has. To have no walls at all, a caller must ask for
+    `none` by name.
+    """
     if isolation == "none":
         return UnconfinedBackend
     if isolation != "language" and landlock_version():
@@ -327,13 +340,13 @@ def backend_for(isolation: Isolation) -> type[Backend]:
 
 
 def landlock_version() -> int:
-    """0 if the system has no Landlock."""
+    """The version of Landlock that works on this system, or 0 if it has none."""
     return _landlock.abi()
 
 
 @functools.cache
 def _own_python() -> tuple[str, ...]:
-    """The one that runs addenda, with the packages that a worker borrows."""
+    """The paths of the Python that runs addenda, and of the packages that a worker borrows."""
     programs = (Path(sys.executable).parent, sys.executable, Path(sys.prefix, "pyvenv.cfg"))
     borrowed = _interpreter.borrowed_packages().values()
     return real_paths((*_interpreter.own_folders(), *programs, *borrowed))
@@ -341,6 +354,6 @@ def _own_python() -> tuple[str, ...]:
 
 @functools.lru_cache(16)
 def _outermost(*paths: str) -> tuple[str, ...]:
-    """Without those that lie in another, since each rule slows a start."""
+    """Drop each path that lies inside another, since every Landlock rule slows a start."""
     every = set(paths)
     return tuple(p for p in sorted(every) if every.isdisjoint(map(str, Path(p).parents)))

@@ -58,32 +58,32 @@ class CellClock:
 
 
 _CLOCK: contextvars.ContextVar[CellClock | None] = contextvars.ContextVar("clock", default=None)
-
-
 _FOLDER: contextvars.ContextVar[str | None] = contextvars.ContextVar("folder", default=None)
 
 
 def cell_folder() -> str | None:
-    """In a tool: the working folder of the cell that called it. Like any argument, untrusted."""
+    """The working folder of the cell that called the running tool. It is untrusted input."""
     return _FOLDER.get()
 
 
 def set_cell_folder(folder: str | None) -> None:
-    """For a call that is made after its cell has ended."""
+    """Set what `cell_folder` gives, for a tool call that is made after its cell has ended."""
     _FOLDER.set(folder)
 
 
 def off_the_clock() -> contextlib.AbstractContextManager[None]:
-    """In a tool: time spent in this block, such as asking a user, is not the cell's."""
+    """Stop the calling cell's clock for a `with` block in a tool, such as one that asks a user."""
     timer = _CLOCK.get()
     return timer.paused() if timer else contextlib.nullcontext()
 
 
 @contextlib.contextmanager
 def seconds_to_wait(timeout: float | None, cell_seconds: float | None) -> Iterator[float]:
-    """In a tool that waits for a program. A `timeout` may be longer than the cell's own.
+    """Give the seconds for which a tool may wait for a program.
 
-    By default the wait ends just before the cell would, so that the output is not lost with that.
+    A `timeout` may be longer than the cell's own, so the cell's clock stops meanwhile. Without one,
+    the wait ends just before the cell would, so that the program's output is not lost with the
+    cell.
     """
     if timeout is None:
         timer = _CLOCK.get()
@@ -96,7 +96,10 @@ def seconds_to_wait(timeout: float | None, cell_seconds: float | None) -> Iterat
 
 
 class _Allowance:
-    """Shared by a cell's calls, so that many at once cost the host no more than the largest."""
+    """A budget of bytes or items that all the calls of one cell share.
+
+    With it, many calls at once cost the host no more than the largest call could.
+    """
 
     def __init__(self, total: int) -> None:
         self._total = self._left = total
@@ -117,7 +120,10 @@ class _Allowance:
 
 
 class Bridge:
-    """The calls of one cell. With `pickles`, its worker has the host's own libraries."""
+    """Serves the tool calls of one cell.
+
+    With `pickles`, the worker has the host's own libraries, so results may be pickled.
+    """
 
     def __init__(
         self, tools: Tools, loop: asyncio.AbstractEventLoop | None, *, pickles: bool = False
@@ -155,7 +161,7 @@ class Bridge:
         threading.Thread(target=context.run, args=arguments, daemon=True).start()
 
     def abandon(self) -> None:
-        """The cell was stopped. Async tools are cancelled; a thread cannot be."""
+        """Give up the calls of a stopped cell. Async tools are cancelled; a thread cannot be."""
         self.cut_short = [label for label in list(self.running.values()) if label]
         for future in list(self._awaited):
             future.cancel()
@@ -190,7 +196,7 @@ class Bridge:
             raise EOFError  # left in the queue by a cell that has since been stopped
         try:
             tree = [to_plain(args), to_plain(kwargs)]
-        except StateError:  # which the worker has checked
+        except StateError:  # an honest worker has already checked for this
             raise Garbage from None
         if isinstance(folder := request.get("folder"), str) and os.path.isabs(folder):
             _FOLDER.set(folder)
@@ -224,7 +230,7 @@ class Bridge:
 
 
 def for_worker(parcel: Parcel) -> tuple[Any, list[PickleBuffer] | None]:
-    """Its fields, since a worker cannot unpickle our classes."""
+    """Take a parcel apart into its fields, since a worker cannot unpickle our classes."""
     return parcel.tree, None if parcel.parts is None else [*map(PickleBuffer, parcel.parts)]
 
 

@@ -33,7 +33,10 @@ for source in sys.argv[2:]:
 
 
 def cache_folder(access: Access) -> Path:
-    """One for each environment, so that none can see or affect another's."""
+    """The cache's folder for this environment.
+
+    Each environment has its own, so that none can see or affect another's.
+    """
     name = hashlib.sha256(bytes(access.interpreter)).hexdigest()[:16]
     return state_folder(access.home).bytecode.resolve() / name
 
@@ -41,7 +44,10 @@ def cache_folder(access: Access) -> Path:
 def compile_later(
     access: Access, instance: Instance, sources: Sequence[str], launch_of: LaunchOf
 ) -> None:
-    """Only files of the interpreter's own libraries are taken, whatever a worker names."""
+    """Compile `sources` into the cache, in the background.
+
+    Only files of the interpreter's own libraries are taken, whatever a worker names.
+    """
 
     def work() -> None:
         with ignoring(SandboxError, ConfigError, OSError, ValueError):

@@ -1,4 +1,8 @@
-"""Programs in a sandbox: who may start one, running it, and leaving it to run as a job."""
+"""Programs in a sandbox: who may start one, running it, and leaving it to run as a job.
+
+Each `Program` runs beneath a deputy warden of its own. A job is a command that goes on in the
+background, from cell to cell, until the session ends.
+"""
 
 import asyncio
 import concurrent.futures
@@ -20,9 +24,13 @@ from addenda.sandbox._host._bridge import seconds_to_wait
 from addenda.sandbox._host._wardens import Instance
 from addenda.sandbox._protocol import Launch
 
-# Who decides whether a cell may start a program.
-
 Approve = Callable[[str], Awaitable[None] | None]  # raises `PermissionError` to refuse a command
+
+_MAX_OUTPUT_BYTES = 2 << 20
+_SHORTEST_TICK, _LONGEST_TICK = 0.02, 0.2
+MAX_RUNNING = 16  # jobs
+_MOST_ENDED = 8  # jobs that stay in the dict, with their output
+_COMMAND_CHARS = 200
 
 
 def _refuse(command: str) -> None:
@@ -43,7 +51,10 @@ class Programs:
         await awaited(self._approve(command))
 
     async def for_cell(self, command: str) -> None:
-        """The broker's question. The cell itself gets only an errno, so its result says why."""
+        """Answer the broker, which asks whether a cell may start `command`.
+
+        The cell itself gets only an errno, so a refusal's reason is kept for the cell's result.
+        """
         try:
             await self.check(str(command))
         except Exception as error:
@@ -55,10 +66,7 @@ class Programs:
         return list(refusals)[:3]
 
 
-# A program that runs in a sandbox, beneath a deputy warden of its own.
-
-_MAX_OUTPUT_BYTES = 2 << 20
-_SHORTEST_TICK, _LONGEST_TICK = 0.02, 0.2
+# Running a program
 
 
 @frozen
@@ -72,14 +80,17 @@ class Finished:
     dropped_bytes: int  # from the middle of its output
 
     def as_result(self) -> Data:
-        """As a cell gets it."""
+        """The dict that a cell gets for this program."""
         result = {"exit_code": self.exit_code, "stdout": self.stdout, "stderr": self.stderr}
         unusual = {"stopped": self.stopped, "dropped_bytes": self.dropped_bytes}
         return result | {key: value for key, value in unusual.items() if value}
 
 
 class Program:
-    """It starts at once. Call `finish` exactly once; `output` may be asked from any thread."""
+    """A program in a sandbox, which starts as soon as this object is made.
+
+    Call `finish` exactly once. `output` may be called from any thread.
+    """
 
     def __init__(self, instance: Instance, launch: Launch) -> None:
         with contextlib.ExitStack() as kept, contextlib.ExitStack() as handed_over:
@@ -99,7 +110,10 @@ class Program:
         return Finished(exit_code, stdout, stderr, stopped, dropped)
 
     def finish(self, seconds: float, stop: threading.Event) -> Finished:
-        """When it ends or is stopped, so does all that it started. Its output so far is kept."""
+        """Wait until the program ends or is stopped, and then end all that it started.
+
+        Its output up to then is kept.
+        """
         with self._kept:
             try:
                 stopped = self._wait(seconds, stop)
@@ -120,7 +134,7 @@ class Program:
             if (now := time.monotonic()) >= started + seconds:
                 return "timeout"
             tick = min(max((now - started) / 100, _SHORTEST_TICK), _LONGEST_TICK)
-            # The pipes cannot tell: a child left in the background holds them open.
+            # Ask the warden whether it has ended: a child in the background holds the pipes open.
             if now >= next_ask or not still_open:
                 next_ask = now + tick
                 if self._warden.ask("status")["exit_code"] is not None:
@@ -134,11 +148,7 @@ class Program:
         return "interrupted"
 
 
-# Jobs: commands that go on in the background, from cell to cell, until the session ends.
-
-MAX_RUNNING = 16
-_MOST_ENDED = 8  # that stay in the dict, with their output
-_COMMAND_CHARS = 200
+# Jobs
 
 
 @frozen
@@ -173,7 +183,10 @@ class Jobs:
         self._was_active = False
 
     def resume(self, stated: Mapping[str, Data]) -> list[str]:
-        """Take over what `facts` last gave in another process. Gives the commands that are lost."""
+        """Take over what `facts` last gave in another process.
+
+        Returns the commands of the jobs that were running, which are lost.
+        """
         lost = [job["command"] for job in stated.values() if job["status"] == "running"]
         self._earlier = {
             int(number): job | {"status": "lost"} if job["status"] == "running" else job
@@ -196,7 +209,7 @@ class Jobs:
         return number
 
     def running(self) -> list[str]:
-        """Their commands."""
+        """The commands of the jobs that are still running."""
         return [job.command for job in list(self._jobs.values()) if not job.ended.done()]
 
     def take_activity(self) -> bool:
@@ -205,13 +218,13 @@ class Jobs:
         return was_active
 
     def facts(self) -> Data:
-        """`session["workspace"]["jobs"]`."""
+        """The status of each job, for `session["workspace"]["jobs"]`."""
         with self._lock:
             every = self._earlier | {number: job.facts for number, job in self._jobs.items()}
         return {str(number): facts for number, facts in every.items()}
 
     async def call(self, number: int, method: str, timeout: float | None) -> Data | str:
-        """One method of the object that a cell holds."""
+        """Carry out `output`, `wait` or `stop` for the `Job` object that a cell holds."""
         if not (job := self._jobs.get(number)):
             raise LookupError(
                 f"job {number} is gone: the session was resumed, or it ended long ago"
@@ -228,6 +241,6 @@ class Jobs:
         return job.program.output().as_result() | {"running": True}
 
     def close(self) -> None:
-        """Their processes end with the instance."""
+        """Tell every job to stop, without waiting: their processes end with the instance."""
         for job in list(self._jobs.values()):
             job.stop.set()

@@ -1,4 +1,9 @@
-"""The host's handles on the fork server, on a sandbox's warden, and on its helper process."""
+"""The host's handles on one sandbox's warden, on the fork server, and on a helper process.
+
+An `Instance` is all that the processes of one sandbox share. Its warden comes from a fork server,
+and starts and ends those processes. A `Helper` runs addenda's own file tools inside the same walls
+as cells.
+"""
 
 import atexit
 import contextlib
@@ -35,15 +40,80 @@ from addenda.sandbox._protocol import (
     rebuild_exception,
 )
 
-# The host's handles on the fork server and on a warden.
-
 T = TypeVar("T")
 
 _PATIENCE = 60  # seconds, for a process of our own on an overloaded machine
 
+NO_PROXY_HERE = (
+    "hosts cannot be allowed one by one here, where the sandbox gets neither namespaces nor a look "
+    "at its sockets; `addenda doctor` says more, and --allow-net allows them all"
+)
+_TICK_SECONDS = 0.02
+
+
+class Instance:
+    """What a sandbox's processes share: a warden, a temp folder, an environment and a proxy.
+
+    The warden has the namespaces and the limits. The instance outlasts a worker that is killed, so
+    jobs and temp files do too. Without `on_refusal` there is no proxy, since either nothing is
+    refused or no wall could make the sandbox use one.
+    """
+
+    def __init__(
+        self, access: Access, namespaces: Namespaces, on_refusal: Callable[[Host], None] | None
+    ) -> None:
+        self.temp = os.path.realpath(tempfile.mkdtemp(prefix="addenda-"))
+        self._proxy: Proxy | None = None
+        with contextlib.ExitStack() as parts:
+            parts.callback(_remove, self.temp)  # in case the warden was killed
+            granted = map(str, (self.temp, access.interpreter, *access.read, *access.write))
+            hides_nothing = not any(f"{path}/".startswith("/dev/shm/") for path in granted)
+            self.warden = new_warden(
+                namespaces, WardenSetup(access.resources, self.temp, hides_nothing)
+            )
+            parts.callback(self.warden.close)
+            self.capabilities = capabilities = self.warden.capabilities
+            port = None
+            can_pin = capabilities.namespaces or capabilities.sees_sockets
+            if on_refusal and can_pin and (listener := self.warden.listen("127.0.0.1", 0)):
+                port, self._proxy = listener.getsockname()[1], Proxy((), on_refusal)
+                self._proxy.serve(listener)
+                parts.callback(self._proxy.close)
+            for host in access.hosts if on_refusal else ():
+                self.allow(host)
+            self.variables = make_home(access, self.temp, port)
+            self.close = parts.pop_all().close
+
+    def allow(self, host: Host) -> None:
+        """Let the sandbox reach one more host through the proxy.
+
+        A port of the host's loopback also appears on the sandbox's, for any kind of client.
+        """
+        if not self._proxy:
+            raise SandboxError(NO_PROXY_HERE)
+        self._proxy.allowed.append(host)
+        if (
+            host.is_loopback
+            and host.port
+            and (listener := self.warden.listen(host.name, host.port))
+        ):
+            self._proxy.serve(listener, only_to=host)
+
+
+def _remove(folder: str) -> None:
+    with ignoring(RecursionError):
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+# Wardens and the fork server
+
 
 def retried(start: Callable[[], T]) -> T:
-    """A spare that was killed while it waited, or a process killed as it starts, is no failure."""
+    """Call `start`, and try again a few times if it raises `SandboxError`.
+
+    A spare warden may have been killed while it waited, or a process as it started, and neither
+    should fail the sandbox.
+    """
     too_late = time.monotonic() + _PATIENCE  # one that hung would only hang again
     for _ in range(3):
         try:
@@ -55,7 +125,10 @@ def retried(start: Callable[[], T]) -> T:
 
 
 class _ForkServer:
-    """One for each host process and kind of warden, started when it is first needed."""
+    """The handle on a fork server, which starts when it is first needed.
+
+    A host process has one for each choice of namespaces.
+    """
 
     def __init__(self, namespaces: Namespaces) -> None:
         self._namespaces = namespaces
@@ -111,7 +184,10 @@ _CONTROLS = weakref.WeakSet[socket.socket]()
 
 
 def _let_go_of_wardens() -> None:
-    """In a fork of the host. A warden ends when its socket closes, so no fork may keep it open."""
+    """Close the wardens' sockets in a fork of the host.
+
+    A warden ends when its socket closes, so no fork may keep it open.
+    """
     for control in list(_CONTROLS):
         control.close()
 
@@ -124,7 +200,7 @@ def new_warden(namespaces: Namespaces, opening: WardenSetup) -> "WardenHandle":
 
 
 class WardenHandle:
-    """The host's line to one warden. Any thread may use it."""
+    """The host's connection to one warden. Any thread may use it."""
 
     def __init__(self, control: socket.socket, opening: WardenSetup) -> None:
         self._control, self._opening = control, opening
@@ -169,9 +245,10 @@ class WardenHandle:
         return WardenHandle(control, WardenSetup(self._opening.resources))
 
     def listen(self, host: str, port: int) -> socket.socket | None:
-        """A socket that takes the sandbox's connections to this address of its loopback.
+        """Get a socket that takes the sandbox's connections to this address of its loopback.
 
-        None if there can be none, or if those connections now go straight to the host's port.
+        Returns None if there can be none, or if those connections go straight to the host's port
+        instead.
         """
         _, fds = self._exchange(("listen", host, port), ())
         for fd in fds:
@@ -182,7 +259,7 @@ class WardenHandle:
         return self._exchange(order, fds)[0]
 
     def close(self) -> None:
-        """Returns once every process beneath the warden has ended."""
+        """End the warden, and wait until every process beneath it has ended."""
         with self._lifeline, self._control, ignoring(OSError):
             self._control.shutdown(socket.SHUT_WR)
             with self._asking:
@@ -200,67 +277,7 @@ class WardenHandle:
             raise SandboxError(f"the sandbox's warden is gone ({error!r})") from None
 
 
-# `Instance`: all that the processes of one sandbox share.
-
-NO_PROXY_HERE = (
-    "hosts cannot be allowed one by one here, where the sandbox gets neither namespaces nor a look "
-    "at its sockets; `addenda doctor` says more, and --allow-net allows them all"
-)
-
-
-class Instance:
-    """A warden with its namespaces and limits, a temp folder, the variables, and a proxy.
-
-    It outlasts a worker that is killed, so jobs and temp files do too. Without `on_refusal` there
-    is no proxy, since nothing is refused or no wall could pin the sandbox to one.
-    """
-
-    def __init__(
-        self, access: Access, namespaces: Namespaces, on_refusal: Callable[[Host], None] | None
-    ) -> None:
-        self.temp = os.path.realpath(tempfile.mkdtemp(prefix="addenda-"))
-        self._proxy: Proxy | None = None
-        with contextlib.ExitStack() as parts:
-            parts.callback(_remove, self.temp)  # in case the warden was killed
-            granted = map(str, (self.temp, access.interpreter, *access.read, *access.write))
-            hides_nothing = not any(f"{path}/".startswith("/dev/shm/") for path in granted)
-            self.warden = new_warden(
-                namespaces, WardenSetup(access.resources, self.temp, hides_nothing)
-            )
-            parts.callback(self.warden.close)
-            self.capabilities = capabilities = self.warden.capabilities
-            port = None
-            can_pin = capabilities.namespaces or capabilities.sees_sockets
-            if on_refusal and can_pin and (listener := self.warden.listen("127.0.0.1", 0)):
-                port, self._proxy = listener.getsockname()[1], Proxy((), on_refusal)
-                self._proxy.serve(listener)
-                parts.callback(self._proxy.close)
-            for host in access.hosts if on_refusal else ():
-                self.allow(host)
-            self.variables = make_home(access, self.temp, port)
-            self.close = parts.pop_all().close
-
-    def allow(self, host: Host) -> None:
-        """A port of the host's loopback also appears on the sandbox's, for any kind of client."""
-        if not self._proxy:
-            raise SandboxError(NO_PROXY_HERE)
-        self._proxy.allowed.append(host)
-        if (
-            host.is_loopback
-            and host.port
-            and (listener := self.warden.listen(host.name, host.port))
-        ):
-            self._proxy.serve(listener, only_to=host)
-
-
-def _remove(folder: str) -> None:
-    with ignoring(RecursionError):
-        shutil.rmtree(folder, ignore_errors=True)
-
-
-# A helper: a process that runs addenda's own file tools, inside the same walls as cells.
-
-_TICK_SECONDS = 0.02
+# The helper
 
 
 class Helper:
@@ -277,7 +294,7 @@ class Helper:
         self._running: tuple[WardenHandle, socket.socket, Instance] | None = None
 
     def call(self, function: str, arguments: Sequence[object], stop: threading.Event) -> Any:
-        """`function` is `module:name`. Setting `stop` kills the helper."""
+        """Call `function`, given as `module:name`, in the helper. Setting `stop` kills it."""
         with self._lock:
             try:
                 match self._exchange(pack_order((function, arguments)), stop):
@@ -332,7 +349,10 @@ def _is_gone(idle: socket.socket) -> bool:
 
 
 def _failure(name: str, bases: list[Any], args: list[Any]) -> Exception:
-    """Never a `SystemExit` or a `KeyboardInterrupt`, which would be the host's own."""
+    """Rebuild the exception that the helper reported.
+
+    It is never a `SystemExit` or a `KeyboardInterrupt`, which would pass for the host's own.
+    """
     with ignoring(TypeError, ValueError):
         if isinstance(error := rebuild_exception(name, bases, args), Exception):
             return error

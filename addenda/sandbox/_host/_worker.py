@@ -1,4 +1,8 @@
-"""The host's handle on a worker, and waiting for its cell. All that a worker says is untrusted."""
+"""The host's handle on a worker, and waiting for its cell. All that a worker says is untrusted.
+
+A cell that must stop is first interrupted. If it has not ended after `GRACE_SECONDS`, its worker is
+given up for lost.
+"""
 
 import contextlib
 import os
@@ -29,14 +33,14 @@ from addenda.sandbox._protocol import (
 )
 from addenda.sandbox._reports import Report, read_report
 
-# The host's handle on a worker process. All that comes from it is untrusted data.
-
 # What a worker that has died, hung or gone wrong raises in the host.
 LOST = (EOFError, OSError, Garbage)
 
+GRACE_SECONDS = 1.0
 _START_SECONDS = 60
 _ANSWER_SECONDS = 10
 _BURST_SECONDS = 0.001
+_TICK_SECONDS = 0.05
 
 
 class WorkerProcess:
@@ -48,7 +52,7 @@ class WorkerProcess:
         self._small_reads = 0
 
     def close(self) -> None:
-        """With its instance."""
+        """Close the connections to the worker, and its instance too."""
         with self._open, contextlib.closing(self.instance):
             self._close_channel()
 
@@ -97,7 +101,7 @@ class WorkerProcess:
         return cells
 
     def send(self, order: object, store: socket.socket | None = None) -> None:
-        """`store` goes with an order to save or to restore."""
+        """Send an order. The socket `store` goes with an order to save or to restore."""
         self._small_reads = 0
         send_order(self._channel, order)
         if store:
@@ -151,7 +155,10 @@ class WorkerProcess:
             self._channel.close()
 
     def _let_output_gather(self, size: int) -> None:
-        """Waking the host for every line would cost a cell that prints many most of its time."""
+        """Pause briefly after many small reads, so that output gathers in the pipe.
+
+        A cell that prints many lines would lose most of its time if each one woke the host.
+        """
         self._small_reads += size < 4096
         if self._small_reads > 20 and size < 1 << 15:
             time.sleep(_BURST_SECONDS)
@@ -175,12 +182,6 @@ class WorkerProcess:
             self._without_calls.register(fd, select.POLLIN)
         self._everything.register(self._calls, select.POLLIN)
         return pid, cells
-
-
-# Waiting for one cell: first an interrupt, and if that is not enough, giving it up for lost.
-
-GRACE_SECONDS = 1.0
-_TICK_SECONDS = 0.05
 
 
 class Watch:
@@ -207,7 +208,7 @@ class Watch:
         self._give_up_at = float("inf")
 
     def wait(self, bounds: Bounds) -> Report | None:
-        """The cell's report, or None if the worker must be killed."""
+        """Wait for the cell's report. Returns None if the worker must be killed."""
         while time.monotonic() < self._give_up_at:
             try:
                 report = self._process.poll(_TICK_SECONDS, self._captures, self._bridge)

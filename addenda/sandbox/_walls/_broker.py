@@ -1,4 +1,15 @@
-"""The broker, which answers the system calls that the seccomp filter cannot judge alone."""
+"""The broker, which answers the system calls that the seccomp filter cannot judge alone.
+
+`Broker`, at the end of this file, receives each call and hands it to the code for its kind.
+
+Landlock does not cover changing a file's metadata, or watching a file. For those calls the broker
+opens the file itself, checks where it really is, and acts through that descriptor. So there is no
+moment in which the caller could swap the path.
+
+When a cell starts a program, the broker asks the host, as `shell` would. This is about consent, not
+confinement: the program has the cell's walls either way. So it does no harm that another thread
+could change the command after it was read.
+"""
 
 import contextlib
 import errno
@@ -28,17 +39,29 @@ from addenda.sandbox._walls._callers import (
 from addenda.sandbox._walls._linux import SYSCALLS, checked, libc, syscall
 from addenda.sandbox._walls._seccomp import EXEC_CALLS, FORK_CALLS, METADATA_CALLS
 
-# The broker's calls on files that Landlock does not cover: changing their metadata, and watching.
-#
-# The broker opens the file itself, checks where it really is, and acts through that descriptor.
-# So there is no moment in which the caller could swap the path.
-
 _AT_SYMLINK_NOFOLLOW, _AT_EMPTY_PATH = 0x100, 0x1000
 _IN_DONT_FOLLOW = 0x2000000
 
+_MOST_ARGUMENTS, _LONGEST_ARGUMENT = 4096, 1 << 17
+# How multiprocessing and loky start their own processes.
+_POOL = re.compile(
+    r"-c (?:import sys; )?from (?:multiprocessing|[\w.]*loky\.backend)"
+    r"\.(?:spawn|forkserver|resource_tracker) import |-m [\w.]*loky\.backend\.popen_loky_posix "
+)
+
+_RECEIVE, _RESPOND = 0xC0502100, 0xC0182101
+_REQUEST, _RESPONSE = struct.Struct("QIIiIQ6Q"), struct.Struct("QqiI")
+_CONTINUE = 1
+_NAMES = {number: name for name, number in SYSCALLS.items()}
+_MAY_WAIT = ("connect", *EXEC_CALLS)
+_MOST_WAITING = 256
+
+
+# Changing and watching files
+
 
 def change_metadata(caller: Caller, writable: tuple[str, ...]) -> None:
-    """Its mode, owner or times."""
+    """Change a file's mode, owner or times for the caller, if it lies beneath `writable`."""
     name = caller.call
     folder, address, values, flags = _decode(name, list(caller.arguments))
     path = caller.text(address)
@@ -60,7 +83,10 @@ def change_metadata(caller: Caller, writable: tuple[str, ...]) -> None:
 
 
 def watch(caller: Caller, readable: tuple[str, ...]) -> int:
-    """`inotify_add_watch`, as a development server uses it."""
+    """Make the caller's `inotify_add_watch` call, if the file lies beneath `readable`.
+
+    Development servers use this call.
+    """
     watcher, address, events = caller.arguments[:3]
     follow = not events & _IN_DONT_FOLLOW
     with (
@@ -73,7 +99,7 @@ def watch(caller: Caller, readable: tuple[str, ...]) -> int:
 
 
 def _decode(name: str, arguments: list[int]) -> tuple[int, int, list[int], int]:
-    """Any of the calls as (folder descriptor, address of the path, new values, flags)."""
+    """Decode any metadata call as (folder descriptor, address of the path, new values, flags)."""
     first, second = arguments[:2]
     if name in ("fchmod", "fchown"):
         return signed(first), 0, arguments[1:], 0
@@ -97,21 +123,14 @@ def _times(caller: Caller, address: int) -> bytes | None:
     return struct.pack("4q", a, a_part * to_nanoseconds, m, m_part * to_nanoseconds)
 
 
-# The broker's calls that start a program from a cell. It asks the host, as `shell` would.
-#
-# This is about consent, not confinement: the program has the cell's walls either way. So it does no
-# harm that another thread could change the command after it was read.
-
-_MOST_ARGUMENTS, _LONGEST_ARGUMENT = 4096, 1 << 17
-# How multiprocessing and loky start their own processes.
-_POOL = re.compile(
-    r"-c (?:import sys; )?from (?:multiprocessing|[\w.]*loky\.backend)"
-    r"\.(?:spawn|forkserver|resource_tracker) import |-m [\w.]*loky\.backend\.popen_loky_posix "
-)
+# Starting programs
 
 
 class Approvals:
-    """For one worker. What an approved program starts in its turn needs no asking."""
+    """Decides which programs one worker may start, and remembers the host's answers.
+
+    What an approved program starts in its turn needs no approval.
+    """
 
     def __init__(self, walls: Walls, calls: socket.socket, *, starts_by_exec: bool) -> None:
         self.calls = calls
@@ -150,7 +169,10 @@ class Approvals:
         raise OSError(errno.EPERM, "not approved")
 
     def _command(self, path: str, real: str, words: list[str]) -> str:
-        """As it would be given to `shell`. The first word is only a claim, so it is checked."""
+        """Write the command as it would be given to `shell`.
+
+        The caller can put anything in the first word, so that is checked against the path.
+        """
         is_installed = not real.startswith(self._walls.write)
         if is_installed and path in ("/bin/sh", "/bin/bash") and words[1:2] == ["-c"]:
             script = [word for word in words[2:] if word != "--"]
@@ -174,14 +196,7 @@ def _arguments(caller: Caller, address: int) -> list[str]:
     return words or [""]
 
 
-# The broker: it answers the system calls that the filter cannot judge alone.
-
-_RECEIVE, _RESPOND = 0xC0502100, 0xC0182101
-_REQUEST, _RESPONSE = struct.Struct("QIIiIQ6Q"), struct.Struct("QqiI")
-_CONTINUE = 1
-_NAMES = {number: name for name, number in SYSCALLS.items()}
-_MAY_WAIT = ("connect", *EXEC_CALLS)
-_MOST_WAITING = 256
+# Receiving and answering calls
 
 
 @frozen

@@ -20,9 +20,10 @@ _LONGEST_PATH = 4096
 
 @frozen
 class Caller:
-    """Its other threads can change its memory and its descriptors at any time.
+    """A thread that waits in a system call for the broker's answer.
 
-    So what must be safe is done by the broker itself, on its own copy of each.
+    Its process's other threads can change its memory and its descriptors at any time. So what must
+    be safe is done by the broker itself, on its own copy of each.
     """
 
     listener: int
@@ -47,13 +48,13 @@ class Caller:
             return int(status.read().partition(b"\nTgid:")[2].split()[0])
 
     def descriptor(self, register: int) -> int:
-        """A copy of one of its descriptors."""
+        """Copy the caller's descriptor whose number is in `register`."""
         with closing(syscall("pidfd_open", self.process(), 0)) as process:
             self.check_still_waiting()
             return syscall("pidfd_getfd", process, signed(register), 0)
 
     def open(self, path: bytes, folder: int = AT_FDCWD, *, follow: bool = True) -> int:
-        """A handle on what `path` means to it. An empty one means `folder` itself."""
+        """Open a handle on the file that `path` means to the caller. An empty path is `folder`."""
         path = _OWN_PROC.sub(b"/proc/%d/" % self.thread, path)
         mode = os.O_PATH | (0 if follow else os.O_NOFOLLOW)
         if path.startswith(b"/"):

@@ -23,7 +23,7 @@ READY = b"\0"
 
 
 def fork_waiting(work: Callable[[str], None]) -> tuple[int, socket.socket]:
-    """A child that waits, on the socket returned, for descriptors and a `Launch`."""
+    """Fork a child that waits, on the socket returned, for descriptors and a `Launch`."""
     ours, theirs = socket.socketpair()
     if pid := os.fork():
         theirs.close()
@@ -42,7 +42,10 @@ def fork_waiting(work: Callable[[str], None]) -> tuple[int, socket.socket]:
 
 
 def rehearse() -> None:
-    """After a fork each page is copied when it is first touched. That is best paid while idle."""
+    """Run the code of a launch once, with a dummy order, so that the real one is quick.
+
+    After a fork each page is copied when it is first touched. That is best paid while idle.
+    """
     launch = Launch("worker", None, "/", {}, Walls(0, (), (), False))
     ours, theirs = socket.socketpair()
     with ours, theirs:
@@ -55,7 +58,10 @@ def rehearse() -> None:
 def _become(
     launch: Launch, enter: Callable[[], int | None], fds: list[int], work: Callable[[str], None]
 ) -> None:
-    """Sends `READY` and the broker's descriptor, or else why it failed, on the last of `fds`."""
+    """Confine this process with `enter`, and run what `launch` asks for.
+
+    On the last of `fds` it sends `READY` and the broker's descriptor, or else why it failed.
+    """
     try:
         with socket.socket(fileno=_arrange(fds)) as warden:
             try:

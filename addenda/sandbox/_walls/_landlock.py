@@ -16,7 +16,7 @@ _WRITE = ~(_MAKE_CHAR | _MAKE_BLOCK)
 _FOR_FILES = _EXECUTE | _WRITE_FILE | _READ_FILE | _TRUNCATE | _IOCTL_DEV
 _ABSTRACT_SOCKETS, _SIGNALS = 1, 2  # the scopes, which keep each within the walls
 
-# The first version of the kernel's interface that has each.
+# The first version of Landlock's interface that has each of these features.
 ABI_REFER, ABI_TRUNCATE, ABI_IOCTL, ABI_SCOPES = 2, 3, 5, 6
 
 

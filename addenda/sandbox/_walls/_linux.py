@@ -64,13 +64,16 @@ def syscall(name: str, *arguments: int | bytes | None) -> int:
 
 
 def prctl(option: int, argument: int | bytes) -> None:
-    """Does nothing off Linux, where only the language level runs."""
+    """Call `prctl`, or do nothing off Linux, where there is no kernel isolation."""
     if LINUX:
         checked(_prctl(option, *map(_word, (argument, 0, 0, 0))))
 
 
 def drop_capabilities() -> None:
-    """Root keeps only its right to use files that others own, which Landlock still bounds."""
+    """Drop this process's Linux capabilities.
+
+    Root keeps only its right to use files that others own, which Landlock still bounds.
+    """
     chown, dac_override, fowner = 1 << 0, 1 << 1, 1 << 3
     header = ctypes.create_string_buffer(struct.pack("Ii", 0x20080522, 0))
     held = ctypes.create_string_buffer(24)

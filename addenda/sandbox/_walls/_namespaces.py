@@ -54,7 +54,10 @@ def enter(*, own_network: bool) -> int:
 
 
 def are_allowed() -> bool:
-    """Found by trying, since a security module may refuse any step of it."""
+    """Whether this system allows the namespaces.
+
+    That is found by trying, since a security module may refuse any step of entering them.
+    """
     succeeded, tell = os.pipe()
     if not os.fork():
         try:
@@ -83,7 +86,7 @@ def _cover_proc() -> None:
 
 
 def _mount(source: str, target: str, flags: int, options: str = "") -> None:
-    """`source` is also the kind of file system, where one is made."""
+    """Mount `source` on `target`. For a new file system, `source` also names its type."""
     syscall("mount", source.encode(), target.encode(), source.encode(), flags, options.encode())
 
 

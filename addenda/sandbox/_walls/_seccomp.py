@@ -51,7 +51,7 @@ _XATTR_CALLS = (
 # TCGETS, TCGETS2, TIOCGPGRP, TIOCGWINSZ, FIONREAD, FIONBIO, FIONCLEX, FIOCLEX. File systems have
 # many more, which change a file's flags through a descriptor that is only open for reading.
 _HARMLESS_IOCTLS = (0x5401, 0x802C542A, 0x540F, 0x5413, 0x541B, 0x5421, 0x5450, 0x5451)
-# Of a sandbox's own terminals: their settings, sizes and owners, and making a pair. Never TIOCSTI.
+# For a sandbox's own terminals: their settings, sizes and owners, and making a pair. Never TIOCSTI.
 _TERMINAL_IOCTLS = (
     *(0x5402, 0x5403, 0x5404, 0x5409, 0x540A, 0x540B, 0x540E, 0x5410, 0x5411, 0x5414, 0x5422),
     *(0x5429, 0x5441, 0x402C542B, 0x402C542C, 0x402C542D, 0x40045431, 0x80045430),
@@ -98,7 +98,7 @@ _ALLOW, _ASK, _DENY = _op(0x06, 0x7FFF0000), _op(0x06, 0x7FC00000), _fail(errno.
 
 @frozen
 class Filter:
-    """All that decides what a filter holds."""
+    """The facts from which a filter is built."""
 
     abi: int  # Landlock's, whose gaps it fills
     network: bool
@@ -129,7 +129,7 @@ def install(wanted: Filter, *, must_exec: bool) -> int | None:
 
 
 def forbid_exec() -> None:
-    """Add that to the filter that is in force."""
+    """Add a filter that refuses every exec to the one that is in force."""
     _attach(_assemble(dict.fromkeys(EXEC_CALLS, _DENY)), 0)
 
 
@@ -183,10 +183,12 @@ def _only_on_itself(which: int) -> Program:
 
 
 def _network_rules(wanted: Filter) -> dict[str, Program]:
-    """No Unix socket may be of datagrams, which could be sent to any outside with no `connect`."""
-    judged = (
-        wanted.brokered and wanted.capabilities.sees_sockets
-    )  # the broker makes each connection
+    """The rules for the calls on sockets.
+
+    Unix datagram sockets are refused, since one can send to a socket outside with no `connect`.
+    """
+    # Whether the broker makes each connection.
+    judged = wanted.brokered and wanted.capabilities.sees_sockets
     any_internet = wanted.network or wanted.has_own_network
     connected = (socket.SOCK_STREAM, socket.SOCK_SEQPACKET)
     unix = _argument(1, 0xF) + _if_any(connected, _ALLOW) + _DENY
@@ -212,7 +214,10 @@ def _network_rules(wanted: Filter) -> dict[str, Program]:
 
 
 def _truncation_rules() -> dict[str, Program]:
-    """Early Landlock lets any file be emptied that can be named, or opened without writing."""
+    """The rules that refuse truncation where Landlock is too old to do so.
+
+    Early Landlock lets any file be emptied that can be named, or opened without writing.
+    """
 
     def opening(flags_at: int) -> Program:
         flags = _argument(flags_at, os.O_ACCMODE | os.O_TRUNC)

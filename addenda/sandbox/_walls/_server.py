@@ -20,7 +20,7 @@ from addenda.sandbox._walls._warden import Warden
 
 
 def serve(work: Callable[[str], None], namespaces: Namespaces) -> None:
-    """Have a warden for each socket that arrives on stdin, until the host is gone."""
+    """Provide a warden for each socket that arrives on stdin, until the host is gone."""
     host = socket.socket(fileno=os.dup(0))
     with open(os.devnull, "rb") as nothing:
         os.dup2(nothing.fileno(), 0)

@@ -24,7 +24,7 @@ _HEADER, _ABOUT, _ATTRIBUTE = struct.Struct("IHHII"), struct.Struct("4xI8x"), st
 
 
 def can_be_seen() -> bool:
-    """Whether the kernel lets a broker do this. Docker's default filter does not."""
+    """Whether the kernel lets a broker inspect sockets. Docker's default filter does not."""
     try:
         with closing(syscall("pidfd_open", os.getpid(), 0)) as process:
             os.close(syscall("pidfd_getfd", process, process, 0))
@@ -35,7 +35,11 @@ def can_be_seen() -> bool:
 
 
 def connect(caller: Caller, open_addresses: Container[Address] | None, sandbox: int) -> None:
-    """`open_addresses` is None where TCP and UDP may go anywhere. `sandbox` is its warden."""
+    """Connect the caller's socket, if the address is one that it may reach.
+
+    `open_addresses` is None where TCP and UDP may go anywhere. `sandbox` is the pid of the
+    sandbox's first warden.
+    """
     fd, pointer, size = caller.arguments[:3]
     address = caller.memory(pointer, min(signed(size), _LONGEST_ADDRESS))
     with contextlib.ExitStack() as stack:
@@ -48,7 +52,10 @@ def connect(caller: Caller, open_addresses: Container[Address] | None, sandbox: 
 
 
 def listen(caller: Caller) -> None:
-    """For a sandbox with no network of its own, whose ports would be the host's."""
+    """Make the caller's `listen` call, but only on a Unix socket.
+
+    This is for a sandbox with no network of its own, whose ports would be the host's.
+    """
     with closing(caller.descriptor(caller.arguments[0])) as copy:
         if _family_of(copy) != socket.AF_UNIX:
             raise OSError(errno.EPERM, "no loopback of its own")
@@ -73,7 +80,10 @@ def _internet_address(address: bytes) -> Address | None:
 def _own_unix_address(
     caller: Caller, address: bytes, sandbox: int, stack: contextlib.ExitStack
 ) -> bytes:
-    """An address of the same socket that cannot be turned to another."""
+    """Check that a process of the sandbox listens at this Unix address.
+
+    Returns an address of the same socket that the caller cannot redirect to another.
+    """
     family, name = address[:2], address[2:]
     if name.startswith(b"\0"):
         wanted = _NAME, name

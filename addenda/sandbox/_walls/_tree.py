@@ -1,4 +1,8 @@
-"""The processes beneath a warden: finding them, ending them, and holding them to their limits."""
+"""The processes beneath a warden: finding them, ending them, and holding them to their limits.
+
+The warden is their subreaper, so none can slip away by becoming an orphan. It keeps the limits on
+memory, processes and threads by looking at /proc often.
+"""
 
 import contextlib
 import os
@@ -10,10 +14,12 @@ from attrs import frozen
 
 from addenda.sandbox._protocol import SAVER_NAME, STANDBY_NAME, Resources
 
-# The processes beneath a warden. It is their subreaper, so none can slip away by orphaning.
-
 _PAGE = os.sysconf("SC_PAGE_SIZE")
 _proc = "/proc"
+
+MAX_THREADS = 4096
+_FASTEST_GROWTH = 4 << 30  # bytes a second; looks are spaced so that this cannot far overshoot
+_SOONEST, _WHILE_FORKS_ARE_UNSEEN, _LATEST = 0.02, 0.05, 1.0
 
 
 def look_through(whole_proc: int) -> None:
@@ -56,7 +62,10 @@ def read_process(pid: int) -> Process | None:
 
 
 def descendants(root: int | None = None) -> list[Process]:
-    """Of `root`, or of this process. Parents come first. Empty where there is no /proc."""
+    """The living descendants of `root`, or of this process, with parents first.
+
+    The list is empty where there is no /proc.
+    """
     children: dict[int, list[Process]] = {}
     with contextlib.suppress(OSError):
         for entry in os.listdir(_proc):
@@ -69,7 +78,10 @@ def descendants(root: int | None = None) -> list[Process]:
 
 
 def by_deputy(processes: list[Process], deputies: Container[int]) -> dict[int, list[Process]]:
-    """Under the deputy that each descends from, or else under 0. Deputies themselves are not in."""
+    """Group processes by the deputy that each descends from, with the rest under 0.
+
+    The deputies themselves are left out.
+    """
     owners: dict[int, int] = {}
     trees: dict[int, list[Process]] = {0: []}
     for process in processes:
@@ -93,7 +105,7 @@ def is_descendant(pid: int) -> bool:
 
 
 def newest_pid() -> bytes:
-    """While this stays the same, nothing has forked."""
+    """The pid that the kernel gave out last. While it stays the same, nothing has forked."""
     try:
         return _read(f"{_proc}/loadavg").split()[-1]
     except (OSError, IndexError):
@@ -117,19 +129,25 @@ def without_standby(processes: list[Process]) -> list[Process]:
 
 
 def held_to_limits(processes: list[Process]) -> list[Process]:
-    """All but the standby and the saver, whose memory is the worker's own."""
+    """The processes that count toward the limits.
+
+    The standby and the saver do not, since their memory is the worker's own.
+    """
     return _without_one(SAVER_NAME, without_standby(processes))
 
 
 def _without_one(name: str, processes: list[Process]) -> list[Process]:
-    """Only the oldest is believed, however many claim the name."""
+    """Leave out the oldest process that has this name. Any others that claim it stay."""
     named = [process for process in processes if process.name == name]
     oldest = min(named, key=lambda process: process.started, default=None)
     return [process for process in processes if process is not oldest]
 
 
 def memory_in_use(processes: list[Process], cap: int) -> int:
-    """Bytes. Shared pages are slow to apportion, so that is done only where it could matter."""
+    """The bytes of memory that these processes use together.
+
+    Shared pages are slow to apportion, so that is done only if the plain sum passes `cap`.
+    """
     total = sum(process.resident for process in processes)
     if total <= cap or len(processes) == 1:
         return total
@@ -164,11 +182,7 @@ def _read(path: str) -> bytes:
         os.close(fd)
 
 
-# Holding a sandbox to its limits on memory, processes and threads, by looking at it often.
-
-MAX_THREADS = 4096
-_FASTEST_GROWTH = 4 << 30  # bytes a second; looks are spaced so that this cannot far overshoot
-_SOONEST, _WHILE_FORKS_ARE_UNSEEN, _LATEST = 0.02, 0.05, 1.0
+# Limits
 
 
 @frozen
@@ -180,7 +194,7 @@ class Breach:
 
 
 class Limits:
-    """The worker, commands and jobs all count toward the same limits."""
+    """Checks a sandbox against its limits, which the worker, commands and jobs all share."""
 
     def __init__(self, resources: Resources, *, has_shared_memory: bool) -> None:
         self._resources = resources
@@ -203,7 +217,7 @@ class Limits:
     def look(
         self, deputies: Container[int], *, forks_are_seen: bool
     ) -> tuple[Breach | None, float]:
-        """Also gives the seconds until the next look."""
+        """Check the limits. Returns any breach, and the seconds until the next look."""
         # An idle sandbox should not cost a scan of every process. One that is being born may be
         # missed, so a scan is believed only once it has been made twice.
         newest = newest_pid()

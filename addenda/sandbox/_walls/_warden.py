@@ -38,7 +38,10 @@ _SIGNAL_FOR = {"memory": signal.SIGUSR1, "processes": signal.SIGUSR2}
 
 
 class Warden:
-    """`whole_proc` is a descriptor from `_namespaces.enter`, if that was called."""
+    """Starts, watches and ends one process tree, on the host's orders.
+
+    `whole_proc` is the descriptor from `_namespaces.enter`, if that was called.
+    """
 
     def __init__(
         self, work: Callable[[str], None], capabilities: Capabilities, whole_proc: int | None
@@ -61,7 +64,7 @@ class Warden:
         self._next_look = float("inf")
 
     def prepare(self) -> None:
-        """Do while nobody waits what a start would otherwise have to."""
+        """Fork the first child and warm up while nobody waits, so that a start is quick."""
         self._unborn = _confine.fork_waiting(self._work)
         _confine.rehearse()
 
@@ -88,7 +91,7 @@ class Warden:
             control.close()  # now, since taking the namespaces down is slow
 
     def _open(self, opening: WardenSetup) -> None:
-        # Half, so that files there can never alone keep the sandbox past its limit.
+        # /dev/shm gets half the memory, so its files alone never keep the sandbox past its limit.
         wanted = self._capabilities.namespaces and opening.own_shared_memory
         mounted = wanted and _namespaces.mount_shared_memory(opening.resources.memory_mb // 2)
         self._capabilities = evolve(self._capabilities, shared_memory=mounted)
@@ -168,7 +171,10 @@ class Warden:
         return Broker(listener, launch.walls, self._first, addresses, approvals, self._may_fork)
 
     def _hold(self, paths: list[str]) -> None:
-        """Landlock's rule for a file in /proc lapses unless someone keeps that file open."""
+        """Keep these files of /proc open, in place of those that were held before.
+
+        Landlock's rule for a file in /proc lapses unless someone keeps that file open.
+        """
         while self._held:
             os.close(self._held.pop())
         for path in paths:

@@ -62,7 +62,7 @@ def _calls() -> socket.socket:
 
 
 def connect_to_host() -> None:
-    """Before any cell runs, since one could change how sockets are made."""
+    """Make the socket for calls before any cell runs, since one could change how that is done."""
     _calls()
 
 

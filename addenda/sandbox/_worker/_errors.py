@@ -1,4 +1,8 @@
-"""A cell's error as the model reads it: its own lines, the last message, and the likely cure."""
+"""A cell's error as the model reads it: its own lines, the last message, and the likely cure.
+
+A library's inner frames are long and say nothing that the model can act on, so they are left out
+and kept for `recall`. The cure is a hint under the error, such as the nearest name that does exist.
+"""
 
 import builtins
 import contextlib
@@ -20,7 +24,11 @@ from addenda.sandbox._worker._calls import call_host
 from addenda.sandbox._worker._policy import Refused
 from addenda.sandbox._worker._showing import columns_of
 
-# The line under an error that points to its cure, such as the nearest name that does exist.
+_OURS = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
+_INSTALLED = re.compile(r"/(?:site|dist)-packages/")
+_CELL = re.compile(r"<t\d[^>]*>")
+_UNDERLINE = re.compile(r"(?m)^(    .*\n)    [ ~^]*[~^]\n")
 
 _MOST_COMPARED = 5000
 _PYTHONS_OWN = frozenset(vars(builtins))
@@ -31,8 +39,60 @@ _LOOKUP = re.compile(r"""(?<![\w.])(\w+)\[["']([^"']*)["']\]""")
 _NOT_AWAITABLE = re.compile(r"can't be (?:used in 'await'|awaited)|an awaitable is required")
 
 
+def describe_error(error: BaseException) -> tuple[str, str]:
+    """Describe an error twice: in the short form that the model reads, and as a whole traceback."""
+    if isinstance(error, Refused):
+        return (refusal := f"Refused, and nothing ran. {error}"), refusal
+    try:
+        report = traceback.TracebackException.from_exception(error, lookup_lines=False)
+        for part in _parts(report):
+            _keep_frames(part, [f for f in part.stack if not f.filename.startswith(_OURS)])
+        whole = "".join(report.format()).rstrip("\n")
+        _shorten(report)
+        short = "".join(report.format()).rstrip("\n")
+    except Exception:  # an exception can misbehave in any way
+        return (unknown := f"{type(error).__name__}, which could not be described"), unknown
+    if not isinstance(error, SyntaxError):
+        short = _UNDERLINE.sub(r"\1", short)
+    return "\n".join(filter(None, [short, hint_for(error, is_models_own)])), whole
+
+
+def is_models_own(filename: str) -> bool:
+    """Whether a frame is in a cell, or in a file that the model could mend."""
+    if not os.path.isabs(filename):  # compiled extensions give relative names too
+        return bool(_CELL.fullmatch(filename))
+    return not filename.startswith((_OURS, _STANDARD_LIBRARY)) and not _INSTALLED.search(filename)
+
+
+def _shorten(report: traceback.TracebackException) -> None:
+    """Drop the frames of libraries, and the errors that a library raised and handled itself."""
+    for part in _parts(report):
+        _keep_frames(part, [frame for frame in part.stack if is_models_own(frame.filename)])
+    for part in _parts(report):
+        for link in ("__cause__", "__context__"):
+            if (earlier := getattr(part, link)) and not earlier.stack:
+                setattr(part, link, None)
+
+
+def _parts(report: traceback.TracebackException) -> Iterator[traceback.TracebackException]:
+    pending = [report]
+    for part in pending:
+        yield part
+        pending += filter(None, [part.__cause__, part.__context__, *(part.exceptions or ())])
+
+
+def _keep_frames(part: traceback.TracebackException, frames: list[traceback.FrameSummary]) -> None:
+    part.stack = traceback.StackSummary.from_list(frames)
+
+
+# Hints
+
+
 def hint_for(error: BaseException, is_own: Callable[[str], bool]) -> str | None:
-    """`is_own` tells the model's files from libraries'."""
+    """A line that points to the error's cure, if one is known.
+
+    `is_own` tells the model's files from libraries'.
+    """
     with contextlib.suppress(Exception):  # this looks into objects that may misbehave
         own = [tb for tb in _tracebacks(error) if is_own(tb.tb_frame.f_code.co_filename)]
         if own and (hint := _hint(error, own[-1].tb_frame, own[-1].tb_lineno)):
@@ -83,7 +143,7 @@ def _for_module(name: str, frame: FrameType) -> str:
 
 
 def _for_connection(error: BaseException) -> str | None:
-    """For one that did not go through the proxy, which tells of its own refusals."""
+    """The hint for a failed connection that bypassed the proxy, which reports its own refusals."""
     causes = [error]
     while len(causes) < 10 and (cause := causes[-1].__cause__ or causes[-1].__context__):
         causes.append(cause)
@@ -143,7 +203,7 @@ def _for_attribute(name: str, owner: object) -> str | None:
 
 
 def _for_key(key: object, owner: object) -> str | None:
-    """For a column that a data frame lacks."""
+    """The hint for a column that a data frame lacks."""
     if not (columns := columns_of(owner)):
         return None
     if holders := _columns_holding(owner, key):
@@ -158,7 +218,7 @@ def _for_key(key: object, owner: object) -> str | None:
 
 
 def _what_lacks_the_key(frame: FrameType, line: int) -> str | None:
-    """What `row` is, if the failing line has such as `row["id"]` and `row` lacks that key."""
+    """Say what `row` is, if the failing line has a lookup like `row["id"]` that cannot work."""
     source = linecache.getline(frame.f_code.co_filename, line)
     for name, key in _LOOKUP.findall(source[:_MOST_COMPARED]):
         value = frame.f_locals.get(name, frame.f_globals.get(name))
@@ -183,7 +243,10 @@ def _did_you_mean(name: str, present: Iterable[object], cutoff: float) -> str | 
 
 
 def _nearest(name: str, present: Iterable[Any], cutoff: float) -> Any:
-    """Case aside. If none is close, one that has `name` as one of its words will do."""
+    """The item of `present` that is closest to `name`, ignoring case.
+
+    If none is close, one that has `name` as one of its words will do.
+    """
     wanted = name[:200].casefold()
     folded = {str(key)[:200].casefold(): key for key in itertools.islice(present, _MOST_COMPARED)}
     close = difflib.get_close_matches(wanted, folded, 1, cutoff)
@@ -219,61 +282,3 @@ def _frame_in_library(error: BaseException) -> object:
         if columns_of(owner) is not None:
             return owner
     return None
-
-
-# A cell's error as the model reads it: its own lines, the last message, and the likely cure.
-#
-# A library's inner frames are long and say nothing that the model can act on, so they are kept
-# for `recall`.
-
-_OURS = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
-_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
-_INSTALLED = re.compile(r"/(?:site|dist)-packages/")
-_CELL = re.compile(r"<t\d[^>]*>")
-_UNDERLINE = re.compile(r"(?m)^(    .*\n)    [ ~^]*[~^]\n")
-
-
-def describe_error(error: BaseException) -> tuple[str, str]:
-    """The short form, and the whole traceback."""
-    if isinstance(error, Refused):
-        return (refusal := f"Refused, and nothing ran. {error}"), refusal
-    try:
-        report = traceback.TracebackException.from_exception(error, lookup_lines=False)
-        for part in _parts(report):
-            _keep_frames(part, [f for f in part.stack if not f.filename.startswith(_OURS)])
-        whole = "".join(report.format()).rstrip("\n")
-        _shorten(report)
-        short = "".join(report.format()).rstrip("\n")
-    except Exception:  # an exception can misbehave in any way
-        return (unknown := f"{type(error).__name__}, which could not be described"), unknown
-    if not isinstance(error, SyntaxError):
-        short = _UNDERLINE.sub(r"\1", short)
-    return "\n".join(filter(None, [short, hint_for(error, is_models_own)])), whole
-
-
-def is_models_own(filename: str) -> bool:
-    """Whether a frame is in a cell, or in a file that the model could mend."""
-    if not os.path.isabs(filename):  # compiled extensions give relative names too
-        return bool(_CELL.fullmatch(filename))
-    return not filename.startswith((_OURS, _STANDARD_LIBRARY)) and not _INSTALLED.search(filename)
-
-
-def _shorten(report: traceback.TracebackException) -> None:
-    """Drop the frames of libraries, and the errors that a library raised and handled itself."""
-    for part in _parts(report):
-        _keep_frames(part, [frame for frame in part.stack if is_models_own(frame.filename)])
-    for part in _parts(report):
-        for link in ("__cause__", "__context__"):
-            if (earlier := getattr(part, link)) and not earlier.stack:
-                setattr(part, link, None)
-
-
-def _parts(report: traceback.TracebackException) -> Iterator[traceback.TracebackException]:
-    pending = [report]
-    for part in pending:
-        yield part
-        pending += filter(None, [part.__cause__, part.__context__, *(part.exceptions or ())])
-
-
-def _keep_frames(part: traceback.TracebackException, frames: list[traceback.FrameSummary]) -> None:
-    part.stack = traceback.StackSummary.from_list(frames)

@@ -70,7 +70,7 @@ class Executor:
         return cell.last_expression and self._evaluate(cell.last_expression)
 
     def forget_loop(self) -> None:
-        """A standby shares its event loop's descriptors with the worker that died."""
+        """Drop the event loop in a standby, which shares its descriptors with the dead worker."""
         self._loop = None
 
     def _compile(self, source: str, filename: str) -> Compiled:

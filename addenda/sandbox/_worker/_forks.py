@@ -1,4 +1,12 @@
-"""The worker's forks: what they have in common, and the standby that replaces a lost worker."""
+"""The worker's forks: what they have in common, and the standby that replaces a lost worker.
+
+There are two kinds. The standby sleeps, and takes over with its variables if the worker is killed.
+The saver pickles the variables.
+
+A fork has none of the worker's other threads, so those decide what a fork is good for. It does
+share the worker's open files, with their offsets and locks, and keeps its pipes and sockets from
+ending. So each fork first takes files of its own, and lets go of the rest.
+"""
 
 import contextlib
 import fcntl
@@ -19,15 +27,25 @@ from attrs import frozen
 from addenda.sandbox._protocol import CHANNEL_FD, REVIVAL_FD, STANDBY_NAME, WORKER_NAME
 from addenda.sandbox._walls._linux import PR_SET_NAME, PR_SET_PDEATHSIG, prctl
 
-# The worker's other threads. A fork has none of them, so they decide what a fork is good for.
-
 _TASKS = "/proc/self/task"
 _HARMLESS = ("jemalloc_bg_thd",)  # an allocator's, which works without it
 _HARMLESS_MODULES = ("tqdm._monitor",)  # it only redraws a progress bar
 
+_MOST_TRIED = 1024  # descriptors, where they cannot be listed
+_KEPT_FLAGS = os.O_ACCMODE | os.O_APPEND | os.O_NONBLOCK | os.O_SYNC
+_PATIENCE_SECONDS = 5
+
+_name_of_next_fork: list[str] = []
+
+
+# The worker's other threads
+
 
 def has_several() -> bool:
-    """A quick look, for after each cell. Where there is no /proc, it must assume so."""
+    """Whether the worker has several threads. With no /proc, it is assumed to have.
+
+    This is quick enough to call after each cell.
+    """
     try:
         return os.stat(_TASKS).st_nlink > 3  # 2, and one for each thread
     except OSError:
@@ -77,18 +95,14 @@ def _has_native_threads() -> bool:
     return native > 0
 
 
-# What the worker's two kinds of fork have in common: the standby, and the saver.
-#
-# A fork shares the worker's open files, with their offsets and locks, and keeps its pipes and
-# sockets from ending. So each first takes files of its own, and lets go of the rest.
-
-_MOST_TRIED = 1024  # descriptors, where they cannot be listed
-_KEPT_FLAGS = os.O_ACCMODE | os.O_APPEND | os.O_NONBLOCK | os.O_SYNC
-_name_of_next_fork: list[str] = []
+# Forking, and the files that a fork inherits
 
 
 def watch_forks() -> None:
-    """Only the worker may hold its channel open, so that the host sees it die."""
+    """Name this process as the worker, and have each of its forks drop the channel to the host.
+
+    Only the worker may hold its channel open, so that the host sees it die.
+    """
 
     def after_fork() -> None:
         disconnect(CHANNEL_FD)
@@ -119,7 +133,7 @@ def reap(pid: int | None) -> None:
 
 
 def disconnect(fd: int) -> None:
-    """Its number stays taken, since some object may still close it."""
+    """Point `fd` at /dev/null. Its number stays taken, since some object may still close it."""
     with contextlib.suppress(OSError):
         _replace(fd, os.open(os.devnull, os.O_RDONLY))  # so that writing fails, and does not vanish
 
@@ -141,7 +155,7 @@ class _Descriptor:
 
 
 class OpenFiles:
-    """What cells have open. Make it just before a fork; its methods are for the child."""
+    """The files that cells have open. Make it just before a fork; its methods are for the child."""
 
     def __init__(self, except_for: Iterable[int] = ()) -> None:
         self._held = []
@@ -165,10 +179,11 @@ class OpenFiles:
                     disconnect(held.fd)
 
     def take_over(self) -> bool:
-        """Open the files as they were. If any has been written since, cut off all that can be.
+        """Reopen the files as they were. Returns whether the writable ones were cut off instead.
 
-        Their buffers and transactions are from before those writes, and would damage them. All go,
-        since a database is several files. Returns whether that happened.
+        That happens if any of them has been written since: their buffers and transactions are from
+        before those writes, and would damage them. All go together, since a database is several
+        files.
         """
         files = [held for held in self._still_open() if held.is_file]
         writable = [file for file in files if file.flags & os.O_ACCMODE]
@@ -183,7 +198,10 @@ class OpenFiles:
         return stale
 
     def _still_open(self) -> Iterator[_Descriptor]:
-        """A library may close its own at a fork, as matplotlib does its fonts."""
+        """The descriptors that still refer to the same files.
+
+        A library may close its own at a fork, as matplotlib does its fonts.
+        """
         for held in self._held:
             with contextlib.suppress(OSError):
                 if os.path.samestat(os.fstat(held.fd), held.status):
@@ -213,9 +231,7 @@ def _replace(fd: int, new: int) -> None:
         os.close(new)
 
 
-# The standby: a sleeping fork that takes over, with its variables, if the worker is killed.
-
-_PATIENCE_SECONDS = 5
+# The standby
 
 
 class Standby:
@@ -294,7 +310,10 @@ def _wait_for(sockets: list[socket.socket], seconds: float = -1) -> list[int]:
 
 
 def _mend_pools() -> None:
-    """No thread or child survives the takeover, and a pool that believed in them would hang."""
+    """Reset the thread pools after a takeover, and mark the process pools as ended.
+
+    No thread or child survives the takeover, and a pool that counted on them would hang.
+    """
     threads = sys.modules.get("concurrent.futures.thread")
     processes = sys.modules.get("concurrent.futures.process")
     classic = sys.modules.get("multiprocessing.pool")

@@ -1,4 +1,9 @@
-"""What cells import, and what they could."""
+"""What cells import, and what they could.
+
+The worker watches imports to adapt a module as it loads, to find cached bytecode, and to notice a
+module that is stale. It also tells the host the cells' surroundings: their working folder, and the
+well-known packages that they can import.
+"""
 
 import contextlib
 import functools
@@ -9,9 +14,17 @@ from collections.abc import Callable
 from importlib.machinery import ModuleSpec, PathFinder
 from typing import Any
 
-# Watching what cells import: to adapt a module as it loads, and to notice one that is stale.
-
 _MOST_MISSING = 5000
+
+# Well-known packages, by the names that are imported. A list of all that is installed would bury
+# these in dependencies.
+_NOTABLE = (
+    *("pandas", "polars", "numpy", "scipy", "pyarrow", "duckdb", "openpyxl", "xlrd", "xarray"),
+    *("matplotlib", "seaborn", "plotly", "sklearn", "statsmodels", "sympy", "networkx", "xgboost"),
+    *("lightgbm", "torch", "jax", "tensorflow", "transformers", "spacy", "nltk", "geopandas"),
+    *("PIL", "cv2", "skimage", "pypdf", "pdfplumber", "fitz", "docx", "pptx", "reportlab", "bs4"),
+    *("lxml", "yaml", "requests", "sqlalchemy", "django", "flask", "fastapi", "pytest"),
+)
 
 
 def after_import(name: str, adapt: Callable[[Any], object]) -> None:
@@ -84,7 +97,7 @@ class StaleModules:
         self._loaded: dict[str, tuple[object, str, int]] = {}  # its spec, file and time, by name
 
     def notices(self) -> list[str]:
-        """One for each edit that is new since the last call."""
+        """A notice for each module that was edited since the last call."""
         if len(sys.modules) != self._module_count:
             self._module_count = len(sys.modules)
             self._take_in_new()
@@ -121,20 +134,11 @@ def _changed_at(file: str) -> int:
         return 0
 
 
-# Where cells stand: their working folder, and the well-known packages that they can import.
-
-# By the name that is imported. Listing all that is installed would bury these in dependencies.
-_NOTABLE = (
-    *("pandas", "polars", "numpy", "scipy", "pyarrow", "duckdb", "openpyxl", "xlrd", "xarray"),
-    *("matplotlib", "seaborn", "plotly", "sklearn", "statsmodels", "sympy", "networkx", "xgboost"),
-    *("lightgbm", "torch", "jax", "tensorflow", "transformers", "spacy", "nltk", "geopandas"),
-    *("PIL", "cv2", "skimage", "pypdf", "pdfplumber", "fitz", "docx", "pptx", "reportlab", "bs4"),
-    *("lxml", "yaml", "requests", "sqlalchemy", "django", "flask", "fastapi", "pytest"),
-)
+# The cells' surroundings
 
 
 def working_folder() -> str:
-    """Empty if it has been removed."""
+    """The cells' working folder, or an empty string if it has been removed."""
     try:
         return os.getcwd()
     except OSError:
@@ -142,7 +146,7 @@ def working_folder() -> str:
 
 
 def notable_packages() -> list[str]:
-    """Found by their folders, so that nothing is imported."""
+    """The well-known packages that are installed, found by their folders without importing any."""
     present: set[str] = set()
     for folder in sys.path[1:]:  # the first is the workspace
         with contextlib.suppress(OSError, TypeError):

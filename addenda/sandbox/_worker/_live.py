@@ -84,7 +84,7 @@ class Live:
         self.set_memory(state["memory"])
 
     def apply(self, changes: Iterable[tuple[str, Data]]) -> None:
-        """Each change comes as the name of its class, and its fields."""
+        """Apply the host's changes. Each comes as the name of its class, and its fields."""
         apply(self.session, [_CHANGES[kind](**fields) for kind, fields in changes], _as_host)
 
     def set_memory(self, memory: Data) -> None:
@@ -110,7 +110,7 @@ def _as_host(live: Any, target: Any) -> Any:
 
 
 def _conform(live: Any, target: Any, dicts: type, lists: type, used: set[int]) -> Any:
-    """`target`'s value and order, in `live`'s own containers where they are of the right type.
+    """Rebuild `target`'s value and order in `live`'s own containers, where their types are right.
 
     A container is used once: one that stood at two paths could not follow both.
     """
@@ -138,7 +138,10 @@ def _conform(live: Any, target: Any, dicts: type, lists: type, used: set[int]) -
 
 
 def _fingerprint(memory: Any) -> bytes | None:
-    """A fast and type-exact way to see that nothing changed. None if it cannot tell."""
+    """Bytes that show quickly, and exactly as to types, that `memory` has not changed.
+
+    Returns None for a value that `marshal` cannot write.
+    """
     try:
         return marshal.dumps(memory)
     except ValueError:

@@ -73,7 +73,7 @@ class Worker:
         self._standby = Standby()
         self._bytecode = Bytecode(setup.bytecode)
         self._pid = getpid()
-        self._cells = 0  # that may have changed something
+        self._cells = 0  # how many orders may have changed variables
         self._in_cell = False
 
     def serve(self) -> None:
@@ -133,13 +133,16 @@ class Worker:
                     self._namespace.set_tools(content)
 
     def _store_socket(self) -> socket.socket:
-        """It follows each order to save or to restore."""
+        """Receive the socket to the host's store, which follows each order to save or restore."""
         store = socket.socket(fileno=socket.recv_fds(self._channel, 1, 1)[1][0])
         store.settimeout(None)  # whatever default a cell has set
         return store
 
     def _save(self, order: SaveOrder) -> dict[str, Any]:
-        """If a library's threads make the standby unfit, the save takes its place."""
+        """Save the variables, unless the order is only for a rollback that the standby can give.
+
+        If a library's threads make the standby unfit, it is dismissed and the save takes its place.
+        """
         with self._store_socket() as store:
             if _forks.libraries_have_threads():
                 self._standby.dismiss()
@@ -151,7 +154,10 @@ class Worker:
                 return {"again": False}
 
     def _restore(self, saved: tuple[str, int] | Format1Files, symbols: int) -> dict[str, Any]:
-        """Unpickling runs the model's code, so the host watches this as it does a cell."""
+        """Load saved variables, and return the report.
+
+        Unpickling runs the model's code, so the host watches this as it does a cell.
+        """
         self._cells, outcome = self._cells + 1, None
         with self._store_socket() as store, contextlib.suppress(BaseException):
             try:
@@ -272,7 +278,7 @@ def serve(hidden: dict[str, ModuleType]) -> None:
 
 
 def warm_up() -> None:
-    """Do while nobody waits what a worker would otherwise do on its first cell."""
+    """Run a small cell while nobody waits, so that a worker's first real one is quick."""
     importlib.import_module("encodings.ascii")
     executor = Executor({}, Policy)
     show_value(to_plain(executor.run(executor.compile("x = (1, 2)\nx", "<warm-up>"))), 100, "")

@@ -1,4 +1,8 @@
-"""A notebook's syntax in cells: `!command`, `%magic`, `name?` and `await` on a tool."""
+"""A notebook's syntax in cells: `!command`, `%magic`, `name?` and `await` on a tool.
+
+Such syntax is turned into Python, which calls the methods of `Magics`. The outcome is ordinary
+source, not text for `exec`, so that the policy checks it and saving sees which names it uses.
+"""
 
 import ast
 import inspect
@@ -11,11 +15,6 @@ from collections.abc import Callable, Container, Mapping
 from typing import Any
 
 from addenda.sandbox._worker._policy import Refused
-
-# Turns a notebook's syntax into Python: `!command`, `%magic`, `name?` and `await` on a tool.
-#
-# The outcome is ordinary source, not text for `exec`, so that the policy checks it and saving
-# sees which names it uses. What it calls is in `_magics`.
 
 MAGICS = "_magics_"  # the name under which cells find their `Magics`
 
@@ -34,11 +33,15 @@ _INSTEAD = {
     "prun": "cProfile.run(...)",
 }
 
+_INSTALL = re.compile(r"(?:pip3?|conda|uv pip|python3? -m pip) install\b")
+_VARIABLE = re.compile(r"(?<!\$)\{(\w+)\}|\$(\w+)")
+
 
 def as_python(source: str) -> str:
-    """`source`, with a notebook's lines replaced. `Refused` names what to write where none can be.
+    """Replace a notebook's lines in `source` by Python.
 
-    Only a line that Python refuses is taken for a notebook's, so a line in a string never is.
+    Where a line has no translation, `Refused` names what to write instead. Only a line that Python
+    refuses is taken for a notebook's, so a line in a string never is.
     """
     if magic := _CELL_MAGIC.fullmatch(source):
         return _cell_magic(magic["name"], magic["rest"].strip(), magic["body"])
@@ -127,7 +130,7 @@ def _cell_magic(name: str, rest: str, body: str) -> str:
 
 
 def _timed_once(code: str) -> str:
-    """It keeps the value of a last expression."""
+    """Translate `%time`. The value of a last expression is kept."""
     tree, value = ast.parse(as_python(code)), "None"
     if tree.body and isinstance(tree.body[-1], ast.Expr):
         value = ast.unparse(tree.body.pop())
@@ -135,15 +138,15 @@ def _timed_once(code: str) -> str:
 
 
 def _timed_often(code: str) -> str:
-    """It runs in a function, as in IPython, so that what it assigns does not stay."""
+    """Translate `%timeit`.
+
+    The code runs in a function, as in IPython, so that what it assigns does not stay.
+    """
     body = ast.unparse(ast.parse(as_python(code))) or "pass"
     return f"def __():\n{textwrap.indent(body, '    ')}\n{MAGICS}.timeit(__)\ndel __"
 
 
-# What a notebook's lines call, once `_notebook` has turned them into Python.
-
-_INSTALL = re.compile(r"(?:pip3?|conda|uv pip|python3? -m pip) install\b")
-_VARIABLE = re.compile(r"(?<!\$)\{(\w+)\}|\$(\w+)")
+# What the translated lines call
 
 
 class Magics:

@@ -1,4 +1,11 @@
-"""The language policy, and the guards that stand in for walls where the kernel has none."""
+"""The language policy, and the guards that stand in for walls where the kernel has none.
+
+The policy is RestrictedPython, made to admit modern Python. Under kernel isolation it only refuses.
+It rewrites nothing, so code runs at CPython's speed.
+
+Language isolation adds guards, and allows few modules. That stops a model's mistakes and the
+well-known escapes. It is not a security boundary.
+"""
 
 import ast
 import builtins
@@ -19,10 +26,6 @@ from RestrictedPython.transformer import (
     copy_locations,
 )
 
-# The language policy: RestrictedPython, made to admit modern Python.
-#
-# Under kernel isolation it only refuses; it rewrites nothing, so code runs at CPython's speed.
-
 _ESCAPES = {
     "__globals__": "use globals() for your own names",
     "__builtins__": "import builtins instead",
@@ -31,6 +34,9 @@ _ESCAPES = {
 }
 _WATCHED = re.compile("|".join([*_ESCAPES, "__subclasses__"]))
 _TO_THE_ROOT = ("__base__", "__bases__", "__mro__", "mro")
+
+_BINDS_GLOBAL = {dis.opmap["STORE_GLOBAL"], dis.opmap["DELETE_GLOBAL"]}
+_BINDS_AT_TOP = _BINDS_GLOBAL | {dis.opmap["STORE_NAME"], dis.opmap["DELETE_NAME"]}
 
 
 class Refused(Exception):
@@ -45,7 +51,10 @@ class Policy(RestrictingNodeTransformer):
 
     @staticmethod
     def may_object_to(source: str) -> bool:
-        """Most cells need no walk of their tree. Non-ASCII text can spell a name in other ways."""
+        """Whether the policy could refuse this source. Most cells need no walk of their tree.
+
+        Non-ASCII text always gets one, since it can spell a name in other ways.
+        """
         return not source.isascii() or _WATCHED.search(source) is not None
 
     def apply(self, tree: ast.Module) -> None:
@@ -89,13 +98,7 @@ def refuse_rebinding(code: CodeType, top_level: bool = True) -> None:
             refuse_rebinding(constant, top_level=False)
 
 
-_BINDS_GLOBAL = {dis.opmap["STORE_GLOBAL"], dis.opmap["DELETE_GLOBAL"]}
-_BINDS_AT_TOP = _BINDS_GLOBAL | {dis.opmap["STORE_NAME"], dis.opmap["DELETE_NAME"]}
-
-
-# The `language` level, for where the kernel has no walls: guards, and few modules.
-#
-# It stops a model's mistakes and the well-known escapes. It is not a security boundary.
+# Language isolation
 
 MODULES = (
     *("__future__", "abc", "array", "ast", "asyncio", "base64", "bisect", "calendar", "cmath"),
@@ -142,7 +145,10 @@ _LEVEL = "under language isolation"
 
 
 class GuardedPolicy(Policy):
-    """Also refuses the interpreter's internals, and guards private attributes."""
+    """The policy of language isolation.
+
+    It also refuses the interpreter's internals, and guards private attributes.
+    """
 
     @staticmethod
     def may_object_to(source: str) -> bool:
@@ -190,7 +196,7 @@ def guarded_builtins() -> dict[str, Any]:
 
 
 def audit() -> None:
-    """A second line behind the guards: the interpreter refuses files, sockets and programs."""
+    """Install an audit hook that refuses files, sockets and programs, in case a guard fails."""
     libraries = tuple(os.path.realpath(path) + os.sep for path in sys.path if path)
 
     def hook(event: str, arguments: tuple[Any, ...]) -> None:
@@ -227,7 +233,11 @@ def _checked(owner: object, name: str) -> object:
 
 
 def _own(owner: Any) -> Any:
-    """Only what cells defined may have its private attributes read, or any attribute set."""
+    """Return `owner` if cells defined it, or else raise `AttributeError`.
+
+    Only such an object may have its private attributes read, or any attribute set. Exceptions and
+    `decimal`'s objects pass too.
+    """
     is_super = type(owner) is super
     subject = owner.__self__ if is_super else owner
     definition = subject if isinstance(subject, type | types.FunctionType) else type(subject)

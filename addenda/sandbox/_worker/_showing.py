@@ -1,4 +1,10 @@
-"""How a cell shows things: its last value, data frames and pictures."""
+"""How a cell shows things: its last value, data frames and pictures.
+
+Frames of pandas and polars are laid out for a model to read. Neither library is imported here.
+
+A picture comes from `display`, `plt.show()`, a cell's last value or a tool's result. The worker
+makes each one fit to send, so that the host never decodes what a cell made.
+"""
 
 import base64
 import contextlib
@@ -13,20 +19,34 @@ from addenda.errors import StateError
 from addenda.renderers._values import Fitted, as_text, fit_value, with_cut_located
 from addenda.sandbox._worker._imports import after_import
 
-# Data frames of pandas and polars, as a model sees them. Neither library is imported here.
-
 # What `print` shows. By default the libraries fit a terminal, which hides most columns.
 _PRINTED_COLUMNS, _PRINTED_CELL_CHARS, _NO_WRAPPING = 50, 100, 30_000
 _FEWEST_COLUMNS = 4
-# For a cell's value, in the order in which they give way: rows, and characters of one value.
+# The sizes to try for a cell's value, largest first: rows, and characters of one entry.
 _SIZES = ((60, 1000), (60, _PRINTED_CELL_CHARS), (10, _PRINTED_CELL_CHARS), (6, 40))
 _MOST_COLUMNS = 1000
 _FIRST_VALUES = 3
 _LONG_NAME = 40  # characters, on average
 
+_START_BYTES = 12  # of a file, enough to tell whether it is an image
+
+
+def show_value(value: object, limit: int, place: str) -> Fitted:
+    """Render a cell's last value as a table, text or a literal, in about `limit` characters."""
+    text = None
+    with contextlib.suppress(Exception):  # `fit_value` copes with a value that misbehaves
+        text = render_frame(value, limit) or as_text(value)
+    shown = fit_value(text or value, limit, recall=place)
+    if shown.cut and text and isinstance(value, dict | list | tuple):
+        return Fitted(with_cut_located(text, shown.text), cut=True)
+    return shown
+
+
+# Data frames
+
 
 def widen_printed_frames() -> None:
-    """Have the libraries print whole rows, once a cell imports them."""
+    """Have pandas and polars print whole rows, once a cell imports them."""
 
     def widen_pandas(pandas: Any) -> None:
         for option, value in _pandas_options(_PRINTED_COLUMNS, _PRINTED_CELL_CHARS).items():
@@ -39,12 +59,12 @@ def widen_printed_frames() -> None:
 
 
 def columns_of(value: Any) -> list[Any] | None:
-    """None if `value` is no data frame."""
+    """The column names of a data frame, or None for any other value."""
     return list(value.columns) if _library_of(value) else None
 
 
 def describe_frame(value: Any, limit: int) -> str | None:
-    """Its shape, and its columns with their types, in at most `limit` characters."""
+    """Describe a frame's shape and its typed columns in at most `limit` characters."""
     if not _library_of(value):
         return None
     rows, width = value.shape
@@ -74,7 +94,10 @@ def render_frame(value: Any, limit: int) -> str | None:
 
 
 def _column_by_column(frame: Any) -> str:
-    """For a survey, whose columns are named by questions. As a table it would be mostly spaces."""
+    """Render a frame with one line for each column.
+
+    This suits a survey, whose columns are named by questions. As a table it would be mostly spaces.
+    """
     first = frame.head(_FIRST_VALUES)
     columns = (column for _, column in first.items()) if hasattr(first, "iloc") else first
     lines = [f"{column.name!r}: {column.to_list()!r:.{_PRINTED_CELL_CHARS}}" for column in columns]
@@ -92,8 +115,7 @@ def _layouts(columns: int) -> Iterator[tuple[int, int, int]]:
 
 def _library_of(value: object) -> str | None:
     for name in ("pandas", "polars"):
-        kind = getattr(sys.modules.get(name), "DataFrame", None)
-        if isinstance(kind, type) and issubclass(type(value), kind):
+        if _is_a(value, name, "DataFrame"):
             return name
     return None
 
@@ -122,29 +144,11 @@ def _polars_options(columns: int, cell_chars: int) -> dict[str, int]:
     return {"tbl_cols": columns, "fmt_str_lengths": cell_chars, "tbl_width_chars": _NO_WRAPPING}
 
 
-# A cell's last value, in the form that a model reads best.
-
-
-def show_value(value: object, limit: int, place: str) -> Fitted:
-    """A table, text or a literal, in about `limit` characters."""
-    text = None
-    with contextlib.suppress(Exception):  # `fit_value` copes with a value that misbehaves
-        text = render_frame(value, limit) or as_text(value)
-    shown = fit_value(text or value, limit, recall=place)
-    if shown.cut and text and isinstance(value, dict | list | tuple):
-        return Fitted(with_cut_located(text, shown.text), cut=True)
-    return shown
-
-
-# How a cell shows a picture: `display`, `plt.show()`, its last value, or a tool's result.
-#
-# The worker makes each one fit to send, so that the host never decodes what a cell made.
-
-_START_BYTES = 12
+# Pictures
 
 
 class Pictures:
-    """`send` hands the host the bytes of one."""
+    """Shows the pictures of cells, by handing the bytes of each to the host through `send`."""
 
     def __init__(self, send: Callable[[bytes], object]) -> None:
         self._send = send
@@ -169,7 +173,7 @@ class Pictures:
         return True
 
     def show_in_result(self, tool: str, result: Any) -> None:
-        """The image that `read` found, and those that an MCP server gave."""
+        """Show the images in a tool's result: one that `read` found, or an MCP server's."""
         beside = result.get("_content") if type(result) is dict else None
         parts = beside if type(beside) is list else result if type(result) is list else [result]
         for part in parts[:100]:
@@ -227,7 +231,10 @@ def _figure_of(value: Any) -> Any:
 
 
 def _notebook_form(value: Any) -> bytes | None:
-    """By IPython's convention. The type is asked, since some objects claim every attribute."""
+    """The image that `value` offers by IPython's `_repr_png_` or `_repr_jpeg_`, if any.
+
+    The methods are looked up on its type, since some objects claim every attribute.
+    """
     for method in ("_repr_png_", "_repr_jpeg_"):
         if callable(getattr(type(value), method, None)):
             form = None

@@ -1,4 +1,13 @@
-"""Adapting the standard library to a sandbox: its walls, its process pools and its output."""
+"""Adapting the standard library to a sandbox: its walls, its process pools and its output.
+
+Where the library would meet a wall, it gets another way to do its work, or a message that helps.
+
+A pool's child that starts a new interpreter gets a script's functions by running the script again.
+Cells have no script, so their functions and classes are sent along, by value, with the globals that
+they use.
+
+stdout and stderr are flushed by lines, so that output streams and outlasts a kill.
+"""
 
 import _posixsubprocess
 import contextlib
@@ -19,15 +28,21 @@ from addenda.sandbox._walls._linux import checked, libc
 from addenda.sandbox._worker._imports import after_import
 from addenda.sandbox._worker._saving._pickling import our_modules
 
-# Where the standard library would meet a wall, a way round it or a message that helps.
-
 _multiprocessing: Any = importlib.import_module("_multiprocessing")
 _SemLock = _multiprocessing.SemLock
 _semaphore_pages: list[mmap.mmap] = []
 
+_flush_c_streams = libc.fflush
+
+
+# Walls
+
 
 def adapt_to_walls(setup: WorkerSetup) -> None:
-    """Most machines need none of this: only those that give no broker, or no namespaces."""
+    """Patch the standard library for a sandbox that has no broker, or no /dev/shm of its own.
+
+    Most machines give a broker and namespaces, and need none of this.
+    """
     if not setup.may_ask_for_programs:
         _refuse_programs()
     if not setup.has_shared_memory:
@@ -58,7 +73,10 @@ def _no_programs(*_: object, **__: object) -> NoReturn:
 
 
 class _AnonymousSemLock:
-    """multiprocessing's locks live in /dev/shm, beside other programs' memory. These do not."""
+    """A lock for multiprocessing that lives in anonymous memory.
+
+    The usual ones live in /dev/shm, beside other programs' memory.
+    """
 
     SEM_VALUE_MAX = _SemLock.SEM_VALUE_MAX
 
@@ -71,14 +89,11 @@ class _AnonymousSemLock:
 
 
 def _keep_heap_in_temp(heap: Any) -> None:
-    """multiprocessing's shared values would be in /dev/shm too."""
+    """Put multiprocessing's shared values in the temp folder, and not in /dev/shm."""
     heap.Arena._dir_candidates = []
 
 
-# Process pools that start a new interpreter, with functions that cells defined.
-#
-# Such a child gets a script's functions by running the script again. Cells have no script, so their
-# functions and classes are sent along, by value, with the globals that they use.
+# Process pools
 
 _IN_THE_CHILD = """
 import importlib.util, pickle, sys
@@ -101,7 +116,7 @@ def _send_with_preparation(spawn: Any) -> None:
 
 
 class _Definitions:
-    """Unpickling this puts the cells' definitions in `__main__`."""
+    """An object that puts the cells' definitions in `__main__` when it is unpickled."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         defined = {}
@@ -122,12 +137,10 @@ class _Definitions:
 
 class _Nowhere:
     def write(self, data: bytes) -> None:
-        """Only whether pickling works is wanted."""
+        """Discard the data, since the caller only wants to know whether pickling works."""
 
 
-# The worker's stdout and stderr: by lines, so that output streams and outlasts a kill.
-
-_flush_c_streams = libc.fflush
+# Output
 
 
 class Streams:
@@ -150,7 +163,10 @@ class Streams:
         _flush_c_streams(None)
 
     def unlock(self) -> None:
-        """In a standby: a thread that no longer exists may have been in the middle of a write."""
+        """Reset the streams' locks in a standby that has taken over.
+
+        A thread that no longer exists may have been in the middle of a write.
+        """
         for stream in self._own:
             with contextlib.suppress(ValueError):
                 stream.buffer.__init__(stream.buffer.raw)

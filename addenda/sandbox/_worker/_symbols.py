@@ -32,7 +32,7 @@ _MOST_KEYS = 8
 
 
 class Symbols:
-    """Keeps that table up to date with the cells' namespace."""
+    """Keeps `session["symbols"]` up to date with the cells' namespace."""
 
     def __init__(self, namespace: dict[str, Any]) -> None:
         self._namespace = namespace
@@ -44,7 +44,10 @@ class Symbols:
         self._definitions: dict[str, tuple[int, str]] = {}
 
     def note_bindings(self, before: dict[str, int], passing: frozenset[str]) -> None:
-        """After a cell. `before` has the `id` that each name in the cell had, before it ran."""
+        """Update which names are hidden as loop variables and the like, after a cell.
+
+        `before` has the `id` that each name in the cell had, before it ran.
+        """
         if passing or self._passing:
             scope = self._namespace
             rebound = {name for name in before if id(scope.get(name, scope)) != before[name]}
@@ -53,7 +56,7 @@ class Symbols:
                 self._passing, self._names = hidden, []  # so that the table is made anew
 
     def refresh(self, touched: Iterable[str], limit: int) -> dict[str, str] | None:
-        """The newest `limit` names, or None if they are as they were."""
+        """The table of the newest `limit` names, or None if it has not changed."""
         # This runs after every cell, so the usual case stays in C. Values are not kept for
         # comparison, since that would keep them alive.
         namespace = self._namespace
@@ -107,7 +110,10 @@ def passing_names(cell: ast.AST) -> frozenset[str]:
 
 
 def _data(value: Any) -> str:
-    """Only known types are looked into: another's `len` could be slow, or do something."""
+    """Describe a value by its type and its size, keys or shape.
+
+    Only known types are looked into: another's `len` could be slow, or have effects.
+    """
     kind = _AS_PLAIN.get(type(value), type(value))
     if issubclass(kind, dict):
         keys = _keys(value)
@@ -127,7 +133,10 @@ def _data(value: Any) -> str:
 
 
 def _keys(record: dict[Any, Any]) -> str | None:
-    """Those of a record. A larger dict is a lookup table, whose keys are data."""
+    """List the keys of a small dict that looks like a record, or else return None.
+
+    A larger dict is a lookup table, whose keys are data.
+    """
     keys = list(itertools.islice(dict.keys(record), _MOST_KEYS + 1))
     if len(keys) > _MOST_KEYS or not all(type(key) is str and len(key) <= 30 for key in keys):
         return None

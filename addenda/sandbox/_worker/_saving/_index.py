@@ -1,4 +1,13 @@
-"""One save: its index, the blobs that it names, and which of its variables may have changed."""
+"""One save: its index, the blobs that it names, and which of its variables may have changed.
+
+The index says which variables a save holds, and in which blobs. Those travel on a socket to and
+from the host's store.
+
+Changes are found without reading the variables. A cell can change one by naming it, or by naming
+another that shares objects with it, or by calling a function that does. What this misses is a
+change made through a reference that only a module holds. So the small variables are pickled again
+at every save, and all of them at the last.
+"""
 
 import base64
 import hashlib
@@ -16,9 +25,14 @@ from attrs import asdict, frozen
 from addenda.context._state import KeyPath
 from addenda.sandbox._protocol import AS_A_FILE, MAX_BLOB_BYTES, receive_blob, send_blob
 
-# The index of one save: which variables it holds, and in which blobs.
-
 Blobs = tuple[str, ...]  # the names of the pieces of one run of bytes, in order
+
+# Through these, code can reach a variable without naming it.
+_REACH_ALL = frozenset(
+    {"globals", "locals", "vars", "eval", "exec", "__main__", "modules", "gc", "recall"}
+)
+_ALWAYS_CHECKED_BYTES = 2 << 20
+_MAP_FIXED = 0x10
 
 
 @frozen
@@ -66,9 +80,7 @@ class Index:
         return cls(**fields)
 
 
-# The worker's end of the socket to the host's store of blobs.
-
-_MAP_FIXED = 0x10
+# Sending and fetching blobs
 
 
 class BlobWriter:
@@ -141,17 +153,7 @@ def _map(host: socket.socket, name: str, memory: mmap.mmap, offset: int) -> bool
         os.close(fds[0])
 
 
-# Which saved variables may have changed, found without reading them.
-#
-# A cell can change a variable by naming it, or by naming another that shares objects with it, or by
-# calling a function that does. What this misses is a change made through a reference that only a
-# module holds. So the small variables are pickled again at every save, and all of them at the last.
-
-# Through these, code can reach a variable without naming it.
-_REACH_ALL = frozenset(
-    {"globals", "locals", "vars", "eval", "exec", "__main__", "modules", "gc", "recall"}
-)
-_ALWAYS_CHECKED_BYTES = 2 << 20
+# Finding what may have changed
 
 
 def names_in(code: CodeType) -> Iterator[str]:
@@ -163,7 +165,7 @@ def names_in(code: CodeType) -> Iterator[str]:
 
 
 def unchanged(groups: Sequence[Group], named: set[str], unsaved: Iterable[str]) -> list[Group]:
-    """Those of `groups` that need no pickling, after cells that had the names `named` in them."""
+    """The groups that need no pickling again, after cells that used the names in `named`."""
     named, kept = set(named), list(groups)
     while reached := [group for group in kept if not named.isdisjoint(group.names)]:
         kept = [group for group in kept if named.isdisjoint(group.names)]

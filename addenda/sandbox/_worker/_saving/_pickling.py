@@ -1,4 +1,8 @@
-"""Pickling a cell's objects so that they come back meaning the same."""
+"""Pickling a cell's objects so that they come back meaning the same.
+
+`Pickler` takes over where cloudpickle's way would change what an object means. `reduce` adds ways
+to save common objects that pickle refuses, cannot read back, or brings back changed.
+"""
 
 import contextlib
 import copyreg
@@ -18,128 +22,7 @@ import cloudpickle
 
 from addenda.sandbox._worker._calls import Job
 
-# Ways to save common objects that pickle refuses, cannot read back, or brings back changed.
-
-_DATABASE_SETTINGS = ("row_factory", "text_factory", "isolation_level")
-
-
-def reduce(value: Any) -> Any:
-    """As `__reduce__` would give it, or `NotImplemented` for any other object."""
-    kind = type(value)
-    match kind.__module__, kind.__name__:
-        case "lxml.etree", "_ElementTree":
-            return operator.methodcaller("getroottree"), (value.getroot(),)
-        case "lxml.etree", "_Element":
-            return _reduce_element(value)
-        case "sqlite3", "Connection":
-            return _reduce_database(value)
-        case "numpy", "memmap":
-            return _reduce_mapped_file(value)
-        case ("torch", "Tensor") | ("torch.nn.parameter", "Parameter"):
-            return _reduce_tensor(value)
-        case "os", "_Environ" if value is os.environ:
-            return pkgutil.resolve_name, ("os:environ",)
-        case "matplotlib", "RcParams" if value is sys.modules["matplotlib"].rcParams:
-            return pkgutil.resolve_name, ("matplotlib:rcParams",)
-    return _reduce_proxy(value) if _is_plain_proxy(kind) else NotImplemented
-
-
-def _is_plain_proxy(kind: Any) -> bool:
-    """Whether it has `__getattr__`, and leaves pickling to Python."""
-    return (
-        hasattr(kind, "__getattr__")
-        and not issubclass(kind, type)  # an enum's metaclass has one too
-        and not hasattr(kind, "__setstate__")
-        and (kind.__reduce__, kind.__reduce_ex__) == (object.__reduce__, object.__reduce_ex__)
-        and kind not in copyreg.dispatch_table
-    )
-
-
-def _reduce_element(element: Any) -> Any:
-    """An element is saved as its place in its parent, so that it comes back in the same tree."""
-    if (parent := element.getparent()) is not None:
-        return operator.getitem, (parent, parent.index(element))
-    etree, tree = sys.modules["lxml.etree"], element.getroottree()
-    if isinstance(tree.parser, etree.HTMLParser):  # its text need not be well-formed XML
-        return NotImplemented
-    return etree.fromstring, (etree.tostring(tree if tree.getroot() is element else element),)
-
-
-def _reduce_database(database: Any) -> Any:
-    """Only one in memory. A file keeps its own data, and how it was opened cannot be read back."""
-    main_file, *attached = (file for _, _, file in _pragma(database, "database_list"))
-    if os.path.isabs(main_file) or attached or database.in_transaction:
-        return NotImplemented
-    with contextlib.closing(sys.modules["sqlite3"].connect(":memory:")) as fresh:
-        additions = ("function_list", "collation_list")
-        if any(_pragma(database, name) != _pragma(fresh, name) for name in additions):
-            return NotImplemented  # those that a cell added cannot be read back either
-    [(pages,)] = _pragma(database, "page_count")
-    [(checks_keys,)] = _pragma(database, "foreign_keys")
-    settings = {name: getattr(database, name) for name in _DATABASE_SETTINGS}
-    return _database, (database.serialize() if pages else b"", checks_keys, settings)
-
-
-def _pragma(database: Any, name: str) -> list[Any]:
-    cursor = sys.modules["sqlite3"].Cursor(database)  # made so, it has no row factory
-    return list(cursor.execute(f"PRAGMA {name}"))
-
-
-def _reduce_mapped_file(array: Any) -> Any:
-    """It is opened again, since a copy would silently stop writing to the file."""
-    if array.mode in (None, "c"):  # it was a copy already
-        return NotImplemented
-    if isinstance(array.base, mmap.mmap) and array.filename:
-        mode, order = array.mode.replace("w+", "r+"), "C" if array.flags.c_contiguous else "F"
-        return type(array), (array.filename, array.dtype, mode, array.offset, array.shape, order)
-    if array.flags.writeable:
-        raise pickle.PicklingError
-    return NotImplemented
-
-
-def _reduce_tensor(tensor: Any) -> Any:
-    """With its gradient. Its graph cannot be saved, so `backward` must fail, not do nothing."""
-    if not tensor.is_leaf:
-        return tensor.detach().__reduce_ex__(5)
-    if tensor.grad is None:
-        return NotImplemented
-    return (*tensor.__reduce_ex__(5), (None, {"grad": tensor.grad}), None, None, _set_state)
-
-
-def _reduce_proxy(value: Any) -> Any:
-    """Pickle asks the empty new object for `__setstate__`, and `__getattr__` would recurse."""
-    return (*object.__reduce_ex__(value, 5), _set_state)
-
-
-# Stored pickles call these by name, so none may be renamed or removed.
-
-
-def _database(content: bytes, checks_keys: int, settings: dict[str, Any]) -> object:
-    import sqlite3
-
-    database = sqlite3.connect(":memory:")
-    if content:
-        database.deserialize(content)
-    database.execute(f"PRAGMA foreign_keys = {checks_keys:d}")
-    for name, value in settings.items():
-        setattr(database, name, value)
-    return database
-
-
-def _set_state(target: object, state: Any) -> None:
-    attributes, slots = state if isinstance(state, tuple) else (state, {})
-    if attributes:
-        vars(target).update(attributes)
-    for name, value in slots.items():
-        object.__setattr__(target, name, value)
-
-
-STORED_BY_NAME = (_database, _set_state)
-
-
-# How a cell's objects are pickled where cloudpickle's way would change what they mean.
-
-_HELPERS = "_addenda_saved"  # the name under which stored pickles find the functions below
+_HELPERS = "_addenda_saved"  # the name under which stored pickles find `_STORED_BY_NAME`
 _CLOUDPICKLE = {name: sys.modules[name] for name in ("cloudpickle", "cloudpickle.cloudpickle")}
 _CACHED = type(functools.cache(len))
 _DISPATCHING = functools.singledispatch(len).__code__  # type: ignore[attr-defined]
@@ -148,10 +31,11 @@ _FUNCTION_STATE = (
     *("__name__", "__qualname__", "__module__", "__doc__", "__dict__"),
     *("__defaults__", "__kwdefaults__", "__annotations__"),
 )
+_DATABASE_SETTINGS = ("row_factory", "text_factory", "isolation_level")
 
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """Use it within `our_modules`."""
+    """The pickler for cells' objects. Use it within `our_modules`."""
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
@@ -187,9 +71,10 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 class FindsOurModules:
-    """Has an unpickler find our cloudpickle and helpers.
+    """A mixin with which an unpickler finds our cloudpickle and helpers.
 
-    With `our_modules`, a library that is imported while loading would take them for its own.
+    `our_modules` would not do here: a library that is imported while loading would take them for
+    its own.
     """
 
     def find_class(self, module: str, name: str) -> Any:
@@ -206,7 +91,10 @@ class Unpickler(FindsOurModules, pickle.Unpickler):
 
 @contextlib.contextmanager
 def our_modules() -> Iterator[None]:
-    """Our cloudpickle and helpers, for a while: the cells' environment may have none, or others."""
+    """Put our cloudpickle and helpers in `sys.modules` for the length of a block.
+
+    The cells' environment may have no cloudpickle, or another version.
+    """
     helpers = types.ModuleType(_HELPERS)
     for function in _STORED_BY_NAME:
         function.__module__ = _HELPERS
@@ -220,6 +108,109 @@ def our_modules() -> Iterator[None]:
         for name in ours:
             sys.modules.pop(name, None)
         sys.modules.update(theirs)
+
+
+# Common objects of libraries
+
+
+def reduce(value: Any) -> Any:
+    """Reduce a known kind of object as `__reduce__` would, or else return `NotImplemented`."""
+    kind = type(value)
+    match kind.__module__, kind.__name__:
+        case "lxml.etree", "_ElementTree":
+            return operator.methodcaller("getroottree"), (value.getroot(),)
+        case "lxml.etree", "_Element":
+            return _reduce_element(value)
+        case "sqlite3", "Connection":
+            return _reduce_database(value)
+        case "numpy", "memmap":
+            return _reduce_mapped_file(value)
+        case ("torch", "Tensor") | ("torch.nn.parameter", "Parameter"):
+            return _reduce_tensor(value)
+        case "os", "_Environ" if value is os.environ:
+            return pkgutil.resolve_name, ("os:environ",)
+        case "matplotlib", "RcParams" if value is sys.modules["matplotlib"].rcParams:
+            return pkgutil.resolve_name, ("matplotlib:rcParams",)
+    return _reduce_proxy(value) if _is_plain_proxy(kind) else NotImplemented
+
+
+def _is_plain_proxy(kind: Any) -> bool:
+    """Whether the class `kind` has `__getattr__`, and leaves pickling to Python."""
+    return (
+        hasattr(kind, "__getattr__")
+        and not issubclass(kind, type)  # an enum's metaclass has one too
+        and not hasattr(kind, "__setstate__")
+        and (kind.__reduce__, kind.__reduce_ex__) == (object.__reduce__, object.__reduce_ex__)
+        and kind not in copyreg.dispatch_table
+    )
+
+
+def _reduce_element(element: Any) -> Any:
+    """Reduce an lxml element to its place in its parent, so that it comes back in the same tree."""
+    if (parent := element.getparent()) is not None:
+        return operator.getitem, (parent, parent.index(element))
+    etree, tree = sys.modules["lxml.etree"], element.getroottree()
+    if isinstance(tree.parser, etree.HTMLParser):  # its text need not be well-formed XML
+        return NotImplemented
+    return etree.fromstring, (etree.tostring(tree if tree.getroot() is element else element),)
+
+
+def _reduce_database(database: Any) -> Any:
+    """Reduce a SQLite connection, but only to a database in memory.
+
+    A file keeps its own data, and how it was opened cannot be read back.
+    """
+    main_file, *attached = (file for _, _, file in _pragma(database, "database_list"))
+    if os.path.isabs(main_file) or attached or database.in_transaction:
+        return NotImplemented
+    with contextlib.closing(sys.modules["sqlite3"].connect(":memory:")) as fresh:
+        additions = ("function_list", "collation_list")
+        if any(_pragma(database, name) != _pragma(fresh, name) for name in additions):
+            return NotImplemented  # those that a cell added cannot be read back either
+    [(pages,)] = _pragma(database, "page_count")
+    [(checks_keys,)] = _pragma(database, "foreign_keys")
+    settings = {name: getattr(database, name) for name in _DATABASE_SETTINGS}
+    return _database, (database.serialize() if pages else b"", checks_keys, settings)
+
+
+def _pragma(database: Any, name: str) -> list[Any]:
+    cursor = sys.modules["sqlite3"].Cursor(database)  # made so, it has no row factory
+    return list(cursor.execute(f"PRAGMA {name}"))
+
+
+def _reduce_mapped_file(array: Any) -> Any:
+    """Reduce a `numpy.memmap` so that its file is opened again.
+
+    A copy would silently stop writing to the file.
+    """
+    if array.mode in (None, "c"):  # it was a copy already
+        return NotImplemented
+    if isinstance(array.base, mmap.mmap) and array.filename:
+        mode, order = array.mode.replace("w+", "r+"), "C" if array.flags.c_contiguous else "F"
+        return type(array), (array.filename, array.dtype, mode, array.offset, array.shape, order)
+    if array.flags.writeable:
+        raise pickle.PicklingError
+    return NotImplemented
+
+
+def _reduce_tensor(tensor: Any) -> Any:
+    """Reduce a torch tensor, with its gradient.
+
+    Its graph cannot be saved, so it is detached: `backward` must fail, and not silently do nothing.
+    """
+    if not tensor.is_leaf:
+        return tensor.detach().__reduce_ex__(5)
+    if tensor.grad is None:
+        return NotImplemented
+    return (*tensor.__reduce_ex__(5), (None, {"grad": tensor.grad}), None, None, _set_state)
+
+
+def _reduce_proxy(value: Any) -> Any:
+    """Reduce an object that has `__getattr__`, with our own function to set its state.
+
+    Pickle would ask the empty new object for `__setstate__`, and `__getattr__` would recurse.
+    """
+    return (*object.__reduce_ex__(value, 5), _set_state)
 
 
 # Stored pickles call these by name, so none may be renamed or removed.
@@ -248,7 +239,7 @@ def _register(dispatcher: Any, registry: dict[type, Any]) -> None:
 
 
 def _closed_file(name: str) -> object:
-    """What a `with open(...) as file` leaves behind."""
+    """Make a closed file, like the one that `with open(...) as file` leaves behind."""
     with open(os.devnull, "rb", 0) as file:
         file.name = name
         return file
@@ -259,12 +250,32 @@ def _job(number: int) -> Job:
 
 
 def from_parts(*parts: bytes) -> Any:
-    """An object that the worker pickled for the saver. Only a polars frame has several parts."""
+    """Load an object that the worker pickled for the saver. Only a polars frame has many parts."""
     loaded = [pickle.loads(part) for part in parts]
     return loaded[0] if len(loaded) == 1 else sys.modules["polars"].concat(loaded)
 
 
+def _database(content: bytes, checks_keys: int, settings: dict[str, Any]) -> object:
+    import sqlite3
+
+    database = sqlite3.connect(":memory:")
+    if content:
+        database.deserialize(content)
+    database.execute(f"PRAGMA foreign_keys = {checks_keys:d}")
+    for name, value in settings.items():
+        setattr(database, name, value)
+    return database
+
+
+def _set_state(target: object, state: Any) -> None:
+    attributes, slots = state if isinstance(state, tuple) else (state, {})
+    if attributes:
+        vars(target).update(attributes)
+    for name, value in slots.items():
+        object.__setattr__(target, name, value)
+
+
 _STORED_BY_NAME = (
     *(_new_function, _new_cell, _fill, _cached, _register, _closed_file, _job, from_parts),
-    *STORED_BY_NAME,
+    *(_database, _set_state),
 )

@@ -44,7 +44,7 @@ class Progress:
         self._armed = False
 
     def arm(self) -> None:
-        """In the saver. The timer's signal ends it even inside native code."""
+        """Enable the timer, in the saver. Its signal ends the saver even inside native code."""
         signal.signal(signal.SIGALRM, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGALRM])
         self._armed = True
@@ -68,7 +68,7 @@ class Progress:
             self._publish()
 
     def read(self) -> tuple[str, str]:
-        """The variable, and the package that its last object came from."""
+        """The variable that was being pickled, and the package that its last object came from."""
         variable, package, *_ = self._page[:].decode(errors="replace").split("\0")
         return variable, package
 
@@ -79,7 +79,7 @@ class Progress:
 
 @frozen
 class Links:
-    """The saver's ways out."""
+    """The saver's connections to the store and to the worker, and what it knows of the worker."""
 
     store: BlobWriter
     worker: socket.socket
@@ -97,7 +97,7 @@ class _Pickled:
 def pickle_groups(
     variables: Mapping[str, object], guesses: Sequence[Sequence[str]], room: int, links: Links
 ) -> tuple[list[Group], dict[str, str]]:
-    """The groups, and why each other variable is in none.
+    """Pickle variables in groups. Returns the groups, and why each other variable is in none.
 
     `guesses` are the likely groups. Those that turn out to share objects are pickled again as one.
     """
@@ -181,7 +181,7 @@ class _GroupPickler(Pickler):
         self._links.progress.resume()
 
     def _store_text(self, text: str) -> "_StoredText":
-        """In slices, since pickle would make a copy of the whole."""
+        """Store a long string in slices, since pickle would make a copy of the whole."""
         self._links.progress.pause()
         size, blobs = 0, list[str]()
         for start in range(0, len(text), _TEXT_SLICE_CHARS):
@@ -192,7 +192,7 @@ class _GroupPickler(Pickler):
         return _StoredText(_StoredPart((size, tuple(blobs))))
 
     def _take_buffer(self, buffer: Any) -> bool:
-        """True leaves it in the stream."""
+        """Set a large or already stored buffer aside. Returns True to leave one in the stream."""
         view = buffer.raw()
         if isinstance(part := memoryview(buffer).obj, _StoredPart):
             self._buffers.append(part)
@@ -204,7 +204,10 @@ class _GroupPickler(Pickler):
         return False
 
     def _ask_worker(self, value: object) -> list["_StoredPart"]:
-        """Empty if the worker has no such object, since it was made while pickling."""
+        """Have the worker pickle and store `value`, and return the stored parts.
+
+        There are none if the worker has no such object, since it was made while pickling.
+        """
         self._links.progress.pause()
         self._links.worker.sendall(pack_order((id(value), self._room - self._size)))
         answer = receive_order(self._links.worker)
@@ -229,7 +232,7 @@ class _StoredPart(bytearray):
 
 @frozen
 class _StoredText:
-    """It is unpickled as the text itself."""
+    """Stands in the pickle for a string that is in the store, and is unpickled as that string."""
 
     part: _StoredPart
 
@@ -245,7 +248,7 @@ def _owner_of_memory(value: Any, package: str) -> object:
 
 
 def _with_identity(values: Sequence[object]) -> Iterator[object]:
-    """Those that can change, so that it matters whether two variables hold the same one."""
+    """The values that can change, so that it matters whether two variables hold the same one."""
     kinds: dict[type, bool] = {}
     for value in values:
         kind = type(value)
@@ -268,7 +271,7 @@ def _is_hashed_by_value(value: object) -> bool:
 
 
 def _sharing_objects(pickled: Sequence[_Pickled]) -> list[list[Group]]:
-    """The groups, with those together that have an object in common."""
+    """Gather the groups into lists, so that any two with an object in common are in the same."""
     leaders = list(range(len(pickled)))
 
     def leader_of(number: int) -> int:

@@ -54,9 +54,9 @@ class Variables:
         self._needs_threads = {"polars"}
 
     def adopt(self, index: Index) -> None:
-        """Go on from a restored save. Its groups are pickled anew, for this worker's classes.
+        """Go on from a restored save. Its groups will be pickled anew, for this worker's classes.
 
-        Those that are only a library's arrays and frames need not be, and may be gigabytes.
+        Groups that hold only a library's arrays and frames need not be, and may be gigabytes.
         """
         self._last, scope = index, self._namespace
         for group in index.groups:
@@ -65,7 +65,7 @@ class Variables:
         self._named.update(set(index.names) - self._ids.keys())
 
     def note_cell(self, code: Iterable[types.CodeType], has_import: bool) -> bool:
-        """Take in a cell that has run. True if it left a kind of value never yet tried."""
+        """Record what a cell named. Returns whether it left a type that no save has tried."""
         names = {name for part in code for name in names_in(part)}
         self._named |= names
         if has_import:
@@ -76,11 +76,14 @@ class Variables:
         return bool(kinds)
 
     def note_names(self, names: Iterable[str]) -> None:
-        """Take in variables that the host has set."""
+        """Record variables that the host has set."""
         self._named.update(names)
 
     def save(self, host: socket.socket, order: SaveOrder) -> dict[str, Any]:
-        """One try. After `{"again": True}`, the next leaves out what this one got stuck on."""
+        """Try once to save the variables, and return the report for the host.
+
+        After `{"again": True}`, the next try avoids what this one got stuck on.
+        """
         in_session = dict(_containers(self._session, ()))
         variables = {n: v for n, v in list(self._namespace.items()) if not str(n).startswith("__")}
         aliases = {name: in_session[id(v)] for name, v in variables.items() if id(v) in in_session}
@@ -109,7 +112,7 @@ class Variables:
         return {"index": self._last.as_text(), "blobs": blobs, "unsaved": self._unsaved}
 
     def _guesses(self, names: Sequence[str], rebound: set[str]) -> list[list[str]]:
-        """The groups that these are likely to form. The new come last, when room may be short."""
+        """Guess how `names` will be grouped. New variables come last, when room may be short."""
         same = set(names) - rebound
         guesses = [[name for name in group.names if name in same] for group in self._last.groups]
         grouped = {name for guess in guesses for name in guess}
@@ -124,7 +127,10 @@ class Variables:
         host: socket.socket,
         progress: Progress,
     ) -> _Outcome | None:
-        """None if the saver died."""
+        """Pickle the guessed groups, in a saver unless all are small scalars.
+
+        Returns None if the saver died.
+        """
         files = OpenFiles(except_for=[host.fileno()])
         ours, theirs = socket.socketpair()
         with ours, theirs:
@@ -171,7 +177,7 @@ class Variables:
         return {id(value): value for value in everything if type(value) in kinds}
 
     def _learn_from_stall(self, variables: dict[str, Any], name: str, package: str) -> bool:
-        """Whether another try could get further."""
+        """Record what the saver got stuck on. Returns whether another try could get further."""
         is_library = package not in ("", "__main__", *sys.stdlib_module_names)
         if is_library and package not in self._needs_threads and _forks.libraries_have_threads():
             self._needs_threads.add(package)
@@ -211,7 +217,7 @@ def _is_small_scalar(value: object) -> bool:
 
 
 def _cut_off_from_the_cells(files: OpenFiles) -> None:
-    """In the saver: nothing that it reads, writes or prints may show in the worker."""
+    """Isolate the saver, so that nothing that it reads, writes or prints shows in the worker."""
     files.make_private(for_reading=True)
     disconnect(CALLS_FD)
     for stream in (1, 2):
@@ -220,7 +226,10 @@ def _cut_off_from_the_cells(files: OpenFiles) -> None:
 
 
 def _parts_of(value: Any) -> Iterator[object]:
-    """A polars frame copies itself to be pickled, so a large one goes in slices."""
+    """Split a large polars frame into slices, since a frame copies itself to be pickled.
+
+    Any other value is one part.
+    """
     is_frame = type(value) is getattr(sys.modules.get("polars"), "DataFrame", None)
     if is_frame and (slices := int(value.estimated_size()) // _SLICE_BYTES) > 1:
         yield from value.iter_slices(value.height // slices + 1)
@@ -229,7 +238,7 @@ def _parts_of(value: Any) -> Iterator[object]:
 
 
 def _stored(parts: Iterable[object], room: int, store: BlobWriter) -> list[tuple[int, Blobs]] | str:
-    """The size and the blobs of each part's pickle, or else why there are none."""
+    """Pickle and store each part. Returns the size and blobs of each, or else why that failed."""
     stored = []
     try:
         for part in parts:
