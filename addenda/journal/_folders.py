@@ -238,6 +238,9 @@ class FolderStore(Store):
             return (self._folder(session) / name).open("rb")
         return None
 
+    def shares_blobs_with(self, other: Store) -> bool:
+        return isinstance(other, FolderStore) and other._blobs == self._blobs
+
     def _folder(self, session: str) -> Path:
         return self.location(session).absolute().parent
 

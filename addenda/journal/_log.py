@@ -43,7 +43,14 @@ class Log:
         self.is_new = True
         self._vocabulary = vocabulary
         self._listeners: list[Listener] = []
-        self._open(stored, stored.lock())
+        self._start(stored, stored.lock())
+        try:
+            for record in self._journal.replay():
+                self._replay(record)
+            self._addresses = [stored.id, *stored.former_ids()]  # a letter may come too late
+        except BaseException:
+            self._journal.close()
+            raise
 
     def record(self, event: Event) -> None:
         self.record_as(event, *([] if isinstance(event, Passing) else [event]))
@@ -145,20 +152,10 @@ class Log:
 
         return restore
 
-    def _open(self, stored: StoredSession, journal: EventFile) -> None:
+    def _start(self, stored: StoredSession, journal: EventFile) -> None:
         self.stored, self.id, self._journal = stored, stored.id, journal
-        self.transcript, self.meter, self.cache = (
-            Transcript(),
-            Meter(self._vocabulary),
-            CacheWatch(),
-        )
-        try:
-            for record in journal.replay():
-                self._replay(record)
-            self._addresses = [stored.id, *stored.former_ids()]  # a letter may come too late
-        except BaseException:
-            journal.close()
-            raise
+        self.transcript, self.cache = Transcript(), CacheWatch()
+        self.meter = Meter(self._vocabulary)
 
     def _hand_off(self, successor: StoredSession, snapshot: Snapshot) -> None:
         """Make the successor, and point this journal to it only once it is whole."""
@@ -172,7 +169,11 @@ class Log:
             self.record(ev.HandedOff(successor.id, snapshot.reason))
             on_failure.pop_all()
         self._journal.close()
-        self._open(successor, journal)
+        self._start(successor, journal)
+        self._addresses = [successor.id, *self._addresses]
+        # They are not read back, since their images may hold bytes that the store has no room for.
+        for event, when in snapshot.to_write:
+            self._view(event, when)
 
     def _keep_blobs(self, event: Stored) -> None:
         """Store and pin the blobs that an event needs, before the record that names them."""

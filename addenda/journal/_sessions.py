@@ -20,7 +20,7 @@ from addenda._util.home import Home, state_folder
 from addenda._util.log import ignoring
 from addenda.context._events import Stored
 from addenda.context._messages import Place
-from addenda.context._transcript import needed_blobs
+from addenda.context._transcript import images_of, needed_blobs
 from addenda.errors import ConfigError, JournalError
 from addenda.journal._folders import FolderStore
 from addenda.journal._format import JOURNAL, with_images_linked
@@ -182,6 +182,10 @@ class StoredSession:
         needed = {name for event in events for name in needed_blobs(event)}
         self.store.keep(self.id, needed, pinned=True)
         self.store.keep_from(source.store, self.id, needed)
+        for image in itertools.chain.from_iterable(map(images_of, events)):
+            if not self.store.renew([image.blob]):  # a running session may still have its bytes
+                with ignoring(JournalError):
+                    self.store.put(self.id, image.data)
         if snapshot.has_variables:
             snapshot.variables.pass_to(self.store, self.id, every=snapshot.has_past)
         for earlier in source.chain() if snapshot.has_past else ():

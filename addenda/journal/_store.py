@@ -134,11 +134,15 @@ class Store(abc.ABC):
 
     # Copying, which is built on the above
 
+    def shares_blobs_with(self, other: "Store") -> bool:
+        """Whether both stores keep their blobs in one place, so that none need be copied."""
+        return other is self
+
     def keep_from(self, source: "Store", session: str, names: Iterable[str]) -> None:
-        """Keep blobs of `source` for a session, and copy those that this store lacks."""
+        """Keep blobs of `source` for a session. Copying one here also mends a damaged one."""
         self.keep(session, names := list(names))
-        for name in names if source is not self else ():
-            if not self.renew([name]) and (data := source.get(name)) is not None:
+        for name in () if self.shares_blobs_with(source) else names:
+            if (data := source.get(name)) is not None:
                 self.put(session, data)
 
     def attach_from(self, source: "Store", owner: str, name: Attachment, session: str) -> None:

@@ -290,7 +290,9 @@ class Agent:
 
     def set_note(self, app: str, text: str) -> None:
         """Set the newest note of `app`. Blank text removes it."""
-        self._tell(check_room(make_note(app, text), self._log.transcript.notes))
+        held = self._held_back.get(threading.get_ident(), [])
+        notes = self._log.transcript.notes | {e.app: e.text for e in held if isinstance(e, NoteSet)}
+        self._tell(check_room(make_note(app, text), {a: t for a, t in notes.items() if t}))
 
     def set_goal(
         self, objective: str, *, budget: int = DEFAULT_BUDGET, check: str | None = None
@@ -402,8 +404,8 @@ class Agent:
 
     def _block(self, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
         self._check_open()
-        self._record_held_back()  # an extension that takes a turn has the model told all
-        return self._blocking.run(work)
+        with self._holding_nothing_back():
+            return self._blocking.run(work)
 
     @contextlib.contextmanager
     def _undone_on_failure(self) -> Iterator[None]:
@@ -428,6 +430,17 @@ class Agent:
                 if is_outermost:
                     del self._held_back[thread]
             on_failure.pop_all()
+
+    @contextlib.contextmanager
+    def _holding_nothing_back(self) -> Iterator[None]:
+        """Tell the model all at once, for a turn that an extension takes while it is loading."""
+        self._record_held_back()
+        held = self._held_back.pop(thread := threading.get_ident(), None)
+        try:
+            yield
+        finally:
+            if held is not None:
+                self._held_back[thread] = held
 
     def _tell(self, event: _Told) -> None:
         held = self._held_back.get(threading.get_ident())
@@ -458,7 +471,7 @@ class Agent:
         if not self._running.acquire(blocking=False):
             raise SessionBusyError(f"the session {self.session_id} is in the middle of a turn")
         try:
-            with self._session.current.running() as state:
+            with self._holding_nothing_back(), self._session.current.running() as state:
                 yield state
         finally:
             self._running.release()

@@ -3,22 +3,20 @@
 The move itself is `Session.restore`, which a crash cannot leave half done.
 """
 
-import asyncio
 from collections.abc import Sequence
 
 from attrs import frozen
 
 from addenda import events as ev
-from addenda._util.aio import Stop, in_thread, outlast
+from addenda._util.aio import Stop, to_the_end
 from addenda.context._files import FileChange, worth_showing
 from addenda.context._messages import Place
 from addenda.errors import ConfigError
 from addenda.journal._lines import Record
-from addenda.journal._snapshots import Snapshot, standing, starts
+from addenda.journal._snapshots import standing, starts
 from addenda.loop._session._session import Session
 from addenda.renderers._instructions import NOT_UNDONE
 from addenda.renderers._values import cut_text
-from addenda.workspace._restoring import FilePlan
 from addenda.workspace._trees import render_changed_files
 
 _MOST_NAMED = 10
@@ -54,29 +52,24 @@ async def undo(session: Session, step: str | None, *, force: bool, is_redo: bool
     if not session.log.transcript.frozen:
         raise ConfigError("there is nothing to undo")
     await session.catch_up_with_files()
-    await session.toolbox.connect()  # so that it is known which tools write
+    await session.toolbox.connect()  # to know which tools write, and since a variable may be one
     if not session.log.variables.newest_line():
         await session.load_variables()  # those of release 0.1 must be saved anew, for a redo
-    undoing = asyncio.ensure_future(_undo(session, step, force, is_redo))
-    await outlast([undoing], stop := Stop())
-    done = undoing.result()
+    # All in one thread. A task would not do, since an event loop that closes cancels every task.
+    done = await to_the_end(lambda: _undo(session, step, force, is_redo), stop := Stop())
     stop.raise_if_set()
     return done
 
 
-async def _undo(session: Session, step: str | None, force: bool, is_redo: bool) -> Undo:
+def _undo(session: Session, step: str | None, force: bool, is_redo: bool) -> Undo:
     log = session.log
-
-    def go_back() -> tuple[Snapshot, FilePlan, list[str], dict[str, str]]:
-        snapshot = session.snapshot(_target(log.stored_records(), step, is_redo))
-        plan = session.files.plan_undo(snapshot, force=force)
-        effects = [] if is_redo else _lasting_effects(session, snapshot.later)
-        session.repl.variables.save_now()  # for a redo
-        session.restore(snapshot.for_undo(plan.changes, log.meter.sizes(), is_redo=is_redo))
-        return snapshot, plan, effects, session.finish_undo()
-
-    snapshot, plan, effects, failed = await in_thread(go_back)
-    lost = await session.load_variables()
+    snapshot = session.snapshot(_target(log.stored_records(), step, is_redo))
+    plan = session.files.plan_undo(snapshot, force=force)
+    effects = [] if is_redo else _lasting_effects(session, snapshot.later)
+    session.repl.variables.save_now()  # for a redo
+    session.restore(snapshot.for_undo(plan.changes, log.meter.sizes(), is_redo=is_redo))
+    failed = session.finish_undo()
+    lost = session.load_variables_now()
     saved, last_cell = snapshot.variables.newest_line(), snapshot.transcript.last_finished
     if saved and last_cell and saved.after != str(last_cell) and "/" in saved.after:
         lost.insert(0, f"the variables are as they were after {saved.after}, their last save")
@@ -84,7 +77,7 @@ async def _undo(session: Session, step: str | None, force: bool, is_redo: bool) 
     if remains and not is_redo:
         told = NOT_UNDONE.format(remains=cut_text("; ".join(remains), 1000))
         log.record(ev.MessageQueued(told, "undo"))
-    await in_thread(log.sync)
+    log.sync()
     opening = snapshot.later[0].event
     message = opening.text if isinstance(opening, ev.TurnStarted) and opening.by == "user" else None
     return Undo(

@@ -6,11 +6,12 @@ import stat
 import tarfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import IO
 
 from addenda._util.log import ignoring
 from addenda.context._files import FileChange, Tree
 from addenda.errors import ConfigError, JournalError
-from addenda.events import CellStarted, FilesFound
+from addenda.events import CellStarted, FilesFound, SessionStarted
 from addenda.journal._lines import Record
 from addenda.journal._snapshots import Snapshot
 from addenda.journal._store import Store
@@ -64,8 +65,9 @@ def rebuild(snapshot: Snapshot, original: Path, started: float, scratch: Path) -
 
     Release 0.1 kept a tar file in place of the record.
     """
-    store, records = snapshot.session.store, snapshot.read_records()
-    tree, archive = _tree_at(store, records, 0), snapshot.session.chain()[0].first_workspace()
+    store = snapshot.session.store
+    tree = _tree_at(store, snapshot.read_records(), 0)
+    archive = _first_archive(snapshot) if tree is None else None
     entries = list(_entries(original))
     changed = {path for path, status in entries if status.st_ctime > started - _CLOCK_SLACK}
     if tree is None and not archive and (changed or not entries):
@@ -86,6 +88,12 @@ def rebuild(snapshot: Snapshot, original: Path, started: float, scratch: Path) -
             raise JournalError(
                 f"the session's copy of the workspace cannot be unpacked: {error}"
             ) from None
+
+
+def _first_archive(snapshot: Snapshot) -> IO[bytes] | None:
+    """Open the first session's tar file. The journal is not read again, since it may be a pipe."""
+    ids = [r.event.id for r in snapshot.read_records() if isinstance(r.event, SessionStarted)]
+    return (snapshot.session.sibling(ids[0]) if ids[1:] else snapshot.session).first_workspace()
 
 
 def copy(source: Path, scratch: Path, leave_out: set[Path]) -> None:

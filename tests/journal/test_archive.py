@@ -56,6 +56,14 @@ def test_it_goes_on_here_with_the_same_prompt(exported, scripted, tmp_path):
     assert scripted(session_id="t")[0].get("rows") == [1, 2]
 
 
+def test_an_import_mends_the_blobs_that_are_damaged_here(exported, scripted, home):
+    lab.import_session(exported)
+    for blob in (home / "blobs.1").iterdir():
+        blob.write_bytes(b"damaged")
+    lab.import_session(exported, session_id="t")
+    assert scripted(session_id="t")[0].get("rows") == [1, 2]
+
+
 def test_its_variables_are_never_loaded_outside_the_walls(exported, scripted):
     lab.import_session(exported)
     with scripted("more = 1", DONE, session_id="s")[0] as walled:

@@ -1,3 +1,4 @@
+import asyncio
 import dataclasses
 import runpy
 from pathlib import Path
@@ -5,7 +6,8 @@ from pathlib import Path
 import attrs
 import pytest
 
-from addenda import events, lab
+from addenda import events, lab, tool
+from addenda.context._events import MAX_NOTES
 from addenda.errors import ConfigError, PromiseError
 from addenda.models import Reply, ScriptedModel, Usage, _registry
 from tests.support import DONE, body, results, run_prompt
@@ -91,6 +93,52 @@ def test_a_sound_extension_tells_the_model_all(scripted):
     assert (agent.goal.status, agent.route.effort) == ("paused", "high")
     assert agent.session["notes"] == {"app": "a note"}
     assert [body(message) for message in model.prompts[0].messages] == ["a message", "go"]
+
+
+def test_an_extension_cannot_set_too_many_notes(scripted):
+    def chatty(agent):
+        for number in range(MAX_NOTES + 1):
+            agent.set_note(f"app{number}", "a note")
+
+    agent, _ = scripted(extensions=[chatty])
+    assert f"at most {MAX_NOTES} apps" in agent.warnings[-1]
+
+
+@pytest.mark.parametrize("run", [lambda a: a.run("go"), lambda a: asyncio.run(a.arun("go"))])
+def test_nothing_is_held_back_from_a_turn_that_an_extension_takes(scripted, run):
+    def eager(agent):
+        @tool
+        async def ping() -> None:
+            """Set a note."""
+            agent.set_note("during", "b")
+
+        agent.add_tools(ping)
+        agent.set_note("before", "a")
+        run(agent)
+        agent.set_note("after", "c")
+        raise OSError("no disk")
+
+    agent, _ = scripted("ping()", DONE, DONE, extensions=[eager])
+    assert agent.session["notes"] == {"before": "a", "during": "b"}
+    agent.run("again")
+    assert "after" not in agent.session["notes"]
+
+
+def test_a_tool_that_advice_adds_can_be_called_in_that_step(scripted):
+    @tool
+    def late() -> int:
+        """A number."""
+        return 7
+
+    async def add_late(proceed):
+        if "late" not in agent.tools:
+            agent.add_tools(late)
+        return await proceed()
+
+    agent, model = scripted("late()", DONE)
+    agent.advise("system_prompt", "late", add_late)
+    agent.run("go")
+    assert results(model) == ["7"]
 
 
 def test_a_message_appended_while_the_model_answers_keeps_the_turn_going(scripted):

@@ -9,8 +9,10 @@ import pytest
 
 from addenda import events, lab
 from addenda.errors import JournalError, SessionBusyError
+from addenda.loop import Decision
 from addenda.renderers._instructions import INTERRUPTED, NEVER_STARTED, RESUMED
 from tests.loop.crashing import survive
+from tests.pictures import showing
 from tests.servers import calls, says
 from tests.support import DONE, addenda, body, eventually, in_process, results
 
@@ -179,6 +181,34 @@ def test_other_damage_is_reported_and_nothing_is_touched(once, home, old, new, m
     with pytest.raises(JournalError, match=message):
         once()
     assert journal.read_text() == damaged
+
+
+def test_a_replay_does_not_read_the_journal_again(scripted, tmp_path):
+    """It may have come from a pipe."""
+    agent, _ = scripted("1 + 1", DONE)
+    agent.run("go")
+    agent.close()
+    history = lab.load(agent.journal_path)
+    agent.journal_path.unlink()
+    assert [cell.same for cell in lab.replay(history)] == [True]
+
+
+@pytest.mark.parametrize("store_mb", ["0", "100"])
+def test_a_handoff_keeps_an_image_that_the_store_lacks(scripted, home, monkeypatch, store_mb):
+    monkeypatch.setenv("ADDENDA_STORE_MB", store_mb)
+    actions = iter(["continue", "hand off"])
+
+    def policy(_):
+        if (action := next(actions, "continue")) == "hand off":
+            for blob in home.glob("blobs.1/*"):
+                blob.unlink(missing_ok=True)
+        return Decision(action, "")
+
+    replies = showing(1), {"text": "A gist."}, "1", DONE
+    agent, model = scripted(*replies, policy=policy, vision=True, keep_workspace=False)
+    agent.run("go")
+    [image] = model.prompts[-1].messages[0].images
+    assert (home / "blobs.1" / image.blob).exists() == (store_mb != "0")
 
 
 def test_files_are_private(once, home):

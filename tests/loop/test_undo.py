@@ -1,9 +1,11 @@
 """Each step's files, and putting a session back as it stood at a step."""
 
+import asyncio
 import os
 import shutil
 import subprocess
 import sys
+import threading
 
 import pytest
 
@@ -236,6 +238,27 @@ def test_it_reaches_back_past_a_compaction_or_a_handoff(scripted, workspace, act
     assert (now.system, now.messages[:-1]) == (then.system, then.messages[:-1])
     assert now.messages[2].images[0].data == then.messages[2].images[0].data
     assert (results(model)[-1], snapshot(workspace)) == ("1", {})
+
+
+def test_an_undo_that_has_begun_ends_though_its_event_loop_closes(scripted, workspace):
+    agent, _ = scripted("write('f', '')", DONE)
+    agent.run("go")
+    began, cancelled = threading.Event(), threading.Event()
+
+    def pause(event):
+        if isinstance(event, events.Undone):
+            began.set()
+            cancelled.wait(10)
+
+    async def start_and_leave():
+        undoing = asyncio.ensure_future(agent.aundo())
+        await asyncio.to_thread(began.wait, 10)
+        threading.Timer(0.2, cancelled.set).start()
+        return undoing
+
+    agent.subscribe(pause)
+    assert asyncio.run(start_and_leave()).cancelled()
+    assert snapshot(workspace) == {}
 
 
 def test_the_next_request_is_served_from_the_cache_and_money_stays_spent(strict, make_agent):

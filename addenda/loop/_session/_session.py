@@ -356,17 +356,20 @@ class Session:
         self.log.variables.go_on_from(self.snapshot(undone.step).variables, undone.place)
         return self.files.finish_undo(undone.place, undone.files)
 
-    async def load_variables(self) -> list[str]:
-        """Load the variables, if `restore` has left that to do. Returns what did not come back."""
-        if not self._variables_are_due:
-            return []
+    async def load_variables(self) -> None:
+        """Give cells the tools, and then the variables if `restore` has left that to do."""
         await self.toolbox.connect()  # first, since a saved variable may be a tool
+        if self._variables_are_due:
+            await in_thread(self.load_variables_now)
+
+    def load_variables_now(self) -> list[str]:
+        """Load the variables, blocking until that is done. Returns what did not come back."""
         has_any = self.log.transcript.last_finished or self.state.baseline.get("symbols")
-        missing = await in_thread(self._load_variables) if has_any else []
+        missing = self._load_newest_save() if has_any else []
         self._variables_are_due = self._has_new_sandbox = False
         return missing
 
-    def _load_variables(self) -> list[str]:
+    def _load_newest_save(self) -> list[str]:
         """Load the newest save, and have the model told how that differs from what it knows."""
         transcript, variables, facts = self.log.transcript, self.repl.variables, []
         is_new_sandbox = self._has_new_sandbox
