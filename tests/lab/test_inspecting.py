@@ -112,6 +112,17 @@ def test_reading_a_journal_loads_nothing_heavy_and_every_name_is_there():
     assert [getattr(lab, name).__name__ for name in lab.__all__] == lab.__all__
 
 
+def test_a_history_loads_the_inspector_only_to_show_itself(shop):
+    code = f"""
+import sys
+from addenda import lab
+history = lab.load({str(shop.path)!r})
+assert "jinja2" not in sys.modules
+assert "addenda inspect" in history._repr_html_()
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
 def test_blame_and_diff_on_the_command_line(shop, scripted):
     assert ".append('pay')" in in_process("blame", "s", "memory.plan[1]").stdout
     assert (

@@ -7,7 +7,7 @@ import base64
 import hashlib
 import sys
 from importlib.resources import files
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import attrs
 import jinja2
@@ -15,16 +15,18 @@ import jinja2
 from addenda.context._data._plain import Data, copy_plain
 from addenda.context._state import Assign, Change, Extend, Key, Move, Replace, apply, lookup
 from addenda.lab._inspector._timeline import Entry, Timeline, timeline
-from addenda.lab._sessions._history import History
 from addenda.renderers._dialects._align import common_length
 from addenda.renderers._literals import literal
+
+if TYPE_CHECKING:
+    from addenda.lab._sessions import History
 
 SIGNATURE = '<meta name="generator" content="addenda inspect">'
 _SCRIPTS = ("text.js", "state.js", "tree.js", "chart.js", "entry.js", "history.js", "page.js")
 _END = [sys.maxsize, sys.maxsize]  # the slice after the last item of any list
 
 
-def inspector_page(history: History) -> str:
+def inspector_page(history: "History") -> str:
     """Render a session, across its handoffs, as HTML that needs no other file and no network."""
     return render_page(timeline(history))
 

@@ -6,7 +6,7 @@ An entry holds its changes to the dict, never the dict itself.
 import itertools
 import textwrap
 from collections.abc import Iterable, Iterator
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from attrs import Factory, evolve, frozen
 
@@ -20,14 +20,16 @@ from addenda.context._window import estimate_tokens
 from addenda.errors import JournalError, StateError
 from addenda.journal._lines import Record
 from addenda.journal._snapshots import Cursor, standing, starts
-from addenda.lab._sessions._blame import Causes
-from addenda.lab._sessions._history import History, child_of, own_events, store_of
+from addenda.lab._causes import Causes
 from addenda.renderers._dialects._dialects import NEWEST_DIALECT
 from addenda.renderers._for_people import render_usage
 from addenda.renderers._literals import literal
 from addenda.renderers._replies._code import sound_fence
 from addenda.renderers._values import cut_text
 from addenda.workspace._trees import Contents, render_file_diffs
+
+if TYPE_CHECKING:
+    from addenda.lab._sessions import History
 
 Kind = Literal["start", "turn", "step", "fold", "break", "handoff"]
 
@@ -96,7 +98,7 @@ class Timeline:
     entries: tuple[Entry, ...]
 
 
-def timeline(history: History) -> Timeline:
+def timeline(history: "History") -> Timeline:
     """Build the timeline of a session, with those that it was handed off from and to."""
     builder, records = _Builder(history), history.records
     for record in records:
@@ -114,9 +116,9 @@ def timeline(history: History) -> Timeline:
 class _Builder:
     """Takes a session's records in order, and opens an entry at each turn, step and break."""
 
-    def __init__(self, history: History) -> None:
+    def __init__(self, history: "History") -> None:
         self._history = history
-        self._contents = Contents(store_of(history))
+        self._contents = Contents(history._stored.store)
         self._stands = starts(standing(history.records))
         self.sessions: list[str] = []
         self.entries: list[Entry] = []
@@ -249,14 +251,14 @@ def files_part(event: ev.FilesChanged, contents: Contents) -> Iterator[Part]:
         yield Part("diff", "Files", text, aside=_CHANGED_BY[event.by])
 
 
-def child_part(parent: History, ended: ev.ChildEnded) -> Part:
+def child_part(parent: "History", ended: ev.ChildEnded) -> Part:
     """A child's task, cells and answer, with its own children's indented under them."""
     aside = f"{ended.stop_reason}; {render_usage(ended.usage)}"
     tone: Literal["", "warning"] = "" if ended.stop_reason == "answered" else "warning"
-    if not (child := child_of(parent, ended.id)):
+    if not (child := parent._child(ended.id)):
         return Part("child", f"Child {ended.id}", "Its journal is not here.", tone, aside)
     parts: list[Part] = []
-    for event in own_events(child):
+    for event in child._own_events():
         if isinstance(event, ev.ChildEnded):
             parts.append(child_part(child, event))
         else:

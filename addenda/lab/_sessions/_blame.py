@@ -5,17 +5,17 @@ import html
 import re
 from typing import Any, Literal
 
-from attrs import Factory, define, frozen
+from attrs import frozen
 
 from addenda import events as ev
 from addenda._util.log import ignoring
 from addenda._util.syntax import parse_literal
 from addenda.context._data._plain import Data, copy_plain
-from addenda.context._events import Stored
 from addenda.context._messages import Message
-from addenda.context._state import RESERVED_KEYS, Assign, Change, KeyPath, apply, lookup, paths_of
+from addenda.context._state import Assign, Change, KeyPath, apply, lookup, paths_of
 from addenda.errors import ConfigError, JournalError, StateError
 from addenda.journal._snapshots import walk
+from addenda.lab._causes import Causes, Who, owner
 from addenda.lab._sessions._history import History
 from addenda.renderers._dialects._assignments import diff
 from addenda.renderers._dialects._edits import text_edits
@@ -26,8 +26,6 @@ from addenda.renderers._dialects._statements import (
     render_path,
 )
 from addenda.renderers._values import cut_text, render_value
-
-Who = Literal["cell", "application", "user", "host", "undo"]
 
 _SHOWN_CHARS = 1000
 _CELL_STYLE = "white-space: pre-wrap; text-align: left"
@@ -113,7 +111,7 @@ def blame(history: History, path: str) -> list[Edit]:
             state = cursor.state
             match record.event:
                 case ev.PromptFrozen() if is_first and (known := _at(state, keys)):
-                    edits.append(Edit("start", _owner(keys, "host"), (), True, known["value"]))
+                    edits.append(Edit("start", owner(keys, "host"), (), True, known["value"]))
                 case ev.Undone(place) if diff(known, now := _at(state, keys)):
                     made = tuple(render_change(c) for c in changes if _is_near(c, keys))
                     edits.append(Edit(str(place), "undo", made, bool(now), now.get("value")))
@@ -122,7 +120,7 @@ def blame(history: History, path: str) -> list[Edit]:
                 case ev.MessageAdded(message) if message.kind != "gist":
                     near = [change for change in changes if _is_near(change, keys)]
                     if near and diff(known, now := _at(state, keys)):
-                        edits.append(causes.edit(keys, message, near, now))
+                        edits.append(_edit(causes, keys, message, near, now))
                         known = now
     except (StateError, LookupError, TypeError) as error:
         raise JournalError(f"{history.path} is damaged: {error}; verify says where") from None
@@ -131,56 +129,21 @@ def blame(history: History, path: str) -> list[Edit]:
     return edits
 
 
-@define
-class Causes:
-    """Follows a session's events, and remembers the recent ones that could have changed a key."""
-
-    cell: ev.CellStarted | None = None
-    in_cell: bool = False
-    goal_by: Who = "user"
-    calls: list[str] = Factory(list)
-    asked: str | None = None
-
-    def add(self, event: Stored) -> None:
-        match event:
-            case ev.TurnStarted(text=text):
-                self.asked, self.calls = text, []
-            case ev.RequestSent():
-                self.calls = []
-            case ev.CellStarted():
-                self.cell, self.in_cell = event, True
-            case ev.CellEnded():
-                self.in_cell = False
-            case ev.ToolStarted(name=name, arguments=arguments):
-                self.calls.append(f"{name}({arguments})")
-            case ev.GoalSet(goal):
-                stopped = goal.status in ("out of budget", "blocked")
-                self.goal_by = "cell" if self.in_cell else "host" if stopped else "user"
-
-    def who(self, keys: KeyPath, message: Message | None) -> Who:
-        """Who made a change that `message` states, or that the first block does."""
-        return self.goal_by if keys[0] == "goal" else _owner(keys, self._author(message))
-
-    def _author(self, message: Message | None) -> Who:
-        if not message or not self.cell or self.cell.place != message.place:
-            return "host"
-        if message.kind == "notice" and self.cell.by == "user":
-            return "user"
-        return "cell" if message.kind == "result" else "host"
-
-    def edit(self, keys: KeyPath, message: Message, changes: list[Change], after: Data) -> Edit:
-        cell, author, who = self.cell, self._author(message), self.who(keys, message)
-        calls = tuple(self.calls) if who == "application" else ()
-        return Edit(
-            str(message.place),
-            who,
-            tuple(map(render_change, changes)),
-            present=bool(after),
-            value=after.get("value"),
-            code=cell.code if cell and (who == "cell" or who == author == "user") else None,
-            calls=calls,
-            asked=self.asked if who == "cell" or calls else None,
-        )
+def _edit(
+    causes: Causes, keys: KeyPath, message: Message, changes: list[Change], after: Data
+) -> Edit:
+    cell, author, who = causes.cell, causes.author(message), causes.who(keys, message)
+    calls = tuple(causes.calls) if who == "application" else ()
+    return Edit(
+        str(message.place),
+        who,
+        tuple(map(render_change, changes)),
+        present=bool(after),
+        value=after.get("value"),
+        code=cell.code if cell and (who == "cell" or who == author == "user") else None,
+        calls=calls,
+        asked=causes.asked if who == "cell" or calls else None,
+    )
 
 
 def parse_path(text: str) -> KeyPath:
@@ -229,11 +192,3 @@ def _is_near(change: Change, keys: KeyPath) -> bool:
         all(a == b or not isinstance(a, str) for a, b in zip(path, keys, strict=False))
         for path in paths_of(change)
     )
-
-
-def _owner(keys: KeyPath, of_cells_keys: Who) -> Who:
-    if keys[0] in ("memory", "symbols"):
-        return of_cells_keys
-    if keys[0] in ("notes", "turn"):
-        return "user"
-    return "host" if keys[0] in RESERVED_KEYS else "application"

@@ -152,10 +152,22 @@ class History:
 
     def _repr_html_(self) -> str:
         """Show the inspector in a notebook, in a frame that cannot reach the notebook's page."""
+        # Imported late, so that reading a journal loads no template engine.
         from addenda.lab._inspector import inspector_page
 
         page, style = html.escape(inspector_page(self)), "width: 100%; height: 42em; border: 0"
         return f'<iframe sandbox="allow-scripts" style="{style}" srcdoc="{page}"></iframe>'
+
+    def _child(self, child_id: str) -> "History | None":
+        ids = {event.id for event in self.events if isinstance(event, SessionStarted)}
+        with ignoring(ConfigError, JournalError):
+            if (child := self._stored.sibling(child_id)).parent_id in ids - {child_id}:
+                return load(child.journal_path)
+        return None
+
+    def _own_events(self) -> list[Stored]:
+        events = self.events
+        return events[next((n for n, e in enumerate(events) if isinstance(e, TurnStarted)), 0) :]
 
     def _transcript(self, step: str) -> Transcript:
         cursor = Cursor()
@@ -224,17 +236,12 @@ def child_of(parent: History, child_id: str) -> History | None:
 
     Gives None if the child is gone, or belongs to another session, as after a fork or an import.
     """
-    ids = {event.id for event in parent.events if isinstance(event, SessionStarted)}
-    with ignoring(ConfigError, JournalError):
-        if (child := parent._stored.sibling(child_id)).parent_id in ids - {child_id}:
-            return load(child.journal_path)
-    return None
+    return parent._child(child_id)
 
 
 def own_events(child: History) -> list[Stored]:
     """A child's events, without those that it took over from its parent by forking."""
-    events = child.events
-    return events[next((n for n, e in enumerate(events) if isinstance(e, TurnStarted)), 0) :]
+    return child._own_events()
 
 
 def _with_blob(record: Record, store: Store) -> Record:
