@@ -37,6 +37,48 @@ ABOUT_NAMES = """\
 Every public name, with its signature. A name that is not here is private, and may change.
 [The library](library.md) explains how they fit together."""
 
+# What is said before a name's definition.
+NOTES = {
+    "Agent": """\
+Five methods of `Agent` are coroutines with no blocking twin: `fold`, `run_cell`, `complete`,
+`call_tool` and `request_permission`. They do nothing unless they are awaited.""",
+}
+
+# Each of the lab's entry points, followed by the types that it gives or takes.
+LAB = (
+    "load History Record",
+    "steps Step",
+    "differences Difference",
+    "blame Edit",
+    "verify Verdict",
+    "inspector_page",
+    "replay Replayed",
+    "import_session",
+    "compare Comparison Row Conditions BreakEven Rules",
+    "tune",
+    "measure Measurement Trial Use Bill",
+    "probe Answer",
+    "with_strategy StepView",
+    "audit Audit Finding",
+    "first_break Break",
+    "Recorder",
+    "read_tasks Task",
+    "run_batch BatchReport TaskResult",
+)
+
+# A module's names by heading. Those that are not listed go under the heading that has none, or
+# else come first.
+HEADINGS = {
+    "addenda.events": {
+        "Events for a listener": "TextStreamed OutputStreamed Waiting ChildEvent RequestSent "
+        "SideRequestSent ReplyReceived Completed RequestFailed CellStarted CellEnded ToolStarted "
+        "ToolEnded TurnEnded",
+        "The journal's own records": "",
+        "Types that go with events": "Event Place Miss FileChange",
+    },
+    "addenda.lab": {f"`{names.split()[0]}`": names for names in LAB},
+}
+
 
 def commands_page():
     found = dict(leaf_commands(typer.main.get_command(make_app()), "addenda"))
@@ -90,16 +132,26 @@ def names_page():
             continue
         parts = [f"## {module.__name__}", inspect.getdoc(module)]
         repeated = []
-        for name in module.__all__:
-            thing = getattr(module, name)
-            if described.setdefault(id(thing), module) is module:
-                parts.append(f"```py\n{stub(name, thing)}\n```")
-            else:
-                repeated.append(f"`{name}`")
+        for heading, names in by_heading(module).items():
+            parts += [f"### {heading}"] if heading else []
+            for name in names:
+                thing = getattr(module, name)
+                if described.setdefault(id(thing), module) is module:
+                    parts += [NOTES[name]] if name in NOTES else []
+                    parts.append(f"```py\n{stub(name, thing)}\n```")
+                else:
+                    repeated.append(f"`{name}`")
         if repeated:
             parts.append(f"Also here, and described above: {', '.join(repeated)}.")
         sections.append("\n\n".join(parts))
     return formatted(page(ABOUT_NAMES, *sections))
+
+
+def by_heading(module):
+    groups = {title: names.split() for title, names in HEADINGS.get(module.__name__, {}).items()}
+    rest = [name for name in module.__all__ if not any(name in its for its in groups.values())]
+    spare = next((title for title, names in groups.items() if not names), "")
+    return {"": []} | groups | {spare: rest}
 
 
 def public_modules():
