@@ -93,7 +93,7 @@ def _is_archive(path: Path) -> bool:
 
 
 def read_archive(path: Path, home: Home, session_id: str | None) -> str:
-    """Store the archive's session. Gives its id. Under a new `session_id`, it is a fork."""
+    """Store the archive's session, and return its id. Under a new `session_id`, it is a fork."""
     store = open_store(home)
     with _unpacked(path, home) as chain:
         last = chain[-1]
@@ -121,7 +121,7 @@ def _copy(session: StoredSession, target: Store) -> None:
 
 @contextlib.contextmanager
 def _unpacked(path: Path, home: Home) -> Iterator[list[StoredSession]]:
-    """The archive's sessions, checked, in a scratch store on the disk of the state folder."""
+    """Unpack and check the archive's sessions, in a scratch store inside the state folder."""
     try:
         (state := state_folder(home).path).mkdir(0o700, parents=True, exist_ok=True)
         with (
@@ -161,7 +161,7 @@ def _manifest(archive: zipfile.ZipFile) -> _Manifest:
 
 
 def _check_sizes(archive: zipfile.ZipFile, store: Store) -> None:
-    """By what each member states, which is all that `zipfile` will read of it."""
+    """Refuse an archive that is too large, by its stated sizes, which `zipfile` keeps to."""
     members = archive.infolist()
     if any(m.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for m in members):
         raise ValueError("it is compressed in a way that addenda does not write")
@@ -188,7 +188,10 @@ def _unpack_session(archive: zipfile.ZipFile, session: StoredSession) -> None:
 
 
 def _check_chain(chain: list[StoredSession]) -> None:
-    """No link may lead out of the archive, since here it could reach one of the user's sessions."""
+    """Check that the sessions are one whole chain of handoffs.
+
+    No link may lead out of the archive, since here it could reach one of the user's sessions.
+    """
     ids = [session.id for session in chain]
     for session in chain:
         if not session.exists() or _id_stated_by(session) != session.id:
@@ -203,7 +206,7 @@ def _check_chain(chain: list[StoredSession]) -> None:
 
 
 def _settle(session: StoredSession) -> None:
-    """Refuse the calls that wait, or two machines could make them."""
+    """End an unfinished undo, and refuse the calls that wait, or two machines could make them."""
     transcript = Transcript()
     with contextlib.closing(session.lock()) as journal:
         for record in journal.replay():

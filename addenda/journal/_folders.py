@@ -43,7 +43,7 @@ _LARGEST, _UNCHECKED, _TRIMMED_TO = 0.25, 0.05, 0.9
 class FolderStore(Store):
     """The sessions and blobs of one state folder.
 
-    `journal` is that of one more session, under any name and anywhere, such as a copy or a pipe.
+    `journal` is the path of one more session's journal, which may be a copy or a pipe, anywhere.
     """
 
     def __init__(self, state: StateFolder, journal: Path | None = None) -> None:
@@ -54,7 +54,10 @@ class FolderStore(Store):
 
     @classmethod
     def around(cls, path: PathLike) -> tuple["FolderStore", str, bool]:
-        """For a journal or its folder: the store, the id, and whether it lies among sessions."""
+        """Open the store around a journal or its folder.
+
+        Returns the store, the session's id, and whether it lies among a state folder's sessions.
+        """
         journal = Path(path, _JOURNAL) if os.path.isdir(path) else Path(path)
         folder = journal.absolute().parent
         state = StateFolder(folder.parent.parent)
@@ -211,7 +214,7 @@ class FolderStore(Store):
         return self._names_in(session, _LISTED)
 
     def collect(self) -> None:
-        # A list that cannot be read stops it, since to pass over one would lose that one's blobs.
+        # An unreadable list stops the collection, since skipping it would lose its session's blobs.
         with ignoring(OSError), self._blobs_locked(fcntl.LOCK_EX):
             sessions, kept = os.listdir(self._sessions), []
             listed = set[str]().union(*map(self.blobs_of, sessions))

@@ -1,6 +1,6 @@
-"""The format of a session's journal, and what its events keep in blobs.
+"""The format of a session's journal, and how its events refer to blobs.
 
-Those are images, and the long arguments and results of tool calls.
+Images, and the long arguments and results of tool calls, are kept in blobs and not in the journal.
 """
 
 import functools
@@ -48,7 +48,7 @@ def with_images_linked(event: Stored, store: Store) -> Stored:
 
 
 def _read_once(store: Store, name: str) -> Callable[[], bytes | None]:
-    """So that an image which was found before a request is still there when that is sent."""
+    """Make a reader that caches a blob, so an image found before a request is there when sent."""
     return functools.cache(functools.partial(store.get, name))
 
 
@@ -57,7 +57,7 @@ def _payload_blob(event: Stored) -> str | None:
 
 
 def preview(payload: str) -> str:
-    """What stands in the journal for a payload that is too long. It is a literal too."""
+    """The short literal that stands in the journal for a payload that is too long."""
     return literal(f"{payload[:_PREVIEW_CHARS]}... ({len(payload):,} characters)")
 
 
@@ -71,7 +71,7 @@ def with_blob_loaded(event: Stored, store: Store) -> Stored:
 
 
 def with_preview_only(event: Stored) -> Stored:
-    """The inverse of `with_blob_loaded`."""
+    """The event with a preview in place of a long payload, which undoes `with_blob_loaded`."""
     if not _payload_blob(event):
         return event
     return _with_payload(event, lambda text: preview(text) if len(text) > INLINE_CHARS else text)

@@ -1,4 +1,15 @@
-"""Files of JSON Lines that are only ever appended to, and the events that they hold."""
+"""Files of JSON Lines that are only ever appended to, and the events that they hold.
+
+Sessions, supervised runs, batches and the recorder all keep one. A line is written whole or not at
+all. A process that is killed in the middle of a write can still leave a torn last line, so readers
+pass over one, and the next writer cuts it off.
+
+A file of events, such as a journal, has one event a line, with its type and its time. Its format's
+version goes up with each new event, or new value of a field, that an older release could not read.
+Any line may state a `format`, and a reader stops at one that is above its own, and asks for an
+upgrade. The first line states it, and so does the line that a newer release writes before it
+appends to an older file. So a record that the file's stated version does not have is always damage.
+"""
 
 import fcntl
 import functools
@@ -23,13 +34,17 @@ from addenda.context._events import Stored
 from addenda.context._messages import Place, System
 from addenda.errors import JournalError, SessionBusyError
 
-# Files of JSON Lines that are only ever appended to.
-#
-# Sessions, supervised runs, batches and the recorder all keep one. A line is written whole or not
-# at all. A process that is killed in the middle of a write can still leave a torn last line, so
-# readers pass over one, and the next writer cuts it off.
-
 MAX_LINE_BYTES = 256 << 20
+
+T = TypeVar("T")
+
+E = TypeVar("E", default=Stored)
+
+_FORMAT_RAISED = "format_raised"
+_LAST_TIME = 1e11  # the year 5138
+
+
+# Writing and reading lines
 
 
 class DamagedLine(JournalError):
@@ -118,7 +133,7 @@ class AppendOnlyFile:
         self._file.close()
 
     def _size(self) -> int:
-        """0 for a pipe."""
+        """The file's size in bytes, which is 0 for a pipe."""
         return os.fstat(self._file.fileno()).st_size
 
     def _write(self, data: bytes) -> None:
@@ -150,7 +165,7 @@ class LineReader:
         self._lines_from = lines_from or functools.partial(lines_of_file, path, noun)
 
     def values(self) -> Iterator[Any]:
-        """What each line holds. Blank lines and a torn last one are left out."""
+        """Yield the value of each line. Blank lines and a torn last one are left out."""
         for line in self._lines_from(self.end):
             if len(line) > MAX_LINE_BYTES:
                 raise self._damaged(f"it is longer than {MAX_LINE_BYTES >> 20} MB")
@@ -171,7 +186,7 @@ class LineReader:
 
 
 def lines_of_file(path: Path, noun: str, offset: int = 0) -> Iterator[bytes]:
-    """The lines after `offset`. One that is too long is cut, just past the limit."""
+    """Yield the file's lines after `offset`. One that is too long is cut, just past the limit."""
     try:
         with path.open("rb") as file:
             if offset:  # a pipe cannot seek
@@ -222,21 +237,19 @@ def _is_whole(line: bytes) -> bool:
 
 def _is_torn(line: bytes) -> bool:
     """Whether a line that is not JSON is a last one that a kill cut off."""
-    return not line.endswith(b"\n") and b"\r{" not in line  # else it is many, that end in CR
+    return not line.endswith(b"\n") and b"\r{" not in line  # else it is many lines that end in CR
 
 
-# Frozen classes as JSON data, and back, with nothing coerced.
-
-T = TypeVar("T")
+# Frozen classes as JSON data, and back
 
 
 def unstructured(value: object) -> Any:
-    """`value` as JSON data. Fields at their default are left out."""
+    """Convert `value` to JSON data. Fields at their default are left out."""
     return _CONVERTER.unstructure(value)
 
 
 def structured(fields: object, kind: type[T], name: str) -> T:
-    """JSON data as a `kind`, with nothing coerced. A `ValueError` says what is wrong."""
+    """Convert JSON data to a `kind`, with nothing coerced. A `ValueError` says what is wrong."""
     try:
         return _CONVERTER.structure(fields, kind)
     except Exception as error:
@@ -257,7 +270,7 @@ _CONVERTER.register_unstructure_hook(Place, str)
 _CONVERTER.register_structure_hook(Place, lambda text, _: Place.parse(text))
 for _kind in (str, int, float, bool):
     _CONVERTER.register_structure_hook(_kind, _exactly)
-_NO_BYTES: dict[str, Any] = {"_source": override(omit=True)}  # which are in the blob store
+_NO_BYTES: dict[str, Any] = {"_source": override(omit=True)}  # the bytes are in the blob store
 _CONVERTER.register_unstructure_hook(
     Image, make_dict_unstructure_fn(Image, _CONVERTER, **_NO_BYTES)
 )
@@ -275,18 +288,7 @@ _CONVERTER.register_structure_hook(
 )
 
 
-# Files of events: one a line, with its type and its time. A journal is one.
-#
-# How a release tells a newer file from a damaged one: a format's version goes up with each new
-# event, or new value of a field, that an older release could not read. Any line may state a
-# `format`, and a reader stops at one that is above its own, and asks for an upgrade. The first line
-# states it, and so does the line that a newer release writes before it appends to an older file.
-# So a record that the file's stated version does not have is always damage.
-
-E = TypeVar("E", default=Stored)
-
-_FORMAT_RAISED = "format_raised"
-_LAST_TIME = 1e11  # the year 5138
+# Files of events
 
 
 @frozen
@@ -300,7 +302,7 @@ class Record(Generic[E]):
 
 
 class LineFormat(Generic[E]):
-    """One kind of such files. `events` is a union, and a file opens with the first of them.
+    """The format of a file of events. `events` is a union, and a file opens with the first of them.
 
     `upgrader` makes the function through which each event of version 1 passes as it is read.
     """
@@ -392,7 +394,7 @@ class EventFile(Generic[E]):
         return self._file.closed
 
     def replay(self) -> Iterator[Record[E]]:
-        """The records so far. Read them all before appending to a file that has some."""
+        """Yield the records so far. Read them all before appending to a file that has some."""
         yield from self._reader.records()
         self._version = self._reader.version or self._format.version
         self._file.mend_end()

@@ -47,7 +47,7 @@ class Log:
         try:
             for record in self._journal.replay():
                 self._replay(record)
-            self._addresses = [stored.id, *stored.former_ids()]  # a letter may come too late
+            self._addresses = [stored.id, *stored.former_ids()]  # for letters that missed a handoff
         except BaseException:
             self._journal.close()
             raise
@@ -125,7 +125,7 @@ class Log:
             self._journal.close()
 
     def subscribe(self, listener: Listener) -> Callable[[], None]:
-        """Call `listener` with each event as it is recorded. Returns what stops that."""
+        """Call `listener` with each event as it is recorded. Returns a function that stops that."""
 
         def deliver(event: Event) -> None:
             try:
@@ -143,7 +143,7 @@ class Log:
         return unsubscribe
 
     def save_listeners(self) -> Callable[[], None]:
-        """Returns what drops each listener that is subscribed from now until then."""
+        """Return a function that drops every listener that was subscribed after this call."""
         earlier = self._listeners
 
         def restore() -> None:

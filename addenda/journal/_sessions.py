@@ -140,7 +140,7 @@ class StoredSession:
         return [_with_images_linked(record, self.store) for record in records]
 
     def saved_variables(self, before: Place | None = None) -> SavedVariables:
-        """The saved variables. With `before`, those of that step, which may be before a handoff."""
+        """The saved variables, or with `before` those of that step, even across a handoff."""
         for session in reversed(self.chain()) if before else ():
             if (saves := SavedVariables(self.store, session.id, before)).newest_line():
                 return saves
@@ -169,7 +169,7 @@ class StoredSession:
     # Snapshots
 
     def snapshot(self, place: Place | None = None, records: Sequence[Record] = ()) -> Snapshot:
-        """The session as it stood before `place`, or at its end. `records` saves reading them."""
+        """The session as it stood before `place`, or at its end. Pass `records` if already read."""
         read = functools.cache(lambda: records or self.lineage())
         return Snapshot(session=self, place=place, read_records=read)
 
@@ -214,7 +214,7 @@ class StoredSession:
         return sessions
 
     def former_ids(self) -> list[str]:
-        """The ids that this session had before its handoffs. Those of a fork's origin are not."""
+        """The ids that this session had before its handoffs. A fork lacks those of its origin."""
         ids = [self.id]
         for earlier in reversed(self.chain()[:-1]):
             if earlier._successor_id() != ids[-1]:

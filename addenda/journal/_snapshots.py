@@ -43,8 +43,8 @@ class Snapshot:
     session: "StoredSession"
     place: Place | None
     read_records: Callable[[], Sequence[Record]]  # all that the session has, across its handoffs
-    present: Transcript | None = None  # of a session that is running
-    # What a journal is given, in order to stand here. A resume needs nothing.
+    present: Transcript | None = None  # the current transcript, if the session is running
+    # The events, with their times, that bring a journal to this place. A resume needs none.
     to_write: Sequence[tuple[Stored, float]] = ()
     has_variables: bool = True  # False if the sandbox is to keep those that it has
     reason: str = ""  # for a handoff
@@ -132,7 +132,7 @@ class Snapshot:
     def for_child(self, started: ev.SessionStarted) -> "Snapshot":
         """Add the events of a child that starts from its running parent's prompt at this place.
 
-        That prompt is a start of the parent's present one, so no record need be read.
+        That prompt is a prefix of the parent's present one, so no record need be read.
         """
         assert self.place
         assert self.present

@@ -55,9 +55,10 @@ class Store(abc.ABC):
 
     @abc.abstractmethod
     def lock(self, session: str) -> LineWriter:
-        """Become the journal's one writer, creating it if need be. Else `SessionBusyError`.
+        """Become the journal's one writer, and create the journal if need be.
 
-        The lock must end with the process, however that ends.
+        Raises `SessionBusyError` if it has a writer. The lock must end with the process, however
+        that ends.
         """
 
     @abc.abstractmethod
@@ -84,7 +85,7 @@ class Store(abc.ABC):
 
     @abc.abstractmethod
     def last_line(self, session: str) -> bytes:
-        """The journal's last line, quickly. A line of over 4,000 bytes may lack its start."""
+        """Read only the journal's last line. A line of over 4,000 bytes may lack its start."""
 
     @abc.abstractmethod
     def saves(self, session: str) -> Iterator[bytes]:
@@ -92,7 +93,7 @@ class Store(abc.ABC):
 
     @abc.abstractmethod
     def letters(self, sessions: Iterable[str]) -> Iterator[tuple[bytes, Callable[[], None]]]:
-        """What was posted to any of these, the oldest first, each with what removes it."""
+        """The letters to these sessions, oldest first, each with a function that removes it."""
 
     # Put and get
 

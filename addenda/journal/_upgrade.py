@@ -27,7 +27,7 @@ class Upgrader:
     """Gives the events of one journal their missing fields. It must see them in order."""
 
     def __init__(self) -> None:
-        self._models_cells: set[Place] = set()  # that the last reply asked for, and have no result
+        self._models_cells: set[Place] = set()  # the last reply's cells that lack a result
 
     def upgrade(self, event: Stored) -> Stored:
         match event:

@@ -15,11 +15,11 @@ from addenda.journal._lines import structured
 from addenda.journal._store import Attachment, Store
 
 FORMAT_1_FILES: tuple[Attachment, ...] = ("variables.0", "variables.1")
-_LONGEST_INDEX = 4096  # that a line holds; a longer one is the last of its blobs
+_LONGEST_INDEX = 4096  # characters in a line; a longer index becomes the save's last blob
 
 
 class SavedVariables:
-    """The `VariableStore` of one session. With `before`, it ends as it stood at that step."""
+    """The `VariableStore` of one session. With `before`, it has only the saves before that step."""
 
     def __init__(self, store: Store, session: str, before: Place | None = None) -> None:
         self._store, self._session, self._before = store, session, before

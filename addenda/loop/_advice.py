@@ -32,7 +32,7 @@ class Advice:
         }
 
     def add(self, step: AdviceStep, key: str, advice: Callable[..., Any]) -> None:
-        """Later advice goes around earlier. The same key replaces, and keeps its place."""
+        """Add advice around all earlier advice. The same key replaces, and keeps its place."""
         if not callable(advice):
             raise ConfigError(f"the advice {key!r} is not a function")
         self._for(step)[key] = advice
@@ -48,13 +48,13 @@ class Advice:
         return core
 
     def for_a_child(self) -> "Advice":
-        """All but that around a whole turn, which is the parent's own business."""
+        """Copy the advice for a child agent, except that around a turn, which is the parent's."""
         child = Advice()
         child._around |= {step: dict(each) for step, each in self._around.items() if step != "loop"}
         return child
 
     def save(self) -> Callable[[], None]:
-        """Returns what puts all advice back as it is now."""
+        """Return a function that puts all advice back as it is now."""
         saved = {step: dict(advice) for step, advice in self._around.items()}
         return lambda: self._around.update(saved)
 

@@ -433,7 +433,7 @@ class Agent:
 
     @contextlib.contextmanager
     def _holding_nothing_back(self) -> Iterator[None]:
-        """Tell the model all at once, for a turn that an extension takes while it is loading."""
+        """Stop holding back what a loading extension tells the model, while it takes a turn."""
         self._record_held_back()
         held = self._held_back.pop(thread := threading.get_ident(), None)
         try:
@@ -466,7 +466,7 @@ class Agent:
 
     @contextlib.contextmanager
     def _exclusively(self) -> Iterator[TurnState]:
-        """Have the session for one call, with a whole budget."""
+        """Reserve the session for one call, and give that call a whole budget."""
         self._check_open()
         if not self._running.acquire(blocking=False):
             raise SessionBusyError(f"the session {self.session_id} is in the middle of a turn")

@@ -31,7 +31,7 @@ from addenda.tools._types import JsonSchema
 from addenda.workspace._child_copies import Copies
 
 MOST_DEPTH = 2  # a child may have children, and they may not
-MOST_AT_ONCE, MOST_IN_A_TURN = 8, 200  # of one parent
+MOST_AT_ONCE, MOST_IN_A_TURN = 8, 200  # children of one parent
 
 
 def offer_children(session: Session, closing: contextlib.ExitStack, depth: int = 0) -> None:
@@ -158,7 +158,7 @@ class Children:
                 cached.set()
 
         child.session.log.subscribe(pass_on)
-        if not is_first and not (fork and model is None):  # whose prefix the parent has written
+        if not is_first and not (fork and model is None):  # the parent has cached a fork's prefix
             await cached.wait()
         try:
             with child.session.current.running(parent.current.budget.for_a_child()) as call:
@@ -183,7 +183,7 @@ class Children:
         own["tools"] = [op for op in parent.toolbox.table if op.python_name in parent.toolbox.given]
         if not fork:
             own["context"] = None
-        if model is not None:  # what the user stated of the parent's model
+        if model is not None:  # these settings describe only the parent's model
             own |= {"context_limit": None, "actions": "auto", "vision": None, "effort": None}
         options = read_options(AgentKeywords, {**parent.options, **own}, "spawn")
         route = parent.routing.route if model is None else None

@@ -38,7 +38,7 @@ _SMALL_BELOW = 5_000_000_000  # parameters
 _ECHOES_OF_NEED = 2  # replies that only copy the host, after which a model is taken to be small
 _REPEATS_OF_NEED = 3  # likewise: runs in a row of one cell, with one result
 _MOST_REPEATS = 3  # a model that a reminder has not moved by then never stops
-_LAST_REPLY_TOKENS = 300  # past which it has run into a loop
+_LAST_REPLY_TOKENS = 300  # a longer last reply has run into a loop
 _MOST_NAMED = 4  # of files, and of keys
 _MOST_TOOLS = 8
 _RECENT_MESSAGES = 20
@@ -147,7 +147,7 @@ class Coach:
         return Constraint("ruled out", words, max_tokens=_LAST_REPLY_TOKENS)
 
     def note_echo(self) -> None:
-        """A reply only copied the host's words."""
+        """Count a reply that only copied the host's words."""
         self._echoes += 1
         if self._echoes >= _ECHOES_OF_NEED:
             self._note_need()
@@ -162,7 +162,7 @@ class Coach:
         narration = " Before a cell, say in a sentence what it must do." * self._uses_fences
         text = _HOW_TO_WORK.format(narration=narration, steps="\n".join(numbered))
         has_files = "read" in built_in and state["workspace"]["files"]
-        if not has_files or "pandas" not in state["env"]["packages"]:  # or it would use it anyway
+        if not has_files or "pandas" not in state["env"]["packages"]:  # the example needs both
             return text
         cells = (
             fenced(c) if self._uses_fences else _AS_CALL.format(json.dumps(c))
@@ -196,7 +196,7 @@ class Coach:
     def _note_need(self) -> None:
         route = self._log.transcript.route
         assert route
-        if route.provider != "script":  # which cannot be coached
+        if route.provider != "script":  # a scripted model cannot be coached
             self._needy.add(route.model)
         self._echoes, self._repeats = 0, Repeats()
 
@@ -273,7 +273,7 @@ class Coach:
         return cut_text(self._request, _TASK_CHARS)
 
     def _tools(self) -> list[str]:
-        """The application's tools. Told only their names, a small model writes its own."""
+        """Show how to call the application's tools. Given only names, a model writes its own."""
         if not (given := self._toolbox.given):
             return []
         if len(given) > _MOST_TOOLS:
@@ -359,7 +359,7 @@ def _only_looks(code: str) -> bool:
 
 
 def _functions(code: str) -> dict[str, str]:
-    """The top-level ones, each in a form that leaves out its layout and its docstring."""
+    """The code's top-level functions, each in a form that leaves out layout and docstring."""
     nodes = tree.body if (tree := parse_code(code)) else []
     try:
         functions = [node for node in nodes if isinstance(node, ast.FunctionDef)]

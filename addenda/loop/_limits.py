@@ -1,4 +1,9 @@
-"""When a turn ends: the limits on its steps, cost and time, its goal, and its own state."""
+"""When a turn ends: the limits on its steps, cost and time, its goal, and its own state.
+
+A `Budget` counts what is spent, for a turn and for a supervised run alike. `TurnState` holds all
+that one turn remembers, and the agent's longer-lived parts find it through `Current`. `Goals` says
+when the loop goes on by itself, and when it must stop.
+"""
 
 import asyncio
 import contextlib
@@ -24,9 +29,12 @@ from addenda.sandbox._host._bridge import off_the_clock
 from addenda.tools._op import tool
 from addenda.workspace._tools import Shell
 
-# When work must stop: the limits on steps, cost and time, and a count of repeated steps.
-#
-# A turn and a supervised run keep to their limits by these same classes.
+MAX_PROSE_IN_A_ROW = 3
+MAX_SAME_STEP = 10
+_CHECK_SECONDS = 1800
+
+
+# Limits and budgets
 
 
 @frozen(kw_only=True)
@@ -61,7 +69,7 @@ class Budget:
         self._started = clock.monotonic()
 
     def for_a_child(self) -> "Budget":
-        """It shares the money and the time of the whole call. Its steps are its own."""
+        """Make a child's budget, which shares the whole call's money and time but not steps."""
         whole = self._parent if self._parent and self.limits.steps is not None else self
         return Budget(Limits(), whole)
 
@@ -122,7 +130,7 @@ class Repeats:
         self._last = work
 
 
-# The state of one turn, and how the agent's longer-lived parts find the turn that is running.
+# The state of one turn
 
 
 @frozen
@@ -133,7 +141,7 @@ class Finish:
 
     @property
     def answer(self) -> str:
-        """As text: JSON where that can state it."""
+        """The value as text: a string as it is, else JSON, else a Python literal."""
         try:
             plain = to_plain(self.value)
         except StateError:
@@ -193,7 +201,7 @@ class Current:
 
     @property
     def budget(self) -> Budget:
-        """The running turn's. Outside a turn, each request has a whole budget of its own."""
+        """The running turn's budget. Outside a turn, each request has a whole one of its own."""
         return self._turn.budget if self._turn else Budget(self._limits)
 
     @contextlib.contextmanager
@@ -206,11 +214,7 @@ class Current:
             self._turn = outer
 
 
-# Working towards a goal: when the loop goes on by itself, and when it stops.
-
-MAX_PROSE_IN_A_ROW = 3
-MAX_SAME_STEP = 10
-_CHECK_SECONDS = 1800
+# Goals
 
 
 class Goals:
@@ -232,7 +236,7 @@ class Goals:
         return goal
 
     def stop(self, turn: TurnState) -> tuple[StopReason, str] | None:
-        """Why no further step may be taken for the goal, which then ceases to be active."""
+        """End the goal if it has spent its budget or stalled. Returns why, or None to go on."""
         if not (goal := self.active):
             return None
         if self._log.transcript.goal_steps >= goal.budget:

@@ -30,7 +30,7 @@ async def watch(log: Log, work: Callable[[], Awaitable[T]], listener: Listener |
 
 
 async def events_of(log: Log, work: Callable[[], Awaitable[object]]) -> AsyncGenerator[Event, None]:
-    """The events recorded while `work` runs, and then its exception, if it raised one."""
+    """Yield the events recorded while `work` runs, and then raise its exception, if it had one."""
     async with _listening(log, work) as (task, queue):
         while event := await queue.get():
             yield event

@@ -25,7 +25,7 @@ def turn_html(
     steps: int,
     usage: Usage,
 ) -> str:
-    """The model's words are only ever text."""
+    """Render an ended turn as HTML. The model's words are escaped, so they are only ever text."""
     waiting = (f"waits for decide({request.id!r}, ...): {request.action}" for request in pending)
     parts = [_text(text) for text in (answer, error, *waiting) if text]
     for image in images:
@@ -38,7 +38,7 @@ def _text(text: str) -> str:
 
 
 def notebook_progress() -> Callable[[ev.Event], None] | None:
-    """A listener that shows the running step in place. None outside a notebook."""
+    """Make a listener that shows the running step in place. Returns None outside a notebook."""
     shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
     return _Progress().add if hasattr(shell, "kernel") else None
 

@@ -189,7 +189,7 @@ class RunKeywords(TypedDict, total=False):
 
 
 def model_settings(options: Mapping[str, Any]) -> ModelSettings:
-    """Those of an agent's options that are its model's. Any of them may be missing."""
+    """Pick the model's settings out of an agent's options. Any of them may be missing."""
     prices = options.get("prices")
     as_given = ("api_key", "key_command", "max_output_tokens", "cache_ttl", "cache_markers")
     return ModelSettings(
@@ -202,7 +202,7 @@ def model_settings(options: Mapping[str, Any]) -> ModelSettings:
 
 
 def spelled_out(signature: inspect.Signature) -> inspect.Signature:
-    """With each keyword and its default in place of `**keywords`, for `help` and notebooks."""
+    """Replace `**keywords` by each keyword and its default, for `help` and notebooks."""
     options, sandbox = options_of(AgentKeywords), options_of(SandboxKeywords)
     keywords = [
         inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=options[name].default)

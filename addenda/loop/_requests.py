@@ -1,4 +1,9 @@
-"""Requests to the model: choosing it, asking it, and keeping its cache warm."""
+"""Requests to the model: choosing it, asking it, and keeping its cache warm.
+
+This keeps promise 2: a step's request leaves only if it extends the last. Every request has one
+event at its start and one at its end, is charged to the running budget, and is tried again after a
+passing fault.
+"""
 
 import asyncio
 import contextlib
@@ -47,7 +52,13 @@ from addenda.models._protocol import (
 from addenda.models._registry import create_model, default_model
 from addenda.renderers._replies._code import without_thought
 
-# Which model answers: making it from its name, changing it between steps, and closing it.
+FEWEST_REPLY_TOKENS = 16  # the lowest cap that every wire takes
+Other = tuple[str, Model]  # a model that is not the session's, with its name
+
+_RENEWED_AFTER = 0.9  # the share of a cache entry's lifetime
+
+
+# Choosing the model
 
 
 class Routing:
@@ -71,12 +82,12 @@ class Routing:
         self._vision = options["vision"]
         self._first_name: str | None = None
         self._rules: tuple[Route, Rules] | None = None
-        self._made: list[Model] = []  # from names, and so ours to close
+        self._made: list[Model] = []  # the models made from names, which are ours to close
         given = options["allow_models"]
         self.allowed: dict[str, str | Model] = (
             dict(given) if isinstance(given, Mapping) else {str(n): str(n) for n in several(given)}
         )
-        self._others: list[Model] = []  # of those, the ones that were made here
+        self._others: list[Model] = []  # the allowed models that were made here
         self._applied: tuple[Model, str | None] | None = None  # the model and the effort in force
         self.in_force = self.chosen = self._make(model)
 
@@ -99,7 +110,7 @@ class Routing:
         self.chosen = self._make(model)
 
     def other_model(self, name: str) -> Model:
-        """One that a cell has named, for `ask` or `spawn`."""
+        """The model that a cell has named for `ask` or `spawn`, if the user has allowed it."""
         if name not in self.allowed:
             known = ", ".join(self.allowed) or "none; leave `model` out"
             raise PermissionError(f"the models that the user has allowed are: {known}")
@@ -112,7 +123,7 @@ class Routing:
         self._effort = effort
 
     def save(self) -> Callable[[], None]:
-        """Returns what chooses the present model and effort again."""
+        """Return a function that chooses the present model and effort again."""
         model, effort = self.chosen, self._effort
 
         def restore() -> None:
@@ -146,7 +157,7 @@ class Routing:
         self._change_to(route)
 
     async def note_what_was_learned(self) -> None:
-        """After a reply: the model may have changed its requests' form, or found its window."""
+        """After a reply, update the route: the model may have a new request form or window."""
         if self._applied and isinstance(self.in_force, Resumable):
             said, route = await self.in_force.describe(), self.route
             limit = route.context_limit or said.context_limit
@@ -160,7 +171,7 @@ class Routing:
 
     @property
     def calls_in_doubt(self) -> bool:
-        """Whether, besides, the server is of a kind that may ignore tools without saying so."""
+        """Whether native calls are untried, on a server that may silently ignore tools."""
         return self.calls_untried and is_self_hosted(self.route.provider)
 
     def use_fences(self) -> None:
@@ -169,19 +180,19 @@ class Routing:
         self._change_to(evolve(self.route, actions="fenced"))
 
     def lower_window(self) -> None:
-        """The provider refused the prompt as too long, so its window is below the prompt's size."""
+        """Lower the window to below the prompt's size, which the provider refused as too long."""
         route, tokens = self.route, self._log.meter.tokens
         limit = min(tokens * 9 // 10, route.context_limit or tokens)
         stated = (route.context_limit or 0) if route.stated_limit is None else route.stated_limit
         self._change_to(evolve(route, context_limit=limit, stated_limit=stated))
 
     def restore_window(self, earlier: Route) -> None:
-        """It was lowered on a guess, and the guess was wrong."""
+        """Put back the window of `earlier`, after it was lowered on a wrong guess."""
         limit, stated = earlier.context_limit, earlier.stated_limit
         self._change_to(evolve(self.route, context_limit=limit, stated_limit=stated))
 
     def limit_images(self, most: int) -> None:
-        """The provider has refused more. With 0, the model cannot see at all."""
+        """Limit a request's images, since the provider refused more. 0 turns vision off."""
         self._change_to(evolve(self.route, image_limit=most or None, vision=most > 0))
 
     def close(self, keep: int = 0) -> None:
@@ -192,7 +203,10 @@ class Routing:
             close_if_possible(self._others.pop())
 
     def _make(self, model: str | Model | None) -> Model:
-        """With none named, a resumed session keeps its model, if its name is enough to reach it."""
+        """Make the model from its name, or take it as given.
+
+        With none named, a resumed session keeps its model, if its name is enough to reach it.
+        """
         model, stored = model or os.environ.get("ADDENDA_MODEL"), self._log.transcript.route
         if not model and stored and stored.wire and stored.provider != "local":
             model = f"{stored.provider}:{stored.model}"
@@ -221,7 +235,7 @@ class Routing:
         return create_model(name, settings)
 
     def _with_what_was_learned(self, route: Route, old: Route) -> Route:
-        """Replies may have shown that calls fail, or that the window is smaller than is stated.
+        """Keep in `route` what replies have shown: that calls fail, or that limits are lower.
 
         A window that is now stated otherwise, by the server or the user, is believed again.
         """
@@ -239,13 +253,7 @@ class Routing:
             log.record(Routed(route))
 
 
-# Requests to the model. This keeps promise 2: a step's request leaves only if it extends the last.
-#
-# Every request has one event at its start and one at its end, is charged to the running budget, and
-# is tried again after a passing fault.
-
-FEWEST_REPLY_TOKENS = 16  # that every wire takes as a cap
-Other = tuple[str, Model]  # a model that is not the session's, with its name
+# Asking the model
 
 
 class Requester:
@@ -350,9 +358,10 @@ class Requester:
     async def _exchange(
         self, prompt: Prompt, place: Place, *, side_number: int, model: Model | None = None
     ) -> tuple[Reply, float, float]:
-        """The reply, the seconds that all tries took, and the time of the last try.
+        """Send a request, with retries. Returns the reply, its seconds, and the last try's time.
 
-        `side_number` counts side requests. It is 0 for a step's own, which is shown as it comes.
+        The seconds are those of all tries together. `side_number` counts side requests. It is 0
+        for a step's own, which is shown as it comes.
         """
         budget, started, tried_at = self._current.budget, time.monotonic(), clock.now()
 
@@ -392,9 +401,7 @@ def _since(started: float) -> float:
     return round(time.monotonic() - started, 4)
 
 
-# `keep_warm`: renewing the cache while a cell runs or the user is being asked.
-
-_RENEWED_AFTER = 0.9  # of an entry's lifetime
+# Renewing the cache while a cell runs or the user is being asked
 
 
 @contextlib.asynccontextmanager

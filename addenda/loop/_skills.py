@@ -1,8 +1,8 @@
 """Skills: folders with a `SKILL.md`, in the open Agent Skills format.
 
 The dict lists each by its name and description, and the model reads its file when it needs it. A
-workspace's skills are as its `AGENTS.md`: words for the model, which grant nothing, and which no
-link leads outside for.
+workspace's skills are like its `AGENTS.md`: they are words for the model and grant nothing, and no
+link is followed out of the workspace to read them.
 """
 
 import functools
@@ -34,7 +34,7 @@ def skill_folders(given: Iterable[PathLike] | PathLike | None) -> list[Path]:
 
 
 class Skills:
-    """Each of `folders` is a skill, or holds some. They come before the workspace's."""
+    """Finds skills in `folders`, each of which is one or holds some, and then in the workspace."""
 
     def __init__(
         self, folders: list[Path], workspace: Path | None, warn: Callable[[str], None]
@@ -44,7 +44,7 @@ class Skills:
         self._warn = functools.cache(warn)  # so that each is told once
 
     def listed(self) -> Data:
-        """`session["env"]["skills"]`, as the files are now."""
+        """Read the skills' files, and return the value of `session["env"]["skills"]`."""
         skills: Data = {}
         for file, head in self._files():
             try:

@@ -135,7 +135,7 @@ class Tracing:
         cell: Place | None = None,
         kind: trace.SpanKind = trace.SpanKind.INTERNAL,
     ) -> trace.Span:
-        """Under the cell if it is running, else under the turn, else under the caller's span."""
+        """Start a span under the running cell's, else the turn's, else the caller's."""
         parent = self._open.get(("cell", cell)) or self._open.get(_TURN)
         within = trace.set_span_in_context(parent) if parent else None
         span = self._open[key] = self._tracer.start_span(name, within, kind, attributes)

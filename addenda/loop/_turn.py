@@ -69,7 +69,7 @@ MAX_REJECTED_IN_A_ROW = 3
 _ANSWERED_AT_THE_LIMIT = "the limit of steps was reached, so the work may not be finished"
 _ROOM_FOR_AN_ANSWER = 400  # tokens
 _MOST_FILES_NAMED = 50
-_RECENT_MESSAGES = 20  # among which are the lines that a reply may copy
+_RECENT_MESSAGES = 20  # searched for the host's lines that a reply may have copied
 
 
 @frozen
@@ -110,7 +110,7 @@ class _Ending:
     answer: str = ""
     error: str | None = None
     value: Any = None
-    steps: int | None = None  # set before a stopped turn's last request, which is not one
+    steps: int | None = None  # set before a stopped turn's last request, which is no step
 
     def with_answer(self, answer: str) -> "_Ending":
         error = _ANSWERED_AT_THE_LIMIT if answer and self.reason == "max_steps" else self.error
@@ -177,13 +177,13 @@ class TurnLoop:
         last, last_cell = self._turn.last_usage, self._log.transcript.last_finished
         has_worked = last_cell is not None and last_cell.turn == self._turn.place.turn
         was_stopped = ending.reason in ("max_steps", "out_of_budget", "stalled", "bad_replies")
-        # What the last one would have cost with no cache, grown as the prompt has since.
+        # What the last request would have cost with no cache, grown as the prompt has since.
         growth = max(self._log.meter.tokens / last.input, 1) if last.input else 1
         cost = ((last.cost or 0) + max(last.saved or 0, 0)) * growth
         return has_worked and was_stopped and self._turn.budget.can_pay(cost)
 
     async def _last_answer(self) -> str:
-        """Ask for what was found and what is left, with cells ruled out. Empty if that fails."""
+        """Ask for what was found and what is left, with cells ruled out. Returns "" on failure."""
         session, turn, limit = self._session, self._turn, self._session.routing.route.context_limit
         self._log.read_inbox()
         self._state.tell_queued(turn.place)
@@ -293,7 +293,7 @@ class TurnLoop:
         return kept_warm(self._log, self._session.requester, self._session.routing.cache_rules)
 
     async def _take_answer(self, read: Accepted) -> _Ending | None:
-        """Prose ends the turn, unless a goal is active or a message came while it was written."""
+        """End the turn with a reply in prose, unless a goal is active or a message has come."""
         log = self._log
         log.read_inbox()
         if not log.transcript.queued and not self._loop.goals.active:

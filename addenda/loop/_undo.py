@@ -28,7 +28,7 @@ class Undo:
 
     step: str  # the session stands as it did before this
     message: str | None  # the user's, if its whole turn was undone
-    files: tuple[FileChange, ...]  # that it made
+    files: tuple[FileChange, ...]  # the changes that it made
     conflicts: tuple[str, ...]  # paths that it left alone, since the user has changed them too
     remains: tuple[str, ...]  # a sentence for each thing that it could not take back
 

@@ -1,3 +1,10 @@
-"""The folder that cells work in: its tools, the record of its changes, and its copies."""
+"""The folder that cells work in: its tools, the record of its changes, and its copies.
+
+- `_workspace` owns the folder, and says what the dict states of it.
+- `_tools` has the file tools, `shell` and `start`. `_confined` does the file tools' work.
+- `_record` records who changed which file at each step. `_scanning` finds the changes, `_trees`
+  stores and shows them, and `_restoring` plans and makes those of an undo.
+- `_copies` rebuilds the folder for a fork or a replay, and `_child_copies` copies it for a child.
+"""
 
 __all__: list[str] = []

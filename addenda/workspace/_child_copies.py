@@ -18,7 +18,7 @@ from addenda.workspace._record import FileRecord
 from addenda.workspace._restoring import apply_in_own_folder, from_nothing
 from addenda.workspace._trees import Contents, render_file_diffs
 
-_MOST_FOLDERS = 32  # that stay on the disk after their children have ended
+_MOST_FOLDERS = 32  # the copies that stay on the disk after their children have ended
 _DIFF_CHARS = 200_000
 
 

@@ -39,7 +39,7 @@ def copy_of_step(snapshot: Snapshot, target: Path) -> None:
 
 
 def _tree_at(store: Store, every: Sequence[Record], records: int) -> Tree | None:
-    """The workspace after so many records, or None if it was not recorded then.
+    """The workspace after the first `records` records, or None if it was not recorded then.
 
     It is first recorded during the first request, which changes nothing in it.
     """

@@ -41,13 +41,13 @@ _TIME_FOR_AN_EDIT = 0.5  # seconds; a shorter wait had no person in it
 class FileRecord:
     """Keeps the record in the session's journal and blobs.
 
-    It does nothing without a workspace, or unless it `is_kept`. Its plain methods may block.
+    It does nothing without a workspace, or unless it `is_kept`. Its sync methods may block.
     """
 
     def __init__(
         self, log: Log, jobs: Jobs, workspace: Workspace | None, *, is_kept: bool, read_only: bool
     ) -> None:
-        self.user_edits: dict[str, str] = {}  # the newest, as the dict states them
+        self.user_edits: dict[str, str] = {}  # the newest edits, as the dict states them
         self.root = workspace.root if workspace else None
         self._log, self._jobs, self._store = log, jobs, log.store
         self._workspace = workspace if is_kept else None
@@ -59,7 +59,7 @@ class FileRecord:
         self._background: threading.Thread | None = None
         self._lock = threading.RLock()
         self._is_open = self._has_older_jobs = False
-        self._waits: list[float] = []  # when each began
+        self._waits: list[float] = []  # when each open pause began
         # If the host died in a turn, the last cell's changes may not have been recorded.
         self._in_doubt = log.transcript.in_turn and log.transcript.last_cell is not None
 
@@ -141,9 +141,8 @@ class FileRecord:
 
         Only the newest record of the workspace counts, since an older one may be of another folder.
         """
-        tree = self.tree_now(
-            None, thorough=True
-        )  # first, since the snapshot reads its records late
+        # This comes first, so that the snapshot's records, which are read lazily, include it.
+        tree = self.tree_now(None, thorough=True)
         since = [record.event for record in snapshot.later]
         found = max((n for n, e in enumerate(since) if isinstance(e, FilesFound)), default=0)
         changed = [e for e in since[found:] if isinstance(e, FilesChanged) and tree is not None]
@@ -159,7 +158,7 @@ class FileRecord:
         return evolve(plan, unkept=unkept)
 
     def make(self, changes: Sequence[FileChange]) -> dict[str, str]:
-        """Make changes that the store has the contents for. Gives those that failed, and why."""
+        """Make changes that the store has the contents for. Returns the failures, and why."""
         if not changes or not self._workspace:
             return {}
         return self._workspace.apply(changes, Contents(self._store).of)
@@ -167,7 +166,7 @@ class FileRecord:
     def finish_undo(self, place: Place, changes: Sequence[FileChange]) -> dict[str, str]:
         """Make an undo's changes, and record that it is over. After a crash, some are made already.
 
-        Gives the paths that failed, each with why.
+        Returns the paths that failed, each with why.
         """
         self._open()
         with self._lock:

@@ -1,4 +1,7 @@
-"""Putting recorded files back: which changes an undo makes, and in what order."""
+"""Putting recorded files back: which changes an undo makes, and in what order.
+
+An undo puts back the files that the agent changed, and that the user has not changed since.
+"""
 
 import collections
 import functools
@@ -13,12 +16,19 @@ from addenda.context._events import FilesChanged
 from addenda.context._files import FileChange, FileState, Tree, is_bytecode
 from addenda.workspace._confined._restoring import Step, carry_out
 
-# Which files an undo puts back: those that the agent changed, and the user has not since.
-
-_Run = tuple[str, FileChange]  # who changed a path some times in a row, and to what effect
+_Run = tuple[str, FileChange]  # who made some changes in a row to a path, and their net effect
 
 _LOST = "no longer in the blob store"
 _PERHAPS_RENAMED = "perhaps all that is left of a file that cannot come back; --force deletes it"
+
+ContentsOf = Callable[[FileState], bytes | None]
+CarryOut = Callable[[list[Step]], dict[str, str]]
+
+_BATCH_BYTES = 16 << 20
+_OWNER = 0o700
+
+
+# Planning an undo
 
 
 @frozen
@@ -33,7 +43,7 @@ class FilePlan:
 def plan_taking_back(
     events: Sequence[FilesChanged], is_lost: Callable[[FileState], bool], *, force: bool
 ) -> FilePlan:
-    """For all that was recorded since the step. With `force`, conflicts are overwritten."""
+    """Plan how to take back the agent's changes in `events`. `force` overwrites conflicts."""
     histories: dict[str, list[_Run]] = collections.defaultdict(list)
     for event in events:
         for change in event.changes:
@@ -75,7 +85,10 @@ def _added_beside_a_loss(
 
 
 def _runs(history: list[_Run]) -> list[_Run]:
-    """A run that ends where it began, such as a change and its undo, is as if it had not been."""
+    """Merge a path's consecutive changes by one author.
+
+    A run that ends where it began, such as a change and its undo, is left out.
+    """
     runs = []
     for by, group in itertools.groupby(history, lambda run: run[0]):
         first, *later = (change for _, change in group)
@@ -84,19 +97,13 @@ def _runs(history: list[_Run]) -> list[_Run]:
     return runs
 
 
-# Making recorded changes in a folder, in an order in which each of them can be made.
-
-ContentsOf = Callable[[FileState], bytes | None]
-CarryOut = Callable[[list[Step]], dict[str, str]]
-
-_BATCH_BYTES = 16 << 20
-_OWNER = 0o700
+# Making the changes
 
 
 def apply_changes(
     changes: Sequence[FileChange], contents_of: ContentsOf, carry: CarryOut
 ) -> dict[str, str]:
-    """Gives the paths that could not be changed, each with why."""
+    """Have `carry` make the changes, in batches. Returns the paths that failed, each with why."""
     failed: dict[str, str] = {}
     batch: list[Step] = []
     size = 0
@@ -111,7 +118,7 @@ def apply_changes(
 def apply_in_own_folder(
     folder: Path, changes: Sequence[FileChange], contents_of: ContentsOf
 ) -> dict[str, str]:
-    """With no walls, and so only for a scratch folder or a new copy."""
+    """Make changes with no walls, which is safe only in a scratch folder or a new copy."""
     return apply_changes(changes, contents_of, functools.partial(carry_out, str(folder)))
 
 
@@ -123,7 +130,10 @@ def from_nothing(tree: Tree) -> list[FileChange]:
 def _steps(
     changes: Sequence[FileChange], contents_of: ContentsOf, failed: dict[str, str]
 ) -> Iterator[Step]:
-    """`changes` are sorted by path, so a folder comes before what is in it."""
+    """Turn changes into steps, in an order in which each can be made.
+
+    `changes` must be sorted by path, so that a folder comes before what is in it.
+    """
     for change in changes:
         if _is_folder(change.before) and change.before and change.before.mode & _OWNER != _OWNER:
             yield "folder", change.path, change.before.mode | _OWNER, b""

@@ -1,4 +1,9 @@
-"""Finding what has changed in a workspace, whoever changed it."""
+"""Finding what has changed in a workspace, whoever changed it.
+
+The host is not confined, and a job may be changing the folder meanwhile. So each part of a path is
+opened in turn, and none may be a link. The kernel's hints of which paths have changed spare a large
+workspace from being walked.
+"""
 
 import collections
 import itertools
@@ -19,65 +24,12 @@ from addenda.errors import AddendaError
 from addenda.workspace._confined._restoring import DRAFT_NAME
 from addenda.workspace._confined._walking import IgnoreRules
 
-# The kernel's hints of which paths have changed, so that a large workspace need not be walked.
+Keep = Callable[[Iterable[tuple[str, FileState, bytes]]], Iterable[tuple[str, FileState]]]
 
-
-class ChangeHints:
-    """Linux's inotify. Where there is none, or it has no room, every path may have changed."""
-
-    def __init__(self, root: str) -> None:
-        self._root = root
-        self._folders: dict[int, str] = {}  # by the number of their watch
-        self._kernel: Any = None
-        self._inode = self._root_inode()
-        try:
-            from inotify_simple import INotify, flags
-
-            self._kernel, self._flags = INotify(nonblocking=True), flags
-        except (ImportError, OSError) as error:
-            note_ignored(error)
-
-    def watch(self, folder: str) -> None:
-        """Call it before listing the folder, so that nothing falls between."""
-        if not self._kernel:
-            return
-        flags = self._flags
-        wanted = flags.MODIFY | flags.CLOSE_WRITE | flags.ATTRIB | flags.CREATE | flags.DELETE
-        wanted |= flags.MOVED_FROM | flags.MOVED_TO | flags.DONT_FOLLOW | flags.ONLYDIR
-        try:
-            self._folders[self._kernel.add_watch(os.path.join(self._root, folder), wanted)] = folder
-        except (FileNotFoundError, NotADirectoryError, PermissionError):
-            pass  # its parent's watch tells when that is mended
-        except OSError as error:
-            note_ignored(error)
-            self.close()
-
-    def take(self) -> set[str] | None:
-        """The paths that were touched since the last call. None if it may be any."""
-        paths: set[str] = set()
-        watched, self._inode = self._inode, self._root_inode()
-        is_whole = bool(self._kernel) and watched == self._inode  # else the root was replaced
-        for event in self._kernel.read(timeout=0) if self._kernel else ():
-            if event.mask & self._flags.Q_OVERFLOW:
-                is_whole = False
-            elif event.mask & self._flags.IGNORED:
-                is_whole &= self._folders.pop(event.wd, None) != ""
-            elif event.name and event.wd in self._folders:
-                paths.add(os.path.join(self._folders[event.wd], event.name))
-        return paths if is_whole else None
-
-    def close(self) -> None:
-        kernel, self._kernel = self._kernel, None
-        if kernel:
-            kernel.close()
-
-    def _root_inode(self) -> tuple[int, int] | None:
-        with ignoring(OSError):
-            return (status := os.stat(self._root)).st_dev, status.st_ino
-        return None
-
-
-# What the record of a workspace's files leaves out, and noticing that it was touched anyway.
+MOST_PATHS = 150_000
+_WORTH_HINTS = 100  # paths; fewer are quicker to walk
+_SMALL_BYTES = 256 << 10
+_TICK_NANOSECONDS = 50_000_000  # a file that is written twice within it may keep its times
 
 MOST_FILE_BYTES = 32 << 20
 TOO_LARGE = f"larger than {MOST_FILE_BYTES >> 20} MB"
@@ -93,52 +45,6 @@ SECRET = "it may hold keys"
 _ALWAYS_IGNORED = (".git", ".venv", "node_modules", "__pycache__")
 _DEEPEST = 100
 _MOST_LOOKED_AT = 200_000  # in one folder that is left out
-
-
-def why_left_out(path: str, status: os.stat_result, rules: IgnoreRules) -> str:
-    """For a path that has just appeared, by its name. Empty if it is to be kept."""
-    name, is_folder = os.path.basename(path), stat.S_ISDIR(status.st_mode)
-    if _KEY_FILE.fullmatch(name):
-        return SECRET
-    if name in _ALWAYS_IGNORED or (is_folder and path.count("/") >= _DEEPEST):
-        return IGNORED
-    return IGNORED if rules.ignore(path, is_folder=is_folder) else ""
-
-
-def touched_folders(root: str, tree: Tree, since: float) -> dict[str, str]:
-    """The folders that are left out, and in which something has changed since that time."""
-    touched = {}
-    for path, state in tree.items():
-        if state.kind == "folder" and state.left_out and not is_bytecode(path):
-            is_git = os.path.basename(path) == ".git"
-            parts = ("HEAD", "refs", "index") if is_git else ("",)
-            times = (t for part in parts for t in _change_times(os.path.join(root, path, part)))
-            if any(time > since for time in itertools.islice(times, _MOST_LOOKED_AT)):
-                touched[path] = (
-                    "commits and the index stay as they are" if is_git else state.left_out
-                )
-    return touched
-
-
-def _change_times(top: str) -> Iterator[float]:
-    with ignoring(OSError):
-        yield os.lstat(top).st_ctime
-        for parent, folders, files in os.walk(top):
-            folders[:] = [name for name in folders if name != "__pycache__"]
-            yield from (os.lstat(os.path.join(parent, n)).st_ctime for n in (*folders, *files))
-
-
-# Finding what has changed in a workspace, whoever changed it.
-#
-# The host is not confined, and a job may be changing the folder meanwhile. So each part of a path
-# is opened in turn, and none may be a link.
-
-Keep = Callable[[Iterable[tuple[str, FileState, bytes]]], Iterable[tuple[str, FileState]]]
-
-MOST_PATHS = 150_000
-_WORTH_HINTS = 100  # paths; fewer are quicker to walk
-_SMALL_BYTES = 256 << 10
-_TICK_NANOSECONDS = 50_000_000  # a file that is written twice within it may keep its times
 
 
 class ScanGivenUp(AddendaError):
@@ -165,7 +71,10 @@ class Scanner:
             self._set(path, state)
 
     def scan(self, *, thorough: bool = False) -> list[FileChange]:
-        """The changes since the last scan. Hints miss writes through a hard link or a mapping."""
+        """Find the changes since the last scan.
+
+        A `thorough` scan ignores the hints, which miss writes through a hard link or a mapping.
+        """
         paths = self._hints.take() if self._hints else None
         self._seen, self._unread, self._rules = {}, {}, None
         if paths is None or thorough:
@@ -184,7 +93,7 @@ class Scanner:
         return [change for change in changes if change.before != change.after]
 
     def forget_contents(self, blobs: set[str]) -> None:
-        """Have a thorough scan read again the files that were kept in these, which are gone."""
+        """Have a thorough scan read again the files that were kept in these lost blobs."""
         self.tree |= {p: evolve(s, stamp="") for p, s in self.tree.items() if s.blob in blobs}
 
     def close(self) -> None:
@@ -271,7 +180,7 @@ class Scanner:
             self._gone(f"{folder}/{name}")
 
     def _read(self) -> Iterator[tuple[str, FileState, bytes]]:
-        """The large files come last, so that they are the ones for which there is no room."""
+        """Read the changed files, the large ones last, so that only they can lack room."""
         unread, room = self._unread, self._room
         for path in sorted(unread, key=lambda p: (max(unread[p].size, _SMALL_BYTES), p)):
             if self.stop.is_set():
@@ -304,3 +213,97 @@ class Scanner:
         else:
             del self.tree[path]
             self._names[folder].discard(name)
+
+
+class ChangeHints:
+    """Tells which paths have changed, by Linux's inotify.
+
+    Where there is no inotify, or it has no room, every path may have changed.
+    """
+
+    def __init__(self, root: str) -> None:
+        self._root = root
+        self._folders: dict[int, str] = {}  # by the number of their watch
+        self._kernel: Any = None
+        self._inode = self._root_inode()
+        try:
+            from inotify_simple import INotify, flags
+
+            self._kernel, self._flags = INotify(nonblocking=True), flags
+        except (ImportError, OSError) as error:
+            note_ignored(error)
+
+    def watch(self, folder: str) -> None:
+        """Start watching a folder. Do so before listing it, so that no change is missed."""
+        if not self._kernel:
+            return
+        flags = self._flags
+        wanted = flags.MODIFY | flags.CLOSE_WRITE | flags.ATTRIB | flags.CREATE | flags.DELETE
+        wanted |= flags.MOVED_FROM | flags.MOVED_TO | flags.DONT_FOLLOW | flags.ONLYDIR
+        try:
+            self._folders[self._kernel.add_watch(os.path.join(self._root, folder), wanted)] = folder
+        except (FileNotFoundError, NotADirectoryError, PermissionError):
+            pass  # its parent's watch tells when that is mended
+        except OSError as error:
+            note_ignored(error)
+            self.close()
+
+    def take(self) -> set[str] | None:
+        """The paths that were touched since the last call. None if it may be any."""
+        paths: set[str] = set()
+        watched, self._inode = self._inode, self._root_inode()
+        is_whole = bool(self._kernel) and watched == self._inode  # else the root was replaced
+        for event in self._kernel.read(timeout=0) if self._kernel else ():
+            if event.mask & self._flags.Q_OVERFLOW:
+                is_whole = False
+            elif event.mask & self._flags.IGNORED:
+                is_whole &= self._folders.pop(event.wd, None) != ""
+            elif event.name and event.wd in self._folders:
+                paths.add(os.path.join(self._folders[event.wd], event.name))
+        return paths if is_whole else None
+
+    def close(self) -> None:
+        kernel, self._kernel = self._kernel, None
+        if kernel:
+            kernel.close()
+
+    def _root_inode(self) -> tuple[int, int] | None:
+        with ignoring(OSError):
+            return (status := os.stat(self._root)).st_dev, status.st_ino
+        return None
+
+
+# What the record leaves out, and noticing that it was touched anyway
+
+
+def why_left_out(path: str, status: os.stat_result, rules: IgnoreRules) -> str:
+    """Why a new path is left out of the record, going by its name. Empty if it is to be kept."""
+    name, is_folder = os.path.basename(path), stat.S_ISDIR(status.st_mode)
+    if _KEY_FILE.fullmatch(name):
+        return SECRET
+    if name in _ALWAYS_IGNORED or (is_folder and path.count("/") >= _DEEPEST):
+        return IGNORED
+    return IGNORED if rules.ignore(path, is_folder=is_folder) else ""
+
+
+def touched_folders(root: str, tree: Tree, since: float) -> dict[str, str]:
+    """The folders that are left out, and in which something has changed since that time."""
+    touched = {}
+    for path, state in tree.items():
+        if state.kind == "folder" and state.left_out and not is_bytecode(path):
+            is_git = os.path.basename(path) == ".git"
+            parts = ("HEAD", "refs", "index") if is_git else ("",)
+            times = (t for part in parts for t in _change_times(os.path.join(root, path, part)))
+            if any(time > since for time in itertools.islice(times, _MOST_LOOKED_AT)):
+                touched[path] = (
+                    "commits and the index stay as they are" if is_git else state.left_out
+                )
+    return touched
+
+
+def _change_times(top: str) -> Iterator[float]:
+    with ignoring(OSError):
+        yield os.lstat(top).st_ctime
+        for parent, folders, files in os.walk(top):
+            folders[:] = [name for name in folders if name != "__pycache__"]
+            yield from (os.lstat(os.path.join(parent, n)).st_ctime for n in (*folders, *files))

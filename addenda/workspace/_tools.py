@@ -1,4 +1,9 @@
-"""The built-in tools that work on the workspace: the file tools, `shell` and `start`."""
+"""The built-in tools that work on the workspace: the file tools, `shell` and `start`.
+
+To add a file tool, give `FileTools` a `@tool` method that passes its arguments to `_call`. Its work
+goes in the function of `_confined` that this call names, which runs in a confined helper process
+and gets a `Scope` before those arguments.
+"""
 
 import contextlib
 import importlib.util
@@ -21,13 +26,18 @@ from addenda.tools._op import tool
 from addenda.workspace._confined._files import Scope
 from addenda.workspace._confined._restoring import Step
 
-# The built-in file tools, as cells see them. The work is done in a confined helper.
-
 _CONFINED = "addenda.workspace._confined"
+
+_MOST_AT_ONCE = 12  # commands; each takes several descriptors, and some systems allow only 256
+_TICK_SECONDS = 0.05
+_UNREACHED = re.compile(
+    r"Connection refused|ECONNREFUSED|(?:Couldn't|Could not) (?:connect to server|resolve host)"
+    r"|EAI_AGAIN|failure in name resolution|Network is unreachable"
+)
 
 
 class FileTools:
-    """`read`, `write`, `edit`, `ls`, `find` and `grep`. Both arguments are asked at each call."""
+    """The file tools as cells see them. Each call asks anew for the back end and the instance."""
 
     def __init__(self, backend: Callable[[], Backend], instance: Callable[[], Instance]) -> None:
         self._backend, self._instance = backend, instance
@@ -78,7 +88,7 @@ class FileTools:
         return await self._call("_searching:grep", pattern, path, *options)
 
     def carry_out(self, steps: list[Step]) -> dict[str, str]:
-        """The steps of an undo, inside the walls. Gives those that failed."""
+        """Carry out the steps of an undo, inside the walls. Returns the paths that failed."""
         arguments = str(self._backend().access.workspace), steps
         function = f"{_CONFINED}._restoring:carry_out"
         failed: dict[str, str] = self._current_helper().call(function, arguments, threading.Event())
@@ -110,22 +120,12 @@ class FileTools:
 
 
 def _chardet_files() -> list[Path]:
-    """The library that finds a file's encoding. Its compiled part lies beside its folder."""
+    """The paths of chardet, which finds encodings: its folder, and the compiled part beside it."""
     spec = importlib.util.find_spec("chardet")
     assert spec
     assert spec.origin
     folder = Path(spec.origin).parent
     return [folder, *folder.parent.glob("*__mypyc.*")]
-
-
-# The built-in `shell` and `start`: programs, inside the same walls as cells.
-
-_MOST_AT_ONCE = 12  # each takes several descriptors, of which some systems allow only 256
-_TICK_SECONDS = 0.05
-_UNREACHED = re.compile(
-    r"Connection refused|ECONNREFUSED|(?:Couldn't|Could not) (?:connect to server|resolve host)"
-    r"|EAI_AGAIN|failure in name resolution|Network is unreachable"
-)
 
 
 class Shell:
@@ -157,7 +157,7 @@ class Shell:
     async def run(
         self, command: str, seconds: float, cwd: str = ".", *, start: str | None = None
     ) -> Finished:
-        """`cwd` is relative to `start`, which is the workspace unless it is given."""
+        """Run a command to its end. `cwd` is relative to `start`, or else to the workspace."""
         folder = self._folder(cwd, start)
 
         def work(stop: threading.Event) -> Finished:
@@ -172,7 +172,7 @@ class Shell:
         return await stoppable(work)
 
     def _hint(self, ran: Finished) -> str | None:
-        """For a failure that the sandbox may have caused, which the program cannot know."""
+        """A hint for a failure that the sandbox may have caused, which the program cannot know."""
         if ran.stopped == "timeout":
             return "give shell a longer timeout=, or use start"
         is_walled_in = self._backend().confined and not self._backend().access.network

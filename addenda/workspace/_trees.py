@@ -1,4 +1,9 @@
-"""A workspace's recorded files: keeping their bytes, reading them back, and showing changes."""
+"""A workspace's recorded files: keeping their bytes, reading them back, and showing changes.
+
+Small files are packed together in the blob store, since a blob for each of 50,000 is slow to write.
+Where a pack ends depends on the paths in it, so another session on much the same files makes the
+same packs.
+"""
 
 import difflib
 import hashlib
@@ -16,11 +21,6 @@ from addenda.errors import JournalError
 from addenda.journal._lines import structured, unstructured
 from addenda.journal._store import Store
 
-# A workspace's files in the blob store.
-#
-# Small files are packed together, since a blob for each of 50,000 is slow to write. Where a pack
-# ends depends on the paths in it, so another session on much the same files makes the same packs.
-
 Put = Callable[[bytes], str | None]
 
 NO_ROOM = "the blob store had no room"
@@ -28,11 +28,19 @@ _LISTING_FORMAT = 1
 _PACK_BYTES, _FILES_A_PACK = 4 << 20, 200
 _MOST_LISTING_BYTES = 256 << 20
 
+ContentsOf = Callable[[FileState | None], bytes | None]
+
+_MOST_NAMED = 8
+_MOST_LINES = 20_000  # of one file, since a diff may take quadratic time
+
+
+# Keeping files in the blob store
+
 
 def packed(
     files: Iterable[tuple[str, FileState, bytes]], put: Put
 ) -> Iterator[tuple[str, FileState]]:
-    """Store each file's bytes, and give its state with their hash and their place."""
+    """Store each file's bytes, and yield its state with their hash and their place."""
     states: Tree = {}
     pack = bytearray()
 
@@ -63,7 +71,7 @@ class Contents:
         self._pack: tuple[str, bytes | None] = "", b""
 
     def of(self, state: FileState | None) -> bytes | None:
-        """None if it is no file, was left out, or is no longer in the store."""
+        """A file's bytes, or None if it is no file, was left out, or is no longer in the store."""
         if not state or state.kind != "file" or state.left_out:
             return None
         if not state.size:
@@ -109,16 +117,11 @@ def _read_listing(listing: bytes) -> Tree:
         raise JournalError("the list of the workspace's files is damaged") from None
 
 
-# Changes to files as people read them: one line for a turn, or a unified diff.
-
-ContentsOf = Callable[[FileState | None], bytes | None]
-
-_MOST_NAMED = 8
-_MOST_LINES = 20_000  # of one file, since comparing may take the square of them
+# Showing changes to people
 
 
 def render_changed_files(kinds: Mapping[str, str], more: int = 0) -> str:
-    """Such as "changed a.py; added b.py, c.py"."""
+    """Sum up changes in one line, such as "changed a.py; added b.py, c.py"."""
     named: dict[str, list[str]] = {}
     changed_first = sorted(kinds.items(), key=lambda pair: pair[1] != "changed")
     for path, kind in changed_first[:_MOST_NAMED]:
@@ -129,7 +132,7 @@ def render_changed_files(kinds: Mapping[str, str], more: int = 0) -> str:
 
 
 def render_file_diffs(changes: Iterable[FileChange], contents_of: ContentsOf) -> Iterator[str]:
-    """One text for each file."""
+    """Yield a heading and a unified diff for each changed file."""
     for change in worth_showing(changes):
         heading = f"{change.kind} {change.path}"
         sides = [text_of(state, contents_of) for state in (change.before, change.after)]
@@ -143,7 +146,7 @@ def render_file_diffs(changes: Iterable[FileChange], contents_of: ContentsOf) ->
 
 
 def text_of(state: FileState | None, contents_of: ContentsOf) -> str | None:
-    """Empty if nothing is there. None if it cannot be shown as text."""
+    """A file's text: empty if nothing is there, and None if it cannot be shown as text."""
     if state is None:
         return ""
     data = contents_of(state)

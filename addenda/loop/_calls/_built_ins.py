@@ -1,4 +1,9 @@
-"""The built-in tools that are about the session itself, and the settings of one call of `run`."""
+"""The built-in tools that are about the session itself, and the settings of one call of `run`.
+
+The tools are `doc`, `apropos`, `finish` and `ask`. The settings are an output type, tools and
+instructions. They are never frozen into the system text: they come and go as deltas, so the prefix
+holds.
+"""
 
 import contextlib
 import json
@@ -17,8 +22,6 @@ from addenda.sandbox._protocol import EndCell
 from addenda.tools._op import Op, tool
 from addenda.tools._table import OpTable
 from addenda.tools._types import Checker, JsonSchema
-
-# The built-in tools that are about the session itself: `doc`, `apropos`, `finish` and `ask`.
 
 _OF_THE_SANDBOX = ("recall", "display")  # functions that cells have, and that are no tools
 _FENCED = re.compile(r"```\w*\n(.*?)```", re.DOTALL)
@@ -99,9 +102,7 @@ def _data_in(reply: str, checker: JsonSchema) -> Any:
     return checker.check(data, "the reply")
 
 
-# The output type, tools and instructions that hold for one call of `run`.
-#
-# They are never frozen into the system text. They come and go as deltas, so the prefix holds.
+# The settings of one call
 
 
 class CallSettings:
@@ -112,7 +113,7 @@ class CallSettings:
         self._set_output_type(output_type)
 
     def value_in(self, answer: str) -> Any:
-        """A stored answer as the output type wants it, or None if it does not say all."""
+        """Convert a stored answer to the output type. Returns None if its text is not enough."""
         if self._output_type is None or self.prose_is_value:
             return answer if self.prose_is_value else None
         with ignoring(ValueError, TypeError):

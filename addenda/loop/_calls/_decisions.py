@@ -1,4 +1,9 @@
-"""The user's decisions: on a call that waits, and on a grant that a cell lacked."""
+"""The user's decisions: on a call that waits, and on a grant that a cell lacked.
+
+A call that waits is made at most once. The order on disk is what keeps that promise: the decision
+is synced, then the call is made, then its outcome is recorded. So a decision with no outcome marks
+a call that may have been cut short. It is reported, and never made again.
+"""
 
 from collections.abc import Awaitable, Callable
 
@@ -26,13 +31,9 @@ from addenda.sandbox._host._bridge import set_cell_folder
 from addenda.sandbox._repl import Repl
 from addenda.workspace._record import FileRecord
 
-# Calls that wait for the user's decision, and making each of them at most once.
-#
-# The order on disk is what keeps that promise: the decision is synced, then the call is made, then
-# its outcome is recorded. So a decision with no outcome marks a call that may have been cut short.
-# It is reported, and never made again.
-
 _ACTION_CHARS = 300
+
+AskUser = Callable[[PermissionRequest], Awaitable[Approval]]
 
 
 class Decisions:
@@ -62,7 +63,7 @@ class Decisions:
             self._log.record(CallSettled(request_id, text))
 
     def report_unsettled(self) -> None:
-        """Of calls that a crash or a cancellation left with a decision and no outcome."""
+        """Report the calls that a crash or a cancellation left with a decision and no outcome."""
         for deferred, decided in list(self._log.transcript.unsettled.values()):
             text = _declined(deferred, decided)
             if decided.allowed:
@@ -87,7 +88,7 @@ class Decisions:
         return APPROVED.format(action=brief(deferred.action), outcome=outcome)
 
     async def _keep(self, call: ToolCall, result: object) -> str | None:
-        """As a variable, since the cell that would have had it is over. Gives its name."""
+        """Keep a call's result as a variable, since its cell is over. Returns the name."""
         repl, known = self._repl, self._repl.mirror.symbols
         names = (f"{call.name}_result{number or ''}" for number in range(len(known) + 1))
         name, place = next(n for n in names if n not in known), Place(self._log.transcript.turn + 1)
@@ -126,7 +127,7 @@ class Decisions:
 
 
 def brief(action: str) -> str:
-    """A call for the model, which wrote it, and so needs only to know it again."""
+    """Shorten a call's text for the model, which wrote it and needs only to recognise it."""
     return cut_text(action, _ACTION_CHARS)
 
 
@@ -135,15 +136,11 @@ def _declined(deferred: CallDeferred, decided: CallDecided) -> str:
     return DECLINED.format(action=brief(deferred.action), reason=reason)
 
 
-# Offering the user the grant that a cell lacked, then and there.
-
-AskUser = Callable[[PermissionRequest], Awaitable[Approval]]
-
-
 class Grants:
-    """Only a front end with a person at it sets `ask`.
+    """Offers the user the grant that a cell lacked, right after that cell.
 
-    Neither `yolo` nor an `approve` function is ever asked, since neither may remove a wall.
+    Only a front end with a person at it sets `ask`. Neither `yolo` nor an `approve` function is
+    ever asked, since neither may remove a wall.
     """
 
     def __init__(self, repl: Repl, log: Log) -> None:

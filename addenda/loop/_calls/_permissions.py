@@ -27,12 +27,12 @@ class ToolCall:
 
     @property
     def name(self) -> str:
-        """As cells write it."""
+        """The tool's name, as cells write it."""
         return self.op.python_name
 
     @property
     def arguments(self) -> dict[str, Any]:
-        """All that were given, by name."""
+        """All the arguments that were given, by name."""
         return arguments_by_name(self.op, self.args, self.kwargs)
 
     @property
@@ -110,7 +110,7 @@ class Permissions:
             return allowed
 
     async def _ask(self, approver: Approver, request: PermissionRequest) -> object:
-        """A faulty function refuses, and its author hears of it, and not only the model."""
+        """Ask the approver. A fault in it counts as a refusal, with a warning for its author."""
         try:
             answer = await invoke(functools.partial(approver, request))
             if isinstance(answer, Verdict) or answer in typing.get_args(Approval):

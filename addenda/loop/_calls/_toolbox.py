@@ -1,4 +1,13 @@
-"""An agent's tools. Each call is advised, checked, authorised, made and recorded, in that order."""
+"""An agent's tools. Each call is advised, checked, authorised, made and recorded, in that order.
+
+Listeners get all of a call, and the journal what it needs. A cell can pass on far more than the
+model ever sees, so what is stored is less in three ways:
+
+- Keys are taken out of arguments, results and errors.
+- Arguments or a result that are long go to the blob store.
+- What a built-in tool read from the workspace is only outlined, and past a few such calls in one
+  cell they are only counted. Replay runs those tools again, so it needs neither.
+"""
 
 import collections
 import contextlib
@@ -43,163 +52,14 @@ from addenda.tools._table import OpTable, announcements, invoke, render_tools
 from addenda.workspace._record import FileRecord
 from addenda.workspace._workspace import Workspace
 
-# Recording a session's tool calls. Listeners get all of a call, and the journal what it needs.
-#
-# A cell can pass on far more than the model ever sees, so what is stored is less in three ways:
-#
-# - Keys are taken out of arguments, results and errors.
-# - Arguments or a result that are long go to the blob store.
-# - What a built-in tool read from the workspace is only outlined, and past a few such calls in one
-#   cell they are only counted. Replay runs those tools again, so it needs neither.
-
-MOST_STORED_READS = 50  # of each tool, in one cell
-_SHOWN_CHARS = 1_000_000  # the longest result that listeners get whole
-_EXCERPT_CHARS = 20_000  # what they get of a longer one
-
-
-@frozen
-class OpenCall:
-    """A call that has started. `unstored` is its start, if the journal has not been given that."""
-
-    place: Place
-    number: int
-    name: str
-    reads_workspace: bool
-    started: float
-    unstored: ev.ToolStarted | None
-
-
-@frozen
-class Failure:
-    """An exception, as its message and as the data from which replay can raise its like."""
-
-    message: str
-    classes: tuple[str, ...]
-    arguments: list[Any]
-
-
-class CallRecorder:
-    """Turns the start and the end of each call into events."""
-
-    def __init__(self, log: Log, secrets: Secrets) -> None:
-        self._log = log
-        self._secrets = secrets
-        self._numbers = itertools.count(1)
-        self._reads = collections.Counter[str]()
-
-    def start(
-        self,
-        place: Place,
-        name: str,
-        args: Sequence[Any],
-        kwargs: Mapping[str, Any],
-        *,
-        reads_workspace: bool,
-        may_go_unstored: bool,
-    ) -> OpenCall:
-        event = ev.ToolStarted(place, next(self._numbers), name, render_arguments(args, kwargs))
-        hidden = render_arguments(*self._secrets.hide_in([list(args), dict(kwargs)]))
-        stored = evolve(event, arguments=hidden, redacted=hidden != event.arguments)
-        self._reads[name] += may_go_unstored
-        unstored = stored if may_go_unstored and self._reads[name] > MOST_STORED_READS else None
-        self._log.record_as(event, *([] if unstored else [self._fitted_start(stored)]))
-        return OpenCall(place, event.call, name, reads_workspace, time.monotonic(), unstored)
-
-    def returned(self, call: OpenCall, result: object, *, ran: bool) -> None:
-        shown = literal(result)
-        if len(shown) > _SHOWN_CHARS:
-            shown = render_data(result, _EXCERPT_CHARS)
-        event = self._ended(call, ran, result=shown)
-        if call.reads_workspace and ran:
-            stored = evolve(event, result=literal(_outline(result)), outlined=True)
-        else:
-            stored = self._with_result(event, self._secrets.hide_in(result))
-        self._record_end(call, event, stored)
-
-    def ended_cell(self, call: OpenCall, *, ran: bool) -> None:
-        """The call ended the cell that made it, and so gave nothing back."""
-        event = self._ended(call, ran)
-        self._record_end(call, event, event)
-
-    def keep_arguments(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
-        """Whole, for a call that is to be made later. Gives the blob's name, or a `StateError`."""
-        arguments = to_rich([args, kwargs], "the call")
-        if literal(self._secrets.hide_in(arguments)) != literal(arguments):
-            raise StateError("its arguments hold a key, which is never stored")
-        if not (blob := self._log.put_blob(pack(arguments, "the call").as_bytes())):
-            raise StateError("the blob store has no room for its arguments")
-        return blob
-
-    def failed(self, call: OpenCall, failure: Failure, *, ran: bool) -> None:
-        event = evolve(
-            self._ended(call, ran),
-            error=failure.message,
-            error_classes=failure.classes,
-            error_arguments=literal(failure.arguments),
-        )
-        stored = evolve(
-            event,
-            error=cut_text(self._secrets.hide(failure.message), _SHOWN_CHARS),
-            error_arguments=render_data(self._secrets.hide_in(failure.arguments), _SHOWN_CHARS),
-        )
-        self._record_end(call, event, stored)
-
-    def end_cell(self) -> int:
-        """Start counting afresh. Returns how many of the cell's calls were not stored."""
-        reads, self._reads = self._reads, collections.Counter()
-        return sum(max(count - MOST_STORED_READS, 0) for count in reads.values())
-
-    def _ended(self, call: OpenCall, ran: bool, result: str | None = None) -> ev.ToolEnded:
-        seconds = round(time.monotonic() - call.started, 4)
-        return ev.ToolEnded(call.place, call.number, call.name, result, None, seconds, ran)
-
-    def _with_result(self, event: ev.ToolEnded, result: object) -> ev.ToolEnded:
-        """Plain data is its literal. Rich data is described, and a parcel of it is kept."""
-        whole, blob = literal(result), None
-        with ignoring(StateError, ValueError):
-            if (parcel := pack(result, "the result")).parts is None:
-                text, blob = self._fitted(whole)
-                return evolve(event, result=text, blob=blob, outlined=text != whole and not blob)
-            blob = self._log.put_blob(parcel.as_bytes())
-        text = whole if len(whole) <= INLINE_CHARS else preview(whole)
-        return evolve(event, result=text, blob=blob, outlined=not blob, is_parcel=True)
-
-    def _record_end(self, call: OpenCall, event: ev.ToolEnded, stored: ev.ToolEnded) -> None:
-        if not call.unstored:
-            self._log.record_as(event, stored)
-        elif event.ran:
-            self._log.record_as(event)
-        else:  # replay must learn that it is not to run this one
-            self._reads[call.name] -= 1
-            self._log.record_as(event, self._fitted_start(call.unstored), stored)
-
-    def _fitted_start(self, event: ev.ToolStarted) -> ev.ToolStarted:
-        text, blob = self._fitted(event.arguments)
-        whole = blob or text == event.arguments
-        return evolve(event, arguments=text, blob=blob, redacted=event.redacted or not whole)
-
-    def _fitted(self, payload: str) -> tuple[str, str | None]:
-        """What the journal holds of `payload`, and the name of the blob that holds all of it."""
-        if len(payload) <= INLINE_CHARS:
-            return payload, None
-        return preview(payload), self._log.put_blob(payload.encode(errors="replace"))
-
-
-def _outline(result: object) -> object:
-    """The same keys and numbers, with only the size of each text and list."""
-    if isinstance(result, dict):
-        return {key: _outline(value) for key, value in result.items()}
-    if isinstance(result, str | list) and result:
-        return f"... {len(result):,} {'characters' if isinstance(result, str) else 'items'}"
-    return result
-
-
-# An agent's tools. Each call is advised, checked, authorised and made, in that order.
-
 # The call that is under way, as it was before any advice.
 _ASKED = contextvars.ContextVar[ToolCall]("asked")
 # While a call that waited is being made: what the user approved, until that has been used.
 _APPROVED = contextvars.ContextVar[list[str] | None]("approved", default=None)
+
+MOST_STORED_READS = 50  # calls of each reading tool, in one cell
+_SHOWN_CHARS = 1_000_000  # the longest result that listeners get whole
+_EXCERPT_CHARS = 20_000  # what they get of a longer one
 
 
 class Toolbox:
@@ -237,7 +97,7 @@ class Toolbox:
         self._set_table(OpTable())
 
     def add(self, sources: Iterable[object], *, built_in: bool = False) -> OpTable:
-        """Add tools, and give those that were added: a read-only agent takes only safe reads."""
+        """Add tools, and return those that were added: a read-only agent takes only safe reads."""
         added = OpTable(sources)
         added = added.safe_reads() if self._read_only else added
         for op in added:
@@ -257,16 +117,16 @@ class Toolbox:
         self._set_table(OpTable(op for op in self.table if op.name not in ops))
 
     def add_servers(self, servers: McpServers) -> None:
-        """Their tools join the table at the next `connect`, since starting them takes a while."""
+        """Add MCP servers. They are slow to start, so their tools come with the next `connect`."""
         self._servers = servers
 
     @property
     def instructions(self) -> dict[str, str]:
-        """Those that came with the tools, by a title."""
+        """The instructions that came with the MCP servers' tools, by title."""
         return self._servers.instructions if self._servers else {}
 
     def save(self) -> Callable[[], None]:
-        """Returns what puts the table back as it is now."""
+        """Return a function that puts the table back as it is now."""
         table, built_in = self.table, set(self._built_in)
 
         def restore() -> None:
@@ -311,7 +171,7 @@ class Toolbox:
         return render_tools(self.table, self._built_in)
 
     def announcements(self, frozen: PromptFrozen) -> dict[str, str | None]:
-        """`session["tools"]`. It is worked out again only when the table or the prompt is new."""
+        """The value of `session["tools"]`, cached until the table or the prompt changes."""
         last = self._announced
         if not last or last[0] is not self.table or last[1] is not frozen:
             changed = announcements(self.table, frozen.tools, frozen.system.instructions)
@@ -384,7 +244,7 @@ class Toolbox:
         return self._current.cell.get() or Place(self._log.transcript.turn)
 
     def _workspace_of(self, call: ToolCall) -> Workspace | None:
-        """None for a user's own tool, though it may have the name of one of the workspace's."""
+        """The workspace, if the tool is built in. A user's tool gets None, whatever its name."""
         return self._workspace if call.name in self._built_in else None
 
     async def _checked_and_allowed(self, call: ToolCall, number: int) -> Callable[[], Any]:
@@ -447,7 +307,7 @@ class Toolbox:
             raise PermissionError("an extension handles this command itself; give it to shell")
 
     def _where(self) -> str:
-        """Whoever approves a relative path or a command must know the folder that it starts in."""
+        """A comment that names the cell's folder, for whoever approves a path or a command."""
         folder, root = cell_folder(), self._repl.backend.access.workspace
         return f"  # in {literal(folder)}" if folder and root and folder != str(root) else ""
 
@@ -460,3 +320,143 @@ class Toolbox:
         return (
             f"permission for this call of {name} was refused; do not look for another way to do it"
         )
+
+
+# Recording calls
+
+
+@frozen
+class OpenCall:
+    """A call that has started. `unstored` is its start, if the journal has not been given that."""
+
+    place: Place
+    number: int
+    name: str
+    reads_workspace: bool
+    started: float
+    unstored: ev.ToolStarted | None
+
+
+@frozen
+class Failure:
+    """An exception, as its message and as the data from which replay can raise its like."""
+
+    message: str
+    classes: tuple[str, ...]
+    arguments: list[Any]
+
+
+class CallRecorder:
+    """Turns the start and the end of each call into events."""
+
+    def __init__(self, log: Log, secrets: Secrets) -> None:
+        self._log = log
+        self._secrets = secrets
+        self._numbers = itertools.count(1)
+        self._reads = collections.Counter[str]()
+
+    def start(
+        self,
+        place: Place,
+        name: str,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        *,
+        reads_workspace: bool,
+        may_go_unstored: bool,
+    ) -> OpenCall:
+        event = ev.ToolStarted(place, next(self._numbers), name, render_arguments(args, kwargs))
+        hidden = render_arguments(*self._secrets.hide_in([list(args), dict(kwargs)]))
+        stored = evolve(event, arguments=hidden, redacted=hidden != event.arguments)
+        self._reads[name] += may_go_unstored
+        unstored = stored if may_go_unstored and self._reads[name] > MOST_STORED_READS else None
+        self._log.record_as(event, *([] if unstored else [self._fitted_start(stored)]))
+        return OpenCall(place, event.call, name, reads_workspace, time.monotonic(), unstored)
+
+    def returned(self, call: OpenCall, result: object, *, ran: bool) -> None:
+        shown = literal(result)
+        if len(shown) > _SHOWN_CHARS:
+            shown = render_data(result, _EXCERPT_CHARS)
+        event = self._ended(call, ran, result=shown)
+        if call.reads_workspace and ran:
+            stored = evolve(event, result=literal(_outline(result)), outlined=True)
+        else:
+            stored = self._with_result(event, self._secrets.hide_in(result))
+        self._record_end(call, event, stored)
+
+    def ended_cell(self, call: OpenCall, *, ran: bool) -> None:
+        """Record a call that ended the cell which made it, and so returned nothing."""
+        event = self._ended(call, ran)
+        self._record_end(call, event, event)
+
+    def keep_arguments(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
+        """Store a deferred call's whole arguments. Returns their blob, or raises `StateError`."""
+        arguments = to_rich([args, kwargs], "the call")
+        if literal(self._secrets.hide_in(arguments)) != literal(arguments):
+            raise StateError("its arguments hold a key, which is never stored")
+        if not (blob := self._log.put_blob(pack(arguments, "the call").as_bytes())):
+            raise StateError("the blob store has no room for its arguments")
+        return blob
+
+    def failed(self, call: OpenCall, failure: Failure, *, ran: bool) -> None:
+        event = evolve(
+            self._ended(call, ran),
+            error=failure.message,
+            error_classes=failure.classes,
+            error_arguments=literal(failure.arguments),
+        )
+        stored = evolve(
+            event,
+            error=cut_text(self._secrets.hide(failure.message), _SHOWN_CHARS),
+            error_arguments=render_data(self._secrets.hide_in(failure.arguments), _SHOWN_CHARS),
+        )
+        self._record_end(call, event, stored)
+
+    def end_cell(self) -> int:
+        """Start counting afresh. Returns how many of the cell's calls were not stored."""
+        reads, self._reads = self._reads, collections.Counter()
+        return sum(max(count - MOST_STORED_READS, 0) for count in reads.values())
+
+    def _ended(self, call: OpenCall, ran: bool, result: str | None = None) -> ev.ToolEnded:
+        seconds = round(time.monotonic() - call.started, 4)
+        return ev.ToolEnded(call.place, call.number, call.name, result, None, seconds, ran)
+
+    def _with_result(self, event: ev.ToolEnded, result: object) -> ev.ToolEnded:
+        """Add the result as stored: plain data as a literal, rich data as a text and a parcel."""
+        whole, blob = literal(result), None
+        with ignoring(StateError, ValueError):
+            if (parcel := pack(result, "the result")).parts is None:
+                text, blob = self._fitted(whole)
+                return evolve(event, result=text, blob=blob, outlined=text != whole and not blob)
+            blob = self._log.put_blob(parcel.as_bytes())
+        text = whole if len(whole) <= INLINE_CHARS else preview(whole)
+        return evolve(event, result=text, blob=blob, outlined=not blob, is_parcel=True)
+
+    def _record_end(self, call: OpenCall, event: ev.ToolEnded, stored: ev.ToolEnded) -> None:
+        if not call.unstored:
+            self._log.record_as(event, stored)
+        elif event.ran:
+            self._log.record_as(event)
+        else:  # replay must learn that it is not to run this one
+            self._reads[call.name] -= 1
+            self._log.record_as(event, self._fitted_start(call.unstored), stored)
+
+    def _fitted_start(self, event: ev.ToolStarted) -> ev.ToolStarted:
+        text, blob = self._fitted(event.arguments)
+        whole = blob or text == event.arguments
+        return evolve(event, arguments=text, blob=blob, redacted=event.redacted or not whole)
+
+    def _fitted(self, payload: str) -> tuple[str, str | None]:
+        """What the journal holds of `payload`, and the name of the blob that holds all of it."""
+        if len(payload) <= INLINE_CHARS:
+            return payload, None
+        return preview(payload), self._log.put_blob(payload.encode(errors="replace"))
+
+
+def _outline(result: object) -> object:
+    """The same keys and numbers, with only the size of each text and list."""
+    if isinstance(result, dict):
+        return {key: _outline(value) for key, value in result.items()}
+    if isinstance(result, str | list) and result:
+        return f"... {len(result):,} {'characters' if isinstance(result, str) else 'items'}"
+    return result

@@ -8,6 +8,10 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from addenda import Agent
+    from addenda.loop import GoalStatus
+
+_VERBS: dict[str, "GoalStatus"] = {"pause": "paused", "resume": "active", "cancel": "cancelled"}
+_NO_NOTE = "the model has no note; /note APP TEXT sets one"
 
 
 def is_command(line: str, commands: Container[str], *, or_mistyped: bool = False) -> bool:
@@ -52,14 +56,6 @@ def _add_basic_commands(agent: "Agent") -> None:
     agent.add_command("help", help_)
     if "ls" in agent.tools:
         agent.add_command("ls-here", ls_here)
-
-
-if TYPE_CHECKING:
-    from addenda import Agent
-    from addenda.loop import GoalStatus
-
-_VERBS: dict[str, "GoalStatus"] = {"pause": "paused", "resume": "active", "cancel": "cancelled"}
-_NO_NOTE = "the model has no note; /note APP TEXT sets one"
 
 
 def _add_session_commands(agent: "Agent") -> None:

@@ -32,7 +32,7 @@ _OPENINGS = {
 
 @frozen
 class Earlier:
-    """One message of the conversation. The host's stand for a system prompt or a tool's result."""
+    """One earlier message. A system prompt or a tool's result counts as a message of the host's."""
 
     by: Literal["user", "host", "assistant"]
     text: str
@@ -40,7 +40,10 @@ class Earlier:
 
 
 def read_history(history: Iterable[Mapping[str, Any]]) -> list[Earlier]:
-    """OpenAI's form or Anthropic's. Calls and results become text; reasoning is left out."""
+    """Read messages in OpenAI's or Anthropic's form.
+
+    Calls and results become text, and reasoning is left out.
+    """
     if isinstance(history, str | Mapping) or not isinstance(history, Iterable):
         raise ConfigError("history must be a list of messages, each with a role and a content")
     found = []
@@ -71,7 +74,7 @@ def _read_message(message: object) -> Earlier:
 
 
 def _as_data(value: Any) -> Any:
-    """The vendors' SDKs give pydantic models."""
+    """Convert a pydantic model, such as the vendors' SDKs give, to plain data."""
     return value.model_dump(exclude_none=True) if hasattr(value, "model_dump") else value
 
 
@@ -108,7 +111,7 @@ def _parts(content: object) -> Iterator[str | bytes]:
 
 
 def tell_history(history: list[Earlier], log: Log, state: SessionDict) -> None:
-    """As turns that have ended, so that each view and each fold treats them as any others."""
+    """Record the history as ended turns, so that views and folds treat them like any others."""
     for asked, answer in _as_turns(history):
         place = Place(log.transcript.turn + 1)
         by: Literal["user", "host"] = "user" if asked.by == "user" else "host"

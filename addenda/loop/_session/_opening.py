@@ -45,7 +45,7 @@ class Parent:
 
 
 def open_backend(options: AgentKeywords, skills: Sequence[Path]) -> Backend:
-    """The walls of the cells. They may read the skills, and may not write unasked if so chosen."""
+    """Make the cells' back end. Cells may read the skills, and under `approve_writes` not write."""
     walls = options.copy()
     walls["read_only"] = options["read_only"] or options["approve_writes"]
     walls["allow_read"] = [*several(options["allow_read"]), *skills]
@@ -102,7 +102,7 @@ def find_secrets(options: AgentKeywords, workspace: Workspace | None) -> Secrets
     """The keys that a tool's arguments or result could carry into the journal."""
     settings = dict(workspace.env_settings() if workspace else {})
     for kind in PRESETS:
-        with ignoring(ConfigError):  # which is said when that kind is used
+        with ignoring(ConfigError):  # it is reported when that kind is used
             settings |= configured_headers(kind)
     settings |= parse_headers(options["headers"]) | {"command": options["key_command"] or ""}
     return Secrets.around(settings | {"api_key": options["api_key"] or ""})

@@ -168,7 +168,7 @@ class Session:
         )
         self.tell = self.state.tell
         self._variables_are_due = False
-        self._has_new_sandbox = bool(log.transcript.frozen)  # and the model has yet to be told
+        self._has_new_sandbox = bool(log.transcript.frozen)  # until the variables are loaded
         if log.transcript.frozen:
             self.restore(self.snapshot())
             self.files.go_on_with_edits(self.state.of_workspace("user_edits"))

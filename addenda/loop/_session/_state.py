@@ -101,7 +101,7 @@ class SessionDict:
         self._skills = skills
         self._files = files
         self._coach = coach
-        self._host: Data = {}  # as last read
+        self._host: Data = {}  # the host's part of the dict, as last read
         self._described: tuple[object, dict[str, str]] = None, {}
 
     async def refresh(self, instructions: Mapping[str, str]) -> None:
@@ -171,14 +171,14 @@ class SessionDict:
         self.news = None
 
     def with_images_named(self, text: str, images: tuple[Image, ...]) -> str:
-        """A line for each, which is all that a model gets of them if it cannot see."""
+        """Add to `text` a line for each image, which is all that a model without vision gets."""
         lines = [text, *(GIVEN_IMAGE.format(image=image) for image in images)]
         return "\n".join(
             [*lines, CANNOT_SEE] if images and not self._routing.route.vision else lines
         )
 
     async def workers_digest(self) -> dict[str, str]:
-        """The worker's hash of its dict. A dict that a cell has forced open is then set right.
+        """Ask the worker for its dict's hash. A dict that a cell has forced open is then set right.
 
         The worker also takes its checkpoint now, which costs no time while the model thinks.
         """
@@ -294,7 +294,7 @@ class SessionDict:
 
 
 async def _read_context(context: Context | None, budget: int) -> Data:
-    """The embedding program's part of the dict, checked."""
+    """Read and check the embedding program's part of the dict."""
     if context is None:
         return {}
     with reading_context():

@@ -109,7 +109,7 @@ class Folds:
                 self.commit(fold(prompt, start, stop, self.with_request(body, start, stop)))
 
     def with_request(self, body: str, start: int, stop: int) -> str:
-        """`body`, then the user's open request word for word, since a gist may drop part of it."""
+        """Add the user's open request to `body` word for word, since a gist may drop some of it."""
         transcript = self._log.transcript
         if not transcript.request:
             return body
@@ -121,7 +121,7 @@ class Folds:
         return body
 
     def with_images(self, folded: Folded) -> Folded:
-        """A gist cannot stand for a picture that the model still has to work on."""
+        """Attach to a gist the images that the model still needs, which no words can replace."""
         images, lost = still_needed(self._log.transcript, folded.start, folded.stop)
         if lost:
             self._log.warn(
@@ -142,7 +142,7 @@ class Folds:
         self._state.adopt()
 
     def _check(self, spans: list[Span], gist: str, running: Place | None) -> list[tuple[int, int]]:
-        """The runs of messages that `spans` name."""
+        """Check that a fold can be made, and return the runs of messages that `spans` name."""
         most = self._repl.bounds.result_chars
         if not gist.strip() or len(gist) > most:
             raise ConfigError(f"a gist needs from 1 to {most:,} characters")

@@ -24,14 +24,14 @@ from addenda.models._refusals import Objection
 
 Picture = PathLike | bytes | Image
 
-MOST_GIVEN = 20  # with one message
-# Of one request, at the strictest provider that states them. Base64 adds a third to the bytes.
+MOST_GIVEN = 20  # images with one message
+# One request's limits at the strictest provider that states any. Base64 adds a third to the bytes.
 _MOST_IMAGES, _MOST_BYTES = 100, 20_000_000
 _CARRIED_SHARE = 0.35  # of the window, for the images that stay with a gist
 
 
 def read_images(given: Iterable[Picture]) -> tuple[Image, ...]:
-    """The user's own, each made fit to send."""
+    """Read the user's images, and make each fit to send."""
     pictures = [given] if isinstance(given, str | bytes | os.PathLike | Image) else list(given)
     if len(pictures) > MOST_GIVEN:
         raise ConfigError(f"a message takes at most {MOST_GIVEN} images, not {len(pictures)}")

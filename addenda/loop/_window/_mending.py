@@ -41,7 +41,7 @@ class Mender:
         self._folds, self._window, self._images = folds, window, window.images
 
     async def recover(self, error: ContextFull | ModelError, turn: TurnState) -> None:
-        """Correct the route or the prompt, so that the next step can try again. Else raise."""
+        """Correct the route or the prompt, so that the next step can try again. Or raise."""
         if isinstance(error, ModelError) and await self._is_too_long(error):
             return self._window.take_overflow(error, turn)
         if guess := turn.guess:  # a shorter prompt did not get through either
@@ -99,7 +99,7 @@ class Mender:
             return False
 
     def _rename_tool(self, error: ModelError) -> bool:
-        """Sessions of 0.2 call their tool `python`, a name that OpenAI now reserves."""
+        """Give the tool today's name. Sessions of 0.2 call it `python`, which OpenAI reserves."""
         if self._log.transcript.prompt.system.tool_name == TOOL_NAME:
             return False
         self._declare(-1, error, f"the tool's name, so it is now {TOOL_NAME}")
@@ -150,7 +150,7 @@ class Mender:
         return True
 
     async def _mend_dict(self, error: ModelError, suspects: list[int]) -> bool:
-        """No message's words are the cause, so try the dict's old values, and then `memory`."""
+        """Look for the cause in the dict's old values, then in `memory`, as no message has it."""
         prompt, state = self._log.transcript.prompt, self._state.baseline
         rebase = drop_dead_deltas(prompt, 0, new_block=True)
         bare = self._withholding(rewritten(prompt, rebase), suspects)

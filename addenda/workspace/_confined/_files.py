@@ -1,4 +1,9 @@
-"""`read`, `write` and `edit`, and which paths a file tool may use."""
+"""`read`, `write` and `edit`, and which paths a file tool may use.
+
+`read` gives any part of any file, in bounded memory. A file is replaced in one step, and an edit
+changes only what it matched. Under kernel isolation, the check of a path only makes the error
+clear. At the language level it is the wall.
+"""
 
 import ast
 import codecs
@@ -19,9 +24,17 @@ from attrs import frozen
 from addenda._util.text import SAMPLE_BYTES, decode_text, encoding_of, is_binary, is_wide, open_text
 from addenda.renderers._literals import literal
 
-# Which paths a file tool may use.
-#
-# Under kernel isolation this only makes the error clear. At the language level it is the wall.
+MAX_CHARS = 1_000_000
+_COUNTED_BYTES = 16 << 20  # larger files are not read to their end just to count lines
+
+MAX_EDITED_BYTES = 64 << 20
+_MAX_PARSED_BYTES = 1 << 20
+_MARK = "\ufeff"  # the byte order mark
+_LINE_END = re.compile(r"\r\n|\n|\r")
+_ANY_LINE_END = r"(?:\r\n|(?<!\r)\n|\r(?!\n))"
+
+
+# Paths
 
 
 @frozen
@@ -41,7 +54,7 @@ class Scope:
         return real
 
     def shown(self, real: str) -> str:
-        """As a cell would write it, so that it can be given to `open` or to another tool."""
+        """The path as a cell would write it, so that it can be given to `open` or to a tool."""
         if _within(real, self.folder):
             return real[len(self.folder) :].lstrip("/") or "."
         both_inside = _within(real, self.root) and _within(self.folder, self.root)
@@ -49,7 +62,7 @@ class Scope:
 
 
 def check_regular(real: str, path: str) -> os.stat_result:
-    """Opening a pipe or a device could hang for ever."""
+    """Return a regular file's status, or raise: opening a pipe or a device could hang for ever."""
     try:
         status = os.stat(real)
     except OSError as error:
@@ -65,10 +78,7 @@ def _within(path: str, root: str) -> bool:
     return f"{path}/".startswith(root.rstrip("/") + "/")
 
 
-# `read`: any part of any file, in bounded memory.
-
-MAX_CHARS = 1_000_000
-_COUNTED_BYTES = 16 << 20  # larger files are not read to their end just to count lines
+# Reading
 
 
 def read(
@@ -114,20 +124,14 @@ def text_in(file: IO[bytes], encoding: str = "") -> io.TextIOWrapper | None:
 
 
 def lines_of(text: IO[str]) -> Iterator[str]:
-    """Of a line that is too long, only the start."""
+    """Yield the lines of a text, and of a line that is too long only the start."""
     while line := text.readline(MAX_CHARS + 1):
         yield line
         while line and not line.endswith("\n"):
             line = text.readline(MAX_CHARS)
 
 
-# `write` and `edit`. A file is replaced in one step, and an edit changes only what it matched.
-
-MAX_EDITED_BYTES = 64 << 20
-_MAX_PARSED_BYTES = 1 << 20
-_MARK = "\ufeff"  # of the byte order
-_LINE_END = re.compile(r"\r\n|\n|\r")
-_ANY_LINE_END = r"(?:\r\n|(?<!\r)\n|\r(?!\n))"
+# Writing and editing
 
 
 def write(scope: Scope, path: str, text: str, encoding: str = "") -> dict[str, Any]:
@@ -151,9 +155,9 @@ def write(scope: Scope, path: str, text: str, encoding: str = "") -> dict[str, A
 
 
 def _in_the_files_form(real: str, path: str, text: str, encoding: str) -> bytes | None:
-    """`read` gave plain lines, so what is written back gets the file's own form again.
+    """Encode `text` with the file's own encoding and line ends, since `read` gave plain lines.
 
-    None if the file has no form that can hold `text`, and nothing is lost by giving it another.
+    Returns None if the file's form cannot hold `text`, and nothing is lost by giving it another.
     """
     with open(real, "rb") as file:
         old = file.read()
@@ -210,7 +214,7 @@ def edit(
 
 
 def _syntax_error(real: str, data: bytes) -> dict[str, str]:
-    """Said at once, since the model would else take a broken Python file for a mended one."""
+    """Warn if a Python file does not parse, since the model would otherwise take it for mended."""
     if real.endswith(".py") and len(data) <= _MAX_PARSED_BYTES:
         try:
             with warnings.catch_warnings(action="ignore"):
@@ -242,7 +246,7 @@ class _Document:
         self._last_end_at = last - self.text.endswith("\r\n", 0, last + 1)
 
     def line_end(self, position: int) -> str:
-        """That of the line at `position`; for a last line without one, of the line before."""
+        """The line end of the line at `position`, or of the line before if it has none."""
         if self._last_end_at < 0:
             return "\n"
         found = _LINE_END.search(self.text, min(position, self._last_end_at))

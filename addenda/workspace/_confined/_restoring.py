@@ -14,7 +14,7 @@ Step = tuple[str, str, int, bytes]
 
 
 def carry_out(root: str, steps: Sequence[Step]) -> dict[str, str]:
-    """Gives the paths that failed, each with why."""
+    """Carry out the steps under `root`. Returns the paths that failed, each with why."""
     failed = {}
     for action, path, mode, data in steps:
         folder, name = os.path.split(path)

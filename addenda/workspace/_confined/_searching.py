@@ -1,4 +1,4 @@
-"""`ls`, `find` and `grep`."""
+"""The work of `ls`, `find` and `grep`: listing a folder, and searching by name or by contents."""
 
 import contextlib
 import itertools
@@ -13,69 +13,13 @@ from typing import Any
 from addenda.workspace._confined._files import Scope, lines_of, text_in
 from addenda.workspace._confined._walking import matching, walk
 
-# Quick ways to pass over the files in which a pattern cannot match. They may keep too many.
-
-_CHUNK_BYTES = 1 << 16
-_SEES_LINE_EDGES = re.compile(r"\\[AZzB]|\(\?<?!|\(\?>|[*+?}]\+|\(\?\w*-\w*m")
-
-
-def _sift(files: Iterable[str], regex: re.Pattern[str]) -> Iterator[str]:
-    """The files that may match. One search of a whole file is far quicker than one of each line."""
-    clues, caseless = _clues(regex), regex.flags & re.IGNORECASE
-    pattern = "" if _SEES_LINE_EDGES.search(regex.pattern) else regex.pattern
-    anywhere = re.compile(pattern, regex.flags | re.MULTILINE).search
-    overlap = max(map(len, clues))
-
-    def has_clue(data: bytes) -> bool:
-        return max(map((data.lower() if caseless else data).find, clues)) >= 0
-
-    def may_match(fd: int) -> bool:
-        data = os.read(fd, _CHUNK_BYTES)
-        whole = len(data) < _CHUNK_BYTES
-        # With a NUL it is binary, or in UTF-16 or UTF-32.
-        while 0 not in data and not has_clue(data):
-            if whole or not (more := os.read(fd, _CHUNK_BYTES)):
-                return False
-            data = data[-overlap:] + more
-        plain = whole and data.isascii() and 0 not in data and b"\r" not in data
-        return not plain or anywhere(data.decode()) is not None
-
-    for file in files:
-        try:
-            fd = os.open(file, os.O_RDONLY)
-            try:
-                if may_match(fd):
-                    yield file
-            finally:
-                os.close(fd)
-        except OSError:
-            continue
-
-
-def _clues(regex: re.Pattern[str]) -> list[bytes]:
-    """Every match holds one of these runs of ASCII, which are the same in any narrow encoding."""
-
-    def best(parts: list[Any]) -> list[bytes]:
-        text = bytes(code if kind is _parser.LITERAL and code < 128 else 0 for kind, code in parts)
-        if regex.flags & re.IGNORECASE:  # these three letters have cases outside ASCII
-            text = re.sub(b"[iks]", b"\0", text.lower())
-        choices = [[run] for run in text.split(b"\0")]
-        for kind, inner in parts:
-            if kind is _parser.BRANCH:
-                choices.append([clue for branch in inner[1] for clue in best(branch.data)])
-            elif kind is _parser.SUBPATTERN and not inner[1] and not inner[2]:  # it sets no flags
-                choices.append(best(inner[3].data))
-        return max(choices, key=lambda clues: min(map(len, clues)))
-
-    return best(_parser.parse(regex.pattern).data)
-
-
-# `ls`, `find` and `grep`.
-
 _LINE_CHARS = 400
 _MOST_CONTEXT = 50
 _MOST_IGNORED = 8
 _CACHE = re.compile(r"/(?:__pycache__|node_modules|\.venv|\.\w+_cache)/$")
+
+_CHUNK_BYTES = 1 << 16
+_SEES_LINE_EDGES = re.compile(r"\\[AZzB]|\(\?<?!|\(\?>|[*+?}]\+|\(\?\w*-\w*m")
 
 
 def ls(scope: Scope, path: str, limit: int) -> dict[str, Any]:
@@ -106,7 +50,7 @@ def grep(
     limit: int,
     context: int,
 ) -> dict[str, Any]:
-    """Python's `re` decides what matches."""
+    """Find the lines that match a pattern, by the rules of Python's `re`."""
     if not 0 <= context <= _MOST_CONTEXT:
         raise ValueError(f"context must be from 0 to {_MOST_CONTEXT} lines, not {context}")
     try:
@@ -123,7 +67,7 @@ def grep(
 
 
 class _Files:
-    """Those that a search looks at. It keeps what git's rules made it pass over."""
+    """The files that a search looks at. It remembers those that git's rules made it pass over."""
 
     def __init__(self, scope: Scope, path: str, glob: str | None) -> None:
         self._scope, self._root, self._glob = scope, scope.resolve(path), glob
@@ -133,7 +77,10 @@ class _Files:
         return self._matching(walk(self._root, self._scope.root, self._ignored.append))
 
     def passed_over(self, *, found_any: bool) -> dict[str, Any]:
-        """So that they are not taken for absent. Caches are named only if nothing was found."""
+        """Name the ignored paths, so that they are not taken for absent.
+
+        Caches are named only if nothing was found.
+        """
         folders = [path for path in self._ignored if path.endswith("/")]
         caches = [path for path in folders if _CACHE.search(path)]
         files = self._matching(path for path in self._ignored if not path.endswith("/"))
@@ -175,3 +122,57 @@ def _search(
                 yield waiting.popleft()
             before.append(line[:_LINE_CHARS])
     yield from waiting
+
+
+# Quick ways to pass over the files in which a pattern cannot match. They may keep too many.
+
+
+def _sift(files: Iterable[str], regex: re.Pattern[str]) -> Iterator[str]:
+    """The files that may match. One search of a whole file is far quicker than one of each line."""
+    clues, caseless = _clues(regex), regex.flags & re.IGNORECASE
+    pattern = "" if _SEES_LINE_EDGES.search(regex.pattern) else regex.pattern
+    anywhere = re.compile(pattern, regex.flags | re.MULTILINE).search
+    overlap = max(map(len, clues))
+
+    def has_clue(data: bytes) -> bool:
+        return max(map((data.lower() if caseless else data).find, clues)) >= 0
+
+    def may_match(fd: int) -> bool:
+        data = os.read(fd, _CHUNK_BYTES)
+        whole = len(data) < _CHUNK_BYTES
+        # With a NUL it is binary, or in UTF-16 or UTF-32.
+        while 0 not in data and not has_clue(data):
+            if whole or not (more := os.read(fd, _CHUNK_BYTES)):
+                return False
+            data = data[-overlap:] + more
+        plain = whole and data.isascii() and 0 not in data and b"\r" not in data
+        return not plain or anywhere(data.decode()) is not None
+
+    for file in files:
+        try:
+            fd = os.open(file, os.O_RDONLY)
+            try:
+                if may_match(fd):
+                    yield file
+            finally:
+                os.close(fd)
+        except OSError:
+            continue
+
+
+def _clues(regex: re.Pattern[str]) -> list[bytes]:
+    """Find runs of ASCII of which every match holds one. They are alike in any narrow encoding."""
+
+    def best(parts: list[Any]) -> list[bytes]:
+        text = bytes(code if kind is _parser.LITERAL and code < 128 else 0 for kind, code in parts)
+        if regex.flags & re.IGNORECASE:  # these three letters have cases outside ASCII
+            text = re.sub(b"[iks]", b"\0", text.lower())
+        choices = [[run] for run in text.split(b"\0")]
+        for kind, inner in parts:
+            if kind is _parser.BRANCH:
+                choices.append([clue for branch in inner[1] for clue in best(branch.data)])
+            elif kind is _parser.SUBPATTERN and not inner[1] and not inner[2]:  # it sets no flags
+                choices.append(best(inner[3].data))
+        return max(choices, key=lambda clues: min(map(len, clues)))
+
+    return best(_parser.parse(regex.pattern).data)

@@ -1,4 +1,7 @@
-"""Globs, and walking the files that git would not ignore."""
+"""Walking the files that git would not ignore, and matching them against globs.
+
+The libraries for this wait for ever on a `.gitignore` that is a pipe, and are slower.
+"""
 
 import codecs
 import fnmatch
@@ -11,14 +14,22 @@ from pathlib import Path
 
 from attrs import frozen
 
-# Globs as regular expressions, for `find`, `grep` and `.gitignore` files.
-
 ANY_FOLDER = "(?>(?:.*/(?=.))?)"  # all that comes before the last name in a path
 _PIECE = re.compile(r"\*+|\\.|\[[!^]?+.[^]]*\]|.", re.DOTALL)
 
+OnIgnored = Callable[[str], object]  # gets each path that is passed over; a folder's ends in /
+
+_MAX_IGNORE_BYTES = 1 << 20
+
+
+# Globs as regular expressions, for `find`, `grep` and `.gitignore` files
+
 
 def matching(files: Iterable[str], root: str, glob: str) -> Iterator[str]:
-    """A glob without a slash is for a file's name, one with a slash for its path. `!` negates."""
+    """Yield the files that match a glob.
+
+    A glob without a slash is for a file's name, and one with a slash for its path. `!` negates.
+    """
     wanted = not glob.startswith("!")
     glob = glob.removeprefix("!").removeprefix(root + "/").removeprefix("./")
     choices = [re.escape(glob)]  # a name may have brackets in it
@@ -31,7 +42,7 @@ def matching(files: Iterable[str], root: str, glob: str) -> Iterator[str]:
 
 
 def glob_regex(glob: str) -> str:
-    """As git reads it: only `**`, between slashes, crosses folders."""
+    """Translate a glob to a regex as git reads it: only `**`, between slashes, crosses folders."""
     *folders, name = glob.split("/")
     runs = [""]  # the folders that stand between the double stars
     for part in folders:
@@ -56,7 +67,10 @@ def _name_regex(glob: str) -> str:
 
 
 def _joined(runs: list[str], filler: str) -> str:
-    """With any number of `filler` between them. Atomic, or many would take exponential time."""
+    """Join regexes with any number of `filler` between them.
+
+    The groups are atomic, since many would otherwise take exponential time.
+    """
     middle = "".join(f"(?>{filler}*?{run})" for run in runs[1:-1])
     return runs[0] + middle + (f"{filler}*{runs[-1]}" if runs[1:] else "")
 
@@ -67,13 +81,7 @@ def _expand_braces(glob: str) -> list[str]:
     return ["".join(choice) for choice in itertools.islice(itertools.product(*choices), 256)]
 
 
-# The files that git would not ignore.
-#
-# The libraries for this wait for ever on a `.gitignore` that is a pipe, and are slower.
-
-OnIgnored = Callable[[str], object]  # gets each path that is passed over; a folder's ends in /
-
-_MAX_IGNORE_BYTES = 1 << 20
+# Walking
 
 
 @frozen
@@ -124,7 +132,7 @@ class IgnoreRules:
         self._rules = {"": _rules_in(self._root, outer)}
 
     def ignore(self, path: str, *, is_folder: bool) -> bool:
-        """`path` starts from the workspace."""
+        """Whether git would ignore `path`, which is relative to the workspace."""
         return _is_ignored(self._root + path + "/" * is_folder, self._of(os.path.dirname(path)))
 
     def _of(self, folder: str) -> _Rules:
@@ -135,7 +143,7 @@ class IgnoreRules:
 
 
 def _ruling_folders(top: Path, workspace: Path) -> list[Path]:
-    """Those above `top` in its repository, or else in the workspace."""
+    """The folders above `top` whose rules apply: in its repository, or else in the workspace."""
     for depth, folder in enumerate([top, *top.parents]):
         if os.path.lexists(folder / ".git"):
             return list(top.parents[:depth])
