@@ -4,6 +4,7 @@ import copy
 import json
 import os
 import random
+import re
 
 from addenda.errors import AddendaError
 
@@ -81,10 +82,11 @@ def _slots(value):
 
 
 class Tries:
-    """Counts the tries that got through, and those that were refused."""
+    """Counts the tries that got through, and those that were refused with one clear line."""
 
     def __init__(self):
         self.passed = self.refused = 0
+        self.refusal = None  # of the last try
 
     def __enter__(self):
         return self
@@ -92,7 +94,12 @@ class Tries:
     def __exit__(self, kind, error, traceback):
         self.passed += error is None
         self.refused += error is not None
-        return isinstance(error, AddendaError)
+        self.refusal = error
+        if not isinstance(error, AddendaError):
+            return False
+        assert str(error).splitlines() == [str(error)], "a refusal is one line"
+        assert re.search(r"[a-z]+ [a-z]+", str(error)), "a refusal gives its cause in words"
+        return True
 
 
 def as_lines(*values):

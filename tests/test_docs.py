@@ -2,11 +2,13 @@
 
 import inspect
 import re
+import traceback
 from pathlib import Path
 
 import pytest
 
-from addenda.models import ScriptedModel, _registry
+from addenda.errors import ConfigError, ModelError, StateError
+from addenda.models import Reply, ScriptedModel, _registry
 from addenda.sandbox._repl import Repl
 from docs import generate
 
@@ -21,6 +23,8 @@ EXAMPLES = [
 ]
 # What the model replies where an example names a real one.
 STAND_IN = [{"code": "finish(all(stock(sku)['count'] for sku in session['cart']['items']))"}]
+# How addenda refuses to read a variable or a key that no cell has made.
+NEVER_MADE = re.compile(r"the sandbox has no variable named|never existed in this session")
 
 
 @pytest.fixture
@@ -54,20 +58,42 @@ def test_an_example_runs(code, run_example):
     run_example(code)
 
 
+def shows_that_it_noticed(error):
+    """Whether one of an example's own assertions failed, or it asked for what a cell makes."""
+    if isinstance(error, ConfigError | StateError):
+        return NEVER_MADE.search(str(error))
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    lacks_an_item = isinstance(error, IndexError) and frame.line.startswith("assert ")
+    is_its_own = Path(frame.filename).name == "example.py"
+    return is_its_own and (isinstance(error, AssertionError) or lacks_an_item)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("code", EXAMPLES)
 def test_an_example_notices_when_its_cells_fail(code, run_example, monkeypatch):
-    cells, run = [], Repl.run
+    cells, run, stream = [], Repl.run, ScriptedModel.stream
 
     def fail(repl, source, *arguments, **options):
         cells.append(source)
         return run(repl, "1 / 0", *arguments, **options)
 
+    async def give_up_at_the_end(model, prompt):
+        """A script that ran out would stop the example before it had checked anything."""
+        try:
+            async for piece in stream(model, prompt):
+                yield piece
+        except ModelError:
+            if not cells:
+                raise
+            yield Reply("I give up.")
+
     monkeypatch.setattr(Repl, "run", fail)
+    monkeypatch.setattr(ScriptedModel, "stream", give_up_at_the_end)
     try:
         run_example(code)
-    except Exception:
-        assert cells
+    except Exception as error:
+        if not (cells and shows_that_it_noticed(error)):
+            raise
     else:
         assert not cells
 

@@ -1,34 +1,35 @@
 """Like `test_fuzz`, for what users bring from elsewhere: exports, logs, images, skills and data."""
 
-import contextlib
+import copy
+import csv
 import datetime
+import hashlib
 import io
 import json
+import re
 import shutil
 import zipfile
 import zlib
 from pathlib import Path
 
-import pandas
 import PIL.Image
 import pytest
 
 from addenda import Agent, Tracker, lab
 from addenda.context._data._images import image_of
 from addenda.context._data._parcels import Parcel, pack
-from addenda.context._messages import Message, Place
-from addenda.errors import AddendaError
-from addenda.lab._audit._explaining import as_csv, as_page, headline
-from addenda.lab._audit._what_if import what_if
+from addenda.events import Place, RequestSent, TurnEnded
+from addenda.lab._audit import as_csv, as_page, headline, what_if
 from addenda.loop._session._history import read_history
 from addenda.loop._skills import Skills
 from addenda.loop._window._images import read_images
-from addenda.models import Reply, ScriptedModel
+from addenda.models import Message, Reply, ScriptedModel
 from addenda.renderers._dialects._dialects import DIALECT_2
 from addenda.renderers._replies._reading import Accepted, Expecting, read_reply
-from addenda.workspace._trees import _read_listing
+from addenda.workspace._trees import _read_listing, listing_of
 from tests.lab import test_bills as bills
 from tests.mutation import (
+    Tries,
     altered,
     as_lines,
     assert_whole_lines_kept,
@@ -37,8 +38,13 @@ from tests.mutation import (
     scratched,
     scratched_text,
 )
+from tests.support import exact
 
 STORED = Path(__file__).parent / "formats" / "2-every-event"
+
+
+def is_a_file(change):
+    return any(state and state.kind == "file" for state in (change.before, change.after))
 
 
 def test_journals_with_every_event(home, refusable):
@@ -46,15 +52,33 @@ def test_journals_with_every_event(home, refusable):
     real = (path := home / "sessions/shop/journal.jsonl").read_bytes()
     for chance in rounds(12):
         path.write_bytes(data := damaged_lines(chance, real))
-        for read in (lab.verify, lab.steps, lab.inspector_page, lab.History.file_diff):
-            with refusable:
-                read(lab.load("shop"))
+        was_sound = False
+        with refusable:
+            verdict = lab.verify(history := lab.load("shop"))
+            sent = [r.line for r in history.records if isinstance(r.event, RequestSent)]
+            if was_sound := verdict.ok:
+                assert verdict.requests == len(sent)
+            else:
+                assert verdict.requests <= sum(line < verdict.line for line in sent)
+        with refusable:
+            steps = lab.steps(history := lab.load("shop"))
+            in_steps = [event for step in steps for event in step.events]
+            assert sorted(map(id, in_steps)) == sorted(map(id, history.events))
+        with refusable:
+            assert lab.inspector_page(lab.load("shop")).rstrip().endswith("</html>")
+        with refusable:
+            diff = (history := lab.load("shop")).file_diff()
+            assert all(change.path in diff for change in history.files() if is_a_file(change))
         with (
             refusable,
             Agent(ScriptedModel([{"text": "ok"}]), session_id="shop", workspace=None) as agent,
         ):
             agent.undo()
-            agent.run("go on")
+            assert agent.run("go on").answer == "ok"
+        if not refusable.refusal:
+            history = lab.load("shop")
+            assert [e.answer for e in history.events if isinstance(e, TurnEnded)][-1] == "ok"
+            assert lab.verify(history).ok or not was_sound
         assert_whole_lines_kept(path, data)
 
 
@@ -69,18 +93,28 @@ def test_exports(tmp_path, refusable):
                 archive.writestr(each, data)
         if chance.random() < 0.3:
             path.write_bytes(scratched(chance, real))
+        home, imported = tmp_path / str(number), []
         with refusable:
-            lab.load(lab.import_session(path, home=(home := tmp_path / str(number))), home=home)
+            imported.append(lab.import_session(path, home=home))
+            with zipfile.ZipFile(path) as archive:
+                journal = archive.read("shop/journal.jsonl")
+            assert_whole_lines_kept(lab.load(*imported, home=home).path, journal)
+        assert [folder.name for folder in home.glob("sessions/*")] == imported
         assert not list(tmp_path.glob("*/import-*"))
 
 
 def test_lists_of_a_workspace(refusable):
     files = {"a": {"kind": "file", "mode": 420, "size": 1}, "b": {"kind": "link", "content": "a"}}
     for chance in rounds(100):
-        data = zlib.compress(json.dumps(altered(chance, [{"files": files}])[0]).encode())
+        listing = altered(chance, [{"files": files}])[0]
+        data = zlib.compress(json.dumps(listing).encode())
         with refusable:
             tree = _read_listing(scratched(chance, data) if chance.random() < 0.2 else data)
+        if not refusable.refusal:
             assert all(state.kind in ("file", "link", "folder") for state in tree.values())
+            stated = {path: state["kind"] for path, state in listing["files"].items()}
+            assert {path: state.kind for path, state in tree.items()} == stated
+            assert _read_listing(listing_of(tree)) == tree
 
 
 @pytest.mark.parametrize(
@@ -93,15 +127,29 @@ def test_other_agents_logs(form, tmp_path, refusable):
         with refusable:
             report = lab.audit(path)
             assert all([headline(report), as_csv(report), as_page(report, "log")])
-            what_if(report, {})
+            assert 0 <= report.hit_rate <= 1
+            assert 1 <= report.conversations <= len(report.series) <= report.requests
+            rows = list(csv.DictReader(io.StringIO(as_csv(report))))
+            assert [row["place"] for row in rows] == [request.place for request in report.series]
+            assert sum(int(row["lost_tokens"] or 0) for row in rows) == report.tokens
+            assert all(int(row["lost_tokens"] or 0) <= int(row["input"]) for row in rows)
+            paid, *simulated = what_if(report, {}).outcomes
+            assert paid.dollars == pytest.approx(sum(float(row["dollars"]) for row in rows))
+            assert all(each.dollars >= 0 and 0 <= each.hit_rate <= 1 for each in simulated)
 
 
+@pytest.mark.filterwarnings("ignore:invalid")  # of escapes and numbers, from Python's parser
 def test_dumps_of_a_tracker(refusable):
     real = json.loads((STORED / "tracker.json").read_bytes())
     for chance in rounds(200):
         with refusable:
             tracker = Tracker.load(json.dumps(altered(chance, [real])[0]))
-            tracker.update({"cart": []})
+        if not refusable.refusal:
+            twin, scope = Tracker.load(tracker.dump()), {"session": tracker.state}
+            told = tracker.update({"cart": []})
+            assert (twin.system, twin.update({"cart": []})) == (tracker.system, told)
+            exec(DIALECT_2.split_section(told)[0], scope)
+            assert scope["session"] == {"cart": []}
             assert Tracker.load(tracker.dump()).state == {"cart": []}
 
 
@@ -114,7 +162,10 @@ def test_deltas_of_dialect_2(refusable):
     for chance in rounds(300):
         with refusable:
             message = Message("user", Place(1), scratched_text(chance, told))
-            DIALECT_2.advance(json.loads(json.dumps(before)), message)
+            DIALECT_2.advance(read := copy.deepcopy(before), message)
+            scope = {"session": copy.deepcopy(before)}
+            exec(DIALECT_2.split_section(message.text)[0], scope)
+            assert exact(read) == exact(scope["session"])
 
 
 def test_calls_that_are_written_as_text():
@@ -140,13 +191,20 @@ def test_images(kind, refusable):
     PIL.Image.linear_gradient("L").resize((24, 24)).convert("RGB").save(file := io.BytesIO(), kind)
     for chance in rounds(60):
         data = scratched(chance, file.getvalue())
-        with contextlib.suppress(AddendaError):
-            image_of(data)  # as the host reads a cell's
+        with Tries():  # as the host reads a cell's, which it takes only as a PNG or a JPEG
+            image = image_of(data)
+            assert (image.media_type, image.data) == (PIL.Image.MIME[kind], data)
+            assert (image.blob, image.size) == (hashlib.sha256(data).hexdigest(), len(data))
         with refusable:
-            PIL.Image.open(io.BytesIO(read_images([data])[0].data)).load()
+            (image,) = read_images([data])
+            (picture := PIL.Image.open(io.BytesIO(image.data))).load()
+            assert picture.size == (image.width, image.height)
+            assert picture.get_format_mimetype() == image.media_type
 
 
 def test_parcels(refusable):
+    import pandas
+
     frame = pandas.DataFrame({"a": [1, 2], "b": pandas.Categorical(["x", None]), "c": [{}, 1]})
     value = [frame, frame["a"].to_numpy(), b"x", datetime.date(2030, 1, 1), {1: 2}]
     parcel = pack(value, "value")
@@ -157,7 +215,10 @@ def test_parcels(refusable):
         else:
             parts[at] = scratched(chance, parts[at := chance.randrange(len(parts))])
         with refusable:
-            Parcel.from_bytes(Parcel(tree, parts).as_bytes()).open()
+            opened = Parcel.from_bytes(Parcel(tree, parts).as_bytes()).open()
+        if not refusable.refusal:
+            again = Parcel.from_bytes(pack(opened, "value").as_bytes()).open()
+            assert repr(again) == repr(opened)
 
 
 def test_histories(refusable):
@@ -168,9 +229,19 @@ def test_histories(refusable):
         {"role": "user", "content": [{"type": "tool_result", "content": "r"}]},
         {"type": "function_call_output", "output": "r"},
     ]
+    texts = [each.text for each in read_history(real)]
     for chance in rounds(200):
+        history = altered(chance, real)
         with refusable:
-            assert all(each.text.encode() for each in read_history(altered(chance, real)))
+            read = read_history(history)
+            assert all(each.text.encode() for each in read)
+            assert len(read) <= len(history)
+            undamaged = [texts[real.index(message)] for message in history if message in real]
+            remaining = iter(each.text for each in read)
+            assert all(text in remaining for text in undamaged)  # in their order
+        if refusal := refusable.refusal:
+            blamed = int(re.match(r"history\[(\d+)\]: ", str(refusal))[1])
+            assert history[blamed] not in real
 
 
 def test_skills(tmp_path):
@@ -180,5 +251,9 @@ def test_skills(tmp_path):
         warnings = []
         listed = Skills([tmp_path], None, warnings.append).listed()
         assert len(listed) + len(warnings) == 1
+        assert all(f"{tmp_path / 'SKILL.md'} is left out: " in warning for warning in warnings)
+        for name, skill in listed.items():
+            assert re.fullmatch(r"[\w-]+", name)
+            assert skill["description"] == " ".join(skill["description"].split())
         found += listed
     assert "tidy" in found

@@ -3,9 +3,11 @@ import contextlib
 import os
 import resource
 import subprocess
+from unittest import mock
 
 import anyio
 import pytest
+from attrs import evolve
 
 from addenda import Agent, events, lab
 from addenda.errors import (
@@ -16,10 +18,11 @@ from addenda.errors import (
     SessionBusyError,
     StateError,
 )
+from addenda.journal._log import Log
 from addenda.models import ScriptedModel
 from addenda.renderers._instructions import INTERRUPTED, NEVER_STARTED, NOT_RUN
 from tests.loop.trees import recorded
-from tests.support import DONE, eventually, results, run_prompt, section
+from tests.support import DONE, body, eventually, results, run_prompt, section
 
 
 def test_a_turn_runs_cells_until_a_reply_has_none(scripted):
@@ -173,13 +176,21 @@ def test_closing_the_stream_stops_the_cell_and_keeps_the_session(scripted):
     assert ("KeyboardInterrupt" in stopped, skipped, after) == (True, NOT_RUN, "1")
 
 
+@pytest.mark.damages_journal
 def test_a_request_that_does_not_extend_the_last_is_never_sent(scripted):
     agent, model = scripted("1", DONE, DONE)
-    agent.run("go")
-    del agent._log.transcript.messages[1]
-    with pytest.raises(PromiseError):
+    with mock.patch.object(Log, "record", autospec=True, side_effect=Log.record) as record:
+        agent.run("go")
+    log, first = record.call_args.args[0], model.prompts[-1].messages[0]
+    log.record(events.Mended(0, evolve(first, text=f"{first.text} away")))
+    with pytest.raises(PromiseError, match="does not extend the one before it"):
         agent.run("again")
     assert len(model.prompts) == 2
+    assert "no declared break" in lab.verify(lab.load(agent.journal_path)).problem
+
+    log.record(events.BreakDeclared("fold", 0))
+    assert agent.run("again").answer == "done"
+    assert body(model.prompts[2].messages[0]) == "go away"
 
 
 @pytest.mark.parametrize("history", [[], [{"role": "user", "content": "Hello."}]])
