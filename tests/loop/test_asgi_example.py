@@ -6,11 +6,9 @@ import threading
 
 import httpx
 import pytest
-import uvicorn
 
 from addenda import lab
 from addenda.models import Call, Reply, Route
-from examples.asgi_app import Shop, create_app
 from tests.support import body
 
 pytestmark = pytest.mark.slow
@@ -32,6 +30,10 @@ class Obedient:
 
 @contextlib.asynccontextmanager
 async def serving(database):
+    import uvicorn
+
+    from examples.asgi_app import create_app
+
     with socket.create_server(("127.0.0.1", 0)) as listener:
         server = uvicorn.Server(uvicorn.Config(create_app(database, Obedient()), log_level="error"))
         running = asyncio.create_task(server.serve([listener]))
@@ -43,6 +45,8 @@ async def serving(database):
 
 
 def test_twenty_users_wait_in_their_cells_at_once_and_survive_a_restart(tmp_path, monkeypatch):
+    from examples.asgi_app import Shop
+
     everyone, query = threading.Barrier(len(USERS) + 1, timeout=100), Shop.query
 
     def held_query(shop, sql, *values):

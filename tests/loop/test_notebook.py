@@ -1,7 +1,6 @@
 """A turn in a real Jupyter kernel."""
 
 import pytest
-from jupyter_client.manager import run_kernel
 
 pytestmark = pytest.mark.slow
 
@@ -14,6 +13,8 @@ agent.run("Multiply.")
 
 
 def test_a_running_turn_shows_progress_and_then_itself():
+    from jupyter_client.manager import run_kernel
+
     shown = []
     with run_kernel() as kernel:
         reply = kernel.execute_interactive(CELL, output_hook=shown.append, timeout=100)

@@ -4,7 +4,6 @@ import asyncio
 import datetime
 from typing import TypedDict
 
-import pandas as pd
 import pytest
 
 from addenda import events, lab
@@ -23,6 +22,8 @@ def breaks(agent):
 
 
 def test_a_frame_is_told_by_its_shape_and_survives_a_resume_and_a_replay(scripted):
+    import pandas as pd
+
     table = pd.DataFrame({"city": ["Tromsø", "Oslo"] * 5000, "sold": range(10_000)})
     agent, model = scripted(DONE, "top = df.nlargest(2, 'sold'); len(df)", DONE, session_id="s")
     agent.run("hello")
@@ -46,6 +47,8 @@ def test_a_variable_that_cannot_cross_starts_no_turn(scripted):
 
 
 def test_finish_gives_a_frame_or_a_date(scripted):
+    import pandas as pd
+
     make = "import datetime, pandas as pd; "
     agent, _ = scripted(
         f"{make}finish([1])",

@@ -1,25 +1,30 @@
 """Spans, as the official OpenTelemetry SDK receives them."""
 
+import functools
+
 import pytest
 from opentelemetry import trace
-from opentelemetry.sdk.trace import TracerProvider
-from opentelemetry.sdk.trace.export import SimpleSpanProcessor
-from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
 from addenda import Defer
 from tests.models.strict import Say
 from tests.support import DONE
 
-EXPORTER = InMemorySpanExporter()
+
+@functools.cache  # a process can set its provider only once
+def exporter():
+    from opentelemetry.sdk.trace import TracerProvider
+    from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+    from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
+
+    trace.set_tracer_provider(provider := TracerProvider())
+    provider.add_span_processor(SimpleSpanProcessor(in_memory := InMemorySpanExporter()))
+    return in_memory
 
 
 @pytest.fixture
 def spans():
-    if not isinstance(trace.get_tracer_provider(), TracerProvider):  # it can be set only once
-        trace.set_tracer_provider(provider := TracerProvider())
-        provider.add_span_processor(SimpleSpanProcessor(EXPORTER))
-    EXPORTER.clear()
-    return EXPORTER.get_finished_spans
+    exporter().clear()
+    return exporter().get_finished_spans
 
 
 def tree(spans, parent=None):

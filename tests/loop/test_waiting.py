@@ -3,7 +3,6 @@
 import asyncio
 import json
 
-import pandas as pd
 import pytest
 
 from addenda import Defer, Reject, lab, tool
@@ -50,6 +49,8 @@ def test_an_approved_call_runs_once_as_shown_and_the_cell_does_not(bank, workspa
 
 
 def test_a_frame_waits_whole(bank):
+    import pandas as pd
+
     agent, _ = bank("import pandas as pd; pay(pd.DataFrame({'n': range(5000)}))", DONE)
     (request,) = agent.run("pay").pending
     assert "5000" in request.action

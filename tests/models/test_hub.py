@@ -10,8 +10,6 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-import gguf
-import numpy as np
 import pytest
 
 from addenda.errors import ConfigError, ModelError
@@ -204,6 +202,8 @@ def test_the_real_engine_says_that_a_file_is_no_model(hub):
 
 def checkpoint(model_type="llama"):
     """One layer of nothing but the tensors whose conversion differs."""
+    import numpy as np
+
     config = {"model_type": model_type, "vocab_size": 49_152, "num_hidden_layers": 1}
     config |= {"hidden_size": 32, "intermediate_size": 32, "max_position_embeddings": 64}
     config |= {"num_attention_heads": 8, "num_key_value_heads": 8}
@@ -222,6 +222,8 @@ def checkpoint(model_type="llama"):
 
 
 def test_a_checkpoint_is_converted_and_then_removed(hub):
+    import gguf
+
     hub.repositories["owner/tiny"] = checkpoint()
     path = fetch(TINY)
     tensors = {
