@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import os
 import re
 import subprocess
 import sys
@@ -83,7 +84,8 @@ def in_process(*arguments):
     out, err, argv = io.StringIO(), io.StringIO(), ["addenda", *map(str, arguments)]
     with (
         mock.patch("sys.argv", argv),
-        mock.patch("sys.stdin", io.StringIO()),
+        open(os.devnull) as nothing,
+        mock.patch("sys.stdin", nothing),
         contextlib.redirect_stdout(out),
         contextlib.redirect_stderr(err),
         pytest.raises(SystemExit) as exited,

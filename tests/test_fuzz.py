@@ -17,10 +17,11 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from addenda import Agent, lab
-from addenda.context._messages import Place, parse_spans
+from addenda.context._messages import parse_spans
 from addenda.errors import AddendaError, JournalError, ModelError
+from addenda.events import Place
 from addenda.frontends._cli import make_app
-from addenda.lab._batch._tasks import ResultsFile, TaskResult
+from addenda.lab._batch._tasks import ResultsFile
 from addenda.models import Call, Message, ModelSettings, Reply, ScriptedModel, Usage, create_model
 from addenda.models._refusals import fault_in
 from addenda.models._registry import encode_request
@@ -28,10 +29,10 @@ from addenda.renderers import render_block, render_delta
 from addenda.renderers._dialects._dialects import DIALECT_1
 from addenda.renderers._dialects._statements import read_block
 from addenda.renderers._replies._reading import Accepted, Expecting, call_ids_of, read_reply
-from addenda.supervision import StepResult, supervise
+from addenda.supervision import Stepped, StepResult, supervise
 from addenda.supervision._kinds._headless import PiEvents
 from addenda.supervision._protocol import find_marker, without_markers
-from addenda.supervision._run_log import RUN, Stepped
+from addenda.supervision._run_log import RUN
 from tests.models.formats import FORMATS
 from tests.models.helpers import PROMPT
 from tests.models.strict import Say
@@ -280,7 +281,9 @@ def test_events_of_pi_can_be_stored_and_read_again():
 def test_batch_results(tmp_path, refusable):
     with contextlib.closing(ResultsFile(tmp_path, {})) as results:
         for name in "ab":
-            results.add(TaskResult(id=name, digest="", usage=Usage(1, cost=0.1), stop_reason="x"))
+            results.add(
+                lab.TaskResult(id=name, digest="", usage=Usage(1, cost=0.1), stop_reason="x")
+            )
     real = (path := tmp_path / "results.jsonl").read_bytes()
     with contextlib.closing(ResultsFile(tmp_path, {})) as results:
         assert list(results.latest) == ["a", "b"]

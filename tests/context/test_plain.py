@@ -15,8 +15,9 @@ import pydantic
 import pytest
 
 from addenda.context import current_map, register_converter, static_map, to_plain
-from addenda.context._goal import Goal, stated
+from addenda.context._goal import stated
 from addenda.errors import StateError
+from addenda.loop import Goal
 from tests.support import exact
 
 

@@ -3,10 +3,10 @@ import threading
 import pytest
 import tiktoken
 
-from addenda.context._events import MessageAdded, ReplyReceived
-from addenda.context._messages import Message, Place, Reply, Usage
 from addenda.context._state import Assign
 from addenda.context._window import Meter, Vocabulary
+from addenda.events import MessageAdded, Place, ReplyReceived
+from addenda.models import Message, Reply, Usage
 from addenda.renderers import render_delta
 from addenda.renderers._dialects._statements import render_section
 from addenda.renderers._instructions import render_system

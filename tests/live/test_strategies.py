@@ -8,7 +8,6 @@ from pathlib import Path
 import pytest
 
 from addenda import Agent, lab
-from addenda.lab._cache import measure
 from addenda.models import ModelSettings, ScriptedModel
 from benchmarks.queues import Queue
 from tests.live.provision import SMALL
@@ -49,7 +48,7 @@ def record_queue():
 
 def test_a_changing_queue_costs_its_changes_and_not_its_size(base_url):
     history = lab.load(record_queue())
-    live = measure(history, f"chat:{MODEL}", ModelSettings(base_url=base_url))
+    live = lab.measure(history, f"chat:{MODEL}", ModelSettings(base_url=base_url))
     trials = {trial.strategy: trial for trial in live.trials}
     for name, trial in trials.items():
         wait = statistics.median(trial.first_token_seconds[1:])
@@ -61,7 +60,7 @@ def test_a_changing_queue_costs_its_changes_and_not_its_size(base_url):
 
 def test_ours_computes_each_token_once_and_the_simulator_agrees(base_url, workspace):
     history = lab.load(record_session(workspace))
-    live = measure(history, f"chat:{MODEL}", ModelSettings(base_url=base_url))
+    live = lab.measure(history, f"chat:{MODEL}", ModelSettings(base_url=base_url))
     trials = {trial.strategy: trial for trial in live.trials}
     for name, trial in trials.items():
         cached = trial.usage.cache_read

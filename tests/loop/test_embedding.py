@@ -6,7 +6,7 @@ import attrs
 import pytest
 
 from addenda import tool
-from addenda.renderers._values import render_value
+from addenda.renderers import render_value
 from tests.support import DONE
 
 

@@ -4,7 +4,6 @@ import pytest
 from syrupy.filters import props
 
 from addenda.models import Reply
-from addenda.testing._snapshots import PromptExtension
 
 
 def stock(sku: str) -> dict:
@@ -35,11 +34,11 @@ def test_a_whole_prompt(scripted_agent, prompt_snapshot, actions):
     assert agent.model.prompts[-1] == prompt_snapshot
 
 
-def test_an_excluded_key_is_left_out_of_the_block_and_the_deltas(scripted_agent):
+def test_an_excluded_key_is_left_out_of_the_block_and_the_deltas(scripted_agent, prompt_snapshot):
     ticks = itertools.count(7001)
     agent = scripted_agent("1", {"text": "ok"}, context=lambda: {"clock": next(ticks), "kept": 1})
     agent.run("go")
-    prompt, extension = agent.model.prompts[-1], PromptExtension()
+    prompt, extension = agent.model.prompts[-1], prompt_snapshot.extension
     assert 'session["clock"] = 700' in extension.serialize(prompt)
     text = extension.serialize(prompt, exclude=props("clock"))
     assert ('"clock"' in text, '"kept"' in text) == (False, True)

@@ -1,7 +1,7 @@
 import asyncio
 
 from addenda import events, lab
-from addenda.context._messages import Place
+from addenda.events import Place
 from addenda.models import Message, ModelSettings, Prompt, System, create_model
 from tests.servers import END, Response, chunk
 

@@ -4,7 +4,7 @@ import pytest
 
 from addenda.errors import ModelError
 from addenda.models import ModelSettings
-from addenda.models._wires._model import endpoint_of
+from addenda.models._wires._access import endpoint_of
 from tests.models.helpers import ask
 from tests.servers import failure
 

@@ -5,13 +5,12 @@ import json
 import time
 
 import pytest
-from typer.testing import CliRunner
 
-from addenda.errors import ConfigError, ModelError
-from addenda.frontends._cli import make_app
+from addenda.errors import ConfigError
 from addenda.models import create_model
 from addenda.models._registry import default_model
 from tests.servers import failure
+from tests.support import in_process
 
 
 def test_the_default_model(monkeypatch):
@@ -45,9 +44,10 @@ def test_kinds_from_entry_points(tmp_path, monkeypatch):
         create_model("nonesuch:m")
 
 
-def run(server, *arguments):
-    command = ["models", *arguments, "--base-url", server.url]
-    return CliRunner().invoke(make_app(), command, catch_exceptions=False)
+def run(server, *arguments, status=0):
+    ran = in_process("models", *arguments, "--base-url", server.url)
+    assert ran.returncode == status, ran.stderr
+    return ran
 
 
 def listed(server, *arguments):
@@ -79,8 +79,7 @@ def test_models_fall_back_to_the_price_data_and_say_so(server):
     found = listed(server, "anthropic")
     assert found["anthropic:claude-haiku-4-5"]["source"] == "price data"
     assert found["anthropic:claude-sonnet-5-6"]["context_limit"] == 1_000_000
-    with pytest.raises(ModelError, match="gave no list"):
-        run(server, "vllm")
+    assert "gave no list" in run(server, "vllm", status=1).stderr
 
 
 def test_the_list_is_kept_for_five_minutes(server, monkeypatch, home):

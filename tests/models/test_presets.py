@@ -7,8 +7,8 @@ import pytest
 from attrs import evolve
 
 from addenda import Agent
-from addenda.context._messages import Place
 from addenda.errors import ConfigError, ModelError
+from addenda.events import Place
 from addenda.models import Call, Message, Prompt
 from tests.models.formats import Chat, Messages, Responses
 from tests.models.helpers import PROMPT, SYSTEM, ask, model_at

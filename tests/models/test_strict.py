@@ -7,7 +7,7 @@ import httpx
 import openai
 import pytest
 
-from addenda.context._messages import Place
+from addenda.events import Place
 from addenda.models import Message, Prompt
 from tests.models.formats import Chat, Messages, Responses
 from tests.models.helpers import PROMPT, SYSTEM, ask, model_at, parts_of

@@ -5,7 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from addenda.context._messages import Message, Place
+from addenda.events import Place
+from addenda.models import Message
 from addenda.renderers._dialects._dialects import DIALECT_1
 from tests.support import exact
 

@@ -8,9 +8,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from addenda.context._messages import Place
 from addenda.context._state import Move, applied
 from addenda.errors import ConfigError, StateError
+from addenda.events import Place
 from addenda.renderers import render_boundary, render_delta
 from addenda.renderers._dialects._dialects import NEWEST_DIALECT
 from addenda.renderers._dialects._edits import count_tokens

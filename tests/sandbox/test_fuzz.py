@@ -13,7 +13,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from addenda.context._data._plain import to_plain
+from addenda.context import to_plain
 from addenda.sandbox import _protocol
 from addenda.sandbox._host._worker import WorkerProcess
 from addenda.sandbox._options import new_repl

@@ -6,7 +6,6 @@ import pytest
 
 from addenda import lab
 from addenda.errors import ConfigError
-from addenda.frontends._config.project import Project
 from addenda.sandbox._host import _backends
 from tests.support import DONE, in_process, results
 
@@ -98,7 +97,7 @@ def test_the_command_line_and_doctor_say_so(workspace):
 def test_not_even_a_trusted_workspace_can_choose_it(workspace):
     (workspace / ".addenda").mkdir()
     (workspace / ".addenda/config.toml").write_text('isolation = "none"')
-    Project.at(workspace).set_trusted(True)
+    assert in_process("trust", "--cwd", workspace).stdout.startswith("trusted: ")
     ran = in_process("run", "go", "--cwd", workspace, "--model", "chat:m")
     assert ran.returncode
     assert 'may not set isolation = "none"' in ran.stderr

@@ -8,12 +8,11 @@ import sys
 
 import pytest
 
-from addenda.errors import AddendaError
-from addenda.frontends._cli import make_app
 from addenda.models import Usage
 from addenda.supervision import Activity, AgentSettings, Linked, Restarted, Stepped, supervise
 from addenda.supervision._kinds._headless import omp
 from tests.servers import END, Response, call_piece, calls, chunk, failure, says
+from tests.support import in_process
 
 GOAL = "write the report"
 ADDENDA = f"{shlex.quote(sys.executable)} -m addenda"
@@ -143,17 +142,16 @@ def test_addenda_acp_through_a_compaction_a_handoff_and_a_resume(server, home, w
     assert second.usage.cost - first.usage.cost == pytest.approx((1000 * 2 + 10 * 10) / 1e6)
 
 
-def test_our_own_agent(server, home, workspace, capsys):
+def test_our_own_agent(server, home, workspace):
     server.responses += long_job(calls('write("made.txt", "hello")', used(1000)))
     (home / "config.toml").write_text('prices = "2,10,1,0"')  # read by the command alone
     command = ["supervise", "--agent", "addenda", "--goal", GOAL, "--cwd", str(workspace)]
     command += ["--model", "chat:m", "--rules", "no emoji", "--context-limit", "100000"]
     command += ["--agent-option", f"base-url={server.url}", "--agent-option", "builtins=true"]
-    with pytest.raises(AddendaError, match="waiting: I need a title"):
-        make_app()(command, standalone_mode=False)
-    shown = capsys.readouterr()
-    assert shown.out == "Which title?\n"
-    assert '> write("made.txt"' in shown.err
+    shown = in_process(*command)
+    assert (shown.returncode, shown.stdout) == (1, "Which title?\n")
+    assert "waiting: I need a title" in shown.stderr.splitlines()[-1]
+    assert '> write("made.txt"' in shown.stderr
     check_long_job(server, home, workspace)
 
     events = []
