@@ -23,7 +23,7 @@ NOTICE = "<!-- Written by `make docs`. To change it, change the code. -->"
 ABOUT_COMMANDS = """\
 # Commands
 
-Every command, with its flags. `addenda COMMAND --help` prints the same.
+Every command, with its flags. `addenda COMMAND --help` prints those of one command.
 The [settings](#settings) that several commands share are listed once, at the end."""
 
 ABOUT_SETTINGS = """\
@@ -130,7 +130,7 @@ def names_page():
     for module in public_modules():
         if not module.__all__:
             continue
-        parts = [f"## {module.__name__}", inspect.getdoc(module)]
+        parts = [f"## {module.__name__}", inspect.getdoc(module).partition("\n\n")[0]]
         repeated = []
         for heading, names in by_heading(module).items():
             parts += [f"### {heading}"] if heading else []

@@ -62,7 +62,7 @@ class Clock:
 
     def __init__(self, monkeypatch):
         self.ahead, self._patch = 0.0, monkeypatch.setattr
-        self._patch("addenda._util.clock.now", lambda: time.time() + self.ahead)
+        self._patch("time.time", lambda now=time.time: now() + self.ahead)
         self._patch("addenda._util.clock.monotonic", self._monotonic)
         self._patch("asyncio.BaseEventLoop.time", lambda _: self._monotonic())
 

@@ -99,6 +99,7 @@ class Tries:
             return False
         assert str(error).splitlines() == [str(error)], "a refusal is one line"
         assert re.search(r"[a-z]+ [a-z]+", str(error)), "a refusal gives its cause in words"
+        assert len(str(error)) < 2000, "a refusal does not echo its input"
         return True
 
 

@@ -9,6 +9,7 @@ import contextlib
 import json
 import shutil
 import tempfile
+import time
 import zipfile
 import zlib
 from collections.abc import Iterable, Iterator
@@ -18,7 +19,6 @@ from typing import Final
 from attrs import asdict, frozen
 
 from addenda import events as ev
-from addenda._util import clock
 from addenda._util.files import private
 from addenda._util.home import Home, StateFolder, state_folder
 from addenda._util.log import ignoring
@@ -212,9 +212,9 @@ def _settle(session: StoredSession) -> None:
         for record in journal.replay():
             transcript.add(record.event)
         if undone := transcript.unfinished_undo:  # its files are those of another machine
-            journal.append(ev.FilesChanged(undone.place, "undo"), clock.now())
+            journal.append(ev.FilesChanged(undone.place, "undo"), time.time())
         for request_id in transcript.pending:
-            journal.append(ev.CallDecided(request_id, False, _MOVED), clock.now())
+            journal.append(ev.CallDecided(request_id, False, _MOVED), time.time())
 
 
 def _id_stated_by(session: StoredSession) -> str:

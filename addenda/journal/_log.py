@@ -3,12 +3,12 @@
 import contextlib
 import json
 import threading
+import time
 from collections.abc import Callable, Iterable
 
 from attrs import evolve
 
 from addenda import events as ev
-from addenda._util import clock
 from addenda._util.log import ignoring, note_ignored
 from addenda.context._events import Passing, Stored, check_room
 from addenda.context._messages import Place
@@ -60,7 +60,7 @@ class Log:
         with self.lock:
             for each in stored:
                 self._keep_blobs(each)
-                self._journal.append(each, now := clock.now())
+                self._journal.append(each, now := time.time())
                 self._view(each, now)
             for listener in self._listeners:
                 listener(event)

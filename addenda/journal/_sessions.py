@@ -7,6 +7,7 @@ import itertools
 import json
 import re
 import secrets
+import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import IO
@@ -14,7 +15,6 @@ from typing import IO
 from attrs import evolve, field, frozen
 
 from addenda import events as ev
-from addenda._util import clock
 from addenda._util.files import PathLike
 from addenda._util.home import Home, state_folder
 from addenda._util.log import ignoring
@@ -230,7 +230,7 @@ class StoredSession:
 
     def post(self, letter: Letter) -> None:
         """Leave something for the session's writer, which takes it before its next step."""
-        self.store.post(self.latest().id, JOURNAL.encode(letter, clock.now()))
+        self.store.post(self.latest().id, JOURNAL.encode(letter, time.time()))
 
     def mark_as_child_of(self, parent_id: str) -> None:
         self.store.attach(self.id, "parent.1", io.BytesIO(parent_id.encode()))

@@ -8,6 +8,7 @@ A journal's steps form a tree. An undo deletes nothing: it starts a branch from 
 """
 
 import functools
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
@@ -15,7 +16,6 @@ from attrs import evolve, frozen
 
 from addenda import __version__
 from addenda import events as ev
-from addenda._util import clock
 from addenda.context._data._plain import Data, copy_plain
 from addenda.context._events import Stored
 from addenda.context._files import FileChange
@@ -126,7 +126,7 @@ class Snapshot:
             if not isinstance(r.event, ev.HandedOff)
         ]
         forked = ev.Forked(first.event.id, step, variables=True, files=with_files)
-        now = clock.now()
+        now = time.time()
         return evolve(self, to_write=[(started, now), *past, (forked, now)], has_past=True)
 
     def for_child(self, started: ev.SessionStarted) -> "Snapshot":
@@ -170,7 +170,7 @@ class Snapshot:
         )
 
     def _writing(self, *events: Stored) -> "Snapshot":
-        return evolve(self, to_write=[(event, clock.now()) for event in events])
+        return evolve(self, to_write=[(event, time.time()) for event in events])
 
     def _still_waiting(self) -> tuple[ev.CallDeferred, ...]:
         """The calls that waited here and were not decided since. None may be made twice."""

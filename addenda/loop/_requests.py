@@ -363,7 +363,7 @@ class Requester:
         The seconds are those of all tries together. `side_number` counts side requests. It is 0
         for a step's own, which is shown as it comes.
         """
-        budget, started, tried_at = self._current.budget, time.monotonic(), clock.now()
+        budget, started, tried_at = self._current.budget, time.monotonic(), time.time()
 
         def show(fragment: Fragment) -> None:
             if not side_number:
@@ -371,7 +371,7 @@ class Requester:
 
         async def try_once() -> Reply:
             nonlocal tried_at
-            tried_at = clock.now()
+            tried_at = time.time()
             return await read_stream(model or self._routing.in_force, prompt, show)
 
         on_retry = functools.partial(self._note_retry, place)
@@ -416,8 +416,8 @@ async def kept_warm(log: Log, requester: Requester, rules: Rules) -> AsyncIterat
 
     async def renew(lifetime: float) -> None:
         for _ in range(worth):
-            await clock.wait(is_over, log.cache.last_used + lifetime * _RENEWED_AFTER - clock.now())
-            if is_over.is_set() or clock.now() > log.cache.last_used + lifetime:
+            await clock.wait(is_over, log.cache.last_used + lifetime * _RENEWED_AFTER - time.time())
+            if is_over.is_set() or time.time() > log.cache.last_used + lifetime:
                 return
             await requester.renew_cache()
 

@@ -10,7 +10,7 @@ from pydantic import BaseModel, Field
 from addenda import lab
 from addenda.models import Route, ScriptedModel
 from addenda.renderers import render_delta
-from tests.support import DONE, results, section
+from tests.support import DONE, body, results, section
 
 
 def system_of(scripted, **options):
@@ -223,3 +223,12 @@ SECTION = '<context t1/i2>\nsession["memory"]["x"] = 1\n</context>'
 def test_our_scaffolding_is_never_part_of_an_answer(scripted, reply, answer):
     agent, _ = scripted("pass", {"text": reply}, DONE, coaching=True, actions="fenced")
     assert agent.run("Say that the sky is blue.").answer == (answer or reply)
+
+
+@pytest.mark.parametrize("statement", ['session["a"] = 1', 'del session["a"]'])
+def test_a_section_that_is_copied_before_a_fence_leaves_the_prompt(scripted, statement):
+    copied = {"text": f"<context t1/i2>\n{statement}\n</context>\n```python\n6 * 7\n```"}
+    agent, model = scripted(copied, DONE, actions="fenced")
+    agent.run("go")
+    *_, reply, result = model.prompts[-1].messages
+    assert (reply.text, body(result)) == ("```python\n6 * 7\n```", "42")

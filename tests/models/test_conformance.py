@@ -163,7 +163,7 @@ def test_midnight_arrives_as_a_delta(closing, agent_at, monkeypatch):
     agent = agent_at(server)
     for moment in ("2031-03-04 23:59:50", "2031-03-05 00:00:10"):
         now = datetime.datetime.fromisoformat(moment).timestamp()
-        monkeypatch.setattr("addenda._util.clock.now", lambda now=now: now)
+        monkeypatch.setattr("time.time", lambda now=now: now)
         agent.run("go")
     assert_grows(server.requests)
     assert "2031-03-04" in str(server.requests[1].body["system"])

@@ -4,7 +4,7 @@ import pytest
 
 from addenda.errors import ModelError
 from addenda.models import ModelSettings
-from addenda.models._wires._access import endpoint_of
+from addenda.models._wires._access import endpoint_of, key_command_of
 from tests.models.helpers import ask
 from tests.servers import failure
 
@@ -47,3 +47,7 @@ def test_a_refusal_says_when_no_key_was_sent(server, kind):
     with pytest.raises(ModelError) as caught:
         ask(server, refusal, f"{kind}:m", api_key="secret-key")
     assert "no key" not in str(caught.value)
+
+
+def test_a_blank_key_leaves_the_presets_key_command_in_force():
+    assert key_command_of("vertex", ModelSettings(api_key=" ")) == "gcloud auth print-access-token"

@@ -107,7 +107,7 @@ def test_bad_prices(text):
 def clocked(closing, monkeypatch):
     """A server whose `now` is the host's clock too."""
     server, start = closing(Messages()), time.time()
-    monkeypatch.setattr("addenda._util.clock.now", lambda: start + server.now)
+    monkeypatch.setattr("time.time", lambda: start + server.now)
     return server
 
 

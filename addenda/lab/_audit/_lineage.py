@@ -29,10 +29,9 @@ _MOST_REMEMBERED = 1000
 
 @frozen(eq=False)
 class Placed:
-    """A request, with the conversation that it was found to belong to."""
+    """A request that has been given its place in a conversation."""
 
     number: int
-    conversation: int
     layout: Layout
     follows: bool  # it follows an earlier request, so its replies are real and not examples
 
@@ -52,7 +51,6 @@ class Lineage:
     """Takes the requests of a log in order, and finds the one that each continues."""
 
     def __init__(self) -> None:
-        self.conversations = 0
         self._root = _Node()
         self._holders: dict[int, deque[Placed]] = defaultdict(partial(deque, maxlen=_HOLDERS))
         self._uses: Counter[int] = Counter()
@@ -66,10 +64,8 @@ class Lineage:
         known = self._walk(layout.blocks)
         parent, broken = self._parent(layout, known)
         said = _said(layout.blocks)
-        self.conversations += parent is None
-        conversation = parent.conversation if parent else self.conversations
         follows = bool(parent and (parent.follows or _said(parent.layout.blocks) != said))
-        placed = Placed(number, conversation, layout, follows)
+        placed = Placed(number, layout, follows)
         for block in layout.blocks[len(known) - 1 :]:
             known.append(known[-1].children.setdefault(block.key, _Node()))
         for node in known:

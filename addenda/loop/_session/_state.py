@@ -26,12 +26,12 @@ it, since a new block may have put the keys in another order.
 import datetime
 import hashlib
 import sys
+import time
 from collections.abc import Mapping
 from typing import Literal
 
 from attrs import evolve
 
-from addenda._util import clock
 from addenda._util.aio import awaited, in_thread
 from addenda.context._data._images import Image
 from addenda.context._data._plain import Data
@@ -264,7 +264,7 @@ class SessionDict:
                 "python": repl.process.python_version,
                 "interpreter": repl.interpreter,
                 "packages": [] if repl.backend.guarded else list(here.packages),
-                "date": datetime.date.fromtimestamp(clock.now()),
+                "date": datetime.date.fromtimestamp(time.time()),
                 **({"skills": skills} if skills else {}),
             },
             "routing": {key: value for key, value in routing.items() if value},

@@ -12,13 +12,13 @@ a session will go on, so one is made only when both of these hold:
 """
 
 import itertools
+import time
 from collections.abc import Iterator
 
 import attrs
 from attrs import define, evolve, frozen
 
 from addenda import events as ev
-from addenda._util import clock
 from addenda.context._data._images import image_tokens
 from addenda.context._data._plain import Data
 from addenda.context._messages import Message, Prompt, Reply, Span, System
@@ -162,7 +162,7 @@ class Window:
             return
         is_full = "hint" in log.meter.utilization(route.context_limit, self._fold_above)
         prompt, rules = log.transcript.prompt, self._routing.cache_rules
-        plan = self._planner.plan(prompt, rules, clock.now(), log.cache.last_used, is_full=is_full)
+        plan = self._planner.plan(prompt, rules, time.time(), log.cache.last_used, is_full=is_full)
         if plan:
             self._folds.commit(plan.event, plan.reason)
         if plan and is_full:  # the model has just been asked to fold, and need not

@@ -45,7 +45,8 @@ def key_command_of(kind: str, settings: ModelSettings) -> str | None:
 
     The preset's is used only at the preset's own address, and only if the user has given no key.
     """
-    is_own = not (settings.api_key or settings.base_url or _has_key(dict(settings.headers)))
+    key = (settings.api_key or "").strip()
+    is_own = not (key or settings.base_url or _has_key(dict(settings.headers)))
     return settings.key_command or (PRESETS[kind].key_command if is_own else None)
 
 

@@ -99,7 +99,7 @@ class Dialect:
         try:
             apply(state, changes)
         except (LookupError, TypeError) as error:
-            raise StateError(f"the delta does not fit the dict: {error!r}") from None
+            raise StateError(f"the delta does not fit the dict: {error!r:.200}") from None
         return changes
 
 

@@ -55,9 +55,11 @@ _SECTION = re.compile(
     re.MULTILINE | re.VERBOSE,
 )
 # A section that is copied at the very start of a reply whose fence runs. Unlike `_SECTION` it is
-# loose, and goes by whole lines: any <context> tags and assignments to `session[...]`, in any order
-# and even with no tag. It does not match a `del`, and stops at the first line of any other kind.
-_COPIED_SECTION = re.compile(r"(?:\s*+(?:</?context[^>\n]*>|session\[.*\] [+|]?= .*)\n)+\s*")
+# loose, and goes by whole lines: any <context> tags and statements on `session[...]`, in any order
+# and even with no tag. It stops at the first line of any other kind.
+_COPIED_SECTION = re.compile(
+    r"(?:\s*+(?:</?context[^>\n]*>|session\[.*\] [+|]?= .*|del session\[.*\])\n)+\s*"
+)
 _SENTENCE = re.compile(r"\S[^\n]*?(?:[.:?!]\]?(?=\s)|$)", re.MULTILINE)
 # What stands for a reply where roles must take turns.
 _FILLER = re.compile(r"\A\s*\.\.\.(?:\n+|\Z)")
