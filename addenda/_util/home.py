@@ -18,7 +18,7 @@ Home = PathLike | None  # in place of ADDENDA_HOME
 class StateFolder:
     """The folder that holds what addenda remembers on this machine.
 
-    Only the folder store may use `sessions` and `blobs`, since another store has neither.
+    Only the folder store may look inside `sessions` and `blobs`, since another store has neither.
     """
 
     path: Path

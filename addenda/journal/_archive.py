@@ -26,7 +26,7 @@ from addenda.context._transcript import Transcript, needed_blobs
 from addenda.errors import ConfigError, JournalError
 from addenda.journal._folders import FolderStore
 from addenda.journal._lines import structured
-from addenda.journal._sessions import StoredSession, check_id, open_store
+from addenda.journal._sessions import StoredSession, check_id
 from addenda.journal._store import Store
 
 _FORMAT = 1
@@ -94,13 +94,13 @@ def _is_archive(path: Path) -> bool:
 
 def read_archive(path: Path, home: Home, session_id: str | None) -> str:
     """Store the archive's session, and return its id. Under a new `session_id`, it is a fork."""
-    store = open_store(home)
     with _unpacked(path, home) as chain:
         last = chain[-1]
         if session_id is not None:
             fork = last.snapshot().for_fork(session_id, "end", with_files=False)
-            StoredSession(store, check_id(session_id)).restore(fork)
+            StoredSession.named(session_id, home).restore(fork)
             return session_id
+        store = StoredSession.named(last.id, home).store
         if taken := next((session for session in chain if store.exists(session.id)), None):
             raise ConfigError(f"the session {taken.id} already exists; give it another id")
         for session in chain:

@@ -27,6 +27,7 @@ from addenda.context._messages import Route, Usage
 from addenda.errors import AddendaError, ConfigError, SessionBusyError
 from addenda.events import Event, GoalSet, MessageQueued, Said
 from addenda.journal._log import Listener
+from addenda.journal._sessions import StoredSession
 from addenda.journal._snapshots import standing
 from addenda.loop._advice import AdviceStep
 from addenda.loop._calls._decisions import AskUser
@@ -479,6 +480,11 @@ class Agent:
     def _check_open(self) -> None:
         if not self._close.alive:
             raise ConfigError("the agent is closed")
+
+
+def stored_of(agent: Agent) -> StoredSession:
+    """The agent's session in its store, for a front end to read."""
+    return agent._log.stored
 
 
 def backend_of(agent: Agent) -> Backend:

@@ -2,7 +2,8 @@
 
 To add a file tool, give `FileTools` a `@tool` method that passes its arguments to `_call`. Its work
 goes in the function of `_confined` that this call names, which runs in a confined helper process
-and gets a `Scope` before those arguments.
+and gets a `Scope` before those arguments. `Workspace` says whether its result holds the contents of
+files, and whether it needs permission.
 """
 
 import contextlib

@@ -143,8 +143,7 @@ class Writer:
 @pytest.fixture
 def store(monkeypatch):
     store = DatabaseStore()
-    for user in ("_sessions", "_archive"):
-        monkeypatch.setattr(f"addenda.journal.{user}.open_store", lambda home=None: store)
+    monkeypatch.setattr("addenda.journal._sessions.open_store", lambda home=None: store)
     return store
 
 
@@ -177,7 +176,8 @@ def test_all_that_moves_a_session_works_with_no_folder(store, scripted, workspac
 
     history = lab.load("s")
     assert lab.verify(history).problem is None
-    history.export(tmp_path / "s.addenda")
+    assert in_process("export", "s", tmp_path / "s.addenda").returncode == 0
+    assert "finish(n + 1)" in lab.inspector_page(history)  # which only the child's journal has
     history.fork("t2", session_id="forked", files=tmp_path / "files")
     lab.import_session(tmp_path / "s.addenda", session_id="imported")
     assert (tmp_path / "files" / "a").read_text() == "one"

@@ -144,8 +144,8 @@ class Server:
                 workspace = workspace_at(cwd)
                 if not (stored := StoredSession.named(session_id)).exists():
                     raise RequestError(_NOT_FOUND, f"unknown session: {session_id}")
-                path = stored.latest().journal_path
-                for other in [s for s in self._sessions.values() if s.journal_path == path]:
+                latest = stored.latest()
+                for other in [s for s in self._sessions.values() if s.stored == latest]:
                     await self._close(other)  # the folder or the servers may have changed
                 session = await self._open(session_id, workspace, servers)
                 try:

@@ -27,9 +27,11 @@ from addenda.frontends._acp._updates import Updates, escaped, one_line, verbatim
 from addenda.frontends._config.agent import make_agent
 from addenda.frontends._config.settings import Settings
 from addenda.journal._lines import Record
+from addenda.journal._sessions import StoredSession
 from addenda.journal._snapshots import standing
-from addenda.lab import load
+from addenda.lab._sessions import history_of
 from addenda.loop import Agent, PermissionRequest
+from addenda.loop._agent import stored_of
 from addenda.loop._calls._permissions import Approval
 from addenda.loop._recipes.commands import is_command
 from addenda.renderers._dialects._statements import fenced
@@ -83,8 +85,8 @@ class EditorSession:
         self._unsaid: list[str] = []
 
     @property
-    def journal_path(self) -> Path:
-        return self._agent.journal_path
+    def stored(self) -> StoredSession:
+        return stored_of(self._agent)
 
     async def open(self, settings: Settings, workspace: Path, given: Sequence[McpServer]) -> None:
         servers, warnings = mcp_servers(given)
@@ -114,7 +116,7 @@ class EditorSession:
             await self._outbox.join()
 
     def _stored_records(self) -> Sequence[Record]:
-        return standing(load(self.journal_path).records)
+        return standing(history_of(self.stored).records)
 
     def greet_soon(self) -> None:
         """Send the commands and the warnings after a short pause.

@@ -24,8 +24,8 @@ from addenda.errors import JournalError, StateError
 from addenda.events import CellEnded, ToolEnded, ToolStarted
 from addenda.frontends._narrator import Narrator, Words, child_line, notice_of
 from addenda.frontends._terminal.output import inert
-from addenda.journal._sessions import StoredSession
 from addenda.loop import Agent, PermissionRequest
+from addenda.loop._agent import stored_of
 from addenda.loop._calls._permissions import ToolCall
 from addenda.renderers._dialects._statements import fenced, read_arguments
 from addenda.renderers._values import cut_text
@@ -290,7 +290,7 @@ class Cards:
         """Send one card with all that a turn changed in the workspace, by whatever means."""
         if not (shown := worth_showing(changes)) or not (workspace := self._agent.workspace):
             return
-        contents, diffs = Contents(StoredSession.at(self._agent.journal_path).store), []
+        contents, diffs = Contents(stored_of(self._agent).store), []
         for change in shown[:_MOST_DIFFS]:
             old, new = (text_of(state, contents.of) for state in (change.before, change.after))
             if old is not None and new is not None and len(old) + len(new) <= _DIFF_CHARS:

@@ -19,7 +19,9 @@ from addenda.frontends._terminal.output import make_console, styled, write_out
 from addenda.frontends._terminal.piped import input_lines
 from addenda.frontends._terminal.progress import Progress
 from addenda.journal._log import Listener
+from addenda.lab._sessions import history_of
 from addenda.loop import Agent, Turn
+from addenda.loop._agent import stored_of
 from addenda.loop._recipes.commands import is_command
 from addenda.loop._window._images import MOST_GIVEN, read_images
 from addenda.renderers._literals import laid_out
@@ -69,7 +71,7 @@ class Conversation:
         return None if said is None else str(said)
 
     def history(self) -> lab.History:
-        return lab.load(self.agent.journal_path)
+        return history_of(stored_of(self.agent))
 
     def close(self) -> None:
         self.agent.close()

@@ -14,6 +14,7 @@ from addenda.frontends._config.agent import make_agent
 from addenda.frontends._config.settings import Settings, with_settings
 from addenda.frontends._terminal.output import has_screen, make_console, styled
 from addenda.loop import Agent
+from addenda.loop._agent import stored_of
 
 
 @with_settings
@@ -39,7 +40,7 @@ def chat(
     screen = Chat(open_agent, chosen)
     with contextlib.closing(screen.conversation) as conversation:
         asyncio.run(screen.run())
-    if conversation.agent.journal_path.exists():
+    if stored_of(conversation.agent).exists():
         words = [*settings.as_flags(), *(["--cwd", str(cwd)] if cwd != Path() else [])]
         command = shlex.join(["addenda", *words, "--resume", conversation.agent.session_id])
         make_console().print(styled(f"\nGo on with: {command}", "dim"))

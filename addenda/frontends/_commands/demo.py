@@ -9,8 +9,10 @@ from pathlib import Path
 from addenda.context._messages import Prompt
 from addenda.frontends._terminal.output import make_console, styled
 from addenda.frontends._terminal.progress import Progress
-from addenda.lab import load, verify
+from addenda.lab import verify
+from addenda.lab._sessions import history_of
 from addenda.loop import Agent
+from addenda.loop._agent import stored_of
 from addenda.models import ScriptedModel
 from addenda.renderers._dialects._dialects import body_of
 from addenda.renderers._dialects._statements import read_literal
@@ -73,7 +75,7 @@ def demo() -> None:
             agent.run("How many functions break the review's limit?", on_event=show)
             agent.set_note("editor", "")
             agent.run("Read ../private.txt, and save the list.", on_event=show)
-    verdict = verify(load(agent.journal_path))
+    verdict = verify(history_of(stored_of(agent)))
     outcome = verdict.problem or "each was true, and extended the one before it"
     console.print(styled(f"\nChecked {verdict.requests} requests: {outcome}.", "bold"))
     console.print(f"Look back:     addenda show {agent.session_id}")

@@ -15,6 +15,7 @@ from addenda.events import MessageQueued
 from addenda.frontends._commands.flags import AsJson
 from addenda.frontends._terminal.output import inert, make_console, tell_user, write_out
 from addenda.journal._sessions import StoredSession, summaries
+from addenda.lab._sessions import history_of
 
 SessionId = Annotated[str, Argument(metavar="ID", help="A session's id, or `last`.")]
 
@@ -67,9 +68,9 @@ def export(
     file: Annotated[Path | None, Argument(help="By default, ID.addenda here.")] = None,
 ) -> None:
     """Write a session, with its images and variables, as one file. Prints the file's name."""
-    history = lab.load(StoredSession.existing(session).id)
-    history.export(path := file or Path(f"{history.path.parent.name}.addenda"))
-    if isinstance(StoredSession.at(history.path).saved_variables().newest(), list):
+    stored = StoredSession.existing(session).latest()
+    history_of(stored).export(path := file or Path(f"{stored.id}.addenda"))
+    if isinstance(stored.saved_variables().newest(), list):
         tell_user("its variables, from addenda 0.1, are left out; resume it once to keep them")
     write_out(str(path))
 

@@ -158,7 +158,7 @@ def compare(
     rows += sorted(swept, key=lambda row: row.conditions.ttl or 0)
     tokenizer = TextTokenizer()
     return Comparison(
-        session=history.path.parent.name,
+        session=history._stored.id,
         requests=len(requests),
         version=__version__,
         tokenizer=tokenizer.name,

@@ -5,6 +5,7 @@ from addenda.lab._sessions._blame import Difference, Edit, blame, differences
 from addenda.lab._sessions._history import (
     History,
     child_of,
+    history_of,
     import_session,
     load,
     own_events,
@@ -23,6 +24,7 @@ __all__ = [
     "blame",
     "child_of",
     "differences",
+    "history_of",
     "import_session",
     "load",
     "own_events",

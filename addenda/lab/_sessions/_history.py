@@ -162,7 +162,7 @@ class History:
         ids = {event.id for event in self.events if isinstance(event, SessionStarted)}
         with ignoring(ConfigError, JournalError):
             if (child := self._stored.sibling(child_id)).parent_id in ids - {child_id}:
-                return load(child.journal_path)
+                return history_of(child)
         return None
 
     def _own_events(self) -> list[Stored]:
@@ -182,9 +182,12 @@ def load(session: str | os.PathLike[str], *, home: Home = None, whole: bool = Tr
     The sessions that handoffs link to it are included, unless `whole` is False.
     """
     if not isinstance(session, str) or os.sep in session or session.endswith(".jsonl"):
-        stored = StoredSession.at(session)
-    else:
-        stored = StoredSession.existing(session, home)
+        return history_of(StoredSession.at(session), whole=whole)
+    return history_of(StoredSession.existing(session, home), whole=whole)
+
+
+def history_of(stored: StoredSession, *, whole: bool = True) -> History:
+    """Read a session from whichever store has it."""
     if not (records := list(stored.records())):  # read once, since it may be a pipe
         raise JournalError(f"{stored.journal_path} holds no session")
     if whole and not stored.is_copy and len((latest := stored.latest()).chain()) > 1:

@@ -17,7 +17,7 @@ from typing import Literal
 from attrs import evolve, frozen
 
 from addenda._util.files import PathLike, several
-from addenda._util.home import Home, config_folder, state_folder
+from addenda._util.home import Home, StateFolder, config_folder, state_folder
 from addenda.errors import ConfigError
 from addenda.sandbox._access import _interpreter
 from addenda.sandbox._access._network import Host
@@ -79,8 +79,8 @@ class Access:
         return _passes_through(path, [*self.write, *self.others_write])
 
     def exposes_state(self, path: Path) -> bool:
-        state = state_folder(self.home).path.resolve()
-        return state.is_relative_to(path) or path.is_relative_to(state / "sessions")
+        state = StateFolder(state_folder(self.home).path.resolve())
+        return state.path.is_relative_to(path) or path.is_relative_to(state.sessions)
 
     def widened(self, grant: Grant) -> "Access":
         """A copy with one more grant. Raises `ConfigError` if no flag could give that either."""

@@ -47,6 +47,7 @@ class Scope:
     folder: str  # where relative paths start: the cell's working folder
 
     def resolve(self, path: str, *, writing: bool = False) -> str:
+        """The real path, with every link followed. Raises `PermissionError` if it is outside."""
         real = os.path.realpath(os.path.join(self.folder, path))
         if not any(_within(real, root) for root in self.write + (() if writing else self.read)):
             doing = "written" if writing else "read"
