@@ -62,10 +62,14 @@ def test_the_interval_is_wilsons():
 
 
 @pytest.mark.slow
-def test_both_agents_are_run_judged_counted_and_resumed(server, tmp_path, capsys):
+@pytest.mark.parametrize(
+    "peers_cell",
+    ["final_answer(get_person(17)['contact']['extension'])", "import sys; sys.exit(2)"],
+)
+def test_both_agents_are_run_judged_counted_and_resumed(server, tmp_path, capsys, peers_cell):
     counts = {"prompt_tokens": 900, "completion_tokens": 20, "total_tokens": 920}
     usage = {"usage": counts | {"prompt_tokens_details": {"cached_tokens": 800}}}
-    code = "<code>final_answer(get_person(17)['contact']['extension'])</code>"
+    code = f"<code>{peers_cell}</code>"
     whole = {"choices": [{"message": {"role": "assistant", "content": code}}], **usage}
     server.responses = [
         calls("get_person(31)", usage),

@@ -100,13 +100,16 @@ def with_smolagents(server: Server, scenario: Scenario, workspace: Path) -> Iter
 
         def ask(question):
             earlier = len(agent.memory.steps)
-            answer = agent.run(question.prompt, reset=False, additional_args=question.state)
+            try:
+                answer = agent.run(question.prompt, reset=False, additional_args=question.state)
+            except SystemExit:  # its cells run in this process, and `unittest.main()` exits
+                answer = None
             steps = agent.memory.steps[earlier:]
             replies = [s.model_output_message for s in steps if hasattr(s, "model_output_message")]
             usages = [_usage(reply.raw.usage) for reply in replies if reply]
             last = [_usage(reply.raw.usage) for reply in last_replies if reply.raw]
             last_replies.clear()
-            ending = "answered" if steps[-1].is_final_answer else "max_steps"
+            ending = "answered" if getattr(steps[-1], "is_final_answer", False) else "max_steps"
             return Answer(str(answer), ending, len(usages), sum(usages + last, NO_USAGE))
 
         yield ask
