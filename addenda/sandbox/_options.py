@@ -18,6 +18,7 @@ from addenda.context._saves import VariableStore
 from addenda.sandbox._access._access import plan_access
 from addenda.sandbox._host._backends import Backend, Isolation, backend_for
 from addenda.sandbox._host._programs import Programs
+from addenda.sandbox._host._writes import Writes
 from addenda.sandbox._protocol import Resources
 from addenda.sandbox._repl import Repl
 from addenda.sandbox._variables import Saving
@@ -65,6 +66,9 @@ class SandboxKeywords(TypedDict, total=False):
     max_file_mb: Annotated[
         int, Option(4096, required_count(1), "The largest file that cells may write (4096).")
     ]
+    max_disk_mb: Annotated[
+        int, Option(16384, required_count(1), "What the sandbox may add to the disk (16384).")
+    ]
     max_output_mb: Annotated[int, Option(4, required_count(1))]
 
 
@@ -80,7 +84,12 @@ def make_backend(
         allow_hosts=options["allow_hosts"],
         read_only=options["read_only"],
         python=options["python"],
-        resources=Resources(options["memory_mb"], options["max_processes"], options["max_file_mb"]),
+        resources=Resources(
+            options["memory_mb"],
+            options["max_processes"],
+            options["max_file_mb"],
+            options["max_disk_mb"],
+        ),
         home=home,
     )
     backend = backend_for(options["isolation"])(access)
@@ -94,6 +103,7 @@ def make_repl(
     programs: Programs | None = None,
     store: VariableStore | None = None,
     *,
+    writes: Writes | None = None,
     is_child: bool = False,
 ) -> Repl:
     """Build a REPL on `backend`.
@@ -107,6 +117,7 @@ def make_repl(
         max_output=options["max_output_mb"] << 20,
         saving=Saving(checkpoints=options["checkpoint"], store=store, is_child=is_child),
         programs=programs or Programs(),
+        writes=writes or Writes(),
     )
 
 

@@ -33,6 +33,7 @@ CHANNEL_FD, CALLS_FD, REVIVAL_FD = 3, 4, 5
 WORKER_NAME, STANDBY_NAME, SAVER_NAME = "addenda-worker", "addenda-standby", "addenda-saver"
 # Calls to the host that are not tools. These names are not identifiers, so no tool has one.
 JOB_CALL, PROGRAM_CALL, PICTURE_CALL, VALUE_CALL = "a job", "a program", "a picture", "a value"
+WRITE_CALL = "a write"
 AS_A_FILE = "the file of "  # before a blob's name, when a worker asks to map it
 
 MAX_MESSAGE_BYTES = 64 << 20
@@ -62,6 +63,19 @@ class Walls:
     # The broker can refuse the fork that passes the limit. But a signal during its wait fails the
     # fork, which dash takes for fatal. So where programs may run, processes are only counted.
     brokers_forks: bool = False
+    # The paths of `write` in which the broker makes every change, and the user's among those.
+    brokered: tuple[str, ...] = ()
+    guarded: tuple[str, ...] = ()
+    only_with_broker: tuple[str, ...] = ()  # the paths of `write` that are read-only without one
+
+
+@frozen
+class Recording:
+    """Where a warden keeps its ledgers of a workspace, and how many old bytes one may keep."""
+
+    root: str
+    folder: str
+    room: int
 
 
 @frozen
@@ -71,6 +85,7 @@ class Resources:
     memory_mb: int
     processes: int
     file_mb: int
+    disk_mb: int
 
 
 @frozen
@@ -89,6 +104,7 @@ class Capabilities:
     namespaces: bool = False  # its own /proc, loopback and terminals
     shared_memory: bool = False  # its own /dev/shm
     sees_sockets: bool = False  # the broker can look at a socket, and so judge a connection
+    sees_memory: bool = True  # it can read a call's arguments, without which there is no broker
 
 
 @frozen

@@ -23,7 +23,8 @@ from addenda.sandbox._host._bridge import Bridge, Tools
 from addenda.sandbox._host._programs import Jobs, Programs
 from addenda.sandbox._host._wardens import Instance, retried
 from addenda.sandbox._host._worker import LOST, Watch, WorkerProcess
-from addenda.sandbox._protocol import JOB_CALL, PICTURE_CALL, PROGRAM_CALL
+from addenda.sandbox._host._writes import Writes
+from addenda.sandbox._protocol import JOB_CALL, PICTURE_CALL, PROGRAM_CALL, WRITE_CALL
 from addenda.sandbox._reports import (
     Mirror,
     Report,
@@ -57,10 +58,11 @@ class Repl:
         max_output: int,
         saving: Saving,
         programs: Programs,
+        writes: Writes,
     ) -> None:
         self.backend = backend
         self.timeout = timeout
-        self.programs = programs
+        self.programs, self.writes = programs, writes
         self.interpreter = str(backend.access.interpreter)
         self.has_hosts_libraries = self.interpreter == sys.executable  # so pickles can be sent
         self.bounds = Bounds()
@@ -77,6 +79,7 @@ class Repl:
             "recall": self._outputs.recall,
             PROGRAM_CALL: programs.for_cell,
             JOB_CALL: self.jobs.call,
+            WRITE_CALL: writes.answer,
         }
         self._tools = self._own_calls
         self._process: WorkerProcess | None = None
@@ -117,8 +120,9 @@ class Repl:
             self.variables.checkpoint()
             while not (stop and stop.is_set()) and not self._interrupted:
                 if self.variables.wait(_TICK_SECONDS):
-                    self._send("run", code, place)
                     bridge = Bridge(self._tools, loop, pickles=self.has_hosts_libraries)
+                    self.writes.begin_cell(bridge)
+                    self._send("run", code, place)
                     return self._await_result(place, bridge, timeout, on_output, stop)
             return Cell(place=place, status="interrupted", error="Stopped before it began.")
 
@@ -237,10 +241,11 @@ class Repl:
             with self._starting:
                 self._closed = True
             self._drop_process()
+            self.writes.close()
 
     def _open_process(self) -> WorkerProcess:
         instance = self.backend.open_instance(
-            lambda host: self._refusals.add(Grant("host", str(host)))
+            lambda host: self._refusals.add(Grant("host", str(host))), self.writes
         )
         with contextlib.ExitStack() as on_failure:
             process = on_failure.enter_context(contextlib.closing(WorkerProcess(instance)))
@@ -320,7 +325,11 @@ class Repl:
         stdout, stderr = out.text(), err.text()
         self.note_denials(f"{stdout[-2000:]}\n{report.shown}\n{stderr}\n{report.error or ''}")
         refused = self._refusals.take()
-        notices += [*map(notice_of, refused), *self.programs.take_notices()]
+        notices += [
+            *map(notice_of, refused),
+            *self.programs.take_notices(),
+            *self.writes.end_cell(),
+        ]
         images, about_images = self._gallery.take()
         notices += about_images
         if watch.stopped or watch.lost:

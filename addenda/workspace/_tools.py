@@ -21,6 +21,7 @@ from addenda.sandbox._host._backends import Backend
 from addenda.sandbox._host._bridge import cell_folder, seconds_to_wait
 from addenda.sandbox._host._programs import Finished, Program
 from addenda.sandbox._host._wardens import Helper, Instance, retried
+from addenda.sandbox._host._writes import Writes
 from addenda.sandbox._protocol import JOB_CALL
 from addenda.sandbox._repl import Repl
 from addenda.tools._op import tool
@@ -197,7 +198,12 @@ class Shell:
 
 def run_command(backend: Backend, command: str, seconds: float) -> Finished:
     """Run one command outside any session, such as a check of what a model left behind."""
-    with contextlib.closing(retried(lambda: backend.open_instance(lambda _: None))) as instance:
+    with (
+        contextlib.closing(Writes()) as writes,
+        contextlib.closing(
+            retried(lambda: backend.open_instance(lambda _: None, writes))
+        ) as instance,
+    ):
         launch = backend.shell_launch(
             instance, command, backend.access.workspace or Path(instance.temp)
         )

@@ -289,7 +289,7 @@ def test_access_states_what_is_in_force(make_box, workspace, outside, monkeypatc
     assert (access["read"][0], access["network"]) == (str(workspace), True)
     monkeypatch.setattr(_landlock, "abi", lambda: 1)
     old = make_box()
-    assert "files cannot be renamed across folders" in old.session["access"]["caveats"]
+    assert "os.truncate needs an open file" in old.session["access"]["caveats"]
     assert (
         "Errno 18"
         in old.run("import os; os.mkdir('a'); os.mkdir('b'); os.rename('a', 'b/a')").error

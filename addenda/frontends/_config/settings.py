@@ -31,7 +31,7 @@ _GROUPS = {
     "allow_hosts python isolation unconfined_shell keep_workspace",
     "Tools and extensions": "mcp_config skills extension builtins",
     "Limits": "max_cost max_time max_steps max_output_tokens fold_above result_chars timeout "
-    "memory_mb max_processes max_file_mb",
+    "memory_mb max_processes max_file_mb max_disk_mb",
     "Requests and caching": "headers extra_body key_command max_retries idle_timeout prices "
     "cache_ttl cache_markers keep_warm tracing",
     "Experiments": "dialect rebase strategy",

@@ -36,6 +36,7 @@ from addenda.sandbox._access._system import (
 from addenda.sandbox._host._bytecode import cache_folder, compile_later
 from addenda.sandbox._host._wardens import Helper, Instance, WardenHandle, new_warden
 from addenda.sandbox._host._worker import WorkerProcess
+from addenda.sandbox._host._writes import Writes
 from addenda.sandbox._protocol import Launch, Namespaces, Walls, WardenSetup
 from addenda.sandbox._walls import _landlock
 
@@ -82,10 +83,15 @@ class Backend(abc.ABC):
         if self.access.python:
             folders_of(self.access.python)
 
-    def open_instance(self, on_refusal: Callable[[Host], None]) -> Instance:
+    def open_instance(self, on_refusal: Callable[[Host], None], writes: Writes) -> Instance:
         has_proxy = self.confined and not self.access.network
         try:
-            return Instance(self.access, self.namespaces, on_refusal if has_proxy else None)
+            return Instance(
+                self.access,
+                self.namespaces,
+                on_refusal if has_proxy else None,
+                writes if self.confined else None,
+            )
         except OSError as error:  # such as a full disk
             raise SandboxError(f"the sandbox could not start: {error.strerror or error}") from None
 
@@ -126,6 +132,8 @@ class Backend(abc.ABC):
             # A warden of its own, so that its memory does not count against the cells'.
             opening = WardenSetup(self.access.resources, None, at.capabilities.shared_memory)
             warden = new_warden(self.namespaces, opening)
+            if at.writes:
+                at.writes.attach(warden)
             warden.launch_or_close(Launch("helper", None, cwd, env, self.walls(at, also_read)), fds)
             return warden
 
@@ -193,11 +201,18 @@ class KernelBackend(Backend):
             write=(*map(str, access.write), instance.temp, *memory),
             network=access.network,
             listed=tuple(map(str, self._repository.listed)),
+            brokered=(*map(str, access.write), instance.temp),
+            guarded=tuple(map(str, access.write)),
         )
 
     def _worker_walls(self, instance: Instance, *, may_start_programs: bool) -> Walls:
         walls = self.walls(instance, list(filter(None, [self._bytecode_folder])))
-        return evolve(walls, free_programs=probing_programs(), brokers_forks=not may_start_programs)
+        return evolve(
+            walls,
+            free_programs=probing_programs(),
+            brokers_forks=not may_start_programs,
+            only_with_broker=walls.guarded if _is_recorded(instance) else (),
+        )
 
     def _caveats(self, worker: WorkerProcess) -> list[str]:
         version, brokered, capabilities = (
@@ -207,9 +222,16 @@ class KernelBackend(Backend):
         )
         has_signals = brokered or capabilities.namespaces or version >= _landlock.ABI_SCOPES
         caveats = [
-            (version < _landlock.ABI_REFER, "files cannot be renamed across folders"),
+            (
+                version < _landlock.ABI_REFER and not brokered,
+                "files cannot be renamed across folders",
+            ),
             (version < _landlock.ABI_TRUNCATE, "os.truncate needs an open file"),
             (not brokered, NO_BROKER),
+            (
+                not brokered and _is_recorded(worker.instance),
+                "cells can write only in $TMPDIR; use write, edit or shell",
+            ),
             (not brokered, "no Unix sockets, and only shell can start programs"),
             (not has_signals, "no signal can be sent"),
             (brokered and not capabilities.sees_sockets, NO_UNIX_SOCKETS),
@@ -318,6 +340,10 @@ class UnconfinedBackend(Backend):
                 "approve_writes cannot be kept; leave them out, or choose another isolation"
             )
         super().check()
+
+
+def _is_recorded(instance: Instance) -> bool:
+    return bool(instance.writes and instance.writes.ledgers.recording)
 
 
 def backend_for(isolation: Isolation) -> type[Backend]:

@@ -29,6 +29,7 @@ from addenda.sandbox._access._access import Access
 from addenda.sandbox._access._interpreter import boot_command
 from addenda.sandbox._access._network import Host, Proxy
 from addenda.sandbox._access._system import make_home
+from addenda.sandbox._host._writes import Writes
 from addenda.sandbox._protocol import (
     Capabilities,
     Garbage,
@@ -60,8 +61,13 @@ class Instance:
     """
 
     def __init__(
-        self, access: Access, namespaces: Namespaces, on_refusal: Callable[[Host], None] | None
+        self,
+        access: Access,
+        namespaces: Namespaces,
+        on_refusal: Callable[[Host], None] | None,
+        writes: Writes | None,
     ) -> None:
+        self.writes = writes  # None where nothing is confined, and so nothing is brokered
         self.temp = os.path.realpath(tempfile.mkdtemp(prefix="addenda-"))
         self._proxy: Proxy | None = None
         with contextlib.ExitStack() as parts:
@@ -72,6 +78,8 @@ class Instance:
                 namespaces, WardenSetup(access.resources, self.temp, hides_nothing)
             )
             parts.callback(self.warden.close)
+            if writes:
+                writes.attach(self.warden)
             self.capabilities = capabilities = self.warden.capabilities
             port = None
             can_pin = capabilities.namespaces or capabilities.sees_sockets
@@ -133,6 +141,7 @@ class _ForkServer:
     def __init__(self, namespaces: Namespaces) -> None:
         self._namespaces = namespaces
         self._lock = threading.Lock()
+        self._mounts = b""  # as they were just before the spare warden was made
         self._running: tuple[subprocess.Popen[bytes], socket.socket] | None = None
         os.register_at_fork(after_in_child=self._after_fork)
         atexit.register(self._stop)
@@ -141,11 +150,21 @@ class _ForkServer:
         ours, theirs = socket.socketpair()
         with theirs, self._lock:
             try:
+                self._drop_outdated_spare()
                 socket.send_fds(self._connection(), [b"w"], [theirs.fileno()])
             except OSError:  # someone killed it
                 self._stop()
                 socket.send_fds(self._connection(), [b"w"], [theirs.fileno()])
         return ours
+
+    def _drop_outdated_spare(self) -> None:
+        """Use up the spare warden if mounts have changed, since its namespace has the old ones."""
+        with ignoring(FileNotFoundError), open("/proc/self/mountinfo", "rb") as mounts:
+            before, self._mounts = self._mounts, mounts.read()
+            if self._running and before != self._mounts:
+                ours, theirs = socket.socketpair()
+                with ours, theirs:
+                    socket.send_fds(self._connection(), [b"w"], [theirs.fileno()])
 
     def _connection(self) -> socket.socket:
         if self._running is None:

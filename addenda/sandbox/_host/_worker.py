@@ -254,6 +254,8 @@ class Watch:
             code, broken_limit = self._process.kill()
         if broken_limit == "memory":
             return "memory", f"MemoryError: the cell was killed for passing {limits.memory_mb} MB."
+        if broken_limit == "disk":
+            return "crashed", f"The cell was killed for filling over {limits.disk_mb:,} MB of disk."
         if broken_limit:
             return "crashed", "The cell was killed for starting too many processes or threads."
         if self.stopped:

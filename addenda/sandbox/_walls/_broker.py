@@ -2,9 +2,9 @@
 
 `Broker`, at the end of this file, receives each call and hands it to the code for its kind.
 
-Landlock does not cover changing a file's metadata, or watching a file. For those calls the broker
-opens the file itself, checks where it really is, and acts through that descriptor. So there is no
-moment in which the caller could swap the path.
+Calls that change files go to `_writes`. Landlock does not cover watching a file, so for that call
+the broker opens the file itself, checks where it really is, and acts through that descriptor. So
+there is no moment in which the caller could swap the path.
 
 When a cell starts a program, the broker asks the host, as `shell` would. This is about consent, not
 confinement: the program has the cell's walls either way. So it does no harm that another thread
@@ -14,11 +14,11 @@ could change the command after it was read.
 import contextlib
 import errno
 import fcntl
+import functools
 import os
 import re
 import shlex
 import socket
-import stat
 import struct
 import threading
 from collections.abc import Callable, Container
@@ -31,15 +31,16 @@ from addenda.sandbox._walls import _sockets, _tree
 from addenda.sandbox._walls._callers import (
     AT_FDCWD,
     Caller,
-    check_beneath,
+    MustWait,
     closing,
     path_of,
     signed,
 )
-from addenda.sandbox._walls._linux import SYSCALLS, checked, libc, syscall
-from addenda.sandbox._walls._seccomp import EXEC_CALLS, FORK_CALLS, METADATA_CALLS
+from addenda.sandbox._walls._linux import SYSCALLS, syscall
+from addenda.sandbox._walls._seccomp import EXEC_CALLS, FORK_CALLS, WRITE_CALLS
+from addenda.sandbox._writes._calls import Writer
+from addenda.sandbox._writes._guards import is_beneath
 
-_AT_SYMLINK_NOFOLLOW, _AT_EMPTY_PATH = 0x100, 0x1000
 _IN_DONT_FOLLOW = 0x2000000
 
 _MOST_ARGUMENTS, _LONGEST_ARGUMENT = 4096, 1 << 17
@@ -49,7 +50,7 @@ _POOL = re.compile(
     r"\.(?:spawn|forkserver|resource_tracker) import |-m [\w.]*loky\.backend\.popen_loky_posix "
 )
 
-_RECEIVE, _RESPOND = 0xC0502100, 0xC0182101
+_RECEIVE, _RESPOND, _SET_FLAGS, _WAKE_ON_SAME_CORE = 0xC0502100, 0xC0182101, 0x40082104, 1
 _REQUEST, _RESPONSE = struct.Struct("QIIiIQ6Q"), struct.Struct("QqiI")
 _CONTINUE = 1
 _NAMES = {number: name for name, number in SYSCALLS.items()}
@@ -57,29 +58,7 @@ _MAY_WAIT = ("connect", *EXEC_CALLS)
 _MOST_WAITING = 256
 
 
-# Changing and watching files
-
-
-def change_metadata(caller: Caller, writable: tuple[str, ...]) -> None:
-    """Change a file's mode, owner or times for the caller, if it lies beneath `writable`."""
-    name = caller.call
-    folder, address, values, flags = _decode(name, list(caller.arguments))
-    path = caller.text(address)
-    times = _times(caller, values[0]) if "utime" in name else None
-    if address and not path and not flags & _AT_EMPTY_PATH:
-        raise OSError(errno.ENOENT, "empty path")
-    with closing(caller.open(path, folder, follow=not flags & _AT_SYMLINK_NOFOLLOW)) as target:
-        caller.check_still_waiting()
-        check_beneath(target, writable)
-        handle, mode = path_of(target), os.fstat(target).st_mode
-        if "utime" in name:
-            checked(libc.utimensat(AT_FDCWD, handle.encode(), times, 0))
-        elif "chown" in name:
-            os.chown(handle, signed(values[0]), signed(values[1]))
-        elif stat.S_ISLNK(mode):
-            raise OSError(errno.ENOTSUP, "links have no mode")
-        else:
-            os.chmod(handle, values[0] & (0o7777 if stat.S_ISDIR(mode) else 0o1777))
+# Watching files
 
 
 def watch(caller: Caller, readable: tuple[str, ...]) -> int:
@@ -93,34 +72,10 @@ def watch(caller: Caller, readable: tuple[str, ...]) -> int:
         closing(caller.open(caller.text(address), follow=follow)) as target,
         closing(caller.descriptor(watcher)) as copy,
     ):
-        check_beneath(target, readable)
+        if not is_beneath(os.readlink(path_of(target)), readable):
+            raise OSError(errno.EPERM, "outside the sandbox")
         path = path_of(target).encode()
         return syscall("inotify_add_watch", copy, path, events & ~_IN_DONT_FOLLOW & 0xFFFFFFFF)
-
-
-def _decode(name: str, arguments: list[int]) -> tuple[int, int, list[int], int]:
-    """Decode any metadata call as (folder descriptor, address of the path, new values, flags)."""
-    first, second = arguments[:2]
-    if name in ("fchmod", "fchown"):
-        return signed(first), 0, arguments[1:], 0
-    if name in ("chmod", "chown", "lchown", "utime", "utimes"):
-        if not first:
-            raise OSError(errno.EFAULT, "no path")
-        return AT_FDCWD, first, arguments[1:], _AT_SYMLINK_NOFOLLOW if name == "lchown" else 0
-    flags_at = {"fchmodat2": 3, "utimensat": 3, "fchownat": 4}.get(name)
-    return signed(first), second, arguments[2:], arguments[flags_at] if flags_at else 0
-
-
-def _times(caller: Caller, address: int) -> bytes | None:
-    """The caller's two times as `utimensat` takes them. None means now."""
-    if not address:
-        return None
-    if caller.call == "utime":
-        accessed, modified = struct.unpack("2q", caller.memory(address, 16))
-        return struct.pack("4q", accessed, 0, modified, 0)
-    a, a_part, m, m_part = struct.unpack("4q", caller.memory(address, 32))
-    to_nanoseconds = 1 if caller.call == "utimensat" else 1000
-    return struct.pack("4q", a, a_part * to_nanoseconds, m, m_part * to_nanoseconds)
 
 
 # Starting programs
@@ -201,14 +156,19 @@ def _arguments(caller: Caller, address: int) -> list[str]:
 
 @frozen
 class Broker:
-    """Serves the processes behind one filter, which wait on `listener`."""
+    """Serves the processes behind one filter, which wait on `listener`, in the first warden."""
 
     listener: int
     walls: Walls
-    sandbox: int  # the pid of its first warden
+    deputy: int  # the pid of the warden that started them, or 0 for the first
+    writer: Writer | None
     open_addresses: Container[_sockets.Address] | None  # None: the kernel alone decides
     approvals: Approvals | None
     may_fork: Callable[[], bool]
+
+    def __attrs_post_init__(self) -> None:
+        with contextlib.suppress(OSError):  # it is quicker, from Linux 6.6 on
+            fcntl.ioctl(self.listener, _SET_FLAGS, _WAKE_ON_SAME_CORE)
 
     def answer(self) -> None:
         request = bytearray(_REQUEST.size)
@@ -217,12 +177,10 @@ class Broker:
             ticket, thread, _, number, _, _, *arguments = _REQUEST.unpack(request)
             # It has a descriptor of its own, since its answer may outlast this broker.
             caller = Caller(os.dup(self.listener), ticket, thread, _NAMES[number], (*arguments,))
-            if caller.call not in _MAY_WAIT:
-                _respond(caller, self._judge)
-            elif threading.active_count() < _MOST_WAITING:
-                threading.Thread(target=_respond, args=(caller, self._judge), daemon=True).start()
+            if caller.call in _MAY_WAIT:
+                self._respond_later(caller, lambda: self._judge(caller))
             else:
-                _respond(caller, _too_many)
+                self._respond(caller, lambda: self._judge(caller))
 
     def close(self) -> None:
         os.close(self.listener)
@@ -231,12 +189,13 @@ class Broker:
 
     def _judge(self, caller: Caller) -> int | None:
         """The result of a call that was made for the caller, or None to let it make its own."""
-        if caller.call in METADATA_CALLS:
-            change_metadata(caller, self.walls.write)
-        elif caller.call == "inotify_add_watch":
+        if caller.call in WRITE_CALLS:
+            assert self.writer
+            return self.writer.make(caller, self.walls, self.deputy)
+        if caller.call == "inotify_add_watch":
             return watch(caller, (*self.walls.read, *self.walls.write))
-        elif caller.call == "connect":
-            _sockets.connect(caller, self.open_addresses, self.sandbox)
+        if caller.call == "connect":
+            _sockets.connect(caller, self.open_addresses, os.getpid())
         elif caller.call == "listen":
             _sockets.listen(caller)
         else:
@@ -251,24 +210,39 @@ class Broker:
         # The rest are judged by registers alone, which the caller cannot change while it waits.
         elif caller.call in FORK_CALLS:
             if not self.may_fork():
-                _too_many(caller)
-        elif (target := signed(caller.arguments[0])) and not _tree.is_descendant(abs(target)):
-            gone = not os.path.exists(f"/proc/{abs(target)}")
+                _too_many()
+        elif (pid := abs(signed(caller.arguments[0]))) and not _tree.is_descendant(
+            pid, self.deputy
+        ):
+            gone = not os.path.exists(f"/proc/{pid}")
             raise OSError(errno.ESRCH if gone else errno.EPERM, "outside the sandbox")
 
+    def _respond(self, caller: Caller, judge: Callable[[], int | None]) -> None:
+        try:
+            result = judge()
+            response = (0, 0, _CONTINUE) if result is None else (result, 0, 0)
+        except MustWait as slow:
+            return self._respond_later(caller, functools.partial(self._after, slow.wait, caller))
+        except OSError as refusal:
+            response = 0, -(refusal.errno or errno.EPERM), 0
+        except (ValueError, OverflowError, IndexError, struct.error):
+            response = 0, -errno.EINVAL, 0
+        with contextlib.suppress(OSError):
+            fcntl.ioctl(caller.listener, _RESPOND, _RESPONSE.pack(caller.ticket, *response))
+        return os.close(caller.listener)
 
-def _too_many(_: Caller) -> None:
+    def _respond_later(self, caller: Caller, judge: Callable[[], int | None]) -> None:
+        if threading.active_count() < _MOST_WAITING:
+            threading.Thread(target=self._respond, args=(caller, judge), daemon=True).start()
+        else:
+            self._respond(caller, _too_many)
+
+    def _after(self, wait: Callable[[], int | None], caller: Caller) -> int | None:
+        if (result := wait()) is not None:
+            return result
+        caller.check_still_waiting()
+        return self._judge(caller)
+
+
+def _too_many() -> None:
     raise OSError(errno.EAGAIN, "too many at once")
-
-
-def _respond(caller: Caller, judge: Callable[[Caller], int | None]) -> None:
-    try:
-        result = judge(caller)
-        response = (0, 0, _CONTINUE) if result is None else (result, 0, 0)
-    except OSError as refusal:
-        response = 0, -(refusal.errno or errno.EPERM), 0
-    except (ValueError, OverflowError, IndexError, struct.error):
-        response = 0, -errno.EINVAL, 0
-    with contextlib.suppress(OSError):
-        fcntl.ioctl(caller.listener, _RESPOND, _RESPONSE.pack(caller.ticket, *response))
-    os.close(caller.listener)

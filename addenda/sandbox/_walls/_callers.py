@@ -1,21 +1,31 @@
 """A confined process that waits in a system call, as the broker sees it."""
 
 import contextlib
-import errno
 import fcntl
 import os
 import re
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from attrs import frozen
 
 from addenda.sandbox._walls._linux import syscall
 
 AT_FDCWD = -100
-_STILL_WAITING = 0x40082102
+_STILL_WAITING, _ADD_DESCRIPTOR = 0x40082102, 0x40182103
+_STREAMS = {b"/dev/stdin": b"/dev/fd/0", b"/dev/stdout": b"/dev/fd/1", b"/dev/stderr": b"/dev/fd/2"}
 _OWN_PROC = re.compile(rb"^/proc/(self|thread-self)/|^/dev/(?=fd/)")
 _LONGEST_PATH = 4096
+
+
+class MustWait(Exception):
+    """A call needs something slow, which must not hold up the broker.
+
+    `wait` gives the call's result, or None if the call is then to be judged again.
+    """
+
+    def __init__(self, wait: Callable[[], int | None]) -> None:
+        self.wait = wait
 
 
 @frozen
@@ -37,15 +47,21 @@ class Caller:
         fcntl.ioctl(self.listener, _STILL_WAITING, struct.pack("Q", self.ticket))
 
     def memory(self, address: int, size: int) -> bytes:
-        with closing(os.open(f"/proc/{self.thread}/mem", os.O_RDONLY)) as memory:
-            return os.pread(memory, size, address)
+        return self._read("mem", size, address)
 
     def text(self, address: int, longest: int = _LONGEST_PATH) -> bytes:
         return self.memory(address, longest).partition(b"\0")[0] if address else b""
 
     def process(self) -> int:
-        with open(f"/proc/{self.thread}/status", "rb") as status:
-            return int(status.read().partition(b"\nTgid:")[2].split()[0])
+        return int(self._status(b"Tgid"))
+
+    def umask(self) -> int:
+        return int(self._status(b"Umask"), 8)
+
+    def give(self, fd: int, flags: int) -> int:
+        """Give the caller a copy of a descriptor, opened with `flags`. Returns its number there."""
+        request = struct.pack("QIIII", self.ticket, 0, fd, 0, flags & os.O_CLOEXEC)
+        return int(fcntl.ioctl(self.listener, _ADD_DESCRIPTOR, bytearray(request)))
 
     def descriptor(self, register: int) -> int:
         """Copy the caller's descriptor whose number is in `register`."""
@@ -55,27 +71,37 @@ class Caller:
 
     def open(self, path: bytes, folder: int = AT_FDCWD, *, follow: bool = True) -> int:
         """Open a handle on the file that `path` means to the caller. An empty path is `folder`."""
-        path = _OWN_PROC.sub(b"/proc/%d/" % self.thread, path)
-        mode = os.O_PATH | (0 if follow else os.O_NOFOLLOW)
+        mode = os.O_PATH | (0 if follow or not path else os.O_NOFOLLOW)
         if path.startswith(b"/"):
-            return os.open(path, mode)
-        start = "cwd" if folder == AT_FDCWD else f"fd/{folder}"
-        handle = os.open(f"/proc/{self.thread}/{start}", os.O_PATH)
-        if not path:
-            return handle
-        with closing(handle):
-            return os.open(path, mode, dir_fd=handle)
+            return os.open(self.own_path(path), mode)
+        start = b"cwd" if folder == AT_FDCWD else b"fd/%d" % folder
+        return os.open(b"/proc/%d/%s%s" % (self.thread, start, path and b"/" + path), mode)
+
+    def own_path(self, path: bytes) -> bytes:
+        """Rewrite a path to the caller's own descriptors, so that it does not lead to ours."""
+        return _OWN_PROC.sub(b"/proc/%d/" % self.thread, _STREAMS.get(path, path))
+
+    def _status(self, name: bytes) -> bytes:
+        return self._read("status", 512, 0).partition(b"\n%s:" % name)[2].split()[0]
+
+    def _read(self, name: str, size: int, offset: int) -> bytes:
+        fd = os.open(f"/proc/{self.thread}/{name}", os.O_RDONLY)
+        try:
+            return os.pread(fd, size, offset)
+        finally:
+            os.close(fd)
+
+
+def can_be_read() -> bool:
+    """Whether a broker may read its callers' memory. Yama's two strictest settings forbid that."""
+    with contextlib.suppress(OSError), open("/proc/sys/kernel/yama/ptrace_scope") as scope:
+        return int(scope.read()) < 2
+    return True
 
 
 def path_of(handle: int) -> str:
     """A path that leads to this very file, whatever is renamed meanwhile."""
     return f"/proc/self/fd/{handle}"
-
-
-def check_beneath(handle: int, roots: tuple[str, ...]) -> None:
-    real = os.readlink(path_of(handle))
-    if not any(f"{real}/".startswith(root.rstrip("/") + "/") for root in roots):
-        raise OSError(errno.EPERM, "outside the sandbox")
 
 
 def signed(register: int) -> int:

@@ -6,7 +6,7 @@ import os
 import resource
 import signal
 import socket
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 
 from addenda.sandbox._protocol import (
     Capabilities,
@@ -20,6 +20,20 @@ from addenda.sandbox._protocol import (
 from addenda.sandbox._walls import _landlock, _linux, _seccomp
 
 READY = b"\0"
+# How the first warden tells a deputy that its tree has passed a limit.
+SIGNAL_FOR = {"memory": signal.SIGUSR1, "processes": signal.SIGUSR2, "disk": signal.SIGXCPU}
+
+# What the user's process had. A warden changes both for itself, and its children get them back.
+_UMASK = os.umask(0o077)
+os.umask(_UMASK)
+_MOST_OPEN = resource.getrlimit(resource.RLIMIT_NOFILE)
+
+
+def prepare_to_broker() -> None:
+    """Let a warden make files with its callers' own modes, and follow all that they have open."""
+    os.umask(0)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (_MOST_OPEN[1], _MOST_OPEN[1]))
 
 
 def fork_waiting(work: Callable[[str], None]) -> tuple[int, socket.socket]:
@@ -89,23 +103,31 @@ def _arrange(fds: Sequence[int]) -> int:
     parked = [fcntl.fcntl(fd, fcntl.F_DUPFD, len(fds) + 1) for fd in fds]
     for number, fd in enumerate(parked, start=1):
         os.dup2(fd, number)
-    os.closerange(len(fds) + 1, max(*parked, *fds) + 64)
+    close_all_but(range(len(fds) + 1))
     return len(fds)
+
+
+def close_all_but(kept: Container[int]) -> None:
+    for fd in map(int, os.listdir("/dev/fd")):
+        if fd not in kept:
+            with contextlib.suppress(OSError):  # one was the listing's own
+                os.close(fd)
 
 
 def _enter(launch: Launch, resources: Resources, capabilities: Capabilities) -> int | None:
     signal.set_wakeup_fd(-1)
-    for handled_by_warden in (signal.SIGCHLD, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
+    for handled_by_warden in (signal.SIGCHLD, signal.SIGTERM, *SIGNAL_FOR.values()):
         signal.signal(handled_by_warden, signal.SIG_DFL)
     os.setsid()
     _linux.prctl(_linux.PR_SET_PDEATHSIG, signal.SIGKILL)
     os.chdir(launch.cwd)
+    os.umask(_UMASK)
+    resource.setrlimit(resource.RLIMIT_NOFILE, _MOST_OPEN)
     _set_limits(resources, launch.is_worker)
     if (walls := launch.walls) is None:
         return None
     _linux.drop_capabilities()
     _linux.prctl(_linux.PR_SET_NO_NEW_PRIVS, 1)
-    _landlock.restrict(walls, capabilities)
     wanted = _seccomp.Filter(
         walls.landlock_abi,
         walls.network,
@@ -113,7 +135,9 @@ def _enter(launch: Launch, resources: Resources, capabilities: Capabilities) -> 
         "ask" if launch.is_worker else "allow",
         walls.brokers_forks,
     )
-    return _seccomp.install(wanted, must_exec=launch.argv is not None or not launch.is_worker)
+    listener = _seccomp.install(wanted, must_exec=launch.argv is not None or not launch.is_worker)
+    _landlock.restrict(walls, capabilities, has_broker=listener is not None)
+    return listener
 
 
 def _set_limits(limits: Resources, is_worker: bool) -> None:

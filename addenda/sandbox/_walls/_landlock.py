@@ -10,7 +10,8 @@ from addenda.sandbox._protocol import Capabilities, Walls
 from addenda.sandbox._walls._linux import SUPPORTED, syscall
 
 _EXECUTE, _WRITE_FILE, _READ_FILE, _READ_DIR = 1, 2, 4, 8
-_MAKE_CHAR, _MAKE_BLOCK, _REFER, _TRUNCATE, _IOCTL_DEV = 1 << 6, 1 << 11, 1 << 13, 1 << 14, 1 << 15
+_MAKE_CHAR, _MAKE_SOCKET, _MAKE_BLOCK = 1 << 6, 1 << 9, 1 << 11
+_REFER, _TRUNCATE, _IOCTL_DEV = 1 << 13, 1 << 14, 1 << 15
 _READ = _EXECUTE | _READ_FILE | _READ_DIR
 _WRITE = ~(_MAKE_CHAR | _MAKE_BLOCK)
 _FOR_FILES = _EXECUTE | _WRITE_FILE | _READ_FILE | _TRUNCATE | _IOCTL_DEV
@@ -35,7 +36,8 @@ def abi() -> int:
     return 0
 
 
-def restrict(walls: Walls, capabilities: Capabilities) -> None:
+def restrict(walls: Walls, capabilities: Capabilities, *, has_broker: bool) -> None:
+    """Confine this process. Where the broker makes the changes, it may itself only read."""
     # Within its own network, a cell and a job may share abstract sockets.
     own_network = capabilities.namespaces and not walls.network
     scopes = _SIGNALS if own_network else _SIGNALS | _ABSTRACT_SOCKETS
@@ -47,8 +49,10 @@ def restrict(walls: Walls, capabilities: Capabilities) -> None:
         _allow(ruleset, path, _READ_DIR)
     devices = ["/dev/null", "/dev/full"]
     devices += ["/dev/pts", "/dev/ptmx", "/dev/tty"] if capabilities.namespaces else []
+    only_read = walls.brokered if has_broker else walls.only_with_broker
     for path in (*walls.write, *devices):
-        _allow(ruleset, path, _WRITE & _handled(walls.landlock_abi))
+        rights = _READ | _MAKE_SOCKET if path in only_read else _WRITE
+        _allow(ruleset, path, rights & _handled(walls.landlock_abi))
     syscall("landlock_restrict_self", ruleset, 0)
     os.close(ruleset)
 

@@ -19,10 +19,16 @@ from addenda.sandbox._walls._linux import AUDIT_ARCH, NEWEST_KNOWN_SYSCALL, SYSC
 
 Program = list[bytes]
 
-METADATA_CALLS = (
+_METADATA_CALLS = (
     *("chmod", "fchmod", "fchmodat", "fchmodat2", "chown", "fchown", "lchown", "fchownat"),
     *("utime", "utimes", "futimesat", "utimensat"),
 )
+_OPEN_CALLS = {"open": 1, "openat": 2}  # with the index of their flags
+_NAME_CALLS = (
+    *("creat", "truncate", "mkdir", "mkdirat", "mknod", "mknodat", "symlink", "symlinkat"),
+    *("link", "linkat", "unlink", "unlinkat", "rmdir", "rename", "renameat", "renameat2"),
+)
+WRITE_CALLS = frozenset((*_OPEN_CALLS, *_NAME_CALLS, *_METADATA_CALLS))
 FORK_CALLS = ("clone", "fork", "vfork")
 EXEC_CALLS = ("execve", "execveat")
 _SIGNAL_CALLS = ("kill", "tkill", "tgkill", "rt_sigqueueinfo", "rt_tgsigqueueinfo")
@@ -62,6 +68,7 @@ _FICLONE = 0x40049409  # `Path.copy` tries it, and goes on only if it is said to
 _AF_NETLINK, _NETLINK_ROUTE, _MSG_FASTOPEN = 16, 0, 0x20000000
 _CLONE_THREAD, _CLONE_NAMESPACES = 0x10000, 0x7E020000
 _F_SETOWN, _F_SETOWN_EX, _F_SETLEASE, _F_NOTIFY = 8, 15, 1024, 1026
+_HIGH_HALF = 20  # where the upper 32 bits of the first argument are
 _NEW_LISTENER, _WAIT_KILLABLE_RECV = 8, 32
 
 
@@ -118,7 +125,8 @@ def install(wanted: Filter, *, must_exec: bool) -> int | None:
     Without a broker nobody can be asked about a program. A process that `must_exec` to start then
     has to call `forbid_exec` afterwards.
     """
-    for flags in (_NEW_LISTENER | _WAIT_KILLABLE_RECV, _NEW_LISTENER):
+    tries = (_NEW_LISTENER | _WAIT_KILLABLE_RECV, _NEW_LISTENER)
+    for flags in tries if wanted.capabilities.sees_memory else ():
         try:
             return _attach(program(wanted), flags)
         except OSError:
@@ -141,9 +149,10 @@ def program(wanted: Filter) -> bytes:
     ioctls += _TERMINAL_IOCTLS if wanted.capabilities.namespaces else ()
     ioctls += _INTERFACE_IOCTLS if wanted.has_own_network else ()
     rules = {
+        **_file_rules(wanted),  # first, since a filter is read from the top at each `open`
         **dict.fromkeys(_REFUSED, _DENY),
         **dict.fromkeys(_XATTR_CALLS, _fail(errno.ENOTSUP)),
-        **dict.fromkeys(METADATA_CALLS, ask),
+        **dict.fromkeys(_METADATA_CALLS, ask),
         **dict.fromkeys(_PROCESS_CALLS, _argument(0) + _if_equal(0, _ALLOW) + ask),
         **dict.fromkeys(FORK_CALLS, fork),
         # Its flags are out of a filter's reach; libc falls back to clone.
@@ -173,8 +182,6 @@ def program(wanted: Filter) -> bytes:
         wanted.brokered or not wanted.capabilities.namespaces
     ):
         rules |= dict.fromkeys(_SIGNAL_CALLS, ask) | {"pidfd_send_signal": _fail(errno.ENOSYS)}
-    if wanted.abi < _landlock.ABI_TRUNCATE:
-        rules |= _truncation_rules()
     return _assemble(rules)
 
 
@@ -213,22 +220,27 @@ def _network_rules(wanted: Filter) -> dict[str, Program]:
     return rules
 
 
-def _truncation_rules() -> dict[str, Program]:
-    """The rules that refuse truncation where Landlock is too old to do so.
+def _file_rules(wanted: Filter) -> dict[str, Program]:
+    """The rules that send each change of a file to the broker, and let reading pass.
 
-    Early Landlock lets any file be emptied that can be named, or opened without writing.
+    Early Landlock lets any file be emptied that can be named, or opened without writing. There
+    such calls are refused, since the broker leaves some calls to the kernel.
     """
-
-    def opening(flags_at: int) -> Program:
-        flags = _argument(flags_at, os.O_ACCMODE | os.O_TRUNC)
-        return flags + _if_any((os.O_TRUNC, os.O_TRUNC | os.O_ACCMODE), _DENY) + _ALLOW
-
-    return {
-        "truncate": _DENY,
-        "open": opening(1),
-        "openat": opening(2),
-        "openat2": _fail(errno.ENOSYS),
-    }
+    is_early = wanted.abi < _landlock.ABI_TRUNCATE
+    ask = _ASK if wanted.brokered else _ALLOW
+    rules = {}
+    for call, flags in _OPEN_CALLS.items():
+        emptying = _if_any((os.O_TRUNC, os.O_TRUNC | os.O_ACCMODE), _DENY)
+        rules[call] = _argument(flags, os.O_ACCMODE | os.O_TRUNC) + emptying if is_early else []
+        rules[call] += _argument(flags, os.O_ACCMODE | os.O_TRUNC | os.O_CREAT)
+        rules[call] += _if_equal(0, _ALLOW) + ask
+    rules |= dict.fromkeys(_NAME_CALLS, ask) | ({"truncate": _DENY} if is_early else {})
+    rules["openat2"] = _fail(errno.ENOSYS)  # its flags are out of a filter's reach
+    # Much room at once would outrun the limit on disk use. libc then writes zeros instead.
+    unsupported = _fail(errno.ENOTSUP)
+    rules["fallocate"] = _load(_HIGH_HALF + 8 * 3) + _unless_equal(0, unsupported)
+    rules["fallocate"] += _argument(3, 0xFF000000) + _unless_equal(0, unsupported) + _ALLOW
+    return rules
 
 
 def _assemble(rules: dict[str, Program]) -> bytes:

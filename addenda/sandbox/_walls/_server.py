@@ -15,7 +15,15 @@ from collections.abc import Callable
 from attrs import evolve
 
 from addenda.sandbox._protocol import Capabilities, Namespaces
-from addenda.sandbox._walls import _landlock, _linux, _namespaces, _seccomp, _sockets, _tree
+from addenda.sandbox._walls import (
+    _callers,
+    _landlock,
+    _linux,
+    _namespaces,
+    _seccomp,
+    _sockets,
+    _tree,
+)
 from addenda.sandbox._walls._warden import Warden
 
 
@@ -29,6 +37,7 @@ def serve(work: Callable[[str], None], namespaces: Namespaces) -> None:
     capabilities = Capabilities(
         namespaces=namespaces != "none" and _namespaces.are_allowed(),
         sees_sockets=_linux.SUPPORTED and _sockets.can_be_seen(),
+        sees_memory=_callers.can_be_read(),
     )
     if abi := _landlock.abi():  # the usual filters, built once
         usual = evolve(capabilities, shared_memory=capabilities.namespaces)

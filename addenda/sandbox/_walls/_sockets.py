@@ -92,8 +92,8 @@ def _own_unix_address(
         status, address = os.fstat(handle), family + path_of(handle).encode()
         device = os.major(status.st_dev) << 20 | os.minor(status.st_dev)
         wanted = _FILE, struct.pack("II", status.st_ino & 0xFFFFFFFF, device)
-    listening = {inode for inode, attribute in _listeners() if attribute == wanted}
-    if not listening or not listening <= _tree.sockets_beneath(sandbox):
+    listening = {f"socket:[{inode}]" for inode, attribute in _listeners() if attribute == wanted}
+    if not listening or not listening <= _tree.files_beneath(sandbox):
         raise OSError(errno.ECONNREFUSED, "nothing in the sandbox listens there")
     return address
 

@@ -100,8 +100,9 @@ def lineage(pid: int) -> Iterator[Process]:
         pid = process.parent
 
 
-def is_descendant(pid: int) -> bool:
-    return any(process.parent == os.getpid() for process in lineage(pid))
+def is_descendant(pid: int, root: int = 0) -> bool:
+    """Whether a process lies beneath `root`, or else beneath this one."""
+    return any(process.parent == (root or os.getpid()) for process in lineage(pid))
 
 
 def newest_pid() -> bytes:
@@ -112,16 +113,15 @@ def newest_pid() -> bytes:
         return b""
 
 
-def sockets_beneath(root: int) -> set[int]:
-    """The inodes of the sockets that the descendants of `root` hold."""
-    inodes = set()
+def files_beneath(root: int) -> set[str]:
+    """What the descendants of `root` have open: paths, and names such as "socket:[inode]"."""
+    names = set()
     for folder in (f"{_proc}/{process.pid}/fd" for process in descendants(root)):
         with contextlib.suppress(OSError):
             for fd in os.listdir(folder):
                 with contextlib.suppress(OSError):
-                    if (target := os.readlink(f"{folder}/{fd}")).startswith("socket:["):
-                        inodes.add(int(target.removeprefix("socket:[")[:-1]))
-    return inodes
+                    names.add(os.readlink(f"{folder}/{fd}"))
+    return names
 
 
 def without_standby(processes: list[Process]) -> list[Process]:

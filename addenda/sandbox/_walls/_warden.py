@@ -4,11 +4,11 @@ It runs none of the model's code. It starts the tree, brokers its system calls, 
 limits, and ends it when told to or when the host is gone, however the host went.
 
 A sandbox's first warden has the worker. For each command or job it forks a deputy: a warden in the
-same namespaces, with a tree that can be ended by itself. The first keeps the limits for all.
+same namespaces, with a tree that can be ended by itself. The first brokers the calls
+and keeps the limits for all.
 """
 
 import contextlib
-import itertools
 import os
 import select
 import shutil
@@ -23,6 +23,8 @@ from addenda.sandbox._protocol import (
     CALLS_FD,
     Capabilities,
     Launch,
+    Recording,
+    Walls,
     WardenSetup,
     pack_order,
     pack_report,
@@ -31,30 +33,38 @@ from addenda.sandbox._protocol import (
 from addenda.sandbox._walls import _confine, _linux, _namespaces, _tree
 from addenda.sandbox._walls._broker import Approvals, Broker
 from addenda.sandbox._walls._sockets import Address
-from addenda.sandbox._walls._tree import Limits
+from addenda.sandbox._walls._tree import Breach, Limits
+from addenda.sandbox._writes._calls import Writer
 
-# How the first warden tells a deputy that its tree has passed a limit.
-_SIGNAL_FOR = {"memory": signal.SIGUSR1, "processes": signal.SIGUSR2}
+_BETWEEN_LOOKS_AT_FILES = 0.01  # seconds, so that a stream of writes wakes the warden seldom
 
 
 class Warden:
     """Starts, watches and ends one process tree, on the host's orders.
 
-    `whole_proc` is the descriptor from `_namespaces.enter`, if that was called.
+    `whole_proc` is the descriptor from `_namespaces.enter`, if that was called. A deputy gets
+    `to_first`, on which it hands its broker's listener to the first warden.
     """
 
     def __init__(
-        self, work: Callable[[str], None], capabilities: Capabilities, whole_proc: int | None
+        self,
+        work: Callable[[str], None],
+        capabilities: Capabilities,
+        whole_proc: int | None,
+        to_first: socket.socket | None = None,
     ) -> None:
         signal.signal(signal.SIGCHLD, lambda *_: None)
         _linux.prctl(_linux.PR_SET_CHILD_SUBREAPER, 1)
         self._work, self._capabilities, self._whole_proc = work, capabilities, whole_proc
-        self._first = os.getpid()
         self._open_addresses: set[Address] = set()
         self._limits: Limits | None = None  # a deputy has none
         self._deputies: set[int] = set()
         self._unborn: tuple[int, socket.socket] | None = None
-        self._broker: Broker | None = None
+        self._brokers: dict[int, Broker] = {}  # by their listeners
+        self._writer: Writer | None = None
+        self._from_deputies, self._for_deputies = socket.socketpair()
+        self._to_first = to_first
+        self._folders: list[str] = []  # to be removed at the end
         self._held: list[int] = []
         self._leader = 0  # the process that the host talks to
         self._session = 0
@@ -62,6 +72,7 @@ class Warden:
         self._exit_code: int | None = None
         self._cause: str | None = None
         self._next_look = float("inf")
+        self._files_rest_until = 0.0
 
     def prepare(self) -> None:
         """Fork the first child and warm up while nobody waits, so that a start is quick."""
@@ -72,7 +83,7 @@ class Warden:
         socket.recv_fds(control, 1, 1)  # a lifeline, to be held open for as long as we live
         opening: WardenSetup = receive_order(control)
         self._resources = opening.resources
-        if os.getpid() == self._first:
+        if not self._to_first:
             self._open(opening)
         woken, wake = os.pipe()
         os.set_blocking(wake, False)
@@ -86,11 +97,15 @@ class Warden:
             pass
         finally:
             self._kill_everything()
-            if opening.temp:
-                _remove(opening.temp)
+            if self._writer:
+                self._writer.end_ledger(0, is_last=True)
+            for folder in self._folders:
+                _remove(folder)
             control.close()  # now, since taking the namespaces down is slow
 
     def _open(self, opening: WardenSetup) -> None:
+        _confine.prepare_to_broker()
+        self._folders += filter(None, [opening.temp])
         # /dev/shm gets half the memory, so its files alone never keep the sandbox past its limit.
         wanted = self._capabilities.namespaces and opening.own_shared_memory
         mounted = wanted and _namespaces.mount_shared_memory(opening.resources.memory_mb // 2)
@@ -98,18 +113,33 @@ class Warden:
         self._limits = Limits(opening.resources, has_shared_memory=mounted)
 
     def _attend(self, control: socket.socket, woken: int) -> None:
-        poll = select.poll()
-        for fd in (control.fileno(), woken, *([self._broker.listener] if self._broker else [])):
-            poll.register(fd, select.POLLIN)
-        ready = dict(poll.poll(min(max(self._next_look - time.monotonic(), 0), 60) * 1000))
-        if self._broker and (events := ready.get(self._broker.listener)):
-            if events & select.POLLIN:
-                self._broker.answer()
+        poll, now, until = select.poll(), time.monotonic(), self._next_look
+        watched = [control.fileno(), woken, self._from_deputies.fileno(), *self._brokers]
+        if (file_events := self._writer.open_files.events if self._writer else -1) >= 0:
+            if now < self._files_rest_until:
+                until = min(until, self._files_rest_until)
             else:
-                self._dismiss_broker()
+                watched.append(file_events)
+        for fd in watched:
+            poll.register(fd, select.POLLIN)
+        ready = dict(poll.poll(min(max(until - now, 0), 60) * 1000))
+        for listener in ready.keys() & self._brokers.keys():
+            if ready[listener] & select.POLLIN:
+                self._brokers[listener].answer()
+            else:  # all its processes have ended
+                self._brokers.pop(listener).close()
+        if self._from_deputies.fileno() in ready:
+            listener, line = socket.recv_fds(self._from_deputies, 1, 2)[1]
+            with socket.socket(fileno=line) as deputy, contextlib.suppress(EOFError):
+                self._add_broker(listener, *receive_order(deputy))
+        if file_events in ready:
+            self._files_rest_until = time.monotonic() + _BETWEEN_LOOKS_AT_FILES
+            self._look_at_files()
         if woken in ready:
             signals = os.read(woken, 4096)
-            for cause in (cause for cause, number in _SIGNAL_FOR.items() if number in signals):
+            for cause in (
+                cause for cause, number in _confine.SIGNAL_FOR.items() if number in signals
+            ):
                 self._kill_tree(cause)
             self._reap()
         if control.fileno() in ready:
@@ -126,6 +156,12 @@ class Warden:
                 return self._listen(control, host, port)
             case "deputy":
                 self._fork_deputy(*fds)
+            case ("make writes", Recording() | None as recording):
+                self._writer = Writer(recording, self._resources, *fds)
+            case ("end ledger", int(room)) if self._writer:
+                self._writer.end_ledger(room)
+            case ("remove at the end", str(folder)):
+                self._folders.append(folder)
             case "interrupt":
                 self._signal_leader(signal.SIGINT)
             case ("follow", int(pid)) if self._owns(pid):
@@ -139,7 +175,6 @@ class Warden:
         if self._leader:
             self._is_worker = False  # so its standby goes too
             self._kill_tree()
-            self._dismiss_broker()
         pid, child = self._unborn or _confine.fork_waiting(self._work)
         self._unborn, self._leader, self._session = None, pid, pid
         self._is_worker, self._exit_code, self._cause = launch.is_worker, None, None
@@ -155,20 +190,35 @@ class Warden:
             said, listeners, _, _ = socket.recv_fds(child, 1024, 1)
             if said != _confine.READY:
                 return {"error": said.decode(errors="replace") or "it died while being confined"}
-            self._broker = self._new_broker(launch, listeners[0], fds) if listeners else None
-        self._forks_are_seen = bool(self._broker and self._broker.walls.brokers_forks)
+            if listeners:
+                self._broker_for(launch, listeners[0], fds)
+        self._forks_are_seen = bool(listeners and launch.walls and launch.walls.brokers_forks)
         self._look_soon()
         return {"brokered": bool(listeners), "group": pid}
 
-    def _new_broker(self, launch: Launch, listener: int, fds: list[int]) -> Broker:
+    def _broker_for(self, launch: Launch, listener: int, fds: list[int]) -> None:
+        """Have the first warden answer the calls of the process that was just started."""
         assert launch.walls
         approvals = None
         if launch.is_worker:
             calls = socket.socket(fileno=os.dup(fds[CALLS_FD - 1]))
             approvals = Approvals(launch.walls, calls, starts_by_exec=launch.argv is not None)
-        is_pinned = not launch.walls.network and not self._capabilities.namespaces
+        if not self._to_first:
+            return self._add_broker(listener, launch.walls, 0, approvals)
+        ours, theirs = socket.socketpair()
+        with ours, theirs:
+            socket.send_fds(self._to_first, [b"b"], [listener, theirs.fileno()])
+            ours.sendall(pack_order((launch.walls, os.getpid())))
+        return os.close(listener)
+
+    def _add_broker(
+        self, listener: int, walls: Walls, deputy: int, approvals: Approvals | None = None
+    ) -> None:
+        is_pinned = not walls.network and not self._capabilities.namespaces
         addresses = self._open_addresses if is_pinned else None
-        return Broker(listener, launch.walls, self._first, addresses, approvals, self._may_fork)
+        self._brokers[listener] = Broker(
+            listener, walls, deputy, self._writer, addresses, approvals, self._may_fork
+        )
 
     def _hold(self, paths: list[str]) -> None:
         """Keep these files of /proc open, in place of those that were held before.
@@ -203,11 +253,11 @@ class Warden:
             return
         try:
             signal.set_wakeup_fd(-1)
-            for number in _SIGNAL_FOR.values():
+            for number in _confine.SIGNAL_FOR.values():
                 signal.signal(number, lambda *_: None)
-            _close_all_but({control, *filter(None, [self._whole_proc])})
-            deputy = Warden(self._work, self._capabilities, self._whole_proc)
-            deputy._first, deputy._open_addresses = self._first, self._open_addresses
+            line = self._for_deputies
+            _confine.close_all_but({0, 1, 2, control, self._whole_proc or 0, line.fileno()})
+            deputy = Warden(self._work, self._capabilities, self._whole_proc, line)
             deputy.serve(socket.socket(fileno=control))
         finally:
             os._exit(0)
@@ -224,10 +274,20 @@ class Warden:
         forks_are_seen = self._forks_are_seen and not self._deputies
         breach, pause = limits.look(self._deputies, forks_are_seen=forks_are_seen)
         self._next_look = time.monotonic() + pause
-        if breach and breach.owner:
-            os.kill(breach.owner, _SIGNAL_FOR[breach.cause])
-        elif breach:
+        if breach:
+            self._end_tree_of(breach)
+        self._look_at_files()  # a write through a mapping brings no event
+
+    def _look_at_files(self) -> None:
+        if self._writer and (owner := self._writer.look()) is not None:
+            self._end_tree_of(Breach("disk", owner))
+
+    def _end_tree_of(self, breach: Breach) -> None:
+        """End the tree that has passed a limit."""
+        if not breach.owner:
             self._kill_tree(breach.cause)
+        elif breach.owner in self._deputies:
+            os.kill(breach.owner, _confine.SIGNAL_FOR[breach.cause])
 
     def _owns(self, pid: int) -> bool:
         with contextlib.suppress(OSError):
@@ -272,20 +332,9 @@ class Warden:
                 if child[0] == self._leader:
                     self._exit_code = os.waitstatus_to_exitcode(child[1])
 
-    def _dismiss_broker(self) -> None:
-        if self._broker:
-            self._broker.close()
-            self._broker = None
-
 
 def _reply(control: socket.socket, report: dict[str, object], fds: Sequence[int] = ()) -> None:
     socket.send_fds(control, [pack_report(report)], fds)
-
-
-def _close_all_but(kept: set[int]) -> None:
-    edges = [2, *sorted(kept), max(kept) + 1024]
-    for below, above in itertools.pairwise(edges):
-        os.closerange(below + 1, above)
 
 
 def _remove(folder: str) -> None:

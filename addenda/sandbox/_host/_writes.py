@@ -1,0 +1,145 @@
+"""The host's side of a sandbox's writes: its wardens' ledgers, and their questions."""
+
+import asyncio
+import contextvars
+import functools
+import os
+import socket
+import tempfile
+import threading
+import weakref
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING, Literal
+
+from attrs import evolve, frozen
+
+from addenda._util.aio import awaited
+from addenda._util.log import ignoring
+from addenda.errors import SandboxError
+from addenda.sandbox._host._bridge import Bridge
+from addenda.sandbox._protocol import WRITE_CALL, Garbage, Recording
+
+if TYPE_CHECKING:
+    from addenda.sandbox._host._wardens import WardenHandle
+
+_MOST_NOTICES = 3
+
+
+@frozen
+class WriteQuestion:
+    """A write that needs the user's yes: to a guarded file, or over bytes that cannot be kept."""
+
+    kind: Literal["guarded", "unkept"]
+    path: str
+    why: str
+
+    @property
+    def key(self) -> str:
+        """What one answer applies to."""
+        return f"write {self.path}" if self.kind == "guarded" else "change files for good"
+
+    @property
+    def action(self) -> str:
+        if self.kind == "guarded":
+            return f"writing {self.path}, though {self.why} outside the sandbox"
+        return f"changing {self.path} and other files in this cell with no undo, since {self.why}"
+
+    @property
+    def refusal(self) -> str:
+        """What the model is told."""
+        if self.kind == "guarded":
+            return (
+                f"writing {self.path} was refused: {self.why} outside the sandbox, so it needs the "
+                "user's yes, or --allow-write with that very path"
+            )
+        return (
+            f"changing {self.path} was refused: it could not be undone, since {self.why}. The user "
+            "can agree when asked, raise ADDENDA_STORE_MB, or use --no-keep-workspace"
+        )
+
+
+Agree = Callable[[WriteQuestion], Awaitable[bool] | bool]
+
+
+class Ledgers:
+    """The wardens that write in one workspace: those of a session, its helper and its children.
+
+    With a `recording`, they keep ledgers.
+    """
+
+    def __init__(self, recording: Recording | None = None) -> None:
+        self.recording = recording
+        self._wardens: weakref.WeakSet[WardenHandle] = weakref.WeakSet()
+        self._joining = threading.Lock()
+
+    def add(self, warden: "WardenHandle", questions: socket.socket) -> None:
+        with self._joining:
+            warden.ask(("make writes", self.recording), [questions.fileno(), self._lock_file])
+            self._wardens.add(warden)
+
+    def end(self, room: int) -> None:
+        """Have each warden end its ledger. The next ones may keep `room` bytes."""
+        with self._joining:
+            self.recording = self.recording and evolve(self.recording, room=room)
+            for warden in list(self._wardens):
+                with ignoring(SandboxError):  # one that has gone ended its ledger then
+                    warden.ask(("end ledger", room))
+
+    @functools.cached_property
+    def _lock_file(self) -> int:
+        with tempfile.TemporaryFile(prefix="addenda-") as file:
+            weakref.finalize(self, os.close, fd := os.dup(file.fileno()))
+        return fd
+
+
+class Writes:
+    """Answers the questions of one sandbox's wardens, by `agree`.
+
+    Between cells the answer is no, since the user may be typing or away.
+    """
+
+    def __init__(self, ledgers: Ledgers | None = None, agree: Agree = lambda _: False) -> None:
+        self.ledgers, self._agree = ledgers or Ledgers(), agree
+        self._cell: tuple[Bridge, contextvars.Context] | None = None
+        self._answers: dict[str, asyncio.Future[bool]] = {}  # in this cell
+        self._refusals: dict[str, str] = {}
+        self._wardens_end: socket.socket | None = None
+
+    def attach(self, warden: "WardenHandle") -> None:
+        """Have a sandbox's first warden make its writes."""
+        if not self._wardens_end:
+            ours, self._wardens_end = socket.socketpair()
+            threading.Thread(
+                target=self._serve, args=(ours,), name="addenda-writes", daemon=True
+            ).start()
+        self.ledgers.add(warden, self._wardens_end)
+
+    def begin_cell(self, bridge: Bridge) -> None:
+        """Put questions to the user as calls of the cell that `bridge` serves."""
+        self._cell = bridge, contextvars.copy_context()
+
+    def end_cell(self) -> list[str]:
+        """Forget the cell's answers. Returns notices of what was refused since the last cell."""
+        refusals, self._refusals, self._answers, self._cell = self._refusals, {}, {}, None
+        return list(refusals.values())[:_MOST_NOTICES]
+
+    async def answer(self, kind: Literal["guarded", "unkept"], path: str, why: str) -> None:
+        """Raise `PermissionError` unless the user agrees to a write."""
+        question, answers = WriteQuestion(kind, str(path), str(why)), self._answers
+        if self._cell and question.key not in answers:
+            answers[question.key] = asyncio.ensure_future(awaited(self._agree(question)))
+        if question.key not in answers or not await answers[question.key]:
+            self._refusals.setdefault(question.key, question.refusal)
+            raise PermissionError(question.refusal)
+
+    def close(self) -> None:
+        if self._wardens_end:
+            with self._wardens_end, ignoring(OSError):
+                self._wardens_end.shutdown(socket.SHUT_RDWR)
+
+    def _serve(self, questions: socket.socket) -> None:
+        with questions, ignoring(EOFError, OSError, Garbage):
+            while questions.recv(1, socket.MSG_PEEK):
+                idle = Bridge({WRITE_CALL: self.answer}, None), contextvars.Context()
+                bridge, context = self._cell or idle
+                context.run(bridge.accept, questions)

@@ -1,0 +1,550 @@
+"""The system calls that change files, as the warden makes them for a confined process.
+
+Each path is resolved once, to an open folder and a name in it, and the call is made there. A call
+that is not about the sandbox's own folders is left to the kernel, whose Landlock then refuses it,
+whatever the caller has swapped meanwhile.
+"""
+
+import contextlib
+import errno
+import fcntl
+import os
+import shutil
+import socket
+import stat
+import struct
+import threading
+from collections.abc import Callable, Iterator, Sequence
+
+from attrs import frozen
+
+from addenda.context._data._parcels import Parcel
+from addenda.sandbox._protocol import WRITE_CALL, Recording, Resources, Walls, ask_host
+from addenda.sandbox._walls._callers import AT_FDCWD, Caller, MustWait, closing, path_of, signed
+from addenda.sandbox._walls._linux import checked, libc, syscall
+from addenda.sandbox._writes._guards import Guards, is_beneath
+from addenda.sandbox._writes._ledger import CannotKeep, Ledger, Sighting, Trace
+from addenda.sandbox._writes._open_files import OpenFiles
+
+_AT_SYMLINK_NOFOLLOW, _AT_REMOVEDIR, _AT_SYMLINK_FOLLOW, _AT_EMPTY_PATH = (
+    0x100,
+    0x200,
+    0x400,
+    0x1000,
+)
+_NO_REPLACE, _EXCHANGE = 1, 2
+_MOST_LINKS = 40
+_BLOCKS_OF_A_NAME = 1  # so that empty files count toward the limit too
+_ANY_LOSS = ""  # stands for all paths, once the user has agreed to lose old bytes
+
+# Each call's newest form, and where that finds its arguments: by their index, or as constants.
+_HERE = (AT_FDCWD,)
+_FORMS: dict[str, tuple[str, tuple[int | tuple[int], ...]]] = {
+    "open": ("open", (_HERE, 0, 1, 2)),
+    "creat": ("open", (_HERE, 0, (os.O_WRONLY | os.O_CREAT | os.O_TRUNC,), 1)),
+    "openat": ("open", (0, 1, 2, 3)),
+    "truncate": ("truncate", (0, 1)),
+    "mkdir": ("mkdir", (_HERE, 0, 1)),
+    "mkdirat": ("mkdir", (0, 1, 2)),
+    "mknod": ("mknod", (_HERE, 0, 1)),
+    "mknodat": ("mknod", (0, 1, 2)),
+    "symlink": ("symlink", (0, _HERE, 1)),
+    "symlinkat": ("symlink", (0, 1, 2)),
+    "link": ("link", (_HERE, 0, _HERE, 1, (0,))),
+    "linkat": ("link", (0, 1, 2, 3, 4)),
+    "unlink": ("unlink", (_HERE, 0, (0,))),
+    "rmdir": ("unlink", (_HERE, 0, (_AT_REMOVEDIR,))),
+    "unlinkat": ("unlink", (0, 1, 2)),
+    "rename": ("rename", (_HERE, 0, _HERE, 1, (0,))),
+    "renameat": ("rename", (0, 1, 2, 3, (0,))),
+    "renameat2": ("rename", (0, 1, 2, 3, 4)),
+}
+
+
+class _NotOurs(Exception):
+    """The call is for the kernel to make or to refuse."""
+
+
+@frozen
+class _Spot:
+    """A name in an open folder, with its real path, and what is there now."""
+
+    folder: int
+    name: str
+    path: str
+    status: os.stat_result | None
+
+    def has(self, is_kind: Callable[[int], bool]) -> bool:
+        return self.status is not None and is_kind(self.status.st_mode)
+
+
+class Writer:
+    """Makes the changes of one sandbox, one at a time.
+
+    The host answers on `questions`. `lock` is a file that all the wardens of a session lock for
+    each change, so that none moves a folder while another writes in it.
+    """
+
+    def __init__(
+        self, recording: Recording | None, resources: Resources, questions: int, lock: int
+    ) -> None:
+        self.ledger = recording and Ledger(recording)
+        self.open_files = OpenFiles()
+        self._resources = resources
+        self._questions, self._lock = socket.socket(fileno=questions), lock
+        self._turn = threading.Lock()
+        self._guards: dict[tuple[str, ...], Guards] = {}
+        self._agreed: set[str] = set()
+        self.names: dict[int, set[str]] = {}  # of files that may have several, by inode
+        self.has_searched = False  # for those names
+
+    def make(self, caller: Caller, walls: Walls, owner: int) -> int | None:
+        """Make the caller's call. Returns its result, or None to leave it to the kernel."""
+        with self._turn, contextlib.ExitStack() as stack:
+            fcntl.lockf(self._lock, fcntl.LOCK_EX)
+            stack.callback(fcntl.lockf, self._lock, fcntl.LOCK_UN)
+            try:
+                return _Call(self, caller, walls, owner, stack).make()
+            except _NotOurs:
+                return None
+
+    def look(self) -> int | None:
+        """Follow the open files. Returns the owner of one that grows past the disk's limit."""
+        with self._turn:
+            self.open_files.take_events()
+            owner = self.open_files.measure()
+            return owner if self.is_full else None
+
+    def end_ledger(self, room: int, *, is_last: bool = False) -> None:
+        """End a step: the ledger, and all that was agreed or found out for that step."""
+        with self._turn:
+            self.open_files.take_events(decide=True)
+            self.open_files.measure()
+            if self.ledger:
+                self.ledger.end(room, is_last=is_last)
+            self._guards, self._agreed, self.names, self.has_searched = {}, set(), {}, False
+
+    @property
+    def is_full(self) -> bool:
+        return self.open_files.bytes_used > self._resources.disk_mb << 20
+
+    def check_room(self, file_bytes: int = 0) -> None:
+        if self.is_full:
+            raise OSError(errno.EDQUOT, "past the limit on disk use")
+        if file_bytes > self._resources.file_mb << 20:
+            raise OSError(errno.EFBIG, "past the limit on a file's size")
+
+    def guards(self, walls: Walls) -> Guards:
+        if walls.guarded not in self._guards:
+            self._guards[walls.guarded] = Guards(walls.guarded, self._is_open)
+        return self._guards[walls.guarded]
+
+    def _is_open(self, path: str) -> bool:
+        self.open_files.take_events(decide=True)
+        return os.path.exists(path) and self.open_files.trace_of(os.stat(path)) is not None
+
+    def require_yes(self, path: str, objection: str | None) -> None:
+        """If there is an objection to writing `path`, have the call wait for the user's answer."""
+        if objection and path not in self._agreed:
+            raise MustWait(lambda: self._ask("guarded", path, objection, path))
+
+    def keep(self, path: str, status: os.stat_result | None, *, keeps_bytes: bool) -> None:
+        """Note in the ledger that `path` is about to change, or have the call wait for a yes."""
+        if self.ledger:
+            may_lose = _ANY_LOSS in self._agreed
+            try:
+                self.ledger.before(path, status, keeps_bytes=keeps_bytes, may_lose=may_lose)
+            except CannotKeep as error:
+                why = str(error)
+                raise MustWait(lambda: self._ask("unkept", path, why, _ANY_LOSS)) from None
+
+    def _ask(self, kind: str, path: str, why: str, agreed: str) -> None:
+        question = Parcel({"args": [kind, path, why], "kwargs": {}})
+        if ask_host(self._questions, WRITE_CALL, question, "")[0]:
+            raise OSError(errno.EACCES, "not agreed")
+        self._agreed.add(agreed)
+
+
+class _Call:
+    """One call. `stack` is closed when it has been made."""
+
+    def __init__(
+        self, writer: Writer, caller: Caller, walls: Walls, owner: int, stack: contextlib.ExitStack
+    ) -> None:
+        self._writer, self._caller, self._walls = writer, caller, walls
+        self._owner, self._stack = owner, stack
+        self._files, self._guards = writer.open_files, writer.guards(walls)
+
+    def make(self) -> int:
+        call, registers = self._caller.call, self._caller.arguments
+        if call not in _FORMS:
+            return self._change_metadata()
+        name, places = _FORMS[call]
+        arguments = (registers[p] if isinstance(p, int) else p[0] for p in places)
+        return getattr(self, f"_{name}")(*arguments) or 0
+
+    # Files' contents
+
+    def _open(self, folder: int, address: int, flags: int, mode: int) -> int:
+        flags, path = flags & 0x7FFFFFFF, self._caller.text(address)
+        if flags & os.O_PATH or (path.endswith(b"/") and not flags & os.O_DIRECTORY):
+            raise _NotOurs
+        if flags & os.O_TMPFILE == os.O_TMPFILE:
+            spot = _Spot(self._folder(folder, path, is_ours=True)[0], ".", "", None)
+        else:
+            is_exclusive = flags & os.O_CREAT and flags & os.O_EXCL
+            spot = self._find(folder, path, follow=not (flags & os.O_NOFOLLOW or is_exclusive))
+            if spot.status and is_exclusive:
+                raise FileExistsError(errno.EEXIST, "it exists")
+            if spot.has(stat.S_ISDIR) or spot.has(stat.S_ISLNK):
+                raise _NotOurs
+            if spot.status and not spot.has(stat.S_ISREG):  # a pipe waits for its other end
+                raise MustWait(self._opening(spot, flags))
+            if not spot.status and not flags & os.O_CREAT:
+                raise FileNotFoundError(errno.ENOENT, "no such file")
+        with closing(self._open_file(spot, flags, mode)) as fd:
+            return self._caller.give(fd, flags)
+
+    def _opening(self, spot: _Spot, flags: int) -> Callable[[], int]:
+        handle = os.open(spot.name, os.O_PATH | os.O_NOFOLLOW, dir_fd=spot.folder)
+
+        def open_slowly() -> int:
+            safe = flags & ~(os.O_CREAT | os.O_NOFOLLOW) | os.O_NOCTTY
+            with closing(handle), closing(os.open(path_of(handle), safe)) as fd:
+                return self._caller.give(fd, flags)
+
+        return open_slowly
+
+    def _open_file(self, spot: _Spot, flags: int, mode: int) -> int:
+        is_nameless = not spot.path
+        writes = flags & (os.O_ACCMODE | os.O_TRUNC)
+        if spot.status and not writes:
+            return os.open(spot.name, flags | os.O_NOFOLLOW, dir_fd=spot.folder)
+        self._writer.check_room()
+        if spot.status and not os.access(
+            spot.name, os.W_OK, dir_fd=spot.folder, effective_ids=True
+        ):
+            raise PermissionError(errno.EACCES, "the file is read-only")
+        if not is_nameless:
+            self._prepare(spot)
+        mode = 0 if spot.status else mode & 0o777 & ~self._caller.umask()
+        fd = os.open(
+            spot.name, flags | (0 if is_nameless else os.O_NOFOLLOW), mode, dir_fd=spot.folder
+        )
+        try:
+            if flags & os.O_ACCMODE:
+                self._files.add(fd, spot.status.st_blocks if spot.status else 0, self._owner)
+        except OSError:
+            os.close(fd)
+            raise
+        self._files.count(0 if spot.status else _BLOCKS_OF_A_NAME)
+        return fd
+
+    def _truncate(self, address: int, length: int) -> None:
+        spot = self._find(AT_FDCWD, self._caller.text(address), follow=True)
+        if not spot.has(stat.S_ISREG):
+            raise _NotOurs
+        self._writer.check_room(length)
+        with closing(self._open_file(spot, os.O_WRONLY, 0)) as fd:
+            os.ftruncate(fd, length)
+
+    def _change_metadata(self) -> int:
+        """Change a mode, an owner or times. Landlock knows nothing of those, so none is left."""
+        caller, call = self._caller, self._caller.call
+        folder, address, values, flags = _decode_metadata(call, list(caller.arguments))
+        path = caller.text(address)
+        times = _times(caller, values[0]) if "utime" in call else None
+        if address and not path and not flags & _AT_EMPTY_PATH:
+            raise FileNotFoundError(errno.ENOENT, "empty path")
+        target = self._held(caller.open(path, folder, follow=not flags & _AT_SYMLINK_NOFOLLOW))
+        real, status = os.readlink(path_of(target)), os.fstat(target)
+        if not is_beneath(real, self._walls.write):
+            raise PermissionError(errno.EPERM, "outside the sandbox")
+        if status.st_nlink and is_beneath(real, self._walls.brokered):
+            spot = self._spot(self._held(os.open(os.path.dirname(real), os.O_PATH)), real)
+            if not spot.status or not os.path.samestat(spot.status, status):
+                raise PermissionError(errno.EPERM, "its only other names may be outside")
+            self._prepare(spot, keeps_bytes=True, is_guarded="chmod" in call)
+            target = self._held(os.open(spot.name, os.O_PATH | os.O_NOFOLLOW, dir_fd=spot.folder))
+        if "utime" in call:
+            checked(libc.utimensat(AT_FDCWD, path_of(target).encode(), times, 0))
+        elif "chown" in call:
+            os.chown(path_of(target), signed(values[0]), signed(values[1]))
+        elif stat.S_ISLNK(status.st_mode):
+            raise OSError(errno.ENOTSUP, "links have no mode")
+        else:
+            mask = 0o7777 if stat.S_ISDIR(status.st_mode) else 0o1777
+            os.chmod(path_of(target), values[0] & mask)
+        return 0
+
+    def _prepare(self, spot: _Spot, *, keeps_bytes: bool = False, is_guarded: bool = True) -> None:
+        """Get ready to change a file in place, under each name that it has in the sandbox.
+
+        If it has a name outside too, as a package has in uv's cache, this name gets a copy.
+        """
+        names, status = [spot.path], spot.status
+        is_shared = False
+        if status and status.st_nlink > 1 and stat.S_ISREG(status.st_mode):
+            is_shared = len(inside := self._names_of(spot.path, status)) < status.st_nlink
+            names = names if is_shared else inside
+        for name in names if is_guarded and not spot.has(stat.S_ISDIR) else ():
+            self._writer.require_yes(name, self._guards.objection(name))
+        for name in names:
+            self._changing(name, status, keeps_bytes=keeps_bytes)
+        if is_shared and spot.path not in self._walls.brokered:  # else the user named this file
+            _replace_by_copy(spot)
+
+    def _names_of(self, path: str, status: os.stat_result) -> list[str]:
+        """A file's names in the sandbox's folders. Those are searched at most once in a step."""
+        writer = self._writer
+
+        def known() -> list[str]:
+            names = writer.names.get(status.st_ino, set()) | {path}
+            return [n for n in names if (now := _lstat(n)) and os.path.samestat(now, status)]
+
+        if len(known()) < status.st_nlink and not writer.has_searched:
+            writer.has_searched = True
+            for entry in (entry for root in self._walls.brokered for entry in _beneath(root)):
+                writer.names.setdefault(entry.inode(), set()).add(entry.path)
+        return known()
+
+    # Names
+
+    def _mkdir(self, folder: int, address: int, mode: int) -> None:
+        spot = self._new(folder, address, is_folder=True)
+        os.mkdir(spot.name, mode & 0o1777 & ~self._caller.umask(), dir_fd=spot.folder)
+        self._files.count(os.lstat(spot.name, dir_fd=spot.folder).st_blocks)
+
+    def _mknod(self, folder: int, address: int, mode: int) -> None:
+        if stat.S_IFMT(mode) not in (0, stat.S_IFREG, stat.S_IFIFO, stat.S_IFSOCK):
+            raise _NotOurs
+        spot, mode = self._new(folder, address), stat.S_IFMT(mode) | mode & 0o777
+        os.mknod(spot.name, mode & ~self._caller.umask(), dir_fd=spot.folder)
+
+    def _symlink(self, target: int, folder: int, address: int) -> None:
+        spot = self._new(folder, address)
+        os.symlink(self._caller.text(target), spot.name, dir_fd=spot.folder)
+
+    def _link(self, old_folder: int, old: int, folder: int, address: int, flags: int) -> None:
+        path = self._caller.text(old)
+        if not path and not flags & _AT_EMPTY_PATH:
+            raise _NotOurs
+        follow = bool(flags & _AT_SYMLINK_FOLLOW)
+        source = self._held(self._caller.open(path, signed(old_folder), follow=follow))
+        real = os.readlink(path_of(source))
+        if not is_beneath(real, self._walls.brokered):
+            raise _NotOurs
+        spot = self._new(folder, address)
+        os.link(path_of(source), spot.name, dst_dir_fd=spot.folder, follow_symlinks=True)
+        self._writer.names.setdefault(os.fstat(source).st_ino, set()).update((real, spot.path))
+
+    def _new(self, folder: int, address: int, *, is_folder: bool = False) -> _Spot:
+        """Get ready to make a name."""
+        spot = self._find(folder, self._caller.text(address))
+        if spot.status:
+            raise FileExistsError(errno.EEXIST, "it exists")
+        self._writer.check_room()
+        if not is_folder:
+            self._writer.require_yes(spot.path, self._guards.objection(spot.path))
+        self._changing(spot.path, None)
+        self._files.count(_BLOCKS_OF_A_NAME)
+        return spot
+
+    def _unlink(self, folder: int, address: int, flags: int) -> None:
+        spot = self._find(folder, self._caller.text(address))
+        if not spot.status or spot.has(stat.S_ISDIR) != bool(flags & _AT_REMOVEDIR):
+            raise OSError(errno.EISDIR if spot.has(stat.S_ISDIR) else _missing(spot), "not that")
+        self._changing(spot.path, spot.status)
+        (os.rmdir if flags & _AT_REMOVEDIR else os.unlink)(spot.name, dir_fd=spot.folder)
+        self._count_as_gone(spot.status)
+
+    def _rename(self, old_folder: int, old: int, new_folder: int, new: int, flags: int) -> None:
+        source = self._find(old_folder, self._caller.text(old))
+        target, flags = self._find(new_folder, path := self._caller.text(new)), signed(flags)
+        if not source.status or (path.endswith(b"/") and not source.has(stat.S_ISDIR)):
+            raise OSError(_missing(source), "nothing to move there")
+        if flags & ~(_NO_REPLACE | _EXCHANGE) or target.path.startswith(f"{source.path}/"):
+            raise OSError(errno.EINVAL, "no such move")
+        if flags & _NO_REPLACE and target.status:
+            raise FileExistsError(errno.EEXIST, "it exists")
+        if os.fstat(source.folder).st_dev != os.fstat(target.folder).st_dev:
+            raise OSError(errno.EXDEV, "another file system")
+        pairs = [(source, target), (target, source)] if flags & _EXCHANGE else [(source, target)]
+        moves = [move for pair in pairs for move in self._checked_moves(*pair)]
+        for changed in dict.fromkeys(path for move in moves for path in move):
+            self._changing(changed, _lstat(changed))
+        names = source.folder, os.fsencode(source.name), target.folder, os.fsencode(target.name)
+        syscall("renameat2", *names, flags)
+        if target.status and not flags and not os.path.samestat(source.status, target.status):
+            self._count_as_gone(target.status)
+        if source.has(stat.S_ISDIR) or flags & _EXCHANGE:
+            self._guards.forget()
+
+    def _checked_moves(self, source: _Spot, target: _Spot) -> Iterator[tuple[str, str]]:
+        """The old and new path of all that a rename moves, once the guards have passed each."""
+
+        def find(path: str) -> str:
+            is_moved = is_beneath(path, [target.path])
+            return source.path + path.removeprefix(target.path) if is_moved else path
+
+        beneath = _beneath(source.path, strict=True) if source.has(stat.S_ISDIR) else ()
+        for old in (source.path, *(entry.path for entry in beneath)):
+            new = target.path + (tail := old.removeprefix(source.path))
+            yield old, new
+            if stat.S_ISDIR((status := os.lstat(old)).st_mode):
+                continue
+            if not (objection := self._guards.objection(new, find=find)):
+                continue
+            if "/." in tail and self._guards.objection(old):  # a whole project is being moved
+                continue
+            if stat.S_ISREG(status.st_mode) and not self._guards.objection(new, new=old, find=find):
+                # No descriptor or other name may change it once it has passed.
+                self._changing(old, status)
+                with closing(os.open(os.path.dirname(old), os.O_PATH)) as folder:
+                    _replace_by_copy(self._spot(folder, old))
+                objection = self._guards.objection(new, new=old, find=find)
+            self._writer.require_yes(new, objection)
+
+    def _count_as_gone(self, status: os.stat_result) -> None:
+        is_freed = stat.S_ISDIR(status.st_mode) or status.st_nlink == 1
+        is_freed &= not self._files.trace_of(status)
+        self._files.count(-_BLOCKS_OF_A_NAME - status.st_blocks * is_freed)
+
+    # The ledger
+
+    def _changing(
+        self, path: str, status: os.stat_result | None, *, keeps_bytes: bool = False
+    ) -> None:
+        """Have the ledger note what is at `path` now, and again once the call has been made."""
+        if status and self._files.trace_of(status):
+            self._files.take_events(decide=True)
+        self._writer.keep(path, status, keeps_bytes=keeps_bytes)
+        if (ledger := self._writer.ledger) and path in ledger:
+            self._stack.callback(lambda: ledger.after(path, self._trace_at(path)))
+
+    def _trace_at(self, path: str) -> Trace:
+        status = _lstat(path)
+        return (status and self._files.trace_of(status)) or Trace(
+            status and Sighting.of(status, path)
+        )
+
+    # Paths
+
+    def _find(self, start: int, path: bytes, *, follow: bool = False) -> _Spot:
+        """Resolve one of the caller's paths. Raises `_NotOurs` unless the sandbox may change it."""
+        start, path = signed(start), self._caller.own_path(path)
+        for _ in range(_MOST_LINKS):
+            above, slash, name = path.rstrip(b"/").rpartition(b"/")
+            if name in (b"", b".", b".."):
+                break
+            folder, real = self._folder(start, above + slash)
+            spot = self._spot(folder, f"{real.rstrip('/')}/{os.fsdecode(name)}")
+            if follow and spot.has(stat.S_ISLNK):
+                if real.startswith("/proc/") and (nameless := self._nameless(spot)):
+                    return nameless
+                link = os.fsencode(os.readlink(spot.name, dir_fd=folder))
+                path = self._caller.own_path(os.path.join(os.fsencode(real), link))
+            elif path.endswith(b"/") and spot.status and not spot.has(stat.S_ISDIR):
+                break
+            elif is_beneath(spot.path if follow and spot.status else real, self._walls.brokered):
+                return spot
+            else:
+                break
+        raise _NotOurs
+
+    def _nameless(self, link: _Spot) -> _Spot | None:
+        """The spot for a descriptor's link in /proc, if its file has lost its name."""
+        if not (real := os.readlink(link.name, dir_fd=link.folder)).endswith(" (deleted)"):
+            return None
+        handle = self._held(os.open(link.name, os.O_PATH, dir_fd=link.folder))
+        status, real = os.fstat(handle), os.readlink(path_of(handle))
+        if status.st_nlink or not stat.S_ISREG(status.st_mode):
+            raise _NotOurs
+        if not is_beneath(real, self._walls.brokered):
+            raise _NotOurs
+        return _Spot(link.folder, path_of(handle), "", status)
+
+    def _folder(self, start: int, path: bytes, *, is_ours: bool = False) -> tuple[int, str]:
+        folder = self._held(self._caller.open(path, signed(start)))
+        real = os.readlink(path_of(folder))
+        if is_ours and not is_beneath(real, self._walls.brokered):
+            raise _NotOurs
+        return folder, real
+
+    def _spot(self, folder: int, path: str) -> _Spot:
+        name = path.rpartition("/")[2]
+        try:
+            return _Spot(folder, name, path, os.lstat(name, dir_fd=folder))
+        except FileNotFoundError:
+            return _Spot(folder, name, path, None)
+
+    def _held(self, fd: int) -> int:
+        self._stack.callback(os.close, fd)
+        return fd
+
+
+def _missing(spot: _Spot) -> int:
+    return errno.ENOTDIR if spot.status else errno.ENOENT
+
+
+def _lstat(path: str) -> os.stat_result | None:
+    try:
+        return os.lstat(path)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+
+
+def _beneath(top: str, *, strict: bool = False) -> Iterator[os.DirEntry[str]]:
+    """All that is under a folder, parents first. With `strict`, one that is unreadable raises."""
+    pending = [top]
+    for folder in pending:
+        with contextlib.suppress(*([] if strict else [OSError])), os.scandir(folder) as entries:
+            for entry in entries:
+                yield entry
+                if entry.is_dir(follow_symlinks=False):
+                    pending.append(entry.path)
+
+
+def _replace_by_copy(spot: _Spot) -> None:
+    """Give a name a file of its own, with the same bytes, mode and times."""
+    assert spot.status
+    draft, folder = f".addenda-{os.urandom(6).hex()}", spot.folder
+    try:
+        with (
+            open(os.open(spot.name, os.O_RDONLY | os.O_NOFOLLOW, dir_fd=folder), "rb") as old,
+            open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, dir_fd=folder), "wb") as new,
+        ):
+            os.fchmod(new.fileno(), spot.status.st_mode & 0o777)
+            with contextlib.suppress(PermissionError):  # only root can give a file away
+                os.fchown(new.fileno(), spot.status.st_uid, spot.status.st_gid)
+            shutil.copyfileobj(old, new)
+        os.utime(draft, ns=(spot.status.st_atime_ns, spot.status.st_mtime_ns), dir_fd=folder)
+        os.replace(draft, spot.name, src_dir_fd=folder, dst_dir_fd=folder)
+    finally:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(draft, dir_fd=folder)
+
+
+def _decode_metadata(call: str, arguments: Sequence[int]) -> tuple[int, int, Sequence[int], int]:
+    """Decode any metadata call as (folder descriptor, address of the path, new values, flags)."""
+    first, second = arguments[:2]
+    if call in ("fchmod", "fchown"):
+        return signed(first), 0, arguments[1:], 0
+    if call in ("chmod", "chown", "lchown", "utime", "utimes"):
+        if not first:
+            raise OSError(errno.EFAULT, "no path")
+        return AT_FDCWD, first, arguments[1:], _AT_SYMLINK_NOFOLLOW if call == "lchown" else 0
+    flags_at = {"fchmodat2": 3, "utimensat": 3, "fchownat": 4}.get(call)
+    return signed(first), second, arguments[2:], arguments[flags_at] if flags_at else 0
+
+
+def _times(caller: Caller, address: int) -> bytes | None:
+    """The caller's two times as `utimensat` takes them. None means now."""
+    if not address:
+        return None
+    if caller.call == "utime":
+        accessed, modified = struct.unpack("2q", caller.memory(address, 16))
+        return struct.pack("4q", accessed, 0, modified, 0)
+    a, a_part, m, m_part = struct.unpack("4q", caller.memory(address, 32))
+    to_nanoseconds = 1 if caller.call == "utimensat" else 1000
+    return struct.pack("4q", a, a_part * to_nanoseconds, m, m_part * to_nanoseconds)

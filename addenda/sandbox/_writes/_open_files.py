@@ -1,0 +1,154 @@
+"""The files that a sandbox has open for writing: who else writes them, and how they grow.
+
+The warden sees each of the sandbox's opens, and inotify tells it of every close, whoever made it.
+A close too many, or a write while the sandbox has the file closed, is somebody else's.
+"""
+
+import contextlib
+import fcntl
+import os
+import signal
+import struct
+import time
+
+from attrs import define
+
+from addenda.sandbox._walls import _tree
+from addenda.sandbox._walls._callers import closing, path_of
+from addenda.sandbox._walls._linux import libc
+from addenda.sandbox._writes._ledger import Sighting, Trace
+
+_EVENT = struct.Struct("iIII")
+_WRITTEN, _CLOSED, _OVERFLOW, _WATCH_ENDED = 0x2, 0x8, 0x4000, 0x8000
+_BLOCK_BYTES = 512
+
+
+@define(eq=False)
+class _OpenFile:
+    handle: int
+    watch: int  # negative if the kernel had none to give
+    owner: int  # the deputy whose process opened it last, or 0
+    blocks: int
+    trace: Trace
+    opens: int = 0
+
+
+class OpenFiles:
+    """Follows each file from the sandbox's first open for writing to its last close."""
+
+    def __init__(self) -> None:
+        self.bytes_used = 0  # what the sandbox has added to the disk
+        self.events = -1  # a descriptor that is readable when `take_events` has work
+        self._by_inode: dict[tuple[int, int], _OpenFile] = {}
+        self._by_watch: dict[int, _OpenFile] = {}
+        self._maybe_closed: set[_OpenFile] = set()
+
+    def __len__(self) -> int:
+        return len(self._by_inode)
+
+    def add(self, fd: int, blocks: int, owner: int) -> None:
+        """Count an open, before the sandbox gets `fd`. The file had `blocks` before it."""
+        status = os.fstat(fd)
+        if not (file := self._by_inode.get(key := (status.st_dev, status.st_ino))):
+            if self.events < 0:
+                self.events = libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
+            handle, trace = os.open(path_of(fd), os.O_PATH), Trace(Sighting.of(status, ""), True)
+            watch = libc.inotify_add_watch(self.events, path_of(fd).encode(), _WRITTEN | _CLOSED)
+            file = self._by_inode[key] = _OpenFile(handle, watch, owner, blocks, trace)
+            if watch >= 0:
+                self._by_watch[watch] = file
+        file.owner, file.opens = owner, file.opens + 1
+        if file.watch < 0:
+            self._lose_count(file)
+
+    def trace_of(self, status: os.stat_result) -> Trace | None:
+        """The trace of a file, if it was open when events were last taken."""
+        file = self._by_inode.get((status.st_dev, status.st_ino))
+        return file.trace if file else None
+
+    def take_events(self, *, decide: bool = False) -> None:
+        """Follow the closes so far. With `decide`, also those after which a writer remains."""
+        self._read_events()
+        if files := list(self._maybe_closed):
+            self._maybe_closed = {file for file in files if not self._end_if_closed(file, decide)}
+            self._read_events()
+
+    def measure(self) -> int | None:
+        """Bring sizes and traces up to date. Returns the owner of the file that grew the most."""
+        growth = {self._measure(file)[0]: file.owner for file in self._by_inode.values()}
+        return growth[most] if (most := max(growth, default=0)) > 0 else None
+
+    def count(self, blocks: int) -> None:
+        self.bytes_used = max(self.bytes_used + blocks * _BLOCK_BYTES, 0)
+
+    def _read_events(self) -> None:
+        with contextlib.suppress(BlockingIOError):
+            while self.events >= 0:
+                for watch, mask, _, _ in _EVENT.iter_unpack(os.read(self.events, 1 << 16)):
+                    self._follow(watch, mask)
+
+    def _follow(self, watch: int, mask: int) -> None:
+        if mask & _OVERFLOW:
+            for each in self._by_watch.values():
+                self._lose_count(each)
+        elif mask & _WATCH_ENDED:
+            self._by_watch.pop(watch, None)
+        elif file := self._by_watch.get(watch):
+            if not file.opens:
+                self._lose_count(file)
+            elif mask & _CLOSED:
+                file.opens -= 1
+                if file.trace.is_open:
+                    self._maybe_closed.add(file)
+
+    def _lose_count(self, file: _OpenFile) -> None:
+        file.opens, file.trace.is_in_doubt = 0, True
+        if file.trace.is_open:
+            self._maybe_closed.add(file)
+
+    def _end_if_closed(self, file: _OpenFile, decide: bool) -> bool:
+        """Stop following a file if the sandbox has closed it. Returns False to be asked again."""
+        has_writers = _has_writers(file.handle)
+        if file.opens and has_writers is not False:
+            return True
+        if has_writers and not decide:
+            return False
+        if has_writers:
+            time.sleep(0.002)  # the kernel tells of a close just before it counts it
+            file.trace.is_in_doubt |= bool(_has_writers(file.handle))
+        if has_writers is not False and file.trace.is_in_doubt and _is_held(file.handle):
+            file.opens = 1
+            return file.watch >= 0
+        _, status = self._measure(file)
+        self.count(0 if status.st_nlink else -file.blocks)
+        file.trace.is_open = False
+        del self._by_inode[status.st_dev, status.st_ino]
+        libc.inotify_rm_watch(self.events, file.watch)
+        os.close(file.handle)
+        return True
+
+    def _measure(self, file: _OpenFile) -> tuple[int, os.stat_result]:
+        status = os.fstat(file.handle)
+        self.count(growth := status.st_blocks - file.blocks)
+        file.blocks, file.trace.sighting = status.st_blocks, Sighting.of(status, "")
+        return growth, status
+
+
+def _has_writers(handle: int) -> bool | None:
+    """Whether any process has the file open or mapped for writing. None if that cannot be told.
+
+    The kernel grants a read lease only on a file that has no writer.
+    """
+    try:
+        with closing(os.open(path_of(handle), os.O_RDONLY)) as fd:
+            fcntl.fcntl(fd, fcntl.F_SETSIG, signal.SIGURG)  # for an open meanwhile; it is ignored
+            fcntl.fcntl(fd, fcntl.F_SETLEASE, fcntl.F_RDLCK)
+    except BlockingIOError:
+        return True
+    except OSError:
+        return None
+    return False
+
+
+def _is_held(handle: int) -> bool:
+    return os.readlink(path_of(handle)) in _tree.files_beneath(os.getpid())
