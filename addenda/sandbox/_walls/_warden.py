@@ -166,6 +166,14 @@ class Warden:
                 self._signal_leader(signal.SIGINT)
             case ("follow", int(pid)) if self._owns(pid):
                 self._leader, self._exit_code, self._cause = pid, None, None
+            case "kill" if self._exit_code is not None and self._first != os.getpid():
+                # A command has ended. What it told to end gets a moment, and the rest is named.
+                deadline = time.monotonic() + 0.5
+                while (left := _tree.descendants()) and time.monotonic() < deadline:
+                    time.sleep(0.01)
+                self._kill_tree()
+                ended = {"exit_code": self._exit_code, "cause": self._cause}
+                return _reply(control, ended | {"killed": sorted({p.name for p in left})[:10]})
             case "kill":
                 self._kill_tree()
         self._reap()
