@@ -116,3 +116,27 @@ def test_a_command_late_in_a_cell_still_keeps_its_output(scripted, clock):
     agent, model = scripted(code, DONE, timeout=600, yolo=True, tools=[dawdle])
     agent.run("go")
     assert results(model) == ['("partial\\n", "timeout")']
+
+
+@pytest.mark.parametrize(
+    "command",
+    ["nohup sleep 30 > log 2>&1 &", "sleep 30 & disown", "(setsid sleep 30 >&- 2>&- &); true"],
+)
+def test_work_that_was_killed_is_named(shell, command):
+    ran = shell(command)
+    assert (ran["exit_code"], ran["killed"]) == (0, ["sleep"])
+    assert "start(" in ran["hint"]
+
+
+def test_work_that_ends_with_its_command_is_a_plain_success(shell):
+    slow_to_stop = "(trap 'sleep 0.1; exit' TERM; while :; do sleep 0.01; done) >&- 2>&- &"
+    ran = shell(f"{slow_to_stop} sleep 0.1; kill $!; echo late > >(sleep 0.1; cat)")
+    assert ran == {"exit_code": 0, "stdout": "late\n", "stderr": ""}
+
+
+def test_the_model_hears_of_killed_work_whatever_it_does_with_the_result(scripted):
+    cells = "shell('sleep 30 &')\nprint('up')", "start('sleep 30 &').wait()['exit_code']"
+    agent, model = scripted(*cells, DONE, yolo=True)
+    agent.run("go")
+    assert "killed what it left running: ['sleep']" in results(model)[0]
+    assert agent.session["workspace"]["jobs"]["1"]["killed"] == ["sleep"]

@@ -14,7 +14,7 @@ import threading
 import time
 from collections.abc import Awaitable, Callable, Mapping
 
-from attrs import Factory, frozen
+from attrs import Factory, evolve, frozen
 
 from addenda._util.aio import awaited
 from addenda.context._data._plain import Data
@@ -31,6 +31,7 @@ _SHORTEST_TICK, _LONGEST_TICK = 0.02, 0.2
 MAX_RUNNING = 16  # jobs
 _MOST_ENDED = 8  # jobs that stay in the dict, with their output
 _COMMAND_CHARS = 200
+_USE_A_JOB = "what a command leaves running is killed; to keep it, use start(command), with no &"
 
 
 def _refuse(command: str) -> None:
@@ -78,12 +79,14 @@ class Finished:
     stderr: str
     stopped: str | None  # "timeout", "interrupted", or the limit that it broke
     dropped_bytes: int  # from the middle of its output
+    killed: tuple[str, ...] = ()  # the names of the processes that it left running
 
     def as_result(self) -> Data:
         """The dict that a cell gets for this program."""
         result = {"exit_code": self.exit_code, "stdout": self.stdout, "stderr": self.stderr}
         unusual = {"stopped": self.stopped, "dropped_bytes": self.dropped_bytes}
-        return result | {key: value for key, value in unusual.items() if value}
+        killed = {"killed": list(self.killed), "hint": _USE_A_JOB} if self.killed else {}
+        return result | {key: value for key, value in unusual.items() if value} | killed
 
 
 class Program:
@@ -119,11 +122,12 @@ class Program:
                 stopped = self._wait(seconds, stop)
                 ended = self._warden.ask("kill")
                 stopped, exit_code = stopped or ended["cause"], ended["exit_code"]
+                killed = tuple(ended.get("killed", ()))
             except SandboxError:
-                stopped = "the sandbox ended"
+                stopped, killed = "the sandbox ended", ()
             for fd, capture in self._captures.items():
                 drain(fd, capture)
-        return self.output(None if stopped else exit_code, stopped)
+        return evolve(self.output(None if stopped else exit_code, stopped), killed=killed)
 
     def _wait(self, seconds: float, stop: threading.Event) -> str | None:
         poll, still_open = select.poll(), len(self._captures)
@@ -167,8 +171,10 @@ class _Job:
         command = {"command": self.command[:_COMMAND_CHARS]}
         if not self.ended.done():
             return command | {"status": "running"}
-        if (stopped := self.ended.result().stopped) is None:
-            return command | {"status": "exited", "exit_code": self.ended.result().exit_code}
+        ended = self.ended.result()
+        if (stopped := ended.stopped) is None:
+            killed = {"killed": list(ended.killed)} if ended.killed else {}
+            return command | {"status": "exited", "exit_code": ended.exit_code, **killed}
         return command | {"status": "stopped" if stopped == "interrupted" else f"killed: {stopped}"}
 
 

@@ -3,6 +3,7 @@
 import functools
 import re
 import socket
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -87,6 +88,9 @@ def make_tool(name: str, doc: str) -> Callable[..., Any]:
             return Job(result[JOB_CALL])
         PICTURES.show_in_result(name, result)
         is_text = type(result) is dict and name in _TEXT_TOOLS and tool_result_as_text(result)
+        if is_text and name == "shell" and (killed := result.get("killed")):
+            # The cell may drop the result, or look only at its exit code.
+            print(f"[shell ended, and killed what it left running: {killed}]", file=sys.stderr)
         return TextResult(result) if is_text else result
 
     tool.__name__ = tool.__qualname__ = name
