@@ -343,6 +343,22 @@ def test_variables_are_expanded_and_never_shown(monkeypatch):
     assert KEY not in repr(servers) + servers["a"].redact(f"bad flag -k{KEY}")
 
 
+def test_a_file_is_read_as_vs_code_saves_it():
+    text = """// For the team.
+    {
+        "inputs": [],
+        "servers": {
+            /* "old": {"command": "gone"}, */
+            "web": {"type": "http", "url": "https://example.invalid//mcp"}, // "a": {
+            "db": {"command": "db", "args": ["src/**/*.sql", ",]",], "env": {"PORT": 5432,},},
+        },
+    }"""
+    servers = parse_servers(text, "mcp.json")
+    assert list(servers) == ["web", "db"]
+    assert servers["web"].url == "https://example.invalid//mcp"
+    assert (servers["db"].args, servers["db"].env) == (("src/**/*.sql", ",]"), {"PORT": "5432"})
+
+
 def test_url_credentials_are_redacted():
     url = "https://alice:p%40ssword@example.invalid/mcp?token=abcd"
     config = parse_servers({"a": {"url": url}}, "test")["a"]

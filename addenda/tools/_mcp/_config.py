@@ -80,9 +80,10 @@ def parse_servers(
     servers: object = config
     if isinstance(config, str):
         try:
-            servers = json.loads(config)
+            servers = _read_json(config)
         except (ValueError, RecursionError) as error:
-            raise ConfigError(f"{source} is not valid JSON: {error}") from None
+            why = re.sub(r"^<string>:(\d+)", r"line \1:", str(error))
+            raise ConfigError(f"{source} is not valid JSON: {why}") from None
     if isinstance(servers, Mapping):
         vs_codes = servers.get("servers")  # unless it is itself a server, of that name
         is_list = isinstance(vs_codes, Mapping) and not vs_codes.keys() & {"command", "url"}
@@ -103,6 +104,16 @@ def parse_servers(
                 raise ConfigError(problem) from None
             parsed[name] = ServerConfig(disabled=True, problem=f"{problem}; it was left out")
     return parsed
+
+
+def _read_json(text: str) -> object:
+    """Parse JSON that may have comments and trailing commas, as VS Code allows."""
+    try:
+        return json.loads(text)
+    except ValueError:
+        import json5  # hundreds of times slower, and some clients' files have megabytes
+
+        return json5.loads(text)
 
 
 def _parse(entry: object, known: Mapping[str, str]) -> ServerConfig:
@@ -144,7 +155,10 @@ def _parse(entry: object, known: Mapping[str, str]) -> ServerConfig:
         pairs = given.get(key, {})
         if not isinstance(pairs, Mapping) or not all(isinstance(name, str) for name in pairs):
             raise ConfigError(f"{key} must be an object of strings")
-        return {name: text(value, f"{key}[{name!r:.40}]") for name, value in pairs.items()}
+        return {
+            name: str(value) if type(value) in (int, float) else text(value, f"{key}[{name!r:.40}]")
+            for name, value in pairs.items()
+        }
 
     settings: dict[str, Any] = {way: text(given[way], way)}
     if way == "command":
