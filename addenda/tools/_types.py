@@ -6,6 +6,7 @@ Schema that a cell gave can be checked against in the same way.
 """
 
 import dataclasses
+import decimal
 import enum
 import functools
 import inspect
@@ -29,11 +30,11 @@ import attrs
 from addenda._util.aio import do_nothing
 from addenda._util.log import ignoring
 from addenda._util.wording import clipped
-from addenda.context._data._plain import Data, bulk_kind, to_plain
+from addenda.context._data._plain import Data, bulk_kind, copy_plain, to_plain
 from addenda.errors import ConfigError, StateError
 
 if TYPE_CHECKING:
-    from pydantic import TypeAdapter
+    from pydantic import TypeAdapter, ValidationError
 
 _TAKEN = ("session", "tools", "recall")
 _BOUNDS = {
@@ -46,11 +47,13 @@ _BOUNDS = {
     "max_length": "length <= {}",
     "pattern": "matches {}",
 }
+_SIMPLE = (type(None), bool, int, float, str, decimal.Decimal)
 _NOTE_CHARS = 300
 _MOST_DEFINED = 20  # records and enums, for one tool
 _LINE_CHARS = 2000
 _UNIONS = (typing.Union, types.UnionType)
 _UNCHECKED = (Any, object, inspect.Parameter.empty)
+_UNKNOWN_KEY = ("extra_forbidden", "unexpected_keyword_argument")  # kinds of pydantic's errors
 _MOST_CHARS = 20_000  # of a JSON Schema
 _MOST_REFERENCES = 100_000  # that are followed for one value, since a few can stand for billions
 
@@ -84,7 +87,7 @@ def render_signature(signature: inspect.Signature) -> str:
     Postponed annotations lose their quotes, and anything that varies by run is left out.
     """
     parameters = [
-        p.replace(annotation=_annotation(p.annotation), default=_default(p.default))
+        p.replace(annotation=_annotation(p.annotation), default=shown_default(p.default))
         for p in signature.parameters.values()
     ]
     returned = _annotation(signature.return_annotation)
@@ -134,14 +137,13 @@ def _notes(metadata: Iterable[object]) -> Iterator[str]:
             yield from _notes(inner)
 
 
-def _default(value: object) -> object:
+def shown_default(value: object) -> object:
     """A default as it is shown: itself if it is short and simple, else `...`.
 
     Other defaults may hold an address, or a secret.
     """
-    simple = (
-        value is None or type(value) in (bool, int, float, str) or value is inspect.Parameter.empty
-    )
+    value = value.value if isinstance(value, enum.Enum) else value
+    simple = type(value) in _SIMPLE or value is inspect.Parameter.empty
     return value if simple and (type(value) is not str or len(value) <= 16) else _Text("...")
 
 
@@ -161,22 +163,36 @@ class Field:
 def definitions(annotations: Iterable[Any]) -> list[str]:
     """Write a line that defines each record and enum in the annotations, at any depth."""
     lines: dict[type, str] = {}
-    pending = list(annotations)
-    while pending and len(lines) < _MOST_DEFINED:
-        annotation = pending.pop(0)
-        kind = typing.get_origin(annotation) or annotation
-        pending += typing.get_args(annotation)
-        if not isinstance(kind, type) or kind in lines:
-            continue
+    for kind in _classes_in(annotations):
+        if len(lines) == _MOST_DEFINED:
+            break
         if issubclass(kind, enum.Enum):
             values = ", ".join(repr(member.value) for member in kind)
             lines[kind] = f"{kind.__name__} = Literal[{values}]"
         elif issubclass(kind, uuid.UUID | pathlib.PurePath):
             lines[kind] = f"{kind.__name__} = str"
         elif fields := fields_of(kind):
-            pending += (field.hint for field in fields)
             lines[kind] = f"{kind.__name__} = TypedDict[{{{', '.join(_entries(kind, fields))}}}]"
     return [clipped(line, _LINE_CHARS) for line in lines.values()]
+
+
+def _classes_in(annotations: Iterable[Any]) -> Iterator[type]:
+    """Each class in the annotations and in their records' fields, once, the outermost first."""
+    seen, pending = set[type](), list(annotations)
+    for annotation in pending:
+        kind = typing.get_origin(annotation) or annotation
+        kind = type(kind) if isinstance(kind, enum.Enum) else kind  # in a `Literal`
+        pending += typing.get_args(annotation)
+        if isinstance(kind, type) and kind not in seen:
+            seen.add(kind)
+            pending += (field.hint for field in fields_of(kind))
+            yield kind
+
+
+def _derived_fields(kind: type) -> Iterator[str]:
+    """The names of the fields that a record works out itself, so that nobody can set them."""
+    yield from (field.name for field in fields_of(kind) if not field.keyword)
+    yield from getattr(getattr(kind, "__pydantic_decorators__", None), "computed_fields", ())
 
 
 def fields_of(kind: Any) -> list[Field]:
@@ -259,15 +275,68 @@ class Checker:
         import pydantic
 
         try:
-            return self._adapter.validate_python(value)
+            return self._validated(value)
         except pydantic.ValidationError as error:
             with ignoring(pydantic.ValidationError, StateError):  # such as a date, for a `str`
-                return self._adapter.validate_python(to_plain(value))
+                return self._validated(to_plain(value))
             wrong = (
                 name + "".join(f"[{key!r}]" for key in problem["loc"]) + f": {problem['msg']}"
                 for problem in error.errors()[:5]
             )
             raise TypeError("; ".join(wrong)) from None
+
+    def _validated(self, value: Any) -> Any:
+        """Validate `value`, also where it differs from its type only as any value does in a cell.
+
+        There a record has its fields' own names and its derived fields, and a tuple, an enum or a
+        UUID is a list, a value or a text. pydantic's strict mode allows those only in JSON.
+        """
+        import pydantic
+        import pydantic_core
+
+        validate = functools.partial(self._adapter.validate_python, by_name=True)
+        with ignoring(pydantic.ValidationError):
+            return validate(value)
+        try:
+            result = validate(value, strict=False)
+        except pydantic.ValidationError as error:
+            value = self._as_input(value, error)
+            result = validate(value, strict=False)
+        try:
+            return validate(value)
+        except pydantic.ValidationError as error:
+            try:
+                text = pydantic_core.to_json(value, bytes_mode="base64")
+            except pydantic_core.PydanticSerializationError:
+                raise error from None
+        self._adapter.validate_json(text, by_name=True)  # so a strict int is still never "5"
+        return result
+
+    def _as_input(self, value: Any, error: "ValidationError") -> Any:
+        """A copy of `value`, changed where `error` shows that a field goes in unlike it came out.
+
+        A derived field is dropped, a `Json` field is text, and a `Literal` of an enum is a member.
+        """
+        kinds = list(_classes_in([self.annotation]))
+        derived = {name for kind in kinds for name in _derived_fields(kind)}
+        members = [member for kind in kinds if issubclass(kind, enum.Enum) for member in kind]
+        value = copy_plain(value)
+        for problem in error.errors():
+            *path, key = problem["loc"] or [""]
+            record = value
+            for step in path:
+                with ignoring(LookupError, TypeError):  # a step may only name a union's member
+                    record = record[step]
+            if not isinstance(record, dict) or key not in record:
+                continue
+            if problem["type"] in _UNKNOWN_KEY and key in derived:
+                del record[key]
+            elif problem["type"] == "json_type":
+                record[key] = json.dumps(record[key], default=str)
+            elif problem["type"] == "literal_error":
+                allowed = (member for member in members if repr(member) in problem["msg"])
+                record[key] = next((m for m in allowed if m.value == record[key]), record[key])
+        return value
 
     @property
     def takes_text(self) -> bool:
@@ -340,18 +409,25 @@ def _with_stand_ins(annotation: Any, within: tuple[type, ...]) -> Any:
     if annotation in within:  # a record that holds its own kind
         checker = Checker(annotation)
         return Annotated[
-            Any, pydantic.AfterValidator(lambda v: checker._adapter.validate_python(v))
+            Any,
+            pydantic.AfterValidator(lambda v: checker._adapter.validate_python(v, by_name=True)),
         ]
     fields = fields_of(annotation) if isinstance(annotation, type) else []
     if fields and not issubclass(annotation, pydantic.BaseModel):
-        keys = {}
+        keys, keywords = {}, {field.name: field.keyword or "" for field in fields}
         for field in fields:
             if field.keyword:
                 hint = _with_stand_ins(field.hint, (*within, annotation))
-                keys[field.keyword] = hint if field.needed else typing.NotRequired[hint]
+                if field.keyword != field.name:
+                    hint = Annotated[hint, pydantic.Field(alias=field.keyword)]
+                keys[field.name] = hint if field.needed else typing.NotRequired[hint]
+
+        def build(data: Data) -> Any:
+            return annotation(**{keywords[name]: item for name, item in data.items()})
+
         make_typed_dict: Any = typing_extensions.TypedDict
         stand_in = make_typed_dict(annotation.__name__, keys)
-        return Annotated[stand_in, pydantic.AfterValidator(lambda data: annotation(**data))]
+        return Annotated[stand_in, pydantic.AfterValidator(build)]
     origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
     inner = tuple(_with_stand_ins(argument, within) for argument in arguments)
     if all(map(operator.is_, inner, arguments)):
