@@ -6,6 +6,7 @@ must also read what the earlier ones wrote, so that a view may split any message
 digest is not part of a dialect: it is the same in all of them.
 """
 
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -39,6 +40,8 @@ from addenda.renderers._dialects._statements import (
     split_section,
 )
 from addenda.renderers._literals import literal
+
+_LONG_BYTES = 200
 
 
 @frozen
@@ -172,7 +175,26 @@ def check_weight(state: Data, budget: int, whose: str) -> None:
 
 
 def _tokens(value: object) -> int:
-    return estimate_tokens(literal(value))
+    """Estimate the tokens of `value`'s literal, without writing out its long texts and numbers.
+
+    One of those may occur many times, and so be far larger in the literal than it is in memory.
+    """
+    tokens_of_long: dict[int, int] = {}  # by id
+    total = 0
+
+    def without_long(part: Any) -> Any:
+        nonlocal total
+        if isinstance(part, dict | list):
+            items = [*part, *part.values()] if isinstance(part, dict) else part
+            return [*map(without_long, items)]  # a dict's literal is as long as this list's
+        if sys.getsizeof(part) < _LONG_BYTES:
+            return part
+        if id(part) not in tokens_of_long:
+            tokens_of_long[id(part)] = estimate_tokens(literal(part))
+        total += tokens_of_long[id(part)]
+        return 0
+
+    return estimate_tokens(literal(without_long(value))) + total
 
 
 def _largest(value: Data | list[Any], path: KeyPath) -> tuple[KeyPath, int]:
