@@ -8,15 +8,15 @@ when the loop goes on by itself, and when it must stop.
 import asyncio
 import contextlib
 import contextvars
-import json
 from collections.abc import Iterator
 from typing import Any, Literal
 
 from attrs import Factory, define, frozen
 
 from addenda._util import clock
+from addenda._util.log import ignoring
 from addenda.context._data._images import Image
-from addenda.context._data._plain import to_plain, to_rich
+from addenda.context._data._plain import to_json, to_plain, to_rich
 from addenda.context._events import StopReason
 from addenda.context._goal import Goal, moved
 from addenda.context._messages import NO_USAGE, Place, Route, Span, Usage
@@ -135,9 +135,10 @@ class Repeats:
 
 @frozen
 class Finish:
-    """What the model gave to `finish`."""
+    """What the model gave to `finish`: as the output type, and as the data that it was."""
 
     value: Any
+    given: Any
 
     @property
     def answer(self) -> str:
@@ -145,8 +146,10 @@ class Finish:
         try:
             plain = to_plain(self.value)
         except StateError:
-            return literal(to_rich(self.value))
-        return plain if isinstance(plain, str) else json.dumps(plain, ensure_ascii=False)
+            with ignoring(StateError):
+                return literal(to_rich(self.value))
+            return Finish(self.given, None).answer  # the type is not data, as a Fraction is not
+        return plain if isinstance(plain, str) else to_json(plain, ensure_ascii=False)
 
 
 @frozen

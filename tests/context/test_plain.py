@@ -1,11 +1,14 @@
 import collections
+import contextlib
 import dataclasses
 import datetime
 import decimal
 import enum
 import os
+import sqlite3
 import subprocess
 import sys
+import tracemalloc
 import uuid
 from pathlib import PurePosixPath
 
@@ -55,6 +58,8 @@ class Order(pydantic.BaseModel):
         (Order(day="2026-01-02"), {"day": "2026-01-02"}),
         (collections.Counter("aa"), {"a": 2}),
         ([numpy.int64(3), numpy.float32(0.5), numpy.bool_(True)], [3, 0.5, True]),
+        (numpy.timedelta64(5 * 10**9, "ns"), "0:00:05"),
+        (numpy.datetime64(1, "ns"), "1970-01-01T00:00:00.000000001"),
     ],
 )
 def test_everyday_types_become_plain_data(value, plain):
@@ -65,6 +70,12 @@ def _cyclic():
     ring = {"next": []}
     ring["next"].append(ring)
     return ring
+
+
+def _row(query):
+    with contextlib.closing(sqlite3.connect(":memory:")) as db:
+        db.row_factory = sqlite3.Row
+        return db.execute(query).fetchone()
 
 
 def _nested(depth, width=1):
@@ -85,12 +96,28 @@ def _nested(depth, width=1):
         (lambda: _nested(100_000), "nested more than 64"),
         (lambda: _nested(50, width=2), "past 10,000 items"),
         (lambda: 1 << 500_000, "bits"),
+        (lambda: [["x" * 300_000] * 60] * 60, "past 1,000,000,000 characters"),
+        (lambda: _row("select 1 as id, 2 as id"), "two columns named 'id'"),
         (lambda: {"key": pydantic.SecretStr("hunter2")}, "SecretStr"),
     ],
 )
 def test_anything_else_is_refused_by_path(make, message):
     with pytest.raises(StateError, match=message):
         to_plain(make(), "state", max_items=10_000)
+
+
+@pytest.mark.parametrize(
+    "part", ["x" * 300_000, {"x" * 300_000: 1}, [7**100_000]], ids=["text", "key", "int"]
+)
+def test_a_context_that_repeats_one_large_part_is_refused_unwritten(scripted, part):
+    agent, _ = scripted(context={"small": 1, "pages": [part] * 600}, workspace=None)
+    tracemalloc.start()
+    try:
+        with pytest.raises(StateError, match=r'about \d\d,\d+,\d+ tokens.* session\["pages"\],'):
+            agent.run("go")
+        assert tracemalloc.get_traced_memory()[1] < 20_000_000
+    finally:
+        tracemalloc.stop()
 
 
 def test_a_type_can_be_taught():

@@ -1,7 +1,10 @@
 """Turns that end to wait for a decision, and go on in another process."""
 
 import asyncio
+import decimal
+import fractions
 import json
+import math
 
 import pytest
 
@@ -56,6 +59,21 @@ def test_a_frame_waits_whole(bank):
     assert "5000" in request.action
     agent.decide(request.id, True)
     pd.testing.assert_frame_equal(bank.paid[0][0], pd.DataFrame({"n": range(5000)}))
+
+
+def test_a_huge_int_waits_and_is_an_answer(bank):
+    huge = math.factorial(2000)
+    agent, _ = bank("import math; n = math.factorial(2000); pay([b'', -n])", "finish({'n': [n]})")
+    (request,) = agent.run("pay").pending
+    turn = agent.decide(request.id, True, output_type=dict[str, list[int]])
+    assert (bank.paid, turn.value) == ([([b"", -huge], 1)], {"n": [huge]})
+    assert turn.answer == f'{{"n": [{decimal.Decimal(huge)}]}}'
+    assert agent.decide(request.id, True, output_type=dict[str, list[int]]).value == turn.value
+
+
+def test_an_answer_whose_type_is_not_data_is_the_text_that_was_given(scripted):
+    turn = scripted("finish('1/3')", output_type=fractions.Fraction)[0].run("go")
+    assert (turn.value, turn.answer) == (fractions.Fraction(1, 3), "1/3")
 
 
 def test_a_rejection_gives_the_model_its_reason(bank):

@@ -60,6 +60,35 @@ def test_values_go_in_and_come_out_as_themselves(make_box):
     assert repr(box.get("small")) == repr(SMALL)
 
 
+def test_a_time_loses_nothing_on_its_way(make_box):
+    same = [
+        pd.Timestamp("2026-10-25 00:30:00.000000001", tz="UTC").tz_convert("Europe/Oslo"),
+        pd.Timestamp("2026-01-02 00:00:00.000001999"),
+        pd.Timedelta(-1, "ns"),
+        np.datetime64("2026-01-02T00:00:00.000000001"),
+        np.datetime64("12026-01-02"),
+        np.timedelta64(1, "ns"),
+        np.timedelta64(3, "M"),
+    ]
+    spans = [np.timedelta64(5 * 10**9, "ns"), np.timedelta64(2, "D"), np.timedelta64("NaT", "s")]
+    box = make_box(variables={"same": same, "spans": spans}, tools={"echo": lambda value: value})
+    assert box.run("same = echo(same)").error is None
+    assert repr(box.get("same")) == repr(same)
+    assert box.get("spans") == [datetime.timedelta(seconds=5), datetime.timedelta(2), None]
+
+
+def test_what_would_lose_a_part_is_refused(make_box):
+    class Metres(np.ndarray):
+        pass
+
+    noon = datetime.time(12, tzinfo=zoneinfo.ZoneInfo("CET"))
+    box = make_box(variables={"noon": noon, "lengths": np.ones(2).view(Metres)})
+    with pytest.raises(StateError, match="no offset without a date"):
+        box.get("noon")
+    with pytest.raises(StateError, match="Metres is more than its numbers"):
+        box.get("lengths")
+
+
 RESULTS = [
     "pd.crosstab(df.city, df.sold > 1)",
     "pd.crosstab(df.city.astype('category'), df.city.astype('category'), margins=False)",

@@ -8,7 +8,6 @@ import datetime
 import decimal
 import io
 import itertools
-import json
 import pickle
 import struct
 import zoneinfo
@@ -18,7 +17,15 @@ from typing import Any
 from attrs import frozen
 
 from addenda.context._data._frames import Buffer, put_together, read_table, taken_apart, write_table
-from addenda.context._data._plain import RichConverter, bulk_kind, is_key, to_plain
+from addenda.context._data._plain import (
+    RichConverter,
+    bulk_kind,
+    from_json,
+    is_key,
+    is_numpy_only_time,
+    to_json,
+    to_plain,
+)
 from addenda.errors import StateError
 
 MAX_PARCEL_BYTES = 1 << 30
@@ -53,14 +60,14 @@ class Parcel:
 
     def as_bytes(self) -> bytes:
         sizes = None if self.parts is None else [len(part) for part in self.parts]
-        header = json.dumps({"tree": self.tree, "sizes": sizes}).encode()
+        header = to_json({"tree": self.tree, "sizes": sizes}).encode()
         return b"".join([_HEADER_LENGTH.pack(len(header)), header, *(self.parts or ())])
 
     @classmethod
     def from_bytes(cls, data: bytes) -> "Parcel":
         try:
             start = _HEADER_LENGTH.size + _HEADER_LENGTH.unpack_from(data)[0]
-            header = json.loads(data[_HEADER_LENGTH.size : start])
+            header = from_json(data[_HEADER_LENGTH.size : start])
             if header["sizes"] is None:
                 return cls(header["tree"])
             ends = itertools.pairwise(itertools.accumulate(header["sizes"], initial=start))
@@ -86,8 +93,6 @@ def pack(value: object, name: str, *, from_cell: bool = False, pickles: bool = F
         raise StateError(f"{name} needs {error.name} to cross, which is not installed") from None
     except Exception as error:
         raise StateError(f"{name} cannot cross: {error!s:.300}") from None
-    if sum(map(len, packer.parts)) > MAX_PARCEL_BYTES:
-        raise StateError(f"{name} has more than {MAX_PARCEL_BYTES >> 20:,} MB")
     return Parcel(tree, packer.parts)
 
 
@@ -95,6 +100,7 @@ class _Packer:
     def __init__(self, pickles: bool) -> None:
         self.parts: list[Buffer] = []
         self._pickles = pickles
+        self._bytes = 0
 
     def pack(self, value: Any) -> Any:
         match value:
@@ -113,15 +119,22 @@ class _Packer:
             case bytes():
                 return ["bytes", self._add(value)]
             case datetime.datetime(tzinfo=zone):
-                return ["datetime", datetime.datetime.isoformat(value), getattr(zone, "key", None)]
+                name = getattr(zone, "key", None) or getattr(zone, "zone", None)  # as in pytz
+                moment = ["datetime", datetime.datetime.isoformat(value), name]
+                return _with_nanoseconds(moment, getattr(value, "nanosecond", 0))
             case datetime.date():
                 return ["date", value.isoformat()]
-            case datetime.time():
+            case datetime.time(tzinfo=zone):
+                if zone and value.utcoffset() is None:
+                    raise TypeError(f"a time in {zone} has no offset without a date")
                 return ["time", value.isoformat()]
             case datetime.timedelta():
-                return ["timedelta", value.days, value.seconds, value.microseconds]
+                span = ["timedelta", value.days, value.seconds, value.microseconds]
+                return _with_nanoseconds(span, getattr(value, "nanoseconds", 0))
             case decimal.Decimal():
                 return ["decimal", str(value)]
+        if is_numpy_only_time(value):
+            return ["scalar", self._add(_write_array(value))]
         library, kind = bulk_kind(type(value)) or ("", "")
         if self._pickles:
             return ["pickle", self._add(pickle.dumps(value, 5))]
@@ -135,6 +148,9 @@ class _Packer:
         return ["table", library, kind, self._add(write_table(value, library, kind))]
 
     def _add(self, part: Buffer) -> int:
+        self._bytes += len(part)
+        if self._bytes > MAX_PARCEL_BYTES:
+            raise ValueError(f"it has more than {MAX_PARCEL_BYTES >> 20:,} MB")
         self.parts.append(part)
         return len(self.parts) - 1
 
@@ -170,6 +186,13 @@ class _Opener:
                 return datetime.time.fromisoformat(text)
             case ["timedelta", int(days), int(seconds), int(microseconds)]:
                 return datetime.timedelta(days, seconds, microseconds)
+            case ["nanoseconds", ["datetime" | "timedelta", *_] as rest, int(count)]:
+                import pandas
+
+                of_pandas = pandas.Timestamp if rest[0] == "datetime" else pandas.Timedelta
+                return of_pandas(self._tagged(rest)) + pandas.Timedelta(count, "ns")
+            case ["scalar", int(part)]:
+                return _read_array(self._parts.pop(part))[()]
             case ["decimal", str(text)] if len(text) <= _MOST_DIGITS:
                 if abs((number := decimal.Decimal(text)).adjusted()) <= _MOST_DIGITS:
                     return number
@@ -184,11 +207,18 @@ class _Opener:
         raise StateError("the value holds a part that is unknown or too large")
 
 
+def _with_nanoseconds(tagged: list[Any], count: int) -> list[Any]:
+    """Add to a tagged time or span the nanoseconds that only pandas' own types have."""
+    return ["nanoseconds", tagged, count] if count else tagged
+
+
 def _write_array(array: Any) -> Buffer:
     import numpy
 
     if array.dtype.hasobject or isinstance(array, numpy.ma.MaskedArray):
         raise TypeError("an array of objects, or a masked one, has no raw form; use .tolist()")
+    if not (kind := type(array)).__module__.startswith("numpy"):  # it may have units, say
+        raise TypeError(f"a {kind.__name__} is more than its numbers; use numpy.asarray()")
     numpy.save(file := io.BytesIO(), array, allow_pickle=False)
     return file.getbuffer()
 

@@ -31,6 +31,7 @@ T = TypeVar("T")
 MAX_DEPTH = 64
 MAX_ITEMS = 2_000_000
 MAX_INT_BITS = 400_000
+MAX_CHARS = 1_000_000_000  # of all the texts in a value, each counted as often as it occurs
 _SCALARS = frozenset({type(None), bool, float, str})
 _SMALL = 1 << 64
 _TAUGHT: list[type] = []  # the types given to `register_converter`
@@ -45,6 +46,8 @@ BULK = {
 _SMALL_LEAVES = (bytes, datetime.date, datetime.time, datetime.timedelta, decimal.Decimal)
 _KEYS = (str, int, float, type(None), datetime.date)
 _SHOWN_BYTES = 200
+_MODULES_OF_ADDRESSES = ("ipaddress", "pydantic.networks")
+_SAFE_DIGITS = 640  # `int` reads this many under any limit that the interpreter can be given
 
 # Plain data
 
@@ -79,6 +82,30 @@ def copy_plain(value: T) -> T:
     return value
 
 
+def to_json(plain: Any, *, ensure_ascii: bool = True) -> str:
+    """Plain data as JSON, even if an int has more digits than `json.dumps` will write."""
+    write = functools.partial(to_json, ensure_ascii=ensure_ascii)
+    try:
+        return json.dumps(plain, ensure_ascii=ensure_ascii)
+    except ValueError:
+        if isinstance(plain, dict):
+            return "{" + ", ".join(f"{write(k)}: {write(v)}" for k, v in plain.items()) + "}"
+        if isinstance(plain, list):
+            return "[" + ", ".join(map(write, plain)) + "]"
+        return str(decimal.Decimal(plain))
+
+
+def from_json(text: str | bytes) -> Any:
+    """Read JSON whose ints may be as long as those of plain data."""
+
+    def read_int(digits: str) -> int:
+        if len(digits) > MAX_INT_BITS // 3:
+            raise ValueError("an int has too many digits")
+        return int(digits if len(digits) < _SAFE_DIGITS else decimal.Decimal(digits))
+
+    return json.loads(text, parse_int=read_int)
+
+
 class Unfit(Exception):
     """A part of a value that cannot be converted."""
 
@@ -94,6 +121,7 @@ class Converter:
     def __init__(self, max_items: int) -> None:
         self._max_items = max_items
         self._items = 1
+        self._chars = 0
         self._ancestors: set[int] = set()
 
     def convert_named(self, value: object, name: str) -> Any:
@@ -132,8 +160,12 @@ class Converter:
         if type(plain) is dict and not all(type(key) is str for key in plain):
             plain = self._with_converted_keys(plain)
         for key, item in enumerate(plain) if type(plain) is list else plain.items():
-            if type(item) not in _SCALARS and not (type(item) is int and -_SMALL < item < _SMALL):
+            if type(item) is str:
+                self._chars += len(item)
+            elif type(item) not in _SCALARS and not (type(item) is int and -_SMALL < item < _SMALL):
                 plain[key] = self._child(key, item)
+        if self._chars > MAX_CHARS:
+            raise Unfit(f"takes the whole past {MAX_CHARS:,} characters", everywhere=True)
         return plain
 
     def _with_converted_keys(self, items: dict[Any, Any]) -> Data:
@@ -162,6 +194,8 @@ def _simplified(value: object) -> object:
         # An enum may also be a str or an int, which dispatch would prefer.
         if isinstance(value, enum.Enum) and type(value) not in _simplify.registry:
             return value.value
+        if _is_numpy_time(value) and not has_own_converter(value):  # a span passes for an int
+            return str(value) if is_numpy_only_time(value) else _python_time(value)
         return _simplify(value)
     except Unfit:
         raise
@@ -181,13 +215,40 @@ def _simplify(value: Any) -> object:
     if hasattr(kind, "__attrs_attrs__"):
         return {field.name: getattr(value, field.name) for field in kind.__attrs_attrs__}
     if hasattr(kind, "__pydantic_fields__") and hasattr(kind, "model_dump"):
-        return value.model_dump()
+        return value.model_dump(by_alias=False)  # the model is shown the fields' own names
+    if kind.__module__ in _MODULES_OF_ADDRESSES:
+        return str(value)
     if kind.__module__ == "sqlite3" and hasattr(kind, "keys"):
-        return dict(value)
+        return _columns_of(value)
     if kind.__module__ == "numpy" and getattr(value, "shape", None) == ():
-        is_fine_time = value.dtype.kind in "mM" and type(value.item()) is int
-        return (value.astype(f"{value.dtype.kind}8[us]") if is_fine_time else value).item()
+        return value.item()
     raise Unfit(f"is of type {kind.__name__}, which is not plain data")
+
+
+def _columns_of(row: Any) -> Data:
+    columns: Data = {}
+    for name, item in zip(row.keys(), row, strict=True):
+        if columns.setdefault(name, item) != item:
+            raise Unfit(f"has two columns named {name!r:.80}; rename one with AS")
+    return columns
+
+
+def _is_numpy_time(value: Any) -> bool:
+    is_scalar = type(value).__module__ == "numpy" and getattr(value, "shape", None) == ()
+    return is_scalar and value.dtype.kind in "mM"
+
+
+def _python_time(value: Any) -> object:
+    """A NumPy time or span as Python's own, or None if it is missing. An int if neither fits."""
+    if type(item := value.item()) is not int or not value.dtype.name.endswith("s]"):
+        return item
+    in_microseconds = value.astype(f"{value.dtype.kind}8[us]")
+    return in_microseconds.item() if in_microseconds == value else item
+
+
+def is_numpy_only_time(value: object) -> bool:
+    """Whether `value` is a NumPy time or span that Python's cannot hold, as with nanoseconds."""
+    return _is_numpy_time(value) and type(_python_time(value)) is int
 
 
 def _in_order(items: Iterable[Any]) -> list[Any]:
@@ -264,7 +325,8 @@ class RichConverter(Converter):
             value = bytes(value)
         if isinstance(value, datetime.datetime) and value != value:  # pandas' missing time
             return None
-        if isinstance(value, _SMALL_LEAVES) or (bulk_kind(type(value)) and value.shape != ()):
+        is_bulk = bulk_kind(type(value)) and value.shape != ()
+        if isinstance(value, _SMALL_LEAVES) or is_bulk or is_numpy_only_time(value):
             self.is_plain = False
             return value
         if (

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from addenda._util.log import ignoring
+from addenda.context._data._plain import from_json
 from addenda.loop._calls._toolbox import Toolbox
 from addenda.loop._limits import Current, Finish, Goals
 from addenda.loop._options import RunKeywords
@@ -56,7 +57,7 @@ def finish_tool(current: Current, goals: Goals, output_type: Any) -> Op:
             raise RuntimeError("the goal is still active; call update_goal first")
         # The host records it, so it holds even if the cell swallows the exception.
         if (turn := current.turn) and not turn.finished:
-            turn.finished = Finish(checker.check(value, "value"))
+            turn.finished = Finish(checker.check(value, "value"), value)
         raise EndCell
 
     doc = "End the turn, with `value` as the answer."
@@ -117,7 +118,7 @@ class CallSettings:
         if self._output_type is None or self.prose_is_value:
             return answer if self.prose_is_value else None
         with ignoring(ValueError, TypeError):
-            return checker_for(self._output_type).check(json.loads(answer), "value")
+            return checker_for(self._output_type).check(from_json(answer), "value")
         return None
 
     @contextlib.contextmanager
