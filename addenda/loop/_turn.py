@@ -43,7 +43,6 @@ from addenda.context._files import FileChange, without_ignored, worth_showing
 from addenda.context._messages import Place, Reply, Usage
 from addenda.errors import ModelError
 from addenda.events import MessageAdded, ReplyRejected, TurnEnded, TurnStarted
-from addenda.loop._calls._permissions import PermissionRequest
 from addenda.loop._limits import TurnState
 from addenda.loop._notebook import turn_html
 from addenda.loop._requests import kept_warm
@@ -60,6 +59,7 @@ from addenda.renderers._replies._reading import (
     shows_that_calls_fail,
 )
 from addenda.sandbox._variables import Packed
+from addenda.tools._permissions import PermissionRequest
 
 if TYPE_CHECKING:
     from addenda.loop._loop import AgentLoop

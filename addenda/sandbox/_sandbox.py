@@ -2,13 +2,14 @@
 
 import asyncio
 import contextvars
+import functools
 import threading
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Self, Unpack
 
-from addenda._util.aio import stoppable
+from addenda._util.aio import in_thread, stoppable
 from addenda._util.files import PathLike
 from addenda._util.options import check_flags
 from addenda.context._data._plain import Data
@@ -17,10 +18,19 @@ from addenda.errors import ConfigError, SandboxError
 from addenda.renderers._dialects._assignments import diff
 from addenda.renderers._dialects._dialects import NEWEST_DIALECT
 from addenda.sandbox._cell import Cell
+from addenda.sandbox._host._bridge import off_the_clock
 from addenda.sandbox._host._programs import Programs
 from addenda.sandbox._options import SandboxKeywords, new_repl
 from addenda.sandbox._repl import OnOutput
-from addenda.tools._table import callables_and_docs
+from addenda.tools._op import Op
+from addenda.tools._permissions import (
+    Approver,
+    CheckedCall,
+    PermissionRequest,
+    Permissions,
+    ToolCall,
+)
+from addenda.tools._table import callables_and_docs, invoke
 
 # The cells on whose behalf this code runs: tools and output callbacks inherit it.
 _SERVING: contextvars.ContextVar[tuple[object, ...]] = contextvars.ContextVar("serving", default=())
@@ -30,7 +40,8 @@ class Sandbox:
     """A persistent Python REPL in a confined process.
 
     Cells may read and write in `workspace` and a private temp folder. `tools` run on the host,
-    and cells call them by name. With `allow_programs`, cells may start programs, within the same
+    and cells call them by name. One that is tagged "write" or "execute" runs only if `approve`
+    allows it, as for an agent. With `allow_programs`, cells may start programs, within the same
     walls. They see `context`, a mapping or a function that gives one, as keys of `session`,
     and start with copies of `variables`. docs/reference/sandbox.md describes the other keywords.
     """
@@ -40,6 +51,7 @@ class Sandbox:
         workspace: PathLike | None = None,
         *,
         tools: Iterable[Callable[..., Any]] | Mapping[str, Callable[..., Any]] = (),
+        approve: Approver | None = None,
         allow_programs: bool = False,
         variables: Mapping[str, object] | None = None,
         context: Mapping[str, Any] | Callable[[], Mapping[str, Any]] | None = None,
@@ -47,6 +59,10 @@ class Sandbox:
     ) -> None:
         check_flags(allow_programs=allow_programs)
         check_context(context)
+        if approve is not None and not callable(approve):
+            raise ConfigError(f"approve must be a function, not {approve!r:.40}")
+        warn = functools.partial(warnings.warn, category=RuntimeWarning)
+        call_if_allowed = functools.partial(_call_if_allowed, Permissions(approve, False, warn))
         self._context = context
         programs = Programs(lambda _: None, are_expected=True) if allow_programs else None
         repl = self._repl = new_repl(workspace, programs, **options)
@@ -54,7 +70,7 @@ class Sandbox:
         self._lock = threading.Lock()
         self._count = 0
         self._cell: object = None  # a token for the running cell, as `_SERVING` holds it
-        repl.set_tools(*callables_and_docs(tools))
+        repl.set_tools(*callables_and_docs(tools, call_if_allowed))
         root = repl.backend.access.workspace
         self._state: Data = {
             "workspace": root and {"root": str(root)},
@@ -163,3 +179,14 @@ class Sandbox:
         changes = diff(self._state, {**self._state, "symbols": self._repl.mirror.symbols})
         self._state = applied(self._state, changes) | {"memory": self._repl.mirror.memory}
         self._repl.mirror.update(changes, self._state)
+
+
+async def _call_if_allowed(permissions: Permissions, op: Op, /, *args: Any, **kwargs: Any) -> Any:
+    """Call a tool that needs permission. With no session to wait in, `Defer` is a refusal."""
+    call = await in_thread(lambda: CheckedCall.of(ToolCall(op, args, kwargs)))
+    with off_the_clock():
+        request = PermissionRequest(call.name, f"{call.name}({call.written_in_full})", call)
+        verdict = await permissions.decide(request)
+    if not verdict:
+        raise permissions.refusal(call.name, verdict, "give the Sandbox an approve= callback")
+    return await invoke(call.make)

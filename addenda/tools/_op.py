@@ -15,6 +15,7 @@ from attrs import Factory, field, frozen
 
 from addenda._util.log import ignoring
 from addenda.errors import ConfigError
+from addenda.renderers._literals import literal
 from addenda.tools._types import (
     Checker,
     definitions,
@@ -59,9 +60,9 @@ class Shape:
             if parameter.kind is _P.POSITIONAL_ONLY and name in kwargs:  # JSON has only names
                 args.append(kwargs.pop(name))
         given = self.signature.bind_partial(*args, **kwargs)
-        for name in ceilings.keys() & parameters.keys():
-            if given.arguments.get(name) is None:
-                given.arguments[name] = ceilings[name]
+        for name, parameter in parameters.items():
+            if name in ceilings and given.arguments.get(name) is None:
+                given.arguments[name] = _count_if_left_out(parameter, ceilings[name])
         bound = self.signature.bind(*given.args, **given.kwargs)
         for name, value in bound.arguments.items():
             gathers = parameters[name].kind in (_P.VAR_POSITIONAL, _P.VAR_KEYWORD)
@@ -70,10 +71,8 @@ class Shape:
             elif not gathers and not (value is None and parameters[name].default is None):
                 bound.arguments[name] = self._checkers[name].check(value, name)
         for name, parameter in parameters.items():
-            info: Any = getattr(parameter.annotation, "__metadata__", [None])[-1]
-            if name not in bound.arguments and _is_field(info) and not info.is_required():
-                # Or the function would get the `Field` itself. A factory runs anew for each call.
-                bound.arguments[name] = info.get_default(call_default_factory=True)
+            if name not in bound.arguments and field_with_default(parameter):
+                bound.arguments[name] = _default_of(parameter)  # or it would get the `Field` itself
         return bound
 
     def json_schema(self, ceilings: Mapping[str, int]) -> dict[str, Any]:
@@ -159,6 +158,12 @@ class Op:
 
     def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> "functools.partial[Any]":
         """Return the call, ready to be made, using the longest signature that the arguments fit."""
+        function, bound = self._fit(args, kwargs)
+        return functools.partial(function, *bound.args, **bound.kwargs)
+
+    def _fit(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> tuple[Callable[..., Any], inspect.BoundArguments]:
         misfits = []
         for shape in sorted(self._shapes, key=lambda shape: -len(shape.signature.parameters)):
             try:
@@ -168,10 +173,9 @@ class Op:
                 continue
             for name in self.ceilings.keys() & bound.arguments.keys():
                 count, most = bound.arguments[name], self.ceilings[name]
-                # Many stores read a negative limit as none.
-                if not (isinstance(count, int | float) and 0 <= count <= most):
-                    raise ValueError(f"{name} must be from 0 to {most}, not {count!r:.40}")
-            return functools.partial(shape.function, *bound.args, **bound.kwargs)
+                if not _is_within(count, most):
+                    raise ValueError(f"{name} must be from 0 to {most}, not {literal(count):.40}")
+            return shape.function, bound
         why = "; ".join(dict.fromkeys(misfits))
         raise TypeError(f"{why:.600}. It takes {' or '.join(self.signatures)}")
 
@@ -191,11 +195,12 @@ def records_of(op: Op) -> list[str]:
 
 
 def render_def(op: Op, *, brief: bool = False) -> str:
-    defaults = {p.name: p.default for s in op._shapes for p in s.signature.parameters.values()}
+    parameters = {p.name: p for s in op._shapes for p in s.signature.parameters.values()}
     limits = "; ".join(
-        f"{name} is at most {most}, and that if left out"
+        f"{name} is at most {most}"
+        + (", and that if left out" if _count_if_left_out(parameters[name], most) == most else "")
         for name, most in op.ceilings.items()
-        if defaults[name] != most  # else the signature says enough
+        if parameters[name].default != most  # else the signature says enough
     )
     doc = op.summary if brief else "\n".join(filter(None, [op.doc, limits and f"{limits}."]))
     *overloads, last = op.signatures
@@ -209,6 +214,15 @@ def arguments_by_name(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) ->
         with ignoring(TypeError):
             return shape.signature.bind_partial(*args, **kwargs).arguments
     return dict(kwargs)
+
+
+def _is_within(count: object, most: int) -> bool:
+    """Whether a count keeps to its ceiling. Many stores read a negative limit as none."""
+    return isinstance(count, int | float) and 0 <= count <= most
+
+
+def _count_if_left_out(parameter: inspect.Parameter, most: int) -> Any:
+    return default if _is_within(default := _default_of(parameter), most) else most
 
 
 # Marking a function as a tool
@@ -286,7 +300,21 @@ def shapes_of(function: Callable[..., Any]) -> Iterable[Shape]:
         declared = typing.get_overloads(function)
     if declared and inspect.ismethod(function):
         declared = [variant.__get__(function.__self__) for variant in declared]
-    return [Shape(function, _signature(variant)) for variant in declared or [function]]
+    own = _signature(function)
+    signatures = [_with_defaults_of(own, _signature(variant)) for variant in declared]
+    return [Shape(function, signature) for signature in signatures or [own]]
+
+
+def _with_defaults_of(own: inspect.Signature, overload: inspect.Signature) -> inspect.Signature:
+    """Give an overload's optional parameters the function's own defaults, which are what apply."""
+    defaults = {p.name: p.default for p in own.parameters.values() if p.default is not _P.empty}
+    parameters = [
+        p if p.default is _P.empty else p.replace(default=defaults.get(p.name, p.default))
+        for p in overload.parameters.values()
+    ]
+    return inspect.Signature(
+        parameters, return_annotation=overload.return_annotation, __validate_parameters__=False
+    )
 
 
 def innermost(function: Any) -> Any:
@@ -317,6 +345,17 @@ def _signature(function: Callable[..., Any]) -> inspect.Signature:
 def _is_field(value: object) -> bool:
     """Whether a value came from pydantic's `Field`. pydantic is too slow to import for this."""
     return type(value).__name__ == "FieldInfo"
+
+
+def field_with_default(parameter: inspect.Parameter) -> Any:
+    info: Any = getattr(parameter.annotation, "__metadata__", [None])[-1]
+    return info if _is_field(info) and not info.is_required() else None
+
+
+def _default_of(parameter: inspect.Parameter) -> Any:
+    """A parameter's default, also if a `Field` has it. A factory runs anew each time."""
+    info = field_with_default(parameter)
+    return info.get_default(call_default_factory=True) if info else parameter.default
 
 
 def _with_field_moved(parameter: inspect.Parameter) -> inspect.Parameter:

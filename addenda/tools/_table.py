@@ -287,13 +287,13 @@ def _announced(signature: str, op: Op) -> str:
 
 
 def callables_and_docs(
-    tools: Iterable[Function] | Mapping[str, Function],
+    tools: Iterable[Function] | Mapping[str, Function], call_if_allowed: Function
 ) -> tuple[dict[str, Function], dict[str, str]]:
     """What a cell calls for each tool, and what `help` shows of it, by its name in Python.
 
-    This is for a sandbox that has no agent, and so nobody to ask and no journal. A function that is
-    marked with `@tool` becomes an op, so its name, ceilings and types apply. Any other is called as
-    it is.
+    This is for a sandbox that has no agent. A function that is marked with `@tool` becomes an op,
+    so its name, ceilings and types apply. If it needs permission, its op and its arguments go to
+    `call_if_allowed`. Any other function is called as it is.
     """
     if not isinstance(tools, Iterable):
         raise ConfigError("tools must be a list of functions")
@@ -304,7 +304,8 @@ def callables_and_docs(
     for given_name, function in named:
         if is_marked(function):
             op = Op.of(function, name=given_name) if given_name else Op.of(function)
-            name, call, doc = op.python_name, functools.partial(_checked_call, op), op.stub()
+            call = functools.partial(_checked_call if op.tag == "read" else call_if_allowed, op)
+            name, doc = op.python_name, op.stub()
         else:
             name, call = python_name(given_name or name_of(function)), function
             doc = f"{name}{_signature_of(function)}\n{inspect.getdoc(function) or ''}"

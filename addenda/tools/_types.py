@@ -30,7 +30,7 @@ import attrs
 from addenda._util.aio import do_nothing
 from addenda._util.log import ignoring
 from addenda._util.wording import clipped
-from addenda.context._data._plain import Data, bulk_kind, copy_plain, to_plain
+from addenda.context._data._plain import Data, bulk_kind, copy_plain, to_plain, to_rich
 from addenda.errors import ConfigError, StateError
 
 if TYPE_CHECKING:
@@ -158,6 +158,7 @@ class Field:
     hint: Any
     needed: bool
     keyword: str | None  # by which the record's constructor takes it
+    default: Any  # the library's own marker, if it has none or a factory makes it
 
 
 def definitions(annotations: Iterable[Any]) -> list[str]:
@@ -197,27 +198,35 @@ def _derived_fields(kind: type) -> Iterator[str]:
 
 def fields_of(kind: Any) -> list[Field]:
     """The fields of a dataclass, an attrs class, a pydantic model, a named tuple or a TypedDict."""
-    found: list[tuple[str, bool, str | None]]
+    found: list[tuple[str, bool, str | None, Any]]
     if dataclasses.is_dataclass(kind):
         found = [
-            (f.name, f.default is f.default_factory is MISSING, f.name if f.init else None)
+            (
+                f.name,
+                f.default is f.default_factory is MISSING,
+                f.name if f.init else None,
+                f.default,
+            )
             for f in dataclasses.fields(kind)
         ]
     elif attrs.has(kind):
         found = [
-            (f.name, f.default is attrs.NOTHING, f.alias if f.init else None)
+            (f.name, f.default is attrs.NOTHING, f.alias if f.init else None, f.default)
             for f in attrs.fields(kind)
         ]
     elif hasattr(kind, "__pydantic_fields__"):
-        found = [(name, f.is_required(), name) for name, f in kind.__pydantic_fields__.items()]
+        found = [
+            (name, f.is_required(), name, f.default) for name, f in kind.__pydantic_fields__.items()
+        ]
     elif hasattr(kind, "_field_defaults"):
-        found = [(name, name not in kind._field_defaults, name) for name in kind._fields]
+        defaults = kind._field_defaults
+        found = [(n, n not in defaults, n, defaults.get(n, MISSING)) for n in kind._fields]
     elif hasattr(kind, "__required_keys__"):
-        found = [(name, name in kind.__required_keys__, name) for name in kind.__annotations__]
+        found = [(n, n in kind.__required_keys__, n, MISSING) for n in kind.__annotations__]
     else:
         return []
     hints = hints_of(kind)
-    return [Field(name, hints.get(name, Any), needed, keyword) for name, needed, keyword in found]
+    return [Field(facts[0], hints.get(facts[0], Any), *facts[1:]) for facts in found]
 
 
 def hints_of(kind: type) -> dict[str, Any]:
@@ -357,6 +366,33 @@ class Checker:
 
         unresolved = isinstance(self.annotation, str) or self.annotation in _UNCHECKED
         return (None if unresolved else _adapter_for(self.annotation)) or pydantic.TypeAdapter(Any)
+
+
+def as_data(checked: Any, given: Any) -> Any:
+    """What checking made of `given`, as data. A part whose type is not data stays as it was given.
+
+    A record has the fields that were given, even those that it hides when it is dumped, and its
+    fixed defaults. What it makes up, such as a new id, is left out, since that differs each time.
+    """
+    if checked is given:
+        return given
+    if getattr(checked, "__pydantic_root_model__", False):
+        return as_data(checked.root, given)
+    if isinstance(given, dict) and (fields := fields_of(type(checked))):
+        were_set = {*given, *getattr(checked, "model_fields_set", ())}
+        return given | {
+            field.name: as_data(value, given.get(field.name))
+            for field in fields
+            if (value := getattr(checked, field.name, None)) is field.default
+            or field.name in were_set
+        }
+    if isinstance(given, dict) and isinstance(checked, dict) and given.keys() == checked.keys():
+        return {key: as_data(checked[key], item) for key, item in given.items()}
+    if isinstance(given, list) and type(checked) in (list, tuple) and len(given) == len(checked):
+        return [*map(as_data, checked, given)]
+    with ignoring(StateError):
+        return to_rich(checked)
+    return given
 
 
 def _adapter_for(annotation: Any) -> "TypeAdapter[Any] | None":

@@ -1,8 +1,12 @@
+import asyncio
+import dataclasses
 import time
+import typing
 
+import pydantic
 import pytest
 
-from addenda import tool
+from addenda import Defer, Reject, tool
 from tests.support import DONE, results
 
 
@@ -85,3 +89,84 @@ def test_a_faulty_approve_function_refuses_and_its_author_is_warned(scripted, wo
     agent.run("go")
     assert not (workspace / "made").exists()
     assert agent.warnings[0].startswith("the approve function")
+
+
+@pytest.mark.parametrize(
+    ("default", "used"),
+    [(1, 1), (0, 0), (pydantic.Field(2), 2), (None, 12), (99, 12), (-1, 12)],
+    ids=range(6),
+)
+def test_a_count_that_is_left_out_is_its_default_within_its_ceiling(scripted, default, used):
+    @tool(tag="write", ceilings={"months": 12})
+    def extend(months: int = default):
+        return months
+
+    asked = []
+    cell = "extend(), extend(months=None)"
+    agent, model = scripted(cell, DONE, tools=[extend], approve=lambda r: not asked.append(r))
+    agent.run("go")
+    assert results(model) == [f"({used}, {used})"]
+    assert {(r.action, r.call.arguments["months"]) for r in asked} == {
+        (f"extend(months={used})", used)
+    }
+    assert ("if left out" in agent.tools.doc("extend")) == (used == 12)
+
+
+@dataclasses.dataclass
+class Refund:
+    cents: int
+    currency: str = "EUR"
+
+
+@tool(tag="write")
+def refund(what: Refund, force: bool, notify=True, key="not for the model to see", **tags): ...
+
+
+@typing.overload
+def close(id: int, months: int = ...): ...
+@typing.overload
+def close(names: list[str], months: int = ...): ...
+@tool(tag="write", ceilings={"months": 12})
+def close(which, months=1): ...
+
+
+@pytest.mark.parametrize("owner", ["agent", "sandbox"])
+def test_an_approver_sees_the_arguments_that_will_be_used(scripted, make_box, owner):
+    asked = []
+    cell = "refund({'cents': '5'}, force='yes', by='ada'); close(['bo'])"
+    options = {"tools": [refund, close], "approve": lambda r: not asked.append(r)}
+    if owner == "agent":
+        scripted(cell, DONE, **options)[0].run("go")
+    else:
+        make_box(**options).run(cell)
+    assert [request.action for request in asked] == [
+        'refund({"cents": 5, "currency": "EUR"}, force=True, by="ada", notify=True, key=...)',
+        'close(["bo"], months=1)',
+    ]
+    assert asked[0].call.arguments == {
+        "what": {"cents": 5, "currency": "EUR"},
+        "force": True,
+        "tags": {"by": "ada"},
+        "notify": True,
+        "key": "not for the model to see",
+    }
+    assert asked[1].call.arguments == {"names": ["bo"], "months": 1}
+
+
+def test_a_bare_sandbox_with_nobody_to_ask_refuses(make_box, pay):
+    assert "PermissionError: pay needs" in make_box(tools=[pay]).run("pay(1)").error
+    assert "approve=" in make_box(tools={"send": pay}).run("send(1)").error
+    assert pay.made == []
+
+
+def test_a_bare_sandbox_takes_an_agents_answers(make_box, pay):
+    answers = [Defer(), Reject("too much"), "allow_once", False, "allow_always"]
+
+    async def approve(request):
+        await asyncio.sleep(1 if request.call.args == (2,) else 0)
+        return answers.pop(0)
+
+    box = make_box(tools=[pay], approve=approve, timeout=0.8)
+    errors = [box.run(f"pay({cents})").error for cents in range(6)]
+    assert pay.made == [2, 4, 5]
+    assert ("was refused" in errors[0], "too much" in errors[1]) == (True, True)

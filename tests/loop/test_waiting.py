@@ -5,7 +5,10 @@ import decimal
 import fractions
 import json
 import math
+import typing
+import uuid
 
+import pydantic
 import pytest
 
 from addenda import Defer, Reject, lab, tool
@@ -93,6 +96,53 @@ def test_the_model_goes_on_once_all_of_its_calls_are_decided(bank):
     assert len(model.prompts) == 1
     assert agent.decide(first.id, False).answer == "done"
     assert bank.paid == [("b", 1)]
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [
+        "for n in range(3):\n    try: pay('ada'); break\n    except: pass",
+        "for n in range(3):\n    try: pay('ada', n + 1); break\n    except: pass",
+        "try: pay('ada')\nexcept: pay('ada by card')",
+        "try: pay('ada')\nexcept BaseException: pay(to='ada')",
+        "import time\nwhile True:\n    try: time.sleep(0.01); pay('ada'); break\n    except: pass",
+    ],
+    ids=["same", "varied", "fallback", "by name", "endless"],
+)
+def test_a_retry_of_a_call_that_waits_is_not_another_call(bank, cell):
+    asked = []
+    agent, _ = bank(cell, DONE, approve=lambda request: asked.append(request) or Defer())
+    (request,) = agent.run("pay").pending
+    agent.decide(request.id, True)
+    assert (bank.paid, len(asked)) == ([("ada", 1)], 1)
+
+
+def test_calls_that_only_look_alike_both_wait(bank):
+    cell = "for n in b'ab':\n    try: pay(bytes([n]) * 999)\n    except SystemExit: pass"
+    first, second = bank(cell)[0].run("pay").pending
+    assert first.action == second.action
+
+
+def test_a_record_that_waited_arrives_as_if_it_had_not(scripted):
+    class Change(pydantic.BaseModel):
+        id: uuid.UUID = pydantic.Field(default_factory=uuid.uuid4)
+        cents: typing.Annotated[int, pydantic.AfterValidator(lambda euros: euros * 100)]
+        note: str = pydantic.Field("", exclude=True)
+        rush: bool = False
+
+    made = []
+
+    @tool(tag="write")
+    def apply(changes: list[Change], key: uuid.UUID = pydantic.Field(default_factory=uuid.uuid4)):  # noqa: B008
+        made.extend((change.cents, change.model_fields_set) for change in changes)
+
+    cell = "apply([{'cents': 5, 'note': 'n'}])"
+    agent, _ = scripted(cell, DONE, tools=[apply], approve=lambda _: Defer())
+    (request,) = agent.run("go").pending
+    assert request.action == 'apply([{"cents": 500, "note": "n", "rush": False}], key=...)'
+    assert request.call.arguments == {"changes": [{"cents": 500, "note": "n", "rush": False}]}
+    agent.decide(request.id, True)
+    assert made == [(500, {"cents", "note"})]
 
 
 def test_a_call_is_not_spent_on_a_wrong_id_workspace_or_fork(bank, scripted, tmp_path):

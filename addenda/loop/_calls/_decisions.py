@@ -14,7 +14,6 @@ from addenda.context._messages import Place
 from addenda.errors import AddendaError, ConfigError, StateError
 from addenda.events import CallDecided, CallDeferred, CallSettled, MessageQueued
 from addenda.journal._log import Log
-from addenda.loop._calls._permissions import Approval, PermissionRequest, Reject, ToolCall
 from addenda.loop._calls._toolbox import Toolbox
 from addenda.renderers._instructions import (
     APPROVED,
@@ -29,6 +28,7 @@ from addenda.renderers._values import cut_text, render_data
 from addenda.sandbox._access._access import Grant
 from addenda.sandbox._host._bridge import set_cell_folder
 from addenda.sandbox._repl import Repl
+from addenda.tools._permissions import Approval, CheckedCall, PermissionRequest, Reject, ToolCall
 from addenda.workspace._record import FileRecord
 
 _ACTION_CHARS = 300
@@ -114,6 +114,8 @@ class Decisions:
         call = None
         with ignoring(ConfigError, StateError):
             call = self._call(deferred)
+            with ignoring(Exception):  # advice may yet make it fit, or its tool has changed
+                call = CheckedCall.of(call)
         key = call.name if call else deferred.name
         return PermissionRequest(key, deferred.action, call, id=deferred.id)
 

@@ -13,7 +13,9 @@ import collections
 import contextlib
 import contextvars
 import functools
+import hashlib
 import itertools
+import re
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NoReturn
@@ -32,14 +34,6 @@ from addenda.events import CallDeferred, PermissionDecided, PromptFrozen
 from addenda.journal._format import INLINE_CHARS, preview
 from addenda.journal._log import Log
 from addenda.loop._advice import Advice
-from addenda.loop._calls._permissions import (
-    Defer,
-    PermissionRequest,
-    Permissions,
-    Reject,
-    ToolCall,
-    Verdict,
-)
 from addenda.loop._limits import Current
 from addenda.renderers._literals import literal, render_arguments
 from addenda.renderers._values import cut_text, render_data
@@ -48,6 +42,15 @@ from addenda.sandbox._protocol import EndCell, describe_exception
 from addenda.sandbox._repl import Repl
 from addenda.tools._mcp._servers import McpServers
 from addenda.tools._op import Op
+from addenda.tools._permissions import (
+    CheckedCall,
+    Defer,
+    PermissionRequest,
+    Permissions,
+    Reject,
+    ToolCall,
+    Verdict,
+)
 from addenda.tools._table import OpTable, announcements, invoke, render_tools
 from addenda.workspace._record import FileRecord
 from addenda.workspace._workspace import Workspace
@@ -60,6 +63,10 @@ _APPROVED = contextvars.ContextVar[list[str] | None]("approved", default=None)
 MOST_STORED_READS = 50  # calls of each reading tool, in one cell
 _SHOWN_CHARS = 1_000_000  # the longest result that listeners get whole
 _EXCERPT_CHARS = 20_000  # what they get of a longer one
+_MOST_HELD_BACK = 10  # calls, after which a cell that will not stop is interrupted
+_BARE_EXCEPT = re.compile(r"^\s*except\s*:", re.MULTILINE)
+_WAITS = "it waits for the user's decision"
+_IF_NOBODY_TO_ASK = "run with --yolo, or give the agent an approve= callback"
 
 
 class Toolbox:
@@ -249,29 +256,51 @@ class Toolbox:
 
     async def _checked_and_allowed(self, call: ToolCall, number: int) -> Callable[[], Any]:
         # Checking may import pydantic, or take long, which would hold up the event loop.
-        ready = await in_thread(functools.partial(call.op.bind, call.args, call.kwargs))
-        if self._needs_permission(call.op):
-            await self._require_permission(call, number)
-        return ready
+        if not self._needs_permission(call.op):
+            return await in_thread(functools.partial(call.op.bind, call.args, call.kwargs))
+        await self._hold_back_a_retry(_ASKED.get(call))
+        checked = await in_thread(functools.partial(CheckedCall.of, call))
+        await self._require_permission(call, checked, number)
+        return checked.make
 
-    async def _require_permission(self, call: ToolCall, number: int | None) -> None:
-        action = f"{call.name}({call.written}){self._where()}"
+    async def _hold_back_a_retry(self, call: ToolCall) -> None:
+        """End the cell again, if it was ended for a call that waits and now makes up for that call.
+
+        A bare `except:` takes the end for a failure, so whatever follows may be a retry. In any
+        other cell only the same call is one, since threads may each have a call of their own.
+        """
+        turn, cell = self._current.turn, self._log.transcript.last_cell
+        if not turn or not turn.deferred:
+            return
+        catches_all = isinstance(cell, ev.CellStarted) and _BARE_EXCEPT.search(cell.code)
+        if catches_all or await in_thread(lambda: _hash_of(call)) in turn.deferred_hashes:
+            turn.held_back += 1
+            if turn.held_back > _MOST_HELD_BACK:
+                self._repl.interrupt()
+            raise EndCell(_WAITS)
+
+    async def _require_permission(
+        self, given: ToolCall, call: CheckedCall, number: int | None
+    ) -> None:
+        # A built-in tool's defaults, such as `cwd="."`, would only be noise.
+        shown = call.written if call.name in self._built_in else call.written_in_full
+        action, as_given = (
+            f"{call.name}({text}){self._where()}" for text in (shown, given.written)
+        )
         if approved := _APPROVED.get():
-            if approved.pop() != action:
+            if approved.pop() not in (action, as_given):  # which is what older journals hold
                 raise PermissionError(f"this is not the call that was approved: {action:.300}")
             return
         request = PermissionRequest(call.name, action, call, None if self._is_child else number)
-        match await self.request_permission(request):
+        match verdict := await self.request_permission(request):
             case Defer() if number is None:  # its input, environment and pipes cannot be stored
                 raise PermissionError(
                     "this needs permission, which only shell(command) can wait for"
                 )
             case Defer():
-                await self._defer(request, _ASKED.get(call))
-            case Reject(reason):
-                raise PermissionError(f"the user refused this call of {call.name}: {reason}")
-            case False:
-                raise PermissionError(self._refusal(call.name))
+                await self._defer(request, _ASKED.get(given))
+            case Reject() | False:
+                raise self._permissions.refusal(call.name, verdict, _IF_NOBODY_TO_ASK)
 
     async def _defer(self, request: PermissionRequest, call: ToolCall) -> NoReturn:
         """Store the call, and end its cell."""
@@ -287,7 +316,8 @@ class Toolbox:
         where = str(root) if root else None, cell_folder()
         self._log.record(CallDeferred(request.id, place, name, action, blob, *where))
         turn.deferred.append(action)
-        raise EndCell("it waits for the user's decision")
+        turn.deferred_hashes.add(await in_thread(lambda: _hash_of(call)))
+        raise EndCell(_WAITS)
 
     async def approve_command(self, command: str) -> None:
         """Allow or refuse a program of `subprocess` or `start`, as if it were a call of `shell`."""
@@ -298,7 +328,7 @@ class Toolbox:
         async def approve(advised: ToolCall) -> Data:
             nonlocal approved
             if advised.arguments.get("command") == command:
-                await self._require_permission(advised, None)
+                await self._require_permission(advised, CheckedCall.of(advised), None)
                 approved = True
             return {"exit_code": None, "stdout": "", "stderr": ""}
 
@@ -311,15 +341,11 @@ class Toolbox:
         folder, root = cell_folder(), self._repl.backend.access.workspace
         return f"  # in {literal(folder)}" if folder and root and folder != str(root) else ""
 
-    def _refusal(self, name: str) -> str:
-        if self._permissions.nobody_to_ask:
-            return (
-                f"{name} needs the user's permission, and there is nobody to ask; "
-                "they can run with --yolo, or give the agent an approve= callback"
-            )
-        return (
-            f"permission for this call of {name} was refused; do not look for another way to do it"
-        )
+
+def _hash_of(call: ToolCall) -> bytes:
+    """A hash of a whole call. Its text would not do, since that gives only a frame's shape."""
+    whole = pack([call.name, cell_folder(), call.arguments], "the call")
+    return hashlib.sha256(whole.as_bytes()).digest()
 
 
 # Recording calls

@@ -1,0 +1,199 @@
+"""Asking the user whether a call may be made, for an agent or a bare `Sandbox`.
+
+Answers are remembered for the session, and never read back from a journal.
+"""
+
+import asyncio
+import functools
+import inspect
+import secrets
+import typing
+import weakref
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any, Literal
+
+from attrs import Factory, field, frozen
+
+from addenda._util.log import ignoring
+from addenda.context._data._plain import to_rich
+from addenda.errors import StateError
+from addenda.renderers._literals import render_arguments
+from addenda.tools._op import Op, arguments_by_name, field_with_default
+from addenda.tools._table import invoke
+from addenda.tools._types import as_data, shown_default
+
+Approval = Literal["allow_once", "allow_always", "reject_once", "reject_always"]
+
+
+@frozen
+class ToolCall:
+    """One call of a tool. Advice gets it as it was written, and an approver as it will be made."""
+
+    op: Op
+    args: tuple[Any, ...] = ()
+    kwargs: Mapping[str, Any] = Factory(dict)
+
+    @property
+    def name(self) -> str:
+        """The tool's name, as cells write it."""
+        return self.op.python_name
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """All the arguments that were given, by name."""
+        return arguments_by_name(self.op, self.args, self.kwargs)
+
+    @property
+    def written(self) -> str:
+        """The arguments as Python, without the parentheses."""
+        return render_arguments(self.args, self.kwargs)
+
+
+@frozen(kw_only=True)
+class CheckedCall(ToolCall):
+    """A call whose arguments have been checked. It states them as its tool will get them, as data.
+
+    So "5" is 5, and a count that was left out is there. `make` makes the call.
+    """
+
+    make: Callable[[], Any] = field(eq=False, repr=False)
+    _signature: inspect.Signature = field(eq=False, repr=False)  # of the overload that fits
+
+    @classmethod
+    def of(cls, call: ToolCall) -> "CheckedCall":
+        """Check `call`, or raise `TypeError` or `ValueError`."""
+        function, bound = call.op._fit(call.args, call.kwargs)
+        count, parameters = len(call.args), bound.signature.parameters
+        named = dict(zip(list(parameters)[count:], bound.args[count:], strict=False)) | bound.kwargs
+        of_fields = {name for name, p in parameters.items() if field_with_default(p)}  # defaults
+        kwargs = {
+            name: as_data(value, call.kwargs.get(name))
+            for name, value in named.items()
+            if name in call.kwargs or name in call.op.ceilings or name not in of_fields
+        }
+        args = tuple(map(as_data, bound.args, call.args))
+        make = functools.partial(function, *bound.args, **bound.kwargs)
+        return cls(call.op, args, kwargs, make=make, signature=bound.signature)
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """All the arguments by name. Of those that were left out, the defaults that are data."""
+        arguments = self._given
+        for name, default in self._defaults.items():
+            with ignoring(StateError):
+                arguments[name] = to_rich(default)
+        return arguments
+
+    @property
+    def written_in_full(self) -> str:
+        """The arguments as Python, and then the defaults as the tool's signature shows them."""
+        left_out = {name: value for name, value in self._defaults.items() if value is not None}
+        defaults = (f"{name}={shown_default(value)!r}" for name, value in left_out.items())
+        return ", ".join(filter(None, [self.written, *defaults]))
+
+    @property
+    def _given(self) -> dict[str, Any]:
+        parameters = self._signature.parameters
+        given = self._signature.bind_partial(*self.args).arguments
+        given |= {name: value for name, value in self.kwargs.items() if name in parameters}
+        rest = {name: value for name, value in self.kwargs.items() if name not in parameters}
+        return given | ({list(parameters)[-1]: rest} if rest else {})  # as `**` gathers them
+
+    @property
+    def _defaults(self) -> dict[str, Any]:
+        given = self._given
+        left_out = (p for p in self._signature.parameters.values() if p.name not in given)
+        return {p.name: p.default for p in left_out if p.default is not p.empty}
+
+
+@frozen
+class PermissionRequest:
+    """What an `approve` function is asked."""
+
+    key: str  # what an "always" answer applies to: for a tool, its name
+    action: str  # all of what would be done, for the user to read
+    call: ToolCall | None = None
+    call_number: int | None = field(default=None, eq=False)  # as in its `ToolStarted` event
+    id: str = field(factory=lambda: secrets.token_hex(4), eq=False)  # for `Agent.decide`
+
+
+@frozen
+class Defer:
+    """An `approve` function's answer: not now. The turn ends as `waiting`, until `Agent.decide`."""
+
+    def __bool__(self) -> bool:
+        return False
+
+
+@frozen
+class Reject:
+    """An answer that refuses a request, and tells the model why."""
+
+    reason: str
+
+    def __bool__(self) -> bool:
+        return False
+
+
+Verdict = bool | Defer | Reject
+Approver = Callable[[PermissionRequest], Approval | Verdict | Awaitable[Approval | Verdict]]
+
+
+class Permissions:
+    """Decides each request: by `yolo`, by an earlier "always", or by asking the approver."""
+
+    def __init__(self, approver: Approver | None, yolo: bool, warn: Callable[[str], None]) -> None:
+        self._warn = warn
+        self._approver = approver
+        self._yolo = yolo
+        self._always: dict[str, bool] = {}
+        self._turns_to_ask: weakref.WeakKeyDictionary[object, asyncio.Lock] = (
+            weakref.WeakKeyDictionary()
+        )
+
+    @property
+    def nobody_to_ask(self) -> bool:
+        return self._approver is None and not self._yolo
+
+    def may_ask(self, request: PermissionRequest) -> bool:
+        return bool(self._approver) and not self._yolo and request.key not in self._always
+
+    async def decide(self, request: PermissionRequest) -> Verdict:
+        approver = self._approver
+        if self._yolo or approver is None:
+            return self._yolo
+        # One question at a time, so that an "always" also answers those that are waiting.
+        async with self._turns_to_ask.setdefault(asyncio.get_running_loop(), asyncio.Lock()):
+            if request.key in self._always:
+                return self._always[request.key]
+            answer = await self._ask(approver, request)
+            if isinstance(answer, Defer | Reject):
+                return answer
+            allowed = answer in (True, "allow_once", "allow_always")
+            if answer in ("allow_always", "reject_always"):
+                self._always[request.key] = allowed
+            return allowed
+
+    def refusal(self, name: str, verdict: Verdict, remedy: str) -> PermissionError:
+        """The error for a call that was not allowed. `remedy` is for when nobody can be asked."""
+        if isinstance(verdict, Reject):
+            return PermissionError(f"the user refused this call of {name}: {verdict.reason}")
+        if self.nobody_to_ask:
+            return PermissionError(
+                f"{name} needs the user's permission, and there is nobody to ask; they can {remedy}"
+            )
+        return PermissionError(
+            f"permission for this call of {name} was refused; do not look for another way to do it"
+        )
+
+    async def _ask(self, approver: Approver, request: PermissionRequest) -> object:
+        """Ask the approver. A fault in it counts as a refusal, with a warning for its author."""
+        try:
+            answer = await invoke(functools.partial(approver, request))
+            if isinstance(answer, Verdict) or answer in typing.get_args(Approval):
+                return answer
+            fault = f"answered {answer!r:.60}, which is no approval"
+        except Exception as error:
+            fault = f"raised {type(error).__name__}: {error}"
+        self._warn(f"the approve function {fault}")
+        return False
