@@ -6,7 +6,6 @@ must also read what the earlier ones wrote, so that a view may split any message
 digest is not part of a dialect: it is the same in all of them.
 """
 
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -41,7 +40,7 @@ from addenda.renderers._dialects._statements import (
 )
 from addenda.renderers._literals import literal
 
-_LONG_BYTES = 200
+_BYTES_A_TOKEN = 3.5  # as in `estimate_tokens`
 
 
 @frozen
@@ -166,44 +165,39 @@ def section_of(message: Message) -> str:
 
 def check_weight(state: Data, budget: int, whose: str) -> None:
     """Raise `StateError`, naming the largest part, if `state` takes more than `budget` tokens."""
-    if (tokens := _tokens(state)) > budget:
-        path, share = _largest(state, ())
+    # What holds one text many times is small in memory, but may be too large to write out.
+    weigh = _tokens if _least_tokens(state) <= budget else _least_tokens
+    if (tokens := weigh(state)) > budget:
+        path, share = _largest(state, (), weigh)
         raise StateError(
-            f"{whose} takes about {tokens:,} tokens, over its budget of {budget:,}; "
-            f"the largest part is {render_path(path)[:200]}, with {share:,}"
+            f"{whose} takes about {tokens:,.0f} tokens, over its budget of {budget:,}; "
+            f"the largest part is {render_path(path)[:200]}, with {share:,.0f}"
         )
 
 
-def _tokens(value: object) -> int:
-    """Estimate the tokens of `value`'s literal, without writing out its long texts and numbers.
-
-    One of those may occur many times, and so be far larger in the literal than it is in memory.
-    """
-    tokens_of_long: dict[int, int] = {}  # by id
-    total = 0
-
-    def without_long(part: Any) -> Any:
-        nonlocal total
-        if isinstance(part, dict | list):
-            items = [*part, *part.values()] if isinstance(part, dict) else part
-            return [*map(without_long, items)]  # a dict's literal is as long as this list's
-        if sys.getsizeof(part) < _LONG_BYTES:
-            return part
-        if id(part) not in tokens_of_long:
-            tokens_of_long[id(part)] = estimate_tokens(literal(part))
-        total += tokens_of_long[id(part)]
-        return 0
-
-    return estimate_tokens(literal(without_long(value))) + total
+def _tokens(value: object) -> float:
+    return estimate_tokens(literal(value))
 
 
-def _largest(value: Data | list[Any], path: KeyPath) -> tuple[KeyPath, int]:
+def _least_tokens(value: object) -> float:
+    """A lower bound of `_tokens`, found without writing the literal."""
+    if isinstance(value, str):
+        return (len(value) + 2) / _BYTES_A_TOKEN
+    if isinstance(value, dict | list):
+        keys_and_items = [*value, *value.values()] if isinstance(value, dict) else value
+        return sum(map(_least_tokens, keys_and_items), 2 * len(keys_and_items) / _BYTES_A_TOKEN)
+    return (value.bit_length() // 4 if isinstance(value, int) else 3) / _BYTES_A_TOKEN
+
+
+def _largest(
+    value: Data | list[Any], path: KeyPath, weigh: Callable[[object], float]
+) -> tuple[KeyPath, float]:
     """The path and tokens of the largest part, going down while one part holds most of them."""
     parts: dict[Any, Any] = dict(value.items() if isinstance(value, dict) else enumerate(value))
-    sizes = {key: _tokens(part) for key, part in parts.items()}
+    sizes = {key: weigh(part) for key, part in parts.items()}
     key = max(sizes, key=sizes.__getitem__)
-    if path and sizes[key] * 2 <= (total := _tokens(value)):
+    if path and sizes[key] * 2 <= (total := weigh(value)):
         return path, total
     if isinstance(parts[key], dict | list) and parts[key]:
-        return _largest(parts[key], (*path, key))
+        return _largest(parts[key], (*path, key), weigh)
     return (*path, key), sizes[key]
