@@ -33,6 +33,7 @@ shape = Shape()
 """
 CRASH = "import os; os._exit(1)"
 CRASH_WITH_STANDBY = "import os; os.killpg(0, 9)"
+SHOP = "import shop; shop.held = big['data']"
 BIG = "bytearray(random.Random({}).randbytes(5 << 20))"
 
 
@@ -217,10 +218,18 @@ def test_only_what_changed_is_written_and_only_what_was_named_is_read(resume, ho
         ("class A:\n    def go(self): big['data'][0] = 7\na = A()", "a.go()"),
         ("steps = (big['data'].insert(0, 7) for _ in 'a')", "next(steps)"),
         ("pass", "globals()['b' + 'ig']['data'][0] = 7"),
+        ("random.held = big['data']", "random.held[0] = 7"),
+        ("random.held = big['data']; del random", "import random; random.held[0] = 7"),
+        (f"{SHOP}; jobs = [shop.change]", "jobs[0]()"),
+        (f"{SHOP}; cart = shop.Cart()", "cart.change()"),
+        (f"{SHOP}\ndef go():\n    import shop; shop.change()", "go()"),
     ],
-    ids=range(6),
+    ids=range(11),
 )
-def test_a_change_through_another_name_is_saved(resume, setup, change):
+def test_a_change_through_another_name_is_saved(resume, workspace, setup, change):
+    (workspace / "shop.py").write_text(
+        "def change(*_): held[0] = 7\nclass Cart:\n    def change(self): change()"
+    )
     (run := resume())(f"import random; big = {{'data': {BIG.format(0)}}}")
     run(setup)
     run(change)
@@ -228,10 +237,16 @@ def test_a_change_through_another_name_is_saved(resume, setup, change):
     assert run("int(big['data'][0])").value == 7
 
 
-def test_the_last_save_finds_a_change_that_only_a_module_could_make(resume):
-    (run := resume())(f"import random; big = random.held = {BIG.format(0)}")
-    run("random.held[0] = 7")
-    assert resume()("big[0]").value == 7
+def test_an_undo_keeps_what_an_earlier_turn_changed_through_a_module(scripted, workspace):
+    (workspace / "shop.py").write_text(
+        "ORDERS = [str(n) * 9 for n in range(80_000)]\ndef add(order): ORDERS.append(order)"
+    )
+    cells = "import shop; from shop import ORDERS", "shop.add('new')", "z = 1"
+    agent, _ = scripted(*(r for cell in cells for r in (cell, DONE)), "finish(ORDERS[-1])")
+    for _ in cells:
+        agent.run("go")
+    agent.undo()
+    assert agent.run("which?").value == "new"
 
 
 def test_variables_go_on_sharing_objects_and_classes(resume):

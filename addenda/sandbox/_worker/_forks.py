@@ -52,9 +52,9 @@ def has_several() -> bool:
         return True
 
 
-def cells_have_threads() -> bool:
-    """Whether any thread runs the cells' own code, directly or in a pool of Python's."""
-    return not all(map(_is_a_librarys, _python_threads()))
+def has_python_threads() -> bool:
+    """Whether any other thread runs Python code, which could change a variable at any time."""
+    return bool(_python_threads())
 
 
 def libraries_have_threads() -> bool:
@@ -206,6 +206,20 @@ class OpenFiles:
             with contextlib.suppress(OSError):
                 if os.path.samestat(os.fstat(held.fd), held.status):
                     yield held
+
+
+def writable_files() -> dict[int, int]:
+    """The inode of each regular file that is open for writing, by its descriptor."""
+    found = {}
+    with contextlib.suppress(Exception):  # a cell may have patched `os`
+        for fd in _descriptors():
+            try:
+                is_writable = fd > REVIVAL_FD and fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE
+                if is_writable and stat.S_ISREG((status := os.fstat(fd)).st_mode):
+                    found[fd] = status.st_ino
+            except OSError:  # it is closed, as that of the listing itself is
+                continue
+    return found
 
 
 def _descriptors() -> Iterable[int]:

@@ -3,10 +3,9 @@
 The index says which variables a save holds, and in which blobs. Those travel on a socket to and
 from the host's store.
 
-Changes are found without reading the variables. A cell can change one by naming it, or by naming
-another that shares objects with it, or by calling a function that does. What this misses is a
-change made through a reference that only a module holds. So the small variables are pickled again
-at every save, and all of them at the last.
+A large variable is not read again after cells that cannot have changed it. Those are the cells that
+use only built-in data, and name neither it nor a variable that shares objects with it. Any other
+code may hold a reference of its own, as a module does, so after it every variable is read.
 """
 
 import base64
@@ -27,9 +26,10 @@ from addenda.sandbox._protocol import AS_A_FILE, MAX_BLOB_BYTES, receive_blob, s
 
 Blobs = tuple[str, ...]  # the names of the pieces of one run of bytes, in order
 
+REACHES_MODULES = "modules"  # the name that stands for any use of a module, function or class
 # Through these, code can reach a variable without naming it.
 _REACH_ALL = frozenset(
-    {"globals", "locals", "vars", "eval", "exec", "__main__", "modules", "gc", "recall"}
+    {"globals", "locals", "vars", "eval", "exec", "__main__", "gc", "recall", REACHES_MODULES}
 )
 _ALWAYS_CHECKED_BYTES = 2 << 20
 _MAP_FIXED = 0x10
@@ -43,7 +43,7 @@ class Group:
     size: int
     stream: bytes | Blobs  # a pickle of each, in turn; a short stream is held here
     buffers: tuple[tuple[int, Blobs], ...]  # the arrays that it refers to, each with its size
-    globals_used: tuple[str, ...]  # by the functions in it
+    globals_used: tuple[str, ...]  # the names that using it amounts to
 
     @property
     def blobs(self) -> list[str]:

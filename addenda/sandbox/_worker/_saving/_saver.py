@@ -20,7 +20,7 @@ import cloudpickle
 from attrs import frozen
 
 from addenda.sandbox._protocol import MAX_BLOB_BYTES, pack_order, receive_order
-from addenda.sandbox._worker._saving._index import Blobs, BlobWriter, Group
+from addenda.sandbox._worker._saving._index import REACHES_MODULES, Blobs, BlobWriter, Group
 from addenda.sandbox._worker._saving._pickling import Pickler, from_parts
 
 PATIENCE_SECONDS = 5  # without any output, after which a saver is taken to be stuck
@@ -154,8 +154,8 @@ class _GroupPickler(Pickler):
             for part in self._buffers
         )
         met = [*(value for _, value in self.memo.copy().values()), *self._array_owners]
-        used = {name for code in met if type(code) is types.CodeType for name in code.co_names}
-        group = Group(tuple(names), self._size, stream, buffers, tuple(sorted(used)))
+        used = (REACHES_MODULES,) if any(map(_is_code, met)) else ()
+        group = Group(tuple(names), self._size, stream, buffers, used)
         return _Pickled(group, {id(value): value for value in _with_identity(met)})
 
     def reducer_override(self, value: Any) -> Any:
@@ -238,6 +238,13 @@ class _StoredText:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return str, (pickle.PickleBuffer(self.part), "utf-8", "surrogatepass")
+
+
+def _is_code(value: object) -> bool:
+    """Whether `value` is a module, a function, or a class that is not built in."""
+    if issubclass(type(value), type):
+        return value.__module__ != "builtins"
+    return issubclass(type(value), _BY_REFERENCE)
 
 
 def _owner_of_memory(value: Any, package: str) -> object:

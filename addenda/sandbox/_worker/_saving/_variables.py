@@ -19,6 +19,7 @@ from addenda.sandbox._worker import _forks
 from addenda.sandbox._worker._forks import OpenFiles, disconnect, fork_as, reap
 from addenda.sandbox._worker._imports import working_folder
 from addenda.sandbox._worker._saving._index import (
+    REACHES_MODULES,
     Blobs,
     BlobWriter,
     Group,
@@ -69,6 +70,7 @@ class Variables:
         names = {name for part in code for name in names_in(part)}
         self._named |= names
         if has_import:
+            self._named.add(REACHES_MODULES)
             imports = {*self._last.imports, *(name for name in names if "." in name)}
             self._last = evolve(self._last, imports=tuple(sorted(imports)), used_modules=True)
         kinds = {type(self._namespace.get(name)) for name in names} - self._met
@@ -90,7 +92,7 @@ class Variables:
         wanted = {name: value for name, value in variables.items() if name not in aliases}
         rebound = {n for n in {*self._ids, *wanted} if self._ids.get(n) != id(wanted.get(n, self))}
         named = self._named | rebound
-        trusted = order.look == "cheaply" and not _forks.cells_have_threads()
+        trusted = order.look == "cheaply" and not _forks.has_python_threads()
         kept: list[Group] = []
         if trusted:
             kept = unchanged(self._last.groups, named, self._unsaved)
