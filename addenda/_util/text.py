@@ -1,36 +1,57 @@
 """Text files as people really save them. This is the one place where their bytes become text.
 
 Settings, JSON and TOML are UTF-8, or what their byte order mark says. Python files go by Python's
-own rule. Only prose and the workspace's files have no stated encoding, so chardet is asked.
+own rule. Only prose and the workspace's files have no stated encoding, so they go by their bytes.
 """
 
 import io
 import json
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 from addenda.errors import ConfigError
 
 MAX_FILE_BYTES = 64 << 20
-SAMPLE_BYTES = 1 << 20
-# Unicode, and the Windows code pages for Western and East Asian text. With any other page of single
-# bytes among the choices, a few Western words are often taken for that.
-_ENCODINGS = (
-    *("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"),
-    *("cp1252", "gb18030", "cp932", "cp949", "big5hkscs"),
-)
+_WIDE = ("utf-16", "utf-16-le", "utf-16-be", "utf-32")
+# The Windows code pages for Western and East Asian text. With any other page of single bytes among
+# the choices, a few Western words are often taken for that.
+_CODE_PAGES = ("cp1252", "gb18030", "cp932", "cp949", "big5hkscs")
+_SURE, _NOISE = 0.4, 0.05  # of chardet's confidence
 
 
-def encoding_of(data: bytes) -> str:
-    """Guess the encoding of the file that starts with `data`. Plain ASCII counts as UTF-8."""
-    if data.isascii() and b"\0" not in data:
-        return "utf-8"
+class Encoding(NamedTuple):
+    """A file's encoding. If it `is_guess`, the bytes could as well be in another."""
+
+    name: str
+    is_guess: bool = False
+
+
+def encoding_of(data: bytes) -> Encoding:
+    """Find the encoding of the file that holds `data`. Plain ASCII counts as UTF-8."""
+    if (marked := json.detect_encoding(data)) in ("utf-8-sig", "utf-16", "utf-32"):
+        return Encoding(marked)
+    if b"\0" in data[:8192] and is_wide(name := _detect(data[:8192], (*_WIDE, "cp1252"))[0]):
+        return Encoding(name)
+    if data.isascii():
+        return Encoding("utf-8")
+    valid = data.decode(errors="ignore")
+    strays = len(data.decode(errors="replace")) - len(valid)
+    # Text in a code page is seldom valid UTF-8 by chance.
+    if (wide := len(valid) - len(valid.encode("ascii", "ignore"))) >= strays:
+        return Encoding("utf-8", is_guess=strays > max(1, wide // 4))
+    # The lines that say something: the first two may declare an encoding.
+    lines = (line for n, line in enumerate(io.BytesIO(data)) if n < 2 or not line.isascii())
+    name, confidence = _detect(b"".join(lines), _CODE_PAGES)
+    return Encoding(name if confidence > _NOISE else "cp1252", is_guess=confidence < _SURE)
+
+
+def _detect(data: bytes, choices: tuple[str, ...]) -> tuple[str, float]:
     import chardet  # it takes 0.1 s to load
 
     found = chardet.detect(
-        data, max_bytes=SAMPLE_BYTES, include_encodings=_ENCODINGS, compat_names=False
+        data, include_encodings=choices, compat_names=False, empty_input_encoding="cp1252"
     )
-    return found["encoding"] or "utf-8"
+    return (found["encoding"], found["confidence"]) if found["encoding"] else ("cp1252", 0)
 
 
 def is_wide(encoding: str) -> bool:
@@ -39,12 +60,12 @@ def is_wide(encoding: str) -> bool:
 
 def is_binary(data: bytes) -> bool:
     """Whether a file is binary by git's rule, a NUL near the start. UTF-16 and UTF-32 are text."""
-    return b"\0" in (start := data[:8192]) and not is_wide(encoding_of(start))
+    return b"\0" in (start := data[:8192]) and not is_wide(encoding_of(start).name)
 
 
 def open_text(file: IO[bytes], sample: bytes, encoding: str = "") -> io.TextIOWrapper:
     """Open `file`, which starts with `sample`, as text with LF line ends and no BOM."""
-    return io.TextIOWrapper(file, encoding or encoding_of(sample), "replace")
+    return io.TextIOWrapper(file, encoding or encoding_of(sample).name, "replace")
 
 
 def decode_text(data: bytes) -> str:

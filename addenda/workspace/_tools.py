@@ -8,6 +8,7 @@ files, and whether it needs permission.
 
 import contextlib
 import importlib.util
+import os
 import re
 import threading
 from collections.abc import Callable
@@ -25,11 +26,12 @@ from addenda.sandbox._host._writes import Writes
 from addenda.sandbox._protocol import JOB_CALL
 from addenda.sandbox._repl import Repl
 from addenda.tools._op import tool
-from addenda.workspace._confined._files import Scope
+from addenda.workspace._confined._files import MAX_CHARS, Scope, Seen
 from addenda.workspace._confined._restoring import Step
 
 _CONFINED = "addenda.workspace._confined"
 
+_APPLICATIONS_CHARS = 1_000_000  # after which `read` stops, when no cell has called it
 _MOST_AT_ONCE = 12  # commands; each takes several descriptors, and some systems allow only 256
 _TICK_SECONDS = 0.05
 _UNREACHED = re.compile(
@@ -44,13 +46,23 @@ class FileTools:
     def __init__(self, backend: Callable[[], Backend], instance: Callable[[], Instance]) -> None:
         self._backend, self._instance = backend, instance
         self._helper: tuple[Access, Helper] | None = None
+        self._seen: dict[str, Seen] = {}  # by real path; kept here, since a helper may be replaced
+        self._calling = threading.Lock()
 
     @tool
     async def read(
         self, path: str, line: int = 1, end_line: int | None = None, encoding: str = ""
     ) -> Data:
         """A text file, or some lines of it. Returns {"text", "lines", ...}."""
-        return await self._call("_files:read", path, line, end_line, encoding)
+        in_a_cell = cell_folder() is not None
+        most = MAX_CHARS if in_a_cell else _APPLICATIONS_CHARS
+        found = await self._call("_files:read", path, line, end_line, encoding, most)
+        if in_a_cell and found.get("truncated"):  # a cell would go on as if it had it all
+            raise ValueError(
+                f"that is more of {path} than read can give, {most:,} characters; "
+                "ask for fewer lines with end_line=, or use open()"
+            )
+        return found
 
     @tool(tag="write")
     async def write(self, path: str, text: str, encoding: str = "") -> Data:
@@ -114,8 +126,15 @@ class FileTools:
 
         def work(stop: threading.Event) -> Any:
             write = (*map(str, access.write), self._instance().temp)
-            scope = Scope(root, tuple(map(str, access.read)), write, folder)
-            return helper.call(f"{_CONFINED}.{function}", (scope, *arguments), stop)
+            named = str(arguments[0]) if function.startswith("_files:") else ""
+            real = os.path.realpath(os.path.join(folder, named))
+            with self._calling:
+                seen = self._seen.get(real)
+                scope = Scope(root, tuple(map(str, access.read)), write, folder, seen)
+                found = helper.call(f"{_CONFINED}.{function}", (scope, *arguments), stop)
+                if "seen" in found:
+                    self._seen[real] = Seen(*found.pop("seen"))
+            return found
 
         result: Data = await stoppable(work)
         return result

@@ -291,3 +291,146 @@ def test_files_that_tend_to_hold_keys_stay_out_of_the_sessions_folder(scripted, 
     agent, _ = scripted("1", DONE)
     agent.run("go")
     assert recorded(agent) == ["env.py", "id_rsa.pub"]
+
+
+# A part never passes for the whole
+
+ROWS = "".join(f"{n},a customer's name,old\n" for n in range(60_000))
+
+
+@pytest.mark.parametrize("text", [ROWS, ROWS.replace("\n", " ")], ids=["lines", "one line"])
+def test_a_cell_reads_all_of_a_large_file(scripted, workspace, text):
+    (workspace / "f").write_text(text)
+    agent, _ = scripted("write('f', read('f')['text'].replace('old', 'new'))", DONE)
+    agent.run("go")
+    assert (workspace / "f").read_text() == text.replace("old", "new")
+
+
+def test_a_cell_gets_no_part_of_a_file_that_is_too_large_unless_it_asks(scripted, workspace):
+    (workspace / "f").write_text(ROWS * 11)
+    agent, model = scripted("write('copy', read('f')['text'])", "read('f', 2, 2)['text']", DONE)
+    agent.run("go")
+    assert "ask for fewer lines" in results(model)[0]
+    assert "1,a customer" in results(model)[1]
+    assert not (workspace / "copy").exists()
+
+
+@pytest.mark.parametrize("part", [{}, {"end_line": 9}, {"line": 59_000}])
+def test_a_part_does_not_replace_the_file(call, workspace, part):
+    (workspace / "f").write_text(ROWS)
+    with pytest.raises(ValueError, match="only a part of f"):
+        call("write", path="f", text=call("read", path="f", **part)["text"])
+    assert (workspace / "f").read_text() == ROWS
+    first = call("read", path="f")
+    rest = call("read", path="f", line=first["end_line"] + 1)
+    call("write", path="f", text=first["text"] + rest["text"] + "more")
+    assert (workspace / "f").read_text() == ROWS + "more"
+
+
+def test_grep_searches_a_long_line_or_says_that_it_did_not(call, workspace):
+    (workspace / "a").write_text("x" * 3_000_000 + "needle\n")
+    (workspace / "b").write_text("x" * 17_000_000 + "needle\n")
+    found = call("grep", pattern="needle$")
+    assert [(m["path"], m["text"][-7:]) for m in found["matches"]] == [("a", "xneedle")]
+    assert "line 1 of b was searched only" in found["warning"]
+
+
+# Someone else's save
+
+
+@pytest.mark.parametrize(
+    "meanwhile", ["pass", "edit('f', 'a', 'A')", "read('f', end_line=1)", "os.chdir('sub')"]
+)
+def test_a_write_from_old_text_does_not_lose_the_users_save(scripted, workspace, meanwhile):
+    (workspace / "f").write_text("a\n")
+    (workspace / "sub").mkdir()
+    (workspace / "sub/link").symlink_to("../f")
+    path = "link" if "chdir" in meanwhile else "f"
+    agent, model = scripted(
+        *("import os; old = read('f')['text']", DONE),
+        *(f"{meanwhile}; write('{path}', old + 'agent')", DONE),
+        *(f"write('{path}', read('{path}')['text'] + 'agent')", DONE),
+    )
+    agent.run("look")
+    (workspace / "f").write_text("a\nuser\n")
+    agent.run("change it")
+    assert "nothing was written" in results(model)[-1]
+    agent.run("again")
+    assert (workspace / "f").read_text().lower() == "a\nuser\nagent"
+
+
+def test_only_an_unseen_change_refuses_a_write(call, workspace):
+    call("write", path="f", text="a")
+    call("edit", path="f", old="a", new="b")
+    (workspace / "f").write_text("b")  # saved as it was
+    call("write", path="f", text="c")
+    (workspace / "f").write_text("d")
+    with pytest.raises(ValueError, match=r"f has changed since.*read it again"):
+        call("write", path="f", text="e")
+    (workspace / "f").unlink()
+    assert call("write", path="f", text="e")["created"]
+
+
+# Encodings
+
+PLAIN = "".join(f"{n},Customer {n},Town\n" for n in range(600))
+
+
+@pytest.mark.parametrize(
+    ("encoding", "before", "word"),
+    [
+        ("cp1252", f"{PLAIN}Müller,Köln,Besançon,Renée,Zürich\n", "André"),
+        ("cp1252", f"{PLAIN * 90}Müller\n", "André"),
+        ("cp1250", "Gdańsk,Kraków\n", "Bielsko-Biała ó"),
+        ("cp1251", "Привет\n", "«"),
+    ],
+    ids=["western", "late", "polish", "russian"],
+)
+def test_nothing_is_written_with_a_guess(call, workspace, encoding, before, word):
+    (workspace / "f").write_bytes(data := f"{before}old".encode(encoding))
+    read = call("read", path="f", line=before.count("\n"))
+    assert read["encoding"] == "cp1252"
+    assert "encoding=" in read["warning"]
+    with pytest.raises(ValueError, match="encoding="):
+        call("edit", path="f", old="old", new=word)
+    assert (workspace / "f").read_bytes() == data
+    call("edit", path="f", old="old", new="plain")
+    call("edit", path="f", old="plain", new=word, encoding=encoding)
+    assert (workspace / "f").read_bytes() == (before + word).encode(encoding)
+
+
+def test_write_keeps_an_ambiguous_files_own_words_and_adds_none(call, workspace):
+    (workspace / "f").write_text("Gdańsk,1\n", "cp1250")
+    call("write", path="f", text=(text := call("read", path="f")["text"].replace("1", "2")))
+    with pytest.raises(ValueError, match=r"ambiguous.*encoding="):
+        call("write", path="f", text=text + "España")
+    assert (workspace / "f").read_text("cp1250") == "Gdańsk,2\n"
+    assert "encoding=" in call("grep", pattern="ń")["warning"]
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        "Grüße aus Köln\n".encode() * 50 + b"\xff\n",
+        b"\xe9 " + "Köln\n".encode(),
+        b"\xff\n" + b"x" * (2 << 20) + "\nKöln\n".encode(),
+        b"x" * ((1 << 20) - 3) + "\nKöln\n".encode(),
+        b"x" * ((16 << 20) + 8189) + "\nKöln\n".encode(),
+    ],
+    ids=["stray", "one of each", "early stray", "straddling", "straddling the sample"],
+)
+def test_utf8_stays_utf8(call, workspace, data):
+    (workspace / "f").write_bytes(data + b"old")
+    line = call("grep", pattern="Köln")["matches"][0]["line"]
+    assert "Köln" in call("read", path="f", line=line)["text"]
+    call("edit", path="f", old="old", new="Straße")
+    assert (workspace / "f").read_bytes() == data + "Straße".encode()
+
+
+@pytest.mark.parametrize("encoding", ["", "utf-8"])
+def test_a_byte_that_was_not_decoded_is_not_written_over(call, workspace, encoding):
+    (workspace / "f").write_bytes(data := "Köln \ufffd".encode() + b"\xff")
+    text = call("read", path="f", encoding=encoding)["text"]
+    with pytest.raises(ValueError, match="could not decode"):
+        call("write", path="f", text=text, encoding=encoding)
+    assert (workspace / "f").read_bytes() == data

@@ -1,8 +1,11 @@
 """`read`, `write` and `edit`, and which paths a file tool may use.
 
 `read` gives any part of any file, in bounded memory. A file is replaced in one step, and an edit
-changes only what it matched. Under kernel isolation, the check of a path only makes the error
-clear. At the language level it is the wall.
+changes only what it matched. Each of the three reports what its caller has now `Seen` of the file,
+and `write` replaces nothing that is newer than that, or that was left out of it.
+
+Under kernel isolation, the check of a path only makes the error clear. At the language level it is
+the wall.
 """
 
 import ast
@@ -10,6 +13,7 @@ import codecs
 import contextlib
 import difflib
 import errno
+import hashlib
 import io
 import os
 import re
@@ -19,22 +23,33 @@ import warnings
 from collections.abc import Iterator
 from typing import IO, Any
 
-from attrs import frozen
+from attrs import astuple, evolve, frozen
 
-from addenda._util.text import SAMPLE_BYTES, decode_text, encoding_of, is_binary, is_wide, open_text
+from addenda._util.text import Encoding, decode_text, encoding_of, is_binary, is_wide, open_text
 from addenda.renderers._literals import literal
 
-MAX_CHARS = 1_000_000
-_COUNTED_BYTES = 16 << 20  # larger files are not read to their end just to count lines
+MAX_CHARS = 16_000_000  # of what `read` gives, and of a line that `grep` searches
+_SCANNED_BYTES = 16 << 20  # no more is read just to count lines, to hash, or to find the encoding
 
 MAX_EDITED_BYTES = 64 << 20
 _MAX_PARSED_BYTES = 1 << 20
 _MARK = "\ufeff"  # the byte order mark
 _LINE_END = re.compile(r"\r\n|\n|\r")
 _ANY_LINE_END = r"(?:\r\n|(?<!\r)\n|\r(?!\n))"
+_WORD = re.compile(r"[A-Za-z\x80-\U0010ffff]+")
+_STRAY_BYTE = re.compile(r"[\udc80-\udcff]")
 
 
 # Paths
+
+
+@frozen
+class Seen:
+    """What the tools' caller knows of one file."""
+
+    version: str
+    lines: int  # how many it has read, from the first and with no gap
+    is_whole: bool
 
 
 @frozen
@@ -45,6 +60,7 @@ class Scope:
     read: tuple[str, ...]
     write: tuple[str, ...]
     folder: str  # where relative paths start: the cell's working folder
+    seen: Seen | None = None  # of the file that the call names
 
     def resolve(self, path: str, *, writing: bool = False) -> str:
         """The real path, with every link followed. Raises `PermissionError` if it is outside."""
@@ -83,28 +99,33 @@ def _within(path: str, root: str) -> bool:
 
 
 def read(
-    scope: Scope, path: str, line: int, end_line: int | None, encoding: str = ""
+    scope: Scope,
+    path: str,
+    line: int,
+    end_line: int | None,
+    encoding: str = "",
+    most_chars: int = MAX_CHARS,
 ) -> dict[str, Any]:
     if line < 1 or (end_line is not None and end_line < line):
         raise ValueError("lines count from 1, and end_line cannot come before line")
     real = scope.resolve(path)
     size = check_regular(real, path).st_size
     found: dict[str, Any] = {"path": scope.shown(real)}
+    version = _version(real)  # first, so that a save during the reading makes it stale
     with open(real, "rb") as file:
-        text = text_in(file, encoding)
-        if text is None:
-            return found | {"binary": True, "bytes": size}
-        found |= {} if text.encoding.startswith("utf-8") else {"encoding": text.encoding}
-        kept: list[str] = []
-        room, last, number, cut = MAX_CHARS, line - 1, 0, False
-        for number, content in enumerate(lines_of(text), start=1):
+        if not (form := Encoding(encoding) if encoding else encoding_in(file)):
+            return found | {"binary": True, "bytes": size, "seen": (version, 0, True)}
+        found |= {} if form.name.startswith("utf-8") else {"encoding": form.name}
+        kept = io.StringIO()
+        room, last, number, cut = most_chars, line - 1, 0, False
+        for number, content in enumerate(lines_of(open_text(file, b"", form.name)), start=1):
             wanted = number >= line and (end_line is None or number <= end_line)
-            if wanted and not cut and (len(content) <= room or not kept):
-                kept.append(content[:room])
+            if wanted and not cut and (len(content) <= room or number == line):
+                kept.write(content[:room])
                 room, last, cut = room - len(content), number, len(content) > room
             elif number >= line:
                 cut |= wanted
-                if size > _COUNTED_BYTES:
+                if size > _SCANNED_BYTES:
                     number = -1
                     break
     if line > max(number, 1) and number >= 0:
@@ -112,24 +133,45 @@ def read(
     found |= {"line": line, "end_line": last} | (
         {"bytes": size} if number < 0 else {"lines": number}
     )
-    return found | ({"truncated": True} if cut else {}) | {"text": "".join(kept)}
+    found |= {"truncated": True} if cut else {}
+    found |= {"warning": _ambiguous(path, form.name)} if form.is_guess else {}
+    seen = scope.seen if scope.seen and scope.seen.version == version else Seen(version, 0, False)
+    if line <= seen.lines + 1:
+        lines = max(seen.lines, last - (room < 0))
+        seen = Seen(version, lines, seen.is_whole or lines == number)
+    return found | {"text": kept.getvalue(), "seen": astuple(seen)}
 
 
-def text_in(file: IO[bytes], encoding: str = "") -> io.TextIOWrapper | None:
-    """The file as text with LF line ends, or None if it is binary."""
-    if is_binary(sample := file.read(8192)) and not encoding:
+def encoding_in(file: IO[bytes]) -> Encoding | None:
+    """The encoding of an open file, or None if it is binary."""
+    if is_binary(sample := file.read(8192)):
         return None
-    sample += file.read(SAMPLE_BYTES - len(sample))
+    if len(sample) == 8192:
+        sample += file.read(_SCANNED_BYTES)
+        for _ in range(3):  # so that it does not end inside a character
+            sample += b"" if sample[-1:].isascii() else file.read(1)
     file.seek(0)
-    return open_text(file, sample, encoding)
+    return encoding_of(sample)
 
 
 def lines_of(text: IO[str]) -> Iterator[str]:
-    """Yield the lines of a text, and of a line that is too long only the start."""
+    """Yield the lines of a text. One that is too long is cut, to `MAX_CHARS` and one more."""
     while line := text.readline(MAX_CHARS + 1):
         yield line
         while line and not line.endswith("\n"):
             line = text.readline(MAX_CHARS)
+
+
+def _ambiguous(path: str, guess: str) -> str:
+    return f"the encoding of {path} is ambiguous, and {guess} is only a guess; name it in encoding="
+
+
+def _version(real: str, data: bytes | None = None) -> str:
+    """A text that changes when the file's contents do. `data` is those, if they are at hand."""
+    if (status := os.stat(real)).st_size > _SCANNED_BYTES:
+        return f"{status.st_size} {status.st_mtime_ns}"
+    with open(real, "rb") if data is None else io.BytesIO(data) as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 # Writing and editing
@@ -140,8 +182,10 @@ def write(scope: Scope, path: str, text: str, encoding: str = "") -> dict[str, A
         raise IsADirectoryError(f"{path} names a folder")
     real = scope.resolve(path, writing=True)
     existed, data = os.path.lexists(real), None
-    if existed and check_regular(real, path).st_size <= MAX_EDITED_BYTES:
-        data = _in_the_files_form(real, path, text, encoding)
+    if existed:
+        size = check_regular(real, path).st_size
+        _check_seen(scope.seen, real, path)
+        data = _in_the_files_form(real, path, text, encoding) if size <= MAX_EDITED_BYTES else None
     recoded = {"encoding": encoding or "utf-8"} if existed and data is None else {}
     data = text.encode(encoding or "utf-8") if data is None else data
     os.makedirs(os.path.dirname(real), exist_ok=True)
@@ -152,7 +196,22 @@ def write(scope: Scope, path: str, text: str, encoding: str = "") -> dict[str, A
         "created": not existed,
         **recoded,
         **_syntax_error(real, data),
+        "seen": astuple(Seen(_version(real, data), 0, is_whole=True)),
     }
+
+
+def _check_seen(seen: Seen | None, real: str, path: str) -> None:
+    """Refuse to replace a file with text that may come from an old or a partial reading of it."""
+    if seen and seen.version != _version(real):
+        raise ValueError(
+            f"{path} has changed since you last read or wrote it, and writing would lose that "
+            "change, so nothing was written; read it again, or use edit"
+        )
+    if seen and not seen.is_whole:
+        raise ValueError(
+            f"you have read only a part of {path}, and writing would lose the rest, so nothing "
+            "was written; use edit, or read all of it first, or replace it with open() in a cell"
+        )
 
 
 def _in_the_files_form(real: str, path: str, text: str, encoding: str) -> bytes | None:
@@ -166,19 +225,24 @@ def _in_the_files_form(real: str, path: str, text: str, encoding: str) -> bytes 
         document = _Document(old, path, encoding)
     except ValueError:
         document = None
-    if not encoding and "\ufffd" in text and not (document and "\ufffd" in document.text):
-        raise ValueError(f"read could not decode all of {path}; use edit, or give both encoding=")
-    with contextlib.suppress(ValueError):
-        if document:
-            styled = text if "\r" in text else text.replace("\n", document.line_end(0))
-            return document.encode(styled)
+    old_text = document.text if document else ""
+    if "\ufffd" in text and (
+        _STRAY_BYTE.search(old_text) or not (encoding or "\ufffd" in old_text)
+    ):
+        raise ValueError(
+            f"read could not decode all of {path}, so nothing changed; use edit, or give read and "
+            "write the right encoding="
+        )
+    if document and document.can_hold(text):
+        document.check_words(text)
+        return document.encode(text if "\r" in text else text.replace("\n", document.line_end(0)))
     # If the guess was wrong, what `read` gave is not the old text, and UTF-8 would keep it so.
     guessed = set() if encoding or is_binary(old) else set(decode_text(old))
     if any(not character.isascii() for character in guessed.intersection(text)):
         raise ValueError(
-            f"{path} seems to be in {encoding_of(old)}, which cannot hold this text, so nothing "
-            'changed. If it read correctly, write it with encoding="utf-8"; if not, first read it '
-            "with the right encoding="
+            f"{path} seems to be in {encoding_of(old).name}, which cannot hold this text, so "
+            'nothing changed. If it read correctly, write it with encoding="utf-8"; if not, first '
+            "read it with the right encoding="
         )
     return None
 
@@ -192,11 +256,13 @@ def edit(
     if check_regular(real, path).st_size > MAX_EDITED_BYTES:
         raise ValueError(f"{path} is larger than {MAX_EDITED_BYTES >> 20} MB, too large to edit")
     with open(real, "rb") as file:
-        document = _Document(file.read(), path, encoding)
+        document = _Document(before := file.read(), path, encoding)
+    is_current = scope.seen and scope.seen.version == _version(real, before)
     text = document.text
     pattern = re.compile(_ANY_LINE_END.join(map(re.escape, _LINE_END.split(old))))
     if not (first := pattern.search(text)):
-        raise ValueError(f"old is not in {path}, so nothing changed{_nearest(text, old)}")
+        doubt = f"; {document.doubt}" if document.doubt and not old.isascii() else ""
+        raise ValueError(f"old is not in {path}, so nothing changed{_nearest(text, old)}{doubt}")
     if not every and (second := pattern.search(text, first.start() + 1)):
         lines = " and ".join(str(_line_at(text, match.start())) for match in (first, second))
         raise ValueError(
@@ -205,12 +271,15 @@ def edit(
         )
     new_lines = _LINE_END.split(new)
     edited, count = pattern.subn(lambda m: document.line_end(m.start()).join(new_lines), text)
+    document.check_words(edited)
     _replace(real, data := document.encode(edited))
     line = _line_at(text, first.start())
     end_line = line + max(len(new_lines) - 1 - (not new_lines[-1]), 0)
     found = {"path": scope.shown(real), "line": line, "end_line": end_line} | _syntax_error(
         real, data
     )
+    if scope.seen and is_current:  # or else someone's change is still unseen
+        found["seen"] = astuple(evolve(scope.seen, version=_version(real, data)))
     return found | {"replaced": count} if every else found
 
 
@@ -233,7 +302,9 @@ class _Document:
     def __init__(self, data: bytes, path: str, encoding: str) -> None:
         if not encoding and is_binary(data):
             raise ValueError(f"{path} is binary; change it with open() in a cell")
-        self._encoding = codecs.lookup(encoding or encoding_of(data)).name
+        form = Encoding(encoding) if encoding else encoding_of(data)
+        self.doubt = _ambiguous(path, form.name) if form.is_guess else None
+        self._encoding = codecs.lookup(form.name).name
         if self._encoding in ("utf-16", "utf-32"):  # which would write this machine's byte order
             is_big = data.startswith((codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE))
             self._encoding += "-be" if is_big else "-le"
@@ -253,12 +324,32 @@ class _Document:
         found = _LINE_END.search(self.text, min(position, self._last_end_at))
         return found[0] if found else "\n"
 
+    def check_words(self, text: str) -> None:
+        """Refuse `text` if its bytes would depend on a guess.
+
+        They do not for ASCII, nor for the file's own words, which go back to the bytes they had.
+        """
+        if self.doubt and (new := _words_beyond_ascii(text) - _words_beyond_ascii(self.text)):
+            word = literal(min(new)[:40])
+            raise ValueError(f"nothing changed, since {word} needs an encoding: {self.doubt}")
+
+    def can_hold(self, text: str) -> bool:
+        with contextlib.suppress(ValueError):
+            self.encode(text)
+            return True
+        return False
+
     def encode(self, text: str) -> bytes:
         try:
             return (self._mark + text).encode(self._encoding, self._errors)
         except UnicodeEncodeError as error:
             character = literal(error.object[error.start])
             raise ValueError(f"the file is in {self._encoding}, which has no {character}") from None
+
+
+def _words_beyond_ascii(text: str) -> set[str]:
+    lines = (line for line in text.split("\n") if not line.isascii())
+    return {word for line in lines for word in _WORD.findall(line) if not word.isascii()}
 
 
 def _replace(real: str, data: bytes) -> None:

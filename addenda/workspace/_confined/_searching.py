@@ -6,16 +6,18 @@ import os
 import re
 import stat
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from re import _parser  # type: ignore[attr-defined]
 from typing import Any
 
-from addenda.workspace._confined._files import Scope, lines_of, text_in
+from addenda._util.text import open_text
+from addenda.workspace._confined._files import MAX_CHARS, Scope, encoding_in, lines_of
 from addenda.workspace._confined._walking import matching, walk
 
 _LINE_CHARS = 400
 _MOST_CONTEXT = 50
 _MOST_IGNORED = 8
+_MOST_DOUBTS = 3
 _CACHE = re.compile(r"/(?:__pycache__|node_modules|\.venv|\.\w+_cache)/$")
 
 _CHUNK_BYTES = 1 << 16
@@ -61,8 +63,12 @@ def grep(
         ) from None
     files = _Files(scope, path, glob)
     likely = _sift(files, regex)
-    matches = (match for file in likely for match in _search(scope, file, regex, context))
+    doubts: list[str] = []
+    matches = (m for file in likely for m in _search(scope, file, regex, context, doubts.append))
     found = _bounded("matches", matches, limit)
+    if doubts:
+        more = f"; and {len(doubts) - _MOST_DOUBTS:,} more" if doubts[_MOST_DOUBTS:] else ""
+        found["warning"] = f"matches may be missing: {'; '.join(doubts[:_MOST_DOUBTS])}{more}"
     return found | files.passed_over(found_any=bool(found["matches"]))
 
 
@@ -103,17 +109,29 @@ def _bounded(name: str, items: Iterable[object], limit: int) -> dict[str, Any]:
 
 
 def _search(
-    scope: Scope, real: str, regex: re.Pattern[str], context: int
+    scope: Scope,
+    real: str,
+    regex: re.Pattern[str],
+    context: int,
+    on_doubt: Callable[[str], object] = lambda _: None,
 ) -> Iterator[dict[str, Any]]:
+    """Yield one file's matches. `on_doubt` gets each reason why some may be missing."""
     before = deque[str](maxlen=context)
     waiting = deque[dict[str, Any]]()  # matches, until the lines after them have been read
     with contextlib.suppress(OSError), open(real, "rb") as file:
-        text = text_in(file)
-        for number, line in enumerate(lines_of(text) if text else (), start=1):
+        if not (form := encoding_in(file)):
+            return
+        may_be_misread = form.is_guess and not regex.pattern.isascii()
+        for number, line in enumerate(lines_of(open_text(file, b"", form.name)), start=1):
             line = line.removesuffix("\n")
+            if len(line) > MAX_CHARS:
+                line = line[:MAX_CHARS]
+                where = f"line {number} of {scope.shown(real)}"
+                on_doubt(f"{where} was searched only in its first {MAX_CHARS:,} characters")
             for earlier in waiting:
                 earlier["after"].append(line[:_LINE_CHARS])
             if match := regex.search(line):
+                may_be_misread = False
                 start = max(min(match.start() - _LINE_CHARS // 4, len(line) - _LINE_CHARS), 0)
                 found = {"path": scope.shown(real), "line": number}
                 found["text"] = line[start : start + _LINE_CHARS]
@@ -121,6 +139,8 @@ def _search(
             if waiting and waiting[0]["line"] + context == number:
                 yield waiting.popleft()
             before.append(line[:_LINE_CHARS])
+        if may_be_misread:
+            on_doubt(f"the encoding of {scope.shown(real)} is ambiguous, so read it with encoding=")
     yield from waiting
 
 
