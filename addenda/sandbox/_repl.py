@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Literal, TypeVar
 
 from attrs import evolve
@@ -17,6 +18,7 @@ from addenda.context._data._plain import Data
 from addenda.context._window import Bounds
 from addenda.errors import ConfigError, SandboxError
 from addenda.sandbox._access._access import DENIAL, Grant, notice_of, refused_paths
+from addenda.sandbox._access._host_code import holds_host_code
 from addenda.sandbox._cell import Capture, Cell, Gallery, Outputs, Refusals
 from addenda.sandbox._host._backends import Backend
 from addenda.sandbox._host._bridge import Bridge, Tools
@@ -40,6 +42,11 @@ T = TypeVar("T")
 
 MAX_CODE_CHARS = 1_000_000
 _TICK_SECONDS = 0.05
+_EXIT_SECONDS = 5
+_NOT_TO_BE_WRITTEN = (
+    "the sandbox refused writing among the host's own programs and settings, which must stay as "
+    "they are; install packages in the workspace instead, such as in a .venv"
+)
 _KEEPS_DYING = "the sandbox's worker keeps dying"
 
 
@@ -222,6 +229,30 @@ class Repl:
     def instance(self) -> Instance:
         return self.process.instance
 
+    def exit_worker(self) -> None:
+        """Have the worker exit as a script does, which completes the files that cells left open.
+
+        Its variables go with it, so save them first. It is killed if it takes over a few seconds.
+        Exit handlers may write in the workspace, but cannot call tools.
+        """
+        with self.busy:
+            if not (process := self._process) or self.variables.are_untouched:
+                return
+            if self.backend.guarded:  # its cells cannot open a file
+                return
+            self.variables.wait()
+            unread = Capture(2000)
+            watch = Watch(process, (unread, unread), Bridge({}, None), _EXIT_SECONDS, lambda: False)
+            with ignoring(*LOST):
+                process.send("exit")
+                watch.wait(self.bounds)
+            process.hang_up()
+            if watch.stopped:
+                with ignoring(SandboxError):
+                    process.kill()
+            if watch.raised:
+                raise watch.raised
+
     def restart_worker(self) -> None:
         """Replace the worker by one with no variables. Its dict is sent with the next order."""
         try:
@@ -233,15 +264,18 @@ class Repl:
         self.mirror.resend()
 
     def close(self) -> None:
-        """Save the variables, and end every process."""
+        """Save the variables, let the worker exit, and end every process."""
         self.interrupt()
         with self.busy:
             self.jobs.close()
             self.variables.close()
             with self._starting:
                 self._closed = True
-            self._drop_process()
-            self.writes.close()
+            try:
+                self.exit_worker()
+            finally:
+                self._drop_process()
+                self.writes.close()
 
     def _open_process(self) -> WorkerProcess:
         instance = self.backend.open_instance(
@@ -324,12 +358,8 @@ class Repl:
         notices = self.variables.notices_around(report.notices)
         stdout, stderr = out.text(), err.text()
         self.note_denials(f"{stdout[-2000:]}\n{report.shown}\n{stderr}\n{report.error or ''}")
-        refused = self._refusals.take()
-        notices += [
-            *map(notice_of, refused),
-            *self.programs.take_notices(),
-            *self.writes.end_cell(),
-        ]
+        refused, about_refusals = _offered(self._refusals.take())
+        notices += [*about_refusals, *self.programs.take_notices(), *self.writes.end_cell()]
         images, about_images = self._gallery.take()
         notices += about_images
         if watch.stopped or watch.lost:
@@ -345,3 +375,16 @@ class Repl:
         if raised := watch.raised or out.raised or err.raised:
             raise raised
         return cell
+
+
+def _offered(lacked: tuple[Grant, ...]) -> tuple[tuple[Grant, ...], list[str]]:
+    """The grants that the user may be offered, and the notices about all that were lacked."""
+    grants, notices = [], []
+    for grant in lacked:
+        is_host_code = grant.kind != "host" and holds_host_code(Path(grant.target))
+        if is_host_code and grant.kind == "write":
+            notices.append(_NOT_TO_BE_WRITTEN)
+        else:
+            grants.append(grant)
+            notices.append(notice_of(grant, may_be_written=not is_host_code))
+    return tuple(grants), list(dict.fromkeys(notices))

@@ -145,6 +145,11 @@ class Variables:
                 self._transfers.start_saving(process, self._last_place, is_last=True)
                 self.wait()
 
+    @property
+    def are_untouched(self) -> bool:
+        """Whether the present worker has run no cell, and has been given no variable."""
+        return not self._cells
+
     def unsaved(self) -> tuple[str, ...]:
         """The names of the variables that cannot be saved."""
         with self._repl.busy:
@@ -190,6 +195,7 @@ class Variables:
     def move_to_new_worker(self, why: str) -> None:
         """Save the variables, and load them in a new worker. The next cell's result says so."""
         self.save_now()
+        self._repl.exit_worker()
         self._checkpointed = -1  # so that the standby, which is like the old worker, is not used
         self.recover_while_idle(f"{why},")
 

@@ -5,11 +5,14 @@ import os
 import resource
 import subprocess
 import sys
+import sysconfig
 
 import pytest
 
+import addenda
 from addenda import lab
 from addenda.loop._agent import offer_grants
+from addenda.sandbox._cell import grants_lacked
 from tests.support import DONE, eventually, is_running, results
 
 POOL = """
@@ -203,6 +206,35 @@ def test_a_refusal_names_the_grant(scripted, tmp_path, home):
         assert f"--allow-read '{tmp_path}/a b', or writing with --allow-write" in refused
     assert made.endswith(f"--allow-write {tmp_path}]")
     assert "--allow" not in "".join(others)
+
+
+@pytest.mark.parametrize(
+    "name", ["site-packages/openpyxl", "bin/tool", "app/main.py", "user/.bashrc", "user/.zshrc"]
+)
+def test_writing_what_the_host_runs_is_never_suggested(make_box, tmp_path, monkeypatch, name):
+    for folder in ("site-packages", "bin", "app/out", "user"):
+        (tmp_path / folder).mkdir(parents=True)
+    for file in ("app/main.py", "user/.bashrc"):
+        (tmp_path / file).touch()
+    monkeypatch.syspath_prepend(tmp_path / "site-packages")
+    monkeypatch.syspath_prepend(tmp_path / "app")
+    monkeypatch.setenv("PATH", f"{tmp_path}/bin", prepend=":")
+    monkeypatch.setenv("HOME", f"{tmp_path}/user")
+    box = make_box()
+    cell = box.run(f"open('{tmp_path}/{name}', 'w')")
+    assert "the sandbox refused" in cell.render()
+    assert "--allow-write" not in cell.render()
+    assert not [grant for grant in grants_lacked(cell) if grant.kind == "write"]
+    data = box.run(f"open('{tmp_path}/app/out/a.csv', 'w')")
+    assert f"--allow-write {tmp_path}/app/out" in data.render()
+
+
+def test_pips_refusal_offers_no_grant_for_addendas_own_packages(box):
+    for folder in (sysconfig.get_path("purelib"), os.path.dirname(addenda.__file__), sys.prefix):
+        said = f"ERROR: Could not install packages: [Errno 13] Permission denied: '{folder}/new'"
+        cell = box.run(f"print({said!r})")
+        assert not grants_lacked(cell)
+        assert "install packages in the workspace" in cell.notices[0]
 
 
 def test_a_grant_arrives_as_a_delta_and_the_variables_stay(scripted, tmp_path):

@@ -182,10 +182,11 @@ def refused_paths(text: str, folder: str, walls: Walls) -> Iterator[Grant]:
                     yield from _grant_for(path, walls)
 
 
-def notice_of(grant: Grant) -> str:
+def notice_of(grant: Grant, *, may_be_written: bool) -> str:
     notice = f"the sandbox refused {grant.action}; the user can allow it with {grant.flag}"
     # The error does not say whether the path was to be read or written.
-    return f"{notice}, or writing with --allow-write" if grant.kind == "read" else notice
+    is_either = grant.kind == "read" and may_be_written
+    return f"{notice}, or writing with --allow-write" if is_either else notice
 
 
 def _grant_for(path: Path, walls: Walls) -> Iterator[Grant]:

@@ -210,6 +210,9 @@ class OpenFiles:
 
 def writable_files() -> dict[int, int]:
     """The inode of each regular file that is open for writing, by its descriptor."""
+    with contextlib.suppress(Exception):  # since Linux 6.2, the size counts the descriptors
+        if os.stat("/proc/self/fd").st_size == REVIVAL_FD + 1:
+            return {}
     found = {}
     with contextlib.suppress(Exception):  # a cell may have patched `os`
         for fd in _descriptors():

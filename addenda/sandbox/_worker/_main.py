@@ -43,6 +43,7 @@ from addenda.sandbox._worker._imports import (
 )
 from addenda.sandbox._worker._live import Live
 from addenda.sandbox._worker._namespace import Namespace
+from addenda.sandbox._worker._open_files import FileBuffers, exit_as_python_does
 from addenda.sandbox._worker._policy import Policy, Refused
 from addenda.sandbox._worker._saving._restoring import restore
 from addenda.sandbox._worker._saving._variables import Variables
@@ -62,6 +63,7 @@ class Worker:
         policy, workspace = setup.policy, setup.workspace
         self._channel = channel
         self._streams = Streams()
+        self._buffers = None if policy == "guarded" else FileBuffers()  # such cells open no file
         self._live = Live()
         self._namespace = Namespace(self._live.session, guarded=policy == "guarded")
         self._executor = Executor(
@@ -77,6 +79,7 @@ class Worker:
         self._in_cell = False
 
     def serve(self) -> None:
+        """Carry out orders, until the host gives the order to exit."""
         signal.signal(signal.SIGINT, self._interrupt)
         self._greet()
         while True:
@@ -102,6 +105,15 @@ class Worker:
                     self._report({"folder": working_folder(), "packages": notable_packages()})
                 case "checkpoint":
                     self._checkpoint()
+                case "exit":
+                    return
+
+    def let_go(self) -> None:
+        """Drop all references to the cells' objects, so that an exit can finalize them."""
+        self._standby.dismiss()
+        self._channel.detach()  # the host takes its closing for the end of the process
+        self._namespace.remove_builtins()
+        vars(self).clear()
 
     def _checkpoint(self) -> None:
         if self._standby.renew():  # this is the standby, and it has taken over
@@ -238,6 +250,7 @@ class Worker:
             os._exit(0)  # a child that the cell forked has run off its end
         if _get_handler(signal.SIGINT) != self._interrupt:
             signal.signal(signal.SIGINT, self._interrupt)
+        notices = self._buffers.flush() if self._buffers else []
         if uncompiled := self._bytecode.take_missing():
             report["uncompiled"] = uncompiled
         if _forks.has_several():
@@ -245,7 +258,7 @@ class Worker:
         self._cells += 1
         if self._variables.note_cell(cell.code, "import" in source):
             report["new_kind"] = True
-        notices = self._namespace.newly_hidden(before) + self._stale_modules.notices()
+        notices += self._namespace.newly_hidden(before) + self._stale_modules.notices()
         memory, problems = self._live.settle_memory(memory_chars)
         if memory is not None:
             report["memory"] = memory
@@ -274,6 +287,8 @@ def serve(hidden: dict[str, ModuleType]) -> None:
         sys.path.insert(0, setup.workspace)
     with contextlib.suppress(EOFError, ConnectionError):
         worker.serve()
+        worker.let_go()
+        exit_as_python_does()
     os._exit(0)
 
 

@@ -79,6 +79,11 @@ class Namespace:
             if name not in _PYTHONS_OWN:  # libraries rely on those
                 self._builtins[name] = tool
 
+    def remove_builtins(self) -> None:
+        """Remove the built-in names that refer to the cells' variables."""
+        for name in ("recall", _notebook.MAGICS):
+            self._builtins.pop(name, None)
+
     def newly_hidden(self, touched: Iterable[str]) -> list[str]:
         """Notices, once each, for the tools that a cell's own names now hide."""
         notices = []
