@@ -31,7 +31,6 @@ from addenda.journal._sessions import StoredSession
 from addenda.journal._snapshots import standing
 from addenda.loop._advice import AdviceStep
 from addenda.loop._calls._decisions import AskUser
-from addenda.loop._calls._permissions import PermissionRequest, Reject, ToolCall
 from addenda.loop._children import offer_children
 from addenda.loop._limits import TurnState
 from addenda.loop._listening import events_of, watch
@@ -46,6 +45,7 @@ from addenda.loop._undo import Undo, undo
 from addenda.models._protocol import Model
 from addenda.sandbox._cell import Cell
 from addenda.sandbox._host._backends import Backend
+from addenda.tools._permissions import PermissionRequest, Reject, ToolCall
 from addenda.tools._table import OpTable, invoke
 
 T = TypeVar("T")

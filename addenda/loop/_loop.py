@@ -14,7 +14,6 @@ from addenda.errors import ConfigError
 from addenda.events import CallDecided, MessageQueued, TurnEnded, TurnStarted, Undone
 from addenda.journal._log import Log
 from addenda.loop._calls._built_ins import CallSettings, Guide, ask_tool, finish_tool
-from addenda.loop._calls._permissions import Reject, ToolCall
 from addenda.loop._limits import Budget, Goals, Limits, TurnState
 from addenda.loop._options import RunKeywords
 from addenda.loop._session._session import Session
@@ -27,6 +26,7 @@ from addenda.renderers._dialects._statements import fenced
 from addenda.renderers._instructions import DECIDED, HOSTS_CALL, USERS_CELL
 from addenda.renderers._values import cut_text, render_value
 from addenda.sandbox._cell import Cell
+from addenda.tools._permissions import Reject, ToolCall
 
 
 class AgentLoop:

@@ -9,9 +9,9 @@ from typing import Any
 from addenda import events as ev
 from addenda.context._data._images import Image
 from addenda.context._messages import Usage
-from addenda.loop._calls._permissions import PermissionRequest
 from addenda.renderers._for_people import render_usage
 from addenda.renderers._values import cut_text
+from addenda.tools._permissions import PermissionRequest
 
 _PACE_SECONDS = 0.1
 _SHOWN_CHARS = 1500

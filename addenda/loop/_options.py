@@ -21,11 +21,11 @@ from addenda.context._data._images import Image
 from addenda.context._state import check_context
 from addenda.context._window import Policy, default_policy
 from addenda.errors import ConfigError
-from addenda.loop._calls._permissions import Approver
 from addenda.models._presets import check_extra_body, parse_headers
 from addenda.models._protocol import Model, ModelSettings, Prices
 from addenda.renderers._dialects._dialects import NEWEST_DIALECT, dialect_numbered
 from addenda.sandbox._options import SandboxKeywords
+from addenda.tools._permissions import Approver
 
 ActionsChoice = Literal["auto", "native", "fenced"]
 Coaching = Literal["auto"] | bool

@@ -32,10 +32,10 @@ from addenda.journal._snapshots import standing
 from addenda.lab._sessions import history_of
 from addenda.loop import Agent, PermissionRequest
 from addenda.loop._agent import stored_of
-from addenda.loop._calls._permissions import Approval
 from addenda.loop._recipes.commands import is_command
 from addenda.renderers._dialects._statements import fenced
 from addenda.tools._mcp._config import ServerConfig
+from addenda.tools._permissions import Approval
 
 Block = (
     schema.TextContentBlock

@@ -26,9 +26,9 @@ from addenda.frontends._narrator import Narrator, Words, child_line, notice_of
 from addenda.frontends._terminal.output import inert
 from addenda.loop import Agent, PermissionRequest
 from addenda.loop._agent import stored_of
-from addenda.loop._calls._permissions import ToolCall
 from addenda.renderers._dialects._statements import fenced, read_arguments
 from addenda.renderers._values import cut_text
+from addenda.tools._permissions import ToolCall
 from addenda.workspace._trees import Contents, render_changed_files, text_of
 
 MOST_CALLS = 20  # cards for one cell's tool calls; a later call gets one only if it asks

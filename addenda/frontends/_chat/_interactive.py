@@ -18,7 +18,7 @@ from addenda.frontends._terminal.output import as_diff, python, styled
 from addenda.journal._snapshots import standing
 from addenda.loop import Agent, PermissionRequest
 from addenda.loop._agent import offer_grants
-from addenda.loop._calls._permissions import Approval
+from addenda.tools._permissions import Approval
 
 _RECAPPED_TURNS = 2
 _COLOURED: dict[str, Callable[[str], Text]] = {"/session": python, "/diff": as_diff}

@@ -11,9 +11,9 @@ from typer import Argument, Option
 from addenda.frontends._cli import GroupedHelp
 from addenda.frontends._config.settings import Settings, with_settings
 from addenda.loop import Agent
-from addenda.loop._calls._permissions import ToolCall
 from addenda.loop._options import Extension
 from addenda.models._presets import PRESETS
+from addenda.tools._permissions import ToolCall
 
 _Unused = Annotated[str | None, Option(hidden=True)]
 _KINDS = {kind: kind for kind in PRESETS} | {"google": "gemini"}

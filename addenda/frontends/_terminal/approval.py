@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from addenda.errors import ConfigError
 from addenda.frontends._terminal.output import inert
 from addenda.loop import Defer, PermissionRequest
-from addenda.loop._calls._permissions import Approval
+from addenda.tools._permissions import Approval
 
 if TYPE_CHECKING:
     from addenda.lab import Bill

@@ -21,7 +21,6 @@ from addenda.journal._format import JOURNAL
 from addenda.journal._log import Log
 from addenda.journal._sessions import StoredSession, new_session_id
 from addenda.loop._advice import Advice
-from addenda.loop._calls._permissions import Permissions
 from addenda.loop._options import AgentKeywords
 from addenda.models._presets import PRESETS, configured_headers, parse_headers
 from addenda.models._protocol import Model
@@ -29,6 +28,7 @@ from addenda.sandbox._host._backends import Backend
 from addenda.sandbox._options import make_backend
 from addenda.tools._mcp._config import parse_servers
 from addenda.tools._mcp._servers import McpServers
+from addenda.tools._permissions import Permissions
 from addenda.workspace._workspace import Workspace
 
 

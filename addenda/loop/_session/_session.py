@@ -32,7 +32,6 @@ from addenda.events import CellEnded, CellStarted, OutputStreamed
 from addenda.journal._snapshots import Snapshot
 from addenda.loop._advice import Advice
 from addenda.loop._calls._decisions import Decisions, Grants, brief
-from addenda.loop._calls._permissions import Permissions
 from addenda.loop._calls._toolbox import Toolbox
 from addenda.loop._coaching import Coach
 from addenda.loop._limits import Current, Limits, TurnState
@@ -68,6 +67,7 @@ from addenda.sandbox._cell import Cell, fit_result, grants_lacked
 from addenda.sandbox._host._programs import Programs
 from addenda.sandbox._options import make_repl
 from addenda.sandbox._repl import MAX_CODE_CHARS
+from addenda.tools._permissions import Permissions
 from addenda.tools._table import OpTable
 from addenda.workspace._record import FileRecord
 from addenda.workspace._workspace import Workspace
