@@ -13,6 +13,7 @@ import pytest
 
 from addenda import Agent, Sandbox, lab
 from addenda.models import ScriptedModel
+from addenda.sandbox._host._backends import KernelBackend
 from tests.mutation import Tries
 from tests.servers import Server
 
@@ -96,6 +97,12 @@ def clock(monkeypatch):
 def closing():
     with contextlib.ExitStack() as stack:
         yield stack.enter_context
+
+
+@pytest.fixture(params=["with namespaces", "without namespaces"])
+def any_kernel(request, monkeypatch):
+    if request.param == "without namespaces":
+        monkeypatch.setattr(KernelBackend, "namespaces", "none")
 
 
 @pytest.fixture

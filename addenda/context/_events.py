@@ -161,22 +161,31 @@ class CallDeferred:
 
 @frozen
 class FilesFound:
-    """The record of a workspace's files starts here, or stops here if there is no `blob`."""
+    """The record of a workspace's files starts here.
+
+    It stops here if there is no `blob`, unless the sandbox `knows_writes`.
+    """
 
     root: str
     blob: str | None = None  # which lists the files
+    knows_writes: bool = False  # else the files are copied, and changes found by looking
+    private: tuple[str, ...] = ()  # the blobs of files that hold keys
 
 
 @frozen
 class FilesChanged:
     """What changed in the workspace since the last such record. An undo always ends with one.
 
-    `by` is "unknown" if a job was running between turns, or if the host died in a turn.
+    `by` is "unknown" if both the agent and someone else may have written.
     """
 
     place: Place
     by: Literal["agent", "user", "unknown", "undo"]
     changes: tuple[FileChange, ...] = ()
+    # The blobs that never leave the store. The first lists the changes to ignored files and to
+    # those that hold keys, of which `changes` has only an outline.
+    private: tuple[str, ...] = ()
+    read: str | None = None  # a blob that lists the files that cells have read, for replay
 
 
 @frozen
@@ -199,6 +208,7 @@ class Undone:
     pending: tuple[CallDeferred, ...] = ()  # that waited then, and have not been decided since
     files: tuple[FileChange, ...] = ()  # which are still to be made
     is_redo: bool = False
+    private: tuple[str, ...] = ()  # as in `FilesChanged`, for the rest of `files`
 
 
 @frozen

@@ -3,9 +3,13 @@
 from collections.abc import Iterable
 from typing import Literal
 
-from attrs import field, frozen
+from attrs import evolve, field, frozen
 
-IGNORED = "ignored"  # a reason for being left out, and the only one that views do not list
+# Reasons why a state lacks a file's contents.
+IGNORED = "ignored"
+SECRET = "it may hold keys"
+NOT_READ = "no cell read it"
+SAME_BYTES = "only its mode or times changed"
 
 
 @frozen
@@ -20,6 +24,26 @@ class FileState:
     blob: str = field(default="", eq=False)  # which holds a file's bytes, from `offset` on
     offset: int = field(default=0, eq=False)
     stamp: str = field(default="", eq=False)  # inode and times, to recognise it without reading
+    more: tuple[str, ...] = field(default=(), eq=False)  # a large file's further blobs
+    modified: int = field(default=0, eq=False)  # in nanoseconds
+    inode: int = field(default=0, eq=False)  # by which an undo knows the names of one file
+    is_private: bool = field(default=False, eq=False)  # it is kept for undo, and never shown
+
+    def without_bytes(self, why: str) -> "FileState":
+        """This state with a file known only by its size and time."""
+        content = f"{self.size}-{self.modified}" if self.kind == "file" else self.content
+        return evolve(self, content=content, left_out=why, blob="", offset=0, more=())
+
+
+def is_same(a: FileState | None, b: FileState | None) -> bool:
+    """Whether two states are of the same thing. Without both hashes, size and time decide."""
+    if not a or not b or not (a.left_out or b.left_out):
+        return a == b
+    if (a.kind, a.mode) != (b.kind, b.mode):
+        return False
+    return a.content == b.content or (
+        a.kind == "file" and (a.size, a.modified) == (b.size, b.modified)
+    )
 
 
 Tree = dict[str, FileState]  # by the path from the workspace's root
@@ -46,20 +70,25 @@ def net_file_changes(changes: Iterable[FileChange]) -> list[FileChange]:
         net[change.path] = FileChange(
             change.path, net.get(change.path, change).before, change.after
         )
-    return [net[path] for path in sorted(net) if net[path].before != net[path].after]
+    return [net[path] for path in sorted(net) if not is_same(net[path].before, net[path].after)]
 
 
 def is_bytecode(path: str) -> bool:
     """Whether `path` is a bytecode cache. Python remakes those, so their loss is not reported."""
-    return path.endswith("__pycache__")
+    return "__pycache__" in path.split("/")
 
 
 def without_ignored(changes: Iterable[FileChange]) -> list[FileChange]:
-    return [c for c in changes if not any(s and s.left_out == IGNORED for s in (c.before, c.after))]
+    """The changes without those to ignored files that no undo covers, such as the user's builds."""
+
+    def is_left_out(state: FileState | None) -> bool:
+        return state is not None and state.left_out == IGNORED and not state.is_private
+
+    return [c for c in changes if not is_left_out(c.before) and not is_left_out(c.after)]
 
 
 def worth_showing(changes: Iterable[FileChange]) -> list[FileChange]:
-    """The changes to show: not what git ignores, nor the folders that the other paths imply."""
+    """The changes to show: those of `without_ignored`, less the folders that others imply."""
     listed = without_ignored(changes)
     parents = {change.path.rpartition("/")[0] for change in listed}
     return [c for c in listed if c.path not in parents or c.kind == "changed"]

@@ -22,12 +22,12 @@ from addenda import events as ev
 from addenda._util.files import private
 from addenda._util.home import Home, StateFolder, state_folder
 from addenda._util.log import ignoring
-from addenda.context._transcript import Transcript, needed_blobs
+from addenda.context._transcript import Transcript, needed_blobs, private_blobs
 from addenda.errors import ConfigError, JournalError
 from addenda.journal._folders import FolderStore
 from addenda.journal._lines import structured
 from addenda.journal._sessions import StoredSession, check_id
-from addenda.journal._store import Store
+from addenda.journal._store import Store, blob_name
 
 _FORMAT = 1
 _MANIFEST = "addenda-session.json"
@@ -81,9 +81,16 @@ def _fill(archive: zipfile.ZipFile, chain: list[StoredSession]) -> None:
         if tar := session.first_workspace():
             with tar:
                 add(f"{stated_id}/{_WORKSPACE}", tar)
-    for name in sorted(set[str]().union(*(store.blobs_of(session.id) for session in chain))):
+    names = set[str]().union(*(store.blobs_of(session.id) for session in chain))
+    for name in sorted(names - _private_blobs(chain)):
         if (data := store.get(name)) is not None:
             archive.writestr(_BLOBS + name, data, compresslevel=1)
+
+
+def _private_blobs(chain: list[StoredSession]) -> set[str]:
+    """The blobs of ignored files and of secrets. An undo trusts them, so none is imported."""
+    records = (record for session in chain for record in session.records())
+    return {name for record in records for name in private_blobs(record.event)}
 
 
 def _is_archive(path: Path) -> bool:
@@ -134,8 +141,9 @@ def _unpacked(path: Path, home: Home) -> Iterator[list[StoredSession]]:
             for session in chain:
                 _unpack_session(archive, session)
             _check_chain(chain)
-            for name in archive.namelist():
-                if name.startswith(_BLOBS) and not store.put(chain[-1].id, archive.read(name)):
+            refused = _private_blobs(chain)
+            for data in (archive.read(n) for n in archive.namelist() if n.startswith(_BLOBS)):
+                if blob_name(data) not in refused and not store.put(chain[-1].id, data):
                     raise ValueError("the blob store has no room for it; see ADDENDA_STORE_MB")
             _settle(chain[-1])
             yield chain

@@ -33,7 +33,7 @@ from addenda.journal._variables import SavedVariables
 
 DEFAULT_LIMIT_MB = 2048
 _JOURNAL, _SAVES, _INBOX = "journal.jsonl", "variables.2.jsonl", "inbox"
-_LISTED, _PINNED = "blobs.1", "pinned.1"
+_LISTED, _PINNED, _SCRATCH = "blobs.1", "pinned.1", "writes.1"
 _LETTER_SUFFIX = ".1"  # the version of a letter's format
 _BLOB_NAME = re.compile(r"[0-9a-f]{64}")
 # As shares of the limit: the largest blob, what is written between checks, and what a trim leaves.
@@ -77,6 +77,9 @@ class FolderStore(Store):
 
     def location(self, session: str) -> Path:
         return self._elsewhere.get(session) or self._sessions / session / _JOURNAL
+
+    def scratch(self, session: str) -> Path:
+        return self._folder(session) / _SCRATCH
 
     def remove(self, session: str) -> None:
         try:

@@ -18,7 +18,6 @@ from addenda import __version__
 from addenda import events as ev
 from addenda.context._data._plain import Data, copy_plain
 from addenda.context._events import Stored
-from addenda.context._files import FileChange
 from addenda.context._messages import NO_USAGE, Place
 from addenda.context._state import Change
 from addenda.context._transcript import Transcript, break_between
@@ -78,7 +77,7 @@ class Snapshot:
         return self.session.saved_variables(self.place)
 
     def for_undo(
-        self, files: Sequence[FileChange], lost_tokens: Sequence[int], *, is_redo: bool
+        self, files: ev.FilesChanged, lost_tokens: Sequence[int], *, is_redo: bool
     ) -> "Snapshot":
         """Add the events that take the running session back here, and plan to change `files`.
 
@@ -106,7 +105,8 @@ class Snapshot:
             request_turn=then.request_turn,
             goal=then.goal,
             pending=self._still_waiting(),
-            files=tuple(files),
+            files=files.changes,
+            private=files.private,
             is_redo=is_redo,
         )
         lost = sum(lost_tokens[0 if undone.frozen else kept + 1 :])

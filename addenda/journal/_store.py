@@ -48,6 +48,13 @@ class Store(abc.ABC):
         """Where the journal is, for a user to find it and for errors to name it."""
 
     @abc.abstractmethod
+    def scratch(self, session: str) -> Path:
+        """A private folder on this machine for what is on its way to the session's blobs.
+
+        It need not exist yet, but its parent does. It outlasts a crash, and goes with the session.
+        """
+
+    @abc.abstractmethod
     def remove(self, session: str) -> None:
         """Delete all that the session has, except its blobs."""
 

@@ -30,6 +30,7 @@ from addenda.renderers._dialects._statements import read_literal, render_changes
 from addenda.renderers._literals import literal, render_arguments
 from addenda.sandbox._host._backends import Isolation
 from addenda.sandbox._host._programs import Programs
+from addenda.sandbox._host._writes import Writes
 from addenda.sandbox._options import new_repl
 from addenda.sandbox._protocol import EndCell, rebuild_exception
 from addenda.sandbox._variables import without_news_of_saving
@@ -125,14 +126,17 @@ class Stage:
         access = self._state.get("access", {})
         if isolation == "auto" and access.get("isolation") == "language" and not root:
             isolation = "language"
-        self._allowed_programs = {
-            event.place
-            for event in history.events
-            if isinstance(event, ev.PermissionDecided) and event.key == "shell" and event.allowed
-        }
+        decisions = (event for event in history.events if isinstance(event, ev.PermissionDecided))
+        allowed = {(event.place, event.key) for event in decisions if event.allowed}
+        self._allowed_programs = {place for place, key in allowed if key == "shell"}
+        writes = Writes(
+            agree=lambda question: (
+                (self._place, question.key.replace(self._scratch, self._root)) in allowed
+            )
+        )
         programs = Programs(self._approve_command, are_expected=bool(self._allowed_programs))
         timeout = access.get("cell_seconds") or 120
-        self._repl = new_repl(scratch, programs, timeout=timeout, isolation=isolation)
+        self._repl = new_repl(scratch, programs, writes, timeout=timeout, isolation=isolation)
         self._workspace = Workspace(self._repl)
         built_in = self._workspace.tools()
         # The built-ins that work on files run again. All other tools answer from the record.
@@ -149,7 +153,7 @@ class Stage:
         )
 
     def cells(self, before: str = "end") -> Iterator[Replayed]:
-        code = ""
+        code, files = "", _copies.RecordedFiles(snapshot_of(self._history), with_private=True)
         # Children do not run again, so what they wrote comes from the record.
         spawning = {
             event.place
@@ -170,9 +174,9 @@ class Stage:
                 case ev.Undone(step=step):
                     self._repl.variables.forget()
                     self._restore(step)
-                case ev.FilesChanged(place, by, changes) if by != "agent" or place in spawning:
+                case ev.FilesChanged(place, by) if by != "agent" or place in spawning:
                     with ignoring(JournalError):  # the cells will show whether it mattered
-                        _copies.change(store_of(self._history), Path(self._scratch), changes)
+                        files.make_for_replay(Path(self._scratch), files.changes(event))
                 case ev.MessageAdded(message) if message.kind != "gist":
                     if "..." not in (known := self._state.get("symbols", {})):  # as after a resume
                         self._forget(self._repl.mirror.symbols.keys() - known.keys())

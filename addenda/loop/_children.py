@@ -37,7 +37,7 @@ MOST_AT_ONCE, MOST_IN_A_TURN = 8, 200  # children of one parent
 def offer_children(session: Session, closing: contextlib.ExitStack, depth: int = 0) -> None:
     """Give the session's cells `spawn`, and with a workspace `adopt`."""
     if session.options["builtins"]:
-        copies = Copies(session.files, session.log.store, session.current.cell.get)
+        copies = Copies(session.files, session.repl, session.log.store, session.current.cell.get)
         closing.callback(copies.close)
         tools = [Children(session, copies, depth), *([copies] if session.workspace else [])]
         session.toolbox.add(tools, built_in=True)
@@ -110,8 +110,7 @@ class Children:
             child = await to_the_end(opening, stop := Stop())
             stop.raise_if_set()
             child.session.log.subscribe(lambda event: wrote.extend(self._writing_tools(event)))
-            async with parent.files.while_waiting(place) if copy else contextlib.nullcontext():
-                turn = await self._take_turn(child, child_id, task, given, model, fork)
+            turn = await self._take_turn(child, child_id, task, given, model, fork)
             reason = turn.stop_reason
         except Exception as error:
             reason = "error"
@@ -177,7 +176,7 @@ class Children:
     ) -> AgentLoop:
         parent, backend = self._session, self._session.repl.backend
         if copy:
-            backend = evolve(backend, access=backend.access.in_a_copy(self._copies.make(child_id)))
+            backend = evolve(backend, access=backend.access.in_a_copy(*self._copies.make(child_id)))
         own: Data = {"session_id": child_id, "workspace": backend.access.workspace}
         own |= {"keep_workspace": copy, "mcp_servers": None, "history": (), "output_type": None}
         own["tools"] = [op for op in parent.toolbox.table if op.python_name in parent.toolbox.given]
@@ -188,7 +187,14 @@ class Children:
         options = read_options(AgentKeywords, {**parent.options, **own}, "spawn")
         route = parent.routing.route if model is None else None
         shared = Parent(
-            parent.log.id, backend, parent.advice, parent.permissions, parent.other_model, route
+            parent.log.id,
+            backend,
+            parent.advice,
+            parent.permissions,
+            parent.other_model,
+            parent.repl.secrets,
+            None if copy else parent.repl.writes.ledgers,
+            route,
         )
         chosen = parent.routing.in_force if model is None else parent.other_model(model)
         if fork:  # it starts as its parent stood before the running step, whose request is cached

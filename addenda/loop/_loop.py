@@ -128,7 +128,8 @@ class AgentLoop:
         if tell:
             room = session.repl.bounds.result_chars
             opening = HOSTS_CALL.format(call=f"{call.name}({cut_text(call.written, room)})")
-            log.record(MessageQueued(f"{opening}\n{render_value(result, room)}", "host"))
+            text = session.repl.secrets.hide(f"{opening}\n{render_value(result, room)}")
+            log.record(MessageQueued(text, "host"))
         return result
 
     def _with_settings_of_its_turn(self, request_id: str, given: RunKeywords) -> RunKeywords:

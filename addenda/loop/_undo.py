@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from attrs import frozen
 
 from addenda import events as ev
-from addenda._util.aio import Stop, to_the_end
-from addenda.context._files import FileChange, worth_showing
+from addenda._util.aio import Stop, in_thread, to_the_end
+from addenda.context._files import FileChange
 from addenda.context._messages import Place
 from addenda.errors import ConfigError
 from addenda.journal._lines import Record
@@ -18,6 +18,7 @@ from addenda.loop._session._session import Session
 from addenda.renderers._instructions import NOT_UNDONE
 from addenda.renderers._values import cut_text
 from addenda.workspace._trees import render_changed_files
+from addenda.workspace._undoing import plan_undo
 
 _MOST_NAMED = 10
 
@@ -51,6 +52,10 @@ async def undo(session: Session, step: str | None, *, force: bool, is_redo: bool
     """
     if not session.log.transcript.frozen:
         raise ConfigError("there is nothing to undo")
+    unfinished = session.log.transcript.unfinished_undo
+    if unfinished and step is None and unfinished.is_redo == is_redo:  # this is its second try
+        made, failed = await in_thread(session.finish_undo)
+        return Undo(str(unfinished.step), None, tuple(made), (), tuple(_by_reason(failed)))
     await session.catch_up_with_files()
     await session.toolbox.connect()  # to know which tools write, and since a variable may be one
     if not session.log.variables.newest_line():
@@ -64,11 +69,14 @@ async def undo(session: Session, step: str | None, *, force: bool, is_redo: bool
 def _undo(session: Session, step: str | None, force: bool, is_redo: bool) -> Undo:
     log = session.log
     snapshot = session.snapshot(_target(log.stored_records(), step, is_redo))
-    plan = session.files.plan_undo(snapshot, force=force)
-    effects = [] if is_redo else _lasting_effects(session, snapshot.later)
     session.repl.variables.save_now()  # for a redo
-    session.restore(snapshot.for_undo(plan.changes, log.meter.sizes(), is_redo=is_redo))
-    failed = session.finish_undo()
+    session.repl.jobs.stop_since(snapshot.later[0].time)
+    session.repl.exit_worker()  # so that no thread or open file writes after the plan
+    snapshot = session.snapshot(snapshot.place)  # whose records are read after the plan's look
+    plan, planned = plan_undo(session.files, snapshot, force=force)
+    effects = [] if is_redo else _lasting_effects(session, snapshot.later)
+    session.restore(snapshot.for_undo(planned, log.meter.sizes(), is_redo=is_redo))
+    made, failed = session.finish_undo()
     lost = session.load_variables_now()
     saved, last_cell = snapshot.variables.newest_line(), snapshot.transcript.last_finished
     if saved and last_cell and saved.after != str(last_cell) and "/" in saved.after:
@@ -83,7 +91,7 @@ def _undo(session: Session, step: str | None, force: bool, is_redo: bool) -> Und
     return Undo(
         step=str(snapshot.place),
         message=message,
-        files=tuple(worth_showing(c for c in plan.changes if c.path not in failed)),
+        files=tuple(made),
         conflicts=tuple(plan.conflicts),
         remains=(*remains, *lost),
     )
@@ -119,7 +127,7 @@ def _lasting_effects(session: Session, since: Sequence[Record]) -> list[str]:
     writers += [name for e in events if isinstance(e, ev.ChildEnded) for name in e.wrote]
     effects = [f"calls of {_some(list(dict.fromkeys(writers)))}"] if writers else []
     if jobs := session.repl.jobs.running():
-        effects.append(f"jobs, which still run: {_some(jobs)}")
+        effects.append(f"earlier jobs, which still run: {_some(jobs)}")
     if any(isinstance(event, ev.CellStarted) for event in events):
         stated = session.state.baseline.get("access", {})
         if stated.get("network") or stated.get("hosts") or stated.get("isolation") == "none":

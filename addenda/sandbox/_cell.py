@@ -88,10 +88,10 @@ class Refusals:
 class Capture:
     """Keeps up to `limit` bytes of one stream: its head and its tail, with a count of the rest.
 
-    `on_text` is given the head as it arrives.
+    `on_text` is given the head as it arrives, and None at `end`.
     """
 
-    def __init__(self, limit: int, on_text: Callable[[str], None] | None = None) -> None:
+    def __init__(self, limit: int, on_text: Callable[[str | None], None] | None = None) -> None:
         self.raised: BaseException | None = None  # by `on_text`, which is then not called again
         self._half = limit // 2
         self._head = bytearray()
@@ -106,14 +106,23 @@ class Capture:
         room = self._half - len(self._head)
         if room > 0:
             self._head += data[:room]
-            if self._on_text and self._decoder and (text := self._decoder.decode(data[:room])):
-                try:
-                    self._on_text(text)
-                except BaseException as error:  # it must not pass for a fault of the worker's
-                    self.raised, self._on_text = error, None
+            if self._decoder and (text := self._decoder.decode(data[:room])):
+                self._pass_on(text)
             data = data[room:]
         self._tail += data
         del self._tail[: -self._half]
+
+    def end(self) -> str:
+        """End the stream, and return its text."""
+        self._pass_on(None)
+        return self.text()
+
+    def _pass_on(self, text: str | None) -> None:
+        try:
+            if self._on_text:
+                self._on_text(text)
+        except BaseException as error:  # it must not pass for a fault of the worker's
+            self.raised, self._on_text = error, None
 
     @property
     def dropped(self) -> int:

@@ -21,6 +21,7 @@ from addenda.sandbox._host._programs import Programs
 from addenda.sandbox._host._writes import Writes
 from addenda.sandbox._protocol import Resources
 from addenda.sandbox._repl import Repl
+from addenda.sandbox._secrets._masks import Masks
 from addenda.sandbox._variables import Saving
 
 
@@ -104,6 +105,7 @@ def make_repl(
     store: VariableStore | None = None,
     *,
     writes: Writes | None = None,
+    secrets: Masks | None = None,
     is_child: bool = False,
 ) -> Repl:
     """Build a REPL on `backend`.
@@ -118,15 +120,17 @@ def make_repl(
         saving=Saving(checkpoints=options["checkpoint"], store=store, is_child=is_child),
         programs=programs or Programs(),
         writes=writes or Writes(),
+        secrets=Masks(backend.access.workspace) if secrets is None else secrets,
     )
 
 
 def new_repl(
     workspace: PathLike | None,
     programs: Programs | None = None,
+    writes: Writes | None = None,
     /,
     **keywords: Unpack[SandboxKeywords],
 ) -> Repl:
     """A REPL outside any session, whose variables end with it."""
     options = read_options(SandboxKeywords, keywords, "Sandbox")
-    return make_repl(make_backend(workspace, options), options, programs)
+    return make_repl(make_backend(workspace, options), options, programs, writes=writes)

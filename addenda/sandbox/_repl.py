@@ -9,7 +9,7 @@ import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 from attrs import evolve
 
@@ -35,6 +35,7 @@ from addenda.sandbox._reports import (
     read_digest,
     read_surroundings,
 )
+from addenda.sandbox._secrets._masks import Masks
 from addenda.sandbox._variables import Saving, Variables
 
 OnOutput = Callable[[Literal["stdout", "stderr"], str], None]
@@ -66,10 +67,11 @@ class Repl:
         saving: Saving,
         programs: Programs,
         writes: Writes,
+        secrets: Masks,
     ) -> None:
         self.backend = backend
         self.timeout = timeout
-        self.programs, self.writes = programs, writes
+        self.programs, self.writes, self.secrets = programs, writes, secrets
         self.interpreter = str(backend.access.interpreter)
         self.has_hosts_libraries = self.interpreter == sys.executable  # so pickles can be sent
         self.bounds = Bounds()
@@ -125,6 +127,7 @@ class Repl:
         with self.busy:
             self._interrupted = False
             self.variables.checkpoint()
+            self.secrets.refresh()
             while not (stop and stop.is_set()) and not self._interrupted:
                 if self.variables.wait(_TICK_SECONDS):
                     bridge = Bridge(self._tools, loop, pickles=self.has_hosts_libraries)
@@ -247,9 +250,8 @@ class Repl:
                 process.send("exit")
                 watch.wait(self.bounds)
             process.hang_up()
-            if watch.stopped:
-                with ignoring(SandboxError):
-                    process.kill()
+            with ignoring(SandboxError):  # the programs that its cells started, too
+                process.kill()
             if watch.raised:
                 raise watch.raised
 
@@ -326,6 +328,10 @@ class Repl:
             self.process.kill()
         self.variables.recover_while_idle("the interpreter died before this cell;")
 
+    def _capture(self, stream: Any, on_output: OnOutput | None) -> Capture:
+        on_text = on_output and self.secrets.stream(functools.partial(on_output, stream))
+        return Capture(self._max_output, on_text)
+
     def _await_result(
         self,
         place: str,
@@ -340,23 +346,24 @@ class Repl:
             return self._interrupted or bool(out.raised or err.raised or (stop and stop.is_set()))
 
         started = time.monotonic()
-        out = Capture(self._max_output, on_output and functools.partial(on_output, "stdout"))
-        err = Capture(self._max_output, on_output and functools.partial(on_output, "stderr"))
+        out, err = (self._capture(stream, on_output) for stream in ("stdout", "stderr"))
         watch = Watch(self.process, (out, err), bridge, timeout or self.timeout, told_to_stop)
         report = watch.wait(self.bounds)
         seconds = time.monotonic() - started
+        self.secrets.refresh()
         if report is None:
             status, error = watch.kill(self.backend.access.resources)
             self.process.drain((out, err))
             report = Report(error=error, notices=[self.variables.recover("before this cell")])
         else:
+            report = report.with_text_changed(self.secrets.hide_in) if self.secrets else report
             if report.uncompiled:
                 self.backend.cache_bytecode(self.instance, report.uncompiled)
             self.variables.note_report(place, report)
             problems = self.mirror.accept(report, self.bounds.memory_chars)
             status, report = watch.outcome(report.noting(*problems))
         notices = self.variables.notices_around(report.notices)
-        stdout, stderr = out.text(), err.text()
+        stdout, stderr = self.secrets.hide(out.end()), self.secrets.hide(err.end())
         self.note_denials(f"{stdout[-2000:]}\n{report.shown}\n{stderr}\n{report.error or ''}")
         refused, about_refusals = _offered(self._refusals.take())
         notices += [*about_refusals, *self.programs.take_notices(), *self.writes.end_cell()]
@@ -366,7 +373,8 @@ class Repl:
             notices += calls_notice(bridge.completed, bridge.cut_short)
         cell = Cell(
             place=place, status=status, stdout=stdout, stderr=stderr, value=report.value,
-            shown=report.shown, error=report.error, notices=tuple(notices), killed=watch.lost,
+            shown=report.shown, error=report.error, killed=watch.lost,
+            notices=tuple(map(self.secrets.hide, notices)),
             dropped_bytes=out.dropped + err.dropped, seconds=seconds,
             printed_chars=(out.printed_chars, err.printed_chars), outcome_cut=bool(report.cut),
             refused=refused, images=images,

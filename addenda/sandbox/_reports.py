@@ -6,7 +6,7 @@ host applies it again to the worker's report.
 """
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import attrs
@@ -49,6 +49,11 @@ class Report:
     threads: bool = False  # the worker has several
     new_kind: bool = False  # a variable is of a type that no save has met
 
+    def with_text_changed(self, change: Callable[[Any], Any]) -> "Report":
+        """This report with `change` applied to all the data in it that a cell has made."""
+        names = ("value", "shown", "error", "memory", "symbols")
+        return evolve(self, **{name: change(getattr(self, name)) for name in names})
+
     def noting(self, *notices: str) -> "Report":
         return evolve(self, notices=[*self.notices, *notices]) if notices else self
 
@@ -81,6 +86,7 @@ class Restored:
     had_temp_files: bool = False
     foreign: bool = False  # they were imported, and nothing confines the worker
     lacked_memory: bool = False
+    lacked_secrets: bool = False  # some that they held are no longer in the workspace's files
 
 
 _NOTHING = Report()

@@ -20,6 +20,7 @@ from addenda.renderers._dialects._dialects import NEWEST_DIALECT
 from addenda.sandbox._cell import Cell
 from addenda.sandbox._host._bridge import off_the_clock
 from addenda.sandbox._host._programs import Programs
+from addenda.sandbox._host._writes import WriteQuestion, Writes
 from addenda.sandbox._options import SandboxKeywords, new_repl
 from addenda.sandbox._repl import OnOutput
 from addenda.tools._op import Op
@@ -62,10 +63,12 @@ class Sandbox:
         if approve is not None and not callable(approve):
             raise ConfigError(f"approve must be a function, not {approve!r:.40}")
         warn = functools.partial(warnings.warn, category=RuntimeWarning)
-        call_if_allowed = functools.partial(_call_if_allowed, Permissions(approve, False, warn))
+        permissions = Permissions(approve, False, warn)
+        writes = Writes(agree=functools.partial(_agree_to_write, permissions))
+        call_if_allowed = functools.partial(_call_if_allowed, permissions)
         self._context = context
         programs = Programs(lambda _: None, are_expected=True) if allow_programs else None
-        repl = self._repl = new_repl(workspace, programs, **options)
+        repl = self._repl = new_repl(workspace, programs, writes, **options)
         self._close = weakref.finalize(self, repl.close)
         self._lock = threading.Lock()
         self._count = 0
@@ -190,3 +193,8 @@ async def _call_if_allowed(permissions: Permissions, op: Op, /, *args: Any, **kw
     if not verdict:
         raise permissions.refusal(call.name, verdict, "give the Sandbox an approve= callback")
     return await invoke(call.make)
+
+
+async def _agree_to_write(permissions: Permissions, question: WriteQuestion) -> bool:
+    with off_the_clock():
+        return bool(await permissions.decide(PermissionRequest(question.key, question.action)))

@@ -38,6 +38,8 @@ from addenda.sandbox._protocol import (
     send_blob,
 )
 from addenda.sandbox._reports import Report, Restored, Save, read_restored, read_save
+from addenda.sandbox._secrets._masks import Masks
+from addenda.sandbox._secrets._saves import MaskedStore
 
 if TYPE_CHECKING:
     from addenda.sandbox._repl import Repl
@@ -72,7 +74,8 @@ class Variables:
 
     def __init__(self, repl: "Repl", saving: Saving) -> None:
         self._repl, self._saving = repl, saving
-        self._transfers = _Transfers(saving.store, repl.backend.access.resources.memory_mb << 20)
+        memory_bytes = repl.backend.access.resources.memory_mb << 20
+        self._transfers = _Transfers(saving.store, memory_bytes, repl.secrets)
         self._cells = 0  # how many cells the present worker has run
         self._checkpointed = 0  # of those, how many its standby has
         self._last_place = ""  # of the cell that left the variables as they are
@@ -168,7 +171,8 @@ class Variables:
     def restore(self, source: VariableStore | None = None) -> Restored:
         """Bring back the newest save of our own store, or of `source`."""
         with self._repl.busy:
-            transfers = _Transfers(source, 0) if source else self._transfers
+            self._repl.secrets.refresh()
+            transfers = _Transfers(source, 0, self._repl.secrets) if source else self._transfers
             saved, version = transfers.newest(), self._repl.process.python_version
             if not saved:
                 return Restored()
@@ -181,7 +185,10 @@ class Variables:
             transfers.build_on(saved)
             for left_out in _LARGEST_LEFT_OUT:
                 if restored := self._load(transfers, (saved.index, left_out), saved.after):
-                    return evolve(restored, lacked_memory=left_out > 0)
+                    lacked_secrets = transfers.take_lack_of_secrets()
+                    return evolve(
+                        restored, lacked_memory=left_out > 0, lacked_secrets=lacked_secrets
+                    )
             return Restored(lacked_memory=True)
 
     def forget(self) -> None:
@@ -250,6 +257,8 @@ class Variables:
             facts.append(f"these variables are lost: {', '.join(lost[:_MOST_NAMED])}{more}")
         if restored.lacked_memory:
             facts.append("the largest did not fit in the memory limit")
+        if restored.lacked_secrets:
+            facts.append("a secret that is no longer in its file is now <~...> in the variables")
         if restored.used_modules:
             facts.append("what cells set inside modules (seeds, logging, os.environ) is gone")
         if restored.had_temp_files and temp_is_gone:
@@ -316,10 +325,11 @@ class _Transfers:
     until `wait` says that it is free.
     """
 
-    def __init__(self, store: VariableStore | None, memory_bytes: int) -> None:
+    def __init__(self, store: VariableStore | None, memory_bytes: int, secrets: Masks) -> None:
         self.is_lasting = store is not None
         self._scratch = _ScratchStore(2 * memory_bytes)
-        self._store = store or self._scratch
+        self._masked = MaskedStore(store, secrets) if store else None
+        self._store = self._masked or self._scratch
         self._last: SavedStep | None = None
         self.unsaved: tuple[str, ...] = ()  # the variables that the last save left out
         self._failed = False
@@ -349,6 +359,9 @@ class _Transfers:
     def take_notices(self) -> list[str]:
         notices, self._notices = self._notices, []
         return notices
+
+    def take_lack_of_secrets(self) -> bool:
+        return self._masked is not None and self._masked.take_lack_of_secrets()
 
     def newest(self) -> SavedStep | Format1Files | None:
         return self._last or self._store.newest()

@@ -155,13 +155,11 @@ class Permissions:
     def nobody_to_ask(self) -> bool:
         return self._approver is None and not self._yolo
 
-    def may_ask(self, request: PermissionRequest) -> bool:
-        return bool(self._approver) and not self._yolo and request.key not in self._always
-
-    async def decide(self, request: PermissionRequest) -> Verdict:
-        approver = self._approver
-        if self._yolo or approver is None:
-            return self._yolo
+    async def decide(self, request: PermissionRequest, *, is_at_a_wall: bool = False) -> Verdict:
+        """Decide a request. `yolo` removes no wall, so it does not answer one that is at a wall."""
+        approver, says_yes = self._approver, self._yolo and not is_at_a_wall
+        if says_yes or approver is None:
+            return says_yes
         # One question at a time, so that an "always" also answers those that are waiting.
         async with self._turns_to_ask.setdefault(asyncio.get_running_loop(), asyncio.Lock()):
             if request.key in self._always:

@@ -1,25 +1,37 @@
 """Children's own copies of the workspace, and adopting what they changed there."""
 
+import ast
 import os
+import re
 import shutil
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from addenda._util.files import opened_folder
+from attrs import evolve
+
+from addenda._util.files import opened_folder, read_beneath
 from addenda._util.log import ignoring
 from addenda.context._data._plain import Data
-from addenda.context._files import FileChange, Tree, is_bytecode
+from addenda.context._files import NOT_READ, SAME_BYTES, FileChange, FileState, is_bytecode
 from addenda.context._messages import Place
 from addenda.journal._store import Store
 from addenda.renderers._values import cut_text
+from addenda.sandbox._repl import Repl
 from addenda.tools._op import tool
 from addenda.workspace._record import FileRecord
-from addenda.workspace._restoring import apply_in_own_folder, from_nothing
-from addenda.workspace._trees import Contents, render_file_diffs
+from addenda.workspace._restoring import apply_here, from_nothing
+from addenda.workspace._trees import (
+    Contents,
+    is_in_state,
+    live_source,
+    render_file_diffs,
+    state_now,
+)
 
 _MOST_FOLDERS = 32  # the copies that stay on the disk after their children have ended
 _DIFF_CHARS = 200_000
+_MAPPING = re.compile(r"^MAPPING\b[^=]*= *(\{.*})$", re.MULTILINE)  # in setuptools' finders
 
 
 class Copies:
@@ -29,47 +41,66 @@ class Copies:
     """
 
     def __init__(
-        self, files: FileRecord, store: Store, running_cell: Callable[[], Place | None]
+        self, files: FileRecord, repl: Repl, store: Store, running_cell: Callable[[], Place | None]
     ) -> None:
-        self._files, self._store, self._running_cell = files, store, running_cell
+        self._files, self._repl, self._store = files, repl, store
+        self._running_cell = running_cell
         self._folders: dict[str, Path] = {}
         self._changes: dict[str, Sequence[FileChange]] = {}
 
-    def make(self, child_id: str) -> Path:
-        """Make a child's copy. What the record leaves out, such as `.venv`, becomes a link."""
-        tree, root = self._tree_now(), self._files.root
-        assert root
+    def make(self, child_id: str) -> tuple[Path, tuple[Path, ...]]:
+        """Make a child's copy. What the record leaves out, such as `.venv`, becomes a link.
+
+        Also returns the copy's folders that stand for those of packages installed as editable.
+        """
+        root = self._files.root
+        if not root or (tree := self._files.tree_now(self._running_cell())) is None:
+            raise RuntimeError("a copy needs a workspace whose files are recorded")
         folder = self._folders[child_id] = Path(tempfile.mkdtemp(prefix="addenda-child-")).resolve()
-        contents = Contents(self._store)
-        for path, why in apply_in_own_folder(folder, from_nothing(tree), contents.of).items():
+        self._repl.instance.warden.ask(("remove at the end", str(folder)))
+        linked = {p for p, s in tree.items() if s.left_out not in ("", NOT_READ) or s.is_private}
+        states = {p: state_now(str(root), p, NOT_READ) for p in tree.keys() - linked}
+        copied = {p: _moved(state, root, folder) for p, state in states.items() if state}
+        failed = apply_here(
+            folder, from_nothing(copied), lambda p, s: live_source(str(root), p, s)()
+        )
+        for path, why in failed.items():
             raise RuntimeError(f"{path} cannot be copied: {why}")
-        for path in (path for path in tree if tree[path].left_out and not is_bytecode(path)):
+        for path in (path for path in linked if not is_bytecode(path)):
             with ignoring(OSError), opened_folder(str(folder), os.path.dirname(path)) as fd:
-                os.symlink(root / path, os.path.basename(path), dir_fd=fd)
-        return folder
+                _link(root / path, fd)
+        editable = _editable_folders(self._repl.backend.access.interpreter, root)
+        return folder, tuple(dict.fromkeys(folder / path for path in editable))
 
     def keep(self, child_id: str, changes: Sequence[FileChange]) -> Data:
         """Keep the changes of a child that has ended. Returns what its parent is told of them."""
-        self._changes[child_id] = [change for change in changes if not is_bytecode(change.path)]
+        root, folder = self._files.root, self._folders[child_id]
+        assert root
+        changes = self._changes[child_id] = [
+            FileChange(c.path, *(s and _moved(s, folder, root) for s in (c.before, c.after)))
+            for c in changes
+            if not is_bytecode(c.path)
+        ]
         for old in [known for known in self._folders if known in self._changes][:-_MOST_FOLDERS]:
             shutil.rmtree(self._folders.pop(old), ignore_errors=True)
         diffs = render_file_diffs(changes, Contents(self._store).of)
         diff = cut_text("\n".join(diffs), _DIFF_CHARS)
-        return {"id": child_id, "diff": diff, "folder": str(self._folders[child_id])}
+        return {"id": child_id, "diff": diff, "folder": str(folder)}
 
     @tool(tag="write")
     def adopt(self, id: str) -> Data:
         """Make here the changes that a child made in its copy. Returns {"paths"}."""
         if id not in self._changes:
             raise LookupError(f"no child with a copy has the id {id!r:.40}")
-        tree = self._tree_now()
-        kept = [
-            c for c in self._changes[id] if not any(s and s.left_out for s in (c.before, c.after))
-        ]
-        due = [change for change in kept if tree.get(change.path) != change.after]
-        conflicts = [change.path for change in due if tree.get(change.path) != change.before]
-        folders = {"", *(c.path for c in due), *(p for p in tree if tree[p].kind == "folder")}
-        conflicts += [c.path for c in due if c.after and os.path.dirname(c.path) not in folders]
+        root = str(self._files.root)
+        kept = [change for change in self._changes[id] if _can_be_made(change)]
+        due = [change for change in kept if not is_in_state(root, change.path, change.after)]
+        conflicts = [c.path for c in due if not is_in_state(root, c.path, c.before)]
+        made = {"", *(change.path for change in due)}
+        folders = {c.path: os.path.dirname(c.path) for c in due if c.after}
+        conflicts += (
+            p for p, f in folders.items() if f not in made and not os.path.isdir(f"{root}/{f}")
+        )
         if conflicts:
             raise RuntimeError(f"nothing was adopted; these changed here too: {conflicts[:20]}")
         failed = self._files.make(due)
@@ -82,7 +113,44 @@ class Copies:
         for folder in self._folders.values():
             shutil.rmtree(folder, ignore_errors=True)
 
-    def _tree_now(self) -> Tree:
-        if (tree := self._files.tree_now(self._running_cell())) is None:
-            raise RuntimeError("a copy needs a workspace whose files are recorded")
-        return tree
+
+def _can_be_made(change: FileChange) -> bool:
+    states = (change.before, change.after)
+    return not any(state and state.left_out not in ("", SAME_BYTES) for state in states)
+
+
+def _moved(state: FileState, old: Path, new: Path) -> FileState:
+    """A state as it is to be in another folder: an absolute link into `old` leads into `new`."""
+    if state.kind == "link" and Path(state.content).is_relative_to(old):
+        return evolve(state, content=str(new / Path(state.content).relative_to(old)))
+    return state
+
+
+def _link(original: Path, folder: int) -> None:
+    """Link to something of the parent's. A link in `node_modules` leads to the child's own code."""
+    name = original.name
+    if original.is_symlink() and not os.path.isabs(target := os.readlink(original)):
+        os.symlink(target, name, dir_fd=folder)
+    elif (
+        (name == "node_modules" or name.startswith("@"))
+        and not original.is_symlink()
+        and original.is_dir()
+    ):
+        os.mkdir(name, dir_fd=folder)
+        with opened_folder(folder, name) as inside:
+            for entry in original.iterdir():
+                _link(entry, inside)
+    else:
+        os.symlink(original, name, dir_fd=folder)
+
+
+def _editable_folders(python: Path, root: Path) -> Iterator[Path]:
+    """The folders under `root`, and relative to it, from which `python` imports by an install."""
+    for packages in python.parent.parent.glob("lib/python*/site-packages"):
+        for file in (*packages.glob("*.pth"), *packages.glob("__editable__*.py")):
+            text = read_beneath(packages.resolve(), file.name, 100_000) or ""
+            folders = [Path(line) for line in text.splitlines()] if file.suffix == ".pth" else []
+            for mapping in _MAPPING.findall(text):
+                with ignoring(ValueError, SyntaxError, TypeError, AttributeError):
+                    folders += (Path(path).parent for path in ast.literal_eval(mapping).values())
+            yield from (f.relative_to(root) for f in folders if f.is_relative_to(root))

@@ -1,33 +1,137 @@
-"""Copies of a workspace as it was at a step, for a fork or a replay."""
+"""Copies of a workspace as it was at a step, for a fork or a replay.
+
+The record has the bytes of the files that cells read or changed. Of the others it has the size and
+the time, and their bytes are taken from the workspace itself.
+"""
 
 import os
 import shutil
 import stat
 import tarfile
+import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import IO
 
+from attrs import evolve
+
+from addenda._util.files import opened_folder
 from addenda._util.log import ignoring
-from addenda.context._files import FileChange, Tree
+from addenda.context._files import NOT_READ, SAME_BYTES, FileChange, FileState, Tree, is_same
 from addenda.errors import ConfigError, JournalError
-from addenda.events import CellStarted, FilesFound, SessionStarted
-from addenda.journal._lines import Record
+from addenda.events import CellStarted, FilesChanged, FilesFound, SessionStarted
 from addenda.journal._snapshots import Snapshot
-from addenda.journal._store import Store
-from addenda.workspace._restoring import apply_in_own_folder, from_nothing
-from addenda.workspace._trees import Contents, tree_of
+from addenda.workspace._restoring import apply_here, from_nothing
+from addenda.workspace._trees import (
+    Contents,
+    changes_of,
+    live_source,
+    read_tree,
+    state_now,
+    tree_of,
+)
 
 MAX_COPIED_BYTES = 1 << 30
 _CLOCK_SLACK = 0.02  # a file's times come from a coarser clock than the journal's
 _NOT_COPIED = (".venv", "node_modules", "__pycache__")
+_MOST_NAMED = 5
+
+
+class RecordedFiles:
+    """Makes the files of one session's record in a scratch folder or a new copy.
+
+    Only a replay is made `with_private` files, since those may not leave the store.
+    """
+
+    def __init__(self, snapshot: Snapshot, *, with_private: bool) -> None:
+        self._store, self._with_private = snapshot.session.store, with_private
+        self._events = [record.event for record in snapshot.read_records()]
+        self._roots = {event.root for event in self._events if isinstance(event, FilesFound)}
+        self._kept: dict[tuple[str, int, int], FileState] = {}
+        for event in self._events:
+            if isinstance(event, FilesChanged):
+                states = [(c.path, s) for c in self.changes(event) for s in (c.before, c.after)]
+                states += (read_tree(event.read, self._store) or {}).items()
+                self._kept |= {
+                    (p, s.size, s.modified): s for p, s in states if s and not s.left_out
+                }
+
+    def changes(self, event: FilesChanged) -> Sequence[FileChange]:
+        return changes_of(event, self._store)[0] if self._with_private else event.changes
+
+    def tree_at(self, records: int, before: Snapshot | None = None) -> Tree | None:
+        """The workspace after the first `records` records, or None if it was not recorded then.
+
+        It is first recorded during the first request, which changes nothing in it. A step's
+        changes may be recorded during the next request, so they are also sought `before` a place.
+        """
+        events = self._events
+        first = next((n for n, event in enumerate(events) if isinstance(event, FilesFound)), 0)
+        if any(isinstance(event, CellStarted) for event in events[records:first]):
+            return None
+        end, place = max(records, first + 1), before and before.place
+        late = (
+            e for e in events[end:] if isinstance(e, FilesChanged) and place and e.place < place
+        )
+        return tree_of([*events[:end], *late], self._store)
+
+    def make(self, folder: Path, changes: Sequence[FileChange]) -> list[str]:
+        """Make changes in `folder`. Raises `JournalError` if a file that was kept is lost.
+
+        Returns the files that no cell read, and that are no longer as they were. They are not made.
+        """
+        contents, live, due, changed = Contents(self._store), {}, [], []
+        for change in changes:
+            path, state = change.path, change.after
+            if state and state.kind == "file" and state.left_out:
+                if kept := self._kept.get((path, state.size, state.modified)):
+                    state = evolve(kept, mode=state.mode)
+                elif state.left_out == SAME_BYTES and change.before:
+                    due.append(change)
+                    continue
+                elif not state.is_private and state.left_out in (NOT_READ, SAME_BYTES):
+                    if root := self._root_with(path, state):
+                        live[path], state = (
+                            live_source(root, path, state),
+                            evolve(state, left_out=""),
+                        )
+                    else:
+                        changed.append(path)
+            if not state or not (state.left_out or (state.is_private and not self._with_private)):
+                due.append(evolve(change, after=state))
+        failed = apply_here(
+            folder, due, lambda p, s: live[p]() if p in live else contents.pieces(s)
+        )
+        for path in failed.keys() & {change.path for change in due if change.after}:
+            raise JournalError(f"the workspace cannot be had as it was: {path}: {failed[path]}")
+        return changed
+
+    def make_for_replay(self, folder: Path, changes: Sequence[FileChange]) -> None:
+        """Make changes as `make` does. A file that no cell read needs only its name and size."""
+        states = {change.path: change.after for change in changes}
+        for path in self.make(folder, changes):
+            with ignoring(OSError), opened_folder(str(folder), os.path.dirname(path)) as fd:
+                flags = os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW | os.O_NONBLOCK
+                with open(os.open(os.path.basename(path), flags, 0o644, dir_fd=fd), "wb") as file:
+                    file.truncate((states[path] or FileState("file")).size)
+
+    def take_as_they_are(self, folder: Path, paths: Sequence[str]) -> None:
+        """Copy these files as they are in the workspace now, if they are still there."""
+        for root in self._roots:
+            states = ((path, state_now(root, path, NOT_READ)) for path in paths)
+            tree = {path: state for path, state in states if state and state.left_out == NOT_READ}
+            self.make(folder, from_nothing(tree))
+
+    def _root_with(self, path: str, state: FileState) -> str | None:
+        """A folder in which the session worked, and which still has this very file."""
+        now = ((root, state_now(root, path, NOT_READ)) for root in self._roots)
+        return next((r for r, s in now if s and is_same(evolve(s, mode=state.mode), state)), None)
 
 
 def copy_of_step(snapshot: Snapshot, target: Path) -> None:
-    """Fill a new or empty folder with what was kept of the workspace at the snapshot's place."""
-    if (
-        tree := _tree_at(snapshot.session.store, snapshot.read_records(), len(snapshot.records))
-    ) is None:
+    """Fill a new or empty folder with the workspace as the session knew it at a place."""
+    files = RecordedFiles(snapshot, with_private=False)
+    if (tree := files.tree_at(len(snapshot.records), snapshot)) is None:
         raise JournalError("the session has no record of its files at that step")
     try:
         target.mkdir(parents=True, exist_ok=True)
@@ -35,29 +139,13 @@ def copy_of_step(snapshot: Snapshot, target: Path) -> None:
             raise ConfigError(f"{target} is not empty; name a new folder for the files")
     except OSError as error:
         raise ConfigError(f"cannot make the folder {target}: {error.strerror}") from None
-    change(snapshot.session.store, target.resolve(), from_nothing(tree))
-
-
-def _tree_at(store: Store, every: Sequence[Record], records: int) -> Tree | None:
-    """The workspace after the first `records` records, or None if it was not recorded then.
-
-    It is first recorded during the first request, which changes nothing in it.
-    """
-    events = [record.event for record in every]
-    first = next((n for n, event in enumerate(events) if isinstance(event, FilesFound)), 0)
-    if any(isinstance(event, CellStarted) for event in events[records:first]):
-        return None
-    return tree_of(events[: max(records, first + 1)], store)
-
-
-def change(store: Store, folder: Path, changes: Sequence[FileChange]) -> None:
-    """Make recorded changes in a scratch folder. Raises `JournalError` if a file is lost."""
-    contents = Contents(store)
-    kept = [c for c in changes if not (c.after and c.after.left_out)]
-    wanted = {c.path for c in kept if c.after}
-    for path, why in apply_in_own_folder(folder, kept, contents.of).items():
-        if path in wanted:
-            raise JournalError(f"the workspace cannot be had as it was: {path}: {why}")
+    if changed := files.make(target.resolve(), from_nothing(tree)):
+        files.take_as_they_are(target.resolve(), changed)
+        more = f" and {len(changed) - _MOST_NAMED:,} more" if changed[_MOST_NAMED:] else ""
+        names = ", ".join(changed[:_MOST_NAMED]) + more
+        warnings.warn(
+            f"the agent never read {names}, so the copy has them as they are now", stacklevel=3
+        )
 
 
 def rebuild(snapshot: Snapshot, original: Path, started: float, scratch: Path) -> None:
@@ -65,8 +153,8 @@ def rebuild(snapshot: Snapshot, original: Path, started: float, scratch: Path) -
 
     Release 0.1 kept a tar file in place of the record.
     """
-    store = snapshot.session.store
-    tree = _tree_at(store, snapshot.read_records(), 0)
+    files = RecordedFiles(snapshot, with_private=True)
+    tree = files.tree_at(0)
     archive = _first_archive(snapshot) if tree is None else None
     entries = list(_entries(original))
     changed = {path for path, status in entries if status.st_ctime > started - _CLOCK_SLACK}
@@ -78,7 +166,10 @@ def rebuild(snapshot: Snapshot, original: Path, started: float, scratch: Path) -
         )
     copy(original, scratch, changed)
     if tree is not None:
-        change(store, scratch, from_nothing(tree))
+        missing = {
+            path: state for path, state in tree.items() if not os.path.lexists(scratch / path)
+        }
+        files.make_for_replay(scratch, from_nothing(missing))
     elif archive:
         try:
             with archive, tarfile.open(fileobj=archive) as tar:

@@ -1,41 +1,62 @@
 """The record of a workspace's files: what each step changed, and what the user changed between.
 
-Work that may write runs inside `FileRecord.recording`, which looks at the workspace twice. What has
-changed before the work is the user's, and what has changed after it is the agent's. The first copy,
-and each look after a model's cell, are made in a thread while the model thinks.
+Work that may write runs inside `FileRecord.recording`. The sandbox's ledgers say what the agent
+changed, and hold the old bytes. Whatever else a look at the workspace finds is the user's.
+
+Where programs can write with no warden to see it, the workspace is copied at the start instead.
+What then changes during the agent's work may be anyone's, and is a conflict for an undo.
+
+The first look, and each one after a model's cell, are made in a thread while the model thinks.
 """
 
 import contextlib
 import functools
 import itertools
+import os
 import threading
-from collections.abc import AsyncIterator, Callable, Sequence
-from typing import Literal
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from pathlib import Path
 
-from attrs import evolve
-
-from addenda._util import clock
 from addenda._util.aio import Stop, in_thread, to_the_end
 from addenda._util.log import ignoring
-from addenda.context._files import FileChange, Tree, is_bytecode, net_file_changes, worth_showing
+from addenda.context._files import (
+    FileChange,
+    Tree,
+    net_file_changes,
+    worth_showing,
+)
 from addenda.context._messages import Place
-from addenda.errors import JournalError
-from addenda.events import CellStarted, FilesChanged, FilesFound
+from addenda.errors import AddendaError, JournalError
+from addenda.events import FilesChanged, FilesFound
 from addenda.journal._log import Log
-from addenda.journal._snapshots import Snapshot
-from addenda.sandbox._host._programs import Jobs
-from addenda.workspace._restoring import FilePlan, plan_taking_back
-from addenda.workspace._scanning import ScanGivenUp, Scanner, touched_folders
-from addenda.workspace._trees import Contents, listing_of, packed, since_found, tree_of
+from addenda.sandbox._host._writes import Ledgers
+from addenda.sandbox._protocol import Recording
+from addenda.sandbox._repl import Repl
+from addenda.sandbox._secrets._finding import is_named_as_secret
+from addenda.sandbox._writes._ledger import ended_ledgers, remove_ledger
+from addenda.workspace._scanning import Privacy, ScanGivenUp, Scanner
+from addenda.workspace._trees import (
+    Contents,
+    Packer,
+    blobs_of,
+    listing_of,
+    since_found,
+    tree_of,
+)
 from addenda.workspace._workspace import Workspace
+from addenda.workspace._writes import Who, event_of, read_writes
 
-Who = Literal["agent", "user", "unknown"]
-
-_READ_ONLY_ROOM = 5 << 20  # nothing can need an undo, so this is only for replay
+_ROOM_FOR_REPLAY = 32 << 20  # for the files that cells only read
 _MOST_USER_EDITS = 8
+_MOST_MENDED_BYTES = 1 << 20
 _CLOSING_SECONDS = 1
-_CLOCK_SLACK = 0.005  # a file's times come from a coarser clock than the journal's
-_TIME_FOR_AN_EDIT = 0.5  # seconds; a shorter wait had no person in it
+
+
+def new_ledgers(log: Log, root: Path | None, *, is_kept: bool) -> Ledgers:
+    """The ledgers for a session's sandbox. They keep nothing unless the record `is_kept`."""
+    if not root or not is_kept or not log.store.limit:
+        return Ledgers()
+    return Ledgers(Recording(str(root), str(log.store.scratch(log.id)), log.store.limit // 2))
 
 
 class FileRecord:
@@ -44,23 +65,23 @@ class FileRecord:
     It does nothing without a workspace, or unless it `is_kept`. Its sync methods may block.
     """
 
-    def __init__(
-        self, log: Log, jobs: Jobs, workspace: Workspace | None, *, is_kept: bool, read_only: bool
-    ) -> None:
+    def __init__(self, log: Log, repl: Repl, workspace: Workspace | None, *, is_kept: bool) -> None:
         self.user_edits: dict[str, str] = {}  # the newest edits, as the dict states them
         self.root = workspace.root if workspace else None
-        self._log, self._jobs, self._store = log, jobs, log.store
-        self._workspace = workspace if is_kept else None
-        if workspace and not is_kept and log.transcript.files:  # so that an undo knows of the gap
-            log.record(FilesFound(str(workspace.root)))
-        self._room = _READ_ONLY_ROOM if read_only else self._store.limit // 4
+        self._root, self.log, self._store = str(self.root), log, log.store
+        self._repl, self._ledgers = repl, repl.writes.ledgers
+        self._workspace = workspace if is_kept and self._ledgers.recording else None
+        self.is_kept = self._workspace is not None
+        if workspace and not self._workspace and log.transcript.files:  # an undo must know of it
+            log.record(FilesFound(self._root))
         self._scanner: Scanner | None = None
         self._unrecorded: FilesFound | None = None
         self._background: threading.Thread | None = None
         self._lock = threading.RLock()
-        self._is_open = self._has_older_jobs = False
-        self._waits: list[float] = []  # when each open pause began
-        # If the host died in a turn, the last cell's changes may not have been recorded.
+        self._is_open = self._knows_writes = False
+        self._room = self._store.limit // 2  # for the old bytes of this turn
+        self._blobs: set[str] = set()
+        # If the host died in a turn, a look cannot tell who changed what since.
         self._in_doubt = log.transcript.in_turn and log.transcript.last_cell is not None
 
     def go_on_with_edits(self, stated: dict[str, str]) -> None:
@@ -70,9 +91,10 @@ class FileRecord:
     # Recording
 
     async def look(self) -> None:
-        """Between turns, record what the user has changed. The first call starts the first copy."""
+        """Between turns, record what has changed. The first call starts the first look."""
         if self._workspace:
-            await in_thread(lambda: self._look_between_turns(Place(self._log.transcript.turn + 1)))
+            self._room = self._store.limit // 2
+            await in_thread(lambda: self._look_before(Place(self.log.transcript.turn + 1)))
 
     @contextlib.asynccontextmanager
     async def recording(
@@ -86,9 +108,8 @@ class FileRecord:
         own_stop = Stop()
         if self._workspace and not in_a_reply:
             await self.look()
-            await in_thread(self._wait)
-        elif self._workspace and place.cell == 1:  # no edit fits between the cells of one reply
-            await in_thread(lambda: self._look_in_a_turn(place))
+        if self._workspace:
+            await in_thread(lambda: self._be_ready(place, looks=in_a_reply and place.cell == 1))
         try:
             yield
         finally:
@@ -97,154 +118,240 @@ class FileRecord:
                 await to_the_end(self._wait, stop or own_stop)
                 own_stop.raise_if_set()
 
-    @contextlib.asynccontextmanager
-    async def while_waiting(self, place: Place) -> AsyncIterator[None]:
-        """Mark a pause in a recording, in which an edit may be anyone's.
-
-        A cell pauses when it waits for the user, or for a child that works in a copy.
-        """
-        if self._scanner:
-            await in_thread(lambda: self.tree_now(place))
-        self._waits.append(began := clock.monotonic())
-        try:
-            yield
-        finally:
-            if clock.monotonic() - began > _TIME_FOR_AN_EDIT:
-                self._look_after(place)
-            self._waits.remove(began)
-        if self._background:
-            await in_thread(self._wait)
-
     # Reading the record
 
-    def tree_now(self, cell: Place | None, *, thorough: bool = False) -> Tree | None:
+    def tree_now(self, cell: Place | None) -> Tree | None:
         """Record the workspace, in the running `cell` or between turns, and return its files."""
         if cell:
             self._look_after(cell)
         else:
-            self._look_between_turns(self._log.transcript.next_cell, thorough=thorough)
+            self._look_before(self.log.transcript.next_cell)
         self._wait()
-        return self._tree
+        return dict(self._scanner.tree) if self._scanner else None
 
     def of_turn(self, turn: int) -> list[FileChange]:
-        """All that the agent has changed in this turn, which is the newest."""
-        if (last_cell := self._log.transcript.last_cell) and last_cell.place.turn == turn:
-            self._wait()
-        changed = (e for e in reversed(self._log.transcript.files) if isinstance(e, FilesChanged))
+        """All that the agent has changed in this turn, which is the newest, or may have."""
+        if (last_cell := self.log.transcript.last_cell) and last_cell.place.turn == turn:
+            with self._lock, ignoring(JournalError):
+                self._join()
+                self._take_writes(last_cell.place)  # of threads and jobs, since that cell
+        changed = (e for e in reversed(self.log.transcript.files) if isinstance(e, FilesChanged))
         events = [*itertools.takewhile(lambda event: event.place.turn >= turn, changed)][::-1]
-        return net_file_changes(c for event in events if event.by == "agent" for c in event.changes)
+        ours = (e for e in events if e.by in ("agent", "unknown") and e.place.step)
+        return net_file_changes(change for event in ours for change in event.changes)
 
-    # Putting files back
+    def look_closely(self) -> Tree | None:
+        """Before an undo: record the workspace without the kernel's hints, and return its files."""
+        self._look_before(self.log.transcript.next_cell, thorough=True)
+        self._wait()
+        return self._scanner.tree if self._scanner else None
 
-    def plan_undo(self, snapshot: Snapshot, *, force: bool) -> FilePlan:
-        """Plan the changes that take back what the agent has done since the snapshot's place.
-
-        Only the newest record of the workspace counts, since an older one may be of another folder.
-        """
-        # This comes first, so that the snapshot's records, which are read lazily, include it.
-        tree = self.tree_now(None, thorough=True)
-        since = [record.event for record in snapshot.later]
-        found = max((n for n, e in enumerate(since) if isinstance(e, FilesFound)), default=0)
-        changed = [e for e in since[found:] if isinstance(e, FilesChanged) and tree is not None]
-        is_there = functools.cache(lambda blob: self._store.renew([blob]))
-        plan = plan_taking_back(changed, lambda state: not is_there(state.blob), force=force)
-        unkept = {path: why for path, why in plan.unkept.items() if not is_bytecode(path)}
-        unrecorded = since if tree is None else since[:found]
-        if self.root and any(isinstance(event, CellStarted) for event in unrecorded):
-            unkept["any files that cells changed"] = "no record of this workspace was kept then"
-        if self.root and tree and any(isinstance(event, CellStarted) for event in since):
-            began = snapshot.later[0].time + _CLOCK_SLACK
-            unkept = touched_folders(str(self.root), tree, began) | unkept
-        return evolve(plan, unkept=unkept)
+    # Adding to the record
 
     def make(self, changes: Sequence[FileChange]) -> dict[str, str]:
-        """Make changes that the store has the contents for. Returns the failures, and why."""
+        """Make changes as a tool of the agent's would. Returns the failures, and why."""
         if not changes or not self._workspace:
             return {}
-        return self._workspace.apply(changes, Contents(self._store).of)
+        contents = Contents(self._store)
+        return self._workspace.apply(changes, lambda _, state: contents.pieces(state))
 
-    def finish_undo(self, place: Place, changes: Sequence[FileChange]) -> dict[str, str]:
-        """Make an undo's changes, and record that it is over. After a crash, some are made already.
-
-        Returns the paths that failed, each with why.
-        """
+    def record_undo(self, place: Place, made: Sequence[FileChange]) -> FilesChanged:
+        """Record the changes that an undo has made, which also says that it is over."""
         self._open()
         with self._lock:
-            is_new = self._unrecorded is not None or self._background is not None
             self._join()
-            found, tree = self._scan(), self._tree or {}
-            # A crash may fall between removing a folder and writing the file that replaces it.
-            due = {
-                c.path: c for c in changes if not is_new and tree.get(c.path) in (c.before, None)
-            }
-            made = {c.path for c in changes if not is_new and tree.get(c.path) == c.after}
-            failed = self.make(
-                [FileChange(p, tree.get(p), due[p].after) for p in due if p not in made]
-            )
-            found, ours = net_file_changes([*found, *self._scan()]), made | due.keys()
-            self._record(place, "user", [change for change in found if change.path not in ours])
-            self._log.record(FilesChanged(place, "undo", (*(c for c in found if c.path in ours),)))
-        return {c.path: "it has changed meanwhile" for c in changes if c.path not in ours} | failed
+            return self._record_known(place, "undo", made)
 
     def close(self) -> None:
-        """End the record. An unfinished first copy is given up, since no cell has needed it."""
+        """End the sandbox, and record its last writes. An unfinished first look is given up."""
         if scanner := self._scanner:
             if self._background:
                 self._background.join(_CLOSING_SECONDS)
             scanner.stop.set()
-            with ignoring(JournalError):
-                self._wait()
+        with self._lock, ignoring(JournalError):
+            self._join()
+            self._repl.close()
+            self._take_writes(self.log.transcript.next_cell)
+        if scanner:
             scanner.close()
 
-    @property
-    def _tree(self) -> Tree | None:
-        return dict(self._scanner.tree) if self._scanner else None
+    # Looking
 
     def _open(self) -> None:
         """Take up the stored record, or start a new one."""
         if self._is_open or not self._workspace:
             return
-        self._is_open, root, log = True, str(self._workspace.root), self._log
+        self._is_open, log = True, self.log
+        self._knows_writes = self._workspace.knows_writes
         recorded = log.transcript.files
         if log.transcript.frozen and not (recorded and isinstance(recorded[0], FilesFound)):
             recorded = since_found(record.event for record in log.stored_records())  # a handoff
-        is_ours = recorded and isinstance(recorded[0], FilesFound) and recorded[0].root == root
+        found = recorded[0] if recorded and isinstance(recorded[0], FilesFound) else None
+        is_ours = found and (found.root, found.knows_writes) == (self._root, self._knows_writes)
         tree = tree_of(recorded, self._store) if is_ours else None
-        keep = functools.partial(packed, put=log.put_blob)
-        self._scanner = Scanner(root, tree or {}, keep, self._room)
+        room = _ROOM_FOR_REPLAY if self._knows_writes else self._store.limit // 4
+        copies_all = not self._knows_writes
+        self._scanner = Scanner(self._root, tree or {}, self.packer, room, copies_all=copies_all)
+        if found and found.root == self._root:  # what the last host had no time to record
+            folders = map(self._store.scratch, [log.id, *log.stored.former_ids()])
+            left = [ledger for folder in folders for ledger in ended_ledgers(folder, wait=True)]
+            self._record_ledgers(log.transcript.next_cell, left)
         if tree is None:
-            self._in_background(self._copy_all)
+            self._in_background(self._look_at_all)
 
-    def _look_between_turns(self, place: Place, *, thorough: bool = False) -> None:
-        """Record what has changed between turns. A job that ran meanwhile makes that doubtful."""
+    def _be_ready(self, place: Place, *, looks: bool) -> None:
+        if looks:
+            self._look_before(place)
+        self._wait()
+
+    def _look_before(self, place: Place, *, thorough: bool = False) -> None:
+        """Record what has changed since the agent last worked."""
         was_open = self._is_open
         self._open()
         if not was_open and self._background:  # there is nothing to compare with yet
             return
         with self._lock:
             self._join()
-            if not self._scanner:
-                return
-            blobs = {state.blob for state in self._scanner.tree.values() if state.blob}
-            lost = {blob for blob in blobs if not self._store.renew([blob])}
-            self._scanner.forget_contents(lost)
-            in_doubt = self._jobs.take_activity() or self._in_doubt
-            self._has_older_jobs = bool(self._jobs.running())
-            self._look(place, "unknown" if in_doubt else "user", thorough=thorough or bool(lost))
-
-    def _look_in_a_turn(self, place: Place) -> None:
-        """Record what changed while the model thought. A job of this turn makes it the agent's."""
-        self._open()
-        with self._lock:
-            self._join()
-            of_jobs: Who = "unknown" if self._has_older_jobs else "agent"
-            self._look(place, of_jobs if self._jobs.take_activity() else "user")
+            in_doubt = self._repl.jobs.take_activity() or self._in_doubt
+            if self._scanner and not self._knows_writes and not place.step:
+                blobs = blobs_of(self._scanner.tree.values())
+                lost = {blob for blob in blobs if not self._store.renew([blob])}
+                self._scanner.forget_contents(lost)
+                thorough |= bool(lost)
+            last_place = self.log.transcript.next_cell
+            self._look(place, last_place, in_doubt=in_doubt, thorough=thorough)
 
     def _look_after(self, place: Place) -> None:
         """Start recording what the agent's work has changed, and return at once."""
-        is_long = any(clock.monotonic() - began > _TIME_FOR_AN_EDIT for began in self._waits)
+        if self._is_open:
+            self._in_background(lambda: self._look(place, place, in_doubt=True, after_work=True))
+
+    def _look(
+        self,
+        place: Place,
+        agents_place: Place,
+        *,
+        in_doubt: bool,
+        thorough: bool = False,
+        after_work: bool = False,
+    ) -> None:
+        """Record the agent's changes at `agents_place`, and then all others at `place`.
+
+        `in_doubt` says that the agent may have made the others too, if no warden saw its writes.
+        """
+        self._take_writes(agents_place)
+        found = self._scan(thorough=thorough)
+        ours = self._take_writes(agents_place, seen=True) if found else set()  # of a running job
+        others = tuple(change for change in found if change.path not in ours)
+        if others and in_doubt and not self._knows_writes:
+            self._record_found(agents_place, "unknown", others)
+        elif others:
+            self._record_users(place, others)
+        if self._scanner and (read := self._scanner.keep_read(by_cells=after_work)):
+            self.log.record(FilesChanged(place, "agent", read=self._put(listing_of(read))))
+        self._in_doubt = False
+
+    def _look_at_all(self) -> None:
+        self._scan()
         if self._scanner:
-            self._in_background(lambda: self._look(place, "unknown" if is_long else "agent"))
+            tree = self._scanner.tree
+            private = blobs_of(state for state in tree.values() if state.is_private)
+            listing = self._put(listing_of(tree))
+            self._unrecorded = FilesFound(self._root, listing, self._knows_writes, (*private,))
+        self._in_doubt = False
+
+    def _scan(self, *, thorough: bool = False) -> list[FileChange]:
+        if not (scanner := self._scanner):
+            return []
+        self._repl.secrets.refresh()
+        try:
+            return scanner.scan(thorough=thorough)
+        except ScanGivenUp as why:
+            self._scanner = None
+            scanner.close()
+            if not scanner.stop.is_set():
+                self._unrecorded = FilesFound(self._root, None, self._knows_writes)
+                if not self._knows_writes:
+                    self.log.warn(f"changes to the workspace cannot be undone, since {why}")
+            return []
+
+    def _take_writes(self, place: Place, *, seen: bool = False) -> set[str]:
+        """End the sandbox's ledgers, and record them. Returns the paths that they name."""
+        if not self._is_open or not (recording := self._ledgers.recording):
+            return set()
+        self._ledgers.end(self._room)
+        return self._record_ledgers(place, ended_ledgers(Path(recording.folder)), seen=seen)
+
+    def _record_ledgers(self, place: Place, ledgers: list[Path], *, seen: bool = False) -> set[str]:
+        if not ledgers or not self._workspace:
+            return set()
+        self._repl.secrets.refresh()
+        writes = read_writes(self._root, ledgers, self.packer, self.privacy())
+        in_doubt = {change.path for who, change in writes if who == "unknown"}
+        for who in ("agent", "unknown"):
+            if changes := [c for _, c in writes if (c.path in in_doubt) == (who == "unknown")]:
+                self._record_known(place, who, changes, seen=seen)
+        for ledger in ledgers:
+            remove_ledger(ledger)
+        if self._put_secrets_back(change for _, change in writes):
+            self._take_writes(place, seen=seen)
+        return {change.path for _, change in writes}
+
+    def _put_secrets_back(self, changes: Iterable[FileChange]) -> bool:
+        """Mend the files in which a placeholder was written over its secret. Returns if any was."""
+        assert self._workspace
+        contents, mended = Contents(self._store), False
+        for change in changes if self._repl.secrets else ():
+            before, after = change.before, change.after
+            if not after or after.kind != "file" or after.size > _MOST_MENDED_BYTES:
+                continue
+            held = before and before.is_private and before.size <= _MOST_MENDED_BYTES
+            if held or is_named_as_secret(os.path.basename(change.path)):
+                with ignoring(OSError, RuntimeError, AddendaError):
+                    old = b"".join(contents.pieces(before)) if before and held else b""
+                    mended |= self._workspace.put_secrets_back(change.path, old)
+        return mended
+
+    def _record_known(
+        self, place: Place, by: Who, changes: Sequence[FileChange], *, seen: bool = False
+    ) -> FilesChanged:
+        """Record changes that no scan had to find, unless one has `seen` them already."""
+        event = event_of(place, by, changes, self.privacy(), self._put)
+        if scanner := self._scanner:
+            missed = [change for change in map(scanner.follow, event.changes) if change]
+            if missed and by != "undo" and not seen:
+                self._record_users(place, tuple(missed))
+        self.log.record(event)
+        return event
+
+    def _record_found(self, place: Place, by: Who, changes: Sequence[FileChange]) -> None:
+        self.log.record(event_of(place, by, changes, None, self._put))
+
+    def _record_users(self, place: Place, changes: Sequence[FileChange]) -> None:
+        assert self._workspace
+        self._record_found(place, "user", changes)
+        self._workspace.note_stale(c.path for c in changes if c.before and not c.before.left_out)
+        for change in worth_showing(changes)[:_MOST_USER_EDITS]:
+            self.user_edits.pop(change.path, None)
+            self.user_edits[change.path] = f"{change.kind} before {place}"
+        self.user_edits = dict(list(self.user_edits.items())[-_MOST_USER_EDITS:])
+
+    # Storing
+
+    @functools.cached_property
+    def packer(self) -> Packer:
+        return Packer(self._put, self._store.limit, self._repl.secrets.are_in)
+
+    def privacy(self) -> Privacy:
+        return Privacy(self._root, self._scanner.tree if self._scanner else {})
+
+    def _put(self, data: bytes) -> str | None:
+        if (name := self.log.put_blob(data)) and name not in self._blobs:
+            self._blobs.add(name)
+            self._room = max(self._room - len(data), 0)
+        return name
+
+    # The thread
 
     def _wait(self) -> None:
         with self._lock:
@@ -261,44 +368,9 @@ class FileRecord:
             self._background.start()
 
     def _join(self) -> None:
-        """Wait for the thread. A first copy is recorded here, so its event has a fixed place."""
+        """Wait for the thread. A first look is recorded here, so its event has a fixed place."""
         if self._background:
             self._background.join()
         found, self._background, self._unrecorded = self._unrecorded, None, None
         if found:
-            self._log.record(found)
-
-    def _copy_all(self) -> None:
-        assert self._workspace
-        self._scan()
-        self._scan()  # which asks for the kernel's hints, if the first found the workspace large
-        if self._scanner:
-            listing = self._log.put_blob(listing_of(self._scanner.tree))
-            self._unrecorded = FilesFound(str(self._workspace.root), listing)
-        self._in_doubt = False
-
-    def _look(self, place: Place, by: Who, *, thorough: bool = False) -> None:
-        self._record(place, by, self._scan(thorough=thorough))
-        self._in_doubt = False
-
-    def _scan(self, *, thorough: bool = False) -> list[FileChange]:
-        if not (scanner := self._scanner) or not self._workspace:
-            return []
-        try:
-            return scanner.scan(thorough=thorough)
-        except ScanGivenUp as why:
-            self._scanner = None
-            scanner.close()
-            if not scanner.stop.is_set():
-                self._unrecorded = FilesFound(str(self._workspace.root))
-                self._log.warn(f"changes to the workspace cannot be undone, since {why}")
-            return []
-
-    def _record(self, place: Place, by: Who, changes: list[FileChange]) -> None:
-        if not changes:
-            return
-        self._log.record(FilesChanged(place, by, tuple(changes)))
-        for change in worth_showing(changes)[:_MOST_USER_EDITS] if by == "user" else ():
-            self.user_edits.pop(change.path, None)
-            self.user_edits[change.path] = f"{change.kind} before {place}"
-        self.user_edits = dict(list(self.user_edits.items())[-_MOST_USER_EDITS:])
+            self.log.record(found)

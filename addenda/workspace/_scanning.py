@@ -1,4 +1,4 @@
-"""Finding what has changed in a workspace, whoever changed it.
+"""Finding what has changed in a workspace by looking at it, whoever changed it.
 
 The host is not confined, and a job may be changing the folder meanwhile. So each part of a path is
 opened in turn, and none may be a link. The kernel's hints of which paths have changed spare a large
@@ -6,43 +6,42 @@ workspace from being walked.
 """
 
 import collections
+import functools
 import itertools
 import os
-import re
 import stat
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from attrs import evolve
 
 from addenda._util.files import opened_folder
 from addenda._util.log import ignoring, note_ignored
-from addenda.context._files import IGNORED, FileChange, FileState, Tree, is_bytecode
+from addenda.context._files import (
+    IGNORED,
+    NOT_READ,
+    SECRET,
+    FileChange,
+    FileState,
+    Tree,
+    is_bytecode,
+    is_same,
+)
 from addenda.errors import AddendaError
+from addenda.sandbox._secrets._finding import is_named_as_secret
 from addenda.workspace._confined._restoring import DRAFT_NAME
 from addenda.workspace._confined._walking import IgnoreRules
-
-Keep = Callable[[Iterable[tuple[str, FileState, bytes]]], Iterable[tuple[str, FileState]]]
+from addenda.workspace._trees import MOST_SHOWN_BYTES, Packer, Source, Unkept, live_source, state_of
 
 MOST_PATHS = 150_000
-_WORTH_HINTS = 100  # paths; fewer are quicker to walk
+TOO_LARGE = f"larger than {MOST_SHOWN_BYTES >> 20} MB"
+TOOLS_FOLDERS = frozenset({".git", ".venv", "node_modules", "__pycache__"})  # always left out
+
 _SMALL_BYTES = 256 << 10
 _TICK_NANOSECONDS = 50_000_000  # a file that is written twice within it may keep its times
-
-MOST_FILE_BYTES = 32 << 20
-TOO_LARGE = f"larger than {MOST_FILE_BYTES >> 20} MB"
-ENV_FILE = re.compile(r"\.env(\..*)?|\.envrc|.*\.env")
-# Names of files and folders in which keys tend to be.
-_KEY_FILE = re.compile(
-    rf"{ENV_FILE.pattern}|[._]netrc|\.(npmrc|pypirc|pgpass|git-credentials|ssh|aws|gnupg)"
-    r"|id_(rsa|dsa|ecdsa|ed25519)(?!.*\.pub$).*|.*\.(pem|key|p12|pfx|jks|keystore|tfvars)"
-    r"|\.?(credentials|secrets?)(\.(json|toml|ya?ml|ini))?",
-    re.IGNORECASE,
-)
-SECRET = "it may hold keys"
-_ALWAYS_IGNORED = (".git", ".venv", "node_modules", "__pycache__")
+_MOST_KEPT_FOR_READS = 2000  # files, in one step
 _DEEPEST = 100
 _MOST_LOOKED_AT = 200_000  # in one folder that is left out
 
@@ -52,19 +51,24 @@ class ScanGivenUp(AddendaError):
 
 
 class Scanner:
-    """Holds the workspace as it was last seen. `keep` stores up to `room` bytes in one scan.
+    """Holds the workspace as it was last seen.
+
+    With `copies_all` it keeps every file's bytes, and else only those of the files that cells have
+    read or written. It keeps `room` bytes: in each scan if it copies all, and else altogether.
 
     Whether a path is ignored is settled when it first appears. Otherwise deleting `.gitignore`
-    would make a build look newly written, and an undo would remove it.
+    would make a build look newly written.
     """
 
-    def __init__(self, root: str, tree: Tree, keep: Keep, room: int) -> None:
+    def __init__(
+        self, root: str, tree: Tree, packer: Packer, room: int, *, copies_all: bool
+    ) -> None:
         self.tree: Tree = {}
         self.stop = threading.Event()
-        self._root, self._keep, self._room = root, keep, room
+        self._root, self._packer, self._room, self._copies_all = root, packer, room, copies_all
         self._names: dict[str, set[str]] = collections.defaultdict(set)  # in each folder
         self._hints: ChangeHints | None = None
-        self._rules: IgnoreRules | None = None
+        self._privacy = Privacy(root, {})
         self._seen: dict[str, FileState | None] = {}  # by the scan that is under way
         self._unread: Tree = {}
         for path, state in tree.items():
@@ -76,21 +80,49 @@ class Scanner:
         A `thorough` scan ignores the hints, which miss writes through a hard link or a mapping.
         """
         paths = self._hints.take() if self._hints else None
-        self._seen, self._unread, self._rules = {}, {}, None
+        self._seen, self._unread, self._privacy = {}, {}, Privacy(self._root, {})
         if paths is None or thorough:
-            if not self._hints and len(self.tree) > _WORTH_HINTS:
-                self._hints = ChangeHints(self._root)
+            self._hints = self._hints or ChangeHints(self._root, sees_reads=not self._copies_all)
             with ignoring(OSError), opened_folder(self._root, "") as fd:
                 self._list(fd, "")
         else:
             for path in sorted(paths):
                 self._visit_hinted(path)
-        if self._unread:
-            self._seen.update(self._keep(self._read()))
-        changes = [FileChange(p, self.tree.get(p), self._seen[p]) for p in sorted(self._seen)]
-        for change in changes:
-            self._set(change.path, change.after)
-        return [change for change in changes if change.before != change.after]
+        self._seen |= self._keep(self._unread)
+        changes = []
+        for path in sorted(self._seen):
+            old, new = self.tree.get(path), self._seen[path]
+            if not is_same(old, new):
+                changes.append(FileChange(path, old, new))
+            elif old and new and new.left_out and not old.left_out:
+                new = evolve(old, stamp=new.stamp)
+            self._set(path, new)
+        return changes
+
+    def follow(self, change: FileChange) -> FileChange | None:
+        """Take in a change that is known already. Returns someone else's that came before it."""
+        folder = self.tree.get(above := os.path.dirname(change.path))
+        if change.path not in self.tree and above and (not folder or folder.left_out):
+            return None
+        if change.path == ".":
+            return None
+        seen = self.tree.get(change.path)
+        if change.after or seen:
+            self._set(change.path, change.after and evolve(change.after, stamp=""))
+        return (
+            None if is_same(seen, change.before) else FileChange(change.path, seen, change.before)
+        )
+
+    def keep_read(self, *, by_cells: bool) -> Tree:
+        """Keep the files that were opened up to the last scan, if `by_cells`. Returns those."""
+        opened = self._hints.take_opened() if self._hints else None
+        if not by_cells or self._copies_all or self._room <= 0:
+            return {}
+        paths = self.tree if opened is None else sorted(opened & self.tree.keys())
+        unread = ((p, self.tree[p]) for p in paths if self.tree[p].left_out == NOT_READ)
+        kept = self._keep(dict(itertools.islice(unread, _MOST_KEPT_FOR_READS)))
+        self.tree |= kept
+        return kept
 
     def forget_contents(self, blobs: set[str]) -> None:
         """Have a thorough scan read again the files that were kept in these lost blobs."""
@@ -131,38 +163,32 @@ class Scanner:
             return None
         if max(len(self.tree), len(self._seen) + len(self._unread)) > MOST_PATHS:
             raise ScanGivenUp(f"it has more than {MOST_PATHS:,} files and folders")
-        if old and (not old.left_out or old.left_out in (IGNORED, SECRET)):
-            left_out = old.left_out
+        if old and old.left_out != SECRET:
+            left_out = old.left_out if old.left_out == IGNORED else ""
         else:
-            self._rules = self._rules or IgnoreRules(self._root)
-            left_out = why_left_out(path, status, self._rules)
+            left_out = self._privacy.why(path, is_folder=stat.S_ISDIR(status.st_mode))
         if stat.S_ISDIR(status.st_mode):
             return self._visit_folder(folder_fd, path, status.st_mode & 0o777, left_out)
         self._gone_within(path)
         is_fresh = time.time_ns() - status.st_ctime_ns < _TICK_NANOSECONDS
-        state = FileState(
-            "file",
-            status.st_mode & 0o777,
-            f"{status.st_size}-{status.st_mtime_ns}",
-            left_out,
-            size=status.st_size,
-            stamp="" if is_fresh else stamp,
-        )
-        return self._visit_file(folder_fd, path, state, status)
+        with ignoring(OSError):
+            target = os.readlink(name, dir_fd=folder_fd) if stat.S_ISLNK(status.st_mode) else ""
+            state = state_of(status.st_mode, status.st_size, status.st_mtime_ns, target, NOT_READ)
+            self._visit_file(path, evolve(state, stamp="" if is_fresh else stamp), left_out)
+        return None
 
-    def _visit_file(self, fd: int, path: str, state: FileState, status: os.stat_result) -> None:
-        if state.left_out:
+    def _visit_file(self, path: str, state: FileState, left_out: str) -> None:
+        old = self.tree.get(path)
+        if left_out:
+            self._seen[path] = state.without_bytes(left_out)
+        elif state.left_out != NOT_READ:
             self._seen[path] = state
-        elif stat.S_ISLNK(status.st_mode):
-            with ignoring(OSError):
-                target = os.readlink(os.path.basename(path), dir_fd=fd)
-                self._seen[path] = evolve(state, kind="link", mode=0, content=target)
-        elif not stat.S_ISREG(status.st_mode):
-            self._seen[path] = evolve(state, content="", left_out="not a regular file")
-        elif status.st_size > MOST_FILE_BYTES:
-            self._seen[path] = evolve(state, left_out=TOO_LARGE)
-        else:
+        elif state.size > MOST_SHOWN_BYTES:
+            self._seen[path] = state.without_bytes(TOO_LARGE)
+        elif self._copies_all or (old and not old.left_out and not is_same(old, state)):
             self._unread[path] = state
+        else:
+            self._seen[path] = state
 
     def _visit_folder(self, parent_fd: int, path: str, mode: int, left_out: str) -> None:
         self._seen[path] = FileState("folder", mode, left_out=left_out)
@@ -179,31 +205,25 @@ class Scanner:
         for name in self._names.get(folder, ()):
             self._gone(f"{folder}/{name}")
 
-    def _read(self) -> Iterator[tuple[str, FileState, bytes]]:
-        """Read the changed files, the large ones last, so that only they can lack room."""
-        unread, room = self._unread, self._room
+    def _keep(self, unread: Tree) -> Tree:
+        """Keep these files, the large ones last, so that only they can lack room."""
+        room, wanted, states = self._room, {}, {}
         for path in sorted(unread, key=lambda p: (max(unread[p].size, _SMALL_BYTES), p)):
+            if (state := unread[path]).size > room:
+                states[path] = state.without_bytes("there was no more room for copies")
+            else:
+                room -= state.size
+                wanted[path] = Unkept(path, state, self._source(path, state))
+        self._room = self._room if self._copies_all else room
+        return states | self._packer.keep(wanted, keeps_secrets=self._copies_all)
+
+    def _source(self, path: str, state: FileState) -> Source:
+        def read() -> Iterator[bytes]:
             if self.stop.is_set():
                 raise ScanGivenUp("the session is closing")
-            if (state := unread[path]).size > room:
-                self._seen[path] = evolve(state, left_out=f"past the first {self._room >> 20} MB")
-            elif (data := self._bytes_of(path)) is None:
-                self._seen[path] = evolve(state, left_out="unreadable")
-            else:
-                room -= len(data)
-                yield path, state, data
+            return live_source(self._root, path, state)()
 
-    def _bytes_of(self, path: str) -> bytes | None:
-        folder, name = os.path.split(path)
-        with ignoring(OSError), opened_folder(self._root, folder) as folder_fd:
-            fd = os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder_fd)
-            try:
-                status = os.fstat(fd)
-                if stat.S_ISREG(status.st_mode) and status.st_size <= MOST_FILE_BYTES:
-                    return os.read(fd, status.st_size)
-            finally:
-                os.close(fd)
-        return None
+        return read
 
     def _set(self, path: str, state: FileState | None) -> None:
         folder, _, name = path.rpartition("/")
@@ -216,13 +236,14 @@ class Scanner:
 
 
 class ChangeHints:
-    """Tells which paths have changed, by Linux's inotify.
+    """Tells which paths have changed, and with `sees_reads` which were opened, by Linux's inotify.
 
-    Where there is no inotify, or it has no room, every path may have changed.
+    Where there is no inotify, or it has no room, that may be every path.
     """
 
-    def __init__(self, root: str) -> None:
-        self._root = root
+    def __init__(self, root: str, *, sees_reads: bool) -> None:
+        self._root, self._sees_reads = root, sees_reads
+        self._opened: set[str] | None = set()
         self._folders: dict[int, str] = {}  # by the number of their watch
         self._kernel: Any = None
         self._inode = self._root_inode()
@@ -240,6 +261,7 @@ class ChangeHints:
         flags = self._flags
         wanted = flags.MODIFY | flags.CLOSE_WRITE | flags.ATTRIB | flags.CREATE | flags.DELETE
         wanted |= flags.MOVED_FROM | flags.MOVED_TO | flags.DONT_FOLLOW | flags.ONLYDIR
+        wanted |= flags.OPEN if self._sees_reads else 0
         try:
             self._folders[self._kernel.add_watch(os.path.join(self._root, folder), wanted)] = folder
         except (FileNotFoundError, NotADirectoryError, PermissionError):
@@ -250,7 +272,7 @@ class ChangeHints:
 
     def take(self) -> set[str] | None:
         """The paths that were touched since the last call. None if it may be any."""
-        paths: set[str] = set()
+        paths, opened = set[str](), set[str]()
         watched, self._inode = self._inode, self._root_inode()
         is_whole = bool(self._kernel) and watched == self._inode  # else the root was replaced
         for event in self._kernel.read(timeout=0) if self._kernel else ():
@@ -259,13 +281,21 @@ class ChangeHints:
             elif event.mask & self._flags.IGNORED:
                 is_whole &= self._folders.pop(event.wd, None) != ""
             elif event.name and event.wd in self._folders:
-                paths.add(os.path.join(self._folders[event.wd], event.name))
+                kind = opened if event.mask & self._flags.OPEN else paths
+                kind.add(os.path.join(self._folders[event.wd], event.name))
+        self._opened = self._opened | opened if is_whole and self._opened is not None else None
         return paths if is_whole else None
+
+    def take_opened(self) -> set[str] | None:
+        """The paths that `take` has seen opened since the last call. None if it may be any."""
+        opened, self._opened = self._opened, set()
+        return opened
 
     def close(self) -> None:
         kernel, self._kernel = self._kernel, None
-        if kernel:
-            kernel.close()
+        if kernel:  # the kernel takes tens of milliseconds to drop its watches
+            with ignoring(RuntimeError):  # the program is ending
+                threading.Thread(target=kernel.close, name="addenda-hints", daemon=True).start()
 
     def _root_inode(self) -> tuple[int, int] | None:
         with ignoring(OSError):
@@ -276,14 +306,42 @@ class ChangeHints:
 # What the record leaves out, and noticing that it was touched anyway
 
 
-def why_left_out(path: str, status: os.stat_result, rules: IgnoreRules) -> str:
-    """Why a new path is left out of the record, going by its name. Empty if it is to be kept."""
-    name, is_folder = os.path.basename(path), stat.S_ISDIR(status.st_mode)
-    if _KEY_FILE.fullmatch(name):
-        return SECRET
-    if name in _ALWAYS_IGNORED or (is_folder and path.count("/") >= _DEEPEST):
-        return IGNORED
-    return IGNORED if rules.ignore(path, is_folder=is_folder) else ""
+class Privacy:
+    """Says which paths are private, by their names and by git's rules as they are now.
+
+    A path that `tree` knows stays as it is there.
+    """
+
+    def __init__(self, root: str, tree: Tree) -> None:
+        self._root, self._tree = root, tree
+        self._folders: dict[str, str] = {"": ""}
+
+    def why(self, path: str, *, is_folder: bool) -> str:
+        """`IGNORED` or `SECRET`, or else nothing."""
+        above, _, name = path.rpartition("/")
+        if why := self._why_folder(above):
+            return why
+        if is_named_as_secret(name):
+            return SECRET
+        if known := self._tree.get(path):
+            return IGNORED if known.left_out == IGNORED else ""
+        if name in TOOLS_FOLDERS or (is_folder and path.count("/") >= _DEEPEST):
+            return IGNORED
+        return IGNORED if self._rules.ignore(path, is_folder=is_folder) else ""
+
+    def starts_at(self, path: str) -> bool:
+        """Whether a private path lies in a folder that is not."""
+        return not self._why_folder(path.rpartition("/")[0])
+
+    def _why_folder(self, folder: str) -> str:
+        if folder not in self._folders:
+            above = "/".join(folder.split("/")[: _DEEPEST + 1])  # all beneath that is ignored
+            self._folders[folder] = self.why(above, is_folder=True)
+        return self._folders[folder]
+
+    @functools.cached_property
+    def _rules(self) -> IgnoreRules:
+        return IgnoreRules(self._root)
 
 
 def touched_folders(root: str, tree: Tree, since: float) -> dict[str, str]:

@@ -11,25 +11,29 @@ import importlib.util
 import os
 import re
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any
 
 from addenda._util.aio import in_thread, stoppable
+from addenda._util.files import read_beneath
+from addenda._util.text import decode_text
 from addenda.context._data._plain import Data
 from addenda.sandbox._access._access import Access
 from addenda.sandbox._host._backends import Backend
 from addenda.sandbox._host._bridge import cell_folder, seconds_to_wait
 from addenda.sandbox._host._programs import Finished, Program
-from addenda.sandbox._host._wardens import Helper, Instance, retried
+from addenda.sandbox._host._wardens import Helper, retried
 from addenda.sandbox._host._writes import Writes
 from addenda.sandbox._protocol import JOB_CALL
 from addenda.sandbox._repl import Repl
+from addenda.sandbox._secrets._finding import PLACEHOLDER, is_named_as_secret
 from addenda.tools._op import tool
 from addenda.workspace._confined._files import MAX_CHARS, Scope, Seen
 from addenda.workspace._confined._restoring import Step
 
 _CONFINED = "addenda.workspace._confined"
+_WRITING = ("_files:write", "_files:edit")
+_STAYS = "{placeholder} was written as it is, since this file did not hold that secret"
 
 _APPLICATIONS_CHARS = 1_000_000  # after which `read` stops, when no cell has called it
 _MOST_AT_ONCE = 12  # commands; each takes several descriptors, and some systems allow only 256
@@ -43,8 +47,8 @@ _UNREACHED = re.compile(
 class FileTools:
     """The file tools as cells see them. Each call asks anew for the back end and the instance."""
 
-    def __init__(self, backend: Callable[[], Backend], instance: Callable[[], Instance]) -> None:
-        self._backend, self._instance = backend, instance
+    def __init__(self, repl: Repl, backend: Callable[[], Backend]) -> None:
+        self._repl, self._backend = repl, backend
         self._helper: tuple[Access, Helper] | None = None
         self._seen: dict[str, Seen] = {}  # by real path; kept here, since a helper may be replaced
         self._calling = threading.Lock()
@@ -67,14 +71,17 @@ class FileTools:
     @tool(tag="write")
     async def write(self, path: str, text: str, encoding: str = "") -> Data:
         """Create or replace a file, and its folders. Returns {"path", "bytes"}."""
-        return await self._call("_files:write", path, text, encoding)
+        text, warning = await self._with_secrets(path, text)
+        return await self._call("_files:write", path, text, encoding) | warning
 
     @tool(tag="write")
     async def edit(
         self, path: str, old: str, new: str, every: bool = False, encoding: str = ""
     ) -> Data:
         """Replace the exact text `old`, which must occur once unless `every`. Returns {"line"}."""
-        return await self._call("_files:edit", path, old, new, every, encoding)
+        old, _ = await self._with_secrets(path, old)
+        new, warning = await self._with_secrets(path, new)
+        return await self._call("_files:edit", path, old, new, every, encoding) | warning
 
     @tool(ceilings={"limit": 5000})
     async def ls(self, path: str = ".", limit: int = 5000) -> Data:
@@ -102,11 +109,52 @@ class FileTools:
         return await self._call("_searching:grep", pattern, path, *options)
 
     def carry_out(self, steps: list[Step]) -> dict[str, str]:
-        """Carry out the steps of an undo, inside the walls. Returns the paths that failed."""
-        arguments = str(self._backend().access.workspace), steps
+        """Put recorded files in place, inside the walls. Returns the paths that failed."""
+        root = str(self._backend().access.workspace)
         function = f"{_CONFINED}._restoring:carry_out"
-        failed: dict[str, str] = self._current_helper().call(function, arguments, threading.Event())
-        return failed
+        with self._writing(dict.fromkeys(f"{root}/{step.path}" for step in steps)):
+            return dict(self._current_helper().call(function, (root, steps), threading.Event()))
+
+    def note_stale(self, paths: Iterable[str]) -> None:
+        for real in paths:
+            self._seen.setdefault(real, Seen("", 0, is_whole=False))
+
+    def put_secrets_back(self, real: str, old: bytes) -> bool:
+        values = self._secrets_for(real, self._text_of(real), decode_text(old))
+        for placeholder, value in values.items():
+            self._call_now("_files:edit", (real, placeholder, value, True, ""), threading.Event())
+        return bool(values)
+
+    async def _with_secrets(self, path: str, text: str) -> tuple[str, Data]:
+        """Put secrets in place of their placeholders. Also returns a warning of any that stay."""
+        if not self._repl.secrets or not PLACEHOLDER.search(text):
+            return text, {}
+        real = self._real(path)
+        values = await in_thread(lambda: self._secrets_for(real, text, self._text_of(real)))
+        text = PLACEHOLDER.sub(lambda found: values.get(found[0], found[0]), text)
+        left = self._repl.secrets.to_put_back(text, "", is_secret_file=True)
+        return text, {"warning": _STAYS.format(placeholder=min(left))} if left else {}
+
+    def _secrets_for(self, real: str, text: str, old: str) -> dict[str, str]:
+        is_secret_file = is_named_as_secret(os.path.basename(real))
+        return self._repl.secrets.to_put_back(text, old, is_secret_file=is_secret_file)
+
+    def _text_of(self, real: str) -> str:
+        root = self._backend().access.workspace
+        return (root and read_beneath(root, real, _APPLICATIONS_CHARS)) or ""
+
+    def _real(self, path: str) -> str:
+        return os.path.realpath(os.path.join(self._folder, path))
+
+    @property
+    def _folder(self) -> str:
+        return cell_folder() or str(self._backend().access.workspace)
+
+    def _writing(self, paths: Iterable[str]) -> contextlib.AbstractContextManager[None]:
+        """Guard and record a write, unless a warden will."""
+        if self._repl.process.brokered:
+            return contextlib.nullcontext()
+        return self._repl.writes.by_a_tool(paths, [*map(str, self._backend().access.write)])
 
     def close(self) -> None:
         if self._helper:
@@ -116,28 +164,29 @@ class FileTools:
         backend = self._backend()
         if not self._helper or self._helper[0] != backend.access:
             self.close()
-            self._helper = backend.access, backend.make_helper(self._instance, _chardet_files())
+            self._helper = (
+                backend.access,
+                backend.make_helper(lambda: self._repl.instance, _chardet_files()),
+            )
         return self._helper[1]
 
     async def _call(self, function: str, *arguments: object) -> Data:
-        access, helper = self._backend().access, self._current_helper()
-        root = str(access.workspace)
-        folder = cell_folder() or root
+        return await stoppable(lambda stop: self._call_now(function, arguments, stop))
 
-        def work(stop: threading.Event) -> Any:
-            write = (*map(str, access.write), self._instance().temp)
-            named = str(arguments[0]) if function.startswith("_files:") else ""
-            real = os.path.realpath(os.path.join(folder, named))
-            with self._calling:
-                seen = self._seen.get(real)
-                scope = Scope(root, tuple(map(str, access.read)), write, folder, seen)
-                found = helper.call(f"{_CONFINED}.{function}", (scope, *arguments), stop)
-                if "seen" in found:
-                    self._seen[real] = Seen(*found.pop("seen"))
-            return found
-
-        result: Data = await stoppable(work)
-        return result
+    def _call_now(self, function: str, arguments: Sequence[object], stop: threading.Event) -> Data:
+        access = self._backend().access
+        read, write = map(str, access.read), (*map(str, access.write), self._repl.instance.temp)
+        real = self._real(str(arguments[0]) if function.startswith("_files:") else "")
+        writing = self._writing([real]) if function in _WRITING else contextlib.nullcontext()
+        with self._calling, writing:
+            scope = Scope(
+                str(access.workspace), (*read,), write, self._folder, self._seen.get(real)
+            )
+            helper = self._current_helper()
+            found: Data = helper.call(f"{_CONFINED}.{function}", (scope, *arguments), stop)
+            if "seen" in found:
+                self._seen[real] = Seen(*found.pop("seen"))
+        return found
 
 
 def _chardet_files() -> list[Path]:

@@ -8,7 +8,7 @@ import itertools
 import os
 import re
 import stat
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from attrs import evolve
@@ -22,13 +22,10 @@ from addenda.sandbox._host._backends import Backend
 from addenda.sandbox._repl import Repl
 from addenda.tools._op import Op
 from addenda.tools._table import OpTable
-from addenda.workspace._restoring import ContentsOf, apply_changes
-from addenda.workspace._scanning import ENV_FILE
+from addenda.workspace._restoring import PiecesOf, apply_changes
 from addenda.workspace._tools import FileTools, Shell
 
 _READING_TOOLS = frozenset({"read", "ls", "find", "grep", "shell"})
-_ENV_LINE = re.compile(r"""^(?:export )?[ \t]*(\w+)[ \t]*=[ \t]*["']?([^"'\s]+)""", re.MULTILINE)
-_MOST_ENV_FILES, _ENV_FILE_CHARS = 20, 100_000
 
 _MOST_SCANNED = 2000
 _LONGEST_NAME = 100
@@ -47,7 +44,7 @@ class Workspace:
         assert repl.backend.access.workspace
         self.root, self._repl = repl.backend.access.workspace, repl
         self._approved_writes = approved_writes
-        self._files = FileTools(self._backend, lambda: repl.instance)
+        self._files = FileTools(repl, self._backend)
         may_run_programs = unconfined_shell or not repl.backend.guarded
         self.shell = Shell(repl, self._backend) if may_run_programs else None
         self._git = GitWatch(self.root)
@@ -61,6 +58,15 @@ class Workspace:
         if not self._approved_writes:
             return backend
         return evolve(backend, access=evolve(access, write=(self.root, *access.write)))
+
+    @property
+    def knows_writes(self) -> bool:
+        """Whether all of the agent's writes reach a ledger. Finding out starts the worker."""
+        backend = self._repl.backend
+        return self._repl.process.brokered if backend.confined else self.shell is None
+
+    def has_tool(self, tool: str) -> bool:
+        return tool in _READING_TOOLS or tool in ("write", "edit", "start")
 
     def reads(self, tool: str) -> bool:
         """Whether the result of this tool of ours may hold the contents of files."""
@@ -84,22 +90,22 @@ class Workspace:
     def read_file(self, name: str, limit: int) -> str | None:
         return read_beneath(self.root, name, limit)
 
-    def env_settings(self) -> dict[str, str]:
-        """The settings in the workspace's top-level `.env` files, each named with its file."""
-        settings = {}
-        names = (path.name for path in self.root.glob("*.env*") if ENV_FILE.fullmatch(path.name))
-        for name in itertools.islice(names, _MOST_ENV_FILES):
-            for variable, value in _ENV_LINE.findall(self.read_file(name, _ENV_FILE_CHARS) or ""):
-                settings[f"{name}:{variable}"] = value
-        return settings
-
     def changed_git_files(self) -> list[str]:
-        """The files that make git run programs, and that have changed since the last call."""
-        return self._git.changed()
+        """The files that make git run programs, and that have changed with no guard to ask."""
+        is_guarded = not self._repl.started_process or self.knows_writes
+        return [] if is_guarded else self._git.changed()
 
-    def apply(self, changes: Sequence[FileChange], contents_of: ContentsOf) -> dict[str, str]:
+    def note_stale(self, paths: Iterable[str]) -> None:
+        """Have `write` refuse these files until they are read, since the user has changed them."""
+        self._files.note_stale(str(self.root / path) for path in paths)
+
+    def put_secrets_back(self, path: str, old: bytes) -> bool:
+        """Give a file the secrets for its placeholders, if it may have them. Returns if it did."""
+        return self._files.put_secrets_back(str(self.root / path), old)
+
+    def apply(self, changes: Sequence[FileChange], pieces_of: PiecesOf) -> dict[str, str]:
         """Make recorded changes, inside the walls. Returns the paths that failed, with why."""
-        return apply_changes(changes, contents_of, self._files.carry_out)
+        return apply_changes(changes, pieces_of, self._files.carry_out)
 
     def close(self) -> None:
         self._files.close()

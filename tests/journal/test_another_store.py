@@ -3,6 +3,7 @@
 import functools
 import io
 import math
+import os
 import sqlite3
 import threading
 import time
@@ -47,6 +48,9 @@ class DatabaseStore(Store):
 
     def location(self, session):
         return Path("/database", session)
+
+    def scratch(self, session):
+        return Path(os.environ["ADDENDA_HOME"]).with_suffix(f".{session}")
 
     def remove(self, session):
         self.sql("delete from rows where session = ?", session)

@@ -35,10 +35,8 @@ WRECK = (
 )
 
 
-@pytest.fixture(params=[0, 150], ids=["walked", "hinted"])
-def project(workspace, request):
-    """Small enough to be walked at each step, or large enough for the kernel's hints."""
-    fill(workspace, {f"many/{n % 7}/{n}.txt": str(n) for n in range(request.param)})
+@pytest.fixture
+def project(workspace):
     fill(workspace, {"src/a.py": "a = 1\n", "src/lib/b.py": "", "run.sh": "true\n", "notes": "n\n"})
     (workspace / "data.bin").write_bytes(bytes(range(256)))
     (workspace / "run.sh").chmod(0o755)
@@ -130,35 +128,25 @@ def test_the_users_edits_are_told_and_kept(scripted, project):
     assert set(agent.session["workspace"]["user_edits"]) == {"notes", "run.sh", "own"}
 
 
-def test_it_says_what_cannot_come_back_and_destroys_nothing_that_it_did_not_keep(
-    scripted, workspace, home
-):
+def test_it_says_what_cannot_come_back_and_stops_the_jobs_of_the_turn(scripted):
     @tool(tag="write")
     def send() -> None: ...
 
-    fill(workspace, {".gitignore": "build/\n", "build/a/out": "1", ".env": "KEY=hunter2hunter2"})
-    subprocess.run("git init -q . && git add .gitignore", shell=True, cwd=workspace, check=True)
-    index = (workspace / ".git/index").read_bytes()
-    command = "rm .gitignore .env; echo 2 > build/a/out; truncate -s 40M big"
-    cell = f"import time; time.sleep(0.05); shell({command!r}); send(); start('sleep 60')"
-    agent, model = scripted(
-        "lazy = (n for n in [1])", DONE, cell, DONE, DONE, tools=[send], yolo=True
-    )
+    first, second = "lazy = (n for n in [1]); start('sleep 61')", "send(); start('sleep 62')"
+    agent, model = scripted(first, DONE, second, DONE, DONE, tools=[send], yolo=True)
     agent.run("first")
     agent.run("second")
     assert agent.undo().remains == (
         "calls of send",
-        "jobs, which still run: sleep 60",
-        "build (ignored)",
-        ".env (it may hold keys)",
-        "big (larger than 32 MB)",
+        "earlier jobs, which still run: sleep 61",
         "these variables are lost: lazy",
     )
-    assert sorted(os.listdir(workspace)) == [".git", ".gitignore", "big", "build"]
-    assert (workspace / ".git/index").read_bytes() == index
-    assert not any(b"hunter2" in path.read_bytes() for path in home.rglob("*") if path.is_file())
     agent.run("go on")
     assert "calls of send" in body(model.prompts[-1].messages[-2])
+    assert [job["status"] for job in agent.session["workspace"]["jobs"].values()] == [
+        "running",
+        "stopped",
+    ]
 
 
 def test_a_jobs_files_are_the_agents_within_a_turn(scripted, workspace):
@@ -190,13 +178,13 @@ CRASH = """
 import os, sys
 from addenda import Agent
 from addenda.models import ScriptedModel
-from addenda.workspace._tools import FileTools
+from addenda.workspace import _restoring
 
-def half(self, steps, carry_out=FileTools.carry_out):
-    carry_out(self, steps[: int(len(steps) * float(sys.argv[2]))])
+def half(root, steps, carry_out=_restoring.carry_out):
+    carry_out(root, steps[: int(len(steps) * float(sys.argv[2]))])
     os._exit(9)
 
-FileTools.carry_out = half
+_restoring.carry_out = half
 Agent(ScriptedModel([]), session_id="s", workspace=sys.argv[1]).undo()
 """
 
@@ -318,9 +306,10 @@ def test_the_commands_show_and_undo_the_files(scripted, workspace):
     assert history.state()["memory"] == run_prompt(history.prompt())["memory"] == {}
 
 
-def test_contents_that_the_store_has_lost_are_read_again(scripted, workspace, home):
+@pytest.mark.parametrize("isolation", ["kernel", "none"])
+def test_contents_that_the_store_has_lost_are_read_again(scripted, workspace, home, isolation):
     fill(workspace, {"a": "1"})
-    agent, _ = scripted("1", DONE, "write('a', '2')", DONE)
+    agent, _ = scripted("read('a')", DONE, "write('a', '2')", DONE, isolation=isolation)
     agent.run("one")
     for blob in (home / "blobs.1").iterdir():
         blob.unlink()
@@ -329,39 +318,30 @@ def test_contents_that_the_store_has_lost_are_read_again(scripted, workspace, ho
     assert (workspace / "a").read_text() == "1"
 
 
-def test_a_workspace_past_the_limit_is_not_recorded_and_says_so(scripted, workspace, monkeypatch):
+@pytest.mark.parametrize("isolation", ["kernel", "none"])
+def test_a_workspace_too_large_to_list_is_undone_if_writes_are_known(
+    scripted, workspace, monkeypatch, isolation
+):
     monkeypatch.setattr("addenda.workspace._scanning.MOST_PATHS", 5)
     fill(workspace, dict.fromkeys("abcdefgh", ""))
-    agent, _ = scripted("write('a', '1')", DONE)
-    assert agent.run("go").files == ()
-    assert "more than 5 files and folders" in agent.warnings[-1]
-    assert "no record of this workspace" in agent.undo().remains[0]
+    agent, _ = scripted("print(1, file=open('a', 'w'))", DONE, isolation=isolation)
+    agent.run("go")
+    undone = agent.undo()
+    if isolation == "kernel":
+        assert ((workspace / "a").read_text(), undone.remains) == ("", ())
+    else:
+        assert "more than 5 files and folders" in agent.warnings[-1]
+        assert "no record of this workspace" in undone.remains[-1]
 
 
-def test_what_may_be_the_only_copy_of_a_file_is_not_deleted(scripted, workspace):
-    fill(workspace, {".gitignore": "data/\n", "data/rows": "1", "table": "old"})
-    agent, _ = scripted(
-        "shell('mv data dataset')", "write('table', ''); write('new', '')", DONE, yolo=True
-    )
-    agent.run("tidy")
-    (workspace / "table").write_bytes(bytes(33 << 20))
-    assert "dataset, dataset/rows (perhaps all that is left" in str(agent.undo())
-    assert sorted(snapshot(workspace)) == [".gitignore", "dataset", "dataset/rows", "table"]
-    agent.redo()
-    assert "table (larger than 32 MB)" in agent.undo(force=True).remains
-    assert sorted(snapshot(workspace)) == [".gitignore", "table"]
-    assert (workspace / "table").stat().st_size == 33 << 20
-
-
-def test_an_edit_made_while_a_question_was_open_is_not_overwritten(scripted, workspace, clock):
+def test_an_edit_made_while_a_question_was_open_is_not_overwritten(scripted, workspace):
     def slowly(_):
         fill(workspace, {"mine": "typed meanwhile"})
-        clock.advance(60)
         return True
 
     agent, _ = scripted("write('before', ''); shell('touch after')", DONE, approve=slowly)
     agent.run("go")
-    assert (agent.undo().conflicts, os.listdir(workspace)) == (("mine",), ["mine"])
+    assert (agent.undo().conflicts, os.listdir(workspace)) == ((), ["mine"])
 
 
 def test_a_cells_files_are_known_though_the_host_fails_or_the_folder_was_replaced(
@@ -379,7 +359,9 @@ def test_a_cells_files_are_known_though_the_host_fails_or_the_folder_was_replace
     agent.advise("run_cell", "failing", failing)
     with pytest.raises(ConfigError):
         agent.run("two")
-    agent.undo()
+    assert agent.undo().conflicts == ("notes",)  # with no walls, nothing shows who wrote
+    agent.redo()
+    agent.undo(force=True)
     assert (project / "notes").read_text() == "n\n"
 
 

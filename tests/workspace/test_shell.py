@@ -99,9 +99,9 @@ def test_without_kernel_walls_the_shell_needs_a_flag_of_its_own(shell):
     assert shell("true", isolation="language", unconfined_shell=True)["exit_code"] == 0
 
 
-def test_a_new_git_hook_is_reported(scripted, workspace):
+def test_with_no_walls_a_new_git_hook_is_reported(scripted, workspace):
     git(workspace, "init", "-q")
-    agent, _ = scripted("write('.git/hooks/pre-commit', 'x')", DONE)
+    agent, _ = scripted("open('.git/hooks/pre-commit', 'w')", DONE, isolation="none")
     agent.run("go")
     (warned,) = (e for e in lab.load(agent.session_id).events if isinstance(e, events.Warned))
     assert warned.text.startswith(".git/hooks/pre-commit changed")

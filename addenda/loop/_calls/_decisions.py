@@ -80,11 +80,14 @@ class Decisions:
         except Exception as error:
             outcome = RAISED.format(error=cut_text(f"{type(error).__name__}: {error}", room))
         else:
-            outcome = RETURNED.format(value=(value := render_data(result, room)))
+            outcome = RETURNED.format(
+                value=(value := render_data(self._repl.secrets.hide_in(result), room))
+            )
             if result is not None and (name := await self._keep(call, result)):
                 outcome = RETURNED_AS.format(name=name, value=value)
         finally:
             set_cell_folder(None)
+        outcome = self._repl.secrets.hide(outcome)
         return APPROVED.format(action=brief(deferred.action), outcome=outcome)
 
     async def _keep(self, call: ToolCall, result: object) -> str | None:

@@ -10,7 +10,6 @@ model ever sees, so what is stored is less in three ways:
 """
 
 import collections
-import contextlib
 import contextvars
 import functools
 import hashlib
@@ -38,8 +37,10 @@ from addenda.loop._limits import Current
 from addenda.renderers._literals import literal, render_arguments
 from addenda.renderers._values import cut_text, render_data
 from addenda.sandbox._host._bridge import cell_folder, off_the_clock
+from addenda.sandbox._host._writes import WriteQuestion
 from addenda.sandbox._protocol import EndCell, describe_exception
 from addenda.sandbox._repl import Repl
+from addenda.sandbox._secrets._masks import Masks
 from addenda.tools._mcp._servers import McpServers
 from addenda.tools._op import Op
 from addenda.tools._permissions import (
@@ -52,7 +53,6 @@ from addenda.tools._permissions import (
     Verdict,
 )
 from addenda.tools._table import OpTable, announcements, invoke, render_tools
-from addenda.workspace._record import FileRecord
 from addenda.workspace._workspace import Workspace
 
 # The call that is under way, as it was before any advice.
@@ -82,7 +82,6 @@ class Toolbox:
         secrets: Secrets,
         *,
         workspace: Workspace | None,
-        files: FileRecord,
         read_only: bool,
         is_child: bool,
     ) -> None:
@@ -91,9 +90,8 @@ class Toolbox:
         self._advice = advice
         self._current = current
         self._permissions = permissions
-        self._calls = CallRecorder(log, secrets)
+        self._calls = CallRecorder(log, secrets, repl.secrets)
         self._workspace = workspace
-        self._files = files
         self._read_only = read_only
         self._is_child = is_child
         self._built_in: set[str] = set()
@@ -186,6 +184,13 @@ class Toolbox:
         return last[2]
 
     async def call(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        if name in self._built_in and not (self._workspace and self._workspace.has_tool(name)):
+            # Their arguments go to a prompt or to the user, except for a child's variables.
+            args = tuple(self._repl.secrets.hide_in(list(args)))
+            kwargs = {
+                k: v if k == "variables" else self._repl.secrets.hide_in(v)
+                for k, v in kwargs.items()
+            }
         call, ran = ToolCall(self.table[name], args, kwargs), False
         workspace = self._workspace_of(call)
         reads = workspace is not None and workspace.reads(call.name)
@@ -234,14 +239,16 @@ class Toolbox:
         finally:
             _APPROVED.reset(outer)
 
-    async def request_permission(self, request: PermissionRequest) -> Verdict:
-        is_in_a_cell = self._current.cell.get() and self._permissions.may_ask(request)
-        waiting = (
-            self._files.while_waiting(self._place) if is_in_a_cell else contextlib.nullcontext()
-        )
+    async def agree_to_write(self, question: WriteQuestion) -> bool:
+        request = PermissionRequest(question.key, self._repl.secrets.hide(question.action))
+        return bool(await self.request_permission(request, is_at_a_wall=True))
+
+    async def request_permission(
+        self, request: PermissionRequest, *, is_at_a_wall: bool = False
+    ) -> Verdict:
+        decide = functools.partial(self._permissions.decide, is_at_a_wall=is_at_a_wall)
         with off_the_clock():
-            async with waiting:
-                verdict = await self._advice.around("approve", self._permissions.decide)(request)
+            verdict = await self._advice.around("approve", decide)(request)
         if not isinstance(verdict, Defer):
             self._log.record(PermissionDecided(self._place, request.key, bool(verdict)))
         return verdict
@@ -291,6 +298,7 @@ class Toolbox:
             if approved.pop() not in (action, as_given):  # which is what older journals hold
                 raise PermissionError(f"this is not the call that was approved: {action:.300}")
             return
+        action = self._repl.secrets.hide(action)
         request = PermissionRequest(call.name, action, call, None if self._is_child else number)
         match verdict := await self.request_permission(request):
             case Defer() if number is None:  # its input, environment and pipes cannot be stored
@@ -375,9 +383,9 @@ class Failure:
 class CallRecorder:
     """Turns the start and the end of each call into events."""
 
-    def __init__(self, log: Log, secrets: Secrets) -> None:
+    def __init__(self, log: Log, secrets: Secrets, masks: Masks) -> None:
         self._log = log
-        self._secrets = secrets
+        self._secrets, self._masks = secrets, masks
         self._numbers = itertools.count(1)
         self._reads = collections.Counter[str]()
 
@@ -391,9 +399,10 @@ class CallRecorder:
         reads_workspace: bool,
         may_go_unstored: bool,
     ) -> OpenCall:
-        event = ev.ToolStarted(place, next(self._numbers), name, render_arguments(args, kwargs))
-        hidden = render_arguments(*self._secrets.hide_in([list(args), dict(kwargs)]))
-        stored = evolve(event, arguments=hidden, redacted=hidden != event.arguments)
+        whole = render_arguments(args, kwargs)
+        event = ev.ToolStarted(place, next(self._numbers), name, self._masks.hide(whole))
+        hidden = render_arguments(*self._hide_in([list(args), dict(kwargs)]))
+        stored = evolve(event, arguments=hidden, redacted=hidden != whole)
         self._reads[name] += may_go_unstored
         unstored = stored if may_go_unstored and self._reads[name] > MOST_STORED_READS else None
         self._log.record_as(event, *([] if unstored else [self._fitted_start(stored)]))
@@ -403,11 +412,12 @@ class CallRecorder:
         shown = literal(result)
         if len(shown) > _SHOWN_CHARS:
             shown = render_data(result, _EXCERPT_CHARS)
-        event = self._ended(call, ran, result=shown)
+        self._masks.refresh()  # a command may have made a secret, and printed it
+        event = self._ended(call, ran, result=self._masks.hide(shown))
         if call.reads_workspace and ran:
             stored = evolve(event, result=literal(_outline(result)), outlined=True)
         else:
-            stored = self._with_result(event, self._secrets.hide_in(result))
+            stored = self._with_result(event, self._hide_in(result))
         self._record_end(call, event, stored)
 
     def ended_cell(self, call: OpenCall, *, ran: bool) -> None:
@@ -418,7 +428,7 @@ class CallRecorder:
     def keep_arguments(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
         """Store a deferred call's whole arguments. Returns their blob, or raises `StateError`."""
         arguments = to_rich([args, kwargs], "the call")
-        if literal(self._secrets.hide_in(arguments)) != literal(arguments):
+        if literal(self._hide_in(arguments)) != literal(arguments):
             raise StateError("its arguments hold a key, which is never stored")
         if not (blob := self._log.put_blob(pack(arguments, "the call").as_bytes())):
             raise StateError("the blob store has no room for its arguments")
@@ -427,14 +437,14 @@ class CallRecorder:
     def failed(self, call: OpenCall, failure: Failure, *, ran: bool) -> None:
         event = evolve(
             self._ended(call, ran),
-            error=failure.message,
+            error=self._masks.hide(failure.message),
             error_classes=failure.classes,
-            error_arguments=literal(failure.arguments),
+            error_arguments=literal(self._masks.hide_in(failure.arguments)),
         )
         stored = evolve(
             event,
-            error=cut_text(self._secrets.hide(failure.message), _SHOWN_CHARS),
-            error_arguments=render_data(self._secrets.hide_in(failure.arguments), _SHOWN_CHARS),
+            error=cut_text(self._hide_in(failure.message), _SHOWN_CHARS),
+            error_arguments=render_data(self._hide_in(failure.arguments), _SHOWN_CHARS),
         )
         self._record_end(call, event, stored)
 
@@ -442,6 +452,9 @@ class CallRecorder:
         """Start counting afresh. Returns how many of the cell's calls were not stored."""
         reads, self._reads = self._reads, collections.Counter()
         return sum(max(count - MOST_STORED_READS, 0) for count in reads.values())
+
+    def _hide_in(self, data: Any) -> Any:
+        return self._secrets.hide_in(self._masks.hide_in(data))
 
     def _ended(self, call: OpenCall, ran: bool, result: str | None = None) -> ev.ToolEnded:
         seconds = round(time.monotonic() - call.started, 4)

@@ -25,11 +25,12 @@ from addenda.loop._options import AgentKeywords
 from addenda.models._presets import PRESETS, configured_headers, parse_headers
 from addenda.models._protocol import Model
 from addenda.sandbox._host._backends import Backend
+from addenda.sandbox._host._writes import Ledgers
 from addenda.sandbox._options import make_backend
+from addenda.sandbox._secrets._masks import Masks
 from addenda.tools._mcp._config import parse_servers
 from addenda.tools._mcp._servers import McpServers
 from addenda.tools._permissions import Permissions
-from addenda.workspace._workspace import Workspace
 
 
 @frozen
@@ -41,6 +42,8 @@ class Parent:
     advice: Advice
     permissions: Permissions
     other_model: Callable[[str], Model]
+    secrets: Masks
+    ledgers: Ledgers | None  # unless the child works in a copy
     route: Route | None  # if the child has the same model, and so need not find it out again
 
 
@@ -98,9 +101,9 @@ def open_servers(options: AgentKeywords, root: Path | None) -> McpServers | None
     return McpServers(servers, root, options["home"])
 
 
-def find_secrets(options: AgentKeywords, workspace: Workspace | None) -> Secrets:
-    """The keys that a tool's arguments or result could carry into the journal."""
-    settings = dict(workspace.env_settings() if workspace else {})
+def find_secrets(options: AgentKeywords) -> Secrets:
+    """The host's own keys, which a tool's arguments or result could carry into the journal."""
+    settings: dict[str, str] = {}
     for kind in PRESETS:
         with ignoring(ConfigError):  # it is reported when that kind is used
             settings |= configured_headers(kind)

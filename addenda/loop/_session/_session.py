@@ -26,6 +26,7 @@ from attrs import evolve
 from addenda._util.aio import Stop, in_thread, outlast, to_the_end
 from addenda._util.log import ignoring
 from addenda.context._data._images import Image
+from addenda.context._files import FileChange
 from addenda.context._messages import Place
 from addenda.errors import ConfigError
 from addenda.events import CellEnded, CellStarted, OutputStreamed
@@ -65,11 +66,13 @@ from addenda.renderers._replies._reading import Action, call_ids_of
 from addenda.renderers._values import as_told
 from addenda.sandbox._cell import Cell, fit_result, grants_lacked
 from addenda.sandbox._host._programs import Programs
+from addenda.sandbox._host._writes import Writes
 from addenda.sandbox._options import make_repl
 from addenda.sandbox._repl import MAX_CODE_CHARS
 from addenda.tools._permissions import Permissions
 from addenda.tools._table import OpTable
-from addenda.workspace._record import FileRecord
+from addenda.workspace._record import FileRecord, new_ledgers
+from addenda.workspace._undoing import finish_undo
 from addenda.workspace._workspace import Workspace
 
 
@@ -106,7 +109,18 @@ class Session:
         programs = Programs(
             lambda command: self.toolbox.approve_command(command), are_expected=may_agree
         )
-        self.repl = make_repl(backend, options, programs, log.variables, is_child=bool(parent))
+        ledgers = (parent and parent.ledgers) or new_ledgers(
+            log, root, is_kept=options["keep_workspace"]
+        )
+        self.repl = make_repl(
+            backend,
+            options,
+            programs,
+            log.variables,
+            writes=Writes(ledgers, lambda question: self.toolbox.agree_to_write(question)),
+            secrets=parent.secrets if parent else None,
+            is_child=bool(parent),
+        )
         closing.callback(self.repl.close)
 
         self.workspace = None
@@ -117,13 +131,7 @@ class Session:
                 unconfined_shell=options["unconfined_shell"],
             )
             closing.callback(self.workspace.close)
-        self.files = FileRecord(
-            log,
-            self.repl.jobs,
-            self.workspace,
-            is_kept=options["keep_workspace"],
-            read_only=options["read_only"],
-        )
+        self.files = FileRecord(log, self.repl, self.workspace, is_kept=options["keep_workspace"])
         closing.callback(self.files.close)
 
         self.routing = Routing(model, options, log)
@@ -133,7 +141,7 @@ class Session:
             self.routing, log, self.advice, self.current, options["max_retries"]
         )
 
-        start_tracing(options, log, secrets := find_secrets(options, self.workspace))
+        start_tracing(options, log, secrets := find_secrets(options))
         self.toolbox: Toolbox = Toolbox(
             self.repl,
             log,
@@ -142,7 +150,6 @@ class Session:
             self.permissions,
             secrets,
             workspace=self.workspace,
-            files=self.files,
             read_only=options["read_only"],
             is_child=bool(parent),
         )
@@ -284,6 +291,8 @@ class Session:
             finally:
                 await _end_children(turn, stop)
             result = fit_result(cell, repl.bounds.result_chars)
+            # Again, since colours that split a secret are now gone.
+            result = result._replace(text=repl.secrets.hide(result.text))
             turn.images += cell.images
             lines = [WAITS.format(action=brief(action)) for action in turn.deferred]
             if by == "model" and not turn.finished and not lines:
@@ -349,12 +358,12 @@ class Session:
             self.repl.variables.forget()
         self.state.follow_journal()
 
-    def finish_undo(self) -> dict[str, str]:
-        """Carry out the rest of the journal's last undo. Returns the paths that failed."""
+    def finish_undo(self) -> tuple[list[FileChange], dict[str, str]]:
+        """Carry out the rest of the journal's last undo. Returns its files, and the failures."""
         if not (undone := self.log.transcript.unfinished_undo):
-            return {}
+            return [], {}
         self.log.variables.go_on_from(self.snapshot(undone.step).variables, undone.place)
-        return self.files.finish_undo(undone.place, undone.files)
+        return finish_undo(self.files, undone, read_only=self.options["read_only"])
 
     async def load_variables(self) -> None:
         """Give cells the tools, and then the variables if `restore` has left that to do."""

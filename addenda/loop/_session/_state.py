@@ -70,6 +70,7 @@ from addenda.renderers._instructions import (
 )
 from addenda.renderers._literals import digest
 from addenda.sandbox._repl import Repl
+from addenda.sandbox._reports import Surroundings
 from addenda.tools._table import signatures
 from addenda.workspace._record import FileRecord
 from addenda.workspace._workspace import Workspace
@@ -114,7 +115,9 @@ class SessionDict:
             **instructions,
             "coaching": self._coach.instructions(self._host),
         }
-        texts = {name: sendable(text) for name, text in parts.items() if text}
+        texts = {
+            name: sendable(self._repl.secrets.hide(text)) for name, text in parts.items() if text
+        }
         frozen = self._log.transcript.frozen or self._freeze(texts)
         self.restate_actions()
         # What was frozen stays as it is. The dict says how today's tools and instructions differ.
@@ -243,9 +246,12 @@ class SessionDict:
 
     async def _read_host(self) -> Data:
         repl, route, transcript = self._repl, self._routing.route, self._log.transcript
-        access, here, skills = await in_thread(
-            lambda: (repl.describe(), repl.surroundings(), self._skills.listed())
-        )
+
+        def look() -> tuple[Data, Surroundings, Data]:
+            repl.secrets.refresh()
+            return repl.describe(), repl.surroundings(), self._skills.listed()
+
+        access, here, skills = await in_thread(look)
         budget = self._options["context_tokens"] or repl.bounds.context_tokens
         application = await _read_context(self._options["context"], budget)
         routing = {"provider": route.provider, "model": route.model, "effort": route.effort}
@@ -257,7 +263,7 @@ class SessionDict:
         if result_chars := self._options["result_chars"]:
             access["result_chars"] = result_chars
         return {
-            "workspace": workspace,
+            "workspace": repl.secrets.hide_in(workspace),
             "access": access,
             "env": {
                 "platform": sys.platform,

@@ -62,6 +62,7 @@ class Access:
     hosts: tuple[Host, ...] = ()  # which it may reach without `network`
     home: Home = None  # where addenda's own files are, which no grant may expose
     others_write: tuple[Path, ...] = ()  # what a parent's cells can change, and these cannot
+    imports: tuple[Path, ...] = ()  # folders that Python searches before its installed packages
 
     @property
     def interpreter(self) -> Path:
@@ -91,7 +92,7 @@ class Access:
             return evolve(self, read=(*self.read, path)).checked()
         return evolve(self, write=(*self.write, path)).checked()
 
-    def in_a_copy(self, copy: Path) -> "Access":
+    def in_a_copy(self, copy: Path, imports: tuple[Path, ...]) -> "Access":
         """The access of a child that works in a copy of the workspace.
 
         The child may only read the original.
@@ -102,7 +103,12 @@ class Access:
         read = [*([] if copy in write else [copy]), *self.read, root]
         others = (*self.others_write, root)
         return evolve(
-            self, workspace=copy, read=(*dict.fromkeys(read),), write=(*write,), others_write=others
+            self,
+            workspace=copy,
+            read=(*dict.fromkeys(read),),
+            write=(*write,),
+            others_write=others,
+            imports=imports,
         )
 
     def checked(self) -> "Access":

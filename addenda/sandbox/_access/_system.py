@@ -335,6 +335,7 @@ def make_home(access: Access, temp: str, proxy_port: int | None) -> dict[str, st
     variables = _FIXED | {"HOME": temp, "TMPDIR": temp} | chosen_versions()
     variables |= {each.variable: str(each.named) for each in toolchains() if each.variable}
     variables |= _python_first(access.interpreter, temp)
+    variables |= {"PYTHONPATH": os.pathsep.join(map(str, access.imports))} if access.imports else {}
     java = [f"-Duser.home={temp}", f"-Djava.io.tmpdir={temp}", "-XX:-UsePerfData"]
     if proxy_port:
         variables |= _proxy_variables(access, f"http://127.0.0.1:{proxy_port}")

@@ -159,6 +159,7 @@ class Program:
 class _Job:
     command: str
     program: Program
+    started: float = Factory(lambda: time.time())
     stop: threading.Event = Factory(threading.Event)
     ended: concurrent.futures.Future[Finished] = Factory(concurrent.futures.Future)
 
@@ -217,6 +218,13 @@ class Jobs:
     def running(self) -> list[str]:
         """The commands of the jobs that are still running."""
         return [job.command for job in list(self._jobs.values()) if not job.ended.done()]
+
+    def stop_since(self, when: float) -> None:
+        """End the jobs that were started after that time, and wait until they have."""
+        late = [job for job in list(self._jobs.values()) if job.started > when]
+        for job in late:
+            job.stop.set()
+        concurrent.futures.wait([job.ended for job in late])
 
     def take_activity(self) -> bool:
         """Whether a job has run since this was last asked."""

@@ -1,23 +1,28 @@
 """The host's side of a sandbox's writes: its wardens' ledgers, and their questions."""
 
 import asyncio
+import contextlib
 import contextvars
 import functools
+import itertools
 import os
 import socket
 import tempfile
 import threading
 import weakref
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 from attrs import evolve, frozen
 
-from addenda._util.aio import awaited
+from addenda._util.aio import awaited, background_loop
 from addenda._util.log import ignoring
 from addenda.errors import SandboxError
 from addenda.sandbox._host._bridge import Bridge
 from addenda.sandbox._protocol import WRITE_CALL, Garbage, Recording
+from addenda.sandbox._writes._guards import Guards
+from addenda.sandbox._writes._ledger import CannotKeep, Ledger, Trace, status_at
 
 if TYPE_CHECKING:
     from addenda.sandbox._host._wardens import WardenHandle
@@ -131,6 +136,40 @@ class Writes:
         if question.key not in answers or not await answers[question.key]:
             self._refusals.setdefault(question.key, question.refusal)
             raise PermissionError(question.refusal)
+
+    @contextlib.contextmanager
+    def by_a_tool(self, paths: Iterable[str], writable: Sequence[str]) -> Iterator[None]:
+        """Do for a file tool what a warden would, where there is none. `paths` are real paths."""
+        recording, guards = self.ledgers.recording, Guards(writable)
+        ledger, changing = recording and Ledger(recording), dict[str, None]()
+        try:
+            for path in paths:
+                if not os.path.isdir(path) and (why := guards.objection(path)):
+                    self._answer_from_a_thread("guarded", path, why)
+                new = itertools.takewhile(lambda p: not p.exists(), Path(path).parents)
+                changing |= dict.fromkeys([*map(str, new), path])
+            if ledger:
+                for path in changing:
+                    self._keep(ledger, path)
+            yield
+        finally:
+            if ledger:
+                for path in changing:
+                    ledger.after(path, Trace.at(path))
+                ledger.end(0)
+
+    def _keep(self, ledger: Ledger, path: str) -> None:
+        try:
+            ledger.before(path, status_at(path))
+        except CannotKeep as error:
+            self._answer_from_a_thread("unkept", path, str(error))
+            ledger.before(path, status_at(path), may_lose=True)
+
+    def _answer_from_a_thread(
+        self, kind: Literal["guarded", "unkept"], path: str, why: str
+    ) -> None:
+        loop = (self._cell and self._cell[0].loop) or background_loop()
+        asyncio.run_coroutine_threadsafe(self.answer(kind, path, why), loop).result()
 
     def close(self) -> None:
         if self._wardens_end:

@@ -166,7 +166,7 @@ class Warden:
                 self._signal_leader(signal.SIGINT)
             case ("follow", int(pid)) if self._owns(pid):
                 self._leader, self._exit_code, self._cause = pid, None, None
-            case "kill" if self._exit_code is not None and self._first != os.getpid():
+            case "kill" if self._exit_code is not None and self._to_first:
                 # A command has ended. What it told to end gets a moment, and the rest is named.
                 deadline = time.monotonic() + 0.5
                 while (left := _tree.descendants()) and time.monotonic() < deadline:

@@ -284,7 +284,8 @@ def serve(hidden: dict[str, ModuleType]) -> None:
             _stdlib.adapt_to_walls(setup)
         widen_printed_frames()
         PICTURES.take_over_show()
-        sys.path.insert(0, setup.workspace)
+        imports = os.environ.get("PYTHONPATH", "").split(os.pathsep)  # a fork has not read it
+        sys.path[:0] = [setup.workspace, *(path for path in imports if path not in ("", *sys.path))]
     with contextlib.suppress(EOFError, ConnectionError):
         worker.serve()
         worker.let_go()

@@ -16,14 +16,14 @@ import struct
 import threading
 from collections.abc import Callable, Iterator, Sequence
 
-from attrs import frozen
+from attrs import evolve, frozen
 
 from addenda.context._data._parcels import Parcel
 from addenda.sandbox._protocol import WRITE_CALL, Recording, Resources, Walls, ask_host
 from addenda.sandbox._walls._callers import AT_FDCWD, Caller, MustWait, closing, path_of, signed
 from addenda.sandbox._walls._linux import checked, libc, syscall
 from addenda.sandbox._writes._guards import Guards, is_beneath
-from addenda.sandbox._writes._ledger import CannotKeep, Ledger, Sighting, Trace
+from addenda.sandbox._writes._ledger import CannotKeep, Ledger, Sighting, Trace, status_at
 from addenda.sandbox._writes._open_files import OpenFiles
 
 _AT_SYMLINK_NOFOLLOW, _AT_REMOVEDIR, _AT_SYMLINK_FOLLOW, _AT_EMPTY_PATH = (
@@ -73,6 +73,12 @@ class _Spot:
     name: str
     path: str
     status: os.stat_result | None
+    slash: str = ""  # if the caller wrote one after the name
+
+    @property
+    def as_written(self) -> str:
+        """The name for a call that follows no link. The kernel then knows what the slash means."""
+        return self.name + self.slash
 
     def has(self, is_kind: Callable[[int], bool]) -> bool:
         return self.status is not None and is_kind(self.status.st_mode)
@@ -288,7 +294,8 @@ class _Call:
             is_shared = len(inside := self._names_of(spot.path, status)) < status.st_nlink
             names = names if is_shared else inside
         for name in names if is_guarded and not spot.has(stat.S_ISDIR) else ():
-            self._writer.require_yes(name, self._guards.objection(name))
+            new = name if keeps_bytes else None  # git tries a mode on its settings
+            self._writer.require_yes(name, self._guards.objection(name, new=new))
         for name in names:
             self._changing(name, status, keeps_bytes=keeps_bytes)
         if is_shared and spot.path not in self._walls.brokered:  # else the user named this file
@@ -300,7 +307,7 @@ class _Call:
 
         def known() -> list[str]:
             names = writer.names.get(status.st_ino, set()) | {path}
-            return [n for n in names if (now := _lstat(n)) and os.path.samestat(now, status)]
+            return [n for n in names if (now := status_at(n)) and os.path.samestat(now, status)]
 
         if len(known()) < status.st_nlink and not writer.has_searched:
             writer.has_searched = True
@@ -319,11 +326,11 @@ class _Call:
         if stat.S_IFMT(mode) not in (0, stat.S_IFREG, stat.S_IFIFO, stat.S_IFSOCK):
             raise _NotOurs
         spot, mode = self._new(folder, address), stat.S_IFMT(mode) | mode & 0o777
-        os.mknod(spot.name, mode & ~self._caller.umask(), dir_fd=spot.folder)
+        os.mknod(spot.as_written, mode & ~self._caller.umask(), dir_fd=spot.folder)
 
     def _symlink(self, target: int, folder: int, address: int) -> None:
         spot = self._new(folder, address)
-        os.symlink(self._caller.text(target), spot.name, dir_fd=spot.folder)
+        os.symlink(self._caller.text(target), spot.as_written, dir_fd=spot.folder)
 
     def _link(self, old_folder: int, old: int, folder: int, address: int, flags: int) -> None:
         path = self._caller.text(old)
@@ -335,7 +342,7 @@ class _Call:
         if not is_beneath(real, self._walls.brokered):
             raise _NotOurs
         spot = self._new(folder, address)
-        os.link(path_of(source), spot.name, dst_dir_fd=spot.folder, follow_symlinks=True)
+        os.link(path_of(source), spot.as_written, dst_dir_fd=spot.folder, follow_symlinks=True)
         self._writer.names.setdefault(os.fstat(source).st_ino, set()).update((real, spot.path))
 
     def _new(self, folder: int, address: int, *, is_folder: bool = False) -> _Spot:
@@ -352,17 +359,17 @@ class _Call:
 
     def _unlink(self, folder: int, address: int, flags: int) -> None:
         spot = self._find(folder, self._caller.text(address))
-        if not spot.status or spot.has(stat.S_ISDIR) != bool(flags & _AT_REMOVEDIR):
-            raise OSError(errno.EISDIR if spot.has(stat.S_ISDIR) else _missing(spot), "not that")
+        if not spot.status:
+            raise FileNotFoundError(errno.ENOENT, "no such file")
         self._changing(spot.path, spot.status)
-        (os.rmdir if flags & _AT_REMOVEDIR else os.unlink)(spot.name, dir_fd=spot.folder)
+        (os.rmdir if flags & _AT_REMOVEDIR else os.unlink)(spot.as_written, dir_fd=spot.folder)
         self._count_as_gone(spot.status)
 
     def _rename(self, old_folder: int, old: int, new_folder: int, new: int, flags: int) -> None:
         source = self._find(old_folder, self._caller.text(old))
-        target, flags = self._find(new_folder, path := self._caller.text(new)), signed(flags)
-        if not source.status or (path.endswith(b"/") and not source.has(stat.S_ISDIR)):
-            raise OSError(_missing(source), "nothing to move there")
+        target, flags = self._find(new_folder, self._caller.text(new)), signed(flags)
+        if not source.status:
+            raise FileNotFoundError(errno.ENOENT, "no such file")
         if flags & ~(_NO_REPLACE | _EXCHANGE) or target.path.startswith(f"{source.path}/"):
             raise OSError(errno.EINVAL, "no such move")
         if flags & _NO_REPLACE and target.status:
@@ -372,9 +379,9 @@ class _Call:
         pairs = [(source, target), (target, source)] if flags & _EXCHANGE else [(source, target)]
         moves = [move for pair in pairs for move in self._checked_moves(*pair)]
         for changed in dict.fromkeys(path for move in moves for path in move):
-            self._changing(changed, _lstat(changed))
-        names = source.folder, os.fsencode(source.name), target.folder, os.fsencode(target.name)
-        syscall("renameat2", *names, flags)
+            self._changing(changed, status_at(changed))
+        old_name, new_name = (os.fsencode(spot.as_written) for spot in (source, target))
+        syscall("renameat2", source.folder, old_name, target.folder, new_name, flags)
         if target.status and not flags and not os.path.samestat(source.status, target.status):
             self._count_as_gone(target.status)
         if source.has(stat.S_ISDIR) or flags & _EXCHANGE:
@@ -423,7 +430,7 @@ class _Call:
             self._stack.callback(lambda: ledger.after(path, self._trace_at(path)))
 
     def _trace_at(self, path: str) -> Trace:
-        status = _lstat(path)
+        status = status_at(path)
         return (status and self._files.trace_of(status)) or Trace(
             status and Sighting.of(status, path)
         )
@@ -435,7 +442,7 @@ class _Call:
         start, path = signed(start), self._caller.own_path(path)
         for _ in range(_MOST_LINKS):
             above, slash, name = path.rstrip(b"/").rpartition(b"/")
-            if name in (b"", b".", b".."):
+            if name in (b"", b".", b"..") or (follow and path.endswith(b"/")):
                 break
             folder, real = self._folder(start, above + slash)
             spot = self._spot(folder, f"{real.rstrip('/')}/{os.fsdecode(name)}")
@@ -444,10 +451,8 @@ class _Call:
                     return nameless
                 link = os.fsencode(os.readlink(spot.name, dir_fd=folder))
                 path = self._caller.own_path(os.path.join(os.fsencode(real), link))
-            elif path.endswith(b"/") and spot.status and not spot.has(stat.S_ISDIR):
-                break
             elif is_beneath(spot.path if follow and spot.status else real, self._walls.brokered):
-                return spot
+                return evolve(spot, slash="/") if path.endswith(b"/") else spot
             else:
                 break
         raise _NotOurs
@@ -481,17 +486,6 @@ class _Call:
     def _held(self, fd: int) -> int:
         self._stack.callback(os.close, fd)
         return fd
-
-
-def _missing(spot: _Spot) -> int:
-    return errno.ENOTDIR if spot.status else errno.ENOENT
-
-
-def _lstat(path: str) -> os.stat_result | None:
-    try:
-        return os.lstat(path)
-    except (FileNotFoundError, NotADirectoryError):
-        return None
 
 
 def _beneath(top: str, *, strict: bool = False) -> Iterator[os.DirEntry[str]]:

@@ -56,6 +56,18 @@ class Trace:
     is_open: bool = False
     is_in_doubt: bool = False  # someone else may have written to the file meanwhile
 
+    @classmethod
+    def at(cls, path: str) -> "Trace":
+        status = status_at(path)
+        return cls(status and Sighting.of(status, path))
+
+
+def status_at(path: str) -> os.stat_result | None:
+    try:
+        return os.lstat(path)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+
 
 @define
 class _Entry:

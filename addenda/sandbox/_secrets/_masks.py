@@ -1,0 +1,189 @@
+"""Placeholders for a workspace's secrets, in text that leaves the sandbox and in saved variables.
+
+Inside the sandbox a secret is itself, so programs work. A secret that was once known stays known.
+"""
+
+import hashlib
+import html
+import re
+import shlex
+import threading
+import time
+import urllib.parse
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from addenda._util.secrets import spellings_of, with_text_changed
+from addenda.sandbox._secrets._finding import PLACEHOLDER, Secret, SecretFiles
+
+_SEARCHING_SHARE = 0.05  # of the time, at most, for seeking new files in all the workspace
+_SHORTEST_PART = 6  # of a secret that was cut short
+_CUT = re.compile(r"\n?\[\.\.\. [^\]\n]{0,200}]\n?|\.\.\.|…")
+_BETWEEN = r"""["']?[ \t]{0,40}[=:, \t][ \t]{0,40}(?:b?["'])?"""
+_IN_URL = r"://[^\s/:@]{0,200}:"
+_MOST_HELD_CHARS = 4096
+_SHORTEST_IN_BYTES = 8
+_STAND_IN = re.compile(rb"<~[0-9a-f]{5}~*>")
+
+
+class Masks:
+    """The secrets of the workspace at `root`, if there is one. Any thread may use it."""
+
+    def __init__(self, root: Path | None) -> None:
+        self._files = root and SecretFiles(root)
+        self._lock = threading.Lock()
+        self._next_search = 0.0
+        self._by_placeholder: dict[str, Secret] = {}  # with its newest value
+        self._anywhere: dict[str, Secret] = {}  # by each spelling, the longest first
+        self._words: dict[Secret, re.Pattern[str]] = {}
+        self._in_bytes: dict[bytes, bytes] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._by_placeholder)
+
+    def refresh(self) -> None:
+        """Read the secret files that are new or have changed."""
+        if not self._files:
+            return
+        with self._lock:
+            everywhere = (began := time.monotonic()) >= self._next_search
+            found = list(self._files.new_secrets(everywhere=everywhere))
+            if everywhere:
+                self._next_search = began + (time.monotonic() - began) / _SEARCHING_SHARE
+            if found:
+                self._add(found)
+
+    def _add(self, secrets: list[Secret]) -> None:
+        anywhere, words = dict(self._anywhere), dict(self._words)
+        for secret in secrets:
+            if secret.only_after is None:
+                anywhere = dict.fromkeys(_spellings(secret.value), secret) | anywhere
+            else:
+                name = (
+                    _IN_URL
+                    if secret.only_after == "url"
+                    else re.escape(secret.only_after) + _BETWEEN
+                )
+                words[secret] = re.compile(f"({name}){re.escape(secret.value)}(?![\\w-])", re.I)
+        self._anywhere = dict(sorted(anywhere.items(), key=lambda pair: -len(pair[0])))
+        encoded = (spelling.encode(errors="replace") for spelling in self._anywhere)
+        self._in_bytes = {data: _stand_in(data) for data in encoded}
+        self._words = words
+        self._by_placeholder = self._by_placeholder | {s.placeholder: s for s in secrets}
+
+    # Text
+
+    def hide(self, text: str) -> str:
+        """Put placeholders for the secrets in `text`, and for what a cut has left of one."""
+        if not text or not self:
+            return text
+        for spelling, secret in self._anywhere.items():
+            text = text.replace(spelling, secret.placeholder)
+        for secret, pattern in self._words.items():
+            text = pattern.sub(rf"\1{secret.placeholder}", text) if secret.value in text else text
+        return self._hide_parts(text) if "..." in text or "…" in text else text
+
+    def hide_in(self, data: Any) -> Any:
+        """A copy of some data, with `hide` applied to each text in it."""
+        return with_text_changed(data, self.hide) if self else data
+
+    def stream(self, on_text: Callable[[str], None]) -> Callable[[str | None], None]:
+        """Make a function that hides secrets in text which comes in pieces. None ends the text."""
+        held = ""
+
+        def add(piece: str | None) -> None:
+            nonlocal held
+            text = held + (piece or "")
+            end = len(text) if piece is None else self._end_of_what_is_safe(text)
+            text, held = text[:end], text[end:]
+            if text:
+                on_text(self.hide(text))
+
+        return add
+
+    def _end_of_what_is_safe(self, text: str) -> int:
+        """Where to cut `text`, since its last line may go on to hold a secret."""
+        line = max(text.rfind("\n") + 1, len(text) - _MOST_HELD_CHARS)
+        last = text[line:]
+        if any(secret.only_after and secret.only_after in last for secret in self._words):
+            return line
+        starts_one = last and any(_overlap(last, spelling, 1) for spelling in self._anywhere)
+        return line if starts_one or (self._words and "://" in last) else len(text)
+
+    def _hide_parts(self, text: str) -> str:
+        for spelling, secret in self._anywhere.items():
+            if spelling[:_SHORTEST_PART] not in text and spelling[-_SHORTEST_PART:] not in text:
+                continue
+            parts, done, backwards = [], 0, spelling[::-1]
+            for cut in _CUT.finditer(text):
+                if cut.start() >= done:
+                    before = text[done : cut.start()]
+                    if size := _overlap(before, spelling, _SHORTEST_PART):
+                        before = before[:-size] + secret.placeholder
+                    after = text[cut.end() : cut.end() + len(spelling)]
+                    size = _overlap(after[::-1], backwards, _SHORTEST_PART)
+                    parts += [before, cut[0], secret.placeholder if size else ""]
+                    done = cut.end() + size
+            text = "".join([*parts, text[done:]])
+        return text
+
+    # Files
+
+    def are_in(self, data: bytes) -> bool:
+        """Whether a file's bytes hold a secret."""
+        if any(value in data for value in self._in_bytes):
+            return True
+        words = (p for secret, p in self._words.items() if secret.value.encode() in data)
+        return any(pattern.search(data.decode(errors="replace")) for pattern in words)
+
+    def to_put_back(self, text: str, old: str, *, is_secret_file: bool) -> dict[str, str]:
+        """The values for the placeholders in a file's new `text`, as its `old` text spelt them.
+
+        An ordinary file gets only a secret that it held before, or this would spread secrets.
+        """
+        values = {}
+        for placeholder in set(PLACEHOLDER.findall(text)) & self._by_placeholder.keys():
+            spellings = _spellings(self._by_placeholder[placeholder].value)
+            held = [spelling for spelling in spellings if spelling in old]
+            if placeholder not in old and (held or is_secret_file):
+                values[placeholder] = (held or spellings)[0]
+        return values
+
+    # Saved variables
+
+    def hide_in_pickle(self, data: bytes) -> bytes:
+        """Put a stand-in of the same length for each secret, so that a pickle still loads."""
+        for value, stand_in in self._in_bytes.items():
+            data = data.replace(value, stand_in) if len(value) >= _SHORTEST_IN_BYTES else data
+        return data
+
+    def restore_in_pickle(self, data: bytes) -> tuple[bytes, bool]:
+        """Undo `hide_in_pickle`. Also returns whether every secret in `data` is still known."""
+        if not _STAND_IN.search(data):
+            return data, True
+        for value, stand_in in self._in_bytes.items():
+            data = data.replace(stand_in, value) if len(value) >= _SHORTEST_IN_BYTES else data
+        return data, not _STAND_IN.search(data)
+
+
+def _spellings(value: str) -> list[str]:
+    """A value as it is, and as Python, JSON, a URL, a page and a shell write it."""
+    in_bytes = repr(value.encode(errors="replace"))[2:-1]
+    others = urllib.parse.quote(value, safe="", errors="replace"), html.escape(value)
+    in_a_shell = shlex.quote(value)[1:-1] if "'" in value else value
+    return list(dict.fromkeys([value, *spellings_of(value), in_bytes, *others, in_a_shell]))
+
+
+def _stand_in(value: bytes) -> bytes:
+    """It has too little of the value's hash to give the value away."""
+    digest = hashlib.sha256(value).hexdigest()[:5].encode()
+    return (b"<~" + digest).ljust(len(value) - 1, b"~") + b">"
+
+
+def _overlap(text: str, secret: str, least: int) -> int:
+    """The length of the longest start of `secret` that ends `text`, or 0 if under `least`."""
+    start = text.find(secret[:least], max(len(text) - len(secret), 0))
+    while start >= 0 and not secret.startswith(text[start:]):
+        start = text.find(secret[:least], start + 1)
+    return len(text) - start if start >= 0 else 0

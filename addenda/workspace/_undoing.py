@@ -1,0 +1,146 @@
+"""The files' part of an undo: gathering what the agent changed, and putting the old files back.
+
+The plan is in the journal before any file moves, together with the bytes that it overwrites. So an
+undo that fails can be finished, and a redo has what it needs.
+"""
+
+import errno
+import functools
+import os
+from collections.abc import Sequence
+
+from attrs import evolve
+
+from addenda.context._files import SAME_BYTES, FileChange, Tree, worth_showing
+from addenda.errors import JournalError
+from addenda.events import CellStarted, FilesChanged, FilesFound, Undone
+from addenda.journal._snapshots import Snapshot
+from addenda.workspace._planning import Batch, FilePlan, Planner
+from addenda.workspace._record import FileRecord
+from addenda.workspace._restoring import apply_here
+from addenda.workspace._scanning import touched_folders
+from addenda.workspace._trees import (
+    SPECIAL,
+    Contents,
+    Unkept,
+    changes_of,
+    is_in_state,
+    live_source,
+    state_now,
+)
+from addenda.workspace._writes import event_of
+
+_CLOCK_SLACK = 0.005  # a file's times come from a coarser clock than the journal's
+_NOT_KEPT = "too large to keep"
+_NO_RECORD = {"any files that cells changed": "no record of this workspace was kept then"}
+_NO_PRIVATE = {"ignored files and secrets": "their record is not in this store"}
+_PASSING_FAULTS = {os.strerror(code) for code in (errno.ENOSPC, errno.EDQUOT, errno.EIO)}
+
+
+def plan_undo(
+    files: FileRecord, snapshot: Snapshot, *, force: bool
+) -> tuple[FilePlan, FilesChanged]:
+    """Plan how to take back what the agent has done since the snapshot's place.
+
+    Also returns the plan's changes as the journal is to hold them.
+    """
+    # This comes first, so that the snapshot's records, which are read lazily, include it.
+    tree, store = files.look_closely(), files.log.store
+    batches, remains = _agents_changes(files, snapshot, tree)
+    is_kept = functools.cache(lambda blob: store.renew([blob]))
+    began = snapshot.later[0].time - _CLOCK_SLACK
+    plan = Planner(str(files.root), Contents(store), is_kept, began, force=force).plan(batches)
+    plan = _kept_for_redo(files, evolve(plan, unkept=remains | plan.unkept))
+    place = files.log.transcript.next_cell
+    return plan, event_of(place, "undo", plan.changes, files.privacy(), files.log.put_blob)
+
+
+def finish_undo(
+    files: FileRecord, undone: Undone, *, read_only: bool
+) -> tuple[list[FileChange], dict[str, str]]:
+    """Make an undo's changes, and record that it is over. After a crash, some are made already.
+
+    Returns the changes that people are shown, and the paths that failed, each with why. If the
+    disk is full it raises `JournalError`, and can be called again.
+    """
+    root, store = str(files.root), files.log.store
+    changes = sorted(changes_of(undone, store)[0], key=lambda change: change.path)
+    if files.is_kept and not read_only:
+        failed = _make_due(root, changes, Contents(store))
+    else:
+        failed = {change.path: "this agent may not change the workspace" for change in changes}
+    for path in (path for path in failed if failed[path] in _PASSING_FAULTS):
+        raise JournalError(
+            f"the undo is not finished: {path}: {failed[path]}; undo again to finish"
+        )
+    made = [_as_made(root, change) for change in changes if change.path not in failed]
+    return worth_showing(files.record_undo(undone.place, made).changes), failed
+
+
+def _agents_changes(
+    files: FileRecord, snapshot: Snapshot, tree: Tree | None
+) -> tuple[list[Batch], dict[str, str]]:
+    """The agent's changes since the snapshot's place, and what the record lacks of them."""
+    assert snapshot.place
+    batches, remains, was_guessed = [], dict[str, str](), False
+    earlier = (record.event for record in reversed(snapshot.records))
+    found = next((event for event in earlier if isinstance(event, FilesFound)), None)
+    for event in (record.event for record in snapshot.later):
+        found = event if isinstance(event, FilesFound) else found
+        ours = found if found and files.is_kept and found.root == str(files.root) else None
+        match event:
+            case CellStarted() if ours and (ours.blob or ours.knows_writes):
+                was_guessed |= not ours.knows_writes
+            case CellStarted() if files.root:
+                remains |= _NO_RECORD
+            # One with an earlier place was only recorded late.
+            case FilesChanged(place, by) if ours and by != "user" and place >= snapshot.place:
+                changes, is_whole = changes_of(event, files.log.store)
+                batches.append(Batch(changes, in_doubt=by == "unknown"))
+                remains |= {} if is_whole else _NO_PRIVATE
+    if was_guessed and tree:
+        remains |= touched_folders(str(files.root), tree, snapshot.later[0].time + _CLOCK_SLACK)
+    return batches, remains
+
+
+def _kept_for_redo(files: FileRecord, plan: FilePlan) -> FilePlan:
+    """Keep the files that a plan overwrites. If one of the user's cannot be kept, it stays."""
+    privacy, room, forced = files.privacy(), files.log.store.limit // 2, set(plan.conflicts)
+    overwritten = {
+        change.path: state
+        for change in plan.changes
+        if (state := change.before) and state.kind == "file"
+        if state.left_out not in (SAME_BYTES, SPECIAL)
+    }
+    states, wanted = {}, {}
+    for path in sorted(overwritten, key=lambda path: (path not in forced, overwritten[path].size)):
+        state = states[path] = overwritten[path].without_bytes(_NOT_KEPT)
+        if (room := room - state.size) >= 0:
+            is_private = bool(privacy.why(path, is_folder=False))
+            wanted[path] = Unkept(
+                path, state, live_source(str(files.root), path, state), is_private
+            )
+    states |= files.packer.keep(dict(sorted(wanted.items())))
+    stay = {p: f"your version is {_NOT_KEPT}" for p in forced & states.keys() if states[p].left_out}
+    changes = [evolve(c, before=states.get(c.path, c.before)) for c in plan.changes]
+    conflicts = sorted(forced - {change.path for change in changes})
+    return FilePlan([c for c in changes if c.path not in stay], conflicts, plan.unkept | stay)
+
+
+def _make_due(root: str, changes: Sequence[FileChange], contents: Contents) -> dict[str, str]:
+    due, failed = [], {}
+    for change in changes:
+        if is_in_state(root, change.path, change.before):
+            due.append(change)
+        elif change.after and is_in_state(root, change.path, None):
+            # A crash may fall between removing a folder and writing the file that replaces it.
+            due.append(evolve(change, before=None))
+        elif not is_in_state(root, change.path, change.after):
+            failed[change.path] = "it has changed meanwhile"
+    return failed | apply_here(root, due, lambda _, state: contents.pieces(state))
+
+
+def _as_made(root: str, change: FileChange) -> FileChange:
+    """A change that was made, with the time that its file now has."""
+    after, now = change.after, state_now(root, change.path, _NOT_KEPT)
+    return evolve(change, after=evolve(after, modified=now.modified)) if after and now else change

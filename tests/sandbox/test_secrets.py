@@ -1,0 +1,186 @@
+"""The workspace's secrets stay in it. Every secret here is made up."""
+
+import base64
+import html
+import json
+import zipfile
+
+import pytest
+
+from addenda import Defer, lab, tool
+from addenda.sandbox._secrets._finding import secrets_in
+from tests.loop.trees import fill
+from tests.support import DONE, in_process, results
+
+SECRET = "zq8Vt3xk-Wm5rT9/pLd2+Hs7bYc4nJf6"
+HIDDEN = "<secret:.env:DB_PASSWORD>"
+ENV = f"CACHE_KEY=products\nDB_PASSWORD={SECRET}\n"
+WAYS = [
+    "read('.env')",
+    "grep('PASSWORD', '.env')",
+    "text = open('.env').read(); key = text.split('=')[-1].strip(); print(text)",
+    "open('.env', 'rb').read()",
+    "shell('cat .env')",
+    "shell('. ./.env; echo $DB_PASSWORD >&2; exit 1')",
+    "shell('grep --color=always Wm5 .env')",
+    "job = start(f'echo {key}'); job.wait()",
+    "import subprocess; subprocess.run(['cat', '.env'])",
+    "import shutil; shutil.copy('.env', 'notes.txt'); read('notes.txt')",
+    "write('config.py', f'KEY = {key!r}'); edit('config.py', 'KEY', 'NAME')",
+    "raise ValueError(key)",
+    "int(key)",
+    "session['memory']['k'] = {key: [key]}",
+    "long = 'x' * 70 + key; pair = {'a': key}; rows = [key] * 5000",
+    "import json; json.dumps({'k': key}), repr(key)",
+    "import urllib.parse; print('https://example.org/?k=' + urllib.parse.quote(key, safe=''))",
+    "import os, time\nfor letter in key: os.write(1, letter.encode()); time.sleep(0.002)",
+    "import logging; logging.error('bad %s', key)",
+    "import textwrap; print(key[:20] + '...', '...' + key[-20:])",
+    "echo(key)",
+    "fail(key)",
+    "spawn(f'use {key}', variables={'key': key})",
+    "print(key)",  # the child's cell
+    DONE,
+    "import os; os.remove('.env'); os.remove('config.py'); print(key)",
+    "finish(f'It is {key}')",
+]
+
+
+def parts_in(text):
+    return [SECRET[n : n + 12] for n in range(len(SECRET) - 11) if SECRET[n : n + 12] in text]
+
+
+def test_it_is_in_no_request_journal_page_export_or_event(scripted, workspace, tmp_path):
+    def echo(text: str) -> str:
+        return text
+
+    def fail(text: str) -> None:
+        raise RuntimeError(text)
+
+    fill(workspace, {".env": ENV})
+    options = {"tools": [echo, fail], "yolo": True, "max_steps": 50, "output_type": str}
+    agent, model = scripted(*WAYS, **options)
+    agent.subscribe((heard := []).append)
+    assert agent.run("go").value == f"It is {HIDDEN}"
+    assert agent.get("key") == SECRET
+    agent.close()
+    told = results(model)
+    assert [n for n, text in enumerate(told) if HIDDEN not in text] == [10, 13, 14, 22]
+    assert "CACHE_KEY=products" in told[0]
+    streamed = "".join(getattr(event, "text", "") or "" for event in heard)
+    lab.load(agent.journal_path).export(tmp_path / "s.zip")
+    with zipfile.ZipFile(tmp_path / "s.zip") as archive:
+        exported = b"".join(map(archive.read, archive.namelist())).decode("latin-1")
+        (saves,) = (archive.read(n) for n in archive.namelist() if n.endswith("variables.2.jsonl"))
+    indexes = b"".join(base64.b64decode(json.loads(s)["index"]) for s in saves.split(b"\n") if s)
+    places = {
+        "requests": repr(model.prompts),
+        "journal": agent.journal_path.read_text(),
+        "page": html.unescape(lab.load(agent.journal_path)._repr_html_()),
+        "export": exported + indexes.decode("latin-1"),
+        "diff": in_process("diff", agent.session_id, "start", "end", "--files").stdout,
+    }
+    assert {name: parts_in(text) for name, text in places.items()} == {name: [] for name in places}
+    assert SECRET not in repr(heard) + streamed
+
+
+def test_variables_have_it_again_after_a_resume_and_an_undo(scripted, workspace):
+    fill(workspace, {".env": ENV})
+    first = "text = open('.env').read(); many = [text + str(n) for n in range(500)]"
+    with scripted(first, DONE, "write('.env', '')", DONE, session_id="s")[0] as agent:
+        agent.run("one")
+        agent.run("two")
+    later, model = scripted(DONE, session_id="s")
+    later.run("three")
+    assert "a secret that is no longer in its file" in model.prompts[-1].messages[-1].text
+    later.undo("t2")
+    assert (later.get("text"), later.get("many")[7]) == (ENV, f"{ENV}7")
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [
+        "write(NAME, 'A=1\\n' + TEXT)",
+        "edit(NAME, TEXT, 'A=1\\n' + TEXT)",
+        "print('A=1\\n' + TEXT, end='', file=open(NAME, 'w'))",
+        "shell(f\"printf 'A=1\\n{TEXT}' > {NAME}\")",
+    ],
+)
+@pytest.mark.parametrize("name", [".env", "settings.ini"])
+def test_writing_the_placeholder_back_destroys_nothing(scripted, workspace, cell, name):
+    fill(workspace, {".env": ENV, "settings.ini": ENV})
+    given = f"NAME, TEXT = {name!r}, {ENV.replace(SECRET, HIDDEN)!r}"
+    agent, _ = scripted(f"{given}; {cell}", DONE, yolo=True)
+    agent.run("go")
+    assert (workspace / name).read_text() == f"A=1\n{ENV}"
+    assert (agent.undo().conflicts, (workspace / name).read_text()) == ((), ENV)
+
+
+def test_a_placeholder_does_not_spread_its_secret(scripted, workspace):
+    fill(workspace, {".env": ENV})
+    agent, model = scripted(f"write('.env.example', 'DB_PASSWORD={HIDDEN}')", DONE)
+    agent.run("go")
+    assert (workspace / ".env.example").read_text() == f"DB_PASSWORD={HIDDEN}"
+    assert "was written as it is" in results(model)[0]
+
+
+def test_an_ordinary_word_does_not_block_a_call_that_waits(scripted, workspace, monkeypatch):
+    @tool(tag="write")
+    def drop(table: str) -> None: ...
+
+    fill(workspace, {".env": ENV})
+    monkeypatch.setenv("SORT_KEY", "products")
+    agent, _ = scripted("drop('products')", tools=[drop], approve=lambda _: Defer())
+    assert agent.run("go").stop_reason == "waiting"
+
+
+def test_a_bare_sandbox_hides_new_and_nested_secrets_and_a_weak_one_by_its_name(box, workspace):
+    fill(workspace, {"api/.env.local": "POSTGRES_PASSWORD=postgres\n"})
+    code = f"open('.env', 'w').write({ENV!r})\n"
+    code += "print(open('.env').read(), open('api/.env.local').read(), 'postgres')"
+    words = box.run(code).stdout.split()
+    assert words[1:] == [
+        f"DB_PASSWORD={HIDDEN}",
+        "POSTGRES_PASSWORD=<secret:api/.env.local:POSTGRES_PASSWORD>",
+        "postgres",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "values"),
+    [
+        (".env", "export API_KEY='a b#c1d2e3'\r\nPORT=8080 # x\nDEBUG=true\n", ["a b#c1d2e3"]),
+        (".env", 'TOKEN="tab\\there1"\nSECRET=hunter22 # a comment', ["tab\there1", "hunter22"]),
+        (".env", "EMPTY_TOKEN=\nSECRET=hunter22\n# OLD_SECRET=hunter21", ["hunter22", "hunter21"]),
+        (".env", "URL=postgres://app:p%40ss-w0rd@db/app", ["p%40ss-w0rd", "p@ss-w0rd"]),
+        (
+            ".env",
+            "CACHE_KEY=user-sessions:v2\nTOKEN_URL=https://a.example/t\nSECRET_NAME=products",
+            [],
+        ),
+        (".env", "KEY_FILE=/etc/app/key.pem\nTOKEN=${OTHER}\nMODEL=some-model-4-20250514", []),
+        (
+            ".env",
+            "PASSWORD=correcthorsebattery\nSTRIPE=a1B2c3D4e5F6g7H8i9J0k1L2m3",
+            ["correcthorsebattery", "a1B2c3D4e5F6g7H8i9J0k1L2m3"],
+        ),
+        ("secrets.yaml", "db:\n  password: s3cr3t-pass\n  host: db.internal\n", ["s3cr3t-pass"]),
+        ("credentials.json", '{"user": "app", "client_secret": "abc123xyz789"}', ["abc123xyz789"]),
+        (".npmrc", "//registry.example/:_authToken=npm_abc123def456\n", ["npm_abc123def456"]),
+        (".netrc", "machine a.example login me password n3trc-pass\n", ["n3trc-pass"]),
+        (".pgpass", "db:5432:app:me:pg-pa55word\n", ["pg-pa55word"]),
+        ("master.key", "0f1e2d3c4b5a69788796a5b4c3d2e1f0\n", ["0f1e2d3c4b5a69788796a5b4c3d2e1f0"]),
+        (
+            "a.pem",
+            "-----BEGIN PRIVATE KEY-----\nbWFkZSB1cCBmb3IgYSB0ZXN0\n-----END PRIVATE KEY-----",
+            ["bWFkZSB1cCBmb3IgYSB0ZXN0"],
+        ),
+        (
+            "a.pem",
+            "-----BEGIN CERTIFICATE-----\nbWFkZSB1cCBmb3IgYSB0ZXN0\n-----END CERTIFICATE-----",
+            [],
+        ),
+    ],
+)
+def test_which_values_are_secrets(name, text, values):
+    assert [secret.value for secret in secrets_in(name, text)] == values

@@ -1,0 +1,378 @@
+"""An undo takes back all that the agent did to the files, and nothing that anyone else did."""
+
+import os
+import signal
+import sqlite3
+import subprocess
+import sys
+import tempfile
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from addenda import Agent, lab
+from addenda.errors import JournalError
+from addenda.models import ScriptedModel
+from addenda.workspace._confined import _restoring
+from tests.loop.trees import fill, snapshot
+from tests.support import DONE, eventually, in_process, results
+
+GIT = "git -c user.name=n -c user.email=n@example.org"
+
+
+def sh(folder, command):
+    return subprocess.check_output(
+        command.replace("git", GIT, 1), shell=True, cwd=folder, text=True
+    )
+
+
+def shell(command):
+    command = f'git() {{ command {GIT} "$@"; }}; {command}'
+    return f"r = shell({command!r}); assert r['exit_code'] == 0, r"
+
+
+@pytest.fixture
+def repository(workspace):
+    fill(workspace, {".gitignore": "out/\n.env\n", "out/r.csv": "1,2", ".env": "A=hunter2hunter2"})
+    sh(workspace, "git init -qb main .")
+    for number in range(3):
+        fill(workspace, {"src/a.py": f"a = {number}\n", f"f{number}": ""})
+        sh(workspace, "git add .")
+        sh(workspace, f"git commit -qm {number}")
+    sh(workspace, "git branch feature HEAD~2")
+    fill(workspace, {".git/hooks/pre-push": "#!/bin/sh\n"})
+    return workspace
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [
+        "import os; os.rename('out/r.csv', 'r.csv')",
+        "import shutil; shutil.rmtree('.git')",
+        "write('.env', 'A=1')",
+        shell("git clean -fdxq"),
+        shell("git reset -q --hard HEAD~2"),
+        shell("git checkout -q feature"),
+        shell("echo 1 > new; git add .; git commit -qm new; git gc -q --prune=now"),
+        shell("find . -mindepth 1 -delete"),
+        shell("mv src out/; chmod -R go-r . ; ln .env out/hard; ln -s .env soft; touch f0"),
+    ],
+)
+def test_each_byte_comes_back_and_goes_again(scripted, repository, cell):
+    before = snapshot(repository)
+    agent, model = scripted(cell, DONE, yolo=True)
+    assert agent.run("go").files
+    assert "Error" not in results(model)[0]
+    after, undone = snapshot(repository), agent.undo()
+    assert (snapshot(repository), undone.conflicts, undone.remains) == (before, (), ())
+    agent.redo()
+    assert snapshot(repository) == after != before
+    agent.undo()
+    assert sh(repository, "git fsck --no-dangling") == sh(repository, "git status --short") == ""
+
+
+@pytest.mark.parametrize("force", [False, True])
+@pytest.mark.parametrize(
+    "command",
+    [
+        "echo 1 > new; git add .; git commit -qm agent",
+        "git checkout -qb other",
+        "echo 1 > new; git add new",
+    ],
+)
+def test_a_commit_that_the_user_made_since_stays_whole(scripted, repository, command, force):
+    agent, _ = scripted(shell(command), DONE, yolo=True)
+    agent.run("go")
+    sh(repository, "git commit -q --allow-empty -m mine")
+    head = sh(repository, "git log --stat")
+    agent.undo(force=force)
+    assert sh(repository, "git log --stat") == head
+    sh(repository, "git fsck")
+
+
+def test_a_repository_that_the_agent_began_stays_once_the_user_has_committed(scripted, workspace):
+    agent, _ = scripted(shell("git init -q ."), DONE, yolo=True)
+    agent.run("go")
+    sh(workspace, "git commit -q --allow-empty -m mine")
+    assert "you have used git since" in agent.undo().remains[0]
+    assert "mine" in sh(workspace, "git log")
+
+
+def test_the_branch_goes_back_though_the_user_has_looked_and_tagged(scripted, repository):
+    agent, _ = scripted(shell("git checkout -q feature"), DONE, yolo=True)
+    agent.run("go")
+    os.utime(repository / "f0", (1, 1))
+    index = (repository / ".git/index").read_bytes()
+    sh(repository, "git status")
+    sh(repository, "git tag mine")
+    assert (repository / ".git/index").read_bytes() != index
+    assert agent.undo().conflicts == ()
+    assert sh(repository, "git status -sb") + sh(repository, "git tag") == "## main\nmine\n"
+
+
+SAVES = {
+    "in place": lambda path: path.write_text("mine"),
+    "by renaming": lambda path: os.replace(
+        fill(path.parent, {"t": "mine"}) or path.parent / "t", path
+    ),
+}
+
+
+@pytest.mark.parametrize("save", SAVES)
+@pytest.mark.parametrize(
+    ("cell", "is_conflict"),
+    [
+        ("user()", False),
+        ("print(1, file=open('f', 'w')); user()", True),
+        ("f = open('f', 'a'); f.write('1'); f.flush(); user()", True),
+        ("write('f', '1'); user()", True),
+        ("user(); write('f', 'the agent is later')", False),
+    ],
+)
+def test_what_the_user_saves_while_a_cell_runs_stays(
+    scripted, workspace, any_kernel, cell, is_conflict, save
+):
+    def user():
+        SAVES[save](workspace / "f")
+        fill(workspace, {"own": "new"})
+
+    fill(workspace, {"f": "old"})
+    agent, _ = scripted(f"write('made', ''); {cell}", DONE, tools=[user])
+    agent.run("go")
+    assert agent.undo().conflicts == ("f",) * is_conflict
+    assert {path: state[1] for path, state in snapshot(workspace).items()} == {
+        "f": b"mine",
+        "own": b"new",
+    }
+
+
+def test_a_thread_that_writes_after_its_turn_is_taken_back(scripted, workspace):
+    cell = """import os, threading, time
+def late():
+    while not os.path.exists('go'): time.sleep(0.01)
+    open('late', 'w').close()
+threading.Thread(target=late).start()"""
+    agent, _ = scripted(cell, DONE)
+    agent.run("go")
+    fill(workspace, {"go": ""})
+    eventually((workspace / "late").exists)
+    agent.undo()
+    assert os.listdir(workspace) == ["go"]
+
+
+@pytest.mark.parametrize("rows", [1, 300_000], ids=["small", "large"])
+@pytest.mark.parametrize("mode", ["delete", "wal"])
+def test_a_database_that_stays_open_goes_back_to_any_turn(scripted, workspace, mode, rows):
+    def count():
+        with sqlite3.connect(workspace / "db") as db:
+            found = db.execute("select count(*) from t").fetchone()[0]
+        db.close()
+        return found
+
+    with sqlite3.connect(workspace / "db") as db:
+        db.execute("create table t (n)")
+        db.executemany("insert into t values (?)", ([n] for n in range(rows)))
+    db.close()
+    add = "db.execute('insert into t values (0)'); db.commit()"
+    opening = "import sqlite3; db = sqlite3.connect('db')"
+    opening += f"; db.execute('pragma journal_mode={mode}').fetchall()"
+    by_a_command = shell(f'python -c "{opening}; {add}"')
+    before = snapshot(workspace)
+    agent, model = scripted(opening, add, DONE, "1", DONE, add, by_a_command, DONE, yolo=True)
+    for _ in range(3):
+        agent.run("go")
+    assert "Error" not in str(results(model))
+    assert (agent.undo().conflicts, count()) == ((), rows + 1)
+    if mode == "delete":  # under the other, the user's look has moved the log into the database
+        assert (agent.undo("t1").conflicts, snapshot(workspace)) == ((), before)
+
+
+@pytest.mark.parametrize("size", [10, 3 << 20])
+def test_a_write_through_a_mapping_is_taken_back(scripted, workspace, size):
+    (workspace / "m").write_bytes(bytes(size))
+    first = "import mmap\nwith open('m', 'r+b') as f: m = mmap.mmap(f.fileno(), 0)\nm[0] = 1"
+    agent, _ = scripted(first, DONE, "m[0] = 2", DONE)
+    agent.run("one")
+    assert [change.path for change in agent.run("two").files] == ["m"]
+    agent.undo()
+    assert (workspace / "m").read_bytes() == b"\1" + bytes(size - 1)
+
+
+def test_a_large_file_and_linked_names_come_back(scripted, workspace):
+    (workspace / "big").write_bytes(os.urandom(33 << 20))
+    fill(workspace, {"a": "old"})
+    os.link(workspace / "a", workspace / "b")
+    before, time = snapshot(workspace), (workspace / "big").stat().st_mtime_ns
+    cell = "import os; os.remove('big'); print('new', file=open('a', 'w')); open('b').read()"
+    agent, model = scripted(cell, DONE)
+    assert [change.path for change in agent.run("go").files] == ["a", "b", "big"]
+    assert "new" in results(model)[0]
+    agent.undo()
+    assert (snapshot(workspace), (workspace / "big").stat().st_mtime_ns) == (before, time)
+    assert (workspace / "a").samefile(workspace / "b")
+
+
+@pytest.mark.parametrize("options", [{}, {"yolo": True}, {"approve": lambda _: False}])
+@pytest.mark.parametrize("cell", ["import os; os.remove('big')", "open('big', 'w')"])
+def test_what_cannot_be_kept_is_not_lost_without_a_yes(
+    scripted, workspace, monkeypatch, options, cell
+):
+    monkeypatch.setenv("ADDENDA_STORE_MB", "4")
+    (workspace / "big").write_bytes(bytes(3 << 20))
+    agent, model = scripted(cell, DONE, **options)
+    agent.run("go")
+    assert (workspace / "big").stat().st_size == 3 << 20
+    assert "it could not be undone" in results(model)[0]
+
+
+def test_with_a_yes_it_goes_and_what_may_be_its_only_copy_stays(scripted, workspace, monkeypatch):
+    monkeypatch.setenv("ADDENDA_STORE_MB", "4")
+    for name in ("big", "other"):
+        (workspace / name).write_bytes(bytes(3 << 20))
+    asked = []
+    cell = "import os; os.rename('big', 'moved'); os.remove('other')"
+    agent, _ = scripted(cell, DONE, approve=lambda request: not asked.append(request.action))
+    agent.run("go")
+    assert len(asked) == 1
+    assert "with no undo" in asked[0]
+    assert "moved (perhaps all that is left" in str(agent.undo())
+    assert os.listdir(workspace) == ["moved"]
+
+
+def test_an_undo_that_met_a_full_disk_is_finished_by_the_next(scripted, workspace, monkeypatch):
+    def full(*_):
+        raise OSError(28, os.strerror(28))
+
+    agent, _ = scripted("write('a', '1')", DONE, "write('a', '2'); write('b', '')", DONE)
+    agent.run("one")
+    agent.run("two")
+    with monkeypatch.context() as patch:
+        patch.setitem(_restoring._ACTIONS, "draft", full)
+        with pytest.raises(JournalError, match="undo again"):
+            agent.undo()
+    assert agent.undo().step == "t2"
+    assert {path: state[1] for path, state in snapshot(workspace).items()} == {"a": b"1"}
+
+
+KILLED = """
+import os, signal, sys
+from addenda import Agent
+from addenda.models import ScriptedModel
+
+def die():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+replies = [{"code": code} for code in sys.argv[2:]]
+Agent(ScriptedModel(replies), session_id="s", workspace=sys.argv[1], tools=[die]).run("go")
+"""
+
+
+def test_what_a_cell_did_before_the_host_was_killed_is_taken_back(scripted, repository):
+    before, cell = (
+        snapshot(repository),
+        "import shutil; shutil.rmtree('.git'); write('f0', '1'); die()",
+    )
+    assert (
+        subprocess.run([sys.executable, "-c", KILLED, repository, cell]).returncode
+        == -signal.SIGKILL
+    )
+    undone = scripted(session_id="s")[0].undo()
+    assert (snapshot(repository), undone.conflicts) == (before, ())
+
+
+def test_a_killed_host_leaves_no_copy_of_a_child(workspace, tmp_path):
+    (temp := tmp_path / "temp").mkdir()
+    command = [
+        sys.executable,
+        "-c",
+        KILLED,
+        workspace,
+        "spawn('t', copy=True)",
+        "write('f', ''); die()",
+    ]
+    assert (
+        subprocess.run(command, env=os.environ | {"TMPDIR": str(temp)}).returncode
+        == -signal.SIGKILL
+    )
+    eventually(lambda: not os.listdir(temp))
+
+
+@pytest.mark.parametrize("style", ["path", "finder"])
+def test_a_child_in_a_copy_runs_its_own_code_and_its_links_are_adopted(scripted, workspace, style):
+    fill(workspace, {"src/shop/__init__.py": "WHO = 'parent'", "packages/ui/x": "parent"})
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", workspace / ".venv"], check=True)
+    (packages,) = workspace.glob(".venv/lib/*/site-packages")
+    installs = {"path": {"shop.pth": f"{workspace}/src\n"}}
+    mapping = {"shop": f"{workspace}/src/shop"}
+    installs["finder"] = {"__editable___shop_finder.py": f"MAPPING: dict[str, str] = {mapping}\n"}
+    fill(packages, installs[style])
+    (workspace / "node_modules/@own").mkdir(parents=True)
+    (workspace / "node_modules/@own/ui").symlink_to("../../packages/ui")
+    child = """write('src/shop/__init__.py', 'WHO = "child"'); write('packages/ui/x', 'child')
+import os, shop
+os.symlink(os.path.abspath('src'), 'link')
+command = 'python -c "import shop; print(shop.WHO)"; cat node_modules/@own/ui/x'
+finish([shop.WHO, *shell(command)['stdout'].split()])"""
+    parent = "r = spawn('t', copy=True, schema={'type': 'array'}); adopt(r['id']); r['value']"
+    agent, model = scripted(parent, child, DONE, yolo=True, python=workspace / ".venv")
+    agent.run("go")
+    assert results(model)[-1] == '["child", "child", "child"]'
+    assert (workspace / "link").readlink() == workspace / "src"
+
+
+def test_only_what_cells_read_or_change_is_stored_and_replay_has_it(scripted, workspace, home):
+    fill(workspace, {"read": "was read", "changed": "was changed", "unseen": "never seen"})
+    cell = "import os; print(open('changed', 'r+').read(), open('read').read(), ls())"
+    with scripted(cell, "os.remove('changed')", DONE)[0] as agent:
+        agent.run("go")
+    stored = b"".join(path.read_bytes() for path in (home / "blobs.1").iterdir())
+    assert [text in stored for text in (b"was read", b"was changed", b"never seen")] == [1, 1, 0]
+    fill(workspace, {"read": "other", "unseen": "now longer than before"})
+    history = lab.load(agent.journal_path)
+    assert [cell.same for cell in lab.replay(history)] == [True, True]
+    with pytest.warns(UserWarning, match="never read unseen"):
+        history.fork("t1/i1", files=(copy := workspace.with_name("copy")))
+    assert {path: state[1] for path, state in snapshot(copy).items()} == {
+        "read": b"was read",
+        "changed": b"was changed",
+        "unseen": b"now longer than before",
+    }
+
+
+def test_ignored_files_and_the_repository_are_in_no_export(scripted, repository, tmp_path):
+    fill(repository, {"out/r.csv": "private rows"})
+    with scripted(shell("rm -r out .git .env"), DONE, yolo=True)[0] as agent:
+        agent.run("go")
+    lab.load(agent.journal_path).export(archive := tmp_path / "s.zip")
+    with zipfile.ZipFile(archive) as opened:
+        held = b"".join(map(opened.read, opened.namelist()))
+    assert not [text for text in (b"private rows", b"hunter2", b"repositoryformat") if text in held]
+    with tempfile.TemporaryDirectory() as other, pytest.MonkeyPatch.context() as patch:
+        patch.setenv("ADDENDA_HOME", other)
+        imported = in_process("import", archive).stdout.strip()
+        with Agent(ScriptedModel([]), workspace=repository, session_id=imported) as there:
+            assert "not in this store" in there.undo().remains[0]
+    assert not Path(repository, ".git").exists()
+
+
+def test_with_no_kernel_walls_the_file_tools_are_known_and_guarded(scripted, repository):
+    before = snapshot(repository)
+    cells = "write('out/r.csv', ''); write('new/deep/f', '')", "write('.git/hooks/pre-commit', '')"
+    agent, model = scripted(*cells, DONE, isolation="language")
+    agent.run("go")
+    assert "was refused: git may run it" in results(model)[1]
+    assert (agent.undo().conflicts, snapshot(repository)) == ((), before)
+
+
+def test_a_file_that_the_user_saved_after_any_reading_is_not_overwritten(scripted, workspace):
+    def meanwhile(_):
+        fill(workspace, {"f": "old, and the user's line"})
+        return {"code": "write('f', text + '!')"}
+
+    fill(workspace, {"f": "old"})
+    agent, model = scripted("text = open('f').read()", DONE, meanwhile, DONE)
+    agent.run("one")
+    agent.run("two")
+    assert "read it again" in results(model)[-1]
+    assert (workspace / "f").read_text() == "old, and the user's line"
