@@ -26,7 +26,7 @@ from addenda.loop._window._images import read_images
 from addenda.models import Message, Reply, ScriptedModel
 from addenda.renderers._dialects._dialects import DIALECT_2
 from addenda.renderers._replies._reading import Accepted, Expecting, read_reply
-from addenda.workspace._trees import _read_listing, listing_of
+from addenda.workspace._trees import listing_of, read_tree
 from tests.lab import test_bills as bills
 from tests.mutation import (
     Tries,
@@ -109,12 +109,12 @@ def test_lists_of_a_workspace(refusable):
         listing = altered(chance, [{"files": files}])[0]
         data = zlib.compress(json.dumps(listing).encode())
         with refusable:
-            tree = _read_listing(scratched(chance, data) if chance.random() < 0.2 else data)
+            tree = read_tree("b", {"b": scratched(chance, data) if chance.random() < 0.2 else data})
         if not refusable.refusal:
             assert all(state.kind in ("file", "link", "folder") for state in tree.values())
             stated = {path: state["kind"] for path, state in listing["files"].items()}
             assert {path: state.kind for path, state in tree.items()} == stated
-            assert _read_listing(listing_of(tree)) == tree
+            assert read_tree("b", {"b": listing_of(tree)}) == tree
 
 
 @pytest.mark.parametrize(

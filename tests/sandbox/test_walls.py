@@ -290,10 +290,8 @@ def test_access_states_what_is_in_force(make_box, workspace, outside, monkeypatc
     monkeypatch.setattr(_landlock, "abi", lambda: 1)
     old = make_box()
     assert "os.truncate needs an open file" in old.session["access"]["caveats"]
-    assert (
-        "Errno 18"
-        in old.run("import os; os.mkdir('a'); os.mkdir('b'); os.rename('a', 'b/a')").error
-    )
+    assert old.run("import os; open('f', 'w'); os.truncate('f', 0)").status == "error"
+    assert old.run("os.mkdir('b'); os.rename('f', 'b/f')").status == "ok"
 
 
 def test_without_landlock_only_auto_drops_to_the_language_level(make_box, monkeypatch):
