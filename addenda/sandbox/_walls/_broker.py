@@ -14,16 +14,17 @@ could change the command after it was read.
 import contextlib
 import errno
 import fcntl
-import functools
 import os
 import re
+import select
 import shlex
 import socket
 import struct
 import threading
+import time
 from collections.abc import Callable, Container
 
-from attrs import frozen
+from attrs import evolve, frozen
 
 from addenda.context._data._parcels import Parcel
 from addenda.sandbox._protocol import PROGRAM_CALL, Walls, ask_host
@@ -32,6 +33,7 @@ from addenda.sandbox._walls._callers import (
     AT_FDCWD,
     Caller,
     MustWait,
+    Wait,
     closing,
     path_of,
     signed,
@@ -56,6 +58,7 @@ _CONTINUE = 1
 _NAMES = {number: name for name, number in SYSCALLS.items()}
 _MAY_WAIT = ("connect", *EXEC_CALLS)
 _MOST_WAITING = 256
+_BURST_SECONDS = 0.002
 
 
 # Watching files
@@ -170,17 +173,26 @@ class Broker:
         with contextlib.suppress(OSError):  # it is quicker, from Linux 6.6 on
             fcntl.ioctl(self.listener, _SET_FLAGS, _WAKE_ON_SAME_CORE)
 
-    def answer(self) -> None:
+    def answer_all(self) -> None:
+        """Answer the call that waits, and those that follow at once, for a short while."""
+        poll, until = select.poll(), time.monotonic() + _BURST_SECONDS
+        poll.register(self.listener, select.POLLIN)
+        self._answer()
+        while time.monotonic() < until and poll.poll(0) == [(self.listener, select.POLLIN)]:
+            self._answer()
+
+    def _answer(self) -> None:
         request = bytearray(_REQUEST.size)
-        with contextlib.suppress(OSError):  # the caller died or was interrupted
+        try:
             fcntl.ioctl(self.listener, _RECEIVE, request)
-            ticket, thread, _, number, _, _, *arguments = _REQUEST.unpack(request)
-            # It has a descriptor of its own, since its answer may outlast this broker.
-            caller = Caller(os.dup(self.listener), ticket, thread, _NAMES[number], (*arguments,))
-            if caller.call in _MAY_WAIT:
-                self._respond_later(caller, lambda: self._judge(caller))
-            else:
-                self._respond(caller, lambda: self._judge(caller))
+        except OSError:  # the caller died or was interrupted
+            return
+        fields = _REQUEST.unpack(request)
+        caller = Caller(self.listener, fields[0], fields[1], _NAMES[fields[3]], fields[6:])
+        if caller.call in _MAY_WAIT:
+            self._respond_later(caller, lambda _: None)
+        else:
+            self._respond(caller)
 
     def close(self) -> None:
         os.close(self.listener)
@@ -210,39 +222,41 @@ class Broker:
         # The rest are judged by registers alone, which the caller cannot change while it waits.
         elif caller.call in FORK_CALLS:
             if not self.may_fork():
-                _too_many()
+                _too_many(caller)
         elif (pid := abs(signed(caller.arguments[0]))) and not _tree.is_descendant(
             pid, self.deputy
         ):
             gone = not os.path.exists(f"/proc/{pid}")
             raise OSError(errno.ESRCH if gone else errno.EPERM, "outside the sandbox")
 
-    def _respond(self, caller: Caller, judge: Callable[[], int | None]) -> None:
+    def _respond(self, caller: Caller, wait: Wait | None = None) -> None:
         try:
-            result = judge()
+            result = wait(caller) if wait else None
+            result = self._judge(caller) if result is None else result
             response = (0, 0, _CONTINUE) if result is None else (result, 0, 0)
         except MustWait as slow:
-            return self._respond_later(caller, functools.partial(self._after, slow.wait, caller))
+            return self._respond_later(caller, slow.wait)
         except OSError as refusal:
             response = 0, -(refusal.errno or errno.EPERM), 0
         except (ValueError, OverflowError, IndexError, struct.error):
             response = 0, -errno.EINVAL, 0
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError):  # it has gone, or was answered with a descriptor
             fcntl.ioctl(caller.listener, _RESPOND, _RESPONSE.pack(caller.ticket, *response))
-        return os.close(caller.listener)
+        return None
 
-    def _respond_later(self, caller: Caller, judge: Callable[[], int | None]) -> None:
-        if threading.active_count() < _MOST_WAITING:
-            threading.Thread(target=self._respond, args=(caller, judge), daemon=True).start()
-        else:
-            self._respond(caller, _too_many)
+    def _respond_later(self, caller: Caller, wait: Wait) -> None:
+        def respond(listener: int) -> None:
+            with closing(listener):  # its own, since the answer may outlast this broker
+                self._respond(evolve(caller, listener=listener), wait)
 
-    def _after(self, wait: Callable[[], int | None], caller: Caller) -> int | None:
-        if (result := wait()) is not None:
-            return result
-        caller.check_still_waiting()
-        return self._judge(caller)
+        if threading.active_count() >= _MOST_WAITING:
+            return self._respond(caller, _too_many)
+        with contextlib.suppress(OSError):
+            return threading.Thread(
+                target=respond, args=(os.dup(caller.listener),), daemon=True
+            ).start()
+        return self._respond(caller, _too_many)
 
 
-def _too_many() -> None:
+def _too_many(_: Caller) -> None:
     raise OSError(errno.EAGAIN, "too many at once")

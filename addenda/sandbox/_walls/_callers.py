@@ -13,9 +13,14 @@ from addenda.sandbox._walls._linux import syscall
 
 AT_FDCWD = -100
 _STILL_WAITING, _ADD_DESCRIPTOR = 0x40082102, 0x40182103
+_AND_END_CALL = 2
+_CAN_END_CALL = not os.uname().release.startswith("5.13.")  # the first Linux with Landlock
 _STREAMS = {b"/dev/stdin": b"/dev/fd/0", b"/dev/stdout": b"/dev/fd/1", b"/dev/stderr": b"/dev/fd/2"}
 _OWN_PROC = re.compile(rb"^/proc/(self|thread-self)/|^/dev/(?=fd/)")
 _LONGEST_PATH = 4096
+
+
+Wait = Callable[["Caller"], int | None]
 
 
 class MustWait(Exception):
@@ -24,7 +29,7 @@ class MustWait(Exception):
     `wait` gives the call's result, or None if the call is then to be judged again.
     """
 
-    def __init__(self, wait: Callable[[], int | None]) -> None:
+    def __init__(self, wait: Wait) -> None:
         self.wait = wait
 
 
@@ -59,9 +64,21 @@ class Caller:
         return int(self._status(b"Umask"), 8)
 
     def give(self, fd: int, flags: int) -> int:
-        """Give the caller a copy of a descriptor, opened with `flags`. Returns its number there."""
-        request = struct.pack("QIIII", self.ticket, 0, fd, 0, flags & os.O_CLOEXEC)
-        return int(fcntl.ioctl(self.listener, _ADD_DESCRIPTOR, bytearray(request)))
+        """Hand the caller `fd`, which was opened with `flags`. Returns its number there.
+
+        It is quickest to end the call in the same step. But a program cannot be run while anyone
+        has it open for writing, so the caller of such a file must wait until ours is closed.
+        """
+        try:
+            how = 0 if os.fstat(fd).st_mode & 0o111 or not _CAN_END_CALL else _AND_END_CALL
+            request = struct.pack("QIIII", self.ticket, how, fd, 0, flags & os.O_CLOEXEC)
+            return int(fcntl.ioctl(self.listener, _ADD_DESCRIPTOR, bytearray(request)))
+        finally:
+            os.close(fd)
+
+    def finds(self, path: bytes) -> bool:
+        """Whether `path` leads to something for the caller."""
+        return bool(path) and os.access(self._reaching(path, AT_FDCWD), os.F_OK)
 
     def descriptor(self, register: int) -> int:
         """Copy the caller's descriptor whose number is in `register`."""
@@ -72,14 +89,19 @@ class Caller:
     def open(self, path: bytes, folder: int = AT_FDCWD, *, follow: bool = True) -> int:
         """Open a handle on the file that `path` means to the caller. An empty path is `folder`."""
         mode = os.O_PATH | (0 if follow or not path else os.O_NOFOLLOW)
-        if path.startswith(b"/"):
-            return os.open(self.own_path(path), mode)
-        start = b"cwd" if folder == AT_FDCWD else b"fd/%d" % folder
-        return os.open(b"/proc/%d/%s%s" % (self.thread, start, path and b"/" + path), mode)
+        return os.open(self._reaching(path, folder), mode)
 
     def own_path(self, path: bytes) -> bytes:
         """Rewrite a path to the caller's own descriptors, so that it does not lead to ours."""
+        if not path.startswith((b"/proc/", b"/dev/")):
+            return path
         return _OWN_PROC.sub(b"/proc/%d/" % self.thread, _STREAMS.get(path, path))
+
+    def _reaching(self, path: bytes, folder: int) -> bytes:
+        if path.startswith(b"/"):
+            return self.own_path(path)
+        start = b"cwd" if folder == AT_FDCWD else b"fd/%d" % folder
+        return b"/proc/%d/%s%s" % (self.thread, start, path and b"/" + path)
 
     def _status(self, name: bytes) -> bytes:
         return self._read("status", 512, 0).partition(b"\n%s:" % name)[2].split()[0]

@@ -125,7 +125,7 @@ class Warden:
         ready = dict(poll.poll(min(max(until - now, 0), 60) * 1000))
         for listener in ready.keys() & self._brokers.keys():
             if ready[listener] & select.POLLIN:
-                self._brokers[listener].answer()
+                self._brokers[listener].answer_all()
             else:  # all its processes have ended
                 self._brokers.pop(listener).close()
         if self._from_deputies.fileno() in ready:

@@ -14,13 +14,22 @@ import socket
 import stat
 import struct
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 
 from attrs import evolve, frozen
 
 from addenda.context._data._parcels import Parcel
 from addenda.sandbox._protocol import WRITE_CALL, Recording, Resources, Walls, ask_host
-from addenda.sandbox._walls._callers import AT_FDCWD, Caller, MustWait, closing, path_of, signed
+from addenda.sandbox._walls._callers import (
+    AT_FDCWD,
+    Caller,
+    MustWait,
+    Wait,
+    closing,
+    path_of,
+    signed,
+)
 from addenda.sandbox._walls._linux import checked, libc, syscall
 from addenda.sandbox._writes._guards import Guards, is_beneath
 from addenda.sandbox._writes._ledger import CannotKeep, Ledger, Sighting, Trace, status_at
@@ -34,6 +43,7 @@ _AT_SYMLINK_NOFOLLOW, _AT_REMOVEDIR, _AT_SYMLINK_FOLLOW, _AT_EMPTY_PATH = (
 )
 _NO_REPLACE, _EXCHANGE = 1, 2
 _MOST_LINKS = 40
+_BETWEEN_WHOLE_LOOKS = 0.25  # seconds
 _BLOCKS_OF_A_NAME = 1  # so that empty files count toward the limit too
 _ANY_LOSS = ""  # stands for all paths, once the user has agreed to lose old bytes
 
@@ -99,6 +109,7 @@ class Writer:
         self._resources = resources
         self._questions, self._lock = socket.socket(fileno=questions), lock
         self._turn = threading.Lock()
+        self._next_whole_look = 0.0
         self._guards: dict[tuple[str, ...], Guards] = {}
         self._agreed: set[str] = set()
         self.names: dict[int, set[str]] = {}  # of files that may have several, by inode
@@ -106,26 +117,37 @@ class Writer:
 
     def make(self, caller: Caller, walls: Walls, owner: int) -> int | None:
         """Make the caller's call. Returns its result, or None to leave it to the kernel."""
-        with self._turn, contextlib.ExitStack() as stack:
+        if caller.call == "mkdir" and caller.finds(caller.text(caller.arguments[0])):
+            raise FileExistsError(errno.EEXIST, "it exists")  # over half of the calls of an install
+        with self._turn:
+            call = _Call(self, caller, walls, owner)
             fcntl.lockf(self._lock, fcntl.LOCK_EX)
-            stack.callback(fcntl.lockf, self._lock, fcntl.LOCK_UN)
             try:
-                return _Call(self, caller, walls, owner, stack).make()
+                return call.make()
             except _NotOurs:
                 return None
+            finally:
+                try:
+                    call.end()
+                finally:
+                    fcntl.lockf(self._lock, fcntl.LOCK_UN)
 
     def look(self) -> int | None:
         """Follow the open files. Returns the owner of one that grows past the disk's limit."""
         with self._turn:
             self.open_files.take_events()
-            owner = self.open_files.measure()
+            is_due = time.monotonic() >= self._next_whole_look
+            self._next_whole_look = (
+                time.monotonic() + _BETWEEN_WHOLE_LOOKS if is_due else self._next_whole_look
+            )
+            owner = self.open_files.measure(every=is_due)
             return owner if self.is_full else None
 
     def end_ledger(self, room: int, *, is_last: bool = False) -> None:
         """End a step: the ledger, and all that was agreed or found out for that step."""
         with self._turn:
             self.open_files.take_events(decide=True)
-            self.open_files.measure()
+            self.open_files.measure(every=True)
             if self.ledger:
                 self.ledger.end(room, is_last=is_last)
             self._guards, self._agreed, self.names, self.has_searched = {}, set(), {}, False
@@ -152,7 +174,7 @@ class Writer:
     def require_yes(self, path: str, objection: str | None) -> None:
         """If there is an objection to writing `path`, have the call wait for the user's answer."""
         if objection and path not in self._agreed:
-            raise MustWait(lambda: self._ask("guarded", path, objection, path))
+            raise MustWait(lambda caller: self._ask(caller, "guarded", path, objection, path))
 
     def keep(self, path: str, status: os.stat_result | None, *, keeps_bytes: bool) -> None:
         """Note in the ledger that `path` is about to change, or have the call wait for a yes."""
@@ -162,23 +184,25 @@ class Writer:
                 self.ledger.before(path, status, keeps_bytes=keeps_bytes, may_lose=may_lose)
             except CannotKeep as error:
                 why = str(error)
-                raise MustWait(lambda: self._ask("unkept", path, why, _ANY_LOSS)) from None
+                raise MustWait(
+                    lambda caller: self._ask(caller, "unkept", path, why, _ANY_LOSS)
+                ) from None
 
-    def _ask(self, kind: str, path: str, why: str, agreed: str) -> None:
+    def _ask(self, caller: Caller, kind: str, path: str, why: str, agreed: str) -> None:
         question = Parcel({"args": [kind, path, why], "kwargs": {}})
         if ask_host(self._questions, WRITE_CALL, question, "")[0]:
             raise OSError(errno.EACCES, "not agreed")
         self._agreed.add(agreed)
+        caller.check_still_waiting()
 
 
 class _Call:
-    """One call. `stack` is closed when it has been made."""
+    """One call. `end` must follow `make`."""
 
-    def __init__(
-        self, writer: Writer, caller: Caller, walls: Walls, owner: int, stack: contextlib.ExitStack
-    ) -> None:
-        self._writer, self._caller, self._walls = writer, caller, walls
-        self._owner, self._stack = owner, stack
+    def __init__(self, writer: Writer, caller: Caller, walls: Walls, owner: int) -> None:
+        self._writer, self._caller, self._walls, self._owner = writer, caller, walls, owner
+        self._descriptors: list[int] = []
+        self._changed: list[str] = []
         self._files, self._guards = writer.open_files, writer.guards(walls)
 
     def make(self) -> int:
@@ -186,8 +210,18 @@ class _Call:
         if call not in _FORMS:
             return self._change_metadata()
         name, places = _FORMS[call]
-        arguments = (registers[p] if isinstance(p, int) else p[0] for p in places)
+        arguments = [registers[p] if isinstance(p, int) else p[0] for p in places]
         return getattr(self, f"_{name}")(*arguments) or 0
+
+    def end(self) -> None:
+        """Have the ledger note what the call has left, whether or not it failed."""
+        for fd in self._descriptors:
+            os.close(fd)
+        for path in self._changed:
+            assert self._writer.ledger
+            status = status_at(path)
+            trace = status and (self._files.trace_of(status) or Trace(Sighting.of(status, path)))
+            self._writer.ledger.after(path, trace or Trace(None))
 
     # Files' contents
 
@@ -205,21 +239,10 @@ class _Call:
             if spot.has(stat.S_ISDIR) or spot.has(stat.S_ISLNK):
                 raise _NotOurs
             if spot.status and not spot.has(stat.S_ISREG):  # a pipe waits for its other end
-                raise MustWait(self._opening(spot, flags))
+                raise MustWait(_opening_slowly(spot, flags))
             if not spot.status and not flags & os.O_CREAT:
                 raise FileNotFoundError(errno.ENOENT, "no such file")
-        with closing(self._open_file(spot, flags, mode)) as fd:
-            return self._caller.give(fd, flags)
-
-    def _opening(self, spot: _Spot, flags: int) -> Callable[[], int]:
-        handle = os.open(spot.name, os.O_PATH | os.O_NOFOLLOW, dir_fd=spot.folder)
-
-        def open_slowly() -> int:
-            safe = flags & ~(os.O_CREAT | os.O_NOFOLLOW) | os.O_NOCTTY
-            with closing(handle), closing(os.open(path_of(handle), safe)) as fd:
-                return self._caller.give(fd, flags)
-
-        return open_slowly
+        return self._caller.give(self._open_file(spot, flags, mode), flags)
 
     def _open_file(self, spot: _Spot, flags: int, mode: int) -> int:
         is_nameless = not spot.path
@@ -427,13 +450,7 @@ class _Call:
             self._files.take_events(decide=True)
         self._writer.keep(path, status, keeps_bytes=keeps_bytes)
         if (ledger := self._writer.ledger) and path in ledger:
-            self._stack.callback(lambda: ledger.after(path, self._trace_at(path)))
-
-    def _trace_at(self, path: str) -> Trace:
-        status = status_at(path)
-        return (status and self._files.trace_of(status)) or Trace(
-            status and Sighting.of(status, path)
-        )
+            self._changed.append(path)
 
     # Paths
 
@@ -484,8 +501,19 @@ class _Call:
             return _Spot(folder, name, path, None)
 
     def _held(self, fd: int) -> int:
-        self._stack.callback(os.close, fd)
+        self._descriptors.append(fd)
         return fd
+
+
+def _opening_slowly(spot: _Spot, flags: int) -> Wait:
+    handle = os.open(spot.name, os.O_PATH | os.O_NOFOLLOW, dir_fd=spot.folder)
+
+    def open_it(caller: Caller) -> int:
+        safe = flags & ~(os.O_CREAT | os.O_NOFOLLOW) | os.O_NOCTTY
+        with closing(handle):
+            return caller.give(os.open(path_of(handle), safe), flags)
+
+    return open_it
 
 
 def _beneath(top: str, *, strict: bool = False) -> Iterator[os.DirEntry[str]]:

@@ -130,7 +130,12 @@ class Guards:
 
 def is_beneath(path: str, folders: Sequence[str]) -> bool:
     """Whether `path` is one of these real paths, or lies under one."""
-    return any(path == folder or path.startswith(f"{folder.rstrip('/')}/") for folder in folders)
+    return f"{path}/".startswith(_as_prefixes(tuple(folders)))
+
+
+@functools.lru_cache(64)
+def _as_prefixes(folders: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(f"{folder.rstrip('/')}/" for folder in folders)
 
 
 def _is_git_folder(folder: str, find: Callable[[str], str]) -> bool:

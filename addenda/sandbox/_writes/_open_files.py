@@ -42,9 +42,7 @@ class OpenFiles:
         self._by_inode: dict[tuple[int, int], _OpenFile] = {}
         self._by_watch: dict[int, _OpenFile] = {}
         self._maybe_closed: set[_OpenFile] = set()
-
-    def __len__(self) -> int:
-        return len(self._by_inode)
+        self._written: set[_OpenFile] = set()  # since they were last measured
 
     def add(self, fd: int, blocks: int, owner: int) -> None:
         """Count an open, before the sandbox gets `fd`. The file had `blocks` before it."""
@@ -73,9 +71,13 @@ class OpenFiles:
             self._maybe_closed = {file for file in files if not self._end_if_closed(file, decide)}
             self._read_events()
 
-    def measure(self) -> int | None:
-        """Bring sizes and traces up to date. Returns the owner of the file that grew the most."""
-        growth = {self._measure(file)[0]: file.owner for file in self._by_inode.values()}
+    def measure(self, *, every: bool) -> int | None:
+        """Bring sizes and traces up to date. Returns the owner of the file that grew the most.
+
+        Only `every` finds a write through a mapping, which brings no event.
+        """
+        files, self._written = self._by_inode.values() if every else self._written, set()
+        growth = {self._measure(file)[0]: file.owner for file in files if file.trace.is_open}
         return growth[most] if (most := max(growth, default=0)) > 0 else None
 
     def count(self, blocks: int) -> None:
@@ -94,6 +96,7 @@ class OpenFiles:
         elif mask & _WATCH_ENDED:
             self._by_watch.pop(watch, None)
         elif file := self._by_watch.get(watch):
+            self._written.add(file)
             if not file.opens:
                 self._lose_count(file)
             elif mask & _CLOSED:
