@@ -126,6 +126,7 @@ SAVES = {
         ("user()", False),
         ("print(1, file=open('f', 'w')); user()", True),
         ("f = open('f', 'a'); f.write('1'); f.flush(); user()", True),
+        ("with open('f', 'a') as f: f.write('1'); f.flush(); user()", True),
         ("write('f', '1'); user()", True),
         ("user(); write('f', 'the agent is later')", False),
     ],

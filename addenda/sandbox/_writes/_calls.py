@@ -262,7 +262,8 @@ class _Call:
         )
         try:
             if flags & os.O_ACCMODE:
-                self._files.add(fd, spot.status.st_blocks if spot.status else 0, self._owner)
+                blocks = spot.status.st_blocks if spot.status else 0
+                self._files.add(fd, spot.folder, blocks, self._owner)
         except OSError:
             os.close(fd)
             raise

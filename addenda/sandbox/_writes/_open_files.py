@@ -2,6 +2,9 @@
 
 The warden sees each of the sandbox's opens, and inotify tells it of every close, whoever made it.
 A close too many, or a write while the sandbox has the file closed, is somebody else's.
+
+inotify merges an event with the one before it if they are alike. So a file's folder is watched
+too, only because its events then stand between two closes.
 """
 
 import contextlib
@@ -27,6 +30,7 @@ _BLOCK_BYTES = 512
 class _OpenFile:
     handle: int
     watch: int  # negative if the kernel had none to give
+    folders_watch: int
     owner: int  # the deputy whose process opened it last, or 0
     blocks: int
     trace: Trace
@@ -41,10 +45,11 @@ class OpenFiles:
         self.events = -1  # a descriptor that is readable when `take_events` has work
         self._by_inode: dict[tuple[int, int], _OpenFile] = {}
         self._by_watch: dict[int, _OpenFile] = {}
+        self._folders_watches: set[int] = set()
         self._maybe_closed: set[_OpenFile] = set()
         self._written: set[_OpenFile] = set()  # since they were last measured
 
-    def add(self, fd: int, blocks: int, owner: int) -> None:
+    def add(self, fd: int, folder: int, blocks: int, owner: int) -> None:
         """Count an open, before the sandbox gets `fd`. The file had `blocks` before it."""
         status = os.fstat(fd)
         if not (file := self._by_inode.get(key := (status.st_dev, status.st_ino))):
@@ -52,7 +57,9 @@ class OpenFiles:
                 self.events = libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
             handle, trace = os.open(path_of(fd), os.O_PATH), Trace(Sighting.of(status, ""), True)
             watch = libc.inotify_add_watch(self.events, path_of(fd).encode(), _WRITTEN | _CLOSED)
-            file = self._by_inode[key] = _OpenFile(handle, watch, owner, blocks, trace)
+            outer = libc.inotify_add_watch(self.events, path_of(folder).encode(), _CLOSED)
+            file = self._by_inode[key] = _OpenFile(handle, watch, outer, owner, blocks, trace)
+            self._folders_watches.add(outer)
             if watch >= 0:
                 self._by_watch[watch] = file
         file.owner, file.opens = owner, file.opens + 1
@@ -77,6 +84,11 @@ class OpenFiles:
         Only `every` finds a write through a mapping, which brings no event.
         """
         files, self._written = self._by_inode.values() if every else self._written, set()
+        if every:
+            needed = {file.folders_watch for file in files}
+            for watch in self._folders_watches - needed:
+                libc.inotify_rm_watch(self.events, watch)
+            self._folders_watches = needed
         growth = {self._measure(file)[0]: file.owner for file in files if file.trace.is_open}
         return growth[most] if (most := max(growth, default=0)) > 0 else None
 
@@ -86,8 +98,11 @@ class OpenFiles:
     def _read_events(self) -> None:
         with contextlib.suppress(BlockingIOError):
             while self.events >= 0:
-                for watch, mask, _, _ in _EVENT.iter_unpack(os.read(self.events, 1 << 16)):
+                events, start = os.read(self.events, 1 << 16), 0
+                while start < len(events):
+                    watch, mask, _, name_bytes = _EVENT.unpack_from(events, start)
                     self._follow(watch, mask)
+                    start += _EVENT.size + name_bytes
 
     def _follow(self, watch: int, mask: int) -> None:
         if mask & _OVERFLOW:
