@@ -139,7 +139,7 @@ def test_what_the_user_saves_while_a_cell_runs_stays(
         fill(workspace, {"own": "new"})
 
     fill(workspace, {"f": "old"})
-    agent, _ = scripted(f"write('made', ''); {cell}", DONE, tools=[user])
+    agent, _ = scripted(f"write('made', '')\n{cell}", DONE, tools=[user])
     agent.run("go")
     assert agent.undo().conflicts == ("f",) * is_conflict
     assert {path: state[1] for path, state in snapshot(workspace).items()} == {

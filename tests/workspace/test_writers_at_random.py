@@ -1,6 +1,5 @@
 """Cells, commands, jobs, a user and a second session write at random. Then undo, and redo."""
 
-import itertools
 import random
 import subprocess
 
@@ -52,12 +51,18 @@ def test_the_agents_changes_go_and_the_others_stay(scripted, workspace, any_kern
     second, _ = scripted(*[lambda _: {"code": commands.pop()}, DONE] * 40, yolo=True)
 
     def note(by_agent: bool) -> None:
-        """Note, with none of the product's code, who has just changed what."""
+        """Note, with none of the product's code, who has just changed what.
+
+        Changes in a row by one side count as one, and as none if they end where they began.
+        """
         nonlocal seen
         before, seen = seen, snapshot(workspace)
         for path in FILES:
             if before.get(path) != seen.get(path):
-                changes[path].append((by_agent, before.get(path)))
+                runs, start = changes[path], before.get(path)
+                if runs and runs[-1][0] == by_agent:
+                    start = runs.pop()[1]
+                runs += [(by_agent, start)] if start != seen.get(path) else []
 
     def other(who: str, command: str) -> None:
         if who == "user":
@@ -65,9 +70,10 @@ def test_the_agents_changes_go_and_the_others_stay(scripted, workspace, any_kern
         else:
             commands.append(f"shell({command!r})")
             second.run("go")
+        others_wrote.update(command.split())
         note(False)
 
-    commands, cells = [], []
+    commands, cells, others_wrote = [], [], set()
     for number in range(4):
         lines = ["import pathlib, threading; held = globals().get('held', [])"]
         for step in range(chance.randint(1, 5)):
@@ -91,12 +97,11 @@ def test_the_agents_changes_go_and_the_others_stay(scripted, workspace, any_kern
         ours = [number for number, (by_agent, _) in enumerate(history) if by_agent]
         is_shared = bool(ours) and not all(by_agent for by_agent, _ in history[ours[0] :])
         wanted = history[ours[0]][1] if ours else last.get(path)
-        if path in undone.conflicts:
-            assert (now.get(path), is_shared) == (last.get(path), True), path
-        elif is_shared:  # the agent's change is gone already, or the other's came to nothing
-            others = [before for (by, _), (_, before) in itertools.pairwise(history) if not by]
-            assert now.get(path) in (last.get(path), *others), path
-            assert history[-1][0] or now.get(path) == last.get(path), path
+        if is_shared:
+            assert now.get(path) == last.get(path), path
+            assert path in undone.conflicts or now.get(path) == wanted, path
+        elif path in undone.conflicts:  # another wrote there too, and left no trace
+            assert (now.get(path), path in others_wrote) == (last.get(path), True), path
         else:
             assert now.get(path) == wanted, path
     agent.redo()
