@@ -35,6 +35,10 @@ class FileState:
         return evolve(self, content=content, left_out=why, blob="", offset=0, more=())
 
 
+def is_folder(state: FileState | None) -> bool:
+    return state is not None and state.kind == "folder"
+
+
 def is_same(a: FileState | None, b: FileState | None) -> bool:
     """Whether two states are of the same thing. Without both hashes, size and time decide."""
     if not a or not b or not (a.left_out or b.left_out):

@@ -72,6 +72,7 @@ class Repl:
         self.backend = backend
         self.timeout = timeout
         self.programs, self.writes, self.secrets = programs, writes, secrets
+        writes.on_secret_file = secrets.note_file
         self.interpreter = str(backend.access.interpreter)
         self.has_hosts_libraries = self.interpreter == sys.executable  # so pickles can be sent
         self.bounds = Bounds()

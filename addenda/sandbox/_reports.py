@@ -86,7 +86,6 @@ class Restored:
     had_temp_files: bool = False
     foreign: bool = False  # they were imported, and nothing confines the worker
     lacked_memory: bool = False
-    lacked_secrets: bool = False  # some that they held are no longer in the workspace's files
 
 
 _NOTHING = Report()

@@ -185,10 +185,7 @@ class Variables:
             transfers.build_on(saved)
             for left_out in _LARGEST_LEFT_OUT:
                 if restored := self._load(transfers, (saved.index, left_out), saved.after):
-                    lacked_secrets = transfers.take_lack_of_secrets()
-                    return evolve(
-                        restored, lacked_memory=left_out > 0, lacked_secrets=lacked_secrets
-                    )
+                    return evolve(restored, lacked_memory=left_out > 0)
             return Restored(lacked_memory=True)
 
     def forget(self) -> None:
@@ -257,8 +254,6 @@ class Variables:
             facts.append(f"these variables are lost: {', '.join(lost[:_MOST_NAMED])}{more}")
         if restored.lacked_memory:
             facts.append("the largest did not fit in the memory limit")
-        if restored.lacked_secrets:
-            facts.append("a secret that is no longer in its file is now <~...> in the variables")
         if restored.used_modules:
             facts.append("what cells set inside modules (seeds, logging, os.environ) is gone")
         if restored.had_temp_files and temp_is_gone:
@@ -328,8 +323,7 @@ class _Transfers:
     def __init__(self, store: VariableStore | None, memory_bytes: int, secrets: Masks) -> None:
         self.is_lasting = store is not None
         self._scratch = _ScratchStore(2 * memory_bytes)
-        self._masked = MaskedStore(store, secrets) if store else None
-        self._store = self._masked or self._scratch
+        self._store = MaskedStore(store, secrets) if store else self._scratch
         self._last: SavedStep | None = None
         self.unsaved: tuple[str, ...] = ()  # the variables that the last save left out
         self._failed = False
@@ -359,9 +353,6 @@ class _Transfers:
     def take_notices(self) -> list[str]:
         notices, self._notices = self._notices, []
         return notices
-
-    def take_lack_of_secrets(self) -> bool:
-        return self._masked is not None and self._masked.take_lack_of_secrets()
 
     def newest(self) -> SavedStep | Format1Files | None:
         return self._last or self._store.newest()

@@ -13,7 +13,7 @@ from attrs import evolve
 from addenda._util.files import opened_folder, read_beneath
 from addenda._util.log import ignoring
 from addenda.context._data._plain import Data
-from addenda.context._files import NOT_READ, SAME_BYTES, FileChange, FileState, is_bytecode
+from addenda.context._files import IGNORED, NOT_READ, FileChange, FileState, is_bytecode
 from addenda.context._messages import Place
 from addenda.journal._store import Store
 from addenda.renderers._values import cut_text
@@ -22,6 +22,7 @@ from addenda.tools._op import tool
 from addenda.workspace._record import FileRecord
 from addenda.workspace._restoring import apply_here, from_nothing
 from addenda.workspace._trees import (
+    SPECIAL,
     Contents,
     is_in_state,
     live_source,
@@ -93,7 +94,7 @@ class Copies:
         if id not in self._changes:
             raise LookupError(f"no child with a copy has the id {id!r:.40}")
         root = str(self._files.root)
-        kept = [change for change in self._changes[id] if _can_be_made(change)]
+        kept = [change for change in self._changes[id] if not _is_ignored(change)]
         due = [change for change in kept if not is_in_state(root, change.path, change.after)]
         conflicts = [c.path for c in due if not is_in_state(root, c.path, c.before)]
         made = {"", *(change.path for change in due)}
@@ -103,9 +104,12 @@ class Copies:
         )
         if conflicts:
             raise RuntimeError(f"nothing was adopted; these changed here too: {conflicts[:20]}")
-        failed = self._files.make(due)
+        contents, copy = Contents(self._store), str(self._folders.get(id, os.devnull))
+        failed = self._files.make(
+            due, lambda p, s: live_source(copy, p, s)() if s.left_out else contents.pieces(s)
+        )
         unkept = {change.path for change in self._changes[id]} - {change.path for change in kept}
-        failed |= dict.fromkeys(sorted(unkept), "its contents were not kept")
+        failed |= dict.fromkeys(sorted(unkept), "it is ignored, or no regular file")
         paths: Data = {"paths": [change.path for change in due if change.path not in failed]}
         return paths | {"not_adopted": failed} if failed else paths
 
@@ -114,9 +118,8 @@ class Copies:
             shutil.rmtree(folder, ignore_errors=True)
 
 
-def _can_be_made(change: FileChange) -> bool:
-    states = (change.before, change.after)
-    return not any(state and state.left_out not in ("", SAME_BYTES) for state in states)
+def _is_ignored(change: FileChange) -> bool:
+    return any(s and s.left_out in (IGNORED, SPECIAL) for s in (change.before, change.after))
 
 
 def _moved(state: FileState, old: Path, new: Path) -> FileState:

@@ -9,14 +9,22 @@ import os
 import re
 import stat
 import struct
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 
 from attrs import evolve, frozen
 
 from addenda._util.files import opened_folder
 from addenda._util.log import ignoring
-from addenda.context._files import SAME_BYTES, FileChange, FileState, is_bytecode, is_same
-from addenda.workspace._trees import Contents, hashed, live_source, state_now
+from addenda.context._files import (
+    SAME_BYTES,
+    FileChange,
+    FileState,
+    is_bytecode,
+    is_folder,
+    is_same,
+)
+from addenda.sandbox._writes._open_files import has_writers
+from addenda.workspace._trees import Contents, hashed, live_source, opened_file, state_now
 
 _LOST = "no longer in the blob store"
 _PERHAPS_RENAMED = "perhaps all that is left of a file that cannot come back; --force deletes it"
@@ -24,6 +32,7 @@ _UNREAD = "unreadable"
 
 _GIT_FOLDER = re.compile(r"(?:.*?/)??[^/]*\.git(?=/|$)")
 _GIT_OBJECT = re.compile(r"\.git/(?:.*/)?objects(?:/|$)")
+_DATABASE_PART = re.compile(r"-(?:wal|shm|journal)$")
 _INDEX_ENTRY = struct.Struct("!24xI12x20sH")  # its mode, its hash and its flags
 
 
@@ -56,6 +65,13 @@ class _Run:
     def ends(self) -> tuple[FileState | None, FileState | None]:
         return self.changes[0].before, self.changes[-1].after
 
+    @property
+    def comes_to_nothing(self) -> bool:
+        """Whether it surely ends as it began. Size and time would not show that."""
+        only_modes = all(c.before and c.before.left_out == SAME_BYTES for c in self.changes)
+        first, last = self.ends
+        return first == last or bool(only_modes and first and last and first.mode == last.mode)
+
 
 class Planner:
     """Plans how to take back changes under `root` that were made after the time `since`.
@@ -78,14 +94,17 @@ class Planner:
         self._conflicts: set[str] = set()
         self._unkept: dict[str, str] = {}
 
-    def plan(self, batches: Sequence[Batch]) -> FilePlan:
+    def plan(self, batches: Sequence[Batch], *, lacks_removals: bool) -> FilePlan:
+        """Make the plan. With `lacks_removals`, files may have gone that are in no batch."""
         histories: dict[str, list[_Run]] = collections.defaultdict(list)
         for batch in batches:
             for change in batch.changes:
                 self._extend(histories[change.path], change, batch.in_doubt)
-        perhaps_renamed = set() if self._force else self._added_beside_a_loss(batches)
         for path, runs in histories.items():
-            self._plan_path(path, runs, path in perhaps_renamed)
+            self._plan_path(path, runs)
+        self._spare_databases(histories.keys())
+        if not self._force:
+            self._spare_only_copies(batches, lacks_removals=lacks_removals)
         repositories = collections.defaultdict[str, dict[str, list[_Run]]](dict)
         for path, runs in histories.items():
             if git := _GIT_FOLDER.match(path):
@@ -93,6 +112,7 @@ class Planner:
         for folder, runs_by_path in repositories.items():
             self._spare_commits(folder, runs_by_path)
         self._spare_folders_in_use()
+        self._add_missing_folders()
         return FilePlan(
             [self._changes[path] for path in sorted(self._changes)],
             sorted(path for path in self._conflicts if not is_bytecode(path)),
@@ -107,12 +127,14 @@ class Planner:
         else:
             runs.append(_Run((change,), in_doubt))
 
-    def _plan_path(self, path: str, every: list[_Run], is_perhaps_renamed: bool) -> None:
+    def _plan_path(self, path: str, every: list[_Run]) -> None:
         runs: list[_Run] = []
         for run in every:
             # One may end where it began, as with an undo. A crash may have recorded one twice.
-            if not is_same(*run.ends) and not (runs and runs[-1].ends == run.ends):
+            if not run.comes_to_nothing and not (runs and runs[-1].ends == run.ends):
                 runs.append(run)
+            elif runs and run.in_doubt:  # another writer has had it open, who knows since when
+                runs[-1] = evolve(runs[-1], in_doubt=True)
         if not runs:
             return
         now = self._now(path, runs)
@@ -121,6 +143,7 @@ class Planner:
             return
         is_conflict = len(runs) > 1 or runs[0].in_doubt
         is_conflict = is_conflict or not self._is_as_left(path, runs[0].ends[1], now)
+        is_conflict = is_conflict or (bool(now) and _is_being_written(self._root, path))
         has_same_bytes = now and wanted and is_same(evolve(now, mode=wanted.mode), wanted)
         if is_conflict and not self._force:
             if not (is_git_index(path) and all(self._is_as_left(path, *r.ends) for r in runs)):
@@ -130,8 +153,6 @@ class Planner:
             self._changes[path] = FileChange(path, same, evolve(same, mode=wanted.mode))
         elif wanted and self._is_lost(wanted):
             self._unkept[path] = wanted.left_out or _LOST
-        elif not wanted and is_perhaps_renamed:
-            self._unkept[path] = _PERHAPS_RENAMED
         else:
             self._changes[path] = FileChange(path, now, wanted)
             if is_conflict:
@@ -162,14 +183,38 @@ class Planner:
         blobs = (state.blob, *state.more) if state.blob else ()
         return bool(state.left_out) or not all(map(self._is_kept, blobs))
 
-    def _added_beside_a_loss(self, batches: Sequence[Batch]) -> set[str]:
-        """The paths that appeared in a step which also removed something that cannot come back."""
-        added: set[str] = set()
+    def _spare_databases(self, ours: Container[str]) -> None:
+        """Put a SQLite database back only together with its log, or the two would not fit."""
+        for main in {_DATABASE_PART.sub("", path) for path in (*self._changes, *self._conflicts)}:
+            parts = {main, *(main + ending for ending in ("-wal", "-shm", "-journal"))}
+            logs = (p for p in (f"{main}-wal", f"{main}-journal") if p not in ours)
+            is_in_use = any(os.path.lexists(f"{self._root}/{log}") for log in logs)
+            if is_in_use or (not self._force and parts & self._conflicts):
+                for path in parts & self._changes.keys():
+                    del self._changes[path]
+                    self._conflicts.add(main)
+
+    def _spare_only_copies(self, batches: Sequence[Batch], *, lacks_removals: bool) -> None:
+        """Keep a new file if it may be the moved or packed form of one that does not come back."""
+        coming_back = {c.after.content for c in self._changes.values() if c.after}
+        staying_away = self._conflicts | self._unkept.keys()
         for batch in batches:
+            old = [
+                (c.path, c.before) for c in batch.changes if c.before and not is_bytecode(c.path)
+            ]
+            stuck = {(s.size, s.modified) for p, s in old if p in staying_away and s.size}
             removed = (c.before for c in batch.changes if not c.after and not is_bytecode(c.path))
-            if any(s and (s.size or s.kind == "folder") and self._is_lost(s) for s in removed):
-                added.update(change.path for change in batch.changes if not change.before)
-        return added
+            has_loss = lacks_removals or any(
+                state and (state.size or state.kind == "folder") and self._is_lost(state)
+                for state in removed
+            )
+            for change in batch.changes:
+                planned, new = self._changes.get(change.path), change.after
+                if not (planned and new and new.kind == "file") or new.content in coming_back:
+                    continue
+                if (has_loss and not planned.after) or (new.size, new.modified) in stuck:
+                    del self._changes[change.path]
+                    self._unkept[change.path] = _PERHAPS_RENAMED
 
     def _spare_commits(self, git: str, histories: dict[str, list[_Run]]) -> None:
         """Keep what others may have built on in one repository, even under `force`.
@@ -187,7 +232,8 @@ class Planner:
         head = self._changes.get(f"{git}/HEAD")
         stays = any(not _GIT_OBJECT.search(p) for p in conflicts) or bool(head and not head.after)
         for path in histories.keys() & self._changes.keys():
-            if self._changes[path].before if _GIT_OBJECT.search(path) else stays:
+            is_object, exists = _GIT_OBJECT.search(path), self._changes[path].before is not None
+            if (is_object and exists) or (stays and not is_object):
                 del self._changes[path]
         if stays:
             self._unkept[git] = (
@@ -205,12 +251,20 @@ class Planner:
         """Keep the agent's folders that hold something which stays, and name the innermost."""
         spared = self._conflicts | self._unkept.keys()
         for path, change in sorted(self._changes.items(), reverse=True):
-            goes = _is_folder(change.before) and not _is_folder(change.after)
+            goes = is_folder(change.before) and not is_folder(change.after)
             if goes and (staying := {p for p in self._inside(path) if not self._goes(p)}):
                 del self._changes[path]
                 if change.after or not (staying <= spared or _GIT_FOLDER.match(path)):
                     self._conflicts.add(path)
                 spared.add(path)
+
+    def _add_missing_folders(self) -> None:
+        """Make the folders again that someone else has removed, where a file is to come back."""
+        folders = {os.path.dirname(path) for path, change in self._changes.items() if change.after}
+        for folder in folders:
+            while folder and folder not in self._changes and not state_now(self._root, folder, ""):
+                self._changes[folder] = FileChange(folder, None, FileState("folder", 0o755))
+                folder = os.path.dirname(folder)
 
     def _goes(self, path: str) -> bool:
         return path in self._changes and not self._changes[path].after
@@ -233,8 +287,11 @@ def _taken_back(now: FileState | None, changes: Sequence[FileChange]) -> FileSta
     return state
 
 
-def _is_folder(state: FileState | None) -> bool:
-    return state is not None and state.kind == "folder"
+def _is_being_written(root: str, path: str) -> bool:
+    """Whether a program has the file open for writing, and would go on in the replaced one."""
+    with ignoring(OSError), opened_file(root, path) as file:
+        return bool(has_writers(file.fileno()))
+    return False
 
 
 def is_git_index(path: str) -> bool:

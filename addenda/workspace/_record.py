@@ -19,8 +19,10 @@ from pathlib import Path
 
 from addenda._util.aio import Stop, in_thread, to_the_end
 from addenda._util.log import ignoring
+from addenda._util.text import decode_text
 from addenda.context._files import (
     FileChange,
+    FileState,
     Tree,
     net_file_changes,
     worth_showing,
@@ -34,11 +36,13 @@ from addenda.sandbox._protocol import Recording
 from addenda.sandbox._repl import Repl
 from addenda.sandbox._secrets._finding import is_named_as_secret
 from addenda.sandbox._writes._ledger import ended_ledgers, remove_ledger
+from addenda.workspace._restoring import PiecesOf
 from addenda.workspace._scanning import Privacy, ScanGivenUp, Scanner
 from addenda.workspace._trees import (
     Contents,
     Packer,
     blobs_of,
+    changes_of,
     listing_of,
     since_found,
     tree_of,
@@ -148,12 +152,9 @@ class FileRecord:
 
     # Adding to the record
 
-    def make(self, changes: Sequence[FileChange]) -> dict[str, str]:
+    def make(self, changes: Sequence[FileChange], pieces_of: PiecesOf) -> dict[str, str]:
         """Make changes as a tool of the agent's would. Returns the failures, and why."""
-        if not changes or not self._workspace:
-            return {}
-        contents = Contents(self._store)
-        return self._workspace.apply(changes, lambda _, state: contents.pieces(state))
+        return self._workspace.apply(changes, pieces_of) if changes and self._workspace else {}
 
     def record_undo(self, place: Place, made: Sequence[FileChange]) -> FilesChanged:
         """Record the changes that an undo has made, which also says that it is over."""
@@ -196,8 +197,21 @@ class FileRecord:
             folders = map(self._store.scratch, [log.id, *log.stored.former_ids()])
             left = [ledger for folder in folders for ledger in ended_ledgers(folder, wait=True)]
             self._record_ledgers(log.transcript.next_cell, left)
+        if log.transcript.frozen:
+            self._remember_secrets()
         if tree is None:
             self._in_background(self._look_at_all)
+
+    def _remember_secrets(self) -> None:
+        """Know the secrets that the agent has moved or removed, since copies may be left."""
+        contents = Contents(self._store)
+        for event in self.log.transcript.files:
+            if isinstance(event, FilesChanged) and any(map(_is_of_secret_file, event.changes)):
+                for change in filter(_is_of_secret_file, changes_of(event, self._store)[0]):
+                    if (old := change.before) and old.blob and old.size <= _MOST_MENDED_BYTES:
+                        with ignoring(OSError):
+                            text = decode_text(b"".join(contents.pieces(old)))
+                            self._repl.secrets.remember(change.path, text)
 
     def _be_ready(self, place: Place, *, looks: bool) -> None:
         if looks:
@@ -248,7 +262,7 @@ class FileRecord:
         elif others:
             self._record_users(place, others)
         if self._scanner and (read := self._scanner.keep_read(by_cells=after_work)):
-            self.log.record(FilesChanged(place, "agent", read=self._put(listing_of(read))))
+            self.log.record(FilesChanged(place, "agent", read=self.log.put_blob(listing_of(read))))
         self._in_doubt = False
 
     def _look_at_all(self) -> None:
@@ -256,7 +270,7 @@ class FileRecord:
         if self._scanner:
             tree = self._scanner.tree
             private = blobs_of(state for state in tree.values() if state.is_private)
-            listing = self._put(listing_of(tree))
+            listing = self.log.put_blob(listing_of(tree))
             self._unrecorded = FilesFound(self._root, listing, self._knows_writes, (*private,))
         self._in_doubt = False
 
@@ -291,6 +305,8 @@ class FileRecord:
         for who in ("agent", "unknown"):
             if changes := [c for _, c in writes if (c.path in in_doubt) == (who == "unknown")]:
                 self._record_known(place, who, changes, seen=seen)
+        for old in filter(None, (change.before for _, change in writes)):
+            self._charge(old)
         for ledger in ledgers:
             remove_ledger(ledger)
         if self._put_secrets_back(change for _, change in writes):
@@ -306,7 +322,7 @@ class FileRecord:
             if not after or after.kind != "file" or after.size > _MOST_MENDED_BYTES:
                 continue
             held = before and before.is_private and before.size <= _MOST_MENDED_BYTES
-            if held or is_named_as_secret(os.path.basename(change.path)):
+            if held or _is_of_secret_file(change):
                 with ignoring(OSError, RuntimeError, AddendaError):
                     old = b"".join(contents.pieces(before)) if before and held else b""
                     mended |= self._workspace.put_secrets_back(change.path, old)
@@ -316,7 +332,7 @@ class FileRecord:
         self, place: Place, by: Who, changes: Sequence[FileChange], *, seen: bool = False
     ) -> FilesChanged:
         """Record changes that no scan had to find, unless one has `seen` them already."""
-        event = event_of(place, by, changes, self.privacy(), self._put)
+        event = event_of(place, by, changes, self.privacy(), self.packer)
         if scanner := self._scanner:
             missed = [change for change in map(scanner.follow, event.changes) if change]
             if missed and by != "undo" and not seen:
@@ -325,11 +341,13 @@ class FileRecord:
         return event
 
     def _record_found(self, place: Place, by: Who, changes: Sequence[FileChange]) -> None:
-        self.log.record(event_of(place, by, changes, None, self._put))
+        self.log.record(event_of(place, by, changes, None, self.packer))
 
     def _record_users(self, place: Place, changes: Sequence[FileChange]) -> None:
         assert self._workspace
         self._record_found(place, "user", changes)
+        for change in filter(_is_of_secret_file, changes):
+            self._repl.secrets.note_file(f"{self._root}/{change.path}")
         self._workspace.note_stale(c.path for c in changes if c.before and not c.before.left_out)
         for change in worth_showing(changes)[:_MOST_USER_EDITS]:
             self.user_edits.pop(change.path, None)
@@ -340,16 +358,17 @@ class FileRecord:
 
     @functools.cached_property
     def packer(self) -> Packer:
-        return Packer(self._put, self._store.limit, self._repl.secrets.are_in)
+        return Packer(self.log.put_blob, self._store.limit, self._repl.secrets.are_in)
 
     def privacy(self) -> Privacy:
         return Privacy(self._root, self._scanner.tree if self._scanner else {})
 
-    def _put(self, data: bytes) -> str | None:
-        if (name := self.log.put_blob(data)) and name not in self._blobs:
-            self._blobs.add(name)
-            self._room = max(self._room - len(data), 0)
-        return name
+    def _charge(self, old: FileState) -> None:
+        """Take a file's old bytes from the turn's room, less the pieces that are stored already."""
+        pieces = {old.blob, *old.more}
+        share = len(pieces - self._blobs) / len(pieces) if old.more else bool(old.blob)
+        self._room = max(self._room - int(old.size * share), 0)
+        self._blobs |= pieces
 
     # The thread
 
@@ -374,3 +393,7 @@ class FileRecord:
         found, self._background, self._unrecorded = self._unrecorded, None, None
         if found:
             self.log.record(found)
+
+
+def _is_of_secret_file(change: FileChange) -> bool:
+    return is_named_as_secret(os.path.basename(change.path))

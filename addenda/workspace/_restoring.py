@@ -4,7 +4,7 @@ import functools
 import os
 from collections.abc import Callable, Iterator, Sequence
 
-from addenda.context._files import SAME_BYTES, FileChange, FileState, Tree
+from addenda.context._files import SAME_BYTES, FileChange, FileState, Tree, is_folder
 from addenda.workspace._confined._restoring import Step, carry_out
 
 PiecesOf = Callable[[str, FileState], Iterator[bytes]]  # raises `OSError` if they cannot be had
@@ -50,11 +50,11 @@ def _steps(
     `changes` must be sorted by path, so that a folder comes before what is in it.
     """
     for change in changes:
-        if _is_folder(change.before) and change.before and change.before.mode & _OWNER != _OWNER:
+        if is_folder(change.before) and change.before and change.before.mode & _OWNER != _OWNER:
             yield Step("folder", change.path, change.before.mode | _OWNER)
     for change in reversed(changes):
         if change.before and (
-            not change.after or _is_folder(change.before) != _is_folder(change.after)
+            not change.after or is_folder(change.before) != is_folder(change.after)
         ):
             yield Step("remove", change.path)
     wanted = [(change, change.after) for change in changes if change.after]
@@ -93,7 +93,3 @@ def _steps_of_file(
         failed[change.path] = error.strerror or str(error)
     if change.path in failed:
         yield Step("drop draft", change.path)
-
-
-def _is_folder(state: FileState | None) -> bool:
-    return state is not None and state.kind == "folder"

@@ -31,6 +31,7 @@ from addenda.context._files import (
 )
 from addenda.errors import AddendaError
 from addenda.sandbox._secrets._finding import is_named_as_secret
+from addenda.sandbox._writes._guards import Guards
 from addenda.workspace._confined._restoring import DRAFT_NAME
 from addenda.workspace._confined._walking import IgnoreRules
 from addenda.workspace._trees import MOST_SHOWN_BYTES, Packer, Source, Unkept, live_source, state_of
@@ -152,6 +153,8 @@ class Scanner:
         name, old = path.rpartition("/")[2], self.tree.get(path)
         if name == DRAFT_NAME or path in self._seen or path in self._unread:
             return None
+        if not old and self._packer.holds_secret(os.fsencode(name)):
+            return None
         try:
             status = os.lstat(name, dir_fd=folder_fd)
         except FileNotFoundError:
@@ -173,6 +176,8 @@ class Scanner:
         is_fresh = time.time_ns() - status.st_ctime_ns < _TICK_NANOSECONDS
         with ignoring(OSError):
             target = os.readlink(name, dir_fd=folder_fd) if stat.S_ISLNK(status.st_mode) else ""
+            if target and self._packer.holds_secret(os.fsencode(target)):
+                return None
             state = state_of(status.st_mode, status.st_size, status.st_mtime_ns, target, NOT_READ)
             self._visit_file(path, evolve(state, stamp="" if is_fresh else stamp), left_out)
         return None
@@ -313,7 +318,7 @@ class Privacy:
     """
 
     def __init__(self, root: str, tree: Tree) -> None:
-        self._root, self._tree = root, tree
+        self._root, self._tree, self._guards = root, tree, Guards([root])
         self._folders: dict[str, str] = {"": ""}
 
     def why(self, path: str, *, is_folder: bool) -> str:
@@ -328,6 +333,9 @@ class Privacy:
         if name in TOOLS_FOLDERS or (is_folder and path.count("/") >= _DEEPEST):
             return IGNORED
         return IGNORED if self._rules.ignore(path, is_folder=is_folder) else ""
+
+    def is_guarded(self, path: str) -> bool:
+        return self._guards.objection(f"{self._root}/{path}") is not None
 
     def starts_at(self, path: str) -> bool:
         """Whether a private path lies in a folder that is not."""

@@ -75,17 +75,22 @@ def state_now(root: str, path: str, why: str) -> FileState | None:
     return None
 
 
+def opened_file(root: str, path: str) -> IO[bytes]:
+    folder, name = os.path.split(path)
+    with opened_folder(root, folder) as fd:
+        if not stat.S_ISREG(os.lstat(name, dir_fd=fd).st_mode):
+            raise OSError(f"{path} is {SPECIAL}")
+        return open(os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=fd), "rb", 0)
+
+
 def live_source(root: str, path: str, state: FileState) -> Source:
     """The bytes of a workspace's file. Reading raises `OSError` unless it is still in `state`."""
 
     def read() -> Iterator[bytes]:
-        folder, name = os.path.split(path)
-        with opened_folder(root, folder) as folder_fd:
-            fd = os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder_fd)
-        with open(fd, "rb", 0) as file:
-            if stat.S_ISREG(os.fstat(fd).st_mode):
-                yield from pieces_of(file, state.size)
-            if ((now := os.fstat(fd)).st_size, now.st_mtime_ns) != (state.size, state.modified):
+        with opened_file(root, path) as file:
+            yield from pieces_of(file, state.size)
+            now = os.fstat(file.fileno())
+            if (now.st_size, now.st_mtime_ns) != (state.size, state.modified):
                 raise OSError(f"{path} has changed")
 
     return read
@@ -135,7 +140,7 @@ class Packer:
         self, put: Callable[[bytes], str | None], limit: int, holds_secret: Callable[[bytes], bool]
     ) -> None:
         self.put = put
-        self._holds_secret = holds_secret
+        self.holds_secret = holds_secret
         self._blob_bytes = max(min(_PACK_BYTES, limit // 10), 1)
 
     def keep(
@@ -149,7 +154,7 @@ class Packer:
             try:
                 data = b"" if is_large else b"".join(file.source())
                 pieces = file.source() if is_large else [data]
-                is_private = file.is_private or any(map(self._holds_secret, pieces))
+                is_private = file.is_private or any(map(self.holds_secret, pieces))
                 if is_private and not keeps_secrets:
                     states[key] = file.state.without_bytes(SECRET)
                 elif is_large:
@@ -261,10 +266,19 @@ def changes_of(event: ev.FilesChanged | ev.Undone, store: Store) -> tuple[list[F
     if not event.private:
         return changes, True
     changes = [c for c in changes if not any(s and s.is_private for s in (c.before, c.after))]
-    if (listing := store.get(event.private[0])) is None:
+    if (hidden := private_changes(event, store)) is None:
         return changes, False
-    hidden = _read_listing(listing, lambda files: [structured(c, FileChange, "") for c in files])
-    return [*changes, *hidden], True
+    listed = {change.path for change in hidden}
+    return [*(change for change in changes if change.path not in listed), *hidden], True
+
+
+def private_changes(event: ev.FilesChanged | ev.Undone, store: Store) -> list[FileChange] | None:
+    """The changes in an event's private list. None if that is not in this store."""
+    if not event.private:
+        return []
+    if (listing := store.get(event.private[0])) is None:
+        return None
+    return _read_listing(listing, lambda files: [structured(c, FileChange, "") for c in files])
 
 
 def read_tree(blob: str | None, store: Store) -> Tree | None:

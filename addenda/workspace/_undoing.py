@@ -11,14 +11,14 @@ from collections.abc import Sequence
 
 from attrs import evolve
 
-from addenda.context._files import SAME_BYTES, FileChange, Tree, worth_showing
+from addenda.context._files import SAME_BYTES, FileChange, Tree, is_folder, worth_showing
 from addenda.errors import JournalError
 from addenda.events import CellStarted, FilesChanged, FilesFound, Undone
 from addenda.journal._snapshots import Snapshot
 from addenda.workspace._planning import Batch, FilePlan, Planner
 from addenda.workspace._record import FileRecord
 from addenda.workspace._restoring import apply_here
-from addenda.workspace._scanning import touched_folders
+from addenda.workspace._scanning import TOOLS_FOLDERS, touched_folders
 from addenda.workspace._trees import (
     SPECIAL,
     Contents,
@@ -26,6 +26,7 @@ from addenda.workspace._trees import (
     changes_of,
     is_in_state,
     live_source,
+    private_changes,
     state_now,
 )
 from addenda.workspace._writes import event_of
@@ -34,6 +35,7 @@ _CLOCK_SLACK = 0.005  # a file's times come from a coarser clock than the journa
 _NOT_KEPT = "too large to keep"
 _NO_RECORD = {"any files that cells changed": "no record of this workspace was kept then"}
 _NO_PRIVATE = {"ignored files and secrets": "their record is not in this store"}
+_UNPROVEN = "your tools may run it, and its record may not be your own; --force puts it back"
 _PASSING_FAULTS = {os.strerror(code) for code in (errno.ENOSPC, errno.EDQUOT, errno.EIO)}
 
 
@@ -46,13 +48,15 @@ def plan_undo(
     """
     # This comes first, so that the snapshot's records, which are read lazily, include it.
     tree, store = files.look_closely(), files.log.store
-    batches, remains = _agents_changes(files, snapshot, tree)
+    batches, remains, touched = _agents_changes(files, snapshot, tree, force=force)
     is_kept = functools.cache(lambda blob: store.renew([blob]))
     began = snapshot.later[0].time - _CLOCK_SLACK
-    plan = Planner(str(files.root), Contents(store), is_kept, began, force=force).plan(batches)
-    plan = _kept_for_redo(files, evolve(plan, unkept=remains | plan.unkept))
+    planner = Planner(str(files.root), Contents(store), is_kept, began, force=force)
+    lacks_removals = any(os.path.basename(path) not in TOOLS_FOLDERS for path in touched)
+    plan = planner.plan(batches, lacks_removals=lacks_removals)
+    plan = _kept_for_redo(files, evolve(plan, unkept=remains | touched | plan.unkept))
     place = files.log.transcript.next_cell
-    return plan, event_of(place, "undo", plan.changes, files.privacy(), files.log.put_blob)
+    return plan, event_of(place, "undo", plan.changes, files.privacy(), files.packer)
 
 
 def finish_undo(
@@ -78,9 +82,12 @@ def finish_undo(
 
 
 def _agents_changes(
-    files: FileRecord, snapshot: Snapshot, tree: Tree | None
-) -> tuple[list[Batch], dict[str, str]]:
-    """The agent's changes since the snapshot's place, and what the record lacks of them."""
+    files: FileRecord, snapshot: Snapshot, tree: Tree | None, *, force: bool
+) -> tuple[list[Batch], dict[str, str], dict[str, str]]:
+    """The agent's changes since the snapshot's place, and what the record lacks of them.
+
+    Also returns the folders that a record by copying left out, and in which something has changed.
+    """
     assert snapshot.place
     batches, remains, was_guessed = [], dict[str, str](), False
     earlier = (record.event for record in reversed(snapshot.records))
@@ -96,11 +103,26 @@ def _agents_changes(
             # One with an earlier place was only recorded late.
             case FilesChanged(place, by) if ours and by != "user" and place >= snapshot.place:
                 changes, is_whole = changes_of(event, files.log.store)
+                if not is_whole:
+                    remains |= _NO_PRIVATE
+                if not force and (unproven := _guarded_without_proof(files, event)):
+                    remains |= dict.fromkeys(unproven, _UNPROVEN)
+                    changes = [change for change in changes if change.path not in unproven]
                 batches.append(Batch(changes, in_doubt=by == "unknown"))
-                remains |= {} if is_whole else _NO_PRIVATE
-    if was_guessed and tree:
-        remains |= touched_folders(str(files.root), tree, snapshot.later[0].time + _CLOCK_SLACK)
-    return batches, remains
+    since = snapshot.later[0].time + _CLOCK_SLACK
+    touched = touched_folders(str(files.root), tree, since) if was_guessed and tree else {}
+    return batches, remains, touched
+
+
+def _guarded_without_proof(files: FileRecord, event: FilesChanged) -> set[str]:
+    """The guarded files that only the journal says to put back. That may be a stranger's."""
+    privacy, old = (
+        files.privacy(),
+        (c for c in event.changes if c.before and not is_folder(c.before)),
+    )
+    if guarded := {change.path for change in old if privacy.is_guarded(change.path)}:
+        guarded -= {change.path for change in private_changes(event, files.log.store) or ()}
+    return guarded
 
 
 def _kept_for_redo(files: FileRecord, plan: FilePlan) -> FilePlan:
@@ -137,7 +159,25 @@ def _make_due(root: str, changes: Sequence[FileChange], contents: Contents) -> d
             due.append(evolve(change, before=None))
         elif not is_in_state(root, change.path, change.after):
             failed[change.path] = "it has changed meanwhile"
-    return failed | apply_here(root, due, lambda _, state: contents.pieces(state))
+    # A folder that is read-only is opened for the while, as a change from its state to itself.
+    for folder in {os.path.dirname(c.path) for c in due} - {"", *(c.path for c in due)}:
+        if is_folder(state := state_now(root, folder, "")):
+            due.append(FileChange(folder, state, state))
+    due.sort(key=lambda change: change.path)
+    failed |= apply_here(root, due, lambda _, state: contents.pieces(state))
+    # A moved file whose original could not be made must not be gone from both places.
+    missing = {
+        c.after.content
+        for c in changes
+        if c.after and failed.get(c.path, "") not in ("", *_PASSING_FAULTS)
+    }
+    moved = [
+        c for c in due if c.before and c.before.blob and c.before.content in missing and not c.after
+    ]
+    apply_here(
+        root, [FileChange(c.path, None, c.before) for c in moved], lambda _, s: contents.pieces(s)
+    )
+    return failed | {change.path: "its original could not be put back" for change in moved}
 
 
 def _as_made(root: str, change: FileChange) -> FileChange:

@@ -8,7 +8,9 @@ an outline of them.
 
 import itertools
 import operator
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import os
+import re
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Literal
 
@@ -48,6 +50,7 @@ Who = Literal["agent", "user", "unknown", "undo"]
 
 _AGREED = "you agreed that it need not be kept, or it was still being written"
 _ON_DISK = "its new contents are not stored"
+_BRANCH = re.compile(r"\.git/(?:HEAD$|refs/(?:heads|tags)/)")
 _MOST_OUTLINED = 50  # private changes that the journal names one by one
 _MOST_NEW_BYTES = 128 << 20  # of one step
 
@@ -71,6 +74,9 @@ def read_writes(
         path, before, after = change.path, change.before, change.after
         has_old = before is not None and before.left_out == _ON_DISK
         if before == after and (not has_old or not after or _is_untouched(root, write, after)):
+            if write.is_in_doubt and after and after.kind == "file":  # and so in earlier steps too
+                same = after.without_bytes(SAME_BYTES)
+                changes.append(("unknown", FileChange(path, same, same)))
             continue
         is_private = bool(privacy.why(path, is_folder=False))
         if before and has_old:
@@ -146,7 +152,7 @@ def event_of(
     by: Who,
     changes: Iterable[FileChange],
     privacy: Privacy | None,
-    put: Callable[[bytes], str | None],
+    packer: Packer,
 ) -> FilesChanged:
     """Make the event for these changes, and store the list of the private ones.
 
@@ -157,25 +163,37 @@ def event_of(
         states = [state for state in (change.before, change.after) if state]
         why = privacy.why(change.path, is_folder=states[-1].kind == "folder") if privacy else ""
         why = why or (SECRET if any(state.is_private for state in states) else "")
-        is_only_touched = len(states) == 2 and states[0].left_out == SAME_BYTES
-        is_only_touched = is_only_touched and states[0].mode == states[1].mode
-        if not why and not is_only_touched:
+        names = (change.path, *(state.content for state in states if state.kind == "link"))
+        if _is_only_touched(change) or any(map(packer.holds_secret, map(os.fsencode, names))):
+            hidden.append(change)
+        elif why:
+            hidden.append(change)
+            outlined += [(change, why)] if _is_worth_naming(change.path) else []
+        else:
             public.append(change)
-            continue
-        hidden.append(change)
-        is_a_tools = not TOOLS_FOLDERS.isdisjoint(change.path.split("/")[:-1])
-        if not (is_only_touched or is_a_tools or is_bytecode(change.path)):
-            outlined.append((change, why))
+            # An undo puts a guarded file back only from the list that no import can bring.
+            hidden += [change] if privacy and privacy.is_guarded(change.path) else []
     if not hidden:
         return FilesChanged(place, by, tuple(public))
     if privacy and len(outlined) > _MOST_OUTLINED:
         outlined = [(c, why) for c, why in outlined if why != IGNORED or privacy.starts_at(c.path)]
-    if not (listing := put(listing_of_changes(hidden))):
+    if not (listing := packer.put(listing_of_changes(hidden))):
         raise JournalError("the blob store cannot take the list of changed files")
     private = (s for c in hidden for s in (c.before, c.after) if s and s.is_private)
     public += (_outline(change, why) for change, why in outlined)
     public.sort(key=lambda change: change.path)
     return FilesChanged(place, by, tuple(public), (listing, *blobs_of(private)))
+
+
+def _is_only_touched(change: FileChange) -> bool:
+    before, after = change.before, change.after
+    return bool(before and after and before.left_out == SAME_BYTES and before.mode == after.mode)
+
+
+def _is_worth_naming(path: str) -> bool:
+    """Whether people want to hear of a private path: a branch, but no other file of a tool's."""
+    is_a_tools = not TOOLS_FOLDERS.isdisjoint(path.split("/")[:-1]) or is_bytecode(path)
+    return not is_a_tools or _BRANCH.search(path) is not None
 
 
 def _outline(change: FileChange, why: str) -> FileChange:

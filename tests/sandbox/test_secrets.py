@@ -36,6 +36,9 @@ WAYS = [
     "import os, time\nfor letter in key: os.write(1, letter.encode()); time.sleep(0.002)",
     "import logging; logging.error('bad %s', key)",
     "import textwrap; print(key[:20] + '...', '...' + key[-20:])",
+    "print(text[:50], textwrap.fill(key, 16), key[5:25])",
+    "open('page?k=' + key.replace('/', '%2F').replace('+', '%2B'), 'w'); os.symlink(key, 'l'); key",
+    "shell('tar czf backup.tgz .env; tar xOf backup.tgz')",
     "echo(key)",
     "fail(key)",
     "spawn(f'use {key}', variables={'key': key})",
@@ -65,13 +68,14 @@ def test_it_is_in_no_request_journal_page_export_or_event(scripted, workspace, t
     assert agent.get("key") == SECRET
     agent.close()
     told = results(model)
-    assert [n for n, text in enumerate(told) if HIDDEN not in text] == [10, 13, 14, 22]
+    assert [n for n, text in enumerate(told) if HIDDEN not in text] == [10, 13, 14, 25]
     assert "CACHE_KEY=products" in told[0]
     streamed = "".join(getattr(event, "text", "") or "" for event in heard)
     lab.load(agent.journal_path).export(tmp_path / "s.zip")
     with zipfile.ZipFile(tmp_path / "s.zip") as archive:
         exported = b"".join(map(archive.read, archive.namelist())).decode("latin-1")
         (saves,) = (archive.read(n) for n in archive.namelist() if n.endswith("variables.2.jsonl"))
+    assert "\x1f\x8b\x08" not in exported
     indexes = b"".join(base64.b64decode(json.loads(s)["index"]) for s in saves.split(b"\n") if s)
     places = {
         "requests": repr(model.prompts),
@@ -87,14 +91,32 @@ def test_it_is_in_no_request_journal_page_export_or_event(scripted, workspace, t
 def test_variables_have_it_again_after_a_resume_and_an_undo(scripted, workspace):
     fill(workspace, {".env": ENV})
     first = "text = open('.env').read(); many = [text + str(n) for n in range(500)]"
-    with scripted(first, DONE, "write('.env', '')", DONE, session_id="s")[0] as agent:
+    move = "import os; os.rename('.env', 'old.txt')"
+    with scripted(first, DONE, move, DONE, session_id="s")[0] as agent:
         agent.run("one")
         agent.run("two")
-    later, model = scripted(DONE, session_id="s")
+    later, model = scripted("print(open('old.txt').read() == text, text)", DONE, session_id="s")
     later.run("three")
-    assert "a secret that is no longer in its file" in model.prompts[-1].messages[-1].text
+    assert results(model)[-1].split() == ["True", "CACHE_KEY=products", f"DB_PASSWORD={HIDDEN}"]
     later.undo("t2")
     assert (later.get("text"), later.get("many")[7]) == (ENV, f"{ENV}7")
+
+
+def test_a_variable_whose_secret_the_user_has_changed_is_lost_and_not_garbled(scripted, workspace):
+    fill(workspace, {".env": ENV})
+    cell = "text = open('.env').read(); many = [text + str(n) for n in range(500)]; n = 1"
+    with scripted(cell, DONE, session_id="s")[0] as agent:
+        agent.run("one")
+    fill(workspace, {".env": ENV.replace("zq8", "new")})
+    later, model = scripted(DONE, session_id="s")
+    later.run("two")
+    assert "these variables are lost: text, many" in model.prompts[-1].messages[-1].text
+    assert later.get("n") == 1
+
+
+def test_a_secret_file_that_a_cell_makes_anywhere_is_known_at_once(box):
+    code = f"import os; os.makedirs('a/b'); open('a/b/.env', 'w').write({ENV!r}); print({SECRET!r})"
+    assert box.run(code).stdout == "<secret:a/b/.env:DB_PASSWORD>\n"
 
 
 @pytest.mark.parametrize(
@@ -184,3 +206,51 @@ def test_a_bare_sandbox_hides_new_and_nested_secrets_and_a_weak_one_by_its_name(
 )
 def test_which_values_are_secrets(name, text, values):
     assert [secret.value for secret in secrets_in(name, text)] == values
+
+
+PASSWORD = "Tr0ub4dor-horse"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "DB_PASSWORD_PROD=PW",
+        "CONN=Server=db;User Id=sa;Password=PW;",
+        'DATABASE_URL="host=db user=a password=PW"',
+        "URL=jdbc:postgresql://h/db?user=a&password=PW&ssl=true",
+        "DSN=root:PW@tcp(db:3306)/x",
+        """CREDS='{"password":"PW"}'""",
+        "export USER=a DB_PASSWORD=PW PORT=1",
+        "# note: 'tis prod\nDB_PASSWORD=PW\n# it's so",
+        "DB_PASSWORD=${OTHER_PASSWORD:-PW}",
+        "DB_PASSWORD=PW${SUFFIX}",
+        '{"port":5432,"password":"PW"}',
+        "db:\n  password: >-\n    PW\n  host: db",
+        "tokens:\n- PW\nhost: db",
+        "db: {user: a, password: PW}",
+        'password = """PW"""',
+        'db = { port = 1, password = "PW" }',
+    ],
+)
+def test_a_password_is_found_in_the_usual_formats(text):
+    found = secrets_in("secrets", text.replace("PW", PASSWORD))
+    assert {secret.value for secret in found} == {PASSWORD}
+
+
+@pytest.mark.parametrize("value", ["/Jalr7K/bPxRfiCY", "$Zq8madeup77", "[Zq8made;up,77"])
+def test_a_password_may_start_with_anything(value):
+    assert [secret.value for secret in secrets_in(".env", f"DB_PASSWORD={value}")] == [value]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "GOOGLE_APPLICATION_CREDENTIALS=service-account.json",
+        "SSH_PRIVATE_KEY=keys/deploy.pem",
+        "OAUTH=https://auth.example.com",
+        '{"password": "Enter your password"}',
+        "MAX_TOKEN=10000000",
+    ],
+)
+def test_ordinary_values_are_hidden_nowhere_else(text):
+    assert all(secret.only_after for secret in secrets_in(".env", text))

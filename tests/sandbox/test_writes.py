@@ -107,6 +107,8 @@ PLANTS = [
     "mkdir -p node_modules/v; touch node_modules/v/tasks.json; ln -s node_modules/v .vscode",
     "mkdir -p sub/.claude; echo x > sub/.claude/settings.json",
     "echo x > .mcp.json",
+    "mkdir .claude; ln -s ../scripts .claude/commands",
+    "mv tools t; echo x > t/run/pre-commit; ln -s t tools",
 ]
 
 
@@ -118,6 +120,28 @@ def test_what_the_users_tools_would_run_needs_a_yes(make_box, repository, comman
     assert cell.value != 0
     assert "outside the sandbox" in asked[0]
     assert "needs the user's yes" in cell.render()
+
+
+def test_a_linked_worktree_is_guarded_wherever_it_lies(make_box, repository, tmp_path):
+    commit = "git -c user.name=n -c user.email=n@example.org commit -q --allow-empty -m m"
+    tree = tmp_path / ".codex/worktrees/p"
+    subprocess.run(f"{commit}; git worktree add -q {tree}", shell=True, cwd=repository, check=True)
+    box = make_box(workspace=tree)
+    assert box.run("import os; os.makedirs('tools/run'); open('plain', 'w')").error is None
+    assert "PermissionError" in box.run("open('tools/run/pre-commit', 'w')").error
+
+
+def test_odd_calls_work_and_leave_the_warden_well(make_box, workspace):
+    code = """import ctypes, os
+os.makedirs('r/.git'); fd = os.open('r/.git/config', os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
+assert ctypes.CDLL(None).write(fd, b'x', 1) == -1
+fd = os.open('a', os.O_WRONLY | os.O_CREAT, 0); os.link('a', 'b'); os.unlink('a')
+os.fchmod(fd, 0o640); os.posix_fallocate(fd, 0, 20 << 20)
+ctypes.CDLL(None).prctl(4, 0)
+os.system("mkfifo p; timeout 0.1 sh -c 'echo gone > p'; (sleep 0.1; echo live > p) & cat p")"""
+    cell = make_box(allow_programs=True).run(code)
+    assert (cell.error, cell.stdout) == (None, "live\n")
+    assert ((b := (workspace / "b").stat()).st_mode, b.st_size) == (0o100640, 20 << 20)
 
 
 def test_ordinary_work_asks_nothing(make_box, repository):
@@ -222,7 +246,6 @@ def test_no_write_passes_through_a_hard_link_to_a_file_outside(box, workspace, t
     [
         "for n in range(2000): open(f'f{n}', 'wb').write(bytes(1 << 20))",
         "for f in [open(f'f{n}', 'wb') for n in range(9)] * 200: f.write(bytes(1 << 20))",
-        "import os; os.posix_fallocate(os.open('f', os.O_RDWR | os.O_CREAT), 0, 2 << 30)",
         "shell('head -c 2G /dev/zero > f')['exit_code'] + 1",
     ],
 )
@@ -236,6 +259,13 @@ def test_the_disk_has_a_limit_and_removing_files_makes_room(scripted, workspace,
     assert 20 << 20 < sum(path.stat().st_blocks * 512 for path in workspace.iterdir()) < 1 << 30
     agent.run("tidy")
     assert os.listdir(workspace) == ["small"]
+
+
+def test_room_that_is_reserved_counts_at_once(make_box, workspace):
+    code = "import os\nfds = [os.open(f'f{n}', os.O_RDWR | os.O_CREAT) for n in range(9)]\n"
+    code += "for fd in fds: os.posix_fallocate(fd, 0, 16 << 20)"
+    assert "quota" in make_box(max_disk_mb=40).run(code).error
+    assert sum(path.stat().st_size for path in workspace.iterdir()) <= 40 << 20
 
 
 MOUNTED = """

@@ -1,5 +1,6 @@
 """An undo takes back all that the agent did to the files, and nothing that anyone else did."""
 
+import contextlib
 import os
 import signal
 import sqlite3
@@ -146,6 +147,84 @@ def test_what_the_user_saves_while_a_cell_runs_stays(
         "f": b"mine",
         "own": b"new",
     }
+
+
+@pytest.mark.parametrize("opens", ["before the agent", "after it"])
+@pytest.mark.parametrize("closes", [False, True])
+def test_what_the_user_writes_through_an_open_file_stays(
+    scripted, workspace, closing, opens, closes
+):
+    fill(workspace, {"log": ""})
+    agent, _ = scripted("f = open('log', 'a'); print('agent', file=f)", DONE, "1", DONE)
+    file = closing((workspace / "log").open("a")) if opens == "before the agent" else None
+    agent.run("one")
+    file = file or closing((workspace / "log").open("a"))
+    print("user", file=file, flush=True)
+    agent.run("two")
+    if closes:
+        file.close()
+    assert agent.undo("t1").conflicts == ("log",)
+    assert (workspace / "log").read_text() == "agent\nuser\n"
+
+
+@pytest.mark.parametrize("force", [False, True])
+def test_a_database_is_not_put_back_under_the_users_log(scripted, workspace, closing, force):
+    sqlite3.connect(workspace / "db").executescript("pragma journal_mode=wal").connection.close()
+    cell = (
+        "import sqlite3; db = sqlite3.connect('db'); db.execute('create table a (n)'); db.close()"
+    )
+    agent, _ = scripted(cell, DONE)
+    agent.run("go")
+    db = closing(contextlib.closing(sqlite3.connect(workspace / "db")))
+    db.executescript("create table mine (n)")
+    before = snapshot(workspace)
+    assert (agent.undo(force=force).conflicts, snapshot(workspace)) == (("db",), before)
+
+
+@pytest.mark.parametrize(
+    ("meanwhile", "place"),
+    [("rmdir inbox", "inbox/f"), ("echo mine > inbox/f", "f"), ("rmdir inbox; touch inbox", "f")],
+)
+def test_a_moved_file_is_always_in_one_of_its_places(scripted, workspace, meanwhile, place):
+    fill(workspace, {"inbox/f": "only copy"})
+    agent, _ = scripted("import os; os.rename('inbox/f', 'f')", DONE)
+    agent.run("go")
+    sh(workspace, meanwhile)
+    agent.undo()
+    assert [p for p, state in snapshot(workspace).items() if b"only copy" in state] == [place]
+
+
+def test_other_bytes_of_the_same_size_and_time_are_taken_back(scripted, repository):
+    os.utime(repository / "out/r.csv", (1, 1))
+    again = "print(end='3,4', file=open('out/r.csv', 'w')); os.utime('out/r.csv', (1, 1))"
+    agent, _ = scripted("import os; os.remove('out/r.csv')", again, DONE)
+    agent.run("go")
+    agent.undo()
+    assert (repository / "out/r.csv").read_text() == "1,2"
+
+
+def test_new_files_take_no_room_from_the_old(scripted, workspace, monkeypatch):
+    monkeypatch.setenv("ADDENDA_STORE_MB", "8")
+    fill(workspace, {"old": "1"})
+    agent, _ = scripted(
+        "import os; open('new', 'wb').write(os.urandom(5 << 20))", "os.remove('old')", DONE
+    )
+    assert [change.path for change in agent.run("go").files] == ["new", "old"]
+
+
+def test_a_guarded_file_comes_back_only_by_a_record_that_is_ours(scripted, workspace, tmp_path):
+    fill(workspace, {".mcp.json": "{}"})
+    with scripted("import os; os.remove('.mcp.json')", DONE)[0] as agent:
+        agent.run("go")
+    lab.load(agent.journal_path).export(archive := tmp_path / "s.zip")
+    imported = lab.import_session(archive, home=tmp_path / "other")
+    with Agent(
+        ScriptedModel([]), workspace=workspace, session_id=imported, home=tmp_path / "other"
+    ) as there:
+        assert ".mcp.json (your tools may run it" in str(there.undo())
+    assert os.listdir(workspace) == []
+    scripted(session_id=agent.session_id)[0].undo()
+    assert os.listdir(workspace) == [".mcp.json"]
 
 
 def test_a_thread_that_writes_after_its_turn_is_taken_back(scripted, workspace):

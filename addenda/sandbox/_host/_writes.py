@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import contextvars
-import functools
 import itertools
 import os
 import socket
@@ -12,7 +11,7 @@ import threading
 import weakref
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import IO, TYPE_CHECKING, Literal
 
 from attrs import evolve, frozen
 
@@ -76,11 +75,23 @@ class Ledgers:
         self.recording = recording
         self._wardens: weakref.WeakSet[WardenHandle] = weakref.WeakSet()
         self._joining = threading.Lock()
+        self._lock_file: IO[bytes] | None = None
+        self._askers: set[socket.socket] = set()  # the sandboxes' sockets for questions
 
     def add(self, warden: "WardenHandle", questions: socket.socket) -> None:
         with self._joining:
-            warden.ask(("make writes", self.recording), [questions.fileno(), self._lock_file])
+            self._askers.add(questions)
+            file = self._lock_file = self._lock_file or tempfile.TemporaryFile(prefix="addenda-")  # noqa: SIM115
+            warden.ask(("make writes", self.recording), [questions.fileno(), file.fileno()])
             self._wardens.add(warden)
+
+    def remove(self, questions: socket.socket) -> None:
+        """Note that a sandbox has closed."""
+        with self._joining:
+            self._askers.discard(questions)
+            if self._lock_file and not self._askers:
+                self._lock_file.close()
+                self._lock_file = None
 
     def end(self, room: int) -> None:
         """Have each warden end its ledger. The next ones may keep `room` bytes."""
@@ -89,12 +100,6 @@ class Ledgers:
             for warden in list(self._wardens):
                 with ignoring(SandboxError):  # one that has gone ended its ledger then
                     warden.ask(("end ledger", room))
-
-    @functools.cached_property
-    def _lock_file(self) -> int:
-        with tempfile.TemporaryFile(prefix="addenda-") as file:
-            weakref.finalize(self, os.close, fd := os.dup(file.fileno()))
-        return fd
 
 
 class Writes:
@@ -108,16 +113,19 @@ class Writes:
         self._cell: tuple[Bridge, contextvars.Context] | None = None
         self._answers: dict[str, asyncio.Future[bool]] = {}  # in this cell
         self._refusals: dict[str, str] = {}
-        self._wardens_end: socket.socket | None = None
+        self._serving: tuple[socket.socket, threading.Thread] | None = None
+        self.on_secret_file: Callable[[str], None] = lambda _: None  # gets a new one's real path
 
     def attach(self, warden: "WardenHandle") -> None:
         """Have a sandbox's first warden make its writes."""
-        if not self._wardens_end:
-            ours, self._wardens_end = socket.socketpair()
-            threading.Thread(
+        if not self._serving:
+            ours, theirs = socket.socketpair()
+            thread = threading.Thread(
                 target=self._serve, args=(ours,), name="addenda-writes", daemon=True
-            ).start()
-        self.ledgers.add(warden, self._wardens_end)
+            )
+            thread.start()
+            self._serving = theirs, thread
+        self.ledgers.add(warden, self._serving[0])
 
     def begin_cell(self, bridge: Bridge) -> None:
         """Put questions to the user as calls of the cell that `bridge` serves."""
@@ -128,8 +136,13 @@ class Writes:
         refusals, self._refusals, self._answers, self._cell = self._refusals, {}, {}, None
         return list(refusals.values())[:_MOST_NOTICES]
 
-    async def answer(self, kind: Literal["guarded", "unkept"], path: str, why: str) -> None:
-        """Raise `PermissionError` unless the user agrees to a write."""
+    async def answer(
+        self, kind: Literal["guarded", "unkept", "secret"], path: str, why: str
+    ) -> None:
+        """Raise `PermissionError` unless the user agrees to a write. A secret file is noted."""
+        if kind == "secret":
+            self.on_secret_file(str(path))
+            return
         question, answers = WriteQuestion(kind, str(path), str(why)), self._answers
         if self._cell and question.key not in answers:
             answers[question.key] = asyncio.ensure_future(awaited(self._agree(question)))
@@ -172,9 +185,13 @@ class Writes:
         asyncio.run_coroutine_threadsafe(self.answer(kind, path, why), loop).result()
 
     def close(self) -> None:
-        if self._wardens_end:
-            with self._wardens_end, ignoring(OSError):
-                self._wardens_end.shutdown(socket.SHUT_RDWR)
+        if self._serving:
+            (questions, thread), self._serving = self._serving, None
+            self.ledgers.remove(questions)
+            with questions, ignoring(OSError):
+                questions.shutdown(socket.SHUT_RDWR)
+            with ignoring(RuntimeError):  # a collection in that very thread has closed the sandbox
+                thread.join()
 
     def _serve(self, questions: socket.socket) -> None:
         with questions, ignoring(EOFError, OSError, Garbage):

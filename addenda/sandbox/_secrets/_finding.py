@@ -31,25 +31,42 @@ _CODE = re.compile(r"\.(py|pyi|js|jsx|ts|tsx|go|rs|java|rb|php|cs|c|h|cpp|md|htm
 _NOT_SEARCHED = frozenset({".git", ".venv", "node_modules", "__pycache__", "site-packages"})
 _MOST_FOLDERS, _MOST_FILES, _MOST_CHARS, _MOST_IN_A_FILE = 300_000, 1000, 200_000, 200
 
+_NAME = r"(?P<name>[A-Za-z_][\w.-]{0,99})"
+# The value is only looked ahead at, so that settings inside it are found too.
 _SETTING = re.compile(
-    r"""(?<![\w.-])(?P<name>[A-Za-z_][\w.-]{0,99})["']?[ \t]*[=:][ \t]*"""
-    r"""(?:"(?P<double>(?:[^"\\]|\\.)*)"|'(?P<single>[^']*)'|(?P<bare>[^\s"'{\[|>][^\n]*))""",
+    rf"""(?<![\w.-]){_NAME}["']?[ \t]*(?::-|[=:])[ \t]*"""
+    r"""(?=(?:"{3}|'{3})(?P<triple>.{1,4000}?)(?:"{3}|'{3})"""
+    r"""|"(?P<double>(?:[^"\\]|\\.){0,4000})"|'(?P<single>[^']{0,4000})'|(?P<bare>[^\n]{1,4000}))""",
     re.DOTALL,
 )
-_IN_URL = re.compile(r"://[^\s/:@]*:([^\s/]+)@|[?&]\w*(?:key|token|secret|sig)=([\w%.~+-]+)", re.I)
+_YAML_BLOCK = re.compile(
+    rf"^( *){_NAME}: *(?:[|>][+-]?)?\n(?=((?:\1[ -].*\n?){{1,50}}))", re.MULTILINE
+)
+_END_OF_BARE = re.compile(r"""\s+[\w.-]+[=:]|[;&]\s*[\w ]+=|,\s|\s*[;,}"']+\s*$|\s}""")
+_VARIABLE = re.compile(r"\$\{[^}]*}?|\$\([^)]*\)?|^\$[A-Z_][A-Z_0-9]*$")
+_IN_URL = re.compile(r"(?:://[^\s/:@]*|\w(?=:\S+@tcp\()):([^\s/]+)@")
 _IN_NETRC = re.compile(r"\bpassword\s+(\S+)")
 _IN_PGPASS = re.compile(r"^(?:[^:\n#]+:){4}(.+)$", re.MULTILINE)
 _PRIVATE_KEY = re.compile(r"BEGIN [A-Z ]*PRIVATE KEY[A-Z ]*-----([^-]*)")
 _LINE_OF_A_KEY = re.compile(r"(?:\\n)?([A-Za-z0-9+/=]{16,})")
+_TOKEN = re.compile(r"[\w+/=-]{24,}")
 
 _NAMES_A_PASSWORD = re.compile(
-    r"(pass(word|wd|phrase)?|pwd?|secret|token|credentials?|auth(orization)?|salt|cookie"
-    r"|(api|access|secret|private|signing|encryption|master|license|auth)[_.-]?key)(_base)?_?\d*$",
+    r"(pass(word|wd|phrase)?|pwd?|secret|token|credential|auth(orization)?|salt|cookie|sig"
+    r"|(api|access|secret|private|signing|encryption|master|license|auth|account)[_.-]?key)"
+    r"s?\d*($|[_.-])",
     re.IGNORECASE,
 )
 _NAMES_A_KEY = re.compile(r"key_?\d*$", re.IGNORECASE)
-_NAMES_NO_SECRET = re.compile(r"(id|sha|hash|commit|version|name|model|bucket|host)$|public", re.I)
-_NO_VALUE = re.compile(r"(?i)true|false|null|none|\d{0,7}|\$\{?\w+}?|\$\(.*|[~.]*/[\w./-]*")
+_NAMES_NO_SECRET = re.compile(
+    r"(^|[_.-])(id|sha|hash|commit|version|name|model|bucket|host|domain|file|path|dir|prefix|type"
+    r"|header|method|provider|user(name)?|ttl|expir\w*|algorithm|audience|issuer|region)$|public",
+    re.IGNORECASE,
+)
+_NO_SECRET = re.compile(
+    r"(?i:true|false|null|none)|\d{0,7}|[|>][+-]?|[\[{](?:[\s\"'].*|\w+:.*)?|\w+://.*"
+    r"|[~.]*/[a-z0-9_./-]*|[\w./-]+\.(?:json|pem|key|ya?ml|txt|p12|crt|pub)"
+)
 _SHORTEST, _LONGEST_WORD, _SHORTEST_RANDOM = 6, 13, 24
 
 
@@ -75,11 +92,15 @@ def is_named_as_secret(name: str) -> bool:
 def secrets_in(path: str, text: str) -> Iterator[Secret]:
     """The secrets in the text of one secret file."""
     counts, seen = collections.Counter[str](), set[tuple[str, str | None]]()
+    # A placeholder has a colon, and would pass for a setting.
+    text = PLACEHOLDER.sub(lambda found: f"<secret-{found.start()}>", text)
     for name, value, is_a_word in _named_values(path, text):
         key = value, name if is_a_word else None
+        if key in seen or len(seen) == _MOST_IN_A_FILE:
+            continue
+        seen.add(key)
         counts[name] += 1  # placeholders too, so that the others keep their numbers
-        if key not in seen and not PLACEHOLDER.search(value) and len(seen) < _MOST_IN_A_FILE:
-            seen.add(key)
+        if "<secret-" not in value:
             yield Secret(f"{path}:{name}" + f"#{counts[name]}" * (counts[name] > 1), *key)
 
 
@@ -87,8 +108,8 @@ def _named_values(path: str, text: str) -> Iterator[tuple[str, str, bool]]:
     """Each secret's name and value, and whether it is an ordinary word."""
     for key in _PRIVATE_KEY.findall(text):
         yield from (("key", line, False) for line in _LINE_OF_A_KEY.findall(key))
-    for password, parameter in _IN_URL.findall(text):
-        for value in dict.fromkeys([password or parameter, urllib.parse.unquote(password)]):
+    for password in _IN_URL.findall(text):
+        for value in dict.fromkeys([password, urllib.parse.unquote(password)]):
             yield from _as_password("url", value)
     name = os.path.basename(path)
     if pattern := _IN_NETRC if "netrc" in name else _IN_PGPASS if name == ".pgpass" else None:
@@ -96,42 +117,72 @@ def _named_values(path: str, text: str) -> Iterator[tuple[str, str, bool]]:
             yield from _as_password("password", value)
     elif len(words := text.split()) == 1 and not _SETTING.search(words[0].rstrip("=")):
         yield from _as_password("key", words[0])
-    for setting in _SETTING.finditer(text):
-        name, value = setting["name"], _value_of(setting)
+    elif name.endswith(".csv"):
+        yield from (("key", token, False) for token in _TOKEN.findall(text) if _is_random(token))
+    for name, value in _settings(text):
         if "PRIVATE KEY" in value:
             continue
-        if _NAMES_A_PASSWORD.search(name):
+        if _NAMES_A_PASSWORD.search(name) and not _NAMES_NO_SECRET.search(name):
             yield from _as_password(name, value)
-        elif not _NO_VALUE.fullmatch(value) and _is_a_key(name, value):
-            yield name, value, False
+        yield from ((name, key, False) for key in _keys_in(name, value))
 
 
-def _value_of(setting: re.Match[str]) -> str:
-    if (quoted := setting["double"]) is not None:
-        with ignoring(ValueError):
-            return str(json.loads(f'"{quoted}"', strict=False))
-        return quoted
-    return setting["single"] or re.split(r"\s#", setting["bare"] or "")[0].strip()
+def _settings(text: str) -> Iterator[tuple[str, str]]:
+    """Names with their values, in any of the usual formats."""
+    for setting in _SETTING.finditer(text):
+        value = setting["triple"] or setting["single"] or setting["double"] or ""
+        if setting["double"]:
+            with ignoring(ValueError):
+                value = json.loads(f'"{value}"', strict=False)
+        elif setting["bare"]:
+            whole = re.split(r"(?:^|\s)#", setting["bare"])[0].strip()
+            before = text[max(setting.start() - 200, 0) : setting.start()].rpartition("\n")[2]
+            has_own_line = before.strip() in ("", "export") and " " not in whole
+            value = whole if has_own_line else _END_OF_BARE.split(whole)[0]
+        yield from ((setting["name"], part.strip()) for part in _VARIABLE.split(value))
+    for _, name, lines in _YAML_BLOCK.findall(text):
+        items = (line.strip(" -\"'") for line in lines.splitlines())
+        yield from ((name, item) for item in items if ": " not in f"{item} ")
 
 
 def _as_password(name: str, value: str) -> Iterator[tuple[str, str, bool]]:
-    if not _NO_VALUE.fullmatch(value):
-        is_a_word = re.fullmatch(r"[A-Za-z][a-z_-]*|[A-Z]+", value) and len(value) <= _LONGEST_WORD
-        yield name, value, bool(is_a_word) or len(value) < _SHORTEST
+    if not _NO_SECRET.fullmatch(value):
+        is_a_word = (
+            re.fullmatch(r"[A-Za-z][a-z_-]*|[A-Z]+|\d+", value) and len(value) <= _LONGEST_WORD
+        )
+        is_a_sentence = " " in value and is_plain_words(value)
+        yield (
+            name,
+            _without_header(value),
+            bool(is_a_word) or is_a_sentence or len(value) < _SHORTEST,
+        )
 
 
-def _is_a_key(name: str, value: str) -> bool:
-    """Whether a value that is not named as a password looks like a key."""
+def _keys_in(name: str, value: str) -> Iterator[str]:
+    """The parts of a value that look like a key, whatever it is called."""
+    if _NAMES_NO_SECRET.search(name) and not has_shape_of_key(value):
+        return
     if "://" in value:
-        return bool(re.search(r"webhook|dsn", name, re.IGNORECASE))
-    if has_shape_of_key(value):
-        return True
-    if is_plain_words(value) or _NAMES_NO_SECRET.search(name):
-        return False
-    if _NAMES_A_KEY.search(name):
-        return len(value) >= 8
-    is_mixed = re.search(r"\d[A-Za-z]+\d[A-Za-z]+\d", value) and re.fullmatch(r"[\w+/=.-]+", value)
+        is_secret = re.search(r"hook|dsn", name, re.IGNORECASE)
+        yield from (part for part in re.split(r"[/@?&=]", value) if is_secret and _is_random(part))
+    elif " " in value or _NO_SECRET.fullmatch(value) or _SETTING.search(value.rstrip("=")):
+        return
+    elif has_shape_of_key(value) or _is_random(value):
+        yield _without_header(value)
+    elif _NAMES_A_KEY.search(name) and len(value) >= 8 and not is_plain_words(value):
+        yield value
+
+
+def _is_random(value: str) -> bool:
+    is_mixed = re.search(r"\d[A-Za-z]+\d\w*[A-Za-z]\w*\d", value) and re.fullmatch(
+        r"[\w+/=.-]+", value
+    )
     return len(value) >= _SHORTEST_RANDOM and bool(is_mixed)
+
+
+def _without_header(value: str) -> str:
+    """A value without the first part of a JSON web token, which they all share."""
+    return re.sub(r"^eyJ[\w-]+\.(?=eyJ)", "", value)
 
 
 @frozen
@@ -148,6 +199,12 @@ class SecretFiles:
         self._root = root
         self._folders: dict[str, _Folder] = {}
         self._stamps: dict[str, object] = {}  # of the secret files
+
+    def note(self, real: str) -> None:
+        """Read this file from now on, without waiting for a search to find it."""
+        path = os.path.relpath(real, self._root)
+        if _NOT_SEARCHED.isdisjoint(path.split("/")) and not path.startswith("../"):
+            self._stamps.setdefault(path, None)
 
     def new_secrets(self, *, everywhere: bool) -> Iterator[Secret]:
         """The secrets of changed files. New files are sought at the top, or else `everywhere`."""

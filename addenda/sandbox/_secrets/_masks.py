@@ -15,16 +15,15 @@ from pathlib import Path
 from typing import Any
 
 from addenda._util.secrets import spellings_of, with_text_changed
-from addenda.sandbox._secrets._finding import PLACEHOLDER, Secret, SecretFiles
+from addenda.renderers._dialects._align import common_length
+from addenda.sandbox._secrets._finding import PLACEHOLDER, Secret, SecretFiles, secrets_in
 
 _SEARCHING_SHARE = 0.05  # of the time, at most, for seeking new files in all the workspace
-_SHORTEST_PART = 6  # of a secret that was cut short
-_CUT = re.compile(r"\n?\[\.\.\. [^\]\n]{0,200}]\n?|\.\.\.|…")
+_SHORTEST_PART, _SHORTEST_CUT_PART = 14, 6  # of a secret: anywhere, and beside an ellipsis
 _BETWEEN = r"""["']?[ \t]{0,40}[=:, \t][ \t]{0,40}(?:b?["'])?"""
 _IN_URL = r"://[^\s/:@]{0,200}:"
 _MOST_HELD_CHARS = 4096
-_SHORTEST_IN_BYTES = 8
-_STAND_IN = re.compile(rb"<~[0-9a-f]{5}~*>")
+_COMPRESSED = (b"\x1f\x8b\x08", b"BZh", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd", b"7z\xbc\xaf")
 
 
 class Masks:
@@ -54,11 +53,26 @@ class Masks:
             if found:
                 self._add(found)
 
+    def note_file(self, real: str) -> None:
+        """Note a secret file that is new, or about to be made."""
+        if self._files:
+            with self._lock:
+                self._files.note(real)
+
+    def remember(self, path: str, text: str) -> None:
+        """Know the secrets that a file once held."""
+        with self._lock:
+            newest = self._by_placeholder
+            self._add(list(secrets_in(path, text)))
+            self._by_placeholder = self._by_placeholder | newest
+
     def _add(self, secrets: list[Secret]) -> None:
         anywhere, words = dict(self._anywhere), dict(self._words)
         for secret in secrets:
             if secret.only_after is None:
-                anywhere = dict.fromkeys(_spellings(secret.value), secret) | anywhere
+                anywhere |= {
+                    each: secret for each in _spellings(secret.value) if each not in anywhere
+                }
             else:
                 name = (
                     _IN_URL
@@ -75,14 +89,16 @@ class Masks:
     # Text
 
     def hide(self, text: str) -> str:
-        """Put placeholders for the secrets in `text`, and for what a cut has left of one."""
+        """Put placeholders for the secrets in `text`, and for long parts of them."""
         if not text or not self:
             return text
         for spelling, secret in self._anywhere.items():
             text = text.replace(spelling, secret.placeholder)
         for secret, pattern in self._words.items():
             text = pattern.sub(rf"\1{secret.placeholder}", text) if secret.value in text else text
-        return self._hide_parts(text) if "..." in text or "…" in text else text
+        for spelling, secret in self._anywhere.items() if len(text) >= _SHORTEST_CUT_PART else ():
+            text = _without_parts(text, spelling, secret.placeholder)
+        return text
 
     def hide_in(self, data: Any) -> Any:
         """A copy of some data, with `hide` applied to each text in it."""
@@ -108,31 +124,14 @@ class Masks:
         last = text[line:]
         if any(secret.only_after and secret.only_after in last for secret in self._words):
             return line
-        starts_one = last and any(_overlap(last, spelling, 1) for spelling in self._anywhere)
+        starts_one = last and any(_ends_in_start_of(last, spelling) for spelling in self._anywhere)
         return line if starts_one or (self._words and "://" in last) else len(text)
-
-    def _hide_parts(self, text: str) -> str:
-        for spelling, secret in self._anywhere.items():
-            if spelling[:_SHORTEST_PART] not in text and spelling[-_SHORTEST_PART:] not in text:
-                continue
-            parts, done, backwards = [], 0, spelling[::-1]
-            for cut in _CUT.finditer(text):
-                if cut.start() >= done:
-                    before = text[done : cut.start()]
-                    if size := _overlap(before, spelling, _SHORTEST_PART):
-                        before = before[:-size] + secret.placeholder
-                    after = text[cut.end() : cut.end() + len(spelling)]
-                    size = _overlap(after[::-1], backwards, _SHORTEST_PART)
-                    parts += [before, cut[0], secret.placeholder if size else ""]
-                    done = cut.end() + size
-            text = "".join([*parts, text[done:]])
-        return text
 
     # Files
 
     def are_in(self, data: bytes) -> bool:
-        """Whether a file's bytes hold a secret."""
-        if any(value in data for value in self._in_bytes):
+        """Whether a file's bytes hold a secret, or may have one compressed in them."""
+        if any(value in data for value in self._in_bytes) or (self and _may_be_archive(data)):
             return True
         words = (p for secret, p in self._words.items() if secret.value.encode() in data)
         return any(pattern.search(data.decode(errors="replace")) for pattern in words)
@@ -155,16 +154,14 @@ class Masks:
     def hide_in_pickle(self, data: bytes) -> bytes:
         """Put a stand-in of the same length for each secret, so that a pickle still loads."""
         for value, stand_in in self._in_bytes.items():
-            data = data.replace(value, stand_in) if len(value) >= _SHORTEST_IN_BYTES else data
+            data = data.replace(value, stand_in)
         return data
 
-    def restore_in_pickle(self, data: bytes) -> tuple[bytes, bool]:
-        """Undo `hide_in_pickle`. Also returns whether every secret in `data` is still known."""
-        if not _STAND_IN.search(data):
-            return data, True
+    def restore_in_pickle(self, data: bytes) -> bytes:
+        """Undo `hide_in_pickle`, for the secrets that are still known."""
         for value, stand_in in self._in_bytes.items():
-            data = data.replace(stand_in, value) if len(value) >= _SHORTEST_IN_BYTES else data
-        return data, not _STAND_IN.search(data)
+            data = data.replace(stand_in, value)
+        return data
 
 
 def _spellings(value: str) -> list[str]:
@@ -175,15 +172,38 @@ def _spellings(value: str) -> list[str]:
     return list(dict.fromkeys([value, *spellings_of(value), in_bytes, *others, in_a_shell]))
 
 
+def _may_be_archive(data: bytes) -> bool:
+    """Whether a file may hold other files. A workbook is a zip too, but names its own parts."""
+    is_a_document = b"[Content_Types].xml" in data or data[30:38] == b"mimetype"
+    return data.startswith(_COMPRESSED) or (data.startswith(b"PK\3\4") and not is_a_document)
+
+
 def _stand_in(value: bytes) -> bytes:
-    """It has too little of the value's hash to give the value away."""
-    digest = hashlib.sha256(value).hexdigest()[:5].encode()
-    return (b"<~" + digest).ljust(len(value) - 1, b"~") + b">"
+    """Make bytes as long as a secret, with too little of its hash to give it away."""
+    digest = hashlib.sha256(value).hexdigest()[:4].encode()
+    return (b"\x1a" + digest).ljust(len(value) - 1, b"~") + b"\x1b"
 
 
-def _overlap(text: str, secret: str, least: int) -> int:
-    """The length of the longest start of `secret` that ends `text`, or 0 if under `least`."""
-    start = text.find(secret[:least], max(len(text) - len(secret), 0))
-    while start >= 0 and not secret.startswith(text[start:]):
-        start = text.find(secret[:least], start + 1)
-    return len(text) - start if start >= 0 else 0
+def _without_parts(text: str, secret: str, placeholder: str) -> str:
+    """Replace what a slice, a cut or a wrapped line has left of a secret."""
+    size = _SHORTEST_CUT_PART
+    for offset in (*range(0, len(secret) - size, size), len(secret) - size):
+        kept, done = [], 0
+        while (at := text.find(secret[offset : offset + size], done)) >= 0:
+            before = common_length(text[max(at - offset, done) : at][::-1], secret[:offset][::-1])
+            after = common_length(text[at : at + len(secret) - offset], secret[offset:])
+            start, end = at - before, at + after
+            is_head = before == offset and text.startswith(("...", "…", "\n[..."), end)
+            is_tail = offset + after == len(secret) and text.endswith(("...", "…", "]\n"), 0, start)
+            is_a_part = end - start >= _SHORTEST_PART or is_head or is_tail
+            kept.append(text[done:start] + placeholder if is_a_part else text[done:end])
+            done = end
+        text = "".join([*kept, text[done:]]) if kept else text
+    return text
+
+
+def _ends_in_start_of(text: str, secret: str) -> bool:
+    tail = text[-len(secret) :]
+    return any(
+        secret.startswith(tail[at:]) for at, letter in enumerate(tail) if letter == secret[0]
+    )

@@ -10,6 +10,7 @@ from attrs import evolve
 
 from addenda._util.log import ignoring
 from addenda.context._saves import Format1Files, SavedStep, VariableStore
+from addenda.sandbox._protocol import STAND_IN
 from addenda.sandbox._secrets._masks import Masks
 
 
@@ -23,7 +24,6 @@ class MaskedStore:
     def __init__(self, store: VariableStore, masks: Masks) -> None:
         self._store, self._masks = store, masks
         self._stored_as: dict[str, str] = {}  # by the name that the worker knows
-        self._lacked_secrets = False
 
     @property
     def room(self) -> int:
@@ -37,8 +37,10 @@ class MaskedStore:
         return name
 
     def get(self, name: str) -> bytes | None:
+        """A blob. None if it has a stand-in whose secret is gone, so that its variable is lost."""
         data = self._store.get(self._stored_as.get(name, name))
-        return data and self._restored(data)
+        data = data and self._masks.restore_in_pickle(data)
+        return None if data and STAND_IN.search(data) else data
 
     def open(self, name: str) -> IO[bytes] | None:
         if self._masks and self.get(name) != self._store.get(name):
@@ -57,17 +59,9 @@ class MaskedStore:
 
     def newest(self) -> SavedStep | Format1Files | None:
         step = self._store.newest()
-        return _with_index_changed(step, self._restored) if isinstance(step, SavedStep) else step
-
-    def take_lack_of_secrets(self) -> bool:
-        """Whether anything given since the last call had a stand-in for an unknown secret."""
-        lacked, self._lacked_secrets = self._lacked_secrets, False
-        return lacked
-
-    def _restored(self, data: bytes) -> bytes:
-        data, is_whole = self._masks.restore_in_pickle(data)
-        self._lacked_secrets |= not is_whole
-        return data
+        if not isinstance(step, SavedStep):
+            return step
+        return _with_index_changed(step, self._masks.restore_in_pickle)
 
 
 def _with_index_changed(step: SavedStep, change: Callable[[bytes], bytes]) -> SavedStep:

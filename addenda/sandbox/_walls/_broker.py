@@ -240,21 +240,24 @@ class Broker:
             response = 0, -(refusal.errno or errno.EPERM), 0
         except (ValueError, OverflowError, IndexError, struct.error):
             response = 0, -errno.EINVAL, 0
+        except Exception:  # one call must not end the warden, and with it the sandbox
+            response = 0, -errno.EIO, 0
         with contextlib.suppress(OSError):  # it has gone, or was answered with a descriptor
             fcntl.ioctl(caller.listener, _RESPOND, _RESPONSE.pack(caller.ticket, *response))
         return None
 
     def _respond_later(self, caller: Caller, wait: Wait) -> None:
         def respond(listener: int) -> None:
-            with closing(listener):  # its own, since the answer may outlast this broker
+            with closing(listener):
                 self._respond(evolve(caller, listener=listener), wait)
 
-        if threading.active_count() >= _MOST_WAITING:
-            return self._respond(caller, _too_many)
-        with contextlib.suppress(OSError):
-            return threading.Thread(
-                target=respond, args=(os.dup(caller.listener),), daemon=True
-            ).start()
+        if threading.active_count() < _MOST_WAITING:
+            with contextlib.suppress(OSError, RuntimeError), contextlib.ExitStack() as on_failure:
+                # It has a descriptor of its own, since its answer may outlast this broker.
+                on_failure.callback(os.close, listener := os.dup(caller.listener))
+                threading.Thread(target=respond, args=(listener,), daemon=True).start()
+                on_failure.pop_all()
+                return None
         return self._respond(caller, _too_many)
 
 

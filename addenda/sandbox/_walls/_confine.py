@@ -30,8 +30,7 @@ _MOST_OPEN = resource.getrlimit(resource.RLIMIT_NOFILE)
 
 
 def prepare_to_broker() -> None:
-    """Let a warden make files with its callers' own modes, and follow all that they have open."""
-    os.umask(0)
+    """Let a warden follow all the files that its callers have open."""
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (_MOST_OPEN[1], _MOST_OPEN[1]))
 

@@ -28,7 +28,7 @@ _NAME_CALLS = (
     *("creat", "truncate", "mkdir", "mkdirat", "mknod", "mknodat", "symlink", "symlinkat"),
     *("link", "linkat", "unlink", "unlinkat", "rmdir", "rename", "renameat", "renameat2"),
 )
-WRITE_CALLS = frozenset((*_OPEN_CALLS, *_NAME_CALLS, *_METADATA_CALLS))
+WRITE_CALLS = frozenset((*_OPEN_CALLS, *_NAME_CALLS, *_METADATA_CALLS, "fallocate"))
 FORK_CALLS = ("clone", "fork", "vfork")
 EXEC_CALLS = ("execve", "execveat")
 _SIGNAL_CALLS = ("kill", "tkill", "tgkill", "rt_sigqueueinfo", "rt_tgsigqueueinfo")
@@ -68,6 +68,7 @@ _FICLONE = 0x40049409  # `Path.copy` tries it, and goes on only if it is said to
 _AF_NETLINK, _NETLINK_ROUTE, _MSG_FASTOPEN = 16, 0, 0x20000000
 _CLONE_THREAD, _CLONE_NAMESPACES = 0x10000, 0x7E020000
 _F_SETOWN, _F_SETOWN_EX, _F_SETLEASE, _F_NOTIFY = 8, 15, 1024, 1026
+_PR_SET_DUMPABLE = 4
 _HIGH_HALF = 20  # where the upper 32 bits of the first argument are
 _NEW_LISTENER, _WAIT_KILLABLE_RECV = 8, 32
 
@@ -236,10 +237,10 @@ def _file_rules(wanted: Filter) -> dict[str, Program]:
         rules[call] += _if_equal(0, _ALLOW) + ask
     rules |= dict.fromkeys(_NAME_CALLS, ask) | ({"truncate": _DENY} if is_early else {})
     rules["openat2"] = _fail(errno.ENOSYS)  # its flags are out of a filter's reach
-    # Much room at once would outrun the limit on disk use. libc then writes zeros instead.
-    unsupported = _fail(errno.ENOTSUP)
-    rules["fallocate"] = _load(_HIGH_HALF + 8 * 3) + _unless_equal(0, unsupported)
-    rules["fallocate"] += _argument(3, 0xFF000000) + _unless_equal(0, unsupported) + _ALLOW
+    rules["fallocate"] = _load(_HIGH_HALF + 8 * 3) + _unless_equal(0, ask)  # from 16 MB on
+    rules["fallocate"] += _argument(3, 0xFF000000) + _unless_equal(0, ask) + _ALLOW
+    if wanted.brokered:  # it cannot read the calls of a process that hides, as ssh-agent does
+        rules["prctl"] = _argument(0) + _if_equal(_PR_SET_DUMPABLE, _fail(0)) + _ALLOW
     return rules
 
 

@@ -21,6 +21,7 @@ from attrs import evolve, frozen
 
 from addenda.context._data._parcels import Parcel
 from addenda.sandbox._protocol import WRITE_CALL, Recording, Resources, Walls, ask_host
+from addenda.sandbox._secrets._finding import is_named_as_secret
 from addenda.sandbox._walls._callers import (
     AT_FDCWD,
     Caller,
@@ -31,9 +32,9 @@ from addenda.sandbox._walls._callers import (
     signed,
 )
 from addenda.sandbox._walls._linux import checked, libc, syscall
-from addenda.sandbox._writes._guards import Guards, is_beneath
+from addenda.sandbox._writes._guards import Guards, is_beneath, is_first_settings_file
 from addenda.sandbox._writes._ledger import CannotKeep, Ledger, Sighting, Trace, status_at
-from addenda.sandbox._writes._open_files import OpenFiles
+from addenda.sandbox._writes._open_files import OpenFiles, has_writers
 
 _AT_SYMLINK_NOFOLLOW, _AT_REMOVEDIR, _AT_SYMLINK_FOLLOW, _AT_EMPTY_PATH = (
     0x100,
@@ -42,7 +43,7 @@ _AT_SYMLINK_NOFOLLOW, _AT_REMOVEDIR, _AT_SYMLINK_FOLLOW, _AT_EMPTY_PATH = (
     0x1000,
 )
 _NO_REPLACE, _EXCHANGE = 1, 2
-_MOST_LINKS = 40
+_MOST_LINKS, _OWNER = 40, 0o600
 _BETWEEN_WHOLE_LOOKS = 0.25  # seconds
 _BLOCKS_OF_A_NAME = 1  # so that empty files count toward the limit too
 _ANY_LOSS = ""  # stands for all paths, once the user has agreed to lose old bytes
@@ -53,6 +54,7 @@ _FORMS: dict[str, tuple[str, tuple[int | tuple[int], ...]]] = {
     "open": ("open", (_HERE, 0, 1, 2)),
     "creat": ("open", (_HERE, 0, (os.O_WRONLY | os.O_CREAT | os.O_TRUNC,), 1)),
     "openat": ("open", (0, 1, 2, 3)),
+    "fallocate": ("reserve", (3,)),
     "truncate": ("truncate", (0, 1)),
     "mkdir": ("mkdir", (_HERE, 0, 1)),
     "mkdirat": ("mkdir", (0, 1, 2)),
@@ -134,30 +136,32 @@ class Writer:
 
     def look(self) -> int | None:
         """Follow the open files. Returns the owner of one that grows past the disk's limit."""
-        with self._turn:
+        with self._turn, contextlib.suppress(OSError):
             self.open_files.take_events()
             is_due = time.monotonic() >= self._next_whole_look
             self._next_whole_look = (
                 time.monotonic() + _BETWEEN_WHOLE_LOOKS if is_due else self._next_whole_look
             )
             owner = self.open_files.measure(every=is_due)
-            return owner if self.is_full else None
+            return owner if self.open_files.bytes_used > self._resources.disk_mb << 20 else None
+        return None
 
     def end_ledger(self, room: int, *, is_last: bool = False) -> None:
         """End a step: the ledger, and all that was agreed or found out for that step."""
         with self._turn:
-            self.open_files.take_events(decide=True)
-            self.open_files.measure(every=True)
+            with contextlib.suppress(OSError):
+                self.open_files.take_events(decide=True)
+                self.open_files.measure(every=True)
             if self.ledger:
                 self.ledger.end(room, is_last=is_last)
             self._guards, self._agreed, self.names, self.has_searched = {}, set(), {}, False
 
-    @property
-    def is_full(self) -> bool:
-        return self.open_files.bytes_used > self._resources.disk_mb << 20
-
-    def check_room(self, file_bytes: int = 0) -> None:
-        if self.is_full:
+    def check_room(self, file_bytes: int = 0, more: int = 0) -> None:
+        files = self.open_files
+        if (
+            files.bytes_used + (more and more + files.bytes_promised)
+            > self._resources.disk_mb << 20
+        ):
             raise OSError(errno.EDQUOT, "past the limit on disk use")
         if file_bytes > self._resources.file_mb << 20:
             raise OSError(errno.EFBIG, "past the limit on a file's size")
@@ -175,6 +179,11 @@ class Writer:
         """If there is an objection to writing `path`, have the call wait for the user's answer."""
         if objection and path not in self._agreed:
             raise MustWait(lambda caller: self._ask(caller, "guarded", path, objection, path))
+
+    def announce_secrets(self, path: str) -> None:
+        """Have the call wait until the host knows of this secret file, so that it looks there."""
+        if (key := f"secret {path}") not in self._agreed:
+            raise MustWait(lambda caller: self._ask(caller, "secret", path, "", key))
 
     def keep(self, path: str, status: os.stat_result | None, *, keeps_bytes: bool) -> None:
         """Note in the ledger that `path` is about to change, or have the call wait for a yes."""
@@ -215,6 +224,7 @@ class _Call:
 
     def end(self) -> None:
         """Have the ledger note what the call has left, whether or not it failed."""
+        os.umask(0o077)
         for fd in self._descriptors:
             os.close(fd)
         for path in self._changed:
@@ -254,16 +264,26 @@ class _Call:
             spot.name, os.W_OK, dir_fd=spot.folder, effective_ids=True
         ):
             raise PermissionError(errno.EACCES, "the file is read-only")
+        # libgit2 makes a repository's settings empty, and then fills them by a rename. With a
+        # descriptor that cannot write, that needs no yes.
+        is_empty = not spot.status and not flags & os.O_EXCL and is_first_settings_file(spot.path)
+        flags &= ~os.O_ACCMODE if is_empty else -1
+        had_writers = False
         if not is_nameless:
-            self._prepare(spot)
-        mode = 0 if spot.status else mode & 0o777 & ~self._caller.umask()
-        fd = os.open(
-            spot.name, flags | (0 if is_nameless else os.O_NOFOLLOW), mode, dir_fd=spot.folder
-        )
+            self._prepare(spot, is_guarded=not is_empty)
+            flags |= os.O_NOFOLLOW
+        if spot.status and not is_nameless:
+            handle = self._held(os.open(spot.name, os.O_PATH | os.O_NOFOLLOW, dir_fd=spot.folder))
+            had_writers = bool(has_writers(handle))
+        withheld = 0 if spot.status else _OWNER & ~mode  # until it is watched, which needs reading
+        mode = 0 if spot.status else self._under_umask(mode & 0o777 | _OWNER)
+        fd = os.open(spot.name, flags, mode, dir_fd=spot.folder)
         try:
             if flags & os.O_ACCMODE:
                 blocks = spot.status.st_blocks if spot.status else 0
-                self._files.add(fd, spot.folder, blocks, self._owner)
+                self._files.add(fd, spot.folder, blocks, self._owner, had_writers=had_writers)
+            if withheld:
+                os.fchmod(fd, os.fstat(fd).st_mode & 0o777 & ~withheld)
         except OSError:
             os.close(fd)
             raise
@@ -278,6 +298,13 @@ class _Call:
         with closing(self._open_file(spot, os.O_WRONLY, 0)) as fd:
             os.ftruncate(fd, length)
 
+    def _reserve(self, length: int) -> None:
+        """Check that there is room for `fallocate`, which takes it faster than a look can see."""
+        self._files.measure(every=False)
+        self._writer.check_room(length, more=length)
+        self._files.bytes_promised += length
+        raise _NotOurs
+
     def _change_metadata(self) -> int:
         """Change a mode, an owner or times. Landlock knows nothing of those, so none is left."""
         caller, call = self._caller, self._caller.call
@@ -291,6 +318,7 @@ class _Call:
         if not is_beneath(real, self._walls.write):
             raise PermissionError(errno.EPERM, "outside the sandbox")
         if status.st_nlink and is_beneath(real, self._walls.brokered):
+            real = real if status_at(real) else min(self._names_of(real, status), default=real)
             spot = self._spot(self._held(os.open(os.path.dirname(real), os.O_PATH)), real)
             if not spot.status or not os.path.samestat(spot.status, status):
                 raise PermissionError(errno.EPERM, "its only other names may be outside")
@@ -343,14 +371,14 @@ class _Call:
 
     def _mkdir(self, folder: int, address: int, mode: int) -> None:
         spot = self._new(folder, address, is_folder=True)
-        os.mkdir(spot.name, mode & 0o1777 & ~self._caller.umask(), dir_fd=spot.folder)
+        os.mkdir(spot.name, self._under_umask(mode & 0o1777), dir_fd=spot.folder)
         self._files.count(os.lstat(spot.name, dir_fd=spot.folder).st_blocks)
 
     def _mknod(self, folder: int, address: int, mode: int) -> None:
         if stat.S_IFMT(mode) not in (0, stat.S_IFREG, stat.S_IFIFO, stat.S_IFSOCK):
             raise _NotOurs
         spot, mode = self._new(folder, address), stat.S_IFMT(mode) | mode & 0o777
-        os.mknod(spot.as_written, mode & ~self._caller.umask(), dir_fd=spot.folder)
+        os.mknod(spot.as_written, self._under_umask(mode), dir_fd=spot.folder)
 
     def _symlink(self, target: int, folder: int, address: int) -> None:
         spot = self._new(folder, address)
@@ -408,6 +436,8 @@ class _Call:
         syscall("renameat2", source.folder, old_name, target.folder, new_name, flags)
         if target.status and not flags and not os.path.samestat(source.status, target.status):
             self._count_as_gone(target.status)
+        if source.status.st_ino in self._writer.names:
+            self._writer.names[source.status.st_ino].add(target.path)
         if source.has(stat.S_ISDIR) or flags & _EXCHANGE:
             self._guards.forget()
 
@@ -447,6 +477,12 @@ class _Call:
         self, path: str, status: os.stat_result | None, *, keeps_bytes: bool = False
     ) -> None:
         """Have the ledger note what is at `path` now, and again once the call has been made."""
+        if (
+            not status
+            and is_beneath(path, self._walls.guarded)
+            and is_named_as_secret(os.path.basename(path))
+        ):
+            self._writer.announce_secrets(path)
         if status and self._files.trace_of(status):
             self._files.take_events(decide=True)
         self._writer.keep(path, status, keeps_bytes=keeps_bytes)
@@ -501,6 +537,11 @@ class _Call:
         except FileNotFoundError:
             return _Spot(folder, name, path, None)
 
+    def _under_umask(self, mode: int) -> int:
+        """Take the caller's umask until the call ends, for the kernel to apply. Returns `mode`."""
+        os.umask(self._caller.umask())
+        return mode
+
     def _held(self, fd: int) -> int:
         self._descriptors.append(fd)
         return fd
@@ -510,9 +551,19 @@ def _opening_slowly(spot: _Spot, flags: int) -> Wait:
     handle = os.open(spot.name, os.O_PATH | os.O_NOFOLLOW, dir_fd=spot.folder)
 
     def open_it(caller: Caller) -> int:
-        safe = flags & ~(os.O_CREAT | os.O_NOFOLLOW) | os.O_NOCTTY
+        safe = flags & ~(os.O_CREAT | os.O_NOFOLLOW) | os.O_NOCTTY | os.O_NONBLOCK
         with closing(handle):
-            return caller.give(os.open(path_of(handle), safe), flags)
+            while True:
+                caller.check_still_waiting()
+                try:
+                    fd = os.open(path_of(handle), safe)
+                    os.set_blocking(fd, not flags & os.O_NONBLOCK)
+                    return caller.give(fd, flags)
+                except OSError as error:
+                    lacks_reader = error.errno == errno.ENXIO and spot.has(stat.S_ISFIFO)
+                    if flags & os.O_NONBLOCK or not lacks_reader:
+                        raise
+                time.sleep(0.005)
 
     return open_it
 

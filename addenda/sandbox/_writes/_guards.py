@@ -6,11 +6,14 @@ settings. A Makefile or a test is not among them, since it runs only when the us
 
 import contextlib
 import functools
+import itertools
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
 
 from attrs import frozen
+
+_Named = tuple[tuple[str, str], ...]  # real paths, each with why it is guarded
 
 _BY_GIT, _BY_TOOLS = "git may run it", "an editor or another agent may run what it says"
 
@@ -24,17 +27,20 @@ _SETTINGS = (
     *(".gemini/settings.json", ".qwen/settings.json", ".pi/", ".opencode/", "opencode.json"),
     *("opencode.jsonc", ".aider.conf.yml", ".windsurf/hooks.json", ".roo/mcp.json"),
 )
-_FOLDERS_OF_SETTINGS = {name.partition("/")[0] for name in _SETTINGS}  # a link could stand there
+# A link could stand in place of any folder among them.
+_NAMES = {part for name in _SETTINGS for part in (name.rstrip("/"), name.partition("/")[0])}
 _IS_SETTING = re.compile(
-    r"(?:\.code-workspace$|/(?:{}))".format(
-        "|".join(
-            re.escape(name) + ("" if name.endswith("/") else "$")
-            for name in (*_SETTINGS, *_FOLDERS_OF_SETTINGS, ".claude/hooks", ".claude/agents")
-        )
+    "|".join(
+        [
+            r"\.code-workspace$",
+            *(f"/{re.escape(name)}$" for name in sorted(_NAMES)),
+            *(f"/{re.escape(name)}" for name in _SETTINGS if name.endswith("/")),
+        ]
     )
 )
 _INSTALLED = re.compile(r"/(?:node_modules|site-packages)/")  # where no editor looks for settings
 _NAMES_OF_BRANCHES = re.compile(r"/\.git/(?:refs|logs)/")
+_HOOKS = re.compile("/hooks(?=/|$)", re.IGNORECASE)
 _GIT_SETTINGS = ("config", "config.worktree")
 _READ_BY_HOOKS = (".pre-commit-config.yaml", "lefthook.yml", ".lefthook.yml", ".husky")
 
@@ -47,6 +53,8 @@ _HARMLESS_SETTING = re.compile(
     r"|remote\.(?:url|pushurl|fetch|push|tagopt|prune|mirror|promisor|partialclonefilter)"
     r"|submodule\.(?:url|active)|extensions\.(?:objectformat|refstorage|worktreeconfig)"
     r"|pull\.(?:rebase|ff)|push\.(?:default|autosetupremote)|fetch\.prune|init\.defaultbranch"
+    r"|merge\.(?:conflictstyle|ff)|diff\.(?:renames|algorithm|colormoved)|rerere\.enabled"
+    r"|rebase\.auto\w+|status\.\w+|lfs\.repositoryformatversion"
     r"|(?:commit|tag)\.gpgsign|gc\.auto|(?:advice|color)\.\w+)=(?!.*::)[^\\]*"
 )
 
@@ -63,21 +71,19 @@ class _Setting:
 class Guards:
     """Judges the paths beneath `roots`, the folders that the user let the sandbox write.
 
-    A root that is itself guarded has the user's yes already. `is_open` says whether the sandbox
-    has a file open for writing.
+    The user has named each root, so only what follows it in a path can be guarded. `is_open` says
+    whether the sandbox has a file open for writing.
     """
 
     def __init__(
         self, roots: Sequence[str], is_open: Callable[[str], bool] = lambda _: False
     ) -> None:
-        self._is_open = is_open
-        self._run_by_name = functools.cache(self._find_run_by_name)
-        self._roots, self._agreed = roots, list[str]()
-        self._agreed = [root for root in roots if self.objection(root)]
+        self._roots, self._is_open = sorted(roots, key=len, reverse=True), is_open
+        self._named: dict[str, _Named] = {}  # by folder
 
     def forget(self) -> None:
         """Read the repositories anew, since they may have changed or moved."""
-        self._run_by_name.cache_clear()
+        self._named = {}
 
     def objection(
         self, path: str, *, new: str | None = None, find: Callable[[str], str] = str
@@ -87,11 +93,11 @@ class Guards:
         `new` is a file that holds the contents, if they are known. While a folder is being moved,
         `find` gives the present place of a path beneath it.
         """
-        if not is_beneath(path, self._roots) or is_beneath(path, self._agreed):
+        root = next((root for root in self._roots if is_beneath(path, [root])), path)
+        if not (inside := path.removeprefix(root.rstrip("/")).lower()):
             return None
-        folder, _, name = path.rpartition("/")
-        lowered, name = path.lower(), name.lower()
-        if _IS_SETTING.search(_INSTALLED.split(lowered)[0]):
+        folder, name = path.rpartition("/")[0], inside.rpartition("/")[2]
+        if _IS_SETTING.search(_INSTALLED.split(inside)[0]):
             return _BY_TOOLS
         if name in _GIT_SETTINGS and _is_git_folder(folder, find):
             return None if new and _risky(new) <= _risky(path) else _BY_GIT
@@ -101,11 +107,12 @@ class Guards:
             return _BY_GIT  # it sends git to another folder
         if name.endswith(".sample"):
             return None
-        for hooks in re.finditer("/hooks(?=/|$)", lowered):
-            if _is_git_folder(path[: hooks.start()], find):
-                return _BY_GIT
-        named = self._run_by_name(folder)
-        return next((why for other, why in named if is_beneath(path, [other])), None)
+        if any(_is_git_folder(path[: at.start()], find) for at in _HOOKS.finditer(path, len(root))):
+            return _BY_GIT
+        for other, why in self._named_from(folder):
+            if not is_beneath(root, [other]) and _is_on_one_line(path, other):
+                return why
+        return None
 
     def _has_programs(self, folder: str) -> bool:
         """Whether git might run something if this folder were a repository."""
@@ -116,16 +123,32 @@ class Guards:
             return True
         return bool(_hooks(f"{folder}/hooks")) or os.path.lexists(f"{folder}/commondir")
 
-    def _find_run_by_name(self, folder: str) -> tuple[tuple[str, str], ...]:
+    def _named_from(self, folder: str) -> _Named:
         """The paths that links or git's settings lead to, from this folder and those above it."""
-        found = list(self._run_by_name(folder.rpartition("/")[0]) if folder else ())
-        has_git = os.path.lexists(f"{folder}/.git")
-        if has_git:
-            found += ((os.path.realpath(path), _BY_GIT) for path in _run_by_git(folder))
+        if folder not in self._named:
+            found: _Named = ()
+            for above in itertools.accumulate(folder.split("/"), "{}/{}".format):
+                if above not in self._named:
+                    self._named[above] = (*found, *self._named_in(above))
+                found = self._named[above]
+        return self._named[folder]
+
+    def _named_in(self, folder: str) -> Iterator[tuple[str, str]]:
+        if has_git := os.path.lexists(f"{folder}/.git"):
+            yield from ((os.path.realpath(path), _BY_GIT) for path in _run_by_git(folder))
         if has_git or folder in self._roots:
             paths = (f"{folder}/{name}".rstrip("/") for name in _SETTINGS)
-            found += ((real, _BY_TOOLS) for p in paths if (real := os.path.realpath(p)) != p)
-        return tuple(found)
+            yield from ((real, _BY_TOOLS) for p in paths if (real := os.path.realpath(p)) != p)
+
+
+def is_first_settings_file(path: str) -> bool:
+    """Whether this is the file of settings in a repository that is only being made."""
+    return path.endswith("/.git/config") and not os.path.lexists(f"{os.path.dirname(path)}/HEAD")
+
+
+def _is_on_one_line(path: str, named: str) -> bool:
+    """Whether `path` is under a named path, or is on the way to it, where a link could lead off."""
+    return is_beneath(path, [named]) or is_beneath(named, [path])
 
 
 def is_beneath(path: str, folders: Sequence[str]) -> bool:
@@ -152,10 +175,11 @@ def _hooks(folder: str) -> list[str]:
 
 def _run_by_git(top: str) -> Iterator[str]:
     """The paths outside `.git` from which the repository at `top` takes programs or settings."""
-    git, hooks = f"{top}/.git", f"{top}/.git/hooks"
-    if os.path.islink(hooks):
+    own = _pointed_to(f"{top}/.git", top) or f"{top}/.git"  # as in a worktree or a submodule
+    git = _pointed_to(f"{own}/commondir", own) or own
+    if os.path.islink(hooks := f"{git}/hooks"):
         yield hooks
-    for setting in _settings(f"{git}/config"):
+    for setting in (*_settings(f"{git}/config"), *_settings(f"{own}/config.worktree")):
         value = os.path.expanduser(setting.value.strip('"'))
         if value and setting.name == "core.hookspath":
             yield (hooks := os.path.join(top, value))
@@ -163,6 +187,15 @@ def _run_by_git(top: str) -> Iterator[str]:
             yield os.path.join(git, value)
     if installed := _hooks(hooks):
         yield from (*installed, *(f"{top}/{name}" for name in _READ_BY_HOOKS))
+
+
+def _pointed_to(file: str, start: str) -> str | None:
+    """The folder that one of git's files names, or None if it is no such file."""
+    if os.path.isfile(file):
+        with contextlib.suppress(OSError), open(file, "rb") as opened:
+            named = os.fsdecode(opened.readline(4096)).removeprefix("gitdir:").strip()
+            return os.path.join(start, named.replace("\0", ""))
+    return None
 
 
 def _risky(path: str) -> set[_Setting]:

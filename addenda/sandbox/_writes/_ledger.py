@@ -170,7 +170,7 @@ class Ledger:
         self, path: str, found: Sighting | None, keeping: Keeping, earlier: Path | None = None
     ) -> None:
         data, copy = b"", None
-        if found and stat.S_ISREG(found.mode) and keeping == "kept":
+        if found and found.size and keeping == "kept":
             if found.size > self._room:
                 raise CannotKeep(f"a turn can keep only {self._room >> 20:,} MB more of old files")
             with open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
@@ -265,7 +265,7 @@ def ended_ledgers(folder: Path, *, wait: bool = False) -> list[Path]:
 def read_ledger(ledger: Path) -> Iterator[Write]:
     """The writes in a ledger. A power cut may have torn off its end."""
     unended: dict[str, Write] = {}
-    with ledger.open("rb") as file, contextlib.suppress(ValueError):
+    with ledger.open("rb") as file, contextlib.suppress(ValueError, KeyError, TypeError):
         while line := file.readline():
             match json.loads(line):
                 case ["found", path, when, found, keeping, held]:
@@ -274,6 +274,8 @@ def read_ledger(ledger: Path) -> Iterator[Write]:
                         source = ledger.with_name(held), 0, sighting.size
                     else:
                         source = ledger, file.seek(held, os.SEEK_CUR) - held, held
+                    if not source[0].exists() or source[0].stat().st_size < source[1] + source[2]:
+                        keeping = "not kept"
                     if path in unended:
                         yield unended[path]
                     unended[path] = Write(path, when, sighting, keeping, source)

@@ -34,6 +34,7 @@ class _OpenFile:
     owner: int  # the deputy whose process opened it last, or 0
     blocks: int
     trace: Trace
+    is_shared: bool  # someone else had it open for writing first
     opens: int = 0
 
 
@@ -42,6 +43,7 @@ class OpenFiles:
 
     def __init__(self) -> None:
         self.bytes_used = 0  # what the sandbox has added to the disk
+        self.bytes_promised = 0  # to calls that reserve room, since every file was last measured
         self.events = -1  # a descriptor that is readable when `take_events` has work
         self._by_inode: dict[tuple[int, int], _OpenFile] = {}
         self._by_watch: dict[int, _OpenFile] = {}
@@ -49,8 +51,8 @@ class OpenFiles:
         self._maybe_closed: set[_OpenFile] = set()
         self._written: set[_OpenFile] = set()  # since they were last measured
 
-    def add(self, fd: int, folder: int, blocks: int, owner: int) -> None:
-        """Count an open, before the sandbox gets `fd`. The file had `blocks` before it."""
+    def add(self, fd: int, folder: int, blocks: int, owner: int, *, had_writers: bool) -> None:
+        """Count an open, before the sandbox gets `fd`. The other facts are from before it."""
         status = os.fstat(fd)
         if not (file := self._by_inode.get(key := (status.st_dev, status.st_ino))):
             if self.events < 0:
@@ -58,7 +60,9 @@ class OpenFiles:
             handle, trace = os.open(path_of(fd), os.O_PATH), Trace(Sighting.of(status, ""), True)
             watch = libc.inotify_add_watch(self.events, path_of(fd).encode(), _WRITTEN | _CLOSED)
             outer = libc.inotify_add_watch(self.events, path_of(folder).encode(), _CLOSED)
-            file = self._by_inode[key] = _OpenFile(handle, watch, outer, owner, blocks, trace)
+            file = self._by_inode[key] = _OpenFile(
+                handle, watch, outer, owner, blocks, trace, had_writers
+            )
             self._folders_watches.add(outer)
             if watch >= 0:
                 self._by_watch[watch] = file
@@ -85,6 +89,7 @@ class OpenFiles:
         """
         files, self._written = self._by_inode.values() if every else self._written, set()
         if every:
+            self.bytes_promised = 0
             needed = {file.folders_watch for file in files}
             for watch in self._folders_watches - needed:
                 libc.inotify_rm_watch(self.events, watch)
@@ -126,15 +131,15 @@ class OpenFiles:
 
     def _end_if_closed(self, file: _OpenFile, decide: bool) -> bool:
         """Stop following a file if the sandbox has closed it. Returns False to be asked again."""
-        has_writers = _has_writers(file.handle)
-        if file.opens and has_writers is not False:
+        is_written = has_writers(file.handle)
+        if file.opens and is_written is not False:
             return True
-        if has_writers and not decide:
+        if is_written and not decide:
             return False
-        if has_writers:
+        if is_written:
             time.sleep(0.002)  # the kernel tells of a close just before it counts it
-            file.trace.is_in_doubt |= bool(_has_writers(file.handle))
-        if has_writers is not False and file.trace.is_in_doubt and _is_held(file.handle):
+            file.trace.is_in_doubt |= bool(has_writers(file.handle))
+        if is_written is not False and file.trace.is_in_doubt and _is_held(file.handle):
             file.opens = 1
             return file.watch >= 0
         _, status = self._measure(file)
@@ -149,10 +154,11 @@ class OpenFiles:
         status = os.fstat(file.handle)
         self.count(growth := status.st_blocks - file.blocks)
         file.blocks, file.trace.sighting = status.st_blocks, Sighting.of(status, "")
+        file.trace.is_in_doubt |= file.is_shared
         return growth, status
 
 
-def _has_writers(handle: int) -> bool | None:
+def has_writers(handle: int) -> bool | None:
     """Whether any process has the file open or mapped for writing. None if that cannot be told.
 
     The kernel grants a read lease only on a file that has no writer.
@@ -163,7 +169,7 @@ def _has_writers(handle: int) -> bool | None:
             fcntl.fcntl(fd, fcntl.F_SETLEASE, fcntl.F_RDLCK)
     except BlockingIOError:
         return True
-    except OSError:
+    except (OSError, AttributeError):  # only Linux has leases
         return None
     return False
 

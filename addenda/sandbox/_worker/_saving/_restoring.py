@@ -22,6 +22,7 @@ from attrs import frozen
 
 from addenda.context._saves import Format1Files
 from addenda.context._state import lookup
+from addenda.sandbox._protocol import STAND_IN
 from addenda.sandbox._worker._saving._index import BlobReader, Group, Index, read_buffer
 from addenda.sandbox._worker._saving._pickling import FindsOurModules, Unpickler
 
@@ -86,6 +87,8 @@ def _load(group: Group, host: socket.socket) -> Iterator[tuple[str, Any]]:
     """
     buffers = (read_buffer(host, blobs, size) for size, blobs in group.buffers)
     if isinstance(group.stream, bytes):
+        if STAND_IN.search(group.stream):  # for a secret that is gone, which it must not pass for
+            return
         file: IO[bytes] = io.BytesIO(group.stream)
     else:
         file = io.BufferedReader(BlobReader(host, group.stream))
