@@ -310,3 +310,20 @@ def test_results_are_not_reported_for_a_model_that_a_variable_has_changed(
     monkeypatch.setenv("ADDENDA_MODEL", "chat:other")
     with pytest.raises(AddendaError, match="holds results for"):
         adder.run()
+
+
+def test_a_task_runs_again_once_its_seed_has_changed(tmp_path):
+    def make_agent(workspace):
+        return Agent(ScriptedModel([{"code": "finish(open('n').read())"}]), workspace=workspace)
+
+    def result():
+        tasks = [Task("a", "Read it.", seed=tmp_path / "seed")]
+        return run_batch(tasks, make_agent, tmp_path / "out", workers=1).results[0]
+
+    (tmp_path / "seed").mkdir()
+    (tmp_path / "seed/n").write_text("1")
+    first = result()
+    (tmp_path / "seed/n").touch()
+    assert result().session == first.session
+    (tmp_path / "seed/n").write_text("2")
+    assert (first.answer, result().answer) == ("1", "2")

@@ -7,6 +7,7 @@ worker, which makes the workspace and the session, and judges the outcome.
 import collections
 import contextlib
 import functools
+import hashlib
 import itertools
 import json
 import os
@@ -82,18 +83,35 @@ def run_attempts(
     if repeated := [name for name, count in ids.items() if count > 1]:
         raise ConfigError(f"several tasks have the id {repeated[0]!r:.60}")
     with contextlib.closing(ResultsFile(folder, label)) as results:
-        left = [task for task in tasks if not _is_done(task, results.latest.get(task.id))]
+        seeds = {seed: _hash_of_folder(seed) for seed in {task.seed for task in tasks} if seed}
+        digests = {task.id: task.digest + (seeds[task.seed] if task.seed else "") for task in tasks}
+        left = [t for t in tasks if not _is_done(t, digests[t.id], results.latest.get(t.id))]
         on_start(len(tasks) - len(left))
         work = functools.partial(try_task, folder)
         with contextlib.closing(run_all(work, left, scheduler=scheduler, workers=workers)) as run:
             for _, result in run:
-                results.add(result)
+                results.add(result := evolve(result, digest=digests[result.id]))
                 on_result(result)
         return results.report(ids)
 
 
-def _is_done(task: Task, result: TaskResult | None) -> bool:
-    return result is not None and result.outcome != "error" and result.digest == task.digest
+def _is_done(task: Task, digest: str, result: TaskResult | None) -> bool:
+    """An earlier release's result has only the task's own digest, without its seed's hash."""
+    if result is None or result.outcome == "error":
+        return False
+    return result.digest in (digest, task.digest)
+
+
+def _hash_of_folder(root: str | os.PathLike[str]) -> str:
+    """A hash of the names and contents of the files, without those that change by mere use."""
+    hashed = hashlib.sha256()
+    for folder, folders, files in os.walk(root):
+        folders[:] = sorted(set(folders) - {".git", "__pycache__"})
+        for path in filter(os.path.isfile, (os.path.join(folder, name) for name in sorted(files))):
+            with ignoring(OSError), open(path, "rb") as file:
+                hashed.update(os.fsencode(os.path.relpath(path, root)))
+                hashed.update(hashlib.file_digest(file, "sha256").digest())
+    return hashed.hexdigest()[:16]
 
 
 def _with_seed_found(task: Task, folder: Path) -> Task:
