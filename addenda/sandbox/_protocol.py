@@ -351,7 +351,7 @@ class EndCell(Exception):
 def describe_exception(error: BaseException) -> tuple[str, list[str], list[Any]]:
     """Turn an exception into data: its name, its built-in bases and its arguments."""
     if isinstance(error, EndCell):
-        return "SystemExit", ["SystemExit"], []
+        return EndCell.__name__, ["SystemExit"], []
     kind = TypeError if isinstance(error, StateError) else type(error)
     bases = [
         base.__name__

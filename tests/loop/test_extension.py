@@ -171,6 +171,38 @@ def test_finish_holds_whatever_the_cell_catches(scripted, workspace, handler):
     assert agent.run("again").answer == "done"
 
 
+@pytest.mark.parametrize("isolation", ["kernel", "language"])
+@pytest.mark.parametrize("handler", ["except", "except BaseException"])
+def test_a_handler_of_everything_does_not_take_finish_for_a_failure(
+    scripted, workspace, handler, isolation
+):
+    code = f"try: write('report', 'good'); finish('ok')\n{handler}: write('report', 'failed')"
+    agent, _ = scripted(f"{code}\nwrite('after', '')", isolation=isolation)
+    assert agent.run("go").value == "ok"
+    assert {path.name: path.read_text() for path in workspace.iterdir()} == {"report": "good"}
+
+
+def test_cleaning_up_still_runs_at_finish(scripted):
+    code = (
+        "ran = []\ntry: finish(1)\nexcept: ran.append('again'); raise\nfinally: ran.append('end')"
+    )
+    agent, _ = scripted(code)
+    agent.run("go")
+    assert agent.get("ran") == ["again", "end"]
+
+
+def test_a_bare_except_still_catches_all_else_in_any_process(box):
+    cell = """
+import multiprocessing, sys
+def caught(code):
+    try: sys.exit(code) if code else 1 / 0
+    except: return sys.exc_info()[0].__name__
+with multiprocessing.get_context("spawn").Pool(1) as pool: found = pool.map(caught, [0, 1])
+found + [caught(1)]
+"""
+    assert box.run(cell).value == ["ZeroDivisionError", "SystemExit", "SystemExit"]
+
+
 @dataclasses.dataclass
 class Report:
     count: int

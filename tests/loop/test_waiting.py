@@ -117,6 +117,12 @@ def test_a_retry_of_a_call_that_waits_is_not_another_call(bank, cell):
     assert (bank.paid, len(asked)) == ([("ada", 1)], 1)
 
 
+def test_a_call_that_waits_is_not_handled_as_a_failure(bank, workspace):
+    agent, _ = bank("try: pay('ada')\nexcept: write('status', 'declined')\nwrite('receipt', '')")
+    assert agent.run("pay").stop_reason == "waiting"
+    assert not list(workspace.iterdir())
+
+
 def test_calls_that_only_look_alike_both_wait(bank):
     cell = "for n in b'ab':\n    try: pay(bytes([n]) * 999)\n    except SystemExit: pass"
     first, second = bank(cell)[0].run("pay").pending

@@ -13,12 +13,20 @@ from typing import TYPE_CHECKING, Any
 
 from attrs import frozen
 
+from addenda.sandbox._protocol import EndCell
 from addenda.sandbox._worker import _notebook
 from addenda.sandbox._worker._policy import Policy, refuse_rebinding
 from addenda.sandbox._worker._symbols import passing_names
 
 if TYPE_CHECKING:
     import asyncio
+
+# It uses no name of ours, since a cell's function may run in another process, as a pool's does.
+_PASS_ON_THE_END = f"""
+try: pass
+except (*(kind for kind in SystemExit.__subclasses__() if kind.__name__ == {EndCell.__name__!r}),):
+    raise
+"""
 
 
 @frozen
@@ -83,6 +91,8 @@ class Executor:
             tree = self._parse(source, filename)
         if self._policy and self._policy.may_object_to(source):
             self._policy().apply(tree)
+        if "except" in source:
+            _let_the_end_through(tree)
         if "await" in source:
             _notebook.let_tools_be_awaited(tree, self._tools)
         passing = passing_names(tree) if "for" in source or "with" in source else frozenset()
@@ -122,3 +132,20 @@ class Executor:
             elif not task.cancelled():
                 task.exception()
             raise
+
+
+def _let_the_end_through(tree: ast.Module) -> None:
+    """Keep a bare `except:` from catching the end of the cell, at `finish` or a call that waits.
+
+    It would take that for a failure, and retry or clean up after work that has not failed. A
+    handler that ends with `raise` still runs, as `finally` does.
+    """
+    for statement in [node for node in ast.walk(tree) if isinstance(node, ast.Try)]:
+        match statement.handlers:
+            case [*_, ast.ExceptHandler(body=[*_, ast.Raise(exc=None)])]:
+                pass
+            case [*_, ast.ExceptHandler(None | ast.Name("BaseException")) as catching_all]:
+                template: Any = ast.parse(_PASS_ON_THE_END).body[0]
+                for node in ast.walk(handler := template.handlers[0]):
+                    ast.copy_location(node, catching_all)
+                statement.handlers.insert(-1, handler)
