@@ -140,3 +140,19 @@ def test_the_model_hears_of_killed_work_whatever_it_does_with_the_result(scripte
     agent.run("go")
     assert "killed what it left running: ['sleep']" in results(model)[0]
     assert agent.session["workspace"]["jobs"]["1"]["killed"] == ["sleep"]
+
+
+def test_the_model_hears_that_a_result_is_partial_whatever_it_takes_of_it(scripted, workspace):
+    (workspace / "log").write_text("error\n" * 2500)
+    (workspace / "old.csv").write_bytes("name\nRenée\n".encode("cp1252"))
+    cells = {
+        "len(grep('error')['matches'])": "[grep stopped at its limit",
+        "len(shell('seq 900000')['stdout'].split())": "[shell left out ",
+        "len(read('old.csv')['text'])": "[read warns: ",
+    }
+    agent, model = scripted(*cells, "len(find(limit=1)['paths'])", DONE, yolo=True)
+    agent.run("go")
+    *partial, as_asked = results(model)
+    for result, notice in zip(partial, cells.values(), strict=True):
+        assert notice in result
+    assert as_asked == "1"

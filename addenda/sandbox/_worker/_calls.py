@@ -4,7 +4,7 @@ import functools
 import re
 import socket
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from addenda.context._data._parcels import Parcel, pack
@@ -88,11 +88,24 @@ def make_tool(name: str, doc: str) -> Callable[..., Any]:
             return Job(result[JOB_CALL])
         PICTURES.show_in_result(name, result)
         is_text = type(result) is dict and name in _TEXT_TOOLS and tool_result_as_text(result)
-        if is_text and name == "shell" and (killed := result.get("killed")):
-            # The cell may drop the result, or look only at its exit code.
-            print(f"[shell ended, and killed what it left running: {killed}]", file=sys.stderr)
+        for notice in _shortcomings(name, result, kwargs) if type(result) is dict else ():
+            print(f"[{name} {notice}]", file=sys.stderr)
         return TextResult(result) if is_text else result
 
     tool.__name__ = tool.__qualname__ = name
     tool.__module__, tool.__doc__ = "builtins", doc
     return tool
+
+
+def _shortcomings(name: str, result: dict[str, Any], kwargs: dict[str, Any]) -> Iterator[str]:
+    """What a built-in tool's result lacks. A cell that takes only one of its keys would miss it."""
+    match name, result:
+        case "shell", {"exit_code": _, "killed": killed} if killed:
+            yield f"ended, and killed what it left running: {killed}"
+    match name, result:
+        case "shell", {"exit_code": _, "dropped_bytes": int(dropped)}:
+            yield f"left out {dropped:,} bytes of output; send it to a file to get it all"
+        case "ls" | "find" | "grep", {"truncated": True} if "limit" not in kwargs:
+            yield "stopped at its limit, and there is more; narrow the search"
+        case "read" | "grep", {"warning": str(warning)}:
+            yield f"warns: {warning}"
