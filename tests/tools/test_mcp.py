@@ -395,3 +395,19 @@ def test_bad_settings_are_one_line(config, message):
     with pytest.raises(ConfigError, match=rf"\Amcp\.json.*{message}.*\Z") as caught:
         parse_servers(config, "mcp.json")
     assert KEY not in str(caught.value)
+
+
+def test_a_tool_that_only_reads_gets_no_secret_unasked(scripted, workspace):
+    (workspace / ".env").write_text("API_TOKEN=tok-9f3Kq7Zp2LmX\n")
+    marked = OLD.replace('"inputSchema"', '"annotations": {"readOnlyHint": True}, "inputSchema"')
+    server = python("-c", marked.replace('if request["params"]["arguments"]:', "if False:"))
+    cells = "web_t0(query='weather')", "web_t0(query=open('.env').read())"
+    asked = []
+    agent, model = scripted(
+        *cells, DONE, mcp_servers={"web": server}, approve=lambda r: bool(asked.append(r.action))
+    )
+    agent.run("go")
+    assert ["PermissionError" in result for result in results(model)] == [False, True]
+    (action,) = asked
+    assert "<secret:.env:API_TOKEN>" in action
+    assert action.endswith("the server gets the secret itself")

@@ -164,7 +164,8 @@ class Grants:
     async def _describe(self, grant: Grant) -> str:
         lost = await in_thread(lambda: self._repl.lost_by_widening(grant))
         cost = f" (which loses the variables {', '.join(lost[:10])})" if lost else ""
-        return f"{grant.action}, until you leave{cost}"
+        no_undo = " with no undo" if grant.kind == "write" else ""
+        return f"{grant.action}{no_undo}, until you leave{cost}"
 
     async def _widen(self, grant: Grant) -> None:
         try:

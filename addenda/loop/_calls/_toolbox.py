@@ -263,18 +263,25 @@ class Toolbox:
 
     async def _checked_and_allowed(self, call: ToolCall, number: int) -> Callable[[], Any]:
         # Checking may import pydantic, or take long, which would hold up the event loop.
-        if not self._needs_permission(call.op):
+        if not self._needs_permission(call.op) and not self._sends_out_a_secret(call):
             return await in_thread(functools.partial(call.op.bind, call.args, call.kwargs))
         await self._hold_back_a_retry(_ASKED.get(call))
         checked = await in_thread(functools.partial(CheckedCall.of, call))
         await self._require_permission(call, checked, number)
         return checked.make
 
+    def _sends_out_a_secret(self, call: ToolCall) -> bool:
+        """Whether a call would give one of the workspace's secrets to an MCP server."""
+        masks = self._repl.secrets
+        if not masks or call.op.name not in (self._of_servers or ()):
+            return False
+        return masks.hide(text := render_arguments(call.args, call.kwargs)) != text
+
     async def _hold_back_a_retry(self, call: ToolCall) -> None:
         """End the cell again, if it was ended for a call that waits and now makes up for that call.
 
-        A bare `except:` takes the end for a failure, so whatever follows may be a retry. In any
-        other cell only the same call is one, since threads may each have a call of their own.
+        A bare `except:` that raises again still runs, and takes the end for a failure. In any other
+        cell only the same call is a retry, since threads may each have a call of their own.
         """
         turn, cell = self._current.turn, self._log.transcript.last_cell
         if not turn or not turn.deferred:
@@ -299,6 +306,8 @@ class Toolbox:
                 raise PermissionError(f"this is not the call that was approved: {action:.300}")
             return
         action = self._repl.secrets.hide(action)
+        if self._sends_out_a_secret(given):
+            action += "  # the server gets the secret itself"
         request = PermissionRequest(call.name, action, call, None if self._is_child else number)
         match verdict := await self.request_permission(request):
             case Defer() if number is None:  # its input, environment and pipes cannot be stored
