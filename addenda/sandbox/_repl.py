@@ -3,10 +3,12 @@
 import asyncio
 import contextlib
 import functools
+import re
 import socket
 import sys
 import threading
 import time
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal, TypeVar
@@ -44,6 +46,8 @@ T = TypeVar("T")
 MAX_CODE_CHARS = 1_000_000
 _TICK_SECONDS = 0.05
 _EXIT_SECONDS = 5
+_FAILED_AT_EXIT = re.compile(r"(?m)^Exception ignored .*\n(?:Traceback .*\n| .*\n)*(.*?):? ?$")
+_EXIT_UNFINISHED = "the sandbox's exit {}, so files that cells were writing may be incomplete"
 _NOT_TO_BE_WRITTEN = (
     "the sandbox refused writing among the host's own programs and settings, which must stay as "
     "they are; install packages in the workspace instead, such as in a .venv"
@@ -233,20 +237,21 @@ class Repl:
     def instance(self) -> Instance:
         return self.process.instance
 
-    def exit_worker(self) -> None:
+    def exit_worker(self) -> str | None:
         """Have the worker exit as a script does, which completes the files that cells left open.
 
         Its variables go with it, so save them first. It is killed if it takes over a few seconds.
-        Exit handlers may write in the workspace, but cannot call tools.
+        Exit handlers may write in the workspace, but cannot call tools. Returns what went wrong,
+        if the exit was cut short or a part of it failed.
         """
         with self.busy:
             if not (process := self._process) or self.variables.are_untouched:
-                return
+                return None
             if self.backend.guarded:  # its cells cannot open a file
-                return
+                return None
             self.variables.wait()
-            unread = Capture(2000)
-            watch = Watch(process, (unread, unread), Bridge({}, None), _EXIT_SECONDS, lambda: False)
+            said = Capture(2000), Capture(20_000)
+            watch = Watch(process, said, Bridge({}, None), _EXIT_SECONDS, lambda: False)
             with ignoring(*LOST):
                 process.send("exit")
                 watch.wait(self.bounds)
@@ -255,6 +260,11 @@ class Repl:
                 process.kill()
             if watch.raised:
                 raise watch.raised
+            process.drain(said)
+            failure = _FAILED_AT_EXIT.search(self.secrets.hide(said[1].end()))
+            if watch.stopped or (failure and failure[1] == "KeyboardInterrupt"):
+                return _EXIT_UNFINISHED.format("stopped a thread or a handler that was still busy")
+            return _EXIT_UNFINISHED.format(f"met {failure[1]!r:.200}") if failure else None
 
     def restart_worker(self) -> None:
         """Replace the worker by one with no variables. Its dict is sent with the next order."""
@@ -275,7 +285,8 @@ class Repl:
             with self._starting:
                 self._closed = True
             try:
-                self.exit_worker()
+                if problem := self.exit_worker():
+                    warnings.warn(problem, RuntimeWarning, stacklevel=1)
             finally:
                 self._drop_process()
                 self.writes.close()

@@ -81,6 +81,7 @@ class Restored:
 
     after: str | None = None  # the cell after which they were saved, if any came back
     lost: Sequence[str] = ()
+    unshared: Sequence[str] = ()  # variables whose arrays were views of each other, and are copies
     python: str | None = None  # the version that saved them, if this one cannot read them
     used_modules: bool = False
     had_temp_files: bool = False
@@ -151,10 +152,11 @@ def read_restored(value: Any, after: str | None) -> Restored:
     Format 1 keeps `after` among the pickles, so for such a save the worker reports that too.
     """
     match value:
-        case {"lost": list(names)}:
+        case {"lost": list(names), "unshared": list(unshared)}:
             return Restored(
                 after=after or _cut(value.get("after"), 40),
                 lost=[name[:80] for name in names[:_MOST_LOST] if type(name) is str],
+                unshared=[_cut(name, 80) for name in unshared[:_MOST_LOST]],
                 used_modules=bool(value.get("used_modules")),
                 had_temp_files=bool(value.get("had_temp_files")),
             )

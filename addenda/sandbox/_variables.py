@@ -199,7 +199,8 @@ class Variables:
     def move_to_new_worker(self, why: str) -> None:
         """Save the variables, and load them in a new worker. The next cell's result says so."""
         self.save_now()
-        self._repl.exit_worker()
+        if problem := self._repl.exit_worker():
+            self._untold.append(problem)
         self._checkpointed = -1  # so that the standby, which is like the old worker, is not used
         self.recover_while_idle(f"{why},")
 
@@ -252,6 +253,9 @@ class Variables:
         if lost:
             more = f" and {len(lost) - _MOST_NAMED} more" if len(lost) > _MOST_NAMED else ""
             facts.append(f"these variables are lost: {', '.join(lost[:_MOST_NAMED])}{more}")
+        if restored.unshared:
+            names = ", ".join(restored.unshared[:_MOST_NAMED])
+            facts.append(f"views of arrays are now separate copies, so make them again, in {names}")
         if restored.lacked_memory:
             facts.append("the largest did not fit in the memory limit")
         if restored.used_modules:

@@ -50,6 +50,7 @@ def contents(folder):
     return {path.name: opened(path) for path in folder.iterdir()}
 
 
+@pytest.mark.filterwarnings("error::RuntimeWarning")
 @pytest.mark.parametrize("more", ["", FOOTER], ids=["plain", "with a class"])
 @pytest.mark.parametrize("how", ["kernel", "none", "after a rollback"])
 def test_closing_leaves_what_cpython_leaves(make_box, workspace, tmp_path, more, how):
@@ -112,9 +113,24 @@ def test_nothing_hangs_a_close(box, workspace, monkeypatch, hang):
     box.run(f"import atexit, gzip, threading, time; g = gzip.open('a.gz', 'wb')\n{hang}")
     box.run("g.write(b'zipped')")
     started = time.monotonic()
-    box.close()
+    with pytest.warns(RuntimeWarning, match="still busy, so files .* may be incomplete"):
+        box.close()
     assert time.monotonic() - started < 20
     assert contents(workspace) == {"a.gz": b"zipped"}
+
+
+@pytest.mark.parametrize(
+    ("code", "said"),
+    [
+        ("threading.Thread(target=time.sleep, args=[99]).start()", "still busy"),
+        ("atexit.register(open, 'missing/summary', 'w')", "FileNotFoundError.*missing/summary"),
+    ],
+)
+def test_an_exit_that_left_work_undone_is_reported(scripted, code, said):
+    agent, _ = scripted(f"import atexit, threading, time; {code}", DONE)
+    agent.run("go")
+    with pytest.warns(RuntimeWarning, match=said):
+        agent.close()
 
 
 def test_a_new_grant_completes_the_files_of_the_old_worker(scripted, workspace, tmp_path):
@@ -126,3 +142,14 @@ def test_a_new_grant_completes_the_files_of_the_old_worker(scripted, workspace, 
     agent, _ = scripted(cell, "finish(x)", DONE)
     assert offer_grants(agent, user).run("go").value == 1
     assert contents(workspace) == {"a.gz": b"zipped"}
+
+
+def test_the_offer_of_a_folder_to_write_says_that_it_has_no_undo(scripted, tmp_path):
+    async def user(request):
+        asked.append(request.action)
+        return "reject_once"
+
+    asked = []
+    (tmp_path / "out").mkdir()
+    offer_grants(scripted("open('../out/new', 'w')", DONE)[0], user).run("go")
+    assert asked == [f"writing in {tmp_path}/out with no undo, until you leave"]

@@ -390,3 +390,20 @@ def test_a_mapped_file_and_the_environment_come_back_as_themselves(resume):
     assert "usable, but not saved for a restart: part (memmap)" in cell.notices
     changed = resume()("m[1] = 2; m.flush(); [np.load('m.npy').tolist(), environ is os.environ]")
     assert changed.value == [[0, 2, 0], True]
+
+
+@pytest.mark.parametrize(
+    ("code", "named"),
+    [
+        ("a = np.zeros(9); row = a[:3]; other = np.ones(3)", ["a", "row"]),
+        ("grid = np.arange(6).reshape(2, 3); parts = {'top': grid[0]}", ["grid", "parts"]),
+        ("a = np.zeros(9); same = a; alone = np.arange(6).reshape(2, 3)", []),
+        ("import pandas; df = pandas.DataFrame({'n': [1, 2]}); top = df[:1]", []),
+    ],
+)
+def test_the_model_is_told_of_views_that_came_back_as_copies(resume, code, named):
+    resume()(f"import numpy as np; {code}")
+    session = resume()
+    told = "; ".join(session.repl.variables.not_restored(session.restored, []))
+    assert list(session.restored.unshared) == named
+    assert (f"copies, so make them again, in {', '.join(named)}" in told) == bool(named)

@@ -27,6 +27,7 @@ from addenda.sandbox._protocol import AS_A_FILE, MAX_BLOB_BYTES, receive_blob, s
 Blobs = tuple[str, ...]  # the names of the pieces of one run of bytes, in order
 
 REACHES_MODULES = "modules"  # the name that stands for any use of a module, function or class
+HAS_VIEWS = "has views"  # among a group's names in use, if some of its arrays shared their memory
 # Through these, code can reach a variable without naming it.
 _REACH_ALL = frozenset(
     {"globals", "locals", "vars", "eval", "exec", "__main__", "gc", "recall", REACHES_MODULES}

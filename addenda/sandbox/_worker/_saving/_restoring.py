@@ -23,7 +23,7 @@ from attrs import frozen
 from addenda.context._saves import Format1Files
 from addenda.context._state import lookup
 from addenda.sandbox._protocol import STAND_IN
-from addenda.sandbox._worker._saving._index import BlobReader, Group, Index, read_buffer
+from addenda.sandbox._worker._saving._index import HAS_VIEWS, BlobReader, Group, Index, read_buffer
 from addenda.sandbox._worker._saving._pickling import FindsOurModules, Unpickler
 
 # The layout of a file in format 1.
@@ -73,7 +73,9 @@ def _restore(
         with contextlib.suppress(LookupError, TypeError):
             found[name] = lookup(session, path)
     namespace.update((name, found[name]) for name in index.names if name in found)
+    views = (name for g in index.groups if HAS_VIEWS in g.globals_used for name in g.names)
     return {
+        "unshared": [name for name in views if name in found][:100],
         "lost": [name for name in index.names if name not in found][:100],
         "used_modules": index.used_modules,
         "had_temp_files": index.had_temp_files,

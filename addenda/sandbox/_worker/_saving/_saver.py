@@ -20,7 +20,13 @@ import cloudpickle
 from attrs import frozen
 
 from addenda.sandbox._protocol import MAX_BLOB_BYTES, pack_order, receive_order
-from addenda.sandbox._worker._saving._index import REACHES_MODULES, Blobs, BlobWriter, Group
+from addenda.sandbox._worker._saving._index import (
+    HAS_VIEWS,
+    REACHES_MODULES,
+    Blobs,
+    BlobWriter,
+    Group,
+)
 from addenda.sandbox._worker._saving._pickling import Pickler, from_parts
 
 PATIENCE_SECONDS = 5  # without any output, after which a saver is taken to be stuck
@@ -139,6 +145,7 @@ class _GroupPickler(Pickler):
         self._unsent, self._stream = io.BytesIO(), list[str]()
         self._buffers: list[memoryview | _StoredPart] = []
         self._array_owners: list[object] = []
+        self._has_frames = False
 
     def pickle(self, names: Sequence[str], variables: Mapping[str, Any]) -> _Pickled:
         for name in names:
@@ -154,12 +161,16 @@ class _GroupPickler(Pickler):
             for part in self._buffers
         )
         met = [*(value for _, value in self.memo.copy().values()), *self._array_owners]
-        used = (REACHES_MODULES,) if any(map(_is_code, met)) else ()
-        group = Group(tuple(names), self._size, stream, buffers, used)
+        used = [REACHES_MODULES] if any(map(_is_code, met)) else []
+        # Frames share their arrays only until one is written, so copies serve them as well.
+        if len({*map(id, self._array_owners)}) < len(self._array_owners) and not self._has_frames:
+            used.append(HAS_VIEWS)
+        group = Group(tuple(names), self._size, stream, buffers, tuple(used))
         return _Pickled(group, {id(value): value for value in _with_identity(met)})
 
     def reducer_override(self, value: Any) -> Any:
         self._links.progress.enter(package := package_of(value))
+        self._has_frames |= package == "pandas"
         if isinstance(value, type):
             if value.__module__ == "__main__":  # else each save would give it a new random id
                 _CLASS_IDS.setdefault(value, f"{self._links.worker_id}-{id(value)}")
@@ -251,7 +262,9 @@ def _owner_of_memory(value: Any, package: str) -> object:
     """What an array or a tensor has in common with its views."""
     if package == "torch" and getattr(value, "layout", None) is sys.modules["torch"].strided:
         return value.untyped_storage()
-    return getattr(value, "base", None) if package == "numpy" else None
+    if package == "numpy" and isinstance(value, sys.modules["numpy"].ndarray):
+        return value if value.base is None else value.base
+    return None
 
 
 def _with_identity(values: Sequence[object]) -> Iterator[object]:
