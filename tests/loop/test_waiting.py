@@ -90,7 +90,7 @@ def test_a_rejection_gives_the_model_its_reason(bank):
 
 
 def test_the_model_goes_on_once_all_of_its_calls_are_decided(bank):
-    agent, model = bank("for to in 'ab':\n    try: pay(to)\n    except BaseException: pass", DONE)
+    agent, model = bank("for to in 'ab':\n    try: pay(to)\n    except SystemExit: pass", DONE)
     first, second = agent.run("pay").pending
     assert agent.decide(second.id, True).pending == (first,)
     assert len(model.prompts) == 1
@@ -104,7 +104,7 @@ def test_the_model_goes_on_once_all_of_its_calls_are_decided(bank):
         "for n in range(3):\n    try: pay('ada'); break\n    except: pass",
         "for n in range(3):\n    try: pay('ada', n + 1); break\n    except: pass",
         "try: pay('ada')\nexcept: pay('ada by card')",
-        "try: pay('ada')\nexcept BaseException: pay(to='ada')",
+        "try: pay('ada')\nexcept SystemExit: pay(to='ada')",
         "import time\nwhile True:\n    try: time.sleep(0.01); pay('ada'); break\n    except: pass",
     ],
     ids=["same", "varied", "fallback", "by name", "endless"],
