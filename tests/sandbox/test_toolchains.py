@@ -136,3 +136,30 @@ def test_homebrews_programs_and_pips_user_installs_find_their_parts(user, sh, mo
     put(user / ".local/bin/script", "#!/bin/sh\ncat $PYTHONUSERBASE/lib/data")
     on_path(monkeypatch, brew / "bin", user / ".local/bin")
     assert sh("tool; script").split() == ["brewed", "installed"]
+
+
+@pytest.mark.parametrize("place", ["repository", "repository/part", "linked", "."])
+def test_a_token_in_gits_settings_is_a_secret(user, sh, tmp_path, place):
+    put((root := tmp_path / "all/repository") / "part/a", "a")
+    for command in (
+        *("init", "add .", "commit -m Start", "worktree add ../linked"),
+        "remote add a https://ada:made-up-7Hq2xW9@git.invalid/a",
+        "remote add b https://madeup4Rt8Zk3Vb6Ny1Qc5@git.invalid/b",
+        "remote add c https://ada@git.invalid/c",
+    ):
+        git(root, *command.split())
+    git(root, "config", "http.extraheader", "AUTHORIZATION: basic bWFkZTp1cDEyMzQ=")
+    command = f"git -C {'repository' if place == '.' else '.'} config --list"
+    said = sh(command, workspace=root.parent / place)
+    assert said.count("<secret:") == 3
+    assert "https://ada@git.invalid/c" in said
+
+
+def test_a_worktree_that_may_commit_may_not_plant_a_hook(user, sh, tmp_path):
+    put((root := tmp_path / "repository") / "a", "a")
+    for command in ("init", "add .", "commit -m Start", f"worktree add {tmp_path}/linked"):
+        git(root, *command.split())
+    command = f"echo : > {root}/.git/hooks/pre-commit; git config core.pager less"
+    sh(command, workspace=tmp_path / "linked", allow_write=[root / ".git"])
+    assert not (root / ".git/hooks/pre-commit").exists()
+    assert "pager" not in (root / ".git/config").read_text()

@@ -1,17 +1,14 @@
-"""Finding a workspace's secrets: the files that hold them, and the values in those."""
+"""What counts as a secret: the names of the files that hold them, and the values in those."""
 
 import collections
-import itertools
 import json
 import os
 import re
 import urllib.parse
 from collections.abc import Iterator
-from pathlib import Path
 
 from attrs import frozen
 
-from addenda._util.files import read_beneath
 from addenda._util.log import ignoring
 from addenda._util.secrets import has_shape_of_key, is_plain_words
 
@@ -27,9 +24,8 @@ _SECRET_FILE = re.compile(
     r"|(client_secret|service[-_]account).*\.json)",
     re.IGNORECASE,
 )
-_CODE = re.compile(r"\.(py|pyi|js|jsx|ts|tsx|go|rs|java|rb|php|cs|c|h|cpp|md|html|sh|tf)$")
-_NOT_SEARCHED = frozenset({".git", ".venv", "node_modules", "__pycache__", "site-packages"})
-_MOST_FOLDERS, _MOST_FILES, _MOST_CHARS, _MOST_IN_A_FILE = 300_000, 1000, 200_000, 200
+_GIT_SETTINGS = re.compile(r"(\.git(/modules/.+)?|^\.\./.*)/config$")
+_MOST_IN_A_FILE = 200
 
 _NAME = r"(?P<name>[A-Za-z_][\w.-]{0,99})"
 # The value is only looked ahead at, so that settings inside it are found too.
@@ -45,6 +41,9 @@ _YAML_BLOCK = re.compile(
 _END_OF_BARE = re.compile(r"""\s+[\w.-]+[=:]|[;&]\s*[\w ]+=|,\s|\s*[;,}"']+\s*$|\s}""")
 _VARIABLE = re.compile(r"\$\{[^}]*}?|\$\([^)]*\)?|^\$[A-Z_][A-Z_0-9]*$")
 _IN_URL = re.compile(r"(?:://[^\s/:@]*|\w(?=:\S+@tcp\()):([^\s/]+)@")
+_IN_GIT_SETTINGS = re.compile(
+    r"(?i)https?://(\w{20,}|glpat-[\w.-]+)[:@]|authorization: *\w+ +([^\s\"]+)"
+)
 _IN_NETRC = re.compile(r"\bpassword\s+(\S+)")
 _IN_PGPASS = re.compile(r"^(?:[^:\n#]+:){4}(.+)$", re.MULTILINE)
 _PRIVATE_KEY = re.compile(r"BEGIN [A-Z ]*PRIVATE KEY[A-Z ]*-----([^-]*)")
@@ -111,6 +110,10 @@ def _named_values(path: str, text: str) -> Iterator[tuple[str, str, bool]]:
     for password in _IN_URL.findall(text):
         for value in dict.fromkeys([password, urllib.parse.unquote(password)]):
             yield from _as_password("url", value)
+    if _GIT_SETTINGS.search(path):  # whose other values, such as branches, may look random
+        for user, header in _IN_GIT_SETTINGS.findall(text):
+            yield from _as_password("token", user or header)
+        return
     name = os.path.basename(path)
     if pattern := _IN_NETRC if "netrc" in name else _IN_PGPASS if name == ".pgpass" else None:
         for value in pattern.findall(text):
@@ -183,58 +186,3 @@ def _is_random(value: str) -> bool:
 def _without_header(value: str) -> str:
     """A value without the first part of a JSON web token, which they all share."""
     return re.sub(r"^eyJ[\w-]+\.(?=eyJ)", "", value)
-
-
-@frozen
-class _Folder:
-    modified: int
-    folders: tuple[str, ...]
-    secret_files: tuple[str, ...]
-
-
-class SecretFiles:
-    """Reads the secret files under `root`, each again only when it has changed."""
-
-    def __init__(self, root: Path) -> None:
-        self._root = root
-        self._folders: dict[str, _Folder] = {}
-        self._stamps: dict[str, object] = {}  # of the secret files
-
-    def note(self, real: str) -> None:
-        """Read this file from now on, without waiting for a search to find it."""
-        path = os.path.relpath(real, self._root)
-        if _NOT_SEARCHED.isdisjoint(path.split("/")) and not path.startswith("../"):
-            self._stamps.setdefault(path, None)
-
-    def new_secrets(self, *, everywhere: bool) -> Iterator[Secret]:
-        """The secrets of changed files. New files are sought at the top, or else `everywhere`."""
-        paths = dict.fromkeys([*self._stamps, *self._search(everywhere)])
-        for path in itertools.islice(paths, _MOST_FILES):
-            with ignoring(OSError):
-                status = os.stat(f"{self._root}/{path}")
-                stamp = status.st_ino, status.st_size, status.st_ctime_ns
-                if self._stamps.get(path) != stamp:
-                    self._stamps[path] = stamp
-                    yield from secrets_in(path, read_beneath(self._root, path, _MOST_CHARS) or "")
-
-    def _search(self, everywhere: bool) -> Iterator[str]:
-        pending = [""]
-        for folder in pending:
-            with ignoring(OSError):
-                modified = os.lstat(f"{self._root}/{folder}").st_mtime_ns
-                if folder not in self._folders or self._folders[folder].modified != modified:
-                    self._folders[folder] = self._list(folder, modified)
-                yield from self._folders[folder].secret_files
-                if everywhere and len(pending) < _MOST_FOLDERS:
-                    pending += self._folders[folder].folders
-
-    def _list(self, folder: str, modified: int) -> _Folder:
-        folders, files = [], []
-        is_secret = any(map(is_named_as_secret, folder.split("/")))
-        with os.scandir(f"{self._root}/{folder}") as entries:
-            for entry in entries:
-                if entry.is_dir(follow_symlinks=False):
-                    folders += [] if entry.name in _NOT_SEARCHED else [f"{folder}{entry.name}/"]
-                elif is_named_as_secret(entry.name) or (is_secret and not _CODE.search(entry.name)):
-                    files.append(folder + entry.name)
-        return _Folder(modified, tuple(sorted(folders)), tuple(sorted(files)))

@@ -16,7 +16,8 @@ from typing import Any
 
 from addenda._util.secrets import spellings_of, with_text_changed
 from addenda.renderers._dialects._align import common_length
-from addenda.sandbox._secrets._finding import PLACEHOLDER, Secret, SecretFiles, secrets_in
+from addenda.sandbox._secrets._files import SecretFiles
+from addenda.sandbox._secrets._finding import PLACEHOLDER, Secret, secrets_in
 
 _SEARCHING_SHARE = 0.05  # of the time, at most, for seeking new files in all the workspace
 _SHORTEST_PART, _SHORTEST_CUT_PART = 14, 6  # of a secret: anywhere, and beside an ellipsis
