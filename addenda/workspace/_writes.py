@@ -69,6 +69,7 @@ def read_writes(
     changes: list[tuple[Who, FileChange]] = []
     unkept: dict[tuple[int, str], Unkept] = {}
     room = _MOST_NEW_BYTES
+    newest = {write.path: write for write in writes}
     for write in writes:
         change = _change_of(root, write)
         path, before, after = change.path, change.before, change.after
@@ -88,7 +89,8 @@ def read_writes(
             room -= after.size
             source = live_source(root, path, after)
             unkept[len(changes), "after"] = Unkept(path, after, source, is_private)
-        changes.append(("unknown" if write.is_in_doubt else "agent", change))
+        is_in_doubt = write.is_in_doubt or (write is newest[path] and _has_a_double(root, write))
+        changes.append(("unknown" if is_in_doubt else "agent", change))
     for (number, side), state in packer.keep(unkept).items():
         if side == "before" and state.left_out == NO_ROOM:
             raise JournalError("the blob store cannot take the old contents of changed files")
@@ -110,6 +112,15 @@ def _change_of(root: str, write: Write) -> FileChange:
     if write.keeping == "not kept" and write.found == write.left:
         return FileChange(write.path)
     return FileChange(write.path, state(write.found, old), after)
+
+
+def _has_a_double(root: str, write: Write) -> bool:
+    """Whether another file has taken the path so soon that it has the same size and time."""
+    with ignoring(OSError):
+        status, left = os.lstat(f"{root}/{write.path}"), write.left
+        if left and left.inode and left.inode != status.st_ino:
+            return (left.size, left.modified) == (status.st_size, status.st_mtime_ns)
+    return False
 
 
 def _old_bytes(write: Write) -> Source:

@@ -112,11 +112,16 @@ def test_the_branch_goes_back_though_the_user_has_looked_and_tagged(scripted, re
     assert sh(repository, "git status -sb") + sh(repository, "git tag") == "## main\nmine\n"
 
 
+def save_a_double(path):
+    """Save by renaming, with the time that the file had. One case leaves it the same size too."""
+    fill(path.parent, {"t": "mine"})
+    os.utime(path.parent / "t", ns=(0, path.stat().st_mtime_ns))
+    os.replace(path.parent / "t", path)
+
+
 SAVES = {
     "in place": lambda path: path.write_text("mine"),
-    "by renaming": lambda path: os.replace(
-        fill(path.parent, {"t": "mine"}) or path.parent / "t", path
-    ),
+    "by renaming": save_a_double,
 }
 
 
