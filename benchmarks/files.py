@@ -4,6 +4,7 @@ The install is of public packages, so the first run needs npm and its registry. 
 copies a repository of your own in place of the generated one, and `TESTS=COMMAND` runs its tests.
 """
 
+import importlib.util
 import os
 import shutil
 import statistics
@@ -17,28 +18,32 @@ from addenda import Agent, events
 from addenda.models import ScriptedModel
 from benchmarks.grep import plant
 from benchmarks.saving import stored_bytes
-from benchmarks.timing import race, table, target
+from benchmarks.timing import race, table, target, timed
 
 ROUNDS = 5
 PACKAGES = "express@4 eslint@8 jest@29 webpack@5"
 NPM_FLAGS = "--silent --no-audit --no-update-notifier --ignore-scripts --cache .cache"
-OWN_TESTS = "python -m pytest -q -p no:cacheprovider tests/context tests/tools/test_table.py"
+PYTHONS_TESTS = "python -m test test_argparse test_configparser test_csv test_gzip test_json"
 READ_ALL = "find . -type f -not -path './.git/*' -exec cat {} + | wc -c"
 
 
-def seconds_of_a_command(root, command, prepare="true"):
-    """A command's time outside the sandbox, and as a whole turn with recording off and on."""
+def seconds_of_a_command(root, command, prepare="true", *, whole_turn=True):
+    """A command's time outside the sandbox, and inside it with recording off and on.
+
+    A `whole_turn` includes the work on the record, which a real model's thinking would hide.
+    """
 
     def in_a_turn(**options):
-        cell = {"code": f"assert shell({command!r}, timeout=600)['exit_code'] == 0"}
-        model = ScriptedModel([{"code": "1"}, {"text": "Ready."}, cell, {"text": "Done."}])
+        reply = {"code": f"assert shell({command!r}, timeout=600)['exit_code'] == 0"}
+        model = ScriptedModel([{"code": "1"}, {"text": "Ready."}, reply, {"text": "Done."}])
         subprocess.run(prepare, shell=True, cwd=root, check=True)
         with Agent(model, workspace=root, yolo=True, **options) as agent:
             agent.run("Start.")
-            began = time.perf_counter()
-            agent.run("Run it.")
+            agent.subscribe((heard := []).append)
+            seconds = timed(lambda: agent.run("Run it."))
             assert not model.prompts[-1].messages[-1].is_error, model.prompts[-1].messages[-1].text
-            return time.perf_counter() - began
+            (cell,) = (event for event in heard if isinstance(event, events.CellEnded))
+            return seconds if whole_turn else cell.seconds
 
     def outside():
         subprocess.run(prepare, shell=True, cwd=root, check=True)
@@ -72,19 +77,19 @@ def install(root):
 
 
 def tests(root):
-    if not (command := os.environ.get("TESTS")):
-        for name in ("addenda", "tests"):
-            shutil.copytree(Path(__file__).parent.parent / name, root / name)
-    else:
+    if command := os.environ.get("TESTS"):
         repository(root)
-    report(command or OWN_TESTS, seconds_of_a_command(root, command or OWN_TESTS), 1.25)
+    elif importlib.util.find_spec("test.test_json"):  # some systems leave Python's tests out
+        command = PYTHONS_TESTS
+    if command:
+        report(command, seconds_of_a_command(root, command), 1.25)
 
 
 def large(root):
     names, home = repository(root), Path(os.environ["ADDENDA_HOME"])
     megabytes = sum((root / name).lstat().st_size for name in names) / 1e6
     title = f"{len(names):,} files of {megabytes:,.0f} MB"
-    report(f"reading {title}", seconds_of_a_command(root, READ_ALL), 1.1)
+    report(f"reading {title}", seconds_of_a_command(root, READ_ALL, whole_turn=False), 1.1)
 
     def step(code):
         cells.append(code)
