@@ -145,9 +145,9 @@ def test_dumps_of_a_tracker(refusable):
         with refusable:
             tracker = Tracker.load(json.dumps(altered(chance, [real])[0]))
         if not refusable.refusal:
-            twin, scope = Tracker.load(tracker.dump()), {"session": tracker.state}
-            told = tracker.update({"cart": []})
-            assert (twin.system, twin.update({"cart": []})) == (tracker.system, told)
+            twin, scope = Tracker.load(tracker.dump()), {"session": tracker.known([])}
+            told = tracker.update({"cart": []}, [])
+            assert (twin.system, twin.update({"cart": []}, [])) == (tracker.system, told)
             exec(DIALECT_2.split_section(told)[0], scope)
             assert scope["session"] == {"cart": []}
             assert Tracker.load(tracker.dump()).state == {"cart": []}

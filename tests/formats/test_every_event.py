@@ -56,7 +56,17 @@ def test_its_call_still_waits_and_its_child_is_there(home, scripted):
 def test_a_tracker_goes_on():
     tracker = Tracker.load((STORED / "tracker.json").read_text())
     assert tracker.state == {"cart": ["pen", "ink"]}
-    assert tracker.update(tracker.state) == "<context t2/>"
+    history = ['<context t1>\nsession["cart"] += ["ink"]\n</context>']
+    assert tracker.known(history) == tracker.state
+    history.append(tracker.update({"cart": []}, history))
+    assert Tracker.load(tracker.dump()).known(history) == {"cart": []}
+
+
+def test_a_tracker_of_format_2_knows_its_sections():
+    folder = STORED.with_name("2-tracker")
+    tracker = Tracker.load((folder / "tracker.json").read_text())
+    history = json.loads((folder / "history.json").read_text())
+    assert tracker.update({"cart": ["pen", "ink"]}, history) == "<context t1/>"
 
 
 def test_a_recorded_log_gives_its_usage():
