@@ -197,15 +197,14 @@ class FileRecord:
             folders = map(self._store.scratch, [log.id, *log.stored.former_ids()])
             left = [ledger for folder in folders for ledger in ended_ledgers(folder, wait=True)]
             self._record_ledgers(log.transcript.next_cell, left)
-        if log.transcript.frozen:
-            self._remember_secrets()
+        self._remember_secrets(recorded)
         if tree is None:
             self._in_background(self._look_at_all)
 
-    def _remember_secrets(self) -> None:
+    def _remember_secrets(self, events: Iterable[FilesFound | FilesChanged]) -> None:
         """Know the secrets that the agent has moved or removed, since copies may be left."""
         contents = Contents(self._store)
-        for event in self.log.transcript.files:
+        for event in events:
             if isinstance(event, FilesChanged) and any(map(_is_of_secret_file, event.changes)):
                 for change in filter(_is_of_secret_file, changes_of(event, self._store)[0]):
                     if (old := change.before) and old.blob and old.size <= _MOST_MENDED_BYTES:
@@ -378,7 +377,7 @@ class FileRecord:
 
     def _in_background(self, work: Callable[[], None]) -> None:
         def quietly() -> None:
-            with ignoring(JournalError):  # the turn's next record will meet the same fault
+            with ignoring(JournalError, OSError):  # the turn's next record will meet the same fault
                 work()
 
         with self._lock:
