@@ -1,12 +1,13 @@
 """`Sandbox`: the REPL by itself, for programs that bring their own model or need none."""
 
 import asyncio
+import contextlib
 import contextvars
 import functools
 import threading
 import warnings
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Self, Unpack
 
 from addenda._util.aio import in_thread, stoppable
@@ -18,11 +19,13 @@ from addenda.errors import ConfigError, SandboxError
 from addenda.renderers._dialects._assignments import diff
 from addenda.renderers._dialects._dialects import NEWEST_DIALECT
 from addenda.sandbox._cell import Cell
+from addenda.sandbox._dumps import Dump, OneSave, read_dump, write_dump
 from addenda.sandbox._host._bridge import off_the_clock
 from addenda.sandbox._host._programs import Programs
 from addenda.sandbox._host._writes import WriteQuestion, Writes
 from addenda.sandbox._options import SandboxKeywords, new_repl
 from addenda.sandbox._repl import OnOutput
+from addenda.sandbox._reports import settle
 from addenda.tools._op import Op
 from addenda.tools._permissions import (
     Approver,
@@ -33,6 +36,7 @@ from addenda.tools._permissions import (
 )
 from addenda.tools._table import callables_and_docs, invoke
 
+_OWN_KEYS = ("workspace", "access", "symbols", "memory")
 # The cells on whose behalf this code runs: tools and output callbacks inherit it.
 _SERVING: contextvars.ContextVar[tuple[object, ...]] = contextvars.ContextVar("serving", default=())
 
@@ -70,32 +74,39 @@ class Sandbox:
         programs = Programs(lambda _: None, are_expected=True) if allow_programs else None
         repl = self._repl = new_repl(workspace, programs, writes, **options)
         self._close = weakref.finalize(self, repl.close)
-        self._lock = threading.Lock()
+        self._lock, self._starting = threading.Lock(), threading.Lock()
         self._count = 0
         self._cell: object = None  # a token for the running cell, as `_SERVING` holds it
         repl.set_tools(*callables_and_docs(tools, call_if_allowed))
-        root = repl.backend.access.workspace
-        self._state: Data = {
-            "workspace": root and {"root": str(root)},
-            "access": repl.describe(),
-            "symbols": {},
-            "memory": {},
-        }
-        self._own_keys = tuple(self._state)
-        repl.mirror.reset(self._state)
+        self._state: Data = {}  # empty until the worker has started
         if options.get("isolation") == "auto" and not repl.backend.confined:
             warnings.warn(repl.backend.warnings[0], RuntimeWarning, stacklevel=2)
-        if variables:
-            try:
-                repl.variables.put(repl.variables.pack(variables), "t1")
-            except BaseException:
-                self.close()
-                raise
-            self._restate()
+        with self._closing_on_failure():
+            if variables:
+                self._put(variables)
+            elif not _is_in_event_loop():  # there, `async with` or `arun` starts it in a thread
+                self._start()
+
+    @classmethod
+    def load(cls, data: bytes, workspace: PathLike | None = None, **keywords: Any) -> Self:
+        """Make a sandbox from what `dump` gave. It takes the constructor's keywords.
+
+        Restoring variables runs the dump's code, so it is done only under kernel isolation. A
+        `RuntimeWarning` and the next cell's result name what did not come back.
+        """
+        dump, variables = read_dump(data), keywords.pop("variables", None)
+        box = cls(workspace, **keywords)
+        with box._closing_on_failure():
+            if losses := box._restore(dump):
+                warnings.warn(losses, RuntimeWarning, stacklevel=2)
+            if variables:
+                box._put(variables)
+        return box
 
     @property
     def session(self) -> Data:
         """A copy of the `session` dict that the next cell will see."""
+        self._start()
         state = self._state
         return applied(state, self._context_changes(state))
 
@@ -121,7 +132,29 @@ class Sandbox:
         """A copy of a variable. Frames, arrays, bytes, dates and decimals come as themselves."""
         self._check_not_serving()
         with self._lock:
+            self._start()
             return self._repl.variables.get(name)
+
+    def dump(self) -> bytes:
+        """The variables, `memory` and the count of cells, as bytes for `Sandbox.load`.
+
+        They hold none of the options, and none of the workspace's secrets. A `RuntimeWarning` and
+        the next cell's result name the variables that cannot be saved.
+        """
+        self._check_not_serving()
+        repl, store = self._repl, OneSave(self._repl.variables.room)
+        with self._lock:
+            self._start()
+            unsaved = repl.variables.save_to(store)
+            self._restate()
+            memory, symbols = (repl.secrets.hide_in(self._state[k]) for k in ("memory", "symbols"))
+            data = write_dump(Dump(self._count, memory, symbols, store))
+            if unsaved:
+                named = ", ".join(f"{name} ({why})" for name, why in unsaved.items())
+                notice = repl.secrets.hide(f"usable, but left out of the dump: {named}")
+                repl.variables.tell([notice])
+                warnings.warn(notice, RuntimeWarning, stacklevel=2)
+        return data
 
     def interrupt(self) -> None:
         """Stop the running cell, if there is one. This may be called from any thread."""
@@ -132,10 +165,75 @@ class Sandbox:
         self._close()
 
     def __enter__(self) -> Self:
+        with self._closing_on_failure():
+            self._start()
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    async def __aenter__(self) -> Self:
+        try:
+            await stoppable(lambda _: self._start())
+        except BaseException:
+            await self.__aexit__()
+            raise
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await stoppable(lambda _: self.close())
+
+    @contextlib.contextmanager
+    def _closing_on_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            self.close()
+            raise
+
+    def _start(self) -> None:
+        """Start the worker and give it the dict, unless that has been done."""
+        with self._starting:
+            if not self._state:
+                root = self._repl.backend.access.workspace
+                values: tuple[Any, ...] = (
+                    root and {"root": str(root)},
+                    self._repl.describe(),
+                    {},
+                    {},
+                )
+                self._state = dict(zip(_OWN_KEYS, values, strict=True))
+                self._repl.mirror.reset(self._state)
+
+    def _put(self, variables: Mapping[str, object]) -> None:
+        self._start()
+        self._repl.variables.put(self._repl.variables.pack(variables), "t1")
+        self._restate()
+
+    def _restore(self, dump: Dump) -> str:
+        """Go on from a dump. Returns what the caller must be told is missing, if anything."""
+        self._start()
+        self._catch_up_with_context()  # since a variable may be a part of the dict
+        repl, mirror = self._repl, self._repl.mirror
+        memory, problems = settle({}, dump.memory, repl.bounds.memory_chars)
+        self._count, self._state = dump.cells, self._state | {"memory": memory}
+        mirror.reset(self._state)
+        restored = repl.variables.restore(dump.variables)
+        if dump.variables.step and not restored.after:
+            problems.append("no variable could be restored")
+        # A new worker's table has its own order, and lists the loop variables that the old one hid.
+        shown, facts = mirror.symbols, repl.variables.not_restored(restored, dump.symbols)
+        mirror.symbols = {
+            name: shown.get(name, description)
+            for name, description in dump.symbols.items()
+            if name in shown or ("..." in shown and name not in restored.lost)
+        }
+        self._restate()
+        if notice := "; ".join([*problems, *facts]):
+            notice = repl.secrets.hide(f"the sandbox was loaded from a dump; {notice}")
+            repl.variables.tell([notice])
+        is_whole = mirror.symbols.keys() == dump.symbols.keys() and not restored.lost
+        return "" if is_whole and not problems and not restored.unshared else notice
 
     def _run(
         self,
@@ -149,9 +247,8 @@ class Sandbox:
         self._check_not_serving()
         repl = self._repl
         with self._lock:
-            if changes := self._context_changes(self._state):
-                self._state = applied(self._state, changes)
-                repl.mirror.update(changes, self._state)
+            self._start()
+            self._catch_up_with_context()
             self._count, self._cell = self._count + 1, object()
             serving = _SERVING.set((*_SERVING.get(), self._cell))
             symbols, memory = repl.mirror.symbols, repl.mirror.memory
@@ -168,20 +265,32 @@ class Sandbox:
         if self._cell in _SERVING.get():
             raise SandboxError("a cell cannot be run from a tool or callback of the same sandbox")
 
+    def _catch_up_with_context(self) -> None:
+        if changes := self._context_changes(self._state):
+            self._state = applied(self._state, changes)
+            self._repl.mirror.update(changes, self._state)
+
     def _context_changes(self, state: Data) -> list[Change]:
         """The changes that bring `state` up to date with the application's context."""
         if (context := self._context) is None:
             return []
         with reading_context():
             given = context() if callable(context) else context
-        known = {key: value for key, value in state.items() if key not in self._own_keys}
-        return NEWEST_DIALECT.diff(known, plain_context(given, self._own_keys))
+        known = {key: value for key, value in state.items() if key not in _OWN_KEYS}
+        return NEWEST_DIALECT.diff(known, plain_context(given, _OWN_KEYS))
 
     def _restate(self) -> None:
         # No prompt states this dict, so `memory` can keep the order that the cell gave it.
         changes = diff(self._state, {**self._state, "symbols": self._repl.mirror.symbols})
         self._state = applied(self._state, changes) | {"memory": self._repl.mirror.memory}
         self._repl.mirror.update(changes, self._state)
+
+
+def _is_in_event_loop() -> bool:
+    try:
+        return bool(asyncio.get_running_loop())
+    except RuntimeError:
+        return False
 
 
 async def _call_if_allowed(permissions: Permissions, op: Op, /, *args: Any, **kwargs: Any) -> Any:

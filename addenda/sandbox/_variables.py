@@ -75,7 +75,8 @@ class Variables:
     def __init__(self, repl: "Repl", saving: Saving) -> None:
         self._repl, self._saving = repl, saving
         memory_bytes = repl.backend.access.resources.memory_mb << 20
-        self._transfers = _Transfers(saving.store, memory_bytes, repl.secrets)
+        self.room = 2 * memory_bytes  # for a save that goes to no lasting store
+        self._transfers = _Transfers(saving.store, self.room, repl.secrets)
         self._cells = 0  # how many cells the present worker has run
         self._checkpointed = 0  # of those, how many its standby has
         self._last_place = ""  # of the cell that left the variables as they are
@@ -119,6 +120,10 @@ class Variables:
             self.checkpoint()  # now, so that this very result can say if it cannot be saved
             self.wait(_FIRST_SAVE_SECONDS)
 
+    def tell(self, notices: Iterable[str]) -> None:
+        """Put `notices` in the next cell's result."""
+        self._untold += [notice for notice in notices if notice not in self._untold]
+
     def notices_around(self, notices: Iterable[str]) -> list[str]:
         """A cell's own notices, with all that the model has yet to be told of the variables."""
         untold, self._untold = self._untold, []
@@ -148,6 +153,28 @@ class Variables:
                 self._transfers.start_saving(process, self._last_place, is_last=True)
                 self.wait()
 
+    def save_to(self, store: VariableStore) -> dict[str, str]:
+        """Save the variables whole to a store that is not our own, without the secrets in them.
+
+        Returns those that were left out, each with the reason.
+        """
+        with self._repl.busy:
+            self._repl.surroundings()  # which replaces a worker that has died since the last cell
+            if not self._last_place:
+                return {}
+            self._repl.secrets.refresh()
+            transfers = _Transfers(store, 0, self._repl.secrets)
+            transfers.is_behind = self._transfers.is_behind = True
+            transfers.start_saving(self._repl.process, self._last_place, is_last=True)
+            try:
+                transfers.wait()
+            except BaseException:  # a Ctrl-C leaves the worker in the middle of its save
+                self._repl.process.hang_up()
+                raise
+            if not transfers.newest():
+                raise SandboxError(f"{_FAILED} {self._last_place}")
+            return transfers.unsaved
+
     @property
     def are_untouched(self) -> bool:
         """Whether the present worker has run no cell, and has been given no variable."""
@@ -158,7 +185,7 @@ class Variables:
         with self._repl.busy:
             self.checkpoint()
             self.wait()
-            return self._transfers.unsaved
+            return tuple(self._transfers.unsaved)
 
     def close(self) -> None:
         if self._transfers.is_lasting and not self._saving.is_child:
@@ -183,6 +210,7 @@ class Variables:
             if saved.foreign and not self._repl.backend.confined:
                 return Restored(foreign=True)
             transfers.build_on(saved)
+            self._transfers.is_behind |= source is not None
             for left_out in _LARGEST_LEFT_OUT:
                 if restored := self._load(transfers, (saved.index, left_out), saved.after):
                     return evolve(restored, lacked_memory=left_out > 0)
@@ -324,12 +352,13 @@ class _Transfers:
     until `wait` says that it is free.
     """
 
-    def __init__(self, store: VariableStore | None, memory_bytes: int, secrets: Masks) -> None:
+    def __init__(self, store: VariableStore | None, scratch_room: int, secrets: Masks) -> None:
         self.is_lasting = store is not None
-        self._scratch = _ScratchStore(2 * memory_bytes)
+        self._scratch = _ScratchStore(scratch_room)
         self._store = MaskedStore(store, secrets) if store else self._scratch
         self._last: SavedStep | None = None
-        self.unsaved: tuple[str, ...] = ()  # the variables that the last save left out
+        self.unsaved: dict[str, str] = {}  # the variables that the last save left out, and why
+        self.is_behind = False  # the worker's last save is in another store, so ours lacks blobs
         self._failed = False
         self._told: set[str] = set()
         self._notices: list[str] = []
@@ -398,7 +427,7 @@ class _Transfers:
 
     def _save(self, worker: WorkerProcess, after: str, order: SaveOrder) -> None:
         own = set(self._last.blobs if self._last else ())  # a save may name no other session's
-        order = evolve(order, look="afresh") if self._failed else order
+        order = evolve(order, look="afresh") if self._failed or self.is_behind else order
         try:
             for _ in range(_MOST_TRIES):
                 report = self._try_once(worker, order, own)
@@ -437,11 +466,11 @@ class _Transfers:
 
     def _record(self, step: SavedStep) -> bool:
         if recorded := self._store.record(step):
-            self._last = step
+            self._last, self.is_behind = step, False
         return recorded
 
     def _tell_of_unsaved(self, save: Save) -> None:
-        self.unsaved = tuple(save.unsaved)
+        self.unsaved = save.unsaved
         new = [f"{name} ({why})" for name, why in save.unsaved.items() if name not in self._told]
         if new:
             self._notices.append(f"{_UNSAVED} {', '.join(new[:10])}")
