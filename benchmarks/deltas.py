@@ -2,14 +2,21 @@
 
 import copy
 import functools
+import statistics
+import time
 
+from addenda import Tracker
 from addenda.renderers import render_delta
-from benchmarks.timing import race, table
+from benchmarks.timing import race, table, target
 
 SHAPES = {
     "flat dict": lambda n: {f"k{i}": i for i in range(n)},
     "list": lambda n: list(range(n)),
     "list of rows": lambda n: [{f"c{c}": row * c for c in range(10)} for row in range(n // 10)],
+}
+RECORDS = {
+    "flat": lambda i: {"id": i, "name": f"item {i}", "price": i * 1.5, "open": True},
+    "nested": lambda i: {"id": i, "name": f"item {i}", "price": i * 1.5, "tags": ["a", "b"]},
 }
 
 
@@ -20,7 +27,32 @@ def with_one_leaf_changed(value):
     return changed
 
 
+def cpu_seconds(work):
+    started = time.process_time()
+    work()
+    return time.process_time() - started
+
+
+def among_records(shape, record):
+    before = {"records": [record(i) for i in range(25_000)]}
+    after = copy.deepcopy(before)
+    after["records"][12_500]["price"] = -1.0
+    tracker = Tracker(before)
+    work = {
+        "deepcopy": lambda: copy.deepcopy(before),
+        "render_delta": lambda: render_delta(before, after),
+        "Tracker.update": lambda: tracker.update(after, []),
+    }
+    rounds = [{name: cpu_seconds(job) for name, job in work.items()} for _ in range(11)]
+    seconds = {name: statistics.median(each[name] for each in rounds) for name in work}
+    table(f"one leaf among 25,000 {shape} records, in CPU time", seconds)
+    for name in ("render_delta", "Tracker.update"):
+        target(f"{name} / deepcopy", seconds[name] / seconds["deepcopy"], at_most=0.3)
+
+
 def main():
+    for shape, record in RECORDS.items():
+        among_records(shape, record)
     for shape, make in SHAPES.items():
         work = {}
         for leaves in (10_000, 100_000):

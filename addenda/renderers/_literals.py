@@ -12,7 +12,7 @@ import re
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
-from addenda.context._data._plain import Data, describe_bulk
+from addenda.context._data._plain import RUN, Data, are_exact_copies, describe_bulk
 
 # Beyond this, `int()` may refuse to read decimal digits (640 at the lowest setting).
 _DECIMAL_BITS = 2000
@@ -143,9 +143,17 @@ def likeness(old: Any, new: Any) -> int:
 
 def middles(old: list[Any], new: list[Any]) -> tuple[range, range]:
     """The indexes that are left of each list, without the start and the end that the two share."""
-    start, old_end, new_end = 0, len(old), len(new)
-    while start < old_end and start < new_end and same(old[start], new[start]):
-        start += 1
-    while start < old_end and start < new_end and same(old[old_end - 1], new[new_end - 1]):
-        old_end, new_end = old_end - 1, new_end - 1
-    return range(start, old_end), range(start, new_end)
+    start = _shared_start(old, new)
+    end = _shared_start(old[start:][::-1], new[start:][::-1])
+    return range(start, len(old) - end), range(start, len(new) - end)
+
+
+def _shared_start(old: list[Any], new: list[Any]) -> int:
+    length = min(len(old), len(new))
+    for start in range(0, length, RUN):
+        stop = min(start + RUN, length)
+        if stop - start < RUN or not are_exact_copies(old[start:stop], new[start:stop]):
+            for index in range(start, stop):
+                if not same(old[index], new[index]):
+                    return index
+    return length

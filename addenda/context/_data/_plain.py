@@ -15,7 +15,9 @@ import enum
 import functools
 import itertools
 import json
+import marshal
 import numbers
+import operator
 import pathlib
 import sys
 import uuid
@@ -32,8 +34,10 @@ MAX_DEPTH = 64
 MAX_ITEMS = 2_000_000
 MAX_INT_BITS = 400_000
 MAX_CHARS = 1_000_000_000  # of all the texts in a value, each counted as often as it occurs
+RUN = 128  # items of two long lists that are compared at once
 _SCALARS = frozenset({type(None), bool, float, str})
 _SMALL = 1 << 64
+_MANY = 64  # items, from which it pays to copy a container by columns
 _TAUGHT: list[type] = []  # the types given to `register_converter`
 
 # Each library's classes that cross in bulk. None of these libraries is imported here.
@@ -58,9 +62,37 @@ def to_plain(value: object, name: str = "value", *, max_items: int = MAX_ITEMS) 
 
 
 def to_plain_dict(state: object) -> Data:
-    if not isinstance(plain := to_plain(state, "session"), dict):
+    return _as_session(state, Converter(MAX_ITEMS))
+
+
+def to_plain_dicts(before: object, after: object) -> tuple[Data, Data]:
+    """`to_plain_dict` of two states, which share the long runs of items that did not change."""
+    old = _as_session(before, first := Converter(MAX_ITEMS))
+    try:
+        return old, _as_session(after, _SharingConverter(old, first))
+    except StateError:  # perhaps only since the two were counted together
+        return old, to_plain_dict(after)
+
+
+def _as_session(state: object, converter: "Converter") -> Data:
+    if not isinstance(plain := converter.convert_named(state, "session"), dict):
         raise StateError(f"the session must be a mapping, not {type(state).__name__}")
     return plain
+
+
+def are_exact_copies(plain: list[Any], other: list[Any]) -> bool:
+    """Whether a list agrees with one of plain data in every type, bit and order of keys.
+
+    Version 2 of `marshal` writes a value alike, whichever of its parts are one object. So it writes
+    a shared part each time, and `==` goes first to show that `other` is no larger than `plain`.
+    """
+    try:
+        return plain == other and (
+            all(map(operator.is_, plain, other))
+            or marshal.dumps(plain, 2) == marshal.dumps(other, 2)
+        )
+    except Exception:  # `marshal` refuses a subclass, and an object's own `==` may raise anything
+        return False
 
 
 def register_converter(kind: type[T], convert: Callable[[T], object]) -> None:
@@ -78,6 +110,8 @@ def copy_plain(value: T) -> T:
     if isinstance(value, dict):
         return {key: copy_plain(item) for key, item in value.items()}  # type: ignore[return-value]
     if isinstance(value, list):
+        if len(value) >= _MANY and (copies := _Columns(MAX_ITEMS).copy(list(value), MAX_DEPTH)):
+            return copies  # type: ignore[return-value]
         return [copy_plain(item) for item in value]  # type: ignore[return-value]
     return value
 
@@ -159,6 +193,8 @@ class Converter:
         plain = value.copy()
         if type(plain) is dict and not all(type(key) is str for key in plain):
             plain = self._with_converted_keys(plain)
+        if len(plain) >= _MANY and (copies := self._copies_if_plain(_items_of(plain))):
+            return copies if type(plain) is list else dict(zip(plain, copies, strict=True))
         for key, item in enumerate(plain) if type(plain) is list else plain.items():
             if type(item) is str:
                 self._chars += len(item)
@@ -167,6 +203,16 @@ class Converter:
         if self._chars > MAX_CHARS:
             raise Unfit(f"takes the whole past {MAX_CHARS:,} characters", everywhere=True)
         return plain
+
+    def _copies_if_plain(self, items: list[Any]) -> list[Any] | None:
+        """Quick copies of a container's items, or None unless they are plain and within limits."""
+        columns = _Columns(self._max_items - self._items)
+        copies = columns.copy(items, MAX_DEPTH - len(self._ancestors))
+        if copies is None or self._chars + columns.chars > MAX_CHARS:
+            return None
+        self._items += columns.items
+        self._chars += columns.chars
+        return copies
 
     def _with_converted_keys(self, items: dict[Any, Any]) -> Data:
         plain: Data = {}
@@ -187,6 +233,106 @@ class Converter:
         except Unfit as refused:
             refused.keys.append(key)
             raise
+
+
+class _SharingConverter(Converter):
+    """Makes a value plain, and takes what it can from `known`, which `maker` has made.
+
+    It does not count what it takes, so its counts start with all of `known`.
+    """
+
+    def __init__(self, known: Data, maker: Converter) -> None:
+        super().__init__(maker._max_items)
+        self._items, self._chars = maker._items, maker._chars
+        self._known: Any = known  # its part at the path that is being converted
+
+    def _child(self, key: str | int, item: object) -> Any:
+        parent = self._known
+        self._known = parent.get(key) if type(parent) is dict else None
+        try:
+            return super()._child(key, item)
+        finally:
+            self._known = parent
+
+    def _copies_if_plain(self, items: list[Any]) -> list[Any] | None:
+        if type(self._known) not in (dict, list):
+            return super()._copies_if_plain(items)
+        known, copies = _items_of(self._known), []
+        for start in range(0, len(items), RUN):
+            old, new = known[start : start + RUN], items[start : start + RUN]
+            if not (run := old if are_exact_copies(old, new) else super()._copies_if_plain(new)):
+                return None
+            copies += run
+        return copies
+
+
+def _items_of(container: Any) -> list[Any]:
+    return container if type(container) is list else list(container.values())
+
+
+class _Columns:
+    """Checks and copies many values at once, if they are plain already.
+
+    It takes one field of all the records at a time, so that its loops run in C. It converts nothing
+    and names no fault: `Converter` does that, item by item, where this gives up.
+    """
+
+    def __init__(self, max_items: int) -> None:
+        self._max_items = max_items
+        self.items = self.chars = 0
+
+    def copy(self, values: list[Any], levels: int) -> list[Any] | None:
+        """Copies of `values`, or None unless they are plain and at most `levels` deep."""
+        try:
+            return self._copies(values, levels)
+        except Unfit:
+            return None
+
+    def _copies(self, values: list[Any], levels: int) -> list[Any]:
+        """Copies of `values`, or that very list if it has only scalars."""
+        kinds: set[Any] = set(map(type, values))
+        if not kinds <= _SCALARS | ({int, dict, list} if levels else {int}):
+            raise Unfit("is not plain")
+        copies: dict[type, list[Any]] = {}
+        for kind in kinds:
+            alike: Any = values if len(kinds) == 1 else [v for v in values if type(v) is kind]
+            if kind is str:
+                self.chars += sum(map(len, alike))
+            elif kind is int and max(map(int.bit_length, alike)) > MAX_INT_BITS:
+                raise Unfit("has too large an int")
+            elif kind is dict or kind is list:
+                self.items += sum(map(len, alike))
+                if self.items > self._max_items:
+                    raise Unfit("has too many items")
+                copies[kind] = list(map(kind.copy, alike))
+                (self._fill_dicts if kind is dict else self._fill_lists)(copies[kind], levels - 1)
+        if not copies or len(kinds) == 1:
+            return next(iter(copies.values()), values)
+        in_turn = {kind: iter(each) for kind, each in copies.items()}
+        return [next(in_turn[type(v)]) if type(v) in in_turn else v for v in values]
+
+    def _fill_lists(self, lists: list[list[Any]], levels: int) -> None:
+        """Make shallow copies of lists deep."""
+        items = list(itertools.chain.from_iterable(lists))
+        if (copies := self._copies(items, levels)) is not items:
+            in_turn = iter(copies)
+            for each in lists:
+                each[:] = itertools.islice(in_turn, len(each))
+
+    def _fill_dicts(self, records: list[Data], levels: int) -> None:
+        """Make shallow copies of dicts deep. Those of unlike sizes are taken as one column."""
+        keys = list(itertools.chain.from_iterable(records))
+        if not set(map(type, keys)) <= {str}:
+            raise Unfit("has a key that is not text")
+        values = list(itertools.chain.from_iterable(map(dict.values, records)))
+        is_table = len(records) >= _MANY and len(set(map(len, records))) == 1
+        width = len(records[0]) if is_table else 1
+        owners = records if is_table else [record for record in records for _ in record]
+        for at in range(width):
+            column = values[at::width]
+            if (copies := self._copies(column, levels)) is not column:
+                for record, key, copy in zip(owners, keys[at::width], copies, strict=True):
+                    record[key] = copy
 
 
 def _simplified(value: object) -> object:

@@ -35,6 +35,8 @@ _LEAST_EDITED = 40  # characters; a shorter string is easier to read whole
 # The host's descriptions. A model reads these and never runs them, so none is edited in place.
 _DESCRIPTIONS = ("symbols", "env", "access", "tools", "warnings")
 
+_MANY_KEYS = 256  # from which it pays to compare a dict's values as a list
+
 _LONGEST_TOKEN = 16  # characters
 # Cuts text about where models' tokenizers do.
 _TOKEN = re.compile(
@@ -66,36 +68,68 @@ _MOST_MOVES = 200  # between containers, since each reads two lists
 
 def find_edits(before: Data, after: Data) -> list[Change]:
     """The changes between two plain dicts, in the order in which they must be applied."""
-    return _Editor(looks_for_moves=True).edit_tree(before, after, ())
+    return _Editor(_Outlines(), looks_for_moves=True).edit_tree(before, after, ())
 
 
 def text_edits(old: object, new: object, path: KeyPath = ("",)) -> list[Change]:
     """A long string's edits, for a view to show. There are none if it is better shown whole."""
     if not isinstance(old, str) or not isinstance(new, str):
         return []
-    changes = _Editor(looks_for_moves=False).edit_value(old, new, path)
+    changes = _Editor(_Outlines(), looks_for_moves=False).edit_value(old, new, path)
     return [change for change in changes if not isinstance(change, Assign)]
 
 
+@frozen
+class _Outline:
+    """Two lists, the indexes between which they differ, and the field that identifies a record."""
+
+    old: list[Any]
+    new: list[Any]
+    olds: range
+    news: range
+    field: str | None
+
+
+class _Outlines:
+    """Outlines each pair of lists once, since that reads both whole."""
+
+    def __init__(self) -> None:
+        self._known: dict[
+            tuple[int, int], _Outline
+        ] = {}  # each holds its lists, so ids stay unique
+
+    def of(self, old: list[Any], new: list[Any]) -> _Outline:
+        if (pair := (id(old), id(new))) not in self._known:
+            olds, news = middles(old, new)
+            field = id_field(old, new, new[news.start : news.stop]) if olds or news else None
+            self._known[pair] = _Outline(old, new, olds, news, field)
+        return self._known[pair]
+
+
 class _Editor:
-    def __init__(self, *, looks_for_moves: bool) -> None:
-        self._looks_for_moves = looks_for_moves
+    def __init__(self, outlines: _Outlines, *, looks_for_moves: bool) -> None:
+        self._outlines, self._looks_for_moves = outlines, looks_for_moves
 
     def edit_tree(self, old: Data, new: Data, path: KeyPath) -> list[Change]:
         """Find the changes to the whole dict or to a list's record, with any moves within it."""
-        moves, moved = find_moves(old, new) if self._looks_for_moves else ([], old)
+        moves, moved = find_moves(old, new, self._outlines) if self._looks_for_moves else ([], old)
         changes = self._edit_keys(moved, new, path)
         if not moves:
             return changes
         placed = [evolve(m, path=(*path, *m.path), source=(*path, *m.source)) for m in moves]
-        without = _Editor(looks_for_moves=False).edit_tree(old, new, path)
+        without = _Editor(self._outlines, looks_for_moves=False).edit_tree(old, new, path)
         return min([*placed, *changes], without, key=cost)
 
     def _edit_keys(self, old: Data, new: Data, path: KeyPath) -> list[Change]:
         changes: list[Change] = []
-        if old.keys() != new.keys():
+        keys = list(new)
+        if len(keys) >= _MANY_KEYS and keys == list(old):
+            _, news = middles(list(old.values()), list(new.values()))
+            keys = keys[news.start : news.stop]
+        elif old.keys() != new.keys():
             changes += [Delete((*path, key)) for key in old if key not in new]
-        for key, value in new.items():
+        for key in keys:
+            value = new[key]
             if key not in old:
                 changes.append(Assign((*path, key), value))
             elif old[key] is not value:
@@ -113,7 +147,7 @@ class _Editor:
         elif path[0] in _DESCRIPTIONS and not (kind is list and same(old, new[: len(old)])):
             return [] if same(old, new) else [whole]
         elif kind is list:
-            changes = ListEditor(old, new, path, self.edit_value).changes()
+            changes = ListEditor(self._outlines.of(old, new), path, self.edit_value).changes()
         elif same(old, new):
             return []
         elif kind is str and min(len(old), len(new)) >= _LEAST_EDITED:
@@ -156,10 +190,13 @@ def id_field(old: Sequence[Any], new: Sequence[Any], changed: Sequence[Any]) -> 
     so too, so the best field is the one that leads from the `changed` records of `new` to those of
     `old` that are most like them.
     """
-    if not old or not all(type(item) is dict for item in itertools.chain(old, new)):
+    if not old or {*map(type, old), *map(type, new)} != {dict}:
         return None
-    fields = itertools.islice(old[0], _MOST_FIELDS)
-    unique = [name for name in fields if _is_unique(name, old) and _is_unique(name, new)]
+    first = itertools.islice(old[0].items(), _MOST_FIELDS)
+    fields = [name for name, value in first if type(value) in (str, int)]
+
+    def unique(names: list[str]) -> list[str]:
+        return [name for name in names if _is_unique(name, old) and _is_unique(name, new)]
 
     def merit(name: str) -> tuple[bool | int, ...]:
         known = {record[name]: record for record in old}
@@ -175,8 +212,9 @@ def id_field(old: Sequence[Any], new: Sequence[Any], changed: Sequence[Any]) -> 
         )
 
     # A field that is plainly named as the identifier is believed, at every step alike.
-    plain = [name for name in unique if re.fullmatch(_LIKELY_NAMES[0], name)]
-    return max(plain or unique, key=merit, default=None)
+    plain = [name for name in fields if re.fullmatch(_LIKELY_NAMES[0], name)]
+    found = unique(plain) or unique(fields)
+    return found[0] if len(found) == 1 else max(found, key=merit, default=None)
 
 
 def name_records(field: str | None, records: Sequence[Any]) -> str:
@@ -211,12 +249,12 @@ def _short(value: str | int) -> str:
 class ListEditor:
     """Finds the changes from one list to another. `edit_value` finds those inside an item."""
 
-    def __init__(self, old: list[Any], new: list[Any], path: KeyPath, edit_value: EditValue):
-        olds, news = middles(old, new)
+    def __init__(self, outline: _Outline, path: KeyPath, edit_value: EditValue):
+        old, new, olds, news = outline.old, outline.new, outline.olds, outline.news
         self._offset, self._is_at_end = olds.start, news.stop == len(new)
         # Only the part that differs. `_old` is kept as the changes found so far leave it.
         self._old, self._new = old[olds.start : olds.stop], new[news.start : news.stop]
-        self._field = id_field(old, new, self._new) if olds or news else None
+        self._field = outline.field
         self._path, self._edit_value = path, edit_value
 
     def changes(self) -> list[Change]:
@@ -313,6 +351,8 @@ class ListEditor:
             yield from self._close(Gap(gap.old[paired:], gap.new[paired:]))
 
     def _edit(self, i: int, j: int) -> list[Change]:
+        if same(self._old[i], self._new[j]):
+            return []
         changes = self._edit_value(self._old[i], self._new[j], self._at(j))
         if not changes or not (name := name_records(self._field, [self._old[i]])):
             return changes
@@ -347,11 +387,11 @@ class _Item:
     field: str | None = None  # that identifies the records of its list
 
 
-def find_moves(old: Data, new: Data) -> tuple[list[Move], Data]:
+def find_moves(old: Data, new: Data, outlines: _Outlines) -> tuple[list[Move], Data]:
     """The moves that bring `old` nearer to `new`, and `old` as they leave it."""
     gone: list[_Item] = []
     come: list[_Item] = []
-    _compare(old, new, (), gone, come)
+    _compare(old, new, (), gone, come, outlines)
     if not gone or not come or not (pairs := list(_paired(gone, come))[:_MOST_MOVES]):
         return [], old
     moved, moves, places = copy_plain(old), [], _Places(old, new)
@@ -361,17 +401,19 @@ def find_moves(old: Data, new: Data) -> tuple[list[Move], Data]:
     return moves, moved
 
 
-def _compare(old: Any, new: Any, path: KeyPath, gone: list[_Item], come: list[_Item]) -> None:
+def _compare(
+    old: Any, new: Any, path: KeyPath, gone: list[_Item], come: list[_Item], outlines: _Outlines
+) -> None:
     if type(old) is dict and type(new) is dict:
         if old.keys() != new.keys():
             gone += [_Item(path, key, value) for key, value in old.items() if key not in new]
             come += [_Item(path, key, value) for key, value in new.items() if key not in old]
         for key, value in new.items():
             if type(value) in (dict, list) and key in old and old[key] != value:
-                _compare(old[key], value, (*path, key), gone, come)
+                _compare(old[key], value, (*path, key), gone, come, outlines)
     elif type(old) is list and type(new) is list:
-        olds, news = middles(old, new)
-        field = id_field(old, new, new[news.start : news.stop])
+        outline = outlines.of(old, new)
+        olds, news, field = outline.olds, outline.news, outline.field
         old_keys = {_key_of(old[i], field): i for i in olds}
         new_keys = {_key_of(new[j], field): j for j in news}
         gone += [_Item(path, i, old[i], field) for k, i in old_keys.items() if k not in new_keys]
