@@ -11,7 +11,7 @@ import threading
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Self
 
-from addenda.context._data._plain import Data, copy_plain, to_plain_dict
+from addenda.context._data._plain import Data, copy_plain, to_plain_dict, to_plain_dicts
 from addenda.context._messages import Place, sendable
 from addenda.context._state import current_map, static_map
 from addenda.errors import AddendaError, ConfigError, StateError
@@ -69,7 +69,7 @@ def render_delta(
 ) -> str | None:
     """The statements that turn `before` into `after`, one a line, or None if nothing moved."""
     chosen = dialect_numbered(dialect)
-    return chosen.render_changes(chosen.diff(to_plain_dict(before), to_plain_dict(after))) or None
+    return chosen.render_changes(chosen.diff(*to_plain_dicts(before, after))) or None
 
 
 def render_boundary(
