@@ -11,7 +11,7 @@ import threading
 import weakref
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Literal
+from typing import IO, TYPE_CHECKING, Literal, NoReturn
 
 from attrs import evolve, frozen
 
@@ -25,6 +25,8 @@ from addenda.sandbox._writes._ledger import CannotKeep, Ledger, Trace, status_at
 
 if TYPE_CHECKING:
     from addenda.sandbox._host._wardens import WardenHandle
+
+_Kind = Literal["guarded", "unkept", "secret"]
 
 _MOST_NOTICES = 3
 
@@ -114,10 +116,13 @@ class Writes:
         self._answers: dict[str, asyncio.Future[bool]] = {}  # in this cell
         self._refusals: dict[str, str] = {}
         self._serving: tuple[socket.socket, threading.Thread] | None = None
+        self._is_closed = False
         self.on_secret_file: Callable[[str], None] = lambda _: None  # gets a new one's real path
 
     def attach(self, warden: "WardenHandle") -> None:
         """Have a sandbox's first warden make its writes."""
+        if self._is_closed:  # a tool has outlived its sandbox
+            raise SandboxError("the sandbox is closed")
         if not self._serving:
             ours, theirs = socket.socketpair()
             thread = threading.Thread(
@@ -136,19 +141,25 @@ class Writes:
         refusals, self._refusals, self._answers, self._cell = self._refusals, {}, {}, None
         return list(refusals.values())[:_MOST_NOTICES]
 
-    async def answer(
-        self, kind: Literal["guarded", "unkept", "secret"], path: str, why: str
-    ) -> None:
-        """Raise `PermissionError` unless the user agrees to a write. A secret file is noted."""
+    def answer(self, kind: _Kind, path: str, why: str) -> Awaitable[None] | None:
+        """Raise `PermissionError` unless the user agrees to a write. A secret file is noted.
+
+        Only a question that reaches the user has to be awaited.
+        """
         if kind == "secret":
-            self.on_secret_file(str(path))
-            return
-        question, answers = WriteQuestion(kind, str(path), str(why)), self._answers
-        if self._cell and question.key not in answers:
+            return self.on_secret_file(str(path))
+        question = WriteQuestion(kind, str(path), str(why))
+        return self._ask(question, self._answers) if self._cell else self._refuse(question)
+
+    async def _ask(self, question: WriteQuestion, answers: dict[str, asyncio.Future[bool]]) -> None:
+        if question.key not in answers:
             answers[question.key] = asyncio.ensure_future(awaited(self._agree(question)))
-        if question.key not in answers or not await answers[question.key]:
-            self._refusals.setdefault(question.key, question.refusal)
-            raise PermissionError(question.refusal)
+        if not await answers[question.key]:
+            self._refuse(question)
+
+    def _refuse(self, question: WriteQuestion) -> NoReturn:
+        self._refusals.setdefault(question.key, question.refusal)
+        raise PermissionError(question.refusal)
 
     @contextlib.contextmanager
     def by_a_tool(self, paths: Iterable[str], writable: Sequence[str]) -> Iterator[None]:
@@ -178,13 +189,14 @@ class Writes:
             self._answer_from_a_thread("unkept", path, str(error))
             ledger.before(path, status_at(path), may_lose=True)
 
-    def _answer_from_a_thread(
-        self, kind: Literal["guarded", "unkept"], path: str, why: str
-    ) -> None:
-        loop = (self._cell and self._cell[0].loop) or background_loop()
-        asyncio.run_coroutine_threadsafe(self.answer(kind, path, why), loop).result()
+    def _answer_from_a_thread(self, kind: _Kind, path: str, why: str) -> None:
+        cell = self._cell
+        if asking := self.answer(kind, path, why):
+            loop = (cell and cell[0].loop) or background_loop()
+            asyncio.run_coroutine_threadsafe(awaited(asking), loop).result()
 
     def close(self) -> None:
+        self._is_closed = True
         if self._serving:
             (questions, thread), self._serving = self._serving, None
             self.ledgers.remove(questions)
