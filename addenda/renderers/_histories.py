@@ -26,6 +26,7 @@ _SECTION = re.compile(
     r"<context t(?P<number>\d{1,9})(?: (?P<checksum>\d{6})(?P<follows>\d{6}))?>\n"
     r"(?:(?P<statements>(?>(?:(?!</?context)[^\n]*\n)*))</context>)?"
 )
+_LOOKS_LIKE_ONE = re.compile(r"\s*<context[^>]*>\s*(?:del )?session")
 _MODELS_OWN = ("assistant", "model", "ai", "response", "reasoning", "function_call")
 _DEEPEST = 20  # levels of a message that are searched for text
 
@@ -52,6 +53,7 @@ class Reading:
     unsigned: int
     number: int = 0
     is_whole: bool = True  # each section followed the one that it was written after
+    has_look_alike: bool = False  # a text since the newest restatement opens with a false section
     stated_tokens: int = 0
     _messages: list[object] = field(
         factory=list, init=False
@@ -66,8 +68,11 @@ class Reading:
         for message in history[len(self._messages) :]:
             self._messages.append(_copied(message, _DEEPEST))
             for text in texts_for_the_model(message):
+                last = self.last
                 for section in _SECTION.finditer(text) if "<context t" in text else ():
                     self._read_section(section)
+                if self.last == last and _LOOKS_LIKE_ONE.match(text):
+                    self.has_look_alike = True
 
     def _read_section(self, section: re.Match[str]) -> None:
         number, follows = int(section["number"]), section["follows"]
@@ -95,7 +100,7 @@ class Reading:
             if statements.startswith(RESTATEMENT):
                 state = read_literal(statements.removeprefix(RESTATEMENT))
                 if isinstance(state, dict):
-                    self.state, self.is_whole = copy_plain(state), True
+                    self.state, self.is_whole, self.has_look_alike = copy_plain(state), True, False
                 return
             for change in read_changes(statements):
                 try:

@@ -131,7 +131,7 @@ class Tracker:
         plain = to_plain_dict(state)
         with self._lock:
             reading = self._reading_of(history)
-            if reading.is_whole:
+            if self._can_patch(reading):
                 statements = self._dialect.render_changes(self._dialect.diff(reading.state, plain))
             else:
                 statements = RESTATEMENT + literal(plain)
@@ -141,6 +141,8 @@ class Tracker:
             )
             if not statements:
                 return f"<context t{reading.number}/>"
+            # A server may read "<|im_start|>" as a turn's start, and a framework may defuse it.
+            statements = statements.replace("<|", r"\x3c|")
             return signed_section(reading.number + 1, reading.last, sendable(statements))
 
     def known(self, history: Sequence[object]) -> Data:
@@ -188,6 +190,10 @@ class Tracker:
                 block_in(system)
                 return tracker
         raise StateError("it lacks the fields that `dump` writes")
+
+    def _can_patch(self, reading: Reading) -> bool:
+        """Whether a delta will do, where otherwise the whole dict is stated again."""
+        return reading.is_whole
 
     def _reading_of(self, history: Sequence[object]) -> Reading:
         """Read a history, going on from an earlier reading of its start if there is one."""
