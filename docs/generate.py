@@ -35,7 +35,8 @@ ABOUT_NAMES = """\
 # Python names
 
 Every public name, with its signature. A name that is not here is private, and may change.
-[The library](library.md) explains how they fit together."""
+[The library](library.md) explains how they fit together. Each module of `addenda.adapters` also has
+one public name, `LiveState`, which [its guide](../guides/frameworks.md) describes."""
 
 # What is said before a name's definition.
 NOTES = {
@@ -156,7 +157,9 @@ def by_heading(module):
 
 def public_modules():
     names = (found.name for found in pkgutil.walk_packages(addenda.__path__, "addenda."))
-    return [addenda, *(importlib.import_module(name) for name in names if "._" not in name)]
+    # An adapter imports its framework, which takes seconds. Their guide describes them.
+    names = (name for name in names if "._" not in name and ".adapters." not in name)
+    return [addenda, *map(importlib.import_module, names)]
 
 
 def stub(name, thing):

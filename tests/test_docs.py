@@ -11,11 +11,13 @@ from addenda.errors import ConfigError, ModelError, StateError
 from addenda.models import Reply, ScriptedModel, _registry
 from addenda.sandbox._repl import Repl
 from docs import generate
+from tests.adapters.server import OpenAIServer
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+ADAPTERS = "addenda.adapters"  # whose frameworks take seconds to import
 EXAMPLES = [
-    pytest.param(code, id=f"{page.name}-{number}")
+    pytest.param(code, id=f"{page.name}-{number}", marks=[pytest.mark.slow] * (ADAPTERS in code))
     for page in PAGES
     for number, code in enumerate(
         re.findall(r"^```python\n(.*?)^```$", page.read_text(), re.S | re.M)
@@ -35,6 +37,9 @@ def run_example(workspace, tmp_path, monkeypatch, request, closing):
     monkeypatch.chdir(workspace)
 
     def run(code):
+        if ADAPTERS in code:
+            assert len(code.splitlines()) <= 15
+            closing(OpenAIServer()).use(monkeypatch)
         for sdk in re.findall(r"^import (anthropic|openai)$", code, re.M):
             from tests.models import formats, strict
 

@@ -10,9 +10,12 @@ from addenda.errors import ConfigError
 _MODULES = {
     "acp": ["acp"],
     "dask": ["distributed"],
+    "langchain": ["langchain.agents"],
     "local": ["xllamacpp", "gguf", "psutil"],
     "mcp": ["mcp"],
+    "openai-agents": ["agents.run_config"],
     "otel": ["opentelemetry.trace"],
+    "pydantic-ai": ["pydantic_ai"],
 }
 
 
