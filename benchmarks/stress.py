@@ -136,7 +136,8 @@ def counting_failures(topic):
     except ModelError:
         seen[topic, "the server failed"] += 1
     except Exception as error:
-        if isinstance(error, AddendaError) and os.strerror(errno.ENOSPC) in str(error):
+        signs = (os.strerror(errno.ENOSPC), "the store has no room")
+        if isinstance(error, AddendaError) and any(sign in str(error) for sign in signs):
             seen[topic, "the disk was full"] += 1
         else:
             traceback.print_exc()
