@@ -14,6 +14,7 @@ from addenda._util.log import ignoring
 from addenda.context._data._images import Image, in_base64
 from addenda.context._messages import Place, sendable
 from addenda.renderers._dialects._dialects import NEWEST_DIALECT
+from addenda.renderers._dialects._patches import Patches
 from addenda.sandbox import Sandbox
 
 _NAME = "python"  # hosts put the server's name before it
@@ -37,6 +38,7 @@ class PythonTool:
         self._box = box
         # The dict as the host last saw it. It never sees the result of a call that it cancelled.
         self._baseline = box.session
+        self._patches = Patches()
         self._one_at_a_time = asyncio.Lock()
         access = self._baseline["access"]
         self._listed = types.Tool(
@@ -75,8 +77,11 @@ class PythonTool:
             finally:
                 reporter.cancel()
             place, state = Place.parse(cell.place), self._box.session
-            told = NEWEST_DIALECT.tell(place, self._baseline, state, cell.render())
+            told = NEWEST_DIALECT.tell(
+                place, self._baseline, state, cell.render(), patches=self._patches
+            )
             self._baseline = told.state
+            self._patches.note(told.changes)
         return _result(told.text, cell.error is not None, cell.images)
 
 

@@ -18,6 +18,7 @@ from addenda.context._data._plain import Data, copy_plain
 from addenda.context._state import apply
 from addenda.errors import StateError
 from addenda.renderers._dialects._edits import count_tokens
+from addenda.renderers._dialects._patches import Patches
 from addenda.renderers._dialects._statements import read_changes, read_literal
 
 RESTATEMENT = "session = "  # opens a section that gives the whole dict again
@@ -55,9 +56,9 @@ class Reading:
     is_whole: bool = True  # each section followed the one that it was written after
     has_look_alike: bool = False  # a text since the newest restatement opens with a false section
     stated_tokens: int = 0
-    _messages: list[object] = field(
-        factory=list, init=False
-    )  # copies, so that an edit in place is noticed
+    patches: Patches = field(factory=Patches)
+    # Copies, so that an edit in place is noticed.
+    _messages: list[object] = field(factory=list, init=False)
 
     def can_go_on_in(self, history: Sequence[object]) -> bool:
         """Whether `history` starts with all that was read. Texts are compared by identity first."""
@@ -101,10 +102,12 @@ class Reading:
                 state = read_literal(statements.removeprefix(RESTATEMENT))
                 if isinstance(state, dict):
                     self.state, self.is_whole, self.has_look_alike = copy_plain(state), True, False
+                    self.patches = Patches()
                 return
             for change in read_changes(statements):
                 try:
                     apply(self.state, [change])
+                    self.patches.note([change])
                 except (LookupError, TypeError, ValueError):
                     is_whole = False
             self.is_whole = is_whole

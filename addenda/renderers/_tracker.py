@@ -132,7 +132,8 @@ class Tracker:
         with self._lock:
             reading = self._reading_of(history)
             if self._can_patch(reading):
-                statements = self._dialect.render_changes(self._dialect.diff(reading.state, plain))
+                changes = self._dialect.diff(reading.state, plain, reading.patches)
+                statements = self._dialect.render_changes(changes)
             else:
                 statements = RESTATEMENT + literal(plain)
             self._state, self._stated_tokens = (

@@ -194,7 +194,9 @@ def test_each_change_to_a_sorted_queue_names_its_record():
     states = [(queue.change(), queue.change(), queue.state())[-1] for _ in range(40)]
     for before, after in itertools.pairwise(states):
         lines = delta_of(before, after).splitlines()
-        assert all("  # id 1" in line or '[{"id": 1' in line for line in lines)
+        unnamed = [line for line in lines if "  # id 1" not in line and '[{"id": 1' not in line]
+        assert all(".pop(" in line for line in unnamed)  # a move, whose record's edit names it
+        assert len(unnamed) <= sum('"priority"] = ' in line or " |= " in line for line in lines)
 
 
 def test_past_its_budgets_a_delta_is_still_right():

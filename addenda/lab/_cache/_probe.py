@@ -23,6 +23,7 @@ from addenda.lab._cache._simulator import Bill, TextTokenizer, Use, bill_for
 from addenda.lab._cache._strategies import OURS, StepReader, make_strategy
 from addenda.models._protocol import Model, ModelSettings
 from addenda.renderers._dialects._dialects import NEWEST_DIALECT
+from addenda.renderers._dialects._patches import Patches
 from addenda.renderers._replies._code import without_thought
 from addenda.renderers._tracker import HOW_TO_READ
 
@@ -222,15 +223,16 @@ def _judged(strategy: str, question: _Question, reply: str) -> Answer:
 
 def _questions(world: World, chance: random.Random, depths: set[int]) -> Iterator[_Question]:
     """Build a conversation such as `Tracker` gives, and yield the questions at each depth."""
-    known, dialect = world.state(), NEWEST_DIALECT
+    known, dialect, patches = world.state(), NEWEST_DIALECT, Patches()
     block = dialect.render_block(known)
     system = System(None, HOW_TO_READ, "", block, dialect.number, about_sections=HOW_TO_READ)
     held = {fact.key: [fact.value] for fact in world.facts()}
     messages: list[Message] = []
     for step in range(1, max(depths) + 1):
         world.change(chance)
-        told = dialect.tell(Place(step), known, world.state(), "Wait.")
+        told = dialect.tell(Place(step), known, world.state(), "Wait.", patches=patches)
         known = told.state
+        patches.note(told.changes)
         messages.append(Message("user", Place(step), told.text, kind="turn"))
         messages.append(Message("assistant", Place(step), "OK."))
         for fact in world.facts():

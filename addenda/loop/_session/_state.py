@@ -59,6 +59,7 @@ from addenda.renderers._dialects._dialects import (
     dialect_of,
     state_of,
 )
+from addenda.renderers._dialects._patches import Patches
 from addenda.renderers._dialects._statements import read_literal
 from addenda.renderers._instructions import (
     CANNOT_SEE,
@@ -93,6 +94,7 @@ class SessionDict:
     ) -> None:
         self.baseline: Data = {}
         self.news: str | None = None  # what a resume lost, for the start of the next turn
+        self._patches = Patches()  # those in the prompt
         self._log = log
         self._repl = repl
         self._workspace = workspace
@@ -148,12 +150,20 @@ class SessionDict:
             is_exact = opens_turn or dialect.states_every_token
             if is_exact or has_moved_noticeably(self.baseline.get("utilization"), now):
                 self._host["utilization"] = now
-        told = dialect.tell(place, self.baseline, self._current(), body, opens_turn=opens_turn)
+        told = dialect.tell(
+            place,
+            self.baseline,
+            self._current(),
+            body,
+            opens_turn=opens_turn,
+            patches=self._patches,
+        )
         role: Literal["tool", "user"] = "tool" if call_id else "user"
         seen = images if self._routing.route.vision else ()
         message = Message(role, place, told.text, (), call_id, is_error, kind=kind, images=seen)
         log.record(MessageAdded(message))
         self.baseline = told.state
+        self._patches.note(told.changes)
         self._repl.mirror.update(told.changes, told.state)
 
     def replace_memory(self, memory: Data, why: str) -> None:
@@ -198,7 +208,8 @@ class SessionDict:
 
     def adopt(self) -> None:
         """Take the baseline from the prompt, which has been rewritten."""
-        self.baseline = state_of(self._log.transcript.prompt)
+        self._patches = Patches()
+        self.baseline = state_of(self._log.transcript.prompt, self._patches)
         self._repl.mirror.reset(self.baseline)
 
     def follow_journal(self) -> None:
@@ -294,7 +305,7 @@ class SessionDict:
         fingerprints = {name: _fingerprint(part) for name, part in instructions.items()}
         frozen = PromptFrozen(system, signatures(self._toolbox.table), fingerprints)
         self._log.record(frozen)
-        self.baseline = state
+        self.baseline, self._patches = state, Patches()
         self._repl.mirror.reset(state)
         return frozen
 

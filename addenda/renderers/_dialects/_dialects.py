@@ -1,9 +1,9 @@
 """Dialects: the ways in which a prompt states the dict, each with its inverse.
 
 A session's system text records its dialect, and all that is appended to that prompt is written in
-it. So a dialect never changes once it is released, and tests hold its golden bytes. A later dialect
-must also read what the earlier ones wrote, so that a view may split any message with the newest. A
-digest is not part of a dialect: it is the same in all of them.
+it. So a released dialect never gains or loses a form of statement, though it may learn to choose
+among them better. A later dialect must also read what the earlier ones wrote, so that a view may
+split any message with the newest. A digest is not part of a dialect: it is the same in all of them.
 """
 
 from collections.abc import Callable, Sequence
@@ -27,6 +27,7 @@ from addenda.context._window import estimate_tokens
 from addenda.errors import ConfigError, StateError
 from addenda.renderers._dialects._assignments import diff
 from addenda.renderers._dialects._edits import find_edits
+from addenda.renderers._dialects._patches import Patches
 from addenda.renderers._dialects._statements import (
     read_block,
     read_changes,
@@ -57,7 +58,7 @@ class Dialect:
     """The functions that write a block and its sections, and those that read them back."""
 
     number: int
-    diff: Callable[[Data, Data], list[Change]]
+    find_changes: Callable[[Data, Data, Patches | None], list[Change]]
     render_changes: Callable[[Sequence[Change]], str]
     render_section: Callable[[Place | Span, Sequence[Change], str], str]
     states_every_token: bool  # `utilization` is exact at each step, and not only at a turn's start
@@ -71,7 +72,13 @@ class Dialect:
         """The block for a dict that the model already knows, in its order."""
         return render_whole_block(without_turn_keys(state))
 
-    def boundary_changes(self, before: Data, after: Data) -> list[Change]:
+    def diff(self, before: Data, after: Data, patches: Patches | None = None) -> list[Change]:
+        """The changes from `before` to `after`, for a reader who has had `patches`."""
+        return self.find_changes(before, after, patches)
+
+    def boundary_changes(
+        self, before: Data, after: Data, patches: Patches | None = None
+    ) -> list[Change]:
         """The changes with which a turn opens.
 
         A turn's own keys are restated even when unchanged, since they belong beside the user's
@@ -83,13 +90,20 @@ class Dialect:
                 changes.append(Assign((key,), after[key]))
             elif key in before:
                 changes.append(Delete((key,)))
-        return changes + self.diff(without_turn_keys(before), without_turn_keys(after))
+        return changes + self.diff(without_turn_keys(before), without_turn_keys(after), patches)
 
     def tell(
-        self, place: Place, before: Data, after: Data, body: str, *, opens_turn: bool = False
+        self,
+        place: Place,
+        before: Data,
+        after: Data,
+        body: str,
+        *,
+        opens_turn: bool = False,
+        patches: Patches | None = None,
     ) -> Told:
         """The message that brings a reader from `before` to `after`, and then says `body`."""
-        changes = (self.boundary_changes if opens_turn else self.diff)(before, after)
+        changes = (self.boundary_changes if opens_turn else self.diff)(before, after, patches)
         text = sendable(self.render_section(place, changes, body))
         return Told(text, changes, applied(before, changes))
 
@@ -107,7 +121,7 @@ class Dialect:
 
 DIALECT_1 = Dialect(
     number=1,
-    diff=diff,
+    find_changes=lambda before, after, _: diff(before, after),
     render_changes=render_changes,
     render_section=render_section,
     states_every_token=True,
@@ -115,7 +129,7 @@ DIALECT_1 = Dialect(
 )
 DIALECT_2 = Dialect(
     number=2,
-    diff=find_edits,
+    find_changes=find_edits,
     render_changes=render_joined,
     render_section=render_short_section,
     states_every_token=False,
@@ -139,12 +153,14 @@ def dialect_of(system: System) -> Dialect:
     return _DIALECTS[system.dialect]
 
 
-def state_of(prompt: Prompt) -> Data:
-    """The dict that running `prompt`'s block and deltas gives."""
+def state_of(prompt: Prompt, patches: Patches | None = None) -> Data:
+    """The dict that running `prompt`'s block and deltas gives. They are noted in `patches`."""
     dialect = dialect_of(prompt.system)
     state = dialect.read_block(prompt.system.block)
     for message in prompt.messages:
-        dialect.advance(state, message)
+        changes = dialect.advance(state, message)
+        if patches:
+            patches.note(changes)
     return state
 
 

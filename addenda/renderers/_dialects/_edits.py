@@ -24,6 +24,7 @@ from attrs import evolve, frozen
 from addenda.context._data._plain import Data, copy_plain
 from addenda.context._state import Assign, Change, Delete, Extend, KeyPath, Move, apply, lookup
 from addenda.renderers._dialects._align import Gap, anchored_gaps, gaps_between, in_order
+from addenda.renderers._dialects._patches import Patches
 from addenda.renderers._dialects._statements import render_joined
 from addenda.renderers._dialects._text_edits import edit_text
 from addenda.renderers._literals import identity, likeness, literal, middles, same, shorter_than
@@ -57,6 +58,7 @@ _MOST_FIELDS = 30  # of a record, that are considered
 _SAMPLE = 50  # records, on which the fields are compared
 _MOST_CHARS = 60  # of a name in a comment
 _MOST_NAMED = 10
+_LONG_HEX = re.compile(r"[0-9a-fA-F-]{24,}")  # a UUID or a hash, which costs a token a digit or two
 # Where the data cannot tell two fields apart, their names do. The best comes first.
 _LIKELY_NAMES = (r"(?i)_?(id|key|uu?id|pk)", r"(?i)sku|number|code|slug|name|path", r".*(_id|Id)")
 
@@ -66,16 +68,19 @@ _LEAST_MOVES, _LEAST_READ = 100, 5_000_000
 _MOST_MOVES = 200  # between containers, since each reads two lists
 
 
-def find_edits(before: Data, after: Data) -> list[Change]:
-    """The changes between two plain dicts, in the order in which they must be applied."""
-    return _Editor(_Outlines(), looks_for_moves=True).edit_tree(before, after, ())
+def find_edits(before: Data, after: Data, patches: Patches | None = None) -> list[Change]:
+    """The changes between two plain dicts, in the order in which they must be applied.
+
+    `patches` are those that the reader has had. A value with too many is assigned whole.
+    """
+    return _Editor(_Outlines(), patches or Patches()).edit_tree(before, after, ())
 
 
 def text_edits(old: object, new: object, path: KeyPath = ("",)) -> list[Change]:
     """A long string's edits, for a view to show. There are none if it is better shown whole."""
     if not isinstance(old, str) or not isinstance(new, str):
         return []
-    changes = _Editor(_Outlines(), looks_for_moves=False).edit_value(old, new, path)
+    changes = _Editor(_Outlines(), Patches()).edit_value(old, new, path)
     return [change for change in changes if not isinstance(change, Assign)]
 
 
@@ -90,13 +95,16 @@ class _Outline:
     field: str | None
 
 
+# Gives the outline of two lists at a path, or None if nothing may be moved into or out of them.
+_OutlineAt = Callable[[list[Any], list[Any], KeyPath], _Outline | None]
+
+
 class _Outlines:
     """Outlines each pair of lists once, since that reads both whole."""
 
     def __init__(self) -> None:
-        self._known: dict[
-            tuple[int, int], _Outline
-        ] = {}  # each holds its lists, so ids stay unique
+        # Each holds its lists, so their ids stay unique.
+        self._known: dict[tuple[int, int], _Outline] = {}
 
     def of(self, old: list[Any], new: list[Any]) -> _Outline:
         if (pair := (id(old), id(new))) not in self._known:
@@ -106,18 +114,25 @@ class _Outlines:
         return self._known[pair]
 
 
+@frozen
 class _Editor:
-    def __init__(self, outlines: _Outlines, *, looks_for_moves: bool) -> None:
-        self._outlines, self._looks_for_moves = outlines, looks_for_moves
+    _outlines: _Outlines
+    _patches: Patches
+    _looks_for_moves: bool = True
 
     def edit_tree(self, old: Data, new: Data, path: KeyPath) -> list[Change]:
         """Find the changes to the whole dict or to a list's record, with any moves within it."""
-        moves, moved = find_moves(old, new, self._outlines) if self._looks_for_moves else ([], old)
+
+        def outline(olds: list[Any], news: list[Any], at: KeyPath) -> _Outline | None:
+            is_restated = self._patches.are_too_many((*path, *at), news)
+            return None if is_restated else self._outlines.of(olds, news)
+
+        moves, moved = find_moves(old, new, outline) if self._looks_for_moves else ([], old)
         changes = self._edit_keys(moved, new, path)
         if not moves:
             return changes
         placed = [evolve(m, path=(*path, *m.path), source=(*path, *m.source)) for m in moves]
-        without = _Editor(self._outlines, looks_for_moves=False).edit_tree(old, new, path)
+        without = evolve(self, looks_for_moves=False).edit_tree(old, new, path)
         return min([*placed, *changes], without, key=cost)
 
     def _edit_keys(self, old: Data, new: Data, path: KeyPath) -> list[Change]:
@@ -144,7 +159,9 @@ class _Editor:
         if kind is dict:
             is_record = isinstance(path[-1], int)
             changes = (self.edit_tree if is_record else self._edit_keys)(old, new, path)
-        elif path[0] in _DESCRIPTIONS and not (kind is list and same(old, new[: len(old)])):
+        elif self._patches.are_too_many(path, new) or (
+            path[0] in _DESCRIPTIONS and not (kind is list and same(old, new[: len(old)]))
+        ):
             return [] if same(old, new) else [whole]
         elif kind is list:
             changes = ListEditor(self._outlines.of(old, new), path, self.edit_value).changes()
@@ -238,6 +255,8 @@ def _is_unique(name: str, records: Sequence[dict[str, Any]]) -> bool:
 
 
 def _short(value: str | int) -> str:
+    if isinstance(value, str) and _LONG_HEX.fullmatch(value):
+        return literal(f"{value[:4]}...{value[-4:]}")
     if isinstance(value, str):
         return literal(value if len(value) <= _MOST_CHARS else value[:_MOST_CHARS] + "...")
     return literal(value)[:_MOST_CHARS]
@@ -309,7 +328,9 @@ class ListEditor:
                 order.insert(target, i)
                 appends = self._is_at_end and target == len(order) - 1
                 path = self._path if appends else self._at(slice(target, target))
-                about = name_records(self._field, [self._old[i]])
+                # A record that is also edited is named there.
+                is_edited = not same(self._old[i], self._new[j])
+                about = "" if is_edited else name_records(self._field, [self._old[i]])
                 moves.append(Move(path, self._at(source), appends, about=about))
         self._old = [self._old[i] for i in order]
         now_at = {i: place for place, i in enumerate(order)}
@@ -387,7 +408,7 @@ class _Item:
     field: str | None = None  # that identifies the records of its list
 
 
-def find_moves(old: Data, new: Data, outlines: _Outlines) -> tuple[list[Move], Data]:
+def find_moves(old: Data, new: Data, outlines: _OutlineAt) -> tuple[list[Move], Data]:
     """The moves that bring `old` nearer to `new`, and `old` as they leave it."""
     gone: list[_Item] = []
     come: list[_Item] = []
@@ -402,7 +423,7 @@ def find_moves(old: Data, new: Data, outlines: _Outlines) -> tuple[list[Move], D
 
 
 def _compare(
-    old: Any, new: Any, path: KeyPath, gone: list[_Item], come: list[_Item], outlines: _Outlines
+    old: Any, new: Any, path: KeyPath, gone: list[_Item], come: list[_Item], outlines: _OutlineAt
 ) -> None:
     if type(old) is dict and type(new) is dict:
         if old.keys() != new.keys():
@@ -411,8 +432,7 @@ def _compare(
         for key, value in new.items():
             if type(value) in (dict, list) and key in old and old[key] != value:
                 _compare(old[key], value, (*path, key), gone, come, outlines)
-    elif type(old) is list and type(new) is list:
-        outline = outlines.of(old, new)
+    elif type(old) is list and type(new) is list and (outline := outlines(old, new, path)):
         olds, news, field = outline.olds, outline.news, outline.field
         old_keys = {_key_of(old[i], field): i for i in olds}
         new_keys = {_key_of(new[j], field): j for j in news}
