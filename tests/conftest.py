@@ -3,6 +3,7 @@ import contextlib
 import gc
 import os
 import shutil
+import socket
 import subprocess
 import sys
 import time
@@ -103,6 +104,20 @@ def closing():
 def any_kernel(request, monkeypatch):
     if request.param == "without namespaces":
         monkeypatch.setattr(KernelBackend, "namespaces", "none")
+
+
+@pytest.fixture
+def looked_up(monkeypatch):
+    """Names under .test lead to the loopback, and no other is asked of any resolver."""
+    names, real = [], socket.getaddrinfo
+
+    def resolve(name, *arguments, **options):
+        names.append(name)
+        assert name.endswith(".test") or name == "127.0.0.1"
+        return real("127.0.0.1", *arguments, **options)
+
+    monkeypatch.setattr(socket, "getaddrinfo", resolve)
+    return names
 
 
 @pytest.fixture

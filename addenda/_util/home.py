@@ -40,6 +40,10 @@ class StateFolder:
         return self.path / "trusted.1"
 
     @property
+    def answers(self) -> Path:
+        return self.path / "answers.1"
+
+    @property
     def mcp_tokens(self) -> Path:
         return self.path / "mcp-tokens"
 

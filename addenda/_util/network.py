@@ -20,14 +20,15 @@ from addenda._util.log import ignoring
 from addenda.errors import ConfigError
 
 
-def proxy_for(address: str) -> str | None:
+def proxy_for(address: str, otherwise: str | None = None) -> str | None:
+    """The proxy for a URL. `otherwise` serves if the environment names none."""
     url, proxies = urlsplit(address), urllib.request.getproxies()
     host = url.hostname or ""
     if _is_within(host, ["127.0.0.0/8", "::1", *proxies.get("no", "").split(",")]):
         return None
     if host == "localhost" or urllib.request.proxy_bypass(url.netloc.rpartition("@")[2]):
         return None
-    proxy = proxies.get(url.scheme) or proxies.get("all")
+    proxy = proxies.get(url.scheme) or proxies.get("all") or otherwise
     return proxy and (proxy if "://" in proxy else f"http://{proxy}").replace("socks:", "socks5:")
 
 

@@ -511,11 +511,12 @@ class TextStreamed:
 
 @frozen
 class OutputStreamed:
-    """What a running cell has just printed."""
+    """What a running cell has just printed, or a command that it waits for."""
 
     place: Place
     stream: Literal["stdout", "stderr"]
     text: str
+    command: str | None = None  # if it was a command that printed it
 
 
 @frozen

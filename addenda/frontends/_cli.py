@@ -27,6 +27,7 @@ _COMMANDS = {
     ],
     "project": [
         ("trust", "Trust a project's settings, extension and servers.", "--cwd my-project"),
+        ("allowed", "List or forget what you allowed in a project.", "--forget all"),
         ("login", "Log in to an MCP server that uses OAuth.", "shop"),
     ],
     "demo": [("demo", "Watch a scripted model work. Needs no key.", "")],
@@ -151,6 +152,9 @@ def _options(
 def _dispatch(arguments: list[str]) -> None:
     """Run the named command. With no name, open the chat, or print Paperclip's JSON stream."""
     first = arguments[0] if arguments else "--"
+    if first.startswith("-") or first == "chat":  # typer has no flag whose value is optional
+        pairs = zip(arguments, [*arguments[1:], "-"], strict=False)
+        arguments = [f"{a}=" if a == "--resume" and b.startswith("-") else a for a, b in pairs]
     if not first.startswith("-") or first in ("-h", "--help", "--version"):
         make_app(arguments)(arguments, prog_name="addenda")
     elif {"--mode", "--print"} & {argument.partition("=")[0] for argument in arguments}:

@@ -21,6 +21,18 @@ _THOUGHT_TAGS = ("<think>", "<thinking>")
 # Where text may stop being prose: a fence, or a call that the server did not parse.
 _FENCE_MARKS = re.compile(r"```|~~~|`{1,2}\Z|~{1,2}\Z")
 _CALL_TAGS = ("<tool_call>", "<function", "[TOOL_CALLS]", "<|")
+# Why a request does not extend the last. An undo is not here: it leaves a prefix that is cached.
+_BREAKS = {
+    "model": "the model has changed",
+    "effort": "the reasoning effort has changed",
+    "actions": "the model is now asked for code in another way",
+    "encoder": "requests are now written in another form",
+    "fold": "earlier steps are summed up to make room",
+    "rebase": "the start of the prompt is rewritten to make it shorter",
+    "handoff": "a new session takes over",
+    "images": "old pictures are dropped to make room",
+    "refusal": "a message that the provider refused is withheld",
+}
 
 
 @frozen
@@ -183,12 +195,8 @@ def notice_of(event: ev.Event) -> Notice | None:
             return Notice("trouble", f"reply rejected: {reason}")
         case ev.ReplyReceived(miss=ev.Miss(cause, tokens)):
             return Notice("cache", f"cache miss of {tokens:,} tokens: {cause}")
-        case ev.BreakDeclared("undo"):  # which leaves a prefix that the cache has
-            return None
-        case ev.BreakDeclared(why, _, reason) if reason:
-            return Notice("cache", f"cache break ({why}): {reason}")
-        case ev.BreakDeclared(why, tokens) if tokens:
-            return Notice("cache", f"cache break ({why}): {tokens:,} tokens")
+        case ev.BreakDeclared(cause, tokens) if tokens and cause in _BREAKS:
+            return Notice("cache", f"{_BREAKS[cause]}, so {tokens:,} tokens are sent uncached once")
         case ev.Said(text):
             return Notice("said", text)
         case ev.CallDeferred(request_id, action=action):

@@ -30,13 +30,13 @@ from addenda.journal._log import Listener
 from addenda.journal._sessions import StoredSession
 from addenda.journal._snapshots import standing
 from addenda.loop._advice import AdviceStep
-from addenda.loop._calls._decisions import AskUser
 from addenda.loop._children import offer_children
 from addenda.loop._limits import TurnState
 from addenda.loop._listening import events_of, watch
 from addenda.loop._loop import AgentLoop
 from addenda.loop._notebook import notebook_progress
 from addenda.loop._options import AgentKeywords, Extension, RunKeywords, spelled_out
+from addenda.loop._project_instructions import add_project_instructions
 from addenda.loop._recipes import DEFAULT_EXTENSIONS
 from addenda.loop._session._history import messages_of
 from addenda.loop._session._session import Session
@@ -45,7 +45,8 @@ from addenda.loop._undo import Undo, undo
 from addenda.models._protocol import Model
 from addenda.sandbox._cell import Cell
 from addenda.sandbox._host._backends import Backend
-from addenda.tools._permissions import PermissionRequest, Reject, ToolCall
+from addenda.sandbox._repl import Repl
+from addenda.tools._permissions import AskUser, PermissionRequest, ProjectAnswers, Reject, ToolCall
 from addenda.tools._table import OpTable, invoke
 
 T = TypeVar("T")
@@ -75,7 +76,7 @@ class Agent:
         self._commands: dict[str, Command] = {}
         self._running = threading.Lock()
         self._held_back: dict[int, list[_Told]] = {}  # by the thread that is loading an extension
-        for setup in DEFAULT_EXTENSIONS:
+        for setup in (add_project_instructions, *DEFAULT_EXTENSIONS):
             setup(weakref.proxy(self))  # so that an agent that is dropped unclosed is still freed
         self.extend(*options["extensions"])
 
@@ -492,7 +493,24 @@ def backend_of(agent: Agent) -> Backend:
     return agent._session.repl.backend
 
 
-def offer_grants(agent: Agent, ask: AskUser) -> Agent:
-    """Have `ask` decide on each path or host that a wall refuses a cell. Not under `yolo`."""
-    agent._session.grants.ask = None if agent._session.options["yolo"] else ask
+def repl_of(agent: Agent) -> Repl:
+    """The agent's sandbox, in which a front end can publish a port."""
+    return agent._session.repl
+
+
+async def let_read(agent: Agent, path: Path, *, asks: bool) -> None:
+    """Between turns, let an agent read a path that the user has named. `asks` has them confirm."""
+    with agent._exclusively():
+        await agent._session.load_variables()
+        await agent._session.grants.for_named_path(path, asks=asks)
+
+
+def attend(agent: Agent, user: AskUser | None, project: ProjectAnswers | None = None) -> Agent:
+    """Give an agent the user who decides at its walls, and their answers for this project.
+
+    Under `yolo` nobody is expected to be there.
+    """
+    permissions = agent._session.permissions
+    permissions.user = None if agent._session.options["yolo"] else user
+    permissions.project = permissions.project if project is None else project
     return agent

@@ -88,6 +88,9 @@ class AgentKeywords(SandboxKeywords, total=False):
     approve: Annotated[Approver | None, Option(None, _check_approver)]
     yolo: Annotated[bool, _switch(False, "Approve every request. No wall is removed.")]
     approve_writes: Annotated[bool, _switch(False, "Ask before the workspace is changed.")]
+    approve_commands: Annotated[
+        bool, _switch(True, "Ask even before a command that is confined and can be undone.")
+    ]
     unconfined_shell: Annotated[bool, _switch(False, "Allow shell without kernel isolation.")]
     session_id: Annotated[str | None, Option()]
     home: Annotated[Home, Option()]

@@ -5,7 +5,7 @@ The move itself is `Session.restore`, which a crash cannot leave half done.
 
 from collections.abc import Sequence
 
-from attrs import frozen
+from attrs import field, frozen
 
 from addenda import events as ev
 from addenda._util.aio import Stop, in_thread, to_the_end
@@ -17,6 +17,7 @@ from addenda.journal._snapshots import standing, starts
 from addenda.loop._session._session import Session
 from addenda.renderers._instructions import NOT_UNDONE
 from addenda.renderers._values import cut_text
+from addenda.sandbox._access._access import Grant
 from addenda.workspace._trees import render_changed_files
 from addenda.workspace._undoing import plan_undo
 
@@ -33,8 +34,10 @@ class Undo:
     conflicts: tuple[str, ...]  # paths that it left alone, since the user has changed them too
     remains: tuple[str, ...]  # a sentence for each thing that it could not take back
 
+    _is_redo: bool = field(default=False, repr=False)
+
     def __str__(self) -> str:
-        lines = [f"back to before {self.step}"]
+        lines = ["the undo is taken back" if self._is_redo else f"back to before {self.step}"]
         if self.files:
             lines.append(f"files: {render_changed_files({c.path: c.kind for c in self.files})}")
         if self.conflicts:
@@ -55,7 +58,7 @@ async def undo(session: Session, step: str | None, *, force: bool, is_redo: bool
     unfinished = session.log.transcript.unfinished_undo
     if unfinished and step is None and unfinished.is_redo == is_redo:  # this is its second try
         made, failed = await in_thread(session.finish_undo)
-        return Undo(str(unfinished.step), None, tuple(made), (), tuple(_by_reason(failed)))
+        return Undo(str(unfinished.step), None, tuple(made), (), tuple(_by_reason(failed)), is_redo)
     await session.catch_up_with_files()
     await session.toolbox.connect()  # to know which tools write, and since a variable may be one
     if not session.log.variables.newest_line():
@@ -94,6 +97,7 @@ def _undo(session: Session, step: str | None, force: bool, is_redo: bool) -> Und
         files=tuple(made),
         conflicts=tuple(plan.conflicts),
         remains=(*remains, *lost),
+        is_redo=is_redo,
     )
 
 
@@ -130,14 +134,18 @@ def _lasting_effects(session: Session, since: Sequence[Record]) -> list[str]:
         effects.append(f"earlier jobs, which still run: {_some(jobs)}")
     if any(isinstance(event, ev.CellStarted) for event in events):
         stated = session.state.baseline.get("access", {})
-        if stated.get("network") or stated.get("hosts") or stated.get("isolation") == "none":
+        granted = [grant for grant in map(Grant.of_flag, sorted(asked)) if grant]
+        had_hosts = stated.get("hosts") or any(grant.kind == "host" for grant in granted)
+        if stated.get("network") or had_hosts or stated.get("isolation") == "none":
             effects.append("whatever cells did on the network")
         own_folders = (
             (session.state.baseline.get("workspace") or {}).get("root"),
             "$TMPDIR",
             "/dev/shm",
+            (recording := session.repl.writes.ledgers.recording) and recording.git,
         )
-        if outside := [path for path in stated.get("write", ()) if path not in own_folders]:
+        written = [*stated.get("write", ()), *(g.target for g in granted if g.kind == "write")]
+        if outside := [path for path in dict.fromkeys(written) if path not in own_folders]:
             effects.append(f"whatever cells wrote in {_some(outside)}")
     return effects
 

@@ -122,6 +122,12 @@ def _what_it_has(state: Data, built_in: Container[str], can_see: bool) -> Iterat
             yield opening + (f" Change its files with {writers}, or in code." if writers else "")
         else:
             yield opening + (f" Only {writers} can change it." if writers else " It is read-only.")
+    if access.get("asks_for_more"):
+        yield (
+            "If the task needs another host, or a path outside the folder, just use it: the "
+            "user is asked, and the cell waits. Write such a path out in full. Keep scratch files "
+            "in $TMPDIR."
+        )
     if texts := some("read", "grep", "shell"):
         yield f"Print the result of {texts} as it is, and you get it as text."
     if packages:

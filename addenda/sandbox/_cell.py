@@ -11,7 +11,7 @@ import struct
 import termios
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 from attrs import field, frozen
 
@@ -83,6 +83,11 @@ class Refusals:
 
 
 # Output, as it arrives
+
+Stream = Literal["stdout", "stderr"]
+
+
+OnOutput = Callable[[Stream, str], None]
 
 
 class Capture:

@@ -4,6 +4,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, TypedDict, Unpack
 
+from attrs import evolve
+
 from addenda._util.files import PathLike
 from addenda._util.home import Home
 from addenda._util.options import (
@@ -54,6 +56,15 @@ class SandboxKeywords(TypedDict, total=False):
             flag="allow-host",
         ),
     ]
+    publish: Annotated[
+        Iterable[int],
+        Option(
+            (),
+            help="Let your browser reach this port of the sandbox. Repeatable.",
+            metavar="PORT",
+            flag_type=list[int],
+        ),
+    ]
     read_only: Annotated[bool, Option(False, check_flags, "Change nothing in the workspace.")]
     python: Annotated[
         PathLike | None,
@@ -83,6 +94,7 @@ def make_backend(
         allow_write=options["allow_write"],
         allow_net=options["allow_net"],
         allow_hosts=options["allow_hosts"],
+        publish=options["publish"],
         read_only=options["read_only"],
         python=options["python"],
         resources=Resources(
@@ -93,7 +105,8 @@ def make_backend(
         ),
         home=home,
     )
-    backend = backend_for(options["isolation"])(access)
+    kind = backend_for(options["isolation"])
+    backend = kind(evolve(access, is_guarded=kind.guarded))
     backend.check()
     return backend
 

@@ -17,6 +17,7 @@ import socket
 import struct
 import sys
 import time
+from collections.abc import Sequence
 from typing import Any, Literal
 
 from attrs import frozen
@@ -78,6 +79,7 @@ class Recording:
     root: str
     folder: str
     room: int
+    git: str | None = None  # the repository of a workspace that is a linked worktree or a submodule
 
 
 @frozen
@@ -134,6 +136,7 @@ class WorkerSetup:
     may_ask_for_programs: bool  # else the kernel refuses them all
     has_shared_memory: bool
     bytecode: str | None  # a folder of compiled modules, for packages that came without
+    environments: Sequence[str]  # the project's own, whose packages join the interpreter's
 
 
 @frozen

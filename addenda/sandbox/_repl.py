@@ -9,7 +9,7 @@ import sys
 import threading
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -19,12 +19,16 @@ from addenda._util.log import ignoring
 from addenda.context._data._plain import Data
 from addenda.context._window import Bounds
 from addenda.errors import ConfigError, SandboxError
-from addenda.sandbox._access._access import DENIAL, Grant, notice_of, refused_paths
+from addenda.sandbox._access._access import Access, Grant, checked_port
 from addenda.sandbox._access._host_code import holds_host_code
-from addenda.sandbox._cell import Capture, Cell, Gallery, Outputs, Refusals
+from addenda.sandbox._access._network import Host
+from addenda.sandbox._access._proxy import AskForHost
+from addenda.sandbox._access._refusals import DENIAL, named_paths, notice_of, refused_paths
+from addenda.sandbox._cell import Capture, Cell, Gallery, OnOutput, Outputs, Refusals
 from addenda.sandbox._host._backends import Backend
 from addenda.sandbox._host._bridge import Bridge, Tools
-from addenda.sandbox._host._programs import Jobs, Programs
+from addenda.sandbox._host._ports import Ports
+from addenda.sandbox._host._programs import Awaited, Jobs, OnCommandOutput, Programs
 from addenda.sandbox._host._wardens import Instance, retried
 from addenda.sandbox._host._worker import LOST, Watch, WorkerProcess
 from addenda.sandbox._host._writes import Writes
@@ -40,7 +44,6 @@ from addenda.sandbox._reports import (
 from addenda.sandbox._secrets._masks import Masks
 from addenda.sandbox._variables import Saving, Variables
 
-OnOutput = Callable[[Literal["stdout", "stderr"], str], None]
 T = TypeVar("T")
 
 MAX_CODE_CHARS = 1_000_000
@@ -50,7 +53,11 @@ _FAILED_AT_EXIT = re.compile(r"(?m)^Exception ignored .*\n(?:Traceback .*\n| .*\
 _EXIT_UNFINISHED = "the sandbox's exit {}, so files that cells were writing may be incomplete"
 _NOT_TO_BE_WRITTEN = (
     "the sandbox refused writing among the host's own programs and settings, which must stay as "
-    "they are; install packages in the workspace instead, such as in a .venv"
+    "they are; install packages in the workspace instead, as `%pip install` does"
+)
+_NO_PORTS = (
+    "no port can be published here, where the sandbox has no network of its own; "
+    "`addenda doctor` says why, and with --allow-net its ports are the host's"
 )
 _KEEPS_DYING = "the sandbox's worker keeps dying"
 
@@ -78,10 +85,11 @@ class Repl:
         self.programs, self.writes, self.secrets = programs, writes, secrets
         writes.on_secret_file = secrets.note_file
         self.interpreter = str(backend.access.interpreter)
-        self.has_hosts_libraries = self.interpreter == sys.executable  # so pickles can be sent
+        self.ask_for_host: AskForHost = lambda _: False
         self.bounds = Bounds()
         self.mirror = Mirror()
-        self.jobs = Jobs(timeout)
+        self.awaited = Awaited(secrets)
+        self.jobs = Jobs(timeout, self.awaited)
         self.variables = Variables(self, saving)
         self.busy = threading.RLock()  # held while the worker has an order
         self._max_output = max_output
@@ -100,6 +108,16 @@ class Repl:
         self._described: Data | None = None
         self._starting = threading.Lock()  # a tool that outlives its cell may ask for the instance
         self._interrupted = self._closed = False
+        self._bridge: Bridge | None = None  # that of the last cell
+        self._changing_access = threading.Lock()  # a host may be granted during a cell
+        self.ports = Ports(lambda: self._process.instance if self._process else None)
+        self._publish_at_start(() if saving.is_child else backend.access.published)
+
+    @property
+    def has_hosts_libraries(self) -> bool:
+        """Whether cells import the same packages as the host, so that pickles can be sent."""
+        joined = any(map(Path.exists, self.backend.access.environments))
+        return self.interpreter == sys.executable and not joined
 
     # Running cells
 
@@ -121,6 +139,7 @@ class Repl:
         stop: threading.Event | None = None,
         *,
         timeout: float | None = None,
+        on_command_output: OnCommandOutput | None = None,
     ) -> Cell:
         """Run a cell, until `stop` is set. Async tools run on `loop`.
 
@@ -136,7 +155,9 @@ class Repl:
             while not (stop and stop.is_set()) and not self._interrupted:
                 if self.variables.wait(_TICK_SECONDS):
                     bridge = Bridge(self._tools, loop, pickles=self.has_hosts_libraries)
+                    self._bridge = bridge
                     self.writes.begin_cell(bridge)
+                    self.awaited.begin_cell(on_command_output)
                     self._send("run", code, place)
                     return self._await_result(place, bridge, timeout, on_output, stop)
             return Cell(place=place, status="interrupted", error="Stopped before it began.")
@@ -166,6 +187,13 @@ class Repl:
 
     def interrupt(self) -> None:
         self._interrupted = True
+
+    @contextlib.contextmanager
+    def waiting_for_user(self) -> Iterator[None]:
+        """Stop the clocks of the running cell and of its commands, during the body."""
+        cells = self._bridge.clock.paused() if self._bridge else contextlib.nullcontext()
+        with cells, self.awaited.clock.paused():
+            yield
 
     # Asking the worker, between cells
 
@@ -199,24 +227,74 @@ class Repl:
         """Have the running cell's result name the grants for the paths that were refused there."""
         if DENIAL.search(output) and (walls := self.backend.walls(self.instance)):
             start = folder or str(self.backend.access.workspace or self.instance.temp)
-            for grant in refused_paths(output, start, walls):
-                with ignoring(ConfigError):  # no flag could give it
-                    self.backend.access.widened(grant)
-                    self._refusals.add(grant)
+            for grant in filter(self._could_be_given, refused_paths(output, start, walls)):
+                self._refusals.add(grant)
 
-    def lost_by_widening(self, grant: Grant) -> tuple[str, ...]:
-        """The variables that `widen` would lose, since they cannot be saved."""
-        return () if grant.kind == "host" else self.variables.unsaved()
+    def grants_needed(self, code: str) -> list[Grant]:
+        """The grants that a cell would lack, as far as the paths written in its code show."""
+        if not (walls := self.backend.walls(self.instance)):
+            return []
+        named = named_paths(code, str(self.backend.access.workspace or self.instance.temp), walls)
+        return list(_offered(tuple(filter(self._could_be_given, named)))[0])
 
-    def widen(self, grant: Grant) -> None:
-        """Add a grant, between cells. A path needs a new worker, since walls cannot be widened."""
+    def can_read(self, path: Path) -> bool:
+        access = self.backend.access
+        return any(map(path.is_relative_to, (*access.read, *access.write)))
+
+    def allow_host(self, host: Host) -> None:
+        """Let the sandbox reach a host from now on. Any thread may call this."""
+        self.instance.allow(host)
+        self._change_access(lambda old: evolve(old, hosts=(*dict.fromkeys([*old.hosts, host]),)))
+
+    def allow_paths(self, grants: Sequence[Grant]) -> None:
+        """Add grants, between cells. It takes a new worker, since walls cannot be widened."""
         with self.busy:
-            backend = evolve(self.backend, access=self.backend.access.widened(grant))
-            if grant.kind == "host":
-                self.instance.allow(backend.access.hosts[-1])
-            self.backend, self._described = backend, None
-            if grant.kind != "host":
-                self.variables.move_to_new_worker("for the new access")
+            self._change_access(lambda access: functools.reduce(Access.widened, grants, access))
+            self.variables.move_to_new_worker("for the new access")
+
+    def withdraw_paths(self, grants: Sequence[Grant]) -> None:
+        """Take back what `allow_paths` added."""
+        with self.busy:
+            self._change_access(lambda access: functools.reduce(Access.narrowed, grants, access))
+            self.variables.move_to_new_worker("since that access was for one cell")
+
+    def publish(self, port: int) -> int:
+        """Let the host's loopback lead to a port of the sandbox. Returns its number on the host."""
+        if not self._needs_publishing():
+            return port
+        outside = self.ports.publish(checked_port(port), or_any_free=True)
+        self._change_access(lambda access: evolve(access, published=(*self.ports.published,)))
+        return outside
+
+    def _publish_at_start(self, ports: Sequence[int]) -> None:
+        with contextlib.ExitStack() as on_failure:
+            on_failure.callback(self.close)
+            for port in ports if ports and self._needs_publishing() else ():
+                self.ports.publish(port)
+            on_failure.pop_all()
+
+    def _needs_publishing(self) -> bool:
+        """Whether the sandbox's ports are its own. Raises `SandboxError` if it can have none."""
+        if self.backend.access.network or self.backend.isolation == "none":
+            return False
+        if not self.backend.confined or not self.instance.has_own_network:
+            raise SandboxError(_NO_PORTS)
+        return True
+
+    def _change_access(self, change: Callable[[Access], Access]) -> None:
+        with self._changing_access:
+            self.backend = evolve(self.backend, access=change(self.backend.access))
+            self._described = None
+
+    def _could_be_given(self, grant: Grant) -> bool:
+        with ignoring(ConfigError):
+            return bool(self.backend.access.widened(grant))
+        return False
+
+    def _may_connect(self, host: Host) -> bool:
+        if not (allowed := self.ask_for_host(host)):
+            self._refusals.add(Grant("host", str(host)))
+        return allowed
 
     # The worker's process
 
@@ -281,6 +359,7 @@ class Repl:
         self.interrupt()
         with self.busy:
             self.jobs.close()
+            self.ports.close()
             self.variables.close()
             with self._starting:
                 self._closed = True
@@ -292,9 +371,7 @@ class Repl:
                 self.writes.close()
 
     def _open_process(self) -> WorkerProcess:
-        instance = self.backend.open_instance(
-            lambda host: self._refusals.add(Grant("host", str(host))), self.writes
-        )
+        instance = self.backend.open_instance(self._may_connect, self.writes)
         with contextlib.ExitStack() as on_failure:
             process = on_failure.enter_context(contextlib.closing(WorkerProcess(instance)))
             self._start_worker(process)
@@ -376,6 +453,8 @@ class Repl:
             status, report = watch.outcome(report.noting(*problems))
         notices = self.variables.notices_around(report.notices)
         stdout, stderr = self.secrets.hide(out.end()), self.secrets.hide(err.end())
+        if (cut_short := self.awaited.end_cell()) and (watch.stopped or watch.lost):
+            stdout = "\n".join(filter(None, [stdout.rstrip("\n"), self.secrets.hide(cut_short)]))
         self.note_denials(f"{stdout[-2000:]}\n{report.shown}\n{stderr}\n{report.error or ''}")
         refused, about_refusals = _offered(self._refusals.take())
         notices += [*about_refusals, *self.programs.take_notices(), *self.writes.end_cell()]

@@ -18,13 +18,12 @@ from addenda.context._state import Change, applied, check_context, plain_context
 from addenda.errors import ConfigError, SandboxError
 from addenda.renderers._dialects._assignments import diff
 from addenda.renderers._dialects._dialects import NEWEST_DIALECT
-from addenda.sandbox._cell import Cell
+from addenda.sandbox._cell import Cell, OnOutput
 from addenda.sandbox._dumps import Dump, OneSave, read_dump, write_dump
 from addenda.sandbox._host._bridge import off_the_clock
 from addenda.sandbox._host._programs import Programs
 from addenda.sandbox._host._writes import WriteQuestion, Writes
 from addenda.sandbox._options import SandboxKeywords, new_repl
-from addenda.sandbox._repl import OnOutput
 from addenda.sandbox._reports import settle
 from addenda.tools._op import Op
 from addenda.tools._permissions import (

@@ -1,6 +1,7 @@
 """Asking the user whether a call may be made, for an agent or a bare `Sandbox`.
 
-Answers are remembered for the session, and never read back from a journal.
+Answers are remembered while the agent is open, and never read back from a journal. A front end may
+also keep them for a project.
 """
 
 import asyncio
@@ -10,19 +11,20 @@ import secrets
 import typing
 import weakref
 from collections.abc import Awaitable, Callable, Mapping
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 from attrs import Factory, field, frozen
 
 from addenda._util.log import ignoring
 from addenda.context._data._plain import to_rich
-from addenda.errors import StateError
+from addenda.errors import ConfigError, StateError
 from addenda.renderers._literals import render_arguments
 from addenda.tools._op import Op, arguments_by_name, field_with_default
 from addenda.tools._table import invoke
 from addenda.tools._types import as_data, shown_default
 
 Approval = Literal["allow_once", "allow_always", "reject_once", "reject_always"]
+Answer = Approval | Literal["allow_in_project"]  # a person's, at a front end
 
 
 @frozen
@@ -115,6 +117,8 @@ class PermissionRequest:
     call: ToolCall | None = None
     call_number: int | None = field(default=None, eq=False)  # as in its `ToolStarted` event
     id: str = field(factory=lambda: secrets.token_hex(4), eq=False)  # for `Agent.decide`
+    diff: str | None = field(default=None, eq=False)  # what `write` or `edit` would change
+    once: str = field(default="once", eq=False)  # how long a plain yes holds, in words
 
 
 @frozen
@@ -137,16 +141,30 @@ class Reject:
 
 Verdict = bool | Defer | Reject
 Approver = Callable[[PermissionRequest], Approval | Verdict | Awaitable[Approval | Verdict]]
+AskUser = Callable[[PermissionRequest], Answer | Awaitable[Answer]]
+
+
+class ProjectAnswers(Protocol):
+    """Where a front end keeps the requests that the user has allowed for a whole project."""
+
+    def __contains__(self, key: str, /) -> bool: ...
+    def add(self, key: str, /) -> None: ...
 
 
 class Permissions:
-    """Decides each request: by `yolo`, by an earlier "always", or by asking the approver."""
+    """Decides each request: by `yolo`, by an earlier "always", or by asking the approver.
+
+    Only a front end sets `user` and `project`. A grant moves a wall, so it is put to that user, and
+    never to `yolo` or an application's approver.
+    """
 
     def __init__(self, approver: Approver | None, yolo: bool, warn: Callable[[str], None]) -> None:
+        self.user: AskUser | None = None
+        self.project: ProjectAnswers = set()
         self._warn = warn
         self._approver = approver
         self._yolo = yolo
-        self._always: dict[str, bool] = {}
+        self._always: dict[str, Answer] = {}
         self._turns_to_ask: weakref.WeakKeyDictionary[object, asyncio.Lock] = (
             weakref.WeakKeyDictionary()
         )
@@ -157,20 +175,37 @@ class Permissions:
 
     async def decide(self, request: PermissionRequest, *, is_at_a_wall: bool = False) -> Verdict:
         """Decide a request. `yolo` removes no wall, so it does not answer one that is at a wall."""
-        approver, says_yes = self._approver, self._yolo and not is_at_a_wall
-        if says_yes or approver is None:
-            return says_yes
+        if self._yolo and not is_at_a_wall:
+            return True
+        answer = await self._answer(self._approver, request)
+        return answer if isinstance(answer, Defer | Reject) else is_yes(answer)
+
+    async def ask_user(self, request: PermissionRequest) -> Answer:
+        """Get the user's answer on a grant."""
+        return typing.cast(Answer, await self._answer(self.user, request))
+
+    def known(self, key: str) -> Answer | None:
+        """The earlier answer that holds for a key, if one does."""
+        return "allow_in_project" if key in self.project else self._always.get(key)
+
+    def remember(self, key: str, answer: object) -> None:
+        if answer == "allow_in_project":
+            try:
+                self.project.add(key)
+            except ConfigError as error:
+                self._warn(f"that answer holds only until you leave: {error}")
+                self._always[key] = "allow_always"
+        elif answer in ("allow_always", "reject_always"):
+            self._always[key] = answer
+
+    async def _answer(self, ask: Approver | AskUser | None, request: PermissionRequest) -> object:
         # One question at a time, so that an "always" also answers those that are waiting.
         async with self._turns_to_ask.setdefault(asyncio.get_running_loop(), asyncio.Lock()):
-            if request.key in self._always:
-                return self._always[request.key]
-            answer = await self._ask(approver, request)
-            if isinstance(answer, Defer | Reject):
-                return answer
-            allowed = answer in (True, "allow_once", "allow_always")
-            if answer in ("allow_always", "reject_always"):
-                self._always[request.key] = allowed
-            return allowed
+            if known := self.known(request.key):
+                return known
+            answer = await self._ask(ask, request) if ask else "reject_once"
+            self.remember(request.key, answer)
+            return answer
 
     def refusal(self, name: str, verdict: Verdict, remedy: str) -> PermissionError:
         """The error for a call that was not allowed. `remedy` is for when nobody can be asked."""
@@ -184,14 +219,21 @@ class Permissions:
             f"permission for this call of {name} was refused; do not look for another way to do it"
         )
 
-    async def _ask(self, approver: Approver, request: PermissionRequest) -> object:
+    async def _ask(self, approver: Approver | AskUser, request: PermissionRequest) -> object:
         """Ask the approver. A fault in it counts as a refusal, with a warning for its author."""
         try:
             answer = await invoke(functools.partial(approver, request))
-            if isinstance(answer, Verdict) or answer in typing.get_args(Approval):
+            if isinstance(answer, Verdict) or answer in (
+                *typing.get_args(Approval),
+                "allow_in_project",
+            ):
                 return answer
             fault = f"answered {answer!r:.60}, which is no approval"
         except Exception as error:
             fault = f"raised {type(error).__name__}: {error}"
         self._warn(f"the approve function {fault}")
-        return False
+        return "reject_once"
+
+
+def is_yes(answer: object) -> bool:
+    return answer in (True, "allow_once", "allow_always", "allow_in_project")

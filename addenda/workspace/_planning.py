@@ -24,7 +24,7 @@ from addenda.context._files import (
     is_same,
 )
 from addenda.sandbox._writes._open_files import has_writers
-from addenda.workspace._trees import Contents, hashed, live_source, opened_file, state_now
+from addenda.workspace._trees import Contents, hashed, live_source, located, opened_file, state_now
 
 _LOST = "no longer in the blob store"
 _PERHAPS_RENAMED = "perhaps all that is left of a file that cannot come back; --force deletes it"
@@ -241,11 +241,11 @@ class Planner:
             )
 
     def _newer_files(self, folder: str) -> Iterator[str]:
-        for parent, _, names in os.walk(os.path.join(self._root, folder)):
+        for parent, _, names in os.walk(real := os.path.join(*located(self._root, folder))):
             for path in (os.path.join(parent, name) for name in names):
                 with ignoring(OSError):
                     if os.lstat(path).st_mtime_ns > self._since:
-                        yield os.path.relpath(path, self._root)
+                        yield folder + path.removeprefix(real)
 
     def _spare_folders_in_use(self) -> None:
         """Keep the agent's folders that hold something which stays, and name the innermost."""
@@ -270,7 +270,11 @@ class Planner:
         return path in self._changes and not self._changes[path].after
 
     def _inside(self, folder: str) -> Iterable[str]:
-        with ignoring(OSError), opened_folder(self._root, folder) as fd, os.scandir(fd) as entries:
+        with (
+            ignoring(OSError),
+            opened_folder(*located(self._root, folder)) as fd,
+            os.scandir(fd) as entries,
+        ):
             held = (e for e in entries if not stat.S_ISSOCK(e.stat(follow_symlinks=False).st_mode))
             return [f"{folder}/{entry.name}" for entry in held]
         return ()

@@ -18,6 +18,7 @@ from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from pathlib import Path
 
 from addenda._util.aio import Stop, in_thread, to_the_end
+from addenda._util.git import linked_repository
 from addenda._util.log import ignoring
 from addenda._util.text import decode_text
 from addenda.context._files import (
@@ -31,6 +32,7 @@ from addenda.context._messages import Place
 from addenda.errors import AddendaError, JournalError
 from addenda.events import FilesChanged, FilesFound
 from addenda.journal._log import Log
+from addenda.sandbox._access._access import Access
 from addenda.sandbox._host._writes import Ledgers
 from addenda.sandbox._protocol import Recording
 from addenda.sandbox._repl import Repl
@@ -56,11 +58,14 @@ _MOST_MENDED_BYTES = 1 << 20
 _CLOSING_SECONDS = 1
 
 
-def new_ledgers(log: Log, root: Path | None, *, is_kept: bool) -> Ledgers:
+def new_ledgers(log: Log, access: Access, *, is_kept: bool) -> Ledgers:
     """The ledgers for a session's sandbox. They keep nothing unless the record `is_kept`."""
-    if not root or not is_kept or not log.store.limit:
+    if not (root := access.workspace) or not is_kept or not log.store.limit:
         return Ledgers()
-    return Ledgers(Recording(str(root), str(log.store.scratch(log.id)), log.store.limit // 2))
+    git, folder = linked_repository(root, access.is_untrusted), log.store.scratch(log.id)
+    return Ledgers(
+        Recording(str(root), str(folder), log.store.limit // 2, str(git) if git else None)
+    )
 
 
 class FileRecord:

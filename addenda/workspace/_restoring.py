@@ -1,11 +1,16 @@
 """Putting recorded files in place, in an order in which each step can be made."""
 
-import functools
+import itertools
+import operator
 import os
 from collections.abc import Callable, Iterator, Sequence
 
+from attrs import evolve
+
+from addenda._util.git import OUTER_GIT
 from addenda.context._files import SAME_BYTES, FileChange, FileState, Tree, is_folder
 from addenda.workspace._confined._restoring import Step, carry_out
+from addenda.workspace._trees import located
 
 PiecesOf = Callable[[str, FileState], Iterator[bytes]]  # raises `OSError` if they cannot be had
 CarryOut = Callable[[list[Step]], dict[str, str]]
@@ -34,7 +39,17 @@ def apply_here(
     folder: os.PathLike[str] | str, changes: Sequence[FileChange], pieces_of: PiecesOf
 ) -> dict[str, str]:
     """Make changes from the host itself, so that no guard or ledger sees them."""
-    return apply_changes(changes, pieces_of, functools.partial(carry_out, os.fspath(folder)))
+
+    def carry(steps: list[Step]) -> dict[str, str]:
+        failed: dict[str, str] = {}
+        places = ((*located(os.fspath(folder), step.path), step) for step in steps)
+        for root, group in itertools.groupby(places, key=operator.itemgetter(0)):
+            moved = [(step.path, evolve(step, path=path)) for _, path, step in group]
+            found = carry_out(root, [step for _, step in moved])
+            failed |= {path: found[step.path] for path, step in moved if step.path in found}
+        return failed
+
+    return apply_changes(changes, pieces_of, carry)
 
 
 def from_nothing(tree: Tree) -> list[FileChange]:
@@ -69,7 +84,8 @@ def _steps(
         elif state.inode and (first := first_names.get((state.inode, state.modified, state))):
             yield Step("hard link", change.path, data=os.fsencode(first))
         elif state.kind == "file":
-            first_names[state.inode, state.modified, state] = change.path
+            if not change.path.startswith(OUTER_GIT):  # a step has one root for both names
+                first_names[state.inode, state.modified, state] = change.path
             yield from _steps_of_file(change, state, pieces_of, failed)
     yield from (Step("folder", path, mode) for path, mode in folders[::-1] if ~mode & _OWNER)
 

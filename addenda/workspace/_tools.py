@@ -10,6 +10,7 @@ import contextlib
 import importlib.util
 import os
 import re
+import shlex
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -19,6 +20,7 @@ from addenda._util.files import read_beneath
 from addenda._util.text import decode_text
 from addenda.context._data._plain import Data
 from addenda.sandbox._access._access import Access
+from addenda.sandbox._access._interpreter import borrowed_packages
 from addenda.sandbox._host._backends import Backend
 from addenda.sandbox._host._bridge import cell_folder, seconds_to_wait
 from addenda.sandbox._host._programs import Finished, Program
@@ -38,6 +40,8 @@ _STAYS = "{placeholder} was written as it is, since this file did not hold that 
 _APPLICATIONS_CHARS = 1_000_000  # after which `read` stops, when no cell has called it
 _MOST_AT_ONCE = 12  # commands; each takes several descriptors, and some systems allow only 256
 _TICK_SECONDS = 0.05
+_INSTALL = re.compile(r"(?m)(?:^|[;&|(]) *(?:(uv )|python3? -m )?pip3? +(?:-\S+ +)*install\b")
+_OWN_PLACE = re.compile(r"venv|virtualenv|activate|--(?:target|prefix|python)\b| -t ")
 _UNREACHED = re.compile(
     r"Connection refused|ECONNREFUSED|(?:Couldn't|Could not) (?:connect to server|resolve host)"
     r"|EAI_AGAIN|failure in name resolution|Network is unreachable"
@@ -57,7 +61,7 @@ class FileTools:
     async def read(
         self, path: str, line: int = 1, end_line: int | None = None, encoding: str = ""
     ) -> Data:
-        """A text file, or some lines of it. Returns {"text", "lines", ...}."""
+        """A text file or a PDF, or some lines of it. Returns {"text", "lines", ...}."""
         in_a_cell = cell_folder() is not None
         most = MAX_CHARS if in_a_cell else _APPLICATIONS_CHARS
         found = await self._call("_files:read", path, line, end_line, encoding, most)
@@ -166,7 +170,7 @@ class FileTools:
             self.close()
             self._helper = (
                 backend.access,
-                backend.make_helper(lambda: self._repl.instance, _chardet_files()),
+                backend.make_helper(lambda: self._repl.instance, _libraries_of_tools()),
             )
         return self._helper[1]
 
@@ -189,13 +193,11 @@ class FileTools:
         return found
 
 
-def _chardet_files() -> list[Path]:
-    """The paths of chardet, which finds encodings: its folder, and the compiled part beside it."""
-    spec = importlib.util.find_spec("chardet")
-    assert spec
-    assert spec.origin
-    folder = Path(spec.origin).parent
-    return [folder, *folder.parent.glob("*__mypyc.*")]
+def _libraries_of_tools() -> list[Path]:
+    """The paths of the libraries that find a text's encoding and read a PDF."""
+    specs = map(importlib.util.find_spec, ("chardet", "pypdf"))
+    folders = [Path(spec.origin).parent for spec in specs if spec and spec.origin]
+    return [*folders, *folders[0].parent.glob("*__mypyc.*")]  # chardet's compiled part
 
 
 class Shell:
@@ -235,7 +237,9 @@ class Shell:
                 if stop.is_set():
                     return Finished(None, "", "", "interrupted", 0)
             try:
-                return self._start(command, folder).finish(seconds, stop)
+                program, awaited = self._start(command, folder), self._repl.awaited
+                with awaited.following(command, program, stop):
+                    return program.finish(seconds, stop, awaited.clock)
             finally:
                 self._turns.release()
 
@@ -260,8 +264,20 @@ class Shell:
         return folder
 
     def _start(self, command: str, folder: Path) -> Program:
-        instance = self._repl.instance
-        return Program(instance, self._backend().shell_launch(instance, command, folder))
+        instance, backend = self._repl.instance, self._backend()
+        command = _with_a_place_for_packages(command, backend.access)
+        return Program(instance, backend.shell_launch(instance, command, folder))
+
+
+def _with_a_place_for_packages(command: str, access: Access) -> str:
+    """Have a command that installs Python packages first make sure of an environment for them."""
+    install = _INSTALL.search(command)
+    if not install or access.is_guarded or _OWN_PLACE.search(command):
+        return command
+    script = os.path.join(borrowed_packages()["addenda"], "sandbox/_worker/_environments.py")
+    places = access.environments or (access.interpreter.parent.parent,)
+    words = [access.interpreter, "-P", script, "uv" if install[1] else "pip", *places]
+    return f"{shlex.join(map(str, words))} || exit; {command}"
 
 
 def run_command(backend: Backend, command: str, seconds: float) -> Finished:
@@ -269,7 +285,7 @@ def run_command(backend: Backend, command: str, seconds: float) -> Finished:
     with (
         contextlib.closing(Writes()) as writes,
         contextlib.closing(
-            retried(lambda: backend.open_instance(lambda _: None, writes))
+            retried(lambda: backend.open_instance(lambda _: False, writes))
         ) as instance,
     ):
         launch = backend.shell_launch(

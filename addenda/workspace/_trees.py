@@ -12,12 +12,14 @@ import os
 import stat
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import IO, Any, TypeVar
 
 from attrs import evolve, frozen
 
 from addenda import events as ev
 from addenda._util.files import opened_folder
+from addenda._util.git import OUTER_GIT, linked_repository
 from addenda._util.log import ignoring
 from addenda._util.text import decode_text, is_binary
 from addenda.context._events import Stored
@@ -66,7 +68,15 @@ def state_of(mode: int, size: int, modified: int, target: str, why: str) -> File
     return FileState("file", mode & 0o777, size=size, modified=modified).without_bytes(why)
 
 
+def located(root: str, path: str) -> tuple[str, str]:
+    """The real folder that a recorded path lies under, and the path from there."""
+    if f"{path}/".startswith(f"{OUTER_GIT}/") and (git := linked_repository(Path(root))):
+        return str(git.parent), git.name + path.removeprefix(OUTER_GIT)
+    return root, path
+
+
 def state_now(root: str, path: str, why: str) -> FileState | None:
+    root, path = located(root, path)
     folder, name = os.path.split(path)
     with ignoring(OSError, ValueError), opened_folder(root, folder) as fd:
         status = os.lstat(name, dir_fd=fd)
@@ -76,6 +86,7 @@ def state_now(root: str, path: str, why: str) -> FileState | None:
 
 
 def opened_file(root: str, path: str) -> IO[bytes]:
+    root, path = located(root, path)
     folder, name = os.path.split(path)
     with opened_folder(root, folder) as fd:
         if not stat.S_ISREG(os.lstat(name, dir_fd=fd).st_mode):
@@ -298,6 +309,7 @@ def tree_of(events: Sequence[Stored], store: Store) -> Tree | None:
                 change_tree(tree, event.changes)
                 tree |= read_tree(event.read, store) or {}
             closed = tuple(f"{p}/" for p, s in tree.items() if s.kind == "folder" and s.left_out)
+            closed += (OUTER_GIT,)
             return {path: state for path, state in tree.items() if not path.startswith(closed)}
     return None
 
@@ -343,11 +355,15 @@ def render_file_diffs(changes: Iterable[FileChange], contents_of: ContentsOf) ->
         sides = [text_of(state, contents_of) for state in (change.before, change.after)]
         if notes := _notes(change, sides):
             heading += f" ({'; '.join(notes)})"
-        lines: Iterable[str] = ()
-        if sides[0] is not None and sides[1] is not None:
-            old, new = (text.splitlines(keepends=True) for text in (sides[0], sides[1]))
-            lines = difflib.unified_diff(old, new, f"a/{change.path}", f"b/{change.path}")
-        yield "\n".join([heading, *(line.rstrip("\r\n") for line in lines)])
+        old, new = sides
+        diff = unified_diff(old, new, change.path) if old is not None and new is not None else ""
+        yield f"{heading}\n{diff}" if diff else heading
+
+
+def unified_diff(old: str, new: str, path: str) -> str:
+    before, after = (text.splitlines(keepends=True) for text in (old, new))
+    lines = difflib.unified_diff(before, after, f"a/{path}", f"b/{path}")
+    return "\n".join(line.rstrip("\r\n") for line in lines)
 
 
 def text_of(state: FileState | None, contents_of: ContentsOf) -> str | None:

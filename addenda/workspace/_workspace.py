@@ -8,25 +8,30 @@ import itertools
 import os
 import re
 import stat
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from attrs import evolve
 
-from addenda._util.files import read_beneath
+from addenda._util.files import bytes_beneath, read_beneath
 from addenda._util.log import ignoring
+from addenda._util.text import decode_text
 from addenda.context._data._plain import Data
 from addenda.context._files import FileChange
 from addenda.renderers._values import render_bytes
 from addenda.sandbox._host._backends import Backend
+from addenda.sandbox._host._bridge import cell_folder
 from addenda.sandbox._repl import Repl
 from addenda.tools._op import Op
 from addenda.tools._table import OpTable
 from addenda.workspace._restoring import PiecesOf, apply_changes
 from addenda.workspace._tools import FileTools, Shell
+from addenda.workspace._trees import unified_diff
 
 _READING_TOOLS = frozenset({"read", "ls", "find", "grep", "shell"})
 
+_MOST_PREVIEWED_BYTES = 1 << 20
 _MOST_SCANNED = 2000
 _LONGEST_NAME = 100
 
@@ -39,11 +44,16 @@ class Workspace:
     """
 
     def __init__(
-        self, repl: Repl, *, approved_writes: bool = False, unconfined_shell: bool = False
+        self,
+        repl: Repl,
+        *,
+        approved_writes: bool = False,
+        approved_commands: bool = True,
+        unconfined_shell: bool = False,
     ) -> None:
         assert repl.backend.access.workspace
         self.root, self._repl = repl.backend.access.workspace, repl
-        self._approved_writes = approved_writes
+        self._approved_writes, self._approved_commands = approved_writes, approved_commands
         self._files = FileTools(repl, self._backend)
         may_run_programs = unconfined_shell or not repl.backend.guarded
         self.shell = Shell(repl, self._backend) if may_run_programs else None
@@ -75,6 +85,35 @@ class Workspace:
     def needs_no_permission(self, tool: str) -> bool:
         """Whether this tool of ours changes only what a cell could, or asks for itself."""
         return tool == "start" or (tool in ("write", "edit", "adopt") and not self._approved_writes)
+
+    @property
+    def runs_commands_unasked(self) -> bool:
+        """Whether a command needs no yes: it is asked about at each wall, and can be undone."""
+        backend, is_recorded = self._repl.backend, bool(self._repl.writes.ledgers.recording)
+        if self._approved_commands or self._approved_writes or backend.access.network:
+            return False
+        return backend.confined and is_recorded and self.knows_writes
+
+    def preview(self, tool: str, arguments: Mapping[str, Any]) -> str | None:
+        """The diff that a call of `write` or `edit` would make, if that can be told."""
+        if tool not in ("write", "edit") or arguments.get("encoding"):
+            return None
+        path = os.path.join(cell_folder() or self.root, arguments["path"])
+        data = bytes_beneath(self.root, path, _MOST_PREVIEWED_BYTES + 1)
+        if (data is None and os.path.lexists(path)) or len(data or b"") > _MOST_PREVIEWED_BYTES:
+            return None
+        hide = self._repl.secrets.hide
+        old = hide(decode_text(data or b"")).replace("\r\n", "\n")
+        if tool == "write":
+            new = hide(arguments["text"])
+        else:
+            most = -1 if arguments.get("every") else 1
+            new = old.replace(hide(arguments["old"]), hide(arguments["new"]), most)
+        return (
+            None
+            if len(new) > _MOST_PREVIEWED_BYTES
+            else unified_diff(old, new, arguments["path"]) or None
+        )
 
     def facts(self, folder: str, most_files: int) -> Data:
         """The value of `session["workspace"]`. `folder` is the cells' working folder."""

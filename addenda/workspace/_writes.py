@@ -41,6 +41,7 @@ from addenda.workspace._trees import (
     blobs_of,
     listing_of_changes,
     live_source,
+    located,
     pieces_of,
     state_now,
     state_of,
@@ -118,7 +119,7 @@ def _change_of(root: str, write: Write) -> FileChange:
 def _has_a_double(root: str, write: Write) -> bool:
     """Whether another file has taken the path so soon that it has the same size and time."""
     with ignoring(OSError):
-        status, left = os.lstat(f"{root}/{write.path}"), write.left
+        status, left = os.lstat(os.path.join(*located(root, write.path))), write.left
         if left and left.inode and left.inode != status.st_ino:
             return (left.size, left.modified) == (status.st_size, status.st_mtime_ns)
     return False

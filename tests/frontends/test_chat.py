@@ -9,7 +9,7 @@ import threading
 import pytest
 
 from addenda import lab
-from addenda.frontends._chat._view import settled_length
+from addenda.frontends._chat._markdown import settled_length
 from addenda.renderers._instructions import USERS_CELL
 from tests.loop.trees import fill, snapshot
 from tests.pictures import picture

@@ -91,10 +91,10 @@ def test_a_terminal_is_asked_for_permission(tmp_path, workspace):
     ours, theirs = pty.openpty()
     run = [sys.executable, "-m", "addenda", "run", "go", "--model", f"script:{tmp_path}/s.json"]
     with subprocess.Popen(
-        run, cwd=workspace, stdin=theirs, stderr=theirs, stdout=theirs
+        [*run, "--approve-commands"], cwd=workspace, stdin=theirs, stderr=theirs, stdout=theirs
     ) as process:
         seen = b""
-        while b"[y] once" not in seen:
+        while b"[y] yes, once" not in seen:
             seen += os.read(ours, 4096)
         os.write(ours, b"y\n")
     os.close(ours)

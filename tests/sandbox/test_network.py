@@ -13,6 +13,8 @@ from addenda.sandbox._access._network import Host, NotAllowed, addresses_of
 from addenda.sandbox._host._backends import KernelBackend
 from tests.support import in_process
 
+pytestmark = pytest.mark.usefixtures("looked_up")
+
 GET = "import urllib.request; urllib.request.urlopen({!r}, timeout=20).read().decode()"
 
 
@@ -50,20 +52,6 @@ def serve(closing):
     yield start
     for server in servers:
         server.shutdown()
-
-
-@pytest.fixture(autouse=True)
-def looked_up(monkeypatch):
-    """Names under .test lead to the loopback, and no other is asked of any resolver."""
-    names, real = [], socket.getaddrinfo
-
-    def resolve(name, *arguments, **options):
-        names.append(name)
-        assert name.endswith(".test") or name == "127.0.0.1"
-        return real("127.0.0.1", *arguments, **options)
-
-    monkeypatch.setattr(socket, "getaddrinfo", resolve)
-    return names
 
 
 @pytest.fixture(params=["namespaces", "no namespaces"])

@@ -60,13 +60,6 @@ def test_a_file_is_written_by_the_write_tool(make_box):
     assert written == {"shop.py": "RATE = 1\n"}
 
 
-def test_an_install_with_no_network_names_the_flag(make_box):
-    ran = []
-    cell = make_box(tools={"shell": lambda text: ran.append(text)}).run("%pip install x")
-    assert ran == []
-    assert "--allow-host" in cell.error
-
-
 def test_an_install_runs_where_a_host_is_allowed(make_box):
     ran = []
     box = make_box(tools={"shell": lambda text: ran.append(text)}, allow_hosts=["index.test"])

@@ -9,7 +9,7 @@ import zipfile
 
 import pytest
 
-from addenda.loop._agent import offer_grants
+from addenda.loop._agent import attend
 from addenda.sandbox import _repl
 from tests.support import DONE
 
@@ -140,7 +140,7 @@ def test_a_new_grant_completes_the_files_of_the_old_worker(scripted, workspace, 
     (tmp_path / "data").touch()
     cell = "import gzip; g = gzip.open('a.gz', 'wb'); g.write(b'zipped'); x = 1; open('../data')"
     agent, _ = scripted(cell, "finish(x)", DONE)
-    assert offer_grants(agent, user).run("go").value == 1
+    assert attend(agent, user).run("go").value == 1
     assert contents(workspace) == {"a.gz": b"zipped"}
 
 
@@ -151,5 +151,5 @@ def test_the_offer_of_a_folder_to_write_says_that_it_has_no_undo(scripted, tmp_p
 
     asked = []
     (tmp_path / "out").mkdir()
-    offer_grants(scripted("open('../out/new', 'w')", DONE)[0], user).run("go")
-    assert asked == [f"writing in {tmp_path}/out with no undo, until you leave"]
+    attend(scripted("open('../out/new', 'w')", DONE)[0], user).run("go")
+    assert asked == [f"writing in {tmp_path}/out with no undo"]

@@ -11,7 +11,6 @@ import pytest
 
 import addenda
 from addenda import lab
-from addenda.loop._agent import offer_grants
 from addenda.sandbox._cell import grants_lacked
 from tests.support import DONE, eventually, is_running, results
 
@@ -235,29 +234,6 @@ def test_pips_refusal_offers_no_grant_for_addendas_own_packages(box):
         cell = box.run(f"print({said!r})")
         assert not grants_lacked(cell)
         assert "install packages in the workspace" in cell.notices[0]
-
-
-def test_a_grant_arrives_as_a_delta_and_the_variables_stay(scripted, tmp_path):
-    for name in ("yes", "no"):
-        (tmp_path / name).write_text("text")
-    asked = []
-
-    async def user(request):
-        asked.append(request.action)
-        return "allow_once" if "/yes" in request.action else "reject_once"
-
-    agent, model = scripted(
-        "rows = [1]; lazy = (n for n in rows); open('../yes')",
-        "open('../yes').read(), read('../yes')['text'], rows",
-        *["open('../no')"] * 2,
-        DONE,
-        approve=lambda request: True,  # which is never asked to move a wall
-    )
-    offer_grants(agent, user).run("go")
-    assert 'session["access"]["read"]' in model.prompts[1].messages[-2].text
-    assert results(model)[2].startswith('("text", "text", [1])')
-    assert "PermissionError" in results(model)[-1]
-    assert ["loses the variables lazy" in question for question in asked] == [True, False]
 
 
 def test_python_means_the_cells_own_even_outside_a_virtual_environment(scripted):

@@ -26,6 +26,7 @@ from addenda.errors import AddendaError, ConfigError, SessionBusyError
 from addenda.frontends._acp._updates import Updates, escaped, one_line, verbatim
 from addenda.frontends._config.agent import make_agent
 from addenda.frontends._config.settings import Settings
+from addenda.frontends._terminal.approval import labels_for
 from addenda.journal._lines import Record
 from addenda.journal._sessions import StoredSession
 from addenda.journal._snapshots import standing
@@ -35,7 +36,7 @@ from addenda.loop._agent import stored_of
 from addenda.loop._recipes.commands import is_command
 from addenda.renderers._dialects._statements import fenced
 from addenda.tools._mcp._config import ServerConfig
-from addenda.tools._permissions import Approval
+from addenda.tools._permissions import Answer, Approval, is_yes
 
 Block = (
     schema.TextContentBlock
@@ -57,11 +58,12 @@ _STOP_REASONS: dict[StopReason, schema.StopReason] = {  # any other is an error
     "max_time": "max_turn_requests",
     "out_of_budget": "max_turn_requests",
 }
-_ANSWERS: dict[Approval, str] = {
-    "allow_once": "Allow",
-    "allow_always": "Always allow {} in this session",
-    "reject_once": "Reject",
-    "reject_always": "Always reject {} in this session",
+_KINDS: dict[Answer, Approval] = {
+    "allow_once": "allow_once",
+    "allow_always": "allow_always",
+    "allow_in_project": "allow_always",
+    "reject_once": "reject_once",
+    "reject_always": "reject_always",
 }
 
 
@@ -93,7 +95,7 @@ class EditorSession:
 
         def make() -> Agent:
             return make_agent(
-                settings, workspace, session_id=self.id, approve=self._approve, mcp_servers=servers
+                settings, workspace, session_id=self.id, user=self._approve, mcp_servers=servers
             )
 
         self._agent = await to_the_end(make, stop := Stop())
@@ -216,14 +218,14 @@ class EditorSession:
         while self._unsaid:
             self._updates.notify(f"warning: {self._unsaid.pop(0)}")
 
-    async def _approve(self, request: PermissionRequest) -> Approval:
+    async def _approve(self, request: PermissionRequest) -> Answer:
         cards = self._updates.cards
         card = await cards.ask(request)
         options = [
             schema.PermissionOption(
-                option_id=kind, kind=kind, name=name.format(one_line(request.key))
+                option_id=answer, kind=_KINDS[answer], name=one_line(label[0].upper() + label[1:])
             )
-            for kind, name in _ANSWERS.items()
+            for answer, label in labels_for(request).items()
         ]
         await self._outbox.join()
         chosen = None
@@ -233,8 +235,8 @@ class EditorSession:
                 session_id=self.id, tool_call=card, options=options
             )
             if isinstance(response.outcome, schema.AllowedOutcome):
-                chosen = next((k for k in _ANSWERS if k == response.outcome.option_id), None)
-        cards.answered(card.tool_call_id, allowed=chosen in ("allow_once", "allow_always"))
+                chosen = next((k for k in _KINDS if k == response.outcome.option_id), None)
+        cards.answered(card.tool_call_id, allowed=is_yes(chosen))
         return chosen or "reject_once"
 
     def _post(self, update: object) -> None:

@@ -306,7 +306,8 @@ class Cards:
         title = one_line(request.action)
         call = await self._heard_of(request.call_number) if request.call_number else None
         card = self._card_of(call) if call else self._start(title, kind="other", status="pending")
-        content = [*self._open[card], *_shown(request.action, "python" if call else "text")]
+        action = _shown(request.action, "python" if call else "text")
+        content = [*self._open[card], *(_shown(request.diff, "diff") if request.diff else action)]
         return schema.ToolCallUpdate(
             tool_call_id=card, title=title, status="pending", content=content
         )

@@ -2,25 +2,29 @@
 
 import asyncio
 import signal
-import time
 from collections.abc import Callable
+from pathlib import Path
 
 from rich.text import Text
 
 from addenda import __version__
+from addenda._util.aio import in_thread
 from addenda.errors import AddendaError
 from addenda.events import Event, TurnEnded, TurnStarted
+from addenda.frontends._chat._completer import ChatCompleter
 from addenda.frontends._chat._conversation import Conversation
-from addenda.frontends._chat._screen import ChatCompleter, Parts, Screen
+from addenda.frontends._chat._mentions import dropped_files, mention_of
+from addenda.frontends._chat._screen import Parts, Screen
 from addenda.frontends._chat._view import View, status_line
-from addenda.frontends._terminal.approval import CHOICES, read_answer
+from addenda.frontends._terminal.approval import choices_for, labels_for, question_for, read_answer
 from addenda.frontends._terminal.output import as_diff, python, styled
 from addenda.journal._snapshots import standing
 from addenda.loop import Agent, PermissionRequest
-from addenda.loop._agent import offer_grants
-from addenda.tools._permissions import Approval
+from addenda.loop._agent import repl_of, stored_of
+from addenda.tools._permissions import Answer
 
 _RECAPPED_TURNS = 2
+_PORTS_SECONDS, _SECONDS_TO_SETTLE = 0.5, 0.05
 _COLOURED: dict[str, Callable[[str], Text]] = {"/session": python, "/diff": as_diff}
 
 
@@ -28,30 +32,42 @@ class Chat:
     """The interactive chat, which joins the keyboard and the screen to an agent."""
 
     def __init__(self, open_agent: Callable[..., Agent], session_id: str | None) -> None:
-        self.conversation = Conversation(
-            lambda id: offer_grants(open_agent(id, approve=self._ask), self._ask), session_id
-        )
+        self.conversation = Conversation(lambda id: open_agent(id, user=self._ask), session_id)
         self._screen = Screen(
             live=self._live,
             completer=ChatCompleter(self.conversation),
             on_line=self._take,
+            on_paste=self._paste,
             on_interrupt=self._interrupt,
+            is_busy=self._is_busy,
         )
-        self._view = View(self._screen.show, self._is_fenced)
+        self._view = self._new_view()
         self._work: asyncio.Task[None] | None = None
-        self._began = 0.0
         self._steerable = False
         self._waiting: list[str] = []  # lines that were typed while it was busy
-        self._answer: asyncio.Future[Approval] | None = None
+        self._question: tuple[PermissionRequest, asyncio.Future[Answer]] | None = None
 
-    async def run(self) -> None:
+    async def run(self, first_line: str = "") -> None:
+        """Chat until the user leaves. `first_line` is taken as if they had typed it."""
+
+        def start() -> None:
+            self._greet()
+            if first_line:
+                self._take(first_line)
+
         for ending in (signal.SIGTERM, signal.SIGHUP):
             asyncio.get_running_loop().add_signal_handler(ending, self._screen.leave)
+        watching = asyncio.create_task(self._offer_ports())
         try:
-            await self._screen.run(self._greet)
+            await self._screen.run(start)
         finally:
+            watching.cancel()
             if self._interrupt() and self._work:
                 await asyncio.wait([self._work])
+
+    def _new_view(self) -> View:
+        store = stored_of(self.conversation.agent).store
+        return View(self._screen.show, self._screen.show_picture, store, self._is_fenced)
 
     def _greet(self) -> None:
         agent, show = self.conversation.agent, self._screen.show
@@ -62,7 +78,7 @@ class Chat:
             starts = [n for n, event in enumerate(events) if isinstance(event, TurnStarted)]
             for event in events[starts[-_RECAPPED_TURNS:][0] :] if starts else ():
                 self._view(event)
-            self._view = View(show, self._is_fenced)  # the last turn may never have ended
+            self._view = self._new_view()  # the last turn may never have ended
         for warning in agent.warnings:
             show("warning: ", styled(warning, "yellow"))
 
@@ -71,11 +87,14 @@ class Chat:
 
         Return whether the line belongs in the input's history.
         """
-        if self._answer and not self._answer.done() and (answer := read_answer(line)):
-            self._answer.set_result(answer)
+        if self._question and not self._question[1].done() and (answer := read_answer(line)):
+            self._question[1].set_result(answer)
             return False
-        if self._answer:
+        if self._question:
             self._screen.show("  ? ", styled("that was no answer; the question is open", "yellow"))
+        if line == "/resume" and self.conversation.earlier_sessions():
+            asyncio.get_running_loop().call_soon(self._screen.choose, "/resume ")
+            return False
         if self._steerable and not self.conversation.is_command(line):
             self.conversation.agent.append(line)
         else:
@@ -83,11 +102,35 @@ class Chat:
             self._start_next()
         return True
 
+    def _paste(self, text: str) -> str:
+        """What to put on the line for pasted text. Files that were dropped become mentions."""
+        paths, workspace = dropped_files(text), self.conversation.agent.workspace or Path()
+        self.conversation.dropped.update(paths)
+        names = (p.relative_to(workspace) if p.is_relative_to(workspace) else p for p in paths)
+        return "".join(f"{mention_of(str(name))} " for name in names) or text
+
+    def _is_busy(self) -> bool:
+        return bool(self._work and not self._work.done())
+
+    async def _offer_ports(self) -> None:
+        """Say how to open each port on which a job has begun to listen."""
+        offered: set[int] = set()
+        while True:
+            await asyncio.sleep(_PORTS_SECONDS)
+            repl = repl_of(self.conversation.agent)
+            if repl.jobs.running() and not self._question:
+                ports = set(await in_thread(repl.ports.listening)) - repl.ports.published.keys()
+                # While the agent works, a port may be that of a test, and soon gone.
+                for port in sorted(ports - offered)[:3] if not self._is_busy() else ():
+                    said = f"a job listens on port {port}; /publish {port} opens it to your browser"
+                    self._screen.show("  ", styled(said, "cyan"))
+                offered |= set() if self._is_busy() else ports
+
     def _start_next(self) -> None:
         if self.conversation.over:
             self._screen.leave()
-        elif self._waiting and not (self._work and not self._work.done()):
-            self._began, self._view.activity = time.monotonic(), "working"
+        elif self._waiting and not self._is_busy():
+            self._view.begin("working")
             self._work = asyncio.ensure_future(self._do(self._waiting.pop(0)))
             self._work.add_done_callback(lambda _: self._start_next())
         self._screen.redraw()
@@ -100,6 +143,8 @@ class Chat:
                 if said := await self.conversation.command(line, self._on_event):
                     self._screen.show("  ", _COLOURED.get(line.split()[0], styled)(said))
                 self._screen.offer(self.conversation.undone_message)
+                if line.startswith("/resume") and self.conversation.agent is not agent:
+                    self._greet()
             else:
                 await self.conversation.say(line, self._on_event)
         except asyncio.CancelledError:
@@ -124,28 +169,32 @@ class Chat:
         if not self._work or self._work.done():
             return False
         if not self._work.cancelling():
-            self._view.activity = "stopping"
+            self._view.begin("stopping")
             self._work.cancel()
         return True
 
-    async def _ask(self, request: PermissionRequest) -> Approval:
-        self._screen.show("  ? ", styled(f"Allow {request.action}?", "bold yellow"))
-        self._answer = asyncio.get_running_loop().create_future()
+    async def _ask(self, request: PermissionRequest) -> Answer:
+        typed = self.conversation.typed_command
+        if request.key == "shell" and request.call and request.call.arguments["command"] == typed:
+            return "allow_once"
+        await asyncio.sleep(_SECONDS_TO_SETTLE)  # for the events that led to it to be shown
+        self._screen.show("  ? ", question_for(request))
+        self._question = request, asyncio.get_running_loop().create_future()
         try:
-            answer = await self._answer
+            with self._view.clock.paused():
+                answer = await self._question[1]
         finally:
-            self._answer = None
-        self._screen.show("    ", styled(answer.replace("_", " "), "yellow"))
+            self._question = None
+        self._screen.show("    ", styled(labels_for(request)[answer], "yellow"))
         return answer
 
     def _live(self, width: int) -> tuple[Parts, Text]:
-        parts = self._view.live
+        parts = [] if self._question else self._view.live  # or it would part them from the choices
         parts += [("> ", styled(f"{line[:200]} (waiting)", "dim")) for line in self._waiting]
-        if self._answer:
-            parts.append(("  ? ", styled(CHOICES, "yellow")))
-        elif self._work and not self._work.done():
-            seconds = time.monotonic() - self._began
-            progress = f"{self._view.activity}, {seconds:.0f} s · Ctrl-C stops"
+        if self._question:
+            parts.append(("  ? ", styled(choices_for(self._question[0]), "yellow")))
+        elif self._is_busy():
+            progress = f"{self._view.activity}, {self._view.clock.elapsed:.0f} s · Esc stops"
             parts.append(("", Text(progress, "dim")))
         return parts, Text(status_line(self.conversation.agent, width), "dim")
 

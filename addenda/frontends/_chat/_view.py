@@ -1,30 +1,23 @@
-"""Events as the chat draws them: what is finished is printed, and the rest is redrawn.
+"""Events as the chat draws them: what is finished is printed, and the rest is redrawn."""
 
-The model's Markdown is drawn as it streams, and cannot drive the terminal.
-"""
-
-import re
 from collections.abc import Callable
-from typing import ClassVar
 
-from markdown_it import MarkdownIt
-from markdown_it.token import Token
 from rich.cells import cell_len
-from rich.console import Console, ConsoleOptions, RenderableType, RenderResult
-from rich.markdown import Markdown, TableElement
+from rich.console import RenderableType
 from rich.text import Text
 
 from addenda import events as ev
+from addenda.context._data._images import Image
+from addenda.frontends._chat._markdown import blocks_of, markdown, settled_length
 from addenda.frontends._narrator import Narrator, Words, with_prose
 from addenda.frontends._terminal.output import inert, python, styled
-from addenda.frontends._terminal.progress import call_line, news, remark
+from addenda.frontends._terminal.progress import as_last_drawn, call_line, news, remark
+from addenda.frontends._terminal.results import diffs_of
+from addenda.journal._store import Store
 from addenda.loop import Agent
 from addenda.renderers._values import cut_text
+from addenda.sandbox._host._bridge import CellClock
 
-# HTML is not parsed, since rich would show none of it. So `list<int>` stays whole.
-_PARSER = MarkdownIt("commonmark", {"html": False}).enable(["strikethrough", "table"])
-_FENCE = re.compile(r"[ \t]*(`{3,}|~{3,})(.*)")
-_LONGEST = 30_000  # characters in one block; the parser would hold up the session
 _MOST_CALLS = 4
 _MOST_LINES = 16  # of a result, or of a delta
 _LIVE_CHARS = 4000
@@ -36,15 +29,25 @@ Show = Callable[[str, RenderableType], None]  # a gutter, and what stands beside
 class View:
     """Follows a session's events, and prints each thing once it can no longer change."""
 
-    def __init__(self, show: Show, is_fenced: Callable[[], bool]) -> None:
-        self._show = show
+    def __init__(
+        self,
+        show: Show,
+        show_picture: Callable[[Image], None],
+        store: Store,
+        is_fenced: Callable[[], bool],
+    ) -> None:
+        self._show, self._show_picture, self._store = show, show_picture, store
         self._narrator = Narrator(is_fenced)
         self._in_turn = False
         self._prose = ""  # the prose that is not printed yet
         self._passing = ""  # reasoning, code or output, shown only while it streams
         self._calls: dict[int, str] = {}
         self._ended_calls = 0
-        self.activity = ""
+        self.begin("")
+
+    def begin(self, activity: str) -> None:
+        """Name what is going on, and count its time from now."""
+        self.activity, self.clock = activity, CellClock()
 
     @property
     def live(self) -> list[tuple[str, RenderableType]]:
@@ -53,9 +56,7 @@ class View:
         if rest.strip():
             parts.append(("", markdown(rest[-_LIVE_CHARS:])))
         if self._passing.strip():
-            # A progress bar redraws its line with a carriage return.
-            lines = (line.rstrip("\r").rpartition("\r")[2] for line in self._passing.split("\n"))
-            parts.append(("  │ ", styled("\n".join(lines).rstrip(), "dim")))
+            parts.append(("  │ ", styled(as_last_drawn(self._passing).rstrip(), "dim")))
         return parts
 
     def __call__(self, event: ev.Event) -> None:
@@ -65,10 +66,11 @@ class View:
             self._show_prose(whole=True)
         match event:
             case ev.TurnStarted():
-                self._in_turn, self.activity = True, "starting"
+                self._in_turn = True
+                self.begin("starting")
             case ev.RequestSent() | ev.RequestRetried():
                 self._prose = self._passing = ""
-                self.activity = "thinking"
+                self.begin("thinking")
             case ev.Waiting(what, done, total):
                 self.activity = f"{what}, {done / total:.0%}" if done < total else "thinking"
             case ev.TextStreamed(_, "code", text) | ev.OutputStreamed(text=text):
@@ -80,7 +82,8 @@ class View:
                         "  Δ ", styled(_brief("\n".join(s[:300] for s in statements)), "dim")
                     )
             case ev.CellStarted(place, code):
-                self._passing, self.activity = "", f"running {place}"
+                self._passing = ""
+                self.begin(f"running {place}")
                 if self._in_turn:
                     self._show("  > ", python(code))
             case ev.ToolStarted(call=call):
@@ -92,6 +95,9 @@ class View:
                     self._show("  · ", styled(line, "dim red" if error else "dim"))
             case ev.CellEnded():
                 self._cell_ended(event)
+            case ev.FilesChanged():
+                for diff in diffs_of(event, self._store):
+                    self._show("  ± ", diff)
             case ev.TurnEnded():
                 self._turn_ended(event)
             case ev.GoalSet() if not self._in_turn:
@@ -124,8 +130,9 @@ class View:
         length = len(self._prose) if whole else settled_length(self._prose)
         ready, self._prose = self._prose[:length], self._prose[length:]
         if ready.strip():
-            self._show("", Text())
-            self._show("", markdown(ready))
+            for block in blocks_of(ready):
+                self._show("", Text())
+                self._show("", block)
 
     def _cell_ended(self, ended: ev.CellEnded) -> None:
         if (more := self._ended_calls - _MOST_CALLS) > 0:
@@ -133,6 +140,8 @@ class View:
         self._passing, self._ended_calls = "", 0
         if self._in_turn:
             self._show("  │ ", styled(_brief(ended.result), "" if ended.status == "ok" else "red"))
+        for image in ended.images:
+            self._show_picture(image)
 
     def _turn_ended(self, ended: ev.TurnEnded) -> None:
         self._in_turn, self._passing = False, ""
@@ -147,51 +156,6 @@ def _brief(text: str) -> str:
     if len(lines) > _MOST_LINES + 1:
         lines[half:-half] = ["… (`addenda show` has the rest)"]
     return "\n".join(lines)
-
-
-# Markdown
-
-
-class _Table(TableElement):
-    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
-        for table in super().__rich_console__(console, options):
-            for column in getattr(table, "columns", ()):
-                column.overflow = "fold"  # and not cut
-            yield table
-
-
-class _Markdown(Markdown):
-    elements: ClassVar = Markdown.elements | {"table_open": _Table}
-
-
-def markdown(text: str) -> RenderableType:
-    if len(text) > _LONGEST:
-        return styled(text)
-    drawn = _Markdown("", code_theme="ansi_dark", hyperlinks=False)
-    drawn.parsed = _PARSER.parse(inert(text))
-    _make_inert(drawn.parsed)  # again, since parsing decodes entities and escapes in links
-    return drawn
-
-
-def _make_inert(tokens: list[Token]) -> None:
-    for token in tokens:
-        token.content = inert(token.content)
-        _make_inert(token.children or [])
-
-
-def settled_length(text: str) -> int:
-    """How much of `text` is whole blocks, which no more of it could change."""
-    settled = position = 0
-    fence, after_blank = "", False
-    for line in text.splitlines(keepends=True):
-        if after_blank and not line[0].isspace():
-            settled = position
-        position += len(line)
-        if marks := _FENCE.match(line):
-            closes = marks[1].startswith(fence) and not marks[2].strip()
-            fence = marks[1] if not fence else "" if closes else fence
-        after_blank = not fence and not line.strip()
-    return settled
 
 
 # The status line

@@ -8,6 +8,7 @@ from typing import Any
 
 from typer import Exit
 
+from addenda.errors import ConfigError
 from addenda.frontends._chat._conversation import Conversation, chat_plainly
 from addenda.frontends._commands.flags import Continue, NewId, Resume, Workspace, chosen_session
 from addenda.frontends._config.agent import make_agent
@@ -30,7 +31,10 @@ def chat(
     def open_agent(session_id: str | None, **keywords: Any) -> Agent:
         return make_agent(settings, cwd, session_id=session_id, **keywords)
 
-    chosen = chosen_session(session_id, resume, go_on, cwd)
+    is_to_choose = resume == "" and has_screen()  # which is `--resume` with no id
+    if resume == "" and not is_to_choose:
+        raise ConfigError("--resume needs an id, where there is no terminal to choose at")
+    chosen = chosen_session(session_id, resume or None, go_on, cwd)
     if not has_screen():
         with contextlib.closing(Conversation(open_agent, chosen)) as conversation:
             raise Exit(0 if chat_plainly(conversation) else 1)
@@ -39,7 +43,7 @@ def chat(
 
     screen = Chat(open_agent, chosen)
     with contextlib.closing(screen.conversation) as conversation:
-        asyncio.run(screen.run())
+        asyncio.run(screen.run("/resume" if is_to_choose else ""))
     if stored_of(conversation.agent).exists():
         words = [*settings.as_flags(), *(["--cwd", str(cwd)] if cwd != Path() else [])]
         command = shlex.join(["addenda", *words, "--resume", conversation.agent.session_id])

@@ -1,4 +1,4 @@
-"""The commands that set a project up: `trust` and `login`."""
+"""The commands that set a project up: `trust`, `allowed` and `login`."""
 
 import asyncio
 import contextlib
@@ -14,6 +14,7 @@ from addenda._util.wording import counted
 from addenda.errors import AddendaError, ConfigError
 from addenda.frontends._commands.flags import Workspace
 from addenda.frontends._config.agent import choose, configured_servers
+from addenda.frontends._config.answers import KeptAnswers
 from addenda.frontends._config.project import Project
 from addenda.frontends._config.settings import Settings, with_some
 from addenda.frontends._terminal.output import inert, write_out
@@ -32,6 +33,17 @@ def trust(
         raise AddendaError(f"{project.root} has no .addenda/ files and no .mcp.json to trust")
     project.set_trusted(not revoke)
     write_out(f"{'no longer trusted' if revoke else 'trusted'}: {', '.join(project.files)}")
+
+
+def allowed(
+    cwd: Workspace = Path(),
+    forget: Annotated[
+        str | None, Option(metavar="NUMBER", help="Ask about this one again; or `all`.")
+    ] = None,
+) -> None:
+    """List what you have allowed for good in this project, or take some of it back."""
+    answers = KeptAnswers(cwd)
+    write_out(inert(answers.listed() if forget is None else answers.forget(forget)))
 
 
 @with_some(["mcp_config"])

@@ -73,8 +73,9 @@ def run(
         prompt = piped if prompt in (None, "-") else f"{prompt}\n\n{piped}"
     if prompt is not None and not prompt.strip():
         raise ConfigError("the prompt is empty; give a prompt, piped input or a goal")
-    approver: dict[str, Any] = {"approve": defer_all} if defer else {}
-    with make_agent(settings, cwd, session_id=chosen, **approver) as agent:
+    with make_agent(
+        settings, cwd, session_id=chosen, **(_deferring(settings) if defer else {})
+    ) as agent:
         if goal is not None:
             agent.set_goal(goal, budget=goal_budget, check=check)
         pursued = bool(agent.goal and agent.goal.status == "active")
@@ -88,6 +89,11 @@ def run(
     if pursued and agent.goal and agent.goal.status != "complete":
         raise AddendaError(f"the goal is {agent.goal.status}: {agent.goal.reason}")
     return None
+
+
+def _deferring(settings: Settings) -> dict[str, Any]:
+    """The keywords with which calls wait. Commands do too, since a question at a wall cannot."""
+    return {"approve": defer_all, "approve_commands": settings.approve_commands is not False}
 
 
 # Only these change the table. The others are accepted, so that a run's flags can be given again.
@@ -124,7 +130,7 @@ def decide(
     deferred = transcript.pending.get(request)
     workspace = cwd or Path((deferred and deferred.workspace) or "")
     with (
-        make_agent(settings, workspace, session_id=stored.id, approve=defer_all) as agent,
+        make_agent(settings, workspace, session_id=stored.id, **_deferring(settings)) as agent,
         watching(agent, quiet=quiet) as show,
     ):
         turn = agent.decide(request, allow or Reject(reason), on_event=show)

@@ -11,9 +11,11 @@ from typing import Any
 import attrs
 
 from addenda._util.home import Home, config_folder
+from addenda._util.log import ignoring
 from addenda._util.text import read_settings
-from addenda.errors import ConfigError
-from addenda.events import SessionStarted
+from addenda.context._transcript import Transcript
+from addenda.errors import AddendaError, ConfigError
+from addenda.frontends._config.answers import KeptAnswers
 from addenda.frontends._config.project import (
     EXTENSION,
     MCP_SERVERS,
@@ -26,10 +28,15 @@ from addenda.frontends._config.settings import SETTING_TYPES, Settings
 from addenda.frontends._terminal.approval import ask_at_terminal
 from addenda.journal._sessions import StoredSession
 from addenda.loop import Agent
+from addenda.loop._agent import attend
 from addenda.loop._options import Extension
+from addenda.loop._skills import usual_skills
+from addenda.renderers._dialects._dialects import state_of
+from addenda.sandbox._access._access import Grant
 from addenda.sandbox._access._interpreter import project_python
 from addenda.sandbox._host._backends import backend_for
 from addenda.tools._mcp._config import parse_servers
+from addenda.tools._permissions import AskUser
 from addenda.tools._types import Checker
 
 _PATH_LISTS = [name for name, kind in SETTING_TYPES.items() if kind == list[Path] | None]
@@ -37,6 +44,7 @@ _PATH_LISTS = [name for name, kind in SETTING_TYPES.items() if kind == list[Path
 _LISTS = dict.fromkeys(_PATH_LISTS, os.pathsep) | {
     "allow_hosts": ",",
     "allow_models": ",",
+    "publish": ",",
     "headers": "\n",
 }
 # These may hold one provider's key, so they do not follow a model of another kind.
@@ -50,20 +58,27 @@ def make_agent(
     extensions: Iterable[Extension] = (),
     use_extensions: bool = True,
     mcp_servers: Mapping[str, Any] | None = None,
+    user: AskUser | None = None,
     **keywords: Any,
 ) -> Agent:
     """Make an agent from the settings, extensions and MCP servers that are configured.
 
     `extensions` and `mcp_servers` add to the configured ones, and `keywords` overrule the settings.
+    Questions go to `user`, or else to the terminal, unless `approve` is among the keywords.
     """
     project, chosen = Project.at(workspace), choose(flags, workspace)
     files = project.files if project.trusted else {}
     named, lists = chosen.pop("extension", ()), chosen.pop("mcp_config", ())
     strategy = chosen.pop("strategy", None)
-    can_ask = os.isatty(0) and os.isatty(2)
-    chosen["approve"] = ask_at_terminal if can_ask else None
-    keeps_python = _began_in_first_release(keywords.get("session_id"), keywords.get("home"))
-    unfit_environment = None if keeps_python else _prefer_project_python(chosen, project.root)
+    if not user and "approve" not in keywords and os.isatty(0) and os.isatty(2):
+        user = ask_at_terminal
+    chosen |= {"approve": user, "skills": [*chosen.get("skills", ()), *usual_skills(project.root)]}
+    chosen.setdefault("approve_commands", False)
+    answers, home = KeptAnswers(project.root, keywords.get("home")), keywords.get("home")
+    _add_kept_paths(chosen, answers)
+    unfit_environment = _prefer_project_python(
+        chosen, project.root, keywords.get("session_id"), home
+    )
     agent = Agent(
         workspace=workspace,
         extensions=[
@@ -75,6 +90,7 @@ def make_agent(
         | parse_servers(mcp_servers or {}, "mcp_servers", project.root),
         **chosen | keywords,
     )
+    attend(agent, user, answers)
     if strategy:
         from addenda.lab._cache import with_strategy
 
@@ -110,18 +126,24 @@ def _overruled(earlier: dict[str, Any], later: dict[str, Any]) -> dict[str, Any]
     return {name: value for name, value in earlier.items() if name not in dropped} | later
 
 
-def _began_in_first_release(session_id: str | None, home: Home) -> bool:
-    """Whether this is a stored session whose journal began in format 1.
+def _add_kept_paths(chosen: dict[str, Any], answers: KeptAnswers) -> None:
+    """Add the paths that were allowed for good. A host is added at its first connection."""
+    for grant in filter(None, map(Grant.of_flag, answers)):
+        is_barred = grant.kind == "write" and (
+            chosen.get("read_only") or chosen.get("approve_writes")
+        )
+        # If it has become a link since, it leads to something that was never allowed.
+        is_as_it_was = (
+            os.path.exists(grant.target) and os.path.realpath(grant.target) == grant.target
+        )
+        if grant.kind != "host" and is_as_it_was and not is_barred:
+            name = f"allow_{grant.kind}"
+            chosen[name] = [*chosen.get(name, ()), Path(grant.target)]
 
-    Such a session ran in addenda's own Python, which its saved variables may need.
-    """
-    if session_id is None or not (stored := StoredSession.named(session_id, home)).exists():
-        return False
-    first = next((record.event for record in stored.records()), None)
-    return isinstance(first, SessionStarted) and first.format == 1
 
-
-def _prefer_project_python(chosen: dict[str, Any], workspace: Path) -> str | None:
+def _prefer_project_python(
+    chosen: dict[str, Any], workspace: Path, session_id: str | None, home: Home
+) -> str | None:
     """Choose the workspace's `.venv` for cells, unless a Python is named.
 
     Return the reason if it cannot be used. Its files are the model's or a stranger's, so it runs
@@ -132,10 +154,29 @@ def _prefer_project_python(chosen: dict[str, Any], workspace: Path) -> str | Non
     if backend_for(chosen["isolation"]).guarded:
         return None
     try:
-        chosen["python"] = project_python(workspace)
+        if (python := project_python(workspace)) and not _ran_in_another_python(session_id, home):
+            chosen["python"] = python
     except (ConfigError, OSError) as error:
         return str(error)
     return None
+
+
+def _ran_in_another_python(session_id: str | None, home: Home) -> bool:
+    """Whether this is a stored session whose cells did not run in its workspace's `.venv`.
+
+    It keeps its Python, which its saved variables may need.
+    """
+    if session_id is None or not (stored := StoredSession.named(session_id, home)).exists():
+        return False
+    with ignoring(AddendaError, LookupError, TypeError):  # opening it reports any damage
+        transcript = Transcript()
+        for record in stored.latest().records():
+            transcript.add(record.event)
+        if transcript.frozen:
+            state = state_of(transcript.prompt)
+            own = f"{state['workspace']['root']}/.venv/bin/python"
+            return bool(state["env"].get("interpreter") != own)
+    return False
 
 
 def _found_extensions(root: Path, files: Mapping[str, bytes]) -> list[Extension]:
@@ -174,7 +215,7 @@ def _from_toml(text: str, path: Path, base: Path) -> dict[str, Any]:
         elif isinstance(value, dict) and name == "extra_body":
             value = json.dumps(value, default=str)
         value = _checked(
-            name, [value] if name in _LISTS and isinstance(value, str) else value, path
+            name, [value] if name in _LISTS and isinstance(value, str | int) else value, path
         )
         found[name] = [base / item.expanduser() for item in value] if name in _PATH_LISTS else value
     return found

@@ -27,8 +27,8 @@ _OWN = {
 # The headings of `--help`, each with its settings. The most useful come first.
 _GROUPS = {
     "Model": "model base_url effort context_limit vision actions coaching allow_models",
-    "Sandbox and permissions": "read_only approve_writes yolo allow_read allow_write allow_net "
-    "allow_hosts python isolation unconfined_shell keep_workspace",
+    "Sandbox and permissions": "read_only approve_writes approve_commands yolo allow_read "
+    "allow_write allow_net allow_hosts publish python isolation unconfined_shell keep_workspace",
     "Tools and extensions": "mcp_config skills extension builtins",
     "Limits": "max_cost max_time max_steps max_output_tokens fold_above result_chars timeout "
     "memory_mb max_processes max_file_mb max_disk_mb",

@@ -1,33 +1,80 @@
 """Asking a person: for a permission, or whether an experiment is worth its cost."""
 
+import asyncio
 import os
 import sys
+import termios
 from typing import TYPE_CHECKING
 
+from rich.text import Text
+
 from addenda.errors import ConfigError
-from addenda.frontends._terminal.output import inert
+from addenda.frontends._terminal.output import (
+    QUESTION_IS_OPEN,
+    as_diff,
+    inert,
+    make_console,
+    styled,
+)
 from addenda.loop import Defer, PermissionRequest
-from addenda.tools._permissions import Approval
+from addenda.tools._permissions import Answer
 
 if TYPE_CHECKING:
     from addenda.lab import Bill
 
-CHOICES = "[y] once  [a] always  [n] no  [v] never, this session"
-_ANSWERS: dict[tuple[str, str], Approval] = {
-    ("y", "yes"): "allow_once",
-    ("a", "always"): "allow_always",
+_SECONDS_TO_SETTLE = 0.05
+_ANSWERS: dict[tuple[str, ...], Answer] = {
+    ("y", "yes", "once"): "allow_once",
+    ("a", "always", "s", "session"): "allow_always",
+    ("p", "project"): "allow_in_project",
     ("n", "no"): "reject_once",
     ("v", "never"): "reject_always",
 }
 
 
-def read_answer(typed: str) -> Approval | None:
+def question_for(request: PermissionRequest) -> Text:
+    """The whole question. An edit is shown as its diff."""
+    if request.diff and request.call:
+        asking = f"Allow this {request.call.name} of {request.call.arguments['path']}?"
+        return Text("\n").join([styled(asking, "bold yellow"), as_diff(request.diff)])
+    return styled(f"Allow {request.action}?", "bold yellow")
+
+
+def labels_for(request: PermissionRequest) -> dict[Answer, str]:
+    """What each answer means. For a tool, one that lasts holds for all its calls."""
+    every = f"every {request.key} " if request.call else ""
+    return {
+        "allow_once": f"yes, {request.once}",
+        "allow_always": f"{every or 'yes, '}until you leave",
+        "allow_in_project": f"{every or 'always '}in this project",
+        "reject_once": "no",
+        "reject_always": f"{f'no {request.key}' if every else 'no,'} until you leave",
+    }
+
+
+def choices_for(request: PermissionRequest) -> str:
+    labels = labels_for(request)
+    return "  ".join(f"[{words[0]}] {labels[answer]}" for words, answer in _ANSWERS.items())
+
+
+def read_answer(typed: str) -> Answer | None:
     return next((it for words, it in _ANSWERS.items() if typed.strip().lower() in words), None)
 
 
-def ask_at_terminal(request: PermissionRequest) -> Approval:
-    print(inert(f"\nAllow {request.action}?\n{CHOICES}: "), end="", file=sys.stderr, flush=True)
-    # Not input(): a thread left inside it would hold stdin's lock when Python exits.
+async def ask_at_terminal(request: PermissionRequest) -> Answer:
+    """Ask on stderr, and read one line. Nothing else is printed until it has come."""
+    loop, console, typed = asyncio.get_running_loop(), make_console(stderr=True), asyncio.Event()
+    await asyncio.sleep(_SECONDS_TO_SETTLE)  # for the events that led to the question to be shown
+    termios.tcflush(0, termios.TCIFLUSH)  # what was typed before the question is no answer to it
+    console.print(Text("\n") + question_for(request))
+    console.print(styled(f"{choices_for(request)}: "), end="")
+    QUESTION_IS_OPEN.set()
+    loop.add_reader(0, typed.set)
+    try:
+        await typed.wait()
+    finally:
+        loop.remove_reader(0)
+        QUESTION_IS_OPEN.clear()
     return read_answer(os.read(0, 1024).decode(errors="replace")) or "reject_once"
 
 

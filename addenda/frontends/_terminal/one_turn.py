@@ -13,6 +13,7 @@ from addenda.events import Event, RequestRetried, RequestSent, TextStreamed, Wai
 from addenda.frontends._terminal.output import inert, make_console, styled, write_out
 from addenda.frontends._terminal.progress import Progress
 from addenda.loop import Agent, Turn
+from addenda.loop._agent import stored_of
 from addenda.renderers._values import render_bytes
 
 WAITING_STATUS = 3
@@ -26,7 +27,7 @@ def watching(agent: Agent, *, quiet: bool) -> Iterator[Callable[[Event], None]]:
     console = make_console(stderr=True)
     for warning in agent.warnings:
         console.print(styled(f"warning: {warning}", "yellow"))
-    progress = Progress(console, agent.session_id)
+    progress = Progress(console, agent.session_id, store=stored_of(agent).store)
     with contextlib.closing(WaitLine(console)) as wait_line:
 
         def show(event: Event) -> None:

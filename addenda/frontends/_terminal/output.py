@@ -3,11 +3,14 @@
 import os
 import re
 import sys
+import threading
 from typing import BinaryIO
 
 from rich.console import Console
 from rich.syntax import Syntax
 from rich.text import Text
+
+QUESTION_IS_OPEN = threading.Event()  # on the terminal, so output that streams must wait
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 

@@ -1,5 +1,10 @@
 """A session's events as lines on a screen, whether live or from a journal."""
 
+import asyncio
+import functools
+import re
+from collections.abc import Callable
+
 from rich.console import Console
 from rich.text import Text
 
@@ -10,8 +15,10 @@ from addenda.events import (
     CellEnded,
     CellStarted,
     Event,
+    FilesChanged,
     Folded,
     MessageAdded,
+    OutputStreamed,
     PromptFrozen,
     ReplyReceived,
     RequestRetried,
@@ -23,12 +30,17 @@ from addenda.events import (
     Undone,
 )
 from addenda.frontends._narrator import Narrator, child_line, notice_of, with_prose
-from addenda.frontends._terminal.output import python, styled
+from addenda.frontends._terminal.output import QUESTION_IS_OPEN, python, styled
+from addenda.frontends._terminal.results import diffs_of, saved_as_file
+from addenda.journal._store import Store
 from addenda.renderers._dialects._dialects import NEWEST_DIALECT, body_of
 from addenda.renderers._dialects._statements import block_literal, render_path
 from addenda.renderers._for_people import render_usage
 from addenda.renderers._values import cut_text
 
+_PACE_SECONDS = 0.3
+_MOST_COMPARED_CHARS = 20_000
+_COLOUR = re.compile(r"\x1b\[[0-9;]*[mK]")
 _NOTICE_STYLES = {
     "trouble": ("  ! ", "yellow"),
     "cache": ("  ! ", "yellow"),
@@ -41,7 +53,10 @@ _NOTICE_STYLES = {
 
 
 class Progress:
-    """Prints each step. With `whole`, also the block, the user's words and the answers."""
+    """Prints each step. With `whole`, also the block, the user's words and the answers.
+
+    With the `store` of a running session, it shows the steps' diffs and names their pictures.
+    """
 
     def __init__(
         self,
@@ -51,6 +66,7 @@ class Progress:
         whole: bool = False,
         most_calls: int = 4,
         stored: bool = False,
+        store: Store | None = None,
     ) -> None:
         self._console = console
         self._session_id = session_id
@@ -60,6 +76,8 @@ class Progress:
         self._most_calls = most_calls  # how many tool calls are listed for one cell
         self._stored = stored  # the events are a journal's, which lists only some calls
         self._calls = 0
+        self._store = store
+        self._output: _LiveOutput | None = None
 
     def __call__(self, event: Event) -> None:
         self._prose = with_prose(self._prose, self._narrator.words(event))
@@ -90,6 +108,12 @@ class Progress:
                     self._lines("  ", styled(self._prose.strip(), "italic"))
                 self._prose = ""
                 self._lines("  > ", python(code))
+            case OutputStreamed(text=text):
+                self._output = self._output or _LiveOutput(functools.partial(self._lines, "  : "))
+                self._output.add(text)
+            case FilesChanged() if self._store:
+                for diff in diffs_of(event, self._store):
+                    self._lines("  ± ", diff)
             case ToolStarted():
                 self._calls += 1
                 if self._calls <= self._most_calls:
@@ -102,7 +126,11 @@ class Progress:
                     self._lines("  · ", styled(f"and {more:,} more calls", "dim"))
                 self._calls = 0
                 shown = result if self._whole else cut_text(result, 1500)
-                self._lines("  | ", styled(shown, "" if status == "ok" else "red"))
+                output, self._output = self._output, None
+                if not output or output.end() != result.strip():
+                    self._lines("  | ", styled(shown, "" if status == "ok" else "red"))
+                for image in event.images if self._store else ():
+                    self._lines("  ", saved_as_file(image))
             case TurnEnded(turn, reason, answer, usage, error=error):
                 if self._whole:
                     ending = error or answer or f"({reason})"
@@ -125,6 +153,47 @@ class Progress:
     def _lines(self, gutter: str, text: Text) -> None:
         lines = (Text.assemble((gutter, "dim"), line) for line in text.split(allow_blank=True))
         self._console.print(Text("\n").join(lines))
+
+
+class _LiveOutput:
+    """Prints a running cell's output, a few times a second. That of a quick cell is left out."""
+
+    def __init__(self, show: Callable[[Text], None]) -> None:
+        self._show = show
+        self._unshown = self._shown = ""
+        self._timer: asyncio.TimerHandle | None = None
+
+    def add(self, text: str) -> None:
+        self._unshown += text
+        self._timer = self._timer or self._later()
+
+    def end(self) -> str:
+        """Stop, and return the end of what has been printed."""
+        if self._timer:
+            self._timer.cancel()
+        if self._shown:
+            self._print(len(self._unshown))
+        return self._shown.strip()
+
+    def _later(self) -> asyncio.TimerHandle:
+        return asyncio.get_running_loop().call_later(_PACE_SECONDS, self._print_some)
+
+    def _print_some(self) -> None:
+        if not QUESTION_IS_OPEN.is_set():  # a line that has no end yet waits for one more round
+            self._print(self._unshown.rfind("\n") + 1 or len(self._unshown))
+        self._timer = self._later() if self._unshown else None
+
+    def _print(self, length: int) -> None:
+        text, self._unshown = self._unshown[:length], self._unshown[length:]
+        self._shown = (self._shown + text)[-_MOST_COMPARED_CHARS:]
+        if text.strip():
+            self._show(styled(as_last_drawn(text).strip("\n"), "dim"))
+
+
+def as_last_drawn(output: str) -> str:
+    """Output as a terminal would leave it: a progress bar redraws its line, and colours go."""
+    lines = _COLOUR.sub("", output).split("\n")
+    return "\n".join(line.rstrip("\r").rpartition("\r")[2] for line in lines)
 
 
 def remark(event: Event) -> tuple[str, Text] | None:

@@ -1,39 +1,33 @@
-"""The user's decisions: on a call that waits, and on a grant that a cell lacked.
+"""The user's decisions on the calls that wait.
 
 A call that waits is made at most once. The order on disk is what keeps that promise: the decision
 is synced, then the call is made, then its outcome is recorded. So a decision with no outcome marks
 a call that may have been cut short. It is reported, and never made again.
 """
 
-from collections.abc import Awaitable, Callable
-
 from addenda._util.aio import in_thread
 from addenda._util.log import ignoring
 from addenda.context._data._parcels import Parcel
 from addenda.context._messages import Place
 from addenda.errors import AddendaError, ConfigError, StateError
-from addenda.events import CallDecided, CallDeferred, CallSettled, MessageQueued
+from addenda.events import CallDecided, CallDeferred, CallSettled
 from addenda.journal._log import Log
 from addenda.loop._calls._toolbox import Toolbox
 from addenda.renderers._instructions import (
     APPROVED,
     CUT_SHORT,
     DECLINED,
-    GRANTED,
     RAISED,
     RETURNED,
     RETURNED_AS,
 )
 from addenda.renderers._values import cut_text, render_data
-from addenda.sandbox._access._access import Grant
 from addenda.sandbox._host._bridge import set_cell_folder
 from addenda.sandbox._repl import Repl
-from addenda.tools._permissions import Approval, CheckedCall, PermissionRequest, Reject, ToolCall
+from addenda.tools._permissions import CheckedCall, PermissionRequest, Reject, ToolCall
 from addenda.workspace._record import FileRecord
 
 _ACTION_CHARS = 300
-
-AskUser = Callable[[PermissionRequest], Awaitable[Approval]]
 
 
 class Decisions:
@@ -139,38 +133,3 @@ def brief(action: str) -> str:
 def _declined(deferred: CallDeferred, decided: CallDecided) -> str:
     reason = f" They say: {decided.reason}" if decided.reason else ""
     return DECLINED.format(action=brief(deferred.action), reason=reason)
-
-
-class Grants:
-    """Offers the user the grant that a cell lacked, right after that cell.
-
-    Only a front end with a person at it sets `ask`. Neither `yolo` nor an `approve` function is
-    ever asked, since neither may remove a wall.
-    """
-
-    def __init__(self, repl: Repl, log: Log) -> None:
-        self.ask: AskUser | None = None
-        self._repl, self._log = repl, log
-        self._offered: set[Grant] = set()
-
-    async def offer(self, grant: Grant) -> None:
-        """Ask the user for a grant, unless they have been asked for it before."""
-        if self.ask and grant not in self._offered:
-            self._offered.add(grant)
-            request = PermissionRequest(grant.flag, await self._describe(grant))
-            if (await self.ask(request)).startswith("allow"):
-                await self._widen(grant)
-
-    async def _describe(self, grant: Grant) -> str:
-        lost = await in_thread(lambda: self._repl.lost_by_widening(grant))
-        cost = f" (which loses the variables {', '.join(lost[:10])})" if lost else ""
-        no_undo = " with no undo" if grant.kind == "write" else ""
-        return f"{grant.action}{no_undo}, until you leave{cost}"
-
-    async def _widen(self, grant: Grant) -> None:
-        try:
-            await in_thread(lambda: self._repl.widen(grant))
-        except AddendaError as error:
-            self._log.warn(f"{grant.action} cannot be allowed: {error}")
-        else:
-            self._log.record(MessageQueued(GRANTED.format(action=grant.action), "host"))

@@ -164,7 +164,21 @@ class Toolbox:
         self.names = {op.python_name for op in table}
         self.built_in = self.names & self._built_in
         self.given = [op.python_name for op in table if op.python_name not in self._built_in]
-        self.guarded = [op.python_name for op in table if self._needs_permission(op)]
+
+    @property
+    def guarded(self) -> list[str]:
+        """The tools whose calls the user is asked about."""
+        names = (op.python_name for op in self.table if self._needs_permission(op))
+        return [name for name in names if not self._is_agreed_ahead(name)]
+
+    @property
+    def asks_at_walls(self) -> bool:
+        """Whether there is a user who can let a cell reach one more host or path."""
+        return self._permissions.user is not None and self._repl.backend.confined
+
+    def _is_agreed_ahead(self, key: str) -> bool:
+        workspace = self._workspace if key == "shell" and key in self._built_in else None
+        return workspace is not None and workspace.runs_commands_unasked
 
     def _needs_permission(self, op: Op) -> bool:
         workspace = self._workspace if op.python_name in self._built_in else None
@@ -240,13 +254,20 @@ class Toolbox:
             _APPROVED.reset(outer)
 
     async def agree_to_write(self, question: WriteQuestion) -> bool:
-        request = PermissionRequest(question.key, self._repl.secrets.hide(question.action))
+        request = PermissionRequest(
+            question.key, self._repl.secrets.hide(question.action), once="for this cell"
+        )
         return bool(await self.request_permission(request, is_at_a_wall=True))
 
     async def request_permission(
         self, request: PermissionRequest, *, is_at_a_wall: bool = False
     ) -> Verdict:
-        decide = functools.partial(self._permissions.decide, is_at_a_wall=is_at_a_wall)
+        async def decide(advised: PermissionRequest) -> Verdict:
+            if advised.call and self._is_agreed_ahead(advised.key):
+                return True
+            with self._repl.waiting_for_user():
+                return await self._permissions.decide(advised, is_at_a_wall=is_at_a_wall)
+
         with off_the_clock():
             verdict = await self._advice.around("approve", decide)(request)
         if not isinstance(verdict, Defer):
@@ -305,10 +326,14 @@ class Toolbox:
             if approved.pop() not in (action, as_given):  # which is what older journals hold
                 raise PermissionError(f"this is not the call that was approved: {action:.300}")
             return
-        action = self._repl.secrets.hide(action)
+        key, action, diff = call.name, self._repl.secrets.hide(action), None
         if self._sends_out_a_secret(given):
-            action += "  # the server gets the secret itself"
-        request = PermissionRequest(call.name, action, call, None if self._is_child else number)
+            key, action = f"{key} with a secret", f"{action}  # the server gets the secret itself"
+        if call.name in ("write", "edit") and (workspace := self._workspace_of(call)):
+            diff = await in_thread(lambda: workspace.preview(call.name, call.arguments))
+        request = PermissionRequest(
+            key, action, call, None if self._is_child else number, diff=diff
+        )
         match verdict := await self.request_permission(request):
             case Defer() if number is None:  # its input, environment and pipes cannot be stored
                 raise PermissionError(

@@ -19,7 +19,7 @@ import contextlib
 import functools
 import itertools
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Literal
 
 from attrs import evolve
 
@@ -32,7 +32,8 @@ from addenda.errors import ConfigError
 from addenda.events import CellEnded, CellStarted, OutputStreamed
 from addenda.journal._snapshots import Snapshot
 from addenda.loop._advice import Advice
-from addenda.loop._calls._decisions import Decisions, Grants, brief
+from addenda.loop._calls._decisions import Decisions, brief
+from addenda.loop._calls._grants import Grants
 from addenda.loop._calls._toolbox import Toolbox
 from addenda.loop._coaching import Coach
 from addenda.loop._limits import Current, Limits, TurnState
@@ -64,7 +65,7 @@ from addenda.renderers._instructions import (
 from addenda.renderers._literals import literal
 from addenda.renderers._replies._reading import Action, call_ids_of
 from addenda.renderers._values import as_told
-from addenda.sandbox._cell import Cell, fit_result, grants_lacked
+from addenda.sandbox._cell import Cell, Stream, fit_result, grants_lacked
 from addenda.sandbox._host._programs import Programs
 from addenda.sandbox._host._writes import Writes
 from addenda.sandbox._options import make_repl
@@ -105,12 +106,15 @@ class Session:
             if parent
             else Permissions(options["approve"], options["yolo"], log.warn)
         )
-        may_agree = not self.permissions.nobody_to_ask and not options["read_only"]
+        needs_no_yes = not options["approve_commands"]
+        may_agree = (needs_no_yes or not self.permissions.nobody_to_ask) and not options[
+            "read_only"
+        ]
         programs = Programs(
             lambda command: self.toolbox.approve_command(command), are_expected=may_agree
         )
         ledgers = (parent and parent.ledgers) or new_ledgers(
-            log, root, is_kept=options["keep_workspace"]
+            log, backend.access, is_kept=options["keep_workspace"]
         )
         self.repl = make_repl(
             backend,
@@ -128,6 +132,7 @@ class Session:
             self.workspace = Workspace(
                 self.repl,
                 approved_writes=options["approve_writes"],
+                approved_commands=options["approve_commands"],
                 unconfined_shell=options["unconfined_shell"],
             )
             closing.callback(self.workspace.close)
@@ -158,7 +163,8 @@ class Session:
             closing.callback(servers.close)
             self.toolbox.add_servers(servers)
         self.decisions = Decisions(log, self.toolbox, self.repl, self.files)
-        self.grants = Grants(self.repl, log)
+        self.grants = Grants(self.repl, log, self.permissions)
+        closing.callback(self.grants.close)
 
         self.coach = Coach(options["coaching"], log, self.toolbox)
         listed = Skills(skills, None if options["skills"] is None else root, log.warn)
@@ -243,8 +249,7 @@ class Session:
             results.append(result)
             try:
                 if cell and not stop.is_set():
-                    for grant in grants_lacked(cell):
-                        await self.grants.offer(grant)
+                    await self.grants.offer_lacked(place, grants_lacked(cell))
                 if is_last and not stop.is_set():
                     await self.prepare()
             finally:
@@ -273,17 +278,19 @@ class Session:
         loop, log, repl = asyncio.get_running_loop(), self.log, self.repl
         memory = repl.mirror.memory
 
-        def on_output(stream: Any, text: str) -> None:
-            loop.call_soon_threadsafe(log.record, OutputStreamed(place, stream, text))
+        def on_output(command: str | None, stream: Stream, text: str) -> None:
+            loop.call_soon_threadsafe(log.record, OutputStreamed(place, stream, text, command))
 
         def run(source: str) -> Cell:
             self.current.cell.set(place)
-            return repl.run(source, str(place), on_output, loop, stop)
+            on_own = functools.partial(on_output, None)
+            return repl.run(source, str(place), on_own, loop, stop, on_command_output=on_output)
 
         async def run_cell(source: str) -> Cell:
             # Of code that is too long to run, only enough is kept for replay to refuse it too.
             log.record(CellStarted(place, source[: MAX_CODE_CHARS + 1], by))
-            return await to_the_end(functools.partial(run, source), stop)
+            async with self.grants.around(place, source[:MAX_CODE_CHARS], stop):
+                return await to_the_end(functools.partial(run, source), stop)
 
         async with self.files.recording(place, stop, in_a_reply=by == "model"):
             try:

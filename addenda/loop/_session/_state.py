@@ -269,6 +269,8 @@ class SessionDict:
         workspace = self._workspace and self._workspace.facts(here.folder, repl.bounds.files)
         if workspace and self._files.user_edits:
             workspace["user_edits"] = dict(self._files.user_edits)
+        if self._toolbox.asks_at_walls:
+            access["asks_for_more"] = True
         if models := list(self._routing.allowed):
             access["models"] = models
         if result_chars := self._options["result_chars"]:

@@ -1,16 +1,12 @@
-"""What a sandbox may reach, and the grants that would allow what its walls have refused.
+"""What a sandbox may reach, and the grants that add to it.
 
 `Access` holds the user's choices, checked, and a back end enforces them.
-
-The proxy reports a host that it refused, but the kernel reports nothing. So a refused path is read
-from the error that a cell or a program printed, and believed only if it does lie outside the walls.
 """
 
 import os
-import re
 import shlex
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Literal
 
@@ -21,14 +17,9 @@ from addenda._util.home import Home, StateFolder, config_folder, state_folder
 from addenda.errors import ConfigError
 from addenda.sandbox._access import _interpreter
 from addenda.sandbox._access._network import Host
-from addenda.sandbox._protocol import Resources, Walls
+from addenda.sandbox._protocol import Resources
 
-_DENIAL_WORDS = "permission denied|EACCES|operation not permitted"
-DENIAL = re.compile(f"(?i){_DENIAL_WORDS}")
-_DENIAL_LINE = re.compile(f"(?im)^.{{0,500}}(?:{_DENIAL_WORDS}).{{0,500}}")
-_PATH = re.compile(r"""['"`‘]((?:\.\.)?/[^'"`’\n]+)|(?<![\w.:/])((?:\.\.)?/[^\s:'"`,;()]+)""")  # noqa: RUF001
-_NOT_FILES = ("/proc", "/sys", "/dev")
-_SCANNED_CHARS = 20_000
+OWN_ENVIRONMENT = ".addenda-venv"  # for the packages of a project that has no environment
 
 
 @frozen
@@ -41,6 +32,14 @@ class Grant:
     @property
     def flag(self) -> str:
         return f"--allow-{self.kind} {shlex.quote(self.target)}"
+
+    @classmethod
+    def of_flag(cls, flag: str) -> "Grant | None":
+        """The grant whose `flag` this is, if it is one's."""
+        match flag.startswith("--allow-") and shlex.split(flag.removeprefix("--allow-")):
+            case ["read" | "write" | "host" as kind, target]:
+                return cls(kind, target)
+        return None
 
     @property
     def action(self) -> str:
@@ -63,11 +62,24 @@ class Access:
     home: Home = None  # where addenda's own files are, which no grant may expose
     others_write: tuple[Path, ...] = ()  # what a parent's cells can change, and these cannot
     imports: tuple[Path, ...] = ()  # folders that Python searches before its installed packages
+    is_guarded: bool = False  # only language guards confine it, so nothing of the workspace may run
+    published: tuple[int, ...] = ()  # ports of its own, which the host's loopback leads to
 
     @property
     def interpreter(self) -> Path:
         """The one Python of cells and of `shell`."""
         return self.python or Path(sys.executable)
+
+    @property
+    def environments(self) -> tuple[Path, ...]:
+        """The workspace's folders whose Python packages join the interpreter's, once they exist.
+
+        An interpreter that is itself in the workspace needs none.
+        """
+        if not self.workspace or self.is_guarded or self.interpreter.is_relative_to(self.workspace):
+            return ()
+        names = [OWN_ENVIRONMENT] if self.python else [".venv", OWN_ENVIRONMENT]
+        return tuple(self.workspace / name for name in names)
 
     def is_untrusted(self, path: Path) -> bool:
         """Whether the model or a repository's author could have made `path` a link to anywhere."""
@@ -91,6 +103,14 @@ class Access:
         if grant.kind == "read":
             return evolve(self, read=(*self.read, path)).checked()
         return evolve(self, write=(*self.write, path)).checked()
+
+    def narrowed(self, grant: Grant) -> "Access":
+        """A copy without a path that `widened` added."""
+        paths = list(self.read if grant.kind == "read" else self.write)
+        paths.remove(Path(grant.target))
+        return (
+            evolve(self, read=(*paths,)) if grant.kind == "read" else evolve(self, write=(*paths,))
+        )
 
     def in_a_copy(self, copy: Path, imports: tuple[Path, ...]) -> "Access":
         """The access of a child that works in a copy of the workspace.
@@ -138,6 +158,7 @@ def plan_access(
     allow_write: Iterable[PathLike],
     allow_net: bool,
     allow_hosts: Iterable[str],
+    publish: Iterable[int],
     read_only: bool,
     python: PathLike | None,
     resources: Resources,
@@ -155,9 +176,17 @@ def plan_access(
     if hosts and allow_net:
         raise ConfigError("allow_net allows every host, so it cannot be given with allow_hosts")
     interpreter = None if python is None else _interpreter.find_python(python)
-    return Access(
+    access = Access(
         root, tuple(read), tuple(write), allow_net, interpreter, resources, read_only, hosts, home
-    ).checked()
+    )
+    ports = [publish] if isinstance(publish, int | str) else publish or ()
+    return evolve(access, published=tuple(dict.fromkeys(map(checked_port, ports)))).checked()
+
+
+def checked_port(port: object) -> int:
+    if type(port) is not int or not 0 < port < 65536:
+        raise ConfigError(f"a port to publish is a number from 1 to 65535, not {port!r:.40}")
+    return port
 
 
 def _existing(path: PathLike, what: str) -> Path:
@@ -170,48 +199,3 @@ def _existing(path: PathLike, what: str) -> Path:
 def _passes_through(path: Path, folders: Iterable[Path]) -> bool:
     steps = [step.resolve() for step in (path, *path.parents)]
     return any(step.is_relative_to(folder) for folder in folders for step in steps)
-
-
-# Finding what the walls refused
-
-
-def refused_paths(text: str, folder: str, walls: Walls) -> Iterator[Grant]:
-    """Find the grants for the paths that `text` says were denied.
-
-    Relative paths start at `folder`.
-    """
-    for line in _DENIAL_LINE.findall(text[-_SCANNED_CHARS:])[:20]:
-        for quoted, bare in _PATH.findall(line):
-            if (name := quoted or bare).isprintable():
-                path = Path(os.path.realpath(os.path.join(folder, name)))
-                if not _is_beneath(path, (*walls.write, *_NOT_FILES)):
-                    yield from _grant_for(path, walls)
-
-
-def notice_of(grant: Grant, *, may_be_written: bool) -> str:
-    notice = f"the sandbox refused {grant.action}; the user can allow it with {grant.flag}"
-    # The error does not say whether the path was to be read or written.
-    is_either = grant.kind == "read" and may_be_written
-    return f"{notice}, or writing with --allow-write" if is_either else notice
-
-
-def _grant_for(path: Path, walls: Walls) -> Iterator[Grant]:
-    """Yield the grant that would allow a refused path, if there is one.
-
-    A file that is missing or readable can only have been refused to a writer.
-    """
-    repository = next((folder for folder in path.parents if folder.name == ".git"), None)
-    if repository and _is_beneath(repository, walls.read):  # git writes all over it
-        yield Grant("write", str(repository))
-    elif not os.path.exists(path):
-        existing = next(folder for folder in path.parents if os.path.exists(folder))
-        if existing != existing.parent:
-            yield Grant("write", str(existing))
-    elif not _is_beneath(path, walls.read):
-        yield Grant("read", str(path))
-    elif os.path.isdir(path) or not os.access(path, os.X_OK):  # else it is the program's own name
-        yield Grant("write", str(path))
-
-
-def _is_beneath(path: Path, folders: tuple[str, ...]) -> bool:
-    return any(map(path.is_relative_to, folders))

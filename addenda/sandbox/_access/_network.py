@@ -1,17 +1,10 @@
-"""The hosts that a sandbox may reach, and the proxy that is its only way to them.
+"""The hosts that a sandbox may reach, and the addresses that their names may lead to."""
 
-The proxy runs in the host, on sockets that listen on the sandbox's loopback. Programs find it by
-the usual environment variables. One that ignores them reaches nothing, since the kernel gives it no
-other route.
-"""
-
-import contextlib
-import functools
 import ipaddress
 import re
 import socket
-import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
+from urllib.parse import urlsplit
 
 from attrs import frozen
 
@@ -22,9 +15,6 @@ IP = ipaddress.IPv4Address | ipaddress.IPv6Address
 
 _ENTRY = re.compile(r"(?:\[(?P<v6>[^]]+)]|(?P<name>[^:]+))(?::(?P<port>[0-9]{1,5}))?")
 _NAME = re.compile(r"(?:\*\.)?[a-z0-9_-]{1,63}(?:\.[a-z0-9_-]{1,63}){0,30}")
-
-_MOST_CONNECTIONS = 128
-_CONNECT_SECONDS = 30
 
 
 @frozen
@@ -52,9 +42,20 @@ class Host:
             "*.example.com or 127.0.0.1:8080, with no scheme or path"
         )
 
+    @classmethod
+    def of_url(cls, url: str) -> "Host":
+        parts = urlsplit(url)
+        usual_port = 443 if parts.scheme == "https" else 80
+        return cls(cls.parse(parts.hostname or "").name, parts.port or usual_port)
+
     def __str__(self) -> str:
         name = f"[{self.name}]" if ":" in self.name else self.name
         return f"{name}:{self.port}" if self.port else name
+
+    @property
+    def is_name(self) -> bool:
+        """Whether this is one host, known by its name."""
+        return not _address(self.name) and "*" not in self.name
 
     @property
     def is_loopback(self) -> bool:
@@ -73,11 +74,14 @@ class NotAllowed(Exception):
         self.missing = missing
 
 
-def addresses_of(wanted: Host, allowed: Sequence[Host]) -> list[str]:
+def addresses_of(
+    wanted: Host, allowed: Sequence[Host], is_its_own: Callable[[str], bool] = lambda _: False
+) -> list[str]:
     """The addresses at which `wanted` may be reached. Raises `NotAllowed` if there are none.
 
     A name is looked up once, here, so it cannot change after it is judged. One that is not allowed
-    is never looked up, since the lookup itself could carry data out.
+    is never looked up, since the lookup itself could carry data out. Anyone can point a name at a
+    private address, so such an address must be allowed too, unless it `is_its_own`.
     """
     if not any(entry.covers(wanted) for entry in allowed):
         raise NotAllowed(wanted)
@@ -89,6 +93,8 @@ def addresses_of(wanted: Host, allowed: Sequence[Host]) -> list[str]:
         if (address.is_global and not address.is_multicast)
         or any(entry.covers(Host(str(address), wanted.port)) for entry in allowed)
     ]
+    if not usable and any(entry.name == wanted.name for entry in allowed):
+        usable = [str(address) for address in addresses[:2] if is_its_own(str(address))]
     if not usable:
         raise NotAllowed(Host(str(addresses[0]), wanted.port))
     return usable
@@ -100,90 +106,3 @@ def _address(text: str) -> IP | None:
     except ValueError:
         return None
     return getattr(address, "ipv4_mapped", None) or address
-
-
-# The proxy
-
-
-class Proxy:
-    """Passes a sandbox's connections on to the hosts in `allowed`, which may grow at any time.
-
-    `on_refusal` is called with each entry that a request lacked.
-    """
-
-    def __init__(self, allowed: Iterable[Host], on_refusal: Callable[[Host], None]) -> None:
-        self.allowed = list(allowed)
-        self._on_refusal = on_refusal
-        self._room = threading.Semaphore(_MOST_CONNECTIONS)
-        self._sockets: set[socket.socket] = set()
-        self._listeners: list[socket.socket] = []
-
-    def serve(self, listener: socket.socket, only_to: Host | None = None) -> None:
-        """Take HTTP requests from `listener`; or pass all its bytes on, `only_to` one host."""
-        self._listeners.append(listener)
-        _in_background(self._accept, listener, only_to)
-
-    def close(self) -> None:
-        for each in (*self._listeners, *self._sockets):
-            with ignoring(OSError):
-                each.shutdown(socket.SHUT_RDWR)  # which wakes the thread that waits on it
-        for listener in self._listeners:
-            listener.close()
-
-    def _accept(self, listener: socket.socket, only_to: Host | None) -> None:
-        with ignoring(OSError):
-            while self._room.acquire():
-                _in_background(self._attend, listener.accept()[0], only_to)
-
-    def _attend(self, client: socket.socket, only_to: Host | None) -> None:
-        from addenda.sandbox._access._proxy_http import answer  # most sandboxes never need h11
-
-        with contextlib.ExitStack() as stack, ignoring(OSError):
-            stack.callback(self._room.release)
-            self._track(client, stack)
-            connect = functools.partial(self._connect, stack)
-            if upstream := connect(only_to) if only_to else answer(client, connect):
-                _relay(client, upstream)
-
-    def _connect(self, stack: contextlib.ExitStack, wanted: Host) -> socket.socket:
-        try:
-            *others, last = addresses_of(wanted, self.allowed)
-        except NotAllowed as refusal:
-            self._on_refusal(refusal.missing)
-            raise
-        for address in others:
-            with ignoring(OSError):
-                return self._track(_connection(address, wanted), stack)
-        return self._track(_connection(last, wanted), stack)
-
-    def _track(self, connection: socket.socket, stack: contextlib.ExitStack) -> socket.socket:
-        stack.enter_context(connection).settimeout(None)
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self._sockets.add(connection)
-        stack.callback(self._sockets.discard, connection)
-        return connection
-
-
-def _connection(address: str, host: Host) -> socket.socket:
-    return socket.create_connection((address, host.port or 0), _CONNECT_SECONDS)
-
-
-def _relay(client: socket.socket, upstream: socket.socket) -> None:
-    """Pass bytes both ways, until both have ended."""
-
-    def copy(source: socket.socket, target: socket.socket) -> None:
-        with ignoring(OSError):
-            while data := source.recv(1 << 16):
-                target.sendall(data)
-        with ignoring(OSError):
-            target.shutdown(socket.SHUT_WR)
-
-    outward = _in_background(copy, client, upstream)
-    copy(upstream, client)
-    outward.join()
-
-
-def _in_background(work: Callable[..., None], *arguments: object) -> threading.Thread:
-    thread = threading.Thread(target=work, args=arguments, name="addenda-proxy", daemon=True)
-    thread.start()
-    return thread

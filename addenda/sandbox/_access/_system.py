@@ -1,11 +1,10 @@
-"""What every confined process gets of the host's system: folders, toolchains and variables.
+"""What every confined process gets of the host's system: folders, toolchains and git.
 
 The user's toolchains are to run as they do in a terminal. They are found from the host's PATH and a
 few variables, without running anything. Only the parts that hold programs and libraries are
 granted, since credentials often lie right beside them.
 
-Git gets a few of the user's settings, and the workspace's repository. Of the host's environment
-variables, a process gets only a chosen few.
+Git gets a few of the user's settings, and the workspace's repository.
 """
 
 import functools
@@ -19,9 +18,9 @@ from pathlib import Path
 
 from attrs import frozen
 
-from addenda._util.files import bytes_beneath
+from addenda._util.git import folders_from_repository, linked_repository
 from addenda._util.log import ignoring
-from addenda.sandbox._access._access import Access
+from addenda.sandbox._access._proxy import CERTIFICATE_FILES
 
 # System files that every process may read, and programs that it may run without asking
 
@@ -102,17 +101,15 @@ _MANAGERS = {
     "VOLTA_HOME": ".volta",
 }
 _INSTALLATIONS = ("JAVA_HOME", "GOROOT", "M2_HOME", "GRADLE_HOME")
-_CERTIFICATES = (
-    *("SSL_CERT_FILE", "SSL_CERT_DIR", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "PIP_CERT"),
-    *("NODE_EXTRA_CA_CERTS", "GIT_SSL_CAINFO", "CARGO_HTTP_CAINFO"),
-)
+_CERTIFICATES = ("SSL_CERT_DIR", *CERTIFICATE_FILES)
 _CHOICES = (
     *("TZ", "RUSTUP_TOOLCHAIN", "PYENV_VERSION", "RBENV_VERSION", "NODENV_VERSION"),
     *("GOENV_VERSION", "UV_SYSTEM_CERTS", "UV_NATIVE_TLS"),
 )
 # Tools look for these in every folder above the workspace, and fail if one cannot be read.
 _FOUND_FROM_BELOW = (".tool-versions", ".python-version", ".cargo/config.toml", ".cargo/config")
-_MAVENS_SETTINGS = (Path("/etc/maven/settings.xml"), Path("/etc/maven/toolchains.xml"))
+# Maven and cargo fail if they cannot read these.
+_SYSTEMS_SETTINGS = ("/etc/maven/settings.xml", "/etc/maven/toolchains.xml", "/etc/gitconfig")
 _CREDENTIALS = re.compile(r"\.?(credentials.*|netrc|npmrc|pypirc|env|git-credentials)|auth\.json")
 _SYSTEM_PREFIXES = (Path("/"), Path("/usr"), Path("/usr/local"))
 _MOST_LINKS = 500  # followed in one folder
@@ -165,7 +162,10 @@ def _found(settings: tuple[tuple[str, str], ...]) -> tuple[Toolchain, ...]:
         add(bundle := Path(variables[variable]), iter([bundle]), variable)
     if str(users_own := home / ".local/bin") in search_path():  # for `pip install --user`
         add(users_own.parent, iter([]), "PYTHONUSERBASE")
-    for settings_file in (*(home / name for name in _FOUND_FROM_BELOW), *_MAVENS_SETTINGS):
+    for settings_file in (
+        *(home / name for name in _FOUND_FROM_BELOW),
+        *map(Path, _SYSTEMS_SETTINGS),
+    ):
         add(settings_file, _unless_it_has_a_key(settings_file))
     return tuple(found)
 
@@ -212,7 +212,9 @@ def _unless_it_has_a_key(file: Path) -> Iterator[Path]:
     text = file.read_bytes()
     if file.suffix == ".xml":  # the stock ones explain passwords in their comments
         text = re.sub(rb"(?s)<!--.*?-->", b"", text)
-    if not re.search(rb"(?i)token|pass(?:word|phrase)|secret|httpHeaders|://[^/\s]*@", text):
+    if not re.search(
+        rb"(?i)token|pass(?:word|phrase)|secret|httpHeaders|extraHeader|://[^/\s]*@", text
+    ):
         yield file
 
 
@@ -257,37 +259,13 @@ def repository_around(workspace: Path, is_untrusted: Callable[[Path], bool]) -> 
 
     A repository that holds the home folder is never granted.
     """
-    folders = (workspace, *workspace.parents)
-    root = next((folder for folder in folders if os.path.lexists(folder / ".git")), None)
-    if root is None or Path.home().resolve().is_relative_to(root):
-        return Repository()
-    above = [folder for folder in workspace.parents if folder.is_relative_to(root)]
+    folders = folders_from_repository(workspace)
+    root, above = folders[0], folders[-2::-1]
     read = [folder / name for folder in above for name in (".gitignore", ".gitattributes")]
     read = [path for path in (*read, root / ".git") if not path.is_symlink()]
-    # A cell could have written the link, so it is believed only if the repository points back.
-    with ignoring(OSError, ValueError, RuntimeError):
-        if link := re.fullmatch(r"gitdir: (.+)\s*", _git_file(root, ".git")):
-            own = (root / link[1].strip()).resolve()
-            if not is_untrusted(own) and _belongs_to(own, root):
-                read.append(own.parent.parent if own.parent.name == "worktrees" else own)
+    read += filter(None, [linked_repository(root, is_untrusted)])
     outside = [path for path in read if path.exists() and not path.is_relative_to(workspace)]
     return Repository(tuple(outside), (root,) if above else ())
-
-
-def _git_file(folder: Path, name: str) -> str:
-    """The text of one of git's own files, which hold paths as the file system has them."""
-    return os.fsdecode(bytes_beneath(folder, name, 1 << 16) or b"").replace("\r\n", "\n")
-
-
-def _belongs_to(git_folder: Path, root: Path) -> bool:
-    """Whether `git_folder` names `root` as its working tree.
-
-    A worktree's folder says so in `gitdir`, and a submodule's in its settings.
-    """
-    if back := _git_file(git_folder, "gitdir"):
-        return (git_folder / back.strip()).resolve() == root / ".git"
-    tree = re.search(r"(?m)^\s*worktree = (.+)$", _git_file(git_folder, "config"))
-    return bool(tree and (git_folder / tree[1]).resolve() == root)
 
 
 @functools.lru_cache(8)
@@ -306,65 +284,3 @@ def _users_settings(variables: tuple[str | None, ...]) -> GitSettings:
         settings.get("user.email") or "addenda@localhost",
         Path(os.path.realpath(os.path.expanduser(settings.get("core.excludesfile") or usual))),
     )
-
-
-# The home folder and the environment variables
-
-_FIXED = {
-    "USER": "sandbox",
-    "LANG": "C.UTF-8",
-    "TERM": "dumb",
-    "PAGER": "cat",
-    "MPLBACKEND": "agg",
-    "PYTHONDONTWRITEBYTECODE": "1",  # bytecode is dated to the second, and would hide a quick edit
-    "PYTHONUNBUFFERED": "1",
-    "NODE_USE_ENV_PROXY": "1",
-    "GIT_EDITOR": "true",
-    "GIT_ATTR_NOSYSTEM": "1",
-    "GIT_CONFIG_NOSYSTEM": "1",
-}
-
-
-def make_home(access: Access, temp: str, proxy_port: int | None) -> dict[str, str]:
-    """Set up `temp` as the home folder, and return the sandbox's environment variables.
-
-    Nothing may have run in `temp` yet.
-    """
-    with open(os.path.join(temp, ".gitconfig"), "w", encoding="utf-8", errors="replace") as file:
-        file.write(git_settings().as_config())
-    variables = _FIXED | {"HOME": temp, "TMPDIR": temp} | chosen_versions()
-    variables |= {each.variable: str(each.named) for each in toolchains() if each.variable}
-    variables |= _python_first(access.interpreter, temp)
-    variables |= {"PYTHONPATH": os.pathsep.join(map(str, access.imports))} if access.imports else {}
-    java = [f"-Duser.home={temp}", f"-Djava.io.tmpdir={temp}", "-XX:-UsePerfData"]
-    if proxy_port:
-        variables |= _proxy_variables(access, f"http://127.0.0.1:{proxy_port}")
-        for scheme in ("http", "https") if access.hosts else ():
-            java += [f"-D{scheme}.proxyHost=127.0.0.1", f"-D{scheme}.proxyPort={proxy_port}"]
-    return variables | {"JAVA_TOOL_OPTIONS": " ".join(java)}  # Java reads none of the others
-
-
-def _python_first(python: Path, temp: str) -> dict[str, str]:
-    """A PATH on which `python` is the cells' own, and all else is as the user has it."""
-    path, variables = [*search_path(), "/usr/bin", "/bin"], {}
-    if (python.parent.parent / "pyvenv.cfg").exists():
-        variables["VIRTUAL_ENV"] = str(python.parent.parent)
-        first = [str(python.parent)]
-    else:  # its folder may be /usr/bin, which must not hide a version manager's programs
-        os.mkdir(links := os.path.join(temp, ".bin"))
-        for name in ("python", "python3"):
-            os.symlink(python, os.path.join(links, name))
-        first = [links] if str(python.parent) in path else [links, str(python.parent)]
-    return variables | {"PATH": os.pathsep.join(dict.fromkeys([*first, *path]))}
-
-
-def _proxy_variables(access: Access, url: str) -> dict[str, str]:
-    """The environment variables that point programs to the proxy at `url`.
-
-    The loopback bypasses the proxy, and so is the sandbox's own, unless all ports of the host's
-    were allowed.
-    """
-    is_hosts = any(host.is_loopback and not host.port for host in access.hosts)
-    direct = "" if is_hosts else "localhost,127.0.0.1,::1,0.0.0.0"
-    named = {"http_proxy": url, "https_proxy": url, "no_proxy": direct}
-    return named | {name.upper(): value for name, value in named.items()}

@@ -23,7 +23,7 @@ from addenda.errors import ConfigError, SandboxError
 from addenda.sandbox._access import _interpreter
 from addenda.sandbox._access._access import Access
 from addenda.sandbox._access._interpreter import boot_command, folders_of
-from addenda.sandbox._access._network import Host
+from addenda.sandbox._access._proxy import AskForHost
 from addenda.sandbox._access._system import (
     Repository,
     git_settings,
@@ -83,13 +83,13 @@ class Backend(abc.ABC):
         if self.access.python:
             folders_of(self.access.python)
 
-    def open_instance(self, on_refusal: Callable[[Host], None], writes: Writes) -> Instance:
+    def open_instance(self, ask: AskForHost, writes: Writes) -> Instance:
         has_proxy = self.confined and not self.access.network
         try:
             return Instance(
                 self.access,
                 self.namespaces,
-                on_refusal if has_proxy else None,
+                ask if has_proxy else None,
                 writes if self.confined else None,
             )
         except OSError as error:  # such as a full disk
@@ -104,7 +104,8 @@ class Backend(abc.ABC):
             env=instance.variables,
             walls=self._worker_walls(instance, may_start_programs=may_start_programs),
         )
-        process.start(launch, self.worker_policy, self._bytecode_folder)
+        environments = [*map(str, access.environments)]
+        process.start(launch, self.worker_policy, self._bytecode_folder, environments)
 
     def cache_bytecode(self, instance: Instance, sources: Sequence[str]) -> None:
         if self._bytecode_folder:
@@ -172,12 +173,14 @@ class KernelBackend(Backend):
         own = ["/proc/self", *(["/dev/shm"] if capabilities.shared_memory else [])]
         stated: Data = {
             "isolation": self.isolation,
-            "write": [*map(str, access.write), "$TMPDIR", *own[1:]],
+            "write": [*self._writable(worker.instance), "$TMPDIR", *own[1:]],
             "read": [*map(str, (*access.read, *self._repository.read)), _INSTALLED, own[0]],
             "network": access.network,
         }
         if access.hosts:
             stated["hosts"] = [str(host) for host in access.hosts]
+        if access.published:
+            stated["published_ports"] = list(access.published)
         if capabilities.namespaces and not access.network:
             stated["loopback"] = "its own"
         if caveats := self._caveats(worker):
@@ -195,15 +198,23 @@ class KernelBackend(Backend):
         access = self.access
         also = real_paths(path for path in map(Path, also_read) if not access.is_untrusted(path))
         memory = ["/dev/shm"] if instance.capabilities.shared_memory else []
+        write = self._writable(instance)
         return Walls(
             self.landlock_version,
             read=(*self._readable, *also, *map(str, (*access.read, *access.write))),
-            write=(*map(str, access.write), instance.temp, *memory),
+            write=(*write, instance.temp, *memory),
             network=access.network,
             listed=tuple(map(str, self._repository.listed)),
-            brokered=(*map(str, access.write), instance.temp),
-            guarded=tuple(map(str, access.write)),
+            brokered=(*write, instance.temp),
+            guarded=write,
+            only_with_broker=write[len(access.write) :],
         )
+
+    def _writable(self, instance: Instance) -> tuple[str, ...]:
+        """The user's paths that may be written. A worktree's repository may, if it is recorded."""
+        recording = instance.writes and instance.writes.ledgers.recording
+        git = recording.git if recording and self.access.workspace in self.access.write else None
+        return (*map(str, self.access.write), *filter(None, [git]))
 
     def _worker_walls(self, instance: Instance, *, may_start_programs: bool) -> Walls:
         walls = self.walls(instance, list(filter(None, [self._bytecode_folder])))

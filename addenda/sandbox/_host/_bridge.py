@@ -33,28 +33,29 @@ _TRANSFER_SECONDS = 30
 class CellClock:
     """A cell's running time, which stands still while any of its calls waits for a person."""
 
-    def __init__(self) -> None:
+    def __init__(self, now: Callable[[], float] = lambda: clock.monotonic()) -> None:
+        self._now = now
         self._lock = threading.Lock()
-        self._started = clock.monotonic()
+        self._started = self._now()
         self._pauses = 0
         self._paused_at = 0.0
 
     @property
     def elapsed(self) -> float:
         with self._lock:
-            return (self._paused_at if self._pauses else clock.monotonic()) - self._started
+            return (self._paused_at if self._pauses else self._now()) - self._started
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
         with self._lock:
-            self._paused_at = self._paused_at if self._pauses else clock.monotonic()
+            self._paused_at = self._paused_at if self._pauses else self._now()
             self._pauses += 1
         try:
             yield
         finally:
             with self._lock:
                 self._pauses -= 1
-                self._started += 0 if self._pauses else clock.monotonic() - self._paused_at
+                self._started += 0 if self._pauses else self._now() - self._paused_at
 
 
 _CLOCK: contextvars.ContextVar[CellClock | None] = contextvars.ContextVar("clock", default=None)

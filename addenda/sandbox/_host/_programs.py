@@ -7,25 +7,29 @@ background, from cell to cell, until the session ends.
 import asyncio
 import concurrent.futures
 import contextlib
+import functools
 import math
 import os
 import select
 import threading
 import time
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 
 from attrs import Factory, evolve, frozen
 
 from addenda._util.aio import awaited
 from addenda.context._data._plain import Data
 from addenda.errors import SandboxError
-from addenda.sandbox._cell import Capture, drain, output_pipe
-from addenda.sandbox._host._bridge import seconds_to_wait
+from addenda.sandbox._cell import Capture, Stream, drain, output_pipe
+from addenda.sandbox._host._bridge import CellClock, seconds_to_wait
 from addenda.sandbox._host._wardens import Instance
 from addenda.sandbox._protocol import Launch
+from addenda.sandbox._secrets._masks import Masks
 
 Approve = Callable[[str], Awaitable[None] | None]  # raises `PermissionError` to refuse a command
+OnCommandOutput = Callable[[str, Stream, str], None]  # gets the command first
 
+_STREAMS: tuple[Stream, ...] = ("stdout", "stderr")
 _MAX_OUTPUT_BYTES = 2 << 20
 _SHORTEST_TICK, _LONGEST_TICK = 0.02, 0.2
 MAX_RUNNING = 16  # jobs
@@ -92,16 +96,21 @@ class Finished:
 class Program:
     """A program in a sandbox, which starts as soon as this object is made.
 
-    Call `finish` exactly once. `output` may be called from any thread.
+    Call `finish` exactly once. `output` may be called from any thread. While `on_text` is set, it
+    gets each stream's text as it comes.
     """
 
     def __init__(self, instance: Instance, launch: Launch) -> None:
+        self.on_text: Mapping[Stream, Callable[[str | None], None]] = {}
         with contextlib.ExitStack() as kept, contextlib.ExitStack() as handed_over:
             pipes = [output_pipe(), output_pipe()]
             for ours, theirs in pipes:
                 kept.callback(os.close, ours)
                 handed_over.callback(os.close, theirs)
-            self._captures = {ours: Capture(_MAX_OUTPUT_BYTES) for ours, _ in pipes}
+            self._captures = {
+                ours: Capture(_MAX_OUTPUT_BYTES, functools.partial(self._pass_on, stream))
+                for (ours, _), stream in zip(pipes, _STREAMS, strict=True)
+            }
             self._warden = instance.warden.new_deputy()
             kept.callback(self._warden.close)
             self._warden.launch(launch, [theirs for _, theirs in pipes])
@@ -112,14 +121,16 @@ class Program:
         dropped = sum(capture.dropped for capture in self._captures.values())
         return Finished(exit_code, stdout, stderr, stopped, dropped)
 
-    def finish(self, seconds: float, stop: threading.Event) -> Finished:
+    def finish(
+        self, seconds: float, stop: threading.Event, clock: CellClock | None = None
+    ) -> Finished:
         """Wait until the program ends or is stopped, and then end all that it started.
 
-        Its output up to then is kept.
+        Its output up to then is kept. The `seconds` are those of `clock`.
         """
         with self._kept:
             try:
-                stopped = self._wait(seconds, stop)
+                stopped = self._wait(seconds, stop, clock or CellClock(time.monotonic))
                 ended = self._warden.ask("kill")
                 stopped, exit_code = stopped or ended["cause"], ended["exit_code"]
                 killed = tuple(ended.get("killed", ()))
@@ -129,14 +140,19 @@ class Program:
                 drain(fd, capture)
         return evolve(self.output(None if stopped else exit_code, stopped), killed=killed)
 
-    def _wait(self, seconds: float, stop: threading.Event) -> str | None:
-        poll, still_open = select.poll(), len(self._captures)
+    def _pass_on(self, stream: Stream, text: str | None) -> None:
+        if on_text := self.on_text.get(stream):
+            on_text(text)
+
+    def _wait(self, seconds: float, stop: threading.Event, clock: CellClock) -> str | None:
+        poll, still_open, too_late = select.poll(), len(self._captures), clock.elapsed + seconds
         started = next_ask = time.monotonic()
         for fd in self._captures:
             poll.register(fd, select.POLLIN)
         while not stop.is_set():
-            if (now := time.monotonic()) >= started + seconds:
+            if clock.elapsed >= too_late:
                 return "timeout"
+            now = time.monotonic()
             tick = min(max((now - started) / 100, _SHORTEST_TICK), _LONGEST_TICK)
             # Ask the warden whether it has ended: a child in the background holds the pipes open.
             if now >= next_ask or not still_open:
@@ -150,6 +166,51 @@ class Program:
                     poll.unregister(fd)
                     still_open -= 1
         return "interrupted"
+
+
+class Awaited:
+    """The programs that the running cell waits for, whose output streams with the cell's own.
+
+    Their `clock` stands still while the user is asked something.
+    """
+
+    def __init__(self, secrets: Masks) -> None:
+        self.clock = CellClock(time.monotonic)
+        self._secrets = secrets
+        self._on_output: OnCommandOutput | None = None
+        self._commands: dict[Program, str] = {}
+
+    def begin_cell(self, on_output: OnCommandOutput | None) -> None:
+        self._on_output, self._commands = on_output, {}
+
+    @contextlib.contextmanager
+    def following(self, command: str, program: Program, stop: threading.Event) -> Iterator[None]:
+        """Stream a program's output during the body. If `stop` is set, the cell never gets it."""
+        commands, on_output = self._commands, self._on_output
+        commands[program] = command
+        program.on_text = streams = {
+            stream: self._secrets.stream(functools.partial(on_output, command, stream))
+            for stream in _STREAMS
+            if on_output
+        }
+        try:
+            yield
+        finally:
+            program.on_text = {}
+            for on_text in streams.values():
+                on_text(None)
+        if not stop.is_set():
+            commands.pop(program, None)
+
+    def end_cell(self) -> str:
+        """What the programs that were cut short had printed, as text for the cell's result."""
+        commands, self._commands, self._on_output = self._commands, {}, None
+        outputs = ((command, program.output()) for program, command in list(commands.items()))
+        return "".join(
+            f"[`{command:.80}` had printed this]\n{(output.stdout + output.stderr).rstrip()}\n"
+            for command, output in outputs
+            if output.stdout or output.stderr
+        )
 
 
 # Jobs
@@ -182,8 +243,8 @@ class _Job:
 class Jobs:
     """The jobs of one sandbox, by number."""
 
-    def __init__(self, cell_seconds: float | None) -> None:
-        self._cell_seconds = cell_seconds
+    def __init__(self, cell_seconds: float | None, awaited: Awaited) -> None:
+        self._cell_seconds, self._awaited = cell_seconds, awaited
         self._jobs: dict[int, _Job] = {}
         self._earlier: dict[int, Data] = {}  # from before a resume
         self._lock = threading.Lock()
@@ -248,8 +309,14 @@ class Jobs:
             return so_far.stdout + so_far.stderr
         if method == "stop":
             job.stop.set()
-        with seconds_to_wait(timeout, self._cell_seconds) as seconds:
-            await asyncio.wait([asyncio.wrap_future(job.ended)], timeout=seconds)
+        with (
+            seconds_to_wait(timeout, self._cell_seconds) as seconds,
+            self._awaited.following(job.command, job.program, threading.Event()),
+        ):
+            clock = self._awaited.clock
+            too_late = clock.elapsed + seconds
+            while not job.ended.done() and (left := too_late - clock.elapsed) > 0:
+                await asyncio.wait([asyncio.wrap_future(job.ended)], timeout=left)
         if job.ended.done():
             return job.ended.result().as_result()
         return job.program.output().as_result() | {"running": True}

@@ -26,9 +26,11 @@ from typing import Any, TypeVar
 from addenda._util.log import ignoring
 from addenda.errors import SandboxError
 from addenda.sandbox._access._access import Access
+from addenda.sandbox._access._home import make_home
+from addenda.sandbox._access._installers import read_installers
 from addenda.sandbox._access._interpreter import boot_command
-from addenda.sandbox._access._network import Host, Proxy
-from addenda.sandbox._access._system import make_home
+from addenda.sandbox._access._network import Host
+from addenda.sandbox._access._proxy import AskForHost, Proxy, has_logins
 from addenda.sandbox._host._writes import Writes
 from addenda.sandbox._protocol import (
     Capabilities,
@@ -56,20 +58,20 @@ class Instance:
     """What a sandbox's processes share: a warden, a temp folder, an environment and a proxy.
 
     The warden has the namespaces and the limits. The instance outlasts a worker that is killed, so
-    jobs and temp files do too. Without `on_refusal` there is no proxy, since either nothing is
-    refused or no wall could make the sandbox use one.
+    jobs and temp files do too. Without `ask`, either every host is allowed or no wall could make
+    the sandbox use a proxy. It then has one only to add the user's logins.
     """
 
     def __init__(
         self,
         access: Access,
         namespaces: Namespaces,
-        on_refusal: Callable[[Host], None] | None,
+        ask: AskForHost | None,
         writes: Writes | None,
     ) -> None:
         self.writes = writes  # None where nothing is confined, and so nothing is brokered
         self.temp = os.path.realpath(tempfile.mkdtemp(prefix="addenda-"))
-        self._proxy: Proxy | None = None
+        self.proxy: Proxy | None = None
         with contextlib.ExitStack() as parts:
             parts.callback(_remove, self.temp)  # in case the warden was killed
             granted = map(str, (self.temp, access.interpreter, *access.read, *access.write))
@@ -81,31 +83,44 @@ class Instance:
             if writes:
                 writes.attach(self.warden)
             self.capabilities = capabilities = self.warden.capabilities
-            port = None
+            installers, url = read_installers(), None
+            self.has_own_network = capabilities.namespaces and namespaces == "all"
             can_pin = capabilities.namespaces or capabilities.sees_sockets
-            if on_refusal and can_pin and (listener := self.warden.listen("127.0.0.1", 0)):
-                port, self._proxy = listener.getsockname()[1], Proxy((), on_refusal)
-                self._proxy.serve(listener)
-                parts.callback(self._proxy.close)
-            for host in access.hosts if on_refusal else ():
+            needs_proxy = can_pin if ask else has_logins(installers)
+            if needs_proxy and (listener := self.warden.listen("127.0.0.1", 0)):
+                proxy = self.proxy = Proxy(ask, installers, is_private=self.has_own_network)
+                parts.callback(proxy.close)
+                proxy.serve(listener)
+                login = f"sandbox:{proxy.password}@" if proxy.password else ""
+                url = f"http://{login}127.0.0.1:{listener.getsockname()[1]}"
+            for mirror in installers.hosts if self.has_own_network else ():
+                self._pass_through(mirror)
+            for host in access.hosts if ask else ():
                 self.allow(host)
-            self.variables = make_home(access, self.temp, port)
+            self.variables = make_home(access, self.temp, installers, url)
             self.close = parts.pop_all().close
 
     def allow(self, host: Host) -> None:
-        """Let the sandbox reach one more host through the proxy.
-
-        A port of the host's loopback also appears on the sandbox's, for any kind of client.
-        """
-        if not self._proxy:
+        """Let the sandbox reach one more host through the proxy."""
+        if not self.proxy:
             raise SandboxError(NO_PROXY_HERE)
-        self._proxy.allowed.append(host)
-        if (
-            host.is_loopback
-            and host.port
-            and (listener := self.warden.listen(host.name, host.port))
-        ):
-            self._proxy.serve(listener, only_to=host)
+        self.proxy.allowed.append(host)
+        self._pass_through(host)
+
+    def download_hosts(self, index: Host) -> list[Host]:
+        """The hosts from which a registry serves its packages. Ask only once it is allowed."""
+        from addenda.sandbox._access._proxy_http import Exchange
+
+        assert self.proxy
+        asking = Proxy(lambda host: host == index, self.proxy.installers, is_private=True)
+        with contextlib.ExitStack() as stack:
+            return Exchange(asking, stack).download_hosts(index)
+
+    def _pass_through(self, host: Host) -> None:
+        """Have a port of the host's loopback appear on the sandbox's, for any kind of client."""
+        is_a_port = host.is_loopback and host.port
+        if self.proxy and is_a_port and (listener := self.warden.listen(host.name, host.port or 0)):
+            self.proxy.serve(listener, only_to=host)
 
 
 def _remove(folder: str) -> None:
@@ -269,7 +284,14 @@ class WardenHandle:
         Returns None if there can be none, or if those connections go straight to the host's port
         instead.
         """
-        _, fds = self._exchange(("listen", host, port), ())
+        return self._socket_from(("listen", host, port))
+
+    def new_socket(self, family: socket.AddressFamily) -> socket.socket | None:
+        """Get a TCP socket that is on the sandbox's network, if that has this family."""
+        return self._socket_from(("socket", int(family)))
+
+    def _socket_from(self, order: object) -> socket.socket | None:
+        _, fds = self._exchange(order, ())
         for fd in fds:
             os.set_inheritable(fd, False)
         return socket.socket(fileno=fds[0]) if fds else None

@@ -56,7 +56,9 @@ class WorkerProcess:
         with self._open, contextlib.closing(self.instance):
             self._close_channel()
 
-    def start(self, launch: Launch, policy: str, bytecode: str | None) -> None:
+    def start(
+        self, launch: Launch, policy: str, bytecode: str | None, environments: list[str]
+    ) -> None:
         """Start a worker with no variables, in place of any other."""
         self._open.close()
         self._close_channel()
@@ -77,7 +79,9 @@ class WorkerProcess:
         try:
             has_memory = self.instance.capabilities.shared_memory
             confined = launch.walls is not None
-            setup = WorkerSetup(policy, launch.cwd, confined, self.brokered, has_memory, bytecode)
+            setup = WorkerSetup(
+                policy, launch.cwd, confined, self.brokered, has_memory, bytecode, environments
+            )
             self.send(astuple(setup))
             self._meet(_START_SECONDS)
         except LOST:

@@ -62,7 +62,7 @@ _TERMINAL_IOCTLS = (
     *(0x5402, 0x5403, 0x5404, 0x5409, 0x540A, 0x540B, 0x540E, 0x5410, 0x5411, 0x5414, 0x5422),
     *(0x5429, 0x5441, 0x402C542B, 0x402C542C, 0x402C542D, 0x40045431, 0x80045430),
 )
-# Reading the names, flags and addresses of its own network's interfaces, as Java does.
+# Reading the names, flags and addresses of the network's interfaces, as Java does.
 _INTERFACE_IOCTLS = (0x8910, 0x8912, 0x8913, 0x8915, 0x8919, 0x891B, 0x8921, 0x8927, 0x8933)
 _FICLONE = 0x40049409  # `Path.copy` tries it, and goes on only if it is said to be unsupported
 _AF_NETLINK, _NETLINK_ROUTE, _MSG_FASTOPEN = 16, 0, 0x20000000
@@ -148,7 +148,7 @@ def program(wanted: Filter) -> bytes:
     fork = _ASK if wanted.brokered and wanted.brokers_forks else _ALLOW
     ioctls: tuple[int, ...] = _HARMLESS_IOCTLS
     ioctls += _TERMINAL_IOCTLS if wanted.capabilities.namespaces else ()
-    ioctls += _INTERFACE_IOCTLS if wanted.has_own_network else ()
+    ioctls += _INTERFACE_IOCTLS if wanted.has_own_network or wanted.network else ()
     rules = {
         **_file_rules(wanted),  # first, since a filter is read from the top at each `open`
         **dict.fromkeys(_REFUSED, _DENY),
@@ -207,7 +207,7 @@ def _network_rules(wanted: Filter) -> dict[str, Program]:
         families += _if_equal(socket.AF_UNIX, unix)
     if any_internet or judged:
         families += _if_any((socket.AF_INET, socket.AF_INET6), _ALLOW if any_internet else tcp)
-    if wanted.has_own_network:
+    if any_internet:  # to list the interfaces; changing one needs a capability
         families += _if_equal(_AF_NETLINK, _argument(2) + _if_equal(_NETLINK_ROUTE, _ALLOW) + _DENY)
     rules = {
         "socket": families + _DENY,

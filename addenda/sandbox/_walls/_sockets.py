@@ -62,6 +62,16 @@ def listen(caller: Caller) -> None:
         checked(libc.listen(copy, signed(caller.arguments[1])))
 
 
+def listening_ports() -> set[int]:
+    """The TCP ports on which something listens, on the network that this process is in."""
+    ports = set()
+    for table in ("tcp", "tcp6"):
+        with contextlib.suppress(OSError), open(f"/proc/self/net/{table}") as lines:
+            rows = (line.split() for line in lines)
+            ports |= {int(row[1].rpartition(":")[2], 16) for row in rows if row[3] == "0A"}
+    return ports
+
+
 def _family_of(fd: int) -> int:
     borrowed = socket.socket(fileno=fd)
     borrowed.detach()

@@ -30,7 +30,7 @@ from addenda.sandbox._protocol import (
     pack_report,
     receive_order,
 )
-from addenda.sandbox._walls import _confine, _linux, _namespaces, _tree
+from addenda.sandbox._walls import _confine, _linux, _namespaces, _sockets, _tree
 from addenda.sandbox._walls._broker import Approvals, Broker
 from addenda.sandbox._walls._sockets import Address
 from addenda.sandbox._walls._tree import Breach, Limits
@@ -154,6 +154,12 @@ class Warden:
                 return _reply(control, self._start(launch, fds))
             case ("listen", str(host), int(port)):
                 return self._listen(control, host, port)
+            case ("socket", int(family)):
+                with contextlib.suppress(OSError), socket.socket(family) as made:
+                    return _reply(control, {}, [made.fileno()])
+            case "ports":
+                own = {port for _, port in self._open_addresses}
+                return _reply(control, {"ports": sorted(_sockets.listening_ports() - own)[:100]})
             case "deputy":
                 self._fork_deputy(*fds)
             case ("make writes", Recording() | None as recording):

@@ -8,6 +8,7 @@ import builtins
 import contextlib
 import difflib
 import errno
+import glob
 import itertools
 import linecache
 import os
@@ -139,6 +140,12 @@ def _for_name(name: str, frame: FrameType) -> str | None:
 def _for_module(name: str, frame: FrameType) -> str:
     if name in frame.f_builtins:
         return f"`{name}` needs no import: it is already defined."
+    session = frame.f_builtins.get("session", {})
+    root, access = (session.get("workspace") or {}).get("root"), session.get("access", {})
+    if glob.glob(f"{glob.escape(root or '')}/.venv/lib/*/site-packages/{glob.escape(name)}*"):
+        return "It is in .venv, which has another Python than cells do. Run its code with shell."
+    if "shell" in frame.f_builtins and any(map(access.get, ("network", "hosts", "asks_for_more"))):
+        return "It is not installed. `%pip install` can add it."
     return "It is not installed. Use the standard library, or a package that is."
 
 

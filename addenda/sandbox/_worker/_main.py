@@ -32,6 +32,7 @@ from addenda.sandbox._protocol import (
 )
 from addenda.sandbox._worker import _forks, _namespace, _policy, _stdlib
 from addenda.sandbox._worker._calls import PICTURES
+from addenda.sandbox._worker._environments import Environments
 from addenda.sandbox._worker._errors import describe_error
 from addenda.sandbox._worker._execute import Compiled, Executor
 from addenda.sandbox._worker._forks import Standby, watch_forks
@@ -74,6 +75,8 @@ class Worker:
         self._variables = Variables(self._namespace.globals, self._live.session, workspace)
         self._standby = Standby()
         self._bytecode = Bytecode(setup.bytecode)
+        self._environments = Environments(setup.environments)
+        sys.meta_path += [self._environments] if setup.environments else []
         self._pid = getpid()
         self._cells = 0  # how many orders may have changed variables
         self._in_cell = False
@@ -83,7 +86,9 @@ class Worker:
         signal.signal(signal.SIGINT, self._interrupt)
         self._greet()
         while True:
-            match receive_order(self._channel):
+            order = receive_order(self._channel)
+            self._environments.join()
+            match order:
                 case ("run", updates, source, place, limits):
                     self._update(updates)
                     self._report(self._run(source, place, *limits))

@@ -47,7 +47,7 @@ class Namespace:
         self._builtins.update(
             session=session, tools=self._tools, recall=self.recall, display=_calls.PICTURES.display
         )
-        self._builtins[_notebook.MAGICS] = Magics(self.globals, session, self._tools)
+        self._builtins[_notebook.MAGICS] = Magics(self.globals, self._tools)
 
     @property
     def tool_names(self) -> Container[str]:

@@ -33,7 +33,6 @@ _INSTEAD = {
     "prun": "cProfile.run(...)",
 }
 
-_INSTALL = re.compile(r"(?:pip3?|conda|uv pip|python3? -m pip) install\b")
 _VARIABLE = re.compile(r"(?<!\$)\{(\w+)\}|\$(\w+)")
 
 
@@ -152,8 +151,8 @@ def _timed_often(code: str) -> str:
 class Magics:
     """Each method does the work of one kind of line."""
 
-    def __init__(self, variables: Mapping[str, object], session: Any, tools: object) -> None:
-        self._variables, self._session, self._tools = variables, session, tools
+    def __init__(self, variables: Mapping[str, object], tools: object) -> None:
+        self._variables, self._tools = variables, tools
         self._clocks: list[float] = []
 
     def tool(self, name: str) -> Any:
@@ -163,12 +162,6 @@ class Magics:
 
     def shell(self, command: str) -> object:
         """`{name}` and `$name` stand for a variable, if there is one of that name."""
-        access = self._session.get("access", {})
-        if _INSTALL.match(command) and not (access.get("network") or access.get("hosts")):
-            raise PermissionError(
-                "Try the import first: the package may be there. To install one, "
-                "the user must allow its index with --allow-host."
-            )
         return self.tool("shell")(_VARIABLE.sub(self._value_of, command))
 
     def script(self, program: str, text: str) -> object:

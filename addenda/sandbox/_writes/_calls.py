@@ -300,6 +300,7 @@ class _Call:
 
     def _reserve(self, length: int) -> None:
         """Check that there is room for `fallocate`, which takes it faster than a look can see."""
+        self._files.take_events()
         self._files.measure(every=False)
         self._writer.check_room(length, more=length)
         self._files.bytes_promised += length

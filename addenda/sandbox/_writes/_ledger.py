@@ -22,6 +22,7 @@ from typing import IO, Literal
 
 from attrs import astuple, define, evolve, frozen
 
+from addenda._util.git import OUTER_GIT
 from addenda.sandbox._protocol import Recording
 
 _SUFFIX = ".ledger"
@@ -88,7 +89,7 @@ class Ledger:
 
     def __init__(self, recording: Recording) -> None:
         self._root, self._folder = recording.root, Path(recording.folder)
-        self._room = recording.room
+        self._room, self._git = recording.room, recording.git
         self._entries: dict[str, _Entry] = {}
         self._file: tuple[int, Path] | None = None
         self._copies = 0
@@ -105,7 +106,7 @@ class Ledger:
 
         Nothing is written if the path is still as the sandbox left it.
         """
-        if not f"{path}/".startswith(f"{self._root}/"):
+        if not f"{path}/".startswith((f"{self._root}/", f"{self._git or self._root}/")):
             return
         found = Sighting.of(status, path) if status else None
         if entry := self._entries.get(path):
@@ -202,6 +203,8 @@ class Ledger:
         return _line("left", self._relative(path), left, trace.is_in_doubt)
 
     def _relative(self, path: str) -> str:
+        if self._git and not f"{path}/".startswith(f"{self._root}/"):
+            return OUTER_GIT + path.removeprefix(self._git)
         return path[len(self._root) + 1 :] or "."
 
     def _append(self, data: bytes) -> None:

@@ -25,7 +25,18 @@ CONNECT_SECONDS = 30.0
 _HTTP_TYPES = ("http", "streamable-http", "streamable_http", "streamableHttp", "sse")
 _VARIABLE = re.compile(r"\$\{(?:env:)?((?:input:[\w-]+)|[A-Za-z_]\w*)(?::-([^}]*))?\}")
 _URL_KEYS = ("serverUrl", "httpUrl")  # other clients' names for `url`
+_OAUTH_KEYS = ("clientId", "clientSecret", "clientMetadataUrl", "redirectUri")
 _HEADER_VALUE = re.compile(r"[\t -~]*")
+
+
+@frozen
+class OAuthClient:
+    """How addenda is known to a server's login, where it is not to register itself."""
+
+    client_id: str | None = None
+    secret: str | None = field(default=None, repr=False)
+    metadata_url: str | None = None
+    redirect_uri: str | None = None
 
 
 @frozen(kw_only=True)
@@ -41,6 +52,7 @@ class ServerConfig:
     cwd: str | None = field(default=None, repr=False)
     url: str | None = field(default=None, repr=False)
     headers: Mapping[str, str] = field(factory=dict, repr=False)
+    oauth: OAuthClient = OAuthClient()
     timeout: float = CALL_SECONDS
     connect_timeout: float = CONNECT_SECONDS
     disabled: bool = False
@@ -58,6 +70,7 @@ class ServerConfig:
     def _secrets(self) -> Iterator[str]:
         for value in (*self.env.values(), *self.headers.values(), *self.expanded):
             yield from (value, *value.splitlines())
+        yield self.oauth.secret or ""
         for value in self.headers.values():
             yield value.partition(" ")[2]  # the token without its "Bearer"
         url = urlsplit(self.url or "")
@@ -176,6 +189,13 @@ def _parse(entry: object, known: Mapping[str, str]) -> ServerConfig:
         for name, value in settings["headers"].items():
             if not HEADER_NAME.fullmatch(name) or not _HEADER_VALUE.fullmatch(value):
                 raise ConfigError("a header has a character that HTTP does not allow")
+        if isinstance(oauth := given.get("oauth"), Mapping):
+            texts = [
+                text(oauth[key], f"oauth.{key}") if key in oauth else None for key in _OAUTH_KEYS
+            ]
+            if (port := oauth.get("callbackPort")) and not texts[-1]:
+                texts[-1] = f"http://localhost:{port}/callback"
+            settings["oauth"] = OAuthClient(*texts)
     for key in ("timeout", "connect_timeout"):
         if key in given:
             if type(given[key]) not in (int, float) or not 0 < given[key] < sys.float_info.max:

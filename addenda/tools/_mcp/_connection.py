@@ -246,7 +246,9 @@ class Connection:
         def new_client(*_: object, **__: object) -> httpx2.AsyncClient:
             return httpx2.AsyncClient(
                 headers=headers,
-                auth=stored_login(url, self._tokens, self._show_login) if has_logins else None,
+                auth=stored_login(self.config, self._tokens, self._show_login)
+                if has_logins
+                else None,
                 timeout=httpx2.Timeout(None, connect=self.config.connect_timeout),
                 event_hooks={"response": [note_status]},
             )
@@ -326,24 +328,43 @@ def tokens_folder(home: Home = None) -> Path:
     return state_folder(home).mcp_tokens
 
 
-def stored_login(url: str, folder: Path, show: Callable[[str], object] | None = None) -> "UserAuth":
+def stored_login(
+    config: ServerConfig, folder: Path, show: Callable[[str], object] | None = None
+) -> "UserAuth":
     """Make the authentication that sends a server's stored token, and renews it.
 
     `show`, if given, gets the address at which the user can log in anew.
     """
-    from mcp.client.oauth import FileOAuthStore, OAuthApp, authorize_in_browser
+    from mcp.client import oauth
+
+    client = config.oauth
+
+    class Steps(oauth.OAuthSteps):
+        async def get_client(self, ctx: Any, discovery: Any, scopes: Any, /) -> Any:
+            if not client.client_id:
+                return await super().get_client(ctx, discovery, scopes)
+            issuer = discovery.authorization_server.issuer  # which the shared format does not name
+            return oauth.RegisteredClient(
+                issuer=issuer, client_id=client.client_id, client_secret=client.secret
+            )
 
     async def open_url(address: str) -> None:
         assert show
         show(address)
 
     folder.mkdir(0o700, parents=True, exist_ok=True)
-    app = OAuthApp(
+    assert config.url
+    fixed = oauth.ServerSettings(redirect_uri=client.redirect_uri, allow_fixed_redirect_uri=True)
+    app = oauth.OAuthApp(
         "addenda",
-        store=FileOAuthStore(folder, encryption_key=None),
-        authorization_handler=show and functools.partial(authorize_in_browser, open_url=open_url),
+        store=oauth.FileOAuthStore(folder, encryption_key=None),
+        authorization_handler=show
+        and functools.partial(oauth.authorize_in_browser, open_url=open_url),
+        client_metadata_url=client.metadata_url,
+        server_settings={config.url: fixed} if client.redirect_uri else None,
+        steps=Steps(),
     )
-    return app.auth(url, user_id="local")
+    return app.auth(config.url, user_id="local")
 
 
 # A tool's result as plain data

@@ -113,12 +113,16 @@ def read(
     found: dict[str, Any] = {"path": scope.shown(real)}
     version = _version(real)  # first, so that a save during the reading makes it stale
     with open(real, "rb") as file:
-        if not (form := Encoding(encoding) if encoding else encoding_in(file)):
+        source: IO[bytes] = file
+        if file.peek(5).startswith(b"%PDF-") and not encoding:
+            text, found["pages"] = _text_of_pdf(file, path)
+            source = io.BytesIO(text.encode(errors="replace"))
+        if not (form := Encoding(encoding) if encoding else encoding_in(source)):
             return found | {"binary": True, "bytes": size, "seen": (version, 0, True)}
         found |= {} if form.name.startswith("utf-8") else {"encoding": form.name}
         kept = io.StringIO()
         room, last, number, cut = most_chars, line - 1, 0, False
-        for number, content in enumerate(lines_of(open_text(file, b"", form.name)), start=1):
+        for number, content in enumerate(lines_of(open_text(source, b"", form.name)), start=1):
             wanted = number >= line and (end_line is None or number <= end_line)
             if wanted and not cut and (len(content) <= room or number == line):
                 kept.write(content[:room])
@@ -140,6 +144,20 @@ def read(
         lines = max(seen.lines, last - (room < 0))
         seen = Seen(version, lines, seen.is_whole or lines == number)
     return found | {"text": kept.getvalue(), "seen": astuple(seen)}
+
+
+def _text_of_pdf(file: IO[bytes], path: str) -> tuple[str, int]:
+    """A PDF's text, with a line that names each page, and the number of pages."""
+    import pypdf
+
+    try:
+        pages = [page.extract_text().replace("\0", "") for page in pypdf.PdfReader(file).pages]
+    except pypdf.errors.FileNotDecryptedError:
+        raise ValueError(f"{path} needs a password") from None
+    except Exception as error:  # a damaged file can fail anywhere in the library
+        raise ValueError(f"{path} cannot be read as a PDF: {error}") from None
+    texts = (text if text.strip() else "(no text; it may be a scan)" for text in pages)
+    return "".join(f"[page {n}]\n{text}\n" for n, text in enumerate(texts, start=1)), len(pages)
 
 
 def encoding_in(file: IO[bytes]) -> Encoding | None:

@@ -1,0 +1,59 @@
+"""The ports of a sandbox that are published: the host's loopback leads to each of them."""
+
+import contextlib
+import functools
+import socket
+from collections.abc import Callable
+
+from addenda._util.log import ignoring
+from addenda.errors import ConfigError, SandboxError
+from addenda.sandbox._access._proxy import Relay
+from addenda.sandbox._host._wardens import Instance
+
+_LOOPBACKS = {socket.AF_INET: "127.0.0.1", socket.AF_INET6: "::1"}  # a server may take only one
+
+
+class Ports:
+    """Passes connections from the host's loopback into the instance that is running, if one is."""
+
+    def __init__(self, instance: Callable[[], Instance | None]) -> None:
+        self.published: dict[int, int] = {}  # the host's port, by the sandbox's
+        self._instance = instance
+        self._relay = Relay()
+
+    def publish(self, port: int, *, or_any_free: bool = False) -> int:
+        """Open a port on the host's loopback. Returns its number there."""
+        if port not in self.published:
+            try:
+                listener = socket.create_server(("127.0.0.1", port))
+            except OSError as error:
+                if not or_any_free:
+                    why = (error.strerror or "").partition(" (")[0].lower()
+                    raise ConfigError(f"the port {port} cannot be published: {why}") from None
+                listener = socket.create_server(("127.0.0.1", 0))
+            self.published[port] = listener.getsockname()[1]
+            self._relay.serve(listener, functools.partial(self._connect, port))
+        return self.published[port]
+
+    def listening(self) -> list[int]:
+        """The ports on which the sandbox's programs listen, if it has a network of its own."""
+        with ignoring(SandboxError):
+            if (instance := self._instance()) and instance.has_own_network:
+                return list(instance.warden.ask("ports")["ports"])
+        return []
+
+    def close(self) -> None:
+        self._relay.close()
+
+    def _connect(
+        self, port: int, _client: socket.socket, stack: contextlib.ExitStack
+    ) -> socket.socket | None:
+        # The proxy's ports are not among these, so nobody else can use the user's logins.
+        if port not in self.listening() or not (instance := self._instance()):
+            return None
+        for family, address in _LOOPBACKS.items():
+            with ignoring(OSError, SandboxError):
+                if inside := instance.warden.new_socket(family):
+                    self._relay.track(inside, stack).connect((address, port))
+                    return inside
+        return None

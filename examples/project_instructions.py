@@ -1,1 +1,0 @@
-../addenda/loop/_recipes/project_instructions.py
