@@ -33,7 +33,7 @@ from addenda.workspace._trees import (
 
 MAX_COPIED_BYTES = 1 << 30
 _CLOCK_SLACK = 0.02  # a file's times come from a coarser clock than the journal's
-_NOT_COPIED = (".venv", "node_modules", "__pycache__")
+_NOT_COPIED = (".venv", ".addenda-venv", "node_modules", "__pycache__")
 _MOST_NAMED = 5
 
 

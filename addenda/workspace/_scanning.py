@@ -38,7 +38,8 @@ from addenda.workspace._trees import MOST_SHOWN_BYTES, Packer, Source, Unkept, l
 
 MOST_PATHS = 150_000
 TOO_LARGE = f"larger than {MOST_SHOWN_BYTES >> 20} MB"
-TOOLS_FOLDERS = frozenset({".git", ".venv", "node_modules", "__pycache__"})  # always left out
+# These are always left out.
+TOOLS_FOLDERS = frozenset({".git", ".venv", ".addenda-venv", "node_modules", "__pycache__"})
 
 _SMALL_BYTES = 256 << 10
 _TICK_NANOSECONDS = 50_000_000  # a file that is written twice within it may keep its times

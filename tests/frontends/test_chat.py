@@ -44,7 +44,7 @@ def held(first, release, rest):
 
 
 def idle(terminal):
-    terminal.wait_until(lambda: "Ctrl-C stops" not in terminal.text and terminal.lines[-1] == ">")
+    terminal.wait_until(lambda: "Esc stops" not in terminal.text and terminal.lines[-1] == ">")
 
 
 def last_sent(server):

@@ -50,7 +50,8 @@ def dropped_files(pasted: str) -> list[Path]:
 
 def mention_of(path: str) -> str:
     """How a path is written in a message, so that its file is attached."""
-    return f"@{path}" if re.fullmatch(r"[\w./~+-]+", path) else f"@{shlex.quote(path)}"
+    quoted = path.replace("'", "'\\''")
+    return f"@{path}" if re.fullmatch(r"[\w./~+-]+", path) else f"@'{quoted}'"
 
 
 def _as_path(name: str) -> str:

@@ -88,9 +88,9 @@ class View:
                     self._show("  > ", python(code))
             case ev.ToolStarted(call=call):
                 self._calls[call] = call_line(event)
-            case ev.ToolEnded(call=call, error=error):
+            case ev.ToolEnded(call=call, error=error) if call in self._calls:
                 self._ended_calls += 1
-                line = self._calls.pop(call, event.name)
+                line = self._calls.pop(call)
                 if self._ended_calls <= _MOST_CALLS:
                     self._show("  · ", styled(line, "dim red" if error else "dim"))
             case ev.CellEnded():
@@ -137,7 +137,7 @@ class View:
     def _cell_ended(self, ended: ev.CellEnded) -> None:
         if (more := self._ended_calls - _MOST_CALLS) > 0:
             self._show("  · ", styled(f"and {more:,} more calls", "dim"))
-        self._passing, self._ended_calls = "", 0
+        self._passing, self._ended_calls, self._calls = "", 0, {}  # its result names any left
         if self._in_turn:
             self._show("  │ ", styled(_brief(ended.result), "" if ended.status == "ok" else "red"))
         for image in ended.images:

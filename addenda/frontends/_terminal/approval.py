@@ -53,8 +53,10 @@ def labels_for(request: PermissionRequest) -> dict[Answer, str]:
 
 
 def choices_for(request: PermissionRequest) -> str:
+    """The answers with their keys: those that allow on one line, and the others on the next."""
     labels = labels_for(request)
-    return "  ".join(f"[{words[0]}] {labels[answer]}" for words, answer in _ANSWERS.items())
+    each = [f"[{words[0]}] {labels[answer]}" for words, answer in _ANSWERS.items()]
+    return "\n".join(map("  ".join, (each[:3], each[3:])))
 
 
 def read_answer(typed: str) -> Answer | None:
