@@ -24,7 +24,7 @@ from addenda.loop._window._mending import Mender
 from addenda.loop._window._window import Window
 from addenda.renderers._dialects._statements import fenced
 from addenda.renderers._instructions import DECIDED, HOSTS_CALL, USERS_CELL
-from addenda.renderers._values import cut_text, render_value
+from addenda.renderers._values import as_text, cut_text, render_value
 from addenda.sandbox._cell import Cell
 from addenda.tools._permissions import Reject, ToolCall
 
@@ -128,7 +128,8 @@ class AgentLoop:
         if tell:
             room = session.repl.bounds.result_chars
             opening = HOSTS_CALL.format(call=f"{call.name}({cut_text(call.written, room)})")
-            text = session.repl.secrets.hide(f"{opening}\n{render_value(result, room)}")
+            shown = render_value(as_text(result) or result, room)
+            text = session.repl.secrets.hide(f"{opening}\n{shown}")
             log.record(MessageQueued(text, "host"))
         return result
 

@@ -226,11 +226,13 @@ class Variables:
 
     def move_to_new_worker(self, why: str) -> None:
         """Save the variables, and load them in a new worker. The next cell's result says so."""
+        if self.are_untouched:
+            return self._repl.restart_worker()
         self.save_now()
         if problem := self._repl.exit_worker():
             self._untold.append(problem)
         self._checkpointed = -1  # so that the standby, which is like the old worker, is not used
-        self.recover_while_idle(f"{why},")
+        return self.recover_while_idle(f"{why},")
 
     def recover_while_idle(self, cause: str) -> None:
         """Replace a worker that was lost between cells. The next cell's result says so."""

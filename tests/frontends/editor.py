@@ -21,7 +21,7 @@ class Editor:
 
     async def request_permission(self, session_id, tool_call, options, **_):
         self.asked.append(tool_call)
-        offered = {option.kind: option.option_id for option in options}
+        offered = {option.kind: option.option_id for option in reversed(options)}
         if (answer := self.answers.pop(0)) == "never answers":
             await asyncio.Event().wait()
         outcome = schema.AllowedOutcome(option_id=offered.get(answer, answer))

@@ -169,7 +169,7 @@ async def check_cancelling(editor, session, other, server):
     await editor.until(server.hung_up.is_set)
 
     editor.answers = ["never answers"]
-    server.responses = [calls("shell('touch never')")]
+    server.responses = [calls("open('.envrc', 'w'); open('never', 'w')")]
     await cancelled_when(lambda: not editor.answers)
 
     server.responses = [calls(f"kept = 42\n{SPIN}"), says("meanwhile")]

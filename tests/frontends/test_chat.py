@@ -1,15 +1,19 @@
+import base64
 import json
 import re
 import shlex
 import signal
+import socket
 import subprocess
 import sys
 import threading
+from pathlib import Path
 
 import pytest
 
 from addenda import lab
 from addenda.frontends._chat._markdown import settled_length
+from addenda.frontends._chat._mentions import dropped_files, mention_of, named_files
 from addenda.renderers._instructions import USERS_CELL
 from tests.loop.trees import fill, snapshot
 from tests.pictures import picture
@@ -61,7 +65,7 @@ def test_a_turn_a_permission_a_ctrl_c_and_a_resume(server, flags, closing, works
         calls("import time\nprint('tick' + 'ing')\ntime.sleep(100)", USAGE),
         says("Welcome back.", USAGE),
     ]
-    chat = closing(Terminal(*flags, "--session-id", "talk"))
+    chat = closing(Terminal(*flags, "--session-id", "talk", "--approve-commands"))
     chat.wait_for("Ctrl-D leaves")
     chat.enter("count the\\\rrows", "There are two rows of list<int>")  # before the reply is whole
     release.set()
@@ -79,7 +83,7 @@ def test_a_turn_a_permission_a_ctrl_c_and_a_resume(server, flags, closing, works
         r"chat:m · context 2k/20k \(10%\) · cache 75% · \$0.0033", chat.lines[-2]
     ), chat.text
 
-    chat.enter("make it", "[y] once")
+    chat.enter("make it", "[y] yes, once")
     assert 'Allow shell("echo made > by-shell")?' in chat.text
     assert not (workspace / "by-shell").exists()
     chat.enter("y", "It is made.")
@@ -105,8 +109,9 @@ def test_a_turn_a_permission_a_ctrl_c_and_a_resume(server, flags, closing, works
     again.wait_for("Welcome back.")
     assert server.requests[-1].body["messages"][-1]["content"].endswith("\nhello")
     idle(again)
-    again.enter("/py print(*range(50), sep='\\n'); shell('true')", "[y] once")
+    again.enter("/py print(*range(50), sep='\\n'); shell('true')", "[y] yes, once")
     assert "cache 75%" in again.lines[-2]  # on so short a screen too
+    assert "Allow shell" in again.lines[-7]  # and none of the output parts it from its choices
     assert USERS_CELL in last_sent(server)
     assert "and mind the time" in last_sent(server)
     again.process.kill(signal.SIGTERM)
@@ -202,12 +207,12 @@ def test_only_whole_blocks_of_markdown_are_printed(settled, rest):
 def test_a_refused_path_is_granted_then_and_there(server, flags, closing, tmp_path_factory):
     (outside := tmp_path_factory.mktemp("outside") / "rates.txt").write_text("seven")
     reading = f"open({str(outside)!r}).read()"
-    server.responses += [calls(f"kept = 1\n{reading}"), calls(f"kept, {reading}"), says("Read.")]
+    server.responses += [calls("kept = 1"), calls(f"kept, {reading}"), says("Read.")]
     chat = closing(Terminal(*flags))
     chat.wait_for("Ctrl-D leaves")
-    chat.enter("read it", "[y] once")
+    chat.enter("read it", "[y] yes, for this cell")
     assert "Allow reading" in chat.text
-    chat.enter("y", "Read.")
+    chat.enter("a", "Read.")
     assert '(1, "seven")' in chat.text
     assert 'session[\\"access\\"][\\"read\\"]' in last_sent(server)
 
@@ -238,9 +243,104 @@ def test_a_wrecked_repository_is_shown_and_undone(server, flags, closing, worksp
     chat.wait_for("Ctrl-D leaves")
     chat.enter("tidy up", "± files: changed README; removed link, src/a.py")
     idle(chat)
-    chat.enter("/diff", "-x = 1")
+    chat.enter("/diff", "-x = 1", times=2)
     assert {"  -Read me.", "  +gone", "  removed link (a link to README)"} <= set(chat.lines)
     idle(chat)
     chat.enter("/undo", "back to before t1")
     chat.wait_until(lambda: chat.lines[-1] == "> tidy up")
     assert snapshot(workspace) == before
+
+
+def test_a_days_habits(server, flags, closing, workspace, tmp_path):
+    fill(workspace, {"src/parser.py": "one\ntwo\n", ".env": "A=1"})
+    (dropped := tmp_path / "it's a note.txt").write_text("dropped words")
+    command = "pytest " + " ".join(f"tests/test_{n}.py" for n in range(9))
+    server.responses += [
+        calls("edit('src/parser.py', 'two', 'three'); shell('echo collect''ing; sleep 100')"),
+        says(f"Run this:\n\n```sh\n{command}\n```\n\n- or `{command} -x` now"),
+    ]
+    chat = closing(Terminal(*flags, "--session-id", "day"))
+    chat.wait_for("Ctrl-D leaves")
+    chat.type("mend @spar")
+    chat.wait_for("src/parser.py")
+    chat.type(f"\r\x1b[200~{dropped.as_uri()}\x1b[201~\r")
+    chat.wait_for("│ collecting")
+    chat.type("\x1b")
+    chat.wait_for("! stopped")
+    assert "one\\ntwo" in last_sent(server)
+    assert "dropped words" in last_sent(server)
+    assert {"  │ collecting", "  ± changed src/parser.py", "    -two", "    +three"} <= {
+        *chat.lines
+    }
+    assert b"\x1b[32m+three" in chat.raw
+    chat.enter("!echo {x} $((6 * 7))", "{x} 42")
+    chat.enter("how?", "now")
+    assert "had printed this]\\ncollecting" in last_sent(server)
+    plain = re.sub(r"\x1b\[[0-9;]*m", "", chat.raw.decode())
+    assert f"{command}\r\n" in plain
+    assert f"or {command} -x now" in plain
+    assert "Allow" not in chat.text
+    chat.type("\x04")
+    assert chat.exit_status() == 0
+
+    again = closing(Terminal("--resume", *flags))
+    again.wait_for("mend @src/parser.py")
+    again.enter("", "session day")
+
+
+def test_a_dev_server_opens_in_a_browser(server, flags, closing, workspace, browser):
+    (workspace / "index.html").write_text("<h1>Shop</h1>")
+    taken = closing(socket.create_server(("127.0.0.1", 0))).getsockname()[1]
+    server.responses += [calls(f"start('python -m http.server {taken}')"), says("It runs.")]
+    chat = closing(Terminal(*flags))
+    chat.wait_for("Ctrl-D leaves")
+    chat.enter("serve", f"/publish {taken} opens it")
+    chat.enter("/publish", "open http://127.0.0.1:")
+    page = closing(browser.new_page())
+    page.goto(re.search(r"open (http://\S+)", chat.text)[1])  # on another port, as that is taken
+    assert page.inner_text("h1") == "Shop"
+
+
+@pytest.mark.parametrize(
+    ("terminal", "sign"),
+    [
+        ({"TERM": "xterm-kitty"}, b"\x1b_Ga=T"),
+        ({"TERM_PROGRAM": "WezTerm"}, b"\x1b]1337;"),
+        ({}, None),
+    ],
+)
+def test_a_picture_is_drawn_or_named(flags, closing, workspace, tmp_path, terminal, sign):
+    (workspace / "a.png").write_bytes(picture())
+    chat = closing(Terminal(*flags, columns=200, TMUX="", TMPDIR=str(tmp_path), **terminal))
+    chat.wait_for("Ctrl-D leaves")
+    chat.enter("/py display('a.png')", "shown: PNG")
+    if sign:
+        assert base64.b64encode(picture())[:40] in chat.raw.partition(sign)[2]
+    else:
+        assert Path(re.search(r"the picture is in (\S+)", chat.text)[1]).read_bytes() == picture()
+
+
+def test_run_streams_a_command(server, flags, closing):
+    server.responses += [calls("shell('echo collect''ing; sleep 100')")]
+    run = closing(Terminal("run", "go", *flags))
+    run.wait_for("  : collecting")
+    run.type("\x03")
+    assert run.exit_status() == 130
+    assert "  | collecting" in run.lines
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        str,
+        shlex.quote,
+        '"{}"'.format,
+        lambda p: re.sub(r"([ '(])", r"\\\1", p),
+        lambda p: f"{Path(p).as_uri()}\n",
+    ],
+)
+def test_each_form_of_a_dropped_file(tmp_path, form):
+    (file := tmp_path / "it's (10.15\u202fAM) ü.png").touch()
+    assert dropped_files(form(str(file))) == [file]
+    assert list(named_files(f"see {mention_of(str(file))}, please", Path())) == [(file, True)]
+    assert dropped_files(f"cat {form(str(file))}") == []

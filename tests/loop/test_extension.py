@@ -10,6 +10,7 @@ from addenda import events, lab, tool
 from addenda.context._events import MAX_NOTES
 from addenda.errors import ConfigError, PromiseError
 from addenda.models import Reply, ScriptedModel, Usage, _registry
+from tests.loop.trees import fill
 from tests.support import DONE, body, results, run_prompt
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -238,6 +239,31 @@ def test_project_instructions_follow_edits_without_a_break(scripted, workspace):
         "AGENTS.md": "Use spaces.",
     }
     assert model.prompts[-1].extends(model.prompts[0])
+
+
+@pytest.mark.parametrize(
+    "cell", ["read('api/v1/a.py')", "shell('cd api && ls')", "open('a' + 'pi/new', 'w').close()"]
+)
+def test_instructions_come_from_the_root_down_and_as_work_reaches_them(scripted, tmp_path, cell):
+    folders = {"": "root", "apps/": "apps", "apps/web/": "web", "apps/web/api/": "api"}
+    folders |= {"apps/web/ui/": "ui", "apps/web/node_modules/x/": "a stranger's"}
+    files = {f"repo/{folder}AGENTS.md": text for folder, text in folders.items()}
+    fill(
+        tmp_path,
+        files | {"AGENTS.md": "above", "repo/.git/HEAD": "", "repo/apps/web/api/v1/a.py": ""},
+    )
+    options = {"workspace": tmp_path / "repo/apps/web", "session_id": "s", "yolo": True}
+    agent, model = scripted(cell, "ls('node_modules/x')", DONE, **options)
+    agent.run("go")
+    frozen = model.prompts[0].system.instructions
+    assert "# ../../AGENTS.md\nroot\n\n# ../AGENTS.md\napps\n\n# AGENTS.md\nweb" in frozen
+    assert "\nabove" not in frozen
+    assert model.prompts[-1].extends(model.prompts[0])
+    agent.close()
+    (resumed := scripted(DONE, **options)[0]).run("go on")
+    assert (
+        agent.session["instructions"] == resumed.session["instructions"] == {"api/AGENTS.md": "api"}
+    )
 
 
 def test_project_instructions_cannot_be_a_link_to_a_secret(scripted, workspace, tmp_path):

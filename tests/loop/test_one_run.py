@@ -9,6 +9,9 @@ import pytest
 from addenda import events, lab
 from addenda.context._window import estimate_tokens
 from addenda.errors import ConfigError, StateError
+from addenda.frontends._config import agent as config
+from addenda.frontends._config.settings import Settings
+from addenda.models import ScriptedModel
 from addenda.tools import Op
 from tests.support import DONE, body, results, run_prompt, section
 
@@ -187,6 +190,28 @@ def write_skill(folder, name, description):
     (folder / name / "SKILL.md").write_text("\ufeff" + text, newline="\r\n")
 
 
+def test_the_command_line_finds_skills_where_people_keep_them(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(user := tmp_path / "user"))
+    (repository := tmp_path / "repo").joinpath(".git").mkdir(parents=True)
+    write_skill(repository / ".agents/skills", "shared", "Use when: the user asks.")
+    write_skill(repository / "web/.claude/skills", "both", "The project's.")
+    write_skill(repository / "web/.claude/skills", "manual", "a\ndisable-model-invocation: true")
+    write_skill(user / ".agents/skills", "both", "The user's.")
+    write_skill(tmp_path / "dotfiles", "linked", "Kept elsewhere.")
+    (user / ".agents/skills/linked").symlink_to(tmp_path / "dotfiles/linked")
+    (repository / ".claude").symlink_to(tmp_path)  # a stranger's link opens nothing
+    write_skill(tmp_path / "skills", "outside", "Not the repository's.")
+    model = ScriptedModel([DONE])
+    with config.make_agent(Settings(), repository / "web", model=model) as agent:
+        agent.run("go")
+    assert {n: s["description"] for n, s in agent.session["env"]["skills"].items()} == {
+        "both": "The project's.",
+        "shared": "Use when: the user asks.",
+        "linked": "Kept elsewhere.",
+    }
+    assert ["user/.agents/skills/both" in warning for warning in agent.warnings] == [True]
+
+
 def test_skills_are_listed_read_on_demand_and_added_by_a_delta(scripted, workspace, tmp_path):
     write_skill(tmp_path / "own", "invoices", ">\n  Check an\n  invoice.")
     write_skill(tmp_path / "outside", "linked", "Not the workspace's.")
@@ -198,7 +223,7 @@ def test_skills_are_listed_read_on_demand_and_added_by_a_delta(scripted, workspa
     assert "Step one of invoices" in body(model.prompts[1].messages[-1])
 
     write_skill(folder := workspace / ".agents/skills", "charts", "Draw a chart.")
-    write_skill(folder, "broken", "a: [")
+    write_skill(folder, "broken", "[a")
     (folder / "linked").symlink_to(tmp_path / "outside/linked")
     agent.run("again")
     assert "Draw a chart." in section(model.prompts[-1].messages[-1])

@@ -1,5 +1,6 @@
 """Real MCP servers over HTTP, built on the SDK: `sse FD`, or `oauth FD`, which wants a login."""
 
+import os
 import secrets
 import socket
 import sys
@@ -11,7 +12,7 @@ from mcp.server import MCPServer
 from mcp.server.auth import provider
 from mcp.server.auth.settings import AuthSettings, ClientRegistrationOptions
 from mcp.server.mcpserver import Context
-from mcp.shared.auth import OAuthToken
+from mcp.shared.auth import OAuthClientInformationFull, OAuthToken
 
 PIXEL = (
     "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAAAAAA6fptVAAAACklEQVR4nGNgAAAAAgABSK+kcQAAAABJRU5ErkJggg=="
@@ -23,6 +24,15 @@ class Logins:
 
     def __init__(self):
         self.known = {}
+
+    def for_one_client(self, redirect_uri):
+        self.known["ours"] = OAuthClientInformationFull(
+            client_id="ours",
+            client_secret="very-secret",
+            token_endpoint_auth_method="client_secret_post",
+            redirect_uris=[redirect_uri],
+        )
+        return self
 
     async def get_client(self, client_id):
         return self.known.get(client_id)
@@ -64,13 +74,15 @@ class Logins:
 
 def serve(kind, listener):
     address = f"http://127.0.0.1:{listener.getsockname()[1]}"
+    registered = os.environ.get("REGISTERED_REDIRECT")
+    logins = Logins().for_one_client(registered) if registered else Logins()
     settings = AuthSettings(
         issuer_url=address,
         validate_token_resource=False,
         resource_server_url=f"{address}/mcp",
-        client_registration_options=ClientRegistrationOptions(enabled=True),
+        client_registration_options=ClientRegistrationOptions(enabled=not registered),
     )
-    auth = {"auth": settings, "auth_server_provider": Logins()} if kind == "oauth" else {}
+    auth = {"auth": settings, "auth_server_provider": logins} if kind == "oauth" else {}
     server = MCPServer("web", instructions="Ask for stock first.", **auth)
 
     @server.tool()

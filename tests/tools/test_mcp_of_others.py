@@ -64,8 +64,17 @@ def test_a_file_of_another_clients(scripted, tmp_path, workspace):
 
 
 @pytest.mark.slow
-def test_a_login_is_kept_private_and_renewed(serve, scripted, home, tmp_path, monkeypatch):
-    servers = {"web": {"url": f"{serve('oauth')}/mcp"}}
+@pytest.mark.parametrize("is_registered", [False, True])
+def test_a_login_is_kept_private_and_renewed(
+    serve, scripted, home, tmp_path, monkeypatch, is_registered
+):
+    client = None
+    if is_registered:
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            port = free.getsockname()[1]
+        monkeypatch.setenv("REGISTERED_REDIRECT", f"http://localhost:{port}/callback")
+        client = {"clientId": "ours", "clientSecret": "very-secret", "callbackPort": port}
+    servers = {"web": {"url": f"{serve('oauth')}/mcp", "oauth": client}}
     agent, _ = scripted(DONE, mcp_servers=servers)
     agent.run("go")
     assert any("run `addenda login web`" in warning for warning in agent.warnings)

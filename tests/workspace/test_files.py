@@ -434,3 +434,21 @@ def test_a_byte_that_was_not_decoded_is_not_written_over(call, workspace, encodi
     with pytest.raises(ValueError, match="could not decode"):
         call("write", path="f", text=text, encoding=encoding)
     assert (workspace / "f").read_bytes() == data
+
+
+def test_a_pdf_is_read_as_its_text(scripted, workspace):
+    import matplotlib
+    from matplotlib.backends.backend_pdf import PdfPages
+    from matplotlib.figure import Figure
+
+    with matplotlib.rc_context({"pdf.fonttype": 42}), PdfPages(workspace / "a.pdf") as pages:
+        (first := Figure()).text(0.1, 0.5, "Total: 42 €")
+        pages.savefig(first)
+        pages.savefig(Figure())
+    (workspace / "cut.pdf").write_bytes((workspace / "a.pdf").read_bytes()[:300])
+    agent, model = scripted(
+        "r = read('a.pdf'); print(r['pages'], r['text'])", "read('cut.pdf')", DONE
+    )
+    agent.run("go")
+    assert results(model)[0] == "2 [page 1]\nTotal: 42 €\n[page 2]\n(no text; it may be a scan)\n"
+    assert "cut.pdf cannot be read as a PDF" in results(model)[1]

@@ -14,7 +14,9 @@ from addenda.sandbox._access._system import repository_around
 from addenda.sandbox._secrets._finding import Secret, is_named_as_secret, secrets_in
 
 _CODE = re.compile(r"\.(py|pyi|js|jsx|ts|tsx|go|rs|java|rb|php|cs|c|h|cpp|md|html|sh|tf)$")
-_NOT_SEARCHED = frozenset({".git", ".venv", ".addenda-venv", "node_modules", "__pycache__", "site-packages"})
+_NOT_SEARCHED = frozenset(
+    {".git", ".venv", ".addenda-venv", "node_modules", "__pycache__", "site-packages"}
+)
 _MOST_FOLDERS, _MOST_FILES, _MOST_CHARS = 300_000, 1000, 200_000
 
 
