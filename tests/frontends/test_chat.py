@@ -274,7 +274,8 @@ def test_a_days_habits(server, flags, closing, workspace, tmp_path):
     }
     assert b"\x1b[32m+three" in chat.raw
     chat.enter("!echo {x} $((6 * 7))", "{x} 42")
-    chat.enter("how?", "now")
+    chat.enter("how?", "Run this:")
+    idle(chat)
     assert "had printed this]\\ncollecting" in last_sent(server)
     plain = re.sub(r"\x1b\[[0-9;]*m", "", chat.raw.decode())
     assert f"{command}\r\n" in plain
