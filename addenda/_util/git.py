@@ -4,12 +4,28 @@ import os
 import re
 from collections.abc import Callable
 from pathlib import Path
+from urllib.parse import quote, unquote_to_bytes
 
 from addenda._util.files import bytes_beneath
 from addenda._util.log import ignoring
 
-# How a record names the repository of a linked worktree or a submodule, wherever that lies.
-OUTER_GIT = "../.git"
+OUTER = "../"  # starts the recorded paths in the repository of a linked worktree or a submodule
+
+
+def recorded_name(git: str) -> str:
+    """The name under which a record knows a repository that lies outside the workspace.
+
+    It holds the real path, since the agent may remove the files that lead there.
+    """
+    return f"{OUTER}{quote(os.fsencode(git), safe='')}.git"
+
+
+def located(root: str, path: str) -> tuple[str, str]:
+    """The real folder that a recorded path lies under, and the path from there."""
+    if not path.startswith(OUTER):
+        return root, path
+    name, slash, rest = path.removeprefix(OUTER).partition("/")
+    return "/", os.fsdecode(unquote_to_bytes(name.removesuffix(".git")))[1:] + slash + rest
 
 
 def folders_from_repository(folder: Path) -> list[Path]:
@@ -22,9 +38,7 @@ def folders_from_repository(folder: Path) -> list[Path]:
     return upward[0 if Path.home().resolve().is_relative_to(upward[top]) else top :: -1]
 
 
-def linked_repository(
-    root: Path, is_untrusted: Callable[[Path], bool] | None = None
-) -> Path | None:
+def linked_repository(root: Path, is_untrusted: Callable[[Path], bool]) -> Path | None:
     """The git folder of a linked worktree or a submodule, which lies outside its `root`.
 
     A cell could have written the link, so it is believed only if the repository points back.
@@ -32,8 +46,7 @@ def linked_repository(
     with ignoring(OSError, ValueError, RuntimeError):
         if link := re.fullmatch(r"gitdir: (.+)\s*", _git_file(root, ".git")):
             own = (root / link[1].strip()).resolve()
-            is_suspect = own.is_relative_to(root) or (is_untrusted and is_untrusted(own))
-            if not is_suspect and _belongs_to(own, root):
+            if not own.is_relative_to(root) and not is_untrusted(own) and _belongs_to(own, root):
                 return own.parent.parent if own.parent.name == "worktrees" else own
     return None
 

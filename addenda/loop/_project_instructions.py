@@ -20,7 +20,9 @@ if TYPE_CHECKING:
 MAX_CHARS = 32_000
 _NAMES = ("AGENTS.md", "CLAUDE.md")
 _MOST_SUBFOLDERS, _MOST_WORDS, _SCANNED_CHARS = 20, 200, 20_000
-_WORD = re.compile(r"""[\w.@+-]*(?:/[\w.@+-]*)+|(?<=["'])[\w.@+ -]+(?=["'/])|(?<=cd )[\w.@+-]+""")
+_WORD = re.compile(
+    r"""(?<![\w.@+-])[\w.@+-]*+/[\w.@+/-]*|(?<=["'])[\w.@+ -]++(?=["'/])|(?<=cd )[\w.@+-]+"""
+)
 _OF_OTHERS = re.compile(r"(?:^|/)(?:node_modules|site-packages|\.git)(?:/|$)")
 
 

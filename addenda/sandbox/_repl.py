@@ -55,6 +55,7 @@ _NOT_TO_BE_WRITTEN = (
     "the sandbox refused writing among the host's own programs and settings, which must stay as "
     "they are; install packages in the workspace instead, as `%pip install` does"
 )
+_PICKLED = ("numpy", "pandas", "polars", "pyarrow")
 _NO_PORTS = (
     "no port can be published here, where the sandbox has no network of its own; "
     "`addenda doctor` says why, and with --allow-net its ports are the host's"
@@ -116,8 +117,9 @@ class Repl:
     @property
     def has_hosts_libraries(self) -> bool:
         """Whether cells import the same packages as the host, so that pickles can be sent."""
-        joined = any(map(Path.exists, self.backend.access.environments))
-        return self.interpreter == sys.executable and not joined
+        folders = (folder for folder in self.backend.access.environments if folder.exists())
+        own = (path for f in folders for name in _PICKLED for path in f.glob(f"lib/*/*/{name}"))
+        return self.interpreter == sys.executable and not any(own)
 
     # Running cells
 
@@ -245,6 +247,10 @@ class Repl:
         """Let the sandbox reach a host from now on. Any thread may call this."""
         self.instance.allow(host)
         self._change_access(lambda old: evolve(old, hosts=(*dict.fromkeys([*old.hosts, host]),)))
+
+    def end_connections_of_one_cell(self) -> None:
+        if self._process and (proxy := self._process.instance.proxy):
+            proxy.end_exceptions()
 
     def allow_paths(self, grants: Sequence[Grant]) -> None:
         """Add grants, between cells. It takes a new worker, since walls cannot be widened."""

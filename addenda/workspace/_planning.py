@@ -14,6 +14,7 @@ from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from attrs import evolve, frozen
 
 from addenda._util.files import opened_folder
+from addenda._util.git import located
 from addenda._util.log import ignoring
 from addenda.context._files import (
     SAME_BYTES,
@@ -24,7 +25,7 @@ from addenda.context._files import (
     is_same,
 )
 from addenda.sandbox._writes._open_files import has_writers
-from addenda.workspace._trees import Contents, hashed, live_source, located, opened_file, state_now
+from addenda.workspace._trees import Contents, hashed, live_source, opened_file, state_now
 
 _LOST = "no longer in the blob store"
 _PERHAPS_RENAMED = "perhaps all that is left of a file that cannot come back; --force deletes it"
@@ -261,7 +262,7 @@ class Planner:
     def _add_missing_folders(self) -> None:
         """Make the folders again that someone else has removed, where a file is to come back."""
         folders = {os.path.dirname(path) for path, change in self._changes.items() if change.after}
-        for folder in folders:
+        for folder in folders - {".."}:
             while folder and folder not in self._changes and not state_now(self._root, folder, ""):
                 self._changes[folder] = FileChange(folder, None, FileState("folder", 0o755))
                 folder = os.path.dirname(folder)

@@ -7,10 +7,9 @@ from collections.abc import Callable, Iterator, Sequence
 
 from attrs import evolve
 
-from addenda._util.git import OUTER_GIT
+from addenda._util.git import OUTER, located
 from addenda.context._files import SAME_BYTES, FileChange, FileState, Tree, is_folder
 from addenda.workspace._confined._restoring import Step, carry_out
-from addenda.workspace._trees import located
 
 PiecesOf = Callable[[str, FileState], Iterator[bytes]]  # raises `OSError` if they cannot be had
 CarryOut = Callable[[list[Step]], dict[str, str]]
@@ -36,13 +35,23 @@ def apply_changes(
 
 
 def apply_here(
-    folder: os.PathLike[str] | str, changes: Sequence[FileChange], pieces_of: PiecesOf
+    folder: os.PathLike[str] | str,
+    changes: Sequence[FileChange],
+    pieces_of: PiecesOf,
+    *,
+    is_undo: bool = False,
 ) -> dict[str, str]:
-    """Make changes from the host itself, so that no guard or ledger sees them."""
+    """Make changes from the host itself, so that no guard or ledger sees them.
+
+    Only an undo may reach a worktree's repository, outside `folder`.
+    """
+
+    def place(path: str) -> tuple[str, str]:
+        return located(os.fspath(folder), path) if is_undo else (os.fspath(folder), path)
 
     def carry(steps: list[Step]) -> dict[str, str]:
         failed: dict[str, str] = {}
-        places = ((*located(os.fspath(folder), step.path), step) for step in steps)
+        places = ((*place(step.path), step) for step in steps)
         for root, group in itertools.groupby(places, key=operator.itemgetter(0)):
             moved = [(step.path, evolve(step, path=path)) for _, path, step in group]
             found = carry_out(root, [step for _, step in moved])
@@ -84,7 +93,7 @@ def _steps(
         elif state.inode and (first := first_names.get((state.inode, state.modified, state))):
             yield Step("hard link", change.path, data=os.fsencode(first))
         elif state.kind == "file":
-            if not change.path.startswith(OUTER_GIT):  # a step has one root for both names
+            if not change.path.startswith(OUTER):  # a step has one root for both names
                 first_names[state.inode, state.modified, state] = change.path
             yield from _steps_of_file(change, state, pieces_of, failed)
     yield from (Step("folder", path, mode) for path, mode in folders[::-1] if ~mode & _OWNER)

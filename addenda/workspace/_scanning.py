@@ -320,7 +320,7 @@ class Privacy:
 
     def __init__(self, root: str, tree: Tree) -> None:
         self._root, self._tree, self._guards = root, tree, Guards([root])
-        self._folders: dict[str, str] = {"": "", "..": ""}
+        self._folders: dict[str, str] = {"": "", "..": IGNORED}
 
     def why(self, path: str, *, is_folder: bool) -> str:
         """`IGNORED` or `SECRET`, or else nothing."""

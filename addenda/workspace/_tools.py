@@ -271,7 +271,7 @@ class Shell:
 
 def _with_a_place_for_packages(command: str, access: Access) -> str:
     """Have a command that installs Python packages first make sure of an environment for them."""
-    install = _INSTALL.search(command)
+    install = _INSTALL.search(command.partition("<<")[0])
     if not install or access.is_guarded or _OWN_PLACE.search(command):
         return command
     script = os.path.join(borrowed_packages()["addenda"], "sandbox/_worker/_environments.py")

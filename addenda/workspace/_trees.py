@@ -12,14 +12,13 @@ import os
 import stat
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import IO, Any, TypeVar
 
 from attrs import evolve, frozen
 
 from addenda import events as ev
 from addenda._util.files import opened_folder
-from addenda._util.git import OUTER_GIT, linked_repository
+from addenda._util.git import OUTER, located
 from addenda._util.log import ignoring
 from addenda._util.text import decode_text, is_binary
 from addenda.context._events import Stored
@@ -66,13 +65,6 @@ def state_of(mode: int, size: int, modified: int, target: str, why: str) -> File
     if not stat.S_ISREG(mode):
         return FileState("file", mode & 0o777, left_out=SPECIAL)
     return FileState("file", mode & 0o777, size=size, modified=modified).without_bytes(why)
-
-
-def located(root: str, path: str) -> tuple[str, str]:
-    """The real folder that a recorded path lies under, and the path from there."""
-    if f"{path}/".startswith(f"{OUTER_GIT}/") and (git := linked_repository(Path(root))):
-        return str(git.parent), git.name + path.removeprefix(OUTER_GIT)
-    return root, path
 
 
 def state_now(root: str, path: str, why: str) -> FileState | None:
@@ -273,7 +265,7 @@ def changes_of(event: ev.FilesChanged | ev.Undone, store: Store) -> tuple[list[F
     A journal may be a stranger's, so only the private list can speak of a repository's files.
     """
     stated = event.files if isinstance(event, ev.Undone) else event.changes
-    changes = [c for c in stated if ".git" not in c.path.lower().split("/")]
+    changes = [c for c in stated if {".git", ".."}.isdisjoint(c.path.lower().split("/"))]
     if not event.private:
         return changes, True
     changes = [c for c in changes if not any(s and s.is_private for s in (c.before, c.after))]
@@ -309,8 +301,9 @@ def tree_of(events: Sequence[Stored], store: Store) -> Tree | None:
                 change_tree(tree, event.changes)
                 tree |= read_tree(event.read, store) or {}
             closed = tuple(f"{p}/" for p, s in tree.items() if s.kind == "folder" and s.left_out)
-            closed += (OUTER_GIT,)
-            return {path: state for path, state in tree.items() if not path.startswith(closed)}
+            return {
+                path: state for path, state in tree.items() if not path.startswith((*closed, OUTER))
+            }
     return None
 
 

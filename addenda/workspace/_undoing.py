@@ -160,11 +160,11 @@ def _make_due(root: str, changes: Sequence[FileChange], contents: Contents) -> d
         elif not is_in_state(root, change.path, change.after):
             failed[change.path] = "it has changed meanwhile"
     # A folder that is read-only is opened for the while, as a change from its state to itself.
-    for folder in {os.path.dirname(c.path) for c in due} - {"", *(c.path for c in due)}:
+    for folder in {os.path.dirname(c.path) for c in due} - {"", "..", *(c.path for c in due)}:
         if is_folder(state := state_now(root, folder, "")):
             due.append(FileChange(folder, state, state))
     due.sort(key=lambda change: change.path)
-    failed |= apply_here(root, due, lambda _, state: contents.pieces(state))
+    failed |= apply_here(root, due, lambda _, state: contents.pieces(state), is_undo=True)
     # A moved file whose original could not be made must not be gone from both places.
     missing = {
         c.after.content
@@ -175,7 +175,10 @@ def _make_due(root: str, changes: Sequence[FileChange], contents: Contents) -> d
         c for c in due if c.before and c.before.blob and c.before.content in missing and not c.after
     ]
     apply_here(
-        root, [FileChange(c.path, None, c.before) for c in moved], lambda _, s: contents.pieces(s)
+        root,
+        [FileChange(c.path, None, c.before) for c in moved],
+        lambda _, s: contents.pieces(s),
+        is_undo=True,
     )
     return failed | {change.path: "its original could not be put back" for change in moved}
 

@@ -16,6 +16,7 @@ from typing import Literal
 
 from attrs import evolve
 
+from addenda._util.git import OUTER, located
 from addenda._util.log import ignoring
 from addenda.context._files import (
     IGNORED,
@@ -41,7 +42,6 @@ from addenda.workspace._trees import (
     blobs_of,
     listing_of_changes,
     live_source,
-    located,
     pieces_of,
     state_now,
     state_of,
@@ -206,7 +206,7 @@ def _is_only_touched(change: FileChange) -> bool:
 def _is_worth_naming(path: str) -> bool:
     """Whether people want to hear of a private path: a branch, but no other file of a tool's."""
     is_a_tools = not TOOLS_FOLDERS.isdisjoint(path.split("/")[:-1]) or is_bytecode(path)
-    return not is_a_tools or _BRANCH.search(path) is not None
+    return not path.startswith(OUTER) and (not is_a_tools or _BRANCH.search(path) is not None)
 
 
 def _outline(change: FileChange, why: str) -> FileChange:

@@ -13,6 +13,7 @@ from addenda.frontends._config.agent import make_agent
 from addenda.frontends._config.settings import Settings
 from addenda.models import ScriptedModel
 from addenda.sandbox._host._backends import KernelBackend
+from tests.loop.trees import snapshot
 from tests.sandbox.registry import Registry
 from tests.support import DONE, eventually, in_process, results
 
@@ -174,7 +175,7 @@ def test_a_path_outside_is_asked_for_before_anything_fails(attended, tmp_path, c
     assert done.results[1].startswith("text")
     assert "PermissionError" in done.results[2]  # that yes was for one cell
     assert done.results[-1].startswith('([1], "text")')
-    assert [(r.action, r.once) for r in done.asked] == [
+    assert [(r.action, r.once.partition(",")[0]) for r in done.asked] == [
         (f"reading {file}", "for this cell"),
         (f"reading {file}", "for the next cell"),
     ]
@@ -192,6 +193,21 @@ def test_a_folder_to_write_can_be_kept_listed_and_forgotten(attended, tmp_path, 
     assert "nothing" in in_process("allowed", "--cwd", out).stdout
     in_process("allowed", "--cwd", workspace, "--forget", "1")
     assert len(attended(cell, answer="reject_once").asked) == 1
+
+
+def test_a_kept_answer_does_not_carry_over_to_other_walls(attended, tmp_path):
+    (out := tmp_path / "out").mkdir()
+    write = f"open('{out}/a', 'w').close()"
+    attended(write, "shell('true')", answer="allow_in_project", approve_commands=True)
+    for cell, flags in ((write, {"read_only": True}), ("shell('true')", {"isolation": "none"})):
+        assert len(attended(cell, answer="reject_once", **flags).asked) == 1
+    assert attended(write, "shell('true')", approve_commands=True).asked == []
+
+
+def test_a_job_does_not_keep_a_path_that_was_for_one_cell(attended, tmp_path):
+    (out := tmp_path / "out").mkdir()
+    done = attended(f"start('sleep 50; echo a > {out}/a')", "session['workspace']['jobs']['1']")
+    assert '"status": "stopped"' in done.results[1]
 
 
 def test_paths_that_are_only_mentioned_ask_nothing(attended):
@@ -309,6 +325,29 @@ def test_a_commit_in_a_linked_worktree_works_and_is_undone(attended, workspace, 
     done.agent.undo()
     assert git(main, "log", "--format=%s", "--all") == "the user's\nfirst\n"
     assert "error" not in git(main, "fsck")
+
+
+@pytest.mark.parametrize(
+    "wreck",
+    [
+        "rm -rf $(git rev-parse --git-common-dir)",
+        "git worktree remove --force .",
+        "git branch -D other; rm .git",
+    ],
+)
+def test_a_worktrees_repository_comes_back_though_the_way_to_it_is_gone(
+    scripted, workspace, tmp_path, wreck
+):
+    git(tmp_path, "init", "-q", "main")
+    git(main := tmp_path / "main", "commit", "--allow-empty", "-m", "first")
+    git(main, "branch", "other")
+    git(main, "worktree", "add", "-b", "side", workspace)
+    before = snapshot(main), snapshot(workspace)
+    with scripted(f"shell({wreck!r})", DONE, yolo=True, session_id="s")[0] as agent:
+        agent.run("go")
+    assert (snapshot(main), snapshot(workspace)) != before
+    assert scripted(session_id="s")[0].undo().remains == ()
+    assert (snapshot(main), snapshot(workspace)) == before
 
 
 def test_the_interfaces_can_be_listed_with_the_network_allowed(make_box):

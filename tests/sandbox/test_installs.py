@@ -183,13 +183,15 @@ def test_a_login_only_reads_packages(work, users_home, closing, tmp_path, flags,
         ("GET", "/other"),
         ("GET", "/team/-/npm/v1/tokens"),
         ("GET", "/team/%2e%2e/other"),
+        ("GET", "/team//-/whoami"),
+        ("GET", "/team/%2d/whoami"),
     ]
     said, asked = work(
         f"from httpx import request\nurl = 'https://{registry.host}'\n"
         f"[request(method, url + path).status_code for method, path in {asks}]",
         **flags,
     )
-    assert (said, asked) == (["[200, 401, 401, 401, 401]"], [])
+    assert (said, asked) == (["[200, 401, 401, 401, 401, 401, 401]"], [])
 
 
 def test_without_its_password_a_proxy_on_the_hosts_loopback_adds_no_login(
@@ -205,6 +207,38 @@ def test_without_its_password_a_proxy_on_the_hosts_loopback_adds_no_login(
     assert said == ["401"]
 
 
+def test_a_key_in_a_mirrors_path_is_added_and_taken_out_by_the_proxy(
+    work, users_home, closing, tmp_path
+):
+    registry, key = closing(Registry(tmp_path)), "Zx81kQm2Lp0aWv7n"
+    registry.pages[f"/{key}/simple/a/"] = f'<a href="https://{registry.host}/{key}/a.whl">'.encode()
+    users_home(
+        {
+            ".pip/pip.conf": f"[global]\nindex-url=https://{registry.host}/{key}/simple\ncert={registry.authority}"
+        }
+    )
+    index = "open(os.path.expanduser('~/.config/pip/pip.conf')).read().split()[3]"
+    said, _ = work(f"import httpx, os; httpx.get({index} + '/a/').text")
+    assert said == [f'<a href="https://{registry.host}/key-withheld----/a.whl">']
+
+
+def test_a_registry_cannot_open_a_host_that_was_refused(workspace, users_home, closing, tmp_path):
+    registry = closing(Registry(tmp_path, downloads="files.test"))
+    users_home(pip_settings(registry))
+    url = f"https://{{}}:{registry.server_port}/team/tiny"
+    fetch = f"shell('curl -sfo /dev/null {url} # cargo x')['exit_code']"
+    cells = [{"code": fetch.format(name)} for name in ("files.test", "index.test", "files.test")]
+
+    def user(request):
+        return "reject_always" if "files.test" in request.key else "allow_in_project"
+
+    with make_agent(
+        Settings(), workspace, model=(model := ScriptedModel([*cells, DONE])), user=user
+    ) as agent:
+        agent.run("go")
+    assert [result.startswith("0") for result in results(model)] == [False, True, False]
+
+
 def test_plain_http_goes_through_the_users_proxy_too(work, users_home, closing, monkeypatch):
     monkeypatch.setenv("http_proxy", f"127.0.0.1:{(proxy := closing(UsersProxy())).server_port}")
     users_home({".npmrc": "registry=http://index.test"})
@@ -213,7 +247,14 @@ def test_plain_http_goes_through_the_users_proxy_too(work, users_home, closing, 
 
 
 @pytest.mark.parametrize(
-    "text", [b"\xff\x00\xfe", b"[[", b"index = 3\nsource = 1", b"registry=http://:x/"]
+    "text",
+    [
+        b"\xff\x00\xfe",
+        b"[[",
+        b"index = 3\nsource = 1",
+        b"registry=http://:x/",
+        b"[registries.a]\ntoken = 't'",
+    ],
 )
 def test_broken_settings_of_one_tool_cost_only_its_own(users_home, monkeypatch, text):
     users_home(

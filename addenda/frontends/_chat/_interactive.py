@@ -105,7 +105,7 @@ class Chat:
     def _paste(self, text: str) -> str:
         """What to put on the line for pasted text. Files that were dropped become mentions."""
         paths, workspace = dropped_files(text), self.conversation.agent.workspace or Path()
-        self.conversation.dropped.update(paths)
+        self.conversation.dropped.update(filter(Path.is_file, paths))
         names = (p.relative_to(workspace) if p.is_relative_to(workspace) else p for p in paths)
         return "".join(f"{mention_of(str(name))} " for name in names) or text
 

@@ -14,7 +14,7 @@ PICTURE_ENDINGS = (".png", ".jpg", ".jpeg", ".gif", ".webp", ".bmp", ".tif", ".t
 # Terminals quote a dropped file's path, put a backslash before each space, or give it as a URL.
 # Only a plain space ends a word, since the name of a Mac's screenshot has a narrow one.
 _WORD = re.compile(
-    r"""(?<!\w)(?P<at>@?)(?:(?P<quote>["'`])(?P<quoted>(?:'\\''|[^\n]){1,1000}?)(?P=quote)(?!\\'')"""
+    r"""(?<!\w)(?P<at>@?)(?:(?P<quote>["'`])(?P<quoted>(?>'\\''|[^\n]){1,1000}?)(?P=quote)(?!\\'')"""
     r"""|(?P<bare>(?:\\.|[^ \t\n\\"'`(@])(?:\\.|[^ \t\n\\"`])*))"""
 )
 _WINDOWS_PATH = re.compile(r"([A-Za-z]):\\(.*)")

@@ -74,7 +74,7 @@ def make_agent(
         user = ask_at_terminal
     chosen |= {"approve": user, "skills": [*chosen.get("skills", ()), *usual_skills(project.root)]}
     chosen.setdefault("approve_commands", False)
-    answers, home = KeptAnswers(project.root, keywords.get("home")), keywords.get("home")
+    answers = KeptAnswers(project.root, home := keywords.get("home"), _conditions(chosen))
     _add_kept_paths(chosen, answers)
     unfit_environment = _prefer_project_python(
         chosen, project.root, keywords.get("session_id"), home
@@ -126,19 +126,24 @@ def _overruled(earlier: dict[str, Any], later: dict[str, Any]) -> dict[str, Any]
     return {name: value for name, value in earlier.items() if name not in dropped} | later
 
 
+def _conditions(chosen: dict[str, Any]) -> dict[str, str]:
+    """The settings under which a kept answer would mean more than it did when it was given."""
+    conditions = {"shell": "with the network open"} if chosen.get("allow_net") else {}
+    if not backend_for(chosen["isolation"]).confined:
+        conditions["shell"] = "with no walls"
+    if chosen.get("read_only") or chosen.get("approve_writes"):
+        conditions["--allow-write"] = "where the workspace is protected"
+    return conditions
+
+
 def _add_kept_paths(chosen: dict[str, Any], answers: KeptAnswers) -> None:
     """Add the paths that were allowed for good. A host is added at its first connection."""
     for grant in filter(None, map(Grant.of_flag, answers)):
-        is_barred = grant.kind == "write" and (
-            chosen.get("read_only") or chosen.get("approve_writes")
-        )
         # If it has become a link since, it leads to something that was never allowed.
-        is_as_it_was = (
-            os.path.exists(grant.target) and os.path.realpath(grant.target) == grant.target
-        )
-        if grant.kind != "host" and is_as_it_was and not is_barred:
+        is_as_it_was = os.path.exists(path := grant.target) and os.path.realpath(path) == path
+        if grant.kind != "host" and is_as_it_was and grant.flag in answers:
             name = f"allow_{grant.kind}"
-            chosen[name] = [*chosen.get(name, ()), Path(grant.target)]
+            chosen[name] = [*chosen.get(name, ()), Path(path)]
 
 
 def _prefer_project_python(

@@ -6,7 +6,7 @@ its own. Each answer is one file, so two sessions never overwrite each other's.
 
 import hashlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from addenda._util.files import private
@@ -16,13 +16,24 @@ from addenda.errors import ConfigError
 
 
 class KeptAnswers:
-    """The keys of the requests that need no question in the project at `root`."""
+    """The keys of the requests that need no question in the project at `root`.
 
-    def __init__(self, root: Path, home: Home = None) -> None:
+    `conditions` has words to add to a key, by its first word. An answer that was given under one
+    condition then does not hold under another.
+    """
+
+    def __init__(self, root: Path, home: Home = None, conditions: Mapping[str, str] = {}) -> None:
+        self._conditions = conditions
         self._folder = state_folder(home).answers / _name_for(str(root.expanduser().resolve()))
 
     def __contains__(self, key: str) -> bool:
-        return os.path.exists(self._folder / _name_for(key))
+        return os.path.exists(self._folder / _name_for(self._as_kept(key)))
+
+    def _as_kept(self, key: str) -> str:
+        added = (
+            words for start, words in self._conditions.items() if key.partition(" ")[0] == start
+        )
+        return ", ".join([key, *added])
 
     def __iter__(self) -> Iterator[str]:
         keys = []
@@ -33,6 +44,7 @@ class KeptAnswers:
         return iter(sorted(keys))
 
     def add(self, key: str) -> None:
+        key = self._as_kept(key)
         try:
             self._folder.parent.parent.mkdir(0o700, parents=True, exist_ok=True)
             self._folder.mkdir(0o700, parents=True, exist_ok=True)

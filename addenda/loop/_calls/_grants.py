@@ -9,6 +9,7 @@ import concurrent.futures
 import contextlib
 import re
 import threading
+import time
 from collections.abc import AsyncIterator, Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,7 @@ from addenda._util.aio import Stop, in_thread, outlast
 from addenda._util.log import ignoring
 from addenda.context._messages import Place
 from addenda.errors import AddendaError
-from addenda.events import MessageQueued, PermissionDecided
+from addenda.events import MessageQueued, PermissionDecided, Said
 from addenda.journal._log import Log
 from addenda.renderers._instructions import GRANTED
 from addenda.sandbox._access._access import Grant
@@ -28,7 +29,10 @@ from addenda.sandbox._repl import Repl
 from addenda.tools._permissions import Answer, PermissionRequest, Permissions, is_yes
 
 _SECONDS_TO_WAIT_FOR_A_CELL = 120
-_INSTALLER = re.compile(r"\b(?:pip3?|uvx?|poetry|pdm|tox|nox|cargo)\b")
+_INSTALLER = re.compile(
+    r"\b(?:pip3? .*\b(?:install|download)|uvx? |poetry |pdm |tox\b|nox\b|cargo )"
+)
+_THEN_RESTARTS = ", whose jobs, open files and generators then end"
 _WITH_DOWNLOADS = ", and to the hosts that its packages are downloaded from"
 
 
@@ -37,7 +41,6 @@ class _RunningCell:
     """The cell during which the user can be asked for hosts, with the questions so far."""
 
     place: Place
-    code: str
     loop: asyncio.AbstractEventLoop
     questions: dict[Host, concurrent.futures.Future[bool]] = Factory(dict)
     downloads: set[Host] = Factory(set)  # hosts that a yes for this cell has covered too
@@ -51,6 +54,8 @@ class Grants:
         self._cell: _RunningCell | None = None
         self._cell_changed = threading.Condition()
         self._is_closed = False
+        self._open: list[concurrent.futures.Future[bool]] = []  # questions of a cell that has ended
+        self._granted_at = 0.0
         self._for_one_cell: list[Grant] = []
         self._refused: set[str] = set()  # paths
         repl.ask_for_host = self._allows_host
@@ -61,15 +66,18 @@ class Grants:
         if self._permissions.user:
             await _until_stopped([asyncio.ensure_future(self._ask_ahead(place, code))], stop)
         with self._cell_changed:
-            cell = self._cell = _RunningCell(place, code, asyncio.get_running_loop())
+            cell = self._cell = _RunningCell(place, asyncio.get_running_loop())
             self._cell_changed.notify_all()
         try:
             yield
         finally:
             with self._cell_changed:
                 self._cell = None
-            await _until_stopped([*map(asyncio.wrap_future, cell.questions.values())], stop)
-            if cell.questions or self._for_one_cell:
+                self._open = [asked for asked in cell.questions.values() if not asked.done()]
+            self._repl.end_connections_of_one_cell()
+            # A job's question may outlast its cell. That yes then holds until the next one ends.
+            await _until_stopped([*map(asyncio.wrap_future, self._open)], stop)
+            if self._for_one_cell:
                 await outlast([in_thread(self._take_back)], stop)
 
     async def offer_lacked(self, place: Place, lacked: Iterable[Grant]) -> None:
@@ -92,6 +100,8 @@ class Grants:
     def close(self) -> None:
         with self._cell_changed:
             self._is_closed = True
+            for question in (*self._open, *(self._cell.questions.values() if self._cell else ())):
+                question.cancel()
             self._cell_changed.notify_all()
 
     # Paths
@@ -107,7 +117,9 @@ class Grants:
         answers = {}
         for grant in grants:
             no_undo = " with no undo" if grant.kind == "write" else ""
-            request = PermissionRequest(grant.flag, f"{grant.action}{no_undo}{cost}", once=once)
+            request = PermissionRequest(
+                grant.flag, f"{grant.action}{no_undo}{cost}", once=once + _THEN_RESTARTS
+            )
             answers[grant] = await self._ask(place, request)
         self._refused |= {grant.target for grant, answer in answers.items() if not is_yes(answer)}
         if allowed := [grant for grant, answer in answers.items() if is_yes(answer)]:
@@ -118,18 +130,17 @@ class Grants:
     def _allow_paths(self, grants: list[Grant], answers: dict[Grant, Answer]) -> None:
         try:
             self._repl.allow_paths(grants)
+            self._granted_at = self._granted_at if self._for_one_cell else time.time()
             self._for_one_cell += [grant for grant in grants if answers[grant] == "allow_once"]
         except AddendaError as error:
             self._log.warn(f"{grants[0].action} cannot be allowed: {error}")
 
     def _take_back(self) -> None:
-        """End all that was allowed for one cell."""
+        """Withdraw the paths that were allowed for one cell, and stop the jobs that have them."""
         grants, self._for_one_cell = self._for_one_cell, []
+        self._repl.jobs.stop_since(self._granted_at)
         with ignoring(AddendaError):  # a sandbox that is gone has nothing left open
-            if proxy := self._repl.instance.proxy:
-                proxy.end_exceptions()
-            if grants:
-                self._repl.withdraw_paths(grants)
+            self._repl.withdraw_paths(grants)
 
     # Hosts
 
@@ -159,15 +170,19 @@ class Grants:
         return False
 
     async def _ask_for_host(self, cell: _RunningCell, host: Host) -> bool:
-        is_registry = any(map(_INSTALLER.search, [cell.code, *self._repl.jobs.running()]))
+        is_registry = any(
+            map(_INSTALLER.search, [*self._repl.awaited.commands, *self._repl.jobs.running()])
+        )
         action = Grant("host", str(host)).action + _WITH_DOWNLOADS * is_registry
         request = PermissionRequest(_key_of(host), action, once="for this cell")
         with self._repl.waiting_for_user():
             answer = await self._ask(cell.place, request)
         if is_yes(answer) and is_registry:
             for other in await in_thread(lambda: self._repl.instance.download_hosts(host)):
-                cell.downloads.add(other)
-                self._permissions.remember(_key_of(other), answer)
+                if not self._permissions.known(_key_of(other)) and other not in cell.questions:
+                    cell.downloads.add(other)
+                    self._permissions.remember(_key_of(other), answer)
+                    self._log.record(Said(f"its packages come from {other}, which is allowed too"))
         return await in_thread(lambda: self._follow(host, answer))
 
     def _follow(self, host: Host, answer: Answer) -> bool:

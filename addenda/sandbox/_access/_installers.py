@@ -27,24 +27,40 @@ _URL = re.compile(r"https?://\S+")
 _PIP_KEYS = ("index-url", "extra-index-url", "find-links", "no-index", "trusted-host")
 _UV_KEYS = ("index-url", "extra-index-url", "index-strategy", "allow-insecure-host")
 _UV_INDEX_KEYS = ("name", "url", "default", "explicit", "format")
+_CARGO_SOURCE_KEYS = ("registry", "replace-with", "directory", "local-registry")
 _UV_VARIABLES = ("UV_INDEX", "UV_DEFAULT_INDEX", "UV_INDEX_URL", "UV_EXTRA_INDEX_URL")
 _NPM_LOGIN = re.compile(r"(//.+):(_authToken|_auth|_password)")
+_IS_KEYS_NAME = re.compile("(?i)token|key|secret|pass|auth")
 _INDEX_FOLDER = re.compile(r"(?<=/)(?:\+?simple|index)/?$")  # the packages lie beside it
-_PLAIN_PATH = re.compile(r"(?i)(?!.*(?:\.\.|%2e|%5c|\\|;))/.*")
+_PLAIN_PATH = re.compile(r"(?i)(?!.*(?:/\.|//|%2[de]|%5c|%25|\\|;))/.*")
+# A part of a path that may be a key: long, and with digits or capitals. An id of 36 is none.
+_KEY_IN_PATH = re.compile(
+    r"(?<=/auth/)[\w-]{16,}|(?<=/)(?![\da-f-]{36}(?:/|$))(?=[\w-]*[\dA-Z])(?=[\w-]*\w{14})[\w-]{16,}(?=/|$)"
+)
 
 
 @frozen
 class Login:
-    """The `Authorization` header for a registry's packages, which lie beneath one path."""
+    """How to log in for a registry's packages, which lie beneath one path.
+
+    That is by an `Authorization` header, or by a `key` in the path, which the sandbox knows only
+    as its `stand_in`.
+    """
 
     host: Host
     is_tls: bool
     path: str
-    header: str = field(repr=False)
+    header: str = field(default="", repr=False)
+    key: str = field(default="", repr=False)
+
+    @property
+    def stand_in(self) -> str:
+        return _stand_in(self.key)
 
     def covers(self, method: str, path: str) -> bool:
         """Whether a request only reads packages. Under "-/", npm has the user's account."""
-        is_inside = path.startswith(self.path) and not path.startswith(f"{self.path}-/")
+        is_accounts = path.lower().replace("%2f", "/").startswith(f"{self.path.lower()}-/")
+        is_inside = path.startswith(self.path) and not is_accounts
         return method in ("GET", "HEAD") and is_inside and bool(_PLAIN_PATH.fullmatch(path))
 
 
@@ -69,7 +85,7 @@ def read_installers() -> Installers:
     """Read the settings as they are now. Those that their own tool would refuse are passed over."""
     reader = _Reader()
     for read in (reader.pip, reader.uv, reader.npm, reader.cargo, reader.netrc):
-        with ignoring(ValueError, TypeError, AttributeError, OSError, ConfigError):
+        with ignoring(ValueError, TypeError, LookupError, AttributeError, OSError, ConfigError):
             read()
     return Installers(
         reader.files,
@@ -91,6 +107,7 @@ class _Reader:
         self.certificates: list[str | None] = []
         self.logins: list[Login] = []
         self.proxies: list[str | None] = []
+        self._keys: list[str] = []  # values of variables that the settings name
         self._config = os.environ.get("XDG_CONFIG_HOME") or "~/.config"
 
     def pip(self) -> None:
@@ -135,6 +152,8 @@ class _Reader:
         given, settings = _from_variables("NPM_CONFIG_"), dict[str, str]()
         paths = "/etc/npmrc", "/usr/etc/npmrc", "/usr/local/etc/npmrc", given.get("globalconfig")
         for text in _texts(*paths, given.get("userconfig", "~/.npmrc")):
+            names = (name for name in re.findall(r"\${(\w+)}", text) if _IS_KEYS_NAME.search(name))
+            self._keys += filter(None, map(os.environ.get, names))
             pairs = (line.partition("=") for line in os.path.expandvars(text).splitlines())
             settings |= {key.strip(): value.strip().strip("\"'") for key, _, value in pairs}
         settings |= given
@@ -161,11 +180,15 @@ class _Reader:
         self.proxies.append(settings.get("http", {}).get("proxy"))
         kept: dict[str, Any] = {}
         for name, source in settings.get("source", {}).items():
-            kept.setdefault("source", {})[name] = _only(source, ("registry", "replace-with"))
+            kept.setdefault("source", {})[name] = _only(source, _CARGO_SOURCE_KEYS)
         for name, registry in settings.get("registries", {}).items():
             kept.setdefault("registries", {})[name] = own = _only(registry, ("index",))
-            token = os.environ.get(f"CARGO_REGISTRIES_{name.upper().replace('-', '_')}_TOKEN")
-            if token := token or (registry | tokens.get(name, {})).get("token"):
+            prefix = f"CARGO_REGISTRIES_{name.upper().replace('-', '_')}"
+            own |= {"index": index} if (index := os.environ.get(f"{prefix}_INDEX")) else {}
+            token = os.environ.get(f"{prefix}_TOKEN") or (registry | tokens.get(name, {})).get(
+                "token"
+            )
+            if token and own.get("index", "").startswith("sparse+http"):  # a git host gets none
                 self._add_login(own["index"].removeprefix("sparse+"), token)
                 own |= {"token": "added-by-the-proxy", "credential-provider": "cargo:token"}
         self._add_toml(".cargo/config.toml", kept)
@@ -188,7 +211,12 @@ class _Reader:
     def _clean_url(self, found: re.Match[str]) -> str:
         parts = urlsplit(found[0])
         url = parts._replace(netloc=parts.netloc.rpartition("@")[2], query="").geturl()
-        Host.of_url(url)  # which refuses one that has no host
+        host, keys = Host.of_url(url), [*self._keys, *_KEY_IN_PATH.findall(parts.path)]
+        if key := next((key for key in keys if key in parts.path), None):
+            url, start = url.replace(key, _stand_in(key)), parts.path.partition(key)[0]
+            self.logins.append(
+                Login(host, parts.scheme == "https", start + _stand_in(key), key=key)
+            )
         self.mirrors.append(url)
         if parts.username or parts.password:
             user, password = unquote(parts.username or ""), unquote(parts.password or "")
@@ -211,8 +239,13 @@ def basic_login(user: str, password: str) -> str:
     return f"Basic {base64.b64encode(f'{user}:{password}'.encode()).decode()}"
 
 
+def _stand_in(key: str) -> str:
+    """Text of the same length, so that a page which holds the key can be passed on as it comes."""
+    return "key-withheld".ljust(len(key), "-")[: len(key)]
+
+
 def _texts(*paths: str | None) -> Iterator[str]:
-    for path in (Path(path).expanduser() for path in paths if path):
+    for path in (Path(os.path.expanduser(path)) for path in paths if path):
         if os.path.isfile(path):
             with ignoring(ConfigError):
                 yield read_settings(path, "settings")

@@ -10,7 +10,7 @@ import http.client
 import re
 import socket
 import ssl
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -19,7 +19,7 @@ from attrs import frozen
 
 from addenda._util.log import ignoring
 from addenda.errors import ConfigError
-from addenda.sandbox._access._installers import basic_login
+from addenda.sandbox._access._installers import Login, basic_login
 from addenda.sandbox._access._network import Host, NotAllowed
 from addenda.sandbox._access._proxy import Proxy, own_authority
 
@@ -125,7 +125,8 @@ class Exchange:
         upstream.settimeout(_PAGE_SECONDS)
         with contextlib.closing(http.client.HTTPConnection(_authority(host))) as client:
             client.sock = self._secured(upstream, host) if is_tls else upstream
-            client.request("GET", path, headers=dict(self._login(host, "GET", path, is_tls)))
+            path, headers, _ = self._logged_in(host, "GET", path, is_tls)
+            client.request("GET", path, headers=headers)
             return client.getresponse().read(_MOST_PAGE_BYTES).decode(errors="replace")
 
     def _connect(
@@ -141,11 +142,17 @@ class Exchange:
         secured = self._proxy.tls.wrap_socket(upstream.dup(), server_hostname=host.name)
         return self._stack.enter_context(secured)
 
-    def _login(self, host: Host, method: str, path: str, is_tls: bool) -> Iterator[tuple[str, str]]:
-        for login in self._proxy.logins_at(host) if self._has_password else ():
-            if login.is_tls == is_tls and login.covers(method, path):
-                yield "Authorization", login.header
-                return
+    def _logged_in(
+        self, host: Host, method: str, path: str, is_tls: bool
+    ) -> tuple[str, dict[str, str], Login | None]:
+        """A request's path and headers with the user's login, and the login whose key it has."""
+        logins = self._proxy.logins_at(host) if self._has_password else ()
+        usable = [each for each in logins if each.is_tls == is_tls and each.covers(method, path)]
+        headers = next(({"Authorization": each.header} for each in usable if each.header), {})
+        if keyed := next((each for each in usable if each.key), None):
+            path = path.replace(keyed.stand_in, keyed.key, 1)
+            headers["Accept-Encoding"] = "identity"  # so that the key can be found in the answer
+        return path, headers, keyed
 
     def _forward(
         self,
@@ -158,9 +165,10 @@ class Exchange:
         """Pass on one request and its response. The Host header is the host that was judged."""
         url, is_tls = urlsplit(request.target.decode()), isinstance(upstream, ssl.SSLSocket)
         path = url._replace(scheme="", netloc="", path=url.path or "/").geturl()
-        own = dict(self._login(host, request.method.decode(), path, is_tls))
+        path, own, keyed = self._logged_in(host, request.method.decode(), path, is_tls)
+        replaced = {name.lower().encode() for name in own}
         headers: list[Any] = [
-            each for each in _passed_on(request) if not own or each[0].lower() != b"authorization"
+            each for each in _passed_on(request) if each[0].lower() not in replaced
         ]
         own |= {"Host": _authority(host), **(for_users_proxy or {})}
         target = path if for_users_proxy is None else f"http://{_authority(host)}{path}"
@@ -172,13 +180,28 @@ class Exchange:
             client.send(h11.InformationalResponse(status_code=100, headers=[]))
         while server.http.our_state is h11.SEND_BODY:
             server.send(client.receive())
-        while client.http.our_state in (h11.SEND_RESPONSE, h11.SEND_BODY):
-            match event := server.receive():
-                case h11.Response(status_code=status, reason=reason):
-                    headers = _passed_on(event)
-                    client.send(h11.Response(status_code=status, reason=reason, headers=headers))
-                case h11.Data() | h11.EndOfMessage():
-                    client.send(event)
+        _pass_back(server, client, keyed)
+
+
+def _pass_back(server: _Side, client: _Side, keyed: Login | None) -> None:
+    """Pass on a response. If the request had a key in its path, the links in it may have too."""
+    key, stand_in = (keyed.key.encode(), keyed.stand_in.encode()) if keyed else (b"", b"")
+    held = b""  # which may be the start of the key
+    while client.http.our_state in (h11.SEND_RESPONSE, h11.SEND_BODY):
+        match event := server.receive():
+            case h11.Response(status_code=status, reason=reason):
+                headers = [(name, text.replace(key, stand_in)) for name, text in _passed_on(event)]
+                client.send(h11.Response(status_code=status, reason=reason, headers=headers))
+            case h11.Data(data=data) if key:
+                held = (held + data).replace(key, stand_in)
+                client.send(h11.Data(held[: -len(key)]))
+                held = held[-len(key) :]
+            case h11.Data():
+                client.send(event)
+            case h11.EndOfMessage():
+                if held:
+                    client.send(h11.Data(held))
+                client.send(event)
 
 
 def _authority(host: Host) -> str:

@@ -51,8 +51,8 @@ def named_paths(code: str, folder: str, walls: Walls) -> list[Grant]:
 
 def _paths_in(code: str) -> Iterator[tuple[str, bool]]:
     """The texts that a cell may use as paths, each with whether it is to be written."""
-    commands = re.findall(r"(?m)^\s*!(.*)", code)
-    for node in ast.walk(ast.parse(re.sub(r"(?m)^(\s*)[!%].*", r"\1pass", code))):
+    commands = re.findall(r"(?m)^[ \t]*!(.*)", code)
+    for node in ast.walk(ast.parse(re.sub(r"(?m)^([ \t]*)[!%].*", r"\1pass", code))):
         match node:
             case ast.Assign(value=ast.Constant(str(text))):
                 yield text, False

@@ -173,10 +173,12 @@ class KernelBackend(Backend):
         own = ["/proc/self", *(["/dev/shm"] if capabilities.shared_memory else [])]
         stated: Data = {
             "isolation": self.isolation,
-            "write": [*self._writable(worker.instance), "$TMPDIR", *own[1:]],
+            "write": [*map(str, access.write), "$TMPDIR", *own[1:]],
             "read": [*map(str, (*access.read, *self._repository.read)), _INSTALLED, own[0]],
             "network": access.network,
         }
+        for repository in self._writable(worker.instance)[len(access.write) :]:
+            stated["writable_repository"] = repository
         if access.hosts:
             stated["hosts"] = [str(host) for host in access.hosts]
         if access.published:

@@ -180,6 +180,10 @@ class Awaited:
         self._on_output: OnCommandOutput | None = None
         self._commands: dict[Program, str] = {}
 
+    @property
+    def commands(self) -> list[str]:
+        return list(self._commands.values())
+
     def begin_cell(self, on_output: OnCommandOutput | None) -> None:
         self._on_output, self._commands = on_output, {}
 
@@ -187,7 +191,7 @@ class Awaited:
     def following(self, command: str, program: Program, stop: threading.Event) -> Iterator[None]:
         """Stream a program's output during the body. If `stop` is set, the cell never gets it."""
         commands, on_output = self._commands, self._on_output
-        commands[program] = command
+        commands[program] = command = self._secrets.hide(command)
         program.on_text = streams = {
             stream: self._secrets.stream(functools.partial(on_output, command, stream))
             for stream in _STREAMS

@@ -22,7 +22,7 @@ from typing import IO, Literal
 
 from attrs import astuple, define, evolve, frozen
 
-from addenda._util.git import OUTER_GIT
+from addenda._util.git import recorded_name
 from addenda.sandbox._protocol import Recording
 
 _SUFFIX = ".ledger"
@@ -204,7 +204,7 @@ class Ledger:
 
     def _relative(self, path: str) -> str:
         if self._git and not f"{path}/".startswith(f"{self._root}/"):
-            return OUTER_GIT + path.removeprefix(self._git)
+            return recorded_name(self._git) + path.removeprefix(self._git)
         return path[len(self._root) + 1 :] or "."
 
     def _append(self, data: bytes) -> None:
