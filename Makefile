@@ -10,7 +10,7 @@ QUESTION ?= Which version of pandas does constraints.txt pin?
 export QUESTION
 ASK = $(BIN)/addenda run --read-only "$$QUESTION"
 
-.PHONY: docs approvals sweeps conformance ask tasks crashes stress demo bench compiled test test-slow test-live lint format
+.PHONY: docs replicas approvals sweeps conformance ask tasks crashes stress demo bench compiled test test-slow test-live lint format
 
 demo: $(VENV)/.base
 	@$(BIN)/addenda demo
@@ -45,7 +45,7 @@ $(LIBRARIES)/.installed: tests/conformance/requirements.txt
 	$(LIBRARIES)/bin/python -m pip install --quiet --disable-pip-version-check -r $<
 	@touch $@
 
-approvals crashes stress sweeps: $(VENV)/.dev
+approvals crashes replicas stress sweeps: $(VENV)/.dev
 	$(BIN)/python -m benchmarks $@
 
 bench: $(VENV)/.bench

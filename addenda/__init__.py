@@ -11,6 +11,7 @@ from addenda._util.wording import NOT_ON_WINDOWS
 
 if TYPE_CHECKING:
     from addenda.errors import AddendaError
+    from addenda.lab import open_store
     from addenda.loop import Agent, Defer, PermissionRequest, Reject, ToolCall, Turn
     from addenda.renderers import Tracker
     from addenda.sandbox import Sandbox
@@ -27,11 +28,13 @@ __all__ = [
     "ToolCall",
     "Tracker",
     "Turn",
+    "open_store",
     "tool",
 ]
 
 # Loaded on first use, so that `--help` and the sandbox's worker start quickly.
 _HOMES = {"AddendaError": "errors", "Sandbox": "sandbox", "Tracker": "renderers", "tool": "tools"}
+_HOMES["open_store"] = "lab"
 _PACKAGES = (
     "context", "errors", "events", "lab", "loop", "models", "renderers", "sandbox", "supervision",
     "testing", "tools",

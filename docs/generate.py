@@ -55,6 +55,7 @@ LAB = (
     "inspector_page",
     "replay Replayed",
     "import_session",
+    "open_store SessionStore Summary",
     "compare Comparison Row Conditions BreakEven Rules",
     "tune",
     "measure Measurement Trial Use Bill",

@@ -13,9 +13,12 @@ import hypothesis
 import pytest
 
 from addenda import Agent, Sandbox, lab
+from addenda.lab._sessions import history_of
+from addenda.loop._agent import stored_of
 from addenda.models import ScriptedModel
 from addenda.sandbox._host._backends import KernelBackend
 from tests.mutation import Tries
+from tests.postgres import Postgres
 from tests.servers import Server
 
 sys.dont_write_bytecode = False  # or pytest rewrites every test module again, in each worker
@@ -27,13 +30,14 @@ hypothesis.settings.register_profile(
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("seeded")
+_OF_THE_USER = ("ADDENDA_MODEL", "ADDENDA_STORE", "ADDENDA_OWNER", "OPENAI_ORG_ID")
 _OF_PROVIDERS = ("_API_KEY", "_BASE_URL", "_API_BASE", "_HEADERS", "_AUTH_TOKEN", "_TOKEN_BEDROCK")
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if {"node_modules", "browser"} & set(item.fixturenames):
+        if {"node_modules", "browser", "postgres"} & set(item.fixturenames):
             item.add_marker("slow")
 
 
@@ -45,7 +49,7 @@ def pytest_collection_finish():
 def home(tmp_path_factory, monkeypatch):
     """No test sees the user's state, settings or keys, or downloads a vocabulary."""
     for name in list(os.environ):
-        if name.endswith(_OF_PROVIDERS) or name in ("ADDENDA_MODEL", "OPENAI_ORG_ID"):
+        if name.endswith(_OF_PROVIDERS) or name in _OF_THE_USER:
             monkeypatch.delenv(name)
     folder = tmp_path_factory.mktemp("home")
     monkeypatch.setenv("ADDENDA_HOME", str(folder))
@@ -142,9 +146,11 @@ def make_agent(workspace, closing, request):
     yield make
     for agent in agents:
         agent.close()
-    for path in {agent.journal_path for agent in agents}:
-        if path.exists() and not request.node.get_closest_marker("damages_journal"):
-            assert lab.verify(lab.load(path)).problem is None
+    for stored in {
+        (each.store.owner, each.journal_path): each for each in map(stored_of, agents)
+    }.values():
+        if stored.exists() and not request.node.get_closest_marker("damages_journal"):
+            assert lab.verify(history_of(stored)).problem is None
 
 
 @pytest.fixture
@@ -180,6 +186,27 @@ def outside_data():
         return path
 
     return find
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    """A real PostgreSQL server. `new_database()` gives the URL of an empty database."""
+    if not Postgres.programs():
+        pytest.skip("needs PostgreSQL's initdb and pg_ctl")
+    with Postgres() as server:
+        yield server
+
+
+@pytest.fixture(params=["folders", pytest.param("postgres", marks=pytest.mark.slow)])
+def any_store(request, monkeypatch):
+    """Makes each kind of store the default. Gives its URL."""
+    url = (
+        "folders"
+        if request.param == "folders"
+        else request.getfixturevalue("postgres").new_database()
+    )
+    monkeypatch.setenv("ADDENDA_STORE", url)
+    return url
 
 
 @pytest.fixture

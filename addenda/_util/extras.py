@@ -9,12 +9,14 @@ from addenda.errors import ConfigError
 
 _MODULES = {
     "acp": ["acp"],
+    "ag-ui": ["ag_ui.core", "starlette"],
     "dask": ["distributed"],
     "langchain": ["langchain.agents"],
     "local": ["xllamacpp", "gguf", "psutil"],
     "mcp": ["mcp"],
     "openai-agents": ["agents.run_config"],
     "otel": ["opentelemetry.trace"],
+    "postgres": ["psycopg"],
     "pydantic-ai": ["pydantic_ai"],
 }
 

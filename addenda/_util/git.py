@@ -9,7 +9,7 @@ from urllib.parse import quote, unquote_to_bytes
 from addenda._util.files import bytes_beneath
 from addenda._util.log import ignoring
 
-OUTER = "../"  # starts the recorded paths in the repository of a linked worktree or a submodule
+OUTER = "../"  # starts the recorded paths in a repository that lies outside the workspace
 
 
 def recorded_name(git: str) -> str:
@@ -35,7 +35,8 @@ def folders_from_repository(folder: Path) -> list[Path]:
     """
     upward = [folder, *folder.parents]
     top = next((n for n, each in enumerate(upward) if os.path.lexists(each / ".git")), 0)
-    return upward[0 if Path.home().resolve().is_relative_to(upward[top]) else top :: -1]
+    home = Path(os.path.realpath(os.path.join("/", os.path.expanduser("~"))))  # there may be none
+    return upward[0 if home.is_relative_to(upward[top]) else top :: -1]
 
 
 def linked_repository(root: Path, is_untrusted: Callable[[Path], bool]) -> Path | None:

@@ -1,3 +1,3 @@
-"""A live, cached state for an agent in another framework. Each module needs its own extra."""
+"""addenda's state in other people's frameworks and front ends. Each module needs its own extra."""
 
 __all__: list[str] = []

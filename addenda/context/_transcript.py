@@ -281,12 +281,16 @@ def needed_blobs(event: ev.Stored) -> list[str]:
     """The names of an event's blobs without which the session cannot go on as it was."""
     if isinstance(event, ev.CallDeferred):
         return [event.blob]
-    if isinstance(event, ev.FilesChanged | ev.Undone):  # so that an undo has its old bytes
-        changes = event.files if isinstance(event, ev.Undone) else event.changes
-        old = [change.before for change in changes if change.before and change.before.blob]
-        files = {*event.private, *(blob for state in old for blob in (state.blob, *state.more))}
-        return [*sorted(files), *(image.blob for image in images_of(event))]
     return [image.blob for image in images_of(event)]
+
+
+def undo_blobs(event: ev.Stored) -> list[str]:
+    """The names of an event's blobs that hold the old bytes of files."""
+    if not isinstance(event, ev.FilesChanged | ev.Undone):
+        return []
+    changes = event.files if isinstance(event, ev.Undone) else event.changes
+    old = [change.before for change in changes if change.before and change.before.blob]
+    return sorted({*event.private, *(blob for state in old for blob in (state.blob, *state.more))})
 
 
 def private_blobs(event: ev.Stored) -> tuple[str, ...]:

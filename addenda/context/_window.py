@@ -14,7 +14,6 @@ import contextlib
 import functools
 import hashlib
 import os
-import tempfile
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -22,6 +21,7 @@ from typing import TYPE_CHECKING, Literal, get_args
 
 from attrs import define, frozen
 
+from addenda._util.home import temp_folder
 from addenda._util.log import ignoring
 from addenda.context._data._images import image_tokens
 from addenda.context._data._plain import Data
@@ -162,7 +162,7 @@ def _shared(mode: str) -> Vocabulary:
 
 def _cached_file() -> Path:
     """Where tiktoken keeps its download; it offers no way to ask."""
-    default = os.environ.get("DATA_GYM_CACHE_DIR", Path(tempfile.gettempdir(), "data-gym-cache"))
+    default = os.environ.get("DATA_GYM_CACHE_DIR", temp_folder() / "data-gym-cache")
     name = hashlib.sha1(_SOURCE.encode(), usedforsecurity=False).hexdigest()
     return Path(os.environ.get("TIKTOKEN_CACHE_DIR", default), name)
 

@@ -22,10 +22,10 @@ from addenda import events as ev
 from addenda._util.files import private
 from addenda._util.home import Home, StateFolder, state_folder
 from addenda._util.log import ignoring
-from addenda.context._transcript import Transcript, needed_blobs, private_blobs
+from addenda.context._transcript import Transcript, private_blobs
 from addenda.errors import ConfigError, JournalError
 from addenda.journal._folders import FolderStore
-from addenda.journal._lines import structured
+from addenda.journal._lines import EventFile, structured
 from addenda.journal._sessions import StoredSession, check_id
 from addenda.journal._store import Store, blob_name
 
@@ -37,7 +37,8 @@ _WORKSPACE: Final = "workspace.1.tar"
 _MOST_MANIFEST_BYTES = 100_000
 _MOST_SAVE_BYTES = 16 << 20  # of the line for one save of the variables
 _MOST_FILE_BYTES = 1 << 30  # of all that is not a blob
-_MOVED = "the session was imported here; a call can be approved only where it was asked for"
+_COPIED = "the session was imported as a copy, and only `export --move` brings the calls that wait"
+_MOVED = "the session was exported with this call, which can now be approved only where it went"
 _UNREADABLE = (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, RuntimeError)
 
 
@@ -45,10 +46,24 @@ _UNREADABLE = (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, Ru
 class _Manifest:
     format: int
     sessions: tuple[str, ...]  # oldest first
+    has_calls: bool = False  # those that wait were given up where it came from
 
 
-def write_archive(session: StoredSession, path: Path) -> None:
-    """Write a session to one file, whole or not at all. Only an earlier archive is replaced."""
+def write_archive(session: StoredSession, path: Path, *, move: bool = False) -> None:
+    """Write a session to one file. With `move`, its waiting calls go with it, and wait no more."""
+    with contextlib.ExitStack() as stack:
+        journal = stack.enter_context(contextlib.closing(session.latest().lock())) if move else None
+        waiting = _replayed(journal).pending if journal else {}
+        stack.enter_context(_drafted(session, path, has_calls=move))
+        if journal:  # before the file has its name, so that no crash leaves a call in both places
+            for request_id in waiting:
+                journal.append(ev.CallDecided(request_id, False, _MOVED), time.time())
+            journal.sync()
+
+
+@contextlib.contextmanager
+def _drafted(session: StoredSession, path: Path, *, has_calls: bool) -> Iterator[None]:
+    """Write an archive, which gets its name after the body. Only an earlier archive is replaced."""
     if path.exists() and not _is_archive(path):
         raise ConfigError(f"{path} exists, and is not an exported session; name another file")
     chain = [session] if session.is_copy else session.latest().chain()
@@ -60,20 +75,21 @@ def write_archive(session: StoredSession, path: Path) -> None:
                     file, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False
                 ) as archive,
             ):
-                _fill(archive, chain)
+                _fill(archive, chain, has_calls)
+            yield
             draft.replace(path)
     except OSError as error:
         raise ConfigError(f"cannot write {path}: {error.strerror}") from None
 
 
-def _fill(archive: zipfile.ZipFile, chain: list[StoredSession]) -> None:
+def _fill(archive: zipfile.ZipFile, chain: list[StoredSession], has_calls: bool) -> None:
     ids, store = [_id_stated_by(session) for session in chain], chain[-1].store
 
     def add(name: str, content: Iterable[bytes]) -> None:
         with archive.open(name, "w", force_zip64=True) as member:
             member.writelines(content)
 
-    archive.writestr(_MANIFEST, json.dumps(asdict(_Manifest(_FORMAT, tuple(ids)))))
+    archive.writestr(_MANIFEST, json.dumps(asdict(_Manifest(_FORMAT, tuple(ids), has_calls))))
     for stated_id, session in zip(ids, chain, strict=True):
         add(f"{stated_id}/{_JOURNAL}", store.read(session.id))
         if saves := list(store.saves(session.id)):
@@ -99,15 +115,14 @@ def _is_archive(path: Path) -> bool:
     return False
 
 
-def read_archive(path: Path, home: Home, session_id: str | None) -> str:
+def read_archive(path: Path, home: Home, store: Store, session_id: str | None) -> str:
     """Store the archive's session, and return its id. Under a new `session_id`, it is a fork."""
     with _unpacked(path, home) as chain:
         last = chain[-1]
         if session_id is not None:
             fork = last.snapshot().for_fork(session_id, "end", with_files=False)
-            StoredSession.named(session_id, home).restore(fork)
+            StoredSession.named(session_id, store).restore(fork)
             return session_id
-        store = StoredSession.named(last.id, home).store
         if taken := next((session for session in chain if store.exists(session.id)), None):
             raise ConfigError(f"the session {taken.id} already exists; give it another id")
         for session in chain:
@@ -118,8 +133,7 @@ def read_archive(path: Path, home: Home, session_id: str | None) -> str:
 def _copy(session: StoredSession, target: Store) -> None:
     source, name = session.store, session.id
     target.create(name, (line.removesuffix(b"\n") for line in source.read(name)))
-    needed = {blob for record in session.records() for blob in needed_blobs(record.event)}
-    target.keep(name, needed, pinned=True)
+    target.keep_for(name, [record.event for record in session.records()])
     target.keep_from(source, name, source.blobs_of(name))
     if saves := [line.rstrip() for line in source.saves(name)]:
         target.append_saves(name, reversed(saves))
@@ -136,7 +150,8 @@ def _unpacked(path: Path, home: Home) -> Iterator[list[StoredSession]]:
             tempfile.TemporaryDirectory(prefix="import-", dir=state) as scratch,
         ):
             store = FolderStore(StateFolder(Path(scratch)))
-            chain = [StoredSession(store, check_id(name)) for name in _manifest(archive).sessions]
+            manifest = _manifest(archive)
+            chain = [StoredSession(store, check_id(name)) for name in manifest.sessions]
             _check_sizes(archive, store)
             for session in chain:
                 _unpack_session(archive, session)
@@ -145,7 +160,7 @@ def _unpacked(path: Path, home: Home) -> Iterator[list[StoredSession]]:
             for data in (archive.read(n) for n in archive.namelist() if n.startswith(_BLOBS)):
                 if blob_name(data) not in refused and not store.put(chain[-1].id, data):
                     raise ValueError("the blob store has no room for it; see ADDENDA_STORE_MB")
-            _settle(chain[-1])
+            _settle(chain[-1], has_calls=manifest.has_calls)
             yield chain
     except OSError as error:
         raise ConfigError(f"cannot import {path}: {error.strerror or error}") from None
@@ -213,16 +228,21 @@ def _check_chain(chain: list[StoredSession]) -> None:
         raise ValueError("its sessions are not one chain of handoffs")
 
 
-def _settle(session: StoredSession) -> None:
-    """End an unfinished undo, and refuse the calls that wait, or two machines could make them."""
-    transcript = Transcript()
+def _settle(session: StoredSession, *, has_calls: bool) -> None:
+    """End an unfinished undo, and refuse the calls that also wait elsewhere."""
     with contextlib.closing(session.lock()) as journal:
-        for record in journal.replay():
-            transcript.add(record.event)
+        transcript = _replayed(journal)
         if undone := transcript.unfinished_undo:  # its files are those of another machine
             journal.append(ev.FilesChanged(undone.place, "undo"), time.time())
-        for request_id in transcript.pending:
-            journal.append(ev.CallDecided(request_id, False, _MOVED), time.time())
+        for request_id in () if has_calls else transcript.pending:
+            journal.append(ev.CallDecided(request_id, False, _COPIED), time.time())
+
+
+def _replayed(journal: EventFile) -> Transcript:
+    transcript = Transcript()
+    for record in journal.replay():
+        transcript.add(record.event)
+    return transcript
 
 
 def _id_stated_by(session: StoredSession) -> str:

@@ -1,6 +1,6 @@
 """The default store, which keeps each session in a folder. No other code knows its files' names.
 
-All the sessions of a state folder share one folder of blobs, so the same bytes are kept once. Each
+All the sessions of one owner share one folder of blobs, so the same bytes are kept once. Each
 session has a list of the blobs that it uses, and the collector removes those that no list names.
 
 Why that is safe: a writer holds the blobs' lock, shared, while it first adds the name to its list
@@ -25,19 +25,18 @@ from typing import IO
 
 from addenda._util.files import PathLike, private
 from addenda._util.home import StateFolder
-from addenda._util.log import ignoring, note_ignored
+from addenda._util.log import ignoring
 from addenda.errors import ConfigError, JournalError
 from addenda.journal._lines import AppendOnlyFile, is_being_written, lines_of_file, lock_file
-from addenda.journal._store import Attachment, Store, blob_name
-from addenda.journal._variables import SavedVariables
+from addenda.journal._store import Attachment, BlobFacts, Need, Store, blob_name
+from addenda.journal._variables import blobs_of_newest_saves
 
-DEFAULT_LIMIT_MB = 2048
 _JOURNAL, _SAVES, _INBOX = "journal.jsonl", "variables.2.jsonl", "inbox"
-_LISTED, _PINNED, _SCRATCH = "blobs.1", "pinned.1", "writes.1"
+_SCRATCH, _OWNER = "writes.1", "owner"
+_LISTS = {Need.RECORD: "blobs.1", Need.UNDO: "for-undo.1", Need.GOING_ON: "pinned.1"}
+_LISTED = _LISTS[Need.RECORD]  # which names them all
 _LETTER_SUFFIX = ".1"  # the version of a letter's format
 _BLOB_NAME = re.compile(r"[0-9a-f]{64}")
-# As shares of the limit: the largest blob, what is written between checks, and what a trim leaves.
-_LARGEST, _UNCHECKED, _TRIMMED_TO = 0.25, 0.05, 0.9
 
 
 class FolderStore(Store):
@@ -46,11 +45,14 @@ class FolderStore(Store):
     `journal` is the path of one more session's journal, which may be a copy or a pipe, anywhere.
     """
 
-    def __init__(self, state: StateFolder, journal: Path | None = None) -> None:
-        self.limit = _limit_in_bytes()
-        self._sessions, self._blobs = state.sessions, state.blobs
+    def __init__(
+        self, state: StateFolder, journal: Path | None = None, owner: str | None = None
+    ) -> None:
+        super().__init__(owner)
+        self._state = state
+        own = StateFolder(state.owners / blob_name(owner.encode())[:32]) if owner else state
+        self._root, self._sessions, self._blobs = own.path, own.sessions, own.blobs
         self._elsewhere = {journal.absolute().parent.name: journal} if journal else {}
-        self._unchecked_bytes = math.inf  # so that the first blob leads to a check
 
     @classmethod
     def around(cls, path: PathLike) -> tuple["FolderStore", str, bool]:
@@ -62,6 +64,31 @@ class FolderStore(Store):
         folder = journal.absolute().parent
         state = StateFolder(folder.parent.parent)
         return cls(state, journal), folder.name, folder.parent == state.sessions
+
+    # Owners
+
+    def of_owner(self, owner: str | None) -> "FolderStore":
+        return FolderStore(self._state, owner=owner)
+
+    def owners(self, session: str | None = None) -> list[str]:
+        names = []
+        for file in self._state.owners.glob(f"*/{_OWNER}"):
+            with ignoring(OSError, ValueError):
+                if any(StateFolder(file.parent).sessions.glob(f"{session or '*'}/{_JOURNAL}")):
+                    names.append(file.read_text("utf-8"))
+        return sorted(filter(None, names))
+
+    def forget_owner(self) -> None:
+        if self.owner:
+            _remove(self._root)
+
+    def _name_owner(self) -> None:
+        """Write down whose folder this is, since its name is a hash."""
+        file, name = self._root / _OWNER, (self.owner or "").encode()
+        with ignoring(OSError):
+            if name and not (file.exists() and file.stat().st_size):
+                with open(file, "wb", opener=private) as opened:
+                    opened.write(name)
 
     # List
 
@@ -82,16 +109,14 @@ class FolderStore(Store):
         return self._folder(session) / _SCRATCH
 
     def remove(self, session: str) -> None:
-        try:
-            with ignoring(FileNotFoundError):
-                shutil.rmtree(self._folder(session))
-        except OSError as error:
-            raise JournalError(f"cannot remove {error.filename}: {error.strerror}") from None
+        _remove(self._folder(session))
 
     # Lock and append
 
     def lock(self, session: str) -> AppendOnlyFile:
-        return lock_file(self.location(session), "journal")
+        writer = lock_file(self.location(session), "journal")
+        self._name_owner()
+        return writer
 
     def is_locked(self, session: str) -> bool:
         return is_being_written(self.location(session))
@@ -102,6 +127,7 @@ class FolderStore(Store):
             try:
                 if journal.exists():
                     raise ConfigError(f"the session {session} already exists")
+                self._name_owner()
                 os.truncate(draft.path, 0)  # a crash may have left one
                 for line in lines:
                     draft.append(line)
@@ -169,23 +195,17 @@ class FolderStore(Store):
 
     # Put and get
 
-    def put(self, session: str, data: bytes) -> str | None:
-        if len(data) > self.limit * _LARGEST:
-            return None
-        name = blob_name(data)
-        try:
-            with self._blobs_locked(fcntl.LOCK_SH):
-                self._add_names(session, _LISTED, [name])
-                self._write_blob(name, data)
-            self._unchecked_bytes += len(data)
-            if self._unchecked_bytes > self.limit * _UNCHECKED:
-                self._unchecked_bytes = 0
-                if sum(status.st_size for _, status in self._blob_files()) > self.limit:
-                    self.collect()
-        except OSError as error:
-            note_ignored(error)
-            return None
-        return name
+    def _write(self, session: str, name: str, data: bytes) -> bool:
+        with ignoring(OSError), self._blobs_locked(fcntl.LOCK_SH):
+            self._add_names(session, _LISTED, [name])
+            self._write_blob(name, data)
+            return True
+        return False
+
+    def _size(self) -> int:
+        with ignoring(OSError):
+            return sum(status.st_size for _, status in self._blob_files())
+        return 0
 
     def get(self, name: str, most_bytes: float = math.inf) -> bytes | None:
         path = self._blobs / name
@@ -200,10 +220,10 @@ class FolderStore(Store):
             return (self._blobs / name).open("rb") if _BLOB_NAME.fullmatch(name) else None
         return None
 
-    def keep(self, session: str, names: Iterable[str], *, pinned: bool = False) -> None:
+    def keep(self, session: str, names: Iterable[str], need: Need = Need.RECORD) -> None:
         if names := list(filter(_BLOB_NAME.fullmatch, names)):
             with ignoring(OSError), self._blobs_locked(fcntl.LOCK_SH):
-                for list_name in (_PINNED, _LISTED) if pinned else (_LISTED,):
+                for list_name in dict.fromkeys([_LISTS[need], _LISTED]):
                     self._add_names(session, list_name, names)
 
     def renew(self, names: Iterable[str]) -> bool:
@@ -220,20 +240,22 @@ class FolderStore(Store):
         # An unreadable list stops the collection, since skipping it would lose its session's blobs.
         with ignoring(OSError), self._blobs_locked(fcntl.LOCK_EX):
             sessions, kept = os.listdir(self._sessions), []
-            listed = set[str]().union(*map(self.blobs_of, sessions))
+            needs = {
+                name: need
+                for need, list_name in _LISTS.items()
+                for session in sessions
+                for name in self._names_in(session, list_name)
+            }
             for path, status in self._blob_files():
-                if path.name in listed:
-                    kept.append((status.st_mtime_ns, status.st_size, path))
+                if path.name in needs:
+                    kept.append(
+                        BlobFacts(needs[path.name], status.st_mtime, status.st_size, path.name)
+                    )
                 else:
                     path.unlink()
-            if (total := sum(size for _, size, _ in kept)) <= self.limit:
-                return
-            needed = set[str]().union(*map(self._needed_to_resume, sessions))
-            for _, size, path in sorted(kept, key=lambda blob: (blob[2].name in needed, blob)):
-                if total <= self.limit * _TRIMMED_TO:
-                    break
-                path.unlink()
-                total -= size
+            if sum(blob.size for blob in kept) > self.limit:
+                for blob in self._too_many(kept, blobs_of_newest_saves(self, sessions)):
+                    (self._blobs / blob.name).unlink()
 
     def attach(self, session: str, name: Attachment, content: IO[bytes]) -> None:
         with ignoring(OSError), open(self._folder(session) / name, "wb", opener=private) as file:
@@ -249,10 +271,6 @@ class FolderStore(Store):
 
     def _folder(self, session: str) -> Path:
         return self.location(session).absolute().parent
-
-    def _needed_to_resume(self, session: str) -> set[str]:
-        newest = SavedVariables(self, session).newest_line()
-        return self._names_in(session, _PINNED).union(newest.blobs if newest else ())
 
     def _names_in(self, session: str, list_name: str) -> set[str]:
         with ignoring(FileNotFoundError, NotADirectoryError):
@@ -288,8 +306,9 @@ class FolderStore(Store):
             yield
 
 
-def _limit_in_bytes() -> int:
-    stated = os.environ.get("ADDENDA_STORE_MB") or str(DEFAULT_LIMIT_MB)
-    if not re.fullmatch(r"[0-9]{1,9}", stated.strip()):
-        raise ConfigError(f"ADDENDA_STORE_MB must be a whole number, not {stated!r:.40}")
-    return int(stated) << 20
+def _remove(folder: Path) -> None:
+    try:
+        with ignoring(FileNotFoundError):
+            shutil.rmtree(folder)
+    except OSError as error:
+        raise JournalError(f"cannot remove {error.filename}: {error.strerror}") from None

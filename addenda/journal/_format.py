@@ -29,7 +29,7 @@ def with_images_linked(event: Stored, store: Store) -> Stored:
     """The event as it was read, with images that find their bytes in `store`."""
 
     def linked(images: tuple[Image, ...]) -> tuple[Image, ...]:
-        return tuple(evolve(image, source=_read_once(store, image.blob)) for image in images)
+        return tuple(linked_image(image, store) for image in images)
 
     match event if images_of(event) else None:
         case (
@@ -47,9 +47,9 @@ def with_images_linked(event: Stored, store: Store) -> Stored:
     return event
 
 
-def _read_once(store: Store, name: str) -> Callable[[], bytes | None]:
-    """Make a reader that caches a blob, so an image found before a request is there when sent."""
-    return functools.cache(functools.partial(store.get, name))
+def linked_image(image: Image, store: Store) -> Image:
+    """An image that finds its bytes in `store`. It keeps them, to have them when it is sent."""
+    return evolve(image, source=functools.cache(functools.partial(store.get, image.blob)))
 
 
 def _payload_blob(event: Stored) -> str | None:

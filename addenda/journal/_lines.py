@@ -67,6 +67,9 @@ class LineWriter(Protocol):
     def append(self, line: bytes) -> None:
         """Write all of `line` and a line end, or nothing and raise `JournalError`."""
 
+    def flush(self) -> None:
+        """Make what was appended outlast this process. Raises `JournalError` if it cannot."""
+
     def sync(self) -> None:
         """Make what was appended outlast the death of this machine."""
 
@@ -123,6 +126,9 @@ class AppendOnlyFile:
         if len(line) >= MAX_LINE_BYTES:  # it could never be read again
             raise JournalError(f"a {self._noun} takes no record above {MAX_LINE_BYTES >> 20} MB")
         self._write(line + b"\n")
+
+    def flush(self) -> None:
+        """There is nothing to do, since nothing is buffered."""
 
     def sync(self) -> None:
         """Have the disk keep what was appended. Only a machine that dies needs this."""
@@ -386,7 +392,7 @@ class EventFile(Generic[E]):
 
     def __init__(self, writer: LineWriter, reader: EventReader[E]) -> None:
         self.path, self._format = reader.lines.path, reader.format
-        self._file, self._reader = writer, reader
+        self._file, self.reader = writer, reader
         self._version = reader.format.version
 
     @property
@@ -395,8 +401,8 @@ class EventFile(Generic[E]):
 
     def replay(self) -> Iterator[Record[E]]:
         """Yield the records so far. Read them all before appending to a file that has some."""
-        yield from self._reader.records()
-        self._version = self._reader.version or self._format.version
+        yield from self.reader.records()
+        self._version = self.reader.version or self._format.version
         self._file.mend_end()
 
     def append(self, event: E, time: float) -> None:
@@ -405,6 +411,9 @@ class EventFile(Generic[E]):
             self._file.append(json.dumps(raised).encode())
             self._version = newest
         self._file.append(self._format.encode(event, time))
+
+    def flush(self) -> None:
+        self._file.flush()
 
     def sync(self) -> None:
         self._file.sync()

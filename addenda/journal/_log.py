@@ -9,21 +9,27 @@ from collections.abc import Callable, Iterable
 from attrs import evolve
 
 from addenda import events as ev
+from addenda._util.aio import in_thread
 from addenda._util.log import ignoring, note_ignored
+from addenda.context._data._plain import Data
 from addenda.context._events import Passing, Stored, check_room
 from addenda.context._messages import Place
-from addenda.context._transcript import Transcript, images_of, needed_blobs
+from addenda.context._transcript import Transcript, images_of
 from addenda.context._window import CacheWatch, Meter, Vocabulary
 from addenda.errors import ConfigError, JournalError
 from addenda.events import Event
+from addenda.journal._bookmarks import Bookmark, KnownState, Position, bookmark_of
 from addenda.journal._format import JOURNAL, with_images_linked
 from addenda.journal._lines import EventFile, Record
 from addenda.journal._sessions import Letter, StoredSession
 from addenda.journal._snapshots import Snapshot
+from addenda.renderers._dialects._dialects import dialect_of, state_of
+from addenda.renderers._dialects._patches import Patches
 
 Listener = Callable[[Event], object]
 
 _MOST_WARNINGS = 10
+_RECORDS_A_BOOKMARK = 2000
 
 
 class Log:
@@ -32,6 +38,10 @@ class Log:
     Its views (`transcript`, `meter`, `cache`) change only through events, so opening a stored
     session brings them back just as they were. Hold `lock` to keep other threads from recording.
     """
+
+    _marked: Position  # of the last bookmark
+    _since_bookmark: int  # records
+    _known: KnownState | None  # from that bookmark, until it is used
 
     def __init__(
         self, stored: StoredSession, vocabulary: Vocabulary, warnings: Iterable[str] = ()
@@ -45,6 +55,8 @@ class Log:
         self._listeners: list[Listener] = []
         self._start(stored, stored.lock())
         try:
+            if bookmark := bookmark_of(stored, vocabulary):
+                self._skip_to(bookmark)
             for record in self._journal.replay():
                 self._replay(record)
             self._addresses = [stored.id, *stored.former_ids()]  # for letters that missed a handoff
@@ -111,8 +123,41 @@ class Log:
                     self.record(event)
                 self.sync()
 
+    def flush(self) -> None:
+        """Wait until all that was recorded would outlast this process."""
+        self._journal.flush()
+
+    async def flushed(self) -> None:
+        """`flush` for an event loop. A store on this machine has nothing to wait for."""
+        if self.store.is_remote:
+            await in_thread(self.flush)
+
     def sync(self) -> None:
+        """Wait until all that was recorded would outlast this machine."""
         self._journal.sync()
+
+    def state(self) -> tuple[Data, Patches]:
+        """The dict that running the prompt gives, and the patches on the way to it."""
+        known, self._known, prompt = self._known, None, self.transcript.prompt
+        # A rewrite makes every later message anew, so this one stands for all before it.
+        last = prompt.messages[known.count - 1 : known.count] if known else ()
+        if not known or not last or last[0] is not known.last:
+            return state_of(prompt, patches := Patches()), patches
+        for message in prompt.messages[known.count :]:
+            known.patches.note(dialect_of(prompt.system).advance(known.state, message))
+        return known.state, known.patches
+
+    def leave_bookmark(self, state: Data, patches: Patches) -> None:
+        """Store a bookmark, if the journal has grown much since the last. `state` is the dict."""
+        with self.lock, ignoring(JournalError):
+            if self._since_bookmark >= _RECORDS_A_BOOKMARK and (
+                messages := self.transcript.messages
+            ):
+                self._marked, self._since_bookmark = self._marked.moved_to_end(self.stored), 0
+                known = KnownState(len(messages), messages[-1], state, patches)
+                Bookmark(self._marked, self.transcript, self.meter, self.cache, known).store_for(
+                    self.stored
+                )
 
     def close(self) -> None:
         """Give up the lock. A new session in which nothing was said leaves nothing behind."""
@@ -156,6 +201,19 @@ class Log:
         self.stored, self.id, self._journal = stored, stored.id, journal
         self.transcript, self.cache = Transcript(), CacheWatch()
         self.meter = Meter(self._vocabulary)
+        self._marked, self._since_bookmark = Position(), 0
+        self._known = None
+
+    def _skip_to(self, bookmark: Bookmark) -> None:
+        self.transcript, self.meter, self.cache = (
+            bookmark.transcript,
+            bookmark.meter,
+            bookmark.cache,
+        )
+        self._marked, self._known, self.is_new = bookmark.position, bookmark.known, False
+        reader = self._journal.reader
+        reader.lines.line, reader.lines.end = self._marked.number, self._marked.end
+        reader.version = JOURNAL.version  # since the code that left it had written there
 
     def _hand_off(self, successor: StoredSession, snapshot: Snapshot) -> None:
         """Make the successor, and point this journal to it only once it is whole."""
@@ -176,14 +234,14 @@ class Log:
             self._view(event, when)
 
     def _keep_blobs(self, event: Stored) -> None:
-        """Store and pin the blobs that an event needs, before the record that names them."""
-        if needed := needed_blobs(event):
-            self.store.keep(self.id, needed, pinned=True)
+        """Store the blobs that an event needs, before the record that names them."""
+        if self.store.keep_for(self.id, [event]):
             for image in images_of(event):
                 with ignoring(JournalError):  # it is lost, and will leave the prompt
                     self.put_blob(image.data)
 
     def _view(self, event: Stored, when: float) -> None:
+        self._since_bookmark += 1
         self.cache.add(event, when)
         self.transcript.add(event)
         self.meter.add(event, self.transcript.messages)

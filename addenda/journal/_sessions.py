@@ -5,6 +5,7 @@ import functools
 import io
 import itertools
 import json
+import os
 import re
 import secrets
 import time
@@ -15,12 +16,13 @@ from typing import IO
 from attrs import evolve, field, frozen
 
 from addenda import events as ev
+from addenda._util.extras import require
 from addenda._util.files import PathLike
 from addenda._util.home import Home, state_folder
 from addenda._util.log import ignoring
 from addenda.context._events import Stored
 from addenda.context._messages import Place
-from addenda.context._transcript import images_of, needed_blobs
+from addenda.context._transcript import images_of
 from addenda.errors import ConfigError, JournalError
 from addenda.journal._folders import FolderStore
 from addenda.journal._format import JOURNAL, with_images_linked
@@ -35,9 +37,26 @@ _ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9._@-]{0,127}")
 _ID_LETTERS = "23456789abcdefghjkmnpqrstuvwxyz"
 
 
-def open_store(home: Home = None) -> Store:
-    """The store that holds the user's sessions. This is the one place that chooses it."""
-    return FolderStore(state_folder(home))
+def open_store(home: Home = None, url: str | None = None, owner: str | None = None) -> Store:
+    """The store at `url`, or else the one that the environment names, or else the folders.
+
+    This is the one place that chooses it.
+    """
+    url = os.environ.get("ADDENDA_STORE") if url is None else url
+    owner = os.environ.get("ADDENDA_OWNER") or None if owner is None else owner
+    if url in (None, "", "folders"):
+        return FolderStore(state_folder(home), owner=owner)
+    if not isinstance(url, str) or not url.startswith(("postgresql://", "postgres://")):
+        raise ConfigError('a store is a postgresql:// URL, or "folders"')
+    require("postgres", "a store in PostgreSQL")
+    from addenda.journal._postgres._database import database_at
+    from addenda.journal._postgres._store import PostgresStore
+
+    return PostgresStore(database_at(url), home, owner)
+
+
+def _opened(where: Home | Store) -> Store:
+    return where if isinstance(where, Store) else open_store(where)
 
 
 def new_session_id() -> str:
@@ -63,11 +82,12 @@ class Summary:
     workspace: str | None
     first_prompt: str
     continued_in: str | None
+    owner: str | None
 
 
-def summaries(home: Home = None) -> Iterator[Summary]:
+def summaries(where: Home | Store = None) -> Iterator[Summary]:
     """A summary of every stored session that is no child, the most recently written first."""
-    store = open_store(home)
+    store = _opened(where)
     for session_id, updated in store.sessions().items():
         if not (session := StoredSession(store, session_id)).parent_id:
             yield session.summary(updated)
@@ -84,22 +104,33 @@ class StoredSession:
     # Finding one
 
     @classmethod
-    def named(cls, session_id: str, home: Home = None) -> "StoredSession":
+    def named(cls, session_id: str, where: Home | Store = None) -> "StoredSession":
         """The session with this id, which need not exist."""
-        return cls(open_store(home), check_id(session_id))
+        return cls(_opened(where), check_id(session_id))
 
     @classmethod
-    def existing(cls, name: str, home: Home = None) -> "StoredSession":
+    def existing(cls, name: str, where: Home | Store = None) -> "StoredSession":
         """The session with this id, or the newest for `last`."""
+        store = _opened(where)
         if name == "last":
-            store = open_store(home)
             sessions = (cls(store, session_id) for session_id in store.sessions())
             if not (newest := next((s for s in sessions if not s.parent_id), None)):
                 raise JournalError("there are no sessions yet")
             return newest
-        if not (session := cls.named(name, home)).exists():
-            raise JournalError(f"unknown session: {name}")
+        if not (session := cls.named(name, store)).exists():
+            hint = "; one of that id has an owner" if not store.owner and store.owners(name) else ""
+            raise JournalError(f"unknown session: {name}{hint}")
         return session
+
+    @classmethod
+    def of_anyone(cls, name: str, where: Home | Store = None) -> "StoredSession":
+        """As `existing`. If no owner was chosen, the session may be that of any one owner."""
+        store = _opened(where)
+        if store.owner or name == "last" or cls.named(name, store).exists():
+            return cls.existing(name, store)
+        if len(owners := store.owners(name)) > 1:
+            raise ConfigError(f"{len(owners)} owners have a session {name}; say whose you mean")
+        return cls.existing(name, store.of_owner(owners[0]) if owners else store)
 
     @classmethod
     def at(cls, path: PathLike) -> "StoredSession":
@@ -164,7 +195,7 @@ class StoredSession:
                         break
         except JournalError:
             prompt = "(it cannot be read; addenda verify says why)"
-        return Summary(self.id, updated, workspace, prompt, self._successor_id())
+        return Summary(self.id, updated, workspace, prompt, self._successor_id(), self.store.owner)
 
     # Snapshots
 
@@ -179,9 +210,7 @@ class StoredSession:
         self.store.create(self.id, itertools.starmap(JOURNAL.encode, snapshot.to_write))
         if isinstance(events[0], ev.SessionStarted) and events[0].spawned_by:
             self.mark_as_child_of(events[0].spawned_by)
-        needed = {name for event in events for name in needed_blobs(event)}
-        self.store.keep(self.id, needed, pinned=True)
-        self.store.keep_from(source.store, self.id, needed)
+        self.store.keep_from(source.store, self.id, self.store.keep_for(self.id, events))
         for image in itertools.chain.from_iterable(map(images_of, events)):
             if not self.store.renew([image.blob]):  # a running session may still have its bytes
                 with ignoring(JournalError):
@@ -253,12 +282,7 @@ class StoredSession:
         while ids := {session.id for session in newest}:
             newest = {child for child, parent in parents.items() if parent in ids} - doomed
             doomed = doomed | newest
-        with contextlib.ExitStack() as locks:
-            for session in doomed:
-                locks.callback(session.lock().close)  # refuses a session that is running
-            for session in doomed:
-                self.store.remove(session.id)
-        self.store.collect()
+        _remove_all(self.store, [session.id for session in doomed])
 
     def _leads_to(self, last: "StoredSession") -> bool:
         with ignoring(JournalError, ConfigError):
@@ -278,6 +302,24 @@ class StoredSession:
                 case _, ev.HandedOff(successor):
                     return successor
         return None
+
+
+def remove_owner(store: Store) -> int:
+    """Delete all that the store's owner has. Returns how many sessions that was."""
+    assert store.owner
+    _remove_all(store, sessions := list(store.sessions()))
+    store.forget_owner()
+    return len(sessions)
+
+
+def _remove_all(store: Store, sessions: Sequence[str]) -> None:
+    """Remove these sessions, or none if one is running."""
+    for session in sessions:
+        store.lock(session).close()
+    for session in sessions:
+        with contextlib.closing(store.lock(session)):
+            store.remove(session)
+    store.collect()
 
 
 def _with_images_linked(record: Record[Stored], store: Store) -> Record:

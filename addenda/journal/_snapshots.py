@@ -215,6 +215,20 @@ def standing(records: Sequence[Record]) -> list[Record]:
     return branch[::-1]
 
 
+def messages_of(records: Sequence[Record]) -> list[dict[str, str]]:
+    """What the user said and what each turn answered, without the cells between."""
+    said = []
+    for record in standing(records):
+        match record.event:
+            case ev.TurnStarted(text=text, images=images, by="user"):
+                said.append(("user", text or " ".join(f"[{image}]" for image in images)))
+            case ev.MessageQueued(text, "user"):
+                said.append(("user", text))
+            case ev.TurnEnded(answer=answer) if answer:
+                said.append(("assistant", answer))
+    return [{"role": role, "content": text} for role, text in said]
+
+
 class Cursor:
     """A session as it stood after the events that were fed so far.
 

@@ -3,20 +3,59 @@
 A store moves lines and bytes, and knows nothing of what they mean. All that is built on them, such
 as handoffs, forks and archives, is written once for every store, in `_sessions`.
 
-To add a store, subclass `Store` as `_folders` does, and have `_sessions.open_store` return it.
+Each owner has a store of their own, within the same folder or database. So an id, a blob and the
+limit on blobs all belong to one owner, and nothing of one can be reached through another.
 """
 
 import abc
+import enum
 import hashlib
 import math
-from collections.abc import Callable, Iterable, Iterator
+import os
+import re
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import IO, Literal
+from typing import IO, ClassVar, Literal
 
+from attrs import frozen
+
+from addenda.context._events import Stored
+from addenda.context._transcript import needed_blobs, undo_blobs
+from addenda.errors import ConfigError
 from addenda.journal._lines import LineWriter
 
 # What a session may have besides its lines. Only release 0.1 wrote the last three.
-Attachment = Literal["parent.1", "handoff.json", "workspace.1.tar", "variables.0", "variables.1"]
+Attachment = Literal[
+    "parent.1",
+    "handoff.json",
+    "bookmark.1",
+    "workspace-id.1",
+    "workspace.1.tar",
+    "variables.0",
+    "variables.1",
+]
+
+DEFAULT_LIMIT_MB = 2048
+# As shares of the limit: the largest blob, what is written between checks, and what a trim leaves.
+_LARGEST, _UNCHECKED, _TRIMMED_TO = 0.25, 0.05, 0.9
+
+
+class Need(enum.IntEnum):
+    """What a session needs a blob for. Past the limit, those of a lower need go first."""
+
+    RECORD = 0
+    UNDO = 1
+    GOING_ON = 2  # such a blob never goes
+
+
+@frozen(order=True)
+class BlobFacts:
+    """What decides when a blob goes, in the order in which it counts."""
+
+    need: Need
+    used: float
+    size: int
+    name: str
 
 
 def blob_name(data: bytes) -> str:
@@ -31,7 +70,33 @@ class Store(abc.ABC):
     `JournalError`. What is only kept beside a journal fails quietly, and its reader finds it gone.
     """
 
-    limit: int  # the bytes that all blobs together may have
+    is_remote: ClassVar[bool] = False  # other machines use it too, and it may be away for a while
+
+    def __init__(self, owner: str | None) -> None:
+        stated = os.environ.get("ADDENDA_STORE_MB") or str(DEFAULT_LIMIT_MB)
+        if not re.fullmatch(r"[0-9]{1,9}", stated.strip()):
+            raise ConfigError(f"ADDENDA_STORE_MB must be a whole number, not {stated!r:.40}")
+        if owner is not None and not (
+            isinstance(owner, str) and owner.isprintable() and 0 < len(owner) <= 256
+        ):
+            raise ConfigError(f"an owner is one line of 1 to 256 characters, not {owner!r:.40}")
+        self.owner = owner
+        self.limit = int(stated) << 20  # the bytes that all its blobs together may have
+        self._unchecked_bytes = math.inf  # so that the first blob leads to a check
+
+    # Owners
+
+    @abc.abstractmethod
+    def of_owner(self, owner: str | None) -> "Store":
+        """The store of that owner, in the same place as this one."""
+
+    @abc.abstractmethod
+    def owners(self, session: str | None = None) -> list[str]:
+        """The owners that have a session in this place; with `session`, one of that id."""
+
+    @abc.abstractmethod
+    def forget_owner(self) -> None:
+        """Delete what is left of this store's owner, once all their sessions are removed."""
 
     # List
 
@@ -65,7 +130,7 @@ class Store(abc.ABC):
         """Become the journal's one writer, and create the journal if need be.
 
         Raises `SessionBusyError` if it has a writer. The lock must end with the process, however
-        that ends.
+        that ends, or soon after. A writer that has lost it must be refused.
         """
 
     @abc.abstractmethod
@@ -104,9 +169,28 @@ class Store(abc.ABC):
 
     # Put and get
 
-    @abc.abstractmethod
     def put(self, session: str, data: bytes) -> str | None:
         """Keep a blob for a session. Returns its `blob_name`, or None if there is no room."""
+        if len(data) > self.limit * _LARGEST or not self._write(
+            session, name := blob_name(data), data
+        ):
+            return None
+        self._unchecked_bytes += len(data)
+        if self._unchecked_bytes > self.limit * _UNCHECKED and self._size() > self.limit:
+            self.collect()
+            if not self.renew([name]):  # all else is needed, so the next blob is checked too
+                return None
+        if self._unchecked_bytes > self.limit * _UNCHECKED:
+            self._unchecked_bytes = 0
+        return name
+
+    @abc.abstractmethod
+    def _write(self, session: str, name: str, data: bytes) -> bool:
+        """Store a blob, and list it for the session. Returns whether that worked."""
+
+    @abc.abstractmethod
+    def _size(self) -> int:
+        """The bytes that all the blobs have."""
 
     @abc.abstractmethod
     def get(self, name: str, most_bytes: float = math.inf) -> bytes | None:
@@ -117,8 +201,16 @@ class Store(abc.ABC):
         return None
 
     @abc.abstractmethod
-    def keep(self, session: str, names: Iterable[str], *, pinned: bool = False) -> None:
-        """Keep existing blobs for one more session. Past the limit, pinned ones go last."""
+    def keep(self, session: str, names: Iterable[str], need: Need = Need.RECORD) -> None:
+        """Keep existing blobs for one more session."""
+
+    def keep_for(self, session: str, events: Collection[Stored]) -> set[str]:
+        """Keep the blobs that these events need for an undo, or to go on. Returns their names."""
+        for_undo = {name for event in events for name in undo_blobs(event)}
+        to_go_on = {name for event in events for name in needed_blobs(event)}
+        self.keep(session, for_undo, Need.UNDO)
+        self.keep(session, to_go_on, Need.GOING_ON)
+        return for_undo | to_go_on
 
     @abc.abstractmethod
     def renew(self, names: Iterable[str]) -> bool:
@@ -130,7 +222,21 @@ class Store(abc.ABC):
 
     @abc.abstractmethod
     def collect(self) -> None:
-        """Delete the blobs that no session keeps, and then the oldest if the rest is too much."""
+        """Delete the blobs that no session keeps, and then those of `_too_many`."""
+
+    def _too_many(
+        self, blobs: Sequence[BlobFacts], newest_saves: Container[str]
+    ) -> Iterator[BlobFacts]:
+        """The blobs that must go, for the rest to be well within the limit."""
+        total = sum(blob.size for blob in blobs)
+        for blob in sorted(blobs):
+            if (
+                total > self.limit * _TRIMMED_TO
+                and blob.need < Need.GOING_ON
+                and blob.name not in newest_saves
+            ):
+                total -= blob.size
+                yield blob
 
     @abc.abstractmethod
     def attach(self, session: str, name: Attachment, content: IO[bytes]) -> None:

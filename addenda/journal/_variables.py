@@ -116,3 +116,9 @@ def _read_step(line: bytes) -> SavedStep | None:
     with ignoring(ValueError, RecursionError):
         return structured(json.loads(line), SavedStep, "the line")
     return None
+
+
+def blobs_of_newest_saves(store: Store, sessions: Iterable[str]) -> set[str]:
+    """The blobs that hold the variables with which these sessions would go on."""
+    saves = (SavedVariables(store, session).newest_line() for session in sessions)
+    return {name for save in saves if save for name in save.blobs}

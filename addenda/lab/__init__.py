@@ -31,12 +31,15 @@ if TYPE_CHECKING:
         Edit,
         History,
         Record,
+        SessionStore,
         Step,
+        Summary,
         Verdict,
         blame,
         differences,
         import_session,
         load,
+        open_store,
         steps,
         verify,
     )
@@ -60,8 +63,10 @@ __all__ = [
     "Replayed",
     "Row",
     "Rules",
+    "SessionStore",
     "Step",
     "StepView",
+    "Summary",
     "Task",
     "TaskResult",
     "Trial",
@@ -76,6 +81,7 @@ __all__ = [
     "inspector_page",
     "load",
     "measure",
+    "open_store",
     "probe",
     "read_tasks",
     "replay",
@@ -92,8 +98,8 @@ _HOMES = {
     "._batch": "BatchReport Task TaskResult read_tasks run_batch",
     "._inspector": "inspector_page",
     "._replay": "Replayed replay",
-    "._sessions": "Difference Edit History Record Step Verdict blame differences import_session "
-    "load steps verify",
+    "._sessions": "Difference Edit History Record SessionStore Step Summary Verdict blame "
+    "differences import_session load open_store steps verify",
 }
 
 if not TYPE_CHECKING:

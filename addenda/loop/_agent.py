@@ -28,7 +28,7 @@ from addenda.errors import AddendaError, ConfigError, SessionBusyError
 from addenda.events import Event, GoalSet, MessageQueued, Said
 from addenda.journal._log import Listener
 from addenda.journal._sessions import StoredSession
-from addenda.journal._snapshots import standing
+from addenda.journal._snapshots import messages_of
 from addenda.loop._advice import AdviceStep
 from addenda.loop._children import offer_children
 from addenda.loop._limits import TurnState
@@ -38,7 +38,6 @@ from addenda.loop._notebook import notebook_progress
 from addenda.loop._options import AgentKeywords, Extension, RunKeywords, spelled_out
 from addenda.loop._project_instructions import add_project_instructions
 from addenda.loop._recipes import DEFAULT_EXTENSIONS
-from addenda.loop._session._history import messages_of
 from addenda.loop._session._session import Session
 from addenda.loop._turn import Turn
 from addenda.loop._undo import Undo, undo
@@ -46,7 +45,14 @@ from addenda.models._protocol import Model
 from addenda.sandbox._cell import Cell
 from addenda.sandbox._host._backends import Backend
 from addenda.sandbox._repl import Repl
-from addenda.tools._permissions import AskUser, PermissionRequest, ProjectAnswers, Reject, ToolCall
+from addenda.tools._permissions import (
+    AskUser,
+    Defer,
+    PermissionRequest,
+    ProjectAnswers,
+    Reject,
+    ToolCall,
+)
 from addenda.tools._table import OpTable, invoke
 
 T = TypeVar("T")
@@ -91,7 +97,9 @@ class Agent:
 
     @property
     def journal_path(self) -> Path:
-        """The file that the session is written to."""
+        """The file that the session is written to. One in a database has none."""
+        if self._log.store.is_remote:
+            raise ConfigError("this session is in a database; open_store(...).load(id) reads it")
         return self._log.stored.journal_path
 
     @property
@@ -144,8 +152,9 @@ class Agent:
     @property
     def messages(self) -> list[dict[str, str]]:
         """The conversation as roles and contents: the user's words, and each turn's answer."""
-        events = (record.event for record in standing(self._log.stored_records()))
-        return messages_of(events, self._session.untold_history)
+        untold = (each for each in self._session.untold_history if each.by != "host")
+        earlier = [{"role": each.by, "content": each.text} for each in untold]
+        return [*earlier, *messages_of(self._log.stored_records())]
 
     @property
     def tools(self) -> OpTable:
@@ -187,32 +196,37 @@ class Agent:
 
     def decide(
         self,
-        request_id: str,
-        answer: bool | Reject,
+        request_id: str | Mapping[str, bool | Reject],
+        answer: bool | Reject | None = None,
         *,
         on_event: Listener | None = None,
         **keywords: Unpack[RunKeywords],
     ) -> Turn:
         """Allow or refuse a call that waits, in any process. Gives the turn that follows.
 
-        The model goes on once no other call of that turn waits. A second decision changes nothing.
+        To decide several together, give a mapping from their ids to the answers. The model goes on
+        once no other call of that turn waits. The same decision again changes nothing.
         """
         return self._block(lambda: self.adecide(request_id, answer, on_event=on_event, **keywords))
 
     async def adecide(
         self,
-        request_id: str,
-        answer: bool | Reject,
+        request_id: str | Mapping[str, bool | Reject],
+        answer: bool | Reject | None = None,
         *,
         on_event: Listener | None = None,
         **keywords: Unpack[RunKeywords],
     ) -> Turn:
         """`decide` for asyncio."""
-        if not isinstance(answer, bool | Reject):
-            raise ConfigError(f"the answer must be True, False or a Reject, not {answer!r:.40}")
+        answers = dict(request_id) if isinstance(request_id, Mapping) else {request_id: answer}
+        if not answers or (isinstance(request_id, Mapping) and answer is not None):
+            raise ConfigError("give a call's id and its answer, or a mapping of several")
+        checked = {id: each for id, each in answers.items() if isinstance(each, bool | Reject)}
+        for each in (answers[id] for id in answers.keys() - checked.keys()):
+            raise ConfigError(f"the answer must be True, False or a Reject, not {each!r:.40}")
         given = read_options(RunKeywords, keywords, "decide")
         listener = on_event or notebook_progress()
-        return await watch(self._log, lambda: self._decide(request_id, answer, given), listener)
+        return await watch(self._log, lambda: self._decide(checked, given), listener)
 
     def get(self, name: str) -> Any:
         """Between turns: a copy of a variable. Frames, arrays, bytes and dates keep their types."""
@@ -448,6 +462,7 @@ class Agent:
         held = self._held_back.get(threading.get_ident())
         if held is None:
             self._log.record(event)
+            self._log.flush()
         else:
             held.append(event)
 
@@ -462,9 +477,9 @@ class Agent:
         with self._exclusively() as call:
             return await self._loop.take_turn(call, prompt, given)
 
-    async def _decide(self, request_id: str, answer: bool | Reject, given: RunKeywords) -> Turn:
+    async def _decide(self, answers: Mapping[str, bool | Reject], given: RunKeywords) -> Turn:
         with self._exclusively() as call:
-            return await self._loop.decide(call, request_id, answer, given)
+            return await self._loop.decide(call, answers, given)
 
     @contextlib.contextmanager
     def _exclusively(self) -> Iterator[TurnState]:
@@ -503,6 +518,18 @@ async def let_read(agent: Agent, path: Path, *, asks: bool) -> None:
     with agent._exclusively():
         await agent._session.load_variables()
         await agent._session.grants.for_named_path(path, asks=asks)
+
+
+def serve_remotely(agent: Agent, shared: Mapping[str, object]) -> bool:
+    """Have an agent's dict show `shared` too, and its calls wait if it has nobody to ask.
+
+    Returns whether it has a `context` of its own, whose keys win.
+    """
+    session = agent._session
+    session.state.shared = shared
+    if session.permissions.nobody_to_ask:
+        session.permissions.approver = lambda _: Defer()
+    return session.options["context"] is not None
 
 
 def attend(agent: Agent, user: AskUser | None, project: ProjectAnswers | None = None) -> Agent:

@@ -5,8 +5,8 @@ import contextlib
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from typing import TypeVar
 
-from addenda._util.aio import awaited
-from addenda.events import Event
+from addenda._util.aio import Stop, awaited, outlast
+from addenda.events import CellEnded, Event, TurnEnded
 from addenda.journal._log import Listener, Log
 
 T = TypeVar("T")
@@ -18,7 +18,7 @@ async def watch(log: Log, work: Callable[[], Awaitable[T]], listener: Listener |
         return await work()
     async with _listening(log, work) as (task, queue):
         try:
-            while event := await queue.get():
+            while event := await _next(queue, log):
                 await awaited(listener(event))
         except asyncio.CancelledError:
             await _stop(task)
@@ -32,7 +32,7 @@ async def watch(log: Log, work: Callable[[], Awaitable[T]], listener: Listener |
 async def events_of(log: Log, work: Callable[[], Awaitable[object]]) -> AsyncGenerator[Event, None]:
     """Yield the events recorded while `work` runs, and then raise its exception, if it had one."""
     async with _listening(log, work) as (task, queue):
-        while event := await queue.get():
+        while event := await _next(queue, log):
             yield event
         await task
 
@@ -52,6 +52,17 @@ async def _listening(
     finally:
         unsubscribe()
         await _stop(task)
+
+
+async def _next(queue: "asyncio.Queue[Event | None]", log: Log) -> Event | None:
+    """The next event. Nobody is told that a cell or a turn has ended before that is stored."""
+    if isinstance(event := await queue.get(), CellEnded | TurnEnded) and log.store.is_remote:
+        await outlast([stored := asyncio.ensure_future(log.flushed())], stop := Stop())
+        stored.result()
+        if stop.is_set() and (task := asyncio.current_task()):
+            task.uncancel()
+            task.cancel()  # at its next wait, so that this event is still shown
+    return event
 
 
 async def _stop(task: asyncio.Future[T]) -> None:

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
 from attrs import evolve
@@ -60,18 +60,23 @@ class AgentLoop:
             return await self._advised_turn(call.budget, text, opening)
 
     async def decide(
-        self, call: TurnState, request_id: str, answer: bool | Reject, given: RunKeywords
+        self, call: TurnState, answers: Mapping[str, bool | Reject], given: RunKeywords
     ) -> Turn:
-        """Settle a call that waits, and let the model go on if no other call of its turn does."""
-        session, given = self.session, self._with_settings_of_its_turn(request_id, given)
+        """Settle calls that wait, and let the model go on if no other call of its turn does."""
+        session = self.session
+        for request_id in answers:
+            given = self._with_settings_of_its_turn(request_id, given)
         opening = await self._read_opening(given, "host")
         with self.settings.of_one_call(given):
             if session.log.transcript.frozen:
                 await session.catch_up()
-            is_news = request_id in session.log.transcript.pending
+            is_news = not answers.keys().isdisjoint(session.log.transcript.pending)
+            for request_id, answer in answers.items():
+                session.decisions.check(request_id, answer)
             try:
                 async with asyncio.timeout(call.budget.seconds_left):
-                    await session.decisions.settle(request_id, answer)
+                    for request_id, answer in answers.items():
+                        await session.decisions.settle(request_id, answer)
             except TimeoutError:
                 session.decisions.report_unsettled()
             transcript, pending = session.log.transcript, session.decisions.pending
@@ -87,6 +92,7 @@ class AgentLoop:
                     pending=pending,
                 )
             if any(other.place.turn == transcript.turn for other in transcript.pending.values()):
+                await session.log.flushed()
                 session.repl.variables.checkpoint()  # which saves the call's result
                 return Turn(transcript.turn, "", "waiting", NO_USAGE, 0, None, pending=pending)
             return await self._advised_turn(call.budget, DECIDED, opening)

@@ -5,7 +5,7 @@ import inspect
 import os
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypedDict
+from typing import Annotated, Any, Literal, Protocol, TypedDict
 
 from addenda._util.files import PathLike
 from addenda._util.home import Home
@@ -33,6 +33,17 @@ Tracing = Literal["off", "spans", "content"]
 State = Mapping[str, Any]
 Context = State | Callable[[], State] | Callable[[], Awaitable[State]]
 Extension = Callable[[Any], object]  # it is given the agent
+
+
+class OpenedStore(Protocol):
+    """What `open_store` gives."""
+
+    @property
+    def url(self) -> str | None: ...
+
+
+def store_url(options: "AgentKeywords") -> str | None:
+    return getattr(store := options["store"], "url", store)  # type: ignore[arg-type]
 
 
 def _check_instructions(instructions: object) -> None:
@@ -94,6 +105,8 @@ class AgentKeywords(SandboxKeywords, total=False):
     unconfined_shell: Annotated[bool, _switch(False, "Allow shell without kernel isolation.")]
     session_id: Annotated[str | None, Option()]
     home: Annotated[Home, Option()]
+    store: Annotated[str | OpenedStore | None, Option()]
+    owner: Annotated[str | None, Option()]
     base_url: Annotated[str | None, Option(help="The model's server.", metavar="URL")]
     api_key: Annotated[str | None, Option()]
     actions: Annotated[

@@ -15,6 +15,7 @@ from typing import Any
 
 from addenda._util.files import PathLike, read_beneath, several
 from addenda._util.git import folders_from_repository
+from addenda._util.home import users_home
 from addenda._util.log import ignoring
 from addenda.context._data._plain import Data
 from addenda.errors import ConfigError
@@ -43,7 +44,7 @@ def usual_skills(workspace: Path) -> list[Path]:
     """
     above = folders_from_repository(workspace)[-2::-1]
     shared = [folder / name for folder in above for name in _USUAL_PLACES]
-    own = [folder for name in _USUAL_PLACES if os.path.isdir(folder := Path.home() / name)]
+    own = [folder for name in _USUAL_PLACES if os.path.isdir(folder := users_home() / name)]
     linked = [
         e for f in own for e in f.glob("*") if e.is_symlink() and os.path.isfile(e / _FILE_NAME)
     ]

@@ -344,8 +344,9 @@ class TurnLoop:
         return turn
 
     def _save(self) -> None:
-        self._session.repl.variables.checkpoint()  # which also saves them
         self._log.sync()
+        self._session.repl.variables.checkpoint()  # which also saves them
+        self._state.leave_bookmark()
 
 
 def _end_of(turn: Turn, prompt_hash: str) -> TurnEnded:

@@ -142,6 +142,7 @@ def _lasting_effects(session: Session, since: Sequence[Record]) -> list[str]:
             (session.state.baseline.get("workspace") or {}).get("root"),
             "$TMPDIR",
             "/dev/shm",
+            (recording := session.repl.writes.ledgers.recording) and recording.git,
         )
         written = [*stated.get("write", ()), *(g.target for g in granted if g.kind == "write")]
         if outside := [path for path in dict.fromkeys(written) if path not in own_folders]:

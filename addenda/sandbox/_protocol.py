@@ -79,7 +79,7 @@ class Recording:
     root: str
     folder: str
     room: int
-    git: str | None = None  # the repository of a workspace that is a linked worktree or a submodule
+    git: str | None = None  # the workspace's repository, if that lies outside it
 
 
 @frozen

@@ -9,7 +9,7 @@ import sys
 import threading
 import time
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -87,6 +87,7 @@ class Repl:
         writes.on_secret_file = secrets.note_file
         self.interpreter = str(backend.access.interpreter)
         self.ask_for_host: AskForHost = lambda _: False
+        self.declined: set[str] = set()  # the hosts and paths to which the user has said no
         self.bounds = Bounds()
         self.mirror = Mirror()
         self.awaited = Awaited(secrets)
@@ -462,7 +463,7 @@ class Repl:
         if (cut_short := self.awaited.end_cell()) and (watch.stopped or watch.lost):
             stdout = "\n".join(filter(None, [stdout.rstrip("\n"), self.secrets.hide(cut_short)]))
         self.note_denials(f"{stdout[-2000:]}\n{report.shown}\n{stderr}\n{report.error or ''}")
-        refused, about_refusals = _offered(self._refusals.take())
+        refused, about_refusals = _offered(self._refusals.take(), self.declined)
         notices += [*about_refusals, *self.programs.take_notices(), *self.writes.end_cell()]
         images, about_images = self._gallery.take()
         notices += about_images
@@ -482,13 +483,19 @@ class Repl:
         return cell
 
 
-def _offered(lacked: tuple[Grant, ...]) -> tuple[tuple[Grant, ...], list[str]]:
+def _offered(
+    lacked: tuple[Grant, ...], declined: Container[str] = ()
+) -> tuple[tuple[Grant, ...], list[str]]:
     """The grants that the user may be offered, and the notices about all that were lacked."""
     grants, notices = [], []
     for grant in lacked:
         is_host_code = grant.kind != "host" and holds_host_code(Path(grant.target))
         if is_host_code and grant.kind == "write":
             notices.append(_NOT_TO_BE_WRITTEN)
+        elif grant.target in declined:
+            notices.append(
+                f"the user declined access to {grant.target}; look for no other way to it"
+            )
         else:
             grants.append(grant)
             notices.append(notice_of(grant, may_be_written=not is_host_code))

@@ -236,7 +236,8 @@ class Variables:
 
     def recover_while_idle(self, cause: str) -> None:
         """Replace a worker that was lost between cells. The next cell's result says so."""
-        self._untold.append(f"{cause} {self.recover('then')}")
+        if (notice := f"{cause} {self.recover('then')}") not in self._untold:
+            self._untold.append(notice)
 
     def recover(self, moment: str) -> str:
         """Replace a lost worker by its standby, or else from the last save.

@@ -25,6 +25,7 @@ def scripted_agent(
 
     monkeypatch.setenv("ADDENDA_VOCABULARY", "off")  # counts must not depend on the machine
     monkeypatch.setenv("ADDENDA_HOME", str(tmp_path_factory.mktemp("home")))
+    monkeypatch.setenv("ADDENDA_STORE", "folders")
     with contextlib.ExitStack() as agents:
 
         def make(*replies: Any, **keywords: Any) -> Agent:

@@ -24,7 +24,6 @@ from addenda.tools._table import invoke
 from addenda.tools._types import as_data, shown_default
 
 Approval = Literal["allow_once", "allow_always", "reject_once", "reject_always"]
-Answer = Approval | Literal["allow_in_project"]  # a person's, at a front end
 
 
 @frozen
@@ -140,6 +139,8 @@ class Reject:
 
 
 Verdict = bool | Defer | Reject
+Choice = Approval | Literal["allow_in_project"]
+Answer = Choice | Reject  # a person's, at a front end
 Approver = Callable[[PermissionRequest], Approval | Verdict | Awaitable[Approval | Verdict]]
 AskUser = Callable[[PermissionRequest], Answer | Awaitable[Answer]]
 
@@ -162,7 +163,7 @@ class Permissions:
         self.user: AskUser | None = None
         self.project: ProjectAnswers = set()
         self._warn = warn
-        self._approver = approver
+        self.approver = approver
         self._yolo = yolo
         self._always: dict[str, Answer] = {}
         self._turns_to_ask: weakref.WeakKeyDictionary[object, asyncio.Lock] = (
@@ -171,13 +172,13 @@ class Permissions:
 
     @property
     def nobody_to_ask(self) -> bool:
-        return self._approver is None and not self._yolo
+        return self.approver is None and not self._yolo
 
     async def decide(self, request: PermissionRequest, *, is_at_a_wall: bool = False) -> Verdict:
         """Decide a request. `yolo` removes no wall, so it does not answer one that is at a wall."""
         if self._yolo and not is_at_a_wall:
             return True
-        answer = await self._answer(self._approver, request)
+        answer = await self._answer(self.approver, request)
         return answer if isinstance(answer, Defer | Reject) else is_yes(answer)
 
     async def ask_user(self, request: PermissionRequest) -> Answer:

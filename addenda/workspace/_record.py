@@ -18,7 +18,7 @@ from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from pathlib import Path
 
 from addenda._util.aio import Stop, in_thread, to_the_end
-from addenda._util.git import linked_repository
+from addenda._util.git import folders_from_repository, linked_repository
 from addenda._util.log import ignoring
 from addenda._util.text import decode_text
 from addenda.context._files import (
@@ -62,7 +62,8 @@ def new_ledgers(log: Log, access: Access, *, is_kept: bool) -> Ledgers:
     """The ledgers for a session's sandbox. They keep nothing unless the record `is_kept`."""
     if not (root := access.workspace) or not is_kept or not log.store.limit:
         return Ledgers()
-    git, folder = linked_repository(root, access.is_untrusted), log.store.scratch(log.id)
+    top, folder = folders_from_repository(root)[0], log.store.scratch(log.id)
+    git = linked_repository(top, access.is_untrusted) or (top / ".git" if top != root else None)
     return Ledgers(
         Recording(str(root), str(folder), log.store.limit // 2, str(git) if git else None)
     )

@@ -17,6 +17,7 @@ from pathlib import Path
 
 from addenda._util.aio import in_thread, stoppable
 from addenda._util.files import read_beneath
+from addenda._util.git import folders_from_repository
 from addenda._util.text import decode_text
 from addenda.context._data._plain import Data
 from addenda.sandbox._access._access import Access
@@ -40,8 +41,16 @@ _STAYS = "{placeholder} was written as it is, since this file did not hold that 
 _APPLICATIONS_CHARS = 1_000_000  # after which `read` stops, when no cell has called it
 _MOST_AT_ONCE = 12  # commands; each takes several descriptors, and some systems allow only 256
 _TICK_SECONDS = 0.05
-_INSTALL = re.compile(r"(?m)(?:^|[;&|(]) *(?:(uv )|python3? -m )?pip3? +(?:-\S+ +)*install\b")
-_OWN_PLACE = re.compile(r"venv|virtualenv|activate|--(?:target|prefix|python)\b| -t ")
+_INSTALL = re.compile(r"\bpip3?\b.{0,100}\binstall\b")
+# Functions of the shell that run {ready} just before an installer, and so after all before it.
+_BEFORE_INSTALLERS = (
+    'pip() {{ {ready} pip && hash -r && command pip "$@"; }}; pip3() {{ pip "$@"; }}; '
+    'uv() {{ [ "$1" != pip ] || {ready} uv || return; command uv "$@"; }}; '
+    'python() {{ [ "$1 $2" != "-m pip" ] || {ready} pip || return; '
+    'hash -r; command python "$@"; }}; '
+    'python3() {{ python "$@"; }}; '
+)
+_OF_WHOLE_REPOSITORY = re.compile(r"\bgit +(?:status|diff)\b")
 _UNREACHED = re.compile(
     r"Connection refused|ECONNREFUSED|(?:Couldn't|Could not) (?:connect to server|resolve host)"
     r"|EAI_AGAIN|failure in name resolution|Network is unreachable"
@@ -215,7 +224,7 @@ class Shell:
             ran = await self.run(command, seconds, cwd, start=cell_folder())
         complaints = ran.stderr if ran.exit_code == 0 else ran.stdout + ran.stderr
         self._repl.note_denials(complaints, str(self._folder(cwd, cell_folder())))
-        hint = self._hint(ran)
+        hint = self._hint(command, ran)
         return ran.as_result() | ({"hint": hint} if hint else {})
 
     @tool(tag="execute")
@@ -245,10 +254,18 @@ class Shell:
 
         return await stoppable(work)
 
-    def _hint(self, ran: Finished) -> str | None:
+    def _hint(self, command: str, ran: Finished) -> str | None:
         """A hint for a failure that the sandbox may have caused, which the program cannot know."""
         if ran.stopped == "timeout":
             return "give shell a longer timeout=, or use start"
+        root = self._backend().access.workspace
+        if (
+            root
+            and _OF_WHOLE_REPOSITORY.search(command)
+            and " ." not in command
+            and folders_from_repository(root)[1:]
+        ):
+            return "git cannot read files above this folder, and may take them for changed; add `.`"
         is_walled_in = self._backend().confined and not self._backend().access.network
         if is_walled_in and ran.exit_code and _UNREACHED.search(ran.stdout + ran.stderr):
             return (
@@ -271,13 +288,12 @@ class Shell:
 
 def _with_a_place_for_packages(command: str, access: Access) -> str:
     """Have a command that installs Python packages first make sure of an environment for them."""
-    install = _INSTALL.search(command.partition("<<")[0])
-    if not install or access.is_guarded or _OWN_PLACE.search(command):
+    if access.is_guarded or not _INSTALL.search(command):
         return command
     script = os.path.join(borrowed_packages()["addenda"], "sandbox/_worker/_environments.py")
     places = access.environments or (access.interpreter.parent.parent,)
-    words = [access.interpreter, "-P", script, "uv" if install[1] else "pip", *places]
-    return f"{shlex.join(map(str, words))} || exit; {command}"
+    ready = shlex.join(map(str, [access.interpreter, "-P", script, *places]))
+    return _BEFORE_INSTALLERS.format(ready=ready) + command
 
 
 def run_command(backend: Backend, command: str, seconds: float) -> Finished:

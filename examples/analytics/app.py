@@ -1,117 +1,92 @@
 """Upload a table, ask about it, see the chart, download the result and approve a write.
 
-    pip install 'addenda[data]' pandas matplotlib starlette uvicorn
-    ADDENDA_MODEL=... uvicorn examples.analytics.app:app
+    pip install 'addenda[ag-ui,data,postgres]' pandas matplotlib openpyxl uvicorn
+    ADDENDA_MODEL=... ADDENDA_STORE=postgresql://... uvicorn examples.analytics.app:app
 
-Each request opens the user's session and closes it again, so the server can restart at any time.
-A user is a random cookie; a real application would authenticate.
+Any replica can take any request, if all share the store and the warehouse's folder. Without
+ADDENDA_STORE, sessions are kept on this machine. A user is a random cookie; a real application
+would authenticate.
 """
 
 import asyncio
 import contextlib
-import io
-import json
-import logging
 import re
 import secrets
 import sqlite3
-import weakref
 from pathlib import Path
 
-import pandas as pd
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
-from starlette.responses import FileResponse, JSONResponse, Response, StreamingResponse
+from starlette.responses import FileResponse, JSONResponse, PlainTextResponse, Response
 from starlette.routing import Route
 
-from addenda import AddendaError, Reject, events
-from addenda.errors import StateError
-from examples.analytics.assistant import open_assistant
+from addenda import events, open_store
+from addenda.adapters.ag_ui import endpoint
+from addenda.errors import SessionBusyError, StateError
+from examples.analytics.assistant import open_assistant, open_for_run
+from examples.analytics.tables import as_csv, read_table, with_labels
 
+FOLDER = Path("analytics-data")
+SESSION = "thread-main"  # that of the page's one thread
 MOST_BYTES = 50_000_000
-FORMULA = r"^(?=[=+\-@\t\r])"  # how a text starts that a spreadsheet would run
 
 
 class Warehouse:
-    """A database for each user, and the upload that their assistant has yet to be given."""
+    """One user's newest upload, and the tables that they have saved."""
 
-    def __init__(self, folder):
-        self.folder = Path(folder)
+    def __init__(self, request):
+        if not re.fullmatch("[0-9a-f]{32}", user := request.cookies.get("user", "")):
+            raise HTTPException(401, "open the page first")
+        self.user, self._folder = user, FOLDER / user
+        self._folder.mkdir(0o700, parents=True, exist_ok=True)
+        # It is fixed here, so that one which comes during an answer waits for the next.
+        with self._database("uploads") as db:
+            db.execute("create table if not exists uploads (about, content)")
+            newest = db.execute("select rowid, about from uploads order by rowid desc").fetchone()
+        self.upload = newest and {"number": newest[0], "about": newest[1]}
 
-    def upload_path(self, user):
-        self.folder.mkdir(0o700, exist_ok=True)
-        return self.folder / f"{user}.parquet"
+    def add_upload(self, data):
+        table = read_table(data)
+        about = f"{len(table):,} rows of {', '.join(table.columns)}"[:300]
+        with self._database("uploads") as db:
+            db.execute("insert into uploads values (?, ?)", (about, data))
+        return about
 
-    def save(self, user, name, table):
-        with contextlib.closing(sqlite3.connect(self.folder / f"{user}.db")) as db:
-            return f"saved {table.to_sql(name, db, if_exists='append', index=False)} rows"
+    def uploaded_table(self):
+        with self._database("uploads") as db:
+            found = db.execute(
+                "select content from uploads where rowid = ?", [self.upload["number"]]
+            )
+            return read_table(found.fetchone()[0])
 
+    def save(self, name, table):
+        with self._database("tables") as db:  # by way of a draft, so that a failure loses nothing
+            count = with_labels(table).to_sql(" draft", db, if_exists="replace", index=False)
+            db.execute("begin")
+            db.execute(f"drop table if exists {quoted(name.strip())}")
+            db.execute(f'alter table " draft" rename to {quoted(name.strip())}')
+        return f"saved {count} rows"
 
-def user_of(request):
-    if not re.fullmatch("[0-9a-f]{32}", user := request.cookies.get("user", "")):
-        raise HTTPException(401, "open the page first")
-    return user
+    def contents(self):
+        """What the model and the page are both told."""
+        with self._database("tables") as db:
+            names = [
+                name for (name,) in db.execute("select name from sqlite_master") if name != " draft"
+            ]
+            rows = {n: db.execute(f"select count(*) from {quoted(n)}").fetchone()[0] for n in names}
+        return {"upload": self.upload, "saved": rows}
 
-
-async def body_of(request):
-    body = bytearray()
-    async for chunk in request.stream():
-        body += chunk
-        if len(body) > MOST_BYTES:
-            raise HTTPException(413, f"that has more than {MOST_BYTES:,} bytes")
-    return bytes(body)
-
-
-@contextlib.asynccontextmanager
-async def assistant_of(request):
-    """One request of a user's at a time. Opening an agent reads its journal, so in a thread."""
-    state, user = request.app.state, user_of(request)
-    async with (
-        state.locks.setdefault(user, asyncio.Lock()),
-        await asyncio.to_thread(open_assistant, state.model, user, state.warehouse) as agent,
-    ):
-        yield agent
-
-
-def waiting(requests):
-    return [{"id": request.id, "action": request.action} for request in requests]
-
-
-def streamed(request, take_turn):
-    """A line of JSON for each piece of the answer, and then one for the whole turn."""
-    user_of(request)  # while a refusal can still be the response
-    lines = asyncio.Queue()
-
-    def on_event(event):
-        if isinstance(event, events.TextStreamed) and event.kind == "text":
-            lines.put_nowait({"piece": event.text})
-
-    async def work():
-        outcome = {"answer": "That could not be answered."}
-        try:
-            async with assistant_of(request) as agent:
-                turn = await take_turn(agent, on_event)
-            outcome = {
-                "answer": turn.answer or turn.error or "",
-                "images": [image.url for image in turn.images],
-                "pending": waiting(turn.pending),
-            }
-        except AddendaError as error:
-            logging.error("%s", error)  # it may name the server's paths and addresses
-        finally:
-            lines.put_nowait(outcome)
-
-    async def body():
-        async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(work())
-            while "piece" in (line := await lines.get()):
-                yield json.dumps(line) + "\n"
-            yield json.dumps(line) + "\n"
-
-    return StreamingResponse(body(), media_type="application/x-ndjson")
+    @contextlib.contextmanager
+    def _database(self, name):
+        with contextlib.closing(sqlite3.connect(self._folder / f"{name}.db", timeout=60)) as db, db:
+            yield db
 
 
-async def page(request):
+def quoted(name):
+    return '"{}"'.format(name.replace('"', '""'))
+
+
+def page(request):
     response = FileResponse(Path(__file__).with_name("page.html"))
     if "user" not in request.cookies:
         response.set_cookie("user", secrets.token_hex(16), httponly=True, samesite="strict")
@@ -119,72 +94,55 @@ async def page(request):
 
 
 async def upload(request):
-    path = request.app.state.warehouse.upload_path(user_of(request))
-    file = io.BytesIO(await body_of(request))
+    warehouse, body = await asyncio.to_thread(Warehouse, request), bytearray()
+    async for chunk in request.stream():
+        body += chunk
+        if len(body) > MOST_BYTES:
+            raise HTTPException(413, f"That file has more than {MOST_BYTES:,} bytes.")
     try:
-        table = await asyncio.to_thread(pd.read_csv, file, low_memory=False)
+        return PlainTextResponse(await asyncio.to_thread(warehouse.add_upload, bytes(body)))
     except ValueError as error:
-        raise HTTPException(400, f"that is not a CSV file in UTF-8: {error}") from None
-    await asyncio.to_thread(table.to_parquet, path)
-    return Response(f"{len(table):,} rows", media_type="text/plain")
+        raise HTTPException(400, f"That file was not taken: {error}.") from None
 
 
-async def ask(request):
-    path = request.app.state.warehouse.upload_path(user_of(request))
-    question = (await body_of(request)).decode(errors="replace")
-
-    async def take_turn(agent, on_event):
-        new = {"df": await asyncio.to_thread(pd.read_parquet, path)} if path.exists() else {}
-        turn = await agent.arun(question, variables=new, on_event=on_event)
-        if new:
-            path.unlink()
-        return turn
-
-    return streamed(request, take_turn)
-
-
-async def pending(request):
-    async with assistant_of(request) as agent:
-        return JSONResponse(waiting(agent.pending))
-
-
-async def decide(request):
-    call, allowed = request.path_params["id"], request.path_params["answer"] == "allow"
-    answer = allowed or Reject("they do not want it saved")
-    return streamed(request, lambda agent, on_event: agent.adecide(call, answer, on_event=on_event))
+def history(request):
+    """All that the page shows. It is read from the store, so it never waits for an answer."""
+    warehouse, store, shown, pending = Warehouse(request), open_store(), [], {}
+    if any(session.id == SESSION for session in store.sessions(owner=warehouse.user)):
+        pending = (stored := store.load(SESSION, owner=warehouse.user)).pending
+        for event in stored.events:
+            match event:
+                case events.TurnStarted(text=text, by="user"):
+                    shown.append({"kind": "question", "text": text})
+                case events.CellEnded(images=images):
+                    shown += ({"kind": "image", "text": image.url} for image in images)
+                case events.TurnEnded(stop_reason="answered", answer=answer):
+                    shown.append({"kind": "answer", "text": answer})
+                case events.TurnEnded(stop_reason=reason) if reason != "waiting":
+                    shown.append({"kind": "problem", "text": "This answer was not finished."})
+    interrupts = [{"id": id, "message": action} for id, action in pending.items()]
+    return JSONResponse({"shown": shown, "interrupts": interrupts, "state": warehouse.contents()})
 
 
-async def download(request):
+def download(request):
     try:
-        async with assistant_of(request) as agent:
-            table = pd.DataFrame(await agent.aget("result"))
+        with open_assistant(SESSION, Warehouse(request)) as agent:
+            text = as_csv(agent.get("result"))
+    except SessionBusyError:
+        raise HTTPException(409, "Wait until the answer is finished.") from None
     except (StateError, ValueError):
-        raise HTTPException(404, "there is no table to download yet") from None
-    if any(table.index.names):
-        table = table.reset_index(allow_duplicates=True)
-    table = table.map(as_text).rename(columns=as_text)
+        raise HTTPException(404, "There is no table to download yet.") from None
     headers = {"content-disposition": 'attachment; filename="result.csv"'}
-    return Response(table.to_csv(index=False), headers=headers, media_type="text/csv")
+    return Response(text, headers=headers, media_type="text/csv")
 
 
-def as_text(value):
-    return re.sub(FORMULA, "'", value) if isinstance(value, str) else value
-
-
-def create_app(folder="analytics-data", model=None):
-    app = Starlette(
-        routes=[
-            Route("/", page),
-            Route("/table", upload, methods=["PUT"]),
-            Route("/ask", ask, methods=["POST"]),
-            Route("/pending", pending),
-            Route("/pending/{id}/{answer}", decide, methods=["POST"]),
-            Route("/result.csv", download),
-        ],
-    )
-    app.state.model, app.state.warehouse = model, Warehouse(folder)
-    app.state.locks = weakref.WeakValueDictionary()
-    return app
-
-
-app = create_app()
+agent = endpoint(lambda run: open_for_run(run, Warehouse(run.request)))
+app = Starlette(
+    routes=[
+        Route("/", page),
+        Route("/agent", agent, methods=["POST"]),
+        Route("/table", upload, methods=["PUT"]),
+        Route("/history", history),
+        Route("/result.csv", download),
+    ]
+)

@@ -2,7 +2,7 @@
 
 import pandas as pd
 
-from addenda import Agent, Defer, tool
+from addenda import Agent, tool
 
 INSTRUCTIONS = (
     "You are a data analyst. The user's table is the pandas DataFrame `df`. Show charts with "
@@ -10,20 +10,28 @@ INSTRUCTIONS = (
 )
 
 
-def open_assistant(model, user, warehouse):
-    """The user's own session. It holds their variables and waiting calls across restarts."""
+def open_assistant(session_id, warehouse):
+    """The user's own session. Any replica can open it, with its variables and waiting calls."""
 
     @tool(tag="write")
-    def save_table(name: str, table: pd.DataFrame) -> str:
-        """Save a table in the warehouse. Only when the user asks for that."""
-        return warehouse.save(user, name, table)
+    def save_table(name: str, table: pd.DataFrame | pd.Series) -> str:
+        """Save a table in the warehouse, in place of any of that name. Only when asked to."""
+        return warehouse.save(name, table)
 
     return Agent(
-        model,
-        session_id=f"analytics-{user}",
+        owner=warehouse.user,
+        session_id=session_id,
         workspace=None,
         builtins=False,
         instructions=INSTRUCTIONS,
         tools=[save_table],
-        approve=lambda request: Defer(),
+        context=warehouse.contents,
     )
+
+
+def open_for_run(run, warehouse):
+    """Open the assistant for a message, and give it the upload if it has not had that one."""
+    agent = open_assistant(run.session_id, warehouse)
+    if agent.session.get("upload") != warehouse.upload:
+        run.variables["df"] = warehouse.uploaded_table()
+    return agent

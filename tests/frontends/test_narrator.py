@@ -1,8 +1,8 @@
 import pytest
 
 from addenda import events as ev
-from addenda.frontends._narrator import Narrator, with_prose
 from addenda.models import Message, Reply
+from addenda.renderers._narrator import Narrator, with_prose
 
 PLACE = ev.Place(1, 1)
 LEAKED = '<tool_call>{"name": "python", "arguments": {"code": "1"}}</tool_call>'

@@ -11,6 +11,7 @@ from addenda import events
 from addenda.errors import ConfigError, SandboxError
 from addenda.frontends._config.agent import make_agent
 from addenda.frontends._config.settings import Settings
+from addenda.frontends._terminal.approval import read_answer
 from addenda.models import ScriptedModel
 from addenda.sandbox._host._backends import KernelBackend
 from tests.loop.trees import snapshot
@@ -107,7 +108,7 @@ def test_a_connection_waits_for_an_answer_that_holds_as_it_says(
 @pytest.mark.parametrize(("answer", "questions"), [("reject_once", 2), ("reject_always", 1)])
 def test_a_host_that_is_refused(attended, get, looked_up, answer, questions):
     done = attended(get, get, answer=answer)
-    assert all("may not reach index.test" in result for result in done.results)
+    assert all("the user declined access to index.test" in result for result in done.results)
     assert (len(done.asked), "index.test" in looked_up) == (questions, False)
 
 
@@ -175,7 +176,7 @@ def test_a_path_outside_is_asked_for_before_anything_fails(attended, tmp_path, c
     assert done.results[1].startswith("text")
     assert "PermissionError" in done.results[2]  # that yes was for one cell
     assert done.results[-1].startswith('([1], "text")')
-    assert [(r.action, r.once.partition(",")[0]) for r in done.asked] == [
+    assert [(r.action.partition(" (which restarts")[0], r.once) for r in done.asked] == [
         (f"reading {file}", "for this cell"),
         (f"reading {file}", "for the next cell"),
     ]
@@ -212,6 +213,7 @@ def test_a_job_does_not_keep_a_path_that_was_for_one_cell(attended, tmp_path):
 
 def test_paths_that_are_only_mentioned_ask_nothing(attended):
     text = "write('a.py', 'open(\"/etc/shadow\")'); print('/etc/shadow'); a = '/home'"
+    text += "; shell('echo see /etc/shadow')"
     assert attended(text).asked == []
 
 
@@ -348,6 +350,22 @@ def test_a_worktrees_repository_comes_back_though_the_way_to_it_is_gone(
     assert (snapshot(main), snapshot(workspace)) != before
     assert scripted(session_id="s")[0].undo().remains == ()
     assert (snapshot(main), snapshot(workspace)) == before
+
+
+def test_a_commit_from_a_subfolder_asks_once_and_is_undone(closing, tmp_path):
+    git(tmp_path, "init", "-q", "main")
+    git(main := tmp_path / "main", "commit", "--allow-empty", "-m", "first")
+    (web := main / "web").mkdir()
+    before, cell = snapshot(main), "shell('echo a > a; git add a; git commit -qm b')['exit_code']"
+    done = Attended(web, [cell], "allow_always")
+    closing(done.agent).run("go")
+    assert (done.results, [r.action for r in done.asked]) == (["0"], [f"writing in {main}/.git"])
+    assert (done.agent.undo().remains, snapshot(main)) == ((), before)
+
+
+def test_the_words_of_a_refusal_reach_the_model(attended, get):
+    done = attended(get, answer=read_answer("no, use the copy in data/"))
+    assert "no, use the copy in data/" in done.model.prompts[-1].messages[-1].text
 
 
 def test_the_interfaces_can_be_listed_with_the_network_allowed(make_box):

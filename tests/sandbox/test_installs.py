@@ -95,7 +95,7 @@ def test_a_package_is_imported_at_once_and_after_a_resume(
 @pytest.mark.slow
 def test_a_venv_that_the_model_makes_joins_the_cells(work, users_home, closing, tmp_path):
     users_home(pip_settings(closing(Registry(tmp_path))))
-    make = "shell('python -m venv --without-pip .venv'); shell('pip install tiny')['exit_code']"
+    make = "shell('python -m venv --without-pip .venv && pip install tiny')['exit_code']"
     first = "import tiny, numpy; kept = numpy.arange(3); tiny.__file__"
     said, _ = work(make, first, session_id="s")
     assert said[0] == "0"
@@ -103,6 +103,17 @@ def test_a_venv_that_the_model_makes_joins_the_cells(work, users_home, closing, 
     said, _ = work("import tiny; int(kept.sum()), session['env']['interpreter']", session_id="s")
     assert said == [f'(3, "{sys.executable}")']
     assert "/workspace/.venv/" in work("session['env']['interpreter']")[0][0]
+
+
+@pytest.mark.slow
+def test_sys_executable_is_the_python_that_has_the_packages(work, users_home, closing, tmp_path):
+    users_home(pip_settings(closing(Registry(tmp_path))))
+    run = "import subprocess, sys; subprocess.run([sys.executable, {}]).returncode"
+    pool = "import multiprocessing as m; m.get_context('spawn').Pool(1).apply(abs, [-42])"
+    said, _ = work(
+        run.format("'-m', 'pip', 'install', '-q', 'tiny'"), run.format("'-c', 'import tiny'"), pool
+    )
+    assert said == ["0", "0", "42"]
 
 
 def uv_settings(registry):

@@ -36,7 +36,7 @@ from addenda.loop._agent import stored_of
 from addenda.loop._recipes.commands import is_command
 from addenda.renderers._dialects._statements import fenced
 from addenda.tools._mcp._config import ServerConfig
-from addenda.tools._permissions import Answer, Approval, is_yes
+from addenda.tools._permissions import Answer, Approval, Choice, is_yes
 
 Block = (
     schema.TextContentBlock
@@ -58,7 +58,7 @@ _STOP_REASONS: dict[StopReason, schema.StopReason] = {  # any other is an error
     "max_time": "max_turn_requests",
     "out_of_budget": "max_turn_requests",
 }
-_KINDS: dict[Answer, Approval] = {
+_KINDS: dict[Choice, Approval] = {
     "allow_once": "allow_once",
     "allow_always": "allow_always",
     "allow_in_project": "allow_always",

@@ -22,11 +22,12 @@ from addenda.context._goal import Goal
 from addenda.context._messages import Route, sendable
 from addenda.errors import JournalError, StateError
 from addenda.events import CellEnded, ToolEnded, ToolStarted
-from addenda.frontends._narrator import Narrator, Words, child_line, notice_of
+from addenda.frontends._notices import child_line, notice_of
 from addenda.frontends._terminal.output import inert
 from addenda.loop import Agent, PermissionRequest
 from addenda.loop._agent import stored_of
 from addenda.renderers._dialects._statements import fenced, read_arguments
+from addenda.renderers._narrator import Narrator, Words
 from addenda.renderers._values import cut_text
 from addenda.tools._permissions import ToolCall
 from addenda.workspace._trees import Contents, render_changed_files, text_of

@@ -119,7 +119,7 @@ class Conversation:
         """Show the session's id, and its dict as the model knows it."""
         agent = self.agent
         state = f"session = {laid_out(agent.session)}" if agent.session else "# no dict yet"
-        return f"# {agent.session_id}, in {agent.journal_path}\n{state}"
+        return f"# {agent.session_id}, in {stored_of(agent).journal_path}\n{state}"
 
     def diff(self, steps: str) -> str:
         """Show what the last turn changed in the files and the dict; or /diff t1 t2/i3."""

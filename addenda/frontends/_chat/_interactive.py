@@ -19,7 +19,7 @@ from addenda.frontends._chat._view import View, status_line
 from addenda.frontends._terminal.approval import choices_for, labels_for, question_for, read_answer
 from addenda.frontends._terminal.output import as_diff, python, styled
 from addenda.journal._snapshots import standing
-from addenda.loop import Agent, PermissionRequest
+from addenda.loop import Agent, PermissionRequest, Reject
 from addenda.loop._agent import repl_of, stored_of
 from addenda.tools._permissions import Answer
 
@@ -185,7 +185,8 @@ class Chat:
                 answer = await self._question[1]
         finally:
             self._question = None
-        self._screen.show("    ", styled(labels_for(request)[answer], "yellow"))
+        said = answer.reason if isinstance(answer, Reject) else labels_for(request)[answer]
+        self._screen.show("    ", styled(said, "yellow"))
         return answer
 
     def _live(self, width: int) -> tuple[Parts, Text]:

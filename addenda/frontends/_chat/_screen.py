@@ -175,6 +175,8 @@ class Screen:
         def escape(event: KeyPressEvent) -> None:
             if event.current_buffer.complete_state:
                 event.current_buffer.cancel_completion()
+                if event.current_buffer.text == "/resume ":
+                    event.current_buffer.reset()
             else:
                 self._on_interrupt()
 

@@ -9,12 +9,12 @@ from rich.text import Text
 from addenda import events as ev
 from addenda.context._data._images import Image
 from addenda.frontends._chat._markdown import blocks_of, markdown, settled_length
-from addenda.frontends._narrator import Narrator, Words, with_prose
 from addenda.frontends._terminal.output import inert, python, styled
 from addenda.frontends._terminal.progress import as_last_drawn, call_line, news, remark
 from addenda.frontends._terminal.results import diffs_of
 from addenda.journal._store import Store
 from addenda.loop import Agent
+from addenda.renderers._narrator import Narrator, Words, with_prose
 from addenda.renderers._values import cut_text
 from addenda.sandbox._host._bridge import CellClock
 

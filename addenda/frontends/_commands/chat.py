@@ -10,7 +10,14 @@ from typer import Exit
 
 from addenda.errors import ConfigError
 from addenda.frontends._chat._conversation import Conversation, chat_plainly
-from addenda.frontends._commands.flags import Continue, NewId, Resume, Workspace, chosen_session
+from addenda.frontends._commands.flags import (
+    Continue,
+    NewId,
+    Resume,
+    Workspace,
+    chosen_session,
+    store_flags,
+)
 from addenda.frontends._config.agent import make_agent
 from addenda.frontends._config.settings import Settings, with_settings
 from addenda.frontends._terminal.output import has_screen, make_console, styled
@@ -45,6 +52,10 @@ def chat(
     with contextlib.closing(screen.conversation) as conversation:
         asyncio.run(screen.run("/resume" if is_to_choose else ""))
     if stored_of(conversation.agent).exists():
-        words = [*settings.as_flags(), *(["--cwd", str(cwd)] if cwd != Path() else [])]
+        words = [
+            *settings.as_flags(),
+            *store_flags(),
+            *(["--cwd", str(cwd)] if cwd != Path() else []),
+        ]
         command = shlex.join(["addenda", *words, "--resume", conversation.agent.session_id])
         make_console().print(styled(f"\nGo on with: {command}", "dim"))

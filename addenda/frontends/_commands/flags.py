@@ -3,10 +3,14 @@
 A report is written only to a new or empty file, or over an earlier report of its own kind.
 """
 
+import functools
+import inspect
 import io
-from collections.abc import Sequence
+import os
+import re
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
@@ -29,9 +33,54 @@ GoalText = Annotated[str | None, Option(help="Work on until this is achieved.")]
 GoalFile = Annotated[Path | None, Option(help="Read the goal from this file.")]
 GoalCheck = Annotated[str | None, Option(metavar="COMMAND", help="Must pass to complete the goal.")]
 
+_STORE = {
+    "store": Annotated[
+        str | None,
+        Option(metavar="URL", help="Keep sessions in PostgreSQL.", rich_help_panel="Sessions"),
+    ],
+    "owner": Annotated[
+        str | None,
+        Option(metavar="NAME", help="Whose sessions to use.", rich_help_panel="Sessions"),
+    ],
+}
+
 # Text near the start of a file that shows it to be an earlier report of that kind.
 PAGES = ('<meta name="generator" content="addenda cache', "<title>Cache comparison: ")
 TABLES = ("format,source,cache,", "format,place,conversation,")
+
+
+def with_store(command: Callable[..., Any]) -> Callable[..., Any]:
+    """Give a command --store and --owner. They set their variables, which its workers get too."""
+
+    @functools.wraps(command)
+    def expanded(*, store: str | None, owner: str | None, **given: Any) -> Any:
+        chosen = {"ADDENDA_STORE": store, "ADDENDA_OWNER": owner}
+        if owner == "":
+            raise ConfigError("--owner is empty")
+        before = {name: os.environ.get(name) for name in chosen}
+        os.environ.update({name: text for name, text in chosen.items() if text})
+        try:
+            return command(**given)
+        finally:
+            for name, text in before.items():
+                os.environ.pop(name, None) if text is None else os.environ.update({name: text})
+
+    own = inspect.signature(command).parameters.values()
+    keyword = inspect.Parameter.KEYWORD_ONLY
+    added = [
+        inspect.Parameter(name, keyword, default=None, annotation=kind)
+        for name, kind in _STORE.items()
+    ]
+    expanded.__signature__ = inspect.Signature([*own, *added])  # type: ignore[attr-defined]
+    expanded.__annotations__ = {each.name: each.annotation for each in (*own, *added)}
+    return expanded
+
+
+def store_flags() -> list[str]:
+    """The flags that choose the present store again, for the user to read. No password shows."""
+    url, owner = os.environ.get("ADDENDA_STORE", ""), os.environ.get("ADDENDA_OWNER")
+    shown = re.sub(r"(?<=password=)[^&]*|(?<=:)[^:/]*(?=@)", "...", url)
+    return [*(["--store", shown] if url else []), *(["--owner", owner] if owner else [])]
 
 
 def chosen_goal(text: str | None, file: Path | None) -> str | None:

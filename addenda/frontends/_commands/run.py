@@ -108,8 +108,8 @@ def tools(settings: Settings, cwd: Workspace = Path()) -> None:
 def decide(
     settings: Settings,
     session: Annotated[str, Argument(metavar="ID", help="A session's id, or `last`.")],
-    request: Annotated[
-        str | None, Argument(help="A call's id. Without it, they are listed.")
+    requests: Annotated[
+        list[str] | None, Argument(help="The calls' ids. Without any, they are listed.")
     ] = None,
     allow: Annotated[bool, Option("--allow", help="Make the call.")] = False,
     reject: Annotated[bool, Option("--reject", help="Refuse it.")] = False,
@@ -121,19 +121,19 @@ def decide(
     stored, transcript = StoredSession.existing(session).latest(), Transcript()
     for record in stored.records():
         transcript.add(record.event)
-    if request is None and not (allow or reject or reason):
+    if not requests and not (allow or reject or reason):
         for call in transcript.pending.values():
             write_out(request_line(call.id, call.action))
         return
-    if request is None or allow == reject or (allow and reason):
+    if not requests or allow == reject or (allow and reason):
         raise ConfigError("give a call's id, and either --allow or --reject, which takes --reason")
-    deferred = transcript.pending.get(request)
+    deferred = transcript.pending.get(requests[0])
     workspace = cwd or Path((deferred and deferred.workspace) or "")
     with (
         make_agent(settings, workspace, session_id=stored.id, **_deferring(settings)) as agent,
         watching(agent, quiet=quiet) as show,
     ):
-        turn = agent.decide(request, allow or Reject(reason), on_event=show)
+        turn = agent.decide(dict.fromkeys(requests, allow or Reject(reason)), on_event=show)
     conclude(turn, agent.session_id)
 
 

@@ -10,11 +10,12 @@ import attrs
 from typer import Argument, Option
 
 from addenda import lab
+from addenda._util.wording import counted
 from addenda.context._events import make_note, not_blank
 from addenda.events import MessageQueued
 from addenda.frontends._commands.flags import AsJson
 from addenda.frontends._terminal.output import inert, make_console, tell_user, write_out
-from addenda.journal._sessions import StoredSession, summaries
+from addenda.journal._sessions import StoredSession
 from addenda.lab._sessions import history_of
 
 SessionId = Annotated[str, Argument(metavar="ID", help="A session's id, or `last`.")]
@@ -24,23 +25,30 @@ def sessions(
     remove: Annotated[
         list[str] | None, Option(metavar="ID", help="Delete this one. Repeatable.")
     ] = None,
+    remove_owner: Annotated[
+        str | None, Option(metavar="NAME", help="Delete all that is this owner's.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """List the stored sessions, newest first, or remove some."""
-    if remove:
-        for stored in dict.fromkeys([StoredSession.existing(name) for name in remove]):
+    store = lab.open_store()
+    if remove_owner is not None:
+        count = len(store.sessions(owner=remove_owner))
+        store.remove(owner=remove_owner)
+        write_out(inert(f"removed {counted(count, 'session')} of {remove_owner}"))
+    elif remove:
+        for stored in dict.fromkeys([StoredSession.of_anyone(name) for name in remove]):
             stored.remove()
             write_out(f"removed {stored.id}")
     elif as_json:
-        write_out(json.dumps([attrs.asdict(summary) for summary in summaries()], indent=1))
+        write_out(json.dumps([attrs.asdict(summary) for summary in store.sessions()], indent=1))
     else:
-        for each in summaries():
+        for each in store.sessions():
             when = time.strftime("%Y-%m-%d %H:%M", time.localtime(each.updated))
             about = f"continued in {each.continued_in}" if each.continued_in else each.first_prompt
+            name = f"{each.id} (of {each.owner})" if each.owner else each.id
             write_out(
-                inert(
-                    f"{each.id:10}  {when}  {each.workspace or '-'}  {' '.join(about[:60].split())}"
-                )
+                inert(f"{name:10}  {when}  {each.workspace or '-'}  {' '.join(about[:60].split())}")
             )
 
 
@@ -66,10 +74,15 @@ def fork(
 def export(
     session: SessionId,
     file: Annotated[Path | None, Argument(help="By default, ID.addenda here.")] = None,
+    move: Annotated[
+        bool, Option("--move", help="Take the calls that wait along. They no longer wait here.")
+    ] = False,
 ) -> None:
     """Write a session, with its images and variables, as one file. Prints the file's name."""
-    stored = StoredSession.existing(session).latest()
-    history_of(stored).export(path := file or Path(f"{stored.id}.addenda"))
+    history = history_of(stored := StoredSession.of_anyone(session).latest())
+    history.export(path := file or Path(f"{stored.id}.addenda"), move=move)
+    if history.pending and not move:
+        tell_user("its waiting calls stay here; --move takes them along")
     if isinstance(stored.saved_variables().newest(), list):
         tell_user("its variables, from addenda 0.1, are left out; resume it once to keep them")
     write_out(str(path))

@@ -14,8 +14,8 @@ from typing import IO, Any
 
 from addenda import events as ev
 from addenda.context._messages import Reply, Usage, stated_sum
-from addenda.frontends._narrator import Narrator, with_prose
 from addenda.frontends._terminal.output import inert
+from addenda.renderers._narrator import Narrator, with_prose
 from addenda.renderers._values import cut_text
 
 _GONE = re.compile(rb"unknown|missing|not found|could not find|no such|expired", re.IGNORECASE)

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 import sys
 import termios
 from typing import TYPE_CHECKING
@@ -16,14 +17,14 @@ from addenda.frontends._terminal.output import (
     make_console,
     styled,
 )
-from addenda.loop import Defer, PermissionRequest
-from addenda.tools._permissions import Answer
+from addenda.loop import Defer, PermissionRequest, Reject
+from addenda.tools._permissions import Answer, Choice
 
 if TYPE_CHECKING:
     from addenda.lab import Bill
 
 _SECONDS_TO_SETTLE = 0.05
-_ANSWERS: dict[tuple[str, ...], Answer] = {
+_ANSWERS: dict[tuple[str, ...], Choice] = {
     ("y", "yes", "once"): "allow_once",
     ("a", "always", "s", "session"): "allow_always",
     ("p", "project"): "allow_in_project",
@@ -40,7 +41,7 @@ def question_for(request: PermissionRequest) -> Text:
     return styled(f"Allow {request.action}?", "bold yellow")
 
 
-def labels_for(request: PermissionRequest) -> dict[Answer, str]:
+def labels_for(request: PermissionRequest) -> dict[Choice, str]:
     """What each answer means. For a tool, one that lasts holds for all its calls."""
     every = f"every {request.key} " if request.call else ""
     return {
@@ -60,6 +61,9 @@ def choices_for(request: PermissionRequest) -> str:
 
 
 def read_answer(typed: str) -> Answer | None:
+    """The answer that a line is, if it is one. Words after a no are for the model."""
+    if re.match(r"(?i)\s*no\b[\s,.:;!-]+\w", typed):
+        return Reject(typed.strip())
     return next((it for words, it in _ANSWERS.items() if typed.strip().lower() in words), None)
 
 
@@ -77,7 +81,8 @@ async def ask_at_terminal(request: PermissionRequest) -> Answer:
     finally:
         loop.remove_reader(0)
         QUESTION_IS_OPEN.clear()
-    return read_answer(os.read(0, 1024).decode(errors="replace")) or "reject_once"
+    line = os.read(0, 4096).decode(errors="replace").strip()
+    return read_answer(line) or (Reject(line) if line else "reject_once")
 
 
 def defer_all(_: PermissionRequest) -> Defer:

@@ -29,13 +29,14 @@ from addenda.events import (
     TurnStarted,
     Undone,
 )
-from addenda.frontends._narrator import Narrator, child_line, notice_of, with_prose
+from addenda.frontends._notices import child_line, notice_of
 from addenda.frontends._terminal.output import QUESTION_IS_OPEN, python, styled
 from addenda.frontends._terminal.results import diffs_of, saved_as_file
 from addenda.journal._store import Store
 from addenda.renderers._dialects._dialects import NEWEST_DIALECT, body_of
 from addenda.renderers._dialects._statements import block_literal, render_path
 from addenda.renderers._for_people import render_usage
+from addenda.renderers._narrator import Narrator, with_prose
 from addenda.renderers._values import cut_text
 
 _PACE_SECONDS = 0.3
@@ -118,7 +119,7 @@ class Progress:
                 self._calls += 1
                 if self._calls <= self._most_calls:
                     self._lines("  · ", styled(call_line(event), "dim"))
-            case ToolEnded(name=name, error=str(error)):
+            case ToolEnded(name=name, error=str(error)) if not error.startswith("CancelledError"):
                 self._lines("  · ", styled(cut_text(f"{name} raised {error}", 300), "dim red"))
             case CellEnded(_, result, status):
                 unlisted = event.unstored_calls if self._stored else 0

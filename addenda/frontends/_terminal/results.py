@@ -20,6 +20,7 @@ from addenda.journal._store import Store
 from addenda.workspace._trees import Contents, render_file_diffs
 
 _MOST_FILES, _MOST_LINES, _LONGEST_LINE = 8, 40, 300
+_TOO_MANY_FILES = 50
 _KITTY_CHUNK = 4096
 _MOST_COLUMNS, _PIXELS_A_COLUMN = 80, 9
 
@@ -33,6 +34,9 @@ def diffs_of(changed: FilesChanged, store: Store) -> Iterator[Text]:
         for c in worth_showing(changed.changes)
         if (s := c.after or c.before) and s.left_out != IGNORED
     ]
+    if len(shown) > _TOO_MANY_FILES:  # as an install or a generator makes
+        yield styled(f"{counted(len(shown), 'file')}, such as {shown[0].path}", "dim")
+        return
     for diff in render_file_diffs(shown[:_MOST_FILES], Contents(store).of):
         heading, *lines = diff.split("\n")
         lines = [

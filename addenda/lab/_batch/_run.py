@@ -21,8 +21,9 @@ from attrs import evolve
 
 from addenda._util.aio import do_nothing
 from addenda._util.log import ignoring
+from addenda.context._data._plain import to_plain
 from addenda.context._messages import NO_USAGE
-from addenda.errors import AddendaError, ConfigError, ModelError
+from addenda.errors import AddendaError, ConfigError, ModelError, StateError
 from addenda.lab._batch._tasks import BatchReport, ResultsFile, Task, TaskResult
 from addenda.lab._pool import run_all
 from addenda.loop import Agent, Turn
@@ -204,6 +205,8 @@ def _is_expected(turn: Turn, expected: object) -> bool:
     if value is None or isinstance(value, str):
         with ignoring(ValueError, RecursionError):
             value = json.loads(turn.answer)
+    with ignoring(StateError):  # a task states a record as its fields, and a tuple as a list
+        value, expected = to_plain(value), to_plain(expected)
     return bool(value == expected) and isinstance(value, bool) == isinstance(expected, bool)
 
 

@@ -1,6 +1,7 @@
 """Reading stored sessions. Nothing here starts an agent or a sandbox."""
 
 from addenda.journal._lines import Record
+from addenda.journal._sessions import Summary
 from addenda.lab._sessions._blame import Difference, Edit, blame, differences
 from addenda.lab._sessions._history import (
     History,
@@ -12,6 +13,7 @@ from addenda.lab._sessions._history import (
     request_place,
 )
 from addenda.lab._sessions._steps import Step, steps
+from addenda.lab._sessions._stores import SessionStore, open_store
 from addenda.lab._sessions._verify import Verdict, verify
 
 __all__ = [
@@ -19,7 +21,9 @@ __all__ = [
     "Edit",
     "History",
     "Record",
+    "SessionStore",
     "Step",
+    "Summary",
     "Verdict",
     "blame",
     "child_of",
@@ -27,6 +31,7 @@ __all__ = [
     "history_of",
     "import_session",
     "load",
+    "open_store",
     "own_events",
     "request_place",
     "steps",

@@ -31,8 +31,8 @@ from addenda.events import (
 from addenda.journal._archive import read_archive, write_archive
 from addenda.journal._format import with_blob_loaded
 from addenda.journal._lines import Record
-from addenda.journal._sessions import StoredSession, new_session_id
-from addenda.journal._snapshots import Cursor, Snapshot, begins
+from addenda.journal._sessions import StoredSession, new_session_id, open_store
+from addenda.journal._snapshots import Cursor, Snapshot, begins, messages_of
 from addenda.journal._store import Store
 from addenda.models._registry import encode_request
 from addenda.renderers._dialects._dialects import state_of
@@ -57,6 +57,16 @@ class History:
     def events(self) -> list[Stored]:
         """The records' events, without their lines and times."""
         return [record.event for record in self.records]
+
+    @property
+    def messages(self) -> list[dict[str, str]]:
+        """The conversation as roles and contents: the user's words, and each turn's answer."""
+        return messages_of(self.records)
+
+    @property
+    def pending(self) -> dict[str, str]:
+        """The calls that wait for a decision: the text of each, by its id."""
+        return {id: call.action for id, call in self._transcript("end").pending.items()}
 
     def follow(self) -> Iterator[Stored]:
         """Yield each later event as it is written, for as long as the session is open."""
@@ -140,15 +150,20 @@ class History:
         self._transcript(step)  # raises if there is no such step
         place = None if step == "end" else Place(1) if step == "start" else Place.parse(step)
         snapshot = snapshot_of(self, place)
-        target = StoredSession.named(session_id or new_session_id(), home)
+        is_elsewhere = home is not None or self._stored.is_copy
+        where = home if is_elsewhere else self._stored.store  # and so with the same owner
+        target = StoredSession.named(session_id or new_session_id(), where)
         if files is not None and not target.exists():
             copy_of_step(snapshot, Path(files).expanduser())
         target.restore(snapshot.for_fork(target.id, step, with_files=files is not None))
         return target.id
 
-    def export(self, path: PathLike) -> None:
-        """Write the session, with its handoffs, images and variables, as one file."""
-        write_archive(self._stored, Path(path).expanduser())
+    def export(self, path: PathLike, *, move: bool = False) -> None:
+        """Write the session, with its handoffs, images and variables, as one file.
+
+        With `move`, the calls that wait go with it, and can no longer be approved here.
+        """
+        write_archive(self._stored, Path(path).expanduser(), move=move)
 
     def _repr_html_(self) -> str:
         """Show the inspector in a notebook, in a frame that cannot reach the notebook's page."""
@@ -183,7 +198,7 @@ def load(session: str | os.PathLike[str], *, home: Home = None, whole: bool = Tr
     """
     if not isinstance(session, str) or os.sep in session or session.endswith(".jsonl"):
         return history_of(StoredSession.at(session), whole=whole)
-    return history_of(StoredSession.existing(session, home), whole=whole)
+    return history_of(StoredSession.of_anyone(session, home), whole=whole)
 
 
 def history_of(stored: StoredSession, *, whole: bool = True) -> History:
@@ -196,9 +211,16 @@ def history_of(stored: StoredSession, *, whole: bool = True) -> History:
     return History(stored.journal_path, loaded, stored=stored)
 
 
-def import_session(path: PathLike, *, session_id: str | None = None, home: Home = None) -> str:
+def import_session(
+    path: PathLike,
+    *,
+    session_id: str | None = None,
+    home: Home = None,
+    store: str | None = None,
+    owner: str | None = None,
+) -> str:
     """Store the session of a file that `History.export` wrote. Gives its id."""
-    return read_archive(Path(path).expanduser(), home, session_id)
+    return read_archive(Path(path).expanduser(), home, open_store(home, store, owner), session_id)
 
 
 def snapshot_of(history: History, place: Place | None = None) -> Snapshot:

@@ -40,15 +40,21 @@ class Decisions:
     def pending(self) -> tuple[PermissionRequest, ...]:
         return tuple(map(self._request, list(self._log.transcript.pending.values())))
 
-    async def settle(self, request_id: str, answer: bool | Reject) -> None:
-        """Record the decision, and make the call if it is allowed. A second one does nothing."""
+    def check(self, request_id: str, answer: bool | Reject) -> None:
+        """Raise unless this decision can be carried out, or has been."""
         if not (deferred := self._log.transcript.pending.get(request_id)):
             self._check_decided(request_id, bool(answer))
+        elif answer:
+            self._call(deferred)
+            root = self._repl.backend.access.workspace
+            if deferred.workspace != (str(root) if root else None):
+                raise ConfigError(f"the call {request_id} needs the workspace {deferred.workspace}")
+
+    async def settle(self, request_id: str, answer: bool | Reject) -> None:
+        """Record a checked decision, and make the call if it is allowed. A second does nothing."""
+        if not (deferred := self._log.transcript.pending.get(request_id)):
             return
         call = self._call(deferred) if answer else None  # before anything is recorded
-        root = self._repl.backend.access.workspace
-        if call and deferred.workspace != (str(root) if root else None):
-            raise ConfigError(f"the call {request_id} needs the workspace {deferred.workspace}")
         reason = answer.reason if isinstance(answer, Reject) else ""
         async with self._files.recording(Place(self._log.transcript.turn + 1)):
             self._log.record(decided := CallDecided(request_id, bool(answer), reason))
@@ -120,7 +126,9 @@ class Decisions:
         for record in self._log.stored_records():
             if isinstance(record.event, CallDecided) and record.event.id == request_id:
                 if record.event.allowed != allowed:
-                    self._log.warn(f"the call {request_id} was already decided the other way")
+                    why = f": {record.event.reason}" if record.event.reason else ""
+                    fate = "refused" if allowed else "approved"
+                    raise ConfigError(f"the call {request_id} was already {fate}{why}")
                 return
         raise ConfigError(f"no call of this session has the id {request_id!r:.40}")
 

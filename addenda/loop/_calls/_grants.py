@@ -26,13 +26,12 @@ from addenda.renderers._instructions import GRANTED
 from addenda.sandbox._access._access import Grant
 from addenda.sandbox._access._network import Host
 from addenda.sandbox._repl import Repl
-from addenda.tools._permissions import Answer, PermissionRequest, Permissions, is_yes
+from addenda.tools._permissions import Answer, PermissionRequest, Permissions, Reject, is_yes
 
 _SECONDS_TO_WAIT_FOR_A_CELL = 120
 _INSTALLER = re.compile(
     r"\b(?:pip3? .*\b(?:install|download)|uvx? |poetry |pdm |tox\b|nox\b|cargo )"
 )
-_THEN_RESTARTS = ", whose jobs, open files and generators then end"
 _WITH_DOWNLOADS = ", and to the hosts that its packages are downloaded from"
 
 
@@ -57,7 +56,6 @@ class Grants:
         self._open: list[concurrent.futures.Future[bool]] = []  # questions of a cell that has ended
         self._granted_at = 0.0
         self._for_one_cell: list[Grant] = []
-        self._refused: set[str] = set()  # paths
         repl.ask_for_host = self._allows_host
 
     @contextlib.asynccontextmanager
@@ -82,7 +80,11 @@ class Grants:
 
     async def offer_lacked(self, place: Place, lacked: Iterable[Grant]) -> None:
         """Ask for the paths that a cell lacked, unless the user has refused them before."""
-        new = [g for g in lacked if g.kind != "host" and g.target not in self._refused]
+        new = [
+            g
+            for g in lacked
+            if g.kind != "host" and g.target not in self._repl.declined and self._is_open(g)
+        ]
         if self._permissions.user:
             for grant in await self._ask_for_paths(place, new, "for the next cell"):
                 self._log.record(MessageQueued(GRANTED.format(action=grant.action), "host"))
@@ -108,20 +110,30 @@ class Grants:
 
     async def _ask_ahead(self, place: Place, code: str) -> None:
         needed = await in_thread(lambda: self._repl.grants_needed(code))
-        await self._ask_for_paths(place, needed, "for this cell")
+        once = "for this cell, whose jobs end with it" if "start(" in code else "for this cell"
+        await self._ask_for_paths(place, [*filter(self._is_open, needed)], once)
+
+    def _is_open(self, grant: Grant) -> bool:
+        """Whether the user has not said never for a folder above this path."""
+        above = (
+            Grant(kind, str(f)) for f in Path(grant.target).parents for kind in ("read", grant.kind)
+        )
+        return not any(self._permissions.known(each.flag) == "reject_always" for each in above)
 
     async def _ask_for_paths(self, place: Place, grants: list[Grant], once: str) -> list[Grant]:
         """Ask for each, and add those that are allowed to the walls. Returns those."""
         lost = await in_thread(self._repl.variables.unsaved) if grants else ()
         cost = f" (which loses the variables {', '.join(lost[:10])})" if lost else ""
+        if not cost and not self._repl.variables.are_untouched:
+            cost = " (which restarts the interpreter, with its variables)"
+        recording = self._repl.writes.ledgers.recording
         answers = {}
         for grant in grants:
-            no_undo = " with no undo" if grant.kind == "write" else ""
-            request = PermissionRequest(
-                grant.flag, f"{grant.action}{no_undo}{cost}", once=once + _THEN_RESTARTS
+            no_undo = " with no undo" * (
+                grant.kind == "write" and not (recording and recording.git == grant.target)
             )
+            request = PermissionRequest(grant.flag, f"{grant.action}{no_undo}{cost}", once=once)
             answers[grant] = await self._ask(place, request)
-        self._refused |= {grant.target for grant, answer in answers.items() if not is_yes(answer)}
         if allowed := [grant for grant, answer in answers.items() if is_yes(answer)]:
             await outlast([in_thread(lambda: self._allow_paths(allowed, answers))], stop := Stop())
             stop.raise_if_set()
@@ -193,6 +205,10 @@ class Grants:
     async def _ask(self, place: Place, request: PermissionRequest) -> Answer:
         answer = await self._permissions.ask_user(request)
         self._log.record(PermissionDecided(place, request.key, is_yes(answer)))
+        if isinstance(answer, Reject):
+            self._log.record(MessageQueued(answer.reason, "user"))
+        if not is_yes(answer) and (grant := Grant.of_flag(request.key)):
+            self._repl.declined.add(grant.target)
         return answer
 
 

@@ -172,6 +172,10 @@ class Toolbox:
         return [name for name in names if not self._is_agreed_ahead(name)]
 
     @property
+    def can_ask(self) -> bool:
+        return not self._permissions.nobody_to_ask
+
+    @property
     def asks_at_walls(self) -> bool:
         """Whether there is a user who can let a cell reach one more host or path."""
         return self._permissions.user is not None and self._repl.backend.confined
@@ -257,7 +261,10 @@ class Toolbox:
         request = PermissionRequest(
             question.key, self._repl.secrets.hide(question.action), once="for this cell"
         )
-        return bool(await self.request_permission(request, is_at_a_wall=True))
+        verdict = await self.request_permission(request, is_at_a_wall=True)
+        if isinstance(verdict, Reject):  # the write can give only an error's number
+            self._log.record(ev.MessageQueued(verdict.reason, "user"))
+        return bool(verdict)
 
     async def request_permission(
         self, request: PermissionRequest, *, is_at_a_wall: bool = False
@@ -289,6 +296,7 @@ class Toolbox:
         await self._hold_back_a_retry(_ASKED.get(call))
         checked = await in_thread(functools.partial(CheckedCall.of, call))
         await self._require_permission(call, checked, number)
+        await self._log.flushed()  # which is refused if another host has taken the session over
         return checked.make
 
     def _sends_out_a_secret(self, call: ToolCall) -> bool:

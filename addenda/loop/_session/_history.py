@@ -10,7 +10,6 @@ from attrs import frozen
 
 from addenda import events as ev
 from addenda.context._data._images import Image
-from addenda.context._events import Stored
 from addenda.context._messages import NO_USAGE, Message, Place, sendable
 from addenda.errors import ConfigError
 from addenda.journal._log import Log
@@ -132,17 +131,3 @@ def _as_turns(history: list[Earlier]) -> list[tuple[Earlier, str]]:
         turns = turns or [(Earlier("host", CONVERSATION_BEGINS), [])]
         turns[-1][1].append(earlier.text)
     return [(asked, "\n\n".join(answers).strip()) for asked, answers in turns]
-
-
-def messages_of(events: Iterable[Stored], untold: list[Earlier]) -> list[dict[str, str]]:
-    """What the user said and what each turn answered, without the cells between."""
-    said = [(earlier.by, earlier.text) for earlier in untold if earlier.by != "host"]
-    for event in events:
-        match event:
-            case ev.TurnStarted(text=text, images=images, by="user"):
-                said.append(("user", text or " ".join(f"[{image}]" for image in images)))
-            case ev.MessageQueued(text, "user"):
-                said.append(("user", text))
-            case ev.TurnEnded(answer=answer) if answer:
-                said.append(("assistant", answer))
-    return [{"role": role, "content": text} for role, text in said]

@@ -282,6 +282,7 @@ class Session:
             loop.call_soon_threadsafe(log.record, OutputStreamed(place, stream, text, command))
 
         def run(source: str) -> Cell:
+            log.flush()  # so that no other host can take the cell for one that never started
             self.current.cell.set(place)
             on_own = functools.partial(on_output, None)
             return repl.run(source, str(place), on_own, loop, stop, on_command_output=on_output)

@@ -57,7 +57,6 @@ from addenda.renderers._dialects._dialects import (
     check_weight,
     dialect_numbered,
     dialect_of,
-    state_of,
 )
 from addenda.renderers._dialects._patches import Patches
 from addenda.renderers._dialects._statements import read_literal
@@ -94,6 +93,7 @@ class SessionDict:
     ) -> None:
         self.baseline: Data = {}
         self.news: str | None = None  # what a resume lost, for the start of the next turn
+        self.shared: Mapping[str, object] = {}  # more keys of the application's, from a front end
         self._patches = Patches()  # those in the prompt
         self._log = log
         self._repl = repl
@@ -198,6 +198,7 @@ class SessionDict:
 
         def ask() -> dict[str, str]:
             said = self._repl.digest()
+            self._log.flush()  # the last step is finished only now, and its variables follow it
             self._repl.variables.checkpoint()
             return said
 
@@ -208,9 +209,11 @@ class SessionDict:
 
     def adopt(self) -> None:
         """Take the baseline from the prompt, which has been rewritten."""
-        self._patches = Patches()
-        self.baseline = state_of(self._log.transcript.prompt, self._patches)
+        self.baseline, self._patches = self._log.state()
         self._repl.mirror.reset(self.baseline)
+
+    def leave_bookmark(self) -> None:
+        self._log.leave_bookmark(self.baseline, self._patches)
 
     def follow_journal(self) -> None:
         """Take the baseline from a journal that was opened or moved, and its last `memory`."""
@@ -249,9 +252,7 @@ class SessionDict:
         if (has := (facts, toolbox.table, can_see, chars)) != self._described[0]:
             parts = describe_sandbox(facts, toolbox.built_in, can_see=can_see, result_chars=chars)
             if not options["yolo"]:
-                parts |= describe_permissions(
-                    toolbox.guarded, can_ask=options["approve"] is not None
-                )
+                parts |= describe_permissions(toolbox.guarded, can_ask=toolbox.can_ask)
             self._described = has, parts
         return self._described[1]
 
@@ -264,7 +265,7 @@ class SessionDict:
 
         access, here, skills = await in_thread(look)
         budget = self._options["context_tokens"] or repl.bounds.context_tokens
-        application = await _read_context(self._options["context"], budget)
+        application = await _read_context(self._options["context"], self.shared, budget)
         routing = {"provider": route.provider, "model": route.model, "effort": route.effort}
         workspace = self._workspace and self._workspace.facts(here.folder, repl.bounds.files)
         if workspace and self._files.user_edits:
@@ -312,13 +313,15 @@ class SessionDict:
         return frozen
 
 
-async def _read_context(context: Context | None, budget: int) -> Data:
+async def _read_context(context: Context | None, shared: Mapping[str, object], budget: int) -> Data:
     """Read and check the embedding program's part of the dict."""
-    if context is None:
+    if context is None and not shared:
         return {}
     with reading_context():
         given = await awaited(context()) if callable(context) else context
-    state = plain_context(given, RESERVED_KEYS)
+    state = plain_context(shared, RESERVED_KEYS) | plain_context(
+        {} if context is None else given, RESERVED_KEYS
+    )
     check_weight(state, budget, "the application's context")
     return state
 

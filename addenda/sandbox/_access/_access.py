@@ -93,7 +93,9 @@ class Access:
 
     def exposes_state(self, path: Path) -> bool:
         state = StateFolder(state_folder(self.home).path.resolve())
-        return state.path.is_relative_to(path) or path.is_relative_to(state.sessions)
+        return state.path.is_relative_to(path) or any(
+            map(path.is_relative_to, (state.sessions, state.owners, state.scratch))
+        )
 
     def widened(self, grant: Grant) -> "Access":
         """A copy with one more grant. Raises `ConfigError` if no flag could give that either."""

@@ -24,6 +24,8 @@ _NOT_FILES = ("/proc", "/sys", "/dev")
 _SCANNED_CHARS = 20_000
 _MOST_NAMED = 3
 _MAY_LEAD_OUT = re.compile(r"""["'\s>](?:/|\.\./)\w""")
+_WRITES_TO_GIT = re.compile(r"""["'!;&] *git +(?:add|commit|mv|rm|stash|tag)\b""")
+_PRINTERS = ("echo", "printf", "git")  # whose words are seldom paths to open
 _COMMANDS = ("shell", "start", "system", "run", "check_output", "check_call")
 _WRITERS = re.compile(r"write\w*|edit|to_\w+|save\w*|mkdir|makedirs|touch|remove|unlink|rmtree")
 _NOT_OPENERS = ("get", "post", "put", "patch", "delete", "route", "print", "replace", "startswith")
@@ -32,6 +34,9 @@ _NOT_OPENERS = ("get", "post", "put", "patch", "delete", "route", "print", "repl
 def named_paths(code: str, folder: str, walls: Walls) -> list[Grant]:
     """Find the grants for the paths outside the walls that a cell's code spells out."""
     grants: dict[Grant, None] = {}
+    for git in (f"{top}/.git" for top in walls.listed if _WRITES_TO_GIT.search(code)):
+        if os.path.isdir(git) and git not in walls.write:  # the workspace is a subfolder
+            grants[Grant("write", git)] = None
     with ignoring(SyntaxError, ValueError, RecursionError, MemoryError):
         for name, is_written in _paths_in(code) if _MAY_LEAD_OUT.search(code) else ():
             if not name.startswith(("/", "../")) or not name.isprintable():
@@ -75,9 +80,12 @@ def _paths_in(code: str) -> Iterator[tuple[str, bool]]:
         with ignoring(ValueError):
             reader = shlex.shlex(command.partition("<<")[0], posix=True, punctuation_chars=True)
             reader.whitespace_split = True
-            words = list(reader)
-            pairs = zip(["", *words], words, strict=False)
-            yield from ((word, before in (">", ">>", "tee")) for before, word in pairs)
+            program = before = ";"
+            for word in reader:
+                program = word if before in (";", "&&", "||", "|") else program
+                if (is_written := before in (">", ">>", "tee")) or program not in _PRINTERS:
+                    yield word, is_written
+                before = word
 
 
 def refused_paths(text: str, folder: str, walls: Walls) -> Iterator[Grant]:

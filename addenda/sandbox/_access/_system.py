@@ -19,6 +19,7 @@ from pathlib import Path
 from attrs import frozen
 
 from addenda._util.git import folders_from_repository, linked_repository
+from addenda._util.home import users_home
 from addenda._util.log import ignoring
 from addenda.sandbox._access._proxy import CERTIFICATE_FILES
 
@@ -142,7 +143,7 @@ def search_path() -> list[str]:
 
 @functools.lru_cache(8)
 def _found(settings: tuple[tuple[str, str], ...]) -> tuple[Toolchain, ...]:
-    home, variables, found = Path.home().resolve(), dict(settings), []
+    home, variables, found = users_home().resolve(), dict(settings), []
 
     def add(named: Path, paths: Iterator[Path], variable: str | None = None) -> None:
         with ignoring(OSError, RuntimeError):

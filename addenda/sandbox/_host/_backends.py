@@ -215,7 +215,8 @@ class KernelBackend(Backend):
     def _writable(self, instance: Instance) -> tuple[str, ...]:
         """The user's paths that may be written. A worktree's repository may, if it is recorded."""
         recording = instance.writes and instance.writes.ledgers.recording
-        git = recording.git if recording and self.access.workspace in self.access.write else None
+        is_its_own = self.access.workspace in self.access.write and not self._repository.listed
+        git = recording.git if recording and is_its_own else None
         return (*map(str, self.access.write), *filter(None, [git]))
 
     def _worker_walls(self, instance: Instance, *, may_start_programs: bool) -> Walls:

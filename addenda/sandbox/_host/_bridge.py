@@ -209,7 +209,7 @@ class Bridge:
                 raise NameError(f"there is no tool named {name[:80]!r}")
             result = self._tools[name](*args, **kwargs)
             result = self._wait(result) if inspect.isawaitable(result) else result
-            self.completed.append(label)
+            self.completed += [] if name == _protocol.PROGRAM_CALL else [label]  # it has only begun
             parcel = pack(result, f"the result of {name}()", pickles=self._pickles)
             return None, for_worker(parcel)
         except concurrent.futures.CancelledError:

@@ -23,6 +23,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+from addenda._util.home import temp_folder
 from addenda._util.log import ignoring
 from addenda.errors import SandboxError
 from addenda.sandbox._access._access import Access
@@ -70,7 +71,7 @@ class Instance:
         writes: Writes | None,
     ) -> None:
         self.writes = writes  # None where nothing is confined, and so nothing is brokered
-        self.temp = os.path.realpath(tempfile.mkdtemp(prefix="addenda-"))
+        self.temp = os.path.realpath(tempfile.mkdtemp(prefix="addenda-", dir=temp_folder()))
         self.proxy: Proxy | None = None
         with contextlib.ExitStack() as parts:
             parts.callback(_remove, self.temp)  # in case the warden was killed

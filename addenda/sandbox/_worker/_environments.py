@@ -7,6 +7,7 @@ that, so the variables stay. Before an install this file is run as a script, ins
 
 import contextlib
 import os
+import re
 import site
 import sys
 from collections.abc import Sequence
@@ -14,6 +15,8 @@ from importlib.machinery import ModuleSpec, PathFinder
 from typing import Any
 
 _PACKAGES = f"lib/python{sys.version_info.major}.{sys.version_info.minor}/site-packages"
+_INSTALL = re.compile(r"sys\.executable\b.{0,30}\bpip\b.{0,30}\binstall\b", re.DOTALL)
+_SWITCHED = "commands now use .venv, which lacks the packages that were installed before it"
 _SCRIPT = """#!/bin/sh
 exec "$(dirname "$0")/python" -P -c 'import sys; from importlib.metadata import EntryPoint
 sys.argv[0] = "{name}"; sys.exit(EntryPoint("", "{target}", "").load()())' "$@"
@@ -27,7 +30,10 @@ class Environments:
     """
 
     def __init__(self, folders: Sequence[str]) -> None:
+        self._roots = folders
         self._folders = [os.path.join(folder, _PACKAGES) for folder in folders]
+        self._notices: list[str] = []
+        self._has_begun = False
         self._changed_at: dict[str, int] = {}
         self._read: set[str] = set()  # the .pth files, by which editable packages are found
 
@@ -39,13 +45,29 @@ class Environments:
                 if (changed_at := os.stat(folder).st_mtime_ns) != self._changed_at.get(folder):
                     self._changed_at[folder], is_new = changed_at, True
                     self._add(folder)
+        self._has_begun = True
         return is_new
+
+    def before_cell(self, source: str) -> None:
+        """Make an environment, if the cell is about to install with `sys.executable`."""
+        if self._roots and "executable" in source and _INSTALL.search(source):
+            with contextlib.suppress(OSError, SystemExit):  # the install then says what is wrong
+                _prepare(self._roots, "pip")
+            self.join()
+
+    def take_notices(self) -> list[str]:
+        self.join()
+        notices, self._notices = self._notices, []
+        return notices
 
     def find_spec(self, name: str, path: Any, target: object = None) -> ModuleSpec | None:
         return PathFinder.find_spec(name) if path is None and self.join() else None
 
     def _add(self, folder: str) -> None:
-        before = list(sys.path)
+        before, others = list(sys.path), self._changed_at.keys() - {folder}
+        if folder not in before and (folder == self._folders[0] or not others):
+            sys.executable = f"{folder.removesuffix(_PACKAGES)}bin/python"
+            self._notices += [_SWITCHED] if others and self._has_begun else []
         sys.path += [] if folder in before else [folder]
         for name in sorted(os.listdir(folder)):
             if name.endswith(".pth") and f"{folder}/{name}" not in self._read:
@@ -57,15 +79,15 @@ class Environments:
         sys.path_importer_cache.pop(folder, None)
 
 
-def _prepare(installer: str, *folders: str) -> None:
-    """Make sure that one of the folders is an environment, in which `installer` can install."""
+def _prepare(folders: Sequence[str], installer: str) -> None:
+    """Make sure that there is an environment in which `installer` can install."""
     import subprocess
 
     *others, own = folders
-    folder = next((each for each in others if os.path.exists(f"{each}/bin/python")), own)
-    if folder == own and not (
-        os.path.isdir(f"{own}/{_PACKAGES}") and os.path.exists(f"{own}/bin/python")
-    ):
+    activated = filter(None, [os.environ.get("VIRTUAL_ENV")])
+    folder = next((f for f in (*activated, *others) if os.path.exists(f"{f}/bin/python")), own)
+    is_whole = os.path.isdir(f"{own}/{_PACKAGES}") and os.path.exists(f"{own}/bin/python")
+    if folder == own and not is_whole:
         _create(own)
     if installer == "pip" and not os.path.exists(f"{folder}/bin/pip"):
         command = [f"{folder}/bin/python", "-m", "ensurepip", "--default-pip"]
@@ -94,4 +116,4 @@ def _create(folder: str) -> None:
 
 
 if __name__ == "__main__":
-    _prepare(*sys.argv[1:])
+    _prepare(sys.argv[1:-1], sys.argv[-1])

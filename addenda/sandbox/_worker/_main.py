@@ -229,6 +229,7 @@ class Worker:
             try:
                 self._in_cell = True
                 cell = self._executor.compile(source, f"<{place}>")
+                self._environments.before_cell(source)
                 before = {name: id(scope.get(name, scope)) for name in cell.names}
                 value = self._executor.run(cell)
                 if value is not None:
@@ -264,6 +265,7 @@ class Worker:
         if self._variables.note_cell(cell.code, "import" in source):
             report["new_kind"] = True
         notices += self._namespace.newly_hidden(before) + self._stale_modules.notices()
+        notices += self._environments.take_notices()
         memory, problems = self._live.settle_memory(memory_chars)
         if memory is not None:
             report["memory"] = memory
