@@ -40,8 +40,9 @@ def notice_of(event: ev.Event) -> Notice | None:
             return Notice("trouble", f"reply rejected: {reason}")
         case ev.ReplyReceived(miss=ev.Miss(cause, tokens)):
             return Notice("cache", f"cache miss of {tokens:,} tokens: {cause}")
-        case ev.BreakDeclared(cause, tokens) if tokens and cause in _BREAKS:
-            return Notice("cache", f"{_BREAKS[cause]}, so {tokens:,} tokens are sent uncached once")
+        case ev.BreakDeclared(cause, tokens, reason) if (tokens or reason) and cause in _BREAKS:
+            said = f"{_BREAKS[cause]}, so {tokens:,} tokens are sent uncached once"
+            return Notice("cache", f"{said}: {reason}" if reason else said)
         case ev.Said(text):
             return Notice("said", text)
         case ev.CallDeferred(request_id, action=action):

@@ -143,7 +143,7 @@ def test_help_starts_with_the_commands_own_flags_and_ends_with_experiments(comma
 
 def test_tools_shows_only_the_flags_that_change_its_table_and_accepts_the_others(workspace):
     assert flags_by_heading("tools") == {
-        "Options": ["--cwd", "--help"],
+        "Options": ["--cwd", "--store", "--owner", "--help"],
         "Sandbox and permissions": ["--read-only", "--isolation", "--unconfined-shell"],
         "Tools and extensions": ["--extension", "--builtins"],
     }

@@ -47,8 +47,9 @@ def test_an_approved_call_runs_once_as_shown_and_the_cell_does_not(bank, workspa
     assert later.pending[0].call.arguments == {"to": ["ada"], "amount": 5}
     assert later.decide(request.id, True).answer == "done"
     assert results(model)[-1] == '(["ada", "eve"], {"receipt": 7}, False)'
-    for answer in (True, False):
-        assert later.decide(request.id, answer).answer == "done"
+    assert later.decide(request.id, True).answer == "done"
+    with pytest.raises(ConfigError, match="already approved"):
+        later.decide(request.id, False)
     assert (bank.paid, later.pending) == ([(["ada"], 5)], ())
     assert (workspace / "ran").read_text() == "1\n"
     assert [message["content"] for message in later.messages] == ["pay", "done"]

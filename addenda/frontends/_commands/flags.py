@@ -36,11 +36,11 @@ GoalCheck = Annotated[str | None, Option(metavar="COMMAND", help="Must pass to c
 _STORE = {
     "store": Annotated[
         str | None,
-        Option(metavar="URL", help="Keep sessions in PostgreSQL.", rich_help_panel="Sessions"),
+        Option(metavar="URL", help="Keep sessions in PostgreSQL."),
     ],
     "owner": Annotated[
         str | None,
-        Option(metavar="NAME", help="Whose sessions to use.", rich_help_panel="Sessions"),
+        Option(metavar="NAME", help="Whose sessions to use."),
     ],
 }
 

@@ -79,6 +79,7 @@ def make_agent(
     unfit_environment = _prefer_project_python(
         chosen, project.root, keywords.get("session_id"), home
     )
+    chosen.setdefault("python", "auto")
     agent = Agent(
         workspace=workspace,
         extensions=[
@@ -154,7 +155,7 @@ def _prefer_project_python(
     Return the reason if it cannot be used. Its files are the model's or a stranger's, so it runs
     only where cells are real Python anyway.
     """
-    if "python" in chosen or Path(sys.prefix) == workspace / ".venv":
+    if chosen.get("python", "auto") != "auto" or Path(sys.prefix) == workspace / ".venv":
         return None
     if backend_for(chosen["isolation"]).guarded:
         return None

@@ -63,6 +63,7 @@ class Access:
     others_write: tuple[Path, ...] = ()  # what a parent's cells can change, and these cannot
     imports: tuple[Path, ...] = ()  # folders that Python searches before its installed packages
     is_guarded: bool = False  # only language guards confine it, so nothing of the workspace may run
+    uses_venv: bool = False  # the packages of the workspace's `.venv` join the interpreter's
     published: tuple[int, ...] = ()  # ports of its own, which the host's loopback leads to
 
     @property
@@ -78,7 +79,7 @@ class Access:
         """
         if not self.workspace or self.is_guarded or self.interpreter.is_relative_to(self.workspace):
             return ()
-        names = [OWN_ENVIRONMENT] if self.python else [".venv", OWN_ENVIRONMENT]
+        names = [".venv", OWN_ENVIRONMENT] if self.uses_venv else [OWN_ENVIRONMENT]
         return tuple(self.workspace / name for name in names)
 
     def is_untrusted(self, path: Path) -> bool:
@@ -177,12 +178,13 @@ def plan_access(
     hosts = tuple(dict.fromkeys(Host.parse(str(host)) for host in several(allow_hosts)))
     if hosts and allow_net:
         raise ConfigError("allow_net allows every host, so it cannot be given with allow_hosts")
-    interpreter = None if python is None else _interpreter.find_python(python)
+    interpreter = None if python is None or python == "auto" else _interpreter.find_python(python)
     access = Access(
         root, tuple(read), tuple(write), allow_net, interpreter, resources, read_only, hosts, home
     )
     ports = [publish] if isinstance(publish, int | str) else publish or ()
-    return evolve(access, published=tuple(dict.fromkeys(map(checked_port, ports)))).checked()
+    published = tuple(dict.fromkeys(map(checked_port, ports)))
+    return evolve(access, published=published, uses_venv=python == "auto").checked()
 
 
 def checked_port(port: object) -> int:

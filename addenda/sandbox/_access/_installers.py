@@ -19,7 +19,7 @@ from urllib.parse import unquote, urlsplit
 from attrs import field, frozen
 
 from addenda._util.log import ignoring
-from addenda._util.text import read_settings
+from addenda._util.text import decode_settings
 from addenda.errors import ConfigError
 from addenda.sandbox._access._network import Host
 
@@ -247,8 +247,8 @@ def _stand_in(key: str) -> str:
 def _texts(*paths: str | None) -> Iterator[str]:
     for path in (Path(os.path.expanduser(path)) for path in paths if path):
         if os.path.isfile(path):
-            with ignoring(ConfigError):
-                yield read_settings(path, "settings")
+            with ignoring(ConfigError, OSError):
+                yield decode_settings(path.read_bytes(), path)
 
 
 def _toml(*paths: str | None) -> dict[str, Any]:

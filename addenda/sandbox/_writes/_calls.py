@@ -223,11 +223,18 @@ class _Call:
         return getattr(self, f"_{name}")(*arguments) or 0
 
     def end(self) -> None:
-        """Have the ledger note what the call has left, whether or not it failed."""
         os.umask(0o077)
         for fd in self._descriptors:
             os.close(fd)
-        for path in self._changed:
+        self._note_what_is_left()
+
+    def _note_what_is_left(self) -> None:
+        """Tell the ledger what the call has left, whether or not it failed.
+
+        This must come before the caller goes on. What is at a path after that may be the user's.
+        """
+        changed, self._changed = self._changed, []
+        for path in changed:
             assert self._writer.ledger
             status = status_at(path)
             trace = status and (self._files.trace_of(status) or Trace(Sighting.of(status, path)))
@@ -252,7 +259,9 @@ class _Call:
                 raise MustWait(_opening_slowly(spot, flags))
             if not spot.status and not flags & os.O_CREAT:
                 raise FileNotFoundError(errno.ENOENT, "no such file")
-        return self._caller.give(self._open_file(spot, flags, mode), flags)
+        fd = self._open_file(spot, flags, mode)
+        self._note_what_is_left()
+        return self._caller.give(fd, flags)
 
     def _open_file(self, spot: _Spot, flags: int, mode: int) -> int:
         is_nameless = not spot.path
