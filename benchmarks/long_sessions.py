@@ -1,16 +1,18 @@
-"""Host time for a step as a session grows, beside smolagents; and how the stored session grows."""
+"""Long sessions: a step's time beside smolagents, the time to open one, and many on one loop."""
 
 import asyncio
+import collections
 import contextlib
+import json
 import statistics
 import time
-import tracemalloc
 
 from smolagents import ChatMessage, CodeAgent, Model
 
 from addenda import Agent
 from addenda.models import Call, Reply, Route
 from benchmarks.timing import THINKING_SECONDS, table, target
+from tests.postgres import Postgres
 
 MEASURED_STEPS = (10, 1000)
 NEAR = 8  # steps on either side, of which the median is taken
@@ -93,38 +95,57 @@ def per_step():
     target("addenda / smolagents at step 1,000", late / seconds["smolagents, step 1,000"], 0.25)
 
 
-def growth():
-    print("\nA stored session: journal, memory once resumed, time to resume")
+def resuming(stores):
+    """Time to open a long session in each store, beside that to parse its journal's JSON."""
     for steps in (1000, 10_000):
         agent = ours(steps, checkpoint=False)
-        started = time.perf_counter()
-        with Agent(Counting(0), workspace=None, session_id=agent.session_id):
-            seconds = time.perf_counter() - started
-        tracemalloc.start()
-        with Agent(Counting(0), workspace=None, session_id=agent.session_id):
-            held = tracemalloc.get_traced_memory()[0]
-        tracemalloc.stop()
-        size = agent.journal_path.stat().st_size
-        print(f"  {steps:6,} steps: {size / 1e6:6.2f} MB, {held / 1e6:6.2f} MB, {seconds:5.2f} s")
+        journal = agent.journal_path.read_bytes()
+        for store in filter(None, stores.values()):
+            ours(steps, checkpoint=False, store=store, session_id=agent.session_id)
+        seconds = collections.defaultdict(list)
+        for _ in range(5):
+            for name, store in stores.items():
+                started = time.perf_counter()
+                with Agent(Counting(0), workspace=None, store=store, session_id=agent.session_id):
+                    seconds[name].append(time.perf_counter() - started)
+            started = time.perf_counter()
+            assert len(list(map(json.loads, journal.splitlines()))) > steps
+            seconds["parsing the journal's JSON"].append(time.perf_counter() - started)
+        medians = {name: statistics.median(times) for name, times in seconds.items()}
+        table(f"Opening a session of {steps:,} steps, {len(journal) / 1e6:.1f} MB", medians)
+    for name in stores:
+        target(f"seconds to open 10,000 steps from {name}", medians[name], 0.3)
 
 
-async def lateness():
+async def lateness(name, store):
     """How late a 5 ms timer fires while twenty agents take steps as fast as they can."""
     with contextlib.ExitStack() as stack:
-        agents = [stack.enter_context(Agent(Counting(30), workspace=None)) for _ in range(20)]
+        models = [Counting(1) for _ in range(20)]
+        agents = [stack.enter_context(Agent(m, workspace=None, store=store)) for m in models]
+        # The loop is idle while the sandboxes start, which would flatter the median.
+        await asyncio.gather(*(agent.arun("start") for agent in agents))
+        for model in models:
+            model.steps = 60
         turns, delays = asyncio.gather(*(agent.arun("count") for agent in agents)), []
         while not turns.done():
             started = time.perf_counter()
             await asyncio.sleep(0.005)
             delays.append(time.perf_counter() - started - 0.005)
         await turns
+    median = statistics.median(delays)
     table(
-        "The event loop's lateness under 20 busy agents",
-        {"median": statistics.median(delays), "worst": max(delays)},
+        f"The event loop's lateness under 20 busy agents, with {name}",
+        {"median": median, "worst": max(delays)},
     )
+    target("ms late at the median", median * 1000, 10)
 
 
 def main():
     per_step()
-    growth()
-    asyncio.run(lateness())
+    with contextlib.ExitStack() as stack:
+        stores = {"folders": None}
+        if Postgres.programs():
+            stores["PostgreSQL"] = stack.enter_context(Postgres(durable=True)).new_database()
+        resuming(stores)
+        for name, store in stores.items():
+            asyncio.run(lateness(name, store))

@@ -1,13 +1,17 @@
 """Calling between blocking code and asyncio, in both directions, and helpers for callbacks."""
 
 import asyncio
+import collections
 import concurrent.futures
+import contextlib
 import contextvars
 import inspect
 import os
 import threading
 from collections.abc import Callable, Collection, Coroutine
+from functools import partial
 from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
 from addenda.errors import SessionBusyError
 
@@ -15,6 +19,7 @@ T = TypeVar("T")
 
 _background: dict[int, asyncio.AbstractEventLoop] = {}
 _background_lock = threading.Lock()
+_queues = WeakKeyDictionary[asyncio.AbstractEventLoop, collections.deque[Callable[[], object]]]()
 
 # Awaiting blocking work
 
@@ -30,22 +35,42 @@ def in_thread(work: Callable[[], T]) -> "asyncio.Future[T]":
     Cells and tools can block for minutes. In the loop's small shared pool they would starve other
     sessions, and one that hangs would keep the process from ending.
     """
-    future: concurrent.futures.Future[T] = concurrent.futures.Future()
-    context = contextvars.copy_context()
+    loop, context = asyncio.get_running_loop(), contextvars.copy_context()
+    future: asyncio.Future[T] = loop.create_future()
 
     def run() -> None:
-        if future.set_running_or_notify_cancel():
-            try:
-                future.set_result(context.run(work))
-            except BaseException as error:
-                # A future cannot carry StopIteration, and SystemExit would end the loop.
-                usual = isinstance(error, Exception) and not isinstance(error, StopIteration)
-                future.set_exception(error if usual else RuntimeError(repr(error)))
+        if future.cancelled():
+            return
+        try:
+            end = partial(future.set_result, context.run(work))
+        except BaseException as error:
+            # A future cannot carry StopIteration, and SystemExit would end the loop.
+            usual = isinstance(error, Exception) and not isinstance(error, StopIteration)
+            end = partial(future.set_exception, error if usual else RuntimeError(repr(error)))
+        with contextlib.suppress(RuntimeError):  # the loop has been closed
+            loop.call_soon_threadsafe(_in_a_round_of_its_own, lambda: future.done() or end())
 
-    # Wrapped before the thread starts, so the result reaches the loop after all else that it sends.
-    waiter = asyncio.wrap_future(future)
     threading.Thread(target=run, name="addenda", daemon=True).start()
-    return waiter
+    return future
+
+
+def _in_a_round_of_its_own(callback: Callable[[], object]) -> None:
+    """Call back after those that came earlier, one in each round of the event loop.
+
+    A loop looks at its timers and sockets only between rounds. If twenty agents were woken in one,
+    the application would have to wait for a step of each.
+    """
+    loop = asyncio.get_running_loop()
+    queue = _queues.setdefault(loop, collections.deque())
+
+    def call_first() -> None:
+        queue.popleft()()
+        if queue:
+            loop.call_soon(call_first)
+
+    queue.append(callback)
+    if len(queue) == 1:
+        loop.call_soon(call_first)
 
 
 class Stop(threading.Event):
