@@ -6,6 +6,7 @@ journal, is passed over, and no archive holds one.
 
 import copyreg
 import functools
+import gc
 import hashlib
 import io
 import pickle
@@ -95,6 +96,16 @@ class _Reader(pickle.Unpickler):
             Image: lambda *fields: linked_image(Image(*fields), stored.store),
             Vocabulary: lambda: vocabulary,
         }
+
+    def load(self) -> Any:
+        """Read it with the garbage collector paused, which would take half of the time."""
+        was_enabled = gc.isenabled()
+        gc.disable()
+        try:
+            return super().load()
+        finally:
+            if was_enabled:
+                gc.enable()
 
     def find_class(self, module: str, name: str) -> Any:
         found = vars(sys.modules[module]).get(name) if module in sys.modules else None
