@@ -37,7 +37,7 @@ def run_example(workspace, tmp_path, monkeypatch, request, closing):
     monkeypatch.chdir(workspace)
 
     def run(code):
-        if ADAPTERS in code:
+        if "LiveState" in code:
             assert len(code.splitlines()) <= 15
             closing(OpenAIServer()).use(monkeypatch)
         for sdk in re.findall(r"^import (anthropic|openai)$", code, re.M):

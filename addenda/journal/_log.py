@@ -23,6 +23,7 @@ from addenda.journal._format import JOURNAL, with_images_linked
 from addenda.journal._lines import EventFile, Record
 from addenda.journal._sessions import Letter, StoredSession
 from addenda.journal._snapshots import Snapshot
+from addenda.journal._store import STORE_IS_FULL
 from addenda.renderers._dialects._dialects import dialect_of, state_of
 from addenda.renderers._dialects._patches import Patches
 
@@ -49,6 +50,7 @@ class Log:
         self.warnings = list(warnings)  # since it was opened, for the user and the model
         self.store = stored.store
         self.variables = stored.saved_variables()
+        self.variables.when_full = self._warn_of_unsaved_variables
         self.lock = threading.RLock()
         self.is_new = True
         self._vocabulary = vocabulary
@@ -82,6 +84,12 @@ class Log:
         text = " ".join(text.split())[:500]
         self.warnings = [*(old for old in self.warnings if old != text), text][-_MOST_WARNINGS:]
         self.record(ev.Warned(text))
+
+    def _warn_of_unsaved_variables(self) -> None:
+        text = STORE_IS_FULL.format("the variables, which a resume would lack")
+        if text not in self.warnings:
+            with ignoring(JournalError):
+                self.warn(text)
 
     def put_blob(self, data: bytes) -> str | None:
         """Keep a blob for this session. Returns its name, or None if the store has no room."""

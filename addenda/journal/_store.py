@@ -36,6 +36,10 @@ Attachment = Literal[
 ]
 
 DEFAULT_LIMIT_MB = 2048
+STORE_IS_FULL = (
+    "the store has no room for {}; remove sessions with `addenda sessions --remove`, "
+    "raise ADDENDA_STORE_MB, or free some of its disk"
+)
 # As shares of the limit: the largest blob, what is written between checks, and what a trim leaves.
 _LARGEST, _UNCHECKED, _TRIMMED_TO = 0.25, 0.05, 0.9
 

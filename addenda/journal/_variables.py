@@ -2,11 +2,12 @@
 
 import json
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import IO
 
 from attrs import asdict, evolve
 
+from addenda._util.aio import do_nothing
 from addenda._util.log import ignoring
 from addenda.context._messages import Place
 from addenda.context._saves import Format1Files, SavedStep
@@ -25,6 +26,7 @@ class SavedVariables:
         self._store, self._session, self._before = store, session, before
         self._unrecorded: list[str] = []  # the blobs of the save that is under way
         self._moving = threading.Lock()
+        self.when_full: Callable[[], None] = do_nothing  # called for a blob that finds no room
 
     @property
     def room(self) -> int:
@@ -34,7 +36,9 @@ class SavedVariables:
         with self._moving:
             if name := self._store.put(self._session, data):
                 self._unrecorded.append(name)
-            return name
+        if not name:
+            self.when_full()
+        return name
 
     def get(self, name: str) -> bytes | None:
         return self._store.get(name)

@@ -346,6 +346,8 @@ class TurnLoop:
     def _save(self) -> None:
         self._log.sync()
         self._session.repl.variables.checkpoint()  # which also saves them
+        if self._log.store.is_remote:  # another host may take the next turn
+            self._session.repl.variables.wait()
         self._state.leave_bookmark()
 
 

@@ -30,6 +30,7 @@ from addenda.context._files import (
 from addenda.context._messages import Place
 from addenda.errors import JournalError
 from addenda.events import FilesChanged
+from addenda.journal._store import STORE_IS_FULL
 from addenda.sandbox._writes._ledger import Sighting, Write, read_ledger
 from addenda.workspace._planning import is_git_index
 from addenda.workspace._scanning import TOOLS_FOLDERS, Privacy
@@ -54,7 +55,6 @@ _ON_DISK = "its new contents are not stored"
 _BRANCH = re.compile(r"\.git/(?:HEAD$|refs/(?:heads|tags)/)")
 _MOST_OUTLINED = 50  # private changes that the journal names one by one
 _MOST_NEW_BYTES = 128 << 20  # of one step
-_STORE_IS_FULL = "the store has no room for {}; free some space on its disk, and try again"
 
 
 def read_writes(
@@ -95,7 +95,7 @@ def read_writes(
         changes.append(("unknown" if is_in_doubt else "agent", change))
     for (number, side), state in packer.keep(unkept).items():
         if side == "before" and state.left_out == NO_ROOM:
-            raise JournalError(_STORE_IS_FULL.format("the old contents of changed files"))
+            raise JournalError(STORE_IS_FULL.format("the old contents of changed files"))
         who, change = changes[number]
         changes[number] = who, evolve(change, **{side: state})  # type: ignore[arg-type]
     return _joined(changes)
@@ -191,7 +191,7 @@ def event_of(
     if privacy and len(outlined) > _MOST_OUTLINED:
         outlined = [(c, why) for c, why in outlined if why != IGNORED or privacy.starts_at(c.path)]
     if not (listing := packer.put(listing_of_changes(hidden))):
-        raise JournalError(_STORE_IS_FULL.format("the list of changed files"))
+        raise JournalError(STORE_IS_FULL.format("the list of changed files"))
     private = (s for c in hidden for s in (c.before, c.after) if s and s.is_private)
     public += (_outline(change, why) for change, why in outlined)
     public.sort(key=lambda change: change.path)

@@ -176,6 +176,17 @@ def test_what_a_session_needs_to_go_on_is_never_evicted(paying, monkeypatch, oth
     assert len(agent.get("mine")) == 100_000
 
 
+def test_an_owner_whose_store_is_full_is_told(any_store, scripted, monkeypatch):
+    monkeypatch.setenv("ADDENDA_STORE_MB", "2")
+    warnings = []
+    for _ in range(7):
+        with scripted("import os; x = os.urandom(400_000)", DONE, workspace=None)[0] as agent:
+            agent.run("go")
+        warnings.append("".join(agent.warnings))
+    assert "no room" not in warnings[0]
+    assert "no room for the variables" in warnings[-1]
+
+
 def test_several_calls_are_decided_together_or_not_at_all(paying):
     agent = paying("pay(1)", "pay(2)", "pay(3)", DONE)
     first, second, third = [agent.run("pay").pending[-1].id for _ in range(3)]

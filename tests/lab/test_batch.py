@@ -9,6 +9,7 @@ import sys
 import threading
 from pathlib import Path
 
+import pydantic
 import pytest
 
 from addenda import Agent
@@ -201,6 +202,15 @@ def try_one(folder, reply, isolation="kernel", **judge):
 )
 def test_an_expected_answer(tmp_path, reply, expect, success):
     assert try_one(tmp_path, reply, expect=expect).success is success
+
+
+@pytest.mark.parametrize("n", [42, 41])
+def test_a_record_is_expected_as_its_fields(tmp_path, n):
+    def make(workspace):
+        model = ScriptedModel([{"code": f"finish({{'n': {n}}})"}])
+        return Agent(model, workspace=workspace, output_type=pydantic.create_model("Count", n=int))
+
+    assert attempt(make, tmp_path, Task("t", "go", expect={"n": 42})).success is (n == 42)
 
 
 def test_a_check_is_confined_and_timed(tmp_path):

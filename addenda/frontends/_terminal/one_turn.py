@@ -49,6 +49,7 @@ def conclude(turn: Turn, session_id: str) -> None:
         for request in turn.pending:
             write_out(request_line(request.id, request.action))
         how = f"addenda decide {session_id} {turn.pending[0].id} --allow (or --reject)"
+        how += ", and this run's settings"
         make_console(stderr=True).print(styled(f"The turn waits. Go on with: {how}", "yellow"))
         raise typer.Exit(WAITING_STATUS)
 
