@@ -1,11 +1,14 @@
 """A real server's prompt cache keeps working while the state changes."""
 
+import os
+import subprocess
+import sys
 from itertools import count, pairwise
 from statistics import mean
 
 import pytest
 
-from addenda import Agent
+from addenda import Agent, open_store
 from addenda.events import ReplyReceived, RequestSent
 from addenda.models import Reply
 from tests.live.checks import events, verified
@@ -49,6 +52,21 @@ def test_each_request_finds_the_one_before_it_in_the_cache(base_url, sent):
     print(f"{len(usages)} requests of {usages[0].input} to {usages[-1].input} tokens")
     print(f"cache coverage: minimum {min(coverage):.2%}, mean {mean(coverage):.2%}")
     assert min(coverage) >= 0.98
+
+
+def test_a_session_that_has_moved_computes_only_its_new_tokens(base_url, postgres, tmp_path):
+    run = ["run", "Say hello.", "--model", f"chat:{MODEL}", "--base-url", base_url, "--quiet"]
+    run += ["--max-output-tokens", "8", "--max-steps", "1", "--store", postgres.new_database()]
+    (workspace := tmp_path / "shared").mkdir()
+    for host, session in (("a", "--session-id"), ("b", "--resume")):
+        environment = os.environ | {"ADDENDA_HOME": str(tmp_path / host)}
+        command = [sys.executable, "-m", "addenda", *run, session, "moved"]
+        subprocess.run(command, env=environment, cwd=workspace, stdin=subprocess.DEVNULL)
+    replies = events(open_store(run[-1]).load("moved"), ReplyReceived)
+    before = [each.reply.usage for each in replies if each.place.turn == 1][-1]
+    after = next(each.reply.usage for each in replies if each.place.turn == 2)
+    print(f"{before.input} tokens before; then {after.input}, with {after.cache_read} cached")
+    assert after.cache_read >= 0.99 * before.input
 
 
 def test_forked_children_find_their_parents_prompt_in_the_cache(base_url):
