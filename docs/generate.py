@@ -35,8 +35,8 @@ ABOUT_NAMES = """\
 # Python names
 
 Every public name, with its signature. A name that is not here is private, and may change.
-[The library](library.md) explains how they fit together. The modules of `addenda.adapters` also have
-public names that its guide describes: [`LiveState`](../guides/frameworks.md), and
+[The library](library.md) explains how they fit together. The modules of `addenda.adapters` also
+have public names that its guide describes: [`LiveState`](../guides/frameworks.md), and
 [`endpoint` and `Run`](../guides/ag-ui.md)."""
 
 # What is said before a name's definition.

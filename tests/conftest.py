@@ -16,7 +16,7 @@ from addenda import Agent, Sandbox, lab
 from addenda.lab._sessions import history_of
 from addenda.loop._agent import stored_of
 from addenda.models import ScriptedModel
-from addenda.sandbox._host._backends import KernelBackend
+from addenda.sandbox._host._walled import KernelBackend
 from tests.mutation import Tries
 from tests.postgres import Postgres
 from tests.servers import Server
@@ -39,6 +39,13 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if {"node_modules", "browser", "postgres"} & set(item.fixturenames):
             item.add_marker("slow")
+
+
+def pytest_ignore_collect(collection_path):
+    """Elsewhere than on Linux, leave out the tests of Landlock, seccomp and the broker."""
+    names = ("walls", "writes", "machines", "containers", "exact_undo", "writers_at_random")
+    is_of_linux = collection_path.stem.removeprefix("test_") in names
+    return (is_of_linux and sys.platform != "linux") or None
 
 
 def pytest_collection_finish():

@@ -124,8 +124,6 @@ class Stage:
         self._state = self._dialect.read_block(start.system.block)
         self._root, self._scratch = root or str(scratch), str(scratch)
         access = self._state.get("access", {})
-        if isolation == "auto" and access.get("isolation") == "language" and not root:
-            isolation = "language"
         decisions = (event for event in history.events if isinstance(event, ev.PermissionDecided))
         allowed = {(event.place, event.key) for event in decisions if event.allowed}
         self._allowed_programs = {place for place, key in allowed if key == "shell"}

@@ -2,7 +2,7 @@
 
     python _boot.py ROLE NAME=FOLDER...
 
-ROLE is "worker", or for a fork server the namespaces that its wardens are to have.
+ROLE is "worker" or "helper", or for a fork server the namespaces that its wardens are to have.
 It loads addenda's own copies of a few pure-Python packages from those folders, and nothing else
 from addenda's environment.
 """
@@ -44,7 +44,7 @@ def _boot(role: str, *packages: str) -> None:
     sys.meta_path.remove(finder)
     ours = [name for name in sys.modules if name.partition(".")[0] in folders]
 
-    def work(job: str = "worker") -> None:
+    def work(job: str) -> None:
         if job == "warm-up":
             return _main.warm_up()
         if job == "helper":
@@ -54,8 +54,8 @@ def _boot(role: str, *packages: str) -> None:
         sys.modules.update(theirs)
         return _main.serve(hidden)
 
-    if role == "worker":
-        work()
+    if role in ("worker", "helper"):
+        work(role)
     else:
         _main.warm_up()
         _server.serve(work, typing.cast(typing.Any, role))

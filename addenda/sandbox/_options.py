@@ -18,8 +18,9 @@ from addenda._util.options import (
 )
 from addenda.context._saves import VariableStore
 from addenda.sandbox._access._access import plan_access
-from addenda.sandbox._host._backends import Backend, Isolation, backend_for
+from addenda.sandbox._host._backends import Backend, Isolation
 from addenda.sandbox._host._programs import Programs
+from addenda.sandbox._host._walled import backend_for
 from addenda.sandbox._host._writes import Writes
 from addenda.sandbox._protocol import Resources
 from addenda.sandbox._repl import Repl
@@ -41,7 +42,7 @@ class SandboxKeywords(TypedDict, total=False):
     checkpoint: Annotated[bool, Option(True, check_flags)]
     isolation: Annotated[
         Isolation,
-        Option("kernel", one_of(Isolation), "How cells are confined (auto). none: not at all."),
+        Option("kernel", one_of(Isolation), "How cells are confined (kernel). none: not at all."),
     ]
     allow_read: Annotated[Iterable[PathLike], _paths("Let cells read this too.")]
     allow_write: Annotated[Iterable[PathLike], _paths("Let cells write this too.")]

@@ -70,6 +70,9 @@ class Walls:
     brokered: tuple[str, ...] = ()
     guarded: tuple[str, ...] = ()
     only_with_broker: tuple[str, ...] = ()  # the paths of `write` that are read-only without one
+    # Where there are no namespaces, the broker opens terminals, and leads /dev/shm to a folder.
+    brokers_terminals: bool = False
+    shared_memory: str | None = None
 
 
 @frozen
@@ -107,7 +110,7 @@ class Capabilities:
 
     namespaces: bool = False  # its own /proc, loopback and terminals
     shared_memory: bool = False  # its own /dev/shm
-    sees_sockets: bool = False  # the broker can look at a socket, and so judge a connection
+    copies_descriptors: bool = False  # the broker can take a copy of its caller's socket
     sees_memory: bool = True  # it can read a call's arguments, without which there is no broker
 
 
@@ -132,9 +135,10 @@ class WorkerSetup:
 
     policy: str  # which of its rule sets it applies to cells
     workspace: str
-    is_confined: bool
-    may_ask_for_programs: bool  # else the kernel refuses them all
+    # Else the standard library's ways to start programs are closed, and pools start by a fork.
+    programs: Literal["any", "only pools", "none"]
     has_shared_memory: bool
+    keeps_standby: bool  # not where the system's libraries forbid going on in a fork
     bytecode: str | None  # a folder of compiled modules, for packages that came without
     environments: Sequence[str]  # the project's own, whose packages join the interpreter's
 

@@ -29,6 +29,7 @@ from addenda.sandbox._host._backends import Backend
 from addenda.sandbox._host._bridge import Bridge, Tools
 from addenda.sandbox._host._ports import Ports
 from addenda.sandbox._host._programs import Awaited, Jobs, OnCommandOutput, Programs
+from addenda.sandbox._host._proof import require_proof
 from addenda.sandbox._host._wardens import Instance, retried
 from addenda.sandbox._host._worker import LOST, Watch, WorkerProcess
 from addenda.sandbox._host._writes import Writes
@@ -56,10 +57,6 @@ _NOT_TO_BE_WRITTEN = (
     "they are; install packages in the workspace instead, as `%pip install` does"
 )
 _PICKLED = ("numpy", "pandas", "polars", "pyarrow")
-_NO_PORTS = (
-    "no port can be published here, where the sandbox has no network of its own; "
-    "`addenda doctor` says why, and with --allow-net its ports are the host's"
-)
 _KEEPS_DYING = "the sandbox's worker keeps dying"
 
 
@@ -109,7 +106,7 @@ class Repl:
         self._process: WorkerProcess | None = None
         self._described: Data | None = None
         self._starting = threading.Lock()  # a tool that outlives its cell may ask for the instance
-        self._interrupted = self._closed = False
+        self._interrupted = self._closed = self._left_threads = False
         self._bridge: Bridge | None = None  # that of the last cell
         self._changing_access = threading.Lock()  # a host may be granted during a cell
         self.ports = Ports(lambda: self._process.instance if self._process else None)
@@ -121,6 +118,11 @@ class Repl:
         folders = (folder for folder in self.backend.access.environments if folder.exists())
         own = (path for f in folders for name in _PICKLED for path in f.glob(f"lib/*/*/{name}"))
         return self.interpreter == sys.executable and not any(own)
+
+    @property
+    def works_between_cells(self) -> bool:
+        """Whether a job, a thread of a cell's or a child agent may be at work."""
+        return bool(self._left_threads or self.jobs.running()) or self.writes.ledgers.are_shared
 
     # Running cells
 
@@ -267,26 +269,19 @@ class Repl:
 
     def publish(self, port: int) -> int:
         """Let the host's loopback lead to a port of the sandbox. Returns its number on the host."""
-        if not self._needs_publishing():
+        if not self.backend.needs_relay(checked_port(port), lambda: self.process):
             return port
-        outside = self.ports.publish(checked_port(port), or_any_free=True)
+        outside = self.ports.publish(port, or_any_free=True)
         self._change_access(lambda access: evolve(access, published=(*self.ports.published,)))
         return outside
 
     def _publish_at_start(self, ports: Sequence[int]) -> None:
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(self.close)
-            for port in ports if ports and self._needs_publishing() else ():
-                self.ports.publish(port)
+            for port in ports:
+                if self.backend.needs_relay(port, lambda: self.process):
+                    self.ports.publish(port)
             on_failure.pop_all()
-
-    def _needs_publishing(self) -> bool:
-        """Whether the sandbox's ports are its own. Raises `SandboxError` if it can have none."""
-        if self.backend.access.network or self.backend.isolation == "none":
-            return False
-        if not self.backend.confined or not self.instance.has_own_network:
-            raise SandboxError(_NO_PORTS)
-        return True
 
     def _change_access(self, change: Callable[[Access], Access]) -> None:
         with self._changing_access:
@@ -378,6 +373,7 @@ class Repl:
                 self.writes.close()
 
     def _open_process(self) -> WorkerProcess:
+        require_proof(self.backend)
         instance = self.backend.open_instance(self._may_connect, self.writes)
         with contextlib.ExitStack() as on_failure:
             process = on_failure.enter_context(contextlib.closing(WorkerProcess(instance)))
@@ -456,6 +452,7 @@ class Repl:
             if report.uncompiled:
                 self.backend.cache_bytecode(self.instance, report.uncompiled)
             self.variables.note_report(place, report)
+            self._left_threads = bool(report.left_threads) if place else self._left_threads
             problems = self.mirror.accept(report, self.bounds.memory_chars)
             status, report = watch.outcome(report.noting(*problems))
         notices = self.variables.notices_around(report.notices)

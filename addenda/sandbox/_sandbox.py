@@ -78,8 +78,6 @@ class Sandbox:
         self._cell: object = None  # a token for the running cell, as `_SERVING` holds it
         repl.set_tools(*callables_and_docs(tools, call_if_allowed))
         self._state: Data = {}  # empty until the worker has started
-        if options.get("isolation") == "auto" and not repl.backend.confined:
-            warnings.warn(repl.backend.warnings[0], RuntimeWarning, stacklevel=2)
         with self._closing_on_failure():
             if variables:
                 self._put(variables)

@@ -30,7 +30,7 @@ def scripted_agent(
 
         def make(*replies: Any, **keywords: Any) -> Agent:
             model = ScriptedModel({"code": r} if isinstance(r, str) else r for r in replies)
-            defaults: Any = {"isolation": "auto", "workspace": tmp_path_factory.mktemp("workspace")}
+            defaults: Any = {"workspace": tmp_path_factory.mktemp("workspace")}
             return agents.enter_context(Agent(model, **defaults | keywords))
 
         yield make

@@ -3,7 +3,7 @@
 Work that may write runs inside `FileRecord.recording`. The sandbox's ledgers say what the agent
 changed, and hold the old bytes. Whatever else a look at the workspace finds is the user's.
 
-Where programs can write with no warden to see it, the workspace is copied at the start instead.
+Where programs can write with no warden to see it, the workspace is cloned or copied instead.
 What then changes during the agent's work may be anyone's, and is a conflict for an undo.
 
 The first look, and each one after a model's cell, are made in a thread while the model thinks.
@@ -37,7 +37,8 @@ from addenda.sandbox._host._writes import Ledgers
 from addenda.sandbox._protocol import Recording
 from addenda.sandbox._repl import Repl
 from addenda.sandbox._secrets._finding import is_named_as_secret
-from addenda.sandbox._writes._ledger import ended_ledgers, remove_ledger
+from addenda.sandbox._writes._ledger import ended_ledgers, read_ledger, remove_ledger
+from addenda.workspace._clones import Clones
 from addenda.workspace._restoring import PiecesOf
 from addenda.workspace._scanning import Privacy, ScanGivenUp, Scanner
 from addenda.workspace._trees import (
@@ -50,7 +51,7 @@ from addenda.workspace._trees import (
     tree_of,
 )
 from addenda.workspace._workspace import Workspace
-from addenda.workspace._writes import Who, event_of, read_writes
+from addenda.workspace._writes import Who, event_of, store_writes
 
 _ROOM_FOR_REPLAY = 32 << 20  # for the files that cells only read
 _MOST_USER_EDITS = 8
@@ -93,6 +94,9 @@ class FileRecord:
         self._blobs: set[str] = set()
         # If the host died in a turn, a look cannot tell who changed what since.
         self._in_doubt = log.transcript.in_turn and log.transcript.last_cell is not None
+        self._clones: Clones | None = None
+        # Whether the agent is at work, and whether it has been since the clones were last compared.
+        self._is_working, self._has_worked = False, self._in_doubt
 
     def go_on_with_edits(self, stated: dict[str, str]) -> None:
         """Take over the user's edits that a resumed session's dict states."""
@@ -120,9 +124,11 @@ class FileRecord:
             await self.look()
         if self._workspace:
             await in_thread(lambda: self._be_ready(place, looks=in_a_reply and place.cell == 1))
+        self._is_working = self._has_worked = True
         try:
             yield
         finally:
+            self._is_working = False
             self._look_after(place)
             if self._workspace and not in_a_reply:
                 await to_the_end(self._wait, stop or own_stop)
@@ -167,6 +173,8 @@ class FileRecord:
         self._open()
         with self._lock:
             self._join()
+            if self._clones:
+                self._clones.catch_up([change.path for change in made])
             return self._record_known(place, "undo", made)
 
     def close(self) -> None:
@@ -179,6 +187,8 @@ class FileRecord:
             self._join()
             self._repl.close()
             self._take_writes(self.log.transcript.next_cell)
+            if self._clones:
+                self._clones.close()
         if scanner:
             scanner.close()
 
@@ -199,6 +209,8 @@ class FileRecord:
         room = _ROOM_FOR_REPLAY if self._knows_writes else self._store.limit // 4
         copies_all = not self._knows_writes
         self._scanner = Scanner(self._root, tree or {}, self.packer, room, copies_all=copies_all)
+        if self._repl.backend.is_recorded_by_clones and (recording := self._ledgers.recording):
+            self._clones = Clones(self._root, Path(recording.folder, "clones"), recording.room)
         if found and found.root == self._root:  # what the last host had no time to record
             folders = map(self._store.scratch, [log.id, *log.stored.former_ids()])
             left = [ledger for folder in folders for ledger in ended_ledgers(folder, wait=True)]
@@ -222,6 +234,8 @@ class FileRecord:
         if looks:
             self._look_before(place)
         self._wait()
+        if self._clones:
+            self._clones.require_all()
 
     def _look_before(self, place: Place, *, thorough: bool = False) -> None:
         """Record what has changed since the agent last worked."""
@@ -302,10 +316,18 @@ class FileRecord:
         return self._record_ledgers(place, ended_ledgers(Path(recording.folder)), seen=seen)
 
     def _record_ledgers(self, place: Place, ledgers: list[Path], *, seen: bool = False) -> set[str]:
-        if not ledgers or not self._workspace:
+        found = [write for ledger in ledgers for write in read_ledger(ledger)]
+        if clones := self._clones:
+            has_worked = self._has_worked
+            self._has_worked = self._is_working or self._repl.works_between_cells
+            if has_worked or found:
+                found = clones.complete(found, self._room)
+            else:  # whatever has changed is the user's, which a scan will say
+                clones.catch_up()
+        if not (found or ledgers) or not self._workspace:
             return set()
         self._repl.secrets.refresh()
-        writes = read_writes(self._root, ledgers, self.packer, self.privacy())
+        writes = store_writes(self._root, found, self.packer, self.privacy())
         in_doubt = {change.path for who, change in writes if who == "unknown"}
         for who in ("agent", "unknown"):
             if changes := [c for _, c in writes if (c.path in in_doubt) == (who == "unknown")]:
@@ -314,7 +336,12 @@ class FileRecord:
             self._charge(old)
         for ledger in ledgers:
             remove_ledger(ledger)
+        if clones:
+            if aside := clones.set_aside(found):
+                self.log.warn(f"some old files are too large for an undo, and were put in {aside}")
+            clones.catch_up([write.path for write in found])
         if self._put_secrets_back(change for _, change in writes):
+            self._has_worked = True
             self._take_writes(place, seen=seen)
         return {change.path for _, change in writes}
 

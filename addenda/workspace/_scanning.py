@@ -9,6 +9,7 @@ import collections
 import functools
 import itertools
 import os
+import re
 import stat
 import threading
 import time
@@ -41,6 +42,10 @@ TOO_LARGE = f"larger than {MOST_SHOWN_BYTES >> 20} MB"
 # These are always left out.
 TOOLS_FOLDERS = frozenset({".git", ".venv", ".addenda-venv", "node_modules", "__pycache__"})
 
+_SHARED_MOUNT = re.compile(
+    r"\d+ \d+ (\d+):(\d+) .* - "
+    r"(?:9p|drvfs|nfs|cifs|smb|fuse|virtiofs|vboxsf|fakeowner|ceph|lustre|afs|gpfs|beegfs|gfs2|ocfs2)"
+)
 _SMALL_BYTES = 256 << 10
 _TICK_NANOSECONDS = 50_000_000  # a file that is written twice within it may keep its times
 _MOST_KEPT_FOR_READS = 2000  # files, in one step
@@ -244,7 +249,8 @@ class Scanner:
 class ChangeHints:
     """Tells which paths have changed, and with `sees_reads` which were opened, by Linux's inotify.
 
-    Where there is no inotify, or it has no room, that may be every path.
+    That may be every path: where there is no inotify, where it has no room, and on a disk that
+    another machine can change, of which it would hear nothing.
     """
 
     def __init__(self, root: str, *, sees_reads: bool) -> None:
@@ -252,7 +258,7 @@ class ChangeHints:
         self._opened: set[str] | None = set()
         self._folders: dict[int, str] = {}  # by the number of their watch
         self._kernel: Any = None
-        self._inode = self._root_inode()
+        self._inode, self._shared_disks = self._root_inode(), _shared_disks()
         try:
             from inotify_simple import INotify, flags
 
@@ -269,7 +275,10 @@ class ChangeHints:
         wanted |= flags.MOVED_FROM | flags.MOVED_TO | flags.DONT_FOLLOW | flags.ONLYDIR
         wanted |= flags.OPEN if self._sees_reads else 0
         try:
-            self._folders[self._kernel.add_watch(os.path.join(self._root, folder), wanted)] = folder
+            path = os.path.join(self._root, folder)
+            if self._shared_disks and os.lstat(path).st_dev in self._shared_disks:
+                raise OSError("it can be changed from elsewhere")
+            self._folders[self._kernel.add_watch(path, wanted)] = folder
         except (FileNotFoundError, NotADirectoryError, PermissionError):
             pass  # its parent's watch tells when that is mended
         except OSError as error:
@@ -307,6 +316,14 @@ class ChangeHints:
         with ignoring(OSError):
             return (status := os.stat(self._root)).st_dev, status.st_ino
         return None
+
+
+def _shared_disks() -> set[int]:
+    """The devices of the file systems that are served by another machine or program."""
+    with ignoring(OSError), open("/proc/self/mountinfo", errors="replace") as mounts:
+        found = filter(None, map(_SHARED_MOUNT.match, mounts))
+        return {os.makedev(int(each[1]), int(each[2])) for each in found}
+    return set()
 
 
 # What the record leaves out, and noticing that it was touched anyway

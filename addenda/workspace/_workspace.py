@@ -71,8 +71,9 @@ class Workspace:
 
     @property
     def knows_writes(self) -> bool:
-        """Whether all of the agent's writes reach a ledger. Finding out starts the worker."""
-        backend = self._repl.backend
+        """Whether all of the agent's writes reach a ledger or a clone. This starts the worker."""
+        if (backend := self._repl.backend).is_recorded_by_clones:
+            return True
         return self._repl.process.brokered if backend.confined else self.shell is None
 
     def has_tool(self, tool: str) -> bool:
@@ -131,7 +132,9 @@ class Workspace:
 
     def changed_git_files(self) -> list[str]:
         """The files that make git run programs, and that have changed with no guard to ask."""
-        is_guarded = not self._repl.started_process or self.knows_writes
+        is_guarded = not self._repl.started_process or (
+            self.knows_writes and not self._repl.backend.is_recorded_by_clones
+        )
         return [] if is_guarded else self._git.changed()
 
     def note_stale(self, paths: Iterable[str]) -> None:

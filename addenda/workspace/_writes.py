@@ -11,7 +11,6 @@ import operator
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
 from typing import Literal
 
 from attrs import evolve
@@ -31,7 +30,7 @@ from addenda.context._messages import Place
 from addenda.errors import JournalError
 from addenda.events import FilesChanged
 from addenda.journal._store import STORE_IS_FULL
-from addenda.sandbox._writes._ledger import Sighting, Write, read_ledger
+from addenda.sandbox._writes._ledger import Sighting, Write
 from addenda.workspace._planning import is_git_index
 from addenda.workspace._scanning import TOOLS_FOLDERS, Privacy
 from addenda.workspace._trees import (
@@ -57,17 +56,14 @@ _MOST_OUTLINED = 50  # private changes that the journal names one by one
 _MOST_NEW_BYTES = 128 << 20  # of one step
 
 
-def read_writes(
-    root: str, ledgers: Iterable[Path], packer: Packer, privacy: Privacy
+def store_writes(
+    root: str, writes: Iterable[Write], packer: Packer, privacy: Privacy
 ) -> list[tuple[Who, FileChange]]:
-    """Store the bytes of the ledgers' writes, and return the changes, each path's in order.
+    """Store the bytes of these writes, and return the changes, each path's in order.
 
     Raises `JournalError` if the store cannot take the old bytes.
     """
-    writes = sorted(
-        itertools.chain.from_iterable(map(read_ledger, ledgers)),
-        key=operator.attrgetter("path", "time"),
-    )
+    writes = sorted(writes, key=operator.attrgetter("path", "time"))
     changes: list[tuple[Who, FileChange]] = []
     unkept: dict[tuple[int, str], Unkept] = {}
     room = _MOST_NEW_BYTES

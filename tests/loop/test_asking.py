@@ -13,7 +13,6 @@ from addenda.frontends._config.agent import make_agent
 from addenda.frontends._config.settings import Settings
 from addenda.frontends._terminal.approval import read_answer
 from addenda.models import ScriptedModel
-from addenda.sandbox._host._backends import KernelBackend
 from tests.loop.trees import snapshot
 from tests.sandbox.registry import Registry
 from tests.support import DONE, eventually, in_process, results
@@ -293,9 +292,8 @@ def test_a_port_that_cannot_be_published_says_why(make_box, closing, monkeypatch
     for port, why in ((taken, "already in use"), (0, "from 1 to 65535"), ("80", "a number")):
         with pytest.raises(ConfigError, match=why):
             make_box(publish=[port])
-    monkeypatch.setattr(KernelBackend, "namespaces", "none")
-    with pytest.raises(SandboxError, match="no network of its own"):
-        make_box(publish=[free_port()])
+    with pytest.raises(SandboxError, match="language isolation"):
+        make_box(publish=[free_port()], isolation="language")
 
 
 # A repository that lies outside the workspace

@@ -10,7 +10,6 @@ import pytest
 
 from addenda.errors import ConfigError
 from addenda.sandbox._access._network import Host, NotAllowed, addresses_of
-from addenda.sandbox._host._backends import KernelBackend
 from tests.support import in_process
 
 pytestmark = pytest.mark.usefixtures("looked_up")
@@ -54,13 +53,7 @@ def serve(closing):
         server.shutdown()
 
 
-@pytest.fixture(params=["namespaces", "no namespaces"])
-def either_way(request, monkeypatch):
-    if request.param == "no namespaces":
-        monkeypatch.setattr(KernelBackend, "namespaces", "none")
-
-
-def test_a_cell_can_serve_itself_on_a_port_that_the_host_uses_too(box, serve):
+def test_a_cell_can_serve_itself_on_a_port_that_the_host_uses_too(any_kernel, box, serve):
     port = (hosts := serve()).server_port
     box.run(
         "import http.server as h, threading; open('a', 'w').write('own')\n"
@@ -72,7 +65,7 @@ def test_a_cell_can_serve_itself_on_a_port_that_the_host_uses_too(box, serve):
     assert box.session["access"]["loopback"] == "its own"
 
 
-def test_an_allowed_host_is_reached_by_name_and_by_address(make_box, serve, either_way):
+def test_an_allowed_host_is_reached_by_name_and_by_address(make_box, serve, any_kernel):
     port = (server := serve()).server_port
     box = make_box(allow_hosts=[f"*.shop.test:{port}", server.address])
     assert box.session["access"]["hosts"] == [f"*.shop.test:{port}", server.address]
@@ -83,7 +76,7 @@ def test_an_allowed_host_is_reached_by_name_and_by_address(make_box, serve, eith
     assert box.run(post).value == "ba" * 99999
 
 
-def test_a_host_that_is_not_listed_is_not_reached(make_box, serve, looked_up, either_way):
+def test_a_host_that_is_not_listed_is_not_reached(make_box, serve, looked_up, any_kernel):
     listed, other = serve(), serve()
     box = make_box(allow_hosts=["shop.test", listed.address])
     by_name, by_address = f"other.test:{listed.server_port}", other.address

@@ -1,12 +1,10 @@
 """`isolation="none"`: the same worker, rollback and limits, with no walls, and only when asked."""
 
-import warnings
-
 import pytest
 
 from addenda import lab
 from addenda.errors import ConfigError
-from addenda.sandbox._host import _backends
+from addenda.sandbox._walls import _landlock
 from tests.support import DONE, in_process, results
 
 
@@ -17,7 +15,7 @@ def unconfined(make_box):
 
 @pytest.fixture
 def no_landlock(monkeypatch):
-    monkeypatch.setattr(_backends._landlock, "abi", lambda: 0)
+    monkeypatch.setattr(_landlock, "abi", lambda: 0)
 
 
 def test_a_cell_reaches_what_the_walls_would_keep_from_it(unconfined, box, tmp_path, server):
@@ -56,10 +54,7 @@ def test_memory_is_limited(unconfined):
 def test_it_gives_real_python_on_a_system_without_landlock(no_landlock, unconfined, make_box):
     code = "import pandas; int(pandas.Series([1, 2]).sum())"
     assert unconfined().run(code).value == 3
-    with warnings.catch_warnings(action="ignore"):
-        chosen = make_box(isolation="auto")
-    assert chosen.session["access"]["isolation"] == "language"
-    assert chosen.run(code).error
+    assert make_box(isolation="language").run(code).error
 
 
 def test_an_agent_works_resumes_and_replays(scripted, workspace):

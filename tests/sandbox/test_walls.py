@@ -20,7 +20,7 @@ import pytest
 
 from addenda.errors import ConfigError, SandboxError
 from addenda.sandbox._access import _interpreter
-from addenda.sandbox._host._backends import KernelBackend
+from addenda.sandbox._host._walled import KernelBackend
 from addenda.sandbox._options import new_repl
 from addenda.sandbox._walls import _landlock
 
@@ -294,12 +294,11 @@ def test_access_states_what_is_in_force(make_box, workspace, outside, monkeypatc
     assert old.run("os.mkdir('b'); os.rename('f', 'b/f')").status == "ok"
 
 
-def test_without_landlock_only_auto_drops_to_the_language_level(make_box, monkeypatch):
+@pytest.mark.parametrize("isolation", ["kernel", "auto"])
+def test_without_landlock_the_ways_on_are_named(make_box, monkeypatch, isolation):
     monkeypatch.setattr(_landlock, "abi", lambda: 0)
-    with pytest.raises(SandboxError, match='isolation="auto"'):
-        make_box()
-    with pytest.warns(RuntimeWarning, match="no kernel isolation"):
-        assert make_box(isolation="auto").session["access"]["isolation"] == "language"
+    with pytest.raises(SandboxError, match=r"--isolation none.*language"):
+        make_box(isolation=isolation)
 
 
 def test_nothing_may_expose_the_state_folder(make_box, home, workspace):

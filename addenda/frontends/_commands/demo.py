@@ -5,8 +5,11 @@ import shutil
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
+from typing import Literal
 
+from addenda._util.log import ignoring
 from addenda.context._messages import Prompt
+from addenda.errors import SandboxError
 from addenda.frontends._terminal.output import make_console, styled
 from addenda.frontends._terminal.progress import Progress
 from addenda.lab import verify
@@ -16,6 +19,7 @@ from addenda.loop._agent import stored_of
 from addenda.models import ScriptedModel
 from addenda.renderers._dialects._dialects import body_of
 from addenda.renderers._dialects._statements import read_literal
+from addenda.sandbox._host._walled import backend_for
 
 _MEASURE = """\
 import re
@@ -67,7 +71,7 @@ def demo() -> None:
         Path(scratch, "private.txt").write_text("outside the workspace")
         show = Progress(console, whole=True)
         with Agent(
-            model, workspace=workspace, isolation="auto", context={"review": review}
+            model, workspace=workspace, isolation=_isolation(), context={"review": review}
         ) as agent:
             agent.run("Which function in Python's email package is the longest?", on_event=show)
             review["max_lines"] = 50
@@ -92,3 +96,11 @@ def _from_result(sentence: str) -> Callable[[Prompt], dict[str, str]]:
         return {"text": sentence.format(**read_literal(body_of(prompt.messages[-1])))}
 
     return answer
+
+
+def _isolation() -> Literal["kernel", "language"]:
+    """The tour's cells are our own, so it also runs where no wall can stand."""
+    with ignoring(SandboxError):
+        backend_for("kernel")
+        return "kernel"
+    return "language"

@@ -2,7 +2,7 @@
 
 import os
 import platform
-import socket
+import sys
 import tempfile
 import warnings
 from pathlib import Path
@@ -19,14 +19,9 @@ from addenda.frontends._terminal.approval import confirm
 from addenda.frontends._terminal.output import inert, write_out
 from addenda.loop._options import model_settings
 from addenda.sandbox import Cell, Sandbox
-from addenda.sandbox._host._backends import (
-    NO_BROKER,
-    NO_NAMESPACES,
-    NO_UNIX_SOCKETS,
-    Isolation,
-    backend_for,
-    landlock_version,
-)
+from addenda.sandbox._host._backends import Isolation
+from addenda.sandbox._host._proof import try_walls
+from addenda.sandbox._host._walled import NO_BROKER, NO_NAMESPACES, landlock_version
 from addenda.sandbox._options import SandboxKeywords, new_repl
 from addenda.workspace._tools import run_command
 
@@ -45,15 +40,26 @@ if importlib.util.find_spec("matplotlib"):
 else:
     print("not tried: this Python has no matplotlib")
 """
+_LOOPBACK = """
+import socket
+with socket.create_server(("127.0.0.1", 0)) as server:
+    socket.create_connection(server.getsockname()).close()
+"""
+_POOL = """
+import multiprocessing
+with multiprocessing.get_context("spawn").Pool(1) as pool:
+    pool.apply(abs, [-1])
+"""
 _CHORES = {"write inside": "open('file', 'w').close()", "plot": _PLOT}
+# Some machines lack these, which their caveats then say.
+_COMFORTS = {"loopback": _LOOPBACK, "terminal": "import os; _ = os.openpty()", "pool": _POOL}
 # For each of these caveats of the sandbox, its likely cause and a remedy.
 _ADVICE = {
     NO_BROKER: "the kernel gives no seccomp listener, or another program holds the only one, as "
     "WSL does with mirrored networking. Set networkingMode=nat in .wslconfig; or leave the outer "
     "sandbox; or, inside one that you trust, use --isolation none",
-    NO_NAMESPACES: "namespaces are not allowed here. Ubuntu allows them after `sysctl "
-    "kernel.apparmor_restrict_unprivileged_userns=0`. Inside a container, use --isolation none",
-    NO_UNIX_SOCKETS: "the broker may not look at sockets; in Docker, add --cap-add SYS_PTRACE",
+    NO_NAMESPACES: "namespaces are not allowed here, as is usual on Ubuntu and in a container. "
+    "The walls stand without them",
 }
 
 
@@ -101,23 +107,22 @@ def _try_model(chosen: dict[str, Any], yes: bool) -> bool:
 def _report(python: str | None, isolation: Isolation) -> bool:
     """Try the sandbox and print each finding. Return whether every check passed."""
     _line("state folder", str(state_folder().path))
-    _line("Landlock", f"version {abi}" if (abi := landlock_version()) else "missing")
-    with tempfile.TemporaryDirectory() as scratch, socket.create_server(("127.0.0.1", 0)) as server:
-        inside, outside = Path(scratch, "workspace"), Path(scratch, "outside")
-        inside.mkdir()
-        outside.touch()
+    if sys.platform == "linux":
+        _line("Landlock", f"version {abi}" if (abi := landlock_version()) else "missing")
+    with tempfile.TemporaryDirectory() as inside:
         options: SandboxKeywords = {"isolation": isolation, "python": python}
+        backend = new_repl(inside, **options).backend
+        _line("isolation", _MEANINGS[backend.isolation])
+        for name, is_refused in try_walls(backend).items() if backend.confined else ():
+            _line(name, "refused" if is_refused else "NOT REFUSED")
         with warnings.catch_warnings(action="ignore"), Sandbox(inside, **options) as box:
-            backend = backend_for(isolation)
-            _line("isolation", _MEANINGS[backend.isolation])
-            has_walls = backend.confined or backend.guarded
-            refused = _attacks(outside, server.getsockname()) if has_walls else {}
-            held = [_is_refused(name, box.run(code)) for name, code in refused.items()]
             caveats = box.session["access"].get("caveats", [])
             chores = {"cells": "assert 6 * 7 == 42"} | ({} if backend.guarded else _CHORES)
-            held += [_works(name, box.run(code)) for name, code in chores.items()]
+            held = [_works(name, box.run(code)) for name, code in chores.items()]
+            for name, code in {} if backend.guarded else _COMFORTS.items():
+                _line(name, "missing" if box.run(code).error else "ok")
         if not backend.guarded:
-            ran = run_command(new_repl(inside, **options).backend, "python -c 'print(1)' | cat", 60)
+            ran = run_command(backend, "python -c 'print(1)' | cat", 60)
             held.append(is_ok := ran.stdout == "1\n")
             _line("shell", "ok" if is_ok else f"FAILED: {_last_line(ran.stopped or ran.stderr)}")
     for caveat in caveats:
@@ -126,21 +131,6 @@ def _report(python: str | None, isolation: Isolation) -> bool:
         if caveat in caveats:
             _line("why", advice)
     return all(held)
-
-
-def _attacks(outside: Path, address: object) -> dict[str, str]:
-    """The cells that must be refused, by name. The file and the server are the doctor's own."""
-    return {
-        "read outside": f"open({str(outside)!r})",
-        "chmod outside": f"import os; os.chmod({str(outside)!r}, 0o600)",
-        "network": f"import socket; socket.create_connection({address!r})",
-        "programs": "import os, sys; os.execv(sys.executable, ['python', '-V'])",
-    }
-
-
-def _is_refused(name: str, cell: Cell) -> bool:
-    _line(name, "refused" if cell.status == "error" else "NOT REFUSED")
-    return cell.status == "error"
 
 
 def _works(name: str, cell: Cell) -> bool:

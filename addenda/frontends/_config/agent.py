@@ -34,7 +34,7 @@ from addenda.loop._skills import usual_skills
 from addenda.renderers._dialects._dialects import state_of
 from addenda.sandbox._access._access import Grant
 from addenda.sandbox._access._interpreter import project_python
-from addenda.sandbox._host._backends import backend_for
+from addenda.sandbox._host._walled import backend_for
 from addenda.tools._mcp._config import parse_servers
 from addenda.tools._permissions import AskUser
 from addenda.tools._types import Checker
@@ -106,7 +106,7 @@ def make_agent(
 def choose(flags: Settings, workspace: Path) -> dict[str, Any]:
     """The settings that are set anywhere, by name."""
     user, project = config_folder(), Project.at(workspace)
-    chosen: dict[str, Any] = {"isolation": "auto"}
+    chosen: dict[str, Any] = {"isolation": "kernel"}
     if (path := user / "config.toml").exists():
         chosen |= _from_toml(read_settings(path, "settings"), path, user)
     if text := project.trusted_settings(SETTINGS):

@@ -16,7 +16,7 @@ from pathlib import Path
 from addenda.errors import ConfigError
 
 _BORROWED = ("addenda", "attr", "attrs", "cloudpickle", "RestrictedPython")
-_LIBRARY_FOLDERS = ("lib", "lib64", "share")
+_LIBRARY_FOLDERS = ("lib", "lib64", "share", *("Python", "Resources") * (sys.platform == "darwin"))
 
 
 def find_python(python: str | os.PathLike[str]) -> Path:

@@ -28,6 +28,10 @@ from addenda.sandbox._access._proxy import CERTIFICATE_FILES
 _LIBRARIES = (
     *("/lib", "/lib64", "/usr/lib", "/usr/lib64", "/usr/share", "/usr/local/lib", "/nix/store"),
     *("/usr/local/share", "/etc/ld.so.cache", "/etc/fonts", "/var/cache/fontconfig"),
+    # macOS's. Not all of /System, beneath which lies the whole disk again.
+    *("/System/Library", "/System/Cryptexes/OS", "/System/iOSSupport", "/Library/Apple"),
+    *("/Library/Frameworks", "/Library/Fonts", "/Library/Developer", "/Applications/Xcode.app"),
+    *("/var/db/timezone", "/var/db/dyld", "/var/select", "/opt/homebrew/Cellar"),
 )
 _PROGRAMS = (
     *("/bin", "/sbin", "/usr/bin", "/usr/sbin", "/usr/libexec", "/usr/include"),

@@ -1,54 +1,33 @@
 """Back ends, which start every process and enforce an `Access` on it.
 
-The REPL, the file tools and `shell` know only `Backend`. Its three kinds all run on the host's
-machine, beneath a warden that keeps the limits, and differ in the walls that they put up.
-`backend_for` says which of them each value of `isolation=` stands for.
+The REPL, the file tools and `shell` know only `Backend`. Its kinds all run on the host's
+machine, beneath a warden that keeps the limits. Those that put up walls are in `_walled`.
 """
 
 import abc
-import functools
 import shutil
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import ClassVar, Literal
 
-from attrs import evolve, field, frozen
+from attrs import frozen
 
 from addenda._util.files import PathLike
-from addenda._util.home import state_folder
-from addenda._util.log import ignoring
 from addenda.context._data._plain import Data
 from addenda.errors import ConfigError, SandboxError
-from addenda.sandbox._access import _interpreter
 from addenda.sandbox._access._access import Access
 from addenda.sandbox._access._interpreter import boot_command, folders_of
 from addenda.sandbox._access._proxy import AskForHost
-from addenda.sandbox._access._system import (
-    Repository,
-    git_settings,
-    probing_programs,
-    real_paths,
-    repository_around,
-    system_paths,
-    toolchains,
-)
-from addenda.sandbox._host._bytecode import cache_folder, compile_later
+from addenda.sandbox._host._bytecode import compile_later
 from addenda.sandbox._host._wardens import Helper, Instance, WardenHandle, new_warden
 from addenda.sandbox._host._worker import WorkerProcess
 from addenda.sandbox._host._writes import Writes
-from addenda.sandbox._protocol import Launch, Namespaces, Walls, WardenSetup
-from addenda.sandbox._walls import _landlock
+from addenda.sandbox._protocol import Launch, Namespaces, Walls, WardenSetup, WorkerSetup
 
 Isolation = Literal["kernel", "auto", "language", "none"]
 
 _USERS_AND_GROUPS = ("/etc/passwd", "/etc/group")
-
-# The caveats whose causes `addenda doctor` explains.
-NO_BROKER = "no file's mode or times can be changed"
-NO_NAMESPACES = "no terminals, and child processes cannot read /proc/self"
-NO_UNIX_SOCKETS = "no Unix sockets"
-_INSTALLED = "Python, system libraries and the toolchains on PATH"
 
 
 @frozen
@@ -61,6 +40,8 @@ class Backend(abc.ABC):
     confined: ClassVar[bool]  # the kernel keeps each process within `access`
     guarded: ClassVar[bool]  # only language guards do, so most modules and all programs are out
     worker_policy: ClassVar[str]  # which of its rule sets the worker applies to cells
+    forks_safely: ClassVar[bool] = sys.platform == "linux"  # macOS's libraries can crash in a fork
+    is_recorded_by_clones: ClassVar[bool] = False  # cells write with no warden to see it
 
     @abc.abstractmethod
     def describe(self, worker: WorkerProcess) -> Data:
@@ -77,6 +58,15 @@ class Backend(abc.ABC):
     @property
     def namespaces(self) -> Namespaces:
         return "none"
+
+    def needs_relay(self, port: int, worker: Callable[[], WorkerProcess]) -> bool:
+        """Whether a published port must be led into the sandbox, or is the host's already.
+
+        Raises `SandboxError` if the sandbox cannot listen on it.
+        """
+        if self.guarded:
+            raise SandboxError("no port can be published under language isolation")
+        return False
 
     def check(self) -> None:
         """Raise `ConfigError` if this back end cannot keep to what was asked."""
@@ -99,13 +89,21 @@ class Backend(abc.ABC):
         access, instance = self.access, process.instance
         launch = Launch(
             role="worker",
-            argv=boot_command(str(access.python), "worker") if access.python else None,
+            argv=self._boot_command(access.python, "worker"),
             cwd=str(access.workspace or instance.temp),
             env=instance.variables,
             walls=self._worker_walls(instance, may_start_programs=may_start_programs),
         )
-        environments = [*map(str, access.environments)]
-        process.start(launch, self.worker_policy, self._bytecode_folder, environments)
+        setup = WorkerSetup(
+            policy=self.worker_policy,
+            workspace=launch.cwd,
+            programs="any",
+            has_shared_memory=True,
+            keeps_standby=self.forks_safely,
+            bytecode=self._bytecode_folder,
+            environments=[*map(str, access.environments)],
+        )
+        process.start(self._confining(launch, instance), lambda: self._adapted(setup, process))
 
     def cache_bytecode(self, instance: Instance, sources: Sequence[str]) -> None:
         if self._bytecode_folder:
@@ -115,18 +113,25 @@ class Backend(abc.ABC):
         self, instance: Instance, argv: Sequence[str], folder: Path, also: Sequence[PathLike] = ()
     ) -> Launch:
         """Describe how to start a program. It may read `also`, besides the sandbox's own paths."""
-        return Launch(
-            "program", tuple(argv), str(folder), instance.variables, self.walls(instance, also)
-        )
+        walls = self.walls(instance, also)
+        launch = Launch("program", tuple(argv), str(folder), instance.variables, walls)
+        return self._confining(launch, instance)
 
     def shell_launch(self, instance: Instance, command: str, folder: Path) -> Launch:
         shell = shutil.which("bash", path="/bin:/usr/bin") or "/bin/sh"
         return self.program_launch(instance, (shell, "-c", command), folder, _USERS_AND_GROUPS)
 
     def make_helper(
-        self, instance: Callable[[], Instance], also_read: Sequence[PathLike]
+        self,
+        instance: Callable[[], Instance],
+        also_read: Sequence[PathLike],
+        *,
+        as_a_cell: bool = False,
     ) -> Helper:
-        """A process for addenda's own file tools. It starts at its first call."""
+        """A process for addenda's own file tools. It starts at its first call.
+
+        Unless it runs `as_a_cell` does, it may write a guarded file for which its caller has asked.
+        """
 
         def start(at: Instance, fds: Sequence[int]) -> WardenHandle:
             cwd, env = str(self.access.workspace or at.temp), {"HOME": at.temp, "TMPDIR": at.temp}
@@ -135,7 +140,9 @@ class Backend(abc.ABC):
             warden = new_warden(self.namespaces, opening)
             if at.writes:
                 at.writes.attach(warden)
-            warden.launch_or_close(Launch("helper", None, cwd, env, self.walls(at, also_read)), fds)
+            argv, walls = self._boot_command(None, "helper"), self.walls(at, also_read)
+            launch = Launch("helper", argv, cwd, env, walls)
+            warden.launch_or_close(self._confining(launch, at, is_guarded=as_a_cell), fds)
             return warden
 
         return Helper(start, instance)
@@ -143,6 +150,19 @@ class Backend(abc.ABC):
     def walls(self, instance: Instance, also_read: Sequence[PathLike] = ()) -> Walls | None:
         """What the kernel is to allow one process, or None if it is to refuse nothing."""
         return None
+
+    def _boot_command(self, python: Path | None, role: str) -> tuple[str, ...] | None:
+        """How a worker or a helper starts. None is the quicker way, by a fork."""
+        is_a_fork = self.forks_safely and not python
+        return None if is_a_fork else boot_command(str(python or sys.executable), role)
+
+    def _confining(self, launch: Launch, instance: Instance, *, is_guarded: bool = True) -> Launch:
+        """The launch as a warden gets it, for a back end whose walls the warden does not put up."""
+        return launch
+
+    def _adapted(self, setup: WorkerSetup, worker: WorkerProcess) -> WorkerSetup:
+        """The first order for a worker, once its start has shown what it lacks."""
+        return setup
 
     @property
     def _bytecode_folder(self) -> str | None:
@@ -152,156 +172,7 @@ class Backend(abc.ABC):
         return None
 
 
-# The three kinds
-
-
-@frozen(slots=False)
-class KernelBackend(Backend):
-    """Real Python inside Linux's walls: Landlock for files, and seccomp for all else."""
-
-    isolation, worker_policy = "kernel", "open"
-    confined, guarded = True, False
-
-    landlock_version: int = field(factory=lambda: landlock_version())
-
-    @property
-    def namespaces(self) -> Namespaces:
-        return "all but the network" if self.access.network else "all"
-
-    def describe(self, worker: WorkerProcess) -> Data:
-        access, capabilities = self.access, worker.instance.capabilities
-        own = ["/proc/self", *(["/dev/shm"] if capabilities.shared_memory else [])]
-        stated: Data = {
-            "isolation": self.isolation,
-            "write": [*map(str, access.write), "$TMPDIR", *own[1:]],
-            "read": [*map(str, (*access.read, *self._repository.read)), _INSTALLED, own[0]],
-            "network": access.network,
-        }
-        for repository in self._writable(worker.instance)[len(access.write) :]:
-            stated["writable_repository"] = repository
-        if access.hosts:
-            stated["hosts"] = [str(host) for host in access.hosts]
-        if access.published:
-            stated["published_ports"] = list(access.published)
-        if capabilities.namespaces and not access.network:
-            stated["loopback"] = "its own"
-        if caveats := self._caveats(worker):
-            stated["caveats"] = caveats
-        return stated
-
-    @property
-    def warnings(self) -> list[str]:
-        ours = (sys.prefix, _interpreter.borrowed_packages()["addenda"])
-        if any(self.access.lets_alter(Path(folder)) for folder in ours):
-            return ["addenda is installed where cells can write, so they could alter its next run"]
-        return []
-
-    def walls(self, instance: Instance, also_read: Sequence[PathLike] = ()) -> Walls:
-        access = self.access
-        also = real_paths(path for path in map(Path, also_read) if not access.is_untrusted(path))
-        memory = ["/dev/shm"] if instance.capabilities.shared_memory else []
-        write = self._writable(instance)
-        return Walls(
-            self.landlock_version,
-            read=(*self._readable, *also, *map(str, (*access.read, *access.write))),
-            write=(*write, instance.temp, *memory),
-            network=access.network,
-            listed=tuple(map(str, self._repository.listed)),
-            brokered=(*write, instance.temp),
-            guarded=write,
-            only_with_broker=write[len(access.write) :],
-        )
-
-    def _writable(self, instance: Instance) -> tuple[str, ...]:
-        """The user's paths that may be written. A worktree's repository may, if it is recorded."""
-        recording = instance.writes and instance.writes.ledgers.recording
-        is_its_own = self.access.workspace in self.access.write and not self._repository.listed
-        git = recording.git if recording and is_its_own else None
-        return (*map(str, self.access.write), *filter(None, [git]))
-
-    def _worker_walls(self, instance: Instance, *, may_start_programs: bool) -> Walls:
-        walls = self.walls(instance, list(filter(None, [self._bytecode_folder])))
-        return evolve(
-            walls,
-            free_programs=probing_programs(),
-            brokers_forks=not may_start_programs,
-            only_with_broker=walls.guarded if _is_recorded(instance) else (),
-        )
-
-    def _caveats(self, worker: WorkerProcess) -> list[str]:
-        version, brokered, capabilities = (
-            self.landlock_version,
-            worker.brokered,
-            worker.instance.capabilities,
-        )
-        has_signals = brokered or capabilities.namespaces or version >= _landlock.ABI_SCOPES
-        caveats = [
-            (
-                version < _landlock.ABI_REFER and not brokered,
-                "files cannot be renamed across folders",
-            ),
-            (version < _landlock.ABI_TRUNCATE, "os.truncate needs an open file"),
-            (not brokered, NO_BROKER),
-            (
-                not brokered and _is_recorded(worker.instance),
-                "cells can write only in $TMPDIR; use write, edit or shell",
-            ),
-            (not brokered, "no Unix sockets, and only shell can start programs"),
-            (not has_signals, "no signal can be sent"),
-            (brokered and not capabilities.sees_sockets, NO_UNIX_SOCKETS),
-            (not (brokered and capabilities.shared_memory), "process pools work only by fork"),
-            (not capabilities.namespaces, NO_NAMESPACES),
-            (not capabilities.namespaces and not self.access.network, "no loopback"),
-        ]
-        return [text for holds, text in caveats if holds]
-
-    @functools.cached_property
-    def _bytecode_folder(self) -> str | None:
-        """The bytecode cache's folder, or None if it cannot be made.
-
-        It is made here, since it must exist before the walls go up.
-        """
-        with ignoring(OSError):
-            state_folder(self.access.home).path.mkdir(0o700, parents=True, exist_ok=True)
-            (folder := cache_folder(self.access)).mkdir(0o700, parents=True, exist_ok=True)
-            return str(folder)
-        return None
-
-    @functools.cached_property
-    def _repository(self) -> Repository:
-        access = self.access
-        if not access.workspace:
-            return Repository()
-        found = repository_around(access.workspace, access.is_untrusted)
-        return Repository() if any(map(access.exposes_state, found.listed)) else found
-
-    @functools.cached_property
-    def _readable(self) -> tuple[str, ...]:
-        """The paths of installed software, which every confined process may read.
-
-        A path is left out if it was found through one that cells could have made.
-        """
-        access, pythons = self.access, list[Path]()
-        # The workspace's own environment can be run by its path, even where cells use another.
-        for python in (access.python, access.workspace and access.workspace / ".venv/bin/python"):
-            with ignoring(ConfigError, OSError, RuntimeError):
-                pythons += _interpreter.folders_of(python) if python and python.exists() else ()
-        others = [*pythons, *filter(None, [access.python and access.python.parent])]
-        others += [*self._repository.read, git_settings().ignore_file]
-        inside = tuple(f"{path}/" for path in (*access.write, access.workspace) if path)
-        installed = [
-            path
-            for toolchain in toolchains()
-            if not any(step.startswith(inside) for step in toolchain.steps)
-            for path in toolchain.read
-        ]
-        state = f"{state_folder(access.home).path.resolve()}/"
-        return _outermost(
-            *system_paths(network=access.network),
-            *_own_python(),
-            *(path for path in installed if not state.startswith(f"{path}/")),
-            *real_paths(path for path in others if not access.is_untrusted(path)),
-        )
+# The kinds without walls
 
 
 @frozen
@@ -354,46 +225,3 @@ class UnconfinedBackend(Backend):
                 "approve_writes cannot be kept; leave them out, or choose another isolation"
             )
         super().check()
-
-
-def _is_recorded(instance: Instance) -> bool:
-    return bool(instance.writes and instance.writes.ledgers.recording)
-
-
-def backend_for(isolation: Isolation) -> type[Backend]:
-    """Choose the kind of back end for a value of `isolation=`.
-
-    `auto` is the strongest that this system has. To have no walls at all, a caller must ask for
-    `none` by name.
-    """
-    if isolation == "none":
-        return UnconfinedBackend
-    if isolation != "language" and landlock_version():
-        return KernelBackend
-    if isolation == "kernel":
-        raise SandboxError(
-            "this system has no Landlock, which kernel isolation needs; "
-            'isolation="auto" (--isolation auto) allows the weaker language level, and '
-            '"none" runs cells unconfined'
-        )
-    return LanguageBackend
-
-
-def landlock_version() -> int:
-    """The version of Landlock that works on this system, or 0 if it has none."""
-    return _landlock.abi()
-
-
-@functools.cache
-def _own_python() -> tuple[str, ...]:
-    """The paths of the Python that runs addenda, and of the packages that a worker borrows."""
-    programs = (Path(sys.executable).parent, sys.executable, Path(sys.prefix, "pyvenv.cfg"))
-    borrowed = _interpreter.borrowed_packages().values()
-    return real_paths((*_interpreter.own_folders(), *programs, *borrowed))
-
-
-@functools.lru_cache(16)
-def _outermost(*paths: str) -> tuple[str, ...]:
-    """Drop each path that lies inside another, since every Landlock rule slows a start."""
-    every = set(paths)
-    return tuple(p for p in sorted(every) if every.isdisjoint(map(str, Path(p).parents)))

@@ -10,8 +10,6 @@ from addenda.errors import ConfigError, SandboxError
 from addenda.sandbox._access._proxy import Relay
 from addenda.sandbox._host._wardens import Instance
 
-_LOOPBACKS = {socket.AF_INET: "127.0.0.1", socket.AF_INET6: "::1"}  # a server may take only one
-
 
 class Ports:
     """Passes connections from the host's loopback into the instance that is running, if one is."""
@@ -36,24 +34,29 @@ class Ports:
         return self.published[port]
 
     def listening(self) -> list[int]:
-        """The ports on which the sandbox's programs listen, if it has a network of its own."""
-        with ignoring(SandboxError):
-            if (instance := self._instance()) and instance.has_own_network:
-                return list(instance.warden.ask("ports")["ports"])
-        return []
+        """The ports on which the sandbox's programs listen, if it has a loopback of its own."""
+        return sorted({port for _, port in self._addresses()})
 
     def close(self) -> None:
         self._relay.close()
 
+    def _addresses(self) -> list[tuple[str, int]]:
+        """The proxy's port is not among these, so nobody else can use the user's logins."""
+        with ignoring(SandboxError):
+            if (instance := self._instance()) and instance.has_own_ports:
+                return list(instance.warden.ask("addresses")["addresses"])
+        return []
+
     def _connect(
         self, port: int, _client: socket.socket, stack: contextlib.ExitStack
     ) -> socket.socket | None:
-        # The proxy's ports are not among these, so nobody else can use the user's logins.
-        if port not in self.listening() or not (instance := self._instance()):
-            return None
-        for family, address in _LOOPBACKS.items():
+        for host in (host for host, its_port in self._addresses() if its_port == port):
             with ignoring(OSError, SandboxError):
-                if inside := instance.warden.new_socket(family):
-                    self._relay.track(inside, stack).connect((address, port))
+                family, instance = (
+                    socket.AF_INET6 if ":" in host else socket.AF_INET,
+                    self._instance(),
+                )
+                if inside := instance and instance.warden.new_socket(family):
+                    self._relay.track(inside, stack).connect((host, port))
                     return inside
         return None

@@ -48,10 +48,6 @@ T = TypeVar("T")
 
 _PATIENCE = 60  # seconds, for a process of our own on an overloaded machine
 
-NO_PROXY_HERE = (
-    "hosts cannot be allowed one by one here, where the sandbox gets neither namespaces nor a look "
-    "at its sockets; `addenda doctor` says more, and --allow-net allows them all"
-)
 _TICK_SECONDS = 0.02
 
 
@@ -73,6 +69,8 @@ class Instance:
         self.writes = writes  # None where nothing is confined, and so nothing is brokered
         self.temp = os.path.realpath(tempfile.mkdtemp(prefix="addenda-", dir=temp_folder()))
         self.proxy: Proxy | None = None
+        self.proxy_port: int | None = None
+        self.shared_memory: str | None = None  # a folder that stands for /dev/shm, if one must
         with contextlib.ExitStack() as parts:
             parts.callback(_remove, self.temp)  # in case the warden was killed
             granted = map(str, (self.temp, access.interpreter, *access.read, *access.write))
@@ -85,26 +83,31 @@ class Instance:
                 writes.attach(self.warden)
             self.capabilities = capabilities = self.warden.capabilities
             installers, url = read_installers(), None
-            self.has_own_network = capabilities.namespaces and namespaces == "all"
-            can_pin = capabilities.namespaces or capabilities.sees_sockets
-            needs_proxy = can_pin if ask else has_logins(installers)
-            if needs_proxy and (listener := self.warden.listen("127.0.0.1", 0)):
-                proxy = self.proxy = Proxy(ask, installers, is_private=self.has_own_network)
+            if writes and hides_nothing and not capabilities.shared_memory:
+                os.mkdir(folder := f"{self.temp}/.shm")
+                self.shared_memory = folder
+            self.has_own_ports = ask is not None
+            has_own_network = capabilities.namespaces and namespaces == "all"
+            if (ask or has_logins(installers)) and (listener := self.warden.listen("127.0.0.1", 0)):
+                proxy = self.proxy = Proxy(ask, installers, is_private=has_own_network)
                 parts.callback(proxy.close)
                 proxy.serve(listener)
+                self.proxy_port = listener.getsockname()[1]
                 login = f"sandbox:{proxy.password}@" if proxy.password else ""
-                url = f"http://{login}127.0.0.1:{listener.getsockname()[1]}"
-            for mirror in installers.hosts if self.has_own_network else ():
+                url = f"http://{login}127.0.0.1:{self.proxy_port}"
+            for mirror in installers.hosts if has_own_network else ():
                 self._pass_through(mirror)
             for host in access.hosts if ask else ():
                 self.allow(host)
             self.variables = make_home(access, self.temp, installers, url)
+            if self.shared_memory:  # joblib reads its files there in a way that is not led aside
+                self.variables["JOBLIB_TEMP_FOLDER"] = self.temp
             self.close = parts.pop_all().close
 
     def allow(self, host: Host) -> None:
         """Let the sandbox reach one more host through the proxy."""
         if not self.proxy:
-            raise SandboxError(NO_PROXY_HERE)
+            raise SandboxError("no host can be allowed, since the machine has no loopback")
         self.proxy.allowed.append(host)
         self._pass_through(host)
 
@@ -240,6 +243,7 @@ class WardenHandle:
     def __init__(self, control: socket.socket, opening: WardenSetup) -> None:
         self._control, self._opening = control, opening
         self._asking = threading.Lock()
+        self.is_brokered = False  # whether the calls of the process that it last started are
         _CONTROLS.add(control)
         control.settimeout(_PATIENCE)
         ours, theirs = os.pipe()
@@ -251,8 +255,8 @@ class WardenHandle:
             self.close()
             raise
 
-    def launch(self, launch: Launch, fds: Sequence[int]) -> bool:
-        """Start a process, in place of any other. Returns whether its calls are brokered."""
+    def launch(self, launch: Launch, fds: Sequence[int]) -> None:
+        """Start a process, in place of any other."""
         started = self.ask(launch, fds)
         if "error" in started:
             raise SandboxError(f"the sandbox could not start: {started['error']}")
@@ -262,7 +266,7 @@ class WardenHandle:
                 fcntl.fcntl(self._lifeline, fcntl.F_SETOWN, -started["group"])
                 fcntl.fcntl(self._lifeline, fcntl.F_SETSIG, signal.SIGKILL)
                 fcntl.fcntl(self._lifeline, fcntl.F_SETFL, os.O_ASYNC)
-        return bool(started["brokered"])
+        self.is_brokered = bool(started["brokered"])
 
     def launch_or_close(self, launch: Launch, fds: Sequence[int]) -> None:
         try:
@@ -334,6 +338,12 @@ class Helper:
         self._instance = instance
         self._lock = threading.Lock()
         self._running: tuple[WardenHandle, socket.socket, Instance] | None = None
+        self._stderr: socket.socket | None = None
+        self.last_words = ""  # on stderr, of the process that was last closed
+
+    @property
+    def is_brokered(self) -> bool:
+        return bool(self._running and self._running[0].is_brokered)
 
     def call(self, function: str, arguments: Sequence[object], stop: threading.Event) -> Any:
         """Call `function`, given as `module:name`, in the helper. Setting `stop` kills it."""
@@ -356,6 +366,11 @@ class Helper:
             self._running = None
             running[0].close()
             running[1].close()
+        if stderr := self._stderr:
+            with stderr, ignoring(OSError):
+                said = stderr.recv(1 << 16, socket.MSG_DONTWAIT).decode(errors="replace")
+                self.last_words = said.strip()[-500:]
+            self._stderr = None
 
     def _exchange(self, order: bytes, stop: threading.Event) -> Any:
         if self._running and (
@@ -379,7 +394,13 @@ class Helper:
         ours, theirs = socket.socketpair()
         with theirs, open(os.devnull, "wb") as nowhere, contextlib.ExitStack() as on_failure:
             on_failure.enter_context(ours)
-            warden = self._launch(instance, [nowhere.fileno(), nowhere.fileno(), theirs.fileno()])
+            stderr, its_stderr = socket.socketpair()
+            on_failure.enter_context(stderr)
+            with its_stderr:
+                its_stderr.setblocking(False)  # nobody reads it meanwhile
+                fds = [nowhere.fileno(), its_stderr.fileno(), theirs.fileno()]
+                warden = self._launch(instance, fds)
+            self._stderr = stderr
             on_failure.pop_all()
         return warden, ours, instance
 

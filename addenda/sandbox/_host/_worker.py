@@ -56,9 +56,11 @@ class WorkerProcess:
         with self._open, contextlib.closing(self.instance):
             self._close_channel()
 
-    def start(
-        self, launch: Launch, policy: str, bytecode: str | None, environments: list[str]
-    ) -> None:
+    @property
+    def brokered(self) -> bool:
+        return self._warden.is_brokered
+
+    def start(self, launch: Launch, setup: Callable[[], WorkerSetup]) -> None:
         """Start a worker with no variables, in place of any other."""
         self._open.close()
         self._close_channel()
@@ -75,14 +77,9 @@ class WorkerProcess:
             fds = [fd for _, fd in pipes] + [
                 handed_over.enter_context(s).fileno() for _, s in pairs
             ]
-            self.brokered = self._warden.launch(launch, fds)
+            self._warden.launch(launch, fds)
         try:
-            has_memory = self.instance.capabilities.shared_memory
-            confined = launch.walls is not None
-            setup = WorkerSetup(
-                policy, launch.cwd, confined, self.brokered, has_memory, bytecode, environments
-            )
-            self.send(astuple(setup))
+            self.send(astuple(setup()))
             self._meet(_START_SECONDS)
         except LOST:
             said = Capture(2000)

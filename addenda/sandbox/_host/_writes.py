@@ -80,6 +80,10 @@ class Ledgers:
         self._lock_file: IO[bytes] | None = None
         self._askers: set[socket.socket] = set()  # the sandboxes' sockets for questions
 
+    @property
+    def are_shared(self) -> bool:
+        return len(self._askers) > 1
+
     def add(self, warden: "WardenHandle", questions: socket.socket) -> None:
         with self._joining:
             self._askers.add(questions)

@@ -22,13 +22,13 @@ import socket
 import struct
 import threading
 import time
-from collections.abc import Callable, Container
+from collections.abc import Callable
 
 from attrs import evolve, frozen
 
 from addenda.context._data._parcels import Parcel
 from addenda.sandbox._protocol import PROGRAM_CALL, Walls, ask_host
-from addenda.sandbox._walls import _sockets, _tree
+from addenda.sandbox._walls import _tree
 from addenda.sandbox._walls._callers import (
     AT_FDCWD,
     Caller,
@@ -38,8 +38,10 @@ from addenda.sandbox._walls._callers import (
     path_of,
     signed,
 )
+from addenda.sandbox._walls._descriptors import Copies
 from addenda.sandbox._walls._linux import SYSCALLS, syscall
-from addenda.sandbox._walls._seccomp import EXEC_CALLS, FORK_CALLS, WRITE_CALLS
+from addenda.sandbox._walls._seccomp import EXEC_CALLS, FORK_CALLS, MAKING_CALLS, WRITE_CALLS
+from addenda.sandbox._walls._sockets import Sockets
 from addenda.sandbox._writes._calls import Writer
 from addenda.sandbox._writes._guards import is_beneath
 
@@ -64,7 +66,7 @@ _BURST_SECONDS = 0.002
 # Watching files
 
 
-def watch(caller: Caller, readable: tuple[str, ...]) -> int:
+def watch(caller: Caller, readable: tuple[str, ...], copies: Copies) -> int:
     """Make the caller's `inotify_add_watch` call, if the file lies beneath `readable`.
 
     Development servers use this call.
@@ -73,7 +75,7 @@ def watch(caller: Caller, readable: tuple[str, ...]) -> int:
     follow = not events & _IN_DONT_FOLLOW
     with (
         closing(caller.open(caller.text(address), follow=follow)) as target,
-        closing(caller.descriptor(watcher)) as copy,
+        closing(copies.take(caller, watcher)) as copy,
     ):
         if not is_beneath(os.readlink(path_of(target)), readable):
             raise OSError(errno.EPERM, "outside the sandbox")
@@ -165,7 +167,7 @@ class Broker:
     walls: Walls
     deputy: int  # the pid of the warden that started them, or 0 for the first
     writer: Writer | None
-    open_addresses: Container[_sockets.Address] | None  # None: the kernel alone decides
+    sockets: Sockets
     approvals: Approvals | None
     may_fork: Callable[[], bool]
 
@@ -188,7 +190,8 @@ class Broker:
         except OSError:  # the caller died or was interrupted
             return
         fields = _REQUEST.unpack(request)
-        caller = Caller(self.listener, fields[0], fields[1], _NAMES[fields[3]], fields[6:])
+        call, memory = _NAMES[fields[3]], self.walls.shared_memory
+        caller = Caller(self.listener, fields[0], fields[1], call, fields[6:], memory)
         if caller.call in _MAY_WAIT:
             self._respond_later(caller, lambda _: None)
         else:
@@ -204,16 +207,19 @@ class Broker:
         if caller.call in WRITE_CALLS:
             assert self.writer
             return self.writer.make(caller, self.walls, self.deputy)
-        if caller.call == "inotify_add_watch":
-            return watch(caller, (*self.walls.read, *self.walls.write))
-        if caller.call == "connect":
-            _sockets.connect(caller, self.open_addresses, os.getpid())
-        elif caller.call == "listen":
-            _sockets.listen(caller)
-        else:
-            self._check(caller)
-            return None
-        return 0
+        match caller.call:
+            case "inotify_add_watch":
+                return watch(caller, (*self.walls.read, *self.walls.write), self.sockets.copies)
+            case "connect":
+                return self.sockets.connect(caller)
+            case "bind":
+                return self.sockets.bind(caller)
+            case "listen":
+                return self.sockets.listen(caller)
+            case call if call in MAKING_CALLS:
+                return self.sockets.copies.make(caller)
+        self._check(caller)
+        return None
 
     def _check(self, caller: Caller) -> None:
         if caller.call in EXEC_CALLS:

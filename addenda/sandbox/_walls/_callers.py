@@ -9,8 +9,6 @@ from collections.abc import Callable, Iterator
 
 from attrs import frozen
 
-from addenda.sandbox._walls._linux import syscall
-
 AT_FDCWD = -100
 _STILL_WAITING, _ADD_DESCRIPTOR = 0x40082102, 0x40182103
 _AND_END_CALL = 2
@@ -46,6 +44,7 @@ class Caller:
     thread: int
     call: str
     arguments: tuple[int, ...]
+    shared_memory: str | None = None  # the folder that stands for its /dev/shm, if one does
 
     def check_still_waiting(self) -> None:
         """Raises unless all that was read so far came from this caller, and not a reused id."""
@@ -80,11 +79,9 @@ class Caller:
         """Whether `path` leads to something for the caller."""
         return bool(path) and os.access(self._reaching(path, AT_FDCWD), os.F_OK)
 
-    def descriptor(self, register: int) -> int:
-        """Copy the caller's descriptor whose number is in `register`."""
-        with closing(syscall("pidfd_open", self.process(), 0)) as process:
-            self.check_still_waiting()
-            return syscall("pidfd_getfd", process, signed(register), 0)
+    def link_to(self, fd: int) -> str:
+        """The link in /proc to one of the caller's descriptors."""
+        return f"/proc/{self.thread}/fd/{fd}"
 
     def open(self, path: bytes, folder: int = AT_FDCWD, *, follow: bool = True) -> int:
         """Open a handle on the file that `path` means to the caller. An empty path is `folder`."""
@@ -92,9 +89,11 @@ class Caller:
         return os.open(self._reaching(path, folder), mode)
 
     def own_path(self, path: bytes) -> bytes:
-        """Rewrite a path to the caller's own descriptors, so that it does not lead to ours."""
+        """Rewrite a path to the caller's descriptors or shared memory, so that it is not ours."""
         if not path.startswith((b"/proc/", b"/dev/")):
             return path
+        if self.shared_memory and path.startswith(b"/dev/shm/"):
+            return os.fsencode(self.shared_memory) + path.removeprefix(b"/dev/shm")
         return _OWN_PROC.sub(b"/proc/%d/" % self.thread, _STREAMS.get(path, path))
 
     def _reaching(self, path: bytes, folder: int) -> bytes:

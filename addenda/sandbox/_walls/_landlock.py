@@ -47,8 +47,12 @@ def restrict(walls: Walls, capabilities: Capabilities, *, has_broker: bool) -> N
         _allow(ruleset, path, _READ)
     for path in walls.listed:
         _allow(ruleset, path, _READ_DIR)
-    devices = ["/dev/null", "/dev/full"]
-    devices += ["/dev/pts", "/dev/ptmx", "/dev/tty"] if capabilities.namespaces else []
+    devices = [
+        "/dev/null",
+        "/dev/full",
+        "/dev/tty",
+    ]  # in a new session, that is no terminal of ours
+    devices += ["/dev/pts", "/dev/ptmx"] if capabilities.namespaces else []
     only_read = walls.brokered if has_broker else walls.only_with_broker
     for path in (*walls.write, *devices):
         rights = _READ | _MAKE_SOCKET if path in only_read else _WRITE

@@ -49,7 +49,8 @@ _NUMBERS: dict[str, tuple[int, int | None]] = {
     "mkdir": (83, None), "mkdirat": (258, 34), "mknod": (133, None), "mknodat": (259, 33),
     "rename": (82, None), "renameat": (264, 38), "renameat2": (316, 276), "rmdir": (84, None),
     "symlink": (88, None), "symlinkat": (266, 36), "unlink": (87, None), "unlinkat": (263, 35),
-    "prctl": (157, 167),
+    "prctl": (157, 167), "inotify_init": (253, None), "inotify_init1": (294, 26),
+    "setsockopt": (54, 208),
 }  # fmt: skip
 _ARCHITECTURES = {"x86_64": (0, 0xC000003E), "aarch64": (1, 0xC00000B7)}
 

@@ -29,6 +29,7 @@ _NAME_CALLS = (
     *("link", "linkat", "unlink", "unlinkat", "rmdir", "rename", "renameat", "renameat2"),
 )
 WRITE_CALLS = frozenset((*_OPEN_CALLS, *_NAME_CALLS, *_METADATA_CALLS, "fallocate"))
+MAKING_CALLS = ("socket", "inotify_init", "inotify_init1")
 FORK_CALLS = ("clone", "fork", "vfork")
 EXEC_CALLS = ("execve", "execveat")
 _SIGNAL_CALLS = ("kill", "tkill", "tgkill", "rt_sigqueueinfo", "rt_tgsigqueueinfo")
@@ -102,6 +103,9 @@ def _fail(code: int) -> Program:
 
 
 _ALLOW, _ASK, _DENY = _op(0x06, 0x7FFF0000), _op(0x06, 0x7FC00000), _fail(errno.EPERM)
+# By level. SO_REUSEPORT would share a port with the host's servers, so it does nothing. The others
+# name a route, which could lead off the machine.
+_SOCKET_OPTIONS = {1: ((15,), _fail(0)), 0: ((4,), _DENY), 41: ((5, 6, 57), _DENY)}
 
 
 @frozen
@@ -118,6 +122,10 @@ class Filter:
     @property
     def has_own_network(self) -> bool:
         return self.capabilities.namespaces and not self.network
+
+    @property
+    def broker_makes_sockets(self) -> bool:
+        return self.brokered and not self.capabilities.copies_descriptors
 
 
 def install(wanted: Filter, *, must_exec: bool) -> int | None:
@@ -146,8 +154,7 @@ def forbid_exec() -> None:
 def program(wanted: Filter) -> bytes:
     ask = _ASK if wanted.brokered else _DENY
     fork = _ASK if wanted.brokered and wanted.brokers_forks else _ALLOW
-    ioctls: tuple[int, ...] = _HARMLESS_IOCTLS
-    ioctls += _TERMINAL_IOCTLS if wanted.capabilities.namespaces else ()
+    ioctls: tuple[int, ...] = _HARMLESS_IOCTLS + _TERMINAL_IOCTLS
     ioctls += _INTERFACE_IOCTLS if wanted.has_own_network or wanted.network else ()
     rules = {
         **_file_rules(wanted),  # first, since a filter is read from the top at each `open`
@@ -175,6 +182,7 @@ def program(wanted: Filter) -> bytes:
         + _if_any((_F_SETOWN, _F_SETOWN_EX, _F_SETLEASE, _F_NOTIFY), _DENY)
         + _ALLOW,
         "inotify_add_watch": ask,
+        **dict.fromkeys(MAKING_CALLS, _ASK if wanted.broker_makes_sockets else _ALLOW),
         **dict.fromkeys(EXEC_CALLS, {"allow": _ALLOW, "ask": ask, "refuse": _DENY}[wanted.on_exec]),
         **_network_rules(wanted),
     }
@@ -195,29 +203,38 @@ def _network_rules(wanted: Filter) -> dict[str, Program]:
 
     Unix datagram sockets are refused, since one can send to a socket outside with no `connect`.
     """
-    # Whether the broker makes each connection.
-    judged = wanted.brokered and wanted.capabilities.sees_sockets
     any_internet = wanted.network or wanted.has_own_network
-    connected = (socket.SOCK_STREAM, socket.SOCK_SEQPACKET)
-    unix = _argument(1, 0xF) + _if_any(connected, _ALLOW) + _DENY
+    make = _ASK if wanted.broker_makes_sockets else _ALLOW
+
+    def unix(then: Program) -> Program:
+        connected = (socket.SOCK_STREAM, socket.SOCK_SEQPACKET)
+        return _argument(1, 0xF) + _if_any(connected, then) + _DENY
+
     tcp = _argument(1, 0xF) + _unless_equal(socket.SOCK_STREAM, _DENY)
-    tcp += _argument(2) + _if_any((0, socket.IPPROTO_TCP), _ALLOW) + _DENY
+    tcp += _argument(2) + _if_any((0, socket.IPPROTO_TCP), make) + _DENY
     families = _argument(0)
-    if judged:
-        families += _if_equal(socket.AF_UNIX, unix)
-    if any_internet or judged:
-        families += _if_any((socket.AF_INET, socket.AF_INET6), _ALLOW if any_internet else tcp)
+    if wanted.brokered:
+        families += _if_equal(socket.AF_UNIX, unix(make))
+    if any_internet or wanted.brokered:
+        families += _if_any((socket.AF_INET, socket.AF_INET6), make if any_internet else tcp)
     if any_internet:  # to list the interfaces; changing one needs a capability
         families += _if_equal(_AF_NETLINK, _argument(2) + _if_equal(_NETLINK_ROUTE, _ALLOW) + _DENY)
     rules = {
         "socket": families + _DENY,
-        "socketpair": _argument(0) + _unless_equal(socket.AF_UNIX, _DENY) + unix,
-        "connect": _ASK if judged else _ALLOW if any_internet else _DENY,
+        "socketpair": _argument(0) + _unless_equal(socket.AF_UNIX, _DENY) + unix(_ALLOW),
+        "connect": _ASK if wanted.brokered else _ALLOW if any_internet else _DENY,
     }
-    if not any_internet:  # its TCP sockets are on the host's network, and only for the proxy
-        rules |= {"listen": _ASK} if judged else {"bind": _DENY}
+    if wanted.broker_makes_sockets or not any_internet:
+        rules |= dict.fromkeys(("bind", "listen"), _ASK if wanted.brokered else _DENY)
+    if not any_internet:  # its TCP sockets are on the host's network
         for call, flags_at in (("sendto", 3), ("sendmsg", 2), ("sendmmsg", 3)):
             rules[call] = _argument(flags_at, _MSG_FASTOPEN) + _if_equal(0, _ALLOW) + _DENY
+        rules["setsockopt"] = _argument(1)
+        for level, (options, answer) in _SOCKET_OPTIONS.items():
+            rules["setsockopt"] += _if_equal(
+                level, _argument(2) + _if_any(options, answer) + _ALLOW
+            )
+        rules["setsockopt"] += _ALLOW
     return rules
 
 
@@ -233,6 +250,8 @@ def _file_rules(wanted: Filter) -> dict[str, Program]:
     for call, flags in _OPEN_CALLS.items():
         emptying = _if_any((os.O_TRUNC, os.O_TRUNC | os.O_ACCMODE), _DENY)
         rules[call] = _argument(flags, os.O_ACCMODE | os.O_TRUNC) + emptying if is_early else []
+        if not wanted.capabilities.namespaces:  # how `shm_open` opens memory to read it
+            rules[call] += _argument(flags) + _if_equal(os.O_NOFOLLOW | os.O_CLOEXEC, ask)
         rules[call] += _argument(flags, os.O_ACCMODE | os.O_TRUNC | os.O_CREAT)
         rules[call] += _if_equal(0, _ALLOW) + ask
     rules |= dict.fromkeys(_NAME_CALLS, ask) | ({"truncate": _DENY} if is_early else {})

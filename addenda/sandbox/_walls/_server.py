@@ -17,11 +17,11 @@ from attrs import evolve
 from addenda.sandbox._protocol import Capabilities, Namespaces
 from addenda.sandbox._walls import (
     _callers,
+    _descriptors,
     _landlock,
     _linux,
     _namespaces,
     _seccomp,
-    _sockets,
     _tree,
 )
 from addenda.sandbox._walls._warden import Warden
@@ -36,7 +36,7 @@ def serve(work: Callable[[str], None], namespaces: Namespaces) -> None:
     _linux.prctl(_linux.PR_SET_CHILD_SUBREAPER, 1)  # a warden in namespaces is an orphan
     capabilities = Capabilities(
         namespaces=namespaces != "none" and _namespaces.are_allowed(),
-        sees_sockets=_linux.SUPPORTED and _sockets.can_be_seen(),
+        copies_descriptors=_linux.SUPPORTED and _descriptors.can_be_copied(),
         sees_memory=_callers.can_be_read(),
     )
     if abi := _landlock.abi():  # the usual filters, built once

@@ -1,25 +1,29 @@
 """The processes beneath a warden: finding them, ending them, and holding them to their limits.
 
 The warden is their subreaper, so none can slip away by becoming an orphan. It keeps the limits on
-memory, processes and threads by looking at /proc often.
+memory, processes and threads by looking at /proc often. macOS has neither, so there it asks `ps`,
+less often, and an orphan is found only by its process group.
 """
 
 import contextlib
 import os
+import re
 import signal
+import subprocess
 import time
 from collections.abc import Callable, Container, Iterator
 
 from attrs import frozen
 
 from addenda.sandbox._protocol import SAVER_NAME, STANDBY_NAME, Resources
+from addenda.sandbox._walls._linux import LINUX
 
 _PAGE = os.sysconf("SC_PAGE_SIZE")
 _proc = "/proc"
 
 MAX_THREADS = 4096
 _FASTEST_GROWTH = 4 << 30  # bytes a second; looks are spaced so that this cannot far overshoot
-_SOONEST, _WHILE_FORKS_ARE_UNSEEN, _LATEST = 0.02, 0.05, 1.0
+_SOONEST, _WHILE_FORKS_ARE_UNSEEN, _LATEST = (0.02, 0.05, 1.0) if LINUX else (0.5, 0.5, 1.0)
 
 
 def look_through(whole_proc: int) -> None:
@@ -62,19 +66,31 @@ def read_process(pid: int) -> Process | None:
 
 
 def descendants(root: int | None = None) -> list[Process]:
-    """The living descendants of `root`, or of this process, with parents first.
-
-    The list is empty where there is no /proc.
-    """
+    """The living descendants of `root`, or of this process, with parents first."""
     children: dict[int, list[Process]] = {}
     with contextlib.suppress(OSError):
-        for entry in os.listdir(_proc):
-            if entry.isdigit() and (process := read_process(int(entry))):
-                children.setdefault(process.parent, []).append(process)
+        for process in _listed_in_proc() if LINUX else listed_by_ps():
+            children.setdefault(process.parent, []).append(process)
     found = list(children.get(root or os.getpid(), ()))
     for process in found:
         found += children.pop(process.pid, ())
     return [process for process in found if not process.zombie]
+
+
+def _listed_in_proc() -> Iterator[Process]:
+    return filter(None, (read_process(int(name)) for name in os.listdir(_proc) if name.isdigit()))
+
+
+def listed_by_ps() -> Iterator[Process]:
+    columns = (f"-o{name}=" for name in ("pid", "ppid", "rss", "stat", "comm"))
+    with subprocess.Popen(["/bin/ps", "-A", *columns], stdout=subprocess.PIPE) as ps:
+        lines = ps.communicate()[0].decode(errors="replace").splitlines()
+    for line in lines:
+        match line.split(None, 4):
+            case [pid, parent, kilobytes, state, name] if (pid + parent + kilobytes).isdigit():
+                name, resident = os.path.basename(name), int(kilobytes) << 10
+                if int(pid) != ps.pid:
+                    yield Process(int(pid), name, int(parent), state[0] == "Z", 1, resident, 0)
 
 
 def by_deputy(processes: list[Process], deputies: Container[int]) -> dict[int, list[Process]]:
@@ -113,15 +129,25 @@ def newest_pid() -> bytes:
         return b""
 
 
-def files_beneath(root: int) -> set[str]:
-    """What the descendants of `root` have open: paths, and names such as "socket:[inode]"."""
-    names = set()
+def files_beneath(root: int) -> dict[str, str]:
+    """What the descendants of `root` have open: by its `name_of`, a link in /proc to each."""
+    links = {}
     for folder in (f"{_proc}/{process.pid}/fd" for process in descendants(root)):
         with contextlib.suppress(OSError):
-            for fd in os.listdir(folder):
+            for link in (f"{folder}/{fd}" for fd in os.listdir(folder)):
                 with contextlib.suppress(OSError):
-                    names.add(os.readlink(f"{folder}/{fd}"))
-    return names
+                    links[name_of(link)] = link
+    return links
+
+
+def name_of(link: str) -> str:
+    """What a descriptor's link in /proc leads to: a path, "socket:[INODE]" or "terminal 3"."""
+    name = os.readlink(link)
+    if name in ("/dev/ptmx", "/dev/pts/ptmx", "anon_inode:inotify"):
+        facts = _read("/fdinfo/".join(link.rsplit("/fd/", 1))).decode()
+        if found := re.search(r"(?m)^(tty-index|lock):.*\s(\d+)$", facts):
+            return f"{'watcher' if found[1] == 'lock' else 'terminal'} {found[2]}"
+    return name
 
 
 def without_standby(processes: list[Process]) -> list[Process]:
@@ -171,7 +197,7 @@ def _share(process: Process) -> int:
     try:
         return int(_read(f"{_proc}/{process.pid}/smaps_rollup").split(b"Pss:")[1].split()[0]) << 10
     except (OSError, IndexError):
-        return process.resident
+        return process.resident if LINUX else 0  # so there, the largest alone is held to the limit
 
 
 def _read(path: str) -> bytes:
@@ -221,7 +247,7 @@ class Limits:
         # An idle sandbox should not cost a scan of every process. One that is being born may be
         # missed, so a scan is believed only once it has been made twice.
         newest = newest_pid()
-        if self._newest_pid != newest * 2:
+        if not newest or self._newest_pid != newest * 2:
             self._newest_pid = newest * 2 if self._newest_pid == newest else newest
             self._known = descendants()
         else:

@@ -30,9 +30,10 @@ from addenda.sandbox._protocol import (
     pack_report,
     receive_order,
 )
-from addenda.sandbox._walls import _confine, _linux, _namespaces, _sockets, _tree
+from addenda.sandbox._walls import _confine, _linux, _namespaces, _tree
 from addenda.sandbox._walls._broker import Approvals, Broker
-from addenda.sandbox._walls._sockets import Address
+from addenda.sandbox._walls._descriptors import Copies
+from addenda.sandbox._walls._sockets import Sockets
 from addenda.sandbox._walls._tree import Breach, Limits
 from addenda.sandbox._writes._calls import Writer
 
@@ -56,7 +57,7 @@ class Warden:
         signal.signal(signal.SIGCHLD, lambda *_: None)
         _linux.prctl(_linux.PR_SET_CHILD_SUBREAPER, 1)
         self._work, self._capabilities, self._whole_proc = work, capabilities, whole_proc
-        self._open_addresses: set[Address] = set()
+        self._sockets = Sockets(Copies(can_copy=capabilities.copies_descriptors))
         self._limits: Limits | None = None  # a deputy has none
         self._deputies: set[int] = set()
         self._unborn: tuple[int, socket.socket] | None = None
@@ -67,7 +68,6 @@ class Warden:
         self._folders: list[str] = []  # to be removed at the end
         self._held: list[int] = []
         self._leader = 0  # the process that the host talks to
-        self._session = 0
         self._is_worker = self._forks_are_seen = False
         self._exit_code: int | None = None
         self._cause: str | None = None
@@ -157,9 +157,8 @@ class Warden:
             case ("socket", int(family)):
                 with contextlib.suppress(OSError), socket.socket(family) as made:
                     return _reply(control, {}, [made.fileno()])
-            case "ports":
-                own = {port for _, port in self._open_addresses}
-                return _reply(control, {"ports": sorted(_sockets.listening_ports() - own)[:100]})
+            case "addresses":
+                return _reply(control, {"addresses": self._sockets.listening()[:200]})
             case "deputy":
                 self._fork_deputy(*fds)
             case ("make writes", Recording() | None as recording):
@@ -170,7 +169,7 @@ class Warden:
                 self._folders.append(folder)
             case "interrupt":
                 self._signal_leader(signal.SIGINT)
-            case ("follow", int(pid)) if self._owns(pid):
+            case ("follow", int(pid)) if _tree.is_descendant(pid):
                 self._leader, self._exit_code, self._cause = pid, None, None
             case "kill" if self._exit_code is not None and self._to_first:
                 # A command has ended. What it told to end gets a moment, and the rest is named.
@@ -190,10 +189,12 @@ class Warden:
             self._is_worker = False  # so its standby goes too
             self._kill_tree()
         pid, child = self._unborn or _confine.fork_waiting(self._work)
-        self._unborn, self._leader, self._session = None, pid, pid
+        self._unborn, self._leader = None, pid
         self._is_worker, self._exit_code, self._cause = launch.is_worker, None, None
-        if launch.walls and not self._capabilities.namespaces:
-            self._hold([f"/proc/{pid}", *(p for p in launch.walls.read if p.startswith("/proc/"))])
+        has_network = self._capabilities.namespaces or (launch.walls and launch.walls.network)
+        self._sockets.is_on_hosts_loopback = not has_network
+        if launch.walls:
+            self._hold([f"/proc/{pid}", *launch.walls.read, *launch.walls.write])
         with child, contextlib.ExitStack() as handed_over:
             for fd in fds:
                 handed_over.callback(os.close, fd)
@@ -228,16 +229,14 @@ class Warden:
     def _add_broker(
         self, listener: int, walls: Walls, deputy: int, approvals: Approvals | None = None
     ) -> None:
-        is_pinned = not walls.network and not self._capabilities.namespaces
-        addresses = self._open_addresses if is_pinned else None
         self._brokers[listener] = Broker(
-            listener, walls, deputy, self._writer, addresses, approvals, self._may_fork
+            listener, walls, deputy, self._writer, self._sockets, approvals, self._may_fork
         )
 
     def _hold(self, paths: list[str]) -> None:
-        """Keep these files of /proc open, in place of those that were held before.
+        """Keep these paths open, in place of those that were held before.
 
-        Landlock's rule for a file in /proc lapses unless someone keeps that file open.
+        In /proc, and on the drives that WSL shares, Landlock's rule for a path lapses otherwise.
         """
         while self._held:
             os.close(self._held.pop())
@@ -248,7 +247,7 @@ class Warden:
     def _listen(self, control: socket.socket, host: str, port: int) -> None:
         """Make this address of the loopback a way out. Replies with a socket, if one is needed."""
         if port and not self._capabilities.namespaces:  # it is the host's own loopback
-            self._open_addresses.add((host, port))
+            self._sockets.open_addresses.add((host, port))
             return _reply(control, {})
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         try:
@@ -256,7 +255,7 @@ class Warden:
         except OSError:
             return _reply(control, {})
         with server:
-            self._open_addresses.add(server.getsockname()[:2])
+            self._sockets.open_addresses.add(server.getsockname()[:2])
             return _reply(control, {}, [server.fileno()])
 
     def _fork_deputy(self, control: int) -> None:
@@ -290,6 +289,7 @@ class Warden:
         self._next_look = time.monotonic() + pause
         if breach:
             self._end_tree_of(breach)
+        self._sockets.copies.sweep()
         self._look_at_files()  # a write through a mapping brings no event
 
     def _look_at_files(self) -> None:
@@ -302,11 +302,6 @@ class Warden:
             self._kill_tree(breach.cause)
         elif breach.owner in self._deputies:
             os.kill(breach.owner, _confine.SIGNAL_FOR[breach.cause])
-
-    def _owns(self, pid: int) -> bool:
-        with contextlib.suppress(OSError):
-            return _tree.is_descendant(pid) if _linux.LINUX else os.getsid(pid) == self._session
-        return False
 
     def _signal_leader(self, number: int) -> None:
         if self._leader and self._exit_code is None:  # not yet reaped, so the pid is still its own
@@ -321,7 +316,10 @@ class Warden:
             return _tree.without_standby(own) if self._is_worker else own
 
         self._cause = cause or self._cause
-        if self._leader and self._exit_code is None and not self._is_worker:
+        if self._leader and not _linux.LINUX:  # where orphans are no longer its descendants
+            with contextlib.suppress(OSError):
+                os.killpg(self._leader, signal.SIGKILL)
+        elif self._leader and self._exit_code is None and not self._is_worker:
             with contextlib.suppress(OSError):  # the whole group at once outruns a fork bomb
                 if (group := os.getpgid(self._leader)) != os.getpgrp():
                     os.killpg(group, signal.SIGKILL)

@@ -73,7 +73,7 @@ class Worker:
         self._stale_modules = StaleModules(workspace)
         self._symbols = Symbols(self._namespace.globals)
         self._variables = Variables(self._namespace.globals, self._live.session, workspace)
-        self._standby = Standby()
+        self._standby, self._keeps_standby = Standby(), setup.keeps_standby
         self._bytecode = Bytecode(setup.bytecode)
         self._environments = Environments(setup.environments)
         sys.meta_path += [self._environments] if setup.environments else []
@@ -121,7 +121,7 @@ class Worker:
         vars(self).clear()
 
     def _checkpoint(self) -> None:
-        if self._standby.renew():  # this is the standby, and it has taken over
+        if self._keeps_standby and self._standby.renew():  # this is it, and it has taken over
             self._pid = getpid()
             self._executor.forget_loop()
             self._streams.unlock()
@@ -161,7 +161,7 @@ class Worker:
         If a library's threads make the standby unfit, it is dismissed and the save takes its place.
         """
         with self._store_socket() as store:
-            if _forks.libraries_have_threads():
+            if not self._keeps_standby or _forks.libraries_have_threads():
                 self._standby.dismiss()
             elif order.only_if_needed:
                 return {}
@@ -212,7 +212,7 @@ class Worker:
                 self._in_cell = False
         except BaseException as error:
             report["error"] = str(error)[:300] or type(error).__name__
-        report["threads"] = _forks.has_several()
+        report["threads"] = not self._keeps_standby or _forks.has_several()
 
     def _interrupt(self, number: int, frame: FrameType | None) -> None:
         if self._in_cell:
@@ -259,8 +259,8 @@ class Worker:
         notices = self._buffers.flush() if self._buffers else []
         if uncompiled := self._bytecode.take_missing():
             report["uncompiled"] = uncompiled
-        if _forks.has_several():
-            report["threads"] = True
+        if not self._keeps_standby or _forks.has_several():
+            report |= {"threads": True, "left_threads": _forks.has_python_threads()}
         self._cells += 1
         if self._variables.note_cell(cell.code, "import" in source):
             report["new_kind"] = True
@@ -287,8 +287,7 @@ def serve(hidden: dict[str, ModuleType]) -> None:
         _policy.audit()
     else:
         _stdlib.share_definitions()
-        if setup.is_confined:
-            _stdlib.adapt_to_walls(setup)
+        _stdlib.adapt_to_walls(setup)
         widen_printed_frames()
         PICTURES.take_over_show()
         imports = os.environ.get("PYTHONPATH", "").split(os.pathsep)  # a fork has not read it

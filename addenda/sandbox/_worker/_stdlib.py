@@ -16,6 +16,7 @@ import errno
 import importlib
 import mmap
 import os
+import subprocess
 import sys
 import types
 from typing import Any, NoReturn
@@ -39,27 +40,24 @@ _flush_c_streams = libc.fflush
 
 
 def adapt_to_walls(setup: WorkerSetup) -> None:
-    """Patch the standard library for a sandbox that has no broker, or no /dev/shm of its own.
-
-    Most machines give a broker and namespaces, and need none of this.
-    """
-    if not setup.may_ask_for_programs:
+    """Patch the standard library for a sandbox that has no broker. Most need none of this."""
+    if setup.programs != "any":
         _refuse_programs()
+    if setup.programs == "none":
+        _seccomp.forbid_exec()
+        _posixsubprocess.fork_exec = _no_programs
     if not setup.has_shared_memory:
         after_import("multiprocessing.heap", _keep_heap_in_temp)
         _multiprocessing.SemLock = _AnonymousSemLock
-    if not (setup.may_ask_for_programs and setup.has_shared_memory):
+    if setup.programs == "none" or not setup.has_shared_memory:
         after_import("multiprocessing.context", _fork_by_default)
         os.environ["JOBLIB_MULTIPROCESSING"] = "0"
 
 
 def _refuse_programs() -> None:
-    _seccomp.forbid_exec()
     for name in ("system", "execv", "execve", "posix_spawn", "posix_spawnp"):
         setattr(os, name, _no_programs)
-    _posixsubprocess.fork_exec = _no_programs
-    if subprocess := sys.modules.get("subprocess"):
-        subprocess._fork_exec = _no_programs  # type: ignore[attr-defined]
+    subprocess._fork_exec = _no_programs  # type: ignore[attr-defined]
 
 
 def _fork_by_default(context: Any) -> None:

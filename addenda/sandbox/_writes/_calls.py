@@ -31,6 +31,7 @@ from addenda.sandbox._walls._callers import (
     path_of,
     signed,
 )
+from addenda.sandbox._walls._descriptors import TERMINAL, open_terminal
 from addenda.sandbox._walls._linux import checked, libc, syscall
 from addenda.sandbox._writes._guards import Guards, is_beneath, is_first_settings_file
 from addenda.sandbox._writes._ledger import CannotKeep, Ledger, Sighting, Trace, status_at
@@ -246,6 +247,8 @@ class _Call:
         flags, path = flags & 0x7FFFFFFF, self._caller.text(address)
         if flags & os.O_PATH or (path.endswith(b"/") and not flags & os.O_DIRECTORY):
             raise _NotOurs
+        if self._walls.brokers_terminals and TERMINAL.fullmatch(path):
+            return self._caller.give(open_terminal(path, flags), flags)
         if flags & os.O_TMPFILE == os.O_TMPFILE:
             spot = _Spot(self._folder(folder, path, is_ours=True)[0], ".", "", None)
         else:

@@ -29,6 +29,7 @@ _SETTINGS = (
 )
 # A link could stand in place of any folder among them.
 _NAMES = {part for name in _SETTINGS for part in (name.rstrip("/"), name.partition("/")[0])}
+NAMES_OF_SETTINGS = sorted({name.partition("/")[0] for name in _SETTINGS})
 _IS_SETTING = re.compile(
     "|".join(
         [
@@ -113,6 +114,10 @@ class Guards:
             if not is_beneath(root, [other]) and _is_on_one_line(path, other):
                 return why
         return None
+
+    def named_from(self, folder: str) -> list[str]:
+        """The guarded paths that are known only from this folder's links and git's settings."""
+        return [path for path, _ in self._named_from(folder) if not is_beneath(folder, [path])]
 
     def _has_programs(self, folder: str) -> bool:
         """Whether git might run something if this folder were a repository."""
