@@ -6,8 +6,11 @@ interrupts and the shared part of the state are taken, so it cannot write the hi
 
 import asyncio
 import base64
+import binascii
+import contextlib
 import hashlib
 import inspect
+import io
 import json
 import logging
 import re
@@ -21,12 +24,13 @@ from addenda import events as ev
 from addenda._util.aio import Stop, in_thread, to_the_end
 from addenda._util.extras import require
 from addenda._util.secrets import with_text_changed
-from addenda.context._data._plain import Data, copy_plain
+from addenda.context._data._plain import Data, copy_plain, to_plain
 from addenda.context._messages import TOOL_NAME, sendable
 from addenda.context._state import RESERVED_KEYS, Assign, apply, lookup
-from addenda.errors import AddendaError, SessionBusyError
+from addenda.errors import AddendaError, ConfigError, SessionBusyError, StateError
 from addenda.loop import Agent, Reject, Turn
-from addenda.loop._agent import serve_remotely
+from addenda.loop._agent import check_decision, progress_of, serve_remotely, stored_of
+from addenda.loop._window._images import read_images
 from addenda.renderers._dialects._assignments import diff
 from addenda.renderers._narrator import Narrator
 
@@ -107,7 +111,8 @@ async def _opened(open_agent: Callable[[Run], Agent | Awaitable[Agent]], run: Ru
     if inspect.iscoroutinefunction(open_agent):
         return await open_agent(run)  # type: ignore[no-any-return]
     agent = await to_the_end(lambda: open_agent(run), stop := Stop())
-    assert isinstance(agent, Agent)
+    if inspect.isawaitable(agent):
+        return await agent
     if stop.is_set():
         agent.close()
         stop.raise_if_set()
@@ -179,7 +184,7 @@ class _Exchange:
                     for r in opened.pending
                 ]
             if turn and turn.error and not turn.answer:
-                raise _Refused(turn.error)
+                return self._send(core.RunErrorEvent(message=sendable(turn.error), code="stopped"))
             outcome = (
                 core.RunFinishedInterruptOutcome(interrupts=interrupts) if interrupts else None
             )
@@ -197,16 +202,19 @@ class _Exchange:
             self._send(None)
 
     async def _take_turn(self, agent: Agent) -> Turn | None:
-        given, last = self._given, self._given.messages[-1] if self._given.messages else None
+        given = self._given
         self._share_state(agent)
         narrator = Narrator(lambda: bool(agent.route and agent.route.actions == "fenced"))
         keywords: dict[str, Any] = {
             "variables": self._run.variables or None,
             "on_event": lambda event: self._show(event, narrator, agent),
         }
+        new = await in_thread(lambda: self._new_message(agent))
+        if given.resume and new:
+            raise _Refused("send the new message once the interrupts are answered")
         if given.resume:
             return await agent.adecide(await in_thread(lambda: self._answers(agent)), **keywords)
-        if not isinstance(last, core.UserMessage):  # it only asks how things stand
+        if not new:  # it only asks how things stand
             said = enumerate(await in_thread(lambda: agent.messages))
             messages = [{"id": f"{self._run.session_id}-{n}", **message} for n, message in said]
             self._send(core.MessagesSnapshotEvent.model_validate({"messages": messages}))
@@ -214,8 +222,27 @@ class _Exchange:
             return None
         if agent.pending:
             raise _Refused("answer the open interrupts first")
-        text, images = _content_of(last)
+        text, images = await in_thread(lambda: _content_of(new))
+        await in_thread(lambda: self._note_as_taken(agent, new))
         return await agent.arun(text, images=images, **keywords)
+
+    def _new_message(self, agent: Agent) -> core.UserMessage | None:
+        """The message to answer. One that has led to a reply is never taken twice."""
+        message = self._given.messages[-1] if self._given.messages else None
+        snapshots = f"{self._run.session_id}-"  # how the ids that we gave out start
+        if not isinstance(message, core.UserMessage) or message.id.startswith(snapshots):
+            return None
+        stored = stored_of(agent)
+        with (
+            stored.store.attachment(self._run.session_id, "last-message.1") or io.BytesIO() as file
+        ):
+            taken, _, progress = file.read().decode().partition(" ")
+        is_new = taken != _hash_of(message) or progress == progress_of(agent)
+        return message if is_new else None
+
+    def _note_as_taken(self, agent: Agent, message: core.UserMessage) -> None:
+        note = io.BytesIO(f"{_hash_of(message)} {progress_of(agent)}".encode())
+        stored_of(agent).store.attach(self._run.session_id, "last-message.1", note)
 
     def _answers(self, agent: Agent) -> dict[str, bool | Reject]:
         answers: dict[str, bool | Reject] = {}
@@ -229,26 +256,30 @@ class _Exchange:
                     answers[entry.interrupt_id] = False
                 case _:
                     raise _Refused('answer an interrupt with {"approved": true} or false')
-        if answers.keys() != {request.id for request in agent.pending}:
-            raise _Refused("a run must answer each open interrupt, and no other")
+        waiting = {request.id for request in agent.pending}
+        if len(answers) < len(self._given.resume or ()) or (waiting and waiting != {*answers}):
+            raise _Refused("a run must answer each open interrupt once, and no other")
+        with _refusing():  # with none open, the run must repeat what was decided
+            for interrupt_id, answer in {} if waiting else answers.items():
+                check_decision(agent, interrupt_id, answer)
         return answers
 
     def _share_state(self, agent: Agent) -> None:
         """Fill the run's state from the browser's, and have the agent's dict show it."""
         has_context, known = serve_remotely(agent, self._run.state), agent.session
-        sent = self._given.state if isinstance(self._given.state, dict) else {}
+        with _refusing():
+            sent = to_plain(self._given.state if isinstance(self._given.state, dict) else {})
         is_open = self._shared is None and not has_context
-        newest = (
-            sent if is_open and sent else {**copy_plain(dict(self._shared or {})), **known, **sent}
-        )
+        newest = {**copy_plain(dict(self._shared or {})), **known, **sent}
+        if is_open and sent:  # then the browser can also remove a key
+            newest = sent
         for key, value in newest.items():
             if key not in RESERVED_KEYS and (is_open or key in (self._shared or ())):
                 # JavaScript turns 1.0 into 1, which is no change.
                 self._run.state[key] = known[key] if _is_echo(value, known, key) else value
         lines = (f"{each.description}: {each.value}" for each in self._given.context or ())
-        if (note := "\n".join(lines)[:_MOST_CONTEXT_CHARS].strip()) != known.get("notes", {}).get(
-            "page", ""
-        ):
+        note, old = "\n".join(lines)[:_MOST_CONTEXT_CHARS].strip(), known.get("notes", {})
+        if note != old.get("page", "") and (note or self._given.messages):  # not at a mere reload
             agent.set_note("page", note)
 
     def _show(self, event: ev.Event, narrator: Narrator, agent: Agent) -> None:
@@ -301,6 +332,19 @@ class _Exchange:
             self._send(core.StateDeltaEvent.model_validate({"delta": patch}))
 
 
+@contextlib.contextmanager
+def _refusing() -> Iterator[None]:
+    """Have an error in the browser's own input become a refusal, which tells it the cause."""
+    try:
+        yield
+    except (ConfigError, StateError, binascii.Error) as error:
+        raise _Refused(error) from None
+
+
+def _hash_of(message: core.UserMessage) -> str:
+    return hashlib.sha256(ascii((message.id, message.content)).encode()).hexdigest()
+
+
 def _content_of(message: core.UserMessage) -> tuple[str, list[bytes]]:
     parts = (
         [core.TextPart(text=message.content)]
@@ -313,7 +357,8 @@ def _content_of(message: core.UserMessage) -> tuple[str, list[bytes]]:
             case core.TextPart(text=text):
                 texts.append(text)
             case core.ImagePart(source=core.DataSource(value=data)):
-                images.append(base64.b64decode(data))
+                with _refusing():
+                    images += [image.data for image in read_images([base64.b64decode(data)])]
             case _:  # an address is never fetched, since the browser could name one of the server's
                 raise _Refused("a message can have text, and images as data")
     if not images and not "".join(texts).strip():

@@ -22,12 +22,12 @@ from addenda import events as ev
 from addenda._util.files import private
 from addenda._util.home import Home, StateFolder, state_folder
 from addenda._util.log import ignoring
-from addenda.context._transcript import Transcript, private_blobs
+from addenda.context._transcript import Transcript, needed_blobs, private_blobs
 from addenda.errors import ConfigError, JournalError
 from addenda.journal._folders import FolderStore
 from addenda.journal._lines import EventFile, structured
 from addenda.journal._sessions import StoredSession, check_id
-from addenda.journal._store import Store, blob_name
+from addenda.journal._store import STORE_IS_FULL, Store, blob_name
 
 _FORMAT = 1
 _MANIFEST = "addenda-session.json"
@@ -54,7 +54,7 @@ def write_archive(session: StoredSession, path: Path, *, move: bool = False) -> 
     with contextlib.ExitStack() as stack:
         journal = stack.enter_context(contextlib.closing(session.latest().lock())) if move else None
         waiting = _replayed(journal).pending if journal else {}
-        stack.enter_context(_drafted(session, path, has_calls=move))
+        stack.enter_context(_drafted(session, path, has_calls=bool(waiting)))
         if journal:  # before the file has its name, so that no crash leaves a call in both places
             for request_id in waiting:
                 journal.append(ev.CallDecided(request_id, False, _MOVED), time.time())
@@ -64,8 +64,11 @@ def write_archive(session: StoredSession, path: Path, *, move: bool = False) -> 
 @contextlib.contextmanager
 def _drafted(session: StoredSession, path: Path, *, has_calls: bool) -> Iterator[None]:
     """Write an archive, which gets its name after the body. Only an earlier archive is replaced."""
-    if path.exists() and not _is_archive(path):
+    earlier = _manifest_at(path)
+    if path.exists() and not earlier:
         raise ConfigError(f"{path} exists, and is not an exported session; name another file")
+    if earlier and earlier.has_calls:
+        raise ConfigError(f"{path} may be all that holds some waiting calls; name another file")
     chain = [session] if session.is_copy else session.latest().chain()
     try:
         with tempfile.TemporaryDirectory(prefix=".addenda-", dir=path.parent) as drafts:
@@ -109,25 +112,36 @@ def _private_blobs(chain: list[StoredSession]) -> set[str]:
     return {name for record in records for name in private_blobs(record.event)}
 
 
-def _is_archive(path: Path) -> bool:
-    with ignoring(OSError, *_UNREADABLE), zipfile.ZipFile(path) as archive:
-        return _MANIFEST in archive.namelist()
-    return False
+def _manifest_at(path: Path) -> _Manifest | None:
+    with ignoring(OSError, ValueError, *_UNREADABLE), zipfile.ZipFile(path) as archive:
+        return _manifest(archive)
+    return None
 
 
 def read_archive(path: Path, home: Home, store: Store, session_id: str | None) -> str:
     """Store the archive's session, and return its id. Under a new `session_id`, it is a fork."""
     with _unpacked(path, home) as chain:
         last = chain[-1]
-        if session_id is not None:
+        if session_id is not None and _pending_in(last):
+            raise ConfigError("under another id it would be a fork, and lose its waiting calls")
+        names = [session.id for session in chain] if session_id is None else [session_id]
+        for taken in filter(store.exists, names):
+            raise ConfigError(f"the session {taken} already exists; remove it, or give another id")
+        if session_id is None:
+            for session in chain:
+                _copy(session, store)
+        else:
             fork = last.snapshot().for_fork(session_id, "end", with_files=False)
             StoredSession.named(session_id, store).restore(fork)
-            return session_id
-        if taken := next((session for session in chain if store.exists(session.id)), None):
-            raise ConfigError(f"the session {taken.id} already exists; give it another id")
-        for session in chain:
-            _copy(session, store)
-        return last.id
+        stored, saved = StoredSession(store, names[-1]), last.saved_variables().newest_line()
+        needed = [name for record in last.records() for name in needed_blobs(record.event)]
+        needed = [
+            name for name in (*needed, *(saved.blobs if saved else ())) if last.store.renew([name])
+        ]
+        if not store.renew(needed) or (saved and not stored.saved_variables().newest_line()):
+            stored.remove()
+            raise ValueError(STORE_IS_FULL.format("it"))
+        return stored.id
 
 
 def _copy(session: StoredSession, target: Store) -> None:
@@ -236,6 +250,11 @@ def _settle(session: StoredSession, *, has_calls: bool) -> None:
             journal.append(ev.FilesChanged(undone.place, "undo"), time.time())
         for request_id in () if has_calls else transcript.pending:
             journal.append(ev.CallDecided(request_id, False, _COPIED), time.time())
+
+
+def _pending_in(session: StoredSession) -> bool:
+    with contextlib.closing(session.lock()) as journal:
+        return bool(_replayed(journal).pending)
 
 
 def _replayed(journal: EventFile) -> Transcript:

@@ -304,12 +304,11 @@ class StoredSession:
         return None
 
 
-def remove_owner(store: Store) -> int:
-    """Delete all that the store's owner has. Returns how many sessions that was."""
+def remove_owner(store: Store) -> None:
+    """Delete all that the store's owner has."""
     assert store.owner
-    _remove_all(store, sessions := list(store.sessions()))
+    _remove_all(store, list(store.sessions()))
     store.forget_owner()
-    return len(sessions)
 
 
 def _remove_all(store: Store, sessions: Sequence[str]) -> None:

@@ -30,6 +30,7 @@ Attachment = Literal[
     "handoff.json",
     "bookmark.1",
     "workspace-id.1",
+    "last-message.1",
     "workspace.1.tar",
     "variables.0",
     "variables.1",
@@ -263,8 +264,8 @@ class Store(abc.ABC):
             if (data := source.get(name)) is not None:
                 self.put(session, data)
 
-    def attach_from(self, source: "Store", owner: str, name: Attachment, session: str) -> None:
-        """Give a session a copy of the attachment that `owner` has in `source`, if it has one."""
-        if content := source.attachment(owner, name):
+    def attach_from(self, source: "Store", other: str, name: Attachment, session: str) -> None:
+        """Give a session a copy of the attachment that the session `other` has in `source`."""
+        if content := source.attachment(other, name):
             with content:
                 self.attach(session, name, content)

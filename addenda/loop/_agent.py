@@ -541,3 +541,13 @@ def attend(agent: Agent, user: AskUser | None, project: ProjectAnswers | None = 
     permissions.user = None if agent._session.options["yolo"] else user
     permissions.project = permissions.project if project is None else project
     return agent
+
+
+def check_decision(agent: Agent, request_id: str, answer: bool | Reject) -> None:
+    """Raise `ConfigError` unless this decision can be carried out, or has been."""
+    agent._session.decisions.check(request_id, answer)
+
+
+def progress_of(agent: Agent) -> str:
+    """A text that changes with each reply of the model's."""
+    return f"{agent.session_id} {agent._log.transcript.replies}"

@@ -131,7 +131,7 @@ class TurnLoop:
         known, names = self._session.repl.mirror.symbols, tuple(opening.variables)
         untold = [name for name in names if name in known or name.startswith("_")]
         if names:
-            await in_thread(lambda: self._session.repl.variables.put(opening.variables, str(place)))
+            await in_thread(lambda: self._give(opening, place))
         self._log.record(
             TurnStarted(
                 place.turn,
@@ -154,6 +154,13 @@ class TurnLoop:
         finally:
             turn = await self._close(ending)
         return turn
+
+    def _give(self, opening: Opening, place: Place) -> None:
+        """Set the turn's variables, and store them before the journal says that they were given."""
+        variables = self._session.repl.variables
+        variables.put(opening.variables, str(place))
+        variables.checkpoint()
+        variables.wait()
 
     async def _take_steps(self) -> _Ending:
         ending = None

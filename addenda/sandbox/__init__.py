@@ -17,6 +17,7 @@ In the sandbox's processes, which load nothing that only the host has:
 
 - `_boot.py` is the first code of a fork server, or of a worker in another Python.
 - `_walls/` confines: the fork server, the warden, its broker, Landlock, seccomp and namespaces.
+  On macOS the walls are a profile, which `_host/_seatbelt.py` writes.
 - `_worker/` runs the cells, from `_main.py`. Its `_saving/` pickles and restores their variables.
 """
 

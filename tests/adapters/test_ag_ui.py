@@ -34,6 +34,7 @@ class Shop:
             self.paid.append(cents)
             self.balance -= cents
 
+        self.session = run.session_id
         own = {"owner": run.request.headers["x-user"], "session_id": run.session_id}
         return Agent(
             self.model,
@@ -137,6 +138,30 @@ def test_what_a_browser_may_not_do_is_refused(shop):
     assert (cancelled["outcome"], shop.paid) == ({"type": "success"}, [])
     picture = {"type": "image", "source": {"type": "url", "value": shop.url}}
     assert "as data" in last_event(post(shop, messages=says([picture])))["message"]
+    for value in ("a", "YWJj"):
+        picture["source"] = {"type": "data", "value": value, "mimeType": "image/png"}
+        assert last_event(post(shop, messages=says([picture])))["code"] == "refused"
+
+
+def test_a_request_that_is_sent_again_does_nothing_twice(shop):
+    shop.will()  # the model fails, so the message may be tried again
+    asking = post(shop, messages=says("pay"))
+    assert last_event(asking)["code"] == "failed"
+    shop.will("pay(5)")
+    first, again = last_event(asking), last_event(asking)
+    assert first == again
+    yes = {"interruptId": first["outcome"]["interrupts"][0]["id"], "status": "resolved"}
+    approving = post(shop, resume=[yes | {"payload": True}])
+    assert "once" in last_event(post(shop, resume=approving["json"]["resume"] * 2))["message"]
+    assert last_event(approving)["code"] == "failed"
+    shop.will(DONE)
+    snapshots = [{"id": f"{shop.session}-0", **says("pay")[0]}]
+    for request in (approving, asking, post(shop, messages=snapshots)):
+        assert last_event(request)["outcome"] == {"type": "success"}
+    assert shop.paid == [5]
+    assert (
+        "already approved" in last_event(post(shop, resume=[yes | {"payload": False}]))["message"]
+    )
 
 
 def test_a_browser_that_leaves_stops_the_turn_and_frees_the_session(shop):

@@ -102,7 +102,7 @@ def test_the_doctor_tries_the_walls():
     ran = addenda("doctor")
     assert ran.returncode == 0
     assert "isolation      kernel\nread outside   refused" in ran.stdout
-    assert "plot           ok\nshell          ok\n" in ran.stdout
+    assert "pool           ok\nshell          ok\n" in ran.stdout
 
 
 def test_with_no_model_three_lines_say_how_to_get_one():

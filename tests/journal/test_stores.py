@@ -198,6 +198,26 @@ def test_several_calls_are_decided_together_or_not_at_all(paying):
         agent.decide(second, True)
 
 
+def test_a_move_that_would_lose_something_is_refused(paying, tmp_path, monkeypatch):
+    with paying("import os; x = os.urandom(400_000)", "pay(5)") as agent:
+        agent.run("pay")
+    (history := lab.load(agent.session_id)).export(file := tmp_path / "moved", move=True)
+    with pytest.raises(ConfigError, match="waiting calls"):
+        history.export(file, move=True)
+    with pytest.raises(ConfigError, match="waiting calls"):
+        lab.import_session(file, session_id="other")
+    monkeypatch.setenv("ADDENDA_OWNER", "bob")
+    monkeypatch.setenv("ADDENDA_STORE_MB", "2")
+    for number in range(5):
+        with paying(
+            "import os; x = os.urandom(400_000)", DONE, session_id=f"n{number}", owner="bob"
+        ) as full:
+            full.run("go")
+    with pytest.raises(JournalError, match="no room"):
+        lab.import_session(file)
+    assert len(open_store().sessions(owner="bob")) == 5
+
+
 @pytest.mark.parametrize("move", [True, False])
 def test_a_waiting_call_is_paid_once_wherever_the_session_goes(paying, tmp_path, move):
     with paying("n = 7", "pay(5)") as agent:

@@ -166,6 +166,21 @@ def test_files_as_excel_saves_them(data):
     assert (list(table), table.to_numpy().tolist()) == (["name", "zip", "country", "total"], ROWS)
 
 
+@pytest.mark.parametrize(
+    ("data", "columns"),
+    [
+        (b",Sales\nNorth,10\nSouth,20\n", {"column 1": ["North", "South"], "Sales": [10, 20]}),
+        ("Betrag\n1,50 €\n2,25 €\n".encode(), {"Betrag": ["1,50 €", "2,25 €"]}),
+        (b"PK,a,a\n1,2,3\n", {"PK": [1], "a": [2], "a 3": [3]}),
+        (b"Sales;;\ncity;2023;2024\nOslo;1;2\n", {"city": ["Oslo"], "2023": [1], "2024": [2]}),
+        (b"a\n" + b"x\n" * 200_000 + "ë".encode(), {"a": ["x"] * 200_000 + ["ë"]}),
+    ],
+    ids=range(5),
+)
+def test_no_row_is_taken_for_a_title(data, columns):
+    assert read_table(data).to_dict("list") == columns
+
+
 def test_one_column_with_decimal_commas():
     assert list(read_table(b"total\r\n1200,50\r\n3,25\r\n")["total"]) == [1200.5, 3.25]
 
@@ -179,8 +194,12 @@ def test_one_column_with_decimal_commas():
         (b"a\tb\nx\t1,200\n", "decimal point or a comma"),
         (b"PK\x03\x04", "damaged"),
         (workbook([["a"]], [["b"]]), "2 sheets"),
+        (b"Monat;Menge\n12.2026;1.200\n", "decimal point or a comma"),
+        (b"Date:,31/12/2026,\na,b,c\n1,2,3\n", "row 1 is neither"),
+        ("Miasto;Kwota\nŁódź;1\nGdańsk;2\n".encode("cp1250"), "CSV UTF-8"),
+        (workbook([["Amount"], [10], [30, "check this"], [40]]), "row 3 has more cells"),
     ],
-    ids=range(6),
+    ids=range(10),
 )
 def test_a_file_that_cannot_be_read_says_why(data, why):
     with pytest.raises(ValueError, match=why):

@@ -270,7 +270,7 @@ SERVE = (
 
 
 @pytest.mark.parametrize(("family", "host"), [("AF_INET", "0.0.0.0"), ("AF_INET6", "::1")])
-def test_a_published_port_opens_and_no_other(make_box, workspace, family, host):
+def test_a_published_port_opens_and_no_other(make_box, workspace, family, host, any_kernel):
     (workspace / "page").write_text("hello")
     port, other = free_port(), free_port()
     box = make_box(publish=[port])

@@ -55,8 +55,8 @@ def with_store(command: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(command)
     def expanded(*, store: str | None, owner: str | None, **given: Any) -> Any:
         chosen = {"ADDENDA_STORE": store, "ADDENDA_OWNER": owner}
-        if owner == "":
-            raise ConfigError("--owner is empty")
+        if "" in (store, owner):  # as from a variable that the shell does not have
+            raise ConfigError(f"--{'store' if store == '' else 'owner'} is empty")
         before = {name: os.environ.get(name) for name in chosen}
         os.environ.update({name: text for name, text in chosen.items() if text})
         try:

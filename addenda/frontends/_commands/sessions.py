@@ -1,6 +1,7 @@
 """The commands that manage stored sessions, running or not."""
 
 import json
+import os
 import shlex
 import time
 from pathlib import Path
@@ -12,8 +13,9 @@ from typer import Argument, Option
 from addenda import lab
 from addenda._util.wording import counted
 from addenda.context._events import make_note, not_blank
+from addenda.errors import ConfigError
 from addenda.events import MessageQueued
-from addenda.frontends._commands.flags import AsJson
+from addenda.frontends._commands.flags import AsJson, store_flags
 from addenda.frontends._terminal.output import inert, make_console, tell_user, write_out
 from addenda.journal._sessions import StoredSession
 from addenda.lab._sessions import history_of
@@ -33,6 +35,8 @@ def sessions(
     """List the stored sessions, newest first, or remove some."""
     store = lab.open_store()
     if remove_owner is not None:
+        if os.environ.get("ADDENDA_OWNER", remove_owner) != remove_owner:
+            raise ConfigError("--owner and --remove-owner name different owners")
         count = len(store.sessions(owner=remove_owner))
         store.remove(owner=remove_owner)
         write_out(inert(f"removed {counted(count, 'session')} of {remove_owner}"))
@@ -64,10 +68,10 @@ def fork(
     forked = lab.load(session).fork(step, session_id=session_id, files=files)
     write_out(forked)
     about_files = f"Its files are in {files}" if files else "Files are not rewound"
-    where = f" --cwd {shlex.quote(str(files))}" if files else ""
+    flags = shlex.join([forked, *(["--cwd", str(files)] if files else []), *store_flags()])
     make_console(stderr=True).print(
         f"The prompt, memory and variables are as at {step}. {about_files}.\n"
-        f'Go on with: addenda run --resume {forked}{where} "..."'
+        f'Go on with: addenda run --resume {flags} "..."'
     )
 
 

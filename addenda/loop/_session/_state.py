@@ -200,6 +200,8 @@ class SessionDict:
             said = self._repl.digest()
             self._log.flush()  # the last step is finished only now, and its variables follow it
             self._repl.variables.checkpoint()
+            if self._log.store.is_remote:  # where hosts come and go as a matter of course
+                self._repl.variables.wait()
             return said
 
         said = await in_thread(ask)

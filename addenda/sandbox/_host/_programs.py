@@ -96,12 +96,14 @@ class Finished:
 class Program:
     """A program in a sandbox, which starts as soon as this object is made.
 
-    Call `finish` exactly once. `output` may be called from any thread. While `on_text` is set, it
-    gets each stream's text as it comes.
+    Call `finish` exactly once. `output` may be called from any thread. A follower gets each stream's
+    text as it comes, and the first one also gets the little that came before it.
     """
 
     def __init__(self, instance: Instance, launch: Launch) -> None:
-        self.on_text: Mapping[Stream, Callable[[str | None], None]] = {}
+        self._on_text: Mapping[Stream, Callable[[str | None], None]] = {}
+        self._unseen: list[tuple[Stream, str | None]] | None = []  # None once it is too much
+        self._passing = threading.RLock()
         with contextlib.ExitStack() as kept, contextlib.ExitStack() as handed_over:
             pipes = [output_pipe(), output_pipe()]
             for ours, theirs in pipes:
@@ -140,9 +142,18 @@ class Program:
                 drain(fd, capture)
         return evolve(self.output(None if stopped else exit_code, stopped), killed=killed)
 
+    def follow(self, on_text: Mapping[Stream, Callable[[str | None], None]]) -> None:
+        with self._passing:
+            self._on_text, unseen, self._unseen = on_text, self._unseen, None
+            for piece in unseen or ():
+                self._pass_on(*piece)
+
     def _pass_on(self, stream: Stream, text: str | None) -> None:
-        if on_text := self.on_text.get(stream):
-            on_text(text)
+        with self._passing:
+            if self._on_text:
+                self._on_text[stream](text)
+            elif self._unseen is not None:
+                self._unseen = [*self._unseen, (stream, text)] if len(self._unseen) < 8 else None
 
     def _wait(self, seconds: float, stop: threading.Event, clock: CellClock) -> str | None:
         poll, still_open, too_late = select.poll(), len(self._captures), clock.elapsed + seconds
@@ -192,15 +203,16 @@ class Awaited:
         """Stream a program's output during the body. If `stop` is set, the cell never gets it."""
         commands, on_output = self._commands, self._on_output
         commands[program] = command = self._secrets.hide(command)
-        program.on_text = streams = {
+        streams = {
             stream: self._secrets.stream(functools.partial(on_output, command, stream))
             for stream in _STREAMS
             if on_output
         }
+        program.follow(streams)
         try:
             yield
         finally:
-            program.on_text = {}
+            program.follow({})
             for on_text in streams.values():
                 on_text(None)
         if not stop.is_set():
