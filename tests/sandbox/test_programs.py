@@ -81,7 +81,8 @@ def test_with_nobody_to_ask_the_flag_is_named(scripted):
 def test_a_program_has_the_cells_walls_and_none_of_its_links_to_the_host(make_box, tmp_path):
     (tmp_path / "secret").touch()
     box = make_box(allow_programs=True)
-    assert box.run("import os; os.system('ls /proc/self/fd')").stdout.split() == list("0123")
+    listing = "for n in 0 1 2 3 4 5 6 7 8 9; do test -e /dev/fd/$n && echo $n; done"
+    assert box.run(f"import os; os.system({listing!r})").stdout.split() == list("012")
     cell = box.run(f"os.system('cat {tmp_path}/secret')")
     assert f"--allow-read {tmp_path}/secret," in cell.notices[0]
 

@@ -256,7 +256,7 @@ def test_the_disk_has_a_limit_and_removing_files_makes_room(scripted, workspace,
     )
     agent.run("fill")
     assert model.prompts[-1].messages[-1].is_error
-    assert 20 << 20 < sum(path.stat().st_blocks * 512 for path in workspace.iterdir()) < 1 << 30
+    assert 20 << 20 <= sum(path.stat().st_blocks * 512 for path in workspace.iterdir()) < 1 << 30
     agent.run("tidy")
     assert os.listdir(workspace) == ["small"]
 

@@ -96,8 +96,8 @@ class Finished:
 class Program:
     """A program in a sandbox, which starts as soon as this object is made.
 
-    Call `finish` exactly once. `output` may be called from any thread. A follower gets each stream's
-    text as it comes, and the first one also gets the little that came before it.
+    Call `finish` exactly once. `output` may be called from any thread. A follower gets the text
+    of each stream as it comes. The first one also gets the little that came before it.
     """
 
     def __init__(self, instance: Instance, launch: Launch) -> None:

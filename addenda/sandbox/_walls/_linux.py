@@ -1,5 +1,6 @@
 """Linux system calls that Python's `os` lacks. This imports anywhere; callers check `LINUX`."""
 
+import contextlib
 import ctypes
 import os
 import struct
@@ -73,6 +74,12 @@ def prctl(option: int, argument: int | bytes) -> None:
     """Call `prctl`, or do nothing off Linux, where there is no kernel isolation."""
     if LINUX:
         checked(_prctl(option, *map(_word, (argument, 0, 0, 0))))
+
+
+def adopt_orphans() -> None:
+    """Become the parent of descendants that lose theirs. Older versions of gVisor cannot."""
+    with contextlib.suppress(OSError):
+        prctl(PR_SET_CHILD_SUBREAPER, 1)
 
 
 def drop_capabilities() -> None:

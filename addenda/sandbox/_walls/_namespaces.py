@@ -80,7 +80,7 @@ def mount_shared_memory(megabytes: int) -> bool:
 
 def _cover_proc() -> None:
     for entry in os.scandir("/proc"):
-        if entry.name not in _SHOWN_IN_PROC and not entry.name.isdigit():
+        if not (entry.name in _SHOWN_IN_PROC or entry.name.isdigit() or entry.is_symlink()):
             cover = "/dev/pts" if entry.is_dir() else os.devnull  # each is the sandbox's anyway
             _mount(cover, entry.path, _BIND)
 

@@ -33,7 +33,7 @@ def serve(work: Callable[[str], None], namespaces: Namespaces) -> None:
     with open(os.devnull, "rb") as nothing:
         os.dup2(nothing.fileno(), 0)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-    _linux.prctl(_linux.PR_SET_CHILD_SUBREAPER, 1)  # a warden in namespaces is an orphan
+    _linux.adopt_orphans()  # a warden in namespaces is an orphan
     capabilities = Capabilities(
         namespaces=namespaces != "none" and _namespaces.are_allowed(),
         copies_descriptors=_linux.SUPPORTED and _descriptors.can_be_copied(),

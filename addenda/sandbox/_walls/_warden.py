@@ -55,7 +55,7 @@ class Warden:
         to_first: socket.socket | None = None,
     ) -> None:
         signal.signal(signal.SIGCHLD, lambda *_: None)
-        _linux.prctl(_linux.PR_SET_CHILD_SUBREAPER, 1)
+        _linux.adopt_orphans()
         self._work, self._capabilities, self._whole_proc = work, capabilities, whole_proc
         self._sockets = Sockets(Copies(can_copy=capabilities.copies_descriptors))
         self._limits: Limits | None = None  # a deputy has none
