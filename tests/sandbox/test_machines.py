@@ -15,7 +15,7 @@ from attrs import evolve
 
 from addenda.errors import SandboxError
 from addenda.sandbox._host import _proof
-from addenda.sandbox._host._walled import KernelBackend
+from addenda.sandbox._host._walled import NO_NAMESPACES, KernelBackend
 from addenda.sandbox._walls import _landlock
 from addenda.workspace import _scanning
 from tests.support import in_process
@@ -64,7 +64,8 @@ def test_cells_and_rollback_work_and_what_does_not_is_stated(on, machine):
     caveats, *told = json.loads(on(MACHINES[machine], *cells))
     assert told[-1] == "100"
     assert set(told[:-2]) == {"[no output]"}
-    assert ("no loopback" in str(caveats)) == (machine == "the same, with no namespaces")
+    lacks_broker = MACHINES[machine][1]
+    assert ("no loopback" in str(caveats)) == (lacks_broker and NO_NAMESPACES in caveats)
 
 
 COMFORTS = """

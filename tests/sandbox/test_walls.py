@@ -315,7 +315,7 @@ inside, outside = sys.argv[1:]
 cells = ["open('f', 'w')", "import os; os.chmod('f', 0o600)", f"open({outside!r})",
          f"os.chmod({outside!r}, 0o600)", "x = 1", "os.abort()", "x"]
 with Sandbox(inside) as box:
-    print(json.dumps([box.run(c).status for c in cells]))
+    print(json.dumps([box.session["access"].get("caveats"), *(box.run(c).status for c in cells)]))
 """
 
 
@@ -342,7 +342,7 @@ def test_an_ordinary_user_gets_the_same_walls():
             group=65534,
             extra_groups=[],
         )
-    assert json.loads(said) == ["ok", "ok", "error", "error", "ok", "crashed", "ok"]
+    assert json.loads(said)[1:] == ["ok", "ok", "error", "error", "ok", "crashed", "ok"]
 
 
 def test_inside_another_sandbox_that_holds_the_broker(workspace, outside):

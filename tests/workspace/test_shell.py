@@ -49,13 +49,13 @@ def test_a_bug_is_found_fixed_tested_and_committed_all_confined(scripted, worksp
 
 
 def test_a_timeout_ends_every_process_and_keeps_the_output(shell):
-    ran = shell("sleep 300.1 & setsid sleep 300.1 & sleep 0.1; pgrep -c sleep; wait", timeout=1)
+    ran = shell("sleep 300.1 & setsid sleep 300.1 & sleep 0.1; jobs -pr | wc -l; wait", timeout=1)
     assert (ran["exit_code"], ran["stopped"], ran["stdout"]) == (None, "timeout", "2\n")
     assert not is_running("^sleep 300.1")
 
 
 def test_a_child_left_in_the_background_holds_nothing_up(shell):
-    ran = shell("sleep 300.2 & sleep 0.1; pgrep -c sleep | cat; echo oh > /dev/stderr; exit 3")
+    ran = shell("sleep 300.2 & sleep 0.1; jobs -pr | wc -l; echo oh > /dev/stderr; exit 3")
     assert (ran["exit_code"], ran["stdout"], ran["stderr"]) == (3, "1\n", "oh\n")
     assert not is_running("^sleep 300.2")
 
