@@ -4,7 +4,7 @@ import itertools
 import tempfile
 
 from addenda import lab
-from addenda.lab._cache import Conditions
+from addenda.lab._cache import Conditions, answers
 from tests.live.test_strategies import record_session
 
 STATES, CHURNS, CACHES = (50, 200, 1000, 5000), (0, 0.02, 0.2, 1), ("llama.cpp", "anthropic")
@@ -25,3 +25,4 @@ def main():
             best = min(rivals, key=lambda row: row.cost)
             cells.append(f"{best.cost / ours.cost:.3f} {best.strategy:12}")
         print(f"{state:6,}  {' '.join(cells)}")
+    print(next(answers(found)))

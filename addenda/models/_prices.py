@@ -13,7 +13,6 @@ from attrs import evolve, frozen
 
 from addenda._util.log import ignoring
 from addenda.context._messages import Route, Usage
-from addenda.errors import ConfigError
 from addenda.models._presets import PRESETS, is_claude
 from addenda.models._protocol import Prices
 
@@ -228,11 +227,3 @@ def lifetime_name(seconds: float) -> str:
     """Write a lifetime in the form that `--cache-ttl` takes, such as "5m"."""
     unit = next((unit for unit in "hm" if seconds and seconds % SECONDS_IN[unit] == 0), "s")
     return f"{seconds / SECONDS_IN[unit]:g}{unit}"
-
-
-def rules_named(cache: str | Rules) -> Rules:
-    if isinstance(cache, Rules):
-        return cache
-    if cache not in CACHES:
-        raise ConfigError(f"there is no cache {cache!r:.60}; choose {', '.join(CACHES)}")
-    return CACHES[cache]

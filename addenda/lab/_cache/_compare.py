@@ -9,32 +9,17 @@ import attrs
 from attrs import evolve, frozen
 
 from addenda import __version__
+from addenda._util.wording import listed
 from addenda.context._messages import Prompt
 from addenda.context._window import FOLD_ABOVE
 from addenda.errors import ConfigError
 from addenda.lab._cache import _recording
-from addenda.lab._cache._recording import (
-    GIST_TOKENS,
-    STEPS_KEPT,
-    Request,
-    arm_name,
-    arms,
-    fold_settled,
-    prompts_of,
-)
-from addenda.lab._cache._simulator import TextTokenizer, Traffic, Use
-from addenda.lab._cache._strategies import OURS, STRATEGIES
+from addenda.lab._cache._recording import GIST_TOKENS, STEPS_KEPT, Arm, Request, arms, fold_settled
+from addenda.lab._cache._simulator import TextTokenizer, Traffic, Use, rules_of
+from addenda.lab._cache._strategies import OURS, STRATEGIES, Choice, forgets
 from addenda.lab._pool import run_all
 from addenda.lab._sessions._history import History
-from addenda.models._prices import (
-    CACHES,
-    Rules,
-    billed,
-    lasting,
-    lifetime_name,
-    lifetimes,
-    rules_named,
-)
+from addenda.models._prices import CACHES, Rules, billed, lasting, lifetime_name, lifetimes
 
 MOST_POINTS = 500
 SETTINGS = {"ttl", "fold"}  # the conditions that a user can choose
@@ -81,6 +66,7 @@ class Row:
     folds: int
     running_cost: tuple[float, ...] = ()  # after each request; empty in a swept row
     relative: float = 1.0  # its cost over the first strategy's
+    lifetime: float | None = None  # seconds that an entry lasted, whether swept or as recorded
 
 
 @frozen
@@ -125,14 +111,13 @@ def groups(comparison: Comparison, *, swept: bool) -> list[list[Row]]:
 # Comparing.
 
 Sweep = Mapping[str, Sequence[float]]
-Arm = tuple[str, str | None]
 Case = tuple[Conditions, Rules]
 
 
 def compare(
     history: History,
     *,
-    strategies: Iterable[str] = tuple(STRATEGIES),
+    strategies: Iterable[Choice] = tuple(STRATEGIES),
     switches: Iterable[str] = (),
     caches: Iterable[str | Rules] = tuple(CACHES),
     sweep: Sweep | None = None,
@@ -140,9 +125,7 @@ def compare(
     workers: int | None = None,
 ) -> Comparison:
     """Simulate the session as recorded, and at each combination of the values in `sweep`."""
-    chosen, offered = arms(strategies, switches), tuple(dict.fromkeys(map(rules_named, caches)))
-    if not offered:
-        raise ConfigError("choose at least one cache")
+    chosen, offered = arms(strategies, switches), rules_of(caches)
     sweep = sweep or {}
     points, ttls = _points_of(sweep), sorted(set(sweep.get("ttl", ())))
     check_offered(ttls, offered)
@@ -173,7 +156,7 @@ def compare(
 
 def tune(history: History, *, caches: Iterable[str | Rules] = tuple(CACHES)) -> Comparison:
     """Try each lifetime on offer with each likely fold threshold. The answer is in `.cheapest`."""
-    offered, route = [*map(rules_named, caches)], history.route()
+    offered, route = rules_of(caches), history.route()
     unfolded = _recording.recorded(history, folds=False)
     sweep: Sweep = {
         "ttl": [ttl for rules in offered for ttl in lifetimes(rules)],
@@ -207,14 +190,15 @@ def _swept_rows(
 def _rows(requests: list[Request], chosen: list[Arm], cases: list[Case]) -> list[Row]:
     tokenizer, times = TextTokenizer(), [request.time for request in requests]
     by_case: dict[Case, list[Row]] = {case: [] for case in cases}
-    for strategy, switch in chosen:
-        as_recorded = Traffic(prompts_of(requests, strategy, switch), tokenizer)
+    for arm in chosen:
+        is_ours = arm.strategy == OURS
+        as_recorded = Traffic(arm.prompts(requests), tokenizer)
         for (at, rules), rows in by_case.items():
             traffic = as_recorded
-            if strategy == OURS and (sent := _recording.rebased(requests, rules)) is not requests:
-                traffic = Traffic(prompts_of(sent, strategy, switch), tokenizer)
-            uses = traffic.simulate(rules, times, hindsight=strategy != OURS)
-            row = _row(arm_name(strategy, switch), at, rules, requests, uses)
+            if is_ours and (sent := _recording.rebased(requests, rules)) is not requests:
+                traffic = Traffic(arm.prompts(sent), tokenizer)
+            uses = traffic.simulate(rules, times, hindsight=not is_ours)
+            row = _row(arm.name, at, rules, requests, uses)
             rows.append(evolve(row, relative=round(row.cost / rows[0].cost, 3)) if rows else row)
     return [row for rows in by_case.values() for row in rows]
 
@@ -239,6 +223,7 @@ def _row(arm: str, at: Conditions, rules: Rules, requests: list[Request], uses: 
         dollars=None if rules.dollars is None else round(running[-1] * rules.dollars / 1e6, 6),
         folds=sum(request.after_fold for request in requests),
         running_cost=running,
+        lifetime=rules.ttl,
     )
 
 
@@ -263,19 +248,24 @@ def _break_evens(
     for rules in caches:
         once = rewritten * (rules.write - rules.read) + GIST_TOKENS * rules.output
         each = freed * rules.read
-        yield BreakEven(rules.name, freed, math.ceil(once / each) if each else None)
+        yield BreakEven(rules.name, freed, max(math.ceil(once / each), 1) if each else None)
 
 
 def _assumptions(sweep: Sweep, chosen: list[Arm], requests: list[Request]) -> Iterable[str]:
     yield "The model would have replied the same in every case; replies are not priced."
     yield "Each arm starts cold, and entries are lost only as the rules say."
     yield "Addenda drops dead deltas where the loop would on that cache, by its default rule."
-    if any(strategy != OURS for strategy, _ in chosen):
+    if any(arm.strategy != OURS for arm in chosen):
         yield (
             "Rivals' markers are placed with hindsight, so they never pay for a write that is not "
             "needed again. Addenda's stand where it really puts them."
         )
         yield "Snapshots leave out the token counter, and the words that explain deltas."
+    if lossy := _forgetful(chosen, requests):
+        yield (
+            f"Part of the conversation is left out by {listed(lossy, 'and')}. "
+            "What the model would forget is not priced."
+        )
     yield f"Each fold is charged for a gist of {GIST_TOKENS} tokens."
     if "fold" in sweep:
         yield (
@@ -289,8 +279,16 @@ def _assumptions(sweep: Sweep, chosen: list[Arm], requests: list[Request]) -> It
             f"{_recording.ENTRY_TOKENS} tokens an entry, and undoes its recorded folds."
         )
     reasoned = any(message.opaque for message in requests[-1].prompt.messages)
-    if not reasoned and any(switch == "stripped-reasoning" for _, switch in chosen):
+    if not reasoned and any(arm.switch == "stripped-reasoning" for arm in chosen):
         yield "This session holds no reasoning, so stripping it changes nothing."
+
+
+def _forgetful(chosen: list[Arm], requests: list[Request]) -> list[str]:
+    """Name the rivals that leave out part of the conversation when it is at its longest."""
+    longest = max(range(len(requests)), key=lambda n: len(requests[n].prompt.messages))
+    rivals = (arm for arm in chosen if arm.strategy != OURS and not arm.switch)
+    sent = {a.name: next(itertools.islice(a.prompts(requests), longest, None)) for a in rivals}
+    return [name for name, prompt in sent.items() if forgets(requests[longest].prompt, prompt)]
 
 
 # The points of a sweep.

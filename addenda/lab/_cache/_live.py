@@ -5,40 +5,163 @@ predicts. `check_model` sends a few small requests that show what works with a m
 doctor --model`. Neither spends money before `confirm` has agreed to the bill.
 """
 
+import contextlib
 import io
 import json
 import random
 import secrets
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from attrs import evolve, frozen
 
-from addenda._util.aio import always_yes
+from addenda._util.aio import Blocking, always_yes, close_if_possible, do_nothing
 from addenda._util.wording import counted
 from addenda.context._data._images import image_of
 from addenda.context._messages import Message, Place, Prompt, Reply, Route, System, Usage
 from addenda.errors import ConfigError, ModelError
-from addenda.lab._cache._recording import arm_name, arms, paused, prompts_of, rebased, recorded
-from addenda.lab._cache._sending import Sender, sender_to
-from addenda.lab._cache._simulator import (
-    Bill,
-    TextTokenizer,
-    Traffic,
-    Use,
-    bill_for,
-    server_tokenizer,
-)
-from addenda.lab._cache._strategies import OURS, STRATEGIES, without_reasoning
+from addenda.lab._cache._recording import arms, paused, rebased, recorded
+from addenda.lab._cache._simulator import Piece, TextTokenizer, Traffic, Use, rules_of
+from addenda.lab._cache._strategies import OURS, STRATEGIES, Choice, without_reasoning
 from addenda.lab._sessions._history import History
-from addenda.models._prices import Rules, rules_for, rules_named
-from addenda.models._protocol import Fragment, ModelSettings
+from addenda.models._presets import PRESETS
+from addenda.models._prices import Rules, priced, rules_for
+from addenda.models._protocol import (
+    Fragment,
+    Model,
+    ModelSettings,
+    Prices,
+    read_stream,
+    with_retries,
+)
+from addenda.models._registry import create_model, encode_request
+from addenda.renderers._dialects._align import common_length
 from addenda.renderers._replies._code import without_thought
 
 MOST_REPEATS = 100
+_MAX_RETRIES = 3
 _REPLY_TOKENS = 1024  # a model may think first
 _LEAST_CACHED, _LINE_TOKENS = 1024, 8
 _SMALL_REQUEST = 200  # tokens
 _NO_WINDOW = "unknown, so nothing is folded before an overflow; give --context-limit"
+
+# Sending prompts outside any session.
+
+
+class Sender:
+    """A blocking wrapper around a model, for a caller that is not async."""
+
+    def __init__(self, model: Model, blocking: Blocking) -> None:
+        self._model, self.blocking = model, blocking
+        self.route = self.describe()
+
+    def describe(self) -> Route:
+        return self.blocking.run(self._model.describe)
+
+    def send(
+        self, prompt: Prompt, on_fragment: Callable[[Fragment], object] = do_nothing
+    ) -> tuple[Reply, float]:
+        """Send a prompt, and return the reply and the seconds to its first token."""
+
+        async def ask() -> tuple[Reply, float]:
+            started, arrivals = time.monotonic(), list[float]()
+
+            def note(fragment: Fragment) -> None:
+                arrivals.append(time.monotonic())
+                on_fragment(fragment)
+
+            reply = await read_stream(self._model, prompt, note)
+            return reply, min(arrivals, default=time.monotonic()) - started
+
+        return self.blocking.run(lambda: with_retries(ask, _MAX_RETRIES))
+
+    def fitted(self, prompt: Prompt) -> Prompt:
+        """Remove from a prompt what was meant only for the model that the session had."""
+        tool = prompt.system.tool_description if self.route.actions == "native" else None
+        return evolve(prompt, system=evolve(prompt.system, tool_description=tool), effort=None)
+
+
+@contextlib.contextmanager
+def sender_to(model: str | Model, settings: ModelSettings) -> Iterator[Sender]:
+    with contextlib.ExitStack() as stack:
+        if isinstance(model, str):
+            model = create_model(model, settings)
+            stack.callback(close_if_possible, model)
+        yield Sender(model, stack.enter_context(contextlib.closing(Blocking())))
+
+
+class ServerTokenizer:
+    """A tokenizer that has llama-server apply its own chat template and vocabulary.
+
+    Those requests do not touch the server's cache.
+    """
+
+    name = "the server's own template and vocabulary"
+
+    def __init__(self, sender: Sender, settings: ModelSettings) -> None:
+        from addenda.models._wires._access import endpoint_of
+
+        self._sender, self._endpoint = sender, endpoint_of(sender.route.provider, settings)[0]
+
+    def pieces(self, prompt: Prompt) -> list[Piece]:
+        body = json.loads(encode_request(self._sender.route, prompt) or "{}")
+        match self._ask("/apply-template", body):
+            case {"prompt": str(text)}:
+                match self._ask("/tokenize", {"content": text, "add_special": True}):
+                    case {"tokens": list(tokens)}:
+                        return [Piece(tuple(tokens), len(tokens))]
+        raise ModelError("the server did not tokenize a prompt")
+
+    def shared(self, one: Piece, other: Piece) -> int:
+        return common_length(one.content, other.content)
+
+    def is_offered(self) -> bool:
+        match self._ask("/props", None):
+            case {"default_generation_settings": dict(), "chat_template": str()}:
+                return True
+        return False
+
+    def _ask(self, path: str, body: object) -> object:
+        return self._sender.blocking.run(lambda: self._endpoint.get(path, body=body))
+
+
+def server_tokenizer(sender: Sender, settings: ModelSettings) -> ServerTokenizer | None:
+    if sender.route.provider not in ("chat", "llamacpp"):
+        return None
+    server = ServerTokenizer(sender, settings)
+    return server if server.is_offered() else None
+
+
+@frozen
+class Bill:
+    """What is about to be sent. Dollars are None where the model's prices are unknown."""
+
+    model: str
+    requests: int
+    tokens: int
+    predicted_dollars: float | None
+    uncached_dollars: float | None
+
+
+def bill_for(route: Route, settings: ModelSettings, uses: Sequence[Use]) -> Bill:
+    preset = PRESETS.get(route.provider)
+    free = route.provider == "local" or (preset and preset.free)
+    prices = settings.prices or (Prices(0, 0) if free else None)
+
+    def dollars(usages: Iterable[Usage]) -> float | None:
+        provider = preset.price_provider if preset else None
+        costs = [priced(u, provider, route.model, settings.cache_ttl, prices).cost for u in usages]
+        return None if None in costs else sum(cost or 0 for cost in costs)
+
+    output = settings.max_output_tokens
+    return Bill(
+        f"{route.provider}:{route.model}",
+        len(uses),
+        sum(use.tokens for use in uses),
+        dollars(Usage(use.tokens, use.cached, use.written, output) for use in uses),
+        dollars(Usage(use.tokens, 0, use.tokens, output) for use in uses),
+    )
+
 
 # Measuring a session's requests.
 
@@ -90,7 +213,7 @@ def measure(
     model: str,
     settings: ModelSettings | None = None,
     *,
-    strategies: Iterable[str] = tuple(STRATEGIES),
+    strategies: Iterable[Choice] = tuple(STRATEGIES),
     switches: Iterable[str] = (),
     cache: str | Rules | None = None,
     repeats: int = 1,
@@ -109,16 +232,16 @@ def measure(
     settings = evolve(settings or ModelSettings(), max_output_tokens=fewest)
     with sender_to(model, settings) as sender:
         exact = server_tokenizer(sender, settings)
-        rules = rules_named(cache or ("llama.cpp" if exact else rules_for(sender.route)))
+        (rules,) = rules_of([cache or ("llama.cpp" if exact else rules_for(sender.route))])
         tokenizer = exact if exact and not rules.markers else TextTokenizer()
         plans = []
-        for strategy, switch in order:
+        for arm in order:
             mark = secrets.token_hex(8)
-            sent = rebased(paused(requests, 0), rules) if strategy == OURS else requests
-            prompts = [_cold(sender.fitted(p), mark) for p in prompts_of(sent, strategy, switch)]
+            sent = rebased(paused(requests, 0), rules) if arm.strategy == OURS else requests
+            prompts = [_cold(sender.fitted(p), mark) for p in arm.prompts(sent)]
             # They go without pauses, and with markers where the wire puts them.
             uses = Traffic(prompts, tokenizer).simulate(rules, [0] * len(prompts), hindsight=False)
-            plans.append((arm_name(strategy, switch), prompts, uses))
+            plans.append((arm.name, prompts, uses))
         every_use = [use for *_, uses in plans for use in uses]
         if not confirm(bill_for(sender.route, settings, every_use)):
             return None

@@ -1,10 +1,11 @@
 """A comparison as one self-contained page, with its charts.
 
-The charts are SVG, and can stand alone or in a page, light or dark.
+The charts are SVG, drawn at a phone's width so that their text is never shrunk.
 """
 
 import itertools
 import math
+import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from html import escape
 from importlib import resources
@@ -12,9 +13,10 @@ from importlib import resources
 import jinja2
 from attrs import evolve
 
+from addenda._util.wording import listed
 from addenda.lab._cache._compare import Comparison, Row, groups, varied
 from addenda.lab._cache._live import Measurement
-from addenda.lab._cache._report import answers, basis, findings, key, listed, tables
+from addenda.lab._cache._report import answers, basis, findings, key, tables
 
 _AXES = {
     "ttl": "an entry's lifetime, in seconds",
@@ -24,12 +26,12 @@ _AXES = {
     "churn": "share of the state that changes at each step",
 }
 
-_WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 560, 330, 52, 410, 44, 284
-_LETTER = 7  # pixels, at most, in a label
+_WIDTH, _LEFT, _RIGHT, _PLOT, _LINE = 340, 54, 310, 170, 17  # pixels
+_LETTERS = 38  # in a line of a title or a label
 _COLOURS = ("#2f81f7", "#e5534b", "#c69026", "#2da44e", "#a371f7", "#db61a2", "#1b9aaa", "#8b949e")
 _STYLE = (
     ".chart{font:12px system-ui,sans-serif;fill:#57606a}.chart .paper{fill:#fff}"
-    ".chart .head{font-size:14px;font-weight:600;fill:#1f2328}.chart line{stroke:#8884}"
+    ".chart .head{font-size:13px;font-weight:600;fill:#1f2328}.chart line{stroke:#8884}"
     "@media(prefers-color-scheme:dark){.chart{fill:#9da7b1}.chart .paper{fill:#161b22}"
     ".chart .head{fill:#e6edf3}}"
 )
@@ -47,7 +49,7 @@ def as_page(comparison: Comparison, live: Measurement | None = None, command: st
         comparison=comparison,
         sections=sections,
         tables=tables(comparison, live),
-        answers=answers(comparison),
+        answers=answers(comparison, live),
         key=key(comparison),
         findings=findings(comparison, live),
         basis=basis(comparison, live),
@@ -62,7 +64,7 @@ def _live_charts(live: Measurement) -> Iterator[str]:
             itertools.accumulate((u.input or 0) - (u.cache_read or 0) for u in trial.reported)
         )
         for trial in live.trials
-        if trial.computed is not None
+        if trial.computed is not None and trial.reported
     }
     if series:
         requests = range(1, max(map(len, series.values())) + 1)
@@ -98,13 +100,14 @@ def _running_charts(comparison: Comparison) -> Iterator[str]:
     for alike in charts.values():
         rows = alike[0]
         each = rows[0].dollars / rows[0].cost if rows[0].dollars else 1
-        title = f"{listed(its[0].cache for its in alike)}: cost so far, in {_unit(rows[0])}"
+        caches = listed([its[0].cache for its in alike], "and")
+        title = f"{caches}: cost so far, in {_unit(rows[0])}"
         series = {row.strategy: [cost * each for cost in row.running_cost] for row in rows}
         yield line_chart(title, "request", range(1, comparison.requests + 1), series)
 
 
 def _unit(row: Row) -> str:
-    return "dollars" if row.dollars else "tokens computed"
+    return "dollars" if row.dollars else "fresh tokens"
 
 
 # Drawing.
@@ -115,37 +118,41 @@ def line_chart(
 ) -> str:
     """Draw each series as a line over evenly spaced `xs`, on a scale that starts at zero."""
     ticks = _ticks(max(value for line in series.values() for value in line) or 1)
+    heading = textwrap.wrap(title, _LETTERS)
+    bottom = 24 + _LINE * len(heading) + _PLOT
 
     def x(index: int) -> float:
         return round(_LEFT + (_RIGHT - _LEFT) * index / max(len(xs) - 1, 1), 1)
 
     def y(value: float) -> float:
-        return round(_BOTTOM - (_BOTTOM - _TOP) * value / ticks[-1], 1)
+        return round(bottom - _PLOT * value / ticks[-1], 1)
 
-    width = max(_WIDTH, _RIGHT + _LETTER * (max(map(len, series)) + 8), 8 * len(title) + 28)
-    parts = [
-        f'<svg xmlns="http://www.w3.org/2000/svg" class="chart" role="img" width="{width}" '
-        f'viewBox="0 0 {width} {_HEIGHT}" aria-label="{escape(title)}"><style>{_STYLE}</style>',
-        '<rect class="paper" width="100%" height="100%" rx="8"/>',
-        _text(14, 24, title, 'class="head"'),
-        _text((_LEFT + _RIGHT) / 2, _HEIGHT - 10, x_name, 'text-anchor="middle"'),
-    ]
+    parts = [_text(14, 24 + _LINE * n, words, 'class="head"') for n, words in enumerate(heading)]
+    parts.append(_text((_LEFT + _RIGHT) / 2, bottom + 35, x_name, 'text-anchor="middle"'))
     for tick in ticks:
         parts.append(f'<line x1="{_LEFT}" x2="{_RIGHT}" y1="{y(tick)}" y2="{y(tick)}"/>')
         parts.append(_text(_LEFT - 6, y(tick) + 4, _short(tick), 'text-anchor="end"'))
-    every = 1 if len(xs) <= 8 else round(_ticks(len(xs))[1])
+    every = 1 if len(xs) <= 6 else round(_ticks(len(xs))[1])
     for index in range(every - 1, len(xs), every):
-        parts.append(_text(x(index), _BOTTOM + 18, f"{xs[index]:,.10g}", 'text-anchor="middle"'))
-    colours, label_y = dict(zip(series, itertools.cycle(_COLOURS))), math.inf
-    for name, line in sorted(series.items(), key=lambda item: item[1][-1]):
+        parts.append(_text(x(index), bottom + 18, f"{xs[index]:,.10g}", 'text-anchor="middle"'))
+    colours, label_y = dict(zip(series, itertools.cycle(_COLOURS))), bottom + 42
+    for name, line in sorted(series.items(), key=lambda item: -item[1][-1]):
         points = " ".join(f"{x(index)},{y(value)}" for index, value in enumerate(line))
-        colour, label_y = colours[name], min(y(line[-1]) + 4, label_y - 14)  # labels never overlap
+        colour = colours[name]
         parts += [
             f'<polyline points="{points}" fill="none" stroke="{colour}" stroke-width="2"/>',
             f'<circle cx="{x(len(line) - 1)}" cy="{y(line[-1])}" r="3" fill="{colour}"/>',
-            _text(_RIGHT + 8, label_y, f"{name} {_short(line[-1])}", f'fill="{colour}"'),
+            f'<circle cx="19" cy="{label_y + _LINE - 4}" r="4" fill="{colour}"/>',
+            _text(_WIDTH - 14, label_y + _LINE, _short(line[-1]), 'text-anchor="end"'),
         ]
-    return "\n".join([*parts, "</svg>\n"])
+        for words in textwrap.wrap(name, _LETTERS):
+            parts.append(_text(30, label_y := label_y + _LINE, words, 'class="name"'))
+    opening = (
+        f'<svg xmlns="http://www.w3.org/2000/svg" class="chart" role="img" '
+        f'viewBox="0 0 {_WIDTH} {label_y + 14}" aria-label="{escape(title)}">'
+        f'<style>{_STYLE}</style><rect class="paper" width="100%" height="100%" rx="8"/>'
+    )
+    return "\n".join([opening, *parts, "</svg>\n"])
 
 
 def _text(x: float, y: float, text: str, attributes: str) -> str:

@@ -7,20 +7,18 @@ and every answer is a number of three digits.
 import itertools
 import random
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from typing import Literal, Protocol
 
-from attrs import frozen
+from attrs import evolve, frozen
 
 from addenda._util.aio import always_yes, do_nothing
-from addenda._util.figures import wilson_interval
 from addenda.context._data._plain import Data
 from addenda.context._messages import Message, Place, Prompt, System
 from addenda.errors import ConfigError
-from addenda.lab._cache._report import Table
-from addenda.lab._cache._sending import sender_to
-from addenda.lab._cache._simulator import Bill, TextTokenizer, Use, bill_for
-from addenda.lab._cache._strategies import OURS, StepReader, make_strategy
+from addenda.lab._cache._live import Bill, bill_for, sender_to
+from addenda.lab._cache._simulator import TextTokenizer, Use
+from addenda.lab._cache._strategies import OURS, Choice, StepReader, make_strategy, named
 from addenda.models._protocol import Model, ModelSettings
 from addenda.renderers._dialects._dialects import NEWEST_DIALECT
 from addenda.renderers._dialects._patches import Patches
@@ -148,10 +146,16 @@ class Answer:
     reply: str
     verdict: Literal["right", "stale", "other"]  # stale: a value that the key had earlier
     kind: str = "number"  # how the key changes: as a "number", "record", "move" or "text"
+    # The settings that it was asked with.
+    model: str = ""
+    state: str = "stock"
+    trial: int = 0  # from 0; the seed of its history
+    max_output_tokens: int | None = None
 
 
 @frozen
 class _Question:
+    trial: int
     deltas: int
     fact: Fact
     earlier: tuple[int, ...]  # the values that it has had
@@ -164,7 +168,7 @@ def probe(
     *,
     deltas: Iterable[int] = (1, 10, 50),
     trials: int = 5,
-    strategies: Iterable[str] = (OURS, "rerender"),
+    strategies: Iterable[Choice] = (OURS, "rerender"),
     confirm: Callable[[Bill], bool] = always_yes,
     progress: Callable[[Answer], object] = do_nothing,
     state: str = "stock",
@@ -181,48 +185,41 @@ def probe(
         raise ConfigError(f"the numbers of deltas must be from 1 to {MOST_DELTAS}")
     if not 1 <= trials <= MOST_TRIALS:
         raise ConfigError(f"trials must be from 1 to {MOST_TRIALS}")
-    rewriters = {name: make_strategy(name) for name in strategies}
-    settings, answers = settings or ModelSettings(), []
+    chosen, settings, answers = named(strategies), settings or ModelSettings(), []
 
     def asked() -> Iterator[tuple[str, _Question, Prompt]]:
-        for (name, strategy), trial in itertools.product(rewriters.items(), range(trials)):
-            for question in _questions(WORLDS[state](), random.Random(trial), depths):
+        for (name, choice), trial in itertools.product(chosen.items(), range(trials)):
+            strategy = make_strategy(name, choice)
+            for question in _questions(WORLDS[state](), trial, depths):
                 yield name, question, strategy.rewrite(StepReader().read(question.prompt))
 
     with sender_to(model, settings) as sender:
-        route, size = sender.route, TextTokenizer().size
-        sizes = (size(prompt) for *_, prompt in asked())
-        if not confirm(bill_for(route, settings, [Use(n, 0, n) for n in sizes])):
+        sizes = map(TextTokenizer().size, (prompt for *_, prompt in asked()))
+        bill = bill_for(sender.route, settings, [Use(n, 0, n) for n in sizes])
+        if not confirm(bill):
             return None
+        most = settings.max_output_tokens
         for name, question, prompt in asked():
-            reply, _ = sender.send(prompt)
-            answers.append(_judged(name, question, without_thought(reply.text)))
+            answer = _judged(name, question, without_thought(sender.send(prompt)[0].text))
+            answers.append(evolve(answer, model=bill.model, state=state, max_output_tokens=most))
             progress(answers[-1])
     return answers
 
 
-def probe_table(model: str, answers: Sequence[Answer]) -> Table:
-    rows = []
-    for depth, name in sorted({(answer.deltas, answer.strategy) for answer in answers}):
-        verdicts = [a.verdict for a in answers if (a.deltas, a.strategy) == (depth, name)]
-        counts = [verdicts.count(verdict) for verdict in ("right", "stale", "other")]
-        low, high = wilson_interval(counts[0], len(verdicts))
-        rows.append((name, str(depth), *map(str, counts), f"{low:.0%} to {high:.0%}"))
-    title = f"Answers of {model}; stale is a value that the key had earlier"
-    return Table(title, ("strategy", "deltas", "right", "stale", "other", "95% interval"), rows)
-
-
-def _judged(strategy: str, question: _Question, reply: str) -> Answer:
-    fact, first = question.fact, re.search(r"\b\d{3}\b", reply)
+def _judged(strategy: str, asked: _Question, reply: str) -> Answer:
+    fact, first = asked.fact, re.search(r"\b\d{3}\b", reply)
     said = int(first[0]) if first else None
     verdict: Literal["right", "stale", "other"] = (
-        "right" if said == fact.value else "stale" if said in question.earlier else "other"
+        "right" if said == fact.value else "stale" if said in asked.earlier else "other"
     )
-    return Answer(strategy, question.deltas, fact.key, fact.value, reply, verdict, fact.kind)
+    return Answer(
+        strategy, asked.deltas, fact.key, fact.value, reply, verdict, fact.kind, trial=asked.trial
+    )
 
 
-def _questions(world: World, chance: random.Random, depths: set[int]) -> Iterator[_Question]:
+def _questions(world: World, trial: int, depths: set[int]) -> Iterator[_Question]:
     """Build a conversation such as `Tracker` gives, and yield the questions at each depth."""
+    chance = random.Random(trial)
     known, dialect, patches = world.state(), NEWEST_DIALECT, Patches()
     block = dialect.render_block(known)
     system = System(None, HOW_TO_READ, "", block, dialect.number, about_sections=HOW_TO_READ)
@@ -243,4 +240,4 @@ def _questions(world: World, chance: random.Random, depths: set[int]) -> Iterato
                 text = dialect.render_section(Place(step + 1), [], ask)
                 question = Message("user", Place(step + 1), text, kind="turn")
                 prompt = Prompt(system, (*messages, question), cached_messages=len(messages) - 1)
-                yield _Question(step, fact, tuple(values[:-1]), prompt)
+                yield _Question(trial, step, fact, tuple(values[:-1]), prompt)

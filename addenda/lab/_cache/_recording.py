@@ -1,7 +1,6 @@
 """A session's requests: as recorded, under other conditions, or with mistakes made on purpose.
 
-A switch is one such mistake, which breaks caches. An arm is a strategy, with or without a switch.
-The docstrings of the switches are shown in reports.
+A switch is one such mistake, which breaks caches. The switches' docstrings are shown in reports.
 """
 
 import datetime
@@ -18,7 +17,14 @@ from addenda.context._state import Assign, Change
 from addenda.context._transcript import rewritten
 from addenda.errors import ConfigError
 from addenda.journal._snapshots import Cursor, standing
-from addenda.lab._cache._strategies import OURS, StepReader, make_strategy, without_reasoning
+from addenda.lab._cache._strategies import (
+    OURS,
+    Choice,
+    StepReader,
+    make_strategy,
+    named,
+    without_reasoning,
+)
 from addenda.lab._sessions._history import History
 from addenda.loop._window._window import RebasePlanner
 from addenda.models._prices import Rules
@@ -214,28 +220,32 @@ SWITCHES: dict[str, Callable[[Prompt, int, float], Prompt]] = {
 }
 
 
-def arms(strategies: Iterable[str], switches: Iterable[str]) -> list[tuple[str, str | None]]:
+@frozen
+class Arm:
+    """One side of a comparison: a strategy, with or without a switch."""
+
+    name: str
+    strategy: Choice
+    switch: str | None = None
+
+    def prompts(self, requests: Iterable[Request]) -> Iterator[Prompt]:
+        reader, rewriter = StepReader(), make_strategy(self.name, self.strategy)
+        for number, request in enumerate(requests):
+            prompt = request.prompt
+            if self.strategy != OURS:  # ours skips taking the prompt apart, which is slow
+                prompt = rewriter.rewrite(reader.read(prompt))
+            yield SWITCHES[self.switch](prompt, number, request.time) if self.switch else prompt
+
+
+def arms(strategies: Iterable[Choice], switches: Iterable[str]) -> list[Arm]:
     """Check and list the arms: each strategy as it is, then the first under each switch."""
-    chosen: list[tuple[str, str | None]] = [(name, None) for name in dict.fromkeys(strategies)]
-    if not chosen:
-        raise ConfigError("choose at least one strategy")
-    for name, _ in chosen:
-        make_strategy(name)
+    chosen = [Arm(name, strategy) for name, strategy in named(strategies).items()]
     for switch in dict.fromkeys(switches):
         if switch not in SWITCHES:
             raise ConfigError(f"there is no switch {switch!r:.60}; choose {', '.join(SWITCHES)}")
-        chosen.append((chosen[0][0], switch))
+        chosen.append(Arm(arm_name(chosen[0].name, switch), chosen[0].strategy, switch))
     return chosen
 
 
-def arm_name(strategy: str, switch: str | None) -> str:
-    return f"{strategy} + {switch}" if switch else strategy
-
-
-def prompts_of(requests: Iterable[Request], strategy: str, switch: str | None) -> Iterator[Prompt]:
-    reader, rewriter = StepReader(), make_strategy(strategy)
-    for number, request in enumerate(requests):
-        prompt = request.prompt
-        if strategy != OURS:  # ours skips taking the prompt apart, which is most of the work
-            prompt = rewriter.rewrite(reader.read(prompt))
-        yield SWITCHES[switch](prompt, number, request.time) if switch else prompt
+def arm_name(strategy: str, switch: str) -> str:
+    return f"{strategy} + {switch}"

@@ -1,14 +1,13 @@
 """Simulating a prompt cache: what it would serve of each request, and what that would cost.
 
 A tokenizer cuts each prompt into pieces, between which a cache marker can stand. `Traffic` plays
-the pieces against a cache's rules. `bill_for` prices the result, so that the user can agree to an
-experiment before it is sent.
+the pieces against a cache's rules.
 """
 
 import bisect
 import functools
 import itertools
-import json
+import math
 import operator
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -17,18 +16,15 @@ from typing import Protocol
 from attrs import evolve, frozen
 
 from addenda.context._data._images import image_tokens
-from addenda.context._messages import Message, Prompt, Route, Usage
+from addenda.context._messages import Message, Prompt
 from addenda.context._window import FRAMING_TOKENS, choose_vocabulary
-from addenda.errors import ModelError
-from addenda.lab._cache._sending import Sender
-from addenda.lab._cache._strategies import SNAPSHOT
-from addenda.models._presets import PRESETS
-from addenda.models._prices import Rules, priced
-from addenda.models._protocol import ModelSettings, Prices
-from addenda.models._registry import encode_request
+from addenda.errors import ConfigError
+from addenda.lab._cache._strategies import SNAPSHOT, users_own
+from addenda.models._prices import CACHES, Rules
 from addenda.renderers._dialects._align import common_length
 
 _BRANCHES_TRIED = 8  # the newest ones, where a request leaves the tree inside a piece
+_LOWEST = {"block": 1, "write": 0.001}  # of the numbers in `Rules`; the others start at 0
 
 # Tokenizers.
 
@@ -104,49 +100,45 @@ class TextTokenizer:
         return Piece(text, self._vocabulary.count(text) + framing)
 
 
-class ServerTokenizer:
-    """A tokenizer that has llama-server apply its own chat template and vocabulary.
-
-    Those requests do not touch the server's cache.
-    """
-
-    name = "the server's own template and vocabulary"
-
-    def __init__(self, sender: Sender, settings: ModelSettings) -> None:
-        from addenda.models._wires._access import endpoint_of
-
-        self._sender, self._endpoint = sender, endpoint_of(sender.route.provider, settings)[0]
-
-    def pieces(self, prompt: Prompt) -> list[Piece]:
-        body = json.loads(encode_request(self._sender.route, prompt) or "{}")
-        match self._ask("/apply-template", body):
-            case {"prompt": str(text)}:
-                match self._ask("/tokenize", {"content": text, "add_special": True}):
-                    case {"tokens": list(tokens)}:
-                        return [Piece(tuple(tokens), len(tokens))]
-        raise ModelError("the server did not tokenize a prompt")
-
-    def shared(self, one: Piece, other: Piece) -> int:
-        return common_length(one.content, other.content)
-
-    def is_offered(self) -> bool:
-        match self._ask("/props", None):
-            case {"default_generation_settings": dict(), "chat_template": str()}:
-                return True
-        return False
-
-    def _ask(self, path: str, body: object) -> object:
-        return self._sender.blocking.run(lambda: self._endpoint.get(path, body=body))
-
-
-def server_tokenizer(sender: Sender, settings: ModelSettings) -> ServerTokenizer | None:
-    if sender.route.provider not in ("chat", "llamacpp"):
-        return None
-    server = ServerTokenizer(sender, settings)
-    return server if server.is_offered() else None
-
-
 # The cache.
+
+
+def rules_of(caches: Iterable[str | Rules]) -> tuple[Rules, ...]:
+    """Find and check each cache's rules, given as a name, as `FILE.py:NAME` or as they are."""
+    found: dict[str, Rules] = {}
+    for cache in caches:
+        if isinstance(cache, str):
+            rules = _checked(CACHES.get(cache) or users_own(cache, "cache", CACHES))
+        else:
+            rules = _checked(cache)
+        if found.setdefault(rules.name, rules) != rules:
+            raise ConfigError(f"two caches are named {rules.name!r:.60}; give each its own name")
+    if not found:
+        raise ConfigError("choose at least one cache")
+    return tuple(found.values())
+
+
+def _checked(rules: object) -> Rules:
+    if not isinstance(rules, Rules) or not isinstance(rules.name, str):
+        raise ConfigError(f"a cache must be a lab.Rules with a name, not {rules!r:.60}")
+    whose = f"of the cache {rules.name!r:.60}"
+    try:
+        longer = tuple((ttl, write) for ttl, write in rules.longer)
+    except (TypeError, ValueError):
+        raise ConfigError(f"longer {whose} must list pairs of (ttl, write)") from None
+    names = ["block", "minimum", "read", "write", "output"]
+    names += ["ttl"] * bool(longer or rules.ttl is not None)
+    names += ["dollars"] * (rules.dollars is not None)
+    numbers = [(name, getattr(rules, name)) for name in names]
+    numbers += [each for ttl, write in longer for each in (("ttl", ttl), ("write", write))]
+    for name, number in numbers:
+        lowest, is_whole = _LOWEST.get(name, 0), name in ("block", "minimum")
+        if not isinstance(number, int if is_whole else int | float) or not (
+            lowest <= number < math.inf
+        ):
+            kind = "a whole number" if is_whole else "a number"
+            raise ConfigError(f"{name} {whose} must be {kind} from {lowest}, not {number!r:.40}")
+    return evolve(rules, longer=longer)
 
 
 @frozen
@@ -194,7 +186,7 @@ class Traffic:
 
     def _with_markers(self, rules: Rules, times: Sequence[float], hindsight: bool) -> Iterator[Use]:
         used: dict[int, int] = {}
-        ends = self._ends
+        ends = [end // rules.block * rules.block for end in self._ends]
         for number, path in enumerate(self._paths):
             hit = next((n for n in reversed(path) if _alive(rules, times, used.get(n), number)), -1)
             if hindsight:
@@ -204,7 +196,8 @@ class Traffic:
             marked = [node for node in wanted if ends[node] >= rules.minimum]
             cached = ends[hit] if hit >= 0 else 0
             used |= dict.fromkeys((hit, *marked), number)
-            yield Use(ends[path[-1]], cached, max(ends[marked[-1]] - cached, 0) if marked else 0)
+            written = max(ends[marked[-1]] - cached, 0) if marked else 0
+            yield Use(self._ends[path[-1]], cached, written)
 
     def _wire_markers(self, number: int) -> list[int]:
         """The indexes of the pieces after which the wire puts a marker.
@@ -241,7 +234,11 @@ class Traffic:
             # The last token is always computed, to have something to sample from.
             tokens = self._ends[path[-1]]
             cached = min(shared, tokens - 1) // rules.block * rules.block
-            yield Use(tokens, cached if cached >= rules.minimum else 0)
+            cached = cached if cached >= rules.minimum else 0
+            # Such a cache stores all that it can, which counts as writing if that has a price.
+            stored = tokens // rules.block * rules.block
+            is_charged = rules.write != 1 and stored >= rules.minimum
+            yield Use(tokens, cached, stored - cached if is_charged else 0)
 
 
 def _leading(path: list[int], holds: Callable[[int], bool]) -> int:
@@ -252,37 +249,3 @@ def _alive(rules: Rules, times: Sequence[float], last_use: int | None, now: int)
     if last_use is None or (rules.one_slot and last_use != now - 1):
         return False
     return rules.ttl is None or times[now] - times[last_use] <= rules.ttl
-
-
-# The bill.
-
-
-@frozen
-class Bill:
-    """What is about to be sent. Dollars are None where the model's prices are unknown."""
-
-    model: str
-    requests: int
-    tokens: int
-    predicted_dollars: float | None
-    uncached_dollars: float | None
-
-
-def bill_for(route: Route, settings: ModelSettings, uses: Sequence[Use]) -> Bill:
-    preset = PRESETS.get(route.provider)
-    free = route.provider == "local" or (preset and preset.free)
-    prices = settings.prices or (Prices(0, 0) if free else None)
-
-    def dollars(usages: Iterable[Usage]) -> float | None:
-        provider = preset.price_provider if preset else None
-        costs = [priced(u, provider, route.model, settings.cache_ttl, prices).cost for u in usages]
-        return None if None in costs else sum(cost or 0 for cost in costs)
-
-    output = settings.max_output_tokens
-    return Bill(
-        f"{route.provider}:{route.model}",
-        len(uses),
-        sum(use.tokens for use in uses),
-        dollars(Usage(use.tokens, use.cached, use.written, output) for use in uses),
-        dollars(Usage(use.tokens, 0, use.tokens, output) for use in uses),
-    )
