@@ -8,15 +8,18 @@ The worker and the warden import this too, so it loads nothing that only the hos
 
 import builtins
 import contextlib
+import errno
 import functools
 import itertools
 import json
 import pickle
 import re
+import select
 import socket
 import struct
 import sys
 import time
+import zlib
 from collections.abc import Sequence
 from typing import Any, Literal
 
@@ -43,6 +46,7 @@ MAX_MESSAGE_BYTES = 64 << 20
 MAX_MESSAGE_ITEMS = MAX_ITEMS + 100  # once parsed, an item takes up to 60 times its bytes
 MAX_VALUE_CHARS, MAX_VALUE_ITEMS = 1_000_000, 100_000  # of a cell's value, as data
 MAX_BLOB_BYTES = 4 << 20  # saved variables travel, and are stored, in pieces of this size
+LOSES_SENT_SOCKETS, _TAKING_SECONDS = sys.platform == "darwin", 10
 _LENGTH = struct.Struct("!I")
 _ORDER_HEAD = struct.Struct("!II")  # its length, and how many buffers follow it
 _UP_TO_AN_ITEM = re.compile(rb'(?:"(?:[^"\\]++|\\.?)*+"?|\[]|{}|[^",\[{]++)*+.?', re.DOTALL)
@@ -161,6 +165,35 @@ class Garbage(Exception):
     """The other side sent something that is not a message."""
 
 
+def send_with(channel: socket.socket, data: bytes, fds: Sequence[int]) -> None:
+    """Send a few bytes with descriptors. macOS fails an empty list, and one that finds no room."""
+    while fds:
+        try:
+            socket.send_fds(channel, [data], fds)
+            return
+        except OSError as error:
+            if error.errno != errno.EMSGSIZE:
+                raise
+            time.sleep(0.001)
+    channel.sendall(data)
+
+
+def wait_until_taken(*answering: socket.socket) -> None:
+    """Wait for a sign that a socket which was sent has arrived, before our copy is closed.
+
+    macOS may destroy a socket that is in a message and open nowhere.
+    """
+    if LOSES_SENT_SOCKETS:
+        select.select(answering, [], [], _TAKING_SECONDS)
+
+
+def own_loopback(temp: str) -> tuple[str, str]:
+    """The addresses that stand for 127.0.0.1 and ::1, in a sandbox on the host's network."""
+    number = zlib.crc32(temp.encode(errors="replace"))
+    block = f"127.{1 + number % 254}.{number >> 24}"
+    return f"{block}.1", f"{block}.2"
+
+
 def pack_order(order: object) -> bytes:
     payload = pickle.dumps(order, 5)
     return _ORDER_HEAD.pack(len(payload), 0) + payload
@@ -213,13 +246,16 @@ def ask_host(calls: socket.socket, name: str, arguments: Parcel, folder: str) ->
     sizes = {} if arguments.parts is None else {"parts": [*map(len, arguments.parts)]}
     message = pack_report({"name": name, "folder": folder, **arguments.tree, **sizes})
     ours, theirs = socket.socketpair()
-    with ours:
+    with ours, theirs:
         ours.settimeout(None)  # whatever default a cell has set
-        with theirs:
-            socket.send_fds(calls, [b"c"], [theirs.fileno()])
+        send_with(calls, b"c", [theirs.fileno()])
+        if not LOSES_SENT_SOCKETS:
+            theirs.close()
         try:
             for part in (message, *(arguments.parts or ())):
                 ours.sendall(part)
+            wait_until_taken(ours)
+            theirs.close()
             return receive_order(ours)
         except (EOFError, OSError):
             return ("ConnectionError", ["ConnectionError"], ["the host hung up"]), None

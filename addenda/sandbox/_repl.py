@@ -106,7 +106,7 @@ class Repl:
         self._process: WorkerProcess | None = None
         self._described: Data | None = None
         self._starting = threading.Lock()  # a tool that outlives its cell may ask for the instance
-        self._interrupted = self._closed = self._left_threads = False
+        self._interrupted = self._closed = self._left_work = False
         self._bridge: Bridge | None = None  # that of the last cell
         self._changing_access = threading.Lock()  # a host may be granted during a cell
         self.ports = Ports(lambda: self._process.instance if self._process else None)
@@ -121,8 +121,8 @@ class Repl:
 
     @property
     def works_between_cells(self) -> bool:
-        """Whether a job, a thread of a cell's or a child agent may be at work."""
-        return bool(self._left_threads or self.jobs.running()) or self.writes.ledgers.are_shared
+        """Whether a job, a child agent or something that a cell started may be at work."""
+        return bool(self._left_work or self.jobs.running()) or self.writes.ledgers.are_shared
 
     # Running cells
 
@@ -188,7 +188,7 @@ class Repl:
             self.variables.wait()
             with blobs() as connection:
                 self._send(order, content, place, connection)
-            return self._await_result(place, Bridge(calls or {}, None), timeout)
+                return self._await_result(place, Bridge(calls or {}, None), timeout)
 
     def interrupt(self) -> None:
         self._interrupted = True
@@ -452,7 +452,7 @@ class Repl:
             if report.uncompiled:
                 self.backend.cache_bytecode(self.instance, report.uncompiled)
             self.variables.note_report(place, report)
-            self._left_threads = bool(report.left_threads) if place else self._left_threads
+            self._left_work = bool(report.left_work) if place else self._left_work
             problems = self.mirror.accept(report, self.bounds.memory_chars)
             status, report = watch.outcome(report.noting(*problems))
         notices = self.variables.notices_around(report.notices)

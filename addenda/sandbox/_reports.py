@@ -47,7 +47,7 @@ class Report:
     uncompiled: Sequence[str] = ()  # installed modules that had no bytecode
     idle: bool = False  # the order changed no variable
     threads: bool = False  # the worker has several, or for another reason may have no standby
-    left_threads: bool = False  # some that run Python code
+    left_work: bool = False  # a thread or a process that a cell started is still running
     new_kind: bool = False  # a variable is of a type that no save has met
 
     def with_text_changed(self, change: Callable[[Any], Any]) -> "Report":

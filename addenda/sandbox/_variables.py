@@ -36,6 +36,7 @@ from addenda.sandbox._protocol import (
     SaveOrder,
     receive_blob,
     send_blob,
+    send_with,
 )
 from addenda.sandbox._reports import Report, Restored, Save, read_restored, read_save
 from addenda.sandbox._secrets._masks import Masks
@@ -409,7 +410,7 @@ class _Transfers:
         def lend(name: str) -> None:
             file = self._store.open(name) if mapped and name in allowed else None
             with file or contextlib.nullcontext():
-                socket.send_fds(ours, [b"f"], [file.fileno()] if file else [])
+                send_with(ours, b"f", [file.fileno()] if file else [])
 
         def serve() -> None:
             with ours, ignoring(*LOST):
@@ -458,6 +459,7 @@ class _Transfers:
         with ours:
             with theirs:
                 worker.send(("save", *astuple(order)), theirs)
+                worker.wait_until_taken(ours)
             ours.settimeout(_SILENCE_SECONDS)
             allowance = 3 * order.room  # a group may be pickled apart, and then with others
             with ignoring(EOFError):

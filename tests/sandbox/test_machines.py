@@ -91,6 +91,15 @@ for host in ("127.0.0.1", ""):
 for to in ("127.0.0.1", "::1"):
     both = socket.create_server(("::", port), family=socket.AF_INET6, dualstack_ipv6=True)
     echo(both, (to, port))
+with socket.create_server(("127.0.0.1", 0)) as first, socket.socket() as second:
+    try:
+        second.bind(first.getsockname())
+    except OSError as error:
+        assert error.errno == 98
+    else:
+        assert False, "the port was taken twice"
+with socket.create_server(("127.0.0.1", port)) as numbered:
+    assert numbered.getsockname()[0] in os.environ["no_proxy"].split(",")
 with socket.socket() as unbound:
     unbound.listen(); unbound.listen()
     assert unbound.getsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, 16) == b"lo\\0"

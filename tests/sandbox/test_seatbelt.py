@@ -29,6 +29,8 @@ def unproven(monkeypatch, tmp_path):
         program.chmod(0o700)
         monkeypatch.setattr(_seatbelt, "PROGRAM", str(program))
         monkeypatch.setattr(_landlock, "abi", lambda: 0)
+        for module in ("_protocol", "_host._wardens"):
+            monkeypatch.setattr(f"addenda.sandbox.{module}.LOSES_SENT_SOCKETS", True)
 
 
 @pytest.fixture
@@ -80,11 +82,16 @@ def test_an_undo_brings_all_back_once_the_user_agrees(mac, scripted, workspace):
     assert snapshot(workspace) == before
 
 
-def test_a_thread_that_writes_between_cells_can_be_undone(mac, scripted, workspace):
+@pytest.mark.parametrize(
+    "kind", ["threading.Thread", "multiprocessing.get_context('fork').Process"]
+)
+def test_what_writes_between_cells_can_be_undone(mac, scripted, workspace, kind):
     fill(workspace, {"a": "old"})
     os.mkfifo(workspace / "go")
     late = "lambda: (open('go').read(), os.remove('a'), open('go', 'w').close())"
-    agent, _ = scripted(f"import os, threading; threading.Thread(target={late}).start()", DONE)
+    agent, _ = scripted(
+        f"import multiprocessing, os, threading; {kind}(target={late}).start()", DONE
+    )
     agent.run("go")
     (workspace / "go").write_text("")
     (workspace / "go").read_text()

@@ -12,6 +12,7 @@ from addenda.sandbox._access._access import Access
 from addenda.sandbox._access._installers import Installers
 from addenda.sandbox._access._proxy import CERTIFICATE_FILES, own_authority, trusted_certificates
 from addenda.sandbox._access._system import chosen_versions, git_settings, search_path, toolchains
+from addenda.sandbox._protocol import own_loopback
 
 _FIXED = {
     "USER": "sandbox",
@@ -57,7 +58,7 @@ def make_home(
         variables |= dict.fromkeys(CERTIFICATE_FILES, f"{temp}/.certificates.pem")
     java = [f"-Duser.home={temp}", f"-Djava.io.tmpdir={temp}", "-XX:-UsePerfData"]
     if proxy_url:
-        variables |= _proxy_variables(access, proxy_url)
+        variables |= _proxy_variables(access, temp, proxy_url)
         port = urlsplit(proxy_url).port
         for scheme in ("http", "https") if not access.network else ():
             java += [f"-D{scheme}.proxyHost=127.0.0.1", f"-D{scheme}.proxyPort={port}"]
@@ -85,14 +86,14 @@ def _python_first(access: Access, temp: str) -> dict[str, str]:
     return variables | {"PATH": os.pathsep.join(dict.fromkeys([*projects, *first, *path]))}
 
 
-def _proxy_variables(access: Access, url: str) -> dict[str, str]:
+def _proxy_variables(access: Access, temp: str, url: str) -> dict[str, str]:
     """The environment variables that point programs to the proxy at `url`.
 
     The loopback bypasses the proxy, and so is the sandbox's own, unless all ports of the host's
     were allowed.
     """
     is_hosts = any(host.is_loopback and not host.port for host in access.hosts)
-    direct = "" if is_hosts else "localhost,127.0.0.1,::1,0.0.0.0"
+    direct = "" if is_hosts else ",".join(("localhost,127.0.0.1,::1,0.0.0.0", *own_loopback(temp)))
     named = _in_both_cases({"http_proxy": url, "https_proxy": url, "no_proxy": direct})
     return named | _PATIENCE | {"CARGO_HTTP_PROXY": url}  # in place of one in a folder above
 

@@ -9,6 +9,7 @@ Git gets a few of the user's settings, and the workspace's repository.
 
 import functools
 import glob
+import mimetypes
 import os
 import re
 import shutil
@@ -32,11 +33,13 @@ _LIBRARIES = (
     *("/System/Library", "/System/Cryptexes/OS", "/System/iOSSupport", "/Library/Apple"),
     *("/Library/Frameworks", "/Library/Fonts", "/Library/Developer", "/Applications/Xcode.app"),
     *("/var/db/timezone", "/var/db/dyld", "/var/select", "/opt/homebrew/Cellar"),
+    "/usr/local/Cellar",
 )
 _PROGRAMS = (
     *("/bin", "/sbin", "/usr/bin", "/usr/sbin", "/usr/libexec", "/usr/include"),
     *("/usr/local/bin", "/usr/local/sbin", "/usr/local/libexec", "/usr/local/include"),
 )
+_OF_HOMEBREW = ("openssl*/openssl.cnf", "openssl*/cert.pem", "ca-certificates")
 # What libraries probe, and the settings without which Java, Maven or TLS will not start.
 _FACTS = (
     *("/etc/localtime", "/etc/timezone", "/etc/mime.types", "/etc/*[-_]release", "/etc/*_version"),
@@ -44,6 +47,8 @@ _FACTS = (
     *("/etc/protocols", "/etc/matplotlibrc", "/etc/python3*", "/etc/java*", "/etc/crypto-policies"),
     *("/etc/maven/m2.conf", "/etc/maven/logging", "/etc/ssl/certs", "/etc/ssl/cert.pem"),
     *("/etc/ssl/openssl.cnf", "/etc/pki/tls/certs", "/etc/pki/ca-trust", "/etc/manpath.config"),
+    *map(str, mimetypes.knownfiles),
+    *(f"{brew}/etc/{name}" for brew in ("/opt/homebrew", "/usr/local") for name in _OF_HOMEBREW),
     *("/proc/cpuinfo", "/proc/meminfo", "/proc/stat", "/proc/uptime", "/proc/loadavg"),
     *("/sys/devices/system/cpu", "/sys/devices/system/node", "/sys/kernel/mm/transparent_hugepage"),
 )

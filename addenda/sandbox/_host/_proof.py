@@ -12,15 +12,14 @@ from pathlib import Path
 
 from attrs import evolve
 
-from addenda._util.home import temp_folder
 from addenda.errors import SandboxError
 from addenda.sandbox._access._access import Access
 from addenda.sandbox._host._backends import Backend
+from addenda.sandbox._host._wardens import folder_for_sockets
 from addenda.sandbox._host._writes import Writes
 from addenda.sandbox._protocol import Resources
 
 _RESOURCES = Resources(memory_mb=1024, processes=8, file_mb=1, disk_mb=64)
-_LONGEST_FOLDER = 70  # since the path of a socket has a limit
 
 _proven: set[object] = set()
 _proving = threading.Lock()
@@ -77,7 +76,7 @@ def try_walls(backend: Backend) -> dict[str, bool]:
 
 def _make_targets(stack: contextlib.ExitStack) -> tuple[Path, int]:
     """Make a folder with a file and a socket in it, and a server. Returns it, and the port."""
-    above = temp_folder() if len(str(Path(temp_folder()).resolve())) < _LONGEST_FOLDER else "/tmp"
+    above = folder_for_sockets()
     scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="addenda-", dir=above))
     (outside := Path(scratch, "outside").resolve()).mkdir()
     (outside / "secret").touch()

@@ -39,6 +39,7 @@ _ALWAYS = """\
 (allow sysctl-read (sysctl-name-prefix "hw.") (sysctl-name-prefix "machdep.cpu.")
   (sysctl-name-prefix "kern.os") (sysctl-name-prefix "kern.max") (sysctl-name-prefix "sysctl.")
   (sysctl-name-prefix "kern.proc.pid.") (sysctl-name-prefix "net.routetable.")
+  (sysctl-name-prefix "kern.sysv.")
   (sysctl-name "kern.argmax") (sysctl-name "kern.hostname") (sysctl-name "kern.version")
   (sysctl-name "kern.usrstack64") (sysctl-name "kern.secure_kernel") (sysctl-name "vm.loadavg"))
 ; These two change a file through a descriptor that is only open for reading.

@@ -21,6 +21,7 @@ import time
 import typing
 import weakref
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, TypeVar
 
 from addenda._util.home import temp_folder
@@ -34,6 +35,7 @@ from addenda.sandbox._access._network import Host
 from addenda.sandbox._access._proxy import AskForHost, Proxy, has_logins
 from addenda.sandbox._host._writes import Writes
 from addenda.sandbox._protocol import (
+    LOSES_SENT_SOCKETS,
     Capabilities,
     Garbage,
     Launch,
@@ -42,6 +44,7 @@ from addenda.sandbox._protocol import (
     WardenSetup,
     pack_order,
     rebuild_exception,
+    send_with,
 )
 
 T = TypeVar("T")
@@ -49,6 +52,7 @@ T = TypeVar("T")
 _PATIENCE = 60  # seconds, for a process of our own on an overloaded machine
 
 _TICK_SECONDS = 0.02
+_LONGEST_TEMP = 50  # characters
 
 
 class Instance:
@@ -67,7 +71,8 @@ class Instance:
         writes: Writes | None,
     ) -> None:
         self.writes = writes  # None where nothing is confined, and so nothing is brokered
-        self.temp = os.path.realpath(tempfile.mkdtemp(prefix="addenda-", dir=temp_folder()))
+        above = folder_for_sockets() if sys.platform == "darwin" else temp_folder()
+        self.temp = os.path.realpath(tempfile.mkdtemp(prefix="addenda-", dir=above))
         self.proxy: Proxy | None = None
         self.proxy_port: int | None = None
         self.shared_memory: str | None = None  # a folder that stands for /dev/shm, if one must
@@ -127,6 +132,12 @@ class Instance:
             self.proxy.serve(listener, only_to=host)
 
 
+def folder_for_sockets() -> Path:
+    """The temp folder; or /tmp, if a socket's path would be too long in that, as it is on macOS."""
+    is_short = len(str(usual := temp_folder().resolve())) <= _LONGEST_TEMP
+    return usual if is_short or not os.access("/tmp", os.W_OK) else Path("/tmp")
+
+
 def _remove(folder: str) -> None:
     with ignoring(RecursionError):
         shutil.rmtree(folder, ignore_errors=True)
@@ -165,16 +176,14 @@ class _ForkServer:
         os.register_at_fork(after_in_child=self._after_fork)
         atexit.register(self._stop)
 
-    def fork_warden(self) -> socket.socket:
-        ours, theirs = socket.socketpair()
-        with theirs, self._lock:
+    def fork_warden(self, theirs: socket.socket) -> None:
+        with self._lock:
             try:
                 self._drop_outdated_spare()
                 socket.send_fds(self._connection(), [b"w"], [theirs.fileno()])
             except OSError:  # someone killed it
                 self._stop()
                 socket.send_fds(self._connection(), [b"w"], [theirs.fileno()])
-        return ours
 
     def _drop_outdated_spare(self) -> None:
         """Use up the spare warden if mounts have changed, since its namespace has the old ones."""
@@ -234,7 +243,12 @@ os.register_at_fork(after_in_child=_let_go_of_wardens)
 
 
 def new_warden(namespaces: Namespaces, opening: WardenSetup) -> "WardenHandle":
-    return WardenHandle(_FORK_SERVERS[namespaces].fork_warden(), opening)
+    ours, theirs = socket.socketpair()
+    with theirs:
+        _FORK_SERVERS[namespaces].fork_warden(theirs)
+        if not LOSES_SENT_SOCKETS:  # so that a warden which has died is noticed at once
+            theirs.close()
+        return WardenHandle(ours, opening)
 
 
 class WardenHandle:
@@ -315,7 +329,7 @@ class WardenHandle:
     def _exchange(self, order: object, fds: Sequence[int]) -> tuple[Any, list[int]]:
         try:
             with self._asking:
-                socket.send_fds(self._control, [b"o"], fds)
+                send_with(self._control, b"o", fds)
                 self._control.sendall(pack_order(order))
                 data, given, _, _ = socket.recv_fds(self._control, 1 << 16, 1)
             return ReportReader().feed(data), given  # a reply is short, and sent in one piece

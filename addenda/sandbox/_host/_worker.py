@@ -30,6 +30,8 @@ from addenda.sandbox._protocol import (
     WorkerSetup,
     receive_report,
     send_order,
+    send_with,
+    wait_until_taken,
 )
 from addenda.sandbox._reports import Report, read_report
 
@@ -106,7 +108,11 @@ class WorkerProcess:
         self._small_reads = 0
         send_order(self._channel, order)
         if store:
-            socket.send_fds(self._channel, [b"s"], [store.fileno()])
+            send_with(self._channel, b"s", [store.fileno()])
+
+    def wait_until_taken(self, store: socket.socket) -> None:
+        """Wait until the worker has the other end of `store`, where that must be waited for."""
+        wait_until_taken(store, self._channel)
 
     def hang_up(self) -> None:
         """Make every later order fail, as if the worker had died."""

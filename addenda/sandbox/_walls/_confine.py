@@ -16,6 +16,7 @@ from addenda.sandbox._protocol import (
     pack_order,
     pack_report,
     receive_order,
+    send_with,
 )
 from addenda.sandbox._walls import _landlock, _linux, _seccomp
 
@@ -82,7 +83,7 @@ def _become(
             except (OSError, ValueError) as error:
                 warden.send(str(error).encode(errors="replace"))
                 raise
-            socket.send_fds(warden, [READY], [] if listener is None else [listener])
+            send_with(warden, READY, [] if listener is None else [listener])
         if listener is not None:
             os.close(listener)  # whoever holds it can answer for the warden
         if launch.argv is None:

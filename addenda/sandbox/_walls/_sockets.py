@@ -39,9 +39,7 @@ class Sockets:
         self.copies = copies
         self.is_on_hosts_loopback = False
         self.open_addresses: set[Address] = set()
-        block = "127.{}.{}".format(*(1 + byte % 254 for byte in os.urandom(2)))
-        # What stands for 127.0.0.1, and for ::1, since IPv6 has only the one loopback address.
-        self._for_ipv4, self._for_ipv6 = f"{block}.1", f"{block}.2"
+        self.for_ipv4 = self.for_ipv6 = "127.0.0.1"  # until they are set by `own_loopback`
 
     def connect(self, caller: Caller) -> int:
         address = _address_given(caller)
@@ -77,7 +75,10 @@ class Sockets:
                 raise OSError(errno.EADDRNOTAVAIL, "it has only a loopback")
             if port:
                 is_for_ipv6 = host == "::1" or (host == "::" and _is_only_ipv6(own))
-                address = _address_for(own, self._for_ipv6 if is_for_ipv6 else self._for_ipv4, port)
+                with contextlib.ExitStack() as stack, contextlib.suppress(ConnectionRefusedError):
+                    self._own_address("::1" if is_for_ipv6 else "127.0.0.1", port, stack)
+                    raise OSError(errno.EADDRINUSE, "the sandbox listens there")
+                address = _address_for(own, self.for_ipv6 if is_for_ipv6 else self.for_ipv4, port)
             return checked(libc.bind(own.fileno(), address, len(address)))
 
     def listen(self, caller: Caller) -> int:
@@ -119,8 +120,8 @@ class Sockets:
         wants_ipv6 = ":" in host
         for listener in self._listeners(stack):
             at, its_port = _name_of(listener)
-            takes_both = at == self._for_ipv4 or (at == "::" and not _is_only_ipv6(listener))
-            is_ipv6 = ":" in at or at == self._for_ipv6
+            takes_both = at == self.for_ipv4 or (at == "::" and not _is_only_ipv6(listener))
+            is_ipv6 = ":" in at or at == self.for_ipv6
             fits = is_ipv6 == wants_ipv6 or (takes_both and listener.family == socket.AF_INET6)
             if its_port == port and (fits or at == host):
                 return at if at not in _ANYWHERE else "::1" if wants_ipv6 else "127.0.0.1"

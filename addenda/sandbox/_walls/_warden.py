@@ -26,9 +26,11 @@ from addenda.sandbox._protocol import (
     Recording,
     Walls,
     WardenSetup,
+    own_loopback,
     pack_order,
     pack_report,
     receive_order,
+    send_with,
 )
 from addenda.sandbox._walls import _confine, _linux, _namespaces, _tree
 from addenda.sandbox._walls._broker import Approvals, Broker
@@ -67,6 +69,7 @@ class Warden:
         self._to_first = to_first
         self._folders: list[str] = []  # to be removed at the end
         self._held: list[int] = []
+        self._sent: socket.socket | None = None  # stays open until the host is sure to have it
         self._leader = 0  # the process that the host talks to
         self._is_worker = self._forks_are_seen = False
         self._exit_code: int | None = None
@@ -106,6 +109,7 @@ class Warden:
     def _open(self, opening: WardenSetup) -> None:
         _confine.prepare_to_broker()
         self._folders += filter(None, [opening.temp])
+        self._sockets.for_ipv4, self._sockets.for_ipv6 = own_loopback(opening.temp or "")
         # /dev/shm gets half the memory, so its files alone never keep the sandbox past its limit.
         wanted = self._capabilities.namespaces and opening.own_shared_memory
         mounted = wanted and _namespaces.mount_shared_memory(opening.resources.memory_mb // 2)
@@ -149,6 +153,8 @@ class Warden:
             self._look(self._limits)
 
     def _obey(self, control: socket.socket, order: object, fds: list[int]) -> None:
+        if self._sent:
+            self._sent.close()
         match order:
             case Launch() as launch:
                 return _reply(control, self._start(launch, fds))
@@ -254,9 +260,9 @@ class Warden:
             server = socket.create_server((host, port), family=family, backlog=512)
         except OSError:
             return _reply(control, {})
-        with server:
-            self._sockets.open_addresses.add(server.getsockname()[:2])
-            return _reply(control, {}, [server.fileno()])
+        self._sent = server
+        self._sockets.open_addresses.add(server.getsockname()[:2])
+        return _reply(control, {}, [server.fileno()])
 
     def _fork_deputy(self, control: int) -> None:
         if pid := os.fork():
@@ -346,7 +352,7 @@ class Warden:
 
 
 def _reply(control: socket.socket, report: dict[str, object], fds: Sequence[int] = ()) -> None:
-    socket.send_fds(control, [pack_report(report)], fds)
+    send_with(control, pack_report(report), fds)
 
 
 def _remove(folder: str) -> None:

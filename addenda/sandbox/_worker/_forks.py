@@ -57,6 +57,12 @@ def has_python_threads() -> bool:
     return bool(_python_threads())
 
 
+def has_work_going_on() -> bool:
+    """Whether a cell has left a thread or a process of `multiprocessing` running."""
+    processes = sys.modules.get("multiprocessing.process")
+    return has_python_threads() or bool(processes and processes._children)
+
+
 def libraries_have_threads() -> bool:
     """Whether some library has threads that it would wait for in a fork, for ever.
 

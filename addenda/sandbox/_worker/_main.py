@@ -260,7 +260,7 @@ class Worker:
         if uncompiled := self._bytecode.take_missing():
             report["uncompiled"] = uncompiled
         if not self._keeps_standby or _forks.has_several():
-            report |= {"threads": True, "left_threads": _forks.has_python_threads()}
+            report |= {"threads": True, "left_work": _forks.has_work_going_on()}
         self._cells += 1
         if self._variables.note_cell(cell.code, "import" in source):
             report["new_kind"] = True
