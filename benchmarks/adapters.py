@@ -1,14 +1,17 @@
 """The prompt tokens that a llama.cpp server computes in each framework, by how state is given.
 
 Run `python -m benchmarks.adapters http://127.0.0.1:8080/v1`. A step is one question, after one
-record has changed. The counts are the server's own `timings`, read from each response.
+record has changed. The counts are the server's own `timings`, read from each response. The last
+column has the tokens that `cache audit`, from a recording, says that deltas would save.
 """
 
 import argparse
 import asyncio
 import json
 import random
+import tempfile
 import uuid
+from pathlib import Path
 
 import agents
 import langsmith
@@ -24,6 +27,8 @@ from pydantic_ai.providers.openai import OpenAIProvider
 import addenda.adapters.langchain
 import addenda.adapters.openai_agents
 import addenda.adapters.pydantic_ai
+from addenda import lab
+from addenda.lab._audit import about_deltas
 
 # In the body itself, since the frameworks send another name for the limit.
 BODY = {"max_tokens": 2, "temperature": 0, "chat_template_kwargs": {"enable_thinking": False}}
@@ -114,14 +119,18 @@ async def measure(url, make, way, steps, records):
 
 
 async def report(url, steps, records):
-    print("| Framework | State by | Tokens computed | Times LiveState's | Last prompt |")
-    print("|---|---|--:|--:|--:|")
+    print("| Framework | State by | Tokens computed | Times LiveState's | Last prompt | Audit |")
+    print("|---|---|--:|--:|--:|--:|")
     for name, make, ways in ROWS:
         ours = None
         for way in ways:
-            computed, last = await measure(url, make, way, steps, records)
+            with tempfile.TemporaryDirectory() as folder:
+                with lab.Recorder(url, log := Path(folder, "log.jsonl")) as recorder:
+                    computed, last = await measure(recorder.url, make, way, steps, records)
+                saving = about_deltas(lab.audit(log)).saved_tokens
             ours = ours or computed
-            print(f"| {name} | {way} | {computed} | {computed / ours:.1f} | {last} |", flush=True)
+            figures = f"{computed} | {computed / ours:.1f} | {last} | {saving}"
+            print(f"| {name} | {way} | {figures} |", flush=True)
 
 
 def main(arguments=None):

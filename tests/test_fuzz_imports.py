@@ -118,7 +118,17 @@ def test_lists_of_a_workspace(refusable):
 
 
 @pytest.mark.parametrize(
-    "form", [bills.pi, bills.claude_code, bills.codex, bills.litellm, bills.otlp]
+    "form",
+    [
+        bills.pi,
+        bills.claude_code,
+        bills.codex,
+        bills.litellm,
+        bills.otlp,
+        bills.opencode,
+        bills.langfuse,
+        bills.journal,
+    ],
 )
 def test_other_agents_logs(form, tmp_path, refusable):
     real = as_lines(*form(bills.EXPIRY))
@@ -133,7 +143,7 @@ def test_other_agents_logs(form, tmp_path, refusable):
             assert [row["place"] for row in rows] == [request.place for request in report.series]
             assert sum(int(row["lost_tokens"] or 0) for row in rows) == report.tokens
             assert all(int(row["lost_tokens"] or 0) <= int(row["input"]) for row in rows)
-            paid, *simulated = what_if(report, {}).outcomes
+            paid, *simulated = what_if(report, {})
             assert paid.dollars == pytest.approx(sum(float(row["dollars"]) for row in rows))
             assert all(each.dollars >= 0 and 0 <= each.hit_rate <= 1 for each in simulated)
 

@@ -2,13 +2,14 @@
 
 import copy
 import json
+import os
 import random
 import sys
 
 import pytest
 
 from addenda.errors import ConfigError
-from addenda.lab._audit import _log, audit, first_break
+from addenda.lab._audit import _log, about_deltas, audit, first_break
 from addenda.models._protocol import Prices
 from tests.support import addenda
 
@@ -312,6 +313,49 @@ def test_bytes_that_are_not_utf_8_cost_only_their_own_characters(write, tmp_path
     assert found == [broken.replace("é", "\N{REPLACEMENT CHARACTER}") for broken in clean] != []
 
 
+def stating(way, steps=8):
+    """Requests that carry a state in one of three ways, with what a perfect cache would count."""
+    orders, said, before = [{"id": n, "total": n} for n in range(150)], [], ""
+    for step in range(steps):
+        orders[step]["total"] += 1000
+        state, question = json.dumps(orders), f"What of order {step}?"
+        last = question if way == "system" else f"{state}\n{question}"
+        body = talk(*said, last, system=state if way == "system" else "Be brief.")
+        text = json.dumps([body["system"], *body["messages"]])
+        details = {"cached_tokens": len(os.path.commonprefix([before, text])) // 4}  # noqa: RUF071
+        usage = {"prompt_tokens": len(text) // 4, "prompt_tokens_details": details}
+        yield {"body": body | {"model": "local"}, "usage": usage, "framework": "Agents/Python"}
+        said, before = [*said, last if way == "each message" else question, f"It is {step}."], text
+
+
+@pytest.mark.parametrize("way", ["system", "last message", "each message"])
+def test_a_state_that_is_written_again_is_found_and_priced_as_deltas(way, write):
+    lines = list(stating(way))
+    found = about_deltas(audit(write(lines), prices=Prices(1, 1, 0.1)))
+    size = lines[0]["usage"]["prompt_tokens"]
+    assert found.part.path == ("$.system" if way == "system" else "$.messages[14].content")
+    assert found.saved_tokens == pytest.approx(7 * size, rel=0.12)
+    assert found.saved_dollars > 0
+    assert "addenda.adapters.openai_agents adds" in found.text
+
+
+def test_where_nothing_is_written_again_deltas_save_nothing(write):
+    assert about_deltas(audit(write(START))).text.startswith("Deltas would save nothing")
+
+
+@pytest.mark.parametrize(
+    ("read", "causes_found"), [(0, ["unexplained"]), (9000, ["timestamp"]), (10_000, [])]
+)
+def test_a_break_is_blamed_only_if_the_counts_agree(write, read, causes_found):
+    def line(clock, *more, cached):
+        body = talk("word " * 9000, "ok", f"It is {clock}.", *more) | {"model": "gpt-5"}
+        details = {"prompt_tokens_details": {"cached_tokens": cached}}
+        return {"body": body, "usage": {"prompt_tokens": 10_000 + len(more), **details}}
+
+    lines = [line("10:01", cached=0), line("10:02", "fine", "next", cached=read)]
+    assert causes(audit(write(lines))) == causes_found
+
+
 def test_what_cannot_be_audited_is_counted(write):
     counted = {"path": "/v1/messages/count_tokens", "body": START[1]}
     report = audit(write([START[0], counted, 3, {"input": "x", "previous_response_id": "r"}]))
@@ -322,12 +366,12 @@ def test_what_cannot_be_audited_is_counted(write):
     ("text", "message"),
     [
         ("", "holds no request"),
-        ("a,b\n", "line 1 of .* is not JSON"),
-        (f"{LINES[0]}\n{{oops\n{LINES[1]}\n", "line 2 of .* is not JSON"),
-        ('\n{\n"log": oops}', "line 3 of .* is not JSON"),
+        ("a,b\n", "line 1.: not JSON"),
+        ("SQLite format 3\0", "cannot read the log"),
+        ('\n{\n"log": oops}', "line 3.: not JSON"),
         (
             "[" * 50_000,
-            "nested too deeply" + ("|is not JSON" if sys.version_info >= (3, 14) else ""),
+            "nested too deeply" + ("|not JSON" if sys.version_info >= (3, 14) else ""),
         ),
         ('{"addenda_record": 2}', "newer addenda"),
         (" " * 70_000, "larger than"),

@@ -1,8 +1,10 @@
 """Logs that hold a provider's counts: each format is read, and each miss gets its cause."""
 
+import contextlib
 import csv
 import gzip
 import json
+import sqlite3
 import tracemalloc
 from collections import Counter
 from datetime import UTC, datetime
@@ -11,6 +13,9 @@ import pytest
 from attrs import evolve, frozen
 
 from addenda.lab import audit
+from addenda.lab._audit import _log, spending, spending_by, what_if
+from addenda.models import Prices
+from tests.servers import calls, says
 from tests.support import in_process
 
 CLAUDE, START = "claude-sonnet-4-5", 1_780_000_000
@@ -59,11 +64,11 @@ def pi(series, session="a"):
         yield {"type": "message", "timestamp": each.time, "message": reply}
 
 
-def claude_code(series):
+def claude_code(series, session="s"):
     """A reply has a line for each of its blocks, and only the last has the final counts."""
     yield {"type": "summary", "summary": "Earlier work"}
     for number, each in enumerate(series):
-        line = {"sessionId": "s", "timestamp": each.time, "version": "2.1.0"}
+        line = {"sessionId": session, "timestamp": each.time, "version": "2.1.0"}
         yield line | {"type": "user", "message": {"content": [{"type": "tool_result"}]}}
         for output in (1, 50):
             usage = each.of_anthropic | {"output_tokens": output}
@@ -71,9 +76,9 @@ def claude_code(series):
             yield line | {"type": "assistant", "message": reply}
 
 
-def codex(series):
+def codex(series, session="a"):
     """Each count is repeated, as it is when the rate limits are reported."""
-    yield {"type": "session_meta", "payload": {"id": "s"}}
+    yield {"type": "session_meta", "payload": {"id": session, "forked_from_id": "a"}}
     for number, each in enumerate(series):
         yield {"type": "turn_context", "payload": {"model": each.model, "effort": "low"}}
         last = {"input_tokens": each.total, "cached_input_tokens": each.read, "output_tokens": 50}
@@ -114,6 +119,34 @@ def otlp(series):
     yield {"resourceSpans": [{"scopeSpans": [{"spans": spans}]}]}
 
 
+def opencode(series, session="a"):
+    for each in series:
+        tokens = {"input": each.fresh, "output": 30, "reasoning": 20}
+        tokens["cache"] = {"read": each.read, "write": each.written}
+        message = {"role": "assistant", "sessionID": session, "modelID": each.model}
+        yield message | {"tokens": tokens, "time": {"created": (START + each.second) * 1000}}
+
+
+def langfuse(series):
+    """The newest comes first, and one that only groups the others has no model."""
+    generations = [{"id": "all", "usageDetails": {}, "input": "hi", "startTime": series[0].time}]
+    for each in series:
+        counts = {"input": each.fresh, "output": 50, "total": each.total + 50}
+        counts |= {"input_cached_tokens": each.read, "cache_creation_input_tokens": each.written}
+        facts = {"id": each.time, "startTime": each.time, "model": each.model}
+        generations.insert(0, facts | {"usageDetails": counts})
+    yield {"observations": [each | {"type": "GENERATION", "traceId": "t"} for each in generations]}
+
+
+def journal(series, session="a"):
+    yield {"type": "session_started", "time": START, "id": session}
+    for each in series:
+        yield {"type": "routed", "time": START, "route": {"model": each.model}}
+        usage = {"input": each.total, "cache_read": each.read, "cache_write": each.written}
+        reply = {"usage": usage | {"output": 50}}
+        yield {"type": "reply_received", "time": START + each.second, "reply": reply}
+
+
 def as_text(lines):
     return "".join(json.dumps(line, ensure_ascii=False) + "\n" for line in lines)
 
@@ -131,7 +164,9 @@ def losses(report):
     return [(finding.broken.cause, finding.broken.tokens) for finding in report.findings]
 
 
-@pytest.mark.parametrize("form", [pi, claude_code, codex, litellm, otlp])
+@pytest.mark.parametrize(
+    "form", [pi, claude_code, codex, litellm, otlp, opencode, langfuse, journal]
+)
 def test_each_format_gives_the_same_bill(form, write):
     report = audit(write(form(EXPIRY)))
     assert (report.requests, report.conversations, report.skipped) == (4, 1, {})
@@ -139,6 +174,101 @@ def test_each_format_gives_the_same_bill(form, write):
     assert report.cost == pytest.approx(6010 * (3.75 - 0.3) / 1e6)
     assert report.paid == pytest.approx((40 * 3 + 200 * 15 + 12_000 * 0.3 + 13_500 * 3.75) / 1e6)
     assert report.hit_rate == 12_000 / 25_540
+    whole, reasoning = spending(report), 80 * (form is opencode)
+    assert list(whole.tokens.values()) == [200 - reasoning, reasoning, 40, 13_500, 12_000]
+    assert whole.dollars["cache writes"] == pytest.approx(13_500 * 3.75 / 1e6)
+    for rows in ([whole], *spending_by(report).values()):
+        assert sum(row.total for row in rows) == pytest.approx(report.paid)
+    assert what_if(report, {})[0].dollars == pytest.approx(report.paid)
+
+
+@pytest.mark.parametrize("form", [pi, claude_code, codex, opencode, journal])
+def test_history_that_a_fork_has_copied_is_paid_once(form, write):
+    whole = audit(write(form(EXPIRY)))
+    report = audit(write([*form(EXPIRY[:2], "a"), *form(EXPIRY, "b"), *form(EXPIRY[:3], "c")]))
+    assert (report.paid, losses(report)) == (whole.paid, losses(whole))
+    assert list(report.skipped.values()) == [5]
+    assert [(row.name, row.requests) for row in spending_by(report)["session"]] == [
+        ("b", 2),
+        ("a", 2),
+    ]
+
+
+def test_what_cannot_be_read_in_a_folder_is_named_and_the_rest_is_read(tmp_path):
+    first, second, *rest = as_text(pi(EXPIRY)).splitlines(True)
+    (tmp_path / "a.jsonl").write_text(
+        "".join([first[:30], first, second, first[:9], second, *rest])
+    )
+    (tmp_path / "b.jsonl.gz").write_bytes(b"\x1f\x8b" + bytes(40))
+    (tmp_path / "c.txt").touch()
+    report = audit(tmp_path)
+    assert (report.requests, losses(report)) == (4, [("expired", 6010)])
+    assert list(report.first_skipped.values()) == ["a.jsonl, line 1", "b.jsonl.gz", "c.txt"]
+    assert "Skipped 2 (the first is a.jsonl" in in_process("cache", "audit", tmp_path).stdout
+
+
+def test_opencodes_database(tmp_path):
+    with contextlib.closing(sqlite3.connect(tmp_path / "opencode.db")) as db, db:
+        db.execute("create table message (id, session_id, data)")
+        rows = [(n, "a", json.dumps(line)) for n, line in enumerate(opencode(EXPIRY))]
+        db.executemany("insert into message values (?, ?, ?)", rows)
+    assert losses(audit(tmp_path)) == [("expired", 6010)]
+
+
+def test_a_session_of_ours_is_audited_by_its_id_with_its_children(server, make_agent):
+    usage = {"choices": [], "usage": {"prompt_tokens": 1000, "completion_tokens": 10}}
+    server.responses = [calls("spawn('a').wait()", usage), *[says("done", usage)] * 2]
+    agent = make_agent("chat:m", base_url=server.url, prices=Prices(1, 2), workspace=None)
+    agent.run("go")
+    report = audit(agent.session_id)
+    assert (report.requests, report.paid) == (3, pytest.approx(agent.usage.cost))
+
+
+def test_pis_renewals_are_paid_for_and_keep_the_cache_alive(write):
+    counts = {"cacheRead": 6000, "cost": {"total": 0.5}}
+    renewal = {"type": "usage", "kind": "cache_warm", "usage": counts, "id": "b", "parentId": None}
+    report = audit(write(pi([*EXPIRY[:2], evolve(EXPIRY[2], before=(renewal,))])))
+    assert (losses(report), report.conversations) == ([("unexplained", 6010)], 1)
+    assert report.paid == pytest.approx(audit(write(pi(EXPIRY[:3]))).paid + 0.5)
+
+
+def test_a_write_for_an_hour_has_not_expired_after_ten_minutes(write):
+    lines = list(pi(EXPIRY))
+    lines[2]["message"]["usage"]["cacheWrite1h"] = 1000
+    assert losses(audit(write(lines))) == [("unexplained", 6010)]
+
+
+def test_a_request_that_read_most_of_its_prompt_has_not_expired(write):
+    assert losses(audit(write(pi([*EXPIRY[:2], Counts(900, 4000, 3000)])))) == [
+        ("unexplained", 2010)
+    ]
+
+
+def test_codex_names_a_users_message_in_two_ways(write):
+    for payload in (
+        {"type": "user_message"},
+        {"type": "item_completed", "item": {"type": "UserMessage"}},
+    ):
+        first, *rest = codex(EXPIRY)
+        report = audit(write([first, {"type": "event_msg", "payload": payload}, *rest]))
+        assert report.series[0].after == ("user message",)
+
+
+def test_the_messages_of_openinference_are_compared_within_each_agent(write):
+    def span(second, *texts):
+        facts = {"openinference.span.kind": "LLM", "session.id": "s"}
+        for n, (role, text) in enumerate(
+            zip(("system", "user", "assistant", "user"), texts, strict=False)
+        ):
+            facts |= {
+                f"llm.input_messages.{n}.message.{k}": v
+                for k, v in (("role", role), ("content", text))
+            }
+        return {"name": "chat", "start_time": START + second, "attributes": facts}
+
+    spans = [span(2, "At 10:02", "a", "b", "c"), span(1, "Search.", "x"), span(0, "At 10:01", "a")]
+    report = audit(write(spans))
+    assert (report.conversations, losses(report)[0][0], len(report.findings)) == (2, "timestamp", 1)
 
 
 MISS = Counts(40, 0, 7000)
@@ -147,7 +277,7 @@ CAUSES = {
     "changed setting": evolve(
         MISS, before=({"type": "thinking_level_change", "thinkingLevel": "high"},)
     ),
-    "compaction": evolve(MISS, before=({"type": "compaction"},)),
+    "compaction": evolve(MISS, written=5000, before=({"type": "compaction"},)),
     "edited history": evolve(
         MISS, before=({"type": "label", "id": "b"}, {"type": "label", "parentId": "a"})
     ),
@@ -158,7 +288,9 @@ CAUSES = {
 
 @pytest.mark.parametrize("cause", CAUSES)
 def test_a_miss_gets_the_cause_that_the_log_shows_and_no_guess(cause, write):
-    assert losses(audit(write(pi([*EXPIRY[:2], CAUSES[cause]])))) == [(cause, 6010)]
+    assert losses(audit(write(pi([*EXPIRY[:2], CAUSES[cause]])))) == [
+        (cause, min(6010, CAUSES[cause].total))
+    ]
 
 
 def test_a_prompt_that_was_never_written_lacks_a_marker(write):
@@ -185,6 +317,7 @@ TEXT = as_text(pi(EXPIRY))
 SAVED = {
     "gzip": {"log.jsonl.gz": gzip.compress(TEXT.encode())},
     "gzip without its end": {"log.jsonl.gz": gzip.compress(TEXT.encode() + b"\n" * 99)[:-8]},
+    "zstd": {"log.jsonl.zst": _log.zstd.compress(TEXT.encode())},
     "a BOM and CRLF": {"log.jsonl": TEXT.replace("\n", "\r\n").encode("utf-8-sig")},
     "a torn last line": {"log.jsonl": (TEXT + TEXT.splitlines()[1][:70]).encode()},
     "a folder": {
@@ -220,10 +353,12 @@ def test_memory_does_not_follow_the_size_of_the_log(write):
     assert peak(250) < 2 * peak(25) + 100_000
 
 
-def test_the_command_leads_with_its_finding_and_holds_a_hit_rate(write):
+def test_the_command_leads_with_the_bill_and_holds_a_hit_rate(write):
     log = write(pi(EXPIRY))
     shown = in_process("cache", "audit", log)
     assert " ".join(shown.stdout.split()).startswith(
+        "Paid $0.0573: cache writes $0.0506 (88%), cache reads $0.0036 (6%), output $0.0030 (5%), "
+        "new input $0.0001 (0%). "
         "1 request lost the cache (expired): about 6,010 tokens lost ($0.0207). Use the longer"
     )
     rates = ("0.4", "46", "0.5", "48")
@@ -245,17 +380,18 @@ def test_a_logs_text_stays_text_in_the_terminal_and_the_csv(write, tmp_path):
 
 def outcomes(*arguments):
     found = json.loads(in_process("cache", "compare", *arguments, "--json").stdout)
-    return found, {each["settings"]: each for each in found["outcomes"]}
+    return {each["settings"]: each for each in found["outcomes"]}
 
 
-def test_compare_prices_other_settings_for_such_a_log(write):
-    found, by_name = outcomes(write(pi(EXPIRY)), "--sweep", "ttl=1h", "--sweep", "fold=100k")
-    paid, grows = by_name["as it was paid"], by_name["a prompt that only grows"]
-    assert grows["dollars"] == pytest.approx(paid["dollars"], rel=0.01)
-    assert abs(found["error"]) < 0.01
-    warm, long = by_name["that, with keep_warm"], by_name["that, with a lifetime of 1h"]
-    assert warm["hit_rate"] == long["hit_rate"] == pytest.approx(18_030 / 25_540)
-    assert (warm["extra_requests"], warm["dollars"] < paid["dollars"]) == (2, True)
+def test_compare_prices_other_settings_as_differences_from_the_bill(write):
+    found = outcomes(write(pi(EXPIRY)), "--sweep", "ttl=1h", "--sweep", "fold=100k")
+    paid = found["as it was paid"]["dollars"]
+    for unchanged in ("a prompt that only grows", "a fold above 100,000 tokens"):
+        assert found[unchanged]["dollars"] == paid
+    warm, long = found["renewals of the cache"], found["a lifetime of 1h"]
+    assert warm["hit_rate"] == long["hit_rate"] == pytest.approx(18_010 / 25_540)
+    renewals = 2 * (6010 * 0.3 + 15) / 1e6
+    assert warm["dollars"] == pytest.approx(paid + renewals - 6010 * (3.75 - 0.3) / 1e6, rel=0.01)
 
 
 def test_a_real_session_of_pi(outside_data):
@@ -267,4 +403,6 @@ def test_a_real_session_of_pi(outside_data):
     finding = json.loads(in_process("cache", "audit", log, "--json").stdout)["finding"]
     assert "28 came first after a user message" in finding
     assert "a clock in the system prompt" in finding
-    assert abs(outcomes(log)[0]["error_where_explained"]) < 0.001
+    avoidable = sum(each.cost for each in report.findings if each.broken.cause != "expired")
+    grows = outcomes(log)["a prompt that only grows"]["dollars"]
+    assert grows == pytest.approx(report.paid - avoidable, rel=0.001)

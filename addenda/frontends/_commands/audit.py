@@ -2,10 +2,12 @@
 
 import json
 import signal
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated
 
 import attrs
+from rich.table import Table
 from typer import Argument, Exit, Option
 
 from addenda import lab
@@ -17,12 +19,12 @@ from addenda.lab import _audit
 from addenda.lab._audit import Audit, Recorder
 from addenda.models._protocol import Prices
 
-_SHOWN = 20
+_SHOWN, _ROWS_SHOWN = 20, 7
 
 
 def audit(
     file: Annotated[
-        Path, Argument(metavar="FILE", help="Requests, an agent's session, or a folder of them.")
+        Path, Argument(metavar="FILE", help="A log, a folder of logs, or a session's id.")
     ],
     prices: PricesFlag = None,
     everything: Annotated[bool, Option("--all", help=f"Not just the worst {_SHOWN}.")] = False,
@@ -34,7 +36,7 @@ def audit(
     ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Find what loses the prompt cache in any agent's log. Exits 1 if anything does."""
+    """Say where any agent's money went, and what lost the cache. Exits 1 if anything did."""
     check_place(html, PAGES)
     check_place(csv, TABLES)
     report = lab.audit(file, prices=None if prices is None else Prices.parse(prices))
@@ -46,9 +48,11 @@ def audit(
     if as_json:
         totals = {"version": 1, "tokens": report.tokens, "cost": report.cost, "paid": report.paid}
         totals |= {"hit_rate": report.hit_rate}
-        found = {"finding": _audit.headline(report)}
+        found: dict[str, object] = {"finding": _audit.headline(report)}
+        found |= {"spending": _audit.spending(report), "spending_by": _audit.spending_by(report)}
+        found |= {"deltas": _audit.about_deltas(report)}
         fields = attrs.asdict(report, filter=lambda field, _: field.name != "series")
-        write_out(json.dumps(totals | found | fields, indent=1))
+        write_out(json.dumps(totals | found | fields, indent=1, default=attrs.asdict))
     else:
         _show(report, None if everything else _SHOWN)
     if fail_under is None:
@@ -84,12 +88,54 @@ def record(
     console.print(styled(f"Recorded {counted(recorder.count, 'request')} in {out}."))
 
 
+def compare_log(
+    log: Path, sweep: Mapping[str, Sequence[float]], prices: str | None, as_json: bool
+) -> None:
+    """`cache compare` for another agent's log."""
+    report = lab.audit(log, prices=Prices.parse(prices) if prices else None)
+    outcomes = _audit.what_if(report, sweep)
+    if as_json:
+        return write_out(json.dumps({"format": 1, "outcomes": outcomes}, default=attrs.asdict))
+    rows = [["", "cost", "difference", "hit rate", "extra requests"]]
+    for each in outcomes:
+        cost = each.dollars or 0.0
+        more = cost - (outcomes[0].dollars or 0.0)
+        difference = (
+            f"{'-' if more < 0 else '+'}{_audit.money(abs(more))}" if abs(more) > 1e-9 else ""
+        )
+        rates = f"{each.hit_rate:.1%}", f"{each.extra_requests:,}"
+        rows.append([each.settings, _audit.money(cost), difference, *rates])
+    _show_table(rows)
+    about = (
+        "Each row changes one thing in the real bill, by simulation. A prompt that only grows is "
+    )
+    about += "the best case, and a fold also takes detail from the model, which no price shows."
+    for line in (about, *_audit.remarks(report)):
+        make_console().print(styled(line, "dim"))
+    return None
+
+
+def _show_table(rows: Sequence[Sequence[str]]) -> None:
+    table = Table(box=None, pad_edge=False, header_style="dim")
+    for number, heading in enumerate(rows[0]):
+        table.add_column(heading, justify="right" if number else "left", overflow="fold")
+    for row in rows[1:]:
+        table.add_row(*map(styled, row))
+    make_console().print(table)
+
+
 def _show(report: Audit, limit: int | None) -> None:
     console = make_console()
 
     def say(*parts: tuple[str, str]) -> None:
         console.print(*(styled(*part) for part in parts), sep="")
 
+    if spent := _audit.where_it_went(report):
+        say((f"{spent}\n", "bold"))
+    for table in _audit.tables(report, limit and _ROWS_SHOWN):
+        if len(table.rows) > 2:  # a single row would only repeat the sums
+            _show_table(table.rows)
+            say((f"{table.more:,} more; --all shows them.\n" if table.more else "", "dim"))
     scope = (
         f"{counted(report.requests, 'request')}, {counted(report.conversations, 'conversation')}"
     )
@@ -104,6 +150,10 @@ def _show(report: Audit, limit: int | None) -> None:
             say((f"    {share.remedy}", "dim"))
     if bill := _audit.bill(report):
         say((bill, ""))
+    if deltas := _audit.about_deltas(report):
+        say((f"\n{deltas.text}", "bold" if deltas.part else ""))
+        if deltas.part:
+            say((f"  {deltas.part.excerpt!r}", "cyan"))
     if report.findings:
         say()
     for finding in _audit.worst_first(report)[:limit]:

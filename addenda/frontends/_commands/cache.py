@@ -14,6 +14,7 @@ from typer import Option
 from addenda import __version__
 from addenda._util.log import ignoring
 from addenda.errors import AddendaError, ConfigError
+from addenda.frontends._commands.audit import compare_log
 from addenda.frontends._commands.flags import (
     PAGES,
     TABLES,
@@ -28,10 +29,10 @@ from addenda.frontends._config.settings import Settings
 from addenda.frontends._terminal.approval import confirm
 from addenda.frontends._terminal.output import inert, make_console, styled, write_out
 from addenda.journal._sessions import StoredSession
-from addenda.lab import _audit, _cache, load
+from addenda.lab import _cache, load
 from addenda.lab._cache import FORMAT, SECONDS_IN, Table, as_page
 from addenda.loop._options import model_settings
-from addenda.models import ModelSettings, Prices
+from addenda.models import ModelSettings
 
 Strategies = Annotated[
     list[str] | None,
@@ -42,6 +43,7 @@ Strategies = Annotated[
 ]
 ModelName = Annotated[str | None, Option(metavar="KIND:NAME", help="The real model.")]
 BaseUrl = Annotated[str | None, Option(metavar="URL", help="Its server.")]
+CsvFile = Annotated[Path | None, Option(help="Write the results and their settings to this file.")]
 Yes = Annotated[bool, Option("--yes", help="Send without asking.")]
 
 
@@ -56,13 +58,14 @@ def compare(
         Option(metavar="NAME", help="Add an arm with clock, shuffled-tools or stripped-reasoning."),
     ] = None,
     cache: Annotated[
-        list[str] | None, Option(metavar="NAME", help="anthropic, openai, vllm or llama.cpp.")
+        list[str] | None,
+        Option(metavar="NAME", help="anthropic, openai, vllm, llama.cpp or FILE.py:RULES."),
     ] = None,
     sweep: Annotated[
         list[str] | None,
         Option(metavar="NAME=N,N", help="Vary ttl, pause, fold, state or churn. Repeatable."),
     ] = None,
-    csv: Annotated[Path | None, Option(help="Write the figures to this file.")] = None,
+    csv: CsvFile = None,
     html: Annotated[Path | None, Option(help="Write a page with charts to this file.")] = None,
     live: Annotated[bool, Option("--live", help="Send the requests to --model too.")] = False,
     model: ModelName = None,
@@ -84,7 +87,7 @@ def compare(
     if _is_a_foreign_log(session):
         if strategy or switch or cache or live or scheduler or workers or csv or html:
             raise ConfigError("another agent's log takes only --sweep, --prices and --json")
-        _compare_log(Path(session), _parse_sweep(sweep or []), prices, as_json)
+        compare_log(Path(session), _parse_sweep(sweep or []), prices, as_json)
         return
     if prices:
         raise ConfigError("--prices is for another agent's log; --cache chooses a session's")
@@ -119,14 +122,10 @@ def compare(
         if measured is None:
             raise AddendaError("nothing was sent")
 
-    words = ["addenda", "cache", "compare", comparison.session if session == "last" else session]
+    words = ["compare", comparison.session if session == "last" else session]
     words += ["--tune"] if tune else []
-    flags = {"--strategy": strategy, "--switch": switch, "--cache": cache, "--sweep": sweep}
-    for flag, values in flags.items():
-        words += [word for value in values or () for word in (flag, value)]
     words += ["--live", "--model", model, "--repeats", str(repeats)] if model else []
-    words += ["--base-url", "URL"] if base_url else []  # an address may hold a key
-    command = shlex.join(words)
+    command = _command(words, base_url, strategy=strategy, switch=switch, cache=cache, sweep=sweep)
 
     if as_json:
         report = {"format": _cache.FORMAT, "command": command, **attrs.asdict(comparison)}
@@ -135,14 +134,14 @@ def compare(
         console = make_console()
         console.print(styled(f"{comparison.session}: {comparison.requests} requests\n", "bold"))
         _show(_cache.tables(comparison, measured))
-        for line in _cache.answers(comparison):
-            console.print(styled(line, "bold green"))
+        for line in _cache.answers(comparison, measured):
+            console.print(styled(line, "bold"))
         for line in _cache.findings(comparison, measured):
             console.print(styled(line, "yellow"))
         for line in ("", *_cache.basis(comparison, measured), f"To repeat it: {command}"):
             console.print(styled(line, "dim"))
     if csv:
-        save(csv, _cache.as_csv(comparison, measured))
+        save(csv, _cache.as_csv(comparison, measured, command))
     if html:
         save(html, as_page(comparison, measured, command))
 
@@ -156,48 +155,6 @@ def _is_a_foreign_log(name: str) -> bool:
     return True
 
 
-def _compare_log(
-    log: Path, sweep: Mapping[str, Sequence[float]], prices: str | None, as_json: bool
-) -> None:
-    report = _audit.audit(log, prices=Prices.parse(prices) if prices else None)
-    found = _audit.what_if(report, sweep)
-    if as_json:
-        write_out(json.dumps({"format": FORMAT, **attrs.asdict(found)}))
-        return
-    paid, cheapest = found.outcomes[0], min(found.outcomes, key=lambda each: each.dollars)
-    rows = [
-        (
-            each.settings,
-            _audit.money(each.dollars),
-            f"{each.dollars / (paid.dollars or 1):.2f}x",
-            f"{each.hit_rate:.1%}",
-            f"{each.extra_requests:,}",
-        )
-        for each in found.outcomes
-    ]
-    headings = ("", "cost", "relative", "hit rate", "extra requests")
-    best = frozenset([(found.outcomes.index(cheapest), 1)])
-    _show(
-        [
-            Table(
-                f"{report.requests:,} requests; all rows but the first are simulated",
-                headings,
-                rows,
-                best,
-            )
-        ]
-    )
-    lines = ["A fold also takes detail from the model, which no price shows."]
-    if found.error is not None and found.error_where_explained is not None:
-        lines.append(
-            f"The simulated cache reads {found.error:+z.2%} beside the provider's counts, and "
-            f"{found.error_where_explained:+z.2%} without the requests that changed a setting or "
-            "missed for no stated reason."
-        )
-    for line in lines:
-        make_console().print(styled(line, "dim"))
-
-
 def probe(
     model: Annotated[str, Option(metavar="KIND:NAME", help="The real model.")],
     base_url: BaseUrl = None,
@@ -206,6 +163,7 @@ def probe(
     strategy: Strategies = None,
     state: Annotated[str, Option(metavar="stock|desk", help="What is asked about.")] = "stock",
     max_output_tokens: Annotated[int, Option(min=1, help="For each answer.")] = 1024,
+    csv: CsvFile = None,
     yes: Yes = False,
     as_json: AsJson = False,
 ) -> None:
@@ -213,6 +171,7 @@ def probe(
     depths = _numbers(deltas, "--deltas", {})
     if not all(depth.is_integer() for depth in depths):
         raise ConfigError("--deltas takes whole numbers")
+    check_place(csv, ["format,model,strategy,"])
     answers = _cache.probe(
         model,
         attrs.evolve(_settings(model, base_url), max_output_tokens=max_output_tokens),
@@ -226,11 +185,26 @@ def probe(
     _status("")
     if answers is None:
         raise AddendaError("nothing was sent")
+    words = ["probe", "--model", model, "--deltas", deltas, "--trials", str(trials)]
+    words += ["--state", state, "--max-output-tokens", str(max_output_tokens)]
+    command = _command(words, base_url, strategy=strategy)
     if as_json:
         about = {"format": FORMAT, "version": __version__, "model": model, "trials": trials}
-        write_out(json.dumps(about | {"answers": list(map(attrs.asdict, answers))}))
-        return
-    _show([_cache.probe_table(model, answers)])
+        given = list(map(attrs.asdict, answers))
+        write_out(json.dumps(about | {"command": command, "answers": given}))
+    else:
+        _show([_cache.probe_table(model, answers)])
+        for line in _cache.probe_answer(answers):
+            make_console().print(styled(line, "bold"))
+    if csv:
+        save(csv, _cache.as_csv(answers, command=command))
+
+
+def _command(words: Sequence[str], base_url: str | None, **repeated: Sequence[str] | None) -> str:
+    """Write the command that repeats an experiment. The address is left out: it may hold a key."""
+    flags = [w for name, its in repeated.items() for it in its or () for w in (f"--{name}", it)]
+    address = ["--base-url", "URL"] if base_url else []
+    return shlex.join(["addenda", "cache", *words, *flags, *address])
 
 
 def _settings(model: str, base_url: str | None) -> ModelSettings:

@@ -2,6 +2,7 @@
 
 from addenda.lab._audit._breaks import Break, first_break
 from addenda.lab._audit._explaining import (
+    about_deltas,
     as_csv,
     as_page,
     bill,
@@ -10,19 +11,22 @@ from addenda.lab._audit._explaining import (
     money,
     remarks,
     shares,
+    tables,
+    where_it_went,
     worst_first,
 )
 from addenda.lab._audit._proxy import Recorder
 from addenda.lab._audit._report import audit
 from addenda.lab._audit._results import Audit, Finding
-from addenda.lab._audit._what_if import WhatIf, what_if
+from addenda.lab._audit._spending import spending, spending_by
+from addenda.lab._audit._what_if import what_if
 
 __all__ = [
     "Audit",
     "Break",
     "Finding",
     "Recorder",
-    "WhatIf",
+    "about_deltas",
     "as_csv",
     "as_page",
     "audit",
@@ -33,6 +37,10 @@ __all__ = [
     "money",
     "remarks",
     "shares",
+    "spending",
+    "spending_by",
+    "tables",
     "what_if",
+    "where_it_went",
     "worst_first",
 ]

@@ -1,6 +1,6 @@
 """An audit in words, as one self-contained page, and as CSV.
 
-The words give the main finding first, and then each cause with its remedy, worst first.
+It says where the money went, then the main finding, and then each cause with its remedy.
 """
 
 import csv
@@ -18,13 +18,17 @@ from addenda._util.text import no_formula
 from addenda._util.wording import counted
 from addenda.lab._audit._breaks import Cause
 from addenda.lab._audit._results import Audit, Finding, Request, total
+from addenda.lab._audit._rewrites import Rewrite
+from addenda.lab._audit._spending import Spending, spending, spending_by
+from addenda.lab._audit._what_if import Change, outcome_of
 
 FORMAT = 1
-_MOST_BARS, _MOST_LISTED = 2000, 200
+_MOST_BARS, _MOST_LISTED, _MOST_ROWS = 2000, 200, 100
 _COLUMNS = ("format", "place", "conversation", "model", "time", "counted", "input", "read")
 _MORE_COLUMNS = ("written", "output", "dollars", "cause", "lost_tokens", "lost_dollars", "path")
 
 _MOST = 0.8  # the share of misses that must have something, for it to be what they have in common
+_FEWEST_REWRITES = 2
 _FEWEST = 3  # the fewest misses among which a likeness means anything
 _LOOK_CLOSER = "Put `addenda cache record` in front of the agent, to see which bytes differ."
 _AT_THE_START = (
@@ -32,8 +36,8 @@ _AT_THE_START = (
     "tools in another order, or a restart that builds either anew. " + _LOOK_CLOSER
 )
 _NOT_THE_AGENT = (
-    "The requests only grew, so the cause is at the server: it evicted the entry, or a gateway "
-    "sent the request to another machine or account."
+    "Nothing in the requests accounts for that, so the cause is at the server: it evicted the "
+    "entry, or a gateway sent the request to another machine or account."
 )
 _REMEDIES: dict[Cause, str] = {
     "timestamp": "Move the time into the newest message, or state it once and keep it.",
@@ -103,7 +107,7 @@ def headline(report: Audit) -> str:
 
 
 def bill(report: Audit) -> str:
-    """What was paid, and the least that could have been. Empty for a log without counts."""
+    """The least that could have been paid, and the hit rate. Empty for a log without counts."""
     if not any(request.counted for request in report.series):
         return ""
     if all(request.usage.cache_read is None for request in report.series if request.counted):
@@ -113,7 +117,7 @@ def bill(report: Audit) -> str:
     if not report.paid or report.cost is None:
         return served
     least = money(report.paid - report.cost)
-    return f"Paid {money(report.paid)}; with no miss, it would have been {least}. {served}"
+    return f"With no miss, the bill would have been {least}. {served}" if report.cost else served
 
 
 def loss_of(findings: tuple[Finding, ...]) -> str:
@@ -136,7 +140,95 @@ def remarks(report: Audit) -> Iterator[str]:
         yield "No request continues another, so nothing was compared."
     if uncounted := report.requests - len(report.series):
         yield f"{counted(uncounted, 'request')} ended before the provider sent any counts."
-    yield from (f"Skipped {count:,}: {why}." for why, count in report.skipped.items())
+    yield from about_skipped(report)
+
+
+def about_skipped(report: Audit) -> Iterator[str]:
+    for why, count in report.skipped.items():
+        where = f"{'the first is ' * (count > 1)}{report.first_skipped.get(why)}"
+        yield f"Skipped {count:,} ({where}): {why}."
+
+
+@frozen
+class Table:
+    """Texts in rows, the first of which has the headings."""
+
+    rows: list[list[str]]
+    more: int  # rows that are left out
+
+
+def where_it_went(report: Audit) -> str:
+    """The bill and its parts, the largest first. Empty for a log without counts."""
+    whole = spending(report)
+    if whole.total:
+        parts = sorted(whole.dollars.items(), key=lambda pair: -pair[1])
+        said = (f"{part} {money(cost)} ({cost / whole.total:.0%})" for part, cost in parts if cost)
+        but = f", without {counted(whole.unpriced, 'request')} of no known price" * bool(
+            whole.unpriced
+        )
+        return f"Paid {money(whole.total)}{but}: {', '.join(said)}."
+    said = (f"{part} {tokens:,}" for part, tokens in whole.tokens.items() if tokens)
+    return f"Tokens used: {', '.join(said)}." if whole.requests else ""
+
+
+def tables(report: Audit, most: int | None) -> list[Table]:
+    """The bill by session, model and day; in tokens, if nothing has a price."""
+    whole, found = spending(report), []
+    parts = [
+        part for part, amount in (whole.dollars if whole.total else whole.tokens).items() if amount
+    ]
+    places = 2 if whole.total >= 1 else 4
+
+    def cells(row: Spending) -> list[str]:
+        if not whole.total:
+            return [f"{n:,}" for n in (sum(row.tokens.values()), *(row.tokens[p] for p in parts))]
+        if row.unpriced == row.requests:
+            return ["unknown", *[""] * len(parts)]
+        return [f"${n:,.{places}f}" for n in (row.total, *(row.dollars[p] for p in parts))]
+
+    for group, rows in spending_by(report).items() if whole.requests else ():
+        shown = rows[-(most or 0) :] if group == "day" else rows[:most]
+        body = [[row.name, f"{row.requests:,}", *cells(row)] for row in shown]
+        found.append(Table([[group, "requests", "in all", *parts], *body], len(rows) - len(shown)))
+    return found
+
+
+@frozen
+class AboutDeltas:
+    """The part that a log's prompts write again and again, and what deltas would have saved."""
+
+    part: Rewrite | None
+    saved_tokens: int  # that no cache served
+    saved_dollars: float | None
+    text: str
+
+
+def about_deltas(report: Audit) -> AboutDeltas | None:
+    """None for a log that does not hold its prompts."""
+    if not any(request.has_body and request.earlier is not None for request in report.series):
+        return None
+    parts = [request.rewrite for request in report.series if request.rewrite]
+    if len(parts) < _FEWEST_REWRITES:
+        text = "Deltas would save nothing: no part of the prompt is written again and again."
+        return AboutDeltas(None, 0, 0.0, text)
+    real, ours = outcome_of(report, Change()), outcome_of(report, Change(deltas=True))
+    part, tokens = max(reversed(parts), key=lambda each: each.tokens), real.uncached - ours.uncached
+    dollars = real.dollars - (ours.dollars or 0) if real.dollars else None
+    text = f"{counted(len(parts), 'request')} wrote a part of about {part.tokens:,} "
+    text += f"tokens again, as at {part.path}. "
+    if (tokens if dollars is None else dollars) <= 0:
+        return AboutDeltas(
+            part, tokens, dollars, f"{text}Deltas would save nothing, by simulation."
+        )
+    of_bill = (
+        f", and save {money(dollars)} of {money(real.dollars)}" if dollars and real.dollars else ""
+    )
+    text += f"By simulation, deltas would leave {ours.uncached:,} uncached tokens"
+    text += f" of {real.uncached:,}{of_bill}. "
+    adapters = report.framework or "pydantic_ai, .langchain or .openai_agents"
+    own_loop = "" if report.framework else ", and addenda.Tracker to a loop of your own"
+    text += f"LiveState in addenda.adapters.{adapters} adds them in one line{own_loop}."
+    return AboutDeltas(part, tokens, dollars, text)
 
 
 def _in_common(report: Audit) -> str:
@@ -170,7 +262,7 @@ def _in_common(report: Audit) -> str:
         facts.append(f"{cold:,} read nothing, not even the system prompt")
     if number := most((r.usage.input or 0) < (before(r).usage.input or 0) for r in missed):
         facts.append(f"{number:,} were shorter than the request before, so something was removed")
-    pauses = [r.time - then for r in missed if r.time and (then := before(r).time)]
+    pauses = [request.pause for request in missed if request.pause is not None]
     if pauses:
         facts.append(f"the median pause before one was {statistics.median(pauses):,.0f} s")
     advice = _AT_THE_START.format(when=when) if cold else _LOOK_CLOSER
@@ -196,7 +288,9 @@ def as_page(report: Audit, name: str) -> str:
     return template.render(
         name=name,
         report=report,
-        words={f.__name__: f for f in (bill, headline, loss_of, remarks, shares)},
+        words={f.__name__: f for f in (bill, headline, loss_of, remarks, shares, where_it_went)},
+        tables=tables(report, _MOST_ROWS),
+        deltas=about_deltas(report),
         bars=bars,
         each=each,
         top=max(request.usage.input or 0 for request in report.series) or 1,

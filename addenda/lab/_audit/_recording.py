@@ -19,7 +19,7 @@ from addenda._util.log import ignoring
 from addenda._util.secrets import REDACTED, SHORTEST_SECRET, Secrets
 from addenda.errors import ConfigError, JournalError
 from addenda.journal._lines import AppendOnlyFile
-from addenda.lab._audit._formats import VERSION
+from addenda.lab._audit._formats import VERSION, framework_in
 
 _MOST_HELD = 16 << 20  # bytes, of one line or of a body that is not streamed
 _LAST_EVENTS = ("message_stop", "response.completed", "response.incomplete", "response.failed")
@@ -121,6 +121,9 @@ class Recording:
                 body[name] = [_without_secret_fields(item) for item in body[name]]
         time = datetime.now(UTC).isoformat(timespec="milliseconds")
         line = {"addenda_record": VERSION, "time": time, "path": path, "body": body}
+        named = list(named)
+        clients = [value for name, value in named if name.lower() == "user-agent"]
+        line |= {"framework": framework} if (framework := framework_in(clients)) else {}
         with self._lock:
             self._secrets.add(_secrets_in(named))
             self._under_way[tap] = line

@@ -4,17 +4,19 @@ import functools
 import re
 from collections.abc import Iterable
 
-from attrs import evolve, frozen
+from attrs import Factory, evolve, frozen
 
 from addenda.context._messages import Usage
 from addenda.context._window import is_a_miss
 from addenda.lab._audit._breaks import Break, Cause
 from addenda.lab._audit._formats import Entry
+from addenda.lab._audit._rewrites import Rewrite
 from addenda.models._presets import PRESETS, is_claude
 from addenda.models._prices import LONG_WRITE, listed_prices, priced
 from addenda.models._protocol import Prices
 
 LEAST_CACHED = 1024  # tokens, at the hosted services
+_ESTIMATES_ERROR = 1.5  # the factor by which a share of the text may differ from that of the tokens
 # A log names its model but not who serves it, so the maker's prices are taken.
 _PROVIDERS = ("anthropic", "openai", "google", "deepseek")
 
@@ -41,6 +43,11 @@ class Request:
     usage: Usage
     counted: bool
     prices: Prices | None
+    session: str = ""
+    reasoning: int = 0  # of the output's tokens
+    is_aside: bool = False  # such as a summary, or a renewal of the cache
+    rewrite: Rewrite | None = None
+    pause: float | None = None  # seconds since its conversation last used the cache
     has_body: bool = False  # so its bytes were compared with those of the request before
     time: float | None = None
     earlier: int | None = None  # the index of the request that it follows
@@ -60,6 +67,8 @@ class Audit:
     findings: tuple[Finding, ...]
     series: tuple[Request, ...] = ()  # without those that were cancelled before they had counts
     notes: tuple[str, ...] = ()
+    first_skipped: dict[str, str] = Factory(dict)  # where the first one is, for each reason
+    framework: str = ""  # that sent the requests, if it has an adapter
 
     @property
     def tokens(self) -> int:
@@ -100,29 +109,43 @@ def lost_between(earlier: Entry, later: Entry) -> int | None:
     return max(min(before.input, now.input) - now.cache_read, 0)
 
 
-def cause_of_miss(earlier: Entry, later: Entry, lost: int) -> Cause | None:
-    """Infer why tokens were lost, from what else the log records.
+def cause_of_miss(earlier: Entry, later: Entry, lost: int, opening: int) -> Cause | None:
+    """Infer why tokens were lost, from what else the log records, if the counts agree with that.
 
-    Gives None if the loss is no more than any cache's rounding.
+    `opening` is the size of the conversation's first prompt, which others may have kept in the
+    cache. Gives None if the loss is no more than any cache's rounding.
     """
     assert earlier.usage
     assert later.usage
-    expected, lifetime = lost + (later.usage.cache_read or 0), lifetime_of(earlier)
+    read, lifetime = later.usage.cache_read or 0, lifetime_of(earlier)
+    expected = lost + read
     if not is_a_miss(lost, expected) or (lifetime and expected < _minimum(later.model)):
         return None
     if earlier.model != later.model:
         return "changed model"
-    if "compaction" in later.after:
+    if "compaction" in later.after and (later.usage.input or 0) < (earlier.usage.input or 0):
         return "compaction"
-    if "edit" in later.after:
+    if later.after & {"edit", "compaction"}:
         return "edited history"
     held = (earlier.usage.cache_read or 0) + (earlier.usage.cache_write or 0)
     states_writes = is_claude(later.model) and (earlier.usage.cache_write is not None or not held)
-    if states_writes and is_a_miss(expected - held, expected):
+    if states_writes and is_a_miss(expected - held, expected) and read <= held:
         return "missing marker"
+    if read > min(opening, expected / 2):  # the other two causes lose the whole conversation
+        return "unexplained"
     if lifetime and (pause_between(earlier, later) or 0) > lifetime:
         return "expired"
     return "changed setting" if earlier.setting != later.setting else "unexplained"
+
+
+def fits_a_break(entry: Entry, before_it: float) -> bool:
+    """Whether the counts agree with a break in the text, before which lies this share of it."""
+    assert entry.usage
+    read, expected = entry.usage.cache_read or 0, before_it * (entry.usage.input or 0)
+    if read > expected * _ESTIMATES_ERROR + LEAST_CACHED:
+        return False
+    # Claude reads only up to a marker, which may stand well before the break.
+    return is_claude(entry.model) or read >= expected / _ESTIMATES_ERROR - 2 * LEAST_CACHED
 
 
 def _minimum(model: str) -> int:
@@ -131,7 +154,8 @@ def _minimum(model: str) -> int:
 
 
 def pause_between(earlier: Entry, later: Entry) -> float | None:
-    return None if earlier.time is None or later.time is None else later.time - earlier.time
+    last_used = later.renewed_at or earlier.time
+    return None if last_used is None or later.time is None else later.time - last_used
 
 
 def lifetime_of(entry: Entry) -> int | None:
@@ -148,7 +172,9 @@ def prices_of(entry: Entry, tokens: int, given: Prices | None) -> Prices | None:
         return given or entry.prices
     listed = _listed(entry.model, round(tokens, -3))
     if listed and entry.lasts_an_hour:
-        return evolve(listed, cache_write=listed.input * LONG_WRITE["1h"])
+        short = min(entry.short_writes / ((entry.usage and entry.usage.cache_write) or 1), 1)
+        rates = listed.cache_write or listed.input, listed.input * LONG_WRITE["1h"]
+        return evolve(listed, cache_write=short * rates[0] + (1 - short) * rates[1])
     return listed
 
 

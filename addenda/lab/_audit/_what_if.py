@@ -1,7 +1,7 @@
-"""What another agent's session would have cost with other settings, simulated from its counts.
+"""What a log's session would have cost with one thing changed.
 
-Each request keeps its recorded time, its reply and the tokens that it added to the prompt. The
-simulated prompt only grows, except where the log records a compaction or a change of model.
+Each request starts from its real counts and its real cost, and only what the change would have done
+to it is simulated. So with nothing changed, the result is the real bill.
 """
 
 import math
@@ -18,48 +18,43 @@ from addenda.models._prices import LONG_WRITE, lifetime_name, priced
 from addenda.models._protocol import Prices
 
 _FOLDS = (50_000, 100_000)
+_NOT_FOR_CHANGING_THE_PROMPT = ("expired", "compaction", "changed model")
 
 
 @frozen
-class Settings:
-    """One way of running the session that is to be priced."""
+class Change:
+    """One way in which the session could have been run otherwise."""
 
-    ttl: float | None = None  # as recorded
+    only_grows: bool = False
+    deltas: bool = False
+    ttl: float | None = None
     keep_warm: bool = False
     fold: float | None = None
 
     def __str__(self) -> str:
-        changes = [f"a lifetime of {lifetime_name(self.ttl)}"] if self.ttl else []
-        changes += ["keep_warm"] if self.keep_warm else []
-        changes += [f"a fold above {self.fold:,.0f} tokens"] if self.fold else []
-        return f"that, with {' and '.join(changes)}" if changes else "a prompt that only grows"
+        names = {
+            "a prompt that only grows": self.only_grows,
+            "deltas": self.deltas,
+            f"a lifetime of {lifetime_name(self.ttl or 1)}": self.ttl,
+            "renewals of the cache": self.keep_warm,
+            f"a fold above {self.fold or 0:,.0f} tokens": self.fold,
+        }
+        return next((name for name, is_chosen in names.items() if is_chosen), "as it was paid")
 
 
 @frozen
 class Outcome:
-    """What the session costs with one choice of settings."""
+    """What the session costs with one change."""
 
     settings: str
-    dollars: float
+    dollars: float | None  # None if some prices are unknown
+    uncached: int  # the prompts' tokens that no cache served
     hit_rate: float
     extra_requests: int  # for gists and renewals
 
 
-@frozen
-class WhatIf:
-    """A session's cost under several settings.
-
-    The first outcome is the real bill, and the others are simulated.
-    """
-
-    outcomes: tuple[Outcome, ...]
-    # The relative error of the simulated cache reads against the counted ones: over all requests,
-    # and over those that neither changed a setting nor missed for no known reason.
-    error: float | None
-    error_where_explained: float | None
-
-
-def what_if(report: Audit, sweep: Mapping[str, Sequence[float]]) -> WhatIf:
+def what_if(report: Audit, sweep: Mapping[str, Sequence[float]]) -> list[Outcome]:
+    """The real bill, and then the simulated outcome of each change."""
     if others := sorted(sweep.keys() - {"ttl", "fold"}):
         raise ConfigError(
             f"for another agent's log, --sweep takes ttl and fold, not {others[0]:.40}"
@@ -68,75 +63,107 @@ def what_if(report: Audit, sweep: Mapping[str, Sequence[float]]) -> WhatIf:
         raise ConfigError("--sweep takes numbers above 0")
     if not all(request.counted for request in report.series):
         raise ConfigError("this log lacks the provider's counts; `cache audit` reads it")
-    if report.paid is None or not all(request.prices for request in report.series):
+    if not all(request.prices for request in report.series):
         raise ConfigError("some models' prices are unknown; --prices gives them")
-    arms = [Settings(), *(Settings(ttl) for ttl in sweep.get("ttl", [3600]))]
-    arms += [Settings(keep_warm=True), *(Settings(fold=n) for n in sweep.get("fold", _FOLDS))]
-    outcomes = [Outcome("as it was paid", report.paid, report.hit_rate, 0)]
-    for settings in arms:
-        steps = list(_simulate(report.series, settings))
-        own = [usages[-1] for usages in steps]
-        hit_rate = sum(u.cache_read or 0 for u in own) / sum(u.input or 0 for u in own)
-        dollars = sum(usage.cost or 0 for usages in steps for usage in usages)
-        outcomes.append(Outcome(str(settings), dollars, hit_rate, sum(map(len, steps)) - len(own)))
-    return WhatIf(
-        tuple(outcomes), _error(report, ()), _error(report, ("unexplained", "changed setting"))
+    changes = [Change(), Change(only_grows=True)]
+    changes += [Change(deltas=True)] * any(request.rewrite for request in report.series)
+    changes += [*(Change(ttl=ttl) for ttl in sweep.get("ttl", [3600])), Change(keep_warm=True)]
+    changes += [Change(fold=tokens) for tokens in sweep.get("fold", _FOLDS)]
+    return [outcome_of(report, change) for change in changes]
+
+
+def outcome_of(report: Audit, change: Change) -> Outcome:
+    sent = read = extra_requests = 0
+    dollars = 0.0
+    for request, (own, *extras) in zip(report.series, _simulate(report, change), strict=True):
+        sent, read = sent + (own.input or 0), read + (own.cache_read or 0)
+        extra_requests += len(extras)
+        if prices := request.prices:
+            listed = _cost(request.usage, prices)
+            paid = listed if request.usage.cost is None else request.usage.cost
+            simulated = sum(_cost(usage, _prices(request, change)) for usage in (own, *extras))
+            dollars += paid * simulated / listed if listed else paid
+    is_priced = all(request.prices for request in report.series)
+    hit_rate = read / (sent or 1)
+    return Outcome(
+        str(change), dollars if is_priced else None, sent - read, hit_rate, extra_requests
     )
 
 
-def _error(report: Audit, left_out: Sequence[str]) -> float | None:
-    simulated = counted = 0
-    for request, usages in zip(report.series, _simulate(report.series, Settings()), strict=True):
-        found = None if request.finding is None else report.findings[request.finding]
-        if not found or found.broken.cause not in left_out:
-            simulated += usages[-1].cache_read or 0
-            counted += request.usage.cache_read or 0
-    return simulated / counted - 1 if counted else None
-
-
-def _simulate(series: Sequence[Request], settings: Settings) -> Iterator[list[Usage]]:
-    """Yield the usages for each request: any renewals, any request for a gist, then its own."""
+def _simulate(report: Audit, change: Change) -> Iterator[list[Usage]]:
+    """Yield the usages for each request: its own, and then those of any renewals or a gist."""
     sizes: list[int] = []  # of each simulated prompt
     bases: dict[int, int] = {}  # the size of each conversation's first prompt, which a fold keeps
-    for request in series:
-        size, cached, extras = request.usage.input or 0, 0, []
+    for request in report.series:
+        size = real_size = request.usage.input or 0
+        uncached, extras = size - (request.usage.cache_read or 0), []
         base = bases.setdefault(request.conversation, size)
-        if request.earlier is None:
-            cached = request.usage.cache_read or 0
-        else:
-            earlier, held = series[request.earlier], sizes[request.earlier]
-            is_alive, renewals = _after_pause(earlier, request, settings)
-            extras += [_usage(earlier, settings, held, held, 1)] * renewals
+        if request.earlier is not None:
+            earlier, held = report.series[request.earlier], sizes[request.earlier]
             if "compaction" in request.after:
-                size, held = min(size, held), base
+                size = min(size, size if held == earlier.usage.input else held)
             else:
-                size = max(held + size - (earlier.usage.input or 0), base)
-            cached = min(held, size) if is_alive and earlier.model == request.model else 0
-        if settings.fold and size > max(settings.fold, 2 * base):
-            gist = int(min(settings.fold * GIST_SHARE, MOST_GIST_TOKENS))
-            extras.append(_usage(request, settings, size, cached, gist))
-            size, cached = base + gist + int(settings.fold * KEPT_SHARE), base
+                size = max(held + size - (earlier.usage.input or 0), min(base, real_size))
+            is_alive, renewals = _after_pause(earlier, request, change)
+            extras += [Usage(held, held, 0, 1)] * renewals
+            uncached -= _recovered(report, request, change, is_alive=is_alive)
+            if change.deltas and (part := request.rewrite):
+                size = max(size - part.tokens + part.replaced + part.delta, held)
+                is_cached = is_alive and not (request.lifetime and held < LEAST_CACHED)
+                uncached = size - held if is_cached else size
+            if change.ttl and not is_alive and change.ttl < (earlier.lifetime or 0):
+                uncached = size
+        if change.fold and size > max(change.fold, 2 * base) and not request.is_aside:
+            gist = int(min(change.fold * GIST_SHARE, MOST_GIST_TOKENS))
+            extras.append(evolve(_with_prompt(request, size, uncached), output=gist))
+            size = base + gist + int(change.fold * KEPT_SHARE)
+            uncached = size - base
         sizes.append(size)
-        yield [*extras, _usage(request, settings, size, cached, request.usage.output or 0)]
+        yield [_with_prompt(request, size, uncached), *extras]
 
 
-def _after_pause(earlier: Request, later: Request, settings: Settings) -> tuple[bool, int]:
-    """Whether the entry is still there, and how many renewals were sent meanwhile."""
-    lifetime, prices = settings.ttl or earlier.lifetime, earlier.prices
-    if not lifetime or earlier.time is None or later.time is None:
+def _recovered(report: Audit, request: Request, change: Change, *, is_alive: bool) -> int:
+    """The tokens that a request lost, and that the change would have had the cache serve."""
+    if request.finding is None:
+        return 0
+    broken = report.findings[request.finding].broken
+    if broken.cause == "expired":
+        return broken.tokens * bool(is_alive and (change.ttl or change.keep_warm))
+    is_the_servers = broken.cause == "unexplained" and request.has_body
+    is_the_prompts = broken.cause not in _NOT_FOR_CHANGING_THE_PROMPT and not is_the_servers
+    return broken.tokens * (change.only_grows and is_the_prompts)
+
+
+def _after_pause(earlier: Request, later: Request, change: Change) -> tuple[bool, int]:
+    """Whether the entry is sure to be there still, and how many renewals were sent meanwhile."""
+    lifetime, prices = change.ttl or earlier.lifetime, earlier.prices
+    if not lifetime or later.pause is None:
         return True, 0
-    needed = max(math.ceil((later.time - earlier.time) / lifetime) - 1, 0)
-    if not settings.keep_warm or not prices or not prices.cache_read:
+    needed = max(math.ceil(later.pause / lifetime) - 1, 0)
+    if not change.keep_warm or not prices or not prices.cache_read:
         return not needed, 0
     # Renewals go on for as long as they have cost less than writing the entry again would.
     worth = int((prices.cache_write or prices.input) / prices.cache_read) - 1
     return needed <= worth, min(needed, worth)
 
 
-def _usage(request: Request, settings: Settings, size: int, cached: int, output: int) -> Usage:
-    prices = request.prices or Prices(0, 0)
-    if is_claude(request.model):
-        is_long = (settings.ttl or request.lifetime or 0) > 300
-        prices = evolve(prices, cache_write=prices.input * (LONG_WRITE["1h"] if is_long else 1.25))
-    cached = 0 if request.lifetime and cached < LEAST_CACHED else cached
-    return priced(Usage(size, cached, size - cached, output), None, "", None, prices)
+def _with_prompt(request: Request, size: int, uncached: int) -> Usage:
+    """A request's usage with another prompt. Of what is not cached, the same share is written."""
+    real, uncached = request.usage, min(max(uncached, 0), size)
+    written = (
+        (real.cache_write or 0) * uncached // ((real.input or 0) - (real.cache_read or 0) or 1)
+    )
+    return Usage(size, size - uncached, written, real.output)
+
+
+def _prices(request: Request, change: Change) -> Prices:
+    assert request.prices
+    if not change.ttl or not is_claude(request.model):
+        return request.prices
+    factor = LONG_WRITE["1h"] if change.ttl > 300 else 1.25
+    return evolve(request.prices, cache_write=request.prices.input * factor)
+
+
+def _cost(usage: Usage, prices: Prices) -> float:
+    unpriced = evolve(usage, cost=None, output=usage.output or 0)
+    return priced(unpriced, None, "", None, prices).cost or 0.0

@@ -5,8 +5,8 @@ from typing import Any
 
 from attrs import Factory, define, evolve
 
-from addenda._util.figures import count, dollars, field_at
-from addenda.lab._audit._formats.entry import Entry, Mark, seconds_of, usage_in
+from addenda._util.figures import dollars, field_at
+from addenda.lab._audit._formats.entry import Entry, Mark, details_in, seconds_of, usage_in
 
 _WITHOUT_A_SESSION = ("summary", "file-history-snapshot")
 
@@ -27,13 +27,16 @@ class ClaudeCodeSessions:
 
     def __init__(self) -> None:
         self._threads: dict[str, _Thread] = {}
+        self._session: object = None
         self._side_threads: dict[str, str] = {}  # by the id of each line
-        self._seen: set[str] = set()  # a resumed session's file repeats the earlier replies
 
     def owns(self, line: dict[str, Any]) -> bool:
         return "type" in line and ("sessionId" in line or line["type"] in _WITHOUT_A_SESSION)
 
     def read(self, line: dict[str, Any], place: str) -> Iterator[Entry]:
+        if line.get("sessionId") not in (None, self._session):  # whose copies come after these
+            yield from self.finish()
+            self._session = line["sessionId"]
         name = f"claude {line.get('sessionId')} {self._side_of(line)}"
         thread = self._threads.setdefault(name, _Thread())
         if version := line.get("version"):
@@ -51,7 +54,9 @@ class ClaudeCodeSessions:
                 yield from self._reply(name, line, reply, place)
 
     def finish(self) -> Iterator[Entry]:
-        yield from (thread.reply for thread in self._threads.values() if thread.reply)
+        """Give up the replies that were held back, since their session has ended."""
+        threads, self._threads = self._threads, {}
+        yield from (thread.reply for thread in threads.values() if thread.reply)
 
     def _reply(
         self, name: str, line: dict[str, Any], reply: dict[str, Any], place: str
@@ -62,19 +67,19 @@ class ClaudeCodeSessions:
         usage = evolve(usage, cost=dollars(line, "costUSD"))
         if thread.reply and reply_id == thread.reply_id:
             thread.reply = evolve(thread.reply, usage=usage)
-        elif reply_id not in self._seen:
+        else:
             yield from [thread.reply] if thread.reply else []
-            self._seen.add(reply_id)
-            for_an_hour = count(reply, "usage", "cache_creation", "ephemeral_1h_input_tokens")
             thread.reply_id = reply_id
             thread.reply = Entry(
                 place,
                 model=str(reply.get("model")),
                 usage=usage,
                 time=thread.asked_at or seconds_of(line.get("timestamp")),
+                session=str(line.get("sessionId")),
                 conversation=name,
+                identity=reply_id,
                 after=frozenset(thread.marks),
-                lasts_an_hour=bool(for_an_hour),
+                **details_in(reply.get("usage")),
             )
             thread.marks, thread.asked_at = set(), None
 

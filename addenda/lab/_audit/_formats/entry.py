@@ -1,5 +1,7 @@
 """One request to a model, as much of it as a log has kept."""
 
+import re
+from collections.abc import Hashable
 from datetime import datetime
 from typing import Any, Literal
 
@@ -23,11 +25,36 @@ class Entry:
     model: str = ""
     usage: Usage | None = None
     time: float | None = None  # when it was sent, in seconds since 1970
-    conversation: str | None = None  # its name, if the log gives one
+    session: str = ""  # as the log names it
+    conversation: str | None = None  # a name for the requests that follow each other, if it has one
+    identity: Hashable = None  # the same for each copy of this request, as in a fork's file
+    is_aside: bool = False  # it is paid for, but is no part of a conversation
+    reasoning: int = 0  # of the output's tokens
     setting: str = ""  # the level of reasoning, a change of which loses the cache
     after: frozenset[Mark] = frozenset()  # what happened since the conversation's last request
+    renewed_at: float | None = None  # when the cache was last renewed since that request
     lasts_an_hour: bool = False  # whether what it wrote to the cache is kept for an hour
+    short_writes: int = 0  # the tokens that it wrote for five minutes all the same
     prices: Prices | None = None  # that the log's own costs imply
+    framework: str = ""  # which sent it, if that has an adapter
+
+
+def framework_in(text: object) -> str:
+    """The framework that a client's name or a span's source shows, as its adapter is named."""
+    signs = {"pydantic_ai": "pydantic.ai", "langchain": "lang(chain|graph)|ls_provider"}
+    signs |= {"openai_agents": "Agents/Python|openai.agents"}
+    return next((name for name, sign in signs.items() if re.search(sign, str(text))), "")
+
+
+def details_in(fields: object) -> dict[str, Any]:
+    """The fields of an `Entry` that a wire's `usage` object has, besides its `Usage`."""
+    reasoning = count(fields, "reasoning_output_tokens")
+    for details in ("completion_tokens_details", "output_tokens_details"):
+        reasoning = reasoning or count(fields, details, "reasoning_tokens")
+    long, short = (
+        count(fields, "cache_creation", f"ephemeral_{n}_input_tokens") for n in ("1h", "5m")
+    )
+    return {"reasoning": reasoning or 0, "lasts_an_hour": bool(long), "short_writes": short or 0}
 
 
 def seconds_of(time: object) -> float | None:

@@ -1,12 +1,13 @@
 """OpenTelemetry spans of requests to models: as OTLP JSON, or as a console exporter prints them."""
 
 import json
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from addenda._util.figures import field_at
 from addenda._util.log import ignoring
-from addenda.lab._audit._formats.entry import Entry, seconds_of, usage_in
+from addenda.lab._audit._formats.entry import Entry, details_in, framework_in, seconds_of, usage_in
 
 # By the field of a `usage` object: GenAI's attribute, its earlier spellings, and OpenInference's.
 _COUNTS = {
@@ -21,28 +22,37 @@ _COUNTS = {
         *("cache_creation_input_tokens", "details.cache_write_tokens"),
         "llm.token_count.prompt_details.cache_write",
     ),
+    "reasoning_output_tokens": (
+        *("reasoning.output_tokens", "details.reasoning_tokens"),
+        "llm.token_count.completion_details.reasoning",
+    ),
 }
 _REQUESTS = (None, "chat", "text_completion", "generate_content")  # other spans hold their sums
 
 
 class Spans:
-    """Turns each span of a request to a model into an entry."""
+    """Turns each span of a request to a model into an entry. Spans come in any order."""
+
+    def __init__(self) -> None:
+        self._entries: list[Entry] = []
 
     def owns(self, value: dict[str, Any]) -> bool:
         return "resourceSpans" in value or ("attributes" in value and "name" in value)
 
-    def read(self, value: dict[str, Any], place: str) -> Iterator[Entry]:
+    def read(self, value: dict[str, Any], place: str) -> Iterable[Entry]:
         if "resourceSpans" not in value:
-            yield from _entry(value, place)
-            return
+            self._entries += _entry(value, place, value.get("instrumentation_scope"))
         scopes = (s for each in _at(value, "resourceSpans") for s in _at(each, "scopeSpans"))
-        spans = [span for scope in scopes for span in _at(scope, "spans")]
-        numbered = enumerate(spans, start=1)
-        entries = (e for n, span in numbered for e in _entry(span, f"{place}, span {n}"))
-        yield from sorted(entries, key=lambda entry: entry.time or 0)
+        spans = ((span, scope.get("scope")) for scope in scopes for span in _at(scope, "spans"))
+        for number, (span, source) in enumerate(spans, start=1):
+            self._entries += _entry(span, f"{place}, span {number}", source)
+        return ()
+
+    def finish(self) -> Iterable[Entry]:
+        return sorted(self._entries, key=lambda entry: entry.time or 0)
 
 
-def _entry(span: dict[str, Any], place: str) -> Iterator[Entry]:
+def _entry(span: dict[str, Any], place: str, source: object) -> Iterator[Entry]:
     facts = _attributes(span)
     counts = {
         field: number
@@ -52,19 +62,24 @@ def _entry(span: dict[str, Any], place: str) -> Iterator[Entry]:
     }
     is_request = facts.get("gen_ai.operation.name") in _REQUESTS
     is_request &= facts.get("openinference.span.kind") in (None, "LLM")
-    if is_request and (usage := usage_in(counts)):
-        model = str(facts.get("gen_ai.request.model") or facts.get("llm.model_name") or "")
+    model = str(facts.get("gen_ai.request.model") or facts.get("llm.model_name") or "")
+    body = (_body(facts, model) or _openinference_body(facts, model)) if is_request else None
+    if (usage := usage_in(counts) if is_request else None) or body:
         trace = span.get("traceId") or field_at(span, "context", "trace_id")
-        named = facts.get("gen_ai.conversation.id") or facts.get("session.id")
-        body = _body(facts, model)
+        own_id = span.get("spanId") or field_at(span, "context", "span_id")
+        session = str(facts.get("gen_ai.conversation.id") or facts.get("session.id") or trace or "")
         yield Entry(
             place,
             body,
             model=model,
             usage=usage,
             time=seconds_of(span.get("startTimeUnixNano") or span.get("start_time")),
-            conversation=f"span {named or trace}" if named or not body else None,
+            session=session,
+            conversation=None if body else f"span {session} {facts.get('gen_ai.agent.name')}",
+            identity=f"{trace} {own_id}" if own_id else None,
             setting=str(facts.get("gen_ai.request.reasoning.level") or ""),
+            framework=framework_in((source, facts.get("metadata"))),
+            **details_in(counts),
         )
 
 
@@ -95,6 +110,24 @@ def _body(facts: dict[str, Any], model: str) -> dict[str, Any] | None:
         if system or any(message["role"] == "system" for message in messages):
             return {"model": model, "tools": tools, "system": system, "messages": messages}
     return None
+
+
+def _openinference_body(facts: dict[str, Any], model: str) -> dict[str, Any] | None:
+    """Rebuild a request's body from attributes such as `llm.input_messages.0.message.role`."""
+    messages: dict[int, dict[str, Any]] = {}
+    tools: dict[int, Any] = {}
+    for name, value in sorted(facts.items()):
+        if found := re.fullmatch(r"llm\.input_messages\.(\d{1,9})\.message\.(.+)", name):
+            is_text = found[2] == "contents.0.message_content.text"
+            if not found[2].endswith(".type"):
+                messages.setdefault(int(found[1]), {})["content" if is_text else found[2]] = value
+        elif found := re.fullmatch(r"llm\.tools\.(\d{1,9})\.tool\.json_schema", name):
+            with ignoring(TypeError, ValueError):
+                tools[int(found[1])] = json.loads(value)
+    if not messages or "__REDACTED__" in (message.get("content") for message in messages.values()):
+        return None
+    tools_in_order, said = ([each[n] for n in sorted(each)] for each in (tools, messages))
+    return {"model": model, "tools": tools_in_order, "messages": said}
 
 
 def _at(value: object, key: str) -> list[dict[str, Any]]:

@@ -11,7 +11,7 @@ from addenda._util.log import ignoring
 from addenda.context._messages import Usage
 from addenda.errors import ConfigError
 from addenda.lab._audit._blocks import is_request, is_stateful
-from addenda.lab._audit._formats.entry import Entry, seconds_of, usage_in
+from addenda.lab._audit._formats.entry import Entry, details_in, framework_in, seconds_of, usage_in
 
 VERSION = 1  # of the lines that the recorder writes
 _WRAPPERS = ("request", "body", "request_body", "proxy_server_request", "postData", "text")
@@ -19,6 +19,11 @@ _TIMES = ("time", "startTime", "startedDateTime", "timestamp")
 _USAGES = (("usage",), ("response", "usage"), ("metadata", "usage_object"))
 # These take a prompt too, but use no cache.
 _NOT_A_PROMPT = re.compile(r"/(count_tokens|input_tokens|embeddings|moderations|tokenize)\b")
+
+
+def wraps_a_request(value: dict[str, Any]) -> bool:
+    """Whether a value wraps a request, which its other fields must not make us overlook."""
+    return "call_type" in value or any(is_request(value.get(name)) for name in _WRAPPERS)
 
 
 def request_entry(value: Any, place: str) -> Entry:
@@ -31,14 +36,25 @@ def request_entry(value: Any, place: str) -> Entry:
     time = seconds_of(next(filter(None, map(around.get, _TIMES)), None))
     if body and is_stateful(body):
         return Entry(place, skipped="its history is kept by the server")
-    if body:
-        model, long = str(body.get("model") or ""), _lasts_an_hour(around)
-        return Entry(place, body, model=model, usage=usage, time=time, lasts_an_hour=long)
-    if usage and "call_type" in around:  # LiteLLM, told to keep no messages
-        session = f"litellm {around.get('session_id') or place}"
-        model = str(around.get("model"))
-        return Entry(place, model=model, usage=usage, time=time, conversation=session)
-    return Entry(place, skipped="not a request to a model")
+    is_litellms = "call_type" in around
+    if not body and not (usage and is_litellms):  # which may have been told to keep no messages
+        return Entry(place, skipped="not a request to a model")
+    session = str(around.get("session_id") or "")
+    own_id = (around.get("id") or around.get("request_id")) if is_litellms else None
+    timing = (time, usage, str(around["seconds"])) if "seconds" in around else None
+    headers = field_at(around, "request", "headers")  # of HAR
+    return Entry(
+        place,
+        body,
+        model=str((body or around).get("model") or ""),
+        usage=usage,
+        time=time,
+        session=session,
+        conversation=None if body else f"litellm {session or place}",
+        identity=str(own_id) if own_id else timing,
+        framework=framework_in((around.get("framework"), headers, around.get("user_agent"))),
+        **details_in(next(filter(None, (field_at(around, *path) for path in _USAGES)), None)),
+    )
 
 
 def _of_litellm(payload: dict[str, Any]) -> dict[str, Any] | None:
@@ -71,8 +87,3 @@ def _usage(around: dict[str, Any]) -> Usage | None:
     usage = usage or (usage_in(around) if "call_type" in around else None)
     cost = dollars(around, "response_cost") or dollars(around, "spend")
     return usage and evolve(usage, cost=cost or dollars(around, "usage", "cost"))
-
-
-def _lasts_an_hour(around: dict[str, Any]) -> bool:
-    writes = (field_at(around, *path, "cache_creation") for path in _USAGES)
-    return any(field_at(each, "ephemeral_1h_input_tokens") for each in writes)
