@@ -1,7 +1,8 @@
 """Records the session that the guides look into: 300 steps at a shop's order desk.
 
 The model is scripted, and the clock is moved on instead of waited for. The sandbox, the tools, the
-folds and the restart are real.
+folds and the restart are real. So are a failed step (t9), a child that draws a picture (t12) and
+a last turn that is undone.
 """
 
 import argparse
@@ -17,6 +18,24 @@ from addenda.models import Prompt, ScriptedModel
 TURNS = 30
 MINUTES_BETWEEN_TURNS = [1, 12, 2, 25, 8, 3]
 SECONDS_FOR_A_TOOL = 4
+
+# The cells of a child, which fails once before it draws its picture.
+CHILD = [
+    'for day in range(150):\n    print("day", day, "is counted")\nstock["sku-12"]',
+    "from PIL import Image\n"
+    'chart = Image.new("RGB", (240, 80), "white")\n'
+    "for n, left in enumerate(stock.values()):\n"
+    '    chart.paste("steelblue", (20 * n + 2, 80 - left // 3, 20 * n + 18, 80))\n'
+    "display(chart)",
+    'finish("No article is low.")',
+]
+# Where a turn's sixth step does more than look at the shipping.
+SIXTH_STEPS = {
+    9: ['session["shipping"]["free_over"]'],
+    12: ['spawn("Chart the stock.", variables={"stock": dict(session["stock"])})', *CHILD],
+    17: ['set_shipping("courier")'],
+}
+MISTAKE = [{"code": 'del session["memory"]["last_order"]'}, {"text": "It is forgotten."}]
 
 shop = {
     "queue": {"open": TURNS, "shipped": 0},
@@ -66,7 +85,7 @@ def ship(order: int) -> str:
 
 
 def replies(turn: int) -> list[dict]:
-    """The ten steps of one turn."""
+    """The ten steps of one turn, with those of its child."""
     order = 1000 + turn
     cells = [
         f"lines = order_lines({order})\nlines",
@@ -74,7 +93,7 @@ def replies(turn: int) -> list[dict]:
         '[reserve(line["sku"], line["count"]) for line in lines[:3]]',
         '[reserve(line["sku"], line["count"]) for line in lines[3:6]]',
         '[reserve(line["sku"], line["count"]) for line in lines[6:]]',
-        'set_shipping("courier")' if turn == 17 else 'session["shipping"]',
+        *SIXTH_STEPS.get(turn, ['session["shipping"]']),
         'total > session["shipping"]["free_above"]',
         f"ship({order})",
         f'session["memory"]["last_order"] = {order}',
@@ -95,8 +114,9 @@ def clerk(planned: Iterator[dict]) -> ScriptedModel:
 
 
 def work(turns: range, session_id: str, fold_above: int) -> None:
+    planned = [reply for turn in turns for reply in replies(turn)]
     with Agent(
-        clerk(reply for turn in turns for reply in replies(turn)),
+        clerk(iter([*planned, *MISTAKE])),
         session_id=session_id,
         workspace=None,
         tools=[order_lines, reserve, set_shipping, ship],
@@ -110,6 +130,9 @@ def work(turns: range, session_id: str, fold_above: int) -> None:
                 shop["shipping"]["free_above"] = 40
             hurry = " It is urgent, so send it by courier." if turn == 17 else ""
             agent.run(f"Ship order {1000 + turn}.{hurry}")
+        if TURNS in turns:
+            agent.run("Forget the last order.")
+            agent.undo()
 
 
 if __name__ == "__main__":
@@ -125,4 +148,4 @@ if __name__ == "__main__":
         work(range(1, 16), name, options.fold_above)
         # A restart: the same id resumes the session.
         work(range(16, TURNS + 1), name, options.fold_above)
-    print(f"recorded {TURNS} turns as the session {name}")
+    print(f"recorded {TURNS} orders as the session {name}")

@@ -1,11 +1,8 @@
 """The lab's pages, in a real browser."""
 
 import json
-import os
 import random
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -16,7 +13,7 @@ from addenda.lab._cache import compare
 from addenda.lab._cache._page import as_page
 from addenda.lab._inspector import inspector_page
 from addenda.models import Call, Reply, Usage
-from addenda.models._prices import rules_named
+from addenda.models._prices import CACHES
 from addenda.renderers._literals import literal
 from tests.lab.test_bills import EXPIRY, MISS, as_text, pi
 from tests.pictures import picture, showing
@@ -24,25 +21,6 @@ from tests.support import DONE, in_process, run_prompt
 
 MARKUP = "</script><!--<script>document.title='ran'</script><img src=x><b id=planted>&amp;{{7*7}}"
 HANDED_OFF = Path(__file__).parent.parent / "formats/1/sessions"
-
-
-@pytest.fixture
-def visit(browser, tmp_path):
-    """Opens a page, which must raise no error and ask for nothing but itself."""
-    page, problems, path = browser.new_page(), [], tmp_path / "page.html"
-    own = path.as_uri(), "data:"
-    page.on("pageerror", problems.append)
-    page.on("console", lambda message: message.type == "error" and problems.append(message.text))
-    page.on("request", lambda sent: sent.url.startswith(own) or problems.append(sent.url))
-
-    def open_page(html, address=""):
-        path.write_text(html, "utf-8")
-        page.goto(path.as_uri() + address)
-        return page
-
-    yield open_page
-    page.close()
-    assert not problems
 
 
 def page_of(agent):
@@ -189,7 +167,7 @@ def test_files_children_and_an_undo_are_shown(scripted, visit):
     agent.run("again")
     page = visit(page_of(agent), "#t1/i1")
     assert texts(page, "#entry .line-added")[-1] == f"+{MARKUP}\n"
-    assert "finish(7)" in texts(page, "#entry .child pre")[0]
+    assert "finish(7)" in texts(page, "#entry .child .code pre")
     assert (page.locator(".tag.undone").count(), page.locator("#planted").count()) == (3, 0)
 
 
@@ -218,35 +196,6 @@ def test_keys_step_and_search_narrows(scripted, visit):
     assert texts(page, ".place") == ["t2/i1"]
 
 
-@pytest.fixture(scope="module")
-def long_session(tmp_path_factory):
-    """The example of 300 steps."""
-    home = tmp_path_factory.mktemp("long")
-    script = Path(__file__).parents[2] / "examples/long_session.py"
-    variables = os.environ | {"ADDENDA_HOME": str(home), "ADDENDA_VOCABULARY": "off"}
-    subprocess.run([sys.executable, script], check=True, cwd=home, env=variables)
-    return lab.load(next(home.glob("sessions/*")))
-
-
-def test_a_click_or_a_search_gives_the_history_that_blame_gives(long_session, visit):
-    page = visit(inspector_page(long_session))
-
-    def listed():
-        return list(zip(texts(page, "#edits b"), texts(page, "#edits i"), strict=True))
-
-    for path in ("memory", "shipping.free_above"):
-        page.fill("#search", path)
-        blamed = [(edit.place, edit.who) for edit in lab.blame(long_session, path)]
-        assert listed() == blamed
-    assert ("t17/i6" in dict(blamed), texts(page, ".place")) == (True, list(dict(blamed)))
-    page.click("#edits a[href='#t17/i6']")
-    assert page.text_content("#name") == "t17/i6"
-    after(page, "Escape")
-    assert page.is_hidden("#history")
-    page.click("""[data-path='session["shipping"]["free_above"]'] .key""")
-    assert listed() == blamed
-
-
 def test_a_pinned_step_is_compared_with_another_and_the_address_holds_both(scripted, visit):
     cells = [f"session['memory'][{key!r}] = {n}" for n, key in enumerate("abac")]
     agent, _ = scripted(*cells, DONE)
@@ -270,12 +219,6 @@ def test_a_missing_step_is_said_and_a_traceback_is_in_view(scripted, visit):
     assert (after(page, "e"), page.is_hidden("#notice")) == ("t1/i2", True)
     result, pane = (page.locator(s).bounding_box() for s in ("#entry .error .text", "#entry"))
     assert pane["y"] < result["y"] + result["height"] <= pane["y"] + pane["height"] + 1
-
-
-def test_a_compaction_is_named_with_what_it_freed(long_session, visit):
-    page = visit(inspector_page(long_session), "#compaction")
-    assert page.text_content("#name") == "compaction"
-    assert "Freed" in page.text_content("#entry")
 
 
 def test_the_chart_says_whose_counts_it_shows(scripted, visit):
@@ -353,8 +296,24 @@ def test_the_command_writes_a_private_page_over_nothing_else(home, tmp_path, mon
     assert copy.read_bytes() == (HANDED_OFF / "first/journal.jsonl").read_bytes()
 
 
+@pytest.mark.parametrize("width", [375, 1024, 1440])
+def test_the_comparisons_figures_are_on_the_screen_and_its_charts_can_be_read(visit, width):
+    found = compare(lab.load(HANDED_OFF / "first"), sweep={"state": [5000], "churn": [0, 1]})
+    page = visit(as_page(found))
+    page.set_viewport_size({"width": width, "height": 800})
+    hidden = page.locator("td").evaluate_all(
+        """cells => cells.filter(cell => cell.scrollWidth > cell.clientWidth + 1
+            || cell.getBoundingClientRect().right
+                > cell.closest('div').getBoundingClientRect().right
+        ).map(cell => cell.textContent)"""
+    )
+    assert (hidden, page.evaluate("document.documentElement.scrollWidth")) == ([], width)
+    heights = "texts => texts.map(text => text.getBoundingClientRect().height)"
+    assert min(page.locator("svg text").evaluate_all(heights)) >= 12
+
+
 def test_the_comparisons_page_has_charts_and_its_names_stay_text(visit):
-    caches = ["vllm", evolve(rules_named("anthropic"), name=MARKUP)]
+    caches = ["vllm", evolve(CACHES["anthropic"], name=MARKUP)]
     found = compare(
         lab.load(HANDED_OFF / "first"), strategies=["addenda", "rerender"], caches=caches
     )
@@ -369,11 +328,11 @@ def test_the_comparisons_page_has_charts_and_its_names_stay_text(visit):
         assert chart.locator("polyline").count() == 2
         assert "<img src=x>" in chart.text_content()
     assert MARKUP in page.title()
-    assert MARKUP in charts[1].text_content()
+    assert MARKUP in charts[1].get_attribute("aria-label")
     assert "<img src=x>" in texts(page, "td")
     assert texts(page, "code") == [MARKUP]
     assert texts(page, "dt") == ["addenda", "<img src=x>"]
-    assert texts(page, ".lead > div")[1].endswith(f"on {MARKUP}")
+    assert texts(page, ".lead > div")[-1].endswith(f"on {MARKUP}")
     papers = set()
     for scheme in ("light", "dark"):
         page.emulate_media(color_scheme=scheme)
@@ -388,8 +347,12 @@ def test_the_audits_page_leads_with_its_finding_and_a_logs_text_stays_text(visit
     in_process("cache", "audit", log, "--html", report)
     page = visit(report.read_text())
     assert page.inner_text(".lead").startswith("1 request lost the cache (changed model)")
-    assert MARKUP in page.text_content("table")
+    assert page.inner_text("#paid").startswith("Paid $")
+    assert MARKUP in page.text_content("#findings")
     assert page.locator("svg .break").count() == 1
+    page.set_viewport_size({"width": 375, "height": 700})
+    assert page.locator("#findings td").last.bounding_box()["width"] > 280
+    assert page.evaluate("document.documentElement.scrollWidth") == 375
     assert page.locator("script, img, #planted").count() == 0
 
 

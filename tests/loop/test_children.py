@@ -60,7 +60,7 @@ def test_a_cell_maps_over_data_and_only_results_enter_its_prompt(parent):
     assert lab.load("last").path == agent.journal_path
     assert len(in_process("sessions").stdout.splitlines()) == 1
     assert in_process("show", "last").stdout.count("| noise") == 3
-    assert lab.inspector_page(lab.load("last")).count("    noise") == 3
+    assert lab.inspector_page(lab.load("last")).count('"text": "noise') == 3
     assert [cell.same for cell in lab.replay(lab.load("last"))] == [True]
     agent.close()
     in_process("sessions", "--remove", "last")

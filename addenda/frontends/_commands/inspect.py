@@ -10,9 +10,9 @@ from typer import Option
 
 from addenda._util.wording import counted
 from addenda.frontends._commands.flags import AsJson, SessionName, check_place, save
+from addenda.frontends._commands.reading import load
 from addenda.frontends._terminal.output import make_console, styled, write_out
-from addenda.lab import load
-from addenda.lab._inspector import SIGNATURE, render_page, timeline
+from addenda.lab._inspector import SIGNATURE, inspector_page, summary_of
 
 
 def inspect(
@@ -24,13 +24,12 @@ def inspect(
     as_json: AsJson = False,
 ) -> None:
     """Write a session as one HTML page: its steps, its dict and its use of the cache."""
-    whole = timeline(load(session))
+    whole = summary_of(history := load(session))
     name = re.sub(r"[^A-Za-z0-9._@-]", "_", whole.sessions[0])
-    path, page = output or Path(f"{name}.html"), render_page(whole)
+    path, page = output or Path(f"{name}.html"), inspector_page(history)
     check_place(path, [SIGNATURE])
     save(path, page)
-    steps = sum(entry.kind == "step" for entry in whole.entries)
-    size = len(page.encode())
+    steps, size = whole.steps, len(page.encode())
     if as_json:
         facts = {"path": str(path), "sessions": whole.sessions, "steps": steps, "bytes": size}
         write_out(json.dumps(facts))

@@ -1,17 +1,46 @@
 """The commands that read a stored session. Each follows its handoffs."""
 
+import re
+import shlex
+from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Exit, Option
 
 from addenda import lab
+from addenda._util.log import ignoring
+from addenda._util.wording import counted
 from addenda.errors import ConfigError, JournalError
 from addenda.frontends._commands.flags import AsJson, SessionName
 from addenda.frontends._terminal import lab_views
 from addenda.frontends._terminal.lab_views import show_differences, show_edits, write_json
 from addenda.frontends._terminal.output import inert, write_out
 
+_JOURNALS_LINE = re.compile(rb'\{"type": "(session_started|prompt_frozen)"')
 _STEP = "A step such as t2/i3, a turn such as t2, `start` or `end`."
+
+
+def load(session: str) -> lab.History:
+    """Read a session. If the file is another agent's log, the error says so."""
+    try:
+        return lab.load(session)
+    except (ConfigError, JournalError):
+        if not (requests := _requests_of_another(Path(session))):
+            raise
+    raise JournalError(
+        f"{session} is another agent's log, with {counted(requests, 'request')}, and no session "
+        f"of addenda's; `addenda cache audit {shlex.quote(session)}` reads it"
+    )
+
+
+def _requests_of_another(log: Path) -> int:
+    """How many requests the audit finds in a file, unless that is a journal, however damaged."""
+    with ignoring(ConfigError, JournalError, OSError, ValueError):
+        if log.is_file():
+            with log.open("rb") as file:
+                is_journal = _JOURNALS_LINE.search(file.read(1 << 20))
+            return 0 if is_journal else lab.audit(log).requests
+    return 0
 
 
 def show(
@@ -32,7 +61,7 @@ def show(
     filtered = errors or tool is not None or text is not None
     if as_dict + prompt + request + filtered + follow > 1 or (follow and (step or as_json)):
         raise ConfigError("choose one of --dict, --prompt, --request, --follow and the filters")
-    history = lab.load(session)
+    history = load(session)
     if as_dict:
         lab_views.show_dict(history.state(step or "end"), as_json=as_json)
     elif prompt:
@@ -56,9 +85,9 @@ def diff(
 ) -> None:
     """Show how the dict changed between two steps, as the statements that would do it."""
     if files:
-        return lab_views.show_file_diff(lab.load(session), before, after, as_json=as_json)
+        return lab_views.show_file_diff(load(session), before, after, as_json=as_json)
     names = [named.rpartition(":") for named in (before, after)]
-    histories = {name: lab.load(name or session) for name in {n for n, _, _ in names}}
+    histories = {name: load(name or session) for name in {n for n, _, _ in names}}
     old, new = (histories[name].state(step) for name, _, step in names)
     return show_differences(lab.differences(old, new), values=values, as_json=as_json)
 
@@ -69,12 +98,12 @@ def blame(
     as_json: AsJson = False,
 ) -> None:
     """Show every step that changed a key, who changed it, and after what."""
-    show_edits(lab.blame(lab.load(session), path), as_json=as_json)
+    show_edits(lab.blame(load(session), path), as_json=as_json)
 
 
 def verify(session: SessionName, as_json: AsJson = False) -> None:
     """Check that every prompt was true, and extended the one before it."""
-    verdict = lab.verify(lab.load(session))
+    verdict = lab.verify(load(session))
     if verdict.ok and not verdict.requests:
         raise JournalError("the journal holds no request, so there is nothing to verify")
     if as_json:

@@ -8,6 +8,7 @@ from typer import Exit, Option
 from addenda import __version__, lab
 from addenda.events import SessionStarted
 from addenda.frontends._commands.flags import AsJson, SessionName
+from addenda.frontends._commands.reading import load
 from addenda.frontends._terminal.lab_views import show_replay
 from addenda.frontends._terminal.output import tell_user
 from addenda.sandbox._host._backends import Isolation
@@ -22,7 +23,7 @@ def replay(
     as_json: AsJson = False,
 ) -> None:
     """Run a session's cells again in a scratch folder. Exits 1 if any result differs."""
-    history = lab.load(session)
+    history = load(session)
     if show_replay(lab.replay(history, workspace=workspace, isolation=isolation), as_json=as_json):
         return
     first = history.events[0]

@@ -4,22 +4,24 @@ import difflib
 import json
 import math
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import attrs
+from rich.console import Console
 from rich.text import Text
 
+from addenda import lab
 from addenda.context._data._plain import Data
 from addenda.context._events import Stored
 from addenda.context._messages import Place, Prompt
 from addenda.context._state import Extend, Replace
-from addenda.events import ChildEnded, ChildEvent, Event
+from addenda.events import ChildStarted
 from addenda.frontends._terminal.output import as_diff, make_console, python, styled, write_out
 from addenda.frontends._terminal.progress import Progress
 from addenda.journal._format import JOURNAL
 from addenda.lab import Difference, Edit, History, Replayed, Step
-from addenda.lab._sessions import child_of, own_events, request_place
+from addenda.lab._sessions import child_of, request_place
 from addenda.renderers._dialects._edits import text_edits
 from addenda.renderers._for_people import render_prompt
 from addenda.renderers._literals import laid_out, literal
@@ -43,34 +45,34 @@ def show_steps(history: History, steps: list[Step], *, as_json: bool) -> None:
                 "cut": s.cut,
                 "failed": s.failed,
                 "undone": s.undone,
+                "not_put_back": s.not_put_back,
             }
             for s in steps
         )
         events = ([JOURNAL.fields(event) for event in step.events] for step in steps)
         write_json([mark | {"events": them} for mark, them in zip(marks, events, strict=True)])
         return
-    console = make_console()
-    show = Progress(console, whole=True, most_calls=200, stored=True)
-    for step in steps:
-        for event in step.events:
-            _show_with_children(history, event, show)
-        if step.undone:
-            console.print(styled(f"  ≡ {step.place} was later undone", "blue"))
-        if step.cut:
-            console.print(styled(f"  ≡ {step.place} was cut: the model saw only the above", "blue"))
-        if step.folded:
-            console.print(
-                styled(f"  ≡ {step.place} was later folded out of the model's sight", "blue")
-            )
+    _print_steps(history, steps, make_console())
     if not steps:
         make_console(stderr=True).print("no step matches")
 
 
-def _show_with_children(history: History, event: Stored, show: Callable[[Event], None]) -> None:
-    if isinstance(event, ChildEnded) and (child := child_of(history, event.id)):
-        for inner in own_events(child):
-            _show_with_children(child, inner, lambda each: show(ChildEvent(event.id, each)))
-    show(event)
+def _print_steps(history: History, steps: list[Step], console: Console, margin: str = "") -> None:
+    show = Progress(console, whole=True, most_calls=200, stored=True, margin=margin)
+    for step in steps:
+        for event in step.events:
+            show(event)
+            if isinstance(event, ChildStarted) and (child := child_of(history, event.id)):
+                # Its start has only what it took over from its parent.
+                _print_steps(child, lab.steps(child)[1:], console, f"{margin}  │ ")
+        marks = {
+            f"did not put back {', '.join(step.not_put_back)}": step.not_put_back,
+            "was later undone": step.undone,
+            "was cut: the model saw only the above": step.cut,
+            "was later folded out of the model's sight": step.folded,
+        }
+        for words in filter(marks.get, marks):
+            show.lines("  ≡ ", styled(f"{step.place} {words}", "blue"))
 
 
 def show_file_diff(history: History, before: str, after: str, *, as_json: bool) -> None:

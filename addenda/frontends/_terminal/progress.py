@@ -18,6 +18,7 @@ from addenda.events import (
     FilesChanged,
     Folded,
     MessageAdded,
+    MessageQueued,
     OutputStreamed,
     PromptFrozen,
     ReplyReceived,
@@ -36,6 +37,7 @@ from addenda.journal._store import Store
 from addenda.renderers._dialects._dialects import NEWEST_DIALECT, body_of
 from addenda.renderers._dialects._statements import block_literal, render_path
 from addenda.renderers._for_people import render_usage
+from addenda.renderers._instructions import USERS_CELL
 from addenda.renderers._narrator import Narrator, with_prose
 from addenda.renderers._values import cut_text
 
@@ -68,8 +70,10 @@ class Progress:
         most_calls: int = 4,
         stored: bool = False,
         store: Store | None = None,
+        margin: str = "",
     ) -> None:
         self._console = console
+        self._margin = margin  # before each line, as for a child's steps
         self._session_id = session_id
         self._whole = whole
         self._narrator = Narrator()
@@ -84,74 +88,85 @@ class Progress:
         self._prose = with_prose(self._prose, self._narrator.words(event))
         match event:
             case PromptFrozen(system) if self._whole:
-                self._console.print(styled("the block, frozen once", "bold"))
-                self._lines("  ", python(f"session = {block_literal(system.block)}"))
+                self.lines("", styled("the block, frozen once", "bold"))
+                self.lines("  ", python(f"session = {block_literal(system.block)}"))
             case TurnStarted(turn, text, images, by) if self._whole:
                 words = " ".join([text, *(f"[{image}]" for image in images)])
-                self._console.print(styled(f"\nt{turn}  {by}: {words}", "bold cyan"))
+                self.lines("", styled(f"\nt{turn}  {by}: {words}", "bold cyan"))
             case TurnStarted():
-                self._console.print(styled(f"session {self._session_id}", "dim"))
-            case Undone(place, step) if self._whole:
-                self._console.print(styled(f"\n{place}  undo: back to before {step}", "bold blue"))
+                self.lines("", styled(f"session {self._session_id}", "dim"))
+            case Undone(place, step, is_redo=is_redo) if self._whole:
+                redo, undo = (
+                    f"redo: the undo at {step} is taken back",
+                    f"undo: back to before {step}",
+                )
+                self.lines("", styled(f"\n{place}  {redo if is_redo else undo}", "bold blue"))
+            case MessageQueued(text, "undo") if self._stored:
+                self.lines("  ! ", styled(text, "yellow"))
             case RequestRetried():
                 self._prose = ""
             case RequestSent():
                 self._prose = ""
-                self._console.print(
-                    styled(f"{event.place}  ", "bold") + styled(_size(event), "dim")
-                )
+                self.lines("", styled(f"{event.place}  ", "bold") + styled(_size(event), "dim"))
             case ReplyReceived(reply=reply) if reply.usage.input is not None:
-                self._lines("  ", styled(render_usage(reply.usage), "dim"))
+                self.lines("  ", styled(render_usage(reply.usage), "dim"))
             case MessageAdded(message):
                 self._message(message)
-            case CellStarted(_, code, by):
+            case CellStarted(place, code, by):
+                if by == "user" and self._stored:
+                    self.lines("", styled(f"\n{place}  the user's own cell", "bold cyan"))
                 if by == "model" and self._prose.strip():
-                    self._lines("  ", styled(self._prose.strip(), "italic"))
+                    self.lines("  ", styled(self._prose.strip(), "italic"))
                 self._prose = ""
-                self._lines("  > ", python(code))
+                self.lines("  > ", python(code))
             case OutputStreamed(text=text):
-                self._output = self._output or _LiveOutput(functools.partial(self._lines, "  : "))
+                self._output = self._output or _LiveOutput(functools.partial(self.lines, "  : "))
                 self._output.add(text)
             case FilesChanged() if self._store:
                 for diff in diffs_of(event, self._store):
-                    self._lines("  ± ", diff)
+                    self.lines("  ± ", diff)
             case ToolStarted():
                 self._calls += 1
                 if self._calls <= self._most_calls:
-                    self._lines("  · ", styled(call_line(event), "dim"))
+                    self.lines("  · ", styled(call_line(event), "dim"))
             case ToolEnded(name=name, error=str(error)) if not error.startswith("CancelledError"):
-                self._lines("  · ", styled(cut_text(f"{name} raised {error}", 300), "dim red"))
+                self.lines("  · ", styled(cut_text(f"{name} raised {error}", 300), "dim red"))
             case CellEnded(_, result, status):
                 unlisted = event.unstored_calls if self._stored else 0
                 if more := max(self._calls - self._most_calls, 0) + unlisted:
-                    self._lines("  · ", styled(f"and {more:,} more calls", "dim"))
+                    self.lines("  · ", styled(f"and {more:,} more calls", "dim"))
                 self._calls = 0
                 shown = result if self._whole else cut_text(result, 1500)
                 output, self._output = self._output, None
                 if not output or output.end() != result.strip():
-                    self._lines("  | ", styled(shown, "" if status == "ok" else "red"))
+                    self.lines("  | ", styled(shown, "" if status == "ok" else "red"))
                 for image in event.images if self._store else ():
-                    self._lines("  ", saved_as_file(image))
+                    self.lines("  ", saved_as_file(image))
             case TurnEnded(turn, reason, answer, usage, error=error):
                 if self._whole:
                     ending = error or answer or f"({reason})"
-                    self._lines("  ", styled(ending, "red" if error else "bold green"))
+                    self.lines("  ", styled(ending, "red" if error else "bold green"))
                 if usage.input:
-                    self._console.print(styled(f"t{turn} in all: {render_usage(usage)}", "dim"))
+                    self.lines("", styled(f"t{turn} in all: {render_usage(usage)}", "dim"))
         if said := remark(event):
-            self._lines(*said)
+            self.lines(*said)
         if self._whole and isinstance(event, Folded):
-            self._lines("  ≡ ", styled(body_of(event.message), "blue"))
+            self.lines("  ≡ ", styled(body_of(event.message), "blue"))
 
     def _message(self, message: Message) -> None:
         if message.role == "assistant":
             return
-        if message.kind == "aside" and self._whole:
-            self._lines("  + ", styled(body_of(message), "cyan"))
+        is_said = (
+            self._whole if message.kind == "aside" else self._stored and message.kind == "notice"
+        )
+        if is_said and (body := body_of(message)) and not body.startswith(USERS_CELL):
+            self.lines("  + ", styled(body, "cyan"))
         if shown := news(message, routine=self._whole):
-            self._lines("  Δ ", styled("\n".join(shown), "magenta"))
+            self.lines("  Δ ", styled("\n".join(shown), "magenta"))
 
-    def _lines(self, gutter: str, text: Text) -> None:
+    def lines(self, gutter: str, text: Text) -> None:
+        """Print `text`, with `gutter` before each of its lines."""
+        gutter = self._margin + gutter
         lines = (Text.assemble((gutter, "dim"), line) for line in text.split(allow_blank=True))
         self._console.print(Text("\n").join(lines))
 

@@ -1,10 +1,9 @@
 """The inspector: a session as one self-contained HTML page.
 
 A `History` shows itself with the inspector, so this package lies below `_sessions`. It imports
-`History` only as a type, and reads a session through the members of the one that it is given.
+from there only types, and reads a session through the members of the one that it is given.
 """
 
-from addenda.lab._inspector._page import SIGNATURE, inspector_page, render_page
-from addenda.lab._inspector._timeline import timeline
+from addenda.lab._inspector._page import SIGNATURE, inspector_page, summary_of
 
-__all__ = ["SIGNATURE", "inspector_page", "render_page", "timeline"]
+__all__ = ["SIGNATURE", "inspector_page", "summary_of"]

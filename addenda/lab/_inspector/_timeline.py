@@ -1,39 +1,34 @@
-"""A session as the entries of a timeline, with what the page says about each event.
-
-An entry holds its changes to the dict, never the dict itself.
-"""
+"""A session's account as the rows of a timeline, with what the page says about each event."""
 
 import itertools
-import textwrap
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Literal
 
-from attrs import Factory, evolve, frozen
+from attrs import evolve, frozen
 
 from addenda import events as ev
+from addenda._util.wording import counted
 from addenda.context._data._images import Image
 from addenda.context._events import Stored
-from addenda.context._files import worth_showing
-from addenda.context._messages import Message, Place, Reply
-from addenda.context._state import Change, paths_of
+from addenda.context._files import FileChange, worth_showing
+from addenda.context._messages import Message, Reply
 from addenda.context._window import estimate_tokens
-from addenda.errors import JournalError, StateError
-from addenda.journal._lines import Record
-from addenda.journal._snapshots import Cursor, standing, starts
-from addenda.lab._causes import Causes
+from addenda.errors import JournalError
 from addenda.renderers._dialects._dialects import NEWEST_DIALECT
 from addenda.renderers._for_people import render_usage
-from addenda.renderers._literals import literal
+from addenda.renderers._instructions import USERS_CELL
 from addenda.renderers._replies._code import sound_fence
 from addenda.renderers._values import cut_text
 from addenda.workspace._trees import Contents, render_file_diffs
 
 if TYPE_CHECKING:
     from addenda.lab._sessions import History
+    from addenda.lab._sessions._account import Entry
 
-Kind = Literal["start", "turn", "step", "fold", "break", "handoff"]
+Kind = Literal[
+    "user", "prose", "code", "result", "delta", "note", "detail", "image", "diff", "child", "step"
+]
 
-_BREAKS: dict[str, Kind] = {"fold": "fold", "rebase": "fold", "handoff": "handoff", "undo": "break"}
 _TOOL_CHARS = 2000  # the model read only what the cell showed
 _DIFF_CHARS, _MOST_DIFFS = 10_000, 30
 _CHANGED_BY = {
@@ -48,17 +43,17 @@ _CHANGED_BY = {
 class Part:
     """One labelled piece of an entry, such as a message, a cell or its result.
 
-    A "note" is one line. A "detail" or "child" is closed at first. An "image" has a `url`.
+    A "note" is one line, and a "detail" is closed at first. An "image" has a `url`. A "child" has
+    `parts` of its own, with a "step" as the heading of each step's.
     """
 
-    kind: Literal[
-        "user", "prose", "code", "result", "delta", "note", "detail", "image", "diff", "child"
-    ]
+    kind: Kind
     label: str
     text: str
     tone: Literal["", "error", "warning"] = ""
     aside: str = ""
     url: str = ""
+    parts: Sequence["Part"] = ()
 
 
 @frozen
@@ -72,144 +67,34 @@ class Tokens:
 
 
 @frozen
-class Entry:
-    """One row of the inspector's list: a turn, a step, a fold or a break."""
+class Row:
+    """One row of the inspector's list: an entry of the account, as the page shows it."""
 
-    kind: Kind
+    kind: str
     name: str
     time: float
-    parts: list[Part] = Factory(list)
-    changes: list[Change] = Factory(list)
+    parts: list[Part]
+    failed: bool
+    undone: bool
+    folded_by: int | None
     tokens: Tokens | None = None
-    missed: bool = False
-    folded_by: int | None = None  # the entry that took it out of the prompt
-    undone: bool = False
-    by: dict[str, str] = Factory(dict)  # who changed each top-level key, by its literal
     cause: str = ""  # the reason for its break or its cache miss
 
 
-@frozen
-class Timeline:
-    """All that the inspector shows of a session."""
-
-    sessions: tuple[str, ...]
-    models: tuple[str, ...]
-    cost: float | None
-    entries: tuple[Entry, ...]
-
-
-def timeline(history: "History") -> Timeline:
-    """Build the timeline of a session, with those that it was handed off from and to."""
-    builder, records = _Builder(history), history.records
-    for record in records:
-        try:
-            builder.add(record)
-        except StateError as error:
-            session = builder.sessions[-1]
-            raise JournalError(f"{session} is damaged at line {record.line}: {error}") from None
-    routes = (r.event.route for r in records if isinstance(r.event, ev.Routed))
-    models = dict.fromkeys(f"{route.provider}:{route.model}" for route in routes)
-    cost = builder.cursor.transcript.usage.cost
-    return Timeline(tuple(builder.sessions), tuple(models), cost, tuple(builder.entries))
-
-
-class _Builder:
-    """Takes a session's records in order, and opens an entry at each turn, step and break."""
-
-    def __init__(self, history: "History") -> None:
-        self._history = history
-        self._contents = Contents(history._stored.store)
-        self._stands = starts(standing(history.records))
-        self.sessions: list[str] = []
-        self.entries: list[Entry] = []
-        self.cursor, self._causes = Cursor(), Causes()
-        self._owners: list[int | None] = []  # for each message of the prompt, its entry's index
-
-    def add(self, record: Record) -> None:
-        event = record.event
-        if isinstance(event, ev.SessionStarted):
-            self.sessions.append(event.id)
-            self._fold(self._owners)
-            self._owners = []
-        size = self._size() if isinstance(event, ev.Folded | ev.Rebased) else 0
-        self.cursor.feed(event)
-        self._causes.add(event)
-        if entry := self._opened_by(event, record.time):
-            is_undone = (
-                entry.kind in ("turn", "step") and Place.parse(entry.name) not in self._stands
-            )
-            self.entries.append(evolve(entry, undone=is_undone))
-        add_parts(self.entries[-1].parts, event)
-        self._add_changes(event)
-        if size:
-            freed = f"about {max(size - self._size(), 0):,} of {size:,} tokens"
-            self.entries[-1].parts.append(Part("note", "Freed", freed))
+def row_of(history: "History", entry: "Entry") -> Row:
+    """What the page shows of one entry of a session's account."""
+    parts, time = _parts(history, entry), entry.records[0].time
+    row = Row(entry.kind, entry.name, time, parts, entry.failed, entry.undone, entry.folded_by)
+    for event in entry.events:
         match event:
-            case ev.MessageAdded(message):
-                self._owners.append(len(self.entries) - 1 if self._is_own(message) else None)
-            case ev.Undone(kept=kept, messages=messages):
-                self._owners[kept:] = [None] * len(messages)
-            case ev.FilesChanged():
-                self.entries[-1].parts.extend(files_part(event, self._contents))
-            case ev.ChildEnded():
-                self.entries[-1].parts.append(child_part(self._history, event))
-            case ev.Folded(start, stop):
-                self._fold(self._owners[start:stop])
-                self._owners[start:stop] = [len(self.entries) - 1]
-                if self.entries[-1].name == "rebase":  # a rebase with a gist
-                    self.entries[-1] = evolve(
-                        self.entries[-1], name="compaction", cause="compaction"
-                    )
-            case ev.ReplyReceived(reply=reply, miss=miss) if sent := self.entries[-1].tokens:
-                tokens = _answered(sent, reply)
-                self.entries[-1] = evolve(
-                    self.entries[-1],
-                    tokens=tokens,
-                    missed=bool(miss),
-                    cause=miss.cause if miss else "",
-                )
-
-    def _add_changes(self, event: Stored) -> None:
-        entry = self.entries[-1]
-        message = event.message if isinstance(event, ev.MessageAdded) else None
-        for change in self.cursor.catch_up():
-            entry.changes.append(change)
-            for path in paths_of(change):
-                who = "undo" if isinstance(event, ev.Undone) else self._causes.who(path, message)
-                entry.by[literal(path[0])] = who
-
-    def _size(self) -> int:
-        prompt = self.cursor.transcript.prompt
-        calls = (call.arguments for message in prompt.messages for call in message.calls)
-        texts = [prompt.system.text, *(message.text for message in prompt.messages), *calls]
-        return estimate_tokens("".join(texts))
-
-    def _opened_by(self, event: Stored, time: float) -> Entry | None:
-        match event:
-            case ev.SessionStarted() if not self.entries:
-                return Entry("start", "start", time)
-            case ev.TurnStarted(turn):
-                return Entry("turn", f"t{turn}", time)
-            case ev.RequestSent(place, tokens=tokens, reused_tokens=reused):
-                counted = Tokens(reused, max(tokens - reused, 0), 0, reported=False)
-                return Entry("step", str(place), time, tokens=counted)
             case ev.BreakDeclared(cause):
-                kind = _BREAKS.get(cause, "break")
-                return Entry(kind, cause if cause in _BREAKS else kind, time, cause=cause)
-        return None
-
-    def _is_own(self, message: Message) -> bool:
-        """Whether a message is the current entry's own, so that folding it folds the entry.
-
-        A result or a notice is not, since it may be folded apart from the entry that it fell in.
-        """
-        opens_turn = message.kind == "turn" and self.entries[-1].kind == "turn"
-        return opens_turn or message.role == "assistant" or message.kind == "gist"
-
-    def _fold(self, owners: Iterable[int | None]) -> None:
-        for index in owners:
-            if index is not None:
-                self.entries[index] = evolve(self.entries[index], folded_by=len(self.entries) - 1)
+                row = evolve(row, cause=cause if entry.kind == "break" else entry.name)
+            case ev.RequestSent(tokens=tokens, reused_tokens=reused):
+                row = evolve(row, tokens=Tokens(reused, max(tokens - reused, 0), 0, reported=False))
+            case ev.ReplyReceived(reply=reply, miss=miss) if row.tokens:
+                missed = miss.cause if miss else ""
+                row = evolve(row, tokens=_answered(row.tokens, reply), cause=missed)
+    return row
 
 
 def _answered(sent: Tokens, reply: Reply) -> Tokens:
@@ -225,13 +110,29 @@ def _answered(sent: Tokens, reply: Reply) -> Tokens:
 # What the page says about each event.
 
 
-def add_parts(parts: list[Part], event: Stored) -> None:
-    """Add what `event` shows to the parts that came before it."""
-    if isinstance(event, ev.CellStarted) and parts and parts[-1].label == "Model":
-        parts[-1:] = _without_cell(parts[-1], event.code)
-    parts += _words(event)
-    if isinstance(event, ev.TurnStarted | ev.CellEnded):
-        parts += map(_picture, event.images)
+def _parts(history: "History", entry: "Entry") -> list[Part]:
+    parts: list[Part] = []
+    for event in entry.events:
+        if isinstance(event, ev.CellStarted) and parts and parts[-1].label == "Model":
+            parts[-1:] = _without_cell(parts[-1], event.code)
+        parts += _words(event)
+        match event:
+            case ev.TurnStarted(images=images) | ev.CellEnded(images=images):
+                parts += map(_picture, images)
+            case ev.FilesChanged(by=by, changes=changes) if text := _diffs(history, changes):
+                is_users = (entry.kind, by) == ("cell", "agent")
+                aside = "changed by the user's cell" if is_users else _CHANGED_BY[by]
+                parts.append(Part("diff", "Files", text, aside=aside))
+            case ev.ChildStarted():
+                parts.append(_child(history, entry, event))
+    if files := entry.turns_files:
+        aside = counted(len(files), "file")
+        parts.append(Part("diff", "Changed in this turn", "\n".join(_listed(files)), aside=aside))
+    if entry.not_put_back:
+        parts.append(Part("note", "Not put back", ", ".join(entry.not_put_back), "warning"))
+    if entry.kind == "undo":  # what it could not do must not be lost below long diffs
+        parts.sort(key=lambda part: part.kind == "diff")
+    return parts
 
 
 def _without_cell(said: Part, code: str) -> list[Part]:
@@ -243,32 +144,29 @@ def _without_cell(said: Part, code: str) -> list[Part]:
     return [evolve(said, text=words)] if words else []
 
 
-def files_part(event: ev.FilesChanged, contents: Contents) -> Iterator[Part]:
-    diffs = render_file_diffs(event.changes, contents.of)
-    if shown := [cut_text(diff, _DIFF_CHARS) for diff in itertools.islice(diffs, _MOST_DIFFS)]:
-        more = len(worth_showing(event.changes)) - len(shown)
-        text = "\n".join([*shown, f"and {more:,} more"] if more else shown)
-        yield Part("diff", "Files", text, aside=_CHANGED_BY[event.by])
+def _diffs(history: "History", changes: Sequence[FileChange]) -> str:
+    """The diffs of the first files, and the names of all the rest."""
+    diffs = render_file_diffs(changes, Contents(history._stored.store).of)
+    shown = [cut_text(diff, _DIFF_CHARS) for diff in itertools.islice(diffs, _MOST_DIFFS)]
+    return "\n".join([*shown, *_listed(worth_showing(changes)[_MOST_DIFFS:])])
 
 
-def child_part(parent: "History", ended: ev.ChildEnded) -> Part:
-    """A child's task, cells and answer, with its own children's indented under them."""
-    aside = f"{ended.stop_reason}; {render_usage(ended.usage)}"
-    tone: Literal["", "warning"] = "" if ended.stop_reason == "answered" else "warning"
-    if not (child := parent._child(ended.id)):
-        return Part("child", f"Child {ended.id}", "Its journal is not here.", tone, aside)
-    parts: list[Part] = []
-    for event in child._own_events():
-        if isinstance(event, ev.ChildEnded):
-            parts.append(child_part(child, event))
-        else:
-            add_parts(parts, event)
-    lines = [
-        f"{part.label}:\n{textwrap.indent(_cut(part.text), '    ')}"
-        for part in parts
-        if part.kind in ("user", "prose", "code", "result", "child")
-    ]
-    return Part("child", f"Child {ended.id}", "\n".join(lines), tone, aside)
+def _listed(changes: Iterable[FileChange]) -> list[str]:
+    return [f"{change.kind} {change.path}" for change in changes]
+
+
+def _child(parent: "History", entry: "Entry", started: ev.ChildStarted) -> Part:
+    """A child's steps, without those that it took over from its parent by forking."""
+    parts, failures = [Part("note", "Missing", "Its journal is not here.")], 0
+    if child := parent._child(started.id):
+        own = list(itertools.dropwhile(lambda each: each.kind != "turn", child._account))
+        parts = [part for e in own for part in (Part("step", e.name, ""), *_parts(child, e))]
+        parts = [evolve(part, label="Task") if part.kind == "user" else part for part in parts]
+        failures = sum(each.failed for each in own)
+    ends = (e for e in entry.events if isinstance(e, ev.ChildEnded) and e.id == started.id)
+    aside = next((f"{e.stop_reason}; {render_usage(e.usage)}" for e in ends), "did not end")
+    label = f"Child {started.id}" + (f", with {counted(failures, 'error')}" if failures else "")
+    return Part("child", label, started.task, "warning" if failures else "", aside, parts=parts)
 
 
 def _picture(image: Image) -> Part:
@@ -292,6 +190,8 @@ def _words(event: Stored) -> Iterator[Part]:
                 yield Part("note", "Cache miss", lost, "warning")
             if reply.reasoning:
                 yield Part("detail", "Reasoning", reply.reasoning)
+        case ev.CellStarted(_, code, "user"):
+            yield Part("code", "The user's own cell", code)
         case ev.CellStarted(place, code):
             yield Part("code", "Cell" if place.cell == 1 else f"Cell {place.cell}", code)
         case ev.ToolStarted(name=name, arguments=arguments):
@@ -305,6 +205,10 @@ def _words(event: Stored) -> Iterator[Part]:
         case ev.Rebased(sections=[*_, (_, section)]):
             delta = NEWEST_DIALECT.split_section(section)[0]
             yield Part("delta", "Net delta", delta, aside="in place of the earlier deltas")
+        case ev.Undone(step=step, is_redo=True):
+            yield Part("prose", "Redo", f"the undo at {step} is taken back")
+        case ev.Undone(step=step):
+            yield Part("prose", "Undo", f"back to before {step}")
         case ev.Mended(message=Message() as message):
             yield Part("detail", f"{message.place}, as it is sent from now on", message.text)
         case ev.Completed(reply=reply, kept_warm=True):
@@ -324,7 +228,7 @@ def _message(message: Message) -> Iterator[Part]:
     delta, body = NEWEST_DIALECT.split_section(message.text)
     if message.kind == "gist":
         yield Part("prose", "Gist", body, aside=f"for {message.place} to {message.until}")
-    elif body and message.kind in ("notice", "aside"):
+    elif body and message.kind in ("notice", "aside") and not body.startswith(USERS_CELL):
         yield Part("prose", "Host" if message.kind == "notice" else "Added message", body)
     if delta and message.kind == "gist":
         yield Part("delta", "Net delta", delta, aside="in place of the folded steps")
@@ -339,7 +243,8 @@ def _note(event: Stored) -> Part | None:
         case ev.Routed(route):
             return Part("note", "Model", f"{route.provider}:{route.model}")
         case ev.BreakDeclared(cause, tokens, reason):
-            lost = f"{cause}: a cache can no longer serve {tokens:,} tokens"
+            lost = f"a cache can no longer serve {tokens:,} tokens"
+            lost = lost if cause == "undo" else f"{cause}: {lost}"  # which may be a redo
             return Part("note", "Declared break", f"{lost}; {reason}" if reason else lost)
         case ev.Decided(_, action, reason) if action != "continue":
             return Part("note", "Policy", f"{action}: {reason}")
@@ -361,8 +266,8 @@ def _note(event: Stored) -> Part | None:
             return Part(
                 "note", "Allowed" if allowed else "Denied", f"{request_id} {reason}".strip()
             )
-        case ev.Undone(step=step, is_redo=is_redo):
-            return Part("note", "Redo" if is_redo else "Undo", f"back to before {step}")
+        case ev.MessageQueued(text, "undo"):
+            return Part("note", "Not taken back", text, "warning")
         case ev.Warned(text):
             return Part("note", "Warning", text, "warning")
         case ev.Said(text):

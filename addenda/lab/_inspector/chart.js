@@ -81,11 +81,11 @@ function makeChart(entries, requests, onPick) {
     slotOf.push(sent);
     if (entry.kind === "turn") mark("turn", entry, sent);
     if (entry.marks.has("break")) mark("break", entry, sent);
-    if (entry.missed) plot.append(place(el("div", "mark miss"), sent + 0.5));
+    if (entry.marks.has("miss")) plot.append(place(el("div", "mark miss"), sent + 0.5));
     if (entry.marks.has("error") && entry.tokens) {
       plot.append(place(el("div", "mark error"), sent + 0.5));
     }
-    if (entry.cause) (causesAt[sent] ??= []).push(entry.missed ? `miss: ${entry.cause}` : `break: ${entry.cause}`);
+    if (entry.cause) (causesAt[sent] ??= []).push(entry.marks.has("miss") ? `miss: ${entry.cause}` : `break: ${entry.cause}`);
     if (entry.tokens) sent++;
   }
 

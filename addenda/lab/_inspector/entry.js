@@ -3,18 +3,18 @@
 const GROUP = 40; // rows
 const MOST_DETAILS = 3; // in a row; more, such as a loop's tool calls, are gathered into one
 
-function marksOf({ kind, parts, missed }) {
+function marksOf({ kind, failed, cause }) {
   const marks = {
     turn: kind === "turn",
-    error: parts.some((part) => part.tone === "error"),
-    break: ["fold", "break", "handoff"].includes(kind),
-    miss: missed,
+    error: failed,
+    break: ["fold", "break", "handoff", "undo"].includes(kind),
+    miss: kind === "step" && cause,
   };
   return new Set(Object.keys(marks).filter((name) => marks[name]));
 }
 
 function headline({ kind, parts }) {
-  const order = kind === "step" ? ["code", "prose", "note"] : ["user", "prose", "note"];
+  const order = kind === "step" || kind === "cell" ? ["code", "prose", "note"] : ["user", "prose", "note"];
   const part = order.map((wanted) => parts.find((p) => p.kind === wanted)).find(Boolean);
   const lines = (part?.text ?? "").slice(0, 2000).split("\n").filter((line) => line.trim());
   const telling = lines.find((line) => !/^(import |from \S+ import |\[.*\]$)/.test(line));
@@ -23,6 +23,8 @@ function headline({ kind, parts }) {
 
 function timelineRow(entry) {
   const tags = ["error", "miss"].filter((name) => entry.marks.has(name));
+  if (entry.kind === "cell") tags.push("user");
+  if (entry.kind === "undo" && entry.parts.some(({ tone }) => tone === "warning")) tags.push("partial");
   if (entry.folded_by !== null) tags.push("folded");
   if (entry.undone) tags.push("undone");
   const row = el(
@@ -50,16 +52,24 @@ function diffLines(text) {
   return text.split("\n").map((line) => el("span", names[line[0]] ?? "", `${line}\n`));
 }
 
-function partView({ kind, label, text, tone, aside, url }, pattern) {
+// Whether a part, or one of a child's, holds what is searched for.
+function holds({ kind, label, text, parts = [] }, pattern) {
+  const searched = kind === "detail" ? `${label}\n${text}` : text;
+  return searched.search(pattern) >= 0 || parts.some((part) => holds(part, pattern));
+}
+
+function partView(part, pattern) {
+  const { kind, label, text, tone = "", aside, url, parts = [] } = part;
   const className = `part ${kind} ${tone}`;
   if (kind === "image") return el("p", className, Object.assign(el("img"), { src: url, alt: text }));
   if (kind === "note") return el("p", className, el("b", "", label), el("span", "text", text));
+  if (kind === "step") return el("h4", "", label);
   const colour = { code: python, delta: python, diff: diffLines }[kind];
-  const body = el("pre", "text", colour ? colour(text) : text);
+  const body = kind === "child" ? partsView(parts, pattern) : el("pre", "text", colour ? colour(text) : text);
   const title = [label, el("small", "", aside)];
   if (kind !== "detail" && kind !== "child") return el("section", className, el("h3", "", title), body);
   const summary = el("summary", "", title, el("span", "preview", clip(text, PREVIEW)));
-  const open = Boolean(pattern) && `${label}\n${text}`.search(pattern) >= 0;
+  const open = pattern ? holds(part, pattern) : kind === "child" && tone !== "";
   return Object.assign(el("details", className, summary, body), { open });
 }
 
@@ -72,19 +82,37 @@ function gathered(parts) {
   return runs.flatMap((run) => {
     if (run.length <= MOST_DETAILS) return run;
     const text = run.map((part) => `${part.label}: ${part.text}`).join("\n");
-    return { kind: "detail", label: plural(run.length, "call"), text, tone: "", aside: "" };
+    return { kind: "detail", label: plural(run.length, "call"), text };
   });
 }
 
+const partsView = (parts, pattern) => el("div", "parts", gathered(parts).map((part) => partView(part, pattern)));
+
 function entryView(entry, entries, pattern) {
-  const views = gathered(entry.parts).map((part) => partView(part, pattern));
+  const view = partsView(entry.parts, pattern);
+  const note = (label, ...words) => view.prepend(el("p", "part note", el("b", "", label), el("span", "", words)));
   if (entry.folded_by !== null) {
     const by = entries[entry.folded_by];
     const link = Object.assign(el("a", "", `a later ${by.name}`), { href: `#${by.address}` });
-    const words = el("span", "", "After ", link, ", the model saw only a gist of this.");
-    views.unshift(el("p", "part note", el("b", "", "Folded"), words));
+    note("Folded", "After ", link, ", the model saw only a gist of this.");
   }
-  return el("div", "", views);
+  if (entry.undone) note("Undone", "This was later taken back.");
+  return view;
+}
+
+// How the workspace differs between the ends of two entries, as `diff --files` lists it.
+function filesBetween(entries, from, to) {
+  const net = new Map();
+  for (const { files } of entries.slice(Math.min(from, to) + 1, Math.max(from, to) + 1)) {
+    for (const [path, before, after] of files) net.set(path, [net.get(path)?.[0] ?? before, after]);
+  }
+  const paths = [...net.keys()].filter((path) => net.get(path)[0] !== net.get(path)[1]).sort();
+  const parents = new Set(paths.map((path) => path.slice(0, Math.max(path.lastIndexOf("/"), 0))));
+  return paths.flatMap((path) => {
+    const [before, after] = from <= to ? net.get(path) : net.get(path).toReversed();
+    const kind = !before ? "added" : after ? "changed" : "removed";
+    return parents.has(path) && kind !== "changed" ? [] : `${kind} ${path}`;
+  });
 }
 
 function elapsed(seconds) {

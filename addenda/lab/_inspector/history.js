@@ -1,46 +1,69 @@
 // The history of one key, as `blame` gives it. A path is a list of keys: literals, or indexes.
 
 const MOST_EDITS = 300; // listed until more is asked
-const KEY = /\[(\d+)\]|\[("(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*')\]|\.([^.[\]\s]+)/y;
+const BRACKETED = /^\[(?:(\d+)|("(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'))\]/;
 
 const pathText = (keys) => `session${keys.map((key) => `[${key}]`).join("")}`;
 
-// From `cart.items[0]` or `session["cart"]["items"][0]`. Null for any other text.
-function parsePath(query) {
-  const text = query.startsWith("session[") ? query.slice("session".length) : `.${query}`;
-  const keys = [];
-  for (KEY.lastIndex = 0; KEY.lastIndex < text.length; ) {
-    const [found, index, quoted, name] = KEY.exec(text) ?? [];
-    if (!found) return null;
-    const isLiteral = quoted && (quoted[0] === '"' || quoted.includes('"'));
-    keys.push(index ? Number(index) : isLiteral ? quoted : JSON.stringify(name ?? quoted.slice(1, -1)));
+const childOf = (node, key) => (node instanceof Map ? node.get(key) : Array.isArray(node) ? node[key] : undefined);
+const literalsOf = (name) => [JSON.stringify(name), `'${name}'`];
+
+// Each key that a path's text may begin with, and the text after it. A name may hold dots itself.
+function* firstKeys(text) {
+  const [found, index, quoted] = BRACKETED.exec(text) ?? [];
+  if (found) {
+    const keys = index ? [Number(index)] : [quoted, ...literalsOf(quoted.slice(1, -1))];
+    for (const key of keys) yield [key, text.slice(found.length)];
+  } else if (text[0] === ".") {
+    for (const { index: end } of text.matchAll(/(?<=.)[.[]|$/g)) {
+      for (const key of literalsOf(text.slice(1, end))) yield [key, text.slice(end)];
+    }
   }
-  return keys;
 }
 
-// The path of the outermost key with this literal, for those who remember only its name.
-function pathOfName(state, key) {
-  const level = [[[], state]];
-  for (const [keys, dict] of level) {
-    if (dict.has(key)) return [...keys, key];
-    for (const [name, value] of dict) if (value instanceof Map) level.push([[...keys, name], value]);
+function resolved(node, text) {
+  if (node === undefined) return null;
+  if (!text) return [];
+  for (const [key, rest] of firstKeys(text)) {
+    const keys = resolved(childOf(node, key), rest);
+    if (keys) return [key, ...keys];
   }
   return null;
 }
 
-function valueAt(state, keys) {
-  const step = (node, key) => (node instanceof Map ? node.get(key) : Array.isArray(node) ? node[key] : undefined);
-  return keys.reduce(step, state);
+// The keys of `cart.items[0]` or `session["cart"]["items"][0]`. Null if they never existed.
+function pathOf(entries, query) {
+  const text = query.startsWith("session[") ? query.slice("session".length) : `.${query}`;
+  for (const { state } of replayed(entries)) {
+    const keys = resolved(state, text);
+    if (keys) return keys;
+  }
+  return null;
 }
 
-// Each entry that changed the key, with its values before and after.
+// The path of the outermost key that ever had this name, for those who remember only that.
+function pathOfName(entries, name) {
+  const [seen, wanted] = [new WeakSet(), literalsOf(name)];
+  let found = null;
+  for (const { state } of replayed(entries)) {
+    const level = [[[], state]];
+    for (const [keys, dict] of level) {
+      const key = wanted.find((each) => dict.has(each));
+      if (key && (!found || keys.length + 1 < found.length)) found = [...keys, key];
+      seen.add(dict);
+      for (const [inner, value] of dict) if (value instanceof Map && !seen.has(value)) level.push([[...keys, inner], value]);
+    }
+  }
+  return found;
+}
+
+// Each update that changed the key, with its values before and after.
 function historyOf(entries, keys) {
   const edits = [];
-  let [state, old] = [new Map(), undefined];
-  for (const entry of entries) {
-    state = past(state, entry);
-    const now = valueAt(state, keys);
-    if (now !== old && !isEqual(old, now)) edits.push({ entry, old, now });
+  let old;
+  for (const { entry, update, state } of replayed(entries)) {
+    const now = keys.reduce(childOf, state);
+    if (!isEqual(old, now)) edits.push({ entry, update, old, now });
     old = now;
   }
   return edits;
@@ -53,17 +76,12 @@ function isEqual(a, b) {
   return a.size === b.size && [...a].every(([key, item]) => isEqual(item, b.get(key)));
 }
 
-function editView({ entry, old, now }, keys, addressOf) {
-  const who = entry.by[keys[0]] ?? "host";
+function editView({ entry, update, old, now }, keys, addressOf) {
+  const [who, why] = update.causes[keys[0]];
   let [was, is] = [old, now].map((value) => (value === undefined ? "" : literal(value)));
   if (was.length > AROUND * 2 && is.length > AROUND * 2) [was, is] = edited(was, is, was[0] === '"');
-  const calls = entry.parts.filter(({ label }) => label.startsWith("Called "));
-  const why = {
-    application: calls.map(({ label, text }) => `after ${label.slice("Called ".length)}(${text})`).join(", "),
-    cell: entry.parts.findLast(({ kind }) => kind === "code")?.text,
-  }[who];
   const value = el("span", "values", was && el("del", "", clip(was, PREVIEW)), is ? python(clip(is, 2 * PREVIEW)) : "deleted");
-  const link = el("a", "edit", el("b", "", entry.name), el("i", "", who), value, why && el("small", "preview", clip(why, PREVIEW)));
+  const link = el("a", "edit", el("b", "", update.place), el("i", "", who), value, why && el("small", "preview", why));
   link.dataset.index = entry.index;
   link.href = `#${addressOf(entry)}`;
   return link;

@@ -15,12 +15,12 @@ for (const [index, entry] of entries.entries()) {
 }
 const requests = entries.filter((entry) => entry.tokens);
 const lively = new Set(
-  entries.flatMap(({ kind, changes }) => (kind === "step" ? changes.map(([path]) => path[0]) : [])),
+  requests.flatMap(({ updates }) => updates.flatMap(({ causes }) => Object.keys(causes))),
 );
 const statesAt = statesOf(entries);
 const showTree = makeTree(
   lively,
-  (path) => follow(parsePath(path)),
+  (path) => follow(pathOf(entries, path)),
   (path) => {
     $("search").value = path;
     filter();
@@ -50,7 +50,7 @@ function select(index) {
   $("timeline").setAttribute("aria-activedescendant", current.row.id);
   $("name").textContent = current.name;
   $("when").textContent = `${elapsed(current.time - entries[0].time)} into the session`;
-  const article = current.kind === "step" || current.kind === "turn" ? "" : "the ";
+  const article = ["step", "turn", "cell"].includes(current.kind) ? "" : "the ";
   const alone = `The dict ${index ? "after" : "at"} ${article}${current.name}`;
   $("tree-name").textContent = pinned ? `${pinned.name} → ${current.name}` : alone;
   $("notice").hidden = true;
@@ -58,8 +58,12 @@ function select(index) {
   showCursor(current, pinned);
   const [before, after] = statesAt(index);
   showTree(pinned ? statesAt(pinned.index)[1] : index ? before : after, after);
+  const files = pinned ? filesBetween(entries, pinned.index, index) : [];
+  $("files").hidden = !files.length;
+  $("files").firstElementChild.textContent = `Files that differ: ${count(files.length)}`;
+  $("files").lastElementChild.replaceChildren(visible(files.join("\n")));
   $("entry").scrollTop = 0;
-  const failed = $("entry").querySelector(".result.error .text");
+  const failed = [...$("entry").querySelectorAll(".result.error .text")].at(-1);
   if (failed) revealEnd($("entry"), failed); // a traceback follows all that was printed
   markInHistory();
   const moved = $("tree").querySelector(".added, .changed, .removed");
@@ -106,10 +110,10 @@ function markInHistory() {
 
 // The entries that changed the key at this path. A lone name may be any text too, so it gives null.
 function changesOf(query) {
-  const keys = query ? parsePath(query) : null;
-  const isName = keys?.length === 1 && !query.startsWith("session[");
-  const edits = follow(isName ? pathOfName(statesAt(entries.length - 1)[1], keys[0]) : keys);
-  return edits.length && !isName ? new Set(edits.map(({ entry }) => entry)) : null;
+  const keys = query && pathOf(entries, query);
+  const edits = follow(keys || (query && pathOfName(entries, query)));
+  const isPath = keys && (keys.length > 1 || query.startsWith("session["));
+  return isPath ? new Set(edits.map(({ entry }) => entry)) : null;
 }
 
 function highlight() {
@@ -125,8 +129,7 @@ function highlight() {
 function filter() {
   const [query, only] = [$("search").value, isAbout[$("only").value]];
   pattern = query ? new RegExp(query.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&"), "gi") : null;
-  const says = (text) => text.search(pattern) >= 0;
-  const has = ({ label, text, kind }) => says(text) || (kind === "detail" && says(label));
+  const has = (part) => holds(part, pattern);
   const changers = changesOf(query.trim());
   const isFound = (entry) =>
     changers ? changers.has(entry) : !pattern || entry.name === query || entry.parts.some(has);
@@ -196,7 +199,8 @@ function totals() {
 
 function goToAddress() {
   const names = new URLSearchParams(`at=${location.hash.slice(1)}`).get("at").split("..").filter(Boolean);
-  const found = names.map((name) => entries.find(({ address }) => address === name));
+  const isAt = (name) => (entry) => entry.updates.some(({ place }) => place === name); // as `blame` names it
+  const found = names.map((name) => entries.find(({ address }) => address === name) ?? entries.find(isAt(name)));
   pin((names.length > 1 && found[0]) || null);
   select((found.at(-1) ?? requests[0] ?? entries[0]).index);
   const missing = names.filter((_, n) => !found[n]);

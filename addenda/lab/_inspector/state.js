@@ -38,16 +38,26 @@ function past(state, { changes }) {
   return changes.reduce((dict, [path, value]) => applied(dict, path, value && decode(value)), state);
 }
 
+const pastEntry = (state, { updates }) => updates.reduce(past, state);
+
+// Each update with its entry, and the dict after it.
+function* replayed(entries) {
+  let state = new Map();
+  for (const entry of entries) {
+    for (const update of entry.updates) yield { entry, update, state: (state = past(state, update)) };
+  }
+}
+
 // Gives a function from an index to the dicts before and after that entry.
 function statesOf(entries) {
   const kept = [new Map()];
   return (index) => {
     const nearest = Math.floor(index / KEEP_EVERY);
     for (let n = kept.length; n <= nearest; n++) {
-      kept.push(entries.slice((n - 1) * KEEP_EVERY, n * KEEP_EVERY).reduce(past, kept[n - 1]));
+      kept.push(entries.slice((n - 1) * KEEP_EVERY, n * KEEP_EVERY).reduce(pastEntry, kept[n - 1]));
     }
-    const before = entries.slice(nearest * KEEP_EVERY, index).reduce(past, kept[nearest]);
-    return [before, past(before, entries[index])];
+    const before = entries.slice(nearest * KEEP_EVERY, index).reduce(pastEntry, kept[nearest]);
+    return [before, pastEntry(before, entries[index])];
   };
 }
 

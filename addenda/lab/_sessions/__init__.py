@@ -9,7 +9,6 @@ from addenda.lab._sessions._history import (
     history_of,
     import_session,
     load,
-    own_events,
     request_place,
 )
 from addenda.lab._sessions._steps import Step, steps
@@ -32,7 +31,6 @@ __all__ = [
     "import_session",
     "load",
     "open_store",
-    "own_events",
     "request_place",
     "steps",
     "verify",

@@ -3,34 +3,26 @@
 import difflib
 import html
 import re
+from collections.abc import Iterator
 from typing import Any, Literal
 
 from attrs import frozen
 
-from addenda import events as ev
 from addenda._util.log import ignoring
 from addenda._util.syntax import parse_literal
 from addenda.context._data._plain import Data, copy_plain
-from addenda.context._messages import Message
 from addenda.context._state import Assign, Change, KeyPath, apply, lookup, paths_of
-from addenda.errors import ConfigError, JournalError, StateError
-from addenda.journal._snapshots import walk
-from addenda.lab._causes import Causes, Who, owner
+from addenda.errors import ConfigError
+from addenda.lab._sessions._account import Update, Who
 from addenda.lab._sessions._history import History
 from addenda.renderers._dialects._assignments import diff
 from addenda.renderers._dialects._edits import text_edits
-from addenda.renderers._dialects._statements import (
-    read_changes,
-    render_change,
-    render_joined,
-    render_path,
-)
+from addenda.renderers._dialects._statements import render_change, render_joined, render_path
 from addenda.renderers._values import cut_text, render_value
 
 _SHOWN_CHARS = 1000
 _CELL_STYLE = "white-space: pre-wrap; text-align: left"
-_NAME = r"[^.\[\]]+"
-_QUOTED = r""""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'"""
+_BRACKETED = re.compile(r"""\[(\d{1,9}|"(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*')\]""")
 
 # Between two steps.
 
@@ -101,77 +93,69 @@ def blame(history: History, path: str) -> list[Edit]:
 
     `path` is like `memory.plan[0]` or `session["memory"]["plan"][0]`.
     """
-    keys, edits, causes = parse_path(path), [], Causes()
-    state: Data = {}
+    text = path.removeprefix("session") if path.startswith("session[") else f".{path}"
+    keys = next(filter(None, (_resolved(state, text) for _, state in _replayed(history))), None)
+    if not keys:
+        raise ConfigError(f"{path!r:.200} never existed in this session{_hint(history, path)}")
+    edits: list[Edit] = []
     known: Data = {}  # the key's last value, as `_at` gives it
-    try:
-        for record, cursor in walk(history.records):
-            causes.add(record.event)
-            is_first, changes = not state, cursor.catch_up()
-            state = cursor.state
-            match record.event:
-                case ev.PromptFrozen() if is_first and (known := _at(state, keys)):
-                    edits.append(Edit("start", owner(keys, "host"), (), True, known["value"]))
-                case ev.Undone(place) if diff(known, now := _at(state, keys)):
-                    made = tuple(render_change(c) for c in changes if _is_near(c, keys))
-                    edits.append(Edit(str(place), "undo", made, bool(now), now.get("value")))
-                    known = now
-                # A fold or a handoff restates the dict without changing it.
-                case ev.MessageAdded(message) if message.kind != "gist":
-                    near = [change for change in changes if _is_near(change, keys)]
-                    if near and diff(known, now := _at(state, keys)):
-                        edits.append(_edit(causes, keys, message, near, now))
-                        known = now
-    except (StateError, LookupError, TypeError) as error:
-        raise JournalError(f"{history.path} is damaged: {error}; verify says where") from None
-    if not edits:
-        raise ConfigError(f"{render_path(keys)} never existed in this session{_hint(state, keys)}")
+    for update, state in _replayed(history):
+        near = [change for change in update.changes if _is_near(change, keys)]
+        if near and diff(known, now := _at(state, keys)):
+            made = () if update.place == "start" else tuple(map(render_change, near))
+            cause, known = update.causes[str(keys[0])], now
+            why = cause.code, cause.calls, cause.asked
+            edits.append(Edit(update.place, cause.who, made, bool(now), now.get("value"), *why))
     return edits
 
 
-def _edit(
-    causes: Causes, keys: KeyPath, message: Message, changes: list[Change], after: Data
-) -> Edit:
-    cell, author, who = causes.cell, causes.author(message), causes.who(keys, message)
-    calls = tuple(causes.calls) if who == "application" else ()
-    return Edit(
-        str(message.place),
-        who,
-        tuple(map(render_change, changes)),
-        present=bool(after),
-        value=after.get("value"),
-        code=cell.code if cell and (who == "cell" or who == author == "user") else None,
-        calls=calls,
-        asked=causes.asked if who == "cell" or calls else None,
-    )
+def _replayed(history: History) -> Iterator[tuple[Update, Data]]:
+    """Each update with the dict after it, which the next one changes in place."""
+    state: Data = {}
+    for update in history._updates:
+        apply(state, update.changes)
+        yield update, state
 
 
-def parse_path(text: str) -> KeyPath:
-    if text.startswith("session["):
-        with ignoring(ValueError):
-            (change,) = read_changes(f"del {text}")
-            return change.path
-    elif re.fullmatch(rf"{_NAME}(?:\.{_NAME}|\[(?:\d{{1,9}}|{_QUOTED})\])*", text):
+def _resolved(node: object, text: str) -> KeyPath | None:
+    """The keys that a text like `.cart.items[0]` names in `node`, or None if they are not there.
+
+    A name may hold dots itself, as that of a file does, so each way to divide the text is tried.
+    """
+    if not text:
+        return ()
+    for key, rest in _first_keys(text) if isinstance(node, dict | list) else ():
+        with ignoring(LookupError, TypeError):
+            if (keys := _resolved(lookup(node, (key,)), rest)) is not None:
+                return key, *keys
+    return None
+
+
+def _first_keys(text: str) -> Iterator[tuple[str | int, str]]:
+    """Each key that a path's text may begin with, and the text after it."""
+    if bracketed := _BRACKETED.match(text):
         with ignoring(ValueError, SyntaxError):
-            parts = re.findall(rf"\[(\d+|{_QUOTED})\]|({_NAME})", text)
-            return tuple(
-                parse_literal(inner.lstrip("0") or "0") if inner else name for inner, name in parts
-            )
-    raise ConfigError(
-        f'{text!r:.60} is not a path like cart.items[0] or session["cart"]["items"][0]'
-    )
+            inner = bracketed[1]
+            yield int(inner) if inner.isdigit() else parse_literal(inner), text[bracketed.end() :]
+    elif text.startswith("."):
+        ends = (found.start() for found in re.finditer(r"(?<=.)[.\[]|\Z", text))
+        yield from ((text[1:end], text[end:]) for end in ends)
 
 
-def _hint(state: Data, keys: KeyPath) -> str:
-    """Suggest the path of a key with the same or a similar name, for a user who knows only that."""
+def _hint(history: History, path: str) -> str:
+    """Suggest the path of a key with the same or a similar name, even one that has been deleted."""
     paths: dict[str, KeyPath] = {}
-    level: list[tuple[KeyPath, Data]] = [((), state)]
-    for parent, table in level:
-        for key, value in table.items():
-            paths.setdefault(key, (*parent, key))
-            if isinstance(value, dict):
-                level.append(((*parent, key), value))
-    close = difflib.get_close_matches(str(keys[-1]), paths, n=1, cutoff=0.75)
+    for update, state in _replayed(history):
+        level: list[tuple[KeyPath, Data]] = [
+            ((), {k: state[k] for k in update.causes if k in state})
+        ]
+        for parent, table in level:
+            for key, value in table.items():
+                paths[key] = min(paths.get(key, (*parent, key)), (*parent, key), key=len)
+                if isinstance(value, dict):
+                    level.append(((*parent, key), value))
+    name = path if path in paths else re.split(r"[.\[]", path)[-1].strip("]'\"")
+    close = difflib.get_close_matches(name, paths, n=1, cutoff=0.75)
     return f"; did you mean {render_path(paths[close[0]]):.200}?" if close else ""
 
 

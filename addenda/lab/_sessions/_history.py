@@ -1,5 +1,6 @@
 """A stored session: loading it, reading what it was at any step, and finding its children."""
 
+import functools
 import hashlib
 import html
 import os
@@ -26,7 +27,6 @@ from addenda.events import (
     RequestSent,
     Routed,
     SessionStarted,
-    TurnStarted,
 )
 from addenda.journal._archive import read_archive, write_archive
 from addenda.journal._format import with_blob_loaded
@@ -34,6 +34,7 @@ from addenda.journal._lines import Record
 from addenda.journal._sessions import StoredSession, new_session_id, open_store
 from addenda.journal._snapshots import Cursor, Snapshot, begins, messages_of
 from addenda.journal._store import Store
+from addenda.lab._sessions._account import Entry, Update, account, in_order, updates
 from addenda.models._registry import encode_request
 from addenda.renderers._dialects._dialects import state_of
 from addenda.workspace._copies import copy_of_step
@@ -121,8 +122,9 @@ class History:
 
     def files(self, before: str = "start", after: str = "end") -> list[FileChange]:
         """What changed in the workspace between two steps, whoever changed it."""
-        first, last = (len(up_to(self, step)) for step in (before, after))
-        events = self.events[min(first, last) : max(first, last)]
+        ordered = evolve(self, records=tuple(in_order(self.records)))
+        first, last = (len(up_to(ordered, step)) for step in (before, after))
+        events = ordered.events[min(first, last) : max(first, last)]
         changes = net_file_changes(
             c for e in events if isinstance(e, FilesChanged) for c in e.changes
         )
@@ -173,16 +175,20 @@ class History:
         page, style = html.escape(inspector_page(self)), "width: 100%; height: 42em; border: 0"
         return f'<iframe sandbox="allow-scripts" style="{style}" srcdoc="{page}"></iframe>'
 
+    @functools.cached_property
+    def _account(self) -> list[Entry]:
+        return account(self.records)
+
+    @functools.cached_property
+    def _updates(self) -> list[Update]:
+        return list(updates(self._account))
+
     def _child(self, child_id: str) -> "History | None":
         ids = {event.id for event in self.events if isinstance(event, SessionStarted)}
         with ignoring(ConfigError, JournalError):
             if (child := self._stored.sibling(child_id)).parent_id in ids - {child_id}:
                 return history_of(child)
         return None
-
-    def _own_events(self) -> list[Stored]:
-        events = self.events
-        return events[next((n for n, e in enumerate(events) if isinstance(e, TurnStarted)), 0) :]
 
     def _transcript(self, step: str) -> Transcript:
         cursor = Cursor()
@@ -262,11 +268,6 @@ def child_of(parent: History, child_id: str) -> History | None:
     Gives None if the child is gone, or belongs to another session, as after a fork or an import.
     """
     return parent._child(child_id)
-
-
-def own_events(child: History) -> list[Stored]:
-    """A child's events, without those that it took over from its parent by forking."""
-    return child._own_events()
 
 
 def _with_blob(record: Record, store: Store) -> Record:

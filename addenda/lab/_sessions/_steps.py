@@ -1,27 +1,25 @@
 """A session as a list of steps, to filter and to read."""
 
-import collections
-
 from attrs import frozen
 
 from addenda import events as ev
-from addenda._util.log import ignoring
 from addenda.context._events import Stored
-from addenda.context._messages import Place, Span
-from addenda.errors import StateError
-from addenda.journal._snapshots import standing, starts
+from addenda.context._messages import Place
+from addenda.lab._sessions._account import Entry, is_a_failure
 from addenda.lab._sessions._history import History
-from addenda.renderers._dialects._statements import read_literal
 
 
 @frozen
 class Step:
-    """One request with its reply and cells. Step 0 of a turn is the turn's start instead."""
+    """One request with its reply and cells; or a turn's start, a user's own cell or an undo."""
 
     place: Place
     events: tuple[Stored, ...]
     folded: bool  # a gist has taken its place, so the model no longer sees it
     undone: bool = False
+    not_put_back: tuple[
+        str, ...
+    ] = ()  # of an undo: the files that it left with the agent's changes
 
     @property
     def cut(self) -> bool:
@@ -31,13 +29,7 @@ class Step:
     @property
     def failed(self) -> bool:
         """Whether a request, a reply, a cell, a tool, a command or the turn went wrong."""
-        return any(
-            isinstance(event, ev.ReplyRejected | ev.RequestRetried | ev.RequestFailed)
-            or (isinstance(event, ev.CellEnded) and event.status != "ok")
-            or (isinstance(event, ev.ToolEnded | ev.TurnEnded) and event.error)
-            or _is_a_failed_command(event)
-            for event in self.events
-        )
+        return any(map(is_a_failure, self.events))
 
     def _called(self, tool: str) -> bool:
         return any(isinstance(e, ev.ToolStarted) and e.name == tool for e in self.events)
@@ -50,28 +42,20 @@ def steps(
     history: History, *, errors: bool = False, tool: str | None = None, text: str | None = None
 ) -> list[Step]:
     """The session's steps, or those that failed, called `tool` and mention `text`."""
-    groups: dict[Place, list[Stored]] = collections.defaultdict(list)
+    groups: dict[Place, list[Entry]] = {}
     place = Place(0)
-    gists: list[Span] = []
-    for event in history.events:
-        match event:
-            case ev.TurnStarted(turn):
-                place = Place(turn)
-            case ev.RequestSent():
-                place = event.place
-            case ev.Folded(message=gist) | ev.MessageAdded(gist) if gist.kind == "gist":
-                span = Span.of(gist)
-                gists = [*(older for older in gists if not span.covers(older)), span]
-        groups[place].append(event)
-    stands = starts(standing(history.records))
+    for entry in history._account:
+        place = entry.place or place  # a break is listed with the step before it
+        groups.setdefault(place, []).append(entry)
     found = (
         Step(
             at,
-            tuple(events),
-            any(span.covers(Span(at, at)) for span in gists),
-            at != Place(0) and at not in stands,
+            tuple(event for entry in entries for event in entry.events),
+            entries[0].folded_by is not None,
+            entries[0].undone,
+            entries[0].not_put_back,
         )
-        for at, events in groups.items()
+        for at, entries in groups.items()
     )
     return [
         step
@@ -80,15 +64,6 @@ def steps(
         and (tool is None or step._called(tool))
         and (text is None or step._mentions(text))
     ]
-
-
-def _is_a_failed_command(event: Stored) -> bool:
-    if isinstance(event, ev.ToolEnded) and event.name == "shell" and event.result:
-        with ignoring(StateError):
-            return (
-                isinstance(ran := read_literal(event.result), dict) and ran.get("exit_code", 0) != 0
-            )
-    return False
 
 
 def _words(event: Stored) -> str:
