@@ -7,6 +7,7 @@ store is too small for it, and before every tenth kill its disk is filled.
 import os
 import tempfile
 
+from benchmarks.conditions import under_each
 from benchmarks.disk import small_disk
 from tests.loop.crashing import survive
 
@@ -15,6 +16,10 @@ PREAMBLE = "import numpy, pandas; frame = pandas.DataFrame(numpy.random.random((
 
 
 def main():
+    under_each(run)
+
+
+def run():
     with tempfile.TemporaryDirectory() as folder, small_disk(folder, 256) as disk:
         os.environ.update(ADDENDA_HOME=str(disk.path / "home"), ADDENDA_STORE_MB="8")
         (workspace := disk.path / "workspace").mkdir()

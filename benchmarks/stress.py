@@ -22,13 +22,17 @@ import tempfile
 import threading
 import time
 import traceback
+from concurrent.futures import ThreadPoolExecutor
 
 from addenda import Agent, Defer, Sandbox, events, tool
 from addenda.errors import AddendaError, ConfigError, ModelError, StateError
+from addenda.journal._sessions import open_store
 from addenda.lab import load, verify
 from addenda.loop import Decision, default_policy
 from addenda.sandbox._walls import _linux, _tree
+from benchmarks.conditions import under_each
 from benchmarks.disk import small_disk
+from tests.loop.bystander import PRYING, editing
 from tests.servers import Response, Server, calls, failure, says
 
 SECONDS = float(os.environ.get("STRESS_SECONDS", "600"))
@@ -50,6 +54,7 @@ CELLS = {
     "ask('is NUMBER even?')": 1,
     "fold(history()[-2]['step'], 'Rows were counted.')": 2,
     "1 / 0": 1,
+    PRYING: 2,
     "import time; time.sleep(99)": 1,
     "import signal, time; signal.signal(2, signal.SIG_IGN); time.sleep(99)": 1,
     "import os; os.abort()": 1,
@@ -116,7 +121,7 @@ def pay(receipt: str) -> None:
 
 
 def defer_payments(request):
-    return Defer() if request.key == "pay" else True
+    return Defer() if request.key == "pay" else bool(request.call)
 
 
 def hand_off_every_other_time(situation):
@@ -176,7 +181,6 @@ async def undo(agent):
 async def keep_working(name, url, folder, deadline):
     """Each session is closed and resumed a few times, and then another takes its place."""
     workspace = folder / "workspaces" / name
-    workspace.mkdir(parents=True)
     for opened in itertools.count():
         if time.monotonic() > deadline:
             return
@@ -242,7 +246,9 @@ def kill_and_measure(deadline):
 
 async def storm(disk, sessions, seconds):
     deadline = time.monotonic() + seconds
-    with FailingServer() as server:
+    for workspace in (workspaces := [disk.path / f"workspaces/s{n}" for n in range(sessions)]):
+        workspace.mkdir(parents=True)
+    with FailingServer() as server, editing(*workspaces, home=disk.path / "home"):
         work = [keep_working(f"s{n}", server.url, disk.path, deadline) for n in range(sessions)]
         work.append(keep_filling(disk, deadline))
         async with asyncio.timeout(seconds + 300):  # a session that hangs fails the run
@@ -262,14 +268,14 @@ def held(temp):
 
 def check_journals(home):
     problems, unfound = [], dict(finished)
-    for path in home.glob("sessions/*/journal.jsonl"):
-        if not path.stat().st_size:  # the disk was full when it was to start
+    for name in (store := open_store(home)).sessions():
+        if not store.last_line(name):  # the disk was full when it was to start
             continue
-        verdict = verify(history := load(path, whole=False))
+        verdict = verify(history := load(name, home=home, whole=False))
         seen["verified", "journals"] += 1
         seen["verified", "requests"] += verdict.requests
-        problems += [f"{path.parent.name}:{verdict.line}: {verdict.problem}"] * (not verdict.ok)
-        turns = unfound.pop(path.parent.name, set())
+        problems += [f"{name}:{verdict.line}: {verdict.problem}"] * (not verdict.ok)
+        turns = unfound.pop(name, set())
         for event in history.events:
             match event:
                 case events.TurnEnded():
@@ -283,7 +289,7 @@ def check_journals(home):
                     seen["jobs", "started"] += 1
                 case events.BreakDeclared():
                     seen["breaks", event.cause] += 1
-        problems += [f"{path.parent.name} has lost the turns {turns}"] * bool(turns)
+        problems += [f"{name} has lost the turns {turns}"] * bool(turns)
     return problems + [f"the session {name} is lost" for name in unfound]
 
 
@@ -294,13 +300,15 @@ def check_payments():
 
 
 def check_store(home):
-    megabytes = sum(blob.stat().st_size for blob in home.glob("blobs.1/*")) / 2**20
+    megabytes = open_store(home)._size() / 2**20
     print(f"the store holds {megabytes:.1f} MB, for a limit of {STORE_MB}")
     return ["the store is far past its limit"] * (megabytes > 1.5 * STORE_MB)
 
 
 def run(disk, temp):
     Sandbox().close()  # starts the fork server, which a host keeps for good
+    with ThreadPoolExecutor(32) as pool:  # and opens the connections that it keeps to a database
+        list(pool.map(lambda _: open_store(disk.path / "home").sessions(), range(999)))
     before = held(temp)
     megabytes = asyncio.run(storm(disk, SESSIONS, SECONDS))
     time.sleep(_PATIENCE + 2)  # the server's stalled replies end
@@ -323,6 +331,10 @@ def run(disk, temp):
 
 
 def main():
+    under_each(run_on_a_small_disk)
+
+
+def run_on_a_small_disk():
     _linux.prctl(_linux.PR_SET_CHILD_SUBREAPER, 1)
     os.environ["ADDENDA_STORE_MB"] = str(STORE_MB)
     with tempfile.TemporaryDirectory() as folder, small_disk(folder, DISK_MB) as disk:

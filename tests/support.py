@@ -13,6 +13,7 @@ from unittest import mock
 import pytest
 from hypothesis import strategies as st
 
+from addenda.errors import SessionBusyError
 from addenda.frontends._cli import main
 from addenda.renderers._instructions import ASK_FOR_GIST
 
@@ -126,3 +127,12 @@ def seen_from_outside(namespace, *pids):
 def is_running(marker):
     """Whether some process has this word in its command line."""
     return subprocess.run(["pgrep", "-f", marker], capture_output=True).returncode == 0
+
+
+def once_free(open_agent):
+    """Open an agent, as soon as the lease of a host that was killed has run out."""
+    while True:
+        try:
+            return open_agent()
+        except SessionBusyError:
+            time.sleep(0.1)

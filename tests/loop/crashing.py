@@ -1,5 +1,6 @@
 """Kill a host at random moments, and check that its session loses nothing and repeats nothing."""
 
+import asyncio
 import collections
 import errno
 import itertools
@@ -17,11 +18,12 @@ from addenda.journal._sessions import open_store
 from addenda.journal._snapshots import standing
 from addenda.models import ScriptedModel
 from addenda.renderers._instructions import CHILDS_TASK
-from tests.support import DONE, asks_for_gist
+from tests.loop.bystander import PRYING, editing
+from tests.support import DONE, asks_for_gist, once_free
 
 # What a cell does besides counting. One of them leaves its turn waiting.
 EXTRAS = (
-    "pass",
+    PRYING,
     "import os; open('noise.bin', 'wb').write(noise := os.urandom(100_000))",
     "from PIL import Image; display(Image.effect_noise((100, 100), 50))",
     "start('sleep 0.1')",
@@ -59,11 +61,11 @@ def host(workspace, ledger, preamble):
             print(event.result.split()[0], flush=True)
 
     print("starting", flush=True)
-    with Agent(
+    with once_free(lambda: Agent(
         ScriptedModel([step] * 9999), session_id="s", workspace=workspace, context_limit=5000,
         allow_write=[ledger], tools=[pay], vision=True,
-        approve=lambda request: Defer() if request.key == "pay" else True,
-    ) as agent:  # fmt: skip
+        approve=lambda request: Defer() if request.key == "pay" else bool(request.call),
+    )) as agent:  # fmt: skip
         agent.subscribe(report)
         while True:
             if agent.pending and (request := agent.pending[0]):
@@ -79,7 +81,7 @@ def host(workspace, ledger, preamble):
 def survive(workspace, kills, preamble="", disk=None):
     """Returns what happened, and how often. The `disk` is filled before every tenth kill."""
     chance, reported, met_full_disk = random.Random(1), set(), 0
-    with tempfile.TemporaryDirectory() as ledger:
+    with tempfile.TemporaryDirectory() as ledger, editing(workspace) as saves:
         for number in range(kills):
             command = [sys.executable, "-m", "tests.loop.crashing", workspace, ledger, preamble]
             with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
@@ -94,7 +96,8 @@ def survive(workspace, kills, preamble="", disk=None):
             if disk:
                 disk.free()
         ran, paid = (_words_in(Path(ledger, name)) for name in ("ran", "paid"))
-    with Agent(ScriptedModel([DONE] * 4), session_id="s", workspace=workspace) as agent:
+    model = ScriptedModel([DONE] * 4)
+    with once_free(lambda: Agent(model, session_id="s", workspace=workspace)) as agent:
         agent.run("stop")
 
     for session_id in (store := open_store()).sessions():
@@ -108,6 +111,12 @@ def survive(workspace, kills, preamble="", disk=None):
     # A cell whose end found no room in the journal has counted, though it is reported cut short.
     counted = len(_tokens_of_finished_cells(standing(history.records)))
     assert counted <= agent.session["memory"].get("n", 0) <= counted + kills // 10 * bool(disk)
+    with Agent(model, session_id="s", workspace=workspace) as agent:
+        before = {file: file.read_bytes() for file in workspace.glob("*-*.txt")}
+        asyncio.run(agent.run_cell("import glob, os; [*map(os.remove, glob.glob('*-*.txt'))]"))
+        assert not (workspace / "mine-0.txt").exists()
+        agent.undo()
+        assert {file: file.read_bytes() for file in workspace.glob("*-*.txt")} == before
     kinds = collections.Counter(type(event) for event in history.events)
     return {
         "steps finished and kept": len(finished),
@@ -115,6 +124,7 @@ def survive(workspace, kills, preamble="", disk=None):
         "children": kinds[events.ChildStarted],
         "undos and redos": kinds[events.Undone],
         "deferred calls made": len(paid),
+        "saves by the user": len(saves),
         "hosts stopped by a full disk": met_full_disk,
     }
 

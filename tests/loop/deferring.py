@@ -11,7 +11,8 @@ from pathlib import Path
 
 from addenda import Agent, Defer, Reject, events, lab, tool
 from addenda.models import ScriptedModel
-from tests.support import DONE
+from tests.loop.bystander import PRYING, editing
+from tests.support import DONE, once_free
 
 
 def note(path, line):
@@ -31,15 +32,18 @@ def open_agent(folder):
 
     def step(prompt):
         token = next(tokens)
-        return {"code": f"print({token!r}, file=open('before', 'a'), flush=True); pay({token!r})"}
+        code = f"print({token!r}, file=open('before', 'a'), flush=True)"
+        return {"code": f"{code}{PRYING}pay({token!r})"}
 
     options = {"session_id": "s", "workspace": folder, "tools": [pay], "rebase": False}
-    return Agent(ScriptedModel([step] * 9999), approve=lambda _: Defer(), **options)
+    return Agent(
+        ScriptedModel([step] * 9999), approve=lambda r: Defer() if r.call else False, **options
+    )
 
 
 def host(folder):
     """Allows two calls in three, and decides each twice, until it is killed."""
-    with open_agent(folder) as agent:
+    with once_free(lambda: open_agent(folder)) as agent:
         while True:
             if not agent.pending:
                 agent.run("pay")
@@ -58,15 +62,17 @@ def survive(folder, approvals):
     def lines(name):
         return (folder / name).read_text().split() if (folder / name).exists() else []
 
-    while len(set(lines("approved"))) < approvals:
-        command = [sys.executable, "-m", "tests.loop.deferring", folder]
-        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
-            for _ in range(chance.randint(1, 6)):
-                assert process.stdout.readline(), "the session did not resume"
-            time.sleep(chance.uniform(0, 0.06))
-            process.kill()
-        kills += 1
-    with Agent(ScriptedModel([DONE] * 2), session_id="s", workspace=folder) as agent:
+    with editing(folder):
+        while len(set(lines("approved"))) < approvals:
+            command = [sys.executable, "-m", "tests.loop.deferring", folder]
+            with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+                for _ in range(chance.randint(1, 6)):
+                    assert process.stdout.readline(), "the session did not resume"
+                time.sleep(chance.uniform(0, 0.06))
+                process.kill()
+            kills += 1
+    model = ScriptedModel([DONE] * 2)
+    with once_free(lambda: Agent(model, session_id="s", workspace=folder)) as agent:
         agent.run("stop")
 
     history = lab.load("s")
