@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from addenda.sandbox import Sandbox
     from addenda.tools import tool
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "AddendaError",
     "Agent",
