@@ -4,10 +4,10 @@ import ast
 import importlib
 import inspect
 import pkgutil
-import subprocess
-import sys
+import re
 import textwrap
 import typing
+from collections import Counter
 from pathlib import Path
 
 import attrs
@@ -23,51 +23,27 @@ NOTICE = "<!-- Written by `make docs`. To change it, change the code. -->"
 ABOUT_COMMANDS = """\
 # Commands
 
-Every command, with its flags. `addenda COMMAND --help` prints those of one command.
-The [settings](#settings) that several commands share are listed once, at the end."""
+Every command, with an example and its flags. `addenda COMMAND --help` prints those of one command.
+The [shared flags](#shared-flags) and the [settings](#settings) are explained once, at the end."""
 
 ABOUT_SETTINGS = """\
 ## Settings
 
-Each of these can also be [a variable or a line of `config.toml`](cli.md#settings)."""
+Each of these can also be [a variable or a line of `config.toml`](cli.md#settings). A switch has an
+opposite, such as `--no-allow-net`. Defaults are in parentheses."""
 
 ABOUT_NAMES = """\
 # Python names
 
-Every public name, with its signature. A name that is not here is private, and may change.
-[The library](library.md) explains how they fit together. The modules of `addenda.adapters` also
-have public names that its guide describes: [`LiveState`](../guides/frameworks.md), and
-[`endpoint` and `Run`](../guides/ag-ui.md)."""
+Every public name, with its signature or fields. Any other is private, and may change, except for
+the adapters' [`LiveState`](../guides/frameworks.md), [`endpoint` and `Run`](../guides/ag-ui.md).
+[The library](library.md) explains how they fit together.
 
-# What is said before a name's definition.
-NOTES = {
-    "Agent": """\
-Five methods of `Agent` are coroutines with no blocking twin: `fold`, `run_cell`, `complete`,
-`call_tool` and `request_permission`. They do nothing unless they are awaited.""",
-}
+An argument's or a field's type is shown where it is one of these names, or a choice of words.
+`help(NAME)` gives the other types, and the whole documentation."""
 
-# Each of the lab's entry points, followed by the types that it gives or takes.
-LAB = (
-    "load History Record",
-    "steps Step",
-    "differences Difference",
-    "blame Edit",
-    "verify Verdict",
-    "inspector_page",
-    "replay Replayed",
-    "import_session",
-    "open_store SessionStore Summary",
-    "compare Comparison Row Conditions BreakEven Rules",
-    "tune",
-    "measure Measurement Trial Use Bill",
-    "probe Answer",
-    "with_strategy StepView",
-    "audit Audit Finding",
-    "first_break Break",
-    "Recorder",
-    "read_tasks Task",
-    "run_batch BatchReport TaskResult",
-)
+FUNCTION = ast.FunctionDef | ast.AsyncFunctionDef
+SHARED_BY = 3  # A flag that so many commands have is explained once.
 
 # A module's names by heading. Those that are not listed go under the heading that has none, or
 # else come first.
@@ -79,15 +55,27 @@ HEADINGS = {
         "The journal's own records": "",
         "Types that go with events": "Event Place Miss FileChange",
     },
-    "addenda.lab": {f"`{names.split()[0]}`": names for names in LAB},
+    "addenda.lab": {
+        "Reading sessions": "load History Record steps Step differences Difference blame Edit "
+        "verify Verdict inspector_page replay Replayed import_session open_store SessionStore "
+        "Summary",
+        "Cache experiments": "compare Comparison Row Conditions BreakEven Rules tune measure "
+        "Measurement Trial Use Bill probe Answer with_strategy StepView as_csv",
+        "Audits": "audit Audit Finding first_break Break Recorder",
+        "Batches": "read_tasks Task run_batch BatchReport TaskResult",
+    },
 }
 
 
 def commands_page():
     found = dict(leaf_commands(typer.main.get_command(make_app()), "addenda"))
-    sections = [command_section(words, command) for words, command in found.items()]
-    settings = [flag for flag in found["addenda run"].params if flag.name in SETTING_TYPES]
-    return page(ABOUT_COMMANDS, *sections, ABOUT_SETTINGS, table(settings))
+    settings = [entry(flag) for flag in found["addenda run"].params if flag.name in SETTING_TYPES]
+    flags = (flag for command in found.values() for flag in visible(command))
+    uses = Counter(map(entry, filter(is_option, flags)))
+    shared = [line for line, count in uses.items() if count >= SHARED_BY and line not in settings]
+    sections = [command_section(*each, {*shared, *settings}) for each in found.items()]
+    ending = ["## Shared flags", "\n".join(shared), ABOUT_SETTINGS, "\n".join(settings)]
+    return page(ABOUT_COMMANDS, *sections, *ending)
 
 
 def leaf_commands(command, words):
@@ -97,57 +85,62 @@ def leaf_commands(command, words):
         yield from leaf_commands(inner, f"{words} {name}")
 
 
-def command_section(words, command):
+def command_section(words, command, explained):
+    """The entries in `explained` stand at the end of the page, so here they are only named."""
     example = command.epilog.partition("Example: ")[2]
-    parts = [f"## {words}", inspect.cleandoc(command.help), f"```sh\n{example}\n```"]
     takes_all = set(SETTING_TYPES) <= {flag.name for flag in command.params}
-    own = [flag for flag in command.params if not (takes_all and flag.name in SETTING_TYPES)]
-    if shown := [flag for flag in own if not getattr(flag, "hidden", False)]:
-        parts.append(table(shown))
-    if takes_all:
-        parts.append("It also takes the [settings](#settings).")
-    return "\n\n".join(parts)
+    flags = [flag for flag in visible(command) if not (takes_all and flag.name in SETTING_TYPES)]
+    own = [entry(f) for f in flags if entry(f) not in explained]
+    others = [f"`{max(f.opts, key=len)}`" for f in flags if entry(f) not in own]
+    others += ["the [settings](#settings)"] * takes_all
+    parts = [f"## {words}", inspect.cleandoc(command.help), f"```sh\n{example}\n```"]
+    parts += ["\n".join(own), f"It also takes {listed(others)}." if others else ""]
+    return "\n\n".join(filter(None, parts))
 
 
-def table(parameters):
-    rows = [f"| `{usage(each)}` | {meaning(each)} |" for each in parameters]
-    return "\n".join(["| | Meaning |", "|---|---|", *rows])
+def listed(items):
+    return " and ".join(filter(None, [", ".join(items[:-1]), items[-1]]))
 
 
-def usage(parameter):
-    """As `--help` has it."""
+def visible(command):
+    return [flag for flag in command.params if not getattr(flag, "hidden", False)]
+
+
+def is_option(parameter):
+    return parameter.param_type_name == "option"
+
+
+def entry(parameter):
     text, _ = parameter.get_help_record(typer.Context(typer.core.TyperCommand("addenda")))
-    return text.replace("|", r"\|")
-
-
-def meaning(parameter):
-    text = (parameter.help or "").replace("|", r"\|")
+    usage = text.partition(" / ")[0].replace("<int range>", "<int>")
+    if not is_option(parameter):
+        usage = usage.partition(" ")[0].upper().replace(".JSONL", ".jsonl")
+    meaning = parameter.help or ""
     if type(parameter.default) in (str, int, float) and parameter.default != "":
-        text += f" Default: `{parameter.default}`."
-    return text.strip()
+        meaning += f" Default: `{parameter.default}`."
+    return f"- `{usage}`: {meaning.strip()}"
 
 
 def names_page():
     """A name that several modules offer is described under the first."""
-    sections, described = [], {}
-    for module in public_modules():
-        if not module.__all__:
-            continue
-        parts = [f"## {module.__name__}", inspect.getdoc(module).partition("\n\n")[0]]
+    modules = [module for module in public_modules() if module.__all__]
+    public = {name for module in modules for name in module.__all__}
+    parts, described = [], {}
+    for module in modules:
+        parts += [f"## {module.__name__}", summary(inspect.getdoc(module))]
         repeated = []
         for heading, names in by_heading(module).items():
-            parts += [f"### {heading}"] if heading else []
+            items = []
             for name in names:
                 thing = getattr(module, name)
                 if described.setdefault(id(thing), module) is module:
-                    parts += [NOTES[name]] if name in NOTES else []
-                    parts.append(f"```py\n{stub(name, thing)}\n```")
+                    items.append(item(name, thing, public))
                 else:
                     repeated.append(f"`{name}`")
+            parts += [heading and f"### {heading}", "\n".join(items)]
         if repeated:
             parts.append(f"Also here, and described above: {', '.join(repeated)}.")
-        sections.append("\n\n".join(parts))
-    return formatted(page(ABOUT_NAMES, *sections))
+    return page(ABOUT_NAMES, *filter(None, parts)).replace(" | None=None", "=None")
 
 
 def by_heading(module):
@@ -164,72 +157,85 @@ def public_modules():
     return [addenda, *map(importlib.import_module, names)]
 
 
-def stub(name, thing):
-    """The definition as the source has it, without bodies and private members."""
-    if typing.get_origin(thing):
+def item(name, thing, public):
+    """The name's item in a list. Only the types that are in `public` are shown."""
+    if origin := typing.get_origin(thing):
         choices = (getattr(each, "__name__", repr(each)) for each in typing.get_args(thing))
-        origin = typing.get_origin(thing)
         kind = "Literal" if origin is typing.Literal else "Union"
-        return f"{name} = {kind}[{', '.join(choices)}]"
+        return f"- **`{name}`**` = {kind}[{', '.join(choices)}]`"
     if inspect.isclass(thing):
-        return class_stub(thing)
+        return class_item(thing, public)
     if inspect.isfunction(thing):
-        return function_stub(definition(thing))
-    return f"{name}: {type(thing).__name__}"
+        return function_item(definition(thing), public, bold=True)
+    return f"- **`{name}`**: a `{type(thing).__name__}`."
 
 
 def definition(thing):
     return ast.parse(textwrap.dedent(inspect.getsource(thing))).body[0]
 
 
-def class_stub(kind):
+def class_item(kind, public):
     node = definition(kind)
-    bases = ", ".join(ast.unparse(base) for base in node.bases)
-    members = [quoted(node), *fields(kind, node)]
-    for member in node.body:
-        is_method = isinstance(member, ast.FunctionDef | ast.AsyncFunctionDef)
-        if is_method and (member.name == "__init__" or not member.name.startswith("_")):
-            members.append(function_stub(member))
-    heading = f"class {node.name}({bases}):" if bases else f"class {node.name}:"
-    return "\n".join([heading, *(textwrap.indent(member, "    ") for member in members)])
+    functions = (each for each in node.body if isinstance(each, FUNCTION))
+    methods = {method.name: method for method in functions}
+    made_by = f"`({arguments(methods['__init__'], public)})`" if "__init__" in methods else ""
+    bases = ", ".join(f"`{ast.unparse(base)}`" for base in node.bases)
+    bases = bases and f" (based on {bases})"
+    lines = [f"- **`{node.name}`**{made_by}{bases}: {summary(ast.get_docstring(node))}"]
+    if found := ", ".join(fields(kind, node, public)):
+        lines[0] += f" Fields: `{found}`."
+    for name, method in methods.items():
+        if not name.startswith("_") and not (name[0] == "a" and name[1:] in methods):
+            twin = f" Async: `a{name}`." if f"a{name}" in methods else ""
+            lines.append(f"  {function_item(method, public)}{twin}")
+    return "\n".join(lines)
 
 
-def fields(kind, node):
+def fields(kind, node, public):
     for member in node.body:
         if isinstance(member, ast.AnnAssign) and not member.target.id.startswith("_"):
-            annotation = member.annotation
-            if ast.unparse(annotation).startswith("Annotated["):
-                annotation = annotation.slice.elts[0]
-            field = f"{member.target.id}: {ast.unparse(annotation)}"
-            yield field + default(kind, member)
+            yield member.target.id + type_of(member.annotation, public) + default(kind, member)
+
+
+def type_of(annotation, public):
+    text = ast.unparse(annotation) if annotation else ""
+    if text.startswith("Annotated["):
+        return type_of(annotation.slice.elts[0], public)
+    is_shown = {*public, "Literal"} & set(re.findall(r"\w+", text))
+    return ": " + text.strip("'") if is_shown else ""
 
 
 def default(kind, member):
     if not isinstance(member.value, ast.Call):
-        return f" = {ast.unparse(member.value)}" if member.value else ""
+        return f"={ast.unparse(member.value)}" if member.value else ""
     field = attrs.fields_dict(kind).get(member.target.id) if attrs.has(kind) else None
-    return "" if field and field.default is attrs.NOTHING else " = ..."
+    return "" if field and field.default is attrs.NOTHING else "=..."
 
 
-def function_stub(node):
-    marks = [f"@{ast.unparse(mark)}" for mark in node.decorator_list if isinstance(mark, ast.Name)]
-    keyword = "async def" if isinstance(node, ast.AsyncFunctionDef) else "def"
-    returns = f" -> {ast.unparse(node.returns)}" if node.returns else ""
-    heading = f"{keyword} {node.name}({ast.unparse(node.args)}){returns}:"
-    if not ast.get_docstring(node):
-        return "\n".join([*marks, f"{heading} ..."])
-    return "\n".join([*marks, heading, textwrap.indent(quoted(node), "    ")])
+def arguments(node, public):
+    for each in ast.walk(node.args):
+        if isinstance(each, ast.arg) and not type_of(each.annotation, public):
+            each.annotation = None
+    return re.sub(r"^(self|cls)\b(, )?", "", ast.unparse(node.args))
 
 
-def quoted(node):
-    text = ast.get_docstring(node)
-    return f'"""{text}\n"""' if "\n" in text else f'"""{text}"""'
+def function_item(node, public, bold=False):
+    marks = {ast.unparse(mark) for mark in node.decorator_list}
+    if "property" in marks:
+        rest = type_of(node.returns, public)
+    else:
+        returns = ast.unparse(node.returns).strip("'") if node.returns else "None"
+        rest = f"({arguments(node, public)})" + f" -> {returns}" * (returns != "None")
+    before = "async " * isinstance(node, ast.AsyncFunctionDef)
+    before += "classmethod " * ("classmethod" in marks)
+    name = f"**`{node.name}`**`" if bold else f"`{node.name}"
+    meaning = summary(ast.get_docstring(node))
+    return f"- {before}{name}{rest}`{meaning and ': '}{meaning}"
 
 
-def formatted(markdown):
-    """The page, with its code laid out by ruff."""
-    command = [sys.executable, "-m", "ruff", "format", "--stdin-filename", REFERENCE / "python.md"]
-    return subprocess.check_output(command, input=markdown, encoding="utf-8")
+def summary(docstring):
+    """The first sentence."""
+    return re.split(r"(?<=\.) (?=[A-Z`])", (docstring or "").partition("\n")[0])[0]
 
 
 def page(*parts):
