@@ -5,6 +5,9 @@ methods add the events that each of them writes, and `restore` carries those out
 `StoredSession` makes a new session, and that of a running `Session` moves it.
 
 A journal's steps form a tree. An undo deletes nothing: it starts a branch from an earlier step.
+
+An undo's event holds the prompt to go back to, so a reader needs only one pass, and no step's name
+is used twice.
 """
 
 import functools

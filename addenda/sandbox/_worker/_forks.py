@@ -6,6 +6,9 @@ The saver pickles the variables.
 A fork has none of the worker's other threads, so those decide what a fork is good for. It does
 share the worker's open files, with their offsets and locks, and keeps its pipes and sockets from
 ending. So each fork first takes files of its own, and lets go of the rest.
+
+A standby is a fork because that keeps whatever a variable is, and costs little until memory is
+written.
 """
 
 import contextlib
