@@ -2,6 +2,8 @@
 
 It serves until the client goes away or a signal comes. The SDK calls the methods of `Server` by
 name, with more keywords than they use.
+
+Tools and extensions get an empty stdin and print to stderr, so they cannot disturb the protocol.
 """
 
 import asyncio

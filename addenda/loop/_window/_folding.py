@@ -1,4 +1,9 @@
-"""Folds: settled steps give way to a gist. The journal keeps them all."""
+"""Folds: settled steps give way to a gist. The journal keeps them all.
+
+One delta after the gist states all that the folded steps changed, so the prompt stays true. If a
+fold covers over half of the prompt, and no reply comes before it, the block is written anew. Later
+messages lose their signed reasoning, since a signature holds only for its own prompt.
+"""
 
 import itertools
 from collections.abc import Iterable
