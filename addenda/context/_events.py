@@ -170,6 +170,7 @@ class FilesFound:
     blob: str | None = None  # which lists the files
     knows_writes: bool = False  # else the files are copied, and changes found by looking
     private: tuple[str, ...] = ()  # the blobs of files that hold keys
+    inode: str | None = None  # the root's, with its device, by which it is known after a rename
 
 
 @frozen

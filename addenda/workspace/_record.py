@@ -46,6 +46,8 @@ from addenda.workspace._trees import (
     Packer,
     blobs_of,
     changes_of,
+    inode_of,
+    is_record_of,
     listing_of,
     since_found,
     tree_of,
@@ -211,7 +213,7 @@ class FileRecord:
         self._scanner = Scanner(self._root, tree or {}, self.packer, room, copies_all=copies_all)
         if self._repl.backend.is_recorded_by_clones and (recording := self._ledgers.recording):
             self._clones = Clones(self._root, Path(recording.folder, "clones"), recording.room)
-        if found and found.root == self._root:  # what the last host had no time to record
+        if found and is_record_of(found, self._root):  # what the last host had no time to record
             folders = map(self._store.scratch, [log.id, *log.stored.former_ids()])
             left = [ledger for folder in folders for ledger in ended_ledgers(folder, wait=True)]
             self._record_ledgers(log.transcript.next_cell, left)
@@ -290,8 +292,12 @@ class FileRecord:
             tree = self._scanner.tree
             private = blobs_of(state for state in tree.values() if state.is_private)
             listing = self.log.put_blob(listing_of(tree))
-            self._unrecorded = FilesFound(self._root, listing, self._knows_writes, (*private,))
+            self._found(listing, (*private,))
         self._in_doubt = False
+
+    def _found(self, listing: str | None, private: tuple[str, ...] = ()) -> None:
+        inode = inode_of(self._root)
+        self._unrecorded = FilesFound(self._root, listing, self._knows_writes, private, inode)
 
     def _scan(self, *, thorough: bool = False) -> list[FileChange]:
         if not (scanner := self._scanner):
@@ -303,7 +309,7 @@ class FileRecord:
             self._scanner = None
             scanner.close()
             if not scanner.stop.is_set():
-                self._unrecorded = FilesFound(self._root, None, self._knows_writes)
+                self._found(None)
                 if not self._knows_writes:
                     self.log.warn(f"changes to the workspace cannot be undone, since {why}")
             return []

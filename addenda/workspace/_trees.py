@@ -318,6 +318,18 @@ def since_found(events: Iterable[Stored]) -> list[ev.FilesFound | ev.FilesChange
     return recorded
 
 
+def inode_of(root: str) -> str | None:
+    with ignoring(OSError):
+        status = os.stat(root)
+        return f"{status.st_dev}-{status.st_ino}"
+    return None
+
+
+def is_record_of(found: ev.FilesFound, root: str) -> bool:
+    """Whether a record is of this folder, which may have been renamed since."""
+    return found.root == root or (found.inode is not None and found.inode == inode_of(root))
+
+
 def _read_listing(listing: bytes, read: Callable[[Any], Key]) -> Key:
     try:
         return read(

@@ -27,6 +27,7 @@ from addenda.workspace._trees import (
     Unkept,
     changes_of,
     is_in_state,
+    is_record_of,
     live_source,
     private_changes,
     state_now,
@@ -92,11 +93,12 @@ def _agents_changes(
     """
     assert snapshot.place
     batches, remains, was_guessed = [], dict[str, str](), False
+    is_here = functools.cache(lambda found: is_record_of(found, str(files.root)))
     earlier = (record.event for record in reversed(snapshot.records))
     found = next((event for event in earlier if isinstance(event, FilesFound)), None)
     for event in (record.event for record in snapshot.later):
         found = event if isinstance(event, FilesFound) else found
-        ours = found if found and files.is_kept and found.root == str(files.root) else None
+        ours = found if found and files.is_kept and is_here(found) else None
         match event:
             case CellStarted() if ours and (ours.blob or ours.knows_writes):
                 was_guessed |= not ours.knows_writes

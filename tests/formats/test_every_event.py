@@ -45,6 +45,18 @@ def test_it_resumes_with_the_same_bytes(history, server, make_agent):
         assert sent["messages"][-1]["content"].endswith("(3, [1, 2], False)")
 
 
+def test_its_last_turn_is_undone_with_its_file(home, scripted, workspace):
+    shutil.copytree(STORED, home, dirs_exist_ok=True)
+    journal = home / "sessions/shop/journal.jsonl"
+    moved = journal.read_text().replace('"root": "/tmp/shop"', f'"root": "{workspace}"')
+    journal.write_text(moved)
+    (workspace / "notes.txt").write_text("third")
+    agent, _ = scripted(session_id="shop")
+    agent.undo()
+    assert (workspace / "notes.txt").read_text() == "first\n"
+    assert lab.verify(lab.load("shop")).ok
+
+
 def test_its_call_still_waits_and_its_child_is_there(home, scripted):
     shutil.copytree(STORED, home, dirs_exist_ok=True)
     agent, _ = scripted(session_id="shop")

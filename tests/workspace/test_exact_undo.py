@@ -73,6 +73,16 @@ def test_each_byte_comes_back_and_goes_again(scripted, repository, cell):
     assert sh(repository, "git fsck --no-dangling") == sh(repository, "git status --short") == ""
 
 
+def test_a_workspace_that_was_renamed_is_undone(scripted, repository):
+    before = snapshot(repository)
+    agent, _ = scripted(shell("rm f0 .env; echo 1 > new"), DONE, yolo=True)
+    agent.run("go")
+    agent.close()
+    renamed = repository.rename(repository.with_name("renamed"))
+    assert "files: " in in_process("undo", agent.session_id, "--cwd", renamed).stdout
+    assert snapshot(renamed) == before
+
+
 @pytest.mark.parametrize("force", [False, True])
 @pytest.mark.parametrize(
     "command",

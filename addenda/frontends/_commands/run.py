@@ -39,7 +39,7 @@ from addenda.journal._sessions import StoredSession
 from addenda.loop import Reject
 from addenda.loop._recipes.commands import is_command
 from addenda.models import ScriptedModel
-from addenda.workspace._trees import since_found
+from addenda.workspace._trees import is_record_of, since_found
 
 
 @with_settings
@@ -152,7 +152,7 @@ def undo(
     stored = StoredSession.existing(session).latest()
     match since_found(record.event for record in stored.lineage()):
         # The folder is not taken from the journal, which may be a stranger's.
-        case [FilesFound(root), *_] if root != str(cwd.resolve()):
+        case [FilesFound(root) as found, *_] if not is_record_of(found, str(cwd.resolve())):
             raise ConfigError(f"the session's files are in {root}; go there, or give it as --cwd")
     with make_agent(settings, cwd, session_id=stored.id, model=ScriptedModel([])) as agent:
         write_out(inert(str(agent.redo(force=force) if redo else agent.undo(step, force=force))))
