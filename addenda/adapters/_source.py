@@ -21,7 +21,7 @@ TOOL_NAME = "run_python"
 TOOL_DESCRIPTION = (
     "Run Python code, and get what it printed and the value of its last expression. The code can "
     "read the `session` dict. Variables last between calls, so put steps that depend on each other "
-    "in one call, or wait for its result."
+    'in one call, or wait for its result. Any functions in session["access"]["tools"] are defined.'
 )
 
 
@@ -50,6 +50,11 @@ class Source:
         self._given: Any = sandbox if self.has_sandbox else state
         if not callable(self._given):
             self._checked(self._given)
+        elif inspect.isfunction(self._given):
+            try:
+                inspect.signature(self._given).bind(None)
+            except TypeError:
+                raise ConfigError("LiveState's function must take the run's context") from None
         self._tracker = _AdapterTracker({})
         self.system = self._tracker.system  # the same in every process
 

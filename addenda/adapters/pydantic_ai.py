@@ -17,9 +17,11 @@ require("pydantic-ai", "addenda.adapters.pydantic_ai")
 from pydantic_ai import FunctionToolset, RunContext, Tool
 from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering
 from pydantic_ai.messages import (
+    DataCapabilityPart,
     ModelMessage,
     ModelRequest,
     ModelResponse,
+    OperatorSource,
     UserPromptPart,
     post_compaction_window,
 )
@@ -27,6 +29,11 @@ from pydantic_ai.models import Model, ModelRequestContext, StreamedResponse
 from pydantic_ai.models.wrapper import WrapperModel
 
 __all__ = ["LiveState"]
+
+
+@dataclasses.dataclass(kw_only=True)
+class _Update(DataCapabilityPart[str], namespace="addenda", name="update", tag="update"):
+    """An update as the history stores it. As a user's words, it would be shown in their browser."""
 
 
 class LiveState(AbstractCapability[Any]):
@@ -75,24 +82,28 @@ class LiveState(AbstractCapability[Any]):
         return request_context
 
     def get_wrapper_model(self, model: Model) -> Model:
+        inner: object = model
+        while isinstance(inner, WrapperModel):
+            if isinstance(inner, _UpdatedModel):
+                raise ConfigError("a run takes only one LiveState; give it all of the state")
+            inner = inner.wrapped
         # Only the model sees the messages after every history processor, hook and compaction.
         return _UpdatedModel(model, self._with_update)
 
     def _with_update(self, messages: list[ModelMessage]) -> list[ModelMessage]:
         if self._step is None:
             raise ConfigError("LiveState cannot update a request that is sent from outside its run")
-        (state, stored), last = self._step, messages[-1]
-        if not isinstance(last, ModelRequest):  # the provider is going on with a paused reply
+        (state, stored), messages = self._step, [*map(_as_sent, messages)]
+        if not isinstance(last := messages[-1], ModelRequest):  # a paused reply goes on
             return messages
         if not (update := self._source.update(state, _contents(messages))):
             return messages
-        part = UserPromptPart(update)
-        sent = dataclasses.replace(last, parts=[*last.parts, part])
+        sent = dataclasses.replace(last, parts=[*last.parts, UserPromptPart(update)])
         # An earlier attempt at this request may have stored the same update.
         if isinstance(request := stored[-1], ModelRequest) and not any(
-            isinstance(each, UserPromptPart) and each.content == update for each in request.parts
+            isinstance(part, _Update) and part.content == update for part in request.parts
         ):
-            request.parts = [*request.parts, part]
+            request.parts = [*request.parts, _Update(content=update, source=OperatorSource())]
         return [*messages[:-1], sent]
 
 
@@ -130,6 +141,14 @@ class _UpdatedModel(WrapperModel):
 
     def _to_send(self, messages: list[ModelMessage]) -> list[ModelMessage]:
         return messages if _contents(messages) == self._prepared else self._with_update(messages)
+
+
+def _as_sent(message: ModelMessage) -> ModelMessage:
+    """A message with its updates as plain text, without the frame that pydantic-ai would add."""
+    if isinstance(message, ModelRequest) and any(isinstance(p, _Update) for p in message.parts):
+        parts = [UserPromptPart(p.content) if isinstance(p, _Update) else p for p in message.parts]
+        return dataclasses.replace(message, parts=parts)
+    return message
 
 
 def _contents(messages: list[ModelMessage]) -> list[object]:

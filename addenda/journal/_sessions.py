@@ -42,9 +42,9 @@ def open_store(home: Home = None, url: str | None = None, owner: str | None = No
 
     This is the one place that chooses it.
     """
-    url = os.environ.get("ADDENDA_STORE") if url is None else url
+    url = os.environ.get("ADDENDA_STORE") or None if url is None else url
     owner = os.environ.get("ADDENDA_OWNER") or None if owner is None else owner
-    if url in (None, "", "folders"):
+    if url in (None, "folders"):
         return FolderStore(state_folder(home), owner=owner)
     if not isinstance(url, str) or not url.startswith(("postgresql://", "postgres://")):
         raise ConfigError('a store is a postgresql:// URL, or "folders"')

@@ -184,7 +184,6 @@ class TurnState:
     finished: Finish | None = None
     asked_folds: list[AskedFold] = Factory(list)
     deferred: list[str] = Factory(list)  # the calls that now wait, as the user is shown them
-    deferred_hashes: set[bytes] = Factory(set)  # of those calls, as the cell wrote them
     held_back: int = 0  # calls that the cell made after it should have stopped
     images: list[Image] = Factory(list)  # that its cells have shown
     children: list[asyncio.Task[Any]] = Factory(list)  # the calls of `spawn`

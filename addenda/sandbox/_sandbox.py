@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import contextvars
 import functools
+import inspect
 import threading
 import warnings
 import weakref
@@ -63,6 +64,8 @@ class Sandbox:
     ) -> None:
         check_flags(allow_programs=allow_programs)
         check_context(context)
+        if inspect.iscoroutinefunction(context):
+            raise ConfigError("a Sandbox's context cannot be an async function")
         if approve is not None and not callable(approve):
             raise ConfigError(f"approve must be a function, not {approve!r:.40}")
         warn = functools.partial(warnings.warn, category=RuntimeWarning)
@@ -76,7 +79,8 @@ class Sandbox:
         self._lock, self._starting = threading.Lock(), threading.Lock()
         self._count = 0
         self._cell: object = None  # a token for the running cell, as `_SERVING` holds it
-        repl.set_tools(*callables_and_docs(tools, call_if_allowed))
+        callables, self._tool_docs = callables_and_docs(tools, call_if_allowed)
+        repl.set_tools(callables, self._tool_docs)
         self._state: Data = {}  # empty until the worker has started
         with self._closing_on_failure():
             if variables:
@@ -195,7 +199,7 @@ class Sandbox:
                 root = self._repl.backend.access.workspace
                 values: tuple[Any, ...] = (
                     root and {"root": str(root)},
-                    self._repl.describe(),
+                    self._repl.describe() | ({"tools": docs} if (docs := self._tool_docs) else {}),
                     {},
                     {},
                 )

@@ -146,6 +146,34 @@ def test_the_sandbox_has_the_dict_that_the_model_has(kind, start, server, make_b
     assert "4242" in str(messages(server.bodies[1])[-2])
 
 
+def test_the_model_is_told_of_the_sandboxs_tools(kind, start, server, make_box, run):
+    def look_up(order: int) -> str:
+        """Where an order is."""
+
+    run(start(kind.LiveState(sandbox=make_box(tools=[look_up]))).ask("Question 1"))
+    assert "look_up(order: int) -> str" in str(server.bodies[0])
+    assert "Where an order is." in str(server.bodies[0])
+
+
+def test_a_function_that_takes_no_context_is_refused_at_once(kind):
+    with pytest.raises(ConfigError, match="must take the run's context"):
+        kind.LiveState(lambda: {"total": 1})
+
+
+def test_pydantic_ai_shows_no_state_in_a_browser_and_takes_only_one(server):
+    from pydantic_ai import Agent
+    from pydantic_ai.ui.vercel_ai import VercelAIAdapter
+
+    from addenda.adapters.pydantic_ai import LiveState
+
+    agent = Agent("openai-chat:m", capabilities=[LiveState({"fraud_score": 0.93})])
+    shown = VercelAIAdapter.dump_messages(agent.run_sync("Question 1").all_messages())
+    assert "fraud_score" in str(server.bodies[0])
+    assert [part.text for part in shown[0].parts] == ["Question 1"]
+    with pytest.raises(ConfigError, match="only one LiveState"):
+        agent.run_sync("Question 2", capabilities=[LiveState({"user": "ada"})])
+
+
 def test_one_adapter_serves_many_conversations_at_once(kind, start, server, run):
     live = kind.LiveState(kind.context_of)
 

@@ -55,6 +55,47 @@ def test_an_approved_call_runs_once_as_shown_and_the_cell_does_not(bank, workspa
     assert [message["content"] for message in later.messages] == ["pay", "done"]
 
 
+def test_a_call_that_waits_is_not_made_to_wait_twice_by_a_later_turn(scripted):
+    paid = []
+
+    @tool(tag="write")
+    def refund(order: int, amount: decimal.Decimal):
+        paid.append((order, amount))
+
+    cells = "refund(1, '2.50')", "refund(amount=2.5, order='1')", "refund(1, '2.51')"
+    agent, _ = scripted(*cells, DONE, tools=[refund], approve=lambda _: Defer())
+    turns = [agent.run(text) for text in ("refund", "any news?", "and the other")]
+    assert [(t.stop_reason, len(t.pending)) for t in turns] == [("waiting", n) for n in (1, 1, 2)]
+    assert agent.decide({request.id: True for request in agent.pending}).answer == "done"
+    assert paid == [(1, decimal.Decimal("2.50")), (1, decimal.Decimal("2.51"))]
+
+
+def test_an_approved_call_that_fails_or_is_cancelled_is_reported_at_once(scripted):
+    started = asyncio.Event()
+
+    @tool(tag="write")
+    async def pay(hangs: bool):
+        if hangs:
+            started.set()
+            await asyncio.Event().wait()
+        return fractions.Fraction(1, 3)
+
+    async def cancelled(request):
+        deciding = asyncio.ensure_future(agent.adecide(request.id, True))
+        await started.wait()
+        deciding.cancel()
+        await asyncio.wait([deciding])
+
+    agent, model = scripted("pay(False)", DONE, "pay(True)", tools=[pay], approve=lambda _: Defer())
+    (first,) = agent.run("pay").pending
+    agent.decide(first.id, True)
+    assert f"the approved call {first.id} raised StateError" in agent.warnings
+    assert "pay() has run and succeeded, but its result is of type" in str(model.prompts[-1])
+    (second,) = agent.run("again").pending
+    asyncio.run(cancelled(second))
+    assert f"the approved call {second.id} may have been cut short" in agent.warnings
+
+
 def test_a_frame_waits_whole(bank):
     import pandas as pd
 

@@ -5,9 +5,10 @@ is synced, then the call is made, then its outcome is recorded. So a decision wi
 a call that may have been cut short. It is reported, and never made again.
 """
 
+import asyncio
+
 from addenda._util.aio import in_thread
 from addenda._util.log import ignoring
-from addenda.context._data._parcels import Parcel
 from addenda.context._messages import Place
 from addenda.errors import AddendaError, ConfigError, StateError
 from addenda.events import CallDecided, CallDeferred, CallSettled
@@ -45,7 +46,7 @@ class Decisions:
         if not (deferred := self._log.transcript.pending.get(request_id)):
             self._check_decided(request_id, bool(answer))
         elif answer:
-            self._call(deferred)
+            self._toolbox.call_of(deferred)
             root = self._repl.backend.access.workspace
             if deferred.workspace != (str(root) if root else None):
                 raise ConfigError(f"the call {request_id} needs the workspace {deferred.workspace}")
@@ -54,12 +55,16 @@ class Decisions:
         """Record a checked decision, and make the call if it is allowed. A second does nothing."""
         if not (deferred := self._log.transcript.pending.get(request_id)):
             return
-        call = self._call(deferred) if answer else None  # before anything is recorded
+        call = self._toolbox.call_of(deferred) if answer else None  # before anything is recorded
         reason = answer.reason if isinstance(answer, Reject) else ""
         async with self._files.recording(Place(self._log.transcript.turn + 1)):
             self._log.record(decided := CallDecided(request_id, bool(answer), reason))
             await in_thread(self._log.sync)
-            text = await self._make(call, deferred) if call else _declined(deferred, decided)
+            try:
+                text = await self._make(call, deferred) if call else _declined(deferred, decided)
+            except asyncio.CancelledError:
+                self.report_unsettled()
+                raise
             self._log.record(CallSettled(request_id, text))
 
     def report_unsettled(self) -> None:
@@ -79,6 +84,7 @@ class Decisions:
             result = await self._toolbox.call_approved(call, deferred.action)
         except Exception as error:
             outcome = RAISED.format(error=cut_text(f"{type(error).__name__}: {error}", room))
+            self._log.warn(f"the approved call {deferred.id} raised {type(error).__name__}")
         else:
             outcome = RETURNED.format(
                 value=(value := render_data(self._repl.secrets.hide_in(result), room))
@@ -102,21 +108,10 @@ class Decisions:
             return name
         return None
 
-    def _call(self, deferred: CallDeferred) -> ToolCall:
-        if deferred.name not in self._toolbox.table:
-            raise ConfigError(f"the call {deferred.id} needs the tool {deferred.name}")
-        data = self._log.store.get(deferred.blob)
-        match data and Parcel.from_bytes(data).open():
-            case [list(args), dict(kwargs)]:
-                return ToolCall(self._toolbox.table[deferred.name], tuple(args), kwargs)
-        raise StateError(
-            f"the arguments of the call {deferred.id} are lost; it can only be refused"
-        )
-
     def _request(self, deferred: CallDeferred) -> PermissionRequest:
         call = None
         with ignoring(ConfigError, StateError):
-            call = self._call(deferred)
+            call = self._toolbox.call_of(deferred)
             with ignoring(Exception):  # advice may yet make it fit, or its tool has changed
                 call = CheckedCall.of(call)
         key = call.name if call else deferred.name

@@ -12,7 +12,6 @@ model ever sees, so what is stored is less in three ways:
 import collections
 import contextvars
 import functools
-import hashlib
 import itertools
 import re
 import time
@@ -25,7 +24,7 @@ from addenda import events as ev
 from addenda._util.aio import in_thread
 from addenda._util.log import ignoring
 from addenda._util.secrets import Secrets
-from addenda.context._data._parcels import pack
+from addenda.context._data._parcels import Parcel, pack
 from addenda.context._data._plain import Data, to_rich
 from addenda.context._messages import Place
 from addenda.errors import ConfigError, JournalError, StateError
@@ -36,7 +35,7 @@ from addenda.loop._advice import Advice
 from addenda.loop._limits import Current
 from addenda.renderers._literals import literal, render_arguments
 from addenda.renderers._values import cut_text, render_data
-from addenda.sandbox._host._bridge import cell_folder, off_the_clock
+from addenda.sandbox._host._bridge import cell_folder, off_the_clock, result_of
 from addenda.sandbox._host._writes import WriteQuestion
 from addenda.sandbox._protocol import EndCell, describe_exception
 from addenda.sandbox._repl import Repl
@@ -230,7 +229,7 @@ class Toolbox:
         outer = _ASKED.set(call)
         try:
             result = await self._advice.around("call_tool", make)(call)
-            result = to_rich(result, f"the result of {call.name}()")
+            result = to_rich(result, result_of(call.name))
         except EndCell:
             self._calls.ended_cell(recorded, ran=ran)
             raise
@@ -248,6 +247,18 @@ class Toolbox:
     def end_cell(self) -> int:
         """Note that a cell has ended. Returns how many of its calls were not stored."""
         return self._calls.end_cell()
+
+    def call_of(self, deferred: CallDeferred) -> ToolCall:
+        """A waiting call, as its cell wrote it."""
+        if deferred.name not in self.table:
+            raise ConfigError(f"the call {deferred.id} needs the tool {deferred.name}")
+        data = self._log.store.get(deferred.blob)
+        match data and Parcel.from_bytes(data).open():
+            case [list(args), dict(kwargs)]:
+                return ToolCall(self.table[deferred.name], tuple(args), kwargs)
+        raise StateError(
+            f"the arguments of the call {deferred.id} are lost; it can only be refused"
+        )
 
     async def call_approved(self, call: ToolCall, action: str) -> Any:
         """Make a call that waited. It is advised again, and must come out as what was shown."""
@@ -307,20 +318,31 @@ class Toolbox:
         return masks.hide(text := render_arguments(call.args, call.kwargs)) != text
 
     async def _hold_back_a_retry(self, call: ToolCall) -> None:
-        """End the cell again, if it was ended for a call that waits and now makes up for that call.
+        """End the cell if it repeats a call that waits, since a user might approve both.
 
         A bare `except:` that raises again still runs, and takes the end for a failure. In any other
         cell only the same call is a retry, since threads may each have a call of their own.
         """
         turn, cell = self._current.turn, self._log.transcript.last_cell
-        if not turn or not turn.deferred:
+        if not turn or not self._log.transcript.pending or not self._current.cell.get():
             return
+        same = await in_thread(lambda: self._waiting_call_like(call))
+        if same and same.action not in turn.deferred:
+            turn.deferred.append(same.action)
         catches_all = isinstance(cell, ev.CellStarted) and _BARE_EXCEPT.search(cell.code)
-        if catches_all or await in_thread(lambda: _hash_of(call)) in turn.deferred_hashes:
+        if same or (turn.deferred and catches_all):
             turn.held_back += 1
             if turn.held_back > _MOST_HELD_BACK:
                 self._repl.interrupt()
             raise EndCell(_WAITS)
+
+    def _waiting_call_like(self, call: ToolCall) -> CallDeferred | None:
+        for deferred in list(self._log.transcript.pending.values()):
+            if (deferred.name, deferred.folder) == (call.op.name, cell_folder()):
+                with ignoring(StateError, TypeError, ValueError):
+                    if _are_alike(_arguments_of(call), _arguments_of(self.call_of(deferred))):
+                        return deferred
+        return None
 
     async def _require_permission(
         self, given: ToolCall, call: CheckedCall, number: int | None
@@ -366,7 +388,6 @@ class Toolbox:
         where = str(root) if root else None, cell_folder()
         self._log.record(CallDeferred(request.id, place, name, action, blob, *where))
         turn.deferred.append(action)
-        turn.deferred_hashes.add(await in_thread(lambda: _hash_of(call)))
         raise EndCell(_WAITS)
 
     async def approve_command(self, command: str) -> None:
@@ -392,10 +413,18 @@ class Toolbox:
         return f"  # in {literal(folder)}" if folder and root and folder != str(root) else ""
 
 
-def _hash_of(call: ToolCall) -> bytes:
-    """A hash of a whole call. Its text would not do, since that gives only a frame's shape."""
-    whole = pack([call.name, cell_folder(), call.arguments], "the call")
-    return hashlib.sha256(whole.as_bytes()).digest()
+def _arguments_of(call: ToolCall) -> Data:
+    """A call's arguments as its tool would get them, so that their spelling does not count."""
+    with ignoring(TypeError, ValueError):  # advice may yet make them fit
+        call = CheckedCall.of(call)
+    return dict(sorted(call.arguments.items()))
+
+
+def _are_alike(one: Data, other: Data) -> bool:
+    with ignoring(TypeError, ValueError):  # frames and arrays have no plain `==`
+        if one == other:
+            return True
+    return pack(one, "the call").as_bytes() == pack(other, "the call").as_bytes()
 
 
 # Recording calls

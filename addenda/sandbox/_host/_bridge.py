@@ -210,7 +210,7 @@ class Bridge:
             result = self._tools[name](*args, **kwargs)
             result = self._wait(result) if inspect.isawaitable(result) else result
             self.completed += [] if name == _protocol.PROGRAM_CALL else [label]  # it has only begun
-            parcel = pack(result, f"the result of {name}()", pickles=self._pickles)
+            parcel = pack(result, result_of(name), pickles=self._pickles)
             return None, for_worker(parcel)
         except concurrent.futures.CancelledError:
             return describe_exception(RuntimeError(f"{name}() was cancelled")), None
@@ -228,6 +228,11 @@ class Bridge:
             return future.result()
         finally:
             self._awaited.discard(future)
+
+
+def result_of(name: str) -> str:
+    """How an error starts about a result that cannot cross. The model must not repeat the call."""
+    return f"{name}() has run and succeeded, but its result"
 
 
 def for_worker(parcel: Parcel) -> tuple[Any, list[PickleBuffer] | None]:
