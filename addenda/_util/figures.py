@@ -19,7 +19,8 @@ def field_at(value: Any, *path: str) -> Any:
 def count(fields: Any, *path: str) -> int | None:
     """A reported number of tokens, or None if there is none that could be true."""
     value = field_at(fields, *path)
-    return value if type(value) is int and 0 <= value < _IMPLAUSIBLE else None
+    is_a_count = type(value) in (int, float) and 0 <= value < _IMPLAUSIBLE and value == int(value)
+    return int(value) if is_a_count else None
 
 
 def dollars(fields: Any, *path: str) -> float | None:

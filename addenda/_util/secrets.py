@@ -8,6 +8,7 @@ from typing import Any
 
 REDACTED = "[redacted]"
 SHORTEST_SECRET = 8  # shorter values are stand-ins such as "none", and common in text
+_LONGEST_KEY, _ENOUGH_OF_A_KEY = 2000, 100  # characters
 
 _WORDS = r"(?:key|token|secret|password|passwd|credentials?|authorization|cookie)"
 _SECRET_NAME = re.compile(rf"{_WORDS}(?:$|[_.-])", re.IGNORECASE)
@@ -75,6 +76,13 @@ def with_text_changed(data: Any, change: Callable[[str], str]) -> Any:
     if isinstance(data, dict):
         return {with_text_changed(k, change): with_text_changed(v, change) for k, v in data.items()}
     return data
+
+
+def part_without_keys(text: str, start: int, end: int) -> str:
+    """`text[start:end]`, with stars for whatever has the shape of a key, even one that it cuts."""
+    first = max(start - _LONGEST_KEY, 0)
+    around = _SHAPES.sub(lambda key: "*" * len(key[0]), text[first : end + _ENOUGH_OF_A_KEY])
+    return around[start - first : end - first]
 
 
 def has_shape_of_key(value: str) -> bool:

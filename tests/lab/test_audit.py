@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from addenda.errors import ConfigError
-from addenda.lab._audit import _log, about_deltas, audit, first_break
+from addenda.lab._audit import _log, about_deltas, audit, first_break, what_if, where_it_went
 from addenda.models._protocol import Prices
 from tests.support import addenda
 
@@ -354,6 +354,28 @@ def test_a_break_is_blamed_only_if_the_counts_agree(write, read, causes_found):
 
     lines = [line("10:01", cached=0), line("10:02", "fine", "next", cached=read)]
     assert causes(audit(write(lines))) == causes_found
+
+
+def test_the_sums_hold_all_that_was_billed_and_no_estimate(write):
+    def line(body, cached, **more):
+        details = {"prompt_tokens_details": {"cached_tokens": cached}}
+        usage = None if cached is None else {"prompt_tokens": 10_000.0, **details}
+        return {"body": body | {"model": "gpt-5"}, "usage": usage, **more}
+
+    first, second = talk("word " * 9000), talk("word " * 9000, "ok", "next")
+    lines = [line(first, 0), line(second, None, status=529), line(second, None), line(second, 9999)]
+    lines.append(line({"input": "x", "previous_response_id": "r"}, 0))
+    report = audit(write(lines), prices=Prices(1, 1, 0))
+    assert (report.hit_rate, report.paid) == (9999 / 30_000, pytest.approx(0.020001))
+    assert report.skipped == {"the request failed": 1}
+    assert what_if(report, {})[0].dollars == pytest.approx(report.paid)
+    assert ", without 1 request of no known price" in where_it_went(report)
+
+
+def test_a_key_beside_a_break_is_in_no_excerpt():
+    key = "ghp_" + "a1" * 18
+    broken = first_break(*(talk("x", system=f"TOKEN={key} at {n}") for n in "12"))
+    assert (broken.before, broken.after) == (f"…{'*' * 36} at 1", f"…{'*' * 36} at 2")
 
 
 def test_what_cannot_be_audited_is_counted(write):

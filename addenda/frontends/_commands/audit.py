@@ -13,6 +13,7 @@ from typer import Argument, Exit, Option
 from addenda import lab
 from addenda._util.log import ignoring
 from addenda._util.wording import counted
+from addenda.errors import ConfigError
 from addenda.frontends._commands.flags import PAGES, TABLES, AsJson, PricesFlag, check_place, save
 from addenda.frontends._terminal.output import make_console, styled, write_out
 from addenda.lab import _audit
@@ -39,7 +40,7 @@ def audit(
     """Say where any agent's money went, and what lost the cache. Exits 1 if anything did."""
     check_place(html, PAGES)
     check_place(csv, TABLES)
-    report = lab.audit(file, prices=None if prices is None else Prices.parse(prices))
+    report = lab.audit(file, prices=_with_cache_prices(prices))
     # The files come first, since a reader such as `head` may close the pipe.
     if html:
         save(html, _audit.as_page(report, file.name))
@@ -92,7 +93,7 @@ def compare_log(
     log: Path, sweep: Mapping[str, Sequence[float]], prices: str | None, as_json: bool
 ) -> None:
     """`cache compare` for another agent's log."""
-    report = lab.audit(log, prices=Prices.parse(prices) if prices else None)
+    report = lab.audit(log, prices=_with_cache_prices(prices))
     outcomes = _audit.what_if(report, sweep)
     if as_json:
         return write_out(json.dumps({"format": 1, "outcomes": outcomes}, default=attrs.asdict))
@@ -113,6 +114,13 @@ def compare_log(
     for line in (about, *_audit.remarks(report)):
         make_console().print(styled(line, "dim"))
     return None
+
+
+def _with_cache_prices(text: str | None) -> Prices | None:
+    prices = None if text is None else Prices.parse(text)
+    if prices and prices.cache_read is None:
+        raise ConfigError("--prices needs the price of a cache read too: IN,OUT,READ[,WRITE]")
+    return prices
 
 
 def _show_table(rows: Sequence[Sequence[str]]) -> None:

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from attrs import frozen
 
+from addenda._util.secrets import part_without_keys
 from addenda.errors import ConfigError
 from addenda.lab._audit._blocks import (
     CLOCK,
@@ -163,7 +164,11 @@ def _text(value: Any) -> str:
 def _excerpt(value: Any, around: int = 0) -> str:
     text = _text(value)
     start, end = max(0, around - _BEFORE), around + _AFTER
-    return ("…" if start else "") + text[start:end] + ("…" if end < len(text) else "")
+    return (
+        ("…" if start else "")
+        + part_without_keys(text, start, end)
+        + ("…" if end < len(text) else "")
+    )
 
 
 def _plain(value: Any) -> Any:

@@ -20,7 +20,7 @@ from addenda.lab._audit._breaks import Cause
 from addenda.lab._audit._results import Audit, Finding, Request, total
 from addenda.lab._audit._rewrites import Rewrite
 from addenda.lab._audit._spending import Spending, spending, spending_by
-from addenda.lab._audit._what_if import Change, outcome_of
+from addenda.lab._audit._what_if import Change, about_unpriced, outcome_of
 
 FORMAT = 1
 _MOST_BARS, _MOST_LISTED, _MOST_ROWS = 2000, 200, 100
@@ -28,6 +28,7 @@ _COLUMNS = ("format", "place", "conversation", "model", "time", "counted", "inpu
 _MORE_COLUMNS = ("written", "output", "dollars", "cause", "lost_tokens", "lost_dollars", "path")
 
 _MOST = 0.8  # the share of misses that must have something, for it to be what they have in common
+_LEAST_SAVING = 0.0001  # dollars
 _FEWEST_REWRITES = 2
 _FEWEST = 3  # the fewest misses among which a likeness means anything
 _LOOK_CLOSER = "Put `addenda cache record` in front of the agent, to see which bytes differ."
@@ -51,7 +52,7 @@ _REMEDIES: dict[Cause, str] = {
     "changed system prompt": "Keep the system prompt fixed, and put what changes in messages.",
     "changed setting": "Choose the level of reasoning once, or change it when the prompt is short.",
     "missing marker": "Put `cache_control` on the system prompt and on the newest message.",
-    "expired": "Use the longer lifetime, or renew the entry; `cache compare` prices both.",
+    "expired": "A longer lifetime, or renewals of the cache, would have kept it, at a price.",
     "compaction": "That is a compaction's price; `cache compare` prices other thresholds.",
     "unexplained": _LOOK_CLOSER,
 }
@@ -76,12 +77,21 @@ def shares(report: Audit) -> list[Share]:
     by_cause = defaultdict[Cause, list[Finding]](list)
     for finding in worst_first(report):
         by_cause[finding.broken.cause].append(finding)
-    found = [
-        Share(cause, tuple(its), _in_common(report) if cause == "unexplained" else _REMEDIES[cause])
-        for cause, its in by_cause.items()
-    ]
+    found = [Share(cause, tuple(its), _remedy(report, cause)) for cause, its in by_cause.items()]
     weigh = _weigher(report)
     return sorted(found, key=lambda share: sum(map(weigh, share.findings)), reverse=True)
+
+
+def _remedy(report: Audit, cause: Cause) -> str:
+    if cause == "unexplained":
+        return _in_common(report)
+    if cause != "expired" or not (paid := outcome_of(report, Change()).dollars):
+        return _REMEDIES[cause]
+    outcomes = (outcome_of(report, change) for change in (Change(ttl=3600), Change(keep_warm=True)))
+    best = min(outcomes, key=lambda outcome: outcome.dollars or 0.0)
+    if (saved := paid - (best.dollars or 0.0)) < _LEAST_SAVING:
+        return "By simulation, neither a longer lifetime nor renewals of the cache would have paid."
+    return f"By simulation, {best.settings} would have saved {money(saved)}."
 
 
 def worst_first(report: Audit) -> list[Finding]:
@@ -134,8 +144,13 @@ def money(dollars: float) -> str:
 
 def remarks(report: Audit) -> Iterator[str]:
     yield from report.notes
-    if report.cost is None:
-        yield "Some models' prices are unknown; --prices gives them."
+    if report.cost is None or spending(report).unpriced:
+        yield about_unpriced(report)
+    if estimated := sum(not request.counted for request in report.series):
+        where = (
+            "so there is no bill" if estimated == len(report.series) else "which the sums leave out"
+        )
+        yield f"The log has no counts for {counted(estimated, 'request')}, {where}."
     if not report.compared and not report.findings:
         yield "No request continues another, so nothing was compared."
     if uncounted := report.requests - len(report.series):
@@ -163,9 +178,8 @@ def where_it_went(report: Audit) -> str:
     if whole.total:
         parts = sorted(whole.dollars.items(), key=lambda pair: -pair[1])
         said = (f"{part} {money(cost)} ({cost / whole.total:.0%})" for part, cost in parts if cost)
-        but = f", without {counted(whole.unpriced, 'request')} of no known price" * bool(
-            whole.unpriced
-        )
+        unknown = whole.unpriced + len(report.series) - whole.requests
+        but = f", without {counted(unknown, 'request')} of no known price" * bool(unknown)
         return f"Paid {money(whole.total)}{but}: {', '.join(said)}."
     said = (f"{part} {tokens:,}" for part, tokens in whole.tokens.items() if tokens)
     return f"Tokens used: {', '.join(said)}." if whole.requests else ""
@@ -255,7 +269,8 @@ def _in_common(report: Audit) -> str:
     facts, when = [], ""
     for mark in ("user message", "new version"):
         usual = sum(mark in request.after for request in followers) / len(followers)
-        if usual < 0.5 and (number := most(mark in request.after for request in missed)):
+        number = sum(mark in request.after for request in missed)
+        if number / len(missed) > max(0.5, 2 * usual):
             facts.append(f"{number:,} came first after a {mark}, as {usual:.0%} of all requests do")
             when = " between turns"
     if cold := most(not request.usage.cache_read for request in missed):

@@ -21,7 +21,7 @@ from attrs import evolve
 
 from addenda._util.log import ignoring
 from addenda._util.text import open_unicode
-from addenda.errors import ConfigError
+from addenda.errors import ConfigError, JournalError
 from addenda.journal._sessions import StoredSession
 from addenda.lab._audit._formats import Entry, entries_in
 
@@ -43,7 +43,11 @@ _FIRST_LINES = 3  # that are not blank, by which the kind of file is told
 def read_log(path: Path) -> Iterator[Entry]:
     """The entries of a file or a folder, or of the stored session that has this id."""
     if not path.exists() and re.fullmatch(r"[\w-]+", str(path)):
-        return entries_in(_in_session(StoredSession.of_anyone(str(path)).latest()))
+        try:
+            session = StoredSession.of_anyone(str(path))
+        except JournalError as error:
+            raise ConfigError(f"there is no such file or folder, and {error}") from None
+        return entries_in(_in_session(session.latest()))
     return entries_in(_in_folder(path) if path.is_dir() else _in_file(path))
 
 
@@ -96,7 +100,9 @@ def _in_file(path: Path) -> Values:
 def _in_database(path: Path) -> Values:
     """Read the messages in opencode's database."""
     query = "select id, session_id, data from message order by id"
-    with contextlib.closing(sqlite3.connect(f"{path.resolve().as_uri()}?mode=ro", uri=True)) as db:
+    # Even a reader would make a write-ahead log, and leave it beside the database.
+    mode = "mode=ro" if Path(f"{path.resolve()}-wal").exists() else "immutable=1"
+    with contextlib.closing(sqlite3.connect(f"{path.resolve().as_uri()}?{mode}", uri=True)) as db:
         for name, session, text in db.execute(query):
             try:
                 yield json.loads(text) | {"sessionID": session}, str(name)

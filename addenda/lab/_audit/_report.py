@@ -38,7 +38,7 @@ _ABOUT_BILLING = (
 def audit(log: str | os.PathLike[str], *, prices: Prices | None = None) -> Audit:
     """Find what a log, a folder of logs or a stored session cost, and what lost the cache.
 
-    `prices` replaces the models' listed prices.
+    `prices` replaces the listed prices of all its models, and the costs that it states.
     """
     auditor = _Auditor(prices)
     try:
@@ -106,6 +106,7 @@ class _Auditor:
             self._first_skipped.setdefault(entry.skipped, entry.place)
             return
         self.requests += 1
+        self.notes |= dict.fromkeys(filter(None, [entry.note]))
         if counted and entry.identity:
             self._originals[entry.identity] = len(self.series)
         if counted or entry.body:

@@ -89,8 +89,18 @@ class Audit:
     @property
     def hit_rate(self) -> float:
         """The share of the prompts' tokens that a cache served."""
-        sent = sum(request.usage.input or 0 for request in self.series)
-        return sum(request.usage.cache_read or 0 for request in self.series) / (sent or 1)
+        usages = [request.usage for request in self.series if is_summed(self, request)]
+        sent = sum(usage.input or 0 for usage in usages)
+        return sum(usage.cache_read or 0 for usage in usages) / (sent or 1)
+
+    @functools.cached_property
+    def _has_counts(self) -> bool:
+        return any(request.counted for request in self.series)
+
+
+def is_summed(report: Audit, request: Request) -> bool:
+    """Whether a request is in a log's sums. Estimates are never added to a provider's counts."""
+    return request.counted or not report._has_counts
 
 
 def total(costs: Iterable[float | None]) -> float | None:

@@ -8,6 +8,7 @@ import os
 
 from attrs import frozen
 
+from addenda._util.secrets import part_without_keys
 from addenda.context._window import estimate_tokens
 from addenda.lab._audit._blocks import Block, Layout
 from addenda.renderers import render_delta
@@ -46,7 +47,8 @@ def rewrite_between(earlier: Layout, later: Layout) -> Rewrite | None:
             delta = estimate_tokens(render_delta({"state": old.value}, {"state": new.value}) or "")
             if delta <= new.tokens * _MOST_CHANGED:
                 first = max(len(os.path.commonprefix([old.value, new.value])) - _AROUND, 0)  # noqa: RUF071
-                excerpt, replaced = new.value[first : first + 2 * _AROUND], old.tokens * bool(gone)
+                excerpt = part_without_keys(new.value, first, first + 2 * _AROUND)
+                replaced = old.tokens * bool(gone)
                 return Rewrite(
                     later.path(at), excerpt, new.tokens, replaced, delta + _SECTION_TOKENS
                 )

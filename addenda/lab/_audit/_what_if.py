@@ -12,7 +12,7 @@ from attrs import evolve, frozen
 from addenda.context._messages import Usage
 from addenda.context._window import GIST_SHARE, KEPT_SHARE, MOST_GIST_TOKENS
 from addenda.errors import ConfigError
-from addenda.lab._audit._results import LEAST_CACHED, Audit, Request
+from addenda.lab._audit._results import LEAST_CACHED, Audit, Request, is_summed
 from addenda.models._presets import is_claude
 from addenda.models._prices import LONG_WRITE, lifetime_name, priced
 from addenda.models._protocol import Prices
@@ -61,10 +61,10 @@ def what_if(report: Audit, sweep: Mapping[str, Sequence[float]]) -> list[Outcome
         )
     if not all(0 < value < math.inf for values in sweep.values() for value in values):
         raise ConfigError("--sweep takes numbers above 0")
-    if not all(request.counted for request in report.series):
+    if not any(request.counted for request in report.series):
         raise ConfigError("this log lacks the provider's counts; `cache audit` reads it")
-    if not all(request.prices for request in report.series):
-        raise ConfigError("some models' prices are unknown; --prices gives them")
+    if unpriced := about_unpriced(report):
+        raise ConfigError(unpriced)
     changes = [Change(), Change(only_grows=True)]
     changes += [Change(deltas=True)] * any(request.rewrite for request in report.series)
     changes += [*(Change(ttl=ttl) for ttl in sweep.get("ttl", [3600])), Change(keep_warm=True)]
@@ -72,10 +72,21 @@ def what_if(report: Audit, sweep: Mapping[str, Sequence[float]]) -> list[Outcome
     return [outcome_of(report, change) for change in changes]
 
 
+def about_unpriced(report: Audit) -> str:
+    """Which models have no known prices, and what to do. Empty if all have."""
+    summed = [request for request in report.series if is_summed(report, request)]
+    if not (models := sorted({f"{each.model:.60}" for each in summed if not each.prices})):
+        return ""
+    advice = "--prices gives one set for the whole log"
+    return f"The prices of {', '.join(models[:5]) or 'its model'} are unknown; {advice}."
+
+
 def outcome_of(report: Audit, change: Change) -> Outcome:
     sent = read = extra_requests = 0
     dollars = 0.0
     for request, (own, *extras) in zip(report.series, _simulate(report, change), strict=True):
+        if not is_summed(report, request):
+            continue
         sent, read = sent + (own.input or 0), read + (own.cache_read or 0)
         extra_requests += len(extras)
         if prices := request.prices:
@@ -83,7 +94,7 @@ def outcome_of(report: Audit, change: Change) -> Outcome:
             paid = listed if request.usage.cost is None else request.usage.cost
             simulated = sum(_cost(usage, _prices(request, change)) for usage in (own, *extras))
             dollars += paid * simulated / listed if listed else paid
-    is_priced = all(request.prices for request in report.series)
+    is_priced = not about_unpriced(report)
     hit_rate = read / (sent or 1)
     return Outcome(
         str(change), dollars if is_priced else None, sent - read, hit_rate, extra_requests

@@ -22,6 +22,7 @@ class Entry:
     place: str  # such as "line 7"
     body: dict[str, Any] | None = None
     skipped: str = ""
+    note: str = ""  # for the report's reader
     model: str = ""
     usage: Usage | None = None
     time: float | None = None  # when it was sent, in seconds since 1970

@@ -6,7 +6,7 @@ from typing import Any
 
 from attrs import evolve
 
-from addenda._util.figures import dollars, field_at
+from addenda._util.figures import count, dollars, field_at
 from addenda._util.log import ignoring
 from addenda.context._messages import Usage
 from addenda.errors import ConfigError
@@ -17,6 +17,10 @@ VERSION = 1  # of the lines that the recorder writes
 _WRAPPERS = ("request", "body", "request_body", "proxy_server_request", "postData", "text")
 _TIMES = ("time", "startTime", "startedDateTime", "timestamp")
 _USAGES = (("usage",), ("response", "usage"), ("metadata", "usage_object"))
+_PARTIAL = (
+    "Requests whose history is kept by the server are in the bill and the hit rate, but could not "
+    "be checked for breaks."
+)
 # These take a prompt too, but use no cache.
 _NOT_A_PROMPT = re.compile(r"/(count_tokens|input_tokens|embeddings|moderations|tokenize)\b")
 
@@ -34,7 +38,10 @@ def request_entry(value: Any, place: str) -> Entry:
         return Entry(place, skipped="the gateway failed, or answered from its own cache")
     body, usage = _body(_of_litellm(around) or value), _usage(around)
     time = seconds_of(next(filter(None, map(around.get, _TIMES)), None))
-    if body and is_stateful(body):
+    if (count(around, "status") or count(around, "response", "status") or 0) >= 400:
+        return Entry(place, skipped="the request failed")
+    is_partial = bool(body and is_stateful(body))
+    if is_partial and not usage:
         return Entry(place, skipped="its history is kept by the server")
     is_litellms = "call_type" in around
     if not body and not (usage and is_litellms):  # which may have been told to keep no messages
@@ -45,7 +52,9 @@ def request_entry(value: Any, place: str) -> Entry:
     headers = field_at(around, "request", "headers")  # of HAR
     return Entry(
         place,
-        body,
+        None if is_partial else body,
+        note=_PARTIAL * is_partial,
+        is_aside=is_partial,
         model=str((body or around).get("model") or ""),
         usage=usage,
         time=time,
