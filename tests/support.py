@@ -4,6 +4,7 @@ import contextlib
 import io
 import os
 import re
+import socket
 import subprocess
 import sys
 import time
@@ -78,6 +79,11 @@ def addenda(*arguments, **options):
     command = [sys.executable, "-m", "addenda", *map(str, arguments)]
     options = {"stdin": subprocess.DEVNULL} | options if "input" not in options else options
     return subprocess.run(command, capture_output=True, text=True, timeout=100, **options)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
 
 
 def in_process(*arguments):

@@ -11,7 +11,7 @@ import contextvars
 from collections.abc import Iterator
 from typing import Any, Literal
 
-from attrs import Factory, define, frozen
+from attrs import Factory, define, evolve, frozen
 
 from addenda._util import clock
 from addenda._util.log import ignoring
@@ -21,7 +21,7 @@ from addenda.context._events import StopReason
 from addenda.context._goal import Goal, moved
 from addenda.context._messages import NO_USAGE, Place, Route, Span, Usage
 from addenda.errors import ConfigError, ModelError, StateError
-from addenda.events import GoalSet
+from addenda.events import CellStarted, GoalSet
 from addenda.journal._log import Log
 from addenda.renderers._literals import literal
 from addenda.renderers._values import cut_text
@@ -227,6 +227,7 @@ class Goals:
     def __init__(self, log: Log, shell: Shell | None) -> None:
         self._log = log
         self._shell = shell
+        self._passed_in: CellStarted | None = None  # the cell in which the check last passed
 
     @property
     def active(self) -> Goal | None:
@@ -259,8 +260,25 @@ class Goals:
             raise RuntimeError("no goal is active")
         if status == "complete" and goal.check:
             await self._check(goal.check)
+            cell = self._log.transcript.last_cell
+            self._passed_in = cell if isinstance(cell, CellStarted) else None
         if self.active is goal:
             self._log.record(GoalSet(moved(goal, status, reason)))
+
+    def needs_another_check(self, turn: int) -> bool:
+        """Whether code has run in this turn since the check passed, and may have broken it."""
+        if not (cell := self._passed_in) or cell.place.turn != turn:
+            return False
+        was_last_line = "update_goal" in cell.code.strip().splitlines()[-1]
+        return not was_last_line or cell.place != self._log.transcript.last_finished
+
+    async def check_again(self) -> None:
+        if (goal := self._log.transcript.goal) and goal.status == "complete" and goal.check:
+            try:
+                await self._check(goal.check)
+            except RuntimeError:
+                why = f"`{goal.check}` passed, but fails after the code that ran later"
+                self._log.record(GoalSet(evolve(goal, status="blocked", reason=why[:1000])))
 
     async def _check(self, command: str) -> None:
         if self._shell is None:

@@ -126,6 +126,7 @@ class TurnLoop:
 
     async def run(self, text: str, opening: Opening) -> Turn:
         await self._session.catch_up()
+        text = self._session.repl.secrets.hide(text)
         place = self._turn.place = Place(self._log.transcript.turn + 1)
         # A delta tells of a new variable, but not of one that is replaced by another like it.
         known, names = self._session.repl.mirror.symbols, tuple(opening.variables)
@@ -168,6 +169,9 @@ class TurnLoop:
             async with asyncio.timeout(self._turn.budget.seconds_left) as clock:
                 while not ending:
                     ending = self._limit_reached() or await self._step()
+                if self._loop.goals.needs_another_check(self._turn.place.turn):
+                    async with self._session.files.recording(self._log.transcript.next_cell):
+                        await self._loop.goals.check_again()
                 if self._deserves_a_last_request(ending):
                     ending = evolve(ending, steps=self._turn.place.step)
                     ending = ending.with_answer(await self._last_answer())

@@ -29,10 +29,12 @@ from addenda.workspace._trees import Contents, hashed, live_source, opened_file,
 
 _LOST = "no longer in the blob store"
 _PERHAPS_RENAMED = "perhaps all that is left of a file that cannot come back; --force deletes it"
+_PARTLY = "it goes back to your own edit, which was made on top of the agent's earlier ones"
 _UNREAD = "unreadable"
 
 _GIT_FOLDER = re.compile(r"(?:.*?/)??[^/]*\.git(?=/|$)")
 _GIT_OBJECT = re.compile(r"\.git/(?:.*/)?objects(?:/|$)")
+_BRANCH = re.compile(r"\.git/refs/heads/")
 _DATABASE_PART = re.compile(r"-(?:wal|shm|journal)$")
 _INDEX_ENTRY = struct.Struct("!24xI12x20sH")  # its mode, its hash and its flags
 
@@ -140,7 +142,7 @@ class Planner:
             return
         now = self._now(path, runs)
         wanted = _taken_back(now, [change for run in runs for change in run.changes])
-        if is_same(now, wanted):
+        if self._brings_back_an_edit(path, runs, now) or is_same(now, wanted):
             return
         is_conflict = len(runs) > 1 or runs[0].in_doubt
         is_conflict = is_conflict or not self._is_as_left(path, runs[0].ends[1], now)
@@ -158,6 +160,18 @@ class Planner:
             self._changes[path] = FileChange(path, now, wanted)
             if is_conflict:
                 self._conflicts.add(path)
+
+    def _brings_back_an_edit(self, path: str, runs: list[_Run], now: FileState | None) -> bool:
+        """Plan to restore someone's edit that the agent has overwritten, if there is such a one."""
+        (edit, left), is_plain = runs[-1].ends, not _GIT_FOLDER.match(path)
+        if self._force or len(runs) == 1 or runs[-1].in_doubt or not is_plain:
+            return False
+        if not edit or edit.kind != "file" or self._is_lost(edit) or not is_same(left, now):
+            return False
+        if is_folder(now) or _is_being_written(self._root, path):
+            return False
+        self._changes[path], self._unkept[path] = FileChange(path, now, edit), _PARTLY
+        return True
 
     def _now(self, path: str, runs: list[_Run]) -> FileState | None:
         """What is at a path, with its hash if a recorded state of that size has one."""
@@ -232,14 +246,22 @@ class Planner:
         self._conflicts -= conflicts
         head = self._changes.get(f"{git}/HEAD")
         stays = any(not _GIT_OBJECT.search(p) for p in conflicts) or bool(head and not head.after)
+        tips = [self._tip(path, runs) for path, runs in histories.items() if _BRANCH.search(path)]
         for path in histories.keys() & self._changes.keys():
             is_object, exists = _GIT_OBJECT.search(path), self._changes[path].before is not None
             if (is_object and exists) or (stays and not is_object):
                 del self._changes[path]
         if stays:
-            self._unkept[git] = (
-                "you have used git since, so its branches and index stay as they are"
-            )
+            why = "you have used git since, so its branches and index stay as they are"
+            self._unkept[git] = "; ".join([why, *filter(None, tips[:3])])
+
+    def _tip(self, path: str, runs: list[_Run]) -> str:
+        """Where a branch was before the agent moved it, so that the user can get there again."""
+        with ignoring(OSError):
+            if (old := runs[0].ends[0]) and old.blob:
+                commit = self._bytes(path, old)[:12].decode(errors="replace")
+                return f"{_BRANCH.split(path)[-1]} was at {commit}"
+        return ""
 
     def _newer_files(self, folder: str) -> Iterator[str]:
         for parent, _, names in os.walk(real := os.path.join(*located(self._root, folder))):

@@ -274,7 +274,7 @@ class FileRecord:
 
         `in_doubt` says that the agent may have made the others too, if no warden saw its writes.
         """
-        self._take_writes(agents_place)
+        self._take_writes(agents_place, after_work=after_work)
         found = self._scan(thorough=thorough)
         ours = self._take_writes(agents_place, seen=True) if found else set()  # of a running job
         others = tuple(change for change in found if change.path not in ours)
@@ -314,14 +314,23 @@ class FileRecord:
                     self.log.warn(f"changes to the workspace cannot be undone, since {why}")
             return []
 
-    def _take_writes(self, place: Place, *, seen: bool = False) -> set[str]:
-        """End the sandbox's ledgers, and record them. Returns the paths that they name."""
+    def _take_writes(
+        self, place: Place, *, seen: bool = False, after_work: bool = False
+    ) -> set[str]:
+        """End the sandbox's ledgers, and record them. Returns the paths that they name.
+
+        What was written between cells may be the user's data, if they have used a published port.
+        """
         if not self._is_open or not (recording := self._ledgers.recording):
             return set()
         self._ledgers.end(self._room)
-        return self._record_ledgers(place, ended_ledgers(Path(recording.folder)), seen=seen)
+        for_a_visitor = not after_work and self._repl.ports.take_visits()
+        ledgers = ended_ledgers(Path(recording.folder))
+        return self._record_ledgers(place, ledgers, seen=seen, for_a_visitor=for_a_visitor)
 
-    def _record_ledgers(self, place: Place, ledgers: list[Path], *, seen: bool = False) -> set[str]:
+    def _record_ledgers(
+        self, place: Place, ledgers: list[Path], *, seen: bool = False, for_a_visitor: bool = False
+    ) -> set[str]:
         found = [write for ledger in ledgers for write in read_ledger(ledger)]
         if clones := self._clones:
             has_worked = self._has_worked
@@ -334,7 +343,7 @@ class FileRecord:
             return set()
         self._repl.secrets.refresh()
         writes = store_writes(self._root, found, self.packer, self.privacy())
-        in_doubt = {change.path for who, change in writes if who == "unknown"}
+        in_doubt = {change.path for who, change in writes if who == "unknown" or for_a_visitor}
         for who in ("agent", "unknown"):
             if changes := [c for _, c in writes if (c.path in in_doubt) == (who == "unknown")]:
                 self._record_known(place, who, changes, seen=seen)
@@ -348,7 +357,7 @@ class FileRecord:
             clones.catch_up([write.path for write in found])
         if self._put_secrets_back(change for _, change in writes):
             self._has_worked = True
-            self._take_writes(place, seen=seen)
+            self._take_writes(place, seen=seen, after_work=True)
         return {change.path for _, change in writes}
 
     def _put_secrets_back(self, changes: Iterable[FileChange]) -> bool:

@@ -104,16 +104,18 @@ def _steps_of_file(
 ) -> Iterator[Step]:
     """Write a file in pieces. One that was gone gets its old time, and one that changed a new one.
 
-    With an old time, a changed file would look to `make` as if it had been built already.
+    With an old time, a changed file would look to `make` as if it had been built already. But a
+    program or an ignored file is what gets built, and with a new time would look up to date.
     """
-    offset = 0
+    is_built = (state.mode & 0o100 or state.is_private) and ".git/" not in change.path
+    offset, time = 0, state.modified if is_built or not change.before else 0
     try:
         for piece in pieces_of(change.path, state):
             yield Step("draft", change.path, data=piece, number=offset)
             offset += len(piece)
         if not offset:
             yield Step("draft", change.path)
-        yield Step("file", change.path, state.mode, number=0 if change.before else state.modified)
+        yield Step("file", change.path, state.mode, number=time)
     except OSError as error:
         failed[change.path] = error.strerror or str(error)
     if change.path in failed:

@@ -2,8 +2,6 @@
 
 The plan is in the journal before any file moves, together with the bytes that it overwrites. So an
 undo that fails can be finished, and a redo has what it needs.
-
-A removed file gets its old time back. A changed file gets a new time, so that `make` sees it.
 """
 
 import errno

@@ -15,7 +15,7 @@ from addenda.frontends._terminal.approval import read_answer
 from addenda.models import ScriptedModel
 from tests.loop.trees import snapshot
 from tests.sandbox.registry import Registry
-from tests.support import DONE, eventually, in_process, results
+from tests.support import DONE, eventually, free_port, in_process, results
 
 pytestmark = pytest.mark.usefixtures("looked_up")
 
@@ -253,11 +253,6 @@ def test_a_hanging_command_streams_and_an_interrupt_keeps_what_came(scripted, wo
 
 
 # Publishing a port
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 SERVE = (

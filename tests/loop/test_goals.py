@@ -29,6 +29,21 @@ def test_complete_counts_only_when_the_check_passes(scripted):
 
 
 @pytest.mark.parametrize(
+    ("cells", "status"),
+    [
+        (["update_goal('complete')", "import os; os.remove('ok')"], "blocked"),
+        (["import os; update_goal('complete')\nos.remove('ok')"], "blocked"),
+        (["update_goal('complete')", "write('other', '')"], "complete"),
+    ],
+)
+def test_the_check_must_still_pass_after_later_code(scripted, cells, status):
+    agent, _ = scripted("write('ok', '')", *cells, DONE)
+    agent.set_goal("make ok", check="ls ok")
+    agent.run("go")
+    assert agent.goal.status == status
+
+
+@pytest.mark.parametrize(
     ("replies", "stop", "status", "steps"),
     [
         ([str(n) for n in range(200)], "out_of_budget", "out of budget", 120),

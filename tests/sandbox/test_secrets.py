@@ -88,6 +88,16 @@ def test_it_is_in_no_request_journal_page_export_or_event(scripted, workspace, t
     assert SECRET not in repr(heard) + streamed
 
 
+def test_a_users_message_a_cut_line_and_a_diffs_old_value_hold_none(scripted, workspace):
+    fill(workspace, {".env": ENV, ".flaskenv": "TOKEN=f1a5k-t0ken-x", ".env~": "TOKEN=0ld-t0ken-x"})
+    cut = "shell('cut -c1-21 .env; cat .flaskenv .env~; echo; echo -DB_PASSWORD=earlier-0ne')"
+    agent, model = scripted(cut, DONE, yolo=True)
+    agent.run(f"why does this fail?\n{ENV}")
+    sent = repr(model.prompts) + agent.journal_path.read_text()
+    assert [part for part in (SECRET[:7], "t0ken") if part in sent] == []
+    assert results(model)[0].count("<secret:") == 4
+
+
 def test_variables_have_it_again_after_a_resume_and_an_undo(scripted, workspace):
     fill(workspace, {".env": ENV})
     first = "text = open('.env').read(); many = [text + str(n) for n in range(500)]"

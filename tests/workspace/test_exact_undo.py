@@ -3,6 +3,7 @@
 import contextlib
 import os
 import signal
+import socket
 import sqlite3
 import subprocess
 import sys
@@ -17,9 +18,17 @@ from addenda.errors import JournalError
 from addenda.models import ScriptedModel
 from addenda.workspace._confined import _restoring
 from tests.loop.trees import fill, snapshot
-from tests.support import DONE, eventually, in_process, results
+from tests.support import DONE, eventually, free_port, in_process, results
 
 GIT = "git -c user.name=n -c user.email=n@example.org"
+SERVER = """
+import pathlib, socket, sys
+server, rows = socket.create_server(("127.0.0.1", int(sys.argv[1]))), pathlib.Path("rows")
+rows.write_text("ready")
+while client := server.accept()[0]:
+    rows.write_text(rows.read_text() + ", row")
+    client.sendall(b"saved")
+"""
 
 
 def sh(folder, command):
@@ -71,6 +80,54 @@ def test_each_byte_comes_back_and_goes_again(scripted, repository, cell):
     assert snapshot(repository) == after != before
     agent.undo()
     assert sh(repository, "git fsck --no-dangling") == sh(repository, "git status --short") == ""
+
+
+@pytest.mark.parametrize("steps", [1, 2])
+def test_an_edit_that_the_agent_overwrote_comes_back(scripted, repository, steps):
+    def user_edits():
+        fill(repository, {"f0": "the agent's, and mine"})
+
+    cells = ["write('f0', 'the agent'); user_edits()", shell("git checkout .")]
+    agent, _ = scripted(
+        *(cells if steps == 2 else ["\n".join(cells)]), DONE, yolo=True, tools=[user_edits]
+    )
+    agent.run("go")
+    assert "f0 (it goes back to your own edit" in agent.undo().remains[0]
+    assert (repository / "f0").read_text() == "the agent's, and mine"
+
+
+def test_a_restored_program_keeps_its_time_and_a_source_does_not(scripted, repository):
+    (repository / "f0").chmod(0o755)
+    paths = [repository / name for name in ("f0", "out/r.csv", "src/a.py")]
+    for path in paths:
+        os.utime(path, (1000, 1000))
+    agent, _ = scripted(shell("echo 1 | tee f0 out/r.csv src/a.py"), DONE, yolo=True)
+    agent.run("go")
+    agent.undo()
+    assert [path.stat().st_mtime == 1000 for path in paths] == [True, True, False]
+
+
+def test_a_branch_that_cannot_go_back_is_named_with_its_commit(scripted, repository):
+    commit = sh(repository, "git rev-parse --short=12 HEAD").strip()
+    agent, _ = scripted(shell("git reset -q --hard HEAD~1"), DONE, yolo=True)
+    agent.run("go")
+    fill(repository, {"x": ""})
+    sh(repository, "git add x")
+    assert f"main was at {commit}" in agent.undo().remains[0]
+
+
+def test_what_the_user_enters_in_the_agents_server_stays(scripted, workspace):
+    fill(workspace, {"serve.py": SERVER, "rows": ""})
+    port = free_port()
+    start = f"start('python serve.py {port}')\nwhile not open('rows').read(): pass"
+    agent, _ = scripted(start, DONE, "write('a', '')", DONE, yolo=True, publish=[port])
+    agent.run("serve")
+    agent.run("write")
+    with socket.create_connection(("127.0.0.1", port)) as browser:
+        assert browser.recv(9) == b"saved"
+    undone = agent.undo()
+    assert ([change.path for change in undone.files], undone.conflicts) == (["a"], ("rows",))
+    assert (workspace / "rows").read_text() == "ready, row"
 
 
 def test_a_workspace_that_was_renamed_is_undone(scripted, repository):

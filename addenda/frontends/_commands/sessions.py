@@ -4,6 +4,7 @@ import json
 import os
 import shlex
 import time
+import warnings
 from pathlib import Path
 from typing import Annotated
 
@@ -65,8 +66,11 @@ def fork(
     ] = None,
 ) -> None:
     """Start a new session from a step of another, sharing its cached prefix. Prints its id."""
-    forked = lab.load(session).fork(step, session_id=session_id, files=files)
+    with warnings.catch_warnings(record=True, action="always", category=UserWarning) as caught:
+        forked = lab.load(session).fork(step, session_id=session_id, files=files)
     write_out(forked)
+    for warning in caught:
+        tell_user(str(warning.message))
     about_files = f"Its files are in {files}" if files else "Files are not rewound"
     flags = shlex.join([forked, *(["--cwd", str(files)] if files else []), *store_flags()])
     make_console(stderr=True).print(

@@ -174,7 +174,7 @@ class SessionDict:
     def tell_queued(self, place: Place) -> None:
         """Append the messages that wait, oldest first."""
         while queued := self._log.transcript.queued:
-            self.tell("aside", place, queued[0].text)
+            self.tell("aside", place, self._repl.secrets.hide(queued[0].text))
 
     def tell_request(self, place: Place, text: str, images: tuple[Image, ...] = ()) -> None:
         """Append the user's message, which opens the turn at `place`."""

@@ -69,6 +69,10 @@ class Relay:
         self._listeners.append(listener)
         _in_background(accept)
 
+    @property
+    def is_in_use(self) -> bool:
+        return bool(self._sockets)
+
     def track(self, connection: socket.socket, stack: contextlib.ExitStack) -> socket.socket:
         """Have a connection closed with `stack`, and ended with this relay."""
         stack.enter_context(connection).settimeout(None)

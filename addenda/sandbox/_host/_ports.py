@@ -18,6 +18,7 @@ class Ports:
         self.published: dict[int, int] = {}  # the host's port, by the sandbox's
         self._instance = instance
         self._relay = Relay()
+        self._was_visited = False
 
     def publish(self, port: int, *, or_any_free: bool = False) -> int:
         """Open a port on the host's loopback. Returns its number there."""
@@ -37,6 +38,11 @@ class Ports:
         """The ports on which the sandbox's programs listen, if it has a loopback of its own."""
         return sorted({port for _, port in self._addresses()})
 
+    def take_visits(self) -> bool:
+        """Whether anyone has been connected to a published port since this was last asked."""
+        was_visited, self._was_visited = self._was_visited, self._relay.is_in_use
+        return was_visited or self._was_visited
+
     def close(self) -> None:
         self._relay.close()
 
@@ -50,6 +56,7 @@ class Ports:
     def _connect(
         self, port: int, _client: socket.socket, stack: contextlib.ExitStack
     ) -> socket.socket | None:
+        self._was_visited = True
         for host in (host for host, its_port in self._addresses() if its_port == port):
             with ignoring(OSError, SandboxError):
                 family, instance = (

@@ -17,7 +17,7 @@ PLACEHOLDER = re.compile(r"<secret:[^<>\s]+>")
 # Names of files and folders in which keys tend to be.
 _SECRET_FILE = re.compile(
     r"(?!.*\.(example|sample|template|dist|pub)$)"
-    r"(\.env([.-].*)?|\.envrc|.*\.env|\.dev\.vars|[._]netrc"
+    r"(\.env([._~-].*)?|\.envrc|\.flaskenv|.*\.env~?|\.dev\.vars|[._]netrc"
     r"|\.(npmrc|pypirc|pgpass|git-credentials|ssh|aws|gnupg|secrets)"
     r"|id_(rsa|dsa|ecdsa|ed25519).*|.*\.(pem|key|p12|pfx|jks|keystore|tfvars)"
     r"|\.?(credentials|secrets?)(\.(json|toml|ya?ml|ini))?"

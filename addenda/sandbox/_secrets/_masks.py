@@ -23,6 +23,7 @@ _SEARCHING_SHARE = 0.05  # of the time, at most, for seeking new files in all th
 _SHORTEST_PART, _SHORTEST_CUT_PART = 14, 6  # of a secret: anywhere, and beside an ellipsis
 _BETWEEN = r"""["']?[ \t]{0,40}[=:, \t][ \t]{0,40}(?:b?["'])?"""
 _IN_URL = r"://[^\s/:@]{0,200}:"
+_REMOVED_SETTING = re.compile(r"""(-(?:export )?([A-Z][A-Z\d_]{0,99})=["']?)[^\s"'\\<$]{6,}""")
 _MOST_HELD_CHARS = 4096
 _COMPRESSED = (b"\x1f\x8b\x08", b"BZh", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd", b"7z\xbc\xaf")
 
@@ -38,6 +39,7 @@ class Masks:
         self._anywhere: dict[str, Secret] = {}  # by each spelling, the longest first
         self._words: dict[Secret, re.Pattern[str]] = {}
         self._in_bytes: dict[bytes, bytes] = {}
+        self._names: set[str] = set()
 
     def __bool__(self) -> bool:
         return bool(self._by_placeholder)
@@ -85,6 +87,7 @@ class Masks:
         encoded = (spelling.encode(errors="replace") for spelling in self._anywhere)
         self._in_bytes = {data: _stand_in(data) for data in encoded}
         self._words = words
+        self._names = self._names | {secret.place.rpartition(":")[2] for secret in secrets}
         self._by_placeholder = self._by_placeholder | {s.placeholder: s for s in secrets}
 
     # Text
@@ -99,7 +102,11 @@ class Masks:
             text = pattern.sub(rf"\1{secret.placeholder}", text) if secret.value in text else text
         for spelling, secret in self._anywhere.items() if len(text) >= _SHORTEST_CUT_PART else ():
             text = _without_parts(text, spelling, secret.placeholder)
-        return text
+        return _REMOVED_SETTING.sub(self._without_old_value, text)
+
+    def _without_old_value(self, line: re.Match[str]) -> str:
+        """A diff may show a secret's earlier value, which no file holds any more."""
+        return f"{line[1]}<secret:old:{line[2]}>" if line[2] in self._names else line[0]
 
     def hide_in(self, data: Any) -> Any:
         """A copy of some data, with `hide` applied to each text in it."""
@@ -194,7 +201,9 @@ def _without_parts(text: str, secret: str, placeholder: str) -> str:
             before = common_length(text[max(at - offset, done) : at][::-1], secret[:offset][::-1])
             after = common_length(text[at : at + len(secret) - offset], secret[offset:])
             start, end = at - before, at + after
-            is_head = before == offset and text.startswith(("...", "…", "\n[..."), end)
+            is_head = before == offset and text.startswith(("...", "…", "**", "\n[..."), end)
+            ends_line = text[end : end + 1] in ("", "\n") and text[start - 1 : start] in "=\"'"
+            is_head = is_head or (before == offset and start > 0 and ends_line)
             is_tail = offset + after == len(secret) and text.endswith(("...", "…", "]\n"), 0, start)
             is_a_part = end - start >= _SHORTEST_PART or is_head or is_tail
             kept.append(text[done:start] + placeholder if is_a_part else text[done:end])
