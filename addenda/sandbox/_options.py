@@ -22,7 +22,6 @@ from addenda.sandbox._host._backends import Backend, Isolation
 from addenda.sandbox._host._programs import Programs
 from addenda.sandbox._host._walled import backend_for
 from addenda.sandbox._host._writes import Writes
-from addenda.sandbox._protocol import Resources
 from addenda.sandbox._repl import Repl
 from addenda.sandbox._secrets._masks import Masks
 from addenda.sandbox._variables import Saving
@@ -89,23 +88,7 @@ def make_backend(
     workspace: PathLike | None, options: SandboxKeywords, home: Home = None
 ) -> Backend:
     """Build and check the back end for a complete set of options. No process starts yet."""
-    access = plan_access(
-        workspace,
-        allow_read=options["allow_read"],
-        allow_write=options["allow_write"],
-        allow_net=options["allow_net"],
-        allow_hosts=options["allow_hosts"],
-        publish=options["publish"],
-        read_only=options["read_only"],
-        python=options["python"],
-        resources=Resources(
-            options["memory_mb"],
-            options["max_processes"],
-            options["max_file_mb"],
-            options["max_disk_mb"],
-        ),
-        home=home,
-    )
+    access = plan_access(workspace, options, home)
     kind = backend_for(options["isolation"])
     backend = kind(evolve(access, is_guarded=kind.guarded))
     backend.check()

@@ -8,7 +8,7 @@ import shlex
 import sys
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from attrs import evolve, frozen
 
@@ -18,6 +18,9 @@ from addenda.errors import ConfigError
 from addenda.sandbox._access import _interpreter
 from addenda.sandbox._access._network import Host
 from addenda.sandbox._protocol import Resources
+
+if TYPE_CHECKING:
+    from addenda.sandbox._options import SandboxKeywords
 
 OWN_ENVIRONMENT = ".addenda-venv"  # for the packages of a project that has no environment
 
@@ -154,34 +157,30 @@ class Access:
         return self
 
 
-def plan_access(
-    workspace: PathLike | None,
-    *,
-    allow_read: Iterable[PathLike],
-    allow_write: Iterable[PathLike],
-    allow_net: bool,
-    allow_hosts: Iterable[str],
-    publish: Iterable[int],
-    read_only: bool,
-    python: PathLike | None,
-    resources: Resources,
-    home: Home = None,
-) -> Access:
+def plan_access(workspace: PathLike | None, options: "SandboxKeywords", home: Home) -> Access:
     """Resolve the paths, and refuse any that would expose addenda's own state or settings."""
+    read_only, allow_net, python = options["read_only"], options["allow_net"], options["python"]
     root = None if workspace is None else _existing(workspace, "workspace")
     if root and not root.is_dir():
         raise ConfigError(f"the workspace {root} is not a folder")
-    read = [_existing(path, "readable path") for path in several(allow_read)]
-    write = [_existing(path, "writable path") for path in several(allow_write)]
+    read = [_existing(path, "readable path") for path in several(options["allow_read"])]
+    write = [_existing(path, "writable path") for path in several(options["allow_write"])]
     if root:
         (read if read_only else write).insert(0, root)
-    hosts = tuple(dict.fromkeys(Host.parse(str(host)) for host in several(allow_hosts)))
+    hosts = tuple(dict.fromkeys(Host.parse(str(host)) for host in several(options["allow_hosts"])))
     if hosts and allow_net:
         raise ConfigError("allow_net allows every host, so it cannot be given with allow_hosts")
     interpreter = None if python is None or python == "auto" else _interpreter.find_python(python)
+    resources = Resources(
+        options["memory_mb"],
+        options["max_processes"],
+        options["max_file_mb"],
+        options["max_disk_mb"],
+    )
     access = Access(
         root, tuple(read), tuple(write), allow_net, interpreter, resources, read_only, hosts, home
     )
+    publish = options["publish"]
     ports = [publish] if isinstance(publish, int | str) else publish or ()
     published = tuple(dict.fromkeys(map(checked_port, ports)))
     return evolve(access, published=published, uses_venv=python == "auto").checked()
