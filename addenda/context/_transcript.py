@@ -1,6 +1,7 @@
 """The prompt as a view of events: the running agent and the lab build it the same way."""
 
 import json
+from collections.abc import Iterable
 
 from attrs import evolve
 
@@ -48,6 +49,13 @@ class Transcript:
         self.unfinished_undo: ev.Undone | None = None
         self.just_forked = self.answered = self.in_turn = False
         self._furthest = Place(0)  # the latest place ever named, even if it was undone
+
+    @classmethod
+    def of(cls, events: Iterable[ev.Event]) -> "Transcript":
+        transcript = cls()
+        for event in events:
+            transcript.add(event)
+        return transcript
 
     def add(self, event: ev.Event) -> None:
         self._move_prompt(event)

@@ -258,10 +258,7 @@ def _pending_in(session: StoredSession) -> bool:
 
 
 def _replayed(journal: EventFile) -> Transcript:
-    transcript = Transcript()
-    for record in journal.replay():
-        transcript.add(record.event)
-    return transcript
+    return Transcript.of(record.event for record in journal.replay())
 
 
 def _id_stated_by(session: StoredSession) -> str:

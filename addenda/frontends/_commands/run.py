@@ -118,9 +118,8 @@ def decide(
     quiet: Quiet = False,
 ) -> None:
     """Allow or refuse a call that waits, and let the turn go on. Give the run's own flags again."""
-    stored, transcript = StoredSession.existing(session).latest(), Transcript()
-    for record in stored.records():
-        transcript.add(record.event)
+    stored = StoredSession.existing(session).latest()
+    transcript = Transcript.of(record.event for record in stored.records())
     if not requests and not (allow or reject or reason):
         for call in transcript.pending.values():
             write_out(request_line(call.id, call.action))

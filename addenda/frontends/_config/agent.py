@@ -175,9 +175,7 @@ def _ran_in_another_python(session_id: str | None, home: Home) -> bool:
     if session_id is None or not (stored := StoredSession.named(session_id, home)).exists():
         return False
     with ignoring(AddendaError, LookupError, TypeError):  # opening it reports any damage
-        transcript = Transcript()
-        for record in stored.latest().records():
-            transcript.add(record.event)
+        transcript = Transcript.of(record.event for record in stored.latest().records())
         if transcript.frozen:
             state = state_of(transcript.prompt)
             own = f"{state['workspace']['root']}/.venv/bin/python"
