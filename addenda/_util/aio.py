@@ -170,7 +170,7 @@ class Blocking:
                 self._in_use.release()
 
     def _outside_any_loop(self, work: Callable[[], T]) -> T:
-        if not _loop_is_running():
+        if not loop_is_running():
             return work()
         with concurrent.futures.ThreadPoolExecutor(1) as pool:
             try:
@@ -181,7 +181,7 @@ class Blocking:
                 raise
 
 
-def _loop_is_running() -> bool:
+def loop_is_running() -> bool:
     try:
         asyncio.get_running_loop()
     except RuntimeError:

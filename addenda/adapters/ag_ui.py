@@ -12,7 +12,6 @@ import hashlib
 import inspect
 import io
 import json
-import logging
 import re
 import uuid
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
@@ -23,6 +22,7 @@ from attrs import Factory, field, frozen
 from addenda import events as ev
 from addenda._util.aio import Stop, in_thread, to_the_end
 from addenda._util.extras import require
+from addenda._util.log import logger
 from addenda._util.secrets import with_text_changed
 from addenda.context._data._plain import Data, copy_plain, to_plain
 from addenda.context._messages import TOOL_NAME, sendable
@@ -51,7 +51,6 @@ _APPROVAL = {
     "properties": {"approved": {"type": "boolean"}, "reason": {"type": "string"}},
     "required": ["approved"],
 }
-_LOG = logging.getLogger("addenda")
 
 
 @frozen
@@ -196,7 +195,7 @@ class _Exchange:
         except SessionBusyError:
             self._send(core.RunErrorEvent(message="an earlier run has not ended", code="busy"))
         except Exception:
-            _LOG.exception("a run failed")  # its words may name the server's paths and addresses
+            logger.exception("a run failed")  # its words may name the server's paths and addresses
             self._send(core.RunErrorEvent(message="the agent failed", code="failed"))
         finally:
             self._send(None)

@@ -11,7 +11,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Self, Unpack
 
-from addenda._util.aio import in_thread, stoppable
+from addenda._util.aio import in_thread, loop_is_running, stoppable
 from addenda._util.files import PathLike
 from addenda._util.options import check_flags
 from addenda.context._data._plain import Data
@@ -85,7 +85,7 @@ class Sandbox:
         with self._closing_on_failure():
             if variables:
                 self._put(variables)
-            elif not _is_in_event_loop():  # there, `async with` or `arun` starts it in a thread
+            elif not loop_is_running():  # there, `async with` or `arun` starts it in a thread
                 self._start()
 
     @classmethod
@@ -285,13 +285,6 @@ class Sandbox:
         changes = diff(self._state, {**self._state, "symbols": self._repl.mirror.symbols})
         self._state = applied(self._state, changes) | {"memory": self._repl.mirror.memory}
         self._repl.mirror.update(changes, self._state)
-
-
-def _is_in_event_loop() -> bool:
-    try:
-        return bool(asyncio.get_running_loop())
-    except RuntimeError:
-        return False
 
 
 async def _call_if_allowed(permissions: Permissions, op: Op, /, *args: Any, **kwargs: Any) -> Any:

@@ -1,6 +1,5 @@
 """What a step has made, for a terminal: its changes to files as diffs, and its pictures."""
 
-import base64
 import functools
 import io
 import os
@@ -11,7 +10,7 @@ from pathlib import Path
 from rich.text import Text
 
 from addenda._util.wording import clipped, counted
-from addenda.context._data._images import Image
+from addenda.context._data._images import Image, in_base64
 from addenda.context._files import IGNORED, worth_showing
 from addenda.errors import JournalError
 from addenda.events import FilesChanged
@@ -56,13 +55,12 @@ def escape_for(image: Image, columns: int) -> str | None:
         return None
     width = max(min(columns - 2, _MOST_COLUMNS, image.width // _PIXELS_A_COLUMN), 1)
     if os.environ.get("TERM_PROGRAM") in ("iTerm.app", "WezTerm", "mintty"):
-        data = base64.b64encode(image.data).decode()
-        return f"\x1b]1337;File=inline=1;size={image.size};width={width}:{data}\x07"
+        return f"\x1b]1337;File=inline=1;size={image.size};width={width}:{in_base64(image)}\x07"
     if (
         os.environ.get("TERM") in ("xterm-kitty", "xterm-ghostty")
         and image.media_type == "image/png"
     ):
-        rest, chunks = io.StringIO(base64.b64encode(image.data).decode()), list[str]()
+        rest, chunks = io.StringIO(in_base64(image)), list[str]()
         while chunk := rest.read(_KITTY_CHUNK):
             chunks.append(chunk)
         keys = [f"a=T,f=100,q=2,c={width},", *[""] * len(chunks)]
