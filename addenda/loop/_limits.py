@@ -196,26 +196,22 @@ class Current:
         self.cell = contextvars.ContextVar[Place | None]("cell", default=None)
         self.instructions: dict[str, str] = {}  # that were given to this call of `run` alone
         self.must_finish = False  # this call has an output type that prose cannot satisfy
+        self.turn: TurnState | None = None
         self._limits = limits
-        self._turn: TurnState | None = None
-
-    @property
-    def turn(self) -> TurnState | None:
-        return self._turn
 
     @property
     def budget(self) -> Budget:
         """The running turn's budget. Outside a turn, each request has a whole one of its own."""
-        return self._turn.budget if self._turn else Budget(self._limits)
+        return self.turn.budget if self.turn else Budget(self._limits)
 
     @contextlib.contextmanager
     def running(self, budget: Budget | None = None) -> Iterator[TurnState]:
         """Make a new turn the running one. Without a `budget`, it has that of a whole call."""
-        outer, self._turn = self._turn, TurnState(budget or Budget(self._limits))
+        outer, self.turn = self.turn, TurnState(budget or Budget(self._limits))
         try:
-            yield self._turn
+            yield self.turn
         finally:
-            self._turn = outer
+            self.turn = outer
 
 
 # Goals

@@ -100,10 +100,6 @@ class FileRecord:
         # Whether the agent is at work, and whether it has been since the clones were last compared.
         self._is_working, self._has_worked = False, self._in_doubt
 
-    def go_on_with_edits(self, stated: dict[str, str]) -> None:
-        """Take over the user's edits that a resumed session's dict states."""
-        self.user_edits = stated
-
     # Recording
 
     async def look(self) -> None:

@@ -184,7 +184,7 @@ class Session:
         self._has_new_sandbox = bool(log.transcript.frozen)  # until the variables are loaded
         if log.transcript.frozen:
             self.restore(self.snapshot())
-            self.files.go_on_with_edits(self.state.of_workspace("user_edits"))
+            self.files.user_edits = self.state.of_workspace("user_edits")
 
     # Bringing the prompt up to date
 
