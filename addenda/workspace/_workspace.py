@@ -169,8 +169,8 @@ def _no_shell() -> Op:
 class GitWatch:
     """Notices a change to the files of a repository that make git run programs."""
 
-    def __init__(self, workspace: Path | None) -> None:
-        self._git = workspace and workspace / ".git"
+    def __init__(self, workspace: Path) -> None:
+        self._git = workspace / ".git"
         self._seen = self._look()
 
     def changed(self) -> list[str]:
@@ -179,8 +179,6 @@ class GitWatch:
         return sorted({name for name, _ in before.items() ^ self._seen.items()})
 
     def _look(self) -> dict[str, tuple[int, int, int]]:
-        if not self._git:
-            return {}
         seen, names = {}, ["config"]
         with ignoring(OSError), os.scandir(self._git / "hooks") as entries:
             hooks = (entry.name for entry in itertools.islice(entries, 1000))

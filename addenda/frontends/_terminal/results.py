@@ -38,10 +38,7 @@ def diffs_of(changed: FilesChanged, store: Store) -> Iterator[Text]:
         return
     for diff in render_file_diffs(shown[:_MOST_FILES], Contents(store).of):
         heading, *lines = diff.split("\n")
-        lines = [
-            clipped(line, _LONGEST_LINE) if len(line) > _LONGEST_LINE else line
-            for line in lines[2:]
-        ]
+        lines = [clipped(line, _LONGEST_LINE) for line in lines[2:]]
         if more := lines[_MOST_LINES:]:
             lines[_MOST_LINES:] = [f"… and {counted(len(more), 'more line')}"]
         yield Text("\n").join([styled(heading, "bold"), *map(as_diff, lines)])

@@ -324,7 +324,7 @@ async def _read_context(context: Context | None, shared: Mapping[str, object], b
     state = plain_context(shared, RESERVED_KEYS) | plain_context(
         {} if context is None else given, RESERVED_KEYS
     )
-    check_weight(state, budget, "the application's context")
+    check_weight(state, budget)
     return state
 
 

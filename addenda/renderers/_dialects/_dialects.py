@@ -179,15 +179,15 @@ def section_of(message: Message) -> str:
 # The tokens that a dict takes
 
 
-def check_weight(state: Data, budget: int, whose: str) -> None:
+def check_weight(state: Data, budget: int) -> None:
     """Raise `StateError`, naming the largest part, if `state` takes more than `budget` tokens."""
     # What holds one text many times is small in memory, but may be too large to write out.
     weigh = _tokens if _least_tokens(state) <= budget else _least_tokens
     if (tokens := weigh(state)) > budget:
         path, share = _largest(state, (), weigh)
         raise StateError(
-            f"{whose} takes about {tokens:,.0f} tokens, over its budget of {budget:,}; "
-            f"the largest part is {render_path(path)[:200]}, with {share:,.0f}"
+            f"the application's context takes about {tokens:,.0f} tokens, over its budget of "
+            f"{budget:,}; the largest part is {render_path(path)[:200]}, with {share:,.0f}"
         )
 
 

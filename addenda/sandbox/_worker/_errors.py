@@ -181,7 +181,7 @@ def _is_unreachable(error: OSError) -> bool:
 
 def _for_file(path: str) -> str | None:
     folder, name = os.path.split(path)
-    below = itertools.islice(_files_below("."), _MOST_COMPARED)
+    below = itertools.islice(_files_below(), _MOST_COMPARED)
     if elsewhere := next((file for file in below if os.path.basename(file) == name), None):
         return f"Did you mean {elsewhere!r}?"
     while folder and not os.path.isdir(folder):
@@ -193,8 +193,8 @@ def _for_file(path: str) -> str | None:
     return f"{folder or 'The working folder'} holds: {_listed(present) or 'nothing'}."
 
 
-def _files_below(top: str) -> Iterable[str]:
-    for folder, folders, files in os.walk(top):
+def _files_below() -> Iterable[str]:
+    for folder, folders, files in os.walk("."):
         folders[:] = sorted(name for name in folders if not name.startswith((".", "node_modules")))
         yield os.path.relpath(folder)  # so that empty folders count toward the bound
         yield from (os.path.relpath(os.path.join(folder, name)) for name in sorted(files))
