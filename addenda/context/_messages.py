@@ -133,11 +133,8 @@ class Prompt:
     constraint: Constraint = field(default=Constraint(), eq=False)
 
     def extends(self, earlier: "Prompt") -> bool:
-        kept = self.messages[: len(earlier.messages)]
-        return (self.system, self.effort) == (
-            earlier.system,
-            earlier.effort,
-        ) and kept == earlier.messages
+        is_alike = (self.system, self.effort) == (earlier.system, earlier.effort)
+        return is_alike and self.messages[: len(earlier.messages)] == earlier.messages
 
 
 @frozen

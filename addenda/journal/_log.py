@@ -213,11 +213,9 @@ class Log:
         self._known = None
 
     def _skip_to(self, bookmark: Bookmark) -> None:
-        self.transcript, self.meter, self.cache = (
-            bookmark.transcript,
-            bookmark.meter,
-            bookmark.cache,
-        )
+        self.transcript = bookmark.transcript
+        self.meter = bookmark.meter
+        self.cache = bookmark.cache
         self._marked, self._known, self.is_new = bookmark.position, bookmark.known, False
         reader = self._journal.reader
         reader.lines.line, reader.lines.end = self._marked.number, self._marked.end

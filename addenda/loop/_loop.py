@@ -151,11 +151,8 @@ class AgentLoop:
 
     async def _read_opening(self, given: RunKeywords, by: Literal["user", "host"]) -> Opening:
         """Read the images and variables, so that a bad one is refused before anything moves."""
-        images, variables, pack = (
-            given["images"],
-            given["variables"],
-            self.session.repl.variables.pack,
-        )
+        images, variables = given["images"], given["variables"]
+        pack = self.session.repl.variables.pack
         opening = Opening(
             by=by, instructions=given["instructions"], typed=given["output_type"] is not None
         )

@@ -86,10 +86,8 @@ class Reading:
             # One of ours may have been cut, or joined to other text. Who knows how that is read.
             self.is_whole &= not is_ours and follows != self.last
             return
-        self.number, self.is_whole = (
-            max(self.number, number),
-            self.is_whole and follows == self.last,
-        )
+        self.number = max(self.number, number)
+        self.is_whole &= follows == self.last
         self.last = section["checksum"] or checksum(number)
         self.stated_tokens += count_tokens(statements)
         self._run(statements)

@@ -136,10 +136,8 @@ class Tracker:
                 statements = self._dialect.render_changes(changes)
             else:
                 statements = RESTATEMENT + literal(plain)
-            self._state, self._stated_tokens = (
-                plain,
-                reading.stated_tokens + count_tokens(statements),
-            )
+            self._stated_tokens = reading.stated_tokens + count_tokens(statements)
+            self._state = plain
             if not statements:
                 return f"<context t{reading.number}/>"
             # A server may read "<|im_start|>" as a turn's start, and a framework may defuse it.

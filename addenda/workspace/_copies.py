@@ -91,10 +91,8 @@ class RecordedFiles:
                     continue
                 elif not state.is_private and state.left_out in (NOT_READ, SAME_BYTES):
                     if root := self._root_with(path, state):
-                        live[path], state = (
-                            live_source(root, path, state),
-                            evolve(state, left_out=""),
-                        )
+                        live[path] = live_source(root, path, state)
+                        state = evolve(state, left_out="")
                     else:
                         changed.append(path)
             if not state or not (state.left_out or (state.is_private and not self._with_private)):

@@ -118,10 +118,8 @@ def _agents_changes(
 
 def _guarded_without_proof(files: FileRecord, event: FilesChanged) -> set[str]:
     """The guarded files that only the journal says to put back. That may be a stranger's."""
-    privacy, old = (
-        files.privacy(),
-        (c for c in event.changes if c.before and not is_folder(c.before)),
-    )
+    privacy = files.privacy()
+    old = (c for c in event.changes if c.before and not is_folder(c.before))
     if guarded := {change.path for change in old if privacy.is_guarded(change.path)}:
         guarded -= {change.path for change in private_changes(event, files.log.store) or ()}
     return guarded

@@ -96,10 +96,8 @@ class Progress:
             case TurnStarted():
                 self.lines("", styled(f"session {self._session_id}", "dim"))
             case Undone(place, step, is_redo=is_redo) if self._whole:
-                redo, undo = (
-                    f"redo: the undo at {step} is taken back",
-                    f"undo: back to before {step}",
-                )
+                redo = f"redo: the undo at {step} is taken back"
+                undo = f"undo: back to before {step}"
                 self.lines("", styled(f"\n{place}  {redo if is_redo else undo}", "bold blue"))
             case MessageQueued(text, "undo") if self._stored:
                 self.lines("  ! ", styled(text, "yellow"))

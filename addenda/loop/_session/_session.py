@@ -89,10 +89,8 @@ class Session:
     ) -> None:
         self.options = options
         # Bad options are refused here, before anything is stored.
-        skills, self.untold_history = (
-            skill_folders(options["skills"]),
-            read_history(options["history"] or ()),
-        )
+        skills = skill_folders(options["skills"])
+        self.untold_history = read_history(options["history"] or ())
         backend = parent.backend if parent else open_backend(options, skills)
         own_tools, root = OpTable(options["tools"]), backend.access.workspace
         self.log = log = open_log(options, backend, parent, closing)
@@ -106,10 +104,8 @@ class Session:
             if parent
             else Permissions(options["approve"], options["yolo"], log.warn)
         )
-        needs_no_yes = not options["approve_commands"]
-        may_agree = (needs_no_yes or not self.permissions.nobody_to_ask) and not options[
-            "read_only"
-        ]
+        can_get_a_yes = not options["approve_commands"] or not self.permissions.nobody_to_ask
+        may_agree = can_get_a_yes and not options["read_only"]
         programs = Programs(
             lambda command: self.toolbox.approve_command(command), are_expected=may_agree
         )

@@ -341,10 +341,8 @@ class ListEditor:
 
         Gaps close from left to right, so all that precedes this one is at its new index.
         """
-        olds, news = (
-            self._old[gap.old.start : gap.old.stop],
-            self._new[gap.new.start : gap.new.stop],
-        )
+        olds = self._old[gap.old.start : gap.old.stop]
+        news = self._new[gap.new.start : gap.new.stop]
         start, about = gap.new.start, name_records(self._field, olds) if olds else ""
         if not news:
             where = start if len(olds) == 1 else slice(start, start + len(olds))

@@ -123,9 +123,8 @@ class _Reader:
         self.certificates.append(settings.get("cert"))
         self.proxies.append(settings.get("proxy"))
         for key in ("extra-index-url", "find-links") if "no-index" not in settings else ():
-            settings[key] = " ".join(
-                _URL.findall(settings.get(key, ""))
-            )  # a folder is out of reach
+            # Only URLs are kept, since a folder is out of reach.
+            settings[key] = " ".join(_URL.findall(settings.get(key, "")))
         kept = {key: " ".join(settings[key].split()) for key in _PIP_KEYS if settings.get(key)}
         if kept:
             lines = (f"{key} = {self._clean(value)}\n" for key, value in kept.items())

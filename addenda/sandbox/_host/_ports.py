@@ -59,10 +59,8 @@ class Ports:
         self._was_visited = True
         for host in (host for host, its_port in self._addresses() if its_port == port):
             with ignoring(OSError, SandboxError):
-                family, instance = (
-                    socket.AF_INET6 if ":" in host else socket.AF_INET,
-                    self._instance(),
-                )
+                family = socket.AF_INET6 if ":" in host else socket.AF_INET
+                instance = self._instance()
                 if inside := instance and instance.warden.new_socket(family):
                     self._relay.track(inside, stack).connect((host, port))
                     return inside

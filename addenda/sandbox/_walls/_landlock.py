@@ -47,11 +47,8 @@ def restrict(walls: Walls, capabilities: Capabilities, *, has_broker: bool) -> N
         _allow(ruleset, path, _READ)
     for path in walls.listed:
         _allow(ruleset, path, _READ_DIR)
-    devices = [
-        "/dev/null",
-        "/dev/full",
-        "/dev/tty",
-    ]  # in a new session, that is no terminal of ours
+    # In a new session, /dev/tty is no terminal of ours.
+    devices = ["/dev/null", "/dev/full", "/dev/tty"]
     devices += ["/dev/pts", "/dev/ptmx"] if capabilities.namespaces else []
     only_read = walls.brokered if has_broker else walls.only_with_broker
     for path in (*walls.write, *devices):

@@ -37,12 +37,10 @@ from addenda.sandbox._writes._guards import Guards, is_beneath, is_first_setting
 from addenda.sandbox._writes._ledger import CannotKeep, Ledger, Sighting, Trace, status_at
 from addenda.sandbox._writes._open_files import OpenFiles, has_writers
 
-_AT_SYMLINK_NOFOLLOW, _AT_REMOVEDIR, _AT_SYMLINK_FOLLOW, _AT_EMPTY_PATH = (
-    0x100,
-    0x200,
-    0x400,
-    0x1000,
-)
+_AT_SYMLINK_NOFOLLOW = 0x100
+_AT_REMOVEDIR = 0x200
+_AT_SYMLINK_FOLLOW = 0x400
+_AT_EMPTY_PATH = 0x1000
 _NO_REPLACE, _EXCHANGE = 1, 2
 _MOST_LINKS, _OWNER = 40, 0o600
 _BETWEEN_WHOLE_LOOKS = 0.25  # seconds

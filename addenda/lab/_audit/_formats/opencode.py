@@ -42,10 +42,8 @@ def _entry(message: dict[str, Any], place: str, session: str, marks: frozenset[M
     if count(message, "tokens", "total") != prompt + output:  # in older versions it includes them
         output += reasoning
     usage = Usage(prompt, read, written, output, dollars(message, "cost"))
-    time, is_summary = (
-        seconds_of(field_at(message, "time", "created")),
-        message.get("summary") is True,
-    )
+    time = seconds_of(field_at(message, "time", "created"))
+    is_summary = message.get("summary") is True
     return Entry(
         place,
         model=str(message.get("modelID")),
