@@ -1,4 +1,4 @@
-"""A conversation as the usual list of roles and contents: starting from one, and giving one."""
+"""Starting a session from a conversation that is the usual list of roles and contents."""
 
 import base64
 import binascii
