@@ -73,7 +73,7 @@ _COMMANDS = {
         ("cache record", "Log any agent's requests.", "--upstream https://api.openai.com/v1"),
     ],
 }
-_WITHOUT_SESSIONS = ("project", "demo", "doctor", "models", "audit")
+_WITHOUT_SESSIONS = ("project", "demo", "doctor", "models", "cache record")  # modules or commands
 
 
 class GroupedHelp(TyperCommand):
@@ -118,10 +118,9 @@ def make_app(wanted: Container[str] | None = None) -> typer.Typer:
             if wanted is None or name in wanted:
                 home = importlib.import_module(f"{__package__}._commands.{module}")
                 function = getattr(home, f"{name}_" if keyword.iskeyword(name) else name)
-                if module not in _WITHOUT_SESSIONS:
-                    function = importlib.import_module(f"{__package__}._commands.flags").with_store(
-                        function
-                    )
+                if {module, words}.isdisjoint(_WITHOUT_SESSIONS):
+                    flags = importlib.import_module(f"{__package__}._commands.flags")
+                    function = flags.with_store(function)
             epilog = _example(f"{words} {example}")
             parent = cache if group else app
             parent.command(name, cls=GroupedHelp, short_help=summary, epilog=epilog)(function)

@@ -126,5 +126,5 @@ def _seal(data: bytes) -> bytes:
 def _hash_of_code() -> bytes:
     package = Path(__file__).parents[1]
     folders = ("context", "journal", "renderers/_dialects")
-    files = sorted(file for folder in folders for file in (package / folder).glob("*.py"))
+    files = sorted(file for folder in folders for file in (package / folder).rglob("*.py"))
     return hashlib.sha256(b"".join(map(Path.read_bytes, files))).digest()

@@ -184,6 +184,7 @@ class Stage:
                     code = event.code
                 case ev.CellEnded(status="interrupted") if code:
                     self._run_briefly(code, event)
+                    code = ""
                 case ev.CellEnded() if code:
                     yield self._run(code, event)
                     code = ""

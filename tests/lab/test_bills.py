@@ -359,7 +359,7 @@ def test_the_command_leads_with_the_bill_and_holds_a_hit_rate(write):
     assert " ".join(shown.stdout.split()).startswith(
         "Paid $0.0573: cache writes $0.0506 (88%), cache reads $0.0036 (6%), output $0.0030 (5%), "
         "new input $0.0001 (0%). "
-        "1 request lost the cache (expired): about 6,010 tokens lost ($0.0207). Use the longer"
+        "1 request lost the cache (expired): about 6,010 tokens lost ($0.0207). By simulation, "
     )
     rates = ("0.4", "46", "0.5", "48")
     statuses = [in_process("cache", "audit", log, "--fail-under", r).returncode for r in rates]

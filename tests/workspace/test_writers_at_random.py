@@ -91,13 +91,15 @@ def test_the_agents_changes_go_and_the_others_stay(scripted, workspace, any_kern
 
     last, undone = snapshot(workspace), agent.undo("t1")
     now = snapshot(workspace)
-    assert undone.remains == ()
+    assert all("goes back to your own edit" in remain for remain in undone.remains)
     assert set(now) <= {*FILES, "d", "out", ".gitignore"}
     for path, history in changes.items():
         ours = [number for number, (by_agent, _) in enumerate(history) if by_agent]
         is_shared = bool(ours) and not all(by_agent for by_agent, _ in history[ours[0] :])
         wanted = history[ours[0]][1] if ours else last.get(path)
-        if is_shared:
+        if is_shared and path in "".join(undone.remains).partition(" (")[0].split(", "):
+            assert history[-1] == (True, now[path]), path  # as the other left it
+        elif is_shared:
             assert now.get(path) == last.get(path), path
             assert path in undone.conflicts or now.get(path) == wanted, path
         elif path in undone.conflicts:  # another wrote there too, and left no trace

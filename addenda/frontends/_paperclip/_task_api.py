@@ -1,17 +1,16 @@
 """Paperclip's task API as host tools. An extension that its environment variables switch on."""
 
 import asyncio
-import functools
 import json
 import os
 import re
-import ssl
 from collections.abc import Awaitable, Callable
 from typing import Any, Literal
 from urllib.parse import quote
 
 import httpx
 
+from addenda._util.network import tls
 from addenda._util.secrets import Secrets
 from addenda.errors import ConfigError
 from addenda.loop import Agent, PermissionRequest
@@ -124,7 +123,7 @@ class TaskApi:
         data = bytearray()
         # No proxy and no redirect, so the key goes to this one address.
         async with (
-            httpx.AsyncClient(verify=self._tls, trust_env=False, timeout=None) as client,
+            httpx.AsyncClient(verify=tls(), trust_env=False, timeout=None) as client,
             client.stream(method, self._url + path, json=body, headers=self._headers) as response,
         ):
             async for part in response.aiter_bytes():
@@ -132,10 +131,6 @@ class TaskApi:
                 if len(data) > _MOST_BYTES:
                     raise RuntimeError(f"Paperclip's answer is over {_MOST_BYTES >> 20} MB")
         return response.status_code, self._secrets.hide(data.decode(errors="replace"))
-
-    @functools.cached_property
-    def _tls(self) -> ssl.SSLContext:
-        return httpx.create_ssl_context()
 
     def _path_of(self, task_id: str | None) -> str:
         if not (task_id := task_id or self._task_id):
