@@ -117,6 +117,7 @@ def test_lists_of_a_workspace(refusable):
             assert read_tree("b", {"b": listing_of(tree)}) == tree
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "form",
     [

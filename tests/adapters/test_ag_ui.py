@@ -122,6 +122,7 @@ def last_event(request):
     return json.loads(httpx.post(**request).text.split("data: ")[-1])
 
 
+@pytest.mark.slow
 def test_what_a_browser_may_not_do_is_refused(shop):
     shop.will("pay(1)", DONE)
     (waiting,) = last_event(post(shop, messages=says("pay")))["outcome"]["interrupts"]
@@ -143,6 +144,7 @@ def test_what_a_browser_may_not_do_is_refused(shop):
         assert last_event(post(shop, messages=says([picture])))["code"] == "refused"
 
 
+@pytest.mark.slow
 def test_a_request_that_is_sent_again_does_nothing_twice(shop):
     shop.will()  # the model fails, so the message may be tried again
     asking = post(shop, messages=says("pay"))
@@ -180,6 +182,7 @@ VALUES = st.recursive(
 )
 
 
+@pytest.mark.slow
 @given(st.dictionaries(KEYS, VALUES), st.dictionaries(KEYS, VALUES))
 def test_our_deltas_as_a_json_patch(before, after):
     assert jsonpatch.apply_patch(before, list(_patch_between(before, after))) == after

@@ -25,6 +25,7 @@ def said(text):
     return MessageAdded(Message("user", Place(1), text))
 
 
+@pytest.mark.slow
 def test_the_real_vocabulary_takes_any_text(real):
     assert real.count("hello world") == 2
     assert real.count("<|endoftext|> \ud800") > 3

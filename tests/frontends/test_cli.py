@@ -23,6 +23,7 @@ def script(tmp_path, workspace):
     return write
 
 
+@pytest.mark.slow
 def test_run_then_show_diff_and_verify(script, home):
     cell = {"code": "session['memory']['n'] = 42\nprint('\\x1b[2J[bold]hi')"}
     ran = addenda("run", "go", *script(cell, {"text": "It is 42."}), "--session-id", "s1")
@@ -45,6 +46,7 @@ def test_run_then_show_diff_and_verify(script, home):
     assert (failed.returncode, 'session["memory"]' in failed.stdout) == (1, True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "status", "message"),
     [
@@ -59,11 +61,13 @@ def test_bad_input_gets_one_line(arguments, status, message):
     assert message in ran.stderr
 
 
+@pytest.mark.slow
 def test_no_answer_is_a_failure(script):
     ran = addenda("run", "go", *script({"code": "1"}), "--max-steps", 1, "-q")
     assert (ran.returncode, ran.stderr) == (1, "addenda: no answer within 1 steps\n")
 
 
+@pytest.mark.slow
 def test_ctrl_c_ends_with_130_and_a_whole_journal(script, workspace):
     arguments = script({"code": "open('began', 'w')\nwhile True: pass"})
     command = [sys.executable, "-m", "addenda", "run", "go", *arguments]
@@ -84,6 +88,7 @@ def test_the_demo_says_what_it_is_and_ends_with_the_next_step():
     assert "addenda run" in lines[-1]
 
 
+@pytest.mark.slow
 def test_access_flags_reach_the_sandbox(script, tmp_path):
     (tmp_path / "data").mkdir()
     flags = "--read-only", "--allow-write", tmp_path / "data", "--allow-net", "--timeout", 9
@@ -93,11 +98,13 @@ def test_access_flags_reach_the_sandbox(script, tmp_path):
     assert access["cell_seconds"] == 9
 
 
+@pytest.mark.slow
 def test_the_language_level_comes_with_a_warning(script):
     ran = addenda("run", "go", *script({"text": "ok"}), "--isolation", "language", "-q")
     assert ran.stderr.startswith("warning: no kernel isolation")
 
 
+@pytest.mark.slow
 def test_the_doctor_tries_the_walls():
     ran = addenda("doctor")
     assert ran.returncode == 0
@@ -105,6 +112,7 @@ def test_the_doctor_tries_the_walls():
     assert "pool           ok\nshell          ok\n" in ran.stdout
 
 
+@pytest.mark.slow
 def test_with_no_model_three_lines_say_how_to_get_one():
     ran = addenda("run", "go")
     assert (ran.returncode, len(ran.stderr.splitlines())) == (2, 3)
@@ -141,6 +149,7 @@ def test_help_starts_with_the_commands_own_flags_and_ends_with_experiments(comma
     assert sum(map(len, settings)) == len(SETTING_TYPES), "give each setting a heading"
 
 
+@pytest.mark.slow
 def test_tools_shows_only_the_flags_that_change_its_table_and_accepts_the_others(workspace):
     assert flags_by_heading("tools") == {
         "Options": ["--cwd", "--store", "--owner", "--help"],
@@ -163,6 +172,7 @@ def test_help_imports_no_command():
     }
 
 
+@pytest.mark.slow
 def test_an_empty_prompt_is_refused_before_its_goal_is_stored(script, home):
     ran = addenda("run", "", "--goal", "ship it", *script({"text": "ok"}))
     assert (ran.returncode, "the prompt is empty" in ran.stderr) == (2, True)

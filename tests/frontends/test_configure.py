@@ -86,6 +86,7 @@ def test_a_projects_files_count_only_as_they_were_trusted(configured, workspace)
     assert in_force() == (False, False, True)
 
 
+@pytest.mark.slow
 def test_a_terminal_is_asked_for_permission(tmp_path, workspace):
     (tmp_path / "s.json").write_text(json.dumps([{"code": "shell('touch made')"}, DONE]))
     ours, theirs = pty.openpty()
@@ -103,11 +104,13 @@ def test_a_terminal_is_asked_for_permission(tmp_path, workspace):
     assert (process.returncode, (workspace / "made").exists()) == (0, True)
 
 
+@pytest.mark.slow
 def test_the_manuals_reference_is_the_op_tables(workspace):
     manual = (Path(__file__).parents[2] / "docs/reference/tools.md").read_text()
     assert addenda("tools", "--cwd", workspace).stdout in manual
 
 
+@pytest.mark.slow
 def test_the_users_mcp_servers_become_functions_in_cells(home, workspace, closing):
     pytest.importorskip("mcp_server_time")
     clock = {"command": sys.executable, "args": ["-m", "mcp_server_time"]}

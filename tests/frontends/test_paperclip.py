@@ -229,6 +229,7 @@ def test_sigterm_and_a_limit_fail_the_run_and_keep_the_session(adapter, server, 
     assert "yesyes" in limited["stdout"]
 
 
+@pytest.mark.slow
 def test_a_session_folder_does_not_open_the_settings_to_cells(home, tmp_path):
     run = addenda("--print", "--session-dir", tmp_path, "--model", "script:x", "hi", cwd=home)
     assert run.returncode == 2

@@ -64,6 +64,7 @@ def test_an_import_mends_the_blobs_that_are_damaged_here(exported, scripted, hom
     assert scripted(session_id="t")[0].get("rows") == [1, 2]
 
 
+@pytest.mark.slow
 def test_its_variables_are_never_loaded_outside_the_walls(exported, scripted):
     lab.import_session(exported)
     with scripted("more = 1", DONE, session_id="s")[0] as walled:

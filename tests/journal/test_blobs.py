@@ -86,6 +86,7 @@ def test_a_name_from_a_journal_cannot_lead_out_of_the_store(home, sessions):
     assert open_store(home).get("../other") is None
 
 
+@pytest.mark.slow
 def test_no_blob_is_lost_beside_a_collector_when_both_are_killed(home, sessions):
     chance, stored = random.Random(0), []
     for _ in range(4):

@@ -176,6 +176,7 @@ def test_what_a_session_needs_to_go_on_is_never_evicted(paying, monkeypatch, oth
     assert len(agent.get("mine")) == 100_000
 
 
+@pytest.mark.slow
 def test_an_owner_whose_store_is_full_is_told(any_store, scripted, monkeypatch):
     monkeypatch.setenv("ADDENDA_STORE_MB", "2")
     warnings = []
@@ -198,6 +199,7 @@ def test_several_calls_are_decided_together_or_not_at_all(paying):
         agent.decide(second, True)
 
 
+@pytest.mark.slow
 def test_a_move_that_would_lose_something_is_refused(paying, tmp_path, monkeypatch):
     with paying("import os; x = os.urandom(400_000)", "pay(5)") as agent:
         agent.run("pay")
@@ -296,6 +298,7 @@ except Exception as error:
 """
 
 
+@pytest.mark.slow
 def test_a_user_with_no_home(any_store, tmp_path):
     def run(code):
         variables = {

@@ -26,6 +26,7 @@ def everything_in(home):
     return b"".join(path.read_bytes() for path in files if not path.name.startswith("variables"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("files", [20, pytest.param(1000, marks=pytest.mark.slow)])
 def test_a_cell_that_reads_10_mb_adds_under_100_kb(scripted, workspace, files):
     for number in range(files):
@@ -116,6 +117,7 @@ def test_a_tools_exception_is_replayed_as_the_cell_met_it(scripted, error, caugh
     assert [cell.same for cell in replayed(agent)] == [True, True]
 
 
+@pytest.mark.slow
 def test_reading_a_journal_imports_neither_an_agent_nor_a_sandbox(scripted):
     agent, _ = scripted("1", DONE)
     agent.run("go")

@@ -311,6 +311,7 @@ def test_a_malformed_address_is_refused(address):
         list(run_all(abs, [1], scheduler=address))
 
 
+@pytest.mark.slow
 def test_results_are_not_reported_for_a_model_that_a_variable_has_changed(
     adder, no_pool, monkeypatch
 ):
@@ -322,6 +323,7 @@ def test_results_are_not_reported_for_a_model_that_a_variable_has_changed(
         adder.run()
 
 
+@pytest.mark.slow
 def test_a_task_runs_again_once_its_seed_has_changed(tmp_path):
     def make_agent(workspace):
         return Agent(ScriptedModel([{"code": "finish(open('n').read())"}]), workspace=workspace)

@@ -209,6 +209,7 @@ def test_as_recorded_means_with_the_lifetime_that_the_session_had(history):
     assert "As recorded, entries on anthropic last 1h." in basis(found)
 
 
+@pytest.mark.slow
 def test_handoffs_and_compactions_are_covered_and_can_be_undone():
     actions = iter(["continue"] * 3 + ["hand off"] + ["continue"] * 3 + ["compact"])
     cell, gist = {"code": "print('line ' * 300)"}, {"text": "a gist"}
@@ -338,6 +339,7 @@ def test_a_built_in_rival_passes_the_check_and_costs_the_same_as_an_object(noted
     assert len({row.cost for row in found.values()}) == 1
 
 
+@pytest.mark.slow
 def test_each_run_of_an_object_starts_afresh_in_any_process(history):
     class Growing:
         name, calls = "addenda", 0
@@ -528,6 +530,7 @@ def test_the_command_asks_before_it_sends(history, server):
     assert [usage["cache_read"] for usage in trial["reported"]] == [None] * STEPS
 
 
+@pytest.mark.slow
 def test_the_probe_asks_before_it_sends(server):
     refused = in_process("cache", "probe", "--model", "chat:m", "--base-url", server.url)
     assert (refused.returncode, server.requests) == (2, [])

@@ -112,6 +112,7 @@ def test_reading_a_journal_loads_nothing_heavy_and_every_name_is_there():
     assert [getattr(lab, name).__name__ for name in lab.__all__] == lab.__all__
 
 
+@pytest.mark.slow
 def test_a_history_loads_the_inspector_only_to_show_itself(shop):
     code = f"""
 import sys
@@ -135,6 +136,7 @@ def test_blame_and_diff_on_the_command_line(shop, scripted):
     assert 'del session["cart"]' in in_process("diff", "s", "t1", "other:end").stdout
 
 
+@pytest.mark.slow
 def test_show_follows_a_running_session_to_its_end(scripted):
     watched = threading.Event()
     agent, _ = scripted(
@@ -153,6 +155,7 @@ def test_show_follows_a_running_session_to_its_end(scripted):
     running.join()
 
 
+@pytest.mark.slow
 def test_replay_starts_from_the_workspace_as_it_was_and_touches_nothing(scripted, workspace):
     paid = []
 

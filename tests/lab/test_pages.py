@@ -271,6 +271,7 @@ def test_light_and_dark(visit):
     page.evaluate("localStorage.clear()")
 
 
+@pytest.mark.slow
 def test_a_step_adds_its_delta_to_the_page_and_not_the_dict(scripted):
     agent, _ = scripted(*(["1"] * 10 + [DONE]) * 2, context={"big": "unchanging " * 500})
     agent.run("one")

@@ -90,6 +90,7 @@ def test_the_library_still_asks(scripted):
     assert "nobody to ask" in results(model)[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("answer", "questions", "in_the_next_session"),
     [("allow_once", 2, 1), ("allow_always", 1, 1), ("allow_in_project", 1, 0)],
@@ -121,6 +122,7 @@ def test_a_connection_for_one_cell_ends_with_it(attended, closing):
     assert attended(opening, "c.sock.recv(1)").results[1] == "b''"
 
 
+@pytest.mark.slow
 def test_no_clock_runs_while_the_user_thinks(attended, get):
     async def slowly():
         await asyncio.sleep(2.5)
@@ -134,6 +136,7 @@ def test_no_clock_runs_while_the_user_thinks(attended, get):
     assert attended(f"shell({command!r})['exit_code']", answer=slowly, timeout=2).results == ["0"]
 
 
+@pytest.mark.slow
 def test_a_jobs_connection_between_cells_waits_for_the_next(workspace, closing, get):
     command = f'while [ ! -e go ]; do sleep 0.05; done; touch on; python -c "print({get})"'
     done = Attended(workspace, [], "allow_once")
@@ -159,6 +162,7 @@ def test_stopping_the_turn_withdraws_the_question(workspace, closing, get):
     assert asyncio.run(stop_it()) == (True, 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "cell",
     [
@@ -181,6 +185,7 @@ def test_a_path_outside_is_asked_for_before_anything_fails(attended, tmp_path, c
     ]
 
 
+@pytest.mark.slow
 def test_a_folder_to_write_can_be_kept_listed_and_forgotten(attended, tmp_path, workspace, home):
     (out := tmp_path / "out").mkdir()
     cell = f"lazy = (n for n in [1]); shell('echo a >> {out}/log')['exit_code']"
@@ -195,6 +200,7 @@ def test_a_folder_to_write_can_be_kept_listed_and_forgotten(attended, tmp_path, 
     assert len(attended(cell, answer="reject_once").asked) == 1
 
 
+@pytest.mark.slow
 def test_a_kept_answer_does_not_carry_over_to_other_walls(attended, tmp_path):
     (out := tmp_path / "out").mkdir()
     write = f"open('{out}/a', 'w').close()"

@@ -67,6 +67,7 @@ def test_a_cell_maps_over_data_and_only_results_enter_its_prompt(parent):
     assert not any(child.path.exists() for child in children)
 
 
+@pytest.mark.slow
 def test_a_fork_has_the_prompt_and_variables_and_its_changes_stay_its_own(parent):
     agent = parent()
     agent.run("import numpy as np; big = np.arange(3_000_000); session['memory']['k'] = 1")
@@ -81,6 +82,7 @@ def test_a_fork_has_the_prompt_and_variables_and_its_changes_stay_its_own(parent
     assert all(cell.same for cell in lab.replay(children_of(agent)[0]))
 
 
+@pytest.mark.slow
 def test_forks_read_their_parents_prefix_from_the_cache(strict, make_agent):
     cells = [
         f"{THREADS}list(ThreadPoolExecutor().map(lambda _: spawn('go', {f}), 'abc'))"
@@ -96,6 +98,7 @@ def test_forks_read_their_parents_prefix_from_the_cache(strict, make_agent):
     assert all(lab.verify(child).ok for child in children_of(agent))
 
 
+@pytest.mark.slow
 def test_fresh_siblings_wait_until_the_first_is_being_answered(parent):
     agent, order = parent(), []
     stream = agent.model.stream
@@ -112,6 +115,7 @@ def test_fresh_siblings_wait_until_the_first_is_being_answered(parent):
     assert order[2:4] == ["asked", "answered"]
 
 
+@pytest.mark.slow
 def test_a_child_has_its_parents_walls_advice_and_approver(parent, tmp_path):
     @tool(tag="write")
     def pay(cents):
@@ -140,6 +144,7 @@ def test_a_child_has_its_parents_walls_advice_and_approver(parent, tmp_path):
     assert asked == ["pay(5)"]
 
 
+@pytest.mark.slow
 def test_children_spend_their_parents_money(parent):
     agent = parent(max_cost=1)
     turn = agent.run("while True: spawn('1')")
@@ -173,6 +178,7 @@ def test_cancelling_the_parent_ends_its_children(parent, workspace):
     assert agent.usage.cost == pytest.approx(0.2)
 
 
+@pytest.mark.slow
 def test_killing_the_host_leaves_no_child(workspace):
     host = "import sys; from addenda import Agent; from addenda.models import ScriptedModel as M\n"
     host += "Agent(M([{'code': 'spawn(\"go\")'}, {'code': sys.argv[1]}])).run('go')"
@@ -183,6 +189,7 @@ def test_killing_the_host_leaves_no_child(workspace):
     eventually(lambda: not alive(pid))
 
 
+@pytest.mark.slow
 def test_a_copy_is_looked_at_adopted_and_undone(parent, workspace):
     fill(workspace, {"a.py": "x = 1\n", ".gitignore": "data/\n", "data/rows": "7"})
     before, agent = snapshot(workspace), parent()
@@ -199,6 +206,7 @@ def test_a_copy_is_looked_at_adopted_and_undone(parent, workspace):
     assert snapshot(workspace) == before
 
 
+@pytest.mark.slow
 def test_best_of_n_adopts_the_fork_that_passes(make_agent, workspace):
     guesses = iter([1, 42, 3])
 

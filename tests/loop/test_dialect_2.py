@@ -16,6 +16,7 @@ def sections(model):
     return [section(m) for m in model.prompts[-1].messages if m.kind == "result"]
 
 
+@pytest.mark.slow
 def test_utilization_moves_within_a_turn_only_when_it_matters(scripted):
     cells = ["print('word ' * 100)"] * 60
     agent, model = scripted(

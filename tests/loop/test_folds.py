@@ -130,6 +130,7 @@ def test_a_thousand_steps_in_eight_thousand_tokens(make_agent):
     assert lab.verify(lab.load(agent.session_id)).ok
 
 
+@pytest.mark.slow
 def test_a_flood_near_the_limit_is_capped_and_the_names_outlive_the_compaction(make_agent):
     filler = ["print('x' * 1500)"] * 10
     cells = [
@@ -186,6 +187,7 @@ def test_a_provider_that_always_overflows_is_not_asked_for_ever(make_agent):
     assert make_agent(ScriptedModel([overflow] * 99)).run("go").stop_reason == "context_full"
 
 
+@pytest.mark.slow
 def test_a_handoff_keeps_the_sandbox_and_the_totals_and_resume_follows_it(make_agent, home):
     actions = iter(["continue", "hand off"])
 
@@ -230,6 +232,7 @@ def test_an_unfinished_task_outlives_a_fold_in_a_later_turn(make_agent):
     assert "the real task" in model.prompts[-1].messages[0].text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("threshold", "compactions"), [(4000, range(1, 5)), (10, range(5, 7))])
 def test_a_threshold_of_ones_own_is_stated_and_kept(make_agent, threshold, compactions):
     cells = iter([{"code": "print('word ' * 100)"}] * 28 + [DONE])

@@ -43,6 +43,7 @@ def test_the_check_must_still_pass_after_later_code(scripted, cells, status):
     assert agent.goal.status == status
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("replies", "stop", "status", "steps"),
     [

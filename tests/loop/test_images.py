@@ -17,6 +17,7 @@ def images_in(prompt):
     return [image for message in prompt.messages for image in message.images]
 
 
+@pytest.mark.slow
 def test_each_way_in_which_a_cell_shows_a_picture(box, workspace):
     (workspace / "photo.webp").write_bytes(picture(kind="WEBP"))
     plot = "import matplotlib.pyplot as plt; plt.figure(figsize=(2, 2)); plt.plot([1, 2])"

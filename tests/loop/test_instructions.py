@@ -173,6 +173,7 @@ def test_grep_shows_context(scripted, workspace):
     assert results(model)[1].endswith('"before": ["hit", "hit"], "after": ["6", "7"]}')
 
 
+@pytest.mark.slow
 def test_a_description_is_restated_whole(scripted):
     frame = "import pandas as pd; b = pd.DataFrame({f'column_{n}': [1] for n in range(8)})"
     agent, model = scripted(frame, "b = b.drop(columns=['column_2', 'column_6'])", DONE)

@@ -74,6 +74,7 @@ def test_it_is_not_made_if_it_would_pass_the_limit_on_cost(scripted, limit, answ
     assert (turn.stop_reason, turn.answer) == ("max_steps", answer)
 
 
+@pytest.mark.slow
 def test_it_is_cut_off_by_the_limit_on_time(server, make_agent):
     server.responses = [calls("1"), Response([60.0])]
     agent, began = make_agent("chat:m", base_url=server.url, max_steps=1, max_time=3), time.time()

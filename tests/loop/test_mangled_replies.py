@@ -358,6 +358,7 @@ def test_what_follows_a_cell_is_not_waited_for_where_counts_are_known(make_agent
     assert (usage.input, usage.cache_read, usage.output) == (1000, 900, 5)
 
 
+@pytest.mark.slow
 def test_reading_a_prompt_is_progress_and_not_silence(make_agent, server):
     server.pages["/props"] = props()
     reading = [
@@ -372,6 +373,7 @@ def test_reading_a_prompt_is_progress_and_not_silence(make_agent, server):
     assert "waiting" not in agent.journal_path.read_text()
 
 
+@pytest.mark.slow
 def test_a_silent_local_server_gets_longer_for_a_longer_prompt(make_agent, server):
     server.responses = [Response([0.6, *says("hi").parts])]
     agent = make_agent("vllm:m", base_url=server.url, idle_timeout=0.3, max_retries=0)

@@ -24,6 +24,7 @@ def breaks(agent):
     return [e for e in lab.load(agent.journal_path).events if isinstance(e, events.BreakDeclared)]
 
 
+@pytest.mark.slow
 def test_a_frame_is_told_by_its_shape_and_survives_a_resume_and_a_replay(scripted):
     import pandas as pd
 
@@ -49,6 +50,7 @@ def test_a_variable_that_cannot_cross_starts_no_turn(scripted):
     assert agent.session["symbols"] == {}
 
 
+@pytest.mark.slow
 def test_finish_gives_a_frame_or_a_date(scripted):
     import pandas as pd
 
@@ -114,6 +116,7 @@ def test_a_huge_cell_of_the_users_does_not_enter_the_prompt(scripted):
     assert agent.tokens < 20_000
 
 
+@pytest.mark.slow
 def test_a_long_result_replays_the_same(scripted):
     agent, _ = scripted("len(rows())", DONE, tools={"rows": lambda: [{"n": 1}] * 50_000})
     agent.run("count")

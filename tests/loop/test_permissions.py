@@ -54,6 +54,7 @@ def test_with_nobody_to_ask_the_model_reads_a_hint(scripted, pay):
     assert not pay.made
 
 
+@pytest.mark.slow
 def test_a_slow_answer_is_asked_once_and_is_not_the_cells_time(scripted, pay):
     asked = []
 
@@ -159,6 +160,7 @@ def test_a_bare_sandbox_with_nobody_to_ask_refuses(make_box, pay):
     assert pay.made == []
 
 
+@pytest.mark.slow
 def test_a_bare_sandbox_takes_an_agents_answers(make_box, pay):
     answers = [Defer(), Reject("too much"), "allow_once", False, "allow_always"]
 

@@ -55,6 +55,7 @@ saw(_look(session))
 """
 
 
+@pytest.mark.slow
 @settings(max_examples=25)
 @given(turns, st.sampled_from(["native", "fenced"]))
 def test_the_prompt_is_true_and_only_grows(turns, actions):

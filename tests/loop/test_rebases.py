@@ -38,6 +38,7 @@ def on_messages(closing, make_agent):
     return make
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wire", [Messages, Responses])
 def test_on_a_strict_server_a_rebase_costs_less_and_keeps_the_steps(on_messages, closing, wire):
     says = [*(Say(cells=(f"print('step', {n})",)) for n in range(20)), Say("done")]
@@ -80,6 +81,7 @@ def test_a_resume_after_the_cache_has_expired_is_a_free_moment(on_messages, cloc
     assert lab.load("s").prompt().system.dialect == dialect
 
 
+@pytest.mark.slow
 def test_deltas_that_are_all_alive_are_left_alone(on_messages):
     log = []
 
@@ -92,6 +94,7 @@ def test_deltas_that_are_all_alive_are_left_alone(on_messages):
     assert rebases(agent) == []
 
 
+@pytest.mark.slow
 def test_where_reads_are_free_a_rebase_only_takes_the_place_of_a_gist(scripted):
     seen = []
     cells = ["saw(session)"] * 14
@@ -107,6 +110,7 @@ def test_where_reads_are_free_a_rebase_only_takes_the_place_of_a_gist(scripted):
     assert not any("hint" in run_prompt(prompt)["utilization"] for prompt in model.prompts)
 
 
+@pytest.mark.slow
 def test_the_lab_reads_a_session_with_rebases_and_a_fold(on_messages):
     says = [Say(cells=(code,)) for code in ["1"] * 9 + ["fold('t1/i2-i7', 'gist')", "2"]]
     agent, _ = on_messages([*says, Say("done")])
@@ -169,6 +173,7 @@ def test_renewals_end_once_a_write_would_have_been_cheaper(run_a_long_cell, monk
     assert model.renewals == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wire", [Messages, Responses])
 def test_a_renewal_hits_a_strict_servers_cache(on_messages, closing, monkeypatch, workspace, wire):
     rules = evolve(CACHES["anthropic"], ttl=2)

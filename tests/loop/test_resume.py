@@ -117,6 +117,7 @@ def test_damaged_saved_variables_are_only_lost(once, home):
     assert results(model)[-1] == '{"m": 2}'
 
 
+@pytest.mark.slow
 def test_a_host_killed_in_a_cell_keeps_variables_and_never_runs_it_again(
     once, workspace, tmp_path, home
 ):
@@ -211,6 +212,7 @@ def test_a_handoff_keeps_an_image_that_the_store_lacks(scripted, home, monkeypat
     assert (home / "blobs.1" / image.blob).exists() == (store_mb != "0")
 
 
+@pytest.mark.slow
 def test_files_are_private(once, home):
     once("x = 1")
     addenda("note", "s", "app", "text")

@@ -45,6 +45,7 @@ def project(workspace):
     return workspace
 
 
+@pytest.mark.slow
 def test_all_of_a_turn_is_taken_back_and_then_done_again(scripted, project):
     second = "rows.append(2); late = 1; session['memory']['k'] = 2; shell('bash wreck')"
     (project / "wreck").write_text(WRECK)
@@ -189,6 +190,7 @@ Agent(ScriptedModel([]), session_id="s", workspace=sys.argv[1]).undo()
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("share", [0, 0.5, 1])
 def test_an_undo_that_a_crash_cut_short_is_finished(scripted, workspace, share):
     fill(
@@ -249,6 +251,7 @@ def test_an_undo_that_has_begun_ends_though_its_event_loop_closes(scripted, work
     assert snapshot(workspace) == {}
 
 
+@pytest.mark.slow
 def test_the_next_request_is_served_from_the_cache_and_money_stays_spent(strict, make_agent):
     step = [Say(cells=("1",), thinking="hm")] * 15
     strict.responses = [*step[:1], Say("one"), *step, Say("two"), Say("three")]
@@ -289,6 +292,7 @@ def test_a_fork_has_its_steps_variables_and_files(scripted, workspace, tmp_path)
     assert fork.get("n") == 0
 
 
+@pytest.mark.slow
 def test_the_commands_show_and_undo_the_files(scripted, workspace):
     fill(workspace, {"a.py": "x = 1\n"})
     with scripted("edit('a.py', '1', '\x1b[2J'); session['memory']['k'] = 1", DONE)[0] as agent:
@@ -365,6 +369,7 @@ def test_a_cells_files_are_known_though_the_host_fails_or_the_folder_was_replace
     assert (project / "notes").read_text() == "n\n"
 
 
+@pytest.mark.slow
 def test_a_later_process_knows_what_else_was_written(scripted, workspace, tmp_path):
     @tool(tag="write")
     def send() -> None: ...

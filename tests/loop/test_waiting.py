@@ -96,6 +96,7 @@ def test_an_approved_call_that_fails_or_is_cancelled_is_reported_at_once(scripte
     assert f"the approved call {second.id} may have been cut short" in agent.warnings
 
 
+@pytest.mark.slow
 def test_a_frame_waits_whole(bank):
     import pandas as pd
 
@@ -256,6 +257,7 @@ def test_a_program_cannot_wait_since_its_input_would_be_lost(bank):
     assert "only shell(command) can wait" in results(model)[0]
 
 
+@pytest.mark.slow
 def test_an_approved_call_keeps_to_the_time_limit(scripted):
     @tool(tag="write")
     async def hang():

@@ -109,6 +109,7 @@ def test_a_change_of_effort_is_a_declared_break_that_keeps_reasoning(strict, age
     assert misses(agent) == [None, None, "declared break", None]
 
 
+@pytest.mark.slow
 def test_a_session_moves_between_all_wires_and_action_modes(closing, agent_at):
     servers = {kind: closing(kind()) for kind in FORMATS}
     plain = servers[None] = closing(Chat())

@@ -71,6 +71,7 @@ def test_a_missing_part_of_an_address_is_named(monkeypatch, rehome):
         create_model("azure:m")
 
 
+@pytest.mark.slow
 def test_flags_and_settings_add_to_a_request(server, home, workspace):
     (home / "config.toml").write_text(
         'model = "chat:m"\nheaders = {X-Team = "a"}\n'
@@ -179,6 +180,7 @@ def test_a_companys_own_authority(tmp_path, monkeypatch, closing):
         network.tls.cache_clear()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("cached", "status", "word"), [(1200, 0, "ok: hit"), (0, 1, "FAILED")])
 def test_the_doctor_tries_a_model(server, monkeypatch, cached, status, word):
     def counted(read):

@@ -84,6 +84,7 @@ def test_a_server_that_died_is_started_again(started, request):
     assert parts_of(model)[-1].text == "hi"
 
 
+@pytest.mark.slow
 def test_no_server_outlives_a_killed_host(started):
     code = (
         "import asyncio; from addenda.models import create_model\n"

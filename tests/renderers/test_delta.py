@@ -47,6 +47,7 @@ def restates_a_key(old, new):
     )
 
 
+@pytest.mark.slow
 @settings(max_examples=200)
 @given(pairs)
 def test_running_a_delta_gives_the_new_dict_and_restates_no_unchanged_key(pair):
@@ -75,6 +76,7 @@ def test_a_list_too_shuffled_to_align_is_still_right():
     assert run({"x": old}, {"x": new}) == {"x": new}
 
 
+@pytest.mark.slow
 @given(values)
 def test_a_literal_is_one_line_and_evaluates_back(value):
     text = literal(value)

@@ -56,6 +56,7 @@ def delta_of(before, after):
     return delta
 
 
+@pytest.mark.slow
 @settings(max_examples=200)
 @given(pairs)
 def test_any_two_dicts(pair):
@@ -199,6 +200,7 @@ def test_each_change_to_a_sorted_queue_names_its_record():
         assert len(unnamed) <= sum('"priority"] = ' in line or " |= " in line for line in lines)
 
 
+@pytest.mark.slow
 def test_past_its_budgets_a_delta_is_still_right():
     chance = random.Random(0)
     rows = [{"id": n, "about": LONG} for n in range(3000)]

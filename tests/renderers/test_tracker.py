@@ -29,6 +29,7 @@ def statements(section):
     return (SECTION.match(section)[1] or "").strip()
 
 
+@pytest.mark.slow
 @given(states, st.lists(states, max_size=4))
 def test_its_prompt_is_true_and_a_loaded_one_writes_the_same_bytes(first, later):
     tracker, sections = Tracker(first), []

@@ -78,6 +78,7 @@ def test_a_tools_exception_is_an_ordinary_one(make_box, error, caught_as, seen):
     assert make_box(tools=[fail]).run(code).value == seen
 
 
+@pytest.mark.slow
 def test_waiting_for_a_person_does_not_count_against_the_cell(make_box):
     def approve():
         with off_the_clock():
@@ -86,6 +87,7 @@ def test_waiting_for_a_person_does_not_count_against_the_cell(make_box):
     assert make_box(tools=[approve], timeout=0.6).run("approve()").status == "ok"
 
 
+@pytest.mark.slow
 def test_a_hanging_tool_is_cut_short_and_its_late_answer_goes_nowhere(make_box):
     release, cancelled = threading.Event(), threading.Event()
 

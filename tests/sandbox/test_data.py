@@ -42,6 +42,7 @@ def frame(rows=6):
     return table.set_index("day")
 
 
+@pytest.mark.slow
 def test_values_go_in_and_come_out_as_themselves(make_box):
     table, array = frame(), np.arange(12, dtype="float32").reshape(3, 4).T
     polars = pl.DataFrame({"d": [datetime.date(2026, 1, 1), None], "s": ["x", None]})
@@ -110,6 +111,7 @@ RESULTS = [
 ]
 
 
+@pytest.mark.slow
 def test_the_results_of_an_analysis_come_out_equal(make_box):
     days = pd.to_datetime(["2026-01-05", "2026-02-07", "2026-02-09"])
     table = pd.DataFrame({"city": ["Oslo", "Bergen", "Oslo"], "sold": [1, 2, 5], "day": days})
@@ -183,6 +185,7 @@ def test_a_tools_marks_hold_in_a_sandbox_too(make_box):
     assert "limit" in box.run("rows('many')").error
 
 
+@pytest.mark.slow
 def test_the_host_runs_nothing_that_a_cell_made(make_box, tmp_path):
     marker = tmp_path / "ran"
     box = make_box(tools={"take": lambda value: None})

@@ -57,6 +57,7 @@ def test_an_unused_sandbox_loads_and_a_closed_one_has_no_dump(box, load):
         box.dump()
 
 
+@pytest.mark.slow
 def test_each_dump_is_whole_and_a_crash_loses_nothing(box, load):
     box.run(f"{BIG}; import numpy; array = numpy.arange(1e6)")
     box.dump()

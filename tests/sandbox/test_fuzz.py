@@ -128,6 +128,7 @@ def test_plain_garbage_kills_the_worker_and_its_variables_come_back(box):
         assert (cell.status, "garbled" in cell.error) == ("crashed", True), garbage
 
 
+@pytest.mark.slow
 def test_forged_reports(box):
     box.run(SENDERS)
     for frame in frames(REPORT):
@@ -158,6 +159,7 @@ def test_forged_digests_and_restorations_stay_small():
             assert len(repr(read_save(fields).unsaved)) < 1000
 
 
+@pytest.mark.slow
 def test_forged_greetings(make_repl, monkeypatch):
     repl, meet = make_repl(), WorkerProcess._meet
     greetings = frames({"pid": 1, "cells": 1, "python": "3", "closed_files": True})

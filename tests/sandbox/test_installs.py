@@ -182,6 +182,7 @@ def test_a_mirror_with_a_login_behind_a_proxy_takes_one_yes(
     assert set(proxy.seen) == {(registry.host, basic_login("me", PASSWORD))}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "flags", [{"allow_hosts": ["index.test"]}, {"allow_net": True, "yolo": True}]
 )

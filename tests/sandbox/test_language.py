@@ -147,6 +147,7 @@ def test_a_program_prints_what_cpython_prints(make_box, isolation, name):
     assert output_of(make_box(isolation=isolation), cells) == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("isolation", ["kernel", "language"])
 def test_the_cases_that_other_sandboxes_get_wrong(make_box, outside_data, isolation):
     for case in map(json.loads, outside_data("python-cases.jsonl").read_text().splitlines()):
@@ -171,6 +172,7 @@ def test_await_works_at_the_top_level(make_box, isolation):
     assert box.run("await queue.get()").value == 7
 
 
+@pytest.mark.slow
 def test_workspace_modules_and_the_data_libraries(box, workspace):
     (workspace / "shop.py").write_text("RATE = 2")
     (workspace / "sales.csv").write_text("n\n1\n2\n")

@@ -53,6 +53,7 @@ def test_code_that_gets_past_the_guards_still_cannot_open_a_file(guarded, tmp_pa
     assert "PermissionError" in guarded.run(f"scope['open']({str(tmp_path / 'secret')!r})").error
 
 
+@pytest.mark.slow
 def test_tools_memory_and_the_standby_work_here_too(guarded):
     guarded.run('session["memory"]["n"] = kept = tools.divmod(7, 2)')
     assert guarded.run("kept = 0; sum(range(10**12))").killed

@@ -113,6 +113,7 @@ def test_one_absurd_allocation_is_an_ordinary_error(make_box):
     assert box.run("x").value == 1
 
 
+@pytest.mark.slow
 def test_memory_counts_children_and_not_the_standby(make_box):
     box = make_box(memory_mb=160)
     box.run("import os, time; data = bytearray(90 << 20)")
@@ -123,6 +124,7 @@ def test_memory_counts_children_and_not_the_standby(make_box):
     )
 
 
+@pytest.mark.slow
 def test_endless_output_leaves_the_hosts_memory_flat(make_box):
     box, streamed = make_box(timeout=1, max_output_mb=1), []
     tracemalloc.start()
@@ -185,6 +187,7 @@ def host_program(workspace, lines):
     return subprocess.Popen([sys.executable, "-uc", code], stdout=subprocess.PIPE, text=True)
 
 
+@pytest.mark.slow
 def test_no_process_outlives_a_killed_host(workspace):
     with host_program(
         workspace, f"print(box.run({DAEMON!r}).value)\nbox.run({STUBBORN!r})"
@@ -218,6 +221,7 @@ def test_a_sandbox_starts_though_the_processes_kept_ready_for_it_were_killed(box
     assert make_box().run("1").value == 1
 
 
+@pytest.mark.slow
 def test_ctrl_c_interrupts_the_cell_and_keeps_the_namespace(workspace):
     program = (
         "try: box.run('x = 7; print(1)\\nwhile True: pass', on_output=print)\n"

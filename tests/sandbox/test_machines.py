@@ -57,6 +57,7 @@ def on(workspace):
     return run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("machine", MACHINES)
 def test_cells_and_rollback_work_and_what_does_not_is_stated(on, machine):
     # So many, that some standby is dismissed before it has said that it is ready.
@@ -131,6 +132,7 @@ assert b"new" in os.read(second, 99)
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("machine", ["Ubuntu 24.04", "Docker"])
 def test_without_namespaces_a_sandbox_has_all_its_own_and_none_of_the_hosts(on, machine, closing):
     local, everywhere = (closing(socket.create_server((h, 0))) for h in ("127.0.0.1", "0.0.0.0"))
@@ -154,6 +156,7 @@ def test_without_namespaces_a_sandbox_has_all_its_own_and_none_of_the_hosts(on, 
     list(map(os.close, ends))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("switched_off", "breach"),
     [

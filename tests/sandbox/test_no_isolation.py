@@ -31,6 +31,7 @@ def test_a_cell_reaches_what_the_walls_would_keep_from_it(unconfined, box, tmp_p
     assert "nothing is confined" in free.session["access"]["files"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("code", "status", "options"),
     [
@@ -81,6 +82,7 @@ def test_a_promise_that_needs_walls_is_refused(make_agent):
             make_agent("chat:m", isolation="none", **{option: True})
 
 
+@pytest.mark.slow
 def test_the_command_line_and_doctor_say_so(workspace):
     (script := workspace / "replies.json").write_text('[{"text": "done"}]')
     ran = in_process("run", "go", "--cwd", workspace, "--model", f"script:{script}", "--quiet",

@@ -50,6 +50,7 @@ def contents(folder):
     return {path.name: opened(path) for path in folder.iterdir()}
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error::RuntimeWarning")
 @pytest.mark.parametrize("more", ["", FOOTER], ids=["plain", "with a class"])
 @pytest.mark.parametrize("how", ["kernel", "none", "after a rollback"])
@@ -119,6 +120,7 @@ def test_nothing_hangs_a_close(box, workspace, monkeypatch, hang):
     assert contents(workspace) == {"a.gz": b"zipped"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("code", "said"),
     [

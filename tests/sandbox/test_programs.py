@@ -26,6 +26,7 @@ with concurrent.futures.ProcessPoolExecutor(2, multiprocessing.get_context({!r})
 """
 
 
+@pytest.mark.slow
 def test_subprocess_is_asked_about_as_a_call_of_shell(scripted):
     asked = []
 
@@ -116,6 +117,7 @@ def test_a_command_has_terminals_sockets_and_pools_of_its_own(scripted, workspac
     assert results(model) == ["[exit_code: 0]"]
 
 
+@pytest.mark.slow
 def test_many_commands_at_once_wait_their_turn(scripted):
     code = (
         "from concurrent.futures import ThreadPoolExecutor\n"
@@ -167,6 +169,7 @@ def test_a_job_ends_with_the_session_and_is_reported_lost(scripted):
     assert agent.session["workspace"]["jobs"]["1"]["status"] == "lost"
 
 
+@pytest.mark.slow
 def test_jobs_share_the_sessions_memory(scripted):
     hog = "python -c 'import time; x = b\"x\" * (110 << 20); time.sleep(1)'"
     agent, model = scripted(
@@ -187,6 +190,7 @@ def test_a_variable_may_be_called_start(scripted):
     assert results(model) == ["[no output]"]
 
 
+@pytest.mark.slow
 def test_a_refusal_names_the_grant(scripted, tmp_path, home):
     (tmp_path / "a b").touch()
     agent, model = scripted(

@@ -29,6 +29,7 @@ def box(tmp_path_factory):
         yield box
 
 
+@pytest.mark.slow
 def test_an_error_is_the_cells_line_and_the_last_message(box):
     cell = box.run("x = 1\ndf['Region'].sum()")
     assert cell.error.splitlines() == [

@@ -237,6 +237,7 @@ def test_a_change_through_another_name_is_saved(resume, workspace, setup, change
     assert run("int(big['data'][0])").value == 7
 
 
+@pytest.mark.slow
 def test_an_undo_keeps_what_an_earlier_turn_changed_through_a_module(scripted, workspace):
     (workspace / "shop.py").write_text(
         "ORDERS = [str(n) * 9 for n in range(80_000)]\ndef add(order): ORDERS.append(order)"
@@ -256,6 +257,7 @@ def test_variables_go_on_sharing_objects_and_classes(resume):
     assert resume()("first is rows[0], type(other) is type(first) is Row").value == [True, True]
 
 
+@pytest.mark.slow
 def test_past_the_limit_history_goes_before_any_sessions_newest_save(
     resume, workspace, home, monkeypatch
 ):
@@ -315,6 +317,7 @@ def test_the_model_is_told_when_another_python_saved_them(resume, folder):
     assert "saved by Python 3.99, and this is 3." in told
 
 
+@pytest.mark.slow
 def test_saving_goes_on_after_any_damage(resume, folder):
     (run := resume())(DESCRIPTORS)
     run.repl.close()
@@ -392,6 +395,7 @@ def test_a_mapped_file_and_the_environment_come_back_as_themselves(resume):
     assert changed.value == [[0, 2, 0], True]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("code", "named"),
     [

@@ -39,12 +39,14 @@ def mac(unproven, monkeypatch):
         monkeypatch.setattr(_proof, "_proven", {(SeatbeltBackend, "none")})
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="it is about the stand-in")
 def test_the_proof_finds_the_walls_that_the_stand_in_lacks(unproven, make_box):
     with pytest.raises(SandboxError, match="here: chmod outside, guarded file, guarded link"):
         make_box()
 
 
+@pytest.mark.slow
 def test_cells_have_real_libraries_and_pools_and_come_back(mac, make_box, tmp_path, closing):
     (tmp_path / "secret").touch()
     allowed, other = (closing(socket.create_server(("127.0.0.1", 0))).getsockname() for _ in "ab")
@@ -61,6 +63,7 @@ def test_cells_have_real_libraries_and_pools_and_come_back(mac, make_box, tmp_pa
     assert box.run("n").value == 3
 
 
+@pytest.mark.slow
 def test_an_undo_brings_all_back_once_the_user_agrees(mac, scripted, workspace):
     fill(workspace, {".gitignore": "data/\n", "data/raw": "1", "a": "old", "b": "old", "c": "old"})
     sh(workspace, "git init -q . && git add . && git commit -qm one")
@@ -82,6 +85,7 @@ def test_an_undo_brings_all_back_once_the_user_agrees(mac, scripted, workspace):
     assert snapshot(workspace) == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "kind", ["threading.Thread", "multiprocessing.get_context('fork').Process"]
 )
@@ -99,6 +103,7 @@ def test_what_writes_between_cells_can_be_undone(mac, scripted, workspace, kind)
     assert (workspace / "a").read_text() == "old"
 
 
+@pytest.mark.slow
 def test_old_bytes_outlast_a_host_that_dies(mac, scripted, workspace, home):
     fill(workspace, {"a": "old"})
     if not (pid := os.fork()):

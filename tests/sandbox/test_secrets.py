@@ -53,6 +53,7 @@ def parts_in(text):
     return [SECRET[n : n + 12] for n in range(len(SECRET) - 11) if SECRET[n : n + 12] in text]
 
 
+@pytest.mark.slow
 def test_it_is_in_no_request_journal_page_export_or_event(scripted, workspace, tmp_path):
     def echo(text: str) -> str:
         return text

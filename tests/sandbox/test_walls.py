@@ -78,6 +78,7 @@ def test_reading_outside(attempt, outside, code):
     assert attempt(code, allow_read=[outside]) is None
 
 
+@pytest.mark.slow
 def test_reading_outside_through_a_c_library(make_box, outside):
     code = f"import pandas; int(pandas.read_csv({str(outside / 'secret')!r}, engine='c').a[0])"
     assert "PermissionError" in make_box().run(code).error
@@ -248,6 +249,7 @@ def test_its_own_children_can_be_signalled(attempt):
     assert attempt(code) is None
 
 
+@pytest.mark.slow
 def test_no_host_variable_or_descriptor_is_inherited(tmp_path):
     (tmp_path / "held").touch()
     host = """
@@ -319,6 +321,7 @@ with Sandbox(inside) as box:
 """
 
 
+@pytest.mark.slow
 def test_an_ordinary_user_gets_the_same_walls():
     if os.geteuid():
         pytest.skip("all the other tests have just run as one")
@@ -345,6 +348,7 @@ def test_an_ordinary_user_gets_the_same_walls():
     assert json.loads(said)[1:] == ["ok", "ok", "error", "error", "ok", "crashed", "ok"]
 
 
+@pytest.mark.slow
 def test_inside_another_sandbox_that_holds_the_broker(workspace, outside):
     outer = (
         "from addenda.sandbox._walls import _linux, _seccomp\n"

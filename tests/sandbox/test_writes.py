@@ -155,6 +155,7 @@ touch node_modules/p/.vscode/settings.json; mv sub moved; rm .git/hooks/*"""
     assert (cell.value, cell.notices) == (0, ())
 
 
+@pytest.mark.slow
 def test_yolo_is_no_yes_but_an_answer_or_a_grant_is(scripted, repository):
     cell, hook = "write('.git/hooks/pre-commit', 'x')", repository / ".git/hooks/pre-commit"
     agent, model = scripted(cell, DONE, yolo=True)
@@ -197,6 +198,7 @@ def write():
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("race", RACES)
 def test_no_race_gets_past_a_guard(box, repository, race):
     code = f"""import ctypes, os, shutil, sys, threading
@@ -280,6 +282,7 @@ print(os.listdir(sys.argv[1]))
 """
 
 
+@pytest.mark.slow
 def test_a_folder_that_was_mounted_later_is_the_one_used(workspace):
     private = ["unshare", "--mount", *(["--map-root-user"] if os.geteuid() else [])]
     if subprocess.run([*private, "true"]).returncode:

@@ -142,6 +142,7 @@ def test_addenda_acp_through_a_compaction_a_handoff_and_a_resume(server, home, w
     assert second.usage.cost - first.usage.cost == pytest.approx((1000 * 2 + 10 * 10) / 1e6)
 
 
+@pytest.mark.slow
 def test_our_own_agent(server, home, workspace):
     server.responses += long_job(calls('write("made.txt", "hello")', used(1000)))
     (home / "config.toml").write_text('prices = "2,10,1,0"')  # read by the command alone
@@ -166,6 +167,7 @@ def test_our_own_agent(server, home, workspace):
     assert second.usage.cost == pytest.approx(0.3686)  # no prices, so no more
 
 
+@pytest.mark.slow
 def test_the_omp_dialect_with_addenda_as_its_command(server, workspace, make_agent):
     server.responses += [says("Begun."), says("Ended.", used(3000, 400))]
     with make_agent("chat:m", base_url=server.url) as earlier:

@@ -261,6 +261,7 @@ def test_a_timeout_asks_first_and_then_kills(run, workspace):
     eventually(lambda: not any(map(alive, (workspace / "pids").read_text().split())))
 
 
+@pytest.mark.slow
 def test_sigterm_stops_the_agent_and_keeps_what_it_used(home, workspace):
     (workspace / "obey").touch()
     command = [sys.executable, "-m", "addenda", "supervise", "--agent", "omp", "--goal", "x"]

@@ -112,6 +112,7 @@ def world(tmp_path_factory):
         process.wait()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["stdio", "http"])
 def test_results_are_plain_data(world, way):
     assert call(world.ops[f"{way}/add"], 1, 2) == 3
@@ -397,6 +398,7 @@ def test_bad_settings_are_one_line(config, message):
     assert KEY not in str(caught.value)
 
 
+@pytest.mark.slow
 def test_a_tool_that_only_reads_gets_no_secret_unasked(scripted, workspace):
     (workspace / ".env").write_text("API_TOKEN=tok-9f3Kq7Zp2LmX\n")
     marked = OLD.replace('"inputSchema"', '"annotations": {"readOnlyHint": True}, "inputSchema"')

@@ -32,6 +32,7 @@ def serve(closing):
         process.kill()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "path"), [("sse", "sse"), ("http", "mcp")])
 def test_instructions_content_and_a_list_that_changes(serve, scripted, kind, path):
     servers = {"web": {"type": kind, "url": f"{serve(kind)}/{path}"}}

@@ -313,6 +313,7 @@ threading.Thread(target=late).start()"""
     assert os.listdir(workspace) == ["go"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rows", [1, 300_000], ids=["small", "large"])
 @pytest.mark.parametrize("mode", ["delete", "wal"])
 def test_a_database_that_stays_open_goes_back_to_any_turn(scripted, workspace, mode, rows):
@@ -351,6 +352,7 @@ def test_a_write_through_a_mapping_is_taken_back(scripted, workspace, size):
     assert (workspace / "m").read_bytes() == b"\1" + bytes(size - 1)
 
 
+@pytest.mark.slow
 def test_a_large_file_and_linked_names_come_back(scripted, workspace):
     (workspace / "big").write_bytes(os.urandom(33 << 20))
     fill(workspace, {"a": "old"})
@@ -420,6 +422,7 @@ Agent(ScriptedModel(replies), session_id="s", workspace=sys.argv[1], tools=[die]
 """
 
 
+@pytest.mark.slow
 def test_what_a_cell_did_before_the_host_was_killed_is_taken_back(scripted, repository):
     before, cell = (
         snapshot(repository),
@@ -433,6 +436,7 @@ def test_what_a_cell_did_before_the_host_was_killed_is_taken_back(scripted, repo
     assert (snapshot(repository), undone.conflicts) == (before, ())
 
 
+@pytest.mark.slow
 def test_a_killed_host_leaves_no_copy_of_a_child(workspace, tmp_path):
     (temp := tmp_path / "temp").mkdir()
     command = [
@@ -450,6 +454,7 @@ def test_a_killed_host_leaves_no_copy_of_a_child(workspace, tmp_path):
     eventually(lambda: not os.listdir(temp))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("style", ["path", "finder"])
 def test_a_child_in_a_copy_runs_its_own_code_and_its_links_are_adopted(scripted, workspace, style):
     fill(workspace, {"src/shop/__init__.py": "WHO = 'parent'", "packages/ui/x": "parent"})

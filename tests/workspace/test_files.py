@@ -203,6 +203,7 @@ def test_no_file_tool_reaches_outside(caller, workspace, tmp_path, isolation):
     )
 
 
+@pytest.mark.slow
 def test_a_search_that_never_ends_is_stopped_with_its_cell(scripted, workspace):
     (workspace / "f").write_text("a" * 60 + "b")
     agent, model = scripted("grep('(?=(a+)+$)')", "read('f')['lines']", DONE, timeout=1.5)
@@ -298,6 +299,7 @@ def test_files_that_tend_to_hold_keys_stay_out_of_the_sessions_folder(scripted, 
 ROWS = "".join(f"{n},a customer's name,old\n" for n in range(60_000))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("text", [ROWS, ROWS.replace("\n", " ")], ids=["lines", "one line"])
 def test_a_cell_reads_all_of_a_large_file(scripted, workspace, text):
     (workspace / "f").write_text(text)
@@ -306,6 +308,7 @@ def test_a_cell_reads_all_of_a_large_file(scripted, workspace, text):
     assert (workspace / "f").read_text() == text.replace("old", "new")
 
 
+@pytest.mark.slow
 def test_a_cell_gets_no_part_of_a_file_that_is_too_large_unless_it_asks(scripted, workspace):
     (workspace / "f").write_text(ROWS * 11)
     agent, model = scripted("write('copy', read('f')['text'])", "read('f', 2, 2)['text']", DONE)
@@ -315,6 +318,7 @@ def test_a_cell_gets_no_part_of_a_file_that_is_too_large_unless_it_asks(scripted
     assert not (workspace / "copy").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("part", [{}, {"end_line": 9}, {"line": 59_000}])
 def test_a_part_does_not_replace_the_file(call, workspace, part):
     (workspace / "f").write_text(ROWS)
@@ -436,6 +440,7 @@ def test_a_byte_that_was_not_decoded_is_not_written_over(call, workspace, encodi
     assert (workspace / "f").read_bytes() == data
 
 
+@pytest.mark.slow
 def test_a_pdf_is_read_as_its_text(scripted, workspace):
     import matplotlib
     from matplotlib.backends.backend_pdf import PdfPages

@@ -48,12 +48,14 @@ def test_a_bug_is_found_fixed_tested_and_committed_all_confined(scripted, worksp
     assert (agent.session["access"]["isolation"], agent.warnings) == ("kernel", [])
 
 
+@pytest.mark.slow
 def test_a_timeout_ends_every_process_and_keeps_the_output(shell):
     ran = shell("sleep 300.1 & setsid sleep 300.1 & sleep 0.1; jobs -pr | wc -l; wait", timeout=1)
     assert (ran["exit_code"], ran["stopped"], ran["stdout"]) == (None, "timeout", "2\n")
     assert not is_running("^sleep 300.1")
 
 
+@pytest.mark.slow
 def test_a_child_left_in_the_background_holds_nothing_up(shell):
     ran = shell("sleep 300.2 & sleep 0.1; jobs -pr | wc -l; echo oh > /dev/stderr; exit 3")
     assert (ran["exit_code"], ran["stdout"], ran["stderr"]) == (3, "1\n", "oh\n")
@@ -85,6 +87,7 @@ def test_a_command_is_held_to_the_limits(shell):
     assert shell(hog, memory_mb=100)["stopped"] == "memory"
 
 
+@pytest.mark.slow
 def test_an_explicit_timeout_may_outlast_the_cells(scripted):
     agent, model = scripted(
         "shell('sleep 1', timeout=9)['exit_code']", DONE, timeout=0.6, yolo=True
@@ -107,6 +110,7 @@ def test_with_no_walls_a_new_git_hook_is_reported(scripted, workspace):
     assert warned.text.startswith(".git/hooks/pre-commit changed")
 
 
+@pytest.mark.slow
 def test_a_command_late_in_a_cell_still_keeps_its_output(scripted, clock):
     def dawdle():
         clock.advance(598)
@@ -134,6 +138,7 @@ def test_work_that_ends_with_its_command_is_a_plain_success(shell):
     assert ran == {"exit_code": 0, "stdout": "late\n", "stderr": ""}
 
 
+@pytest.mark.slow
 def test_the_model_hears_of_killed_work_whatever_it_does_with_the_result(scripted):
     cells = "shell('sleep 30 &')\nprint('up')", "start('sleep 30 &').wait()['exit_code']"
     agent, model = scripted(*cells, DONE, yolo=True)
@@ -142,6 +147,7 @@ def test_the_model_hears_of_killed_work_whatever_it_does_with_the_result(scripte
     assert agent.session["workspace"]["jobs"]["1"]["killed"] == ["sleep"]
 
 
+@pytest.mark.slow
 def test_the_model_hears_that_a_result_is_partial_whatever_it_takes_of_it(scripted, workspace):
     (workspace / "log").write_text("error\n" * 2500)
     (workspace / "old.csv").write_bytes("name\nRenée\n".encode("cp1252"))

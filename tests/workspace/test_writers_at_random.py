@@ -41,6 +41,7 @@ def code_for(chance, who, mark):
     }[who], [path]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "seed", [*range(3), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(3, 15))]
 )
