@@ -16,6 +16,7 @@ from starlette.applications import Starlette
 from addenda import Agent, lab, open_store, tool
 from addenda.adapters.ag_ui import _patch_between, endpoint
 from addenda.models import ScriptedModel
+from tests.mutation import altered, rounds
 from tests.support import DONE, eventually
 
 
@@ -186,3 +187,19 @@ VALUES = st.recursive(
 @given(st.dictionaries(KEYS, VALUES), st.dictionaries(KEYS, VALUES))
 def test_our_deltas_as_a_json_patch(before, after):
     assert jsonpatch.apply_patch(before, list(_patch_between(before, after))) == after
+
+
+@pytest.mark.slow
+def test_a_damaged_request_is_answered_or_refused(shop):
+    real = {"threadId": "t", "runId": "r", "state": {"cart": ["pen"]}, "tools": []}
+    real |= {"messages": [{"id": "1", "role": "user", "content": "hi"}], "forwardedProps": {}}
+    real |= {"context": [{"description": "page", "value": "home"}]}
+    endings = set()
+    for number, chance in enumerate(rounds(60)):
+        shop.will(DONE)
+        body = json.dumps(altered(chance, [real])[0])
+        headers = {"x-user": f"u{number}", "content-type": "application/json"}
+        reply = httpx.post(shop.url, content=body, headers=headers)
+        assert reply.status_code < 500
+        endings.add("RUN_FINISHED" in reply.text)
+    assert endings == {True, False}

@@ -30,6 +30,7 @@ _UV_INDEX_KEYS = ("name", "url", "default", "explicit", "format")
 _CARGO_SOURCE_KEYS = ("registry", "replace-with", "directory", "local-registry")
 _UV_VARIABLES = ("UV_INDEX", "UV_DEFAULT_INDEX", "UV_INDEX_URL", "UV_EXTRA_INDEX_URL")
 _NPM_LOGIN = re.compile(r"(//.+):(_authToken|_auth|_password)")
+_FAULTS_OF_SETTINGS = (ValueError, TypeError, LookupError, AttributeError, RecursionError, OSError)
 _IS_KEYS_NAME = re.compile("(?i)token|key|secret|pass|auth")
 _INDEX_FOLDER = re.compile(r"(?<=/)(?:\+?simple|index)/?$")  # the packages lie beside it
 _PLAIN_PATH = re.compile(r"(?i)(?!.*(?:/\.|//|%2[de]|%5c|%25|\\|;))/.*")
@@ -85,7 +86,7 @@ def read_installers() -> Installers:
     """Read the settings as they are now. Those that their own tool would refuse are passed over."""
     reader = _Reader()
     for read in (reader.pip, reader.uv, reader.npm, reader.cargo, reader.netrc):
-        with ignoring(ValueError, TypeError, LookupError, AttributeError, OSError, ConfigError):
+        with ignoring(ConfigError, *_FAULTS_OF_SETTINGS):
             read()
     return Installers(
         reader.files,
