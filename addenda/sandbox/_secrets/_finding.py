@@ -1,6 +1,7 @@
 """What counts as a secret: the names of the files that hold them, and the values in those."""
 
 import collections
+import itertools
 import json
 import os
 import re
@@ -25,7 +26,7 @@ _SECRET_FILE = re.compile(
     re.IGNORECASE,
 )
 _GIT_SETTINGS = re.compile(r"(\.git(/modules/.+)?|^\.\./.*)/config$")
-_MOST_IN_A_FILE = 200
+_MOST_IN_A_FILE, _MOST_SETTINGS = 200, 10_000
 
 _NAME = r"(?P<name>[A-Za-z_][\w.-]{0,99})"
 # The value is only looked ahead at, so that settings inside it are found too.
@@ -132,7 +133,7 @@ def _named_values(path: str, text: str) -> Iterator[tuple[str, str, bool]]:
 
 def _settings(text: str) -> Iterator[tuple[str, str]]:
     """Names with their values, in any of the usual formats."""
-    for setting in _SETTING.finditer(text):
+    for setting in itertools.islice(_SETTING.finditer(text), _MOST_SETTINGS):
         value = setting["triple"] or setting["single"] or setting["double"] or ""
         if setting["double"]:
             with ignoring(ValueError):
