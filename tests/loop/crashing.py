@@ -39,6 +39,7 @@ def host(workspace, ledger, preamble):
     What has run is written in the folder `ledger`, which no undo reaches.
     """
     tokens = (f"{os.getpid()}-{n}" for n in itertools.count())
+    ended, is_remote = [], open_store().is_remote
 
     @tool(tag="write")
     def pay(token: str) -> None:
@@ -49,6 +50,7 @@ def host(workspace, ledger, preamble):
         said = prompt.messages[-1].text
         if asks_for_gist(said) or said.endswith(CHILDS_TASK.format(task="Answer.")):
             return {"text": "Counting."}
+        report_ended()
         if random.random() < 0.25:
             return DONE
         code = f"{preamble}\ntoken = '{next(tokens)}'\n"
@@ -56,9 +58,16 @@ def host(workspace, ledger, preamble):
         code += "session['memory']['n'] = session['memory'].get('n', 0) + 1; print(token)\n"
         return {"code": code + random.choice(EXTRAS)}
 
+    def report_ended():
+        while ended:
+            print(ended.pop(0), flush=True)
+
     def report(event):
+        """In a database a step is finished once it is committed, before the next starts."""
         if isinstance(event, events.CellEnded):
-            print(event.result.split()[0], flush=True)
+            ended.append(event.result.split()[0])
+            if not is_remote:
+                report_ended()
 
     print("starting", flush=True)
     with once_free(lambda: Agent(
@@ -72,6 +81,7 @@ def host(workspace, ledger, preamble):
                 turn = agent.decide(request.id, request.call is not None)
             else:
                 turn = agent.run("count")
+            report_ended()
             assert turn.stop_reason in ("answered", "waiting")
             if random.random() < 0.5:
                 agent.undo()
