@@ -313,3 +313,9 @@ def test_a_user_with_no_home(any_store, tmp_path):
     assert run(HOMELESS) == "42\n"
     no_temp = "import tempfile; tempfile._candidate_tempdir_list = lambda: ['/nonexistent']"
     assert run(no_temp + HOMELESS).startswith("ConfigError no temp folder can be written")
+
+
+@pytest.mark.parametrize("url", ["", "mysql://localhost/x"])
+def test_a_url_that_names_no_store_is_refused(url):
+    with pytest.raises(ConfigError, match="postgresql:// URL"):
+        open_store(url)

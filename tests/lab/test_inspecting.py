@@ -10,6 +10,7 @@ import pytest
 from addenda import events, lab
 from addenda.errors import ConfigError, JournalError
 from addenda.loop import Decision
+from addenda.sandbox import Cell
 from addenda.testing import assert_prefix_stable
 from tests.loop.trees import recorded
 from tests.support import DONE, eventually, in_process
@@ -225,6 +226,7 @@ def test_replay_keeps_a_forks_variables_and_passes_over_a_stopped_cell(scripted)
     fork, _ = scripted(
         "a",
         "b = 2; print('on'); import time; time.sleep(100)",
+        "0",
         "b",
         DONE,
         session_id=lab.load("last").fork("t2"),
@@ -236,6 +238,11 @@ def test_replay_keeps_a_forks_variables_and_passes_over_a_stopped_cell(scripted)
 
     with pytest.raises(KeyboardInterrupt):
         fork.run("two", on_event=stop)
+    fork.advise(
+        "run_cell",
+        "answer",
+        lambda proceed, code: Cell(place="", status="ok") if code == "0" else proceed(code),
+    )
     fork.run("three")
     cells = list(lab.replay(lab.load(fork.session_id)))
     assert [(cell.code, cell.same) for cell in cells] == [("a = 1", True), ("a", True), ("b", True)]
