@@ -24,7 +24,7 @@ test: compiled
 	$(PYTEST) -m 'not slow and not live and not conformance' $(ARGS)
 
 test-slow: compiled $(if $(shell command -v npm),$(NODE)/node_modules)
-	$(PYTEST) -m slow $(ARGS)
+	$(PYTEST) -m 'slow and not live and not conformance' $(ARGS)
 
 # With bytecode switched off, each process that a test starts would compile the source again.
 compiled: $(VENV)/.dev
