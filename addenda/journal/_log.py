@@ -53,6 +53,7 @@ class Log:
         self.variables.when_full = self._warn_of_unsaved_variables
         self.lock = threading.RLock()
         self.is_new = True
+        self.hide_secrets: Callable[[str], str] = str  # until the workspace's are known
         self._vocabulary = vocabulary
         self._listeners: list[Listener] = []
         self._start(stored, stored.lock())
@@ -67,6 +68,7 @@ class Log:
             raise
 
     def record(self, event: Event) -> None:
+        event = _without_secrets(event, self.hide_secrets)
         self.record_as(event, *([] if isinstance(event, Passing) else [event]))
 
     def record_as(self, event: Event, *stored: Stored) -> None:
@@ -81,7 +83,7 @@ class Log:
 
     def warn(self, text: str) -> None:
         """Tell the user now, and the model with the next delta."""
-        text = " ".join(text.split())[:500]
+        text = " ".join(self.hide_secrets(text).split())[:500]
         self.warnings = [*(old for old in self.warnings if old != text), text][-_MOST_WARNINGS:]
         self.record(ev.Warned(text))
 
@@ -260,3 +262,21 @@ class Log:
                 "its messages are not those that were sent"
             )
         self._view(with_images_linked(event, self.store), record.time)
+
+
+def _without_secrets(event: Event, hide: Callable[[str], str]) -> Event:
+    """Put placeholders for the secrets in what a user or an application tells the model."""
+    match event:
+        case ev.MessageQueued() | ev.NoteSet() | ev.CallSettled():
+            return evolve(event, text=hide(event.text))
+        case ev.TurnStarted(instructions=str(instructions)):
+            return evolve(event, instructions=hide(instructions))
+        case ev.CellStarted(by="user"):
+            return evolve(event, code=hide(event.code))
+        case ev.CallDecided():
+            return evolve(event, reason=hide(event.reason))
+        case ev.GoalSet(goal):
+            return ev.GoalSet(
+                evolve(goal, objective=hide(goal.objective), reason=hide(goal.reason))
+            )
+    return event

@@ -314,9 +314,9 @@ class Agent:
         self, objective: str, *, budget: int = DEFAULT_BUDGET, check: str | None = None
     ) -> None:
         """Set a goal, under which prose does not end a turn. `check` must pass to complete it."""
-        self._tell(
-            GoalSet(self._loop.goals.checked(Goal(objective.strip(), "active", budget, check)))
-        )
+        self._session.repl.secrets.refresh()
+        goal = Goal(objective.strip(), "active", budget, check)
+        self._tell(GoalSet(self._loop.goals.checked(goal)))
 
     def update_goal(self, status: GoalStatus, reason: str = "") -> None:
         """Pause, resume or end the goal."""
@@ -378,6 +378,7 @@ class Agent:
 
     async def complete(self, prompt: str, *, system: str = "") -> str:
         """One model call without tools or transcript. It is journaled, and counted in usage."""
+        self._session.repl.secrets.refresh()
         return await self._session.requester.complete(prompt, system)
 
     async def call_tool(
@@ -459,6 +460,7 @@ class Agent:
                 self._held_back[thread] = held
 
     def _tell(self, event: _Told) -> None:
+        self._session.repl.secrets.refresh()
         held = self._held_back.get(threading.get_ident())
         if held is None:
             self._log.record(event)

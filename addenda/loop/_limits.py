@@ -234,6 +234,11 @@ class Goals:
         """Return the goal, or raise `ConfigError` if this agent could not run its check."""
         if goal.check and self._shell is None:
             raise ConfigError("a goal's check needs a workspace and a shell that may run")
+        if goal.check and self._log.hide_secrets(goal.check) != goal.check:
+            raise ConfigError(
+                "a goal's check is shown to the model, so it cannot hold a secret of the "
+                "workspace; have the command read it from its file"
+            )
         return goal
 
     def stop(self, turn: TurnState) -> tuple[StopReason, str] | None:

@@ -104,7 +104,7 @@ class AgentLoop:
         if steps is None:
             await self.window.compact()
         else:
-            self.folds.apply(parse_spans(steps), gist)
+            self.folds.apply(parse_spans(steps), self.session.log.hide_secrets(gist))
         return before - self.session.log.meter.tokens
 
     async def run_users_cell(self, call: TurnState, code: str) -> Cell:
@@ -114,7 +114,7 @@ class AgentLoop:
         place = session.log.transcript.next_cell
         cell, result = await session.run_cell(place, code, "user", call, stop)
         session.watch_git()
-        shown = fenced(cut_text(code, session.repl.bounds.result_chars))
+        shown = fenced(cut_text(session.log.hide_secrets(code), session.repl.bounds.result_chars))
         session.tell("notice", place, f"{USERS_CELL}\n{shown}\n{result}", images=cell.images)
         self.folds.apply_asked(call, place)
         session.repl.variables.checkpoint()
@@ -135,8 +135,7 @@ class AgentLoop:
             room = session.repl.bounds.result_chars
             opening = HOSTS_CALL.format(call=f"{call.name}({cut_text(call.written, room)})")
             shown = render_value(as_text(result) or result, room)
-            text = session.repl.secrets.hide(f"{opening}\n{shown}")
-            log.record(MessageQueued(text, "host"))
+            log.record(MessageQueued(f"{opening}\n{shown}", "host"))
         return result
 
     def _with_settings_of_its_turn(self, request_id: str, given: RunKeywords) -> RunKeywords:

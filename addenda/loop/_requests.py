@@ -305,6 +305,7 @@ class Requester:
 
     async def complete(self, text: str, system: str = "", other: Other | None = None) -> str:
         """Ask one question beside the session, with no tool and no transcript."""
+        text, system = self._log.hide_secrets(text), self._log.hide_secrets(system)
         message = Message("user", Place(self._log.transcript.turn), sendable(text))
         prompt = Prompt(System(None, sendable(system), "", ""), (message,))
         try:

@@ -1,5 +1,6 @@
 """The workspace's secrets stay in it. Every secret here is made up."""
 
+import asyncio
 import base64
 import html
 import json
@@ -7,7 +8,8 @@ import zipfile
 
 import pytest
 
-from addenda import Defer, lab, tool
+from addenda import Defer, Reject, lab, tool
+from addenda.errors import ConfigError
 from addenda.sandbox._secrets._finding import secrets_in
 from tests.loop.trees import fill
 from tests.support import DONE, in_process, results
@@ -97,6 +99,56 @@ def test_a_users_message_a_cut_line_and_a_diffs_old_value_hold_none(scripted, wo
     sent = repr(model.prompts) + agent.journal_path.read_text()
     assert [part for part in (SECRET[:7], "t0ken") if part in sent] == []
     assert results(model)[0].count("<secret:") == 4
+
+
+@tool(tag="write")
+def pay() -> None:
+    """Pay."""
+
+
+def post_from_another_process(agent):
+    assert in_process("steer", agent.session_id, SECRET).returncode == 0
+
+
+def reject_with_a_reason(agent):
+    agent.decide(agent.pending[0].id, Reject(SECRET))
+
+
+TELLING = {
+    "a steer": lambda agent: agent.append(SECRET),
+    "a letter": post_from_another_process,
+    "a note": lambda agent: agent.set_note("app", SECRET),
+    "a goal": lambda agent: (agent.set_goal(SECRET), agent.update_goal("paused", SECRET)),
+    "a warning": lambda agent: agent.warn(SECRET),
+    "a reason": reject_with_a_reason,
+    "a gist": lambda agent: asyncio.run(agent.fold("t1", SECRET)),
+    "a cell": lambda agent: asyncio.run(agent.run_cell(f"size = len({SECRET!r})")),
+    "a side request": lambda agent: asyncio.run(agent.complete(SECRET, system=SECRET)),
+    "instructions": lambda agent: agent.run("Go on.", instructions=SECRET),
+}
+
+
+@pytest.mark.parametrize("way", TELLING)
+def test_nothing_that_the_model_is_told_holds_one(scripted, workspace, way):
+    fill(workspace, {".env": ENV})
+    agent, model = scripted("pay()", DONE, DONE, tools=[pay], approve=lambda _: Defer())
+    agent.run("Pay.")
+    TELLING[way](agent)
+    agent.run("Go on.")
+    sent, stored = repr(model.prompts), agent.journal_path.read_text()
+    assert (HIDDEN in sent, SECRET in sent, SECRET in stored) == (True, False, False)
+
+
+def test_nothing_that_is_said_before_the_first_turn_holds_one(scripted, workspace):
+    fill(workspace, {".env": ENV})
+    history = [{"role": role, "content": SECRET} for role in ("user", "assistant")]
+    agent, model = scripted(DONE, history=history, yolo=True)
+    with pytest.raises(ConfigError, match="cannot hold a secret"):
+        agent.set_goal("Pass.", check=f"DB_PASSWORD={SECRET} make test")
+    agent.set_note("app", SECRET)
+    agent.run("Go on.")
+    sent, stored = repr(model.prompts), agent.journal_path.read_text()
+    assert (HIDDEN in sent, SECRET in sent, SECRET in stored) == (True, False, False)
 
 
 def test_variables_have_it_again_after_a_resume_and_an_undo(scripted, workspace):

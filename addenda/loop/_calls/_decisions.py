@@ -93,7 +93,6 @@ class Decisions:
                 outcome = RETURNED_AS.format(name=name, value=value)
         finally:
             set_cell_folder(None)
-        outcome = self._repl.secrets.hide(outcome)
         return APPROVED.format(action=brief(deferred.action), outcome=outcome)
 
     async def _keep(self, call: ToolCall, result: object) -> str | None:

@@ -6,7 +6,7 @@ import json
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Literal
 
-from attrs import frozen
+from attrs import evolve, frozen
 
 from addenda import events as ev
 from addenda.context._data._images import Image
@@ -111,7 +111,8 @@ def _parts(content: object) -> Iterator[str | bytes]:
 
 def tell_history(history: list[Earlier], log: Log, state: SessionDict) -> None:
     """Record the history as ended turns, so that views and folds treat them like any others."""
-    for asked, answer in _as_turns(history):
+    hidden = [evolve(earlier, text=log.hide_secrets(earlier.text)) for earlier in history]
+    for asked, answer in _as_turns(hidden):
         place = Place(log.transcript.turn + 1)
         by: Literal["user", "host"] = "user" if asked.by == "user" else "host"
         log.record(ev.TurnStarted(place.turn, asked.text, asked.images, by, from_history=True))

@@ -122,6 +122,7 @@ class Session:
             is_child=bool(parent),
         )
         closing.callback(self.repl.close)
+        log.hide_secrets = self.repl.secrets.hide
 
         self.workspace = None
         if options["workspace"] is not None:
