@@ -24,7 +24,10 @@ ABOUT_COMMANDS = """\
 # Commands
 
 Every command, with an example and its flags. `addenda COMMAND --help` prints those of one command.
-The [shared flags](#shared-flags) and the [settings](#settings) are explained once, at the end."""
+The [shared flags](#shared-flags) and the [settings](#settings) are explained once, at the end.
+
+`ID` is a session's id, or `last`. The commands that only read a session also take a journal's path.
+Every command that uses sessions takes `--store` and `--owner`."""
 
 ABOUT_SETTINGS = """\
 ## Settings
@@ -35,7 +38,7 @@ opposite, such as `--no-allow-net`. Defaults are in parentheses."""
 ABOUT_NAMES = """\
 # Python names
 
-Every public name, with its signature or fields. Any other is private, and may change, except for
+Every public name, with its arguments or fields in parentheses. Any other is private, and may change, except for
 the adapters' [`LiveState`](../guides/frameworks.md), [`endpoint` and `Run`](../guides/ag-ui.md).
 [The library](library.md) explains how they fit together.
 
@@ -44,6 +47,8 @@ An argument's or a field's type is shown where it is one of these names, or a ch
 
 FUNCTION = ast.FunctionDef | ast.AsyncFunctionDef
 SHARED_BY = 3  # A flag that so many commands have is explained once.
+IN_THE_OPENING = ("--store", "--owner", "`ID`: A session's id")  # entries that it explains
+LONGEST_UNION = 20
 
 # A module's names by heading. Those that are not listed go under the heading that has none, or
 # else come first.
@@ -90,6 +95,7 @@ def command_section(words, command, explained):
     example = command.epilog.partition("Example: ")[2]
     takes_all = set(SETTING_TYPES) <= {flag.name for flag in command.params}
     flags = [flag for flag in visible(command) if not (takes_all and flag.name in SETTING_TYPES)]
+    flags = [flag for flag in flags if not any(each in entry(flag) for each in IN_THE_OPENING)]
     own = [entry(f) for f in flags if entry(f) not in explained]
     others = [f"`{max(f.opts, key=len)}`" for f in flags if entry(f) not in own]
     others += ["the [settings](#settings)"] * takes_all
@@ -160,7 +166,9 @@ def public_modules():
 def item(name, thing, public):
     """The name's item in a list. Only the types that are in `public` are shown."""
     if origin := typing.get_origin(thing):
-        choices = (getattr(each, "__name__", repr(each)) for each in typing.get_args(thing))
+        choices = [getattr(each, "__name__", repr(each)) for each in typing.get_args(thing)]
+        if len(choices) > LONGEST_UNION:
+            return f"- **`{name}`**: any of the {len(choices)} above."
         kind = "Literal" if origin is typing.Literal else "Union"
         return f"- **`{name}`**` = {kind}[{', '.join(choices)}]`"
     if inspect.isclass(thing):
@@ -178,12 +186,13 @@ def class_item(kind, public):
     node = definition(kind)
     functions = (each for each in node.body if isinstance(each, FUNCTION))
     methods = {method.name: method for method in functions}
-    made_by = f"`({arguments(methods['__init__'], public)})`" if "__init__" in methods else ""
+    takes = ", ".join(fields(kind, node, public))
+    if "__init__" in methods:
+        takes = arguments(methods["__init__"], public)
+    made_by = takes and f"`({takes})`"
     bases = ", ".join(f"`{ast.unparse(base)}`" for base in node.bases)
     bases = bases and f" (based on {bases})"
     lines = [f"- **`{node.name}`**{made_by}{bases}: {summary(ast.get_docstring(node))}"]
-    if found := ", ".join(fields(kind, node, public)):
-        lines[0] += f" Fields: `{found}`."
     for name, method in methods.items():
         if not name.startswith("_") and not (name[0] == "a" and name[1:] in methods):
             twin = f" Async: `a{name}`." if f"a{name}" in methods else ""
