@@ -37,7 +37,7 @@ from addenda.sandbox._host._writes import Ledgers
 from addenda.sandbox._protocol import Recording
 from addenda.sandbox._repl import Repl
 from addenda.sandbox._secrets._finding import is_named_as_secret
-from addenda.sandbox._writes._ledger import ended_ledgers, read_ledger, remove_ledger
+from addenda.sandbox._writes._ledger import Write, ended_ledgers, read_ledger, remove_ledger
 from addenda.workspace._clones import Clones
 from addenda.workspace._restoring import PiecesOf
 from addenda.workspace._scanning import Privacy, ScanGivenUp, Scanner
@@ -315,17 +315,27 @@ class FileRecord:
     ) -> set[str]:
         """End the sandbox's ledgers, and record them. Returns the paths that they name.
 
-        What was written between cells may be the user's data, if they have used a published port.
+        If the user has used a published port, a server may have written their data. So all that
+        was written between cells is then in doubt, and what a job wrote during a cell.
         """
         if not self._is_open or not (recording := self._ledgers.recording):
             return set()
         self._ledgers.end(self._room)
-        for_a_visitor = not after_work and self._repl.ports.take_visits()
+        was_visited = self._repl.ports.was_visited(forget=not after_work)
+
+        def is_for_a_visitor(write: Write) -> bool:
+            return was_visited and (write.is_by_a_job or not after_work)
+
         ledgers = ended_ledgers(Path(recording.folder))
-        return self._record_ledgers(place, ledgers, seen=seen, for_a_visitor=for_a_visitor)
+        return self._record_ledgers(place, ledgers, is_for_a_visitor, seen=seen)
 
     def _record_ledgers(
-        self, place: Place, ledgers: list[Path], *, seen: bool = False, for_a_visitor: bool = False
+        self,
+        place: Place,
+        ledgers: list[Path],
+        is_for_a_visitor: Callable[[Write], bool] = lambda _: False,
+        *,
+        seen: bool = False,
     ) -> set[str]:
         found = [write for ledger in ledgers for write in read_ledger(ledger)]
         if clones := self._clones:
@@ -339,7 +349,8 @@ class FileRecord:
             return set()
         self._repl.secrets.refresh()
         writes = store_writes(self._root, found, self.packer, self.privacy())
-        in_doubt = {change.path for who, change in writes if who == "unknown" or for_a_visitor}
+        in_doubt = {change.path for who, change in writes if who == "unknown"}
+        in_doubt |= {write.path for write in found if is_for_a_visitor(write)}
         for who in ("agent", "unknown"):
             if changes := [c for _, c in writes if (c.path in in_doubt) == (who == "unknown")]:
                 self._record_known(place, who, changes, seen=seen)

@@ -130,6 +130,27 @@ def test_what_the_user_enters_in_the_agents_server_stays(scripted, workspace):
     assert (workspace / "rows").read_text() == "ready, row"
 
 
+@pytest.mark.parametrize("visits", [True, False])
+def test_what_the_user_enters_while_a_cell_runs_stays(scripted, workspace, visits):
+    fill(workspace, {"serve.py": SERVER, "rows": ""})
+    port = free_port()
+
+    def visit() -> None:
+        with socket.create_connection(("127.0.0.1", port)) as browser:
+            assert browser.recv(9) == b"saved"
+
+    start = f"start('python serve.py {port}')\nwhile not open('rows').read(): pass"
+    by_itself = f"import socket; socket.create_connection(('127.0.0.1', {port})).recv(9)"
+    work = f"{'visit()' if visits else by_itself}; open('a', 'w').close(); shell('touch b')"
+    agent, _ = scripted(start, DONE, work, DONE, yolo=True, publish=[port], tools=[visit])
+    agent.run("serve")
+    agent.run("work")
+    undone = agent.undo()
+    assert {"a", "b"} <= {change.path for change in undone.files}
+    assert undone.conflicts == (("rows",) if visits else ())
+    assert (workspace / "rows").read_text() == ("ready, row" if visits else "ready")
+
+
 def test_a_workspace_that_was_renamed_is_undone(scripted, repository):
     before = snapshot(repository)
     agent, _ = scripted(shell("rm f0 .env; echo 1 > new"), DONE, yolo=True)

@@ -38,9 +38,11 @@ class Ports:
         """The ports on which the sandbox's programs listen, if it has a loopback of its own."""
         return sorted({port for _, port in self._addresses()})
 
-    def take_visits(self) -> bool:
-        """Whether anyone has been connected to a published port since this was last asked."""
-        was_visited, self._was_visited = self._was_visited, self._relay.is_in_use
+    def was_visited(self, *, forget: bool) -> bool:
+        """Whether anyone has been connected to a published port since that was last forgotten."""
+        was_visited = self._was_visited
+        if forget:
+            self._was_visited = self._relay.is_in_use
         return was_visited or self._was_visited
 
     def close(self) -> None:

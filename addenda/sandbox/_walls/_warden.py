@@ -101,7 +101,7 @@ class Warden:
         finally:
             self._kill_everything()
             if self._writer:
-                self._writer.end_ledger(0, is_last=True)
+                self._writer.end_ledger(0, set(), is_last=True)
             for folder in self._folders:
                 _remove(folder)
             control.close()  # now, since taking the namespaces down is slow
@@ -170,7 +170,8 @@ class Warden:
             case ("make writes", Recording() | None as recording):
                 self._writer = Writer(recording, self._resources, *fds)
             case ("end ledger", int(room)) if self._writer:
-                self._writer.end_ledger(room)
+                running = {broker.deputy for broker in self._brokers.values() if broker.deputy}
+                self._writer.end_ledger(room, running)
             case ("remove at the end", str(folder)):
                 self._folders.append(folder)
             case "interrupt":

@@ -145,14 +145,14 @@ class Writer:
             return owner if self.open_files.bytes_used > self._resources.disk_mb << 20 else None
         return None
 
-    def end_ledger(self, room: int, *, is_last: bool = False) -> None:
+    def end_ledger(self, room: int, jobs: set[int], *, is_last: bool = False) -> None:
         """End a step: the ledger, and all that was agreed or found out for that step."""
         with self._turn:
             with contextlib.suppress(OSError):
                 self.open_files.take_events(decide=True)
                 self.open_files.measure(every=True)
             if self.ledger:
-                self.ledger.end(room, is_last=is_last)
+                self.ledger.end(room, jobs, is_last=is_last)
             self._guards, self._agreed, self.names, self.has_searched = {}, set(), {}, False
 
     def check_room(self, file_bytes: int = 0, more: int = 0) -> None:
@@ -237,7 +237,7 @@ class _Call:
             assert self._writer.ledger
             status = status_at(path)
             trace = status and (self._files.trace_of(status) or Trace(Sighting.of(status, path)))
-            self._writer.ledger.after(path, trace or Trace(None))
+            self._writer.ledger.after(path, trace or Trace(None), self._owner)
 
     # Files' contents
 

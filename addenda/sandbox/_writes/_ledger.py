@@ -16,11 +16,11 @@ import os
 import shutil
 import stat
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from pathlib import Path
 from typing import IO, Literal
 
-from attrs import astuple, define, evolve, frozen
+from attrs import Factory, astuple, define, evolve, frozen
 
 from addenda._util.git import recorded_name
 from addenda.sandbox._protocol import Recording
@@ -78,6 +78,7 @@ class _Entry:
     keeping: Keeping
     copy: Path | None  # of a large file
     trace: Trace
+    owners: set[int] = Factory(set)  # the wardens whose processes have changed it
 
 
 class CannotKeep(Exception):
@@ -113,7 +114,7 @@ class Ledger:
             if _is_as_left(found, entry.trace) and (keeps_bytes or entry.keeping != "the same"):
                 return
             with contextlib.suppress(OSError):  # its author will count as unknown
-                self._append(self._trace_line(path, entry.trace))
+                self._append(self._trace_line(path, entry))
             entry.trace.is_in_doubt = False
             del self._entries[path]
         is_file = found is not None and stat.S_ISREG(found.mode)
@@ -127,17 +128,19 @@ class Ledger:
             with contextlib.suppress(OSError):
                 self._start(path, found, "not kept")
 
-    def after(self, path: str, trace: Trace) -> None:
-        """Note what a change has left at a path."""
+    def after(self, path: str, trace: Trace, owner: int = 0) -> None:
+        """Note what a change has left at a path. `owner` is the deputy of its process, if any."""
         if entry := self._entries.get(path):
             entry.trace = trace
+            entry.owners.add(owner)
 
     def __contains__(self, path: str) -> bool:
         return path in self._entries
 
-    def end(self, room: int, *, is_last: bool = False) -> None:
+    def end(self, room: int, jobs: Set[int] = frozenset(), *, is_last: bool = False) -> None:
         """End this ledger. The next starts with the files that are still open, and has `room`.
 
+        `jobs` are the deputies whose processes are still running.
         If the disk is full, this one goes on until it is next asked to end.
         """
         if not self._file:
@@ -146,7 +149,7 @@ class Ledger:
         entries = self._entries
         still_open = {p: e for p, e in entries.items() if e.trace.is_open and not is_last}
         try:
-            self._append(b"".join(self._trace_line(p, e.trace) for p, e in entries.items()))
+            self._append(b"".join(self._trace_line(p, e, jobs) for p, e in entries.items()))
         except OSError:
             return
         (ended, _), self._file, self._entries, self._room = self._file, None, {}, room
@@ -165,7 +168,9 @@ class Ledger:
             self._start(path, found, "kept", entry.copy if is_idle else None)
         except (CannotKeep, OSError):
             self._start(path, found, "not kept")
-        self._entries[path].trace, trace.is_in_doubt = trace, False
+        trace.is_in_doubt = False
+        self._entries[path].trace = trace
+        self._entries[path].owners = entry.owners
 
     def _start(
         self, path: str, found: Sighting | None, keeping: Keeping, earlier: Path | None = None
@@ -198,9 +203,10 @@ class Ledger:
             raise
         return copy
 
-    def _trace_line(self, path: str, trace: Trace) -> bytes:
+    def _trace_line(self, path: str, entry: _Entry, jobs: Set[int] = frozenset()) -> bytes:
+        trace, is_by_a_job = entry.trace, not jobs.isdisjoint(entry.owners)
         left = trace.sighting and astuple(trace.sighting, recurse=False)
-        return _line("left", self._relative(path), left, trace.is_in_doubt)
+        return _line("left", self._relative(path), left, trace.is_in_doubt, is_by_a_job)
 
     def _relative(self, path: str) -> str:
         if self._git and not f"{path}/".startswith(f"{self._root}/"):
@@ -252,6 +258,7 @@ class Write:
     left: Sighting | None = None
     has_ended: bool = False  # if not, its warden was killed, and `left` is unknown
     is_in_doubt: bool = True
+    is_by_a_job: bool = False  # one that was still running when the ledger ended
 
 
 def ended_ledgers(folder: Path, *, wait: bool = False) -> list[Path]:
@@ -282,10 +289,13 @@ def read_ledger(ledger: Path) -> Iterator[Write]:
                     if path in unended:
                         yield unended[path]
                     unended[path] = Write(path, when, sighting, keeping, source)
-                case ["left", path, left, is_in_doubt]:
-                    left = left and Sighting(*left)
+                case ["left", path, left, is_in_doubt, is_by_a_job]:
                     yield evolve(
-                        unended.pop(path), left=left, has_ended=True, is_in_doubt=is_in_doubt
+                        unended.pop(path),
+                        left=left and Sighting(*left),
+                        has_ended=True,
+                        is_in_doubt=is_in_doubt,
+                        is_by_a_job=is_by_a_job,
                     )
     yield from unended.values()
 
