@@ -505,6 +505,12 @@ def stored_of(agent: Agent) -> StoredSession:
     return agent._log.stored
 
 
+def connected_tools(agent: Agent) -> OpTable:
+    """The agent's tools with those of its MCP servers, which otherwise start at its first turn."""
+    agent._block(agent._session.toolbox.connect)
+    return agent.tools
+
+
 def backend_of(agent: Agent) -> Backend:
     """How the agent's cells are confined, for running a check of their work in the same way."""
     return agent._session.repl.backend

@@ -120,6 +120,8 @@ def test_the_users_mcp_servers_become_functions_in_cells(home, workspace, closin
     agent = closing(make_agent(Settings(yolo=True), workspace, model=model))
     assert "+09:00" in agent.run("go").answer
     assert "broken" in agent.warnings[0]
+    listed = in_process("tools", "--cwd", workspace)
+    assert ("clock_get_current_time(" in listed.stdout, "broken" in listed.stderr) == (True, True)
 
 
 def test_an_extension_is_read_by_its_coding_line(home, workspace):

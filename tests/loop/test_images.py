@@ -38,6 +38,8 @@ def test_a_damaged_or_enormous_image_is_an_error_in_the_cell(box, workspace):
     assert "the image is damaged" in box.run("display('cut.png')").error
     huge = "from PIL import Image; display(Image.new('1', (10_000, 10_000)))"
     assert "more than 80,000,000 pixels" in box.run(huge).error
+    read = box.run("Image.new('1', (10_000, 10_000)).save('huge.png'); display('huge.png')")
+    assert ("more than 80,000,000 pixels" in read.error, read.stderr) == (True, "")
     (wide,) = box.run(showing(1, (6272, 400))).images
     assert (wide.width, wide.height) == (1568, 100)
 

@@ -11,6 +11,7 @@ import hashlib
 import io
 import math
 import struct
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -126,7 +127,9 @@ def fitted(data: bytes) -> bytes:
             raise StateError(f"{error}, and Pillow is not here to convert it") from None
         return data
     try:
-        with Image.open(io.BytesIO(data), formats=_FORMATS) as picture:
+        with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
+            picture = Image.open(io.BytesIO(data), formats=_FORMATS)  # our own limit is lower
+        with picture:
             return data if _is_fit(picture, len(data)) else encoded(picture)
     except StateError:
         raise

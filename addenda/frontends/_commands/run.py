@@ -33,10 +33,11 @@ from addenda.frontends._config.settings import (
 )
 from addenda.frontends._terminal.approval import defer_all
 from addenda.frontends._terminal.one_turn import conclude, request_line, watching
-from addenda.frontends._terminal.output import inert, write_out
+from addenda.frontends._terminal.output import inert, tell_user, write_out
 from addenda.frontends._terminal.piped import piped_text
 from addenda.journal._sessions import StoredSession
 from addenda.loop import Reject
+from addenda.loop._agent import connected_tools
 from addenda.loop._recipes.commands import is_command
 from addenda.models import ScriptedModel
 from addenda.workspace._trees import is_record_of, since_found
@@ -101,7 +102,9 @@ def _deferring(settings: Settings) -> dict[str, Any]:
 def tools(settings: Settings, cwd: Workspace = Path()) -> None:
     """List the tools that an agent here starts with, as a Markdown table."""
     with make_agent(settings, cwd, model=ScriptedModel([])) as agent:
-        write_out(agent.tools.reference())
+        write_out(connected_tools(agent).reference())
+        for warning in agent.warnings:
+            tell_user(f"warning: {warning}")
 
 
 @with_settings
