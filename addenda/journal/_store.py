@@ -87,7 +87,7 @@ class Store(abc.ABC):
             raise ConfigError(f"an owner is one line of 1 to 256 characters, not {owner!r:.40}")
         self.owner = owner
         self.limit = int(stated) << 20  # the bytes that all its blobs together may have
-        self._unchecked_bytes = math.inf  # so that the first blob leads to a check
+        self._bytes_until_check = 0.0  # so that the first blob leads to a check of the size
 
     # Owners
 
@@ -180,13 +180,14 @@ class Store(abc.ABC):
             session, name := blob_name(data), data
         ):
             return None
-        self._unchecked_bytes += len(data)
-        if self._unchecked_bytes > self.limit * _UNCHECKED and self._size() > self.limit:
-            self.collect()
-            if not self.renew([name]):  # all else is needed, so the next blob is checked too
-                return None
-        if self._unchecked_bytes > self.limit * _UNCHECKED:
-            self._unchecked_bytes = 0
+        self._bytes_until_check -= len(data)
+        if self._bytes_until_check <= 0:
+            if (size := self._size()) > self.limit:
+                self.collect()
+                if not self.renew([name]):  # all else is needed, so the next blob is checked too
+                    return None
+                size = self._size()
+            self._bytes_until_check = min(self.limit * _UNCHECKED, self.limit - size)
         return name
 
     @abc.abstractmethod

@@ -176,6 +176,16 @@ def test_what_a_session_needs_to_go_on_is_never_evicted(paying, monkeypatch, oth
     assert len(agent.get("mine")) == 100_000
 
 
+def test_opening_a_full_store_again_gives_it_no_more_room(any_store, monkeypatch):
+    monkeypatch.setenv("ADDENDA_STORE_MB", "1")
+    stores.open_store().create("s", [])
+    for _ in range(40):
+        store = stores.open_store()
+        for data in (b"in every session", os.urandom(50_000)):
+            store.keep("s", filter(None, [store.put("s", data)]), Need.GOING_ON)
+    assert store._size() == 20 * 50_000 + len(b"in every session")
+
+
 @pytest.mark.slow
 def test_an_owner_whose_store_is_full_is_told(any_store, scripted, monkeypatch):
     monkeypatch.setenv("ADDENDA_STORE_MB", "2")
