@@ -156,8 +156,11 @@ class Writes:
         return self._ask(question, self._answers) if self._cell else self._refuse(question)
 
     async def _ask(self, question: WriteQuestion, answers: dict[str, asyncio.Future[bool]]) -> None:
+        async def agree() -> bool:
+            return await awaited(self._agree(question))
+
         if question.key not in answers:
-            answers[question.key] = asyncio.ensure_future(awaited(self._agree(question)))
+            answers[question.key] = asyncio.ensure_future(agree())
         if not await answers[question.key]:
             self._refuse(question)
 
