@@ -38,8 +38,9 @@ opposite, such as `--no-allow-net`. Defaults are in parentheses."""
 ABOUT_NAMES = """\
 # Python names
 
-Every public name, with its arguments or fields in parentheses. Any other is private, and may change, except for
-the adapters' [`LiveState`](../guides/frameworks.md), [`endpoint` and `Run`](../guides/ag-ui.md).
+Every public name, with its arguments or fields in parentheses. Any other is private, and may
+change, except for the adapters' [`LiveState`](../guides/frameworks.md),
+[`endpoint` and `Run`](../guides/ag-ui.md).
 [The library](library.md) explains how they fit together.
 
 An argument's or a field's type is shown where it is one of these names, or a choice of words.

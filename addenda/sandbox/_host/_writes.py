@@ -157,7 +157,7 @@ class Writes:
 
     async def _ask(self, question: WriteQuestion, answers: dict[str, asyncio.Future[bool]]) -> None:
         async def agree() -> bool:
-            return await awaited(self._agree(question))
+            return bool(await awaited(self._agree(question)))
 
         if question.key not in answers:
             answers[question.key] = asyncio.ensure_future(agree())
