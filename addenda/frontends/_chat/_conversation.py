@@ -17,7 +17,7 @@ from addenda.errors import AddendaError, ConfigError
 from addenda.events import Event, Place, TurnStarted, Undone
 from addenda.frontends._chat._mentions import PICTURE_ENDINGS, named_files
 from addenda.frontends._config.answers import KeptAnswers
-from addenda.frontends._terminal.output import make_console, styled, write_out
+from addenda.frontends._terminal.output import make_console, print_warnings, styled, write_out
 from addenda.frontends._terminal.piped import input_lines
 from addenda.frontends._terminal.progress import Progress
 from addenda.journal._log import Listener
@@ -206,8 +206,7 @@ class Conversation:
 def chat_plainly(conversation: Conversation) -> bool:
     """Chat without a screen, a message a line. Return whether every line was answered."""
     console, answered = make_console(stderr=True), True
-    for warning in conversation.agent.warnings:
-        console.print(styled(f"warning: {warning}", "yellow"))
+    print_warnings(conversation.agent.warnings, console)
     with asyncio.Runner() as runner:
         for line in filter(None, map(str.strip, input_lines())):
             try:

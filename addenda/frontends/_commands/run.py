@@ -33,7 +33,7 @@ from addenda.frontends._config.settings import (
 )
 from addenda.frontends._terminal.approval import defer_all
 from addenda.frontends._terminal.one_turn import conclude, request_line, watching
-from addenda.frontends._terminal.output import inert, tell_user, write_out
+from addenda.frontends._terminal.output import inert, make_console, print_warnings, write_out
 from addenda.frontends._terminal.piped import piped_text
 from addenda.journal._sessions import StoredSession
 from addenda.loop import Reject
@@ -103,8 +103,7 @@ def tools(settings: Settings, cwd: Workspace = Path()) -> None:
     """List the tools that an agent here starts with, as a Markdown table."""
     with make_agent(settings, cwd, model=ScriptedModel([])) as agent:
         write_out(connected_tools(agent).reference())
-        for warning in agent.warnings:
-            tell_user(f"warning: {warning}")
+        print_warnings(agent.warnings, make_console(stderr=True))
 
 
 @with_settings

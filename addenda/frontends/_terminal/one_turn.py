@@ -10,7 +10,13 @@ from rich.progress import Progress as Bar
 
 from addenda.errors import AddendaError
 from addenda.events import Event, RequestRetried, RequestSent, TextStreamed, Waiting, Warned
-from addenda.frontends._terminal.output import inert, make_console, styled, write_out
+from addenda.frontends._terminal.output import (
+    inert,
+    make_console,
+    print_warnings,
+    styled,
+    write_out,
+)
 from addenda.frontends._terminal.progress import Progress
 from addenda.loop import Agent, Turn
 from addenda.loop._agent import stored_of
@@ -25,8 +31,7 @@ _FEWEST_LOGGED_TOKENS = 500
 def watching(agent: Agent, *, quiet: bool) -> Iterator[Callable[[Event], None]]:
     """Print the agent's warnings, and yield a listener that shows the turn on stderr."""
     console = make_console(stderr=True)
-    for warning in agent.warnings:
-        console.print(styled(f"warning: {warning}", "yellow"))
+    print_warnings(agent.warnings, console)
     progress = Progress(console, agent.session_id, store=stored_of(agent).store)
     with contextlib.closing(WaitLine(console)) as wait_line:
 

@@ -60,6 +60,11 @@ def tell_user(text: str) -> None:
     make_console(stderr=True).print(styled(text, "cyan"))
 
 
+def print_warnings(warnings: list[str], console: Console) -> None:
+    for warning in warnings:
+        console.print(styled(f"warning: {warning}", "yellow"))
+
+
 def own_stdout() -> BinaryIO:
     """Take the real stdout for a protocol. Whatever else is written to it then goes to stderr."""
     sys.stdout.flush()
