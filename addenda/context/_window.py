@@ -63,6 +63,8 @@ FRAMING_TOKENS = 4  # the role and the separators around each message
 
 # Caches work in blocks, and a template's last few tokens are never reused.
 _SLACK_TOKENS, _SLACK_SHARE = 128, 0.05
+_TEMPLATE_TOKENS = 20  # by which a chat template may frame a step otherwise than we reckon
+SMALLEST_WINDOW = 512  # tokens, that any server has; the usual windows are multiples of it
 
 COMPACT_ABOVE = 0.88  # the model is asked to fold first, at a lower mark
 MAX_TRIES = 3  # at getting a gist, or at making a prompt fit that the provider refuses
@@ -311,7 +313,7 @@ class CacheWatch:
     def __init__(self) -> None:
         self._last_input: int | None = None
         self._last_start = self._start = 0.0
-        self._broken = self._warned = False
+        self._broken = False
         self._sent: RequestSent | None = None
         self.largest_answered = 0  # the tokens of the largest prompt that this model has taken
 
@@ -358,20 +360,17 @@ class CacheWatch:
         expired = route.cache_seconds is not None and now - self._last_start > route.cache_seconds
         return Miss("expired" if expired else "unexplained", lost)
 
-    def truncation(self, usage: Usage) -> str | None:
-        sent, counted = self._sent, usage.input
-        if sent is None or not counted or self._warned:
-            return None
-        # At a new turn a template may drop old reasoning, so only within one must the count grow.
-        within_turn = sent.place.step > 1 and not self._broken and self._last_input is not None
-        stalled = within_turn and counted <= (self._last_input or 0) < sent.tokens - 100
-        if stalled or counted < sent.tokens / 2 - 500:
-            self._warned = True  # once, since each warning is told to the model too
-            return (
-                f"the server counted {counted:,} tokens of about {sent.tokens:,}, so it "
-                "seems to cut the prompt silently; raise its context size, or set --context-limit"
-            )
-        return None
+    def suggests_a_cut(self, usage: Usage) -> bool:
+        """Whether the server's count suggests that it read only a part of the request.
+
+        It then counts far less of what is new than we do, or exactly a usual size of window. That
+        is no proof: tokenizers differ, and a template may drop old reasoning.
+        """
+        sent, counted = self._sent, usage.input or 0
+        if sent is None or counted < SMALLEST_WINDOW:
+            return False
+        new, missing = sent.tokens - sent.reused_tokens, sent.tokens - counted
+        return missing > new / 2 + _TEMPLATE_TOKENS or counted % SMALLEST_WINDOW == 0
 
 
 # The policy

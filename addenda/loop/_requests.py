@@ -30,9 +30,11 @@ from addenda.context._messages import (
     Reply,
     Route,
     System,
+    Usage,
     sendable,
 )
 from addenda.context._transcript import break_between
+from addenda.context._window import COMPACT_ABOVE, SMALLEST_WINDOW
 from addenda.errors import AddendaError, ConfigError, JournalError, ModelError, PromiseError
 from addenda.events import BreakDeclared, Routed, Said
 from addenda.journal._log import Log
@@ -174,15 +176,21 @@ class Routing:
         """Whether native calls are untried, on a server that may silently ignore tools."""
         return self.calls_untried and is_self_hosted(self.route.provider)
 
+    @property
+    def window_in_doubt(self) -> bool:
+        """Whether the server that runs the model has not itself stated the window in force."""
+        route = self.route
+        return not route.context_limit or bool(self._context_limit) or route.provider == "litellm"
+
     def use_fences(self) -> None:
         """Give up on native calls for this model."""
         self._log.record(Said("native tool calls do not work here, so fenced code is used"))
         self._change_to(evolve(self.route, actions="fenced"))
 
-    def lower_window(self) -> None:
-        """Lower the window to below the prompt's size, which the provider refused as too long."""
-        route, tokens = self.route, self._log.meter.tokens
-        limit = min(tokens * 9 // 10, route.context_limit or tokens)
+    def lower_window(self, tokens: int) -> None:
+        """Lower the window to at most `tokens`, since the provider does not take more."""
+        route = self.route
+        limit = min(tokens, route.context_limit or tokens)
         stated = (route.context_limit or 0) if route.stated_limit is None else route.stated_limit
         self._change_to(evolve(route, context_limit=limit, stated_limit=stated))
 
@@ -270,6 +278,7 @@ class Requester:
         self._last = log.transcript.last_sent
         self.last_refused: Prompt | None = None
         self._side_numbers = itertools.count(1)
+        self._longest_probe = 0  # in tokens, of those sent to measure the window
 
     async def describe(self, model: Model) -> Route:
         on_retry = functools.partial(self._note_retry, Place(self._log.transcript.turn + 1))
@@ -287,9 +296,12 @@ class Requester:
             if given != prompt:
                 raise PromiseError("advice may read the prompt but not change it; use append")
             self._note_sent(place, prompt, digest)
+            window = self._routing.route.context_limit
             reply, seconds, tried_at = await self._exchange(prompt, place, side_number=0)
-            if warning := log.cache.truncation(reply.usage):
-                log.warn(warning)
+            if why := await self._find_silent_cut(reply.usage, window):
+                log.record(ev.RequestFailed(place, why, seconds, 0))
+                log.record(Said(why))
+                raise ModelError(why, "overflow")
             miss = log.cache.miss(reply.usage, self._routing.route, tried_at)
             # The reply's opaque part is kept once, in its message.
             log.record(ev.ReplyReceived(place, evolve(reply, opaque=None), seconds, miss))
@@ -338,10 +350,10 @@ class Requester:
         self._log.record(ev.Completed(system, asked.text, kept, seconds, len(earlier), number))
         return reply
 
-    async def probe(self, prompt: Prompt) -> None:
+    async def probe(self, prompt: Prompt) -> Reply:
         """Send a prompt only to learn whether the provider takes it. Raises if it does not."""
         cap = None if prompt.effort else FEWEST_REPLY_TOKENS  # a budget for thinking must fit in it
-        await self.send_side_request(evolve(prompt, max_output=cap), "probe")
+        return await self.send_side_request(evolve(prompt, max_output=cap), "probe")
 
     async def renew_cache(self) -> None:
         """Send the last step's request again, for a reply that is cut short and thrown away."""
@@ -355,6 +367,34 @@ class Requester:
         reply, seconds, _ = await self._exchange(prompt, place, side_number=number)
         paid, messages = Reply(usage=reply.usage), len(prompt.messages)
         self._log.record(ev.Completed("", "", paid, seconds, messages, number, kept_warm=True))
+
+    async def _find_silent_cut(self, usage: Usage, window_before: int | None) -> str | None:
+        """Why the reply must be dropped, if the window has turned out too small for its prompt.
+
+        Some servers, such as Ollama, cut such a prompt and answer what is left. A service that
+        charges refuses it instead, so no probe is paid for.
+        """
+        tokens = max(self._log.meter.tokens, usage.input or 0)
+        is_unproven = self._routing.window_in_doubt and tokens > self._longest_probe
+        if is_unproven and not usage.cost and self._log.cache.suggests_a_cut(usage):
+            await self._measure_window(2 * tokens)
+        window = self._routing.route.context_limit
+        if not window or window == window_before or tokens <= window * COMPACT_ABOVE:
+            return None
+        return (
+            f"the server reads only {window:,} tokens of a prompt, and silently cuts the rest, so "
+            "its reply is dropped; raise its context size (in Ollama, OLLAMA_CONTEXT_LENGTH)"
+        )
+
+    async def _measure_window(self, tokens: int) -> None:
+        """Send a filler of at least `tokens`. If the server counts fewer, that is its window."""
+        self._longest_probe, place = tokens, self._log.transcript.last_place
+        # It starts in its own way, since some servers do not count what their cache serves.
+        filler = Message("user", place, f"{self._log.id} {place}" + " a" * tokens)
+        with ignoring(ModelError):  # a server that refuses it does not cut
+            counted = (await self.probe(Prompt(System(None, "", "", ""), (filler,)))).usage.input
+            if counted and SMALLEST_WINDOW <= counted < tokens:
+                self._routing.lower_window(counted)
 
     async def _exchange(
         self, prompt: Prompt, place: Place, *, side_number: int, model: Model | None = None

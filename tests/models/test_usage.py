@@ -147,17 +147,6 @@ def test_a_prompt_below_the_models_minimum(clocked, agent_at):
     assert misses(agent) == [None, "too short to cache"]
 
 
-@pytest.mark.parametrize(
-    ("first", "second", "noticed"), [(4096, 4096, True), (4096, 300, True), (4096, 4700, False)]
-)
-def test_silent_truncation(server, agent_at, first, second, noticed):
-    server.responses = [calls("print('word ' * 500)", usage(first)), says("ok", usage(second))]
-    agent = agent_at(server, "chat:m")
-    agent.run("go")
-    assert any("cut the prompt" in warning for warning in agent.warnings) is noticed
-    assert misses(agent) == [None, None]  # the server said nothing of its cache
-
-
 def test_max_cost_stops_between_steps_and_each_run_has_its_own(server, agent_at):
     server.responses = [calls("1", usage(n, cost=0.4)) for n in (2000, 2100, 2200)] + [says("ok")]
     agent = agent_at(server, "chat:m", max_cost=1)

@@ -98,7 +98,7 @@ class Window:
             self._log.record(ev.Said(f"taken for a prompt that is too long: {error}"))
             turn.guess = turn.guess or GuessedOverflow(error, self._routing.route)
         turn.overflows += 1
-        self._routing.lower_window()
+        self._routing.lower_window(self._log.meter.tokens * 9 // 10)
 
     def looks_like_overflow(self, error: ModelError, tokens: int) -> bool:
         """Whether a refusal gives no cause, and only smaller prompts than this one have passed."""
