@@ -5,6 +5,8 @@ from typing import Literal
 
 from attrs import evolve, field, frozen
 
+from addenda._util.metadata import Metadata
+
 # Reasons why a state lacks a file's contents.
 IGNORED = "ignored"
 SECRET = "it may hold keys"
@@ -28,6 +30,8 @@ class FileState:
     modified: int = field(default=0, eq=False)  # in nanoseconds
     inode: int = field(default=0, eq=False)  # by which an undo knows the names of one file
     is_private: bool = field(default=False, eq=False)  # it is kept for undo, and never shown
+    # Only in a private list, and only if it has changed or a new file would not have it.
+    metadata: Metadata | None = field(default=None, eq=False)
 
     def without_bytes(self, why: str) -> "FileState":
         """This state with a file known only by its size and time."""
@@ -65,6 +69,16 @@ class FileChange:
     def kind(self) -> Literal["added", "changed", "removed"]:
         """Whether the path was added, changed or removed."""
         return "added" if not self.before else "changed" if self.after else "removed"
+
+    @property
+    def has_metadata(self) -> bool:
+        return any(state and state.metadata for state in (self.before, self.after))
+
+
+def without_metadata(change: FileChange) -> FileChange:
+    """The change as a journal may state it. Attributes may hold secrets, and owners give rights."""
+    before, after = (s and evolve(s, metadata=None) for s in (change.before, change.after))
+    return FileChange(change.path, before, after)
 
 
 def net_file_changes(changes: Iterable[FileChange]) -> list[FileChange]:

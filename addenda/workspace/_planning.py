@@ -16,6 +16,7 @@ from attrs import evolve, frozen
 from addenda._util.files import opened_folder
 from addenda._util.git import located
 from addenda._util.log import ignoring
+from addenda._util.metadata import metadata_beneath
 from addenda.context._files import (
     SAME_BYTES,
     FileChange,
@@ -105,6 +106,7 @@ class Planner:
                 self._extend(histories[change.path], change, batch.in_doubt)
         for path, runs in histories.items():
             self._plan_path(path, runs)
+            self._plan_metadata(path, [change for run in runs for change in run.changes])
         self._spare_databases(histories.keys())
         if not self._force:
             self._spare_only_copies(batches, lacks_removals=lacks_removals)
@@ -160,6 +162,27 @@ class Planner:
             self._changes[path] = FileChange(path, now, wanted)
             if is_conflict:
                 self._conflicts.add(path)
+
+    def _plan_metadata(self, path: str, changes: Sequence[FileChange]) -> None:
+        """Have a path get its old owner and attributes, unless someone has changed them since."""
+        old = next((c.before.metadata for c in changes if c.before and c.before.metadata), None)
+        left = changes[-1].after.metadata if changes[-1].after else None
+        now = metadata_beneath(*located(self._root, path))
+        wanted = now if now and left and now != left else old
+        if not old and now and now.is_plain:
+            return
+        if planned := self._changes.get(path):
+            before, after = planned.before, planned.after
+            if before and after and before.kind == after.kind:
+                wanted = wanted or now  # the file that takes its place would lack them
+        elif old and wanted != now and changes[0].before and path not in self._conflicts:
+            state = state_now(self._root, path, SAME_BYTES)
+            before = after = state and state.without_bytes(SAME_BYTES)
+        else:
+            return
+        if before or after:
+            before = before and evolve(before, metadata=now)
+            self._changes[path] = FileChange(path, before, after and evolve(after, metadata=wanted))
 
     def _brings_back_an_edit(self, path: str, runs: list[_Run], now: FileState | None) -> bool:
         """Plan to restore someone's edit that the agent has overwritten, if there is such a one."""

@@ -11,6 +11,8 @@ from collections.abc import Sequence
 
 from attrs import evolve
 
+from addenda._util.git import located
+from addenda._util.metadata import put_metadata
 from addenda.context._files import SAME_BYTES, FileChange, Tree, is_folder, worth_showing
 from addenda.errors import JournalError
 from addenda.events import CellStarted, FilesChanged, FilesFound, Undone
@@ -79,6 +81,7 @@ def finish_undo(
             f"the undo is not finished: {path}: {failed[path]}; undo again to finish"
         )
     made = [_as_made(root, change) for change in changes if change.path not in failed]
+    failed |= _put_back_metadata(root, made)
     return worth_showing(files.record_undo(undone.place, made).changes), failed
 
 
@@ -181,6 +184,18 @@ def _make_due(root: str, changes: Sequence[FileChange], contents: Contents) -> d
         is_undo=True,
     )
     return failed | {change.path: "its original could not be put back" for change in moved}
+
+
+def _put_back_metadata(root: str, changes: Sequence[FileChange]) -> dict[str, str]:
+    failed = {}
+    for change in changes:
+        try:
+            if change.after and change.after.metadata:
+                put_metadata(*located(root, change.path), change.after.metadata)
+        except (OSError, ValueError, NotImplementedError) as error:
+            why = getattr(error, "strerror", None) or error
+            failed[change.path] = f"its contents are back, but not its owner or attributes: {why}"
+    return failed
 
 
 def _as_made(root: str, change: FileChange) -> FileChange:

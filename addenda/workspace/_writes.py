@@ -17,6 +17,7 @@ from attrs import evolve
 
 from addenda._util.git import OUTER, located
 from addenda._util.log import ignoring
+from addenda._util.metadata import metadata_beneath
 from addenda.context._files import (
     IGNORED,
     SAME_BYTES,
@@ -25,6 +26,7 @@ from addenda.context._files import (
     FileState,
     is_bytecode,
     is_same,
+    without_metadata,
 )
 from addenda.context._messages import Place
 from addenda.errors import JournalError
@@ -73,9 +75,12 @@ def store_writes(
         path, before, after = change.path, change.before, change.after
         has_old = before is not None and before.left_out == _ON_DISK
         if before == after and (not has_old or not after or _is_untouched(root, write, after)):
-            if write.is_in_doubt and after and after.kind == "file":  # and so in earlier steps too
-                same = after.without_bytes(SAME_BYTES)
-                changes.append(("unknown", FileChange(path, same, same)))
+            if before and after:
+                same = FileChange(path, *(s.without_bytes(SAME_BYTES) for s in (before, after)))
+                if write.is_in_doubt and after.kind == "file":  # and so in earlier steps too
+                    changes.append(("unknown", same))
+                elif before.metadata != after.metadata:
+                    changes.append(("agent", same))
             continue
         is_private = bool(privacy.why(path, is_folder=False))
         if before and has_old:
@@ -109,7 +114,13 @@ def _change_of(root: str, write: Write) -> FileChange:
     after = state(write.left, new) if write.has_ended else state_now(root, write.path, _ON_DISK)
     if write.keeping == "not kept" and write.found == write.left:
         return FileChange(write.path)
-    return FileChange(write.path, state(write.found, old), after)
+    before = state(write.found, old)
+    if before and write.metadata:
+        now = metadata_beneath(*located(root, write.path)) if after else None
+        if not write.is_plain or (now and now != write.metadata):
+            before = evolve(before, metadata=write.metadata)
+            after = after and evolve(after, metadata=now)
+    return FileChange(write.path, before, after)
 
 
 def _has_a_double(root: str, write: Write) -> bool:
@@ -150,7 +161,10 @@ def _joined(changes: Sequence[tuple[Who, FileChange]]) -> list[tuple[Who, FileCh
                 if after and last.after and after.left_out == SAME_BYTES:
                     after = evolve(last.after, mode=after.mode, modified=after.modified)
                     after = after.without_bytes(after.left_out) if after.left_out else after
-                change = FileChange(change.path, joined.pop()[1].before, after)
+                first = joined.pop()[1].before
+                if first and not first.metadata and change.before:
+                    first = evolve(first, metadata=change.before.metadata)
+                change = FileChange(change.path, first, after)
         if change.before or change.after:
             joined.append((who, change))
     return joined
@@ -179,9 +193,10 @@ def event_of(
             hidden.append(change)
             outlined += [(change, why)] if _is_worth_naming(change.path) else []
         else:
-            public.append(change)
+            public.append(without_metadata(change) if change.has_metadata else change)
             # An undo puts a guarded file back only from the list that no import can bring.
-            hidden += [change] if privacy and privacy.is_guarded(change.path) else []
+            is_guarded = privacy and privacy.is_guarded(change.path)
+            hidden += [change] if is_guarded or change.has_metadata else []
     if not hidden:
         return FilesChanged(place, by, tuple(public))
     if privacy and len(outlined) > _MOST_OUTLINED:
@@ -207,7 +222,7 @@ def _is_worth_naming(path: str) -> bool:
 
 def _outline(change: FileChange, why: str) -> FileChange:
     before, after = (
-        state and evolve(state.without_bytes(why), is_private=True)
+        state and evolve(state.without_bytes(why), is_private=True, metadata=None)
         for state in (change.before, change.after)
     )
     return FileChange(change.path, before, after)

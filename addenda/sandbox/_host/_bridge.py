@@ -209,7 +209,8 @@ class Bridge:
                 raise NameError(f"there is no tool named {name[:80]!r}")
             result = self._tools[name](*args, **kwargs)
             result = self._wait(result) if inspect.isawaitable(result) else result
-            self.completed += [] if name == _protocol.PROGRAM_CALL else [label]  # it has only begun
+            if name not in (_protocol.PROGRAM_CALL, _protocol.WRITE_CALL):  # those have only begun
+                self.completed.append(label)
             parcel = pack(result, result_of(name), pickles=self._pickles)
             return None, for_worker(parcel)
         except concurrent.futures.CancelledError:

@@ -13,10 +13,11 @@ from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Literal, NoReturn
 
-from attrs import evolve, frozen
+from attrs import astuple, evolve, frozen
 
 from addenda._util.aio import awaited, background_loop
 from addenda._util.log import ignoring
+from addenda._util.metadata import metadata_beneath
 from addenda.errors import SandboxError
 from addenda.sandbox._host._bridge import Bridge
 from addenda.sandbox._protocol import WRITE_CALL, Garbage, Recording
@@ -26,7 +27,7 @@ from addenda.sandbox._writes._ledger import CannotKeep, Ledger, Trace, status_at
 if TYPE_CHECKING:
     from addenda.sandbox._host._wardens import WardenHandle
 
-_Kind = Literal["guarded", "unkept", "secret"]
+_Kind = Literal["guarded", "unkept", "secret", "metadata"]
 
 _MOST_NOTICES = 3
 
@@ -145,11 +146,16 @@ class Writes:
         refusals, self._refusals, self._answers, self._cell = self._refusals, {}, {}, None
         return list(refusals.values())[:_MOST_NOTICES]
 
-    def answer(self, kind: _Kind, path: str, why: str) -> Awaitable[None] | None:
-        """Raise `PermissionError` unless the user agrees to a write. A secret file is noted.
+    def answer(self, kind: _Kind, path: str, why: str) -> object:
+        """Raise `PermissionError` unless the user agrees to a write.
 
-        Only a question that reaches the user has to be awaited.
+        Only a question that reaches the user has to be awaited. Two kinds never do: a secret file
+        is noted, and the metadata of a path in the workspace is returned.
         """
+        if kind == "metadata":
+            recording = self.ledgers.recording
+            found = recording and metadata_beneath(recording.root, str(path))
+            return found and list(astuple(found, recurse=False))
         if kind == "secret":
             return self.on_secret_file(str(path))
         question = WriteQuestion(kind, str(path), str(why))

@@ -19,6 +19,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from attrs import evolve, frozen
 
+from addenda._util.metadata import Metadata, copy_attributes
 from addenda.context._data._parcels import Parcel
 from addenda.sandbox._protocol import WRITE_CALL, Recording, Resources, Walls, ask_host
 from addenda.sandbox._secrets._finding import is_named_as_secret
@@ -105,7 +106,7 @@ class Writer:
     def __init__(
         self, recording: Recording | None, resources: Resources, questions: int, lock: int
     ) -> None:
-        self.ledger = recording and Ledger(recording)
+        self.ledger = recording and Ledger(recording, self._true_metadata if os.geteuid() else None)
         self.open_files = OpenFiles()
         self._resources = resources
         self._questions, self._lock = socket.socket(fileno=questions), lock
@@ -195,6 +196,12 @@ class Writer:
                 raise MustWait(
                     lambda caller: self._ask(caller, "unkept", path, why, _ANY_LOSS)
                 ) from None
+
+    def _true_metadata(self, path: str) -> Metadata | None:
+        question = Parcel({"args": ["metadata", path, ""], "kwargs": {}})
+        failure, answer = ask_host(self._questions, WRITE_CALL, question, "")
+        fields = None if failure else Parcel(*answer).tree
+        return Metadata(*fields) if fields else None
 
     def _ask(self, caller: Caller, kind: str, path: str, why: str, agreed: str) -> None:
         question = Parcel({"args": [kind, path, why], "kwargs": {}})
@@ -443,6 +450,10 @@ class _Call:
         moves = [move for pair in pairs for move in self._checked_moves(*pair)]
         for changed in dict.fromkeys(path for move in moves for path in move):
             self._changing(changed, status_at(changed))
+        is_draft = source.has(stat.S_ISREG) and source.status.st_nlink == 1
+        if is_draft and target.has(stat.S_ISREG) and not flags:
+            # Editors save like this, and in the sandbox they cannot copy the attributes themselves.
+            copy_attributes(target.path, source.path)
         old_name, new_name = (os.fsencode(spot.as_written) for spot in (source, target))
         syscall("renameat2", source.folder, old_name, target.folder, new_name, flags)
         if target.status and not flags and not os.path.samestat(source.status, target.status):
@@ -600,9 +611,10 @@ def _replace_by_copy(spot: _Spot) -> None:
             open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, dir_fd=folder), "wb") as new,
         ):
             os.fchmod(new.fileno(), spot.status.st_mode & 0o777)
-            with contextlib.suppress(PermissionError):  # only root can give a file away
+            with contextlib.suppress(OSError):  # only root can give a file away
                 os.fchown(new.fileno(), spot.status.st_uid, spot.status.st_gid)
             shutil.copyfileobj(old, new)
+        copy_attributes(spot.path, os.path.join(os.path.dirname(spot.path), draft))
         os.utime(draft, ns=(spot.status.st_atime_ns, spot.status.st_mtime_ns), dir_fd=folder)
         os.replace(draft, spot.name, src_dir_fd=folder, dst_dir_fd=folder)
     finally:

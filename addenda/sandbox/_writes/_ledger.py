@@ -16,13 +16,14 @@ import os
 import shutil
 import stat
 import time
-from collections.abc import Iterator, Set
+from collections.abc import Callable, Iterator, Set
 from pathlib import Path
 from typing import IO, Literal
 
 from attrs import Factory, astuple, define, evolve, frozen
 
 from addenda._util.git import recorded_name
+from addenda._util.metadata import Metadata
 from addenda.sandbox._protocol import Recording
 
 _SUFFIX = ".ledger"
@@ -86,9 +87,15 @@ class CannotKeep(Exception):
 
 
 class Ledger:
-    """Writes one ledger after another. Paths are real paths, and those outside are passed over."""
+    """Writes one ledger after another. Paths are real paths, and those outside are passed over.
 
-    def __init__(self, recording: Recording) -> None:
+    In a user namespace all other users and groups look alike, so `ask_host` reads their metadata.
+    """
+
+    def __init__(
+        self, recording: Recording, ask_host: Callable[[str], Metadata | None] | None = None
+    ) -> None:
+        self._ask_host = ask_host
         self._root, self._folder = recording.root, Path(recording.folder)
         self._room, self._git = recording.room, recording.git
         self._entries: dict[str, _Entry] = {}
@@ -186,8 +193,18 @@ class Ledger:
                     copy = self._copy(file, earlier)
             self._room -= found.size
         fields = found and astuple(found, recurse=False), keeping, copy.name if copy else len(data)
-        self._append(_line("found", self._relative(path), time.time_ns(), *fields) + data)
+        extras = self._metadata(path) if found else (None, True)
+        self._append(_line("found", self._relative(path), time.time_ns(), *fields, *extras) + data)
         self._entries[path] = _Entry(found, keeping, copy, Trace(found))
+
+    def _metadata(self, path: str) -> tuple[tuple[object, ...] | None, bool]:
+        """A path's metadata, and whether a new file in its place would have just that."""
+        seen: Metadata | None = Metadata.at(path)
+        is_plain = bool(seen and seen.is_plain)
+        if not is_plain and self._ask_host:
+            seen = self._ask_host(self._relative(path))
+        is_plain = is_plain and Metadata.at(os.path.dirname(path)).is_plain
+        return astuple(seen, recurse=False) if seen else None, is_plain
 
     def _copy(self, file: IO[bytes], earlier: Path | None) -> Path:
         self._copies += 1
@@ -259,6 +276,8 @@ class Write:
     has_ended: bool = False  # if not, its warden was killed, and `left` is unknown
     is_in_doubt: bool = True
     is_by_a_job: bool = False  # one that was still running when the ledger ended
+    metadata: Metadata | None = None  # of what was found, if it is known
+    is_plain: bool = True  # a new file in its place would get that metadata
 
 
 def ended_ledgers(folder: Path, *, wait: bool = False) -> list[Path]:
@@ -278,7 +297,7 @@ def read_ledger(ledger: Path) -> Iterator[Write]:
     with ledger.open("rb") as file, contextlib.suppress(ValueError, KeyError, TypeError):
         while line := file.readline():
             match json.loads(line):
-                case ["found", path, when, found, keeping, held]:
+                case ["found", path, when, found, keeping, held, metadata, is_plain]:
                     sighting = found and Sighting(*found)
                     if isinstance(held, str):
                         source = ledger.with_name(held), 0, sighting.size
@@ -288,7 +307,10 @@ def read_ledger(ledger: Path) -> Iterator[Write]:
                         keeping = "not kept"
                     if path in unended:
                         yield unended[path]
-                    unended[path] = Write(path, when, sighting, keeping, source)
+                    known = metadata and Metadata(*metadata)
+                    unended[path] = Write(
+                        path, when, sighting, keeping, source, metadata=known, is_plain=is_plain
+                    )
                 case ["left", path, left, is_in_doubt, is_by_a_job]:
                     yield evolve(
                         unended.pop(path),

@@ -379,12 +379,19 @@ def _replace(real: str, data: bytes) -> None:
             file.write(data)
             file.flush()
             if before:
-                with contextlib.suppress(PermissionError):  # only root can give a file away
+                with contextlib.suppress(OSError):  # only root can give a file away
                     os.fchown(file.fileno(), before.st_uid, before.st_gid)
                 with contextlib.suppress(PermissionError):  # no broker: the mode it was made with
                     os.fchmod(file.fileno(), mode)
             os.fsync(file.fileno())
-        os.replace(draft, real)
+            made = os.fstat(file.fileno())
+        has_same_owner = not before or (made.st_uid, made.st_gid) == (before.st_uid, before.st_gid)
+        if has_same_owner or not os.access(real, os.W_OK):
+            os.replace(draft, real)
+        else:  # the draft has shown that there is room, and the file itself keeps its owner
+            os.unlink(draft)
+            with open(real, "wb") as file:
+                file.write(data)
     finally:
         with contextlib.suppress(FileNotFoundError):
             os.unlink(draft)
