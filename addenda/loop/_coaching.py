@@ -18,6 +18,7 @@ import os
 import re
 from collections import deque
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 
 from addenda._util.files import read_beneath
@@ -87,6 +88,7 @@ _PLAN = (
 )
 _MEND = 'First say why, starting with "It failed because". Then write a corrected {cell}.'
 _ANSWER_OR_CELL = "If those lines hold the answer, give it in words. If not, write one {cell}."
+_ANSWER_NOW = "If that is the answer, give it in one sentence, with no code."
 _ANOTHER_WAY = "That way does not work, so I will use a different and simpler one:"
 _START_AGAIN = "Write a {cell} that does it in a different and simpler way."
 _AS_NUMBERS = (
@@ -216,12 +218,14 @@ class Coach:
             self.constraint = Constraint("required", only_cell=looks)
             return f"[Reply with one short {{cell}} that only looks at the files: {looks}]"
         parts = []
-        if keys := [f"session[{literal(key)}]" for key in self._state if key not in RESERVED_KEYS]:
-            parts.append(f"The user's data, as it is now, is in {', '.join(keys[:_MOST_NAMED])}.")
+        if paths := list(islice(_paths_of_data(self._state), _MOST_NAMED)):
+            parts.append(f"The user's data, as it is now, is in {', '.join(paths)}.")
         if tools := self._tools():
             return f"[{' '.join([*parts, *tools, _PLAN])}]"
         if (self._state.get("workspace") or {}).get("files"):
             parts.append("Print a file before you rely on it.")
+        if paths:
+            return f"[{' '.join([*parts, _PLAN])}]"
         return f"[{' '.join([_CELL_OR_ANSWER, *parts])}]"
 
     def _how_to_go_on(self, code: str, cell: Cell) -> str | None:
@@ -255,7 +259,9 @@ class Coach:
             self.constraint = Constraint("required", "I need to")
         elif len(output) <= _RESULT_CHARS:
             form = cut_text(" ".join(_ABOUT_THE_FORM.findall(self._request)), _TASK_CHARS)
-            return f"[When you answer, keep to this: {form}]" if form else None
+            if form:
+                return f"[When you answer, keep to this: {form}]"
+            return f"[{_ANSWER_NOW}]" if "session[" in code else None
         how = [_PLAN, *(self._how_to_load(read[1], code, output) if read else [])]
         return f"[The task: {self._task}\nIf that is not yet done: {' '.join(how)}]"
 
@@ -343,6 +349,21 @@ class Coach:
     def _folder(self) -> Path:
         workspace = self._state["workspace"]
         return Path(workspace.get("cwd") or workspace["root"])
+
+
+def _paths_of_data(state: Data) -> Iterator[str]:
+    """The expressions that reach the user's data.
+
+    A small model loops over whatever it is shown, so a list in a small dict is named itself.
+    """
+    for key, value in state.items():
+        if key in RESERVED_KEYS:
+            continue
+        is_small = isinstance(value, dict) and len(value) <= _MOST_NAMED
+        if is_small and any(isinstance(inner, list) for inner in value.values()):
+            yield from (f"session[{literal(key)}][{literal(name)}]" for name in value)
+        else:
+            yield f"session[{literal(key)}]"
 
 
 def _with_code(reply: Message) -> str:

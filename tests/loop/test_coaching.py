@@ -170,3 +170,12 @@ def test_no_answer_is_claimed_where_none_was_printed(scripted):
     agent, model = scripted("1 / 0", DONE, coaching=True, max_steps=1)
     agent.run("go")
     assert model.prompts[-1].constraint.first_words == "I could not finish. So far, I found"
+
+
+def test_a_small_model_is_shown_the_list_in_the_data_and_then_asked_to_answer(server, make_agent):
+    context = {"cart": {"items": [1, 2], "owner": "Ada"}, "shop": {"open": True}}
+    cell = "print(sum(session['cart']['items']))"
+    asked, shown = told_by(server, make_agent, "The total?", cell, context=context)
+    assert 'session["cart"]["items"], session["cart"]["owner"], session["shop"].' in asked
+    assert '"I need to"' in asked
+    assert shown.endswith("3\n[If that is the answer, give it in one sentence, with no code.]")
