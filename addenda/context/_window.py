@@ -64,7 +64,7 @@ FRAMING_TOKENS = 4  # the role and the separators around each message
 # Caches work in blocks, and a template's last few tokens are never reused.
 _SLACK_TOKENS, _SLACK_SHARE = 128, 0.05
 _TEMPLATE_TOKENS = 20  # by which a chat template may frame a step otherwise than we reckon
-SMALLEST_WINDOW = 512  # tokens, that any server has; the usual windows are multiples of it
+_SMALLEST_WINDOW = 512  # tokens, that any server has; the usual windows are multiples of it
 
 COMPACT_ABOVE = 0.88  # the model is asked to fold first, at a lower mark
 MAX_TRIES = 3  # at getting a gist, or at making a prompt fit that the provider refuses
@@ -367,10 +367,10 @@ class CacheWatch:
         is no proof: tokenizers differ, and a template may drop old reasoning.
         """
         sent, counted = self._sent, usage.input or 0
-        if sent is None or counted < SMALLEST_WINDOW:
+        if sent is None or counted < _SMALLEST_WINDOW:
             return False
         new, missing = sent.tokens - sent.reused_tokens, sent.tokens - counted
-        return missing > new / 2 + _TEMPLATE_TOKENS or counted % SMALLEST_WINDOW == 0
+        return missing > new / 3 + _TEMPLATE_TOKENS or counted % _SMALLEST_WINDOW == 0
 
 
 # The policy

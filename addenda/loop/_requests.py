@@ -30,17 +30,16 @@ from addenda.context._messages import (
     Reply,
     Route,
     System,
-    Usage,
     sendable,
 )
 from addenda.context._transcript import break_between
-from addenda.context._window import COMPACT_ABOVE, SMALLEST_WINDOW
 from addenda.errors import AddendaError, ConfigError, JournalError, ModelError, PromiseError
 from addenda.events import BreakDeclared, Routed, Said
 from addenda.journal._log import Log
 from addenda.loop._advice import Advice
 from addenda.loop._limits import Current
 from addenda.loop._options import AgentKeywords, model_settings
+from addenda.loop._silent_cuts import CutFinder
 from addenda.models._presets import is_self_hosted
 from addenda.models._prices import Rules, rules_for
 from addenda.models._protocol import (
@@ -278,7 +277,7 @@ class Requester:
         self._last = log.transcript.last_sent
         self.last_refused: Prompt | None = None
         self._side_numbers = itertools.count(1)
-        self._longest_probe = 0  # in tokens, of those sent to measure the window
+        self._cuts = CutFinder(routing, log, self.probe)
 
     async def describe(self, model: Model) -> Route:
         on_retry = functools.partial(self._note_retry, Place(self._log.transcript.turn + 1))
@@ -298,7 +297,7 @@ class Requester:
             self._note_sent(place, prompt, digest)
             window = self._routing.route.context_limit
             reply, seconds, tried_at = await self._exchange(prompt, place, side_number=0)
-            if why := await self._find_silent_cut(reply.usage, window):
+            if why := await self._cuts.why_cut(reply.usage, window):
                 log.record(ev.RequestFailed(place, why, seconds, 0))
                 log.record(Said(why))
                 raise ModelError(why, "overflow")
@@ -367,34 +366,6 @@ class Requester:
         reply, seconds, _ = await self._exchange(prompt, place, side_number=number)
         paid, messages = Reply(usage=reply.usage), len(prompt.messages)
         self._log.record(ev.Completed("", "", paid, seconds, messages, number, kept_warm=True))
-
-    async def _find_silent_cut(self, usage: Usage, window_before: int | None) -> str | None:
-        """Why the reply must be dropped, if the window has turned out too small for its prompt.
-
-        Some servers, such as Ollama, cut such a prompt and answer what is left. A service that
-        charges refuses it instead, so no probe is paid for.
-        """
-        tokens = max(self._log.meter.tokens, usage.input or 0)
-        is_unproven = self._routing.window_in_doubt and tokens > self._longest_probe
-        if is_unproven and not usage.cost and self._log.cache.suggests_a_cut(usage):
-            await self._measure_window(2 * tokens)
-        window = self._routing.route.context_limit
-        if not window or window == window_before or tokens <= window * COMPACT_ABOVE:
-            return None
-        return (
-            f"the server reads only {window:,} tokens of a prompt, and silently cuts the rest, so "
-            "its reply is dropped; raise its context size (in Ollama, OLLAMA_CONTEXT_LENGTH)"
-        )
-
-    async def _measure_window(self, tokens: int) -> None:
-        """Send a filler of at least `tokens`. If the server counts fewer, that is its window."""
-        self._longest_probe, place = tokens, self._log.transcript.last_place
-        # It starts in its own way, since some servers do not count what their cache serves.
-        filler = Message("user", place, f"{self._log.id} {place}" + " a" * tokens)
-        with ignoring(ModelError):  # a server that refuses it does not cut
-            counted = (await self.probe(Prompt(System(None, "", "", ""), (filler,)))).usage.input
-            if counted and SMALLEST_WINDOW <= counted < tokens:
-                self._routing.lower_window(counted)
 
     async def _exchange(
         self, prompt: Prompt, place: Place, *, side_number: int, model: Model | None = None

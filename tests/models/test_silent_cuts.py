@@ -3,6 +3,7 @@
 import pytest
 
 from addenda import events
+from addenda.models import Prices
 from tests.models.helpers import stored
 from tests.servers import Server, failure, says
 
@@ -13,6 +14,7 @@ class Cutting(Server):
     """Fits a prompt as Ollama 0.24 does: it drops the oldest messages, and then tokens."""
 
     window = 4096
+    share_kept = 1  # of the window, when it cuts tokens; later versions keep half
 
     def respond(self, request):
         messages = request.body["messages"]
@@ -20,7 +22,8 @@ class Cutting(Server):
         while sum(sizes) > self.window and len(sizes) > 2:
             del sizes[1]
         is_whole = len(sizes) == len(messages) and sum(sizes) <= self.window
-        return self.counting(min(sum(sizes), self.window), "whole" if is_whole else "cut")
+        read = sum(sizes) if sum(sizes) <= self.window else int(self.window * self.share_kept)
+        return self.counting(read, "whole" if is_whole else "cut")
 
     def size_of(self, text):
         return max(len(text) * 2 // 7, len(text.split())) + 4
@@ -40,13 +43,21 @@ def probes(agent):
     return [sent for sent in stored(agent, events.SideRequestSent) if sent.purpose == "probe"]
 
 
-@pytest.mark.parametrize("stated", [None, 100_000])
-@pytest.mark.parametrize("question", [LONG, "word " * 90])
-def test_no_answer_comes_from_a_cut_prompt(cutting, agent_at, stated, question):
-    agent = agent_at(cutting, "chat:m", actions="fenced", context_limit=stated)
+@pytest.mark.parametrize(
+    ("question", "share_kept", "options"),
+    [
+        (LONG, 1, {}),
+        ("word " * 90, 1, {"context_limit": 100_000}),
+        (LONG, 0.5, {"prices": Prices(1, 1)}),
+    ],
+    ids=["long steps", "short steps and a wrong limit", "half kept, with prices"],
+)
+def test_no_answer_comes_from_a_cut_prompt(cutting, agent_at, question, share_kept, options):
+    cutting.share_kept = share_kept
+    agent = agent_at(cutting, "chat:m", actions="fenced", **options)
     assert {agent.run(question).answer for _ in range(16)} == {"whole"}
     assert 3500 < agent.session["utilization"]["limit"] <= 4096
-    assert len(probes(agent)) == 1
+    assert len(probes(agent)) == 4
     assert any("silently cuts" in said.text for said in stored(agent, events.Said))
 
 
@@ -56,29 +67,42 @@ def test_a_first_prompt_that_cannot_fit_is_refused(cutting, agent_at):
     assert (turn.stop_reason, turn.answer) == ("context_full", "")
 
 
-def test_a_window_that_ollama_states_after_its_first_reply_needs_no_probe(cutting, agent_at):
+@pytest.mark.parametrize(("words", "answer"), [(1300, "whole"), (2000, "")])
+def test_a_window_that_ollama_states_after_its_first_reply(cutting, agent_at, words, answer):
     def load_and_respond(request):
-        cutting.pages["/api/ps"] = {"models": [{"name": "m", "context_length": 2048}]}
+        cutting.pages["/api/ps"] = {"models": [{"name": "m", "context_length": 4096}]}
         return Cutting.respond(cutting, request)
 
-    cutting.window, cutting.respond = 2048, load_and_respond
+    cutting.respond = load_and_respond
     cutting.pages = {"/api/show": {"capabilities": []}, "/api/ps": {"models": []}}
-    turn = agent_at(cutting, "ollama:m").run(LONG)
-    assert (turn.stop_reason, turn.answer, len(cutting.requests)) == ("context_full", "", 1)
+    turn = agent_at(cutting, "ollama:m").run("word " * words)
+    assert (turn.answer, len(cutting.requests)) == (answer, 1)
+    assert not answer or turn.usage.input > 0.9 * 4096
 
 
 @pytest.mark.parametrize(
-    ("to_a_probe", "cost", "asked"),
-    [("counts it", None, 1), ("refuses it", None, 1), ("counts it", 0.01, 0)],
+    ("count", "asked"),
+    [
+        (lambda filler: max(filler, 600), 1),
+        (lambda filler: filler // 2 if filler else 600, 2),
+        (lambda filler: 1000, 3),
+        (lambda filler: None if filler else 600, 1),
+    ],
+    ids=["not what is cached", "by characters", "always the same", "and refuses the probe"],
 )
-def test_a_server_that_only_counts_less_is_believed(cutting, agent_at, to_a_probe, cost, asked):
+def test_a_server_that_only_counts_less_is_believed(cutting, agent_at, count, asked):
     def respond(request):
-        filler = request.raw.count(b" a a") * 2
-        if filler > 1000 and to_a_probe == "refuses it":
+        if (tokens := count(request.raw.count(b" a a") * 2)) is None:
             return failure(400, {"error": {"code": "context_length_exceeded"}})
-        return cutting.counting(max(filler, 600), "ok", cost=cost)
+        return cutting.counting(tokens, "ok")
 
     cutting.respond = respond
     agent = agent_at(cutting, "chat:m", actions="fenced")
     assert [agent.run(LONG).answer for _ in range(3)] == ["ok"] * 3
     assert (len(probes(agent)), agent.session["utilization"]["limit"]) == (asked, None)
+
+
+def test_no_long_probe_is_paid_for(cutting, agent_at):
+    cutting.respond = lambda _: cutting.counting(600, "ok", cost=0.05)
+    agent = agent_at(cutting, "chat:m", actions="fenced")
+    assert (agent.run(LONG * 20).answer, probes(agent)) == ("ok", [])
