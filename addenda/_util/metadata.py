@@ -2,50 +2,56 @@
 
 import contextlib
 import os
+import stat
 from collections.abc import Iterator
+from typing import TypeVar
 
 from attrs import frozen
 
 from addenda._util.files import opened_folder
 
+T = TypeVar("T")
+
 # The others are the system's to give, or grant privileges.
 _KEPT_ATTRIBUTES = ("user.", "system.posix_acl_")
+_FOLDER_BITS = stat.S_ISGID | stat.S_ISVTX
 
 
 @frozen
 class Metadata:
-    """The owner and group of a path, and its attributes. Their values are in hexadecimal."""
+    """What a path has besides its contents, its times and its ordinary permissions."""
 
     user: int
     group: int
-    attributes: dict[str, str]
+    folder_bits: int  # of a shared folder's mode: set-group-ID and sticky
+    attributes: dict[str, str]  # with their values in hexadecimal
 
     @classmethod
     def at(cls, path: str) -> "Metadata":
         status = os.lstat(path)
-        return cls(status.st_uid, status.st_gid, attributes_at(path))
+        bits = status.st_mode & _FOLDER_BITS if stat.S_ISDIR(status.st_mode) else 0
+        return cls(status.st_uid, status.st_gid, bits, _attributes_at(path))
 
     @property
-    def is_plain(self) -> bool:
+    def is_default(self) -> bool:
         """Whether it is just what this process gives to a new file."""
-        return (self.user, self.group, self.attributes) == (os.geteuid(), os.getegid(), {})
+        return self == Metadata(os.geteuid(), os.getegid(), 0, {})
 
+    def without_change(self, old: "Metadata", new: "Metadata") -> "Metadata":
+        """Take back the change from `old` to `new`, but keep each part that has changed since."""
 
-def attributes_at(path: str) -> dict[str, str]:
-    """A path's extended attributes. There are none if its system cannot read them."""
-    with contextlib.suppress(OSError, AttributeError):
-        names = os.listxattr(path, follow_symlinks=False)
-        kept = (name for name in names if name.startswith(_KEPT_ATTRIBUTES))
-        return {name: os.getxattr(path, name, follow_symlinks=False).hex() for name in kept}
-    return {}
+        def pick(now: T, before: T, after: T) -> T:
+            return before if now == after else now
 
-
-def copy_attributes(source: str, target: str) -> None:
-    """Give `target` those attributes of `source` that it can be given, unless it has its own."""
-    if (attributes := attributes_at(source)) and not attributes_at(target):
-        for name, value in attributes.items():
-            with contextlib.suppress(OSError):
-                os.setxattr(target, name, bytes.fromhex(value), follow_symlinks=False)
+        versions = self.attributes, old.attributes, new.attributes
+        names = {*self.attributes, *old.attributes}
+        values = {name: pick(*(each.get(name) for each in versions)) for name in names}
+        return Metadata(
+            pick(self.user, old.user, new.user),
+            pick(self.group, old.group, new.group),
+            pick(self.folder_bits, old.folder_bits, new.folder_bits),
+            {name: value for name, value in values.items() if value is not None},
+        )
 
 
 def metadata_beneath(root: str, path: str) -> Metadata | None:
@@ -58,22 +64,42 @@ def metadata_beneath(root: str, path: str) -> Metadata | None:
 def put_metadata(root: str, path: str, wanted: Metadata) -> None:
     """Give `path` under `root` this metadata. Only root can give a file to another user."""
     with _without_links(root, path) as real:
-        now, mode = Metadata.at(real), os.lstat(real).st_mode
-        if now.attributes != wanted.attributes:
-            os.chmod(
-                real, mode | 0o200, follow_symlinks=False
-            )  # attributes need the right to write
-            try:
-                for name in now.attributes.keys() - wanted.attributes.keys():
-                    os.removexattr(real, name, follow_symlinks=False)
-                for name, value in sorted(wanted.attributes.items(), reverse=True):  # ACLs last
-                    os.setxattr(real, name, bytes.fromhex(value), follow_symlinks=False)
-            finally:
-                os.chmod(real, mode, follow_symlinks=False)
+        _set_attributes(real, wanted.attributes)
+        now = Metadata.at(real)
         if now.group != wanted.group:
             os.chown(real, -1, wanted.group, follow_symlinks=False)
+        if now.folder_bits != wanted.folder_bits and stat.S_ISDIR(mode := os.lstat(real).st_mode):
+            os.chmod(real, mode & 0o777 | wanted.folder_bits, follow_symlinks=False)
         if now.user != wanted.user:
             os.chown(real, wanted.user, -1, follow_symlinks=False)
+
+
+def copy_attributes(source: str, target: str) -> None:
+    """Give `target` the attributes of `source` in place of its own, as far as that can be done."""
+    with contextlib.suppress(OSError):
+        _set_attributes(target, _attributes_at(source))
+
+
+def _attributes_at(path: str) -> dict[str, str]:
+    with contextlib.suppress(OSError, AttributeError):  # not every system can read them
+        names = os.listxattr(path, follow_symlinks=False)
+        kept = (name for name in names if name.startswith(_KEPT_ATTRIBUTES))
+        return {name: os.getxattr(path, name, follow_symlinks=False).hex() for name in kept}
+    return {}
+
+
+def _set_attributes(path: str, wanted: dict[str, str]) -> None:
+    if (now := _attributes_at(path)) == wanted:
+        return
+    mode = os.lstat(path).st_mode
+    os.chmod(path, mode | stat.S_IWUSR, follow_symlinks=False)  # which setting them needs
+    try:
+        for name in now.keys() - wanted.keys():
+            os.removexattr(path, name, follow_symlinks=False)
+        for name in sorted(wanted, reverse=True):  # an access list comes last: it changes the mode
+            os.setxattr(path, name, bytes.fromhex(wanted[name]), follow_symlinks=False)
+    finally:
+        os.chmod(path, mode, follow_symlinks=False)
 
 
 @contextlib.contextmanager

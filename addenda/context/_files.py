@@ -70,13 +70,15 @@ class FileChange:
         """Whether the path was added, changed or removed."""
         return "added" if not self.before else "changed" if self.after else "removed"
 
-    @property
-    def has_metadata(self) -> bool:
-        return any(state and state.metadata for state in (self.before, self.after))
+
+def has_metadata(change: FileChange) -> bool:
+    return any(state and state.metadata for state in (change.before, change.after))
 
 
 def without_metadata(change: FileChange) -> FileChange:
     """The change as a journal may state it. Attributes may hold secrets, and owners give rights."""
+    if not has_metadata(change):
+        return change
     before, after = (s and evolve(s, metadata=None) for s in (change.before, change.after))
     return FileChange(change.path, before, after)
 

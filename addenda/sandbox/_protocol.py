@@ -38,6 +38,7 @@ WORKER_NAME, STANDBY_NAME, SAVER_NAME = "addenda-worker", "addenda-standby", "ad
 # Calls to the host that are not tools. These names are not identifiers, so no tool has one.
 JOB_CALL, PROGRAM_CALL, PICTURE_CALL, VALUE_CALL = "a job", "a program", "a picture", "a value"
 WRITE_CALL = "a write"
+METADATA_CALL = "a path's metadata"
 # What stands for a secret in saved variables. The shortest are too like any bytes to be told apart.
 STAND_IN = re.compile(rb"\x1a[0-9a-f]{4}~~+\x1b")
 AS_A_FILE = "the file of "  # before a blob's name, when a worker asks to map it

@@ -33,7 +33,7 @@ from addenda.sandbox._host._proof import require_proof
 from addenda.sandbox._host._wardens import Instance, retried
 from addenda.sandbox._host._worker import LOST, Watch, WorkerProcess
 from addenda.sandbox._host._writes import Writes
-from addenda.sandbox._protocol import JOB_CALL, PICTURE_CALL, PROGRAM_CALL, WRITE_CALL
+from addenda.sandbox._protocol import JOB_CALL, PICTURE_CALL, PROGRAM_CALL
 from addenda.sandbox._reports import (
     Mirror,
     Report,
@@ -100,7 +100,7 @@ class Repl:
             "recall": self._outputs.recall,
             PROGRAM_CALL: programs.for_cell,
             JOB_CALL: self.jobs.call,
-            WRITE_CALL: writes.answer,
+            **writes.calls,
         }
         self._tools = self._own_calls
         self._process: WorkerProcess | None = None

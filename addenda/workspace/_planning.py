@@ -164,18 +164,22 @@ class Planner:
                 self._conflicts.add(path)
 
     def _plan_metadata(self, path: str, changes: Sequence[FileChange]) -> None:
-        """Have a path get its old owner and attributes, unless someone has changed them since."""
-        old = next((c.before.metadata for c in changes if c.before and c.before.metadata), None)
+        """Add the owner and attributes that a path should get to its planned change.
+
+        Those are what the agent first found there, or else what it has now, which a new file in its
+        place would lack. If only they are to go back, that is planned as a change of its own.
+        """
+        found = next((c.before.metadata for c in changes if c.before and c.before.metadata), None)
         left = changes[-1].after.metadata if changes[-1].after else None
         now = metadata_beneath(*located(self._root, path))
-        wanted = now if now and left and now != left else old
-        if not old and now and now.is_plain:
+        if not found and (not now or now.is_default):
             return
+        wanted = now.without_change(found, left) if now and found and left else found
         if planned := self._changes.get(path):
             before, after = planned.before, planned.after
-            if before and after and before.kind == after.kind:
-                wanted = wanted or now  # the file that takes its place would lack them
-        elif old and wanted != now and changes[0].before and path not in self._conflicts:
+            if not found and before and after and before.kind == after.kind:
+                wanted = now
+        elif found and wanted != now and changes[0].before and path not in self._conflicts:
             state = state_now(self._root, path, SAME_BYTES)
             before = after = state and state.without_bytes(SAME_BYTES)
         else:

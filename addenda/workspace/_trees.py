@@ -266,7 +266,7 @@ def changes_of(event: ev.FilesChanged | ev.Undone, store: Store) -> tuple[list[F
     A journal may be a stranger's, so only the private list can speak of a repository's files.
     """
     stated = event.files if isinstance(event, ev.Undone) else event.changes
-    stated = tuple(without_metadata(c) if c.has_metadata else c for c in stated)
+    stated = tuple(map(without_metadata, stated))
     changes = [c for c in stated if {".git", ".."}.isdisjoint(c.path.lower().split("/"))]
     if not event.private:
         return changes, True

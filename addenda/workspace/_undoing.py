@@ -37,7 +37,7 @@ from addenda.workspace._writes import event_of
 _CLOCK_SLACK = 0.005  # a file's times come from a coarser clock than the journal's
 _NOT_KEPT = "too large to keep"
 _NO_RECORD = {"any files that cells changed": "no record of this workspace was kept then"}
-_NO_PRIVATE = {"ignored files and secrets": "their record is not in this store"}
+_NO_PRIVATE = {"any ignored files, secrets or owners": "their record is not in this store"}
 _UNPROVEN = "your tools may run it, and its record may not be your own; --force puts it back"
 _PASSING_FAULTS = {os.strerror(code) for code in (errno.ENOSPC, errno.EDQUOT, errno.EIO)}
 

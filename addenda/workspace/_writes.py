@@ -24,6 +24,7 @@ from addenda.context._files import (
     SECRET,
     FileChange,
     FileState,
+    has_metadata,
     is_bytecode,
     is_same,
     without_metadata,
@@ -117,7 +118,7 @@ def _change_of(root: str, write: Write) -> FileChange:
     before = state(write.found, old)
     if before and write.metadata:
         now = metadata_beneath(*located(root, write.path)) if after else None
-        if not write.is_plain or (now and now != write.metadata):
+        if write.needs_metadata or (now and now != write.metadata):
             before = evolve(before, metadata=write.metadata)
             after = after and evolve(after, metadata=now)
     return FileChange(write.path, before, after)
@@ -193,10 +194,10 @@ def event_of(
             hidden.append(change)
             outlined += [(change, why)] if _is_worth_naming(change.path) else []
         else:
-            public.append(without_metadata(change) if change.has_metadata else change)
+            public.append(without_metadata(change))
             # An undo puts a guarded file back only from the list that no import can bring.
             is_guarded = privacy and privacy.is_guarded(change.path)
-            hidden += [change] if is_guarded or change.has_metadata else []
+            hidden += [change] if is_guarded or has_metadata(change) else []
     if not hidden:
         return FilesChanged(place, by, tuple(public))
     if privacy and len(outlined) > _MOST_OUTLINED:

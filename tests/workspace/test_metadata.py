@@ -52,6 +52,7 @@ def furnish(root, user):
         pytest.skip("this file system has no extended attributes")
     for path in (root / "data", *(root / "data").iterdir()):
         os.lchown(path, user, 2345)
+    os.chmod(root / "data", 0o2775)
 
 
 @pytest.mark.parametrize("cell", CELLS)
@@ -78,6 +79,33 @@ def test_an_edit_keeps_them(scripted, workspace, cell):
     assert metadata(workspace) == before
 
 
+def test_an_edit_does_not_take_the_folders_default_list_instead(scripted, workspace):
+    furnish(workspace, 1234)
+    fill(workspace, {"data/b.txt": "old"})
+    os.setxattr(workspace / "data", "system.posix_acl_default", ACL)
+    before = metadata(workspace)
+    scripted("for n in 'ab': edit(f'data/{n}.txt', 'old', 'new')", DONE)[0].run("go")
+    assert ((workspace / "data/b.txt").read_text(), metadata(workspace)) == ("new", before)
+
+
+def test_a_private_file_that_is_moved_over_a_shared_one_stays_private(scripted, workspace):
+    furnish(workspace, 1234)
+    os.chmod(workspace / "plain", 0o600)
+    private = metadata(workspace)["plain"]
+    scripted("import os; os.rename('plain', 'data/a.txt')", DONE)[0].run("go")
+    assert metadata(workspace)["data/a.txt"] == private
+
+
+def test_a_group_goes_back_though_the_user_has_added_an_attribute(scripted, workspace):
+    furnish(workspace, 1234)
+    agent, _ = scripted("import os; os.chown('plain', -1, 4000)", DONE)
+    agent.run("go")
+    os.setxattr(workspace / "plain", "user.tag", b"mine")
+    agent.undo()
+    _, group, _, attributes = metadata(workspace)["plain"]
+    assert (group, attributes) == (0, {"user.tag": b"mine".hex()})
+
+
 def test_those_that_the_user_has_set_since_stay(scripted, workspace):
     furnish(workspace, 1234)
     agent, _ = scripted("edit('plain', 'old', 'new'); edit('data/a.txt', 'old', 'new')", DONE)
@@ -98,7 +126,7 @@ def test_the_journal_neither_holds_them_nor_is_believed_about_them(workspace, tm
     (journal,) = (tmp_path / "own").rglob("journal.jsonl")
     text = journal.read_text()
     assert ORIGIN.hex() not in text
-    planted = '"metadata": {"user": 7, "group": 7, "attributes": {}}, '
+    planted = '"metadata": {"user": 7, "group": 7, "folder_bits": 0, "attributes": {}}, '
     honest = '"path": "plain", "before": {'
     assert honest in text
     journal.write_text(text.replace(honest, honest + planted))

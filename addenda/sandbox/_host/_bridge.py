@@ -209,7 +209,8 @@ class Bridge:
                 raise NameError(f"there is no tool named {name[:80]!r}")
             result = self._tools[name](*args, **kwargs)
             result = self._wait(result) if inspect.isawaitable(result) else result
-            if name not in (_protocol.PROGRAM_CALL, _protocol.WRITE_CALL):  # those have only begun
+            # A program has only begun, and a warden's question is no work of the cell's.
+            if name not in (_protocol.PROGRAM_CALL, _protocol.WRITE_CALL, _protocol.METADATA_CALL):
                 self.completed.append(label)
             parcel = pack(result, result_of(name), pickles=self._pickles)
             return None, for_worker(parcel)

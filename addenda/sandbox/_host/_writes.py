@@ -20,14 +20,14 @@ from addenda._util.log import ignoring
 from addenda._util.metadata import metadata_beneath
 from addenda.errors import SandboxError
 from addenda.sandbox._host._bridge import Bridge
-from addenda.sandbox._protocol import WRITE_CALL, Garbage, Recording
+from addenda.sandbox._protocol import METADATA_CALL, WRITE_CALL, Garbage, Recording
 from addenda.sandbox._writes._guards import Guards
 from addenda.sandbox._writes._ledger import CannotKeep, Ledger, Trace, status_at
 
 if TYPE_CHECKING:
     from addenda.sandbox._host._wardens import WardenHandle
 
-_Kind = Literal["guarded", "unkept", "secret", "metadata"]
+_Kind = Literal["guarded", "unkept", "secret"]
 
 _MOST_NOTICES = 3
 
@@ -146,16 +146,22 @@ class Writes:
         refusals, self._refusals, self._answers, self._cell = self._refusals, {}, {}, None
         return list(refusals.values())[:_MOST_NOTICES]
 
-    def answer(self, kind: _Kind, path: str, why: str) -> object:
-        """Raise `PermissionError` unless the user agrees to a write.
+    @property
+    def calls(self) -> dict[str, Callable[..., object]]:
+        """What a warden may ask, by the call's name."""
+        return {WRITE_CALL: self.answer, METADATA_CALL: self._metadata}
 
-        Only a question that reaches the user has to be awaited. Two kinds never do: a secret file
-        is noted, and the metadata of a path in the workspace is returned.
+    def _metadata(self, path: str) -> list[object] | None:
+        """The fields of a workspace path's metadata, which a user namespace hides in part."""
+        recording = self.ledgers.recording
+        found = metadata_beneath(recording.root, str(path)) if recording else None
+        return list(astuple(found, recurse=False)) if found else None
+
+    def answer(self, kind: _Kind, path: str, why: str) -> Awaitable[None] | None:
+        """Raise `PermissionError` unless the user agrees to a write. A secret file is noted.
+
+        Only a question that reaches the user has to be awaited.
         """
-        if kind == "metadata":
-            recording = self.ledgers.recording
-            found = recording and metadata_beneath(recording.root, str(path))
-            return found and list(astuple(found, recurse=False))
         if kind == "secret":
             return self.on_secret_file(str(path))
         question = WriteQuestion(kind, str(path), str(why))
@@ -221,6 +227,6 @@ class Writes:
     def _serve(self, questions: socket.socket) -> None:
         with questions, ignoring(EOFError, OSError, Garbage):
             while questions.recv(1, socket.MSG_PEEK):
-                idle = Bridge({WRITE_CALL: self.answer}, None), contextvars.Context()
+                idle = Bridge(self.calls, None), contextvars.Context()
                 bridge, context = self._cell or idle
                 context.run(bridge.accept, questions)

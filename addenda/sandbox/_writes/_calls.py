@@ -21,7 +21,14 @@ from attrs import evolve, frozen
 
 from addenda._util.metadata import Metadata, copy_attributes
 from addenda.context._data._parcels import Parcel
-from addenda.sandbox._protocol import WRITE_CALL, Recording, Resources, Walls, ask_host
+from addenda.sandbox._protocol import (
+    METADATA_CALL,
+    WRITE_CALL,
+    Recording,
+    Resources,
+    Walls,
+    ask_host,
+)
 from addenda.sandbox._secrets._finding import is_named_as_secret
 from addenda.sandbox._walls._callers import (
     AT_FDCWD,
@@ -44,6 +51,7 @@ _AT_SYMLINK_FOLLOW = 0x400
 _AT_EMPTY_PATH = 0x1000
 _NO_REPLACE, _EXCHANGE = 1, 2
 _MOST_LINKS, _OWNER = 40, 0o600
+_JUST_WRITTEN_SECONDS = 5
 _BETWEEN_WHOLE_LOOKS = 0.25  # seconds
 _BLOCKS_OF_A_NAME = 1  # so that empty files count toward the limit too
 _ANY_LOSS = ""  # stands for all paths, once the user has agreed to lose old bytes
@@ -198,8 +206,8 @@ class Writer:
                 ) from None
 
     def _true_metadata(self, path: str) -> Metadata | None:
-        question = Parcel({"args": ["metadata", path, ""], "kwargs": {}})
-        failure, answer = ask_host(self._questions, WRITE_CALL, question, "")
+        question = Parcel({"args": [path], "kwargs": {}})
+        failure, answer = ask_host(self._questions, METADATA_CALL, question, "")
         fields = None if failure else Parcel(*answer).tree
         return Metadata(*fields) if fields else None
 
@@ -450,9 +458,7 @@ class _Call:
         moves = [move for pair in pairs for move in self._checked_moves(*pair)]
         for changed in dict.fromkeys(path for move in moves for path in move):
             self._changing(changed, status_at(changed))
-        is_draft = source.has(stat.S_ISREG) and source.status.st_nlink == 1
-        if is_draft and target.has(stat.S_ISREG) and not flags:
-            # Editors save like this, and in the sandbox they cannot copy the attributes themselves.
+        if not flags and _is_new_version(source.status, target.status):
             copy_attributes(target.path, source.path)
         old_name, new_name = (os.fsencode(spot.as_written) for spot in (source, target))
         syscall("renameat2", source.folder, old_name, target.folder, new_name, flags)
@@ -599,6 +605,17 @@ def _beneath(top: str, *, strict: bool = False) -> Iterator[os.DirEntry[str]]:
                 yield entry
                 if entry.is_dir(follow_symlinks=False):
                     pending.append(entry.path)
+
+
+def _is_new_version(new: os.stat_result, old: os.stat_result | None) -> bool:
+    """Whether a file that replaces another has just been written, with the other's mode and owner.
+
+    Editors save like that, and in the sandbox they cannot copy the extended attributes themselves.
+    """
+    if not old or not stat.S_ISREG(new.st_mode) or new.st_nlink > 1:
+        return False
+    is_alike = (new.st_mode, new.st_uid, new.st_gid) == (old.st_mode, old.st_uid, old.st_gid)
+    return is_alike and time.time() - new.st_mtime < _JUST_WRITTEN_SECONDS
 
 
 def _replace_by_copy(spot: _Spot) -> None:

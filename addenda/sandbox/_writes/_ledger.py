@@ -193,18 +193,18 @@ class Ledger:
                     copy = self._copy(file, earlier)
             self._room -= found.size
         fields = found and astuple(found, recurse=False), keeping, copy.name if copy else len(data)
-        extras = self._metadata(path) if found else (None, True)
+        extras = self._metadata(path) if found else (None, False)
         self._append(_line("found", self._relative(path), time.time_ns(), *fields, *extras) + data)
         self._entries[path] = _Entry(found, keeping, copy, Trace(found))
 
     def _metadata(self, path: str) -> tuple[tuple[object, ...] | None, bool]:
-        """A path's metadata, and whether a new file in its place would have just that."""
-        seen: Metadata | None = Metadata.at(path)
-        is_plain = bool(seen and seen.is_plain)
-        if not is_plain and self._ask_host:
-            seen = self._ask_host(self._relative(path))
-        is_plain = is_plain and Metadata.at(os.path.dirname(path)).is_plain
-        return astuple(seen, recurse=False) if seen else None, is_plain
+        """A path's metadata, and whether a new file in its place might lack any of that."""
+        seen = Metadata.at(path)
+        true = (
+            seen if seen.is_default or not self._ask_host else self._ask_host(self._relative(path))
+        )
+        is_needed = not (seen.is_default and Metadata.at(os.path.dirname(path)).is_default)
+        return astuple(true, recurse=False) if true else None, is_needed
 
     def _copy(self, file: IO[bytes], earlier: Path | None) -> Path:
         self._copies += 1
@@ -277,7 +277,7 @@ class Write:
     is_in_doubt: bool = True
     is_by_a_job: bool = False  # one that was still running when the ledger ended
     metadata: Metadata | None = None  # of what was found, if it is known
-    is_plain: bool = True  # a new file in its place would get that metadata
+    needs_metadata: bool = False  # a new file in its place might lack it
 
 
 def ended_ledgers(folder: Path, *, wait: bool = False) -> list[Path]:
@@ -297,7 +297,7 @@ def read_ledger(ledger: Path) -> Iterator[Write]:
     with ledger.open("rb") as file, contextlib.suppress(ValueError, KeyError, TypeError):
         while line := file.readline():
             match json.loads(line):
-                case ["found", path, when, found, keeping, held, metadata, is_plain]:
+                case ["found", path, when, found, keeping, held, metadata, is_needed]:
                     sighting = found and Sighting(*found)
                     if isinstance(held, str):
                         source = ledger.with_name(held), 0, sighting.size
@@ -309,7 +309,13 @@ def read_ledger(ledger: Path) -> Iterator[Write]:
                         yield unended[path]
                     known = metadata and Metadata(*metadata)
                     unended[path] = Write(
-                        path, when, sighting, keeping, source, metadata=known, is_plain=is_plain
+                        path,
+                        when,
+                        sighting,
+                        keeping,
+                        source,
+                        metadata=known,
+                        needs_metadata=is_needed,
                     )
                 case ["left", path, left, is_in_doubt, is_by_a_job]:
                     yield evolve(

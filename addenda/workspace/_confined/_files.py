@@ -385,8 +385,8 @@ def _replace(real: str, data: bytes) -> None:
                     os.fchmod(file.fileno(), mode)
             os.fsync(file.fileno())
             made = os.fstat(file.fileno())
-        has_same_owner = not before or (made.st_uid, made.st_gid) == (before.st_uid, before.st_gid)
-        if has_same_owner or not os.access(real, os.W_OK):
+        loses_owner = before and (made.st_uid, made.st_gid) != (before.st_uid, before.st_gid)
+        if not loses_owner or os.stat(real).st_nlink > 1 or not os.access(real, os.W_OK):
             os.replace(draft, real)
         else:  # the draft has shown that there is room, and the file itself keeps its owner
             os.unlink(draft)
