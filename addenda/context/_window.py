@@ -64,7 +64,7 @@ FRAMING_TOKENS = 4  # the role and the separators around each message
 # Caches work in blocks, and a template's last few tokens are never reused.
 _SLACK_TOKENS, _SLACK_SHARE = 128, 0.05
 _TEMPLATE_TOKENS = 20  # by which a chat template may frame a step otherwise than we reckon
-_SMALLEST_WINDOW = 512  # tokens, that any server has; the usual windows are multiples of it
+_SMALLEST_WINDOW = 1024  # tokens, that any server has; the usual windows are multiples of it
 
 COMPACT_ABOVE = 0.88  # the model is asked to fold first, at a lower mark
 MAX_TRIES = 3  # at getting a gist, or at making a prompt fit that the provider refuses
@@ -315,10 +315,13 @@ class CacheWatch:
         self._last_start = self._start = 0.0
         self._broken = False
         self._sent: RequestSent | None = None
+        self._new_image_tokens = 0  # since the last reply
         self.largest_answered = 0  # the tokens of the largest prompt that this model has taken
 
     def add(self, event: Event, time: float) -> None:
         match event:
+            case MessageAdded(message):
+                self._new_image_tokens += sum(map(image_tokens, message.images))
             case RequestSent():
                 self._sent, self._start = event, time
             case RequestRetried(place=place, wait=wait) if self._sent and place == self._sent.place:
@@ -331,7 +334,7 @@ class CacheWatch:
             case ReplyReceived(reply=reply) if reply.usage.input != 0:  # 0 if advice answered
                 # A cache's clock starts with the request, so a long reply or cell uses it up.
                 self._last_input, self._last_start = reply.usage.input, self._start
-                self._broken = False
+                self._broken, self._new_image_tokens = False, 0
                 size = self._sent.tokens if self._sent else 0
                 self.largest_answered = max(self.largest_answered, size)
 
@@ -369,8 +372,10 @@ class CacheWatch:
         sent, counted = self._sent, usage.input or 0
         if sent is None or counted < _SMALLEST_WINDOW:
             return False
-        new, missing = sent.tokens - sent.reused_tokens, sent.tokens - counted
-        return missing > new / 3 + _TEMPLATE_TOKENS or counted % _SMALLEST_WINDOW == 0
+        expected = sent.tokens - self._new_image_tokens  # which each provider counts in its own way
+        new = expected - (0 if self._broken else self._last_input or 0)
+        missing = expected - counted
+        return missing > max(new, 0) / 3 + _TEMPLATE_TOKENS or counted % _SMALLEST_WINDOW == 0
 
 
 # The policy

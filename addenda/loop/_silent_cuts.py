@@ -30,6 +30,8 @@ class CutFinder:
 
     async def why_cut(self, usage: Usage, window_before: int | None) -> str | None:
         """Why a reply must be dropped, if the window has turned out too small for its prompt."""
+        if not self._routing.route.wire:  # a scripted model, or one of the user's own
+            return None
         counted, is_suspect = usage.input or 0, self._log.cache.suggests_a_cut(usage)
         tokens = max(self._log.meter.tokens, counted)
         is_unproven = self._routing.window_in_doubt and tokens > self._probed_up_to

@@ -83,10 +83,10 @@ def test_a_window_that_ollama_states_after_its_first_reply(cutting, agent_at, wo
 @pytest.mark.parametrize(
     ("count", "asked"),
     [
-        (lambda filler: max(filler, 600), 1),
-        (lambda filler: filler // 2 if filler else 600, 2),
-        (lambda filler: 1000, 3),
-        (lambda filler: None if filler else 600, 1),
+        (lambda filler: max(filler, 1030), 1),
+        (lambda filler: filler // 2 if filler else 1030, 2),
+        (lambda filler: 1100, 3),
+        (lambda filler: None if filler else 1030, 1),
     ],
     ids=["not what is cached", "by characters", "always the same", "and refuses the probe"],
 )
@@ -103,6 +103,6 @@ def test_a_server_that_only_counts_less_is_believed(cutting, agent_at, count, as
 
 
 def test_no_long_probe_is_paid_for(cutting, agent_at):
-    cutting.respond = lambda _: cutting.counting(600, "ok", cost=0.05)
+    cutting.respond = lambda _: cutting.counting(1030, "ok", cost=0.05)
     agent = agent_at(cutting, "chat:m", actions="fenced")
     assert (agent.run(LONG * 20).answer, probes(agent)) == ("ok", [])
