@@ -34,6 +34,7 @@ from addenda.renderers._literals import literal
 from addenda.renderers._replies._code import parse_code
 from addenda.renderers._values import cut_text
 from addenda.sandbox._cell import Cell
+from addenda.tools._op import Op
 
 _SMALL_BELOW = 5_000_000_000  # parameters
 _ECHOES_OF_NEED = 2  # replies that only copy the host, after which a model is taken to be small
@@ -285,7 +286,7 @@ class Coach:
         if len(given) > _MOST_TOOLS:
             return ["Call the listed tools, which already exist."]
         lines = "".join(
-            f"\nresult = tools.{cut_text(op.signatures[-1], _SIGNATURE_CHARS)}  # {op.summary}"
+            f"\nresult = tools.{_call_of(op)}  # {op.summary}"
             for op in self._toolbox.table
             if op.python_name in given
         )
@@ -349,6 +350,25 @@ class Coach:
     def _folder(self) -> Path:
         workspace = self._state["workspace"]
         return Path(workspace.get("cwd") or workspace["root"])
+
+
+def _call_of(op: Op) -> str:
+    """A call of a tool, such as `find(name=..., page=1)`.
+
+    A small model copies the line that it is shown, so that must be Python, and not a signature.
+    """
+    match parse_code(f"def {op.signatures[-1]}: pass"):
+        case ast.Module([ast.FunctionDef(args=stated)]):
+            plain = [*stated.posonlyargs, *stated.args]
+            defaults = [None] * (len(plain) - len(stated.defaults)) + stated.defaults
+            pairs = zip([*plain, *stated.kwonlyargs], [*defaults, *stated.kw_defaults], strict=True)
+            given = (
+                f"{name.arg}=" * (name not in stated.posonlyargs)
+                + (ast.unparse(default) if default else "...")
+                for name, default in pairs
+            )
+            return f"{op.python_name}({cut_text(', '.join(given), _SIGNATURE_CHARS)})"
+    return f"{op.python_name}(...)"
 
 
 def _paths_of_data(state: Data) -> Iterator[str]:

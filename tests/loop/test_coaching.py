@@ -34,12 +34,12 @@ def test_a_small_model_is_shown_a_cell_that_looks_at_the_named_files(server, mak
 
 
 def test_a_small_model_is_told_of_the_applications_data_and_tools(server, make_agent):
-    def stock(sku: str) -> int:
+    def stock(sku: str, shop: int = 1, *, exact: bool = False) -> int:
         return 3
 
     told = told_by(server, make_agent, "How many?", "1 / 0", tools=[stock], context={"cart": [1]})
     assert 'session["cart"]' in told[0]
-    assert ["tools.stock(sku: str) -> int" in message for message in told] == [True, True]
+    assert ["tools.stock(sku=..., shop=1, exact=False)" in each for each in told] == [True, True]
 
 
 def test_a_small_model_that_only_copies_a_function_is_not_told_to_save_it(
