@@ -89,6 +89,7 @@ _PLAN = (
 )
 _MEND = 'First say why, starting with "It failed because". Then write a corrected {cell}.'
 _ANSWER_OR_CELL = "If those lines hold the answer, give it in words. If not, write one {cell}."
+_ONLY_READ = "Read the data from `session`; do not fetch it or assign to it."
 _ANSWER_NOW = "If that is the answer, give it in one sentence, with no code."
 _ANOTHER_WAY = "That way does not work, so I will use a different and simpler one:"
 _START_AGAIN = "Write a {cell} that does it in a different and simpler way."
@@ -226,7 +227,7 @@ class Coach:
         if (self._state.get("workspace") or {}).get("files"):
             parts.append("Print a file before you rely on it.")
         if paths:
-            return f"[{' '.join([*parts, _PLAN])}]"
+            return f"[{' '.join([*parts, _PLAN, _ONLY_READ])}]"
         return f"[{' '.join([_CELL_OR_ANSWER, *parts])}]"
 
     def _how_to_go_on(self, code: str, cell: Cell) -> str | None:
