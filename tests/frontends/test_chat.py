@@ -38,7 +38,8 @@ HOSTILE = r"print('\x1b]0;owned\x07\x1b[2J\x9b31m\x1b]52;c;aGk=\x07')"
 @pytest.fixture
 def flags(server, workspace):
     model = ["--model", "chat:m", "--base-url", server.url, "--prices", "1,10,0.1"]
-    return [*model, "--context-limit", 20000, "--cwd", workspace]
+    server.pages["/v1/models"] = {"data": [{"id": "m", "context_length": 20000}]}
+    return [*model, "--cwd", workspace]
 
 
 def held(first, release, rest):
