@@ -363,15 +363,18 @@ class CacheWatch:
         expired = route.cache_seconds is not None and now - self._last_start > route.cache_seconds
         return Miss("expired" if expired else "unexplained", lost)
 
-    def suggests_a_cut(self, usage: Usage) -> bool:
+    def suggests_a_cut(self, usage: Usage, messages: int) -> bool:
         """Whether the server's count suggests that it read only a part of the request.
 
         It then counts far less of what is new than we do, or exactly a usual size of window. That
-        is no proof: tokenizers differ, and a template may drop old reasoning.
+        is no proof: tokenizers differ, and a template may drop old reasoning. A model's first
+        count has none to be compared with, so it is suspect if any of the `messages` could be gone.
         """
         sent, counted = self._sent, usage.input or 0
         if sent is None or counted < _SMALLEST_WINDOW:
             return False
+        if messages > 1 and not self.largest_answered:
+            return True
         expected = sent.tokens - self._new_image_tokens  # which each provider counts in its own way
         new = expected - (0 if self._broken else self._last_input or 0)
         missing = expected - counted

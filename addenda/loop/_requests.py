@@ -81,6 +81,7 @@ class Routing:
         self._context_limit = options["context_limit"]
         self._effort = options["effort"]
         self._vision = options["vision"]
+        self._stated_window = 0  # by the model in force, when it was chosen
         self._first_name: str | None = None
         self._rules: tuple[Route, Rules] | None = None
         self._made: list[Model] = []  # the models made from names, which are ours to close
@@ -138,6 +139,8 @@ class Routing:
         if self._applied and self._applied[0] is model and self._applied[1] == self._effort:
             return
         said = await describe(model)
+        if not self._applied or model is not self.in_force:
+            self._stated_window = said.context_limit or 0
         is_same = old is not None and (old.provider, old.model) == (said.provider, said.model)
         if old and is_same and not self._applied:  # a resumed session goes on as it was
             self._effort = self._effort or old.effort
@@ -177,9 +180,9 @@ class Routing:
 
     @property
     def window_in_doubt(self) -> bool:
-        """Whether the server that runs the model has not itself stated the window in force."""
-        route = self.route
-        return not route.context_limit or bool(self._context_limit) or route.provider == "litellm"
+        """Whether the server that runs the model has not itself stated a window this large."""
+        route, is_overruled = self.route, (self._context_limit or 0) > self._stated_window
+        return not route.context_limit or is_overruled or route.provider == "litellm"
 
     def use_fences(self) -> None:
         """Give up on native calls for this model."""
@@ -297,10 +300,11 @@ class Requester:
             self._note_sent(place, prompt, digest)
             window = self._routing.route.context_limit
             reply, seconds, tried_at = await self._exchange(prompt, place, side_number=0)
-            if why := await self._cuts.why_cut(reply.usage, window):
-                log.record(ev.RequestFailed(place, why, seconds, 0))
-                log.record(Said(why))
-                raise ModelError(why, "overflow")
+            try:
+                await self._cuts.check(reply.usage, window)
+            except ModelError as error:
+                log.record(ev.RequestFailed(place, str(error), seconds, 0))
+                raise
             miss = log.cache.miss(reply.usage, self._routing.route, tried_at)
             # The reply's opaque part is kept once, in its message.
             log.record(ev.ReplyReceived(place, evolve(reply, opaque=None), seconds, miss))

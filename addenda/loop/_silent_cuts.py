@@ -11,12 +11,11 @@ from typing import TYPE_CHECKING
 from addenda.context._messages import Message, Prompt, Reply, System, Usage
 from addenda.context._window import COMPACT_ABOVE
 from addenda.errors import ModelError
+from addenda.events import Said
 from addenda.journal._log import Log
 
 if TYPE_CHECKING:
     from addenda.loop._requests import Routing
-
-_MOST_PAID_TOKENS = 10_000  # a longer prompt is not worth probes that cost money
 
 
 class CutFinder:
@@ -26,34 +25,41 @@ class CutFinder:
         self, routing: "Routing", log: Log, probe: Callable[[Prompt], Awaitable[Reply]]
     ) -> None:
         self._routing, self._log, self._probe = routing, log, probe
-        self._probed_up_to = 0  # tokens
+        self._model, self._probed_up_to = routing.in_force, 0  # tokens
 
-    async def why_cut(self, usage: Usage, window_before: int | None) -> str | None:
-        """Why a reply must be dropped, if the window has turned out too small for its prompt."""
+    async def check(self, usage: Usage, window_before: int | None) -> None:
+        """Raise `ModelError` if a reply's prompt was cut, or may have been and a probe fails."""
         if not self._routing.route.wire:  # a scripted model, or one of the user's own
-            return None
-        counted, is_suspect = usage.input or 0, self._log.cache.suggests_a_cut(usage)
+            return
+        if self._model is not self._routing.in_force:
+            self._model, self._probed_up_to = self._routing.in_force, 0
+        messages = len(self._log.transcript.messages)
+        counted, is_suspect = usage.input or 0, self._log.cache.suggests_a_cut(usage, messages)
         tokens = max(self._log.meter.tokens, counted)
-        is_unproven = self._routing.window_in_doubt and tokens > self._probed_up_to
-        if is_suspect and is_unproven and (not usage.cost or tokens <= _MOST_PAID_TOKENS):
+        if is_suspect and self._routing.window_in_doubt and tokens > self._probed_up_to:
             await self._probe_up_to(2 * tokens)
         window = self._routing.route.context_limit
         if not window or window == window_before:
-            return None
-        if counted < window and not (is_suspect and tokens > window * COMPACT_ABOVE):
-            return None
-        return (
-            f"the server reads only {window:,} tokens of a prompt, and silently cuts the rest, so "
-            "its reply is dropped; raise its context size (in Ollama, OLLAMA_CONTEXT_LENGTH)"
-        )
+            return
+        if counted >= window or (is_suspect and tokens > window * COMPACT_ABOVE):
+            why = (
+                f"the server reads only {window:,} tokens of a prompt, and silently cuts the rest, "
+                "so its reply is dropped; raise its context size (in Ollama, OLLAMA_CONTEXT_LENGTH)"
+            )
+            self._log.record(Said(why))
+            raise ModelError(why, "overflow")
 
     async def _probe_up_to(self, tokens: int) -> None:
         try:
             if window := await self._window_below(tokens):
                 self._routing.lower_window(window)
         except ModelError as error:
-            if error.fault != "overflow":  # which would show that it refuses, and does not cut
-                return
+            if error.fault not in ("overflow", "refused"):  # a server that cuts takes any length
+                raise ModelError(
+                    "the server's count suggests that it cut the prompt, and a request to check "
+                    f"that failed, so its reply is dropped: {error}",
+                    error.fault,
+                ) from error
         self._probed_up_to = tokens
 
     async def _window_below(self, tokens: int) -> int | None:

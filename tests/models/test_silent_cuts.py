@@ -3,6 +3,7 @@
 import pytest
 
 from addenda import events
+from addenda.errors import ModelError
 from addenda.models import Prices
 from tests.models.helpers import stored
 from tests.servers import Server, failure, says
@@ -102,7 +103,48 @@ def test_a_server_that_only_counts_less_is_believed(cutting, agent_at, count, as
     assert (len(probes(agent)), agent.session["utilization"]["limit"]) == (asked, None)
 
 
-def test_no_long_probe_is_paid_for(cutting, agent_at):
-    cutting.respond = lambda _: cutting.counting(1030, "ok", cost=0.05)
+def test_a_long_paid_prompt_is_checked_too(cutting, agent_at):
+    agent = agent_at(cutting, "chat:m", actions="fenced", prices=Prices(1, 1))
+    turn = agent.run(LONG * 30)
+    assert (turn.stop_reason, turn.answer) == ("context_full", "")
+
+
+def test_a_reply_that_cannot_be_checked_is_dropped(cutting, agent_at):
+    def respond(request):
+        is_probe = b" a a a" in request.raw
+        return failure(503, {}) if is_probe else Cutting.respond(cutting, request)
+
+    cutting.window, cutting.respond = 2048, respond
+    agent = agent_at(cutting, "chat:m", actions="fenced", max_retries=0)
+    with pytest.raises(ModelError, match="suggests that it cut the prompt"):
+        agent.run(LONG)
+    assert not stored(agent, events.ReplyReceived)
+    del cutting.respond
+    assert agent.run("again").stop_reason == "context_full"
+
+
+def test_a_new_model_is_checked_anew(cutting, agent_at):
+    cutting.respond = lambda request: cutting.counting(1100, "ok")
     agent = agent_at(cutting, "chat:m", actions="fenced")
-    assert (agent.run(LONG * 20).answer, probes(agent)) == ("ok", [])
+    assert (agent.run(LONG).answer, len(probes(agent))) == ("ok", 3)
+    del cutting.respond
+    cutting.window = 2048
+    agent.set_model("chat:other")
+    assert agent.run("go on").stop_reason == "context_full"
+
+
+@pytest.mark.parametrize(("limit", "asked"), [(8000, 0), (9000, 3)])
+def test_a_limit_within_the_stated_window_raises_no_doubt(cutting, agent_at, limit, asked):
+    cutting.pages = {"/v1/models": {"data": [{"id": "m", "max_model_len": 8192}]}}
+    cutting.respond = lambda request: cutting.counting(1100, "ok")
+    agent = agent_at(cutting, "chat:m", actions="fenced", context_limit=limit)
+    assert (agent.run(LONG).answer, len(probes(agent))) == ("ok", asked)
+
+
+@pytest.mark.parametrize(("earlier", "asked"), [(0, 0), (2, 1)])
+def test_a_first_prompt_is_checked_if_it_has_messages_to_lose(cutting, agent_at, earlier, asked):
+    cutting.window = 100_000
+    history = [{"role": "user", "content": LONG}, {"role": "assistant", "content": "Yes."}]
+    agent = agent_at(cutting, "chat:m", actions="fenced", history=history[:earlier])
+    assert [agent.run(LONG).answer for _ in range(3)] == ["whole"] * 3
+    assert len(probes(agent)) == asked
