@@ -74,10 +74,11 @@ def put_metadata(root: str, path: str, wanted: Metadata) -> None:
             os.chown(real, wanted.user, -1, follow_symlinks=False)
 
 
-def copy_attributes(source: str, target: str) -> None:
-    """Give `target` the attributes of `source` in place of its own, as far as that can be done."""
-    with contextlib.suppress(OSError):
-        _set_attributes(target, _attributes_at(source))
+def copy_metadata(source: str, target: str) -> None:
+    """Give the real path `target` the metadata of `source`, as far as that can be done."""
+    if wanted := metadata_beneath(*os.path.split(source)):
+        with contextlib.suppress(OSError):
+            put_metadata(*os.path.split(target), wanted)
 
 
 def _attributes_at(path: str) -> dict[str, str]:

@@ -37,8 +37,8 @@ CHANNEL_FD, CALLS_FD, REVIVAL_FD = 3, 4, 5
 WORKER_NAME, STANDBY_NAME, SAVER_NAME = "addenda-worker", "addenda-standby", "addenda-saver"
 # Calls to the host that are not tools. These names are not identifiers, so no tool has one.
 JOB_CALL, PROGRAM_CALL, PICTURE_CALL, VALUE_CALL = "a job", "a program", "a picture", "a value"
-WRITE_CALL = "a write"
-METADATA_CALL = "a path's metadata"
+# Calls that only a warden can make, on a socket of its own.
+WRITE_CALL, METADATA_CALL, COPY_METADATA_CALL = "a write", "read metadata", "copy metadata"
 # What stands for a secret in saved variables. The shortest are too like any bytes to be told apart.
 STAND_IN = re.compile(rb"\x1a[0-9a-f]{4}~~+\x1b")
 AS_A_FILE = "the file of "  # before a blob's name, when a worker asks to map it

@@ -100,7 +100,6 @@ class Repl:
             "recall": self._outputs.recall,
             PROGRAM_CALL: programs.for_cell,
             JOB_CALL: self.jobs.call,
-            **writes.calls,
         }
         self._tools = self._own_calls
         self._process: WorkerProcess | None = None

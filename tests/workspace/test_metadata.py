@@ -12,6 +12,7 @@ import pytest
 import addenda
 from addenda import Agent
 from addenda.models import ScriptedModel
+from addenda.sandbox._protocol import COPY_METADATA_CALL, METADATA_CALL
 from tests.loop.trees import fill
 from tests.support import DONE, results
 
@@ -135,32 +136,60 @@ def test_the_journal_neither_holds_them_nor_is_believed_about_them(workspace, tm
     assert (workspace / "plain").stat().st_uid == 0
 
 
+def test_a_cell_cannot_make_a_wardens_calls(scripted, workspace):
+    furnish(workspace, 1234)
+    before = metadata(workspace)
+    calls = {METADATA_CALL: ["data/a.txt"], COPY_METADATA_CALL: ["data/a.txt", "plain"]}
+    cell = f"""
+import os, socket
+from addenda.context._data._parcels import Parcel
+from addenda.sandbox._protocol import CALLS_FD, ask_host
+with socket.socket(fileno=os.dup(CALLS_FD)) as host:
+    for name, paths in {calls}.items():
+        arguments = Parcel({{"args": [*map(os.path.abspath, paths)], "kwargs": {{}}}})
+        print(ask_host(host, name, arguments, ""))
+"""
+    agent, model = scripted(cell, DONE)
+    agent.run("go")
+    assert (results(model)[0].count("there is no tool named"), metadata(workspace)) == (2, before)
+
+
 AS_A_USER = """
-import os, sys
+import sys
 from addenda import Agent
 from addenda.models import ScriptedModel
 model = ScriptedModel([{"code": sys.argv[1]}, {"text": "Done."}])
 with Agent(model, workspace="work", yolo=True) as agent:
     assert agent.run("go").files, model.prompts[-1].messages[-1].text
-    print(os.path.exists("work/data/a.txt") and os.stat("work/data/a.txt").st_gid)
+    input("ran\\n")
     print(*agent.undo().remains)
 """
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("cell", "group"), [(CELLS[0], "False"), (CELLS[2], "2345")])
-def test_an_ordinary_users_sandbox_sees_no_other_group_and_yet_keeps_it(cell, group):
+@pytest.mark.parametrize(
+    ("cell", "is_linked"),
+    [(CELLS[0], False), (CELLS[2], False), (CELLS[3], False), (CELLS[2], True), (CELLS[4], True)],
+)
+def test_an_ordinary_users_sandbox_sees_no_other_group_and_yet_keeps_it(cell, is_linked):
     paths = [str(Path(addenda.__file__).parents[1]), sysconfig.get_path("purelib")]
     user = {"user": 1234, "group": 1234, "extra_groups": [2345], "text": True}
     with tempfile.TemporaryDirectory() as folder:
         furnish(work := Path(folder, "work"), 1234)
         for path in (folder, work):
             os.chown(path, 1234, 1234)
+        if is_linked:
+            os.link(work / "data/a.txt", Path(folder, "outside"))
+        os.chmod(work / "data", 0o775 if is_linked else 0o2775)  # which gives new files its group
         before, python = metadata(work), "/usr/bin/python3"
         user |= {"cwd": folder, "env": {"HOME": folder, "PYTHONPATH": ":".join(paths)}}
         if subprocess.call(["/usr/bin/env", python, "-c", "import addenda.loop._agent"], **user):
             pytest.skip("that user can reach no Python that runs this checkout")
-        said = subprocess.check_output([python, "-c", AS_A_USER, cell], **user).splitlines()
-        before["plain"][:2] = [1234, 1234] if "plain" in cell else [0, 0]  # it was root's
-        assert (said[0], metadata(work)) == (group, before)
-        assert ("not its owner" in said[1]) is ("plain" in cell)
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        with subprocess.Popen([python, "-c", AS_A_USER, cell], **user, **pipes) as host:
+            assert host.stdout.readline() == "ran\n"
+            after, (remains, _) = metadata(work), host.communicate("\n")
+        is_removal = "rm -r" in cell
+        assert after == ({} if is_removal else before)
+        before["plain"][:2] = [1234, 1234] if is_removal else [0, 0]  # it was root's
+        assert (metadata(work), "not its owner" in remains) == (before, is_removal)

@@ -139,7 +139,8 @@ class Bridge:
         self._awaited: set[concurrent.futures.Future[Any]] = set()
         self._allowances: tuple[_Allowance, ...] | None = None  # most cells call nothing
 
-    def accept(self, calls: socket.socket) -> None:
+    def accept(self, calls: socket.socket, tools: Tools | None = None) -> None:
+        """Start to serve one call. A warden's is looked up in `tools`, which no cell can reach."""
         data, fds, _, _ = socket.recv_fds(calls, 1, 1)
         if not data:
             raise EOFError
@@ -158,7 +159,7 @@ class Bridge:
             _Allowance(_protocol.MAX_MESSAGE_ITEMS),
             _Allowance(MAX_PARCEL_BYTES),
         )
-        arguments = self._serve, connection, *self._allowances
+        arguments = self._serve, connection, tools or self._tools, *self._allowances
         threading.Thread(target=context.run, args=arguments, daemon=True).start()
 
     def abandon(self) -> None:
@@ -168,7 +169,12 @@ class Bridge:
             future.cancel()
 
     def _serve(
-        self, connection: socket.socket, size: _Allowance, items: _Allowance, bulk: _Allowance
+        self,
+        connection: socket.socket,
+        tools: Tools,
+        size: _Allowance,
+        items: _Allowance,
+        bulk: _Allowance,
     ) -> None:
         with connection, ignoring(OSError, EOFError, Garbage):
             try:
@@ -179,14 +185,14 @@ class Bridge:
                         sizes = _protocol.part_sizes(request := _protocol.parse_report(payload))
                         with bulk.taken(sum(sizes)):
                             parts = [_protocol.receive_into(connection, size) for size in sizes]
-                            answer = self._answer(connection, request, parts)
+                            answer = self._answer(connection, tools, request, parts)
                 self.running[connection] = ""  # done, but it counts until its answer is taken
                 send_order(connection, answer)
             finally:
                 del self.running[connection]
 
     def _answer(
-        self, connection: socket.socket, request: Any, parts: list[bytearray]
+        self, connection: socket.socket, tools: Tools, request: Any, parts: list[bytearray]
     ) -> tuple[object, object]:
         match request:
             case {"name": str(name), "args": list(args), "kwargs": dict(kwargs)}:
@@ -205,12 +211,12 @@ class Bridge:
         try:
             args, kwargs = Parcel(tree, parts).open() if "parts" in request else tree
             self.running[connection] = label = _label(name, args, kwargs)
-            if name not in self._tools:
+            if name not in tools:
                 raise NameError(f"there is no tool named {name[:80]!r}")
-            result = self._tools[name](*args, **kwargs)
+            result = tools[name](*args, **kwargs)
             result = self._wait(result) if inspect.isawaitable(result) else result
             # A program has only begun, and a warden's question is no work of the cell's.
-            if name not in (_protocol.PROGRAM_CALL, _protocol.WRITE_CALL, _protocol.METADATA_CALL):
+            if name != _protocol.PROGRAM_CALL and tools is self._tools:
                 self.completed.append(label)
             parcel = pack(result, result_of(name), pickles=self._pickles)
             return None, for_worker(parcel)

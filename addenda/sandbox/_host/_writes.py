@@ -17,10 +17,16 @@ from attrs import astuple, evolve, frozen
 
 from addenda._util.aio import awaited, background_loop
 from addenda._util.log import ignoring
-from addenda._util.metadata import metadata_beneath
+from addenda._util.metadata import copy_metadata, metadata_beneath
 from addenda.errors import SandboxError
-from addenda.sandbox._host._bridge import Bridge
-from addenda.sandbox._protocol import METADATA_CALL, WRITE_CALL, Garbage, Recording
+from addenda.sandbox._host._bridge import Bridge, Tools
+from addenda.sandbox._protocol import (
+    COPY_METADATA_CALL,
+    METADATA_CALL,
+    WRITE_CALL,
+    Garbage,
+    Recording,
+)
 from addenda.sandbox._writes._guards import Guards
 from addenda.sandbox._writes._ledger import CannotKeep, Ledger, Trace, status_at
 
@@ -146,11 +152,6 @@ class Writes:
         refusals, self._refusals, self._answers, self._cell = self._refusals, {}, {}, None
         return list(refusals.values())[:_MOST_NOTICES]
 
-    @property
-    def calls(self) -> dict[str, Callable[..., object]]:
-        """What a warden may ask, by the call's name."""
-        return {WRITE_CALL: self.answer, METADATA_CALL: self._metadata}
-
     def _metadata(self, path: str) -> list[object] | None:
         """The fields of a workspace path's metadata, which a user namespace hides in part."""
         recording = self.ledgers.recording
@@ -225,8 +226,12 @@ class Writes:
                 thread.join()
 
     def _serve(self, questions: socket.socket) -> None:
+        calls: Tools = {
+            WRITE_CALL: self.answer,
+            METADATA_CALL: self._metadata,
+            COPY_METADATA_CALL: copy_metadata,
+        }
         with questions, ignoring(EOFError, OSError, Garbage):
             while questions.recv(1, socket.MSG_PEEK):
-                idle = Bridge(self.calls, None), contextvars.Context()
-                bridge, context = self._cell or idle
-                context.run(bridge.accept, questions)
+                bridge, context = self._cell or (Bridge({}, None), contextvars.Context())
+                context.run(bridge.accept, questions, calls)

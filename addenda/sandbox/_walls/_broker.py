@@ -42,8 +42,8 @@ from addenda.sandbox._walls._descriptors import Copies
 from addenda.sandbox._walls._linux import SYSCALLS, syscall
 from addenda.sandbox._walls._seccomp import EXEC_CALLS, FORK_CALLS, MAKING_CALLS, WRITE_CALLS
 from addenda.sandbox._walls._sockets import Sockets
-from addenda.sandbox._writes._calls import Writer
 from addenda.sandbox._writes._guards import is_beneath
+from addenda.sandbox._writes._writer import Writer
 
 _IN_DONT_FOLLOW = 0x2000000
 

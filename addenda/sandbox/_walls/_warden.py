@@ -37,7 +37,7 @@ from addenda.sandbox._walls._broker import Approvals, Broker
 from addenda.sandbox._walls._descriptors import Copies
 from addenda.sandbox._walls._sockets import Sockets
 from addenda.sandbox._walls._tree import Breach, Limits
-from addenda.sandbox._writes._calls import Writer
+from addenda.sandbox._writes._writer import Writer
 
 _BETWEEN_LOOKS_AT_FILES = 0.01  # seconds, so that a stream of writes wakes the warden seldom
 

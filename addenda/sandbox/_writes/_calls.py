@@ -7,27 +7,18 @@ whatever the caller has swapped meanwhile.
 
 import contextlib
 import errno
-import fcntl
 import os
 import shutil
-import socket
 import stat
 import struct
-import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING
 
 from attrs import evolve, frozen
 
-from addenda._util.metadata import Metadata, copy_attributes
-from addenda.context._data._parcels import Parcel
 from addenda.sandbox._protocol import (
-    METADATA_CALL,
-    WRITE_CALL,
-    Recording,
-    Resources,
     Walls,
-    ask_host,
 )
 from addenda.sandbox._secrets._finding import is_named_as_secret
 from addenda.sandbox._walls._callers import (
@@ -41,9 +32,12 @@ from addenda.sandbox._walls._callers import (
 )
 from addenda.sandbox._walls._descriptors import TERMINAL, open_terminal
 from addenda.sandbox._walls._linux import checked, libc, syscall
-from addenda.sandbox._writes._guards import Guards, is_beneath, is_first_settings_file
-from addenda.sandbox._writes._ledger import CannotKeep, Ledger, Sighting, Trace, status_at
-from addenda.sandbox._writes._open_files import OpenFiles, has_writers
+from addenda.sandbox._writes._guards import is_beneath, is_first_settings_file
+from addenda.sandbox._writes._ledger import Sighting, Trace, status_at
+from addenda.sandbox._writes._open_files import has_writers
+
+if TYPE_CHECKING:
+    from addenda.sandbox._writes._writer import Writer
 
 _AT_SYMLINK_NOFOLLOW = 0x100
 _AT_REMOVEDIR = 0x200
@@ -52,9 +46,8 @@ _AT_EMPTY_PATH = 0x1000
 _NO_REPLACE, _EXCHANGE = 1, 2
 _MOST_LINKS, _OWNER = 40, 0o600
 _JUST_WRITTEN_SECONDS = 5
-_BETWEEN_WHOLE_LOOKS = 0.25  # seconds
 _BLOCKS_OF_A_NAME = 1  # so that empty files count toward the limit too
-_ANY_LOSS = ""  # stands for all paths, once the user has agreed to lose old bytes
+_UNMAPPED = 65534  # how a user namespace shows each other user and group
 
 # Each call's newest form, and where that finds its arguments: by their index, or as constants.
 _HERE = (AT_FDCWD,)
@@ -81,7 +74,7 @@ _FORMS: dict[str, tuple[str, tuple[int | tuple[int], ...]]] = {
 }
 
 
-class _NotOurs(Exception):
+class NotOurs(Exception):
     """The call is for the kernel to make or to refuse."""
 
 
@@ -104,125 +97,10 @@ class _Spot:
         return self.status is not None and is_kind(self.status.st_mode)
 
 
-class Writer:
-    """Makes the changes of one sandbox, one at a time.
-
-    The host answers on `questions`. `lock` is a file that all the wardens of a session lock for
-    each change, so that none moves a folder while another writes in it.
-    """
-
-    def __init__(
-        self, recording: Recording | None, resources: Resources, questions: int, lock: int
-    ) -> None:
-        self.ledger = recording and Ledger(recording, self._true_metadata if os.geteuid() else None)
-        self.open_files = OpenFiles()
-        self._resources = resources
-        self._questions, self._lock = socket.socket(fileno=questions), lock
-        self._turn = threading.Lock()
-        self._next_whole_look = 0.0
-        self._guards: dict[tuple[str, ...], Guards] = {}
-        self._agreed: set[str] = set()
-        self.names: dict[int, set[str]] = {}  # of files that may have several, by inode
-        self.has_searched = False  # for those names
-
-    def make(self, caller: Caller, walls: Walls, owner: int) -> int | None:
-        """Make the caller's call. Returns its result, or None to leave it to the kernel."""
-        if caller.call == "mkdir" and caller.finds(caller.text(caller.arguments[0])):
-            raise FileExistsError(errno.EEXIST, "it exists")  # over half of the calls of an install
-        with self._turn:
-            call = _Call(self, caller, walls, owner)
-            fcntl.lockf(self._lock, fcntl.LOCK_EX)
-            try:
-                return call.make()
-            except _NotOurs:
-                return None
-            finally:
-                try:
-                    call.end()
-                finally:
-                    fcntl.lockf(self._lock, fcntl.LOCK_UN)
-
-    def look(self) -> int | None:
-        """Follow the open files. Returns the owner of one that grows past the disk's limit."""
-        with self._turn, contextlib.suppress(OSError):
-            self.open_files.take_events()
-            is_due = time.monotonic() >= self._next_whole_look
-            self._next_whole_look = (
-                time.monotonic() + _BETWEEN_WHOLE_LOOKS if is_due else self._next_whole_look
-            )
-            owner = self.open_files.measure(every=is_due)
-            return owner if self.open_files.bytes_used > self._resources.disk_mb << 20 else None
-        return None
-
-    def end_ledger(self, room: int, jobs: set[int], *, is_last: bool = False) -> None:
-        """End a step: the ledger, and all that was agreed or found out for that step."""
-        with self._turn:
-            with contextlib.suppress(OSError):
-                self.open_files.take_events(decide=True)
-                self.open_files.measure(every=True)
-            if self.ledger:
-                self.ledger.end(room, jobs, is_last=is_last)
-            self._guards, self._agreed, self.names, self.has_searched = {}, set(), {}, False
-
-    def check_room(self, file_bytes: int = 0, more: int = 0) -> None:
-        files = self.open_files
-        if (
-            files.bytes_used + (more and more + files.bytes_promised)
-            > self._resources.disk_mb << 20
-        ):
-            raise OSError(errno.EDQUOT, "past the limit on disk use")
-        if file_bytes > self._resources.file_mb << 20:
-            raise OSError(errno.EFBIG, "past the limit on a file's size")
-
-    def guards(self, walls: Walls) -> Guards:
-        if walls.guarded not in self._guards:
-            self._guards[walls.guarded] = Guards(walls.guarded, self._is_open)
-        return self._guards[walls.guarded]
-
-    def _is_open(self, path: str) -> bool:
-        self.open_files.take_events(decide=True)
-        return os.path.exists(path) and self.open_files.trace_of(os.stat(path)) is not None
-
-    def require_yes(self, path: str, objection: str | None) -> None:
-        """If there is an objection to writing `path`, have the call wait for the user's answer."""
-        if objection and path not in self._agreed:
-            raise MustWait(lambda caller: self._ask(caller, "guarded", path, objection, path))
-
-    def announce_secrets(self, path: str) -> None:
-        """Have the call wait until the host knows of this secret file, so that it looks there."""
-        if (key := f"secret {path}") not in self._agreed:
-            raise MustWait(lambda caller: self._ask(caller, "secret", path, "", key))
-
-    def keep(self, path: str, status: os.stat_result | None, *, keeps_bytes: bool) -> None:
-        """Note in the ledger that `path` is about to change, or have the call wait for a yes."""
-        if self.ledger:
-            may_lose = _ANY_LOSS in self._agreed
-            try:
-                self.ledger.before(path, status, keeps_bytes=keeps_bytes, may_lose=may_lose)
-            except CannotKeep as error:
-                why = str(error)
-                raise MustWait(
-                    lambda caller: self._ask(caller, "unkept", path, why, _ANY_LOSS)
-                ) from None
-
-    def _true_metadata(self, path: str) -> Metadata | None:
-        question = Parcel({"args": [path], "kwargs": {}})
-        failure, answer = ask_host(self._questions, METADATA_CALL, question, "")
-        fields = None if failure else Parcel(*answer).tree
-        return Metadata(*fields) if fields else None
-
-    def _ask(self, caller: Caller, kind: str, path: str, why: str, agreed: str) -> None:
-        question = Parcel({"args": [kind, path, why], "kwargs": {}})
-        if ask_host(self._questions, WRITE_CALL, question, "")[0]:
-            raise OSError(errno.EACCES, "not agreed")
-        self._agreed.add(agreed)
-        caller.check_still_waiting()
-
-
-class _Call:
+class Call:
     """One call. `end` must follow `make`."""
 
-    def __init__(self, writer: Writer, caller: Caller, walls: Walls, owner: int) -> None:
+    def __init__(self, writer: "Writer", caller: Caller, walls: Walls, owner: int) -> None:
         self._writer, self._caller, self._walls, self._owner = writer, caller, walls, owner
         self._descriptors: list[int] = []
         self._changed: list[str] = []
@@ -259,7 +137,7 @@ class _Call:
     def _open(self, folder: int, address: int, flags: int, mode: int) -> int:
         flags, path = flags & 0x7FFFFFFF, self._caller.text(address)
         if flags & os.O_PATH or (path.endswith(b"/") and not flags & os.O_DIRECTORY):
-            raise _NotOurs
+            raise NotOurs
         if self._walls.brokers_terminals and TERMINAL.fullmatch(path):
             return self._caller.give(open_terminal(path, flags), flags)
         if flags & os.O_TMPFILE == os.O_TMPFILE:
@@ -270,7 +148,7 @@ class _Call:
             if spot.status and is_exclusive:
                 raise FileExistsError(errno.EEXIST, "it exists")
             if spot.has(stat.S_ISDIR) or spot.has(stat.S_ISLNK):
-                raise _NotOurs
+                raise NotOurs
             if spot.status and not spot.has(stat.S_ISREG):  # a pipe waits for its other end
                 raise MustWait(_opening_slowly(spot, flags))
             if not spot.status and not flags & os.O_CREAT:
@@ -318,7 +196,7 @@ class _Call:
     def _truncate(self, address: int, length: int) -> None:
         spot = self._find(AT_FDCWD, self._caller.text(address), follow=True)
         if not spot.has(stat.S_ISREG):
-            raise _NotOurs
+            raise NotOurs
         self._writer.check_room(length)
         with closing(self._open_file(spot, os.O_WRONLY, 0)) as fd:
             os.ftruncate(fd, length)
@@ -329,7 +207,7 @@ class _Call:
         self._files.measure(every=False)
         self._writer.check_room(length, more=length)
         self._files.bytes_promised += length
-        raise _NotOurs
+        raise NotOurs
 
     def _change_metadata(self) -> int:
         """Change a mode, an owner or times. Landlock knows nothing of those, so none is left."""
@@ -377,7 +255,7 @@ class _Call:
         for name in names:
             self._changing(name, status, keeps_bytes=keeps_bytes)
         if is_shared and spot.path not in self._walls.brokered:  # else the user named this file
-            _replace_by_copy(spot)
+            _replace_by_copy(spot, self._writer)
 
     def _names_of(self, path: str, status: os.stat_result) -> list[str]:
         """A file's names in the sandbox's folders. Those are searched at most once in a step."""
@@ -402,7 +280,7 @@ class _Call:
 
     def _mknod(self, folder: int, address: int, mode: int) -> None:
         if stat.S_IFMT(mode) not in (0, stat.S_IFREG, stat.S_IFIFO, stat.S_IFSOCK):
-            raise _NotOurs
+            raise NotOurs
         spot, mode = self._new(folder, address), stat.S_IFMT(mode) | mode & 0o777
         os.mknod(spot.as_written, self._under_umask(mode), dir_fd=spot.folder)
 
@@ -413,12 +291,12 @@ class _Call:
     def _link(self, old_folder: int, old: int, folder: int, address: int, flags: int) -> None:
         path = self._caller.text(old)
         if not path and not flags & _AT_EMPTY_PATH:
-            raise _NotOurs
+            raise NotOurs
         follow = bool(flags & _AT_SYMLINK_FOLLOW)
         source = self._held(self._caller.open(path, signed(old_folder), follow=follow))
         real = os.readlink(path_of(source))
         if not is_beneath(real, self._walls.brokered):
-            raise _NotOurs
+            raise NotOurs
         spot = self._new(folder, address)
         os.link(path_of(source), spot.as_written, dst_dir_fd=spot.folder, follow_symlinks=True)
         self._writer.names.setdefault(os.fstat(source).st_ino, set()).update((real, spot.path))
@@ -459,7 +337,7 @@ class _Call:
         for changed in dict.fromkeys(path for move in moves for path in move):
             self._changing(changed, status_at(changed))
         if not flags and _is_new_version(source.status, target.status):
-            copy_attributes(target.path, source.path)
+            self._writer.copy_metadata(target.path, source.path)
         old_name, new_name = (os.fsencode(spot.as_written) for spot in (source, target))
         syscall("renameat2", source.folder, old_name, target.folder, new_name, flags)
         if target.status and not flags and not os.path.samestat(source.status, target.status):
@@ -490,7 +368,7 @@ class _Call:
                 # No descriptor or other name may change it once it has passed.
                 self._changing(old, status)
                 with closing(os.open(os.path.dirname(old), os.O_PATH)) as folder:
-                    _replace_by_copy(self._spot(folder, old))
+                    _replace_by_copy(self._spot(folder, old), self._writer)
                 objection = self._guards.objection(new, new=old, find=find)
             self._writer.require_yes(new, objection)
 
@@ -520,7 +398,7 @@ class _Call:
     # Paths
 
     def _find(self, start: int, path: bytes, *, follow: bool = False) -> _Spot:
-        """Resolve one of the caller's paths. Raises `_NotOurs` unless the sandbox may change it."""
+        """Resolve one of the caller's paths. Raises `NotOurs` unless the sandbox may change it."""
         start, path = signed(start), self._caller.own_path(path)
         for _ in range(_MOST_LINKS):
             above, slash, name = path.rstrip(b"/").rpartition(b"/")
@@ -537,7 +415,7 @@ class _Call:
                 return evolve(spot, slash="/") if path.endswith(b"/") else spot
             else:
                 break
-        raise _NotOurs
+        raise NotOurs
 
     def _nameless(self, link: _Spot) -> _Spot | None:
         """The spot for a descriptor's link in /proc, if its file has lost its name."""
@@ -546,16 +424,16 @@ class _Call:
         handle = self._held(os.open(link.name, os.O_PATH, dir_fd=link.folder))
         status, real = os.fstat(handle), os.readlink(path_of(handle))
         if status.st_nlink or not stat.S_ISREG(status.st_mode):
-            raise _NotOurs
+            raise NotOurs
         if not is_beneath(real, self._walls.brokered):
-            raise _NotOurs
+            raise NotOurs
         return _Spot(link.folder, path_of(handle), "", status)
 
     def _folder(self, start: int, path: bytes, *, is_ours: bool = False) -> tuple[int, str]:
         folder = self._held(self._caller.open(path, signed(start)))
         real = os.readlink(path_of(folder))
         if is_ours and not is_beneath(real, self._walls.brokered):
-            raise _NotOurs
+            raise NotOurs
         return folder, real
 
     def _spot(self, folder: int, path: str) -> _Spot:
@@ -610,16 +488,18 @@ def _beneath(top: str, *, strict: bool = False) -> Iterator[os.DirEntry[str]]:
 def _is_new_version(new: os.stat_result, old: os.stat_result | None) -> bool:
     """Whether a file that replaces another has just been written, with the other's mode and owner.
 
-    Editors save like that, and in the sandbox they cannot copy the extended attributes themselves.
+    Editors save like that. In the sandbox they cannot copy the extended attributes themselves, nor
+    an owner or a group that a user namespace hides.
     """
     if not old or not stat.S_ISREG(new.st_mode) or new.st_nlink > 1:
         return False
-    is_alike = (new.st_mode, new.st_uid, new.st_gid) == (old.st_mode, old.st_uid, old.st_gid)
-    return is_alike and time.time() - new.st_mtime < _JUST_WRITTEN_SECONDS
+    has_owner = old.st_uid in (new.st_uid, _UNMAPPED) and old.st_gid in (new.st_gid, _UNMAPPED)
+    is_fresh = time.time() - new.st_mtime < _JUST_WRITTEN_SECONDS
+    return new.st_mode == old.st_mode and has_owner and is_fresh
 
 
-def _replace_by_copy(spot: _Spot) -> None:
-    """Give a name a file of its own, with the same bytes, mode and times."""
+def _replace_by_copy(spot: _Spot, writer: "Writer") -> None:
+    """Give a name a file of its own, with the same bytes, mode, metadata and times."""
     assert spot.status
     draft, folder = f".addenda-{os.urandom(6).hex()}", spot.folder
     try:
@@ -628,10 +508,8 @@ def _replace_by_copy(spot: _Spot) -> None:
             open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, dir_fd=folder), "wb") as new,
         ):
             os.fchmod(new.fileno(), spot.status.st_mode & 0o777)
-            with contextlib.suppress(OSError):  # only root can give a file away
-                os.fchown(new.fileno(), spot.status.st_uid, spot.status.st_gid)
             shutil.copyfileobj(old, new)
-        copy_attributes(spot.path, os.path.join(os.path.dirname(spot.path), draft))
+        writer.copy_metadata(spot.path, os.path.join(os.path.dirname(spot.path), draft))
         os.utime(draft, ns=(spot.status.st_atime_ns, spot.status.st_mtime_ns), dir_fd=folder)
         os.replace(draft, spot.name, src_dir_fd=folder, dst_dir_fd=folder)
     finally:

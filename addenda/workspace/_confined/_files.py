@@ -386,12 +386,12 @@ def _replace(real: str, data: bytes) -> None:
             os.fsync(file.fileno())
             made = os.fstat(file.fileno())
         loses_owner = before and (made.st_uid, made.st_gid) != (before.st_uid, before.st_gid)
-        if not loses_owner or os.stat(real).st_nlink > 1 or not os.access(real, os.W_OK):
-            os.replace(draft, real)
-        else:  # the draft has shown that there is room, and the file itself keeps its owner
-            os.unlink(draft)
+        if before and loses_owner and before.st_nlink == 1 and os.access(real, os.W_OK):
+            os.unlink(draft)  # it has shown that there is room, and the file itself keeps its owner
             with open(real, "wb") as file:
                 file.write(data)
+        else:
+            os.replace(draft, real)
     finally:
         with contextlib.suppress(FileNotFoundError):
             os.unlink(draft)
