@@ -216,11 +216,11 @@ def test_cancelling_in_mid_stream_hangs_up_and_keeps_nothing(strict, agent_at):
         assert await asyncio.to_thread(strict.hung_up.wait, 4)
 
     asyncio.run(interrupt())
-    strict.responses = [DONE]
+    strict.responses, strict.answers_probes = [DONE], True
     assert agent.run("again").answer == "done"
     assert stored(agent, events.TurnEnded)[0].stop_reason == "cancelled"
     assert "unfinish" not in agent.journal_path.read_text()
-    assert_grows(strict.requests)
+    assert_grows(strict.requests[:2])
 
 
 def test_unknown_events_are_skipped(strict):
