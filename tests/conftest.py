@@ -14,7 +14,7 @@ import pytest
 
 from addenda import Agent, Sandbox, lab
 from addenda.lab._sessions import history_of
-from addenda.loop._agent import stored_of
+from addenda.loop._insides import stored_of
 from addenda.models import ScriptedModel
 from addenda.sandbox._host._walled import KernelBackend
 from tests.mutation import Tries

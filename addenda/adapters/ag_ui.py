@@ -29,7 +29,7 @@ from addenda.context._messages import TOOL_NAME, sendable
 from addenda.context._state import RESERVED_KEYS, Assign, apply, lookup
 from addenda.errors import AddendaError, ConfigError, SessionBusyError, StateError
 from addenda.loop import Agent, Reject, Turn
-from addenda.loop._agent import check_decision, progress_of, serve_remotely, stored_of
+from addenda.loop._insides import check_decision, progress_of, serve_remotely, stored_of
 from addenda.loop._window._images import read_images
 from addenda.renderers._dialects._assignments import diff
 from addenda.renderers._narrator import Narrator

@@ -1,7 +1,7 @@
 """`Agent`: the turn loop, and the session that it drives.
 
 - `_agent` is the public class. `_options` declares its keywords, `_advice` is how it is extended,
-  and `_recipes` holds the extensions that are on by default.
+  and `_recipes` holds the extensions that are on by default. `_insides` opens it to front ends.
 - `_loop` is what one call of an agent does, and `_turn` is the order of a turn. Start there.
   `_limits` says when a turn ends, and `_requests` chooses and asks the model.
 - `_session` owns the journal, the dict, the sandbox and the files. `_undo` takes it back a step.

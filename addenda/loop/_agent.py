@@ -27,7 +27,6 @@ from addenda.context._messages import Route, Usage
 from addenda.errors import AddendaError, ConfigError, SessionBusyError
 from addenda.events import Event, GoalSet, MessageQueued, Said
 from addenda.journal._log import Listener
-from addenda.journal._sessions import StoredSession
 from addenda.journal._snapshots import messages_of
 from addenda.loop._advice import AdviceStep
 from addenda.loop._children import offer_children
@@ -43,13 +42,8 @@ from addenda.loop._turn import Turn
 from addenda.loop._undo import Undo, undo
 from addenda.models._protocol import Model
 from addenda.sandbox._cell import Cell
-from addenda.sandbox._host._backends import Backend
-from addenda.sandbox._repl import Repl
 from addenda.tools._permissions import (
-    AskUser,
-    Defer,
     PermissionRequest,
-    ProjectAnswers,
     Reject,
     ToolCall,
 )
@@ -498,64 +492,3 @@ class Agent:
     def _check_open(self) -> None:
         if not self._close.alive:
             raise ConfigError("the agent is closed")
-
-
-def stored_of(agent: Agent) -> StoredSession:
-    """The agent's session in its store, for a front end to read."""
-    return agent._log.stored
-
-
-def connected_tools(agent: Agent) -> OpTable:
-    """The agent's tools with those of its MCP servers, which otherwise start at its first turn."""
-    agent._block(agent._session.toolbox.connect)
-    return agent.tools
-
-
-def backend_of(agent: Agent) -> Backend:
-    """How the agent's cells are confined, for running a check of their work in the same way."""
-    return agent._session.repl.backend
-
-
-def repl_of(agent: Agent) -> Repl:
-    """The agent's sandbox, in which a front end can publish a port."""
-    return agent._session.repl
-
-
-async def let_read(agent: Agent, path: Path, *, asks: bool) -> None:
-    """Between turns, let an agent read a path that the user has named. `asks` has them confirm."""
-    with agent._exclusively():
-        await agent._session.load_variables()
-        await agent._session.grants.for_named_path(path, asks=asks)
-
-
-def serve_remotely(agent: Agent, shared: Mapping[str, object]) -> bool:
-    """Have an agent's dict show `shared` too, and its calls wait if it has nobody to ask.
-
-    Returns whether it has a `context` of its own, whose keys win.
-    """
-    session = agent._session
-    session.state.shared = shared
-    if session.permissions.nobody_to_ask:
-        session.permissions.approver = lambda _: Defer()
-    return session.options["context"] is not None
-
-
-def attend(agent: Agent, user: AskUser | None, project: ProjectAnswers | None = None) -> Agent:
-    """Give an agent the user who decides at its walls, and their answers for this project.
-
-    Under `yolo` nobody is expected to be there.
-    """
-    permissions = agent._session.permissions
-    permissions.user = None if agent._session.options["yolo"] else user
-    permissions.project = permissions.project if project is None else project
-    return agent
-
-
-def check_decision(agent: Agent, request_id: str, answer: bool | Reject) -> None:
-    """Raise `ConfigError` unless this decision can be carried out, or has been."""
-    agent._session.decisions.check(request_id, answer)
-
-
-def progress_of(agent: Agent) -> str:
-    """A text that changes with each reply of the model's."""
-    return f"{agent.session_id} {agent._log.transcript.replies}"

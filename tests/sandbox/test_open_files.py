@@ -9,7 +9,7 @@ import zipfile
 
 import pytest
 
-from addenda.loop._agent import attend
+from addenda.loop._insides import attend
 from addenda.sandbox import _repl
 from tests.support import DONE
 

@@ -32,7 +32,7 @@ from addenda.journal._sessions import StoredSession
 from addenda.journal._snapshots import standing
 from addenda.lab._sessions import history_of
 from addenda.loop import Agent, PermissionRequest
-from addenda.loop._agent import stored_of
+from addenda.loop._insides import stored_of
 from addenda.loop._recipes.commands import is_command
 from addenda.renderers._dialects._statements import fenced
 from addenda.tools._mcp._config import ServerConfig

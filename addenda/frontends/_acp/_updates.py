@@ -25,7 +25,7 @@ from addenda.events import CellEnded, ToolEnded, ToolStarted
 from addenda.frontends._notices import child_line, notice_of
 from addenda.frontends._terminal.output import inert
 from addenda.loop import Agent, PermissionRequest
-from addenda.loop._agent import stored_of
+from addenda.loop._insides import stored_of
 from addenda.renderers._dialects._statements import fenced, read_arguments
 from addenda.renderers._narrator import Narrator, Words
 from addenda.renderers._values import cut_text

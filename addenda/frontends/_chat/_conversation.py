@@ -24,7 +24,7 @@ from addenda.journal._log import Listener
 from addenda.journal._sessions import StoredSession, Summary, summaries
 from addenda.lab._sessions import history_of
 from addenda.loop import Agent, Turn
-from addenda.loop._agent import let_read, repl_of, stored_of
+from addenda.loop._insides import let_read, repl_of, stored_of
 from addenda.loop._recipes.commands import is_command
 from addenda.loop._window._images import MOST_GIVEN, read_images
 from addenda.renderers._literals import laid_out

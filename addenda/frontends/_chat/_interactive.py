@@ -20,7 +20,7 @@ from addenda.frontends._terminal.approval import choices_for, labels_for, questi
 from addenda.frontends._terminal.output import as_diff, python, styled
 from addenda.journal._snapshots import standing
 from addenda.loop import Agent, PermissionRequest, Reject
-from addenda.loop._agent import repl_of, stored_of
+from addenda.loop._insides import repl_of, stored_of
 from addenda.tools._permissions import Answer
 
 _RECAPPED_TURNS = 2

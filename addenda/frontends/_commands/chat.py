@@ -22,7 +22,7 @@ from addenda.frontends._config.agent import make_agent
 from addenda.frontends._config.settings import Settings, with_settings
 from addenda.frontends._terminal.output import has_screen, make_console, styled
 from addenda.loop import Agent
-from addenda.loop._agent import stored_of
+from addenda.loop._insides import stored_of
 
 
 @with_settings

@@ -15,7 +15,7 @@ from addenda.frontends._terminal.progress import Progress
 from addenda.lab import verify
 from addenda.lab._sessions import history_of
 from addenda.loop import Agent
-from addenda.loop._agent import stored_of
+from addenda.loop._insides import stored_of
 from addenda.models import ScriptedModel
 from addenda.renderers._dialects._dialects import body_of
 from addenda.renderers._dialects._statements import read_literal

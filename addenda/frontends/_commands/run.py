@@ -37,7 +37,7 @@ from addenda.frontends._terminal.output import inert, make_console, print_warnin
 from addenda.frontends._terminal.piped import piped_text
 from addenda.journal._sessions import StoredSession
 from addenda.loop import Reject
-from addenda.loop._agent import connected_tools
+from addenda.loop._insides import connected_tools
 from addenda.loop._recipes.commands import is_command
 from addenda.models import ScriptedModel
 from addenda.workspace._trees import is_record_of, since_found

@@ -28,7 +28,7 @@ from addenda.frontends._config.settings import SETTING_TYPES, Settings
 from addenda.frontends._terminal.approval import ask_at_terminal
 from addenda.journal._sessions import StoredSession
 from addenda.loop import Agent
-from addenda.loop._agent import attend
+from addenda.loop._insides import attend
 from addenda.loop._options import Extension
 from addenda.loop._skills import usual_skills
 from addenda.renderers._dialects._dialects import state_of

@@ -19,7 +19,7 @@ from addenda.frontends._terminal.output import (
 )
 from addenda.frontends._terminal.progress import Progress
 from addenda.loop import Agent, Turn
-from addenda.loop._agent import stored_of
+from addenda.loop._insides import stored_of
 from addenda.renderers._values import render_bytes
 
 WAITING_STATUS = 3

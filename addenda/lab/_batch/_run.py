@@ -27,7 +27,7 @@ from addenda.errors import AddendaError, ConfigError, ModelError, StateError
 from addenda.lab._batch._tasks import BatchReport, ResultsFile, Task, TaskResult
 from addenda.lab._pool import run_all
 from addenda.loop import Agent, Turn
-from addenda.loop._agent import backend_of
+from addenda.loop._insides import backend_of
 from addenda.renderers._values import cut_text
 from addenda.sandbox._host._backends import Backend
 from addenda.workspace._tools import run_command
