@@ -16,12 +16,12 @@ PathLike = str | os.PathLike[str]
 
 
 @contextlib.contextmanager
-def opened_folder(root: str | int, path: str) -> Iterator[int]:
+def opened_folder(root: str | int, path: str, access: int = os.O_RDONLY) -> Iterator[int]:
     """A descriptor of the folder at `path` under `root`, which may be a descriptor itself.
 
     The model may have made links there. So each part is opened in turn, and none may be a link.
     """
-    flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_DIRECTORY
+    flags = access | os.O_NOFOLLOW | os.O_DIRECTORY
     fd = os.open(root, flags) if isinstance(root, str) else os.dup(root)
     try:
         for part in filter(None, path.split("/")):

@@ -14,6 +14,7 @@ T = TypeVar("T")
 
 # The others are the system's to give, or grant privileges.
 _KEPT_ATTRIBUTES = ("user.", "system.posix_acl_")
+_ONLY_TO_PASS = getattr(os, "O_PATH", os.O_RDONLY)  # which needs no right to list a folder
 _FOLDER_BITS = stat.S_ISGID | stat.S_ISVTX
 
 
@@ -76,9 +77,9 @@ def put_metadata(root: str, path: str, wanted: Metadata) -> None:
 
 def copy_metadata(source: str, target: str) -> None:
     """Give the real path `target` the metadata of `source`, as far as that can be done."""
-    if wanted := metadata_beneath(*os.path.split(source)):
+    if wanted := metadata_beneath("/", source):
         with contextlib.suppress(OSError):
-            put_metadata(*os.path.split(target), wanted)
+            put_metadata("/", target, wanted)
 
 
 def _attributes_at(path: str) -> dict[str, str]:
@@ -109,5 +110,5 @@ def _without_links(root: str, path: str) -> Iterator[str]:
     folder, name = os.path.split(path)
     if name == "..":
         raise ValueError("the path leads out of its folder")
-    with opened_folder(root, folder) as fd:
+    with opened_folder(root, folder, _ONLY_TO_PASS) as fd:
         yield f"/proc/self/fd/{fd}/{name}"

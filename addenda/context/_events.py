@@ -11,7 +11,16 @@ from attrs import Factory, frozen
 from addenda.context._data._images import Image
 from addenda.context._files import FileChange
 from addenda.context._goal import Goal
-from addenda.context._messages import Constraint, Message, Place, Reply, Route, System, Usage
+from addenda.context._messages import (
+    NO_USAGE,
+    Constraint,
+    Message,
+    Place,
+    Reply,
+    Route,
+    System,
+    Usage,
+)
 from addenda.errors import ConfigError
 
 StopReason = Literal[
@@ -306,6 +315,7 @@ class RequestFailed:
     error: str
     seconds: float
     request: int = 0  # as in its `SideRequestSent`; 0 for a step's own request
+    usage: Usage = NO_USAGE  # of a reply that came, and had to be dropped
 
 
 @frozen

@@ -205,6 +205,7 @@ class Route:
     vision: bool = False  # the model can see images
     image_limit: int | None = None  # of one request, once a refusal has shown that there is one
     parameters: int | None = None  # the model's size, where its server or its name states that
+    probed_tokens: int = 0  # up to this size, it is known whether the server cuts a prompt
 
 
 def chain_hash(previous: str, part: System | Message) -> str:

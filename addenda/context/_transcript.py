@@ -211,7 +211,7 @@ class Transcript:
                 self.turn_usage += reply.usage
                 self.replies += isinstance(event, ev.ReplyReceived)
                 self.goal_steps += isinstance(event, ev.ReplyReceived)
-            case ev.ChildEnded(usage=usage):
+            case ev.ChildEnded(usage=usage) | ev.RequestFailed(usage=usage):
                 self.usage += usage
                 self.turn_usage += usage
             case ev.CellStarted():

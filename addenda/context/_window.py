@@ -64,7 +64,7 @@ FRAMING_TOKENS = 4  # the role and the separators around each message
 # Caches work in blocks, and a template's last few tokens are never reused.
 _SLACK_TOKENS, _SLACK_SHARE = 128, 0.05
 _TEMPLATE_TOKENS = 20  # by which a chat template may frame a step otherwise than we reckon
-_SMALLEST_WINDOW = 1024  # tokens, that any server has; the usual windows are multiples of it
+SMALLEST_WINDOW = 1024  # tokens, that any server has; the usual windows are multiples of it
 
 COMPACT_ABOVE = 0.88  # the model is asked to fold first, at a lower mark
 MAX_TRIES = 3  # at getting a gist, or at making a prompt fit that the provider refuses
@@ -363,22 +363,19 @@ class CacheWatch:
         expired = route.cache_seconds is not None and now - self._last_start > route.cache_seconds
         return Miss("expired" if expired else "unexplained", lost)
 
-    def suggests_a_cut(self, usage: Usage, messages: int) -> bool:
+    def suggests_a_cut(self, usage: Usage) -> bool:
         """Whether the server's count suggests that it read only a part of the request.
 
         It then counts far less of what is new than we do, or exactly a usual size of window. That
-        is no proof: tokenizers differ, and a template may drop old reasoning. A model's first
-        count has none to be compared with, so it is suspect if any of the `messages` could be gone.
+        is no proof: tokenizers differ, and a template may drop old reasoning.
         """
         sent, counted = self._sent, usage.input or 0
-        if sent is None or counted < _SMALLEST_WINDOW:
+        if sent is None or counted < SMALLEST_WINDOW:
             return False
-        if messages > 1 and not self.largest_answered:
-            return True
         expected = sent.tokens - self._new_image_tokens  # which each provider counts in its own way
         new = expected - (0 if self._broken else self._last_input or 0)
         missing = expected - counted
-        return missing > max(new, 0) / 3 + _TEMPLATE_TOKENS or counted % _SMALLEST_WINDOW == 0
+        return missing > max(new, 0) / 3 + _TEMPLATE_TOKENS or counted % SMALLEST_WINDOW == 0
 
 
 # The policy

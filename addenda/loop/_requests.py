@@ -81,7 +81,7 @@ class Routing:
         self._context_limit = options["context_limit"]
         self._effort = options["effort"]
         self._vision = options["vision"]
-        self._stated_window = 0  # by the model in force, when it was chosen
+        self._models_window = 0  # from its server or the price data, whatever the user has set
         self._first_name: str | None = None
         self._rules: tuple[Route, Rules] | None = None
         self._made: list[Model] = []  # the models made from names, which are ours to close
@@ -139,8 +139,7 @@ class Routing:
         if self._applied and self._applied[0] is model and self._applied[1] == self._effort:
             return
         said = await describe(model)
-        if not self._applied or model is not self.in_force:
-            self._stated_window = said.context_limit or 0
+        self._models_window = said.context_limit or 0
         is_same = old is not None and (old.provider, old.model) == (said.provider, said.model)
         if old and is_same and not self._applied:  # a resumed session goes on as it was
             self._effort = self._effort or old.effort
@@ -180,8 +179,8 @@ class Routing:
 
     @property
     def window_in_doubt(self) -> bool:
-        """Whether the server that runs the model has not itself stated a window this large."""
-        route, is_overruled = self.route, (self._context_limit or 0) > self._stated_window
+        """Whether the window is unknown, or rests only on the word of the user or of a gateway."""
+        route, is_overruled = self.route, (self._context_limit or 0) > self._models_window
         return not route.context_limit or is_overruled or route.provider == "litellm"
 
     def use_fences(self) -> None:
@@ -195,6 +194,10 @@ class Routing:
         limit = min(tokens, route.context_limit or tokens)
         stated = (route.context_limit or 0) if route.stated_limit is None else route.stated_limit
         self._change_to(evolve(route, context_limit=limit, stated_limit=stated))
+
+    def note_probe(self, tokens: int) -> None:
+        """Remember that the window has been measured up to `tokens`."""
+        self._change_to(evolve(self.route, probed_tokens=tokens))
 
     def restore_window(self, earlier: Route) -> None:
         """Put back the window of `earlier`, after it was lowered on a wrong guess."""
@@ -247,8 +250,12 @@ class Routing:
     def _with_what_was_learned(self, route: Route, old: Route) -> Route:
         """Keep in `route` what replies have shown: that calls fail, or that limits are lower.
 
-        A window that is now stated otherwise, by the server or the user, is believed again.
+        A window that is now stated otherwise, by the server or the user, is believed again. A free
+        server is probed again, since it may have been restarted with a smaller one.
         """
+        spent = self._log.transcript.usage
+        if spent.cost or not spent.input:  # a fork has spent nothing yet
+            route = evolve(route, probed_tokens=old.probed_tokens)
         images = old.image_limit or route.image_limit
         route = evolve(route, actions=self._actions or old.actions, image_limit=images)
         if old.stated_limit is not None and route.context_limit in (None, old.stated_limit):
@@ -303,7 +310,7 @@ class Requester:
             try:
                 await self._cuts.check(reply.usage, window)
             except ModelError as error:
-                log.record(ev.RequestFailed(place, str(error), seconds, 0))
+                log.record(ev.RequestFailed(place, str(error), seconds, usage=reply.usage))
                 raise
             miss = log.cache.miss(reply.usage, self._routing.route, tried_at)
             # The reply's opaque part is kept once, in its message.

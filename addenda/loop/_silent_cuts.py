@@ -3,16 +3,19 @@
 It drops the oldest messages, so the model may not even have seen its task. The only sign is the
 server's count of the prompt's tokens, and a low count may also be only its way of counting. So
 where the window is in doubt, a low count leads to probes, which measure the window with a filler.
+So does a first count, which has no earlier one to be compared with, if the probes cost nothing.
 """
 
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING
 
 from addenda.context._messages import Message, Prompt, Reply, System, Usage
-from addenda.context._window import COMPACT_ABOVE
+from addenda.context._window import COMPACT_ABOVE, SMALLEST_WINDOW
 from addenda.errors import ModelError
 from addenda.events import Said
 from addenda.journal._log import Log
+from addenda.models._presets import is_self_hosted
+from addenda.models._refusals import Refusal
 
 if TYPE_CHECKING:
     from addenda.loop._requests import Routing
@@ -25,22 +28,21 @@ class CutFinder:
         self, routing: "Routing", log: Log, probe: Callable[[Prompt], Awaitable[Reply]]
     ) -> None:
         self._routing, self._log, self._probe = routing, log, probe
-        self._model, self._probed_up_to = routing.in_force, 0  # tokens
 
     async def check(self, usage: Usage, window_before: int | None) -> None:
-        """Raise `ModelError` if a reply's prompt was cut, or may have been and a probe fails."""
-        if not self._routing.route.wire:  # a scripted model, or one of the user's own
+        """Raise `ModelError` if a reply's prompt was cut, or if it seems so and a probe fails."""
+        routing, counted = self._routing, usage.input or 0
+        if not routing.route.wire:  # a scripted model, or one of the user's own
             return
-        if self._model is not self._routing.in_force:
-            self._model, self._probed_up_to = self._routing.in_force, 0
-        messages = len(self._log.transcript.messages)
-        counted, is_suspect = usage.input or 0, self._log.cache.suggests_a_cut(usage, messages)
+        is_low, unnoticed = self._log.cache.suggests_a_cut(usage), self._most_unnoticed(usage)
         tokens = max(self._log.meter.tokens, counted)
-        if is_suspect and self._routing.window_in_doubt and tokens > self._probed_up_to:
-            await self._probe_up_to(2 * tokens)
-        window = self._routing.route.context_limit
+        is_unproven = routing.window_in_doubt and tokens > routing.route.probed_tokens
+        if (is_low or unnoticed) and is_unproven:
+            await self._probe_up_to(2 * tokens, must_succeed=is_low)
+        window = routing.route.context_limit
         if not window or window == window_before:
             return
+        is_suspect = is_low or counted + unnoticed > window
         if counted >= window or (is_suspect and tokens > window * COMPACT_ABOVE):
             why = (
                 f"the server reads only {window:,} tokens of a prompt, and silently cuts the rest, "
@@ -49,18 +51,36 @@ class CutFinder:
             self._log.record(Said(why))
             raise ModelError(why, "overflow")
 
-    async def _probe_up_to(self, tokens: int) -> None:
+    def _most_unnoticed(self, usage: Usage) -> int:
+        """A bound on the tokens of one message that a free server's first count may lack."""
+        is_free = not usage.cost and is_self_hosted(self._routing.route.provider)
+        if not is_free or self._log.cache.largest_answered or (usage.input or 0) < SMALLEST_WINDOW:
+            return 0
+        return max((len(each.text) for each in self._log.transcript.messages[:-1]), default=0)
+
+    async def _probe_up_to(self, tokens: int, *, must_succeed: bool) -> None:
         try:
-            if window := await self._window_below(tokens):
+            if window := await self._window_unless_refused(tokens):
                 self._routing.lower_window(window)
+            self._routing.note_probe(tokens)
         except ModelError as error:
-            if error.fault not in ("overflow", "refused"):  # a server that cuts takes any length
+            if must_succeed:
                 raise ModelError(
                     "the server's count suggests that it cut the prompt, and a request to check "
                     f"that failed, so its reply is dropped: {error}",
                     error.fault,
                 ) from error
-        self._probed_up_to = tokens
+
+    async def _window_unless_refused(self, tokens: int) -> int | None:
+        """A server that cuts takes any length. So one that takes only a short filler cuts none."""
+        try:
+            return await self._window_below(tokens)
+        except Refusal as refusal:
+            if refusal.fault != "overflow":
+                if (refusal.status or 500) >= 500:
+                    raise
+                await self._count(1)
+            return None
 
     async def _window_below(self, tokens: int) -> int | None:
         """The server's window, if it cuts a prompt of this many tokens."""

@@ -9,6 +9,7 @@ from tests.models.helpers import stored
 from tests.servers import Server, failure, says
 
 LONG = "word " * 400
+HISTORY = [{"role": "user", "content": "hi"}, {"role": "assistant", "content": "Yes."}]
 
 
 class Cutting(Server):
@@ -68,15 +69,17 @@ def test_a_first_prompt_that_cannot_fit_is_refused(cutting, agent_at):
     assert (turn.stop_reason, turn.answer) == ("context_full", "")
 
 
-@pytest.mark.parametrize(("words", "answer"), [(1300, "whole"), (2000, "")])
-def test_a_window_that_ollama_states_after_its_first_reply(cutting, agent_at, words, answer):
+@pytest.mark.parametrize(
+    ("words", "history", "answer"), [(1300, [], "whole"), (1300, HISTORY, "whole"), (2000, [], "")]
+)
+def test_a_window_that_ollama_states_after_a_reply(cutting, agent_at, words, history, answer):
     def load_and_respond(request):
         cutting.pages["/api/ps"] = {"models": [{"name": "m", "context_length": 4096}]}
         return Cutting.respond(cutting, request)
 
     cutting.respond = load_and_respond
     cutting.pages = {"/api/show": {"capabilities": []}, "/api/ps": {"models": []}}
-    turn = agent_at(cutting, "ollama:m").run("word " * words)
+    turn = agent_at(cutting, "ollama:m", history=history).run("word " * words)
     assert (turn.answer, len(cutting.requests)) == (answer, 1)
     assert not answer or turn.usage.input > 0.9 * 4096
 
@@ -109,16 +112,17 @@ def test_a_long_paid_prompt_is_checked_too(cutting, agent_at):
     assert (turn.stop_reason, turn.answer) == ("context_full", "")
 
 
-def test_a_reply_that_cannot_be_checked_is_dropped(cutting, agent_at):
+@pytest.mark.parametrize("status", [400, 503])
+def test_a_reply_that_cannot_be_checked_is_dropped(cutting, agent_at, status):
     def respond(request):
-        is_probe = b" a a a" in request.raw
-        return failure(503, {}) if is_probe else Cutting.respond(cutting, request)
+        is_probe = request.body.get("max_tokens") == 16
+        return failure(status, {}) if is_probe else Cutting.respond(cutting, request)
 
     cutting.window, cutting.respond = 2048, respond
     agent = agent_at(cutting, "chat:m", actions="fenced", max_retries=0)
     with pytest.raises(ModelError, match="suggests that it cut the prompt"):
         agent.run(LONG)
-    assert not stored(agent, events.ReplyReceived)
+    assert (stored(agent, events.ReplyReceived), agent.usage.input) == ([], 2048)
     del cutting.respond
     assert agent.run("again").stop_reason == "context_full"
 
@@ -141,10 +145,30 @@ def test_a_limit_within_the_stated_window_raises_no_doubt(cutting, agent_at, lim
     assert (agent.run(LONG).answer, len(probes(agent))) == ("ok", asked)
 
 
-@pytest.mark.parametrize(("earlier", "asked"), [(0, 0), (2, 1)])
-def test_a_first_prompt_is_checked_if_it_has_messages_to_lose(cutting, agent_at, earlier, asked):
+@pytest.mark.parametrize(
+    ("options", "asked"),
+    [({}, 0), ({"history": HISTORY}, 1), ({"history": HISTORY, "prices": Prices(1, 1)}, 0)],
+)
+def test_a_free_first_prompt_is_checked_if_it_can_lose_messages(cutting, agent_at, options, asked):
     cutting.window = 100_000
-    history = [{"role": "user", "content": LONG}, {"role": "assistant", "content": "Yes."}]
-    agent = agent_at(cutting, "chat:m", actions="fenced", history=history[:earlier])
+    agent = agent_at(cutting, "chat:m", actions="fenced", **options)
     assert [agent.run(LONG).answer for _ in range(3)] == ["whole"] * 3
     assert len(probes(agent)) == asked
+
+
+def test_a_rate_limit_that_only_the_probe_meets_blocks_nothing(cutting, agent_at):
+    def respond(request):
+        return failure(429, {}) if b" a a a" in request.raw else cutting.counting(1030, "ok")
+
+    cutting.respond = respond
+    agent = agent_at(cutting, "chat:m", actions="fenced", max_retries=0)
+    assert ([agent.run(LONG).answer for _ in range(2)], len(probes(agent))) == (["ok"] * 2, 2)
+
+
+@pytest.mark.parametrize(("cost", "asked"), [(0.01, 3), (0, 6)])
+def test_a_resumed_session_pays_for_no_probe_twice(cutting, agent_at, cost, asked):
+    cutting.respond = lambda _: cutting.counting(1100, "ok", cost=cost)
+    for _ in range(2):
+        with agent_at(cutting, "chat:m", actions="fenced", session_id="s") as agent:
+            assert agent.run(LONG).answer == "ok"
+    assert len(cutting.requests) == 2 + asked

@@ -207,7 +207,7 @@ class Bridge:
             raise Garbage from None
         if isinstance(folder := request.get("folder"), str) and os.path.isabs(folder):
             _FOLDER.set(folder)
-        label = f"{name[:80]}(...)"
+        label, is_from_cell = f"{name[:80]}(...)", tools is self._tools  # else from a warden
         try:
             args, kwargs = Parcel(tree, parts).open() if "parts" in request else tree
             self.running[connection] = label = _label(name, args, kwargs)
@@ -215,15 +215,14 @@ class Bridge:
                 raise NameError(f"there is no tool named {name[:80]!r}")
             result = tools[name](*args, **kwargs)
             result = self._wait(result) if inspect.isawaitable(result) else result
-            # A program has only begun, and a warden's question is no work of the cell's.
-            if name != _protocol.PROGRAM_CALL and tools is self._tools:
+            if is_from_cell and name != _protocol.PROGRAM_CALL:  # a program has only begun
                 self.completed.append(label)
             parcel = pack(result, result_of(name), pickles=self._pickles)
             return None, for_worker(parcel)
         except concurrent.futures.CancelledError:
             return describe_exception(RuntimeError(f"{name}() was cancelled")), None
         except BaseException as error:
-            if not isinstance(error, StateError):
+            if is_from_cell and not isinstance(error, StateError):
                 self.completed.append(f"{label}, which raised {type(error).__name__}")
             return describe_exception(error), None
 
