@@ -11,7 +11,6 @@ lost, if an approved call is made twice, or if a journal does not verify.
 import asyncio
 import collections
 import contextlib
-import errno
 import gc
 import itertools
 import os
@@ -33,6 +32,7 @@ from addenda.sandbox._walls import _linux, _tree
 from benchmarks.conditions import under_each
 from benchmarks.disk import small_disk
 from tests.loop.bystander import PRYING, editing
+from tests.loop.crashing import is_for_lack_of_room
 from tests.servers import Response, Server, calls, failure, says
 
 SECONDS = float(os.environ.get("STRESS_SECONDS", "600"))
@@ -141,8 +141,7 @@ def counting_failures(topic):
     except ModelError:
         seen[topic, "the server failed"] += 1
     except Exception as error:
-        signs = (os.strerror(errno.ENOSPC), "the store has no room")
-        if isinstance(error, AddendaError) and any(sign in str(error) for sign in signs):
+        if isinstance(error, AddendaError) and is_for_lack_of_room(error):
             seen[topic, "the disk was full"] += 1
         else:
             traceback.print_exc()

@@ -139,6 +139,11 @@ def survive(workspace, kills, preamble="", disk=None):
     }
 
 
+def is_for_lack_of_room(error):
+    """A full disk stops either the journal, or the store of a file's old bytes."""
+    return any(sign in str(error) for sign in (os.strerror(errno.ENOSPC), "the store has no room"))
+
+
 def _words_in(path):
     return path.read_text().split() if path.exists() else []
 
@@ -151,6 +156,6 @@ if __name__ == "__main__":
     try:
         host(*sys.argv[1:])
     except AddendaError as error:
-        if os.strerror(errno.ENOSPC) not in str(error):
+        if not is_for_lack_of_room(error):
             raise
         sys.exit(FULL)
