@@ -1,5 +1,6 @@
 """A real PostgreSQL server of a test's own, on a socket in a temp folder."""
 
+import contextlib
 import glob
 import itertools
 import os
@@ -51,6 +52,15 @@ class Postgres:
 
     def crash(self):
         self._run("pg_ctl", "-D", "data", "-w", "-m", "immediate", "stop")
+
+    @contextlib.contextmanager
+    def refusing_connections(self):
+        """As it does while it recovers. Here it is waiting for its last client, to shut down."""
+        import psycopg
+
+        with contextlib.closing(psycopg.connect(self.url("postgres"))):
+            self._run("pg_ctl", "-D", "data", "-W", "-m", "smart", "stop")
+            yield
 
     def _run(self, program, *arguments):
         command = [self.programs() / program, *arguments]

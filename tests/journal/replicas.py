@@ -105,7 +105,7 @@ def survive(postgres, url, folder, *, sessions, seconds):
             process.kill()
             process.wait()
 
-    assert lines("failed") == []
+    assert not lines("failed"), lines("failed")
     stored, store = set(), open_store(url)
     for session in store.sessions():
         if session.first_prompt:  # else its host died before its first turn

@@ -59,6 +59,20 @@ def test_a_database_that_is_away_costs_a_wait(scripted, postgres):
     assert scripted(session_id="s")[0].get("n") == 2
 
 
+def test_a_new_host_waits_for_one_that_is_not_yet_taking_connections(postgres, monkeypatch):
+    def restart():
+        postgres.crash()
+        postgres.start()
+
+    monkeypatch.setattr(_database, "_FIRST_PATIENCE_SECONDS", 0.1)
+    with postgres.refusing_connections():
+        (back := threading.Timer(1, restart)).start()
+        try:
+            assert list(open_store().sessions()) == []
+        finally:
+            back.join()
+
+
 def test_one_that_stays_away_is_an_error_that_loses_nothing(scripted, postgres, monkeypatch):
     agent, _ = scripted(DONE, DONE, workspace=None)
     agent.run("one")

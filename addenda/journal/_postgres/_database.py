@@ -16,7 +16,8 @@ from typing import Any, LiteralString
 from urllib.parse import urlsplit
 
 import psycopg
-from psycopg.conninfo import conninfo_to_dict
+from psycopg import pq
+from psycopg.conninfo import conninfo_to_dict, make_conninfo
 
 from addenda._util.secrets import Secrets
 from addenda.errors import ConfigError, JournalError
@@ -101,18 +102,26 @@ class Database:
         self, statement: LiteralString, patience: float | None = None, /, **values: Any
     ) -> list[Any]:
         """Run a statement, and return its rows. It is tried again for `patience` seconds."""
-        usual = PATIENCE_SECONDS if self._is_ready else _FIRST_PATIENCE_SECONDS
-        too_late, pause = time.monotonic() + (usual if patience is None else patience), 0.01
+        started, pause = time.monotonic(), 0.01
         while True:
             try:
                 with self._connection() as connection:
                     cursor = connection.execute(statement, values, binary=True)
                     return cursor.fetchall() if cursor.description else []
             except psycopg.Error as error:
+                if patience is None and self._has_answered(error):
+                    patience = PATIENCE_SECONDS
+                too_late = started + (_FIRST_PATIENCE_SECONDS if patience is None else patience)
                 if not isinstance(error, _AWAY) or time.monotonic() + pause > too_late:
                     why = self._secrets.hide(str(error).strip().partition("\n")[0])
                     raise JournalError(f"the store {self.name} cannot be used: {why}") from None
             time.sleep(pause := min(pause * 2, 0.5))
+
+    def _has_answered(self, error: psycopg.Error) -> bool:
+        """Whether the address is known to be right: the server has worked, or is starting up."""
+        if self._is_ready or isinstance(error, psycopg.errors.ConnectionTimeout):
+            return self._is_ready
+        return pq.PGconn.ping(make_conninfo(**self._settings).encode()) == pq.Ping.REJECT
 
     @contextlib.contextmanager
     def _connection(self) -> Iterator["psycopg.Connection[Any]"]:
