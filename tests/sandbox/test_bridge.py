@@ -1,5 +1,6 @@
 import asyncio
 import dataclasses
+import gc
 import threading
 import time
 
@@ -103,6 +104,19 @@ def test_a_hanging_tool_is_cut_short_and_its_late_answer_goes_nowhere(make_box):
     assert box.run("forever()").status == "timeout"
     assert cancelled.wait(10)
     assert box.run("later(1)").value == 2
+
+
+def test_a_tool_that_fails_after_it_was_cut_short_prints_nothing(make_box, caplog):
+    async def forever():
+        try:
+            await asyncio.sleep(99)
+        finally:
+            raise OSError("while cleaning up")
+
+    box = make_box(tools=[forever, later], timeout=0.3)
+    assert (box.run("forever()").status, box.run("later(1)").value) == ("timeout", 2)
+    gc.collect()
+    assert "never retrieved" not in caplog.text
 
 
 def test_a_cell_may_reuse_a_tools_name_and_is_told_once(make_box):

@@ -14,7 +14,7 @@ from pickle import PickleBuffer
 from typing import Any
 
 from addenda._util import clock
-from addenda._util.aio import awaited, background_loop
+from addenda._util.aio import background_loop
 from addenda._util.log import ignoring
 from addenda.context._data._parcels import MAX_PARCEL_BYTES, Parcel, pack
 from addenda.context._data._plain import describe_bulk, to_plain
@@ -227,9 +227,13 @@ class Bridge:
             return describe_exception(error), None
 
     def _wait(self, awaitable: Awaitable[Any]) -> Any:
-        future = asyncio.run_coroutine_threadsafe(
-            awaited(awaitable), self.loop or background_loop()
-        )
+        async def run() -> Any:
+            # If an abandoned call fails while it cleans up, asyncio would print that unread error.
+            if task := asyncio.current_task():
+                task.add_done_callback(lambda done: done.cancelled() or done.exception())
+            return await awaitable
+
+        future = asyncio.run_coroutine_threadsafe(run(), self.loop or background_loop())
         self._awaited.add(future)
         try:
             return future.result()
