@@ -168,8 +168,8 @@ class FileRecord:
 
     def record_undo(self, place: Place, made: Sequence[FileChange]) -> FilesChanged:
         """Record the changes that an undo has made, which also says that it is over."""
-        self._open()
         with self._lock:
+            self._open()
             self._join()
             if self._clones:
                 self._clones.catch_up([change.path for change in made])
@@ -237,11 +237,11 @@ class FileRecord:
 
     def _look_before(self, place: Place, *, thorough: bool = False) -> None:
         """Record what has changed since the agent last worked."""
-        was_open = self._is_open
-        self._open()
-        if not was_open and self._background:  # there is nothing to compare with yet
-            return
-        with self._lock:
+        with self._lock:  # a cancelled turn leaves this running, beside the next turn or `close`
+            was_open = self._is_open
+            self._open()
+            if not was_open and self._background:  # there is nothing to compare with yet
+                return
             self._join()
             in_doubt = self._repl.jobs.take_activity() or self._in_doubt
             if self._scanner and not self._knows_writes and not place.step:
@@ -356,6 +356,7 @@ class FileRecord:
                 self._record_known(place, who, changes, seen=seen)
         for old in filter(None, (change.before for _, change in writes)):
             self._charge(old)
+        self.log.flush()  # until a database has the record, the ledgers are the only one
         for ledger in ledgers:
             remove_ledger(ledger)
         if clones:

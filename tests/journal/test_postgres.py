@@ -47,6 +47,19 @@ def test_a_host_whose_session_was_taken_over_can_do_nothing_more(
     assert (paid, scripted(**options)[0].get("n")) == ([1], 2)
 
 
+def test_the_writes_of_a_host_that_was_taken_over_can_be_undone(scripted, postgres, url, workspace):
+    def lose_lease() -> None:
+        postgres.query("update addenda_sessions set writer = null", url)
+
+    cell = "lose_lease(); open('new', 'w').close()"
+    stale, _ = scripted(cell, DONE, session_id="s", tools=[lose_lease])
+    with stale, pytest.raises(JournalError, match="taken over"):
+        stale.run("go")
+    assert (workspace / "new").exists()
+    scripted(session_id="s")[0].undo()
+    assert not (workspace / "new").exists()
+
+
 def test_a_database_that_is_away_costs_a_wait(scripted, postgres):
     def outage() -> None:
         postgres.crash()

@@ -1,5 +1,6 @@
 """An undo takes back all that the agent did to the files, and nothing that anyone else did."""
 
+import asyncio
 import contextlib
 import os
 import signal
@@ -8,14 +9,17 @@ import sqlite3
 import subprocess
 import sys
 import tempfile
+import threading
+import time
 import zipfile
 from pathlib import Path
 
 import pytest
 
-from addenda import Agent, lab
+from addenda import Agent, events, lab
 from addenda.errors import JournalError
 from addenda.models import ScriptedModel
+from addenda.workspace import _record
 from addenda.workspace._confined import _restoring
 from tests.loop.trees import fill, snapshot
 from tests.support import DONE, eventually, free_port, in_process, results
@@ -554,3 +558,28 @@ def test_a_file_that_the_user_saved_after_any_reading_is_not_overwritten(scripte
     agent.run("two")
     assert "read it again" in results(model)[-1]
     assert (workspace / "f").read_text() == "old, and the user's line"
+
+
+def test_closing_waits_for_a_cancelled_turn_that_is_recording_old_writes(scripted, monkeypatch):
+    def slowly(*arguments):
+        started.set()
+        time.sleep(0.2)
+        return store_writes(*arguments)
+
+    async def cancel_and_close():
+        turn = asyncio.ensure_future(agent.arun("go on"))
+        assert await asyncio.to_thread(started.wait, 10)
+        turn.cancel()
+        await asyncio.wait([turn])
+        await agent.aclose()
+
+    with monkeypatch.context() as patch:  # so that its ledger is left, as after a full disk
+        patch.setattr(_record, "ended_ledgers", lambda *_, **__: [])
+        with scripted("open('new', 'w').close()", DONE, session_id="s")[0] as first:
+            first.run("go")
+    started, store_writes = threading.Event(), _record.store_writes
+    monkeypatch.setattr(_record, "store_writes", slowly)
+    agent, _ = scripted(DONE, session_id="s")
+    asyncio.run(cancel_and_close())
+    changed = [e for e in lab.load("s").events if isinstance(e, events.FilesChanged)]
+    assert [c.path for e in changed if e.by == "agent" for c in e.changes] == ["new"]
