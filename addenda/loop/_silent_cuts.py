@@ -53,10 +53,14 @@ class CutFinder:
 
     def _most_unnoticed(self, usage: Usage) -> int:
         """A bound on the tokens of one message that a free server's first count may lack."""
+        log, counted, cached = self._log, usage.input or 0, usage.cache_read or 0
         is_free = not usage.cost and is_self_hosted(self._routing.route.provider)
-        if not is_free or self._log.cache.largest_answered or (usage.input or 0) < SMALLEST_WINDOW:
+        if not is_free or log.cache.largest_answered or counted < SMALLEST_WINDOW:
             return 0
-        return max((len(each.text) for each in self._log.transcript.messages[:-1]), default=0)
+        # As for a fork: after a cut, the cache could not have had all but the newest message.
+        if cached and counted - cached <= 2 * log.meter.sizes()[-1]:
+            return 0
+        return max((len(each.text) for each in log.transcript.messages[:-1]), default=0)
 
     async def _probe_up_to(self, tokens: int, *, must_succeed: bool) -> None:
         try:

@@ -112,6 +112,8 @@ def test_a_change_of_effort_is_a_declared_break_that_keeps_reasoning(strict, age
 @pytest.mark.slow
 def test_a_session_moves_between_all_wires_and_action_modes(closing, agent_at):
     servers = {kind: closing(kind()) for kind in FORMATS}
+    listed = {"id": servers[Chat].spec.partition(":")[2], "max_model_len": 99_000}
+    servers[Chat].pages["/v1/models"] = {"data": [listed]}  # or its window would be probed
     plain = servers[None] = closing(Chat())
     plain.pages["/props"] = {
         "default_generation_settings": {"n_ctx": 99_000},
