@@ -43,7 +43,8 @@ def _serving(server: str, model: Path, log: Path) -> Iterator[str]:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     command = [server, "--model", model, "--host", "127.0.0.1", "--port", str(port)]
-    command += ["--ctx-size", "8192", "--flash-attn", "on"]
+    command += ["--ctx-size", "12288", "--flash-attn", "on"]
+    command += ["--override-kv", "llama.context_length=int:12288"]  # past what SmolLM2 was taught
     command += ["--threads", str(min(os.cpu_count() or 1, 8))]
     command += ["--parallel", "1"]  # one slot, so that every request meets the same cache
     command += ["--temp", "0", "--seed", "1"]

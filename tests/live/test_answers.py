@@ -38,7 +38,7 @@ def test_it_answers_a_computing_task_through_a_cell(base_url, sent):
     history = verified(agent, sent)
 
     route = history.route()
-    assert (route.actions, route.context_limit) == ("fenced", 8192)
+    assert (route.actions, route.context_limit) == ("fenced", 12288)
     assert turn.stop_reason == "answered"
     assert expected in turn.answer.replace(",", "")
     assert any(c.status == "ok" and expected in c.result for c in events(history, CellEnded))

@@ -67,7 +67,7 @@ def test_ours_computes_each_token_once_and_the_simulator_agrees(base_url, worksp
         print(f"{name}: {len(trial.reported)} requests, {trial.computed} tokens computed,")
         print(f"  {cached} cached, {trial.predicted_cached} predicted")
         assert trial.predicted_cached == pytest.approx(cached, rel=0.02)
-        # Snapshots outgrow a window of 8,192 tokens before the end.
+        # Snapshots outgrow the window before the end.
         assert len(trial.reported) >= (5 if name == "snapshots" else STEPS)
     ours = trials["addenda"]
     assert ours.computed <= 1.05 * ours.reported[-1].input

@@ -23,7 +23,7 @@ def test_each_wire_is_understood_and_cached(base_url, sent, kind):
             agent.run("Say hello.")
     replies = [event.reply for event in events(verified(agent, sent), ReplyReceived)]
     assert all(reply.text and reply.usage.output for reply in replies)
-    assert agent.session["utilization"]["limit"] == 8192
+    assert agent.session["utilization"]["limit"] == 12288
     for before, after in pairwise(reply.usage for reply in replies):
         assert after.cache_read >= 0.98 * before.input
 
