@@ -100,6 +100,12 @@ async def outlast(futures: Collection["asyncio.Future[Any]"], stop: Stop) -> Non
             stop.set()
 
 
+def discard_error(done: "asyncio.Future[Any]") -> None:
+    """Mark the error of abandoned work as read, so that asyncio does not print it."""
+    if not done.cancelled():
+        done.exception()
+
+
 async def stoppable(work: Callable[[threading.Event], T]) -> T:
     """Run `work` in a thread, and give it an event that tells it to stop.
 

@@ -23,7 +23,7 @@ from typing import Literal
 
 from attrs import evolve
 
-from addenda._util.aio import Stop, in_thread, outlast, to_the_end
+from addenda._util.aio import Stop, discard_error, in_thread, outlast, to_the_end
 from addenda._util.log import ignoring
 from addenda.context._data._images import Image
 from addenda.context._files import FileChange
@@ -408,8 +408,7 @@ async def _end_children(turn: TurnState, stop: Stop) -> None:
                 task.cancel()
         await outlast(running, stop)
         for task in running:
-            if not task.cancelled():
-                task.exception()  # its cell is over, so there is nobody left to raise it to
+            discard_error(task)  # its cell is over, so there is nobody left to raise it to
 
 
 def _is_before(saved_after: str, last_cell: Place | None) -> bool:

@@ -14,7 +14,7 @@ from pickle import PickleBuffer
 from typing import Any
 
 from addenda._util import clock
-from addenda._util.aio import background_loop
+from addenda._util.aio import background_loop, discard_error
 from addenda._util.log import ignoring
 from addenda.context._data._parcels import MAX_PARCEL_BYTES, Parcel, pack
 from addenda.context._data._plain import describe_bulk, to_plain
@@ -139,8 +139,8 @@ class Bridge:
         self._awaited: set[concurrent.futures.Future[Any]] = set()
         self._allowances: tuple[_Allowance, ...] | None = None  # most cells call nothing
 
-    def accept(self, calls: socket.socket, tools: Tools | None = None) -> None:
-        """Start to serve one call. A warden's is looked up in `tools`, which no cell can reach."""
+    def accept(self, calls: socket.socket, warden_tools: Tools | None = None) -> None:
+        """Start to serve one call. A warden's is one of `warden_tools`, which no cell reaches."""
         data, fds, _, _ = socket.recv_fds(calls, 1, 1)
         if not data:
             raise EOFError
@@ -159,7 +159,7 @@ class Bridge:
             _Allowance(_protocol.MAX_MESSAGE_ITEMS),
             _Allowance(MAX_PARCEL_BYTES),
         )
-        arguments = self._serve, connection, tools or self._tools, *self._allowances
+        arguments = self._serve, connection, warden_tools, *self._allowances
         threading.Thread(target=context.run, args=arguments, daemon=True).start()
 
     def abandon(self) -> None:
@@ -171,7 +171,7 @@ class Bridge:
     def _serve(
         self,
         connection: socket.socket,
-        tools: Tools,
+        warden_tools: Tools | None,
         size: _Allowance,
         items: _Allowance,
         bulk: _Allowance,
@@ -185,14 +185,18 @@ class Bridge:
                         sizes = _protocol.part_sizes(request := _protocol.parse_report(payload))
                         with bulk.taken(sum(sizes)):
                             parts = [_protocol.receive_into(connection, size) for size in sizes]
-                            answer = self._answer(connection, tools, request, parts)
+                            answer = self._answer(connection, warden_tools, request, parts)
                 self.running[connection] = ""  # done, but it counts until its answer is taken
                 send_order(connection, answer)
             finally:
                 del self.running[connection]
 
     def _answer(
-        self, connection: socket.socket, tools: Tools, request: Any, parts: list[bytearray]
+        self,
+        connection: socket.socket,
+        warden_tools: Tools | None,
+        request: Any,
+        parts: list[bytearray],
     ) -> tuple[object, object]:
         match request:
             case {"name": str(name), "args": list(args), "kwargs": dict(kwargs)}:
@@ -207,7 +211,8 @@ class Bridge:
             raise Garbage from None
         if isinstance(folder := request.get("folder"), str) and os.path.isabs(folder):
             _FOLDER.set(folder)
-        label, is_from_cell = f"{name[:80]}(...)", tools is self._tools  # else from a warden
+        label, is_from_cell = f"{name[:80]}(...)", warden_tools is None
+        tools = self._tools if warden_tools is None else warden_tools
         try:
             args, kwargs = Parcel(tree, parts).open() if "parts" in request else tree
             self.running[connection] = label = _label(name, args, kwargs)
@@ -228,9 +233,8 @@ class Bridge:
 
     def _wait(self, awaitable: Awaitable[Any]) -> Any:
         async def run() -> Any:
-            # If an abandoned call fails while it cleans up, asyncio would print that unread error.
-            if task := asyncio.current_task():
-                task.add_done_callback(lambda done: done.cancelled() or done.exception())
+            if task := asyncio.current_task():  # if abandoned, it may fail while it cleans up
+                task.add_done_callback(discard_error)
             return await awaitable
 
         future = asyncio.run_coroutine_threadsafe(run(), self.loop or background_loop())
