@@ -109,10 +109,11 @@ class Database:
                     cursor = connection.execute(statement, values, binary=True)
                     return cursor.fetchall() if cursor.description else []
             except psycopg.Error as error:
-                if patience is None and self._has_answered(error):
+                is_away = isinstance(error, _AWAY)
+                if is_away and patience is None and self._has_answered(error):
                     patience = PATIENCE_SECONDS
                 too_late = started + (_FIRST_PATIENCE_SECONDS if patience is None else patience)
-                if not isinstance(error, _AWAY) or time.monotonic() + pause > too_late:
+                if not is_away or time.monotonic() + pause > too_late:
                     why = self._secrets.hide(str(error).strip().partition("\n")[0])
                     raise JournalError(f"the store {self.name} cannot be used: {why}") from None
             time.sleep(pause := min(pause * 2, 0.5))
