@@ -17,9 +17,7 @@ from typing import TYPE_CHECKING
 
 from attrs import evolve, frozen
 
-from addenda.sandbox._protocol import (
-    Walls,
-)
+from addenda.sandbox._protocol import Walls
 from addenda.sandbox._secrets._finding import is_named_as_secret
 from addenda.sandbox._walls._callers import (
     AT_FDCWD,
@@ -255,7 +253,26 @@ class Call:
         for name in names:
             self._changing(name, status, keeps_bytes=keeps_bytes)
         if is_shared and spot.path not in self._walls.brokered:  # else the user named this file
-            _replace_by_copy(spot, self._writer)
+            self._replace_by_copy(spot)
+
+    def _replace_by_copy(self, spot: _Spot) -> None:
+        """Give a name a file of its own, with the same bytes, mode, metadata and times."""
+        assert spot.status
+        draft, folder = f".addenda-{os.urandom(6).hex()}", spot.folder
+        only_new = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+        try:
+            with (
+                open(os.open(spot.name, os.O_RDONLY | os.O_NOFOLLOW, dir_fd=folder), "rb") as old,
+                open(os.open(draft, only_new, dir_fd=folder), "wb") as new,
+            ):
+                os.fchmod(new.fileno(), spot.status.st_mode & 0o777)
+                shutil.copyfileobj(old, new)
+            self._writer.copy_metadata(spot.path, os.path.join(os.path.dirname(spot.path), draft))
+            os.utime(draft, ns=(spot.status.st_atime_ns, spot.status.st_mtime_ns), dir_fd=folder)
+            os.replace(draft, spot.name, src_dir_fd=folder, dst_dir_fd=folder)
+        finally:
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(draft, dir_fd=folder)
 
     def _names_of(self, path: str, status: os.stat_result) -> list[str]:
         """A file's names in the sandbox's folders. Those are searched at most once in a step."""
@@ -368,7 +385,7 @@ class Call:
                 # No descriptor or other name may change it once it has passed.
                 self._changing(old, status)
                 with closing(os.open(os.path.dirname(old), os.O_PATH)) as folder:
-                    _replace_by_copy(self._spot(folder, old), self._writer)
+                    self._replace_by_copy(self._spot(folder, old))
                 objection = self._guards.objection(new, new=old, find=find)
             self._writer.require_yes(new, objection)
 
@@ -496,25 +513,6 @@ def _is_new_version(new: os.stat_result, old: os.stat_result | None) -> bool:
     has_owner = old.st_uid in (new.st_uid, _UNMAPPED) and old.st_gid in (new.st_gid, _UNMAPPED)
     is_fresh = time.time() - new.st_mtime < _JUST_WRITTEN_SECONDS
     return new.st_mode == old.st_mode and has_owner and is_fresh
-
-
-def _replace_by_copy(spot: _Spot, writer: "Writer") -> None:
-    """Give a name a file of its own, with the same bytes, mode, metadata and times."""
-    assert spot.status
-    draft, folder = f".addenda-{os.urandom(6).hex()}", spot.folder
-    try:
-        with (
-            open(os.open(spot.name, os.O_RDONLY | os.O_NOFOLLOW, dir_fd=folder), "rb") as old,
-            open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, dir_fd=folder), "wb") as new,
-        ):
-            os.fchmod(new.fileno(), spot.status.st_mode & 0o777)
-            shutil.copyfileobj(old, new)
-        writer.copy_metadata(spot.path, os.path.join(os.path.dirname(spot.path), draft))
-        os.utime(draft, ns=(spot.status.st_atime_ns, spot.status.st_mtime_ns), dir_fd=folder)
-        os.replace(draft, spot.name, src_dir_fd=folder, dst_dir_fd=folder)
-    finally:
-        with contextlib.suppress(FileNotFoundError):
-            os.unlink(draft, dir_fd=folder)
 
 
 def _decode_metadata(call: str, arguments: Sequence[int]) -> tuple[int, int, Sequence[int], int]:
