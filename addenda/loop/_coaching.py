@@ -18,7 +18,7 @@ import os
 import re
 from collections import deque
 from collections.abc import Iterator
-from itertools import islice
+from itertools import dropwhile, islice
 from pathlib import Path
 
 from addenda._util.files import read_beneath
@@ -108,10 +108,10 @@ _AMOUNT = re.compile(r"""[$€£¥] ?\d|\d%|["\t;]\d{1,3}(?:,\d{3})+\b""")
 _LAST_ASSIGNED = re.compile(r"^(\w{1,80}) = ")
 _READ = re.compile(r"""(?<![\w.])read\(["']([^"'\n]{1,200})["']""")
 _START_READ = re.compile(rf"{_READ.pattern}[^()\n]{{0,40}}end_line=")
-# From a word that asks for some form of answer, to the end of its paragraph.
-_ABOUT_THE_FORM = re.compile(
-    r"\b(?:format\b|(?:answer|reply|respond) (?:with|in|as|only|using)\b)(?:.|\n(?!\n))*", re.I
+_NAMES_A_FORM = re.compile(
+    r"\b(?:format|(?:answer|reply|respond) (?:with|in|as|only|using))\b", re.I
 )
+_SENTENCE_START = re.compile(r"(?<=[.?!]\s)|(?<=\n)")
 _FILE_NAME = re.compile(r"(?<![\w./-])\w[\w./-]{0,200}\.\w{1,10}")
 
 
@@ -260,8 +260,7 @@ class Coach:
         if _only_looks(code) or (read and _is_table(read[1])):
             self.constraint = Constraint("required", "I need to")
         elif len(output) <= _RESULT_CHARS:
-            form = cut_text(" ".join(_ABOUT_THE_FORM.findall(self._request)), _TASK_CHARS)
-            if form:
+            if form := cut_text(_about_the_form(self._request), _TASK_CHARS):
                 return f"[When you answer, keep to this: {form}]"
             return f"[{_ANSWER_NOW}]" if "session[" in code else None
         how = [_PLAN, *(self._how_to_load(read[1], code, output) if read else [])]
@@ -351,6 +350,19 @@ class Coach:
     def _folder(self) -> Path:
         workspace = self._state["workspace"]
         return Path(workspace.get("cwd") or workspace["root"])
+
+
+def _about_the_form(request: str) -> str:
+    """What a request says from a sentence that names a form of answer to its paragraph's end.
+
+    Sentences stay whole, since a part may lose a "not". One about ```python is about a cell, and a
+    model that is reminded of it never answers.
+    """
+    parts = []
+    for paragraph in request.split("\n\n"):
+        sentences = (each for each in _SENTENCE_START.split(paragraph) if "```python" not in each)
+        parts.append("".join(dropwhile(lambda each: not _NAMES_A_FORM.search(each), sentences)))
+    return " ".join(filter(None, parts))
 
 
 def _call_of(op: Op) -> str:

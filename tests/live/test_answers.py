@@ -48,7 +48,8 @@ def test_it_answers_a_computing_task_through_a_cell(base_url, sent):
 def test_it_answers_from_a_delta(base_url, sent):
     state = {"order": {"number": 4417, "city": "Lisbon"}}
     question = "Which city is the order in now? Answer in one sentence."
-    with open_agent(base_url, context=lambda: state) as agent:
+    # Coaching would tell it to write a cell.
+    with open_agent(base_url, context=lambda: state, coaching=False) as agent:
         agent.run(question)
         state["order"]["city"] = "Tromso"
         turn = agent.run(question)

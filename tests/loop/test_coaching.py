@@ -42,6 +42,25 @@ def test_a_small_model_is_told_of_the_applications_data_and_tools(server, make_a
     assert ["tools.stock(sku=..., shop=1, exact=False)" in each for each in told] == [True, True]
 
 
+@pytest.mark.parametrize(
+    ("request_text", "form"),
+    [
+        ("How many? Do not answer in words.", "Do not answer in words."),
+        (
+            "Add 1.5 to it, and answer in euros. Be brief.\n\nThanks",
+            "Add 1.5 to it, and answer in euros. Be brief.",
+        ),
+        ("Count them\nFormat:\n@count[n]", "Format:\n@count[n]"),
+        ("Start your reply with ```python. Then answer in French.", "Then answer in French."),
+    ],
+)
+def test_a_small_model_is_reminded_of_the_answers_form_in_whole_sentences(
+    server, make_agent, request_text, form
+):
+    told = told_by(server, make_agent, request_text, "6 * 7")
+    assert told[-1].endswith(f"42\n[When you answer, keep to this: {form}]")
+
+
 def test_a_small_model_that_only_copies_a_function_is_not_told_to_save_it(
     server, make_agent, workspace
 ):
