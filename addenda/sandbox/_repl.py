@@ -38,6 +38,7 @@ from addenda.sandbox._reports import (
     Mirror,
     Report,
     Surroundings,
+    Update,
     calls_notice,
     read_digest,
     read_surroundings,
@@ -217,7 +218,7 @@ class Repl:
     def digest(self) -> dict[str, str]:
         """Ask the worker for its own hashes of its dict, one for each key."""
         return self._ask(
-            lambda: ("digest", self.mirror.take_updates()),
+            lambda: ("digest", self._take_updates()),
             lambda said: read_digest(said, self.mirror.state),
         )
 
@@ -353,7 +354,6 @@ class Repl:
         except SandboxError:  # the warden is gone too, so the next order opens a new sandbox
             self._drop_process()
         self.mirror.symbols = {}
-        self.mirror.resend()
 
     def close(self) -> None:
         """Save the variables, let the worker exit, and end every process."""
@@ -389,6 +389,13 @@ class Repl:
         if process:
             process.close()
 
+    def _take_updates(self) -> list[Update]:
+        """The updates that go with the next order. A new worker gets the whole dict."""
+        if (process := self.process).lacks_the_dict:
+            self.mirror.resend()
+            process.lacks_the_dict = False
+        return self.mirror.take_updates()
+
     def _ask(self, order: Callable[[], object], read: Callable[[Data], T]) -> T:
         with self.busy:
             for _ in range(3):
@@ -405,7 +412,7 @@ class Repl:
         limits = self.bounds.result_chars * 2 // 3, self.bounds.memory_chars, self.bounds.symbols
         for tries in range(3):
             try:
-                whole = order, self.mirror.take_updates(), content, place, limits
+                whole = order, self._take_updates(), content, place, limits
                 return self.process.send(whole, blobs)
             except LOST:
                 self._replace_idle_worker()

@@ -250,7 +250,6 @@ class Variables:
         lost_process, self._checkpointed = repl.started_process, 0
         with ignoring(SandboxError):
             if has_standby and repl.process.revive() == self._cells:
-                repl.mirror.resend()
                 return _after_takeover(moment, closed_files=repl.process.closed_files)
         place, self._last_place, self._cells = self._last_place, "", 0
         repl.restart_worker()

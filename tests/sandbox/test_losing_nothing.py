@@ -1,6 +1,7 @@
 import asyncio
 import os
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -8,8 +9,10 @@ import tracemalloc
 
 import pytest
 
+from addenda import lab
 from addenda.errors import SandboxError
 from addenda.sandbox._host import _worker
+from addenda.sandbox._host._walled import KernelBackend
 from addenda.sandbox._walls import _tree
 from tests.support import PID_NAMESPACE, alive, eventually, seen_from_outside
 
@@ -205,6 +208,31 @@ def test_a_killed_warden_costs_only_the_variables_and_leaves_no_process(box):
     eventually(lambda: not alive(warden) and not alive(child))
     box.run("pass")
     assert box.run("session['memory']").value == {"m": 1}
+
+
+def test_a_worker_gets_the_dict_though_the_one_before_it_could_not_start(scripted, monkeypatch):
+    first, _ = scripted("n = 41; finish(n)", session_id="s")
+    first.run("Remember it.")
+    first.close()
+    agent, _ = scripted("finish([n, session['id']])", session_id="s")
+    send = _worker.WorkerProcess.send
+
+    def lack_room(*_):
+        raise SandboxError("no room")
+
+    def lose_the_warden_at_a_restore(process, order, store=None):
+        if store:
+            process.instance.warden._control.shutdown(socket.SHUT_RDWR)
+            process.hang_up()
+            patch.setattr(KernelBackend, "open_instance", lack_room)
+        send(process, order, store)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(_worker.WorkerProcess, "send", lose_the_warden_at_a_restore)
+        with pytest.raises(SandboxError, match="no room"):
+            agent.run("And now?")
+    assert agent.run("And now?").value == [41, "s"]
+    assert lab.verify(lab.load("s")).problem is None
 
 
 def test_a_sandbox_starts_though_the_processes_kept_ready_for_it_were_killed(box, make_box):

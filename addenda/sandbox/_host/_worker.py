@@ -52,6 +52,7 @@ class WorkerProcess:
         self.instance, self._warden = instance, instance.warden
         self._open = contextlib.ExitStack()
         self._small_reads = 0
+        self.lacks_the_dict = True  # as each new worker does, and each standby that takes over
 
     def close(self) -> None:
         """Close the connections to the worker, and its instance too."""
@@ -171,6 +172,7 @@ class WorkerProcess:
             time.sleep(_BURST_SECONDS)
 
     def _meet(self, seconds: float) -> tuple[int, int]:
+        self.lacks_the_dict = True
         self._channel.settimeout(seconds)
         match receive_report(self._channel):
             case {"pid": int(pid), "cells": int(cells), "python": str(version)} as greeting:
