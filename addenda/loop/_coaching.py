@@ -111,7 +111,8 @@ _START_READ = re.compile(rf"{_READ.pattern}[^()\n]{{0,40}}end_line=")
 _NAMES_A_FORM = re.compile(
     r"\b(?:format|(?:answer|reply|respond) (?:with|in|as|only|using))\b", re.I
 )
-_SENTENCE_START = re.compile(r"(?<=[.?!]\s)|(?<=\n)")
+_SENTENCE_START = re.compile(r"(?<=\D[.?!]\s)(?=[A-Z])")
+_PARAGRAPH_BREAK = re.compile(r"(?<!:)\n\n(?![-*+] |\d+[.)] )")  # a list stays with its heading
 _FILE_NAME = re.compile(r"(?<![\w./-])\w[\w./-]{0,200}\.\w{1,10}")
 
 
@@ -355,11 +356,12 @@ class Coach:
 def _about_the_form(request: str) -> str:
     """What a request says from a sentence that names a form of answer to its paragraph's end.
 
-    Sentences stay whole, since a part may lose a "not". One about ```python is about a cell, and a
-    model that is reminded of it never answers.
+    A part of a sentence may lack its "not", so where its start is in doubt, as at a line end or in
+    a list, more is quoted. A sentence with ```python is about a cell, and a model that is reminded
+    of it never answers.
     """
     parts = []
-    for paragraph in request.split("\n\n"):
+    for paragraph in _PARAGRAPH_BREAK.split(request):
         sentences = (each for each in _SENTENCE_START.split(paragraph) if "```python" not in each)
         parts.append("".join(dropwhile(lambda each: not _NAMES_A_FORM.search(each), sentences)))
     return " ".join(filter(None, parts))

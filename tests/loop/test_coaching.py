@@ -50,7 +50,11 @@ def test_a_small_model_is_told_of_the_applications_data_and_tools(server, make_a
             "Add 1.5 to it, and answer in euros. Be brief.\n\nThanks",
             "Add 1.5 to it, and answer in euros. Be brief.",
         ),
-        ("Count them\nFormat:\n@count[n]", "Format:\n@count[n]"),
+        ("Count them.\nFormat:\n\n@count[n]", "Format:\n\n@count[n]"),
+        ("How many? Do not\nanswer in words.", "Do not\nanswer in words."),
+        ("How many? Do not, e.g. answer in words.", "Do not, e.g. answer in words."),
+        ("Count. Never:\n1. Guess.\n2. Reply in words", "Never:\n1. Guess.\n2. Reply in words"),
+        ("Count. Never:\n\n- Guess\n\n- Reply in words", "Never:\n\n- Guess\n\n- Reply in words"),
         ("Start your reply with ```python. Then answer in French.", "Then answer in French."),
     ],
 )
