@@ -15,7 +15,7 @@ _CHANGES = {kind.__name__: kind for kind in (Assign, Delete, Extend, Move, Repla
 def _refuse(*_: object, **__: object) -> NoReturn:
     raise TypeError(
         'this part of `session` is read-only, like all but session["memory"]; assign to a '
-        "variable of your own, as in data = copy.deepcopy(session[...])"
+        "variable of your own, as in import copy; data = copy.deepcopy(session[...])"
     )
 
 
