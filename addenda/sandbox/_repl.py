@@ -391,10 +391,10 @@ class Repl:
 
     def _take_updates(self) -> list[Update]:
         """The updates that go with the next order. A new worker gets the whole dict."""
-        if (process := self.process).lacks_the_dict:
-            self.mirror.resend()
-            process.lacks_the_dict = False
-        return self.mirror.take_updates()
+        process = self.process
+        updates = self.mirror.take_updates(whole=process.lacks_the_dict)
+        process.lacks_the_dict = False
+        return updates
 
     def _ask(self, order: Callable[[], object], read: Callable[[Data], T]) -> T:
         with self.busy:

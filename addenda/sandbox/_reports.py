@@ -235,10 +235,6 @@ class Mirror:
         self.state, self.memory = state, state["memory"]
         self._updates = [("tools", self._tool_docs), ("reset", state)]
 
-    def resend(self) -> None:
-        """Queue the whole dict again, for a worker that has taken another's place."""
-        self.reset(self.state | {"memory": self.memory})
-
     def restore_memory(self, memory: Data) -> None:
         """Give the worker a `memory` that a cell had left, and that the dict does not yet state."""
         self.reset(self.state | {"memory": memory})
@@ -258,7 +254,10 @@ class Mirror:
             self._updates.append(("memory", self.memory))
             self._memory_moved = False
 
-    def take_updates(self) -> list[Update]:
+    def take_updates(self, *, whole: bool) -> list[Update]:
+        """Empty the queue. With `whole`, the updates state all of the dict, for a new worker."""
+        if whole:
+            self.reset(self.state | {"memory": self.memory})
         updates, self._updates = self._updates, []
         return updates
 
