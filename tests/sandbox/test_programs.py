@@ -184,6 +184,40 @@ def test_jobs_share_the_sessions_memory(scripted):
     assert results(model) == ["0", "memory", "80"]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("command", ["{}", "({} &); sleep 20"], ids=["grandchild", "orphan"])
+def test_memory_counts_what_a_thread_started(any_kernel, make_box, command):
+    hog = "python -c 'import time; x = b\"x\" * (200 << 20); time.sleep(20)'; true"
+    code = f"""
+import os, threading
+thread = threading.Thread(target=os.system, args=[{command.format(hog)!r}])
+thread.start(); thread.join()
+"""
+    assert make_box(memory_mb=160, allow_programs=True).run(code).status == "memory"
+
+
+ONE_LOOK = """
+import re, subprocess
+from addenda.sandbox._protocol import Resources
+from addenda.sandbox._walls._tree import Limits
+def reads(): return int(re.search(r"syscr: (\\d+)", open("/proc/self/io").read())[1])
+limits = Limits(Resources(99, 0, 1, 1), has_shared_memory=False)
+with subprocess.Popen("cat", stdin=subprocess.PIPE):
+    before = reads()
+    breach, _ = limits.look((), forks_are_seen=True)
+    print(breach.cause, reads() - before)
+"""
+
+
+def test_a_look_at_the_limits_does_not_read_the_machines_other_processes(closing):
+    if not all(map(os.path.exists, ["/proc/self/io", "/proc/thread-self/children"])):
+        pytest.skip("needs a kernel that counts reads and lists children")
+    strangers = [closing(subprocess.Popen("cat", stdin=subprocess.PIPE)) for _ in range(30)]
+    cause, reads = subprocess.check_output([sys.executable, "-c", ONE_LOOK], text=True).split()
+    assert cause == "processes"
+    assert int(reads) < len(strangers)
+
+
 def test_a_variable_may_be_called_start(scripted):
     agent, model = scripted("start = 1", DONE)
     agent.run("go")

@@ -20,6 +20,7 @@ from addenda.sandbox._walls._linux import LINUX
 
 _PAGE = os.sysconf("SC_PAGE_SIZE")
 _proc = "/proc"
+_KERNEL_LISTS_CHILDREN = os.path.exists("/proc/thread-self/children")
 
 MAX_THREADS = 4096
 _FASTEST_GROWTH = 4 << 30  # bytes a second; looks are spaced so that this cannot far overshoot
@@ -75,6 +76,29 @@ def descendants(root: int | None = None) -> list[Process]:
     for process in found:
         found += children.pop(process.pid, ())
     return [process for process in found if not process.zombie]
+
+
+def _descendants_quickly() -> list[Process]:
+    """The same as `descendants`, but one may be missed while another process ends.
+
+    It follows the kernel's lists of children. Without namespaces, /proc holds all the machine's
+    processes, which are too many for each sandbox to read at each look.
+    """
+    if not _KERNEL_LISTS_CHILDREN:
+        return descendants()
+    found = _children_of(os.getpid())
+    for process in found:
+        found += _children_of(process.pid)
+    return [process for process in found if not process.zombie]
+
+
+def _children_of(pid: int) -> list[Process]:
+    pids: set[int] = set()
+    with contextlib.suppress(OSError):
+        for thread in os.listdir(threads := f"{_proc}/{pid}/task"):
+            with contextlib.suppress(OSError), open(f"{threads}/{thread}/children", "rb") as file:
+                pids.update(map(int, file.read().split()))
+    return [process for child in sorted(pids) if (process := read_process(child))]
 
 
 def _listed_in_proc() -> Iterator[Process]:
@@ -244,12 +268,12 @@ class Limits:
         self, deputies: Container[int], *, forks_are_seen: bool
     ) -> tuple[Breach | None, float]:
         """Check the limits. Returns any breach, and the seconds until the next look."""
-        # An idle sandbox should not cost a scan of every process. One that is being born may be
-        # missed, so a scan is believed only once it has been made twice.
+        # An idle sandbox should not cost a scan of its threads. A process may be missed while it is
+        # born or another ends, so a scan is believed only once it has been made twice.
         newest = newest_pid()
         if not newest or self._newest_pid != newest * 2:
             self._newest_pid = newest * 2 if self._newest_pid == newest else newest
-            self._known = descendants()
+            self._known = _descendants_quickly()
         else:
             self._known = [now for p in self._known if (now := read_process(p.pid))]
         trees = self._trees(deputies)
