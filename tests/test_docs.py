@@ -73,8 +73,9 @@ def shows_that_it_noticed(error):
     return is_its_own and (isinstance(error, AssertionError) or lacks_an_item)
 
 
+# A snapshot is stored under its test's name, so here it would fail whatever the cells did.
 @pytest.mark.slow
-@pytest.mark.parametrize("code", EXAMPLES)
+@pytest.mark.parametrize("code", [e for e in EXAMPLES if "prompt_snapshot" not in e.values[0]])
 def test_an_example_notices_when_its_cells_fail(code, run_example, monkeypatch):
     cells, run, stream = [], Repl.run, ScriptedModel.stream
 
