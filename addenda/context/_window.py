@@ -115,8 +115,9 @@ class Vocabulary:
         if self._loader or self._mode == "off":
             return
         if (download and self._mode == "download") or _cached_file().is_file():
-            self._loader = threading.Thread(target=self._load, name="vocabulary", daemon=True)
-            self._loader.start()
+            loader = threading.Thread(target=self._load, name="vocabulary", daemon=True)
+            loader.start()
+            self._loader = loader  # only now, since another agent's thread may join it
 
     def wait(self, seconds: float) -> bool:
         if self._loader is not None:

@@ -370,21 +370,20 @@ class _Transfers:
     def start_saving(self, worker: WorkerProcess, after: str, *, is_last: bool = False) -> None:
         look: Literal["cheaply", "everywhere", "afresh"] = "everywhere" if is_last else "cheaply"
         order = SaveOrder(self._store.room, look, only_if_needed=not (self.is_lasting or is_last))
-        self._saving = threading.Thread(
+        saving = threading.Thread(
             target=self._save, args=(worker, after, order), name="addenda-saving", daemon=True
         )
         try:
-            self._saving.start()
+            saving.start()
+            self._saving = saving  # only now, since another thread may join it
         except RuntimeError:  # the program is ending, and may start no thread
-            self._saving = None
             self._save(worker, after, order)
 
     def wait(self, seconds: float | None = None) -> bool:
         """Wait for a save that is under way. Returns whether the worker is free."""
-        if self._saving:
-            self._saving.join(seconds)
-            self._saving = self._saving if self._saving.is_alive() else None
-        return self._saving is None
+        if saving := self._saving:
+            saving.join(seconds)
+        return not (saving and saving.is_alive())
 
     def take_notices(self) -> list[str]:
         notices, self._notices = self._notices, []

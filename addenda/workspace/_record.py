@@ -178,8 +178,8 @@ class FileRecord:
     def close(self) -> None:
         """End the sandbox, and record its last writes. An unfinished first look is given up."""
         if scanner := self._scanner:
-            if self._background:
-                self._background.join(_CLOSING_SECONDS)
+            if background := self._background:
+                background.join(_CLOSING_SECONDS)
             scanner.stop.set()
         with self._lock, ignoring(JournalError):
             self._join()
@@ -438,8 +438,9 @@ class FileRecord:
 
         with self._lock:
             self._join()
-            self._background = threading.Thread(target=quietly, name="addenda-files", daemon=True)
-            self._background.start()
+            background = threading.Thread(target=quietly, name="addenda-files", daemon=True)
+            background.start()
+            self._background = background  # only now, since `close` may join it without the lock
 
     def _join(self) -> None:
         """Wait for the thread. A first look is recorded here, so its event has a fixed place."""

@@ -560,6 +560,27 @@ def test_a_file_that_the_user_saved_after_any_reading_is_not_overwritten(scripte
     assert (workspace / "f").read_text() == "old, and the user's line"
 
 
+def test_closing_while_a_cancelled_turn_starts_its_first_look(scripted, monkeypatch):
+    def slowly(thread):
+        if thread.name == "addenda-files":
+            starting.set()
+            time.sleep(0.3)
+        start(thread)
+
+    async def cancel_and_close():
+        turn = asyncio.ensure_future(agent.arun("go"))
+        assert await asyncio.to_thread(starting.wait, 10)
+        turn.cancel()
+        await asyncio.wait([turn])
+        await agent.aclose()
+
+    starting, start = threading.Event(), threading.Thread.start
+    monkeypatch.setattr(threading.Thread, "start", slowly)
+    agent, _ = scripted(DONE, session_id="s")
+    asyncio.run(cancel_and_close())
+    assert scripted(DONE, session_id="s")[0].run("go on").stop_reason == "answered"
+
+
 def test_closing_waits_for_a_cancelled_turn_that_is_recording_old_writes(scripted, monkeypatch):
     def slowly(*arguments):
         started.set()
