@@ -196,8 +196,8 @@ class FileRecord:
         """Take up the stored record, or start a new one."""
         if self._is_open or not self._workspace:
             return
+        self._knows_writes = self._workspace.knows_writes  # starts the sandbox, which can fail
         self._is_open, log = True, self.log
-        self._knows_writes = self._workspace.knows_writes
         recorded = log.transcript.files
         if log.transcript.frozen and not (recorded and isinstance(recorded[0], FilesFound)):
             recorded = since_found(record.event for record in log.stored_records())  # a handoff

@@ -17,7 +17,7 @@ from pathlib import Path
 import pytest
 
 from addenda import Agent, events, lab
-from addenda.errors import JournalError
+from addenda.errors import JournalError, SandboxError
 from addenda.models import ScriptedModel
 from addenda.workspace import _record
 from addenda.workspace._confined import _restoring
@@ -558,6 +558,21 @@ def test_a_file_that_the_user_saved_after_any_reading_is_not_overwritten(scripte
     agent.run("two")
     assert "read it again" in results(model)[-1]
     assert (workspace / "f").read_text() == "old, and the user's line"
+
+
+def test_undo_works_after_a_turn_whose_sandbox_did_not_start(scripted, workspace, monkeypatch):
+    def fail(_):
+        raise SandboxError("the sandbox's warden is gone")
+
+    (workspace / "notes").write_text("keep me")
+    agent, _ = scripted("import os; os.remove('notes')", DONE)
+    with monkeypatch.context() as patch:
+        patch.setattr("addenda.workspace._workspace.Workspace.knows_writes", property(fail))
+        with pytest.raises(SandboxError):
+            agent.run("go")
+    assert [change.path for change in agent.run("go").files] == ["notes"]
+    agent.undo()
+    assert (workspace / "notes").read_text() == "keep me"
 
 
 def test_closing_while_a_cancelled_turn_starts_its_first_look(scripted, monkeypatch):
