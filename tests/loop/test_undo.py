@@ -112,6 +112,9 @@ def test_undo_goes_further_back_or_to_any_step_and_survives_a_resume(scripted, w
 
 def test_the_users_edits_are_told_and_kept(scripted, project):
     def meanwhile(_):
+        for thread in threading.enumerate():  # the look after a cell would date the edit earlier
+            if thread.name == "addenda-files":
+                thread.join()
         (project / "notes").write_text("mine\n")
         return {"code": "for name in 'notes', 'run.sh', 'src/a.py': open(name, 'a').write('agent')"}
 
