@@ -29,6 +29,13 @@ async def awaited(result: Any) -> Any:
     return await result if inspect.isawaitable(result) else result
 
 
+def started_thread(name: str, work: Callable[..., object], *arguments: object) -> threading.Thread:
+    """A daemon thread that is already running `work`, so that any other thread may join it."""
+    thread = threading.Thread(target=work, args=arguments, name=name, daemon=True)
+    thread.start()
+    return thread
+
+
 def in_thread(work: Callable[[], T]) -> "asyncio.Future[T]":
     """Run `work` like `asyncio.to_thread`, but in a thread of its own.
 
@@ -50,7 +57,7 @@ def in_thread(work: Callable[[], T]) -> "asyncio.Future[T]":
         with contextlib.suppress(RuntimeError):  # the loop has been closed
             loop.call_soon_threadsafe(_in_a_round_of_its_own, lambda: future.done() or end())
 
-    threading.Thread(target=run, name="addenda", daemon=True).start()
+    started_thread("addenda", run)
     return future
 
 
@@ -129,7 +136,7 @@ def background_loop() -> asyncio.AbstractEventLoop:
     with _background_lock:
         if os.getpid() not in _background:
             loop = _background[os.getpid()] = asyncio.new_event_loop()
-            threading.Thread(target=loop.run_forever, name="addenda-tools", daemon=True).start()
+            started_thread("addenda-tools", loop.run_forever)
         return _background[os.getpid()]
 
 

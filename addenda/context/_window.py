@@ -21,6 +21,7 @@ from typing import TYPE_CHECKING, Literal, get_args
 
 from attrs import define, frozen
 
+from addenda._util.aio import started_thread
 from addenda._util.home import temp_folder
 from addenda._util.log import ignoring
 from addenda.context._data._images import image_tokens
@@ -115,9 +116,7 @@ class Vocabulary:
         if self._loader or self._mode == "off":
             return
         if (download and self._mode == "download") or _cached_file().is_file():
-            loader = threading.Thread(target=self._load, name="vocabulary", daemon=True)
-            loader.start()
-            self._loader = loader  # only now, since another agent's thread may join it
+            self._loader = started_thread("vocabulary", self._load)
 
     def wait(self, seconds: float) -> bool:
         if self._loader is not None:

@@ -19,6 +19,7 @@ from typing import IO, TYPE_CHECKING, Any, Literal
 import cloudpickle
 from attrs import astuple, evolve, frozen
 
+from addenda._util.aio import started_thread
 from addenda._util.log import ignoring, note_ignored
 from addenda.context._data._parcels import MAX_PARCEL_BYTES, pack
 from addenda.context._data._plain import Data, bulk_kind
@@ -370,12 +371,8 @@ class _Transfers:
     def start_saving(self, worker: WorkerProcess, after: str, *, is_last: bool = False) -> None:
         look: Literal["cheaply", "everywhere", "afresh"] = "everywhere" if is_last else "cheaply"
         order = SaveOrder(self._store.room, look, only_if_needed=not (self.is_lasting or is_last))
-        saving = threading.Thread(
-            target=self._save, args=(worker, after, order), name="addenda-saving", daemon=True
-        )
         try:
-            saving.start()
-            self._saving = saving  # only now, since another thread may join it
+            self._saving = started_thread("addenda-saving", self._save, worker, after, order)
         except RuntimeError:  # the program is ending, and may start no thread
             self._save(worker, after, order)
 
@@ -420,7 +417,7 @@ class _Transfers:
                     self._failed |= blob is None
                     send_blob(ours, blob or b"")
 
-        threading.Thread(target=serve, name="addenda-restoring", daemon=True).start()
+        started_thread("addenda-restoring", serve)
         with theirs:
             yield theirs
 

@@ -17,7 +17,7 @@ import threading
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from pathlib import Path
 
-from addenda._util.aio import Stop, in_thread, to_the_end
+from addenda._util.aio import Stop, in_thread, started_thread, to_the_end
 from addenda._util.git import folders_from_repository, linked_repository
 from addenda._util.log import ignoring
 from addenda._util.text import decode_text
@@ -438,9 +438,7 @@ class FileRecord:
 
         with self._lock:
             self._join()
-            background = threading.Thread(target=quietly, name="addenda-files", daemon=True)
-            background.start()
-            self._background = background  # only now, since `close` may join it without the lock
+            self._background = started_thread("addenda-files", quietly)
 
     def _join(self) -> None:
         """Wait for the thread. A first look is recorded here, so its event has a fixed place."""

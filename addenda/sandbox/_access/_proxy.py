@@ -19,6 +19,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 from urllib.parse import SplitResult, unquote, urlsplit
 
+from addenda._util.aio import started_thread
 from addenda._util.log import ignoring
 from addenda.sandbox._access._installers import Installers, Login, basic_login
 from addenda.sandbox._access._network import Host, NotAllowed, addresses_of
@@ -56,18 +57,18 @@ class Relay:
         def accept() -> None:
             with ignoring(OSError):
                 while self._room.acquire():
-                    _in_background(attend, listener.accept()[0])
+                    started_thread("addenda-proxy", attend, listener.accept()[0])
 
         def attend(client: socket.socket) -> None:
             with contextlib.ExitStack() as stack, ignoring(OSError, NotAllowed):
                 stack.callback(self._room.release)
                 if other := far_end(self.track(client, stack), stack):
-                    outward = _in_background(_copy, client, other)
+                    outward = started_thread("addenda-proxy", _copy, client, other)
                     _copy(other, client)
                     outward.join()
 
         self._listeners.append(listener)
-        _in_background(accept)
+        started_thread("addenda-proxy", accept)
 
     @property
     def is_in_use(self) -> bool:
@@ -254,9 +255,3 @@ def _copy(source: socket.socket, target: socket.socket) -> None:
             target.sendall(data)
     with ignoring(OSError):
         target.shutdown(socket.SHUT_WR)
-
-
-def _in_background(work: Callable[..., None], *arguments: object) -> threading.Thread:
-    thread = threading.Thread(target=work, args=arguments, name="addenda-proxy", daemon=True)
-    thread.start()
-    return thread

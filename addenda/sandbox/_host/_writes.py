@@ -15,7 +15,7 @@ from typing import IO, TYPE_CHECKING, Literal, NoReturn
 
 from attrs import astuple, evolve, frozen
 
-from addenda._util.aio import awaited, background_loop
+from addenda._util.aio import awaited, background_loop, started_thread
 from addenda._util.log import ignoring
 from addenda._util.metadata import copy_metadata, metadata_beneath
 from addenda.errors import SandboxError
@@ -136,11 +136,7 @@ class Writes:
             raise SandboxError("the sandbox is closed")
         if not self._serving:
             ours, theirs = socket.socketpair()
-            thread = threading.Thread(
-                target=self._serve, args=(ours,), name="addenda-writes", daemon=True
-            )
-            thread.start()
-            self._serving = theirs, thread
+            self._serving = theirs, started_thread("addenda-writes", self._serve, ours)
         self.ledgers.add(warden, self._serving[0])
 
     def begin_cell(self, bridge: Bridge) -> None:
