@@ -276,6 +276,8 @@ class FileRecord:
         others = tuple(change for change in found if change.path not in ours)
         if others and in_doubt and not self._knows_writes:
             self._record_found(agents_place, "unknown", others)
+        elif others and after_work and place.step:  # they may be newer than this step's cell
+            self._record_users(place, others, told_before=Place(place.turn, place.step + 1))
         elif others:
             self._record_users(place, others)
         if self._scanner and (read := self._scanner.keep_read(by_cells=after_work)):
@@ -398,7 +400,9 @@ class FileRecord:
     def _record_found(self, place: Place, by: Who, changes: Sequence[FileChange]) -> None:
         self.log.record(event_of(place, by, changes, None, self.packer))
 
-    def _record_users(self, place: Place, changes: Sequence[FileChange]) -> None:
+    def _record_users(
+        self, place: Place, changes: Sequence[FileChange], told_before: Place | None = None
+    ) -> None:
         assert self._workspace
         self._record_found(place, "user", changes)
         for change in filter(_is_of_secret_file, changes):
@@ -406,7 +410,7 @@ class FileRecord:
         self._workspace.note_stale(c.path for c in changes if c.before and not c.before.left_out)
         for change in worth_showing(changes)[:_MOST_USER_EDITS]:
             self.user_edits.pop(change.path, None)
-            self.user_edits[change.path] = f"{change.kind} before {place}"
+            self.user_edits[change.path] = f"{change.kind} before {told_before or place}"
         self.user_edits = dict(list(self.user_edits.items())[-_MOST_USER_EDITS:])
 
     # Storing

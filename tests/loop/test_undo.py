@@ -110,11 +110,17 @@ def test_undo_goes_further_back_or_to_any_step_and_survives_a_resume(scripted, w
     assert last.run("anew").answer == "done"
 
 
+def test_an_edit_made_during_a_cell_is_not_told_as_older_than_it(scripted, workspace):
+    def user_edits():
+        (workspace / "notes").write_text("mine")
+
+    agent, _ = scripted("user_edits()", "1", DONE, tools=[user_edits])
+    agent.run("go")
+    assert agent.session["workspace"]["user_edits"] == {"notes": "added before t1/i2"}
+
+
 def test_the_users_edits_are_told_and_kept(scripted, project):
     def meanwhile(_):
-        for thread in threading.enumerate():  # the look after a cell would date the edit earlier
-            if thread.name == "addenda-files":
-                thread.join()
         (project / "notes").write_text("mine\n")
         return {"code": "for name in 'notes', 'run.sh', 'src/a.py': open(name, 'a').write('agent')"}
 
