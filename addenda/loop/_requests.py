@@ -153,11 +153,11 @@ class Routing:
         )
         if old and is_same and model is self.in_force:
             route = self._with_what_was_learned(route, old)
+        self._log.meter.vocabulary.load(download=route.provider != "script")
+        self._change_to(route)  # first, so that a choice which was not recorded is applied again
         self.in_force, self._applied = model, (model, self._effort)
         if self._made and self._made[-1] is model:  # else it may wrap one of the others
             self.close(keep=1)
-        self._log.meter.vocabulary.load(download=route.provider != "script")
-        self._change_to(route)
 
     async def note_what_was_learned(self) -> None:
         """After a reply, update the route: the model may have a new request form or window."""

@@ -193,11 +193,20 @@ class FileRecord:
     # Looking
 
     def _open(self) -> None:
-        """Take up the stored record, or start a new one."""
+        """Open the record, once. If the sandbox or the store fails, the next call starts afresh."""
         if self._is_open or not self._workspace:
             return
-        self._knows_writes = self._workspace.knows_writes  # starts the sandbox, which can fail
-        self._is_open, log = True, self.log
+        self._knows_writes = self._workspace.knows_writes
+        self._is_open = True
+        try:
+            self._take_up_stored_record()
+        except BaseException:
+            self._is_open, self._scanner, self._clones = False, None, None
+            raise
+
+    def _take_up_stored_record(self) -> None:
+        """Go on from the journal's record of this workspace. If it has none, start a first look."""
+        log = self.log
         recorded = log.transcript.files
         if log.transcript.frozen and not (recorded and isinstance(recorded[0], FilesFound)):
             recorded = since_found(record.event for record in log.stored_records())  # a handoff
@@ -448,9 +457,10 @@ class FileRecord:
         """Wait for the thread. A first look is recorded here, so its event has a fixed place."""
         if self._background:
             self._background.join()
-        found, self._background, self._unrecorded = self._unrecorded, None, None
-        if found:
-            self.log.record(found)
+        self._background = None
+        if self._unrecorded:
+            self.log.record(self._unrecorded)
+            self._unrecorded = None  # only now, since no undo works without that event
 
 
 def _is_of_secret_file(change: FileChange) -> bool:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import os
 import signal
 import socket
@@ -18,6 +19,8 @@ import pytest
 
 from addenda import Agent, events, lab
 from addenda.errors import JournalError, SandboxError
+from addenda.journal._folders import FolderStore
+from addenda.journal._lines import AppendOnlyFile
 from addenda.models import ScriptedModel
 from addenda.workspace import _record
 from addenda.workspace._confined import _restoring
@@ -560,19 +563,84 @@ def test_a_file_that_the_user_saved_after_any_reading_is_not_overwritten(scripte
     assert (workspace / "f").read_text() == "old, and the user's line"
 
 
-def test_undo_works_after_a_turn_whose_sandbox_did_not_start(scripted, workspace, monkeypatch):
-    def fail(_):
-        raise SandboxError("the sandbox's warden is gone")
+@pytest.mark.parametrize("fault", [SandboxError, JournalError])
+def test_undo_works_after_a_turn_that_could_not_open_the_record(
+    scripted, workspace, monkeypatch, fault
+):
+    def fail(*_, **__):
+        raise fault("it is gone")
 
     (workspace / "notes").write_text("keep me")
     agent, _ = scripted("import os; os.remove('notes')", DONE)
     with monkeypatch.context() as patch:
-        patch.setattr("addenda.workspace._workspace.Workspace.knows_writes", property(fail))
-        with pytest.raises(SandboxError):
+        if fault is SandboxError:
+            patch.setattr("addenda.workspace._workspace.Workspace.knows_writes", property(fail))
+        else:
+            patch.setattr(_record.FileRecord, "_remember_secrets", fail)
+        with pytest.raises(fault):
             agent.run("go")
     assert [change.path for change in agent.run("go").files] == ["notes"]
     agent.undo()
     assert (workspace / "notes").read_text() == "keep me"
+
+
+@contextlib.contextmanager
+def disk_full_after(lines, monkeypatch):
+    """Lets the journal take this many more lines, and then nothing. Yields those it refused."""
+
+    def append(file, line):
+        if file.path.name == "journal.jsonl" and next(count) >= lines:
+            refused.append(line)
+            raise JournalError(os.strerror(28))
+        write(file, line)
+
+    count, refused = itertools.count(), []
+    write, write_blob = AppendOnlyFile.append, FolderStore._write
+    with monkeypatch.context() as patch, contextlib.suppress(JournalError):
+        patch.setattr(AppendOnlyFile, "append", append)
+        patch.setattr(FolderStore, "_write", lambda *given: not refused and write_blob(*given))
+        yield refused
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("has_old_ledger", [False, True])
+def test_undo_is_whole_wherever_a_full_disk_stopped_an_earlier_turn(
+    make_agent, workspace, monkeypatch, has_old_ledger
+):
+    def remove(_):
+        return {"code": f"import os; os.remove({to_remove.pop()!r})"} if to_remove else DONE
+
+    for lines in itertools.count():
+        for name in "abc":
+            (workspace / name).write_text(f"{name} {lines}")
+        before, name = snapshot(workspace), f"s{lines}"
+        if has_old_ledger:
+            to_remove = ["a"]
+            with monkeypatch.context() as patch:
+                patch.setattr(_record, "ended_ledgers", lambda *_, **__: [])
+                with make_agent(ScriptedModel([remove] * 4), session_id=name) as first:
+                    first.run("a")
+        with make_agent(ScriptedModel([remove] * 4), session_id=name) as agent:
+            to_remove = ["b"]
+            with disk_full_after(lines, monkeypatch) as refused:
+                agent.run("b")
+            to_remove = ["c"]
+            assert "c" in [change.path for change in agent.run("c").files], lines
+            agent.undo()
+            assert (workspace / "c").exists(), lines
+            while snapshot(workspace) != before:
+                agent.undo()
+        assert lab.verify(lab.load(name)).problem is None
+        if not refused:
+            break
+
+
+async def cancel_and_close(agent, once):
+    turn = asyncio.ensure_future(agent.arun("go"))
+    assert await asyncio.to_thread(once.wait, 10)
+    turn.cancel()
+    await asyncio.wait([turn])
+    await agent.aclose()
 
 
 def test_closing_while_a_cancelled_turn_starts_its_first_look(scripted, monkeypatch):
@@ -582,17 +650,10 @@ def test_closing_while_a_cancelled_turn_starts_its_first_look(scripted, monkeypa
             time.sleep(0.3)
         start(thread)
 
-    async def cancel_and_close():
-        turn = asyncio.ensure_future(agent.arun("go"))
-        assert await asyncio.to_thread(starting.wait, 10)
-        turn.cancel()
-        await asyncio.wait([turn])
-        await agent.aclose()
-
     starting, start = threading.Event(), threading.Thread.start
     monkeypatch.setattr(threading.Thread, "start", slowly)
     agent, _ = scripted(DONE, session_id="s")
-    asyncio.run(cancel_and_close())
+    asyncio.run(cancel_and_close(agent, once=starting))
     assert scripted(DONE, session_id="s")[0].run("go on").stop_reason == "answered"
 
 
@@ -602,13 +663,6 @@ def test_closing_waits_for_a_cancelled_turn_that_is_recording_old_writes(scripte
         time.sleep(0.2)
         return store_writes(*arguments)
 
-    async def cancel_and_close():
-        turn = asyncio.ensure_future(agent.arun("go on"))
-        assert await asyncio.to_thread(started.wait, 10)
-        turn.cancel()
-        await asyncio.wait([turn])
-        await agent.aclose()
-
     with monkeypatch.context() as patch:  # so that its ledger is left, as after a full disk
         patch.setattr(_record, "ended_ledgers", lambda *_, **__: [])
         with scripted("open('new', 'w').close()", DONE, session_id="s")[0] as first:
@@ -616,6 +670,6 @@ def test_closing_waits_for_a_cancelled_turn_that_is_recording_old_writes(scripte
     started, store_writes = threading.Event(), _record.store_writes
     monkeypatch.setattr(_record, "store_writes", slowly)
     agent, _ = scripted(DONE, session_id="s")
-    asyncio.run(cancel_and_close())
+    asyncio.run(cancel_and_close(agent, once=started))
     changed = [e for e in lab.load("s").events if isinstance(e, events.FilesChanged)]
     assert [c.path for e in changed if e.by == "agent" for c in e.changes] == ["new"]
