@@ -51,6 +51,7 @@ def test_a_small_model_is_told_of_the_applications_data_and_tools(server, make_a
             "Add 1.5 to it, and answer in euros. Be brief.",
         ),
         ("Count them.\nFormat:\n\n@count[n]", "Format:\n\n@count[n]"),
+        ("Count them\nFormat: @count[n]", "Count them\nFormat: @count[n]"),
         ("How many? Do not\nanswer in words.", "Do not\nanswer in words."),
         ("How many? Do not, e.g. answer in words.", "Do not, e.g. answer in words."),
         ("Count. Never:\n1. Guess.\n2. Reply in words", "Never:\n1. Guess.\n2. Reply in words"),
