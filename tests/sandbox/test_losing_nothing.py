@@ -11,7 +11,7 @@ import pytest
 
 from addenda import lab
 from addenda.errors import SandboxError
-from addenda.sandbox._host import _worker
+from addenda.sandbox._host import _wardens, _worker
 from addenda.sandbox._host._walled import KernelBackend
 from addenda.sandbox._walls import _tree
 from tests.support import PID_NAMESPACE, alive, eventually, seen_from_outside
@@ -246,6 +246,16 @@ def test_a_sandbox_starts_though_the_processes_kept_ready_for_it_were_killed(box
 
     for pid in eventually(unborn):
         os.kill(pid, signal.SIGKILL)
+    assert make_box().run("1").value == 1
+
+
+def test_a_fork_server_that_cannot_start_says_why_and_is_tried_again(make_box, monkeypatch):
+    broken = sys.executable, "-c", "import a_removed_package"
+    monkeypatch.setitem(_wardens._FORK_SERVERS, "all", _wardens._ForkServer("all"))
+    with monkeypatch.context() as patch:
+        patch.setattr(_wardens, "boot_command", lambda *_: broken)
+        with pytest.raises(SandboxError, match="No module named 'a_removed_package'"):
+            make_box()
     assert make_box().run("1").value == 1
 
 

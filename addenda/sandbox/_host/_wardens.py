@@ -25,7 +25,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from addenda._util.home import temp_folder
-from addenda._util.log import ignoring
+from addenda._util.log import ignoring, note_ignored
 from addenda.errors import SandboxError
 from addenda.sandbox._access._access import Access
 from addenda.sandbox._access._home import make_home
@@ -156,7 +156,8 @@ def retried(start: Callable[[], T]) -> T:
     for _ in range(3):
         try:
             return start()
-        except SandboxError:
+        except SandboxError as error:
+            note_ignored(error)
             if time.monotonic() > too_late:
                 raise
     return start()
@@ -195,21 +196,32 @@ class _ForkServer:
                     socket.send_fds(self._connection(), [b"w"], [theirs.fileno()])
 
     def _connection(self) -> socket.socket:
-        if self._running is None:
-            ours, theirs = socket.socketpair()
-            loader = ("LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH")  # some Pythons cannot start without
-            with theirs:
-                process = subprocess.Popen(
-                    boot_command(sys.executable, self._namespaces),
-                    stdin=theirs.fileno(),
-                    stdout=subprocess.DEVNULL,
-                    stderr=subprocess.DEVNULL,
-                    cwd="/",
-                    env={"LANG": "C.UTF-8"} | {k: os.environ[k] for k in loader if k in os.environ},
-                    start_new_session=True,  # out of reach of the terminal's Ctrl-C
-                )
-            self._running = process, ours
+        self._running = self._running or self._start()
         return self._running[1]
+
+    def _start(self) -> tuple[subprocess.Popen[bytes], socket.socket]:
+        """Start a server and wait until it is ready. If it never is, say its last words."""
+        ours, theirs = socket.socketpair()
+        loader = ("LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH")  # some Pythons cannot start without
+        with theirs:
+            process = subprocess.Popen(
+                boot_command(sys.executable, self._namespaces),
+                stdin=theirs.fileno(),
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.PIPE,
+                cwd="/",
+                env={"LANG": "C.UTF-8"} | {k: os.environ[k] for k in loader if k in os.environ},
+                start_new_session=True,  # out of reach of the terminal's Ctrl-C
+            )
+        assert process.stderr
+        with process.stderr:
+            if _is_readable(ours, _PATIENCE) and ours.recv(1):
+                return process, ours
+            ours.close()
+            process.kill()
+            said = process.communicate()[1].decode(errors="replace").strip().rpartition("\n")[2]
+        why = said[-500:] or "it was killed, or took too long"
+        raise SandboxError(f"the sandbox's fork server could not start: {why}")
 
     def _stop(self) -> None:
         if self._running:
@@ -244,11 +256,11 @@ os.register_at_fork(after_in_child=_let_go_of_wardens)
 
 def new_warden(namespaces: Namespaces, opening: WardenSetup) -> "WardenHandle":
     ours, theirs = socket.socketpair()
-    with theirs:
+    with theirs, ours:
         _FORK_SERVERS[namespaces].fork_warden(theirs)
         if not LOSES_SENT_SOCKETS:  # so that a warden which has died is noticed at once
             theirs.close()
-        return WardenHandle(ours, opening)
+        return WardenHandle(socket.socket(fileno=ours.detach()), opening)
 
 
 class WardenHandle:
@@ -387,8 +399,8 @@ class Helper:
             self._stderr = None
 
     def _exchange(self, order: bytes, stop: threading.Event) -> Any:
-        if self._running and (
-            self._running[2] is not self._instance() or _is_gone(self._running[1])
+        if self._running and (  # an idle channel is readable only once the helper has ended
+            self._running[2] is not self._instance() or _is_readable(self._running[1])
         ):
             self.close()
         _, channel, _ = self._running = self._running or retried(self._start)
@@ -419,10 +431,10 @@ class Helper:
         return warden, ours, instance
 
 
-def _is_gone(idle: socket.socket) -> bool:
+def _is_readable(connection: socket.socket, seconds: float = 0) -> bool:
     poll = select.poll()
-    poll.register(idle, select.POLLIN)
-    return bool(poll.poll(0))
+    poll.register(connection, select.POLLIN)
+    return bool(poll.poll(seconds * 1000))
 
 
 def _failure(name: str, bases: list[Any], args: list[Any]) -> Exception:

@@ -9,7 +9,6 @@ import os
 import select
 import signal
 import socket
-import traceback
 from collections.abc import Callable
 
 from attrs import evolve
@@ -28,10 +27,11 @@ from addenda.sandbox._walls._warden import Warden
 
 
 def serve(work: Callable[[str], None], namespaces: Namespaces) -> None:
-    """Provide a warden for each socket that arrives on stdin, until the host is gone."""
+    """Provide a warden for each socket that arrives on stdin, until the host is gone.
+
+    One byte tells the host that the server is ready. Until then, stderr can say why it is not.
+    """
     host = socket.socket(fileno=os.dup(0))
-    with open(os.devnull, "rb") as nothing:
-        os.dup2(nothing.fileno(), 0)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     _linux.adopt_orphans()  # a warden in namespaces is an orphan
     capabilities = Capabilities(
@@ -43,6 +43,10 @@ def serve(work: Callable[[str], None], namespaces: Namespaces) -> None:
         usual = evolve(capabilities, shared_memory=capabilities.namespaces)
         for brokers_forks in (False, True):
             _seccomp.program(_seccomp.Filter(abi, False, usual, "ask", brokers_forks))
+    with open(os.devnull, "r+b", 0) as nothing:
+        for fd in (0, 2):
+            os.dup2(nothing.fileno(), fd)
+    host.send(b"r")
     gc.collect()
     gc.freeze()  # so that no child's collector dirties the pages that they share
     # Forking is most of a start, so the next warden is forked before it is asked for.
@@ -56,8 +60,6 @@ def serve(work: Callable[[str], None], namespaces: Namespaces) -> None:
                     whole_proc = _namespaces.enter(own_network=namespaces == "all")
                     _tree.look_through(whole_proc)
                 _wait_as_spare(host, take, Warden(work, capabilities, whole_proc))
-            except Exception:
-                traceback.print_exc()
             finally:
                 os._exit(0)
         os.close(take)
