@@ -249,6 +249,16 @@ def test_a_sandbox_starts_though_the_processes_kept_ready_for_it_were_killed(box
     assert make_box().run("1").value == 1
 
 
+def test_a_kill_in_the_last_try_to_start_does_not_hide_why_the_others_failed(make_box, monkeypatch):
+    def fail(*_):
+        raise SandboxError(next(causes))
+
+    causes = iter(["no space", "no space", "no space", "the warden is gone"])
+    monkeypatch.setattr(_wardens, "new_warden", fail)
+    with pytest.raises(SandboxError, match=r"^no space; the warden is gone$"):
+        make_box()
+
+
 def test_a_fork_server_that_cannot_start_says_why_and_is_tried_again(make_box, monkeypatch):
     broken = sys.executable, "-c", "import a_removed_package"
     monkeypatch.setitem(_wardens._FORK_SERVERS, "all", _wardens._ForkServer("all"))

@@ -50,6 +50,7 @@ from addenda.sandbox._protocol import (
 T = TypeVar("T")
 
 _PATIENCE = 60  # seconds, for a process of our own on an overloaded machine
+_TRIES = 4
 
 _TICK_SECONDS = 0.02
 _LONGEST_TEMP = 50  # characters
@@ -150,17 +151,18 @@ def retried(start: Callable[[], T]) -> T:
     """Call `start`, and try again a few times if it raises `SandboxError`.
 
     A spare warden may have been killed while it waited, or a process as it started, and neither
-    should fail the sandbox.
+    should fail the sandbox. If every try fails, the error has each cause, since such a kill in the
+    last try would otherwise hide a lasting one, such as a full disk.
     """
     too_late = time.monotonic() + _PATIENCE  # one that hung would only hang again
-    for _ in range(3):
+    causes: list[str] = []
+    while len(causes) < _TRIES and time.monotonic() < too_late:
         try:
             return start()
         except SandboxError as error:
             note_ignored(error)
-            if time.monotonic() > too_late:
-                raise
-    return start()
+            causes.append(str(error))
+    raise SandboxError("; ".join(dict.fromkeys(causes)))
 
 
 class _ForkServer:
