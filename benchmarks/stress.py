@@ -11,6 +11,7 @@ lost, if an approved call is made twice, or if a journal does not verify.
 import asyncio
 import collections
 import contextlib
+import ctypes
 import gc
 import itertools
 import os
@@ -37,7 +38,7 @@ from tests.servers import Response, Server, calls, failure, says
 
 SECONDS = float(os.environ.get("STRESS_SECONDS", "600"))
 SESSIONS = int(os.environ.get("STRESS_SESSIONS", "50"))
-MOST_GROWTH = 1.1  # of the host's median memory, from the run's second quarter to its last
+MOST_GROWTH = 1.1  # of the median memory in use, from the run's second quarter to its last
 IDLE_PROCESSES = 3  # the fork server, with the warden and the worker that it keeps ready
 STORE_MB, DISK_MB = 16, 1024
 FULL_EVERY, FULL_FOR = 30, 3  # seconds
@@ -230,12 +231,33 @@ def processes():
     return roles
 
 
+class MallocInfo(ctypes.Structure):
+    """glibc's `struct mallinfo2`, of which only the free bytes are needed."""
+
+    _fields_ = [("_", ctypes.c_size_t * 8), ("free", ctypes.c_size_t), ("__", ctypes.c_size_t)]
+
+
+def memory():
+    """The host's megabytes: those resident, and those of them that are in use.
+
+    With many threads glibc keeps more and more freed memory for some minutes, which is no leak.
+    """
+    mallinfo = ctypes.CFUNCTYPE(MallocInfo)(("mallinfo2", ctypes.CDLL(None)))
+    resident = _tree.read_process(os.getpid()).resident
+    return resident / 2**20, (resident - mallinfo().free) / 2**20
+
+
+def by_quarter(samples):
+    size = len(samples) // 4
+    return [round(statistics.median(samples[n * size : (n + 1) * size])) for n in range(4)]
+
+
 def kill_and_measure(deadline):
-    """Returns the host's resident megabytes, twice a second."""
+    """Returns the host's `memory`, twice a second."""
     megabytes = []
     while time.monotonic() < deadline:
         time.sleep(0.5)
-        megabytes.append(_tree.read_process(os.getpid()).resident / 2**20)
+        megabytes.append(memory())
         if pids := processes()[role := pick(VICTIMS)]:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(random.choice(pids), signal.SIGKILL)
@@ -316,16 +338,15 @@ def run(disk, temp):
     problems = [*check_journals(home), *check_payments(), *check_store(home)]
     problems += [f"{what} leaked" for what in before if after[what] > before[what]]
     problems += ["an error was not expected"] * bool(seen["errors", "unexpected"])
-    size = len(megabytes) // 4
-    quarters = [statistics.median(megabytes[n * size : (n + 1) * size]) for n in range(4)]
-    problems += ["memory does not level off"] * (quarters[3] > quarters[1] * MOST_GROWTH)
+    resident, in_use = map(by_quarter, zip(*megabytes, strict=True))
+    problems += ["memory does not level off"] * (in_use[3] > in_use[1] * MOST_GROWTH)
 
     print(f"{SESSIONS} sessions at once for {SECONDS:g} s, with a scripted model")
     for topic in sorted({topic for topic, _ in seen}):
         counts = (f"{n:,} {kind}" for (of, kind), n in seen.most_common() if of == topic)
         print(f"{topic}: {', '.join(counts)}")
     print("before and after:", ", ".join(f"{k} {before[k]} and {after[k]}" for k in before))
-    print("the host's median MB by quarter:", ", ".join(f"{mb:.0f}" for mb in quarters))
+    print(f"the host's median MB by quarter: {resident} resident, {in_use} in use")
     assert not problems, "\n".join(problems)
 
 
